@@ -1,0 +1,63 @@
+# `make run` and `make test` do all the set-up, in .venv. Pass flags with ARGS:
+#     make run ARGS="--context 2 --generation 2"
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check
+INSTALL := $(PIP) install --constraint requirements.lock
+PROTOC_ENV := .venv-protoc
+PROTOS := $(wildcard proto/splitserve/v1/*.proto)
+
+.PHONY: run test lint bench proto lock clean
+
+run: .venv/installed
+	$(BIN)/splitserve up $(ARGS)
+
+test: .venv/installed-dev
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/pyright
+
+bench: .venv/installed
+	$(BIN)/python benchmarks/engine_vs_transformers.py
+	$(BIN)/python benchmarks/footprint.py
+
+# PyPI's torch for Linux brings gigabytes of CUDA. Try a local wheel, then the CPU-only index.
+.venv/has-torch:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make run PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+ifeq ($(shell uname -s),Linux)
+	$(INSTALL) --no-deps --no-index torch 2>/dev/null \
+	|| $(INSTALL) --no-deps --retries 1 --index-url https://download.pytorch.org/whl/cpu torch \
+	|| echo "No CPU-only torch is within reach, so the larger CUDA build will be installed."
+endif
+	touch $@
+
+.venv/installed: .venv/has-torch pyproject.toml setup.py requirements.lock $(wildcard kernels/csrc/*)
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["dev"], sep="\n")' > .venv/dev.txt
+	$(INSTALL) --requirement .venv/dev.txt
+	touch $@
+
+# Stubs refuse runtimes older than their generator, so an old one lives apart from .venv.
+$(PROTOC_ENV)/installed:
+	$(PYTHON) -m venv $(PROTOC_ENV)
+	$(PROTOC_ENV)/bin/python -m pip --disable-pip-version-check install --quiet grpcio-tools==1.74.0
+	touch $@
+
+proto: $(PROTOC_ENV)/installed
+	$(PROTOC_ENV)/bin/python -m grpc_tools.protoc -Iproto \
+		--python_out=proto --pyi_out=proto --grpc_python_out=proto $(PROTOS)
+
+# Pins what is in .venv. To upgrade a package, install its new version there first.
+lock:
+	{ echo "# The versions that development and CI use. Written by \`make lock\`."; \
+	  $(PIP) freeze --exclude-editable | sed 's/+cpu$$//'; } > requirements.lock
+
+clean:
+	rm -rf .venv $(PROTOC_ENV) build dist *.egg-info kernels/*.so

@@ -1,0 +1,1 @@
+"""What every part shares: settings, errors, validation, hashes. Nothing here imports torch."""

@@ -1,0 +1,141 @@
+"""Reading settings from YAML files and `--set`, in that order."""
+
+import difflib
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from .errors import SetupError
+from .foreign_keys import FOREIGN_KEYS, drop_foreign_keys
+from .settings import ROLES, FleetSettings, RouterSettings, Settings, WorkerSettings
+
+Tree = dict[str, Any]
+Model = TypeVar("Model", bound=BaseModel)
+
+_SECTIONS = {f"{role}_servers": role for role in ROLES}
+_SECRETS = ("SPLITSERVE_API_KEY", "SPLITSERVE_ADMIN_KEY", "SPLITSERVE_CLUSTER_KEY")
+
+
+def load_settings(
+    files: Iterable[Path] = (), flags: Mapping[str, Any] | None = None, sets: Iterable[str] = ()
+) -> Settings:
+    """Layer the files, the flags (by dotted path; None is unset) and the `PATH=VALUE` pairs.
+
+    A later layer wins. Within a layer, a fleet's section wins over the top level.
+    """
+    for name in _SECRETS:
+        if os.environ.get(name):
+            raise SetupError(f"{name} is set, but keys are not supported yet. Unset it.")
+    layers = [
+        *(_read_file(path) for path in files),
+        *(_nest(path, value) for path, value in (flags or {}).items() if value is not None),
+        _merge(*(_parse_set(pair) for pair in sets)),
+    ]
+    warned: set[str] = set()
+    router: Tree = {}
+    fleets: dict[str, Tree] = {role: {} for role in ROLES}
+    for layer in layers:
+        sections = {name: layer.pop(name, None) or {} for name in _SECTIONS}
+        shared = drop_foreign_keys(layer, warned)
+        _check_keys(shared, (RouterSettings, FleetSettings, WorkerSettings), "")
+        router |= _only(shared, RouterSettings)
+        for name, section in sections.items():
+            if not isinstance(section, dict):
+                raise SetupError(f"{name} must hold settings, such as num_instances or urls.")
+            section = drop_foreign_keys(section, warned)
+            _check_keys(section, (FleetSettings, WorkerSettings), f"{name}.")
+            fleets[_SECTIONS[name]] = _merge(fleets[_SECTIONS[name]], shared, section)
+    return Settings(
+        router=_build(RouterSettings, router),
+        fleets={role: _build(FleetSettings, fleets[role]) for role in ROLES},
+        workers={role: _build(WorkerSettings, fleets[role]) for role in ROLES},
+    )
+
+
+def _read_file(path: Path) -> Tree:
+    try:
+        tree = yaml.safe_load(path.read_bytes())
+    except OSError as error:
+        raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise SetupError(f"{path} is not valid YAML: {_describe(error)}.") from None
+    if not isinstance(tree, dict | None):
+        raise SetupError(f"{path} must hold `key: value` lines.")
+    return tree or {}
+
+
+def _parse_set(pair: str) -> Tree:
+    path, equals, text = pair.partition("=")
+    if not path or not equals:
+        raise SetupError(f"--set takes PATH=VALUE, not {pair!r}.")
+    try:
+        return _nest(path.strip(), yaml.safe_load(text))
+    except (yaml.YAMLError, ValueError) as error:
+        raise SetupError(
+            f"--set {path}: the value is not valid YAML: {_describe(error)}."
+        ) from None
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+        return f"{error.problem}, on line {error.problem_mark.line + 1}"
+    return " ".join(str(error).split())
+
+
+def _nest(path: str, value: Any) -> Tree:
+    head, dot, rest = path.partition(".")
+    return {head: _nest(rest, value) if dot else value}
+
+
+def _merge(*trees: Tree) -> Tree:
+    merged: Tree = {}
+    for tree in trees:
+        for key, value in tree.items():
+            both_trees = isinstance(value, dict) and isinstance(merged.get(key), dict)
+            merged[key] = _merge(merged[key], value) if both_trees else value
+    return merged
+
+
+def _only(tree: Tree, model: type[BaseModel]) -> Tree:
+    return {key: value for key, value in tree.items() if key in model.model_fields}
+
+
+def _known_paths(model: type[BaseModel]) -> Iterator[str]:
+    for name, field in model.model_fields.items():
+        yield name
+        if isinstance(field.default, BaseModel):
+            yield from (f"{name}.{path}" for path in _known_paths(type(field.default)))
+
+
+def _given_paths(tree: Tree) -> Iterator[str]:
+    for key, value in tree.items():
+        yield str(key)
+        if isinstance(value, dict):
+            yield from (f"{key}.{path}" for path in _given_paths(value))
+
+
+def _check_keys(tree: Tree, models: Iterable[type[BaseModel]], section: str) -> None:
+    known = [path for model in models for path in _known_paths(model)]
+    if dotted := next((key for key in tree if "." in str(key)), None):
+        raise SetupError(f"Unknown setting {section}{dotted}. In a file, nest keys by indenting.")
+    for path in _given_paths(tree):
+        if path not in known:
+            candidates = [*known, *FOREIGN_KEYS, *([] if section else _SECTIONS)]
+            misplaced = [c for c in known if c.rpartition(".")[2] == path.rpartition(".")[2]]
+            nearest = misplaced or difflib.get_close_matches(path, candidates, n=1)
+            hint = f" Did you mean {section}{nearest[0]}?" if nearest else ""
+            raise SetupError(f"Unknown setting {section}{path}.{hint}")
+
+
+def _build(model: type[Model], tree: Tree) -> Model:
+    try:
+        return model.model_validate(_only(tree, model))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        path = ".".join(part for part in problem["loc"] if isinstance(part, str))
+        message = problem["msg"].removeprefix("Value error, ")
+        raise SetupError(f"{path} cannot be {problem['input']!r}: {message}.") from None

@@ -1,0 +1,47 @@
+"""The two kinds of failure that users are told about in one line, with no traceback."""
+
+from typing import Self
+
+from grpc import StatusCode
+
+from splitserve.v1.inference_pb2 import Error
+
+_STATUS_BY_NUMBER = {status.value[0]: status for status in StatusCode}
+
+
+class SetupError(Exception):
+    """A command cannot start or go on. The message names the cause and the mend."""
+
+
+class RequestError(Exception):
+    """One request is refused, or has failed."""
+
+    def __init__(self, status: StatusCode, message: str, param: str = "", reason: str = "") -> None:
+        super().__init__(message)
+        self.status = status
+        self.message = message
+        self.param = param
+        self.reason = reason
+
+    @classmethod
+    def from_proto(cls, error: Error) -> Self:
+        status = _STATUS_BY_NUMBER.get(error.code, StatusCode.UNKNOWN)
+        return cls(status, error.message, error.param, error.reason)
+
+    def to_proto(self) -> Error:
+        code = self.status.value[0]
+        return Error(code=code, message=self.message, param=self.param, reason=self.reason)
+
+
+def invalid(param: str, problem: str, reason: str = "") -> RequestError:
+    """A refusal whose message starts with the field's name: `invalid("top_p", "must be ...")`."""
+    return RequestError(StatusCode.INVALID_ARGUMENT, f"{param} {problem}", param, reason)
+
+
+def unavailable(message: str) -> RequestError:
+    return RequestError(StatusCode.UNAVAILABLE, message)
+
+
+def first_line(error: BaseException) -> str:
+    """A library's exception, cut down to something that fits inside one of our messages."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

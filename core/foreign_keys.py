@@ -1,0 +1,106 @@
+"""Settings that people bring, from TensorRT-LLM above all, and that do nothing here.
+
+One that cannot change an answer gets a warning. One that would is an error, unless its value
+asks for what happens anyway.
+"""
+
+import logging
+from typing import Any
+
+from .errors import SetupError
+
+logger = logging.getLogger(__name__)
+
+_NO_EFFECT = frozenset(
+    """
+    allow_request_chat_template allreduce_strategy attention_dp_config attn_backend
+    autotuner_enabled backend batch_wait_max_tokens_ratio batch_wait_timeout_iters
+    batch_wait_timeout_ms cuda_graph_batch_sizes cuda_graph_config cuda_graph_max_batch_size
+    cuda_graph_padding_enabled enable_autotuner enable_iter_perf_stats enable_iter_req_stats
+    enable_layerwise_nvtx_marker enable_lm_head_tp_in_adp free_gpu_memory_fraction
+    garbage_collection_gen0_threshold gen_strip_message_history gen_tokids_ctxbytes gpus_per_node
+    max_retries moe_backend moe_config node_id num_postprocess_workers num_workers
+    perf_metrics_max_requests perf_metrics_output_dir postprocess_tokenizer_dir print_iter_log
+    return_perf_metrics sampler_type stream_interval torch_compile_config trust_remote_code
+    use_cuda_graph
+    cache_transceiver_config.kv_transfer_sender_future_timeout_ms
+    cache_transceiver_config.max_num_tokens cache_transceiver_config.max_tokens_in_buffer
+    kv_cache_config.copy_on_partial_reuse kv_cache_config.cross_kv_cache_fraction
+    kv_cache_config.enable_partial_reuse kv_cache_config.event_buffer_max_size
+    kv_cache_config.free_gpu_memory_fraction kv_cache_config.max_gpu_total_bytes
+    kv_cache_config.onboard_blocks kv_cache_config.secondary_offload_min_priority
+    kv_cache_config.use_uvm router.use_tokens scheduler_config.dynamic_batch_config
+    """.split()  # noqa: SIM905
+)
+
+# Each with the one value, besides null, that is accepted.
+_UNSUPPORTED: dict[str, Any] = {
+    "conditional_disagg_config": {"max_local_prefill_length": 0},
+    "context_parallel_size": 1,
+    "disagg_cluster": None,
+    "enable_attention_dp": False,
+    "enable_lora": False,
+    "guided_decoding_backend": None,
+    "kv_cache_config.disk_cache_dir": None,
+    "kv_cache_config.disk_cache_size": 0,
+    "kv_cache_config.dtype": "auto",
+    "kv_cache_config.host_cache_size": 0,
+    "kv_cache_config.max_attention_window": None,
+    "kv_cache_config.sink_token_length": 0,
+    "kv_cache_dtype": "auto",
+    "load_format": "auto",
+    "lora_config": None,
+    "max_beam_width": 1,
+    "max_input_len": None,
+    "max_queued_requests": None,
+    "moe_expert_parallel_size": 1,
+    "moe_tensor_parallel_size": 1,
+    "otlp_config": {"otlp_traces_endpoint": None},
+    "pipeline_parallel_size": 1,
+    "quant_config": None,
+    "quantization": None,
+    "reasoning_parser": None,
+    "request_timeout_s": None,
+    "revision": None,
+    "schedule_style": "context_first",
+    "sparse_attention_config": None,
+    "speculative_config": None,
+    "tensor_parallel_size": 1,
+    "tokenizer": None,
+    "tool_parser": None,
+}
+
+_STAND_INS: dict[tuple[str, str], str] = {
+    ("cache_transceiver_config.backend", "MPI"): "DEFAULT",
+    ("router.type", "kv_cache_aware"): "load_balancing",
+}
+
+FOREIGN_KEYS = _NO_EFFECT | _UNSUPPORTED.keys()
+
+
+def drop_foreign_keys(
+    settings: dict[str, Any], warned: set[str], prefix: str = ""
+) -> dict[str, Any]:
+    """`settings` without the keys above, and without nulls, which mean the default."""
+
+    def warn(path: str, remark: str) -> None:
+        if path not in warned:
+            warned.add(path)
+            logger.warning("The setting %s %s.", path, remark)
+
+    kept = {}
+    for key, value in settings.items():
+        path = f"{prefix}{key}"
+        if path in _NO_EFFECT:
+            warn(path, "has no effect here")
+        elif path in _UNSUPPORTED:
+            if value not in (None, {}, _UNSUPPORTED[path]):
+                raise SetupError(f"{path}: {value!r} is not supported yet. Remove the setting.")
+        elif isinstance(value, dict):
+            kept[key] = drop_foreign_keys(value, warned, f"{path}.")
+        elif stand_in := _STAND_INS.get((path, str(value))):
+            warn(path, f"is {value}, which is not available here; using {stand_in}")
+            kept[key] = stand_in
+        elif value is not None:
+            kept[key] = value
+    return kept

@@ -1,0 +1,65 @@
+"""Addresses and listening sockets."""
+
+import errno
+import ipaddress
+import re
+import socket
+from typing import NamedTuple
+
+from .errors import SetupError
+
+_ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]+)):(\d{1,5})", re.ASCII)
+
+
+class Endpoint(NamedTuple):
+    """Where a worker listens."""
+
+    host: str
+    port: int
+    advertise_host: str | None = None
+
+    @property
+    def address(self) -> str:
+        """Where other workers reach it."""
+        own_name = socket.gethostname() if is_wildcard(self.host) else self.host
+        return join_address(self.advertise_host or own_name, self.port)
+
+
+def split_address(address: str) -> tuple[str, int]:
+    match = _ADDRESS.fullmatch(address)
+    if match is None or not 0 < int(match[3]) < 65536:
+        raise ValueError(f"{address!r} is not HOST:PORT")
+    return match[1] or match[2], int(match[3])
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def is_wildcard(host: str) -> bool:
+    return host in ("0.0.0.0", "::")
+
+
+def listen(host: str, port: int, flag: str) -> socket.socket:
+    """A listening socket, or an error that points to the `flag` that chooses the port."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        address = join_address(host, port)
+        if error.errno == errno.EADDRINUSE:
+            raise SetupError(f"{address} is already in use. Choose another with {flag}.") from None
+        raise SetupError(f"Cannot listen on {address}: {error.strerror}.") from None
+
+
+def available_port(host: str, port: int = 0, flag: str = "--port") -> int:
+    """Check that `port` is free, or find one that is if it is 0."""
+    with listen(host, port, flag) as listener:
+        return listener.getsockname()[1]

@@ -1,0 +1,200 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class KvLayout(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    KV_LAYOUT_UNSPECIFIED: _ClassVar[KvLayout]
+    KV_LAYOUT_PACKED: _ClassVar[KvLayout]
+
+class NixlProbeStep(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    NIXL_PROBE_STEP_UNSPECIFIED: _ClassVar[NixlProbeStep]
+    NIXL_PROBE_STEP_START: _ClassVar[NixlProbeStep]
+    NIXL_PROBE_STEP_WIRED: _ClassVar[NixlProbeStep]
+    NIXL_PROBE_STEP_VERIFIED: _ClassVar[NixlProbeStep]
+KV_LAYOUT_UNSPECIFIED: KvLayout
+KV_LAYOUT_PACKED: KvLayout
+NIXL_PROBE_STEP_UNSPECIFIED: NixlProbeStep
+NIXL_PROBE_STEP_START: NixlProbeStep
+NIXL_PROBE_STEP_WIRED: NixlProbeStep
+NIXL_PROBE_STEP_VERIFIED: NixlProbeStep
+
+class DataTransceiverState(_message.Message):
+    __slots__ = ("comm_state", "cache_state", "lease_id", "prompt_hash", "seed", "cached_tokens")
+    COMM_STATE_FIELD_NUMBER: _ClassVar[int]
+    CACHE_STATE_FIELD_NUMBER: _ClassVar[int]
+    LEASE_ID_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_HASH_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    comm_state: CommState
+    cache_state: CacheState
+    lease_id: bytes
+    prompt_hash: bytes
+    seed: int
+    cached_tokens: int
+    def __init__(self, comm_state: _Optional[_Union[CommState, _Mapping]] = ..., cache_state: _Optional[_Union[CacheState, _Mapping]] = ..., lease_id: _Optional[bytes] = ..., prompt_hash: _Optional[bytes] = ..., seed: _Optional[int] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
+
+class CommState(_message.Message):
+    __slots__ = ("self_idx", "ranks")
+    SELF_IDX_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    self_idx: int
+    ranks: _containers.RepeatedCompositeFieldContainer[RankState]
+    def __init__(self, self_idx: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[RankState, _Mapping]]] = ...) -> None: ...
+
+class RankState(_message.Message):
+    __slots__ = ("agent_state",)
+    AGENT_STATE_FIELD_NUMBER: _ClassVar[int]
+    agent_state: AgentState
+    def __init__(self, agent_state: _Optional[_Union[AgentState, _Mapping]] = ...) -> None: ...
+
+class AgentState(_message.Message):
+    __slots__ = ("name", "connection_info")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    CONNECTION_INFO_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    connection_info: str
+    def __init__(self, name: _Optional[str] = ..., connection_info: _Optional[str] = ...) -> None: ...
+
+class CacheState(_message.Message):
+    __slots__ = ("weights_digest", "groups")
+    WEIGHTS_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
+    weights_digest: bytes
+    groups: _containers.RepeatedCompositeFieldContainer[CacheGroupState]
+    def __init__(self, weights_digest: _Optional[bytes] = ..., groups: _Optional[_Iterable[_Union[CacheGroupState, _Mapping]]] = ...) -> None: ...
+
+class CacheGroupState(_message.Message):
+    __slots__ = ("num_kv_heads_per_layer", "size_per_head", "tokens_per_block", "dtype", "layout", "kv_factor")
+    NUM_KV_HEADS_PER_LAYER_FIELD_NUMBER: _ClassVar[int]
+    SIZE_PER_HEAD_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_PER_BLOCK_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    KV_FACTOR_FIELD_NUMBER: _ClassVar[int]
+    num_kv_heads_per_layer: _containers.RepeatedScalarFieldContainer[int]
+    size_per_head: int
+    tokens_per_block: int
+    dtype: str
+    layout: KvLayout
+    kv_factor: int
+    def __init__(self, num_kv_heads_per_layer: _Optional[_Iterable[int]] = ..., size_per_head: _Optional[int] = ..., tokens_per_block: _Optional[int] = ..., dtype: _Optional[str] = ..., layout: _Optional[_Union[KvLayout, str]] = ..., kv_factor: _Optional[int] = ...) -> None: ...
+
+class ConnectRequest(_message.Message):
+    __slots__ = ("nixl_step",)
+    NIXL_STEP_FIELD_NUMBER: _ClassVar[int]
+    nixl_step: NixlProbeStep
+    def __init__(self, nixl_step: _Optional[_Union[NixlProbeStep, str]] = ...) -> None: ...
+
+class ConnectResponse(_message.Message):
+    __slots__ = ("nixl_memory",)
+    NIXL_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    nixl_memory: NixlMemory
+    def __init__(self, nixl_memory: _Optional[_Union[NixlMemory, _Mapping]] = ...) -> None: ...
+
+class NixlMemory(_message.Message):
+    __slots__ = ("agent_metadata", "regions")
+    AGENT_METADATA_FIELD_NUMBER: _ClassVar[int]
+    REGIONS_FIELD_NUMBER: _ClassVar[int]
+    agent_metadata: bytes
+    regions: _containers.RepeatedCompositeFieldContainer[MemoryRegion]
+    def __init__(self, agent_metadata: _Optional[bytes] = ..., regions: _Optional[_Iterable[_Union[MemoryRegion, _Mapping]]] = ...) -> None: ...
+
+class MemoryRegion(_message.Message):
+    __slots__ = ("address", "num_blocks", "block_size_bytes")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    NUM_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    address: int
+    num_blocks: int
+    block_size_bytes: int
+    def __init__(self, address: _Optional[int] = ..., num_blocks: _Optional[int] = ..., block_size_bytes: _Optional[int] = ...) -> None: ...
+
+class ClaimRequest(_message.Message):
+    __slots__ = ("open", "heartbeat", "done")
+    OPEN_FIELD_NUMBER: _ClassVar[int]
+    HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
+    DONE_FIELD_NUMBER: _ClassVar[int]
+    open: ClaimOpen
+    heartbeat: ClaimHeartbeat
+    done: ClaimDone
+    def __init__(self, open: _Optional[_Union[ClaimOpen, _Mapping]] = ..., heartbeat: _Optional[_Union[ClaimHeartbeat, _Mapping]] = ..., done: _Optional[_Union[ClaimDone, _Mapping]] = ...) -> None: ...
+
+class ClaimOpen(_message.Message):
+    __slots__ = ("lease_id", "prompt_hash", "cache_state")
+    LEASE_ID_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_HASH_FIELD_NUMBER: _ClassVar[int]
+    CACHE_STATE_FIELD_NUMBER: _ClassVar[int]
+    lease_id: bytes
+    prompt_hash: bytes
+    cache_state: CacheState
+    def __init__(self, lease_id: _Optional[bytes] = ..., prompt_hash: _Optional[bytes] = ..., cache_state: _Optional[_Union[CacheState, _Mapping]] = ...) -> None: ...
+
+class ClaimHeartbeat(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ClaimDone(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ClaimResponse(_message.Message):
+    __slots__ = ("blocks", "confirmation")
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    CONFIRMATION_FIELD_NUMBER: _ClassVar[int]
+    blocks: BlockRange
+    confirmation: ClaimConfirmation
+    def __init__(self, blocks: _Optional[_Union[BlockRange, _Mapping]] = ..., confirmation: _Optional[_Union[ClaimConfirmation, _Mapping]] = ...) -> None: ...
+
+class BlockRange(_message.Message):
+    __slots__ = ("groups", "num_tokens", "lease_timeout_ms")
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
+    NUM_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LEASE_TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
+    groups: _containers.RepeatedCompositeFieldContainer[BlockList]
+    num_tokens: int
+    lease_timeout_ms: int
+    def __init__(self, groups: _Optional[_Iterable[_Union[BlockList, _Mapping]]] = ..., num_tokens: _Optional[int] = ..., lease_timeout_ms: _Optional[int] = ...) -> None: ...
+
+class BlockList(_message.Message):
+    __slots__ = ("block_ids",)
+    BLOCK_IDS_FIELD_NUMBER: _ClassVar[int]
+    block_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, block_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class ClaimConfirmation(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ReadRequest(_message.Message):
+    __slots__ = ("lease_id", "pieces")
+    LEASE_ID_FIELD_NUMBER: _ClassVar[int]
+    PIECES_FIELD_NUMBER: _ClassVar[int]
+    lease_id: bytes
+    pieces: _containers.RepeatedCompositeFieldContainer[BlockPiece]
+    def __init__(self, lease_id: _Optional[bytes] = ..., pieces: _Optional[_Iterable[_Union[BlockPiece, _Mapping]]] = ...) -> None: ...
+
+class BlockPiece(_message.Message):
+    __slots__ = ("group", "block_id", "offset_bytes", "size_bytes")
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_ID_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    group: int
+    block_id: int
+    offset_bytes: int
+    size_bytes: int
+    def __init__(self, group: _Optional[int] = ..., block_id: _Optional[int] = ..., offset_bytes: _Optional[int] = ..., size_bytes: _Optional[int] = ...) -> None: ...
+
+class ReadResponse(_message.Message):
+    __slots__ = ("data",)
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    def __init__(self, data: _Optional[bytes] = ...) -> None: ...

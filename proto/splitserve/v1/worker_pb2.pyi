@@ -1,0 +1,123 @@
+from splitserve.v1 import inference_pb2 as _inference_pb2
+from splitserve.v1 import kv_transfer_pb2 as _kv_transfer_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class GetInfoRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class WorkerInfo(_message.Message):
+    __slots__ = ("id", "pid", "kernels", "model", "comm_state", "cache_state", "max_prompt_len", "max_decode_len", "reserves_output")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    KERNELS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    COMM_STATE_FIELD_NUMBER: _ClassVar[int]
+    CACHE_STATE_FIELD_NUMBER: _ClassVar[int]
+    MAX_PROMPT_LEN_FIELD_NUMBER: _ClassVar[int]
+    MAX_DECODE_LEN_FIELD_NUMBER: _ClassVar[int]
+    RESERVES_OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    pid: int
+    kernels: str
+    model: ModelInfo
+    comm_state: _kv_transfer_pb2.CommState
+    cache_state: _kv_transfer_pb2.CacheState
+    max_prompt_len: int
+    max_decode_len: int
+    reserves_output: bool
+    def __init__(self, id: _Optional[str] = ..., pid: _Optional[int] = ..., kernels: _Optional[str] = ..., model: _Optional[_Union[ModelInfo, _Mapping]] = ..., comm_state: _Optional[_Union[_kv_transfer_pb2.CommState, _Mapping]] = ..., cache_state: _Optional[_Union[_kv_transfer_pb2.CacheState, _Mapping]] = ..., max_prompt_len: _Optional[int] = ..., max_decode_len: _Optional[int] = ..., reserves_output: bool = ...) -> None: ...
+
+class ModelInfo(_message.Message):
+    __slots__ = ("name", "vocab_size", "max_seq_len", "eos_token_ids", "default_sampling_config")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
+    MAX_SEQ_LEN_FIELD_NUMBER: _ClassVar[int]
+    EOS_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    DEFAULT_SAMPLING_CONFIG_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    vocab_size: int
+    max_seq_len: int
+    eos_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    default_sampling_config: _inference_pb2.SamplingConfig
+    def __init__(self, name: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_seq_len: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., default_sampling_config: _Optional[_Union[_inference_pb2.SamplingConfig, _Mapping]] = ...) -> None: ...
+
+class GetTokenizerRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class FileChunk(_message.Message):
+    __slots__ = ("name", "data")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    data: bytes
+    def __init__(self, name: _Optional[str] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class GetLoadRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Load(_message.Message):
+    __slots__ = ("num_running", "num_waiting", "blocks", "num_spare_sequences", "num_spare_blocks", "num_computed_prompt_tokens", "num_recomputes")
+    NUM_RUNNING_FIELD_NUMBER: _ClassVar[int]
+    NUM_WAITING_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    NUM_SPARE_SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    NUM_SPARE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    NUM_COMPUTED_PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    NUM_RECOMPUTES_FIELD_NUMBER: _ClassVar[int]
+    num_running: int
+    num_waiting: int
+    blocks: BlockCounts
+    num_spare_sequences: int
+    num_spare_blocks: int
+    num_computed_prompt_tokens: int
+    num_recomputes: int
+    def __init__(self, num_running: _Optional[int] = ..., num_waiting: _Optional[int] = ..., blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., num_spare_sequences: _Optional[int] = ..., num_spare_blocks: _Optional[int] = ..., num_computed_prompt_tokens: _Optional[int] = ..., num_recomputes: _Optional[int] = ...) -> None: ...
+
+class BlockCounts(_message.Message):
+    __slots__ = ("total", "free", "cached", "in_use", "leased")
+    TOTAL_FIELD_NUMBER: _ClassVar[int]
+    FREE_FIELD_NUMBER: _ClassVar[int]
+    CACHED_FIELD_NUMBER: _ClassVar[int]
+    IN_USE_FIELD_NUMBER: _ClassVar[int]
+    LEASED_FIELD_NUMBER: _ClassVar[int]
+    total: int
+    free: int
+    cached: int
+    in_use: int
+    leased: int
+    def __init__(self, total: _Optional[int] = ..., free: _Optional[int] = ..., cached: _Optional[int] = ..., in_use: _Optional[int] = ..., leased: _Optional[int] = ...) -> None: ...
+
+class ExchangeRequest(_message.Message):
+    __slots__ = ("submissions", "abort_request_ids")
+    SUBMISSIONS_FIELD_NUMBER: _ClassVar[int]
+    ABORT_REQUEST_IDS_FIELD_NUMBER: _ClassVar[int]
+    submissions: _containers.RepeatedCompositeFieldContainer[Submission]
+    abort_request_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, submissions: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., abort_request_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Submission(_message.Message):
+    __slots__ = ("request_id", "request")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    request_id: int
+    request: _inference_pb2.Request
+    def __init__(self, request_id: _Optional[int] = ..., request: _Optional[_Union[_inference_pb2.Request, _Mapping]] = ...) -> None: ...
+
+class ExchangeResponse(_message.Message):
+    __slots__ = ("responses", "load", "num_submissions_seen")
+    RESPONSES_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    NUM_SUBMISSIONS_SEEN_FIELD_NUMBER: _ClassVar[int]
+    responses: _containers.RepeatedCompositeFieldContainer[_inference_pb2.Response]
+    load: Load
+    num_submissions_seen: int
+    def __init__(self, responses: _Optional[_Iterable[_Union[_inference_pb2.Response, _Mapping]]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., num_submissions_seen: _Optional[int] = ...) -> None: ...
