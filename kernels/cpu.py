@@ -1,0 +1,135 @@
+"""The native CPU backend: tensors in, pointers out. The arithmetic is in csrc/."""
+
+import ctypes
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .interface import HeadNorm, Linear, PagedBatch, SamplingTable, num_query_heads
+from .memory import Arena
+from .native import DTYPE_CODES, PagedBatchStruct, load_library
+from .paged_kv import pack_factor
+
+
+class CpuKernels:
+    """Activations are float32, and so is every sum."""
+
+    is_batch_invariant = True
+
+    def __init__(self, instruction_set: str, num_threads: int) -> None:
+        self.name = f"cpu-{instruction_set}"
+        self._native = load_library(instruction_set)
+        self._native.set_num_threads(num_threads)
+        self._panel_columns: int = self._native.panel_columns()
+        self._arena = Arena()
+        self._described: tuple[PagedBatch, PagedBatchStruct] | None = None
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        out_features, in_features = weight.shape
+        columns, pack = self._panel_columns, pack_factor(weight.dtype)
+        padding = (0, -in_features % pack, 0, -out_features % columns)
+        padded = F.pad(weight, padding) if any(padding) else weight
+        panels = padded.unflatten(1, (-1, pack)).unflatten(0, (-1, columns)).transpose(1, 2)
+        if bias is not None:
+            bias = self._arena.copy(F.pad(bias.float(), padding[2:]))
+        return Linear(self._arena.copy(panels), bias, out_features, in_features)
+
+    def embed(self, token_ids: Tensor, table: Linear) -> Tensor:
+        columns = self._panel_columns
+        rows = table.weight[token_ids // columns, :, token_ids % columns].flatten(1)
+        return rows[:, : table.in_features].float().contiguous()
+
+    def linear(self, x: Tensor, layer: Linear) -> Tensor:
+        num_rows = x.shape[0]
+        out = x.new_empty(num_rows, layer.out_features)
+        self._native.linear(
+            x.data_ptr(),
+            layer.weight.data_ptr(),
+            _address(layer.bias),
+            out.data_ptr(),
+            num_rows,
+            layer.out_features,
+            layer.in_features,
+            DTYPE_CODES[layer.weight.dtype],
+        )
+        return out
+
+    def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        out = torch.empty_like(residual)
+        self._native.add_norm(
+            _address(x), residual.data_ptr(), weight.data_ptr(), out.data_ptr(), *out.shape, eps
+        )
+        return out
+
+    def rotary_cache_write(
+        self, qkv: Tensor, angles: Tensor, norm: HeadNorm | None, batch: PagedBatch, layer: int
+    ) -> None:
+        norm_arguments = (None, None, 0.0)
+        if norm is not None:
+            norm_arguments = (norm.query_weight.data_ptr(), norm.key_weight.data_ptr(), norm.eps)
+        self._native.rotary_cache_write(
+            qkv.data_ptr(),
+            angles.data_ptr(),
+            *norm_arguments,
+            self._describe(batch),
+            layer,
+            num_query_heads(qkv, batch),
+        )
+
+    def attention(self, qkv: Tensor, batch: PagedBatch, layer: int, scale: float) -> Tensor:
+        num_heads = num_query_heads(qkv, batch)
+        out = qkv.new_empty(qkv.shape[0], num_heads * batch.kv.group.head_size)
+        self._native.paged_attention(
+            qkv.data_ptr(), out.data_ptr(), self._describe(batch), layer, num_heads, scale
+        )
+        return out
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        num_rows, width = gate_up.shape
+        out = gate_up.new_empty(num_rows, width // 2)
+        self._native.silu_mul(gate_up.data_ptr(), out.data_ptr(), num_rows, width // 2)
+        return out
+
+    def sample(
+        self, logits: Tensor, table: SamplingTable, rows: Tensor, positions: Tensor
+    ) -> Tensor:
+        token_ids = torch.empty_like(rows)
+        inputs = (rows, positions, table.temperature, table.top_k, table.top_p, table.noise_key)
+        self._native.sample(
+            logits.data_ptr(), token_ids.data_ptr(), *logits.shape, *(x.data_ptr() for x in inputs)
+        )
+        return token_ids
+
+    def log_probs(self, logits: Tensor, token_ids: Tensor) -> Tensor:
+        out = logits.new_empty(logits.shape[0])
+        self._native.log_probs(
+            logits.data_ptr(), token_ids.data_ptr(), out.data_ptr(), *logits.shape
+        )
+        return out
+
+    def _describe(self, batch: PagedBatch) -> int:
+        """The address of the batch as a C struct, which is built once for all of its layers."""
+        if self._described is None or self._described[0] is not batch:
+            group = batch.kv.group
+            struct = PagedBatchStruct(
+                pool=batch.kv.blocks.data_ptr(),
+                dtype=DTYPE_CODES[group.dtype],
+                num_layers=group.num_layers,
+                num_kv_heads=group.num_kv_heads,
+                head_size=group.head_size,
+                tokens_per_block=group.tokens_per_block,
+                block_tables=batch.block_tables.data_ptr(),
+                table_stride=batch.block_tables.stride(0),
+                positions=batch.positions.data_ptr(),
+                token_rows=batch.token_rows.data_ptr(),
+                query_starts=batch.query_starts.data_ptr(),
+                num_tokens=len(batch.positions),
+                num_sequences=len(batch.query_starts) - 1,
+            )
+            self._described = (batch, struct)
+        return ctypes.addressof(self._described[1])
+
+
+def _address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()

@@ -1,0 +1,68 @@
+// The types that weights and KV are stored in. Arithmetic is always float32.
+#pragma once
+
+#include <type_traits>
+
+#include "simd.h"
+
+enum class Dtype : int64_t { kFloat32, kBFloat16, kFloat16 };  // as numbered in native.py
+
+struct BFloat16 { uint16_t bits; };
+struct Float16 { uint16_t bits; };
+
+// Calls `body` with a value of the type that `dtype` names.
+template <class Body>
+INLINE void with_dtype(Dtype dtype, Body body) {
+  switch (dtype) {
+    case Dtype::kFloat32: return body(float{});
+    case Dtype::kBFloat16: return body(BFloat16{});
+    case Dtype::kFloat16: return body(Float16{});
+  }
+}
+
+// How many neighbours along a matmul's summed axis share one 32-bit lane of a packed operand.
+template <class T>
+constexpr int kPack = std::is_same_v<T, BFloat16> ? 2 : 1;
+
+INLINE void narrow(float* to, float x) { *to = x; }
+
+INLINE void narrow(BFloat16* to, float x) {
+  const uint32_t bits = load_as<uint32_t>(&x);
+  to->bits = x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+INLINE void narrow(Float16* to, float x) {
+#if defined(__F16C__)
+  to->bits = _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT);
+#else
+  const uint32_t sign = load_as<uint32_t>(&x) >> 16 & 0x8000;
+  const float size = std::fabs(x);
+  const uint32_t bits = load_as<uint32_t>(&size);
+  if (x != x) to->bits = 0x7e00;
+  else if (size >= 65520.f) to->bits = sign | 0x7c00;
+  else if (size < 0x1p-14f) to->bits = sign | uint32_t(std::nearbyint(size * 0x1p24f));
+  else to->bits = sign | (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+#endif
+}
+
+// One vector of a packed operand as float32: element `part` of each lane.
+INLINE Vec widen(const float* from, int) { return load(from); }
+
+INLINE Vec widen(const BFloat16* from, int part) {
+  const Words pairs = load_as<Words>(from);
+  return (Vec)(part == 0 ? pairs << 16 : pairs & 0xffff0000u);
+}
+
+INLINE Vec widen(const Float16* from, int) {
+#if defined(__AVX512BF16__)
+  return _mm512_cvtph_ps(load_as<__m256i>(from));
+#elif defined(__F16C__)
+  return _mm256_cvtph_ps(load_as<__m128i>(from));
+#else
+  const Words bits = __builtin_convertvector(load_as<HalfWords>(from), Words);
+  const Words size = (bits & 0x7fff) << 13;
+  const Words rebiased = (Words)((Vec)size * 0x1p112f);
+  const Words special = (Words)(size >= 0x7c00u << 13) & 0x7f800000u;  // infinity or NaN
+  return (Vec)(rebiased | special | (bits & 0x8000) << 16);
+#endif
+}

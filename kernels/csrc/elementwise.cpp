@@ -1,0 +1,90 @@
+// The ops that treat each token alone: residual + norm, rotary + cache write, activation.
+#include "paged_kv.h"
+#include "threads.h"
+
+namespace {
+
+void rms_norm(const float* x, const float* weight, float* out, int64_t n, float eps) {
+  Vec squares{};
+  for (int64_t i = 0; i < n; i += kLanes) {
+    const Vec v = load_n(x + i, n - i);
+    squares = mul_add(v, v, squares);
+  }
+  const float scale = 1 / std::sqrt(sum_lanes(squares) / n + eps);
+  for (int64_t i = 0; i < n; i += kLanes)
+    store_n(out + i, load_n(x + i, n - i) * scale * load_n(weight + i, n - i), n - i);
+}
+
+// Turns each pair (head[i], head[i + half]). `angles` holds the cosines, then the sines.
+void rotate(float* head, const float* angles, int64_t half) {
+  for (int64_t i = 0; i < half; i += kLanes) {
+    const int64_t n = half - i;
+    const Vec a = load_n(head + i, n), b = load_n(head + half + i, n);
+    const Vec cos = load_n(angles + i, n), sin = load_n(angles + half + i, n);
+    store_n(head + i, a * cos - b * sin, n);
+    store_n(head + half + i, b * cos + a * sin, n);
+  }
+}
+
+template <class T>
+void write_cache(const PagedBatch& b, int64_t layer, int64_t head, int64_t token,
+                 const float* key, const float* value) {
+  const HeadCache<T> cache(b, layer, head, token);
+  const int64_t position = b.positions[token], size = b.head_size, stride = cache.key_stride();
+  T *key_slot = cache.key(position), *value_slot = cache.value(position);
+  for (int64_t d = 0; d < size; d += kPack<T>, key_slot += stride)
+    for (int part = 0; part < kPack<T>; ++part) narrow(key_slot + part, key[d + part]);
+  for (int64_t d = 0; d < size; ++d) narrow(value_slot + d * kPack<T>, value[d]);
+
+  // Attention reads values in pairs and weighs the unwritten half by zero. A NaN left there by
+  // the block's last user would survive that, so clear it.
+  const bool ends_chunk = token + 1 == b.num_tokens || b.token_rows[token + 1] != b.token_rows[token];
+  if (kPack<T> == 2 && ends_chunk && position % 2 == 0)
+    for (int64_t d = 0; d < size; ++d) value_slot[d * 2 + 1] = T{};
+}
+
+}  // namespace
+
+// residual += x, unless x is null; then out = norm(residual).
+EXPORT void add_norm(const float* x, float* residual, const float* weight, float* out,
+                     int64_t num_rows, int64_t n, double eps) {
+  parallel_rows(num_rows, n, [&](int64_t row) {
+    float* sum = residual + row * n;
+    for (int64_t i = 0; x && i < n; i += kLanes)
+      store_n(sum + i, load_n(sum + i, n - i) + load_n(x + row * n + i, n - i), n - i);
+    rms_norm(sum, weight, out + row * n, n, eps);
+  });
+}
+
+// Norms (if there are weights) and rotates the queries and keys in place; stores keys and values.
+EXPORT void rotary_cache_write(float* qkv, const float* angles, const float* query_norm,
+                               const float* key_norm, double eps, const PagedBatch* batch,
+                               int64_t layer, int64_t num_heads) {
+  const PagedBatch& b = *batch;
+  const int64_t size = b.head_size, width = (num_heads + 2 * b.num_kv_heads) * size;
+  parallel_rows(b.num_tokens, width, [&](int64_t token) {
+    float* heads = qkv + token * width;
+    for (int64_t h = 0; h < num_heads + b.num_kv_heads; ++h) {
+      const float* norm = h < num_heads ? query_norm : key_norm;
+      if (norm) rms_norm(heads + h * size, norm, heads + h * size, size, eps);
+      rotate(heads + h * size, angles + b.positions[token] * size, size / 2);
+    }
+    const float *keys = heads + num_heads * size, *values = keys + b.num_kv_heads * size;
+    with_dtype(b.dtype, [&](auto type) {
+      for (int64_t h = 0; h < b.num_kv_heads; ++h)
+        write_cache<decltype(type)>(b, layer, h, token, keys + h * size, values + h * size);
+    });
+  });
+}
+
+// out = silu(gate) * up, where a row of the input is n gates and then n ups.
+EXPORT void silu_mul(const float* gate_up, float* out, int64_t num_rows, int64_t n) {
+  parallel_rows(num_rows, n, [&](int64_t row) {
+    const float* gates = gate_up + row * 2 * n;
+    for (int64_t i = 0; i < n; i += kLanes) {
+      const Vec gate = load_n(gates + i, n - i), up = load_n(gates + n + i, n - i);
+      const Vec decay = pow2(-max(gate * kLog2E, splat(-126)));
+      store_n(out + row * n + i, gate / (1 + decay) * up, n - i);
+    }
+  });
+}

@@ -1,0 +1,49 @@
+// Addressing the KV pool. The layout is described in kernels/paged_kv.py.
+#pragma once
+
+#include "dtypes.h"
+
+// One cache group and one step's batch. native.py declares the same fields in the same order.
+struct PagedBatch {
+  void* pool;
+  Dtype dtype;
+  int64_t num_layers, num_kv_heads, head_size, tokens_per_block;
+  const int32_t* block_tables;  // [row][table_stride]
+  int64_t table_stride;
+  const int32_t* positions;     // [token]
+  const int32_t* token_rows;    // [token]
+  const int32_t* query_starts;  // [sequence + 1]
+  int64_t num_tokens, num_sequences;
+};
+
+// The keys and values of one KV head of one layer, for the sequence that a token belongs to.
+template <class T>
+class HeadCache {
+ public:
+  HeadCache(const PagedBatch& b, int64_t layer, int64_t head, int64_t token)
+      : table_(b.block_tables + b.token_rows[token] * b.table_stride),
+        head_size_(b.head_size),
+        tokens_per_block_(b.tokens_per_block),
+        block_shift_(__builtin_ctzll(b.tokens_per_block)),
+        block_stride_(b.num_layers * b.num_kv_heads * 2 * half_size()),
+        base_(static_cast<T*>(b.pool) + (layer * b.num_kv_heads + head) * 2 * half_size()) {}
+
+  // Element d of this key is at key(position)[d / pack * key_stride() + d % pack].
+  T* key(int64_t position) const { return block(position) + offset(position) * kPack<T>; }
+  int64_t key_stride() const { return tokens_per_block_ * kPack<T>; }
+
+  // Element d of this value is at value(position)[d * pack].
+  T* value(int64_t position) const {
+    const int64_t part = offset(position) % kPack<T>;
+    return block(position) + half_size() + (offset(position) - part) * head_size_ + part;
+  }
+
+ private:
+  int64_t half_size() const { return tokens_per_block_ * head_size_; }
+  int64_t offset(int64_t position) const { return position & (tokens_per_block_ - 1); }
+  T* block(int64_t position) const { return base_ + table_[position >> block_shift_] * block_stride_; }
+
+  const int32_t* table_;
+  int64_t head_size_, tokens_per_block_, block_shift_, block_stride_;
+  T* base_;
+};

@@ -1,0 +1,91 @@
+#include "threads.h"
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+#include "simd.h"
+
+namespace {
+
+// Long enough to bridge the Python between two kernels; short enough that an idle worker sleeps.
+constexpr auto kSpinTime = std::chrono::microseconds(200);
+
+class Pool {
+ public:
+  int64_t size() const { return size_; }
+
+  void resize(int64_t size) {
+    std::lock_guard<std::mutex> no_job(job_mutex_);
+    size_ = size;
+    for (; num_started_ < size; ++num_started_)
+      std::thread([this, id = num_started_] { help(id); }).detach();
+  }
+
+  void run(int64_t count, void (*run)(const void*, int64_t), const void* context) {
+    std::unique_lock<std::mutex> job(job_mutex_, std::defer_lock);
+    if (count <= 1 || size_ == 1 || !job.try_lock()) {
+      for (int64_t i = 0; i < count; ++i) run(context, i);
+      return;
+    }
+    run_ = run;
+    context_ = context;
+    count_ = count;
+    unfinished_ = count;
+    unclaimed_ = count;
+    if (num_asleep_ > 0) {
+      std::lock_guard<std::mutex> lock(sleep_mutex_);
+      wake_.notify_all();
+    }
+    work();
+    while (unfinished_ > 0) std::this_thread::yield();
+  }
+
+ private:
+  // The job's fields are read only under a claimed task, so they cannot change meanwhile.
+  void work() {
+    for (int64_t left = unclaimed_; left > 0;) {
+      if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
+      run_(context_, count_ - left);
+      --unfinished_;
+      left = unclaimed_;
+    }
+  }
+
+  void help(int64_t id) {
+    const auto has_work = [&] { return unclaimed_ > 0 && id < size_; };
+    while (true) {
+      const auto sleep_time = std::chrono::steady_clock::now() + kSpinTime;
+      while (!has_work() && std::chrono::steady_clock::now() < sleep_time) std::this_thread::yield();
+      if (!has_work()) {
+        std::unique_lock<std::mutex> lock(sleep_mutex_);
+        ++num_asleep_;
+        wake_.wait(lock, has_work);
+        --num_asleep_;
+      }
+      work();
+    }
+  }
+
+  std::mutex job_mutex_, sleep_mutex_;
+  std::condition_variable wake_;
+  int64_t num_started_ = 1;  // the caller is thread 0
+  std::atomic<int64_t> size_{1}, num_asleep_{0}, unclaimed_{0}, unfinished_{0};
+  void (*run_)(const void*, int64_t) = nullptr;
+  const void* context_ = nullptr;
+  int64_t count_ = 0;
+};
+
+Pool& pool = *new Pool;  // never destroyed: its threads outlive static destructors
+
+}  // namespace
+
+int64_t num_threads() { return pool.size(); }
+
+void run_tasks(int64_t count, void (*run)(const void*, int64_t), const void* context) {
+  pool.run(count, run, context);
+}
+
+EXPORT void set_num_threads(int64_t count) { pool.resize(count); }

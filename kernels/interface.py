@@ -1,0 +1,105 @@
+"""The fused ops that a model is made of, and the data that they take.
+
+Activations are contiguous `[token, width]` tensors whose dtype is the backend's own business.
+Indices are int32.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from .paged_kv import PagedKv
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A weight matrix and its bias, in whatever form the backend that packed them reads best."""
+
+    weight: Tensor
+    bias: Tensor | None
+    out_features: int
+    in_features: int
+
+
+@dataclass(frozen=True)
+class HeadNorm:
+    """RMS norms applied to each query head and key head before the rotation."""
+
+    query_weight: Tensor
+    key_weight: Tensor
+    eps: float
+
+
+@dataclass(frozen=True, eq=False)
+class PagedBatch:
+    """One step's tokens, flat and ragged, and where their KV lives in one cache group."""
+
+    kv: PagedKv
+    block_tables: Tensor  # [row, block]: a running sequence owns a row
+    positions: Tensor  # [token]
+    token_rows: Tensor  # [token]
+    query_starts: Tensor  # [sequence + 1]: sequence i has the tokens from entry i to entry i + 1
+
+
+@dataclass(frozen=True)
+class SamplingTable:
+    """Sampling settings, one entry for each row."""
+
+    temperature: Tensor  # float32; 0 is greedy
+    top_k: Tensor  # int32; 0 is off
+    top_p: Tensor  # float32; 1 is off
+    noise_key: Tensor  # int64
+
+
+class Kernels(Protocol):
+    name: str
+    is_batch_invariant: bool
+    """Whether a token's bits are the same in any batch, chunk or thread count."""
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        """Prepare an `[out, in]` matrix for `linear` and `embed`. The result owns its memory."""
+        ...
+
+    def embed(self, token_ids: Tensor, table: Linear) -> Tensor:
+        """Rows of a packed matrix, so that tied embeddings are stored once."""
+        ...
+
+    def linear(self, x: Tensor, layer: Linear) -> Tensor: ...
+
+    def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Add `x` to `residual` in place, and return the sum's RMS norm."""
+        ...
+
+    def rotary_cache_write(
+        self, qkv: Tensor, angles: Tensor, norm: HeadNorm | None, batch: PagedBatch, layer: int
+    ) -> None:
+        """Rotate the queries in place, and store the rotated keys and the values.
+
+        `angles` has a line for each position: half a head of cosines, then of sines.
+        """
+        ...
+
+    def attention(self, qkv: Tensor, batch: PagedBatch, layer: int, scale: float) -> Tensor:
+        """Causal attention of the queries in `qkv` over their sequences' stored KV."""
+        ...
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor: ...
+
+    def sample(
+        self, logits: Tensor, table: SamplingTable, rows: Tensor, positions: Tensor
+    ) -> Tensor:
+        """One token for each line of logits: temperature, then top-k, then top-p.
+
+        The noise is a function of (the row's key, position, token id). Ties go to the lowest id.
+        """
+        ...
+
+    def log_probs(self, logits: Tensor, token_ids: Tensor) -> Tensor:
+        """Each token's log-probability under its line of logits."""
+        ...
+
+
+def num_query_heads(qkv: Tensor, batch: PagedBatch) -> int:
+    group = batch.kv.group
+    return qkv.shape[1] // group.head_size - 2 * group.num_kv_heads

@@ -1,0 +1,70 @@
+"""Finding and loading the C++ kernels, which are built once for each instruction set.
+
+They are plain shared libraries with no Python or torch headers. ctypes releases the GIL around
+each call.
+"""
+
+import ctypes
+import functools
+import importlib.util
+from ctypes import c_double, c_int64, c_void_p
+
+import torch
+
+INSTRUCTION_SETS = ("portable", "avx2", "avx512bf16")  # in the order of `cpu_level`
+DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+
+_ARGUMENT_TYPES = {"p": c_void_p, "i": c_int64, "f": c_double}
+_SIGNATURES = {
+    "set_num_threads": "i",
+    "linear": "ppppiiii",
+    "add_norm": "ppppiif",
+    "rotary_cache_write": "ppppfpii",
+    "paged_attention": "pppiif",
+    "silu_mul": "ppii",
+    "sample": "ppiipppppp",
+    "log_probs": "pppii",
+}
+
+
+class PagedBatchStruct(ctypes.Structure):
+    """`PagedBatch` in csrc/paged_kv.h."""
+
+    _fields_ = (
+        ("pool", c_void_p),
+        ("dtype", c_int64),
+        ("num_layers", c_int64),
+        ("num_kv_heads", c_int64),
+        ("head_size", c_int64),
+        ("tokens_per_block", c_int64),
+        ("block_tables", c_void_p),
+        ("table_stride", c_int64),
+        ("positions", c_void_p),
+        ("token_rows", c_void_p),
+        ("query_starts", c_void_p),
+        ("num_tokens", c_int64),
+        ("num_sequences", c_int64),
+    )
+
+
+def usable_instruction_sets() -> list[str]:
+    """Those that were built and that this processor runs, the fastest last."""
+    if _library_path("portable") is None:
+        return []
+    level = load_library("portable").cpu_level()
+    return [name for name in INSTRUCTION_SETS[: level + 1] if _library_path(name)]
+
+
+@functools.cache
+def load_library(instruction_set: str) -> ctypes.CDLL:
+    library = ctypes.CDLL(_library_path(instruction_set))
+    for name, signature in _SIGNATURES.items():
+        function = getattr(library, name)
+        function.argtypes = [_ARGUMENT_TYPES[letter] for letter in signature]
+        function.restype = None
+    return library
+
+
+def _library_path(instruction_set: str) -> str | None:
+    spec = importlib.util.find_spec(f"{__package__}._cpu_{instruction_set}")
+    return spec and spec.origin

@@ -1,0 +1,111 @@
+"""Every op in plain torch: the oracle for the other backends, and the last resort."""
+
+import itertools
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .interface import HeadNorm, Linear, PagedBatch, SamplingTable, num_query_heads
+
+_WORD = 0xFFFFFFFF
+
+
+class ReferenceKernels:
+    """Activations are float32. Matrix products run in the weights' dtype."""
+
+    name = "reference"
+    is_batch_invariant = False
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        bias = None if bias is None else bias.to(weight.dtype, copy=True)
+        return Linear(weight.clone(), bias, weight.shape[0], weight.shape[1])
+
+    def embed(self, token_ids: Tensor, table: Linear) -> Tensor:
+        return table.weight[token_ids].float()
+
+    def linear(self, x: Tensor, layer: Linear) -> Tensor:
+        return F.linear(x.to(layer.weight.dtype), layer.weight, layer.bias).float()
+
+    def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        if x is not None:
+            residual += x
+        return F.rms_norm(residual, weight.shape, weight, eps)
+
+    def rotary_cache_write(
+        self, qkv: Tensor, angles: Tensor, norm: HeadNorm | None, batch: PagedBatch, layer: int
+    ) -> None:
+        queries, keys, values = _split_heads(qkv, batch)
+        if norm is not None:
+            queries.copy_(self.add_norm(None, queries, norm.query_weight, norm.eps))
+            keys.copy_(self.add_norm(None, keys, norm.key_weight, norm.eps))
+        cos, sin = angles[batch.positions, None].chunk(2, dim=-1)
+        for heads in (queries, keys):
+            a, b = heads.chunk(2, dim=-1)
+            heads.copy_(torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1))
+        length = batch.kv.group.tokens_per_block
+        blocks = batch.block_tables[batch.token_rows, batch.positions // length]
+        batch.kv.write(layer, blocks, batch.positions % length, keys, values)
+
+    def attention(self, qkv: Tensor, batch: PagedBatch, layer: int, scale: float) -> Tensor:
+        queries = _split_heads(qkv, batch)[0].transpose(0, 1)
+        outputs = []
+        for start, end in itertools.pairwise(batch.query_starts.tolist()):
+            positions = batch.positions[start:end]
+            num_keys = int(positions[-1]) + 1
+            num_blocks = -(-num_keys // batch.kv.group.tokens_per_block)
+            blocks = batch.block_tables[batch.token_rows[start], :num_blocks]
+            keys, values = (x[None, :, :num_keys].float() for x in batch.kv.read(layer, blocks))
+            visible = torch.arange(num_keys, device=qkv.device) <= positions[:, None]
+            output = F.scaled_dot_product_attention(
+                queries[None, :, start:end], keys, values, visible, scale=scale, enable_gqa=True
+            )
+            outputs.append(output[0].transpose(0, 1).flatten(1))
+        return torch.cat(outputs)
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=-1)
+        return F.silu(gate) * up
+
+    def sample(
+        self, logits: Tensor, table: SamplingTable, rows: Tensor, positions: Tensor
+    ) -> Tensor:
+        greedy = logits.argmax(dim=-1).int()
+        temperature = table.temperature[rows, None]
+        if not temperature.any():
+            return greedy
+        ordered, ids = logits.double().sort(dim=-1, descending=True, stable=True)
+        weights = ((ordered - ordered[:, :1]) / temperature).exp()
+        top_k, top_p = table.top_k[rows, None], table.top_p[rows, None]
+        token_ids = torch.arange(logits.shape[1], device=logits.device)
+        weights[(top_k > 0) & (token_ids >= top_k)] = 0
+        mass_before = weights.cumsum(dim=-1) - weights
+        weights[(top_p < 1) & (mass_before >= top_p * weights.sum(dim=-1, keepdim=True))] = 0
+        weights = torch.empty_like(weights).scatter_(1, ids, weights)
+        noise = _exponential_noise(table.noise_key[rows, None], positions[:, None], token_ids)
+        # Of exponential clocks with these rates, each rings first with just its probability.
+        return torch.where(temperature[:, 0] == 0, greedy, (weights / noise).argmax(dim=-1).int())
+
+    def log_probs(self, logits: Tensor, token_ids: Tensor) -> Tensor:
+        return logits.log_softmax(dim=-1).gather(1, token_ids[:, None].long())[:, 0]
+
+
+def _split_heads(qkv: Tensor, batch: PagedBatch) -> tuple[Tensor, ...]:
+    group = batch.kv.group
+    counts = [num_query_heads(qkv, batch), group.num_kv_heads, group.num_kv_heads]
+    return qkv.unflatten(1, (-1, group.head_size)).split(counts, dim=1)
+
+
+def _exponential_noise(key: Tensor, position: Tensor, token_ids: Tensor) -> Tensor:
+    inner = _scramble(key + position)
+    outer = _scramble((key >> 32) ^ inner)
+    bits = _scramble(_scramble(token_ids ^ inner) + outer)
+    return -torch.log1p(-(bits.double() + 0.5) / 2**32)
+
+
+def _scramble(x: Tensor) -> Tensor:
+    """MurmurHash3's 32-bit finalizer, on the low word of int64 values."""
+    x = x & _WORD
+    x = (x ^ x >> 16) * 0x85EBCA6B & _WORD
+    x = (x ^ x >> 13) * 0xC2B2AE35 & _WORD
+    return x ^ x >> 16

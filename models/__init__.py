@@ -1,0 +1,1 @@
+"""One decoder built from parts, and the families that map onto it."""

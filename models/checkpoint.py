@@ -1,0 +1,108 @@
+"""Finding a model's files, in a folder or on the Hugging Face hub. Imports no torch."""
+
+import json
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+
+from ..core.errors import SetupError, first_line
+from .families import check_supported
+
+logger = logging.getLogger(__name__)
+
+TOKENIZER_FILES = (
+    "added_tokens.json",
+    "chat_template.jinja",
+    "config.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+)
+_WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_GENERATION_CONFIG = "generation_config.json"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    folder: Path
+
+    def read_json(self, file: str) -> dict[str, Any]:
+        try:
+            content = json.loads((self.folder / file).read_bytes())
+        except (OSError, ValueError) as error:
+            raise SetupError(f"Cannot read {file} of {self.name}: {first_line(error)}") from None
+        if not isinstance(content, dict):
+            raise SetupError(f"{file} of {self.name} is not a JSON object.")
+        return content
+
+    def generation_config(self) -> dict[str, Any]:
+        """The model's defaults for generating, which older models keep in config.json."""
+        has_own_file = (self.folder / _GENERATION_CONFIG).is_file()
+        own = self.read_json(_GENERATION_CONFIG) if has_own_file else {}
+        defaults = {"eos_token_id": self.read_json("config.json").get("eos_token_id")}
+        return defaults | {key: value for key, value in own.items() if value is not None}
+
+    def weight_files(self) -> list[Path]:
+        if (self.folder / _WEIGHTS).is_file() or not (self.folder / _INDEX).is_file():
+            return [self.folder / _WEIGHTS]
+        shards = self.read_json(_INDEX).get("weight_map", {}).values()
+        return [self.folder / shard for shard in sorted(set(shards))]
+
+    def tokenizer_files(self) -> list[Path]:
+        return [path for name in TOKENIZER_FILES if (path := self.folder / name).is_file()]
+
+
+def find_checkpoint(model: str) -> Checkpoint:
+    """A supported model's files, downloaded (with progress bars) unless they are all here."""
+    folder = Path(model).expanduser()
+    if not folder.is_dir():
+        folder = _cached(model) or _download(model)
+    checkpoint = Checkpoint(model, folder)
+    check_supported(model, checkpoint.read_json("config.json"))
+    for path in checkpoint.weight_files():
+        if not path.is_file():
+            raise SetupError(f"{model} has no {path.name}. Only safetensors weights are loaded.")
+    return checkpoint
+
+
+def _cached(model: str) -> Path | None:
+    """The copy that an earlier start downloaded. Using it needs no network."""
+    try:
+        config = huggingface_hub.try_to_load_from_cache(model, "config.json")
+    except ValueError:
+        return None
+    if not isinstance(config, str):
+        return None
+    checkpoint = Checkpoint(model, Path(config).parent)
+    needed = [*checkpoint.weight_files(), checkpoint.folder / "tokenizer.json"]
+    return checkpoint.folder if all(path.is_file() for path in needed) else None
+
+
+def _download(model: str) -> Path:
+    try:
+        config = Path(huggingface_hub.hf_hub_download(model, "config.json"))
+        check_supported(model, Checkpoint(model, config.parent).read_json("config.json"))
+        logger.info("Downloading %s", model)
+        # The weights come last, so that a download that was cut short never looks complete.
+        small = [*TOKENIZER_FILES, _GENERATION_CONFIG, _INDEX]
+        huggingface_hub.snapshot_download(model, allow_patterns=small)
+        weights = [path.name for path in Checkpoint(model, config.parent).weight_files()]
+        return Path(huggingface_hub.snapshot_download(model, allow_patterns=weights))
+    except SetupError:
+        raise
+    except hub_errors.GatedRepoError:
+        cause = "it is gated. Accept its licence on huggingface.co, and set HF_TOKEN"
+    except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError):
+        cause = "Hugging Face has no such model (a private one needs HF_TOKEN)"
+    except Exception as error:  # the hub client lets its HTTP library's errors through
+        cause = f"downloading it failed: {first_line(error).rstrip('.')}"
+    raise SetupError(f"Cannot find the model {model}: it is not a folder, and {cause}.")

@@ -1,0 +1,82 @@
+"""The forward pass."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..kernels.interface import HeadNorm, Kernels, Linear, PagedBatch
+from ..kernels.paged_kv import CacheGroup
+from .config import DecoderConfig
+
+
+@dataclass(frozen=True)
+class Attention:
+    qkv: Linear
+    head_norm: HeadNorm | None
+    output: Linear
+    angles: Tensor
+    scale: float
+    cache_group: int
+    cache_layer: int  # its index within that group
+
+    def __call__(self, kernels: Kernels, x: Tensor, batches: Sequence[PagedBatch]) -> Tensor:
+        batch = batches[self.cache_group]
+        qkv = kernels.linear(x, self.qkv)
+        kernels.rotary_cache_write(qkv, self.angles, self.head_norm, batch, self.cache_layer)
+        mixed = kernels.attention(qkv, batch, self.cache_layer, self.scale)
+        return kernels.linear(mixed, self.output)
+
+
+@dataclass(frozen=True)
+class GatedMlp:
+    gate_up: Linear
+    down: Linear
+
+    def __call__(self, kernels: Kernels, x: Tensor) -> Tensor:
+        return kernels.linear(kernels.silu_mul(kernels.linear(x, self.gate_up)), self.down)
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: Tensor
+    attention: Attention
+    mlp_norm: Tensor
+    mlp: GatedMlp
+
+
+@dataclass(frozen=True)
+class Decoder:
+    config: DecoderConfig
+    dtype: torch.dtype
+    digest: bytes  # of everything that shapes its KV: weights, config and dtype
+    max_seq_len: int
+    kernels: Kernels
+    embedding: Linear
+    layers: list[Layer]
+    final_norm: Tensor
+    head: Linear
+
+    def cache_groups(self, tokens_per_block: int) -> list[CacheGroup]:
+        c = self.config
+        return [CacheGroup(c.num_layers, c.num_kv_heads, c.head_size, tokens_per_block, self.dtype)]
+
+    def forward(self, token_ids: Tensor, batches: Sequence[PagedBatch], wanted: Tensor) -> Tensor:
+        """Store every token's KV, and return the final hidden states of the `wanted` tokens.
+
+        `batches` has one entry for each cache group.
+        """
+        kernels, eps = self.kernels, self.config.norm_eps
+        residual = kernels.embed(token_ids, self.embedding)
+        x = None
+        for layer in self.layers:
+            x = kernels.add_norm(x, residual, layer.attention_norm, eps)
+            x = layer.attention(kernels, x, batches)
+            if layer is self.layers[-1]:  # from here on, no token reads another
+                x, residual = x[wanted], residual[wanted]
+            x = layer.mlp(kernels, kernels.add_norm(x, residual, layer.mlp_norm, eps))
+        return kernels.add_norm(x, residual, self.final_norm, eps)
+
+    def logits(self, hidden_states: Tensor) -> Tensor:
+        return self.kernels.linear(hidden_states, self.head)

@@ -1,0 +1,137 @@
+"""Building a `Decoder` from a checkpoint."""
+
+import hashlib
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig
+
+from ..core.errors import SetupError, first_line
+from ..kernels.interface import HeadNorm, Kernels, Linear
+from .checkpoint import Checkpoint
+from .config import DecoderConfig
+from .decoder import Attention, Decoder, GatedMlp, Layer
+from .families import FAMILIES, HfConfig
+from .rope import rotation_table
+from .weights import Weights
+
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+
+
+def load_model(
+    checkpoint: Checkpoint,
+    kernels: Kernels,
+    dtype_name: str = "auto",
+    max_seq_len: int | None = None,
+    report_progress: Callable[[float], None] = lambda fraction: None,
+) -> Decoder:
+    """`auto` is the checkpoint's own dtype, and no `max_seq_len` is the model's own."""
+    hf = _read_config(checkpoint)
+    config = FAMILIES[hf.model_type](hf)
+    dtype = DTYPES.get(dtype_name, hf.dtype if hf.dtype in DTYPES.values() else torch.float32)
+    max_seq_len = max_seq_len or config.max_positions
+    if max_seq_len > config.max_positions:
+        raise SetupError(
+            f"max_seq_len is {max_seq_len}, but {checkpoint.name} has only "
+            f"{config.max_positions} positions."
+        )
+
+    weights = Weights(checkpoint)
+    parts = _Parts(config, weights, kernels, dtype, rotation_table(config, max_seq_len))
+    layers = []
+    for index in range(config.num_layers):
+        layers.append(parts.layer(index))
+        report_progress(weights.num_read / len(weights))
+    embedding, head = parts.embedding_and_head()
+    final_norm = parts.norm("model.norm", config.hidden_size)
+    digest = hashlib.sha256(weights.digest() + f"{config} {dtype}".encode()).digest()
+    return Decoder(config, dtype, digest, max_seq_len, kernels, embedding, layers, final_norm, head)
+
+
+def _read_config(checkpoint: Checkpoint) -> HfConfig:
+    try:
+        return AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    except Exception as error:  # transformers has no one type for a bad config
+        problem = " ".join(str(error).split()) or first_line(error)
+        raise SetupError(f"config.json of {checkpoint.name} is not valid: {problem}") from None
+
+
+class _Parts:
+    """Makes the decoder's parts from weights with Llama's names."""
+
+    def __init__(
+        self,
+        config: DecoderConfig,
+        weights: Weights,
+        kernels: Kernels,
+        dtype: torch.dtype,
+        angles: Tensor,
+    ) -> None:
+        self._config = config
+        self._weights = weights
+        self._kernels = kernels
+        self._dtype = dtype
+        self._angles = angles
+
+    def layer(self, index: int) -> Layer:
+        prefix, hidden_size = f"model.layers.{index}", self._config.hidden_size
+        return Layer(
+            attention_norm=self.norm(f"{prefix}.input_layernorm", hidden_size),
+            attention=self._attention(f"{prefix}.self_attn", index),
+            mlp_norm=self.norm(f"{prefix}.post_attention_layernorm", hidden_size),
+            mlp=self._mlp(f"{prefix}.mlp"),
+        )
+
+    def embedding_and_head(self) -> tuple[Linear, Linear]:
+        shape = (self._config.vocab_size, self._config.hidden_size)
+        names = ["model.embed_tokens.weight", "lm_head.weight"]
+        if self._config.ties_embeddings:  # either name may be stored, or both
+            names = [name for name in names if name in self._weights] or names
+        tables = [self._weights.read(name, *shape) for name in names]
+        embedding = self._kernels.pack(tables[0].to(self._dtype))
+        if len(tables) == 1 or torch.equal(*tables):
+            return embedding, embedding
+        return embedding, self._kernels.pack(tables[1].to(self._dtype))
+
+    def _linear(self, outputs: dict[str, int], in_features: int, has_bias: bool = False) -> Linear:
+        """One matrix out of the named ones, each with its number of output features."""
+
+        def stack(suffix: str, *shape: int) -> Tensor:
+            tensors = [self._weights.read(name + suffix, n, *shape) for name, n in outputs.items()]
+            return torch.cat(tensors).to(self._dtype)
+
+        return self._kernels.pack(
+            stack(".weight", in_features), stack(".bias") if has_bias else None
+        )
+
+    def norm(self, name: str, size: int) -> Tensor:
+        return self._weights.read(f"{name}.weight", size).to(torch.float32, copy=True)
+
+    def _attention(self, prefix: str, index: int) -> Attention:
+        c = self._config
+        query_size, kv_size = c.num_heads * c.head_size, c.num_kv_heads * c.head_size
+        sizes = {"q": query_size, "k": kv_size, "v": kv_size}
+        qkv = {f"{prefix}.{name}_proj": size for name, size in sizes.items()}
+        head_norm = None
+        if c.has_head_norm:
+            query, key = (self.norm(f"{prefix}.{name}_norm", c.head_size) for name in "qk")
+            head_norm = HeadNorm(query, key, c.norm_eps)
+        return Attention(
+            qkv=self._linear(qkv, c.hidden_size, c.has_qkv_bias),
+            head_norm=head_norm,
+            output=self._linear({f"{prefix}.o_proj": c.hidden_size}, query_size, c.has_output_bias),
+            angles=self._angles,
+            scale=c.head_size**-0.5,
+            cache_group=0,
+            cache_layer=index,
+        )
+
+    def _mlp(self, prefix: str) -> GatedMlp:
+        c = self._config
+        gate_up = {f"{prefix}.{name}_proj": c.intermediate_size for name in ("gate", "up")}
+        down = {f"{prefix}.down_proj": c.hidden_size}
+        return GatedMlp(
+            gate_up=self._linear(gate_up, c.hidden_size, c.has_mlp_bias),
+            down=self._linear(down, c.intermediate_size, c.has_mlp_bias),
+        )

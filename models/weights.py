@@ -1,0 +1,60 @@
+"""Reading tensors from safetensors files."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ..core.errors import SetupError, first_line
+from .checkpoint import Checkpoint
+
+
+class Weights:
+    """Reads one tensor at a time, and digests what it has read."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._model = checkpoint.name
+        self._files: dict[str, Path] = {}
+        self._digests: dict[str, bytes] = {}
+        for path in checkpoint.weight_files():
+            with _open(path) as file:
+                self._files |= dict.fromkeys(file.keys(), path)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    @property
+    def num_read(self) -> int:
+        return len(self._digests)
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        """A tensor as it is stored. It maps the file, so copy what you keep."""
+        if name not in self._files:
+            raise SetupError(f"The weights of {self._model} lack {name}.")
+        # Opening the file anew lets the pages of the tensors before this one be unmapped.
+        with _open(self._files[name]) as file:
+            tensor: Tensor = file.get_tensor(name)
+        if tensor.shape != shape:
+            raise SetupError(
+                f"{name} of {self._model} has shape {tuple(tensor.shape)}, "
+                f"but its config.json calls for {shape}."
+            )
+        self._digests[name] = hashlib.sha256(tensor.view(torch.uint8).numpy().data).digest()
+        return tensor
+
+    def digest(self) -> bytes:
+        """Of the names and content of the tensors read, however they were sharded."""
+        return hashlib.sha256(repr(sorted(self._digests.items())).encode()).digest()
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safe_open(path, framework="pt")
+    except (SafetensorError, OSError) as error:
+        raise SetupError(f"Cannot read {path}: {first_line(error)}") from None
