@@ -1,0 +1,98 @@
+"""The engine on a thread of its own, driven from an event loop."""
+
+import asyncio
+import queue
+import threading
+from collections.abc import Callable
+
+from splitserve.v1.worker_pb2 import Load
+
+from .engine import Engine
+from .kv_source import BlockTables
+from .sequence import Job, Output
+
+
+class EngineThread:
+    """Every method is for the event loop, and every callback runs there.
+
+    Orders take effect between steps, in the order given.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._scheduler = engine.scheduler
+        self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._receivers: dict[Job, Callable[[Output], None]] = {}
+        self._receipts: list[Callable[[], None]] = []  # the thread's own
+        self.load: Load = self._scheduler.load()
+        self.watchers: set[Callable[[], None]] = set()
+        """Called after each step's outputs have been handed out, and when `load` changes."""
+
+    async def run(self) -> None:
+        """Run the engine until cancelled. Raises what it raises."""
+        loop = asyncio.get_running_loop()
+        failure: asyncio.Future[None] = loop.create_future()
+
+        def work() -> None:
+            try:
+                self._work(loop)
+            except BaseException as error:
+                loop.call_soon_threadsafe(failure.set_exception, error)
+
+        thread = threading.Thread(target=work, name="engine", daemon=True)
+        thread.start()
+        try:
+            await failure
+        finally:
+            self._orders.put(None)
+            thread.join()
+
+    def submit(self, job: Job, receive: Callable[[Output], None]) -> None:
+        self._receivers[job] = receive
+        self._orders.put(lambda: self._scheduler.add(job))
+
+    def forget(self, job: Job) -> None:
+        """Drop a job's further outputs, and abort it if it still runs."""
+        if self._receivers.pop(job, None):
+            self._orders.put(lambda: self._scheduler.abort(job))
+
+    def end_lease(self, blocks: BlockTables) -> None:
+        self._orders.put(lambda: self._scheduler.cache.end_lease(blocks))
+
+    def when_seen(self, callback: Callable[[], None]) -> None:
+        """Call back once `load` takes account of every order so far."""
+        self._orders.put(lambda: self._receipts.append(callback))
+
+    def wake(self) -> None:
+        self._orders.put(lambda: None)
+
+    def _work(self, loop: asyncio.AbstractEventLoop) -> None:
+        def report() -> None:
+            receipts, self._receipts = self._receipts, []
+            news = (self._scheduler.take_outputs(), self._scheduler.load(), receipts)
+            loop.call_soon_threadsafe(self._deliver, *news)
+
+        is_busy = False
+        while True:
+            while not is_busy or not self._orders.empty():
+                order = self._orders.get()
+                if order is None:
+                    return
+                order()
+                is_busy = True
+                if self._orders.empty():
+                    report()  # the step may be long, and the load has changed already
+            is_busy = self._engine.step()
+            report()
+
+    def _deliver(
+        self, outputs: list[Output], load: Load, receipts: list[Callable[[], None]]
+    ) -> None:
+        self.load = load
+        for output in outputs:
+            if receive := self._receivers.get(output.job):
+                receive(output)
+            elif output.leased_blocks is not None:  # aborted while this output was on its way
+                self.end_lease(output.leased_blocks)
+        for callback in (*receipts, *self.watchers):
+            callback()
