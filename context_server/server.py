@@ -1,0 +1,55 @@
+"""Context-only requests."""
+
+from dataclasses import dataclass
+
+from splitserve.v1.inference_pb2 import ContextPhaseParams, Result
+from splitserve.v1.kv_transfer_pb2 import CacheState, CommState, DataTransceiverState
+
+from ..core.hashing import hash_prompt
+from ..engine.sequence import Job, Output
+from .leases import Lease, Leases
+
+
+@dataclass(frozen=True)
+class ContextServer:
+    leases: Leases
+    comm_state: CommState
+    cache_state: CacheState
+
+    def begin(self, request_id: int, job: Job) -> "ContextPhase":
+        job.hands_off = True
+        return ContextPhase(self, request_id)
+
+
+@dataclass(frozen=True)
+class ContextPhase:
+    server: ContextServer
+    request_id: int
+
+    def annotate(self, output: Output, result: Result) -> None:
+        """Put the prompt's blocks on a lease, and say how to claim it.
+
+        If the first token ended the request there is no lease, but the params still work.
+        """
+        job = output.job
+        state = DataTransceiverState(
+            comm_state=self.server.comm_state,
+            cache_state=self.server.cache_state,
+            prompt_hash=hash_prompt(job.prompt),
+            seed=job.sampling.seed,
+            cached_tokens=job.stats.num_cached_tokens,
+        )
+        if output.leased_blocks is not None:
+            lease = Lease(self.request_id, state.prompt_hash, len(job.prompt), output.leased_blocks)
+            self.server.leases.grant(lease)
+            state.lease_id = lease.id
+        params = ContextPhaseParams(
+            first_gen_tokens=output.token_ids,
+            first_gen_log_probs=output.log_probs,
+            req_id=self.request_id,
+            opaque_state=state.SerializeToString(),
+        )
+        result.context_phase_params.CopyFrom(params)
+
+    def close(self) -> None:
+        """The lease outlives the request."""

@@ -1,0 +1,79 @@
+"""A reader's connections to the owners that it pulls from."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+from splitserve.v1.kv_transfer_pb2 import AgentState
+from splitserve.v1.kv_transfer_pb2_grpc import KvTransferStub
+
+from ..core.rpc import open_channel
+from ..kvtransfer.link import Link
+from ..kvtransfer.transports import Transports
+
+
+class Peer:
+    """One incarnation of one owner."""
+
+    def __init__(self, owner: AgentState, transports: Transports) -> None:
+        self.owner = owner
+        self._transports = transports
+        self._channel = open_channel(owner.connection_info)
+        self.stub = KvTransferStub(self._channel)
+        self._link: asyncio.Task[Link] | None = None
+        self.num_users = 0
+        self.overdue_transfers: set[asyncio.Task[None]] = set()
+
+    @property
+    def has_link(self) -> bool:
+        return self._link is not None
+
+    def link(self) -> asyncio.Task[Link]:
+        """Opened once, for all pulls, and whether or not the first of them can wait for it."""
+        if self._link is None:
+            self._link = asyncio.create_task(self._transports.open_link(self.owner, self.stub))
+        return self._link
+
+    async def close(self) -> None:
+        await self._channel.close()
+        if self._link is not None:
+            (link,) = await asyncio.gather(self._link, return_exceptions=True)
+            if not isinstance(link, BaseException):
+                await link.close()
+
+
+class Peers:
+    def __init__(self, transports: Transports) -> None:
+        self._transports = transports
+        self._peers: dict[tuple[str, str], Peer] = {}
+        self._retired: set[Peer] = set()
+
+    @contextlib.asynccontextmanager
+    async def use(self, owner: AgentState) -> AsyncIterator[Peer]:
+        key = (owner.connection_info, owner.name)
+        if key not in self._peers:
+            self._peers[key] = Peer(owner, self._transports)
+        peer = self._peers[key]
+        peer.num_users += 1
+        try:
+            yield peer
+        finally:
+            peer.num_users -= 1
+            if peer.num_users == 0 and not peer.has_link:  # no claim there ever succeeded
+                self.retire(peer)
+            unused = {retired for retired in self._retired if retired.num_users == 0}
+            self._retired -= unused
+            for retired in unused:
+                await retired.close()
+
+    def retire(self, peer: Peer) -> None:
+        """Later pulls start afresh. The peer is closed once those that use it have ended."""
+        key = (peer.owner.connection_info, peer.owner.name)
+        if self._peers.get(key) is peer:
+            self._retired.add(self._peers.pop(key))
+
+    def retire_predecessors(self, peer: Peer) -> None:
+        """This peer has answered a claim, so any other at its address is dead."""
+        for other in list(self._peers.values()):
+            if other is not peer and other.owner.connection_info == peer.owner.connection_info:
+                self.retire(other)

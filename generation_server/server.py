@@ -1,0 +1,87 @@
+"""Generation-only requests."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from grpc import StatusCode
+from grpc.aio import AioRpcError
+
+from splitserve.v1.inference_pb2 import ContextPhaseParams, Result
+from splitserve.v1.kv_transfer_pb2 import DataTransceiverState
+
+from ..core.cache_state import find_mismatch
+from ..core.errors import RequestError, first_line, invalid
+from ..core.requests import PARAMS, owner_of, transceiver_state
+from ..engine.sequence import Job, Output
+from ..kvtransfer.transports import Transports
+from .peers import Peers
+from .pull import Pull
+
+logger = logging.getLogger(__name__)
+
+
+class GenerationServer:
+    def __init__(self, transports: Transports, timeout_ms: int, wake: Callable[[], None]) -> None:
+        self._pool = transports.pool
+        self._peers = Peers(transports)
+        self._timeout_ms = timeout_ms
+        self._wake = wake
+        self._tasks: set[asyncio.Task[None]] = set()
+        self.num_recomputes = 0
+
+    def begin(
+        self, params: ContextPhaseParams, job: Job, fail: Callable[[RequestError], None]
+    ) -> "GenerationPhase":
+        """Start the pull. If it fails the engine computes the prompt, for the same answer."""
+        state = transceiver_state(params)
+        if mismatch := find_mismatch(state.cache_state, self._pool.cache_state):
+            raise invalid(PARAMS, f"cannot be used here: the two workers have {mismatch}")
+        pull = Pull(state, self._pool, self._wake)
+        job.source = pull
+        job.given_token_ids = list(params.first_gen_tokens)
+        job.given_log_probs = list(params.first_gen_log_probs)
+
+        def on_failure(error: Exception) -> None:
+            if isinstance(error, AioRpcError) and error.code() == StatusCode.INVALID_ARGUMENT:
+                fail(invalid(PARAMS, "was made for another prompt"))
+            elif not pull.is_abandoned and not job.is_ended_by_given_tokens():
+                self.num_recomputes += 1
+                cause = self._explain(error)
+                logger.warning("Recomputing the prompt of request %d: %s.", params.req_id, cause)
+
+        task = asyncio.create_task(pull.run(self._peers, self._timeout_ms / 1000, on_failure))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return GenerationPhase(state, pull, self._pool.worker_id)
+
+    def _explain(self, error: Exception) -> str:
+        if isinstance(error, TimeoutError):
+            return f"no KV within kv_transfer_timeout_ms ({self._timeout_ms})"
+        return (error.details() or "") if isinstance(error, AioRpcError) else first_line(error)
+
+
+@dataclass(frozen=True)
+class GenerationPhase:
+    state: DataTransceiverState
+    pull: Pull
+    worker_id: str
+
+    def annotate(self, output: Output, result: Result) -> None:
+        job, pull = output.job, self.pull
+        result.cached_tokens = job.num_spared_tokens(self.state.cached_tokens)
+        if not result.HasField("perf_metrics"):
+            return
+        metrics = result.perf_metrics
+        metrics.context_server = owner_of(self.state).name
+        if job.stats.first_scheduled_time is not None:  # or else the first token ended it
+            metrics.generation_server = self.worker_id
+            metrics.transport = pull.transport or "recompute"
+        if pull.transport:
+            metrics.kv_cache_size = pull.size_bytes
+            metrics.kv_cache_transfer_start = pull.start_time
+            metrics.kv_cache_transfer_end = pull.end_time
+
+    def close(self) -> None:
+        self.pull.abandon()

@@ -1,0 +1,1 @@
+"""Describing KV pools, and moving bytes between them."""

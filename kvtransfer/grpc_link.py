@@ -1,0 +1,58 @@
+"""The GRPC backend: the owner streams the bytes. It works wherever gRPC does."""
+
+from collections.abc import Iterator
+
+import grpc
+import numpy as np
+
+from splitserve.v1.kv_transfer_pb2 import BlockPiece, ReadRequest, ReadResponse
+from splitserve.v1.kv_transfer_pb2_grpc import KvTransferStub
+
+from ..core.rpc import open_channel
+from .link import TransferError
+from .plan import Piece
+from .state import Region
+
+_MESSAGE_BYTES = 1 << 20
+
+
+class GrpcLink:
+    name = "grpc"
+
+    def __init__(self, address: str, regions: list[Region]) -> None:
+        self._channel = open_channel(address)  # its own, so that heartbeats never queue behind KV
+        self._stub = KvTransferStub(self._channel)
+        self._regions = regions
+
+    async def read(self, lease_id: bytes, pieces: list[Piece]) -> None:
+        request = ReadRequest(lease_id=lease_id)
+        for piece in pieces:
+            request.pieces.add(
+                group=piece.group,
+                block_id=piece.source_block,
+                offset_bytes=piece.source_offset,
+                size_bytes=piece.size_bytes,
+            )
+        call = self._stub.Read(request)
+        try:
+            for piece in pieces:
+                unfilled = piece.destination(self._regions)
+                while len(unfilled):
+                    response = await call.read()
+                    data = b"" if response is grpc.aio.EOF else response.data
+                    if not 0 < len(data) <= len(unfilled):
+                        raise TransferError("the owner did not send the bytes asked for")
+                    unfilled[: len(data)] = np.frombuffer(data, np.uint8)
+                    unfilled = unfilled[len(data) :]
+        finally:
+            call.cancel()
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+
+def read_responses(regions: list[Region], piece: BlockPiece) -> Iterator[ReadResponse]:
+    """The owner's side."""
+    data = regions[piece.group][piece.block_id, piece.offset_bytes :][: piece.size_bytes]
+    for start in range(0, len(data), _MESSAGE_BYTES):
+        yield ReadResponse(data=data[start : start + _MESSAGE_BYTES].tobytes())

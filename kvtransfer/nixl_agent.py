@@ -1,0 +1,158 @@
+"""The only file that touches NIXL.
+
+It uses the private bindings, because the public wrapper makes the progress thread spin a core.
+"""
+
+import contextlib
+import functools
+import importlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from splitserve.v1.kv_transfer_pb2 import MemoryRegion, NixlMemory
+
+from ..core.errors import first_line
+from .link import TransferError
+from .plan import Piece
+from .state import Region
+
+_PROGRESS_DELAY_US = 100_000  # the longest sleep; traffic wakes the thread at once
+
+
+def keep_ucx_on_loopback() -> None:
+    """Call before the first agent is made. The user's own choice of devices stands."""
+    os.environ.setdefault("UCX_NET_DEVICES", "lo")
+
+
+@functools.cache
+def _bindings() -> Any:
+    for package in ("nixl_cu12", "nixl_cu13"):
+        try:
+            return importlib.import_module(f"{package}._bindings")
+        except ModuleNotFoundError:
+            continue
+    raise TransferError("NIXL is not installed (on Linux: pip install nixl-cu12==1.5.1)")
+
+
+@contextlib.contextmanager
+def _translated_errors() -> Iterator[None]:
+    try:
+        yield
+    except TransferError:
+        raise
+    except Exception as error:  # NIXL's exceptions have no base class of their own
+        raise TransferError(f"NIXL failed: {first_line(error)}") from None
+
+
+@dataclass(frozen=True)
+class Remote:
+    name: str
+    regions: list[MemoryRegion]
+    block_lists: list[int]  # a prepared descriptor list for each group
+
+
+class NixlAgent:
+    """A UCX agent with some regions registered. Every method raises `TransferError`."""
+
+    @_translated_errors()
+    def __init__(self, name: str, regions: list[Region], has_progress_thread: bool) -> None:
+        self._nixl = nixl = _bindings()
+        config = nixl.nixlAgentConfig()
+        config.useProgThread = has_progress_thread
+        config.pthrDelay = _PROGRESS_DELAY_US
+        config.useListenThread = False
+        config.captureTelemetry = False
+        config.syncMode = nixl.NIXL_THREAD_SYNC_RW
+        self._agent = nixl.nixlAgent(name, config)
+        self._backends = [self._agent.createBackend("UCX", {"ucx_error_handling_mode": "peer"})]
+        self._arrays = regions  # they must outlive the agent
+        self._regions = [
+            MemoryRegion(address=r.ctypes.data, num_blocks=len(r), block_size_bytes=r.shape[1])
+            for r in regions
+        ]
+        spans = [(region.ctypes.data, region.nbytes, 0, "") for region in regions]
+        self._agent.registerMem(nixl.nixlRegDList(nixl.DRAM_SEG, spans), self._backends)
+        self._block_lists = [self._prepare(nixl.NIXL_INIT_AGENT, r) for r in self._regions]
+        self._remote_names: set[str] = set()
+
+    @_translated_errors()
+    def describe(self) -> NixlMemory:
+        """Whoever has this can read all of the regions."""
+        return NixlMemory(agent_metadata=self._agent.getLocalMD(), regions=self._regions)
+
+    @_translated_errors()
+    def connect(self, memory: NixlMemory) -> Remote:
+        name = self._agent.loadRemoteMD(memory.agent_metadata).decode()
+        if name in self._remote_names:  # closing that connection would pull this one's rug
+            raise TransferError(f"an earlier connection to {name} is still closing")
+        remote = Remote(
+            name, list(memory.regions), [self._prepare(name, r) for r in memory.regions]
+        )
+        self._remote_names.add(name)
+        return remote
+
+    def disconnect(self, remote: Remote) -> None:
+        # NIXL has dropped a dead peer by itself, and complains if it is told to again.
+        with contextlib.suppress(TransferError), _translated_errors():
+            for block_list in remote.block_lists:
+                self._agent.releasedDlistH(block_list)
+            self._agent.invalidateRemoteMD(remote.name)
+        self._remote_names.discard(remote.name)
+
+    @_translated_errors()
+    def notify(self, remote: Remote) -> None:
+        self._agent.genNotif(remote.name, "wired", self._backends)
+
+    @_translated_errors()
+    def make_progress(self) -> bool:
+        """Drive an agent that has no progress thread. Returns whether a notification came."""
+        return bool(self._agent.getNotifs({}, self._backends))
+
+    @_translated_errors()
+    def post_read(self, remote: Remote, group: int, pieces: list[Piece]) -> int:
+        """Start reading pieces of one group. On one host this blocks for the whole copy."""
+        nixl, ours, theirs = self._nixl, self._regions[group], remote.regions[group]
+        if all(p.size_bytes == ours.block_size_bytes == theirs.block_size_bytes for p in pieces):
+            local = (self._block_lists[group], [p.destination_block for p in pieces])
+            far = (remote.block_lists[group], [p.source_block for p in pieces])
+            handle = self._agent.makeXferReq(nixl.NIXL_READ, *local, *far, "", self._backends)
+        else:
+            to = [(p.destination_block, p.destination_offset, p.size_bytes) for p in pieces]
+            source = [(p.source_block, p.source_offset, p.size_bytes) for p in pieces]
+            lists = (self._descriptors(ours, to), self._descriptors(theirs, source))
+            handle = self._agent.createXferReq(
+                nixl.NIXL_READ, *lists, remote.name, "", self._backends
+            )
+        try:
+            self._agent.postXferReq(handle, "")
+        except Exception:
+            self.release(handle)
+            raise
+        return handle
+
+    @_translated_errors()
+    def is_done(self, handle: int) -> bool:
+        return self._agent.getXferStatus(handle) == self._nixl.NIXL_SUCCESS
+
+    def release(self, handle: int) -> None:
+        """This does not stop a read: its bytes may still arrive."""
+        with contextlib.suppress(TransferError), _translated_errors():
+            self._agent.releaseXferReq(handle)
+
+    def close(self) -> None:
+        del self._agent
+
+    def _prepare(self, agent_name: str, region: MemoryRegion) -> int:
+        blocks = [(block, 0, region.block_size_bytes) for block in range(region.num_blocks)]
+        return self._agent.prepXferDlist(
+            agent_name, self._descriptors(region, blocks), self._backends
+        )
+
+    def _descriptors(self, region: MemoryRegion, runs: list[tuple[int, int, int]]) -> Any:
+        base, stride = region.address, region.block_size_bytes
+        rows = [(base + block * stride + offset, size, 0) for block, offset, size in runs]
+        return self._nixl.nixlXferDList(self._nixl.DRAM_SEG, np.array(rows, dtype=np.uint64))

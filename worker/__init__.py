@@ -1,0 +1,1 @@
+"""The process that hosts an engine, and serves both phases over gRPC."""

@@ -1,0 +1,64 @@
+"""What a worker tells others about itself."""
+
+import logging
+import os
+from typing import Any
+
+from splitserve.v1.inference_pb2 import SamplingConfig
+from splitserve.v1.worker_pb2 import ModelInfo, WorkerInfo
+
+from ..core.errors import SetupError
+from ..core.settings import WorkerSettings
+from ..engine.engine import Engine
+from ..kvtransfer.state import LocalPool
+from ..models.checkpoint import Checkpoint
+from ..models.decoder import Decoder
+
+logger = logging.getLogger(__name__)
+
+_IGNORED_DEFAULTS = {"repetition_penalty": 1, "min_p": 0, "no_repeat_ngram_size": 0, "num_beams": 1}
+
+
+def describe_model(checkpoint: Checkpoint, model: Decoder) -> ModelInfo:
+    defaults: dict[str, Any] = checkpoint.generation_config()
+    for name, neutral in _IGNORED_DEFAULTS.items():
+        if defaults.get(name, neutral) != neutral:
+            logger.warning("The model's default %s is not supported yet, and is not applied.", name)
+    eos = defaults["eos_token_id"]
+    sampling = {name: defaults.get(name) for name in ("temperature", "top_k", "top_p")}
+    try:
+        return ModelInfo(
+            name=checkpoint.name,
+            vocab_size=model.config.vocab_size,
+            max_seq_len=model.max_seq_len,
+            eos_token_ids=[eos] if isinstance(eos, int) else eos,
+            default_sampling_config=SamplingConfig(**sampling),
+        )
+    except (TypeError, ValueError) as error:
+        raise SetupError(f"generation_config.json of {checkpoint.name}: {error}") from None
+
+
+def describe_worker(
+    model: ModelInfo, engine: Engine, pool: LocalPool, settings: WorkerSettings
+) -> WorkerInfo:
+    """All but its kernels and its address."""
+    num_pool_tokens = len(pool.regions[0]) * settings.kv_cache_config.tokens_per_block
+    if num_pool_tokens < model.max_seq_len:
+        logger.warning(
+            "The KV pool holds %d tokens, so a sequence cannot reach the model's %d here. "
+            "kv_cache_config.max_tokens sets its size.",
+            num_pool_tokens,
+            model.max_seq_len,
+        )
+    max_prompt_len = num_pool_tokens
+    if not settings.enable_chunked_prefill:
+        max_prompt_len = min(max_prompt_len, settings.max_num_tokens)
+    return WorkerInfo(
+        id=pool.worker_id,
+        pid=os.getpid(),
+        model=model,
+        cache_state=pool.cache_state,
+        max_prompt_len=max_prompt_len,
+        max_decode_len=min(model.max_seq_len, num_pool_tokens),
+        reserves_output=engine.scheduler.reserves_output,
+    )

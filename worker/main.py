@@ -1,0 +1,85 @@
+"""Starting a worker and serving until cancelled."""
+
+import gc
+import logging
+import secrets
+from collections.abc import Callable
+
+from splitserve.v1.inference_pb2_grpc import add_InferenceServicer_to_server
+from splitserve.v1.kv_transfer_pb2_grpc import add_KvTransferServicer_to_server
+from splitserve.v1.worker_pb2_grpc import add_WorkerServicer_to_server
+
+from ..context_server.transfer_service import KvTransferService
+from ..core import machine
+from ..core.errors import SetupError
+from ..core.network import Endpoint, is_loopback
+from ..core.rpc import InferenceService, RpcServer
+from ..core.settings import Role, WorkerSettings
+from ..engine.assembly import allocate_kv, build_engine
+from ..engine.thread import EngineThread
+from ..kernels.selection import select_kernels
+from ..kvtransfer.nixl_agent import keep_ucx_on_loopback
+from ..kvtransfer.state import LocalPool
+from ..kvtransfer.transports import Transports
+from ..models.checkpoint import Checkpoint
+from ..models.loader import load_model
+from .info import describe_model, describe_worker
+from .service import WorkerService
+from .worker import Worker
+
+logger = logging.getLogger(__name__)
+
+
+class LoadedWorker:
+    """A worker with its model and pool in memory. Making one blocks until they are."""
+
+    def __init__(
+        self,
+        role: Role,
+        checkpoint: Checkpoint,
+        settings: WorkerSettings,
+        endpoint: Endpoint,
+        report_progress: Callable[[float], None],
+    ) -> None:
+        kernels = select_kernels(settings.kernels, settings.num_threads or machine.num_cores())
+        if settings.deterministic and not kernels.is_batch_invariant:
+            raise SetupError(f"deterministic: true needs the native kernels, not {kernels.name}.")
+        model = load_model(
+            checkpoint, kernels, settings.dtype, settings.max_seq_len, report_progress
+        )
+        kv = allocate_kv(model, settings.kv_cache_config)
+        engine = build_engine(model, kv, settings)
+
+        if is_loopback(endpoint.host):
+            keep_ucx_on_loopback()
+        pool = LocalPool.of(f"{role}-{secrets.token_hex(4)}", kv, model.digest)
+        transfer = settings.cache_transceiver_config
+        self._transports = Transports(pool, transfer.backend)
+
+        info = describe_worker(describe_model(checkpoint, model), engine, pool, settings)
+        info.kernels = kernels.name
+        info.comm_state.CopyFrom(pool.comm_state(endpoint.address))
+        timeout_ms = transfer.kv_transfer_timeout_ms
+        self._worker = Worker(info, EngineThread(engine), self._transports, timeout_ms)
+        self._tokenizer_files = checkpoint.tokenizer_files()
+        self._endpoint = endpoint
+        gc.collect()
+        gc.freeze()  # a full collection over torch's objects would stall every stream
+
+    async def serve(self) -> None:
+        worker, endpoint = self._worker, self._endpoint
+        server = RpcServer(endpoint.host, endpoint.port, ["Inference", "KvTransfer", "Worker"])
+        add_InferenceServicer_to_server(InferenceService(worker.generate), server.grpc)
+        add_WorkerServicer_to_server(WorkerService(worker, self._tokenizer_files), server.grpc)
+        transfers = KvTransferService(worker.leases, self._transports)
+        add_KvTransferServicer_to_server(transfers, server.grpc)
+        await server.start()
+        info = worker.info
+        logger.info(
+            "%s serves %s at %s, on %s kernels, with %d KV blocks.",
+            *(info.id, info.model.name, endpoint.address, info.kernels, worker.load.blocks.total),
+        )
+        try:
+            await worker.engine.run()
+        finally:
+            await server.stop()

@@ -1,0 +1,116 @@
+"""The `Worker` service: what a router sees of a worker."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from grpc import StatusCode
+from grpc.aio import ServicerContext
+
+from splitserve.v1 import worker_pb2_grpc
+from splitserve.v1.inference_pb2 import Response
+from splitserve.v1.worker_pb2 import (
+    ExchangeRequest,
+    ExchangeResponse,
+    FileChunk,
+    Load,
+    Submission,
+    WorkerInfo,
+)
+
+from ..core.errors import RequestError
+from ..core.mailbox import Mailbox
+from .call import Call
+from .worker import Worker
+
+_FILE_CHUNK_BYTES = 1 << 20
+
+
+class WorkerService(worker_pb2_grpc.WorkerServicer):
+    def __init__(self, worker: Worker, tokenizer_files: list[Path]) -> None:
+        self._worker = worker
+        self._tokenizer_files = tokenizer_files
+
+    async def GetInfo(self, request: object, context: ServicerContext) -> WorkerInfo:
+        return self._worker.info
+
+    async def GetLoad(self, request: object, context: ServicerContext) -> Load:
+        return self._worker.load
+
+    async def GetTokenizer(self, request: object, context: ServicerContext) -> None:
+        for path in self._tokenizer_files:
+            data = await asyncio.to_thread(path.read_bytes)
+            for start in range(0, len(data), _FILE_CHUNK_BYTES):
+                await context.write(
+                    FileChunk(name=path.name, data=data[start:][:_FILE_CHUNK_BYTES])
+                )
+
+    async def Exchange(
+        self, request_iterator: AsyncIterator[ExchangeRequest], context: ServicerContext
+    ) -> None:
+        exchange = _Exchange(self._worker)
+        writer = asyncio.create_task(exchange.write_news(context))
+        try:
+            async for request in request_iterator:
+                exchange.handle(request)
+        finally:
+            exchange.close()
+            writer.cancel()
+            await asyncio.gather(writer, return_exceptions=True)
+
+
+class _Exchange:
+    """One router's stream. A step's tokens for all of its requests leave in one message."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._calls: dict[int, Call] = {}
+        self._outbox = Mailbox[Response]()
+        self._num_seen = 0
+        self._outbox.ring()
+        worker.engine.watchers.add(self._outbox.ring)
+
+    def handle(self, request: ExchangeRequest) -> None:
+        for submission in request.submissions:
+            self._start(submission)
+        for request_id in request.abort_request_ids:
+            if call := self._calls.pop(request_id, None):
+                call.close()
+            self._worker.leases.end_for_request(request_id)
+        if count := len(request.submissions):
+            self._worker.engine.when_seen(lambda: self._count_seen(count))
+
+    async def write_news(self, context: ServicerContext) -> None:
+        last_state = None
+        while True:
+            responses = await self._outbox.take()
+            load, num_seen = state = (self._worker.load, self._num_seen)
+            if responses or state != last_state:
+                last_state = state
+                await context.write(
+                    ExchangeResponse(responses=responses, load=load, num_submissions_seen=num_seen)
+                )
+
+    def close(self) -> None:
+        self._worker.engine.watchers.discard(self._outbox.ring)
+        for call in self._calls.values():
+            call.close()
+
+    def _start(self, submission: Submission) -> None:
+        request_id = submission.request_id
+        try:
+            if request_id in self._calls:
+                raise RequestError(StatusCode.ALREADY_EXISTS, f"request_id {request_id} is in use")
+            self._calls[request_id] = self._worker.start(
+                request_id, submission.request, self._reply
+            )
+        except RequestError as error:
+            self._outbox.put(Response(request_id=request_id, error=error.to_proto()))
+
+    def _reply(self, response: Response) -> None:
+        if response.HasField("error") or response.result.is_final:
+            del self._calls[response.request_id]
+        self._outbox.put(response)
+
+    def _count_seen(self, count: int) -> None:
+        self._num_seen += count

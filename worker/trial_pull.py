@@ -1,0 +1,106 @@
+"""A pull between two processes with no model, through the code that real pulls use."""
+
+import asyncio
+import logging
+import multiprocessing
+import os
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+
+import numpy as np
+import torch
+
+from splitserve.v1.kv_transfer_pb2 import DataTransceiverState
+from splitserve.v1.kv_transfer_pb2_grpc import add_KvTransferServicer_to_server
+
+from ..context_server.leases import Lease, Leases
+from ..context_server.transfer_service import KvTransferService
+from ..core.errors import first_line
+from ..core.network import join_address
+from ..core.rpc import RpcServer
+from ..core.settings import TransferBackend
+from ..generation_server.peers import Peers
+from ..generation_server.pull import Pull
+from ..kernels.paged_kv import CacheGroup, PagedKv
+from ..kvtransfer.nixl_agent import keep_ucx_on_loopback
+from ..kvtransfer.state import LocalPool, Region
+from ..kvtransfer.transports import Transports
+
+_GROUP = CacheGroup(30, 3, 64, 32, torch.bfloat16)  # the default model's
+_BLOCKS = list(range(128))
+_BACKENDS: tuple[TransferBackend, ...] = ("NIXL", "GRPC")
+_HOST = "127.0.0.1"
+_TIMEOUT_S = 30
+
+
+@dataclass(frozen=True)
+class Trial:
+    backend: TransferBackend
+    problem: str = ""
+    size_bytes: int = 0
+    duration_s: float = 0.0
+
+
+def run_trial_pulls() -> list[Trial]:
+    keep_ucx_on_loopback()
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    owner = context.Process(target=_own, args=(theirs,), daemon=True)
+    owner.start()
+    theirs.close()
+    try:
+        states = [DataTransceiverState.FromString(ours.recv_bytes()) for _ in _BACKENDS]
+        return asyncio.run(_pull_each(states))
+    finally:
+        owner.kill()
+        owner.join()
+
+
+def _pool(name: str) -> LocalPool:
+    return LocalPool.of(name, [PagedKv(_GROUP, len(_BLOCKS))], b"trial")
+
+
+def _content() -> Region:
+    shape = (len(_BLOCKS), _GROUP.block_size_bytes)
+    return np.random.default_rng(0).integers(0, 256, shape, dtype=np.uint8)
+
+
+def _own(connection: Connection) -> None:
+    async def serve() -> None:
+        pool = _pool("trial-owner")
+        pool.regions[0][:] = _content()
+        leases = Leases(2000 * _TIMEOUT_S, release=lambda blocks: None)
+        server = RpcServer(_HOST, 0, ["KvTransfer"])
+        service = KvTransferService(leases, Transports(pool, "DEFAULT"))
+        add_KvTransferServicer_to_server(service, server.grpc)
+        await server.start()
+        comm_state = pool.comm_state(join_address(_HOST, server.port))
+        for request_id in range(len(_BACKENDS)):
+            lease = Lease(request_id, b"", len(_BLOCKS) * _GROUP.tokens_per_block, [_BLOCKS])
+            leases.grant(lease)
+            state = DataTransceiverState(comm_state=comm_state, lease_id=lease.id)
+            connection.send_bytes(state.SerializeToString())
+        await asyncio.to_thread(connection.poll, None)  # until the reader is gone
+        os._exit(0)
+
+    logging.disable()  # the reader reports what is missing
+    asyncio.run(serve())
+
+
+async def _pull_each(states: list[DataTransceiverState]) -> list[Trial]:
+    return [await _pull(backend, state) for backend, state in zip(_BACKENDS, states, strict=True)]
+
+
+async def _pull(backend: TransferBackend, state: DataTransceiverState) -> Trial:
+    pool = _pool("trial-reader")
+    transports = Transports(pool, "GRPC" if backend == "GRPC" else "DEFAULT")
+    transports.allows_grpc = backend == "GRPC"
+    errors: list[Exception] = []
+    pull = Pull(state, pool, wake=lambda: None)
+    pull.start([_BLOCKS], first_block=0)
+    await pull.run(Peers(transports), _TIMEOUT_S, errors.append)
+    if errors:
+        return Trial(backend, first_line(errors[0]))
+    if not np.array_equal(pool.regions[0], _content()):
+        return Trial(backend, "the bytes that arrived are not those that were offered")
+    return Trial(backend, "", pull.size_bytes, pull.end_time - pull.start_time)
