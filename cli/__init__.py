@@ -1,0 +1,1 @@
+"""The `splitserve` command. Each command imports what it needs when it runs."""

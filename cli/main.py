@@ -1,0 +1,165 @@
+"""The commands and their flags. The work is imported only when one runs, so `--help` is instant."""
+
+import sys
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from .options import (
+    DEFAULT_URL,
+    Files,
+    GrpcPort,
+    HttpPort,
+    Model,
+    RouterHost,
+    ServedName,
+    Sets,
+    Url,
+    with_worker_flags,
+)
+from .runtime import prepare_process
+
+if TYPE_CHECKING:
+    from ..core.settings import Role
+
+app = typer.Typer(
+    help="Serves language models with prefill and decode on separate fleets.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+def _count(fleet: str, default: str) -> Any:
+    return typer.Option(min=0, help=f"How many {fleet} servers.", show_default=default)
+
+
+def _addresses(fleet: str) -> Any:
+    return typer.Option(metavar="HOST:PORT", help=f"A {fleet} server. Repeatable.")
+
+
+@app.command()
+@with_worker_flags
+def up(
+    flags: dict[str, Any],
+    model: Model = None,
+    context: Annotated[int | None, _count("context", "1")] = None,
+    generation: Annotated[int | None, _count("generation", "1")] = None,
+    mixed: Annotated[int | None, _count("mixed", "0")] = None,
+    host: RouterHost = None,
+    port: HttpPort = None,
+    grpc_port: GrpcPort = None,
+    served_model_name: ServedName = None,
+    files: Files = None,
+    sets: Sets = None,
+) -> None:
+    """Start a router and its workers on this machine."""
+    from ..core.config import load_settings
+    from .up import run_fleet
+
+    flags |= _router_flags(host, port, grpc_port, served_model_name) | {"model": model}
+    flags |= _fleet_flags("num_instances", context, generation, mixed)
+    run_fleet(load_settings(files or (), flags, sets or ()))
+
+
+def _add_worker_command(role: "Role", default_port: int, summary: str) -> None:
+    @app.command(role, help=summary)
+    @with_worker_flags
+    def worker(
+        flags: dict[str, Any],
+        model: Model = None,
+        host: Annotated[str, typer.Option(help="Where to listen.")] = "127.0.0.1",
+        port: Annotated[int, typer.Option(min=0, max=65535, help="The gRPC port.")] = default_port,
+        advertise_host: Annotated[
+            str | None, typer.Option(help="The name that other workers reach this one by.")
+        ] = None,
+        insecure: Annotated[
+            bool, typer.Option("--insecure", help="Listen beyond loopback, open to all who can.")
+        ] = False,
+        files: Files = None,
+        sets: Sets = None,
+    ) -> None:
+        from ..core.config import load_settings
+        from ..core.network import Endpoint
+        from .worker import run_worker
+
+        settings = load_settings(files or (), flags | {"model": model}, sets or ())
+        run_worker(role, settings.workers[role], Endpoint(host, port, advertise_host), insecure)
+
+
+_add_worker_command("context", 8100, "Start one context (prefill) server.")
+_add_worker_command("generation", 8200, "Start one generation (decode) server.")
+_add_worker_command("mixed", 8300, "Start one worker for both phases.")
+
+
+@app.command()
+def router(
+    context: Annotated[list[str] | None, _addresses("context")] = None,
+    generation: Annotated[list[str] | None, _addresses("generation")] = None,
+    mixed: Annotated[list[str] | None, _addresses("mixed")] = None,
+    host: RouterHost = None,
+    port: HttpPort = None,
+    grpc_port: GrpcPort = None,
+    served_model_name: ServedName = None,
+    files: Files = None,
+    sets: Sets = None,
+) -> None:
+    """Start one router, before or after its workers."""
+    from ..core.config import load_settings
+    from .router import run_router
+
+    flags = _router_flags(host, port, grpc_port, served_model_name)
+    flags |= _fleet_flags("urls", context or None, generation or None, mixed or None)
+    run_router(load_settings(files or (), flags, sets or ()))
+
+
+@app.command()
+def chat(
+    url: Url = DEFAULT_URL,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="0 is greedy.")] = None,
+    max_tokens: Annotated[int, typer.Option(help="The longest reply.")] = 512,
+) -> None:
+    """Chat with the served model."""
+    from .chat import run_chat
+
+    run_chat(url, system, {"temperature": temperature, "max_tokens": max_tokens})
+
+
+@app.command()
+def status(url: Url = DEFAULT_URL) -> None:
+    """Show the fleet as a table. Exits with 1 unless it can serve."""
+    from .status import show_status
+
+    raise typer.Exit(0 if show_status(url) else 1)
+
+
+@app.command()
+def doctor() -> None:
+    """Check this machine: device, kernels, transports, and a measured pull."""
+    from .doctor import run_doctor
+
+    raise typer.Exit(0 if run_doctor() else 1)
+
+
+def _router_flags(
+    host: str | None, port: int | None, grpc_port: int | None, name: str | None
+) -> dict[str, Any]:
+    return {"hostname": host, "port": port, "grpc_port": grpc_port, "served_model_name": name}
+
+
+def _fleet_flags(key: str, context: Any, generation: Any, mixed: Any) -> dict[str, Any]:
+    values = {"context": context, "generation": generation, "mixed": mixed}
+    return {f"{role}_servers.{key}": value for role, value in values.items()}
+
+
+def main() -> None:
+    prepare_process()
+    try:
+        app(prog_name="splitserve")
+    except Exception as error:
+        from ..core.errors import SetupError
+
+        if not isinstance(error, SetupError):
+            raise
+        sys.exit(f"Error: {error}")

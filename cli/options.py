@@ -1,0 +1,85 @@
+"""Options that several commands share. Flags take TensorRT-LLM's spellings too."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+
+Model = Annotated[
+    str | None,
+    typer.Argument(
+        help="A Hugging Face name or a folder.", show_default="HuggingFaceTB/SmolLM2-135M-Instruct"
+    ),
+]
+Files = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "-c",
+        "--config",
+        "--config_file",
+        "--extra_llm_api_options",
+        help="A YAML file of settings.",
+    ),
+]
+Sets = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set", metavar="PATH=VALUE", help="One setting. Repeatable; wins over the rest."
+    ),
+]
+RouterHost = Annotated[str | None, typer.Option(help="Where to listen.", show_default="127.0.0.1")]
+HttpPort = Annotated[int | None, typer.Option(help="The HTTP port.", show_default="8000")]
+GrpcPort = Annotated[int | None, typer.Option(help="The gRPC port.", show_default="8001")]
+ServedName = Annotated[str | None, typer.Option(help="The name that clients call the model.")]
+Url = Annotated[str, typer.Option(help="The router's HTTP address.")]
+
+# Setting: its type and help. One with no help is there for TensorRT-LLM's command lines.
+_WORKER_FLAGS: dict[str, tuple[type, str, *tuple[str, ...]]] = {
+    "dtype": (str, "auto, bfloat16, float16 or float32."),
+    "device": (str, "auto or cpu."),
+    "kernels": (str, "auto, reference, or one CPU path such as cpu-avx2."),
+    "num_threads": (int, "Threads for each worker."),
+    "max_batch_size": (int, "Sequences that run at once."),
+    "max_num_tokens": (int, "Tokens in one step."),
+    "max_seq_len": (int, "Tokens in a sequence, prompt and output together."),
+    "backend": (str, ""),
+    "gpus_per_node": (int, ""),
+    "kv_cache_config.free_gpu_memory_fraction": (float, "", "--kv_cache_free_gpu_memory_fraction"),
+    "max_beam_width": (int, ""),
+    "moe_expert_parallel_size": (int, "", "--ep_size"),
+    "num_postprocess_workers": (int, ""),
+    "pipeline_parallel_size": (int, "", "--pp_size"),
+    "tensor_parallel_size": (int, "", "--tp_size"),
+    "trust_remote_code": (bool, ""),
+}
+
+
+def with_worker_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the flags above. It receives them as `flags`, by their settings' paths."""
+    names = {path: path.rpartition(".")[2] for path in _WORKER_FLAGS}
+    signature = inspect.signature(command)
+    parameters = [p for p in signature.parameters.values() if p.name != "flags"]
+    for path, (kind, text, *aliases) in _WORKER_FLAGS.items():
+        spellings = dict.fromkeys(
+            [f"--{names[path].replace('_', '-')}", f"--{names[path]}", *aliases]
+        )
+        option = typer.Option(*spellings, help=text, hidden=not text, rich_help_panel="Workers")
+        annotation: Any = Annotated[kind | None, option]
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        parameters.append(
+            inspect.Parameter(names[path], keyword, default=None, annotation=annotation)
+        )
+
+    @functools.wraps(command)
+    def wrapper(**arguments: Any) -> None:
+        flags = {path: arguments.pop(name) for path, name in names.items()}
+        command(flags=flags, **arguments)
+
+    wrapper.__signature__ = signature.replace(parameters=parameters)  # pyright: ignore[reportAttributeAccessIssue]
+    wrapper.__annotations__ = {p.name: p.annotation for p in parameters}
+    return wrapper

@@ -1,0 +1,42 @@
+"""Showing how far workers have got with loading their model."""
+
+import logging
+from collections.abc import Callable
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+logger = logging.getLogger(__name__)
+
+_LOGGED_STEP = 0.5
+
+
+class LoadProgress(Progress):
+    """Bars on a terminal, and a few log lines elsewhere."""
+
+    def __init__(self) -> None:
+        console = Console(stderr=True)
+        super().__init__(
+            SpinnerColumn(),
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            TimeElapsedColumn(),
+            console=console,
+            transient=True,
+            disable=not console.is_terminal,
+        )
+
+    def add_worker(self, description: str) -> Callable[[float], None]:
+        """Returns the function that reports its progress, from 0 to 1."""
+        task = self.add_task(description, total=1)
+        next_logged = 0.0
+
+        def report(fraction: float) -> None:
+            nonlocal next_logged
+            self.update(task, completed=fraction)
+            if self.disable and next_logged <= fraction < 1:
+                logger.info("%s: %.0f%%", description, 100 * fraction)
+                next_logged = fraction + _LOGGED_STEP
+
+        report(0)
+        return report

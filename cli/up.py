@@ -1,0 +1,59 @@
+"""`splitserve up`: this process is the router, and each worker is a child of it."""
+
+import asyncio
+import json
+import logging
+import shlex
+from typing import Any
+
+from ..cluster.local import count_workers, share_out, with_addresses
+from ..cluster.process import WorkerProcess
+from ..core.settings import Settings
+from ..models.checkpoint import find_checkpoint
+from ..router.main import RouterPorts, check_fleets, serve_router
+from ..router.pipeline import Router
+from .options import DEFAULT_URL
+from .progress import LoadProgress
+from .runtime import run_until_signal
+
+logger = logging.getLogger(__name__)
+
+
+def run_fleet(settings: Settings) -> None:
+    counts = count_workers(settings)
+    check_fleets(counts)
+    if any(fleet.urls for fleet in settings.fleets.values()):
+        logger.warning("`up` starts workers of its own on free ports, and does not use `urls`.")
+    ports = RouterPorts(settings)
+    workers = share_out(settings, counts)
+    for model in dict.fromkeys(worker.model for _, worker in workers):
+        find_checkpoint(model)  # one download, and one message if it fails
+    processes = [WorkerProcess(role, worker) for role, worker in workers]
+    router = Router(with_addresses(settings, processes))
+    with LoadProgress() as progress:
+        runs = [p.run(progress.add_worker(f"Loading the {p.role} server")) for p in processes]
+        run_until_signal(serve_router(router, ports), _announce(router, ports, progress), *runs)
+
+
+async def _announce(router: Router, ports: RouterPorts, progress: LoadProgress) -> None:
+    members, changed = router.members, asyncio.Event()
+    members.watchers.append(changed.set)
+    while not all(worker.is_ready for worker in members.workers):
+        await changed.wait()
+        changed.clear()
+    members.watchers.remove(changed.set)
+    progress.stop()
+
+    route = "chat/completions"
+    body: dict[str, Any] = {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
+    if not members.model.tokenizer.has_chat_template:
+        route, body = "completions", {"prompt": [1, 2, 3]}
+    url_flag = "" if ports.url == DEFAULT_URL else f" --url {ports.url}"
+    print(
+        f"\nsplitserve is ready, serving {members.model.name}\n\n"
+        f"  HTTP  {ports.url}/v1\n"
+        f"  gRPC  {ports.grpc_address}\n\n"
+        f"Try `splitserve chat{url_flag}`, or:\n\n"
+        f"  curl {ports.url}/v1/{route} -d {shlex.quote(json.dumps(body))}\n",
+        flush=True,
+    )

@@ -1,0 +1,47 @@
+"""`splitserve context`, `generation` and `mixed`."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+
+from ..cluster.lifeline import Lifeline
+from ..core.errors import SetupError
+from ..core.network import Endpoint, available_port, is_loopback
+from ..core.settings import Role, WorkerSettings
+from ..models.checkpoint import find_checkpoint
+from .progress import LoadProgress
+from .runtime import run_until_signal
+
+
+def run_worker(role: Role, settings: WorkerSettings, endpoint: Endpoint, insecure: bool) -> None:
+    lifeline = Lifeline.inherit()
+    try:
+        if not is_loopback(endpoint.host) and not insecure:
+            raise SetupError(
+                f"A worker on {endpoint.host} takes requests from, and shows its KV to, anyone "
+                "who can reach it. If the network is trusted, add --insecure."
+            )
+        endpoint = endpoint._replace(port=available_port(endpoint.host, endpoint.port))
+        checkpoint = find_checkpoint(settings.model)
+        with _progress(lifeline, f"Loading {checkpoint.name}") as report:
+            from ..worker.main import LoadedWorker  # torch takes seconds: refusals come first
+
+            worker = LoadedWorker(role, checkpoint, settings, endpoint, report)
+        run_until_signal(worker.serve())
+    except SetupError as error:
+        if lifeline is None:
+            raise
+        lifeline.send(error=str(error))  # `up` prints it once, for all of its workers
+        sys.exit(1)
+    os._exit(0)  # a pull that is stuck on a frozen peer must not hold up the exit
+
+
+@contextlib.contextmanager
+def _progress(lifeline: Lifeline | None, description: str) -> Iterator[Callable[[float], None]]:
+    if lifeline is None:
+        with LoadProgress() as progress:
+            yield progress.add_worker(description)
+    else:
+        yield lambda fraction: lifeline.send(progress=fraction)
+        lifeline.send(has_loaded=True)

@@ -1,0 +1,35 @@
+"""A socket between `up` and each worker that it starts.
+
+The worker sends its progress, or why it cannot start, as JSON lines. When the socket closes the
+worker exits, so nothing outlives `up`, even if that is killed.
+"""
+
+import json
+import os
+import socket
+import threading
+from typing import Self
+
+VARIABLE = "SPLITSERVE_LIFELINE_FD"
+
+
+class Lifeline:
+    """The worker's end."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        threading.Thread(target=self._exit_when_closed, daemon=True).start()
+
+    @classmethod
+    def inherit(cls) -> Self | None:
+        descriptor = os.environ.pop(VARIABLE, None)
+        return cls(int(descriptor)) if descriptor else None
+
+    def send(self, **news: float | str) -> None:
+        self._socket.sendall(json.dumps(news).encode() + b"\n")
+
+    def _exit_when_closed(self) -> None:
+        try:
+            self._socket.recv(1)
+        finally:
+            os._exit(1)

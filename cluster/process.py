@@ -1,0 +1,76 @@
+"""One worker process on this machine, restarted when it dies."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import os
+import socket
+import sys
+from collections.abc import Callable
+
+from ..core.errors import SetupError
+from ..core.network import available_port, join_address
+from ..core.settings import Role, WorkerSettings
+from . import lifeline
+
+logger = logging.getLogger(__name__)
+
+_HOST = "127.0.0.1"
+_FIRST_DELAY_S = 0.25
+_LONGEST_DELAY_S = 30.0
+
+
+class WorkerProcess:
+    def __init__(self, role: Role, settings: WorkerSettings) -> None:
+        self.role = role
+        port = available_port(_HOST)
+        self.address = join_address(_HOST, port)
+        # -P keeps the working directory off the path, where a folder could shadow a package.
+        self._command = [sys.executable, "-P", "-m", "splitserve.cli", role, f"--port={port}"]
+        for key, value in settings.model_dump(mode="json", exclude_defaults=True).items():
+            self._command.append(f"--set={key}={json.dumps(value, ensure_ascii=False)}")
+        self._has_loaded = False
+
+    async def run(self, report_progress: Callable[[float], None]) -> None:
+        """Until cancelled. Raises `SetupError` if the worker cannot start the first time."""
+        cause = await self._run_once(report_progress)
+        if not self._has_loaded:
+            raise SetupError(cause)
+        delay_s = _FIRST_DELAY_S
+        while True:
+            logger.warning("%s Restarting it.", cause)
+            await asyncio.sleep(delay_s)
+            self._has_loaded = False
+            cause = await self._run_once(lambda fraction: None)
+            delay_s = _FIRST_DELAY_S if self._has_loaded else min(2 * delay_s, _LONGEST_DELAY_S)
+
+    async def _run_once(self, report_progress: Callable[[float], None]) -> str:
+        """Returns why the process ended."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            process = await asyncio.create_subprocess_exec(
+                *self._command,
+                stdin=asyncio.subprocess.DEVNULL,
+                env=os.environ | {lifeline.VARIABLE: str(theirs.fileno())},
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C is for `up`, which stops the router first
+            )
+        reader, writer = await asyncio.open_connection(sock=ours)
+        try:
+            error = None
+            with contextlib.suppress(ConnectionError):
+                async for line in reader:
+                    news = json.loads(line)
+                    error = news.get("error")
+                    self._has_loaded |= "has_loaded" in news
+                    if "progress" in news:
+                        report_progress(news["progress"])
+            code = await process.wait()
+            how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+            return error or f"The {self.role} server at {self.address} {how}."
+        finally:
+            writer.close()
+            with contextlib.suppress(ProcessLookupError):
+                process.kill()
+            await process.wait()

@@ -1,0 +1,115 @@
+"""The routes."""
+
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ...core.errors import RequestError, unavailable
+from ...core.requests import new_request_id
+from ...core.settings import ROLES
+from ..pipeline import Router
+from ..remote_worker import RemoteWorker
+from .bodies import ChatBody, CompletionBody
+from .completions import CompletionRoute
+from .errors import error_body, error_response
+from .translation import check_model_name
+
+Json = dict[str, Any]
+
+
+def create_app(router: Router) -> ASGIApp:
+    members = router.members
+    app = FastAPI(
+        openapi_url=None,
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+    )
+    for path, kind in (("/v1/completions", CompletionBody), ("/v1/chat/completions", ChatBody)):
+        app.router.add_route(path, CompletionRoute(router, kind), ["POST"])  # pyright: ignore[reportArgumentType]
+
+    @app.get("/v1/models")
+    async def list_models() -> Json:
+        return {"object": "list", "data": [await get_model(members.model.name)]}
+
+    @app.get("/v1/models/{name:path}")
+    async def get_model(name: str) -> Json:
+        check_model_name(name, members.model)
+        return {
+            "id": name,
+            "object": "model",
+            "created": members.model.created,
+            "owned_by": "splitserve",
+            "max_model_len": members.limits().max_seq_len,
+        }
+
+    @app.get("/health")
+    async def health() -> Json:
+        if not members.is_ready:
+            raise unavailable(members.why_not_ready())
+        return {"status": "ok"}
+
+    @app.get("/version")
+    async def get_version() -> Json:
+        return {"version": version("splitserve")}
+
+    @app.get("/cluster_info")
+    async def cluster_info() -> Json:
+        fleets = {
+            f"{role}_servers": [_describe(w) for w in members.workers if w.role == role]
+            for role in ROLES
+        }
+        return {"is_ready": members.is_ready, "current_workers": fleets}
+
+    @app.exception_handler(RequestError)
+    async def refuse(request: Request, error: RequestError) -> JSONResponse:
+        return error_response(error)
+
+    @app.exception_handler(HTTPException)
+    async def refuse_route(request: Request, error: HTTPException) -> JSONResponse:
+        message = f"{error.detail}: {request.method} {request.scope['path']}"
+        return JSONResponse(
+            error_body(error.status_code, message), error.status_code, error.headers
+        )
+
+    @app.exception_handler(Exception)
+    async def fail(request: Request, error: Exception) -> JSONResponse:
+        return JSONResponse(error_body(500, "The router failed. Its log has the cause."), 500)
+
+    return _with_request_ids(app)
+
+
+def _describe(worker: RemoteWorker) -> Json:
+    info, load = worker.info, worker.load
+    states = ("total", "free", "cached", "in_use", "leased")
+    return {
+        "id": info.id or None,
+        "address": worker.address,
+        "pid": info.pid or None,
+        "state": "ready" if worker.is_ready else "down",
+        "problem": worker.problem or None,
+        "kernels": info.kernels or None,
+        "num_running": load.num_running,
+        "num_waiting": load.num_waiting,
+        "blocks": {state: getattr(load.blocks, state) for state in states},
+        "num_computed_prompt_tokens": load.num_computed_prompt_tokens,
+        "num_recomputes": load.num_recomputes,
+    }
+
+
+def _with_request_ids(app: ASGIApp) -> ASGIApp:
+    """Plain ASGI, because `@app.middleware` would pass every token through a queue."""
+
+    async def wrapped(scope: Scope, receive: Receive, send: Send) -> None:
+        request_id = scope["request_id"] = new_request_id()
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], (b"x-request-id", b"%d" % request_id)]
+            await send(message)
+
+        await app(scope, receive, send_with_id)
+
+    return wrapped

@@ -1,0 +1,96 @@
+"""Starting a router and serving until cancelled."""
+
+import asyncio
+import contextlib
+import itertools
+import socket
+from collections.abc import Iterator
+
+import uvicorn
+
+from splitserve.v1.inference_pb2_grpc import add_InferenceServicer_to_server
+
+from ..core.errors import SetupError
+from ..core.network import available_port, is_wildcard, join_address, listen, split_address
+from ..core.rpc import InferenceService, RpcServer
+from ..core.settings import Role, Settings
+from .http.app import create_app
+from .pipeline import Router
+
+_DEFAULT_GRPC_PORT = 8001
+
+
+class RouterPorts:
+    """Taken first, so that a port in use is reported before anything slow is done."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.host = settings.router.hostname
+        self.http_socket: socket.socket = listen(self.host, settings.router.port, "--port")
+        self.http_port: int = self.http_socket.getsockname()[1]
+        grpc_port = settings.router.grpc_port
+        if grpc_port is None:  # TensorRT-LLM's configs often give 8001 to a worker
+            urls = [url for fleet in settings.fleets.values() for url in fleet.urls]
+            taken = {self.http_port, *(split_address(url)[1] for url in urls)}
+            grpc_port = next(p for p in itertools.count(_DEFAULT_GRPC_PORT) if p not in taken)
+        self.grpc_port = available_port(self.host, grpc_port, "--grpc-port")
+
+    @property
+    def url(self) -> str:
+        return f"http://{self._address(self.http_port)}"
+
+    @property
+    def grpc_address(self) -> str:
+        return self._address(self.grpc_port)
+
+    def _address(self, port: int) -> str:
+        return join_address("localhost" if is_wildcard(self.host) else self.host, port)
+
+
+class _HttpServer(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # the command handles them
+
+
+def check_fleets(counts: dict[Role, int]) -> None:
+    """Refuse a set of fleets, by their sizes, that could never serve a request."""
+    if not counts["mixed"] and not (counts["context"] and counts["generation"]):
+        raise SetupError(
+            "A fleet needs a context server and a generation server, or a mixed one. "
+            "Give --context and --generation, or --mixed."
+        )
+
+
+async def serve_router(router: Router, ports: RouterPorts) -> None:
+    rpc = RpcServer(ports.host, ports.grpc_port, ["Inference"])
+    add_InferenceServicer_to_server(InferenceService(router.generate), rpc.grpc)
+    await rpc.start(is_serving=False)
+    config = uvicorn.Config(
+        create_app(router),
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        timeout_keep_alive=75,  # longer than clients keep theirs, so none reuses a closing one
+        timeout_graceful_shutdown=2,
+    )
+    http = _HttpServer(config)
+    http_task = asyncio.create_task(http.serve([ports.http_socket]))
+    health_task = asyncio.create_task(_report_health(router, rpc))
+    try:
+        await router.members.run()
+    finally:  # every running request has been sent an error by now
+        health_task.cancel()
+        http.should_exit = True
+        await http_task
+        await rpc.stop()
+
+
+async def _report_health(router: Router, rpc: RpcServer) -> None:
+    members, changed, is_serving = router.members, asyncio.Event(), False
+    members.watchers.append(changed.set)
+    while True:
+        if members.is_ready != is_serving:
+            is_serving = members.is_ready
+            await rpc.set_serving(is_serving)
+        await changed.wait()
+        changed.clear()

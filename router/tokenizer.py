@@ -1,0 +1,106 @@
+"""The model's tokenizer and chat template, from the files that a worker sent."""
+
+import inspect
+import logging
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from ..core.errors import SetupError, first_line, invalid
+
+logger = logging.getLogger(__name__)
+
+
+class Tokenizer:
+    """A model with no usable tokenizer is served in token ids, and its text is empty."""
+
+    def __init__(self, files: dict[str, bytes], chat_template: str | None) -> None:
+        self._chat_template = chat_template
+        self._hf: Any = None
+        self.backend: tokenizers.Tokenizer | None = None
+        self.special_ids: frozenset[int] = frozenset()
+        self.max_token_length = 0  # in characters
+        try:
+            self._hf = _load(files)
+            self.backend = backend = self._hf.backend_tokenizer
+        except Exception as error:  # transformers has no one type for bad files
+            logger.warning("No tokenizer, so prompts must be token ids: %s", first_line(error))
+            return
+        backend.no_truncation()
+        backend.no_padding()
+        added = backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
+        self.max_token_length = max(map(len, backend.get_vocab()))
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self.backend is not None and bool(self._chat_template or self._hf.chat_template)
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Releases the GIL."""
+        if self.backend is None:
+            raise invalid("prompt", "must be token ids, because the model has no tokenizer")
+        return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def decode(self, token_ids: list[int]) -> str:
+        return self.backend.decode(token_ids, skip_special_tokens=False) if self.backend else ""
+
+    def render_chat(
+        self,
+        messages: list[dict[str, Any]],
+        add_generation_prompt: bool,
+        continue_final_message: bool,
+        variables: dict[str, Any],
+    ) -> str:
+        if not self.has_chat_template:
+            problem = "cannot be used: the model has no chat template. Set chat_template"
+            raise invalid("messages", f"{problem}, or use /v1/completions")
+        reserved = {"self", "messages", *inspect.signature(self._hf.apply_chat_template).parameters}
+        if clashes := sorted(reserved & variables.keys()):
+            raise invalid("chat_template_kwargs", f"cannot set {clashes[0]}")
+        try:
+            template = self._hf.get_chat_template(self._chat_template)
+            if "developer" not in template:
+                messages = [
+                    m | {"role": "system"} if m["role"] == "developer" else m for m in messages
+                ]
+            return self._hf.apply_chat_template(  # in Jinja's sandbox
+                messages,
+                chat_template=template,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                tokenize=False,
+                **variables,
+            )
+        except Exception as error:  # a template can raise anything
+            raise invalid(
+                "messages", f"do not fit the chat template: {first_line(error)}"
+            ) from None
+
+
+def read_chat_template(setting: str | None) -> str | None:
+    """The `chat_template` setting is a Jinja template, or the path of one."""
+    if setting is None or "{{" in setting or "{%" in setting:
+        return setting
+    try:
+        return Path(setting).read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise SetupError(f"Cannot read the chat_template: {first_line(error)}") from None
+
+
+def _load(files: dict[str, bytes]) -> Any:
+    import transformers  # a second that only the first worker's arrival should wait for
+
+    if not files.keys() & {"tokenizer.json", "tokenizer.model", "vocab.json"}:
+        raise FileNotFoundError("the model has no tokenizer files")
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in files.items():
+            # With config.json, transformers would import torch to read it.
+            if name != "config.json" or "tokenizer.json" not in files:
+                Path(folder, Path(name).name).write_bytes(content)
+        # The first follows tokenizer.json to the letter. AutoTokenizer rebuilds some pipelines.
+        if "tokenizer.json" in files:
+            return transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
