@@ -11,6 +11,8 @@ from torch import Tensor
 from ..core.errors import SetupError, first_line
 from .checkpoint import Checkpoint
 
+_UNQUANTIZED = (torch.bfloat16, torch.float16, torch.float32)
+
 
 class Weights:
     """Reads one tensor at a time, and digests what it has read."""
@@ -40,6 +42,11 @@ class Weights:
         # Opening the file anew lets the pages of the tensors before this one be unmapped.
         with _open(self._files[name]) as file:
             tensor: Tensor = file.get_tensor(name)
+        if tensor.dtype not in _UNQUANTIZED:
+            stored = str(tensor.dtype).removeprefix("torch.")
+            raise SetupError(
+                f"{name} of {self._model} is stored as {stored}, which is not supported."
+            )
         if tensor.shape != shape:
             raise SetupError(
                 f"{name} of {self._model} has shape {tuple(tensor.shape)}, "

@@ -1,0 +1,59 @@
+"""Fleets are slow to start, so tests share them, and leave them clean."""
+
+import os
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
+os.environ.setdefault("UCX_NET_DEVICES", "lo")
+
+import pytest
+import tiny
+import torch
+from fleets import Router, Worker
+from hypothesis import HealthCheck, settings
+from transformers import PreTrainedTokenizerFast
+
+from splitserve.core.settings import DEFAULT_MODEL
+from splitserve.models.checkpoint import find_checkpoint
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+    return tiny.write_tokenizer(tiny.write_model(folder, dtype=torch.bfloat16))
+
+
+@pytest.fixture(scope="session")
+def real_tokenizer():
+    return PreTrainedTokenizerFast.from_pretrained(find_checkpoint(DEFAULT_MODEL).folder)
+
+
+@pytest.fixture(scope="session")
+def real_fleet():
+    """What `make run` starts."""
+    with Router("up") as fleet:
+        yield fleet.ready()
+
+
+@pytest.fixture(scope="session")
+def tiny_fleet(tiny_model):
+    """1P1D, with leases that outlast any wait for a clean pool, so that a leak shows."""
+    with Router("up", tiny_model, "--served-model-name", "tiny") as fleet:
+        yield fleet.ready()
+
+
+@pytest.fixture(scope="session")
+def oracle(tiny_model):
+    """One mixed worker with no cache. An answer is right if it equals this one's."""
+    with Worker("mixed", tiny_model, "kv_cache_config.enable_block_reuse=false") as worker:
+        yield worker.ready()

@@ -1,0 +1,127 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from splitserve.core import settings as models
+from splitserve.core.config import load_settings
+from splitserve.core.errors import SetupError
+
+TENSORRT_LLM = """
+hostname: localhost
+port: 8000
+model: some/model
+backend: pytorch
+free_gpu_memory_fraction: 0.25
+disable_overlap_scheduler: True
+cuda_graph_config: null
+context_servers:
+  num_instances: 2
+  tensor_parallel_size: 1
+  backend: pytorch
+  router:
+    type: round_robin
+  kv_cache_config:
+    free_gpu_memory_fraction: 0.2
+    enable_block_reuse: False
+  cache_transceiver_config:
+    backend: MPI
+    max_tokens_in_buffer: 2048
+  urls:
+    - "localhost:8001"
+    - "localhost:8002"
+generation_servers:
+  num_instances: 1
+  cache_transceiver_config:
+    backend: UCX
+  urls: ["localhost:8003"]
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text="", flags=None, sets=(), encoding="utf-8"):
+        (tmp_path / "settings.yaml").write_bytes(text.encode(encoding))
+        return load_settings([tmp_path / "settings.yaml"], flags, sets)
+
+    return load
+
+
+def test_a_tensorrt_llm_config_loads_with_one_warning_for_each_idle_key(load, caplog):
+    settings = load(TENSORRT_LLM)
+    context, generation = settings.workers["context"], settings.workers["generation"]
+    assert settings.fleets["context"].urls == ("localhost:8001", "localhost:8002")
+    assert settings.fleets["context"].router.type == "round_robin"
+    assert context.model == generation.model == "some/model"
+    assert not context.kv_cache_config.enable_block_reuse
+    assert generation.kv_cache_config.enable_block_reuse
+    assert context.cache_transceiver_config.backend == "DEFAULT"
+    assert generation.cache_transceiver_config.backend == "UCX"
+    assert caplog.text.count("setting backend has no effect") == 1
+    assert "is MPI" in caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_reads_the_same(load, encoding):
+    assert load(TENSORRT_LLM.replace("\n", "\r\n"), encoding=encoding) == load(TENSORRT_LLM)
+
+
+def test_set_wins_over_flags_which_win_over_the_file(load):
+    text = (
+        "max_batch_size: 1\nmax_seq_len: 10\ncontext_servers: {max_batch_size: 2, max_seq_len: 20}"
+    )
+
+    def sizes(**layers):
+        return [worker.max_batch_size for worker in load(text, **layers).workers.values()]
+
+    assert sizes(flags={"max_batch_size": None}) == [2, 1, 1]
+    assert sizes(flags={"max_batch_size": 3}) == [3, 3, 3]
+    sets = ["mixed_servers.max_batch_size=5", "max_batch_size=4"]
+    assert sizes(flags={"max_batch_size": 3}, sets=sets) == [4, 4, 5]
+    assert load(text, sets=sets).workers["context"].max_seq_len == 20
+
+
+def test_nested_settings_merge(load):
+    text = "kv_cache_config: {max_tokens: 99}"
+    settings = load(text, sets=["context_servers.kv_cache_config.tokens_per_block=64"])
+    cache = settings.workers["context"].kv_cache_config
+    assert (cache.max_tokens, cache.tokens_per_block) == (99, 64)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("kv_cache_config: {max_token: 1}", "Did you mean kv_cache_config.max_tokens?"),
+        ("tokens_per_block: 16", "Did you mean kv_cache_config.tokens_per_block?"),
+        ("context_server: {}", "Did you mean context_servers?"),
+        ("mixed_servers: {dtyp: auto}", "Did you mean mixed_servers.dtype?"),
+        ("kv_cache_config.max_tokens: 1", "nest keys by indenting"),
+        (
+            "max_batch_size: 0",
+            "max_batch_size cannot be 0: Input should be greater than or equal to 1",
+        ),
+        ("kv_cache_config: {tokens_per_block: 24}", "power of two from 16 to 1024"),
+        ("kv_cache_config: 5", "kv_cache_config cannot be 5"),
+        ("context_servers: [a]", "context_servers must hold settings"),
+        ("kv_cache_config: {dtype: fp8}", "kv_cache_config.dtype: 'fp8' is not supported yet"),
+        ("speculative_config: {decoding_type: MTP}", "speculative_config"),
+        ("port: 1\n\thostname: a", "on line 2"),
+        ("- a list", "must hold `key: value` lines"),
+    ],
+)
+def test_a_bad_setting_is_named(load, text, message):
+    with pytest.raises(SetupError, match=re.escape(message)):
+        load(text)
+
+
+def test_a_key_is_refused_because_it_would_protect_nothing(monkeypatch):
+    monkeypatch.setenv("SPLITSERVE_API_KEY", "secret")
+    with pytest.raises(SetupError, match="SPLITSERVE_API_KEY is set"):
+        load_settings()
+
+
+def test_every_setting_is_documented():
+    page = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
+    sections = [s for s in models.Section.__subclasses__() if s is not models.Settings]
+    names = {name for section in sections for name in section.model_fields}
+    assert {name for name in names if not re.search(rf"[`.]{name}[`.]", page)} == set()

@@ -1,0 +1,68 @@
+"""A real model gives the same bits however the engine runs it."""
+
+import pytest
+import tiny
+from engines import NATIVE_KERNELS, load, make_engine, run_jobs
+
+from splitserve.core.errors import SetupError
+from splitserve.engine.sequence import Job, Sampling
+
+LENGTHS = [1, 31, 32, 33, 64, 255, 300, 520]
+
+
+def make_jobs():
+    return [
+        Job(
+            tiny.random_prompt(length, seed=0),  # each is a prefix of the next
+            max_tokens=40,
+            sampling=Sampling(0.9, 50, 0.95, seed=length) if index % 2 else Sampling(),
+            wants_log_probs=True,
+        )
+        for index, length in enumerate(LENGTHS)
+    ]
+
+
+@pytest.mark.parametrize("kernels", NATIVE_KERNELS)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_batch_chunks_threads_blocks_cache_overlap_and_preemption_change_no_bit(
+    tiny_model, kernels, dtype
+):
+    model = load(tiny_model, kernels, dtype)
+    alone = [run_jobs(make_engine(model), [job])[0] for job in make_jobs()]
+
+    model = load(tiny_model, kernels, dtype, num_threads=3)
+    for sets in (
+        ["max_num_tokens=4096", "enable_chunked_prefill=false"],
+        ["max_num_tokens=37", "kv_cache_config.tokens_per_block=16"],
+        ["scheduler_config.context_chunking_policy=EQUAL_PROGRESS", "disable_overlap_scheduler=no"],
+    ):
+        engine, warm = make_engine(model, *sets), make_jobs()
+        assert run_jobs(engine, make_jobs()) == alone
+        assert run_jobs(engine, warm) == alone
+        assert warm[-1].stats.num_cached_tokens == 512
+
+    cramped = ["kv_cache_config.max_tokens=576", "kv_cache_config.enable_block_reuse=false"]
+    jobs = make_jobs()
+    assert run_jobs(make_engine(model, *cramped, "disable_overlap_scheduler=no"), jobs) == alone
+    assert any(job.stats.num_preemptions for job in jobs)
+
+
+def test_seeds_give_different_answers(tiny_model):
+    jobs = [Job([1, 2, 3], 20, Sampling(temperature=1.0, seed=seed)) for seed in (0, 1, 2**64 - 1)]
+    assert len({tuple(ids) for ids, _ in run_jobs(make_engine(load(tiny_model)), jobs)}) == 3
+
+
+def test_a_greedy_fork_continues_as_its_parent_does(tiny_model):
+    engine = make_engine(load(tiny_model))
+    job = Job(tiny.random_prompt(45, seed=1), 30, wants_log_probs=True)
+    (expected,) = run_jobs(engine, [Job(job.prompt, 30, wants_log_probs=True)])
+    engine.scheduler.add(job)
+    engine.step()
+    engine.scheduler.fork(job.sequences[0])
+    run_jobs(engine, [])
+    assert [(s.token_ids[45:], s.log_probs) for s in job.sequences] == [expected, expected]
+
+
+def test_a_pool_larger_than_memory_is_refused(tiny_model):
+    with pytest.raises(SetupError, match=r"kv_cache_config.max_tokens is 10+, which takes"):
+        make_engine(load(tiny_model), f"kv_cache_config.max_tokens={10**12}")

@@ -1,0 +1,165 @@
+"""Each refusal names the field and the limit, and touches no other request."""
+
+import base64
+
+import grpc
+import pytest
+from fleets import answer, context_only, generation_only, make_request
+from tiny import random_prompt
+
+from splitserve.core.results import join_results
+from splitserve.v1 import inference_pb2 as pb
+from splitserve.v1.kv_transfer_pb2 import DataTransceiverState
+
+HELLO = [{"role": "user", "content": "Hello"}]
+PARAMS = {"request_type": "generation_only", "first_gen_tokens": [1]}
+IMAGE = [{"role": "user", "content": [{"type": "image_url"}]}]
+KWARGS = "chat_template_kwargs"
+PHASE = "disaggregated_params"
+STATE = "disaggregated_params.encoded_opaque_state"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def bystander(tiny_fleet, oracle):
+    request = make_request(random_prompt(50, seed=0), 3000, streaming=True)
+    call = tiny_fleet.inference.Generate(request)
+    yield
+    result = join_results([response.result for response in call])
+    request.streaming = False
+    assert answer(result) == answer(oracle.generate(request))
+    tiny_fleet.wait_until_clean()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("body", "param", "words"),
+    [
+        ({"prompt": ""}, "prompt", "is empty"),
+        ({"prompt": []}, "prompt", "is empty"),
+        ({"prompt": None}, "prompt", "not valid"),
+        ({"prompt": [1, 300]}, "prompt", "300, outside the vocabulary (0 to 299)"),
+        ({"prompt": [-1]}, "prompt", "-1, outside the vocabulary"),
+        ({"prompt": [1, 2**40]}, "prompt[1]", "less than 2147483648"),
+        ({"prompt": ["a", "b"]}, "prompt", "the limit is 1"),
+        ({"max_tokens": 0}, "max_tokens", "at least 1"),
+        ({"max_tokens": "many"}, "max_tokens", "integer"),
+        ({"max_completion_tokens": -3}, "max_completion_tokens", "at least 1, not -3"),
+        ({"temperature": -1}, "temperature", "at least 0"),
+        ({"temperature": 1e300}, "temperature", "finite"),
+        ({"temperature": float("nan")}, "temperature", "finite"),
+        ({"top_p": 0}, "top_p", "above 0 and at most 1"),
+        ({"top_p": 1.5}, "top_p", "at most 1, not 1.5"),
+        ({"top_k": -2}, "top_k", "at least 0"),
+        ({"seed": 2**64}, "seed", "less than"),
+        ({"stop": [""]}, "stop", "1 to 1024"),
+        ({"stop": ["a"] * 65}, "stop", "the limit is 64"),
+        ({"stop_token_ids": [999]}, "stop_token_ids", "outside the vocabulary"),
+        ({"end_id": 300}, "end_id", "outside the vocabulary"),
+        ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens", "at least 1"),
+        ({"n": 2}, "n", "not supported"),
+        ({"logprobs": 0}, "logprobs", "not supported"),
+        ({"frequency_penalty": 0.5}, "frequency_penalty", "not supported"),
+        ({"response_format": {"type": "json_object"}}, "response_format", "not supported"),
+        ({"messages": []}, "messages", "at least 1 item"),
+        ({"messages": [{"role": "wizard", "content": "a"}]}, "messages[0].role", "'user'"),
+        ({"messages": [{"role": "user"}]}, "messages[0].content", "required"),
+        ({"messages": IMAGE}, "messages[0].content[0]", "image_url"),
+        ({"messages": HELLO, "tools": [{"type": "function"}]}, "tools", "not supported"),
+        ({"messages": HELLO, KWARGS: {"tokenize": 1}}, KWARGS, "tokenize"),
+        ({PHASE: {"request_type": "both"}}, f"{PHASE}.request_type", "context_only"),
+        ({PHASE: PARAMS}, STATE, "malformed"),
+        ({PHASE: PARAMS | {"encoded_opaque_state": "é!"}}, STATE, "base64"),
+        ({PHASE: PARAMS | {"encoded_opaque_state": "/////w=="}}, STATE, "malformed"),
+    ],
+)
+def test_a_bad_field_is_a_400_that_names_it(tiny_fleet, body, param, words, stream):
+    route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+    prompt = {} if "messages" in body else {"prompt": "a"}
+    status, reply = tiny_fleet.http(route, prompt | {"stream": stream} | body)
+    error = reply["error"]
+    assert (status, error["type"], error["param"]) == (400, "invalid_request_error", param)
+    assert error["message"].startswith(param)
+    assert words in error["message"]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"prompt": "a" * 4096},
+        {"prompt": "a" * 5_000_000},
+        {"prompt": "a" * 4000, "max_tokens": 97},
+        {"messages": [{"role": "user", "content": "a" * 5000}]},
+    ],
+)
+def test_what_can_never_fit_is_context_length_exceeded(tiny_fleet, body):
+    status, reply = tiny_fleet.http(f"/v1/{'chat/' * ('messages' in body)}completions", body)
+    assert (status, reply["error"]["code"]) == (400, "context_length_exceeded")
+    assert "maximum context length is 4096 tokens" in reply["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [b"", b'{"prompt": ', b"[1]", b"\xff\xfe", b'{"prompt": "\\ud800"}', b"[" * 100_000],
+    ids=["empty", "cut short", "a list", "not UTF-8", "half a character", "deep"],
+)
+def test_malformed_json_is_a_400(tiny_fleet, data):
+    status, reply = tiny_fleet.http("/v1/completions", data)
+    assert status == 400
+    assert "JSON" in reply["error"]["message"]
+
+
+def test_other_refusals_have_the_same_shape(tiny_fleet):
+    for route, body, status, words in [
+        ("/v1/completions", b" " * (16 * 2**20 + 1), 413, "16 MiB"),
+        ("/v1/completions", {"prompt": "a", "model": "other"}, 404, "Served models: tiny"),
+        ("/v1/completions", None, 405, "GET /v1/completions"),
+        ("/v1/nothing", {}, 404, "/v1/nothing"),
+    ]:
+        actual, reply = tiny_fleet.http(route, body)
+        assert (actual, reply["error"].keys()) == (status, {"message", "type", "param", "code"})
+        assert words in reply["error"]["message"]
+
+
+def test_the_router_forwards_no_params_that_name_a_stranger(tiny_fleet, oracle):
+    request = make_request([1, 2, 3], 5)
+    params = oracle.generate(context_only(request)).context_phase_params
+    ours = tiny_fleet.generate(context_only(request)).context_phase_params
+    redirected = DataTransceiverState.FromString(ours.opaque_state)
+    redirected.comm_state.ranks[0].agent_state.connection_info = oracle.address
+    for state in (params.opaque_state, redirected.SerializeToString()):
+        forged = PARAMS | {"encoded_opaque_state": base64.b64encode(state).decode()}
+        status, reply = tiny_fleet.http(
+            "/v1/completions", {"prompt": [1, 2, 3], "disaggregated_params": forged}
+        )
+        assert (status, reply["error"]["param"]) == (400, "disaggregated_params")
+        assert "not in this fleet" in reply["error"]["message"]
+    # Use up both leases. A worker can pull from itself.
+    assert oracle.generate(generation_only(request, params)).perf_metrics.transport == "local"
+    tiny_fleet.generate(generation_only(request, ours))
+
+
+UNKNOWN_FIELD = b"\xf8\x06\x01"  # number 111
+
+
+@pytest.mark.parametrize("server", ["tiny_fleet", "oracle"])
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"input_token_ids": []}, "input_token_ids is empty"),
+        ({"input_token_ids": [300]}, "input_token_ids has token id 300"),
+        ({"input_token_ids": [1] * 4096}, "input_token_ids has 4096 tokens, and the limit is 4095"),
+        ({"max_tokens": 4096}, "max_tokens is 4096, and the limit is 4095"),
+        ({"sampling_config": {"top_p": 2}}, "top_p must be above 0 and at most 1"),
+        ({"sampling_config": pb.SamplingConfig.FromString(UNKNOWN_FIELD)}, "field number 111"),
+        ({"request_type": 9}, "request_type must be one of"),
+        ({"stop_words": [{"token_ids": [1, 2]}]}, "stop_words takes entries of 1 token"),
+        ({"request_type": pb.REQUEST_TYPE_GENERATION_ONLY}, "context_phase_params is required"),
+        ({"context_phase_params": {}}, "context_phase_params belongs only"),
+        ({"prompt": "text too"}, "prompt "),
+    ],
+)
+def test_a_bad_grpc_request_is_invalid_argument(request, server, fields, words):
+    with pytest.raises(grpc.RpcError) as caught:
+        request.getfixturevalue(server).generate(pb.Request(**{"input_token_ids": [1]} | fields))
+    assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+    assert words in caught.value.details()

@@ -1,0 +1,161 @@
+"""Every native path against the reference, and against itself in other batches."""
+
+import itertools
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from engines import NATIVE_KERNELS
+from hypothesis import given
+from hypothesis import strategies as st
+
+from splitserve.kernels.interface import HeadNorm, PagedBatch
+from splitserve.kernels.paged_kv import CacheGroup, PagedKv
+from splitserve.kernels.reference import ReferenceKernels
+from splitserve.kernels.selection import select_kernels
+
+REFERENCE = ReferenceKernels()
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
+each_path = pytest.mark.parametrize("name", NATIVE_KERNELS)
+each_dtype = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+seeds = st.integers(0, 1000)
+
+
+def ints(values):
+    return torch.tensor(list(values), dtype=torch.int32)
+
+
+def assert_close(actual, expected, dtype=torch.float32):
+    torch.testing.assert_close(actual, expected, atol=TOLERANCES[dtype], rtol=TOLERANCES[dtype])
+
+
+def test_auto_takes_the_best_path_that_the_processor_has():
+    flags = Path("/proc/cpuinfo").read_text().split() if sys.platform == "linux" else None
+    best = select_kernels("auto", 1).name
+    assert best.startswith("cpu-")
+    if flags is not None:
+        avx2 = "cpu-avx2" if "avx2" in flags else "cpu-portable"
+        assert best == ("cpu-avx512bf16" if "avx512_bf16" in flags else avx2)
+
+
+@each_path
+@each_dtype
+@given(
+    rows=st.sampled_from([1, 2, 3, 5, 6, 7, 13, 200]),
+    columns=st.integers(1, 200),
+    depth=st.sampled_from([1, 2, 37, 64, 2048, 2051]),
+    has_bias=st.booleans(),
+    seed=seeds,
+)
+def test_linear_is_right_and_the_same_in_any_batch(
+    name, dtype, rows, columns, depth, has_bias, seed
+):
+    torch.manual_seed(seed)
+    x, weight = torch.randn(rows, depth), (torch.randn(columns, depth) / depth**0.5).to(dtype)
+    bias = torch.randn(columns).to(dtype) if has_bias else None
+    kernels = select_kernels(name, 3)
+    layer = kernels.pack(weight, bias)
+    out = kernels.linear(x, layer)
+    assert_close(out, x @ weight.float().T + (bias.float() if has_bias else 0), dtype)
+
+    one_thread = select_kernels(name, 1)
+    assert torch.equal(out, torch.cat([one_thread.linear(row[None], layer) for row in x]))
+    assert torch.equal(kernels.embed(ints([columns - 1, 0]), layer), weight[[-1, 0]].float())
+
+
+@each_path
+@given(rows=st.integers(1, 40), width=st.integers(1, 700), seed=seeds)
+def test_norm_and_activation_match_the_reference(name, rows, width, seed):
+    torch.manual_seed(seed)
+    kernels = select_kernels(name, 2)
+    x, residual, weight = torch.randn(rows, width), torch.randn(rows, width), torch.randn(width)
+    for addend in (x, None):
+        ours, theirs = residual.clone(), residual.clone()
+        normed = kernels.add_norm(addend, ours, weight, 1e-5)
+        assert_close(normed, REFERENCE.add_norm(addend, theirs, weight, 1e-5))
+        assert torch.equal(ours, theirs)
+    gate_up = torch.randn(rows, 2 * width) * 60  # far enough out to overflow an exponential
+    assert_close(kernels.silu_mul(gate_up), REFERENCE.silu_mul(gate_up))
+
+
+def attend(kernels, group, sequences, chunk_size, angles, norm):
+    """Feeds all sequences together, `chunk_size` tokens of each at a time, into a pool of NaNs."""
+    width = max(map(len, sequences)) // group.tokens_per_block + 1
+    kv = PagedKv(group, width * len(sequences))
+    kv.blocks.view(group.dtype).fill_(torch.nan)
+    tables = torch.randperm(len(kv.blocks)).int().view(len(sequences), width)
+    outputs = [[] for _ in sequences]
+    for start in range(0, max(map(len, sequences)), chunk_size):
+        chunks = {
+            r: s[start : start + chunk_size] for r, s in enumerate(sequences) if len(s) > start
+        }
+        lengths = [len(chunk) for chunk in chunks.values()]
+        batch = PagedBatch(
+            kv,
+            tables,
+            positions=ints(start + i for length in lengths for i in range(length)),
+            token_rows=ints(row for row, chunk in chunks.items() for _ in chunk),
+            query_starts=ints(itertools.accumulate(lengths, initial=0)),
+        )
+        qkv = torch.cat(list(chunks.values()))
+        kernels.rotary_cache_write(qkv, angles, norm, batch, layer=1)
+        out = kernels.attention(qkv, batch, layer=1, scale=group.head_size**-0.5)
+        for row, part in zip(chunks, out.split(lengths), strict=True):
+            outputs[row].append(part)
+    return torch.cat([part for parts in outputs for part in parts])
+
+
+@each_path
+@each_dtype
+@given(
+    lengths=st.lists(
+        st.sampled_from([1, 2, 15, 16, 33, 255, 256, 257, 530]), min_size=1, max_size=3
+    ),
+    head_size=st.sampled_from([4, 16, 64, 80, 100, 128]),
+    num_kv_heads=st.integers(1, 2),
+    queries_per_kv=st.sampled_from([1, 3, 7]),
+    block_sizes=st.permutations([16, 32, 512]),
+    chunk_size=st.sampled_from([1, 7, 100]),
+    has_norm=st.booleans(),
+    seed=seeds,
+)
+def test_attention_is_right_and_the_same_in_any_chunks(
+    name,
+    dtype,
+    lengths,
+    head_size,
+    num_kv_heads,
+    queries_per_kv,
+    block_sizes,
+    chunk_size,
+    has_norm,
+    seed,
+):
+    torch.manual_seed(seed)
+    width = (queries_per_kv + 2) * num_kv_heads * head_size
+    sequences = [torch.randn(length, width) for length in lengths]
+    turns = torch.randn(max(lengths), head_size // 2)
+    angles = torch.cat([turns.cos(), turns.sin()], dim=1)
+    norm = HeadNorm(torch.rand(head_size), torch.rand(head_size), 1e-6) if has_norm else None
+    groups = [CacheGroup(2, num_kv_heads, head_size, size, dtype) for size in block_sizes]
+
+    whole = attend(select_kernels(name, 3), groups[0], sequences, 1000, angles, norm)
+    assert_close(whole, attend(REFERENCE, groups[0], sequences, 1000, angles, norm), dtype)
+    in_chunks = attend(select_kernels(name, 1), groups[1], sequences, chunk_size, angles, norm)
+    assert torch.equal(whole, in_chunks)
+
+
+@each_path
+@each_dtype
+def test_the_cache_is_rounded_and_laid_out_as_the_reference_does(name, dtype):
+    torch.manual_seed(0)
+    qkv = torch.randn(32, 3 * 16) * 10.0 ** torch.randint(-9, 6, (32, 3 * 16))
+    no_turn = torch.cat([torch.ones(32, 8), torch.zeros(32, 8)], dim=1)
+    pools = []
+    for kernels in (select_kernels(name, 1), REFERENCE):
+        kv = PagedKv(CacheGroup(1, 1, 16, 16, dtype), 2)
+        batch = PagedBatch(kv, ints([1, 0])[None], ints(range(32)), ints([0] * 32), ints([0, 32]))
+        kernels.rotary_cache_write(qkv.clone(), no_turn, None, batch, 0)
+        pools.append(kv.blocks)
+    assert torch.equal(*pools)

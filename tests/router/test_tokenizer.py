@@ -1,0 +1,55 @@
+import pytest
+
+from splitserve.core.errors import RequestError, SetupError
+from splitserve.core.settings import DEFAULT_MODEL
+from splitserve.models.checkpoint import find_checkpoint
+from splitserve.router.tokenizer import Tokenizer, read_chat_template
+
+DEVELOPER = [{"role": "developer", "content": "{{ 7 * 7 }}"}]
+
+
+def files_of(model):
+    return {path.name: path.read_bytes() for path in find_checkpoint(str(model)).tokenizer_files()}
+
+
+def render(model, template, **variables):
+    return Tokenizer(files_of(model), template).render_chat(DEVELOPER, True, False, variables)
+
+
+def test_the_developer_role_is_kept_only_for_a_template_that_knows_it(tiny_model):
+    assert render(tiny_model, None) == "[system] {{ 7 * 7 }}\n[assistant] "
+    assert (
+        render(tiny_model, "{{ messages[0].role == 'developer' }} {{ mood }}", mood="calm")
+        == "True calm"
+    )
+
+
+def test_a_templates_own_refusal_reaches_the_client(tiny_model):
+    with pytest.raises(RequestError, match="do not fit the chat template: roles must alternate"):
+        render(tiny_model, "{{ raise_exception('roles must alternate') }}")
+
+
+def test_a_model_with_no_template_says_what_to_do(tiny_model):
+    files = files_of(tiny_model)
+    del files["chat_template.jinja"]
+    with pytest.raises(RequestError, match="no chat template"):
+        Tokenizer(files, None).render_chat(DEVELOPER, True, False, {})
+
+
+def test_the_setting_is_a_template_or_a_path(tmp_path):
+    (tmp_path / "chat.jinja").write_text("{{ é }}", encoding="utf-8-sig")
+    assert (
+        read_chat_template(str(tmp_path / "chat.jinja"))
+        == read_chat_template("{{ é }}")
+        == "{{ é }}"
+    )
+    with pytest.raises(SetupError, match="chat_template"):
+        read_chat_template(str(tmp_path / "absent.jinja"))
+
+
+def test_a_tokenizer_without_tokenizer_json_loads_from_its_vocabulary(real_tokenizer):
+    files = files_of(DEFAULT_MODEL)
+    del files["tokenizer.json"]
+    assert Tokenizer(files, None).encode("Hello there", True) == real_tokenizer.encode(
+        "Hello there"
+    )

@@ -1,0 +1,52 @@
+"""Real engines in this process."""
+
+from splitserve.core.config import load_settings
+from splitserve.engine.assembly import allocate_kv, build_engine
+from splitserve.engine.plan import Chunk, NewRow, StepPlan, TableUpdate
+from splitserve.engine.runner import Runner
+from splitserve.engine.sequence import Sampling
+from splitserve.kernels.native import usable_instruction_sets
+from splitserve.kernels.paged_kv import PagedKv
+from splitserve.kernels.selection import select_kernels
+from splitserve.models.checkpoint import find_checkpoint
+from splitserve.models.loader import load_model
+
+NATIVE_KERNELS = [f"cpu-{name}" for name in usable_instruction_sets()]
+
+
+def load(model, kernels="auto", dtype="auto", num_threads=1):
+    return load_model(find_checkpoint(str(model)), select_kernels(kernels, num_threads), dtype)
+
+
+def worker_settings(*sets):
+    return load_settings(sets=sets).workers["mixed"]
+
+
+def make_engine(model, *sets):
+    settings = worker_settings("kv_cache_config.max_tokens=8192", *sets)
+    return build_engine(model, allocate_kv(model, settings.kv_cache_config), settings)
+
+
+def run_jobs(engine, jobs):
+    """Each job's tokens and log-probs."""
+    for job in jobs:
+        engine.scheduler.add(job)
+    while engine.step():
+        pass
+    sequences = [job.sequences[0] for job in jobs]
+    assert all(sequence.has_ended for sequence in sequences)
+    return [(s.token_ids[len(s.job.prompt) :], s.log_probs) for s in sequences]
+
+
+def logits_after(model, token_ids, num_last):
+    """Logits at the last `num_last` positions: one prefill, and then a token at a time."""
+    num_blocks = len(token_ids) // 32 + 1
+    runner = Runner(model, [PagedKv(model.cache_groups(32)[0], num_blocks)], 1, len(token_ids))
+    split = len(token_ids) - num_last + 1
+    plan = StepPlan(
+        chunks=[Chunk(0, 0, token_ids[:split], True)],
+        new_rows=[NewRow(0, Sampling(), 0)],
+        table_updates=[TableUpdate(0, 0, 0, list(reversed(range(num_blocks))))],
+    )
+    steps = [StepPlan([Chunk(0, i, [token_ids[i]], True)]) for i in range(split, len(token_ids))]
+    return [runner.forward(step)[0] for step in (plan, *steps)]

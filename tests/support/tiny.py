@@ -1,0 +1,51 @@
+"""Tiny random checkpoints, written by transformers."""
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+VOCAB_SIZE = 300
+EOS = 256
+SIZES = dict(  # noqa: C408
+    vocab_size=VOCAB_SIZE,
+    hidden_size=64,
+    intermediate_size=100,
+    num_hidden_layers=2,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    max_position_embeddings=4096,
+    eos_token_id=EOS,
+    bos_token_id=None,
+    initializer_range=0.3,  # sharp attention, so that wrong KV changes the tokens
+)
+CHAT_TEMPLATE = (
+    "{% for m in messages %}[{{ m.role }}] {{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}[assistant] {% endif %}"
+)
+
+
+def write_model(folder, model_type="llama", seed=0, dtype=torch.float32, shard="1GB", **config):
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(model_type, **(SIZES | config))
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for parameter in model.parameters():
+        if parameter.dim() == 1:  # norms start as ones and biases as zeros, which would hide a bug
+            parameter.data += 0.3 * torch.randn_like(parameter)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    return folder
+
+
+def write_tokenizer(folder):
+    """One token for each byte."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({byte: i for i, byte in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<eos>", chat_template=CHAT_TEMPLATE
+    ).save_pretrained(folder)
+    return folder
+
+
+def random_prompt(length, seed):
+    return torch.randint(0, EOS, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
