@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +12,8 @@ from ..kernels.interface import PagedBatch, SamplingTable
 from ..kernels.paged_kv import PagedKv
 from ..models.decoder import Decoder
 from .plan import LAST_SAMPLED, Sampled, StepPlan
+
+_MAX_RECORDED_TOKENS = 8  # beyond this a recording saves little, and its logits take up memory
 
 
 class InputBuffer:
@@ -65,9 +68,10 @@ class Runner:
         self._sampled_tokens = InputBuffer(max_batch_size)
         self._sampled_rows = InputBuffer(max_batch_size)
         self._sampled_positions = InputBuffer(max_batch_size)
+        self._recordings: dict[int, Callable[[], Tensor]] = {}  # of decode steps, by their size
 
     def forward(self, plan: StepPlan) -> Tensor:
-        """Compute the plan's tokens. Returns logits for each chunk that samples."""
+        """Logits for each chunk that samples. The next call may overwrite them."""
         self._apply_changes(plan)
         ids, positions, rows, starts = [], [], [], [0]
         for chunk in plan.chunks:
@@ -81,16 +85,24 @@ class Runner:
 
         token_rows = self._token_rows.fill(rows)
         token_ids = self._token_ids.fill(ids)
-        token_ids = torch.where(
-            token_ids == LAST_SAMPLED, self._last_sampled[token_rows], token_ids
-        )
+        if LAST_SAMPLED in ids:
+            last_sampled = self._last_sampled[token_rows]
+            torch.where(token_ids == LAST_SAMPLED, last_sampled, token_ids, out=token_ids)
         layout = (self._positions.fill(positions), token_rows, self._query_starts.fill(starts))
         batches = [
             PagedBatch(kv, tables, *layout)
             for kv, tables in zip(self._kv, self._block_tables, strict=True)
         ]
-        hidden_states = self._model.forward(token_ids, batches, self._sampled_tokens.fill(wanted))
-        return self._model.logits(hidden_states)
+        model, sampled_tokens = self._model, self._sampled_tokens.fill(wanted)
+
+        def compute() -> Tensor:
+            return model.logits(model.forward(token_ids, batches, sampled_tokens))
+
+        if len(wanted) < len(ids) or len(ids) > _MAX_RECORDED_TOKENS:
+            return compute()
+        if len(ids) not in self._recordings:
+            self._recordings[len(ids)] = model.kernels.record(compute)
+        return self._recordings[len(ids)]()
 
     def sample(self, plan: StepPlan, logits: Tensor) -> PendingSamples:
         kernels = self._model.kernels

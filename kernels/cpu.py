@@ -1,6 +1,9 @@
 """The native CPU backend: tensors in, pointers out. The arithmetic is in csrc/."""
 
 import ctypes
+import functools
+from collections.abc import Callable
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +13,9 @@ from .interface import HeadNorm, Linear, PagedBatch, SamplingTable, num_query_he
 from .memory import Arena
 from .native import DTYPE_CODES, PagedBatchStruct, load_library
 from .paged_kv import pack_factor
+from .tape import Tape
+
+_empty = functools.partial(torch.empty, dtype=torch.float32)
 
 
 class CpuKernels:
@@ -19,11 +25,13 @@ class CpuKernels:
 
     def __init__(self, instruction_set: str, num_threads: int) -> None:
         self.name = f"cpu-{instruction_set}"
-        self._native = load_library(instruction_set)
-        self._native.set_num_threads(num_threads)
-        self._panel_columns: int = self._native.panel_columns()
+        self._library = load_library(instruction_set)
+        self._library.set_num_threads(num_threads)
+        self._panel_columns: int = self._library.panel_columns()
+        self._native: ctypes.CDLL | Tape = self._library  # these two are a tape's while it records
+        self._empty: Callable[[int, int], Tensor] = _empty
         self._arena = Arena()
-        self._described: tuple[PagedBatch, PagedBatchStruct] | None = None
+        self._structs = WeakKeyDictionary[PagedBatch, PagedBatchStruct]()
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         out_features, in_features = weight.shape
@@ -36,13 +44,19 @@ class CpuKernels:
         return Linear(self._arena.copy(panels), bias, out_features, in_features)
 
     def embed(self, token_ids: Tensor, table: Linear) -> Tensor:
-        columns = self._panel_columns
-        rows = table.weight[token_ids // columns, :, token_ids % columns].flatten(1)
-        return rows[:, : table.in_features].float().contiguous()
+        out = self._empty(len(token_ids), table.in_features)
+        pointers = (token_ids.data_ptr(), table.weight.data_ptr(), out.data_ptr())
+        self._native.embed(*pointers, *out.shape, DTYPE_CODES[table.weight.dtype])
+        return out
+
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        out = self._empty(len(rows), x.shape[1])
+        self._native.take_rows(x.data_ptr(), rows.data_ptr(), out.data_ptr(), *out.shape)
+        return out
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
         num_rows = x.shape[0]
-        out = x.new_empty(num_rows, layer.out_features)
+        out = self._empty(num_rows, layer.out_features)
         self._native.linear(
             x.data_ptr(),
             layer.weight.data_ptr(),
@@ -56,7 +70,7 @@ class CpuKernels:
         return out
 
     def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        out = torch.empty_like(residual)
+        out = self._empty(*residual.shape)
         self._native.add_norm(
             _address(x), residual.data_ptr(), weight.data_ptr(), out.data_ptr(), *out.shape, eps
         )
@@ -79,7 +93,7 @@ class CpuKernels:
 
     def attention(self, qkv: Tensor, batch: PagedBatch, layer: int, scale: float) -> Tensor:
         num_heads = num_query_heads(qkv, batch)
-        out = qkv.new_empty(qkv.shape[0], num_heads * batch.kv.group.head_size)
+        out = self._empty(qkv.shape[0], num_heads * batch.kv.group.head_size)
         self._native.paged_attention(
             qkv.data_ptr(), out.data_ptr(), self._describe(batch), layer, num_heads, scale
         )
@@ -87,9 +101,23 @@ class CpuKernels:
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         num_rows, width = gate_up.shape
-        out = gate_up.new_empty(num_rows, width // 2)
+        out = self._empty(num_rows, width // 2)
         self._native.silu_mul(gate_up.data_ptr(), out.data_ptr(), num_rows, width // 2)
         return out
+
+    def record(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        tape = Tape(self._library, inputs=function)
+        self._native, self._empty = tape, tape.empty
+        try:
+            out = function()
+        finally:
+            self._native, self._empty = self._library, _empty
+
+        def play() -> Tensor:
+            tape.play()
+            return out
+
+        return play
 
     def sample(
         self, logits: Tensor, table: SamplingTable, rows: Tensor, positions: Tensor
@@ -109,10 +137,10 @@ class CpuKernels:
         return out
 
     def _describe(self, batch: PagedBatch) -> int:
-        """The address of the batch as a C struct, which is built once for all of its layers."""
-        if self._described is None or self._described[0] is not batch:
+        """The address of the batch as a C struct, which lasts as long as the batch does."""
+        if batch not in self._structs:
             group = batch.kv.group
-            struct = PagedBatchStruct(
+            self._structs[batch] = PagedBatchStruct(
                 pool=batch.kv.blocks.data_ptr(),
                 dtype=DTYPE_CODES[group.dtype],
                 num_layers=group.num_layers,
@@ -127,8 +155,7 @@ class CpuKernels:
                 num_tokens=len(batch.positions),
                 num_sequences=len(batch.query_starts) - 1,
             )
-            self._described = (batch, struct)
-        return ctypes.addressof(self._described[1])
+        return ctypes.addressof(self._structs[batch])
 
 
 def _address(tensor: Tensor | None) -> int | None:

@@ -4,6 +4,7 @@ Activations are contiguous `[token, width]` tensors whose dtype is the backend's
 Indices are int32.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -65,6 +66,8 @@ class Kernels(Protocol):
         """Rows of a packed matrix, so that tied embeddings are stored once."""
         ...
 
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor: ...
+
     def linear(self, x: Tensor, layer: Linear) -> Tensor: ...
 
     def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -85,6 +88,13 @@ class Kernels(Protocol):
         ...
 
     def silu_mul(self, gate_up: Tensor) -> Tensor: ...
+
+    def record(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """A faster way to call `function` again and again, as its inputs change in place.
+
+        It may compute only with the ops above. Each call may overwrite the last one's result.
+        """
+        ...
 
     def sample(
         self, logits: Tensor, table: SamplingTable, rows: Tensor, positions: Tensor

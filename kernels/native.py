@@ -15,8 +15,11 @@ INSTRUCTION_SETS = ("portable", "avx2", "avx512bf16")  # in the order of `cpu_le
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
 _ARGUMENT_TYPES = {"p": c_void_p, "i": c_int64, "f": c_double}
-_SIGNATURES = {
+SIGNATURES = {
     "set_num_threads": "i",
+    "play": "pi",
+    "embed": "pppiii",
+    "take_rows": "pppii",
     "linear": "ppppiiii",
     "add_norm": "ppppiif",
     "rotary_cache_write": "ppppfpii",
@@ -58,7 +61,7 @@ def usable_instruction_sets() -> list[str]:
 @functools.cache
 def load_library(instruction_set: str) -> ctypes.CDLL:
     library = ctypes.CDLL(_library_path(instruction_set))
-    for name, signature in _SIGNATURES.items():
+    for name, signature in SIGNATURES.items():
         function = getattr(library, name)
         function.argtypes = [_ARGUMENT_TYPES[letter] for letter in signature]
         function.restype = None

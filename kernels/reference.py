@@ -1,6 +1,7 @@
 """Every op in plain torch: the oracle for the other backends, and the last resort."""
 
 import itertools
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +24,9 @@ class ReferenceKernels:
 
     def embed(self, token_ids: Tensor, table: Linear) -> Tensor:
         return table.weight[token_ids].float()
+
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        return x[rows]
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
         return F.linear(x.to(layer.weight.dtype), layer.weight, layer.bias).float()
@@ -66,6 +70,9 @@ class ReferenceKernels:
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)
         return F.silu(gate) * up
+
+    def record(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        return function
 
     def sample(
         self, logits: Tensor, table: SamplingTable, rows: Tensor, positions: Tensor

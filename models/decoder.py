@@ -74,7 +74,7 @@ class Decoder:
             x = kernels.add_norm(x, residual, layer.attention_norm, eps)
             x = layer.attention(kernels, x, batches)
             if layer is self.layers[-1]:  # from here on, no token reads another
-                x, residual = x[wanted], residual[wanted]
+                x, residual = kernels.take_rows(x, wanted), kernels.take_rows(residual, wanted)
             x = layer.mlp(kernels, kernels.add_norm(x, residual, layer.mlp_norm, eps))
         return kernels.add_norm(x, residual, self.final_norm, eps)
 

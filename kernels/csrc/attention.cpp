@@ -4,6 +4,7 @@
 // output, and segments fold left to right. So a query's bits depend on nothing but its keys and
 // values: not on the chunk it came in, the block size or the number of threads.
 #include "paged_kv.h"
+#include "tape.h"
 #include "threads.h"
 #include "tile.h"
 
@@ -164,3 +165,4 @@ EXPORT void paged_attention(const float* qkv, float* out, const PagedBatch* batc
     });
   });
 }
+RECORDABLE(paged_attention)

@@ -48,10 +48,8 @@ INLINE void narrow(Float16* to, float x) {
 // One vector of a packed operand as float32: element `part` of each lane.
 INLINE Vec widen(const float* from, int) { return load(from); }
 
-INLINE Vec widen(const BFloat16* from, int part) {
-  const Words pairs = load_as<Words>(from);
-  return (Vec)(part == 0 ? pairs << 16 : pairs & 0xffff0000u);
-}
+// Masking the odd elements would cost a register that AVX2 cannot spare. This reads 2 bytes more.
+INLINE Vec widen(const BFloat16* from, int part) { return (Vec)(load_as<Words>(from + part) << 16); }
 
 INLINE Vec widen(const Float16* from, int) {
 #if defined(__AVX512BF16__)

@@ -1,5 +1,6 @@
 // The ops that treat each token alone: residual + norm, rotary + cache write, activation.
 #include "paged_kv.h"
+#include "tape.h"
 #include "threads.h"
 
 namespace {
@@ -55,6 +56,7 @@ EXPORT void add_norm(const float* x, float* residual, const float* weight, float
     rms_norm(sum, weight, out + row * n, n, eps);
   });
 }
+RECORDABLE(add_norm)
 
 // Norms (if there are weights) and rotates the queries and keys in place; stores keys and values.
 EXPORT void rotary_cache_write(float* qkv, const float* angles, const float* query_norm,
@@ -76,6 +78,7 @@ EXPORT void rotary_cache_write(float* qkv, const float* angles, const float* que
     });
   });
 }
+RECORDABLE(rotary_cache_write)
 
 // out = silu(gate) * up, where a row of the input is n gates and then n ups.
 EXPORT void silu_mul(const float* gate_up, float* out, int64_t num_rows, int64_t n) {
@@ -88,3 +91,9 @@ EXPORT void silu_mul(const float* gate_up, float* out, int64_t num_rows, int64_t
     }
   });
 }
+RECORDABLE(silu_mul)
+
+EXPORT void take_rows(const float* x, const int32_t* rows, float* out, int64_t num_rows, int64_t n) {
+  for (int64_t i = 0; i < num_rows; ++i) std::copy_n(x + rows[i] * n, n, out + i * n);
+}
+RECORDABLE(take_rows)

@@ -52,22 +52,38 @@ struct Tile {
   INLINE void add(const Left<T>* left, int64_t left_stride, Right right) {
 #if defined(__AVX512BF16__)
     if constexpr (std::is_same_v<T, BFloat16>) {
-      __m512bh b[Vectors];
-      UNROLL for (int v = 0; v < Vectors; ++v) b[v] = (__m512bh)_mm512_loadu_si512(right(v));
-      UNROLL for (int r = 0; r < Rows; ++r) {
-        const auto a = (__m512bh)_mm512_set1_epi32(load_as<int32_t>(left + r * left_stride));
-        UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = _mm512_dpbf16_ps(sums[r][v], a, b[v]);
-      }
+      add_products([&](int r) { return _mm512_set1_epi32(load_as<int32_t>(left + r * left_stride)); },
+                   [&](int v) { return _mm512_loadu_si512(right(v)); },
+                   [](__m512i a, __m512i b, Vec sum) -> Vec {
+                     return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+                   });
     } else
 #endif
     {
-      UNROLL for (int part = 0; part < kPack<T>; ++part) {
-        Vec b[Vectors];
-        UNROLL for (int v = 0; v < Vectors; ++v) b[v] = widen(right(v), part);
-        UNROLL for (int r = 0; r < Rows; ++r) {
-          const Vec a = splat(left[r * left_stride + part]);
-          UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = mul_add(a, b[v], sums[r][v]);
-        }
+      UNROLL for (int part = 0; part < kPack<T>; ++part)
+        add_products([&](int r) { return splat(left[r * left_stride + part]); },
+                     [&](int v) { return widen(right(v), part); },
+                     [](Vec a, Vec b, Vec sum) { return mul_add(a, b, sum); });
+    }
+  }
+
+ private:
+  // The shorter side waits in registers while the longer one passes.
+  template <class A, class B, class MulAdd>
+  INLINE void add_products(A a, B b, MulAdd mul_add) {
+    if constexpr (Rows < Vectors) {
+      decltype(a(0)) held[Rows];
+      UNROLL for (int r = 0; r < Rows; ++r) held[r] = a(r);
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        const auto passing = b(v);
+        UNROLL for (int r = 0; r < Rows; ++r) sums[r][v] = mul_add(held[r], passing, sums[r][v]);
+      }
+    } else {
+      decltype(b(0)) held[Vectors];
+      UNROLL for (int v = 0; v < Vectors; ++v) held[v] = b(v);
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        const auto passing = a(r);
+        UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = mul_add(passing, held[v], sums[r][v]);
       }
     }
   }

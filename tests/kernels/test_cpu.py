@@ -42,8 +42,8 @@ def test_auto_takes_the_best_path_that_the_processor_has():
 @each_path
 @each_dtype
 @given(
-    rows=st.sampled_from([1, 2, 3, 5, 6, 7, 13, 200]),
-    columns=st.integers(1, 200),
+    rows=st.sampled_from([1, 2, 3, 5, 6, 7, 13, 194]),
+    columns=st.integers(1, 600),
     depth=st.sampled_from([1, 2, 37, 64, 2048, 2051]),
     has_bias=st.booleans(),
     seed=seeds,
@@ -159,3 +159,24 @@ def test_the_cache_is_rounded_and_laid_out_as_the_reference_does(name, dtype):
         kernels.rotary_cache_write(qkv.clone(), no_turn, None, batch, 0)
         pools.append(kv.blocks)
     assert torch.equal(*pools)
+
+
+@each_path
+def test_a_recording_follows_its_inputs_and_reuses_only_dead_memory(name):
+    torch.manual_seed(0)
+    kernels = select_kernels(name, 2)
+    table, norm = kernels.pack(torch.randn(40, 40), torch.randn(40)), torch.randn(40)
+    token_ids, rows, addresses = ints([1, 2, 3]), ints([2, 0]), set()
+
+    def compute():
+        residual, x = kernels.embed(token_ids, table), None
+        for _ in range(20):
+            x = kernels.linear(kernels.add_norm(x, residual, norm, 1e-5), table)
+            addresses.add(x.data_ptr())
+        return kernels.silu_mul(kernels.take_rows(x, rows))
+
+    play = kernels.record(compute)
+    assert len(addresses) <= 3
+    for values in ([1, 2, 3], [39, 0, 7]):
+        token_ids.copy_(ints(values))
+        assert torch.equal(play(), compute())

@@ -49,4 +49,4 @@ def logits_after(model, token_ids, num_last):
         table_updates=[TableUpdate(0, 0, 0, list(reversed(range(num_blocks))))],
     )
     steps = [StepPlan([Chunk(0, i, [token_ids[i]], True)]) for i in range(split, len(token_ids))]
-    return [runner.forward(step)[0] for step in (plan, *steps)]
+    return [runner.forward(step)[0].clone() for step in (plan, *steps)]

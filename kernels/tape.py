@@ -1,0 +1,51 @@
+"""A recording of native calls: to the CPU what a CUDA graph is to a GPU.
+
+Between two kernels, Python costs a small batch a sixth of its step. A tape plays in one call.
+"""
+
+import ctypes
+import struct
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .native import SIGNATURES
+
+_WORDS_PER_CALL = 12  # `Call` in csrc/tape.h
+_FORMATS = str.maketrans("pif", "Qqd")
+
+
+class Tape:
+    """Stands in for a library. It notes each call, and makes none until it is played."""
+
+    def __init__(self, library: ctypes.CDLL, inputs: object) -> None:
+        self._library = library
+        self._inputs = inputs  # the calls hold only addresses, so this keeps the memory alive
+        self._calls = b""
+        self._spare: dict[tuple[int, int], list[Tensor]] = defaultdict(list)
+        self._num_calls = 0
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        player = ctypes.cast(self._library[f"play_{name}"], ctypes.c_void_p).value
+
+        def note(*arguments: float | None) -> None:
+            words = (0 if argument is None else argument for argument in arguments)
+            call = struct.pack(f"Q{SIGNATURES[name].translate(_FORMATS)}", player, *words)
+            self._calls += call.ljust(8 * _WORDS_PER_CALL, b"\0")
+            self._num_calls += 1
+
+        return note
+
+    def empty(self, num_rows: int, width: int) -> Tensor:
+        """Memory that lasts as long as the tape. Once it is dropped, later calls reuse it."""
+        spare = self._spare[num_rows, width]
+        memory = spare.pop() if spare else torch.empty(num_rows, width, dtype=torch.float32)
+        loan = memory.view_as(memory)
+        weakref.finalize(loan, spare.append, memory)
+        return loan
+
+    def play(self) -> None:
+        self._library.play(self._calls, self._num_calls)
