@@ -68,7 +68,7 @@ def with_worker_flags(command: Callable[..., None]) -> Callable[..., None]:
         spellings = dict.fromkeys(
             [f"--{names[path].replace('_', '-')}", f"--{names[path]}", *aliases]
         )
-        option = typer.Option(*spellings, help=text, hidden=not text, rich_help_panel="Workers")
+        option = typer.Option(*spellings, help=text, hidden=not text)
         annotation: Any = Annotated[kind | None, option]
         keyword = inspect.Parameter.KEYWORD_ONLY
         parameters.append(

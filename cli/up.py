@@ -4,6 +4,9 @@ import asyncio
 import json
 import logging
 import shlex
+import shutil
+import sys
+from pathlib import Path
 from typing import Any
 
 from ..cluster.local import count_workers, share_out, with_addresses
@@ -48,12 +51,14 @@ async def _announce(router: Router, ports: RouterPorts, progress: LoadProgress) 
     body: dict[str, Any] = {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
     if not members.model.tokenizer.has_chat_template:
         route, body = "completions", {"prompt": [1, 2, 3]}
+    script = Path(sys.executable).with_name("splitserve")  # `make run` leaves it off the PATH
+    program = "splitserve" if shutil.which("splitserve") else shlex.quote(str(script))
     url_flag = "" if ports.url == DEFAULT_URL else f" --url {ports.url}"
     print(
         f"\nsplitserve is ready, serving {members.model.name}\n\n"
         f"  HTTP  {ports.url}/v1\n"
         f"  gRPC  {ports.grpc_address}\n\n"
-        f"Try `splitserve chat{url_flag}`, or:\n\n"
+        f"Try `{program} chat{url_flag}`, or:\n\n"
         f"  curl {ports.url}/v1/{route} -d {shlex.quote(json.dumps(body))}\n",
         flush=True,
     )

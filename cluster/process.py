@@ -52,10 +52,14 @@ class WorkerProcess:
             process = await asyncio.create_subprocess_exec(
                 *self._command,
                 stdin=asyncio.subprocess.DEVNULL,
+                stdout=asyncio.subprocess.PIPE,
+                stderr=asyncio.subprocess.STDOUT,
                 env=os.environ | {lifeline.VARIABLE: str(theirs.fileno())},
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for `up`, which stops the router first
             )
+        assert process.stdout is not None
+        relay = asyncio.create_task(_relay_log(process.stdout))
         reader, writer = await asyncio.open_connection(sock=ours)
         try:
             error = None
@@ -74,3 +78,13 @@ class WorkerProcess:
             with contextlib.suppress(ProcessLookupError):
                 process.kill()
             await process.wait()
+            await relay
+
+
+async def _relay_log(log: asyncio.StreamReader) -> None:
+    """Through our own stderr, where a worker's lines go above a progress bar and not across it."""
+    unfinished = b""
+    while data := await log.read(1 << 16):
+        lines, newline, unfinished = (unfinished + data).rpartition(b"\n")
+        sys.stderr.write((lines + newline).decode(errors="replace"))
+    sys.stderr.write(unfinished.decode(errors="replace"))

@@ -1,5 +1,6 @@
 """Finding a model's files, in a folder or on the Hugging Face hub. Imports no torch."""
 
+import contextlib
 import json
 import logging
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from ..core.errors import SetupError, first_line
 from .families import check_supported
@@ -89,14 +91,18 @@ def _cached(model: str) -> Path | None:
 
 def _download(model: str) -> Path:
     try:
-        config = Path(huggingface_hub.hf_hub_download(model, "config.json"))
-        check_supported(model, Checkpoint(model, config.parent).read_json("config.json"))
-        logger.info("Downloading %s", model)
+        with disable_progress_bars():
+            folder = Path(huggingface_hub.hf_hub_download(model, "config.json")).parent
+            checkpoint, revision = Checkpoint(model, folder), folder.name
+            check_supported(model, checkpoint.read_json("config.json"))
+            logger.info("Downloading %s", model)
+            small = [*TOKENIZER_FILES, _GENERATION_CONFIG, _INDEX]
+            huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=small)
         # The weights come last, so that a download that was cut short never looks complete.
-        small = [*TOKENIZER_FILES, _GENERATION_CONFIG, _INDEX]
-        huggingface_hub.snapshot_download(model, allow_patterns=small)
-        weights = [path.name for path in Checkpoint(model, config.parent).weight_files()]
-        return Path(huggingface_hub.snapshot_download(model, allow_patterns=weights))
+        for path in checkpoint.weight_files():
+            with contextlib.suppress(hub_errors.RemoteEntryNotFoundError):  # the caller says so
+                huggingface_hub.hf_hub_download(model, path.name, revision=revision)
+        return folder
     except SetupError:
         raise
     except hub_errors.GatedRepoError:
