@@ -82,8 +82,9 @@ def _add_worker_command(role: "Role", default_port: int, summary: str) -> None:
     ) -> None:
         from ..core.config import load_settings
         from ..core.network import Endpoint
-        from .worker import run_worker
+        from .worker import refuse_router_settings, run_worker
 
+        refuse_router_settings(sets or ())
         settings = load_settings(files or (), flags | {"model": model}, sets or ())
         run_worker(role, settings.workers[role], Endpoint(host, port, advertise_host), insecure)
 

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ..cluster.local import count_workers, share_out, with_addresses
+from ..cluster.local import check_transports, count_workers, share_out, with_addresses
 from ..cluster.process import WorkerProcess
 from ..core.settings import Settings
 from ..models.checkpoint import find_checkpoint
@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 def run_fleet(settings: Settings) -> None:
     counts = count_workers(settings)
     check_fleets(counts)
+    check_transports(settings, counts)
     if any(fleet.urls for fleet in settings.fleets.values()):
         logger.warning("`up` starts workers of its own on free ports, and does not use `urls`.")
     ports = RouterPorts(settings)

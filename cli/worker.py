@@ -3,15 +3,22 @@
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from ..cluster.lifeline import Lifeline
 from ..core.errors import SetupError
-from ..core.network import Endpoint, available_port, is_loopback
-from ..core.settings import Role, WorkerSettings
+from ..core.network import Endpoint, available_port, is_host, is_loopback
+from ..core.settings import Role, RouterSettings, WorkerSettings
 from ..models.checkpoint import find_checkpoint
 from .progress import LoadProgress
 from .runtime import run_until_signal
+
+
+def refuse_router_settings(sets: Iterable[str]) -> None:
+    """A file is shared with the router, but `--set` was meant for this process."""
+    for path in (pair.partition("=")[0].strip() for pair in sets):
+        if path in RouterSettings.model_fields:
+            raise SetupError(f"{path} is a router's setting. A worker takes --host and --port.")
 
 
 def run_worker(role: Role, settings: WorkerSettings, endpoint: Endpoint, insecure: bool) -> None:
@@ -22,6 +29,9 @@ def run_worker(role: Role, settings: WorkerSettings, endpoint: Endpoint, insecur
                 f"A worker on {endpoint.host} takes requests from, and shows its KV to, anyone "
                 "who can reach it. If the network is trusted, add --insecure."
             )
+        if endpoint.advertise_host and not is_host(endpoint.advertise_host):
+            problem = f"takes a name or an IP address alone, not {endpoint.advertise_host!r}"
+            raise SetupError(f"--advertise-host {problem}.")
         endpoint = endpoint._replace(port=available_port(endpoint.host, endpoint.port))
         checkpoint = find_checkpoint(settings.model)
         with _progress(lifeline, f"Loading {checkpoint.name}") as report:

@@ -1,6 +1,7 @@
 """A whole fleet on this machine: how many workers, and each one's share of it."""
 
 from ..core import machine
+from ..core.errors import SetupError
 from ..core.settings import ROLES, Role, Settings, WorkerSettings
 from .process import WorkerProcess
 
@@ -15,6 +16,20 @@ def count_workers(settings: Settings) -> dict[Role, int]:
     is_mixed_only = bool(asked["mixed"]) and not asked["context"] and not asked["generation"]
     defaults = {"context": int(not is_mixed_only), "generation": int(not is_mixed_only), "mixed": 0}
     return {role: defaults[role] if count is None else count for role, count in asked.items()}
+
+
+def check_transports(settings: Settings, counts: dict[Role, int]) -> None:
+    """Refuse fleets that could never pull from one another."""
+    owner, reader = (
+        settings.workers[role].cache_transceiver_config.backend
+        for role in ("context", "generation")
+    )
+    pair = {owner, reader}
+    if counts["context"] and counts["generation"] and "GRPC" in pair and pair & {"NIXL", "UCX"}:
+        raise SetupError(
+            f"cache_transceiver_config.backend is {owner} for the context servers and {reader} for "
+            "the generation servers, so no KV could move. Give both the same."
+        )
 
 
 def share_out(settings: Settings, counts: dict[Role, int]) -> list[tuple[Role, WorkerSettings]]:

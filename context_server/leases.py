@@ -45,10 +45,14 @@ class Leases:
     def end(self, lease: Lease) -> None:
         """Give the blocks back. It does no harm to end a lease twice."""
         if self.holds(lease):
-            self._timers.pop(lease).cancel()
-            del self._by_id[lease.id]
-            self._by_request.pop(lease.request_id, None)
-            self._release(lease.blocks)
+            self._release(self.take(lease))
+
+    def take(self, lease: Lease) -> BlockTables:
+        """Forget a lease. Its blocks are now the caller's to give back."""
+        self._timers.pop(lease).cancel()
+        del self._by_id[lease.id]
+        self._by_request.pop(lease.request_id, None)
+        return lease.blocks
 
     def end_for_request(self, request_id: int) -> None:
         if lease := self._by_request.get(request_id):

@@ -6,6 +6,8 @@ from splitserve.v1.inference_pb2 import ContextPhaseParams, Result
 from splitserve.v1.kv_transfer_pb2 import CacheState, CommState, DataTransceiverState
 
 from ..core.hashing import hash_prompt
+from ..core.requests import transceiver_state
+from ..engine.kv_source import BlockTables
 from ..engine.sequence import Job, Output
 from .leases import Lease, Leases
 
@@ -19,6 +21,14 @@ class ContextServer:
     def begin(self, request_id: int, job: Job) -> "ContextPhase":
         job.hands_off = True
         return ContextPhase(self, request_id)
+
+    def take_back(self, params: ContextPhaseParams) -> BlockTables | None:
+        """The leased blocks, if these params are this worker's own and still good."""
+        state = transceiver_state(params)
+        lease = self.leases.find(state.lease_id)
+        if lease is None or lease.is_claimed or lease.prompt_hash != state.prompt_hash:
+            return None
+        return self.leases.take(lease) if state.cache_state == self.cache_state else None
 
 
 @dataclass(frozen=True)

@@ -104,6 +104,12 @@ def _only(tree: Tree, model: type[BaseModel]) -> Tree:
     return {key: value for key, value in tree.items() if key in model.model_fields}
 
 
+def _without_nulls(tree: Tree) -> Tree:
+    """Null means the default, even over an earlier layer's value."""
+    kept = {key: value for key, value in tree.items() if value is not None}
+    return {key: _without_nulls(v) if isinstance(v, dict) else v for key, v in kept.items()}
+
+
 def _known_paths(model: type[BaseModel]) -> Iterator[str]:
     for name, field in model.model_fields.items():
         yield name
@@ -113,7 +119,8 @@ def _known_paths(model: type[BaseModel]) -> Iterator[str]:
 
 def _given_paths(tree: Tree) -> Iterator[str]:
     for key, value in tree.items():
-        yield str(key)
+        if value is not None:
+            yield str(key)
         if isinstance(value, dict):
             yield from (f"{key}.{path}" for path in _given_paths(value))
 
@@ -133,7 +140,7 @@ def _check_keys(tree: Tree, models: Iterable[type[BaseModel]], section: str) -> 
 
 def _build(model: type[Model], tree: Tree) -> Model:
     try:
-        return model.model_validate(_only(tree, model))
+        return model.model_validate(_without_nulls(_only(tree, model)))
     except ValidationError as error:
         problem = error.errors()[0]
         path = ".".join(part for part in problem["loc"] if isinstance(part, str))

@@ -38,6 +38,7 @@ _UNSUPPORTED: dict[str, Any] = {
     "conditional_disagg_config": {"max_local_prefill_length": 0},
     "context_parallel_size": 1,
     "disagg_cluster": None,
+    "eagle_config": None,
     "enable_attention_dp": False,
     "enable_lora": False,
     "guided_decoding_backend": None,
@@ -49,6 +50,7 @@ _UNSUPPORTED: dict[str, Any] = {
     "kv_cache_config.sink_token_length": 0,
     "kv_cache_dtype": "auto",
     "load_format": "auto",
+    "lookahead_config": None,
     "lora_config": None,
     "max_beam_width": 1,
     "max_input_len": None,
@@ -70,6 +72,8 @@ _UNSUPPORTED: dict[str, Any] = {
     "tool_parser": None,
 }
 
+_UNSUPPORTED_VALUES = {("cache_transceiver_config.backend", "UCXX")}
+
 _STAND_INS: dict[tuple[str, str], str] = {
     ("cache_transceiver_config.backend", "MPI"): "DEFAULT",
     ("router.type", "kv_cache_aware"): "load_balancing",
@@ -81,7 +85,7 @@ FOREIGN_KEYS = _NO_EFFECT | _UNSUPPORTED.keys()
 def drop_foreign_keys(
     settings: dict[str, Any], warned: set[str], prefix: str = ""
 ) -> dict[str, Any]:
-    """`settings` without the keys above, and without nulls, which mean the default."""
+    """`settings` without the keys above."""
 
     def warn(path: str, remark: str) -> None:
         if path not in warned:
@@ -101,6 +105,8 @@ def drop_foreign_keys(
         elif stand_in := _STAND_INS.get((path, str(value))):
             warn(path, f"is {value}, which is not available here; using {stand_in}")
             kept[key] = stand_in
-        elif value is not None:
+        elif (path, str(value)) in _UNSUPPORTED_VALUES:
+            raise SetupError(f"{path}: {value} is not supported yet.")
+        else:
             kept[key] = value
     return kept

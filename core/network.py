@@ -43,6 +43,15 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+def is_host(text: str) -> bool:
+    """Whether it is a name or an IP address, with no scheme or port."""
+    try:
+        ipaddress.ip_address(text)
+    except ValueError:
+        return re.fullmatch(r"[\w.-]+", text, re.ASCII) is not None
+    return True
+
+
 def is_wildcard(host: str) -> bool:
     return host in ("0.0.0.0", "::")
 

@@ -21,12 +21,14 @@ from splitserve.v1.worker_pb2 import WorkerInfo
 from .errors import RequestError, invalid
 from .hashing import hash_prompt
 from .network import split_address
+from .settings import Role
 
 MAX_STOP_WORDS = 256
 MAX_STOP_STRINGS = 64
 MAX_STOP_STRING_LENGTH = 1024
 PARAMS = "context_phase_params"
 
+_MAX_STATE_BYTES = 1 << 20
 _TEXT_FIELDS = ("prompt", "stop", "add_special_tokens", "truncate_prompt_tokens")
 _TEXT_OUTPUT_FIELDS = ("skip_special_tokens", "include_stop_str_in_output")
 
@@ -38,10 +40,17 @@ class Limits:
     max_seq_len: int
 
 
-def limits_of(worker: WorkerInfo, decodes: bool) -> Limits:
-    """A worker that does not decode a request needs no room for its output."""
-    max_seq_len = worker.max_decode_len if decodes else worker.model.max_seq_len
-    return Limits(worker.model.vocab_size, worker.max_prompt_len, max_seq_len)
+def limits_of(worker: WorkerInfo, phases: Role) -> Limits:
+    """A context server needs no room for the output, and a generation server pulls the prompt."""
+    max_seq_len = worker.model.max_seq_len if phases == "context" else worker.max_decode_len
+    max_prompt_len = max_seq_len if phases == "generation" else worker.max_prompt_len
+    return Limits(worker.model.vocab_size, max_prompt_len, max_seq_len)
+
+
+def phases_of(request: Request) -> Role:
+    if is_context_only(request):
+        return "context"
+    return "generation" if is_generation_only(request) else "mixed"
 
 
 def new_request_id() -> int:
@@ -58,7 +67,7 @@ def validate_request(request: Request, limits: Limits) -> None:
         raise invalid("request_type", f"must be one of {', '.join(RequestType.keys())}")
     _check_lengths(request, limits)
     _check_token_ids("input_token_ids", list(request.input_token_ids), limits)
-    _check_sampling(request.sampling_config)
+    check_sampling(request.sampling_config)
     _check_stops(request, limits)
     if request.request_type == REQUEST_TYPE_GENERATION_ONLY:
         _check_hand_off(request, limits)
@@ -136,11 +145,10 @@ def _check_lengths(request: Request, limits: Limits) -> None:
     if length == 0:
         raise invalid("input_token_ids", "is empty: a prompt needs at least 1 token")
     if length > longest:
-        raise too_long(
-            "input_token_ids",
-            f"has {length} tokens, and the limit is {longest}: "
-            f"the maximum context length is {limits.max_seq_len} tokens, output included",
-        )
+        why = f"the maximum context length is {limits.max_seq_len} tokens, output included"
+        if longest < limits.max_seq_len - 1:
+            why = "a worker's KV pool, or its max_num_tokens without chunked prefill, holds no more"
+        raise too_long("input_token_ids", f"has {length} tokens, and the limit is {longest}: {why}")
     if request.HasField("max_tokens") and request.max_tokens < 1:
         raise invalid("max_tokens", f"must be at least 1, not {request.max_tokens}")
     if length + request.max_tokens > limits.max_seq_len:
@@ -158,7 +166,7 @@ def _check_token_ids(param: str, token_ids: list[int], limits: Limits) -> None:
             raise invalid(param, f"has token id {token_id}, outside the vocabulary ({vocabulary})")
 
 
-def _check_sampling(config: SamplingConfig) -> None:
+def check_sampling(config: SamplingConfig) -> None:
     if not 0 <= config.temperature < math.inf:
         raise invalid("temperature", f"must be finite and at least 0, not {config.temperature:g}")
     if config.top_k < 0:
@@ -190,7 +198,11 @@ def _check_hand_off(request: Request, limits: Limits) -> None:
     if len(first_tokens) != 1:
         raise invalid(f"{PARAMS}.first_gen_tokens", f"must have 1 token, not {len(first_tokens)}")
     _check_token_ids(f"{PARAMS}.first_gen_tokens", first_tokens, limits)
-    if request.output_config.return_log_probs and len(params.first_gen_log_probs) != 1:
+    if len(params.first_gen_log_probs) > 1:
+        raise invalid(f"{PARAMS}.first_gen_log_probs", "must have at most 1 entry")
+    if len(params.opaque_state) > _MAX_STATE_BYTES:
+        raise invalid(f"{PARAMS}.opaque_state", f"is over the limit of {_MAX_STATE_BYTES} bytes")
+    if request.output_config.return_log_probs and not params.first_gen_log_probs:
         problem = "must have 1 entry: set return_log_probs in the context-only request too"
         raise invalid(f"{PARAMS}.first_gen_log_probs", problem)
     if transceiver_state(params).prompt_hash != hash_prompt(request.input_token_ids):

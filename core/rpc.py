@@ -4,10 +4,10 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 
 import grpc
+from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from splitserve.v1 import inference_pb2_grpc
 from splitserve.v1.inference_pb2 import Request, Response, Result
 
 from .errors import RequestError, SetupError
@@ -73,13 +73,27 @@ class RpcServer:
         await self.grpc.stop(grace=None)
 
 
-class InferenceService(inference_pb2_grpc.InferenceServicer):
+class InferenceService:
     """`Inference`, on top of a router's or a worker's own way to run a request."""
 
     def __init__(self, generate: Generate) -> None:
         self._generate = generate
 
-    async def Generate(self, request: Request, context: grpc.aio.ServicerContext) -> None:
+    def add_to(self, server: RpcServer) -> None:
+        """Requests arrive as bytes: gRPC's own parsing answers a malformed one with UNKNOWN."""
+        generate = grpc.unary_stream_rpc_method_handler(
+            self.Generate, response_serializer=Response.SerializeToString
+        )
+        service = grpc.method_handlers_generic_handler(
+            "splitserve.v1.Inference", {"Generate": generate}
+        )
+        server.grpc.add_generic_rpc_handlers([service])
+
+    async def Generate(self, data: bytes, context: grpc.aio.ServicerContext) -> None:
+        try:
+            request = Request.FromString(data)
+        except DecodeError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"request is malformed: {error}")
         request_id = new_request_id()
         unsent: list[Result] = []
         try:

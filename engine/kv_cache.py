@@ -8,7 +8,7 @@ from ..core.hashing import hash_block
 from .block_pool import BlockPool
 from .kv_source import BlockTables
 from .plan import BlockCopy
-from .sequence import Sequence
+from .sequence import Job, Sequence
 
 
 class KvCache:
@@ -30,17 +30,32 @@ class KvCache:
     def admit(self, sequence: Sequence, num_extra_blocks: int) -> bool:
         """Give a sequence blocks for all its tokens, cached ones first, or give it none.
 
-        That must leave `num_extra_blocks` available.
+        That must leave `num_extra_blocks` available. Inherited blocks get one try: kept any longer
+        by a sequence that waits, they could be what every other one waits for.
         """
-        cached = self._match(sequence)
+        job = sequence.job
+        if job.inherited_blocks:
+            is_admitted = self._admit(sequence, job.inherited_blocks, num_extra_blocks)
+            self.end_inheritance(job)
+            if is_admitted:
+                sequence.num_computed = len(job.prompt)
+                sequence.num_published_blocks = len(job.prompt) // self.tokens_per_block
+                return True
+        return self._admit(sequence, self._match(sequence), num_extra_blocks)
+
+    def end_inheritance(self, job: Job) -> None:
+        if job.inherited_blocks:
+            self.end_lease(job.inherited_blocks)
+        job.inherited_blocks = None
+
+    def _admit(self, sequence: Sequence, cached: BlockTables, num_extra_blocks: int) -> bool:
         num_cached = len(cached[0])
         num_new = self.blocks_for(len(sequence.token_ids)) - num_cached
         for pool, blocks in self._by_pool(cached):
             num_revived = sum(pool.num_holders(block) == 0 for block in blocks)
             if num_revived + num_new + num_extra_blocks > pool.num_available:
                 return False
-        self.hold(cached)
-        sequence.block_tables = cached
+        sequence.block_tables = self.hold(cached)
         sequence.num_published_blocks = num_cached
         sequence.num_computed = num_cached * self.tokens_per_block
         self._extend(sequence, num_new)

@@ -53,6 +53,7 @@ class Scheduler:
         sequence.append(job.given_token_ids, job.given_log_probs)
         if sequence.has_ended:
             self._outputs.append(sequence.report())
+            self.cache.end_inheritance(job)
         else:
             self._waiting.append(sequence)
 
@@ -75,6 +76,7 @@ class Scheduler:
         return child
 
     def abort(self, job: Job) -> None:
+        self.cache.end_inheritance(job)
         for sequence in job.sequences:
             if not sequence.has_ended:
                 sequence.has_ended = True
@@ -166,7 +168,8 @@ class Scheduler:
             return  # a preempted sequence is about to rejoin the head of the queue
         backlog = sum(sequence.num_pending for sequence in self._running)
         num_reserved = self._num_reserved_blocks()
-        for sequence in list(self._waiting):
+        # Heirs go first, since those ahead of them may be waiting for their very blocks.
+        for sequence in sorted(self._waiting, key=lambda s: not s.job.inherited_blocks):
             job = sequence.job
             num_loadable = job.source.match() if job.source else 0
             if num_loadable is None:

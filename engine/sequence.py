@@ -40,6 +40,8 @@ class Job:
     given_log_probs: list[float] = field(default_factory=list)
     source: KvSource | None = None
     """Where the prompt's KV can be had without computing it. It is tried once."""
+    inherited_blocks: BlockTables | None = None
+    """The prompt's KV, on a lease of this engine's own, which the engine ends."""
 
     sequences: list["Sequence"] = field(default_factory=list)
     stats: JobStats = field(default_factory=JobStats)

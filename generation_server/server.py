@@ -39,9 +39,12 @@ class GenerationServer:
         if mismatch := find_mismatch(state.cache_state, self._pool.cache_state):
             raise invalid(PARAMS, f"cannot be used here: the two workers have {mismatch}")
         pull = Pull(state, self._pool, self._wake)
-        job.source = pull
         job.given_token_ids = list(params.first_gen_tokens)
         job.given_log_probs = list(params.first_gen_log_probs)
+        if job.inherited_blocks is not None:  # this worker ran the context phase too
+            pull.transport = "local"
+            return GenerationPhase(state, pull, self._pool.worker_id)
+        job.source = pull
 
         def on_failure(error: Exception) -> None:
             if isinstance(error, AioRpcError) and error.code() == StatusCode.INVALID_ARGUMENT:
@@ -78,7 +81,7 @@ class GenerationPhase:
         if job.stats.first_scheduled_time is not None:  # or else the first token ended it
             metrics.generation_server = self.worker_id
             metrics.transport = pull.transport or "recompute"
-        if pull.transport:
+        if pull.end_time:
             metrics.kv_cache_size = pull.size_bytes
             metrics.kv_cache_transfer_start = pull.start_time
             metrics.kv_cache_transfer_end = pull.end_time

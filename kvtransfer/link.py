@@ -1,9 +1,8 @@
-"""The interface of a transport, and the simplest one."""
+"""The interface of a transport."""
 
 from typing import Protocol
 
 from .plan import Piece
-from .state import Region
 
 
 class TransferError(Exception):
@@ -20,19 +19,3 @@ class Link(Protocol):
         ...
 
     async def close(self) -> None: ...
-
-
-class LocalLink:
-    """For a worker that is sent both phases of a request, one after the other."""
-
-    name = "local"
-
-    def __init__(self, regions: list[Region]) -> None:
-        self._regions = regions
-
-    async def read(self, lease_id: bytes, pieces: list[Piece]) -> None:
-        for piece in pieces:
-            piece.destination(self._regions)[:] = piece.source(self._regions)
-
-    async def close(self) -> None:
-        pass

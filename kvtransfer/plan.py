@@ -16,9 +16,6 @@ class Piece(NamedTuple):
     destination_offset: int
     size_bytes: int
 
-    def source(self, regions: Sequence[Region]) -> Region:
-        return regions[self.group][self.source_block, self.source_offset :][: self.size_bytes]
-
     def destination(self, regions: Sequence[Region]) -> Region:
         block = regions[self.group][self.destination_block]
         return block[self.destination_offset :][: self.size_bytes]

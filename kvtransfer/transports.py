@@ -11,7 +11,7 @@ from splitserve.v1.kv_transfer_pb2_grpc import KvTransferStub
 from ..core.errors import SetupError
 from ..core.settings import TransferBackend
 from .grpc_link import GrpcLink
-from .link import Link, LocalLink, TransferError
+from .link import Link, TransferError
 from .nixl_agent import NixlAgent
 from .nixl_link import NixlLink
 from .nixl_probe import ask_for_pool
@@ -40,8 +40,6 @@ class Transports:
 
     async def open_link(self, owner: AgentState, stub: KvTransferStub) -> Link:
         """The first transport that is safe, installed and allowed."""
-        if owner.name == self.pool.worker_id:
-            return LocalLink(self.pool.regions)
         try:
             if self.nixl is None:
                 raise TransferError(self.why_no_nixl)

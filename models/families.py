@@ -37,7 +37,7 @@ FAMILIES: dict[str, Callable[[HfConfig], DecoderConfig]] = {
 
 def check_supported(model: str, config_json: dict[str, Any]) -> None:
     """Refuse what config.json alone rules out, before any weights are downloaded."""
-    model_type = config_json.get("model_type")
+    model_type = str(config_json.get("model_type"))
     architecture = str((config_json.get("architectures") or [""])[0])
     if model_type not in FAMILIES or (architecture and not architecture.endswith("ForCausalLM")):
         raise SetupError(

@@ -17,6 +17,7 @@ class Detokenizer:
         self._decode = decode
         self._pending: list[int] = []
         self._context: list[int] = []
+        self._context_text = ""
         self._num_sent = 0  # characters of the text of context + pending
         for length in range(1, _MAX_BYTES_PER_CHARACTER + 1):
             if _INCOMPLETE not in decode(tail := list(prompt[-length:])):
@@ -25,7 +26,7 @@ class Detokenizer:
 
     def add(self, token_id: int) -> str:
         self._pending.append(token_id)
-        text = self._decode(self._context + self._pending)
+        text = self._text()
         if text.endswith(_INCOMPLETE) and len(self._pending) < _MAX_PENDING_TOKENS:
             new = text.rstrip(_INCOMPLETE)[self._num_sent :]
             self._num_sent += len(new)
@@ -35,16 +36,24 @@ class Detokenizer:
             self._follow(self._pending)
             return new
         # Held back for too long. Send all but the last character, and keep only its tokens.
-        self._context, self._pending = [], self._pending[-_MAX_BYTES_PER_CHARACTER:]
+        kept = self._pending[-_MAX_BYTES_PER_CHARACTER:]
+        self._follow([])
+        self._pending = kept
         self._num_sent = len(self._decode(self._pending)) - 1
         return new[:-1]
 
     def flush(self) -> str:
         """What was held back for want of its last bytes."""
-        return (
-            self._decode(self._context + self._pending)[self._num_sent :] if self._pending else ""
-        )
+        return self._text()[self._num_sent :] if self._pending else ""
+
+    def _text(self) -> str:
+        text = self._decode(self._context + self._pending)
+        if text.startswith(self._context_text):
+            return text
+        # With byte fallback, one bad byte spoils the whole run of bytes that it is in.
+        return self._context_text + self._decode(self._pending)
 
     def _follow(self, context: list[int]) -> None:
         self._context, self._pending = context, []
-        self._num_sent = len(self._decode(context))
+        self._context_text = self._decode(context)
+        self._num_sent = len(self._context_text)

@@ -1,5 +1,6 @@
 """A request's path through the fleets, in tokens."""
 
+import asyncio
 from collections.abc import AsyncGenerator
 
 from splitserve.v1.inference_pb2 import (
@@ -11,7 +12,7 @@ from splitserve.v1.inference_pb2 import (
 )
 
 from ..core import requests
-from ..core.errors import invalid, unavailable
+from ..core.errors import RequestError, invalid, unavailable
 from ..core.results import read_results, take_result
 from ..core.settings import ROLES, Role, Settings
 from .admission import Admission
@@ -19,6 +20,9 @@ from .membership import Membership
 from .policies import POLICIES
 from .remote_worker import RemoteWorker
 
+# After a hand-off the generation server lets the lease go itself. If an abort reached the context
+# server first, the other would take the missing lease for a failure and start to recompute.
+_HAND_OFF_GRACE_S = 0.5
 _CONTEXT_METRICS = (
     "first_scheduled_time",
     "num_reused_blocks",
@@ -49,7 +53,7 @@ class Dispatcher:
 
     async def _run_both_phases(self, request_id: int, request: Request) -> AsyncGenerator[Result]:
         decoder = await self._admission.reserve(request_id, request)
-        touched = [decoder]
+        context, grace_s = None, 0.0
         try:
             if decoder.role == "mixed":
                 async for result in read_results(decoder.submit(request_id, request)):
@@ -57,7 +61,6 @@ class Dispatcher:
                 return
 
             context = self._choose("context", request)
-            touched.append(context)
             request.request_type = REQUEST_TYPE_CONTEXT_ONLY
             first = await take_result(context.submit(request_id, request))
             request.request_type = REQUEST_TYPE_GENERATION_ONLY
@@ -68,14 +71,19 @@ class Dispatcher:
                 return
 
             inbox = decoder.submit(request_id, request)  # before a slow client can delay it
+            grace_s = _HAND_OFF_GRACE_S
             context_metrics = {name: getattr(first.perf_metrics, name) for name in _CONTEXT_METRICS}
             first.is_final = first.is_sequence_final = False
             yield first
             async for result in read_results(inbox):
                 yield _after_first_token(result, context_metrics)
+        except RequestError:
+            grace_s = 0.0
+            raise
         finally:
-            for worker in touched:
-                worker.release(request_id, abort=True)
+            decoder.release(request_id, abort=True)
+            if context is not None:
+                asyncio.get_running_loop().call_later(grace_s, context.release, request_id, True)
 
     async def _run_one_phase(
         self, role: Role, request_id: int, request: Request

@@ -8,8 +8,6 @@ from collections.abc import Iterator
 
 import uvicorn
 
-from splitserve.v1.inference_pb2_grpc import add_InferenceServicer_to_server
-
 from ..core.errors import SetupError
 from ..core.network import available_port, is_wildcard, join_address, listen, split_address
 from ..core.rpc import InferenceService, RpcServer
@@ -63,7 +61,7 @@ def check_fleets(counts: dict[Role, int]) -> None:
 
 async def serve_router(router: Router, ports: RouterPorts) -> None:
     rpc = RpcServer(ports.host, ports.grpc_port, ["Inference"])
-    add_InferenceServicer_to_server(InferenceService(router.generate), rpc.grpc)
+    InferenceService(router.generate).add_to(rpc)
     await rpc.start(is_serving=False)
     config = uvicorn.Config(
         create_app(router),

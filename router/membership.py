@@ -63,9 +63,8 @@ class Membership:
 
     def limits(self) -> Limits:
         """What every worker can take, so that a request may go to any of them."""
-        infos = [(w.info, w.role) for w in self.workers if w.is_ready]
-        each = [limits_of(info, decodes=role != "context") for info, role in infos]
-        each = each or [limits_of(self.model.first_worker, decodes=False)]
+        each = [limits_of(w.info, w.role) for w in self.workers if w.is_ready]
+        each = each or [limits_of(self.model.first_worker, "context")]
         return Limits(
             vocab_size=each[0].vocab_size,
             max_prompt_len=min(limits.max_prompt_len for limits in each),

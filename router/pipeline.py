@@ -61,7 +61,10 @@ async def _tokenize(request: Request, tokenizer: Tokenizer, limits: requests.Lim
             raise invalid("prompt", "cannot be given along with input_token_ids")
         if not text:
             raise invalid("prompt", "is empty: a prompt needs at least 1 token")
-        if len(text) > limits.max_seq_len * tokenizer.max_token_length > 0 and not truncates:
+        if truncates:  # only the end matters. Twice its length keeps the cut far from it.
+            num_kept = min(request.truncate_prompt_tokens, limits.max_seq_len)
+            text = text[-2 * num_kept * tokenizer.max_token_length - _MAX_INLINE_CHARACTERS :]
+        elif len(text) > limits.max_seq_len * tokenizer.max_token_length > 0:
             context = f"the maximum context length is {limits.max_seq_len} tokens"
             raise requests.too_long("prompt", f"has {len(text)} characters, but {context}")
         adds_special = request.add_special_tokens or not request.HasField("add_special_tokens")

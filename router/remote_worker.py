@@ -35,7 +35,7 @@ class WorkerRefused(Exception):
 
 class RemoteWorker:
     def __init__(self, role: Role, address: str, on_change: Callable[[], None]) -> None:
-        self.role = role
+        self.role: Role = role
         self.address = address
         self.is_ready = False
         self.problem = "it has not answered yet"  # while it is not ready

@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import jinja2
 import tokenizers
 
 from ..core.errors import SetupError, first_line, invalid
@@ -26,8 +27,11 @@ class Tokenizer:
             self._hf = _load(files)
             self.backend = backend = self._hf.backend_tokenizer
         except Exception as error:  # transformers has no one type for bad files
+            if "tokenizer.json" in files:
+                raise SetupError(f"Cannot read the tokenizer: {first_line(error)}") from None
             logger.warning("No tokenizer, so prompts must be token ids: %s", first_line(error))
             return
+        self._check_chat_template()
         backend.no_truncation()
         backend.no_padding()
         added = backend.get_added_tokens_decoder()
@@ -78,6 +82,16 @@ class Tokenizer:
             raise invalid(
                 "messages", f"do not fit the chat template: {first_line(error)}"
             ) from None
+
+    def _check_chat_template(self) -> None:
+        """Only its syntax: a template may rightly refuse the conversation that it is tried on."""
+        trial = [{"role": "user", "content": ""}]
+        try:
+            self._hf.apply_chat_template(trial, chat_template=self._chat_template, tokenize=False)
+        except Exception as error:
+            if self._chat_template and isinstance(error, jinja2.TemplateSyntaxError):
+                problem = f"{error.message}, on line {error.lineno}"
+                raise SetupError(f"The chat_template is not valid Jinja: {problem}.") from None
 
 
 def read_chat_template(setting: str | None) -> str | None:

@@ -4,10 +4,11 @@ import logging
 import os
 from typing import Any
 
-from splitserve.v1.inference_pb2 import SamplingConfig
-from splitserve.v1.worker_pb2 import ModelInfo, WorkerInfo
+from splitserve.v1.inference_pb2 import ModelInfo, SamplingConfig
+from splitserve.v1.worker_pb2 import WorkerInfo
 
-from ..core.errors import SetupError
+from ..core.errors import RequestError, SetupError
+from ..core.requests import check_sampling
 from ..core.settings import WorkerSettings
 from ..engine.engine import Engine
 from ..kvtransfer.state import LocalPool
@@ -26,7 +27,10 @@ def describe_model(checkpoint: Checkpoint, model: Decoder) -> ModelInfo:
             logger.warning("The model's default %s is not supported yet, and is not applied.", name)
     eos = defaults["eos_token_id"]
     sampling = {name: defaults.get(name) for name in ("temperature", "top_k", "top_p")}
+    if sampling["top_k"] == -1:  # vLLM's way to turn it off
+        sampling["top_k"] = 0
     try:
+        check_sampling(SamplingConfig(**sampling))
         return ModelInfo(
             name=checkpoint.name,
             vocab_size=model.config.vocab_size,
@@ -34,7 +38,7 @@ def describe_model(checkpoint: Checkpoint, model: Decoder) -> ModelInfo:
             eos_token_ids=[eos] if isinstance(eos, int) else eos,
             default_sampling_config=SamplingConfig(**sampling),
         )
-    except (TypeError, ValueError) as error:
+    except (RequestError, TypeError, ValueError) as error:
         raise SetupError(f"generation_config.json of {checkpoint.name}: {error}") from None
 
 

@@ -5,7 +5,6 @@ import logging
 import secrets
 from collections.abc import Callable
 
-from splitserve.v1.inference_pb2_grpc import add_InferenceServicer_to_server
 from splitserve.v1.kv_transfer_pb2_grpc import add_KvTransferServicer_to_server
 from splitserve.v1.worker_pb2_grpc import add_WorkerServicer_to_server
 
@@ -69,7 +68,7 @@ class LoadedWorker:
     async def serve(self) -> None:
         worker, endpoint = self._worker, self._endpoint
         server = RpcServer(endpoint.host, endpoint.port, ["Inference", "KvTransfer", "Worker"])
-        add_InferenceServicer_to_server(InferenceService(worker.generate), server.grpc)
+        InferenceService(worker.generate).add_to(server)
         add_WorkerServicer_to_server(WorkerService(worker, self._tokenizer_files), server.grpc)
         transfers = KvTransferService(worker.leases, self._transports)
         add_KvTransferServicer_to_server(transfers, server.grpc)

@@ -34,7 +34,7 @@ class Worker:
 
     def start(self, request_id: int, request: Request, reply: Reply) -> Call:
         """Raises `RequestError` if the request is refused."""
-        limits = requests.limits_of(self.info, decodes=not requests.is_context_only(request))
+        limits = requests.limits_of(self.info, requests.phases_of(request))
         requests.refuse_text(request)
         requests.validate_request(request, limits)
         requests.fill_defaults(request, limits)
@@ -42,7 +42,9 @@ class Worker:
         if requests.is_context_only(request):
             call.start(self._context.begin(request_id, call.job))
         elif requests.is_generation_only(request):
-            call.start(self._generation.begin(request.context_phase_params, call.job, call.fail))
+            params = request.context_phase_params
+            call.job.inherited_blocks = self._context.take_back(params)
+            call.start(self._generation.begin(params, call.job, call.fail))
         else:
             call.start(BothPhases())
         return call

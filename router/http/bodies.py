@@ -6,6 +6,10 @@ from grpc import StatusCode
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ...core.errors import RequestError, invalid
+from ...core.requests import MAX_STOP_WORDS
+
+MAX_MESSAGES = 10_000
+MAX_CONTENT_PARTS = 1_000
 
 Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 TokenIds = Annotated[list[Int32], Field(fail_fast=True)]
@@ -39,7 +43,7 @@ class Body(Part):
     top_p: float | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     stop: str | Annotated[list[str], Field(fail_fast=True)] | None = None
-    stop_token_ids: TokenIds | None = None
+    stop_token_ids: Annotated[TokenIds, Field(max_length=MAX_STOP_WORDS)] | None = None
     end_id: Int32 | None = None
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
@@ -62,11 +66,15 @@ class ContentPart(Part):
 
 class Message(Part):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Annotated[list[ContentPart], Field(fail_fast=True)] | None = None
+    content: (
+        str
+        | Annotated[list[ContentPart], Field(max_length=MAX_CONTENT_PARTS, fail_fast=True)]
+        | None
+    ) = None
 
 
 class ChatBody(Body):
-    messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
+    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
     prompt_token_ids: TokenIds | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None

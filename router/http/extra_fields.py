@@ -14,11 +14,19 @@ _MAX_LOGGED_NAMES = 256
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(
         """
-        allotted_time_ms allowed_token_ids audio bad_words beam_width_array cache_salt
-        chat_template documents draft_tokens embedding_bias first_gen_log_probs functions
-        guided_choice guided_grammar guided_json guided_regex logit_bias logits_processors
-        lora_request prompt_embeds prompt_logprobs reasoning_effort structured_outputs tool_calls
-        tools top_p_reset_ids verbosity web_search_options
+        additional_model_outputs allotted_time_ms allowed_token_ids audio bad_token_ids bad_words
+        beam_width_array cache_salt chat_template cross_attention_mask custom_logit_processor
+        disagg_id disagg_info_endpoint documents draft_tokens eagle_config ebnf embedding_bias
+        encoder_input_features encoder_input_token_ids encoder_output_length
+        external_draft_tokens_config first_gen_log_probs functions grammar guided_choice
+        guided_decoding guided_decoding_params guided_grammar guided_json guided_regex input_embeds
+        input_ids input_token_ids json_schema kv_cache_retention_config language_adapter_uid
+        logit_bias logits_post_processor_name logits_processors lookahead_config lora_config
+        lora_path lora_request max_new_tokens media mrope_config multimodal_embedding
+        multimodal_input position_ids prompt_embeds prompt_logprobs prompt_token_ids
+        prompt_tuning_config reasoning_effort regex resume sampling_config sampling_params
+        session_params stop_words structural_tag structured_outputs tool_calls tools top_p_reset_ids
+        verbosity web_search_options
         """.split(),  # noqa: SIM905
         (),
     ),
@@ -32,10 +40,17 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(
         """
         beam_width best_of length_penalty n num_return_sequences repetition_penalty top_p_decay
+        typical_p
         """.split(),  # noqa: SIM905
         (1, 1.0),
     ),
-    **dict.fromkeys(("early_stopping", "echo", "logprobs", "use_beam_search"), (False,)),
+    **dict.fromkeys(
+        """
+        early_stopping echo logprobs return_context_logits return_generation_logits
+        return_hidden_states return_log_probs return_logprob use_beam_search
+        """.split(),  # noqa: SIM905
+        (False,),
+    ),
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
     "response_format": ({"type": "text"},),
@@ -61,5 +76,7 @@ def log_ignored(part: Part) -> None:
 
 
 def _asks_for_nothing(value: Any, neutral: tuple[Any, ...]) -> bool:
+    if isinstance(value, dict) and value.get("type"):
+        value = {key: item for key, item in value.items() if item is not None}
     # Types count, because `logprobs: 0` asks for something and `logprobs: false` does not.
     return any(type(value) is type(n) and value == n for n in (None, [], {}, *neutral))

@@ -52,7 +52,9 @@ def chat_request(body: ChatBody, model: ServedModel) -> Request:
 
 def http_names(body: Body) -> dict[str, str]:
     """What this body calls the `Request` fields that errors name."""
-    prompt = "messages" if isinstance(body, ChatBody) else "prompt"
+    prompt = "prompt"
+    if isinstance(body, ChatBody):
+        prompt = "messages" if body.prompt_token_ids is None else "prompt_token_ids"
     names = {
         "input_token_ids": prompt,
         "prompt": prompt,
@@ -95,6 +97,7 @@ def _common_request(body: Body, model: ServedModel) -> Request:
     )
     if body.disaggregated_params is not None:
         refuse_unsupported(body.disaggregated_params, "disaggregated_params.")
+        log_ignored(body.disaggregated_params)
         _set_phase(request, body.disaggregated_params)
     return request
 

@@ -12,6 +12,7 @@ from splitserve.cluster.local import count_workers, share_out
 from splitserve.core import machine
 from splitserve.core.config import load_settings
 
+BACKEND = "cache_transceiver_config.backend"
 FREE_PORTS = ["--port", 0, "--grpc-port", 0]
 
 
@@ -53,6 +54,7 @@ def test_up_restarts_a_dead_worker_and_leaves_none_behind_when_killed(tiny_model
         assert fleet.ready().generate(request).perf_metrics.transport == TRANSPORT
         (old,) = fleet.workers("context")
         os.kill(old["pid"], signal.SIGKILL)
+        fleet.num_killed_workers += 1
         fleet.wait_for_log("was killed by signal 9. Restarting it.")
         wait_until(lambda: fleet.workers("context")[0]["id"] != old["id"], 120)
         result = fleet.ready().generate(request)
@@ -136,6 +138,10 @@ def test_fleets_with_different_models_give_one_message(tiny_model, tmp_path):
         (["context", "--tp_size", 2], "tensor_parallel_size: 2 is not supported yet"),
         (["context", "--extra_llm_api_options", "absent.yaml"], "Cannot read absent.yaml"),
         (["mixed", "absent-model", "--host", "0.0.0.0"], "add --insecure"),
+        (["mixed", "--advertise-host", "a:1"], "takes a name or an IP address alone, not 'a:1'"),
+        (["mixed", "--set", "port=9000"], "port is a router's setting"),
+        (["up", f"--set={BACKEND}=NIXL", f"--set=context_servers.{BACKEND}=GRPC"], "no KV could"),
+        (["up", f"--set={BACKEND}=UCXX"], "UCXX is not supported yet"),
     ],
 )
 def test_a_bad_command_line_gives_one_message(arguments, words):

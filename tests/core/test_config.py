@@ -125,3 +125,10 @@ def test_every_setting_is_documented():
     sections = [s for s in models.Section.__subclasses__() if s is not models.Settings]
     names = {name for section in sections for name in section.model_fields}
     assert {name for name in names if not re.search(rf"[`.]{name}[`.]", page)} == set()
+
+
+def test_null_brings_back_the_default():
+    settings = load_settings(
+        flags={"max_seq_len": 9, "port": 9}, sets=["max_seq_len=", "port=null"]
+    )
+    assert (settings.workers["mixed"].max_seq_len, settings.router.port) == (None, 8000)

@@ -266,3 +266,24 @@ def test_any_mix_of_arrivals_aborts_loads_and_leases_ends_right_and_clean(
         assert policy == "MAX_UTILIZATION" or job.stats.num_preemptions == 0
     assert all(sum(sizes) <= budget and len(sizes) <= batch_size for sizes in engine.chunk_sizes())
     engine.assert_clean()
+
+
+@pytest.mark.parametrize("fate", ["runs", "is aborted", "has no room to grow"])
+def test_inherited_blocks_are_used_in_place_or_given_back(fate):
+    engine, tokens = FakeEngine(num_blocks=4), prompt(8 if fate == "has no room to grow" else 7)
+    engine.add(Job(tokens, 3, hands_off=True), Job(prompt(8, 200), 3, hands_off=True))
+    engine.run()
+    ours, other = (output.leased_blocks for output in engine.outputs)
+    heir = Job(tokens, 2, given_token_ids=expected_output(tokens, 1), inherited_blocks=ours)
+    engine.add(heir)
+    if fate == "is aborted":
+        engine.scheduler.abort(heir)
+    engine.run()
+    assert engine.blocks.leased == 2
+    engine.scheduler.cache.end_lease(other)
+    engine.run()
+    if fate != "is aborted":
+        assert engine.output_of(heir) == expected_output(tokens, 2)
+    if fate == "runs":
+        assert heir.stats.num_recomputed_prompt_tokens == 0
+    engine.assert_clean()

@@ -1,13 +1,14 @@
 """Each refusal names the field and the limit, and touches no other request."""
 
 import base64
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
 from fleets import answer, context_only, generation_only, make_request
 from tiny import random_prompt
 
-from splitserve.core.results import join_results
 from splitserve.v1 import inference_pb2 as pb
 from splitserve.v1.kv_transfer_pb2 import DataTransceiverState
 
@@ -21,12 +22,19 @@ STATE = "disaggregated_params.encoded_opaque_state"
 
 @pytest.fixture(scope="module", autouse=True)
 def bystander(tiny_fleet, oracle):
-    request = make_request(random_prompt(50, seed=0), 3000, streaming=True)
-    call = tiny_fleet.inference.Generate(request)
-    yield
-    result = join_results([response.result for response in call])
-    request.streaming = False
-    assert answer(result) == answer(oracle.generate(request))
+    """One good request after another, for as long as the bad ones come."""
+    request, is_over = make_request(random_prompt(50, seed=0), 300), threading.Event()
+    expected = answer(oracle.generate(request))
+
+    def keep_asking():
+        while not is_over.is_set():
+            assert answer(tiny_fleet.generate(request)) == expected
+
+    with ThreadPoolExecutor(1) as pool:
+        asking = pool.submit(keep_asking)
+        yield
+        is_over.set()
+        asking.result()
     tiny_fleet.wait_until_clean()
 
 
@@ -56,6 +64,11 @@ def bystander(tiny_fleet, oracle):
         ({"stop_token_ids": [999]}, "stop_token_ids", "outside the vocabulary"),
         ({"end_id": 300}, "end_id", "outside the vocabulary"),
         ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens", "at least 1"),
+        ({"stop_token_ids": [1] * 1_000_000}, "stop_token_ids", "at most 256"),
+        ({"messages": HELLO * 10_001}, "messages", "at most 10000"),
+        ({"messages": HELLO, "prompt_token_ids": [300]}, "prompt_token_ids", "vocabulary"),
+        ({"eagle_config": {"a": 1}}, "eagle_config", "not supported"),
+        ({PHASE: PARAMS | {"disagg_id": 1}}, f"{PHASE}.disagg_id", "not supported"),
         ({"n": 2}, "n", "not supported"),
         ({"logprobs": 0}, "logprobs", "not supported"),
         ({"frequency_penalty": 0.5}, "frequency_penalty", "not supported"),
@@ -133,12 +146,17 @@ def test_the_router_forwards_no_params_that_name_a_stranger(tiny_fleet, oracle):
         )
         assert (status, reply["error"]["param"]) == (400, "disaggregated_params")
         assert "not in this fleet" in reply["error"]["message"]
-    # Use up both leases. A worker can pull from itself.
+    # Use up both leases. A worker can take back its own.
     assert oracle.generate(generation_only(request, params)).perf_metrics.transport == "local"
     tiny_fleet.generate(generation_only(request, ours))
 
 
 UNKNOWN_FIELD = b"\xf8\x06\x01"  # number 111
+
+
+def padded_params(**fields):
+    params = {"first_gen_tokens": [1]} | fields
+    return {"request_type": pb.REQUEST_TYPE_GENERATION_ONLY, "context_phase_params": params}
 
 
 @pytest.mark.parametrize("server", ["tiny_fleet", "oracle"])
@@ -155,6 +173,8 @@ UNKNOWN_FIELD = b"\xf8\x06\x01"  # number 111
         ({"stop_words": [{"token_ids": [1, 2]}]}, "stop_words takes entries of 1 token"),
         ({"request_type": pb.REQUEST_TYPE_GENERATION_ONLY}, "context_phase_params is required"),
         ({"context_phase_params": {}}, "context_phase_params belongs only"),
+        (padded_params(first_gen_log_probs=[0, 0]), "first_gen_log_probs must have at most 1"),
+        (padded_params(opaque_state=bytes(2**20 + 1)), "opaque_state is over the limit"),
         ({"prompt": "text too"}, "prompt "),
     ],
 )
@@ -163,3 +183,11 @@ def test_a_bad_grpc_request_is_invalid_argument(request, server, fields, words):
         request.getfixturevalue(server).generate(pb.Request(**{"input_token_ids": [1]} | fields))
     assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
     assert words in caught.value.details()
+
+
+@pytest.mark.parametrize("server", ["tiny_fleet", "oracle"])
+def test_bytes_that_are_no_request_are_invalid_argument(request, server):
+    call = request.getfixturevalue(server).channel.unary_stream("/splitserve.v1.Inference/Generate")
+    with pytest.raises(grpc.RpcError, match="request is malformed") as caught:
+        list(call(b"\xff\xff\xff"))
+    assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT

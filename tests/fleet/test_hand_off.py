@@ -252,3 +252,25 @@ def test_a_generation_pool_far_too_small_for_eight_long_outputs(context, generat
         )
     assert list(map(answer, results)) == [answer(oracle.generate(request)) for request in requests]
     assert sum(result.perf_metrics.num_preemptions for result in results) > 0
+
+
+def test_a_worker_takes_back_its_own_lease_with_no_block_to_spare(generation, oracle):
+    request = make_request(random_prompt(490, seed=77), 10)
+    params = generation.generate(context_only(request)).context_phase_params
+    behind = generation.inference.Generate(make_request(random_prompt(300, seed=78), 1))
+    wait_until(lambda: generation.load.num_waiting)
+    result = generation.generate(generation_only(request, params))
+    assert answer(result) == answer(oracle.generate(request))
+    metrics = result.perf_metrics
+    assert (metrics.transport, metrics.num_recomputed_prompt_tokens) == ("local", 0)
+    assert len(list(behind)) == 1
+
+
+def test_a_step_too_small_for_a_prompt_does_not_keep_it_from_being_pulled(context, tiny_model):
+    with Worker("generation", tiny_model, "enable_chunked_prefill=no", "max_num_tokens=8") as small:
+        small.ready()
+        request, rest = hand_off(context, seed=79)
+        assert small.generate(rest).perf_metrics.transport == TRANSPORT
+        assert_refused(
+            lambda: small.generate(request), grpc.StatusCode.INVALID_ARGUMENT, "max_num_tokens"
+        )

@@ -63,6 +63,8 @@ def test_a_prompt_can_be_truncated_or_be_a_list_of_one(tiny_fleet):
     plain = tiny_fleet.complete(prompt="world")
     for body in (
         {"prompt": "hello world", "truncate_prompt_tokens": 5},
+        {"prompt": "x" * 15_000_000 + "world", "truncate_prompt_tokens": 5},
+        {"prompt": "world", "response_format": {"type": "text", "json_schema": None}},
         {"prompt": ["world"]},
         {"prompt": [plain["prompt_token_ids"]], "top_k": -1},
     ):

@@ -100,3 +100,8 @@ def test_text_ends_at_the_first_stop_string_to_be_completed(pieces, stops, keeps
 def test_only_what_could_start_a_stop_string_is_held_back():
     scanner = StopStrings(["END"], keeps_match=False)
     assert [scanner.add(piece) for piece in ("an E", "N", "E", "!")] == ["an ", "", "EN", "E!"]
+
+
+def test_one_bad_byte_is_one_replacement_character_with_byte_fallback():
+    pieces = stream(sentencepiece_style().decode, [257], [*"😀".encode(), 0xF0])
+    assert "".join(pieces) == "😀\ufffd"

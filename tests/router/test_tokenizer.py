@@ -53,3 +53,11 @@ def test_a_tokenizer_without_tokenizer_json_loads_from_its_vocabulary(real_token
     assert Tokenizer(files, None).encode("Hello there", True) == real_tokenizer.encode(
         "Hello there"
     )
+
+
+def test_a_broken_template_or_tokenizer_is_refused_at_the_start(tiny_model):
+    files = files_of(tiny_model)
+    with pytest.raises(SetupError, match=r"chat_template is not valid Jinja: .* on line 2"):
+        Tokenizer(files, "\n{% for %}")
+    with pytest.raises(SetupError, match="Cannot read the tokenizer"):
+        Tokenizer(files | {"tokenizer.json": files["tokenizer.json"][:100]}, None)

@@ -81,6 +81,8 @@ def _copy(request, **fields):
 class Server:
     """A running command, with a gRPC port."""
 
+    num_killed_workers = 0  # by the test. Any other restart is a crash.
+
     def __init__(self, arguments, grpc_port, env=None, command=SPLITSERVE):
         self.address = f"{HOST}:{grpc_port}"
         self._folder = tempfile.TemporaryDirectory()
@@ -110,6 +112,7 @@ class Server:
         print(log)
         self._folder.cleanup()
         assert "Traceback" not in log
+        assert log.count("Restarting it") == self.num_killed_workers
 
     @property
     def log(self):
@@ -201,6 +204,6 @@ class Router(Server):
             blocks = worker["blocks"]
             assert sum(blocks.values()) == 2 * blocks["total"]
             busy = blocks["in_use"], blocks["leased"], worker["num_running"], worker["num_waiting"]
-            return not any(busy)
+            return worker["state"] == "ready" and not any(busy)
 
         wait_until(lambda: all(map(is_clean, self.workers())))

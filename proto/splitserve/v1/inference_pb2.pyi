@@ -210,3 +210,17 @@ class PerfMetrics(_message.Message):
     num_recomputed_prompt_tokens: int
     num_preemptions: int
     def __init__(self, context_server: _Optional[str] = ..., generation_server: _Optional[str] = ..., transport: _Optional[str] = ..., kv_cache_size: _Optional[int] = ..., arrival_time: _Optional[float] = ..., first_scheduled_time: _Optional[float] = ..., first_token_time: _Optional[float] = ..., kv_cache_transfer_start: _Optional[float] = ..., kv_cache_transfer_end: _Optional[float] = ..., last_token_time: _Optional[float] = ..., num_allocated_blocks: _Optional[int] = ..., num_reused_blocks: _Optional[int] = ..., num_missed_blocks: _Optional[int] = ..., kv_cache_hit_rate: _Optional[float] = ..., num_recomputed_prompt_tokens: _Optional[int] = ..., num_preemptions: _Optional[int] = ...) -> None: ...
+
+class ModelInfo(_message.Message):
+    __slots__ = ("name", "vocab_size", "max_seq_len", "eos_token_ids", "default_sampling_config")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
+    MAX_SEQ_LEN_FIELD_NUMBER: _ClassVar[int]
+    EOS_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    DEFAULT_SAMPLING_CONFIG_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    vocab_size: int
+    max_seq_len: int
+    eos_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    default_sampling_config: SamplingConfig
+    def __init__(self, name: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_seq_len: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., default_sampling_config: _Optional[_Union[SamplingConfig, _Mapping]] = ...) -> None: ...

@@ -26,7 +26,7 @@ from splitserve.v1 import inference_pb2 as splitserve_dot_v1_dot_inference__pb2
 from splitserve.v1 import kv_transfer_pb2 as splitserve_dot_v1_dot_kv__transfer__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asplitserve/v1/worker.proto\x12\rsplitserve.v1\x1a\x1dsplitserve/v1/inference.proto\x1a\x1fsplitserve/v1/kv_transfer.proto\"\x10\n\x0eGetInfoRequest\"\x86\x02\n\nWorkerInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\x05\x12\x0f\n\x07kernels\x18\x03 \x01(\t\x12\'\n\x05model\x18\x04 \x01(\x0b\x32\x18.splitserve.v1.ModelInfo\x12,\n\ncomm_state\x18\x05 \x01(\x0b\x32\x18.splitserve.v1.CommState\x12.\n\x0b\x63\x61\x63he_state\x18\x06 \x01(\x0b\x32\x19.splitserve.v1.CacheState\x12\x16\n\x0emax_prompt_len\x18\x07 \x01(\x05\x12\x16\n\x0emax_decode_len\x18\x08 \x01(\x05\x12\x17\n\x0freserves_output\x18\t \x01(\x08\"\x99\x01\n\tModelInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nvocab_size\x18\x02 \x01(\x05\x12\x13\n\x0bmax_seq_len\x18\x03 \x01(\x05\x12\x15\n\reos_token_ids\x18\x04 \x03(\x05\x12>\n\x17\x64\x65\x66\x61ult_sampling_config\x18\x05 \x01(\x0b\x32\x1d.splitserve.v1.SamplingConfig\"\x15\n\x13GetTokenizerRequest\"\'\n\tFileChunk\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"\x10\n\x0eGetLoadRequest\"\xcf\x01\n\x04Load\x12\x13\n\x0bnum_running\x18\x01 \x01(\x05\x12\x13\n\x0bnum_waiting\x18\x02 \x01(\x05\x12*\n\x06\x62locks\x18\x03 \x01(\x0b\x32\x1a.splitserve.v1.BlockCounts\x12\x1b\n\x13num_spare_sequences\x18\x04 \x01(\x05\x12\x18\n\x10num_spare_blocks\x18\x05 \x01(\x05\x12\"\n\x1anum_computed_prompt_tokens\x18\x06 \x01(\x03\x12\x16\n\x0enum_recomputes\x18\x07 \x01(\x03\"Z\n\x0b\x42lockCounts\x12\r\n\x05total\x18\x01 \x01(\x05\x12\x0c\n\x04\x66ree\x18\x02 \x01(\x05\x12\x0e\n\x06\x63\x61\x63hed\x18\x03 \x01(\x05\x12\x0e\n\x06in_use\x18\x04 \x01(\x05\x12\x0e\n\x06leased\x18\x05 \x01(\x05\"\\\n\x0f\x45xchangeRequest\x12.\n\x0bsubmissions\x18\x01 \x03(\x0b\x32\x19.splitserve.v1.Submission\x12\x19\n\x11\x61\x62ort_request_ids\x18\x02 \x03(\x04\"I\n\nSubmission\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12\'\n\x07request\x18\x02 \x01(\x0b\x32\x16.splitserve.v1.Request\"\x7f\n\x10\x45xchangeResponse\x12*\n\tresponses\x18\x01 \x03(\x0b\x32\x17.splitserve.v1.Response\x12!\n\x04load\x18\x02 \x01(\x0b\x32\x13.splitserve.v1.Load\x12\x1c\n\x14num_submissions_seen\x18\x03 \x01(\x03\x32\xad\x02\n\x06Worker\x12\x43\n\x07GetInfo\x12\x1d.splitserve.v1.GetInfoRequest\x1a\x19.splitserve.v1.WorkerInfo\x12N\n\x0cGetTokenizer\x12\".splitserve.v1.GetTokenizerRequest\x1a\x18.splitserve.v1.FileChunk0\x01\x12=\n\x07GetLoad\x12\x1d.splitserve.v1.GetLoadRequest\x1a\x13.splitserve.v1.Load\x12O\n\x08\x45xchange\x12\x1e.splitserve.v1.ExchangeRequest\x1a\x1f.splitserve.v1.ExchangeResponse(\x01\x30\x01\x42:\n\rsplitserve.v1B\x0bWorkerProtoP\x01Z\x1asplitserve/v1;splitservev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asplitserve/v1/worker.proto\x12\rsplitserve.v1\x1a\x1dsplitserve/v1/inference.proto\x1a\x1fsplitserve/v1/kv_transfer.proto\"\x10\n\x0eGetInfoRequest\"\x86\x02\n\nWorkerInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\x05\x12\x0f\n\x07kernels\x18\x03 \x01(\t\x12\'\n\x05model\x18\x04 \x01(\x0b\x32\x18.splitserve.v1.ModelInfo\x12,\n\ncomm_state\x18\x05 \x01(\x0b\x32\x18.splitserve.v1.CommState\x12.\n\x0b\x63\x61\x63he_state\x18\x06 \x01(\x0b\x32\x19.splitserve.v1.CacheState\x12\x16\n\x0emax_prompt_len\x18\x07 \x01(\x05\x12\x16\n\x0emax_decode_len\x18\x08 \x01(\x05\x12\x17\n\x0freserves_output\x18\t \x01(\x08\"\x15\n\x13GetTokenizerRequest\"\'\n\tFileChunk\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"\x10\n\x0eGetLoadRequest\"\xcf\x01\n\x04Load\x12\x13\n\x0bnum_running\x18\x01 \x01(\x05\x12\x13\n\x0bnum_waiting\x18\x02 \x01(\x05\x12*\n\x06\x62locks\x18\x03 \x01(\x0b\x32\x1a.splitserve.v1.BlockCounts\x12\x1b\n\x13num_spare_sequences\x18\x04 \x01(\x05\x12\x18\n\x10num_spare_blocks\x18\x05 \x01(\x05\x12\"\n\x1anum_computed_prompt_tokens\x18\x06 \x01(\x03\x12\x16\n\x0enum_recomputes\x18\x07 \x01(\x03\"Z\n\x0b\x42lockCounts\x12\r\n\x05total\x18\x01 \x01(\x05\x12\x0c\n\x04\x66ree\x18\x02 \x01(\x05\x12\x0e\n\x06\x63\x61\x63hed\x18\x03 \x01(\x05\x12\x0e\n\x06in_use\x18\x04 \x01(\x05\x12\x0e\n\x06leased\x18\x05 \x01(\x05\"\\\n\x0f\x45xchangeRequest\x12.\n\x0bsubmissions\x18\x01 \x03(\x0b\x32\x19.splitserve.v1.Submission\x12\x19\n\x11\x61\x62ort_request_ids\x18\x02 \x03(\x04\"I\n\nSubmission\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12\'\n\x07request\x18\x02 \x01(\x0b\x32\x16.splitserve.v1.Request\"\x7f\n\x10\x45xchangeResponse\x12*\n\tresponses\x18\x01 \x03(\x0b\x32\x17.splitserve.v1.Response\x12!\n\x04load\x18\x02 \x01(\x0b\x32\x13.splitserve.v1.Load\x12\x1c\n\x14num_submissions_seen\x18\x03 \x01(\x03\x32\xad\x02\n\x06Worker\x12\x43\n\x07GetInfo\x12\x1d.splitserve.v1.GetInfoRequest\x1a\x19.splitserve.v1.WorkerInfo\x12N\n\x0cGetTokenizer\x12\".splitserve.v1.GetTokenizerRequest\x1a\x18.splitserve.v1.FileChunk0\x01\x12=\n\x07GetLoad\x12\x1d.splitserve.v1.GetLoadRequest\x1a\x13.splitserve.v1.Load\x12O\n\x08\x45xchange\x12\x1e.splitserve.v1.ExchangeRequest\x1a\x1f.splitserve.v1.ExchangeResponse(\x01\x30\x01\x42:\n\rsplitserve.v1B\x0bWorkerProtoP\x01Z\x1asplitserve/v1;splitservev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,24 +38,22 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETINFOREQUEST']._serialized_end=125
   _globals['_WORKERINFO']._serialized_start=128
   _globals['_WORKERINFO']._serialized_end=390
-  _globals['_MODELINFO']._serialized_start=393
-  _globals['_MODELINFO']._serialized_end=546
-  _globals['_GETTOKENIZERREQUEST']._serialized_start=548
-  _globals['_GETTOKENIZERREQUEST']._serialized_end=569
-  _globals['_FILECHUNK']._serialized_start=571
-  _globals['_FILECHUNK']._serialized_end=610
-  _globals['_GETLOADREQUEST']._serialized_start=612
-  _globals['_GETLOADREQUEST']._serialized_end=628
-  _globals['_LOAD']._serialized_start=631
-  _globals['_LOAD']._serialized_end=838
-  _globals['_BLOCKCOUNTS']._serialized_start=840
-  _globals['_BLOCKCOUNTS']._serialized_end=930
-  _globals['_EXCHANGEREQUEST']._serialized_start=932
-  _globals['_EXCHANGEREQUEST']._serialized_end=1024
-  _globals['_SUBMISSION']._serialized_start=1026
-  _globals['_SUBMISSION']._serialized_end=1099
-  _globals['_EXCHANGERESPONSE']._serialized_start=1101
-  _globals['_EXCHANGERESPONSE']._serialized_end=1228
-  _globals['_WORKER']._serialized_start=1231
-  _globals['_WORKER']._serialized_end=1532
+  _globals['_GETTOKENIZERREQUEST']._serialized_start=392
+  _globals['_GETTOKENIZERREQUEST']._serialized_end=413
+  _globals['_FILECHUNK']._serialized_start=415
+  _globals['_FILECHUNK']._serialized_end=454
+  _globals['_GETLOADREQUEST']._serialized_start=456
+  _globals['_GETLOADREQUEST']._serialized_end=472
+  _globals['_LOAD']._serialized_start=475
+  _globals['_LOAD']._serialized_end=682
+  _globals['_BLOCKCOUNTS']._serialized_start=684
+  _globals['_BLOCKCOUNTS']._serialized_end=774
+  _globals['_EXCHANGEREQUEST']._serialized_start=776
+  _globals['_EXCHANGEREQUEST']._serialized_end=868
+  _globals['_SUBMISSION']._serialized_start=870
+  _globals['_SUBMISSION']._serialized_end=943
+  _globals['_EXCHANGERESPONSE']._serialized_start=945
+  _globals['_EXCHANGERESPONSE']._serialized_end=1072
+  _globals['_WORKER']._serialized_start=1075
+  _globals['_WORKER']._serialized_end=1376
 # @@protoc_insertion_point(module_scope)

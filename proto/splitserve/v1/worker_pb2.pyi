@@ -26,27 +26,13 @@ class WorkerInfo(_message.Message):
     id: str
     pid: int
     kernels: str
-    model: ModelInfo
+    model: _inference_pb2.ModelInfo
     comm_state: _kv_transfer_pb2.CommState
     cache_state: _kv_transfer_pb2.CacheState
     max_prompt_len: int
     max_decode_len: int
     reserves_output: bool
-    def __init__(self, id: _Optional[str] = ..., pid: _Optional[int] = ..., kernels: _Optional[str] = ..., model: _Optional[_Union[ModelInfo, _Mapping]] = ..., comm_state: _Optional[_Union[_kv_transfer_pb2.CommState, _Mapping]] = ..., cache_state: _Optional[_Union[_kv_transfer_pb2.CacheState, _Mapping]] = ..., max_prompt_len: _Optional[int] = ..., max_decode_len: _Optional[int] = ..., reserves_output: bool = ...) -> None: ...
-
-class ModelInfo(_message.Message):
-    __slots__ = ("name", "vocab_size", "max_seq_len", "eos_token_ids", "default_sampling_config")
-    NAME_FIELD_NUMBER: _ClassVar[int]
-    VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
-    MAX_SEQ_LEN_FIELD_NUMBER: _ClassVar[int]
-    EOS_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
-    DEFAULT_SAMPLING_CONFIG_FIELD_NUMBER: _ClassVar[int]
-    name: str
-    vocab_size: int
-    max_seq_len: int
-    eos_token_ids: _containers.RepeatedScalarFieldContainer[int]
-    default_sampling_config: _inference_pb2.SamplingConfig
-    def __init__(self, name: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_seq_len: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., default_sampling_config: _Optional[_Union[_inference_pb2.SamplingConfig, _Mapping]] = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., pid: _Optional[int] = ..., kernels: _Optional[str] = ..., model: _Optional[_Union[_inference_pb2.ModelInfo, _Mapping]] = ..., comm_state: _Optional[_Union[_kv_transfer_pb2.CommState, _Mapping]] = ..., cache_state: _Optional[_Union[_kv_transfer_pb2.CacheState, _Mapping]] = ..., max_prompt_len: _Optional[int] = ..., max_decode_len: _Optional[int] = ..., reserves_output: bool = ...) -> None: ...
 
 class GetTokenizerRequest(_message.Message):
     __slots__ = ()
