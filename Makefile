@@ -7,13 +7,16 @@ INSTALL := $(PIP) install --constraint requirements.lock
 PROTOC_ENV := .venv-protoc
 PROTOS := $(wildcard proto/splitserve/v1/*.proto)
 
-.PHONY: run test lint bench proto lock clean
+.PHONY: run test test-gpu lint bench bench-gpu proto lock clean
 
 run: .venv/installed
 	$(BIN)/splitserve up $(ARGS)
 
 test: .venv/installed-dev
 	$(BIN)/pytest $(ARGS)
+
+test-gpu: .venv/installed-dev
+	SPLITSERVE_TEST_GPU=1 $(BIN)/pytest tests/cuda $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -24,11 +27,16 @@ bench: .venv/installed
 	$(BIN)/python benchmarks/engine_vs_transformers.py
 	$(BIN)/python benchmarks/footprint.py
 
-# PyPI's torch for Linux brings gigabytes of CUDA. Try a local wheel, then the CPU-only index.
+bench-gpu: .venv/installed
+	$(BIN)/python benchmarks/gpu.py
+
+# PyPI's torch for Linux brings gigabytes of CUDA. With no GPU, try a local wheel and then the
+# CPU-only index. `make run GPU=` does so even with one.
+GPU ?= $(shell nvidia-smi --list-gpus 2>/dev/null | grep -o -m1 '^GPU')
 .venv/has-torch:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make run PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
-ifeq ($(shell uname -s),Linux)
+ifeq ($(shell uname -s)$(GPU),Linux)
 	$(INSTALL) --no-deps --no-index torch 2>/dev/null \
 	|| $(INSTALL) --no-deps --retries 1 --index-url https://download.pytorch.org/whl/cpu torch \
 	|| echo "No CPU-only torch is within reach, so the larger CUDA build will be installed."

@@ -36,7 +36,7 @@ def splitserve_engine(checkpoint: Checkpoint, kernels: str) -> tuple[str, Genera
         {"kv_cache_config": {"enable_block_reuse": False, "max_tokens": 2 * PREFILL_TOKENS}}
     )
     model = load_model(checkpoint, select_kernels(kernels, num_threads=1), "bfloat16")
-    engine = build_engine(model, allocate_kv(model, settings.kv_cache_config), settings)
+    engine = build_engine(model, allocate_kv(model, settings), settings)
 
     def generate(prompt: list[int], num_tokens: int) -> list[float]:
         times = [time.perf_counter()]

@@ -32,6 +32,7 @@ PROMPT_LENGTHS = [2000, *[200] * 15]
 def fleet() -> Iterator[tuple[psutil.Process, str]]:
     """`splitserve up` and its URL, once it is ready."""
     command = [sys.executable, "-P", "-m", "splitserve.cli", "up", "--port=0", "--grpc-port=0"]
+    command.append("--device=cpu")
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             url = next(

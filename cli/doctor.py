@@ -2,12 +2,13 @@
 
 import logging
 import platform
-import shutil
 from importlib.metadata import version
 
+import torch
+
 from ..core import machine
-from ..kernels.native import usable_instruction_sets
-from ..kernels.selection import HOW_TO_BUILD
+from ..core.gpus import visible_gpus
+from ..kernels.selection import HOW_TO_BUILD, select_kernels, why_no_gpu
 from ..worker.trial_pull import run_trial_pulls
 
 _MEND_NIXL = (
@@ -22,16 +23,17 @@ def run_doctor() -> bool:
     python = f"Python {platform.python_version()}, torch {version('torch')}"
     _report("software", f"splitserve {version('splitserve')}, {python}")
     memory = f"{machine.memory_bytes() / 2**30:.1f} GiB of memory"
-    unused_gpu = "There is a GPU, but only the CPU is supported so far." * bool(
-        shutil.which("nvidia-smi")
-    )
-    _report(
-        "device", f"cpu ({platform.machine()}), {machine.num_cores()} cores, {memory}", unused_gpu
-    )
-    if usable := usable_instruction_sets():
-        _report("kernels", f"cpu-{usable[-1]}")
+    host = f"cpu ({platform.machine()}), {machine.num_cores()} cores, {memory}"
+    if (problem := why_no_gpu()) is None:
+        gpu = torch.cuda.get_device_properties(0)
+        card = f"{gpu.name}, {gpu.total_memory / 2**30:.1f} GiB"
+        _report("device", f"cuda, {torch.cuda.device_count()} visible ({card}); {host}")
     else:
+        _report("device", host, f"The GPU is unused, because {problem}." if visible_gpus() else "")
+    if (name := select_kernels("auto", 1, "auto").name) == "reference":
         _report("kernels", "reference, the slow path", HOW_TO_BUILD)
+    else:
+        _report("kernels", name)
 
     trials = run_trial_pulls()
     for trial in trials:

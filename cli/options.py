@@ -41,15 +41,19 @@ Url = Annotated[str, typer.Option(help="The router's HTTP address.")]
 # Setting: its type and help. One with no help is there for TensorRT-LLM's command lines.
 _WORKER_FLAGS: dict[str, tuple[type, str, *tuple[str, ...]]] = {
     "dtype": (str, "auto, bfloat16, float16 or float32."),
-    "device": (str, "auto or cpu."),
-    "kernels": (str, "auto, reference, or one CPU path such as cpu-avx2."),
+    "device": (str, "auto, cpu or cuda."),
+    "kernels": (str, "auto, reference, triton, or one CPU path such as cpu-avx2."),
     "num_threads": (int, "Threads for each worker."),
     "max_batch_size": (int, "Sequences that run at once."),
     "max_num_tokens": (int, "Tokens in one step."),
     "max_seq_len": (int, "Tokens in a sequence, prompt and output together."),
+    "kv_cache_config.free_gpu_memory_fraction": (
+        float,
+        "How much of the GPU's free memory the KV pool takes.",
+        "--kv_cache_free_gpu_memory_fraction",
+    ),
     "backend": (str, ""),
     "gpus_per_node": (int, ""),
-    "kv_cache_config.free_gpu_memory_fraction": (float, "", "--kv_cache_free_gpu_memory_fraction"),
     "max_beam_width": (int, ""),
     "moe_expert_parallel_size": (int, "", "--ep_size"),
     "num_postprocess_workers": (int, ""),

@@ -11,6 +11,7 @@ from typing import Any
 
 from ..cluster.local import check_transports, count_workers, share_out, with_addresses
 from ..cluster.process import WorkerProcess
+from ..core.gpus import visible_gpus
 from ..core.settings import Settings
 from ..models.checkpoint import find_checkpoint
 from ..router.main import RouterPorts, check_fleets, serve_router
@@ -29,10 +30,10 @@ def run_fleet(settings: Settings) -> None:
     if any(fleet.urls for fleet in settings.fleets.values()):
         logger.warning("`up` starts workers of its own on free ports, and does not use `urls`.")
     ports = RouterPorts(settings)
-    workers = share_out(settings, counts)
-    for model in dict.fromkeys(worker.model for _, worker in workers):
+    workers = share_out(settings, counts, visible_gpus())
+    for model in dict.fromkeys(worker.settings.model for worker in workers):
         find_checkpoint(model)  # one download, and one message if it fails
-    processes = [WorkerProcess(role, worker) for role, worker in workers]
+    processes = [WorkerProcess(*worker) for worker in workers]
     router = Router(with_addresses(settings, processes))
     with LoadProgress() as progress:
         runs = [p.run(progress.add_worker(f"Loading the {p.role} server")) for p in processes]

@@ -1,9 +1,13 @@
 """A whole fleet on this machine: how many workers, and each one's share of it."""
 
-from ..core import machine
+from typing import NamedTuple, TypeVar
+
+from ..core import gpus, machine
 from ..core.errors import SetupError
-from ..core.settings import ROLES, Role, Settings, WorkerSettings
+from ..core.settings import ROLES, Role, Section, Settings, WorkerSettings
 from .process import WorkerProcess
+
+AnySection = TypeVar("AnySection", bound=Section)
 
 
 def count_workers(settings: Settings) -> dict[Role, int]:
@@ -32,20 +36,45 @@ def check_transports(settings: Settings, counts: dict[Role, int]) -> None:
         )
 
 
-def share_out(settings: Settings, counts: dict[Role, int]) -> list[tuple[Role, WorkerSettings]]:
-    """Settings for each worker, with the cores and memory divided unless the user chose."""
+class Placement(NamedTuple):
+    role: Role
+    settings: WorkerSettings
+    environment: dict[str, str]
+
+
+def share_out(settings: Settings, counts: dict[Role, int], gpu_names: list[str]) -> list[Placement]:
+    """Each worker's part of the cores, the memory and the GPUs, unless the user chose."""
     roles: list[Role] = [role for role in ROLES for _ in range(counts[role])]
     num_cores, num_spare = divmod(machine.num_cores(), len(roles))
-    workers: list[tuple[Role, WorkerSettings]] = []
+    workers = []
     for index, role in enumerate(roles):
         worker, cache = settings.workers[role], settings.workers[role].kv_cache_config
-        if "cpu_memory_fraction" not in cache.model_fields_set:
-            fraction = cache.cpu_memory_fraction / len(roles)
-            cache = cache.model_copy(update={"cpu_memory_fraction": fraction})
-        num_threads = worker.num_threads or max(1, num_cores + (index < num_spare))
-        update = {"num_threads": num_threads, "kv_cache_config": cache}
-        workers.append((role, worker.model_copy(update=update)))
-    return workers
+        cache = _unless_set(cache, cpu_memory_fraction=cache.cpu_memory_fraction / len(roles))
+        worker = _unless_set(worker, num_threads=max(1, num_cores + (index < num_spare)))
+        workers.append(Placement(role, worker.model_copy(update={"kv_cache_config": cache}), {}))
+    return _share_gpus(workers, gpu_names) if gpu_names else workers
+
+
+def _share_gpus(workers: list[Placement], names: list[str]) -> list[Placement]:
+    """In turn. A worker computes on the first GPU that it sees, and pulls from any of them."""
+    users = [
+        index
+        for index, (_, settings, _) in enumerate(workers)
+        if settings.device != "cpu" and not settings.kernels.startswith("cpu-")
+    ]
+    placed = list(workers)
+    for gpu in range(len(names)):
+        environment = {gpus.VARIABLE: ",".join(names[gpu:] + names[:gpu])}
+        tenants = users[gpu :: len(names)]
+        for index in tenants:
+            settings = _unless_set(workers[index].settings, gpu_memory_share=1 / len(tenants))
+            placed[index] = Placement(workers[index].role, settings, environment)
+    return placed
+
+
+def _unless_set(section: AnySection, **values: float) -> AnySection:
+    unset = {key: value for key, value in values.items() if key not in section.model_fields_set}
+    return section.model_copy(update=unset)
 
 
 def with_addresses(settings: Settings, processes: list[WorkerProcess]) -> Settings:

@@ -22,13 +22,14 @@ _LONGEST_DELAY_S = 30.0
 
 
 class WorkerProcess:
-    def __init__(self, role: Role, settings: WorkerSettings) -> None:
+    def __init__(self, role: Role, settings: WorkerSettings, environment: dict[str, str]) -> None:
         self.role = role
+        self._environment = os.environ | environment
         port = available_port(_HOST)
         self.address = join_address(_HOST, port)
         # -P keeps the working directory off the path, where a folder could shadow a package.
         self._command = [sys.executable, "-P", "-m", "splitserve.cli", role, f"--port={port}"]
-        for key, value in settings.model_dump(mode="json", exclude_defaults=True).items():
+        for key, value in settings.model_dump(mode="json", exclude_unset=True).items():
             self._command.append(f"--set={key}={json.dumps(value, ensure_ascii=False)}")
         self._has_loaded = False
 
@@ -54,7 +55,7 @@ class WorkerProcess:
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=asyncio.subprocess.STDOUT,
-                env=os.environ | {lifeline.VARIABLE: str(theirs.fileno())},
+                env=self._environment | {lifeline.VARIABLE: str(theirs.fileno())},
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for `up`, which stops the router first
             )

@@ -1,5 +1,7 @@
 """The `KvTransfer` service: the owner's side of a pull."""
 
+from contextlib import aclosing
+
 from grpc import StatusCode
 from grpc.aio import ServicerContext
 
@@ -32,15 +34,16 @@ class KvTransferService(kv_transfer_pb2_grpc.KvTransferServicer):
         if self._transports.nixl is None:
             await context.abort(StatusCode.FAILED_PRECONDITION, self._transports.why_no_nixl)
         try:
-            await offer_pool(context, self._transports.nixl)
+            await offer_pool(context, self._transports.nixl, self._transports.pool.regions)
         except TransferError as error:
             await context.abort(StatusCode.FAILED_PRECONDITION, str(error))
 
     async def Claim(self, request_iterator: object, context: ServicerContext) -> None:
         lease = await self._open_claim(context)
         try:
+            tables = zip(lease.blocks, self._transports.pool.layouts, strict=True)
             blocks = BlockRange(
-                groups=[BlockList(block_ids=table) for table in lease.blocks],
+                groups=[BlockList(block_ids=table, layout=layout) for table, layout in tables],
                 num_tokens=lease.num_tokens,
                 lease_timeout_ms=self._leases.timeout_ms,
             )
@@ -62,10 +65,10 @@ class KvTransferService(kv_transfer_pb2_grpc.KvTransferServicer):
         if lease is None or not lease.is_claimed:
             await context.abort(StatusCode.NOT_FOUND, _GONE)
         leased = {(group, block) for group, table in enumerate(lease.blocks) for block in table}
-        for piece in request.pieces:
-            if (piece.group, piece.block_id) not in leased:
-                await context.abort(StatusCode.INVALID_ARGUMENT, "pieces names a block not leased")
-            for response in read_responses(self._transports.pool.regions, piece):
+        if any((piece.group, piece.block_id) not in leased for piece in request.pieces):
+            await context.abort(StatusCode.INVALID_ARGUMENT, "pieces names a block not leased")
+        async with aclosing(read_responses(self._transports.pool, request.pieces)) as responses:
+            async for response in responses:
                 if not self._leases.holds(lease):  # the block may be another prompt's by now
                     await context.abort(StatusCode.NOT_FOUND, _GONE)
                 await context.write(response)

@@ -14,4 +14,9 @@ def find_mismatch(a: CacheState, b: CacheState) -> str | None:
         if ours.tokens_per_block != theirs.tokens_per_block:
             sizes = f"{ours.tokens_per_block} and {theirs.tokens_per_block}"
             return f"different kv_cache_config.tokens_per_block ({sizes})"
-    return None if list(a.groups) == list(b.groups) else "different KV layouts"
+    return None if _shapes(a) == _shapes(b) else "different KV shapes"
+
+
+def _shapes(state: CacheState) -> list[object]:
+    """Not the layout, which a reader converts."""
+    return [(list(g.num_kv_heads_per_layer), g.size_per_head, g.kv_factor) for g in state.groups]

@@ -105,8 +105,8 @@ def _only(tree: Tree, model: type[BaseModel]) -> Tree:
 
 
 def _without_nulls(tree: Tree) -> Tree:
-    """Null means the default, even over an earlier layer's value."""
-    kept = {key: value for key, value in tree.items() if value is not None}
+    """Null means the default, even over an earlier layer's value. For graphs it means none."""
+    kept = {k: v for k, v in tree.items() if v is not None or k == "cuda_graph_config"}
     return {key: _without_nulls(v) if isinstance(v, dict) else v for key, v in kept.items()}
 
 

@@ -15,19 +15,19 @@ _NO_EFFECT = frozenset(
     """
     allow_request_chat_template allreduce_strategy attention_dp_config attn_backend
     autotuner_enabled backend batch_wait_max_tokens_ratio batch_wait_timeout_iters
-    batch_wait_timeout_ms cuda_graph_batch_sizes cuda_graph_config cuda_graph_max_batch_size
+    batch_wait_timeout_ms cuda_graph_batch_sizes cuda_graph_max_batch_size
     cuda_graph_padding_enabled enable_autotuner enable_iter_perf_stats enable_iter_req_stats
-    enable_layerwise_nvtx_marker enable_lm_head_tp_in_adp free_gpu_memory_fraction
+    enable_layerwise_nvtx_marker enable_lm_head_tp_in_adp
     garbage_collection_gen0_threshold gen_strip_message_history gen_tokids_ctxbytes gpus_per_node
     max_retries moe_backend moe_config node_id num_postprocess_workers num_workers
     perf_metrics_max_requests perf_metrics_output_dir postprocess_tokenizer_dir print_iter_log
     return_perf_metrics sampler_type stream_interval torch_compile_config trust_remote_code
     use_cuda_graph
     cache_transceiver_config.kv_transfer_sender_future_timeout_ms
-    cache_transceiver_config.max_num_tokens cache_transceiver_config.max_tokens_in_buffer
+    cache_transceiver_config.max_num_tokens
     kv_cache_config.copy_on_partial_reuse kv_cache_config.cross_kv_cache_fraction
     kv_cache_config.enable_partial_reuse kv_cache_config.event_buffer_max_size
-    kv_cache_config.free_gpu_memory_fraction kv_cache_config.max_gpu_total_bytes
+    kv_cache_config.max_gpu_total_bytes
     kv_cache_config.onboard_blocks kv_cache_config.secondary_offload_min_priority
     kv_cache_config.use_uvm router.use_tokens scheduler_config.dynamic_batch_config
     """.split()  # noqa: SIM905
@@ -93,6 +93,11 @@ def drop_foreign_keys(
             logger.warning("The setting %s %s.", path, remark)
 
     kept = {}
+    if not prefix and "free_gpu_memory_fraction" in settings:  # its place in disagg_config.yaml
+        settings = dict(settings)
+        moved = {"free_gpu_memory_fraction": settings.pop("free_gpu_memory_fraction")}
+        if isinstance(section := settings.get("kv_cache_config") or {}, dict):
+            settings["kv_cache_config"] = moved | section
     for key, value in settings.items():
         path = f"{prefix}{key}"
         if path in _NO_EFFECT:

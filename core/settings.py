@@ -1,4 +1,7 @@
-"""Every setting that works, with its default. docs/configuration.md explains them."""
+"""Every setting that works, with its default. docs/configuration.md explains them.
+
+Two defaults differ on a GPU: see engine/assembly.py.
+"""
 
 from typing import Annotated, Literal
 
@@ -13,6 +16,7 @@ ROLES: tuple[Role, ...] = ("context", "generation", "mixed")
 
 CapacityPolicy = Literal["MAX_UTILIZATION", "GUARANTEED_NO_EVICT", "STATIC_BATCH"]
 ChunkingPolicy = Literal["FIRST_COME_FIRST_SERVED", "EQUAL_PROGRESS"]
+KernelPath = Literal["auto", "reference", "triton", "cpu-avx512bf16", "cpu-avx2", "cpu-portable"]
 RoutingPolicy = Literal["round_robin", "load_balancing"]
 TransferBackend = Literal["DEFAULT", "UCX", "NIXL", "GRPC"]
 
@@ -30,6 +34,7 @@ def _check_block_size(size: int) -> int:
 
 Address = Annotated[str, AfterValidator(_check_address)]
 Port = Annotated[int, Field(ge=0, le=65535)]
+Fraction = Annotated[float, Field(gt=0, le=1)]
 
 
 class Section(BaseModel):
@@ -44,19 +49,27 @@ class SchedulerConfig(Section):
 class KvCacheConfig(Section):
     tokens_per_block: Annotated[int, AfterValidator(_check_block_size)] = 32
     max_tokens: PositiveInt | None = None
-    cpu_memory_fraction: Annotated[float, Field(gt=0, le=1)] = 0.3
+    cpu_memory_fraction: Fraction = 0.3
+    free_gpu_memory_fraction: Fraction = 0.9
     enable_block_reuse: bool = True
 
 
 class CacheTransceiverConfig(Section):
     backend: TransferBackend = "DEFAULT"
     kv_transfer_timeout_ms: PositiveInt = 60_000
+    max_tokens_in_buffer: Annotated[int, Field(ge=1, le=1 << 20)] = 2048
+
+
+class CudaGraphConfig(Section):
+    batch_sizes: tuple[PositiveInt, ...] = ()
+    max_batch_size: Annotated[int, Field(ge=0)] = 0
+    enable_padding: bool = True
 
 
 class WorkerSettings(Section):
     model: str = DEFAULT_MODEL
-    device: Literal["auto", "cpu"] = "auto"
-    kernels: Literal["auto", "reference", "cpu-avx512bf16", "cpu-avx2", "cpu-portable"] = "auto"
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    kernels: KernelPath = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     num_threads: Annotated[int, Field(ge=1, le=1024)] | None = None
     max_batch_size: Annotated[int, Field(ge=1, le=65536)] = 256
@@ -65,6 +78,8 @@ class WorkerSettings(Section):
     enable_chunked_prefill: bool = True
     disable_overlap_scheduler: bool = True
     deterministic: bool = False
+    gpu_memory_share: Fraction = 1.0
+    cuda_graph_config: CudaGraphConfig | None = CudaGraphConfig()
     scheduler_config: SchedulerConfig = SchedulerConfig()
     kv_cache_config: KvCacheConfig = KvCacheConfig()
     cache_transceiver_config: CacheTransceiverConfig = CacheTransceiverConfig()

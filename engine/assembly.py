@@ -1,40 +1,67 @@
-"""Putting an engine together around a model, with a pool sized from the settings."""
+"""Putting an engine together around a model."""
 
-from ..core import machine
-from ..core.errors import SetupError
-from ..core.settings import KvCacheConfig, WorkerSettings
+import gc
+
+import torch
+
+from ..core.settings import WorkerSettings
+from ..kernels.interface import Kernels
+from ..kernels.memory import CPU, if_gpu_is_full
 from ..kernels.paged_kv import PagedKv
 from ..models.decoder import Decoder
 from .block_pool import BlockPool
 from .engine import Engine
 from .kv_cache import KvCache
+from .pool_size import blocks_on_cpu, blocks_on_gpu
+from .recorded_sizes import CPU_SIZES, RecordedSizes
 from .runner import Runner
 from .scheduler import Scheduler
+from .warm_up import warm_up
 
-DEFAULT_POOL_TOKENS = 32768
+_GPU_DEFAULTS = {"max_num_tokens": 8192, "disable_overlap_scheduler": False}
+_LOWER_THE_POOL = "Lower kv_cache_config.free_gpu_memory_fraction or kv_cache_config.max_tokens."
 
 
-def allocate_kv(model: Decoder, config: KvCacheConfig) -> list[PagedKv]:
-    """`max_tokens` if it is set. Otherwise the default, within the worker's share of memory."""
+def with_defaults_for(kernels: Kernels, settings: WorkerSettings) -> WorkerSettings:
+    defaults = _GPU_DEFAULTS if kernels.name == "triton" else {}
+    unset = {key: value for key, value in defaults.items() if key not in settings.model_fields_set}
+    return settings.model_copy(update=unset)
+
+
+def allocate_kv(model: Decoder, settings: WorkerSettings) -> list[PagedKv]:
+    device, config = model.kernels.device, settings.kv_cache_config
     groups = model.cache_groups(config.tokens_per_block)
     block_size_bytes = sum(group.block_size_bytes for group in groups)
-    num_tokens = config.max_tokens or max(DEFAULT_POOL_TOKENS, model.max_seq_len)
-    num_blocks = -(-num_tokens // config.tokens_per_block)
-    if config.max_tokens is None:
-        budget_bytes = int(machine.memory_bytes() * config.cpu_memory_fraction)
-        num_blocks = max(1, min(num_blocks, budget_bytes // block_size_bytes))
-    elif num_blocks * block_size_bytes > machine.memory_bytes():
-        raise SetupError(
-            f"kv_cache_config.max_tokens is {num_tokens}, which takes "
-            f"{num_blocks * block_size_bytes / 1e9:.1f} GB. "
-            f"This machine has {machine.memory_bytes() / 1e9:.1f} GB."
-        )
-    return [PagedKv(group, num_blocks) for group in groups]
+    if device == CPU:
+        num_blocks = blocks_on_cpu(config, block_size_bytes, model.max_seq_len)
+    else:
+        torch.cuda.empty_cache()  # what loading left behind
+        mend = "Lower max_num_tokens, max_batch_size or cuda_graph_config.max_batch_size."
+        with if_gpu_is_full("trying the fullest step", mend):
+            trial = _build_runner(model, [PagedKv.allocate(g, 1, device) for g in groups], settings)
+        num_blocks = blocks_on_gpu(settings, block_size_bytes)
+        del trial
+        gc.collect()
+        torch.cuda.empty_cache()
+    with if_gpu_is_full("allocating the KV pool", _LOWER_THE_POOL):
+        return [PagedKv.allocate(group, num_blocks, device) for group in groups]
 
 
 def build_engine(model: Decoder, kv: list[PagedKv], settings: WorkerSettings) -> Engine:
     config = settings.kv_cache_config
     pools = [BlockPool(len(group.blocks)) for group in kv]
     cache = KvCache(pools, config.tokens_per_block, model.digest, config.enable_block_reuse)
-    runner = Runner(model, kv, settings.max_batch_size, settings.max_num_tokens)
+    with if_gpu_is_full("warming up beside the KV pool", _LOWER_THE_POOL):
+        runner = _build_runner(model, kv, settings)
     return Engine(Scheduler(settings, cache), runner, not settings.disable_overlap_scheduler)
+
+
+def _build_runner(model: Decoder, kv: list[PagedKv], settings: WorkerSettings) -> Runner:
+    sizes = CPU_SIZES
+    if model.kernels.name == "triton":
+        largest_batch = min(settings.max_batch_size, settings.max_num_tokens)
+        sizes = RecordedSizes.of(settings.cuda_graph_config, largest_batch)
+    runner = Runner(model, kv, settings.max_batch_size, settings.max_num_tokens, sizes)
+    if model.kernels.device != CPU:
+        warm_up(runner, settings, model.max_seq_len, sizes)
+    return runner

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
-from splitserve.v1.kv_transfer_pb2 import AgentState
+from splitserve.v1.kv_transfer_pb2 import AgentState, KvLayout
 from splitserve.v1.kv_transfer_pb2_grpc import KvTransferStub
 
 from ..core.rpc import open_channel
@@ -28,10 +28,12 @@ class Peer:
     def has_link(self) -> bool:
         return self._link is not None
 
-    def link(self) -> asyncio.Task[Link]:
+    def link(self, layouts: list[KvLayout]) -> asyncio.Task[Link]:
         """Opened once, for all pulls, and whether or not the first of them can wait for it."""
         if self._link is None:
-            self._link = asyncio.create_task(self._transports.open_link(self.owner, self.stub))
+            self._link = asyncio.create_task(
+                self._transports.open_link(self.owner, self.stub, layouts)
+            )
         return self._link
 
     async def close(self) -> None:

@@ -95,7 +95,7 @@ class Pull:
             )
         )
         peers.retire_predecessors(peer)
-        link = await claim.hold_until(peer.link())
+        link = await claim.hold_until(peer.link([group.layout for group in blocks.groups]))
         self._num_tokens = blocks.num_tokens
         self._wake()
         destination = await claim.hold_until(self._destination)
@@ -129,4 +129,4 @@ class Pull:
 def _doubts_connection(error: Exception) -> bool:
     if isinstance(error, AioRpcError):
         return error.code() not in _LEASE_REFUSALS
-    return isinstance(error, TransferError)
+    return isinstance(error, TransferError | ConnectionError)

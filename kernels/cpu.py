@@ -9,19 +9,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from splitserve.v1.kv_transfer_pb2 import KV_LAYOUT_PACKED, KvLayout
+
 from .interface import HeadNorm, Linear, PagedBatch, SamplingTable, num_query_heads
-from .memory import Arena
+from .memory import CPU, Arena
 from .native import DTYPE_CODES, PagedBatchStruct, load_library
-from .paged_kv import pack_factor
+from .paged_kv import PagedKv, pack_factor
 from .tape import Tape
 
 _empty = functools.partial(torch.empty, dtype=torch.float32)
 
 
 class CpuKernels:
-    """Activations are float32, and so is every sum."""
+    """Activations are float32, and so is every sum. No result depends on the batch."""
 
-    is_batch_invariant = True
+    device = CPU
+    kv_layout = KV_LAYOUT_PACKED
 
     def __init__(self, instruction_set: str, num_threads: int) -> None:
         self.name = f"cpu-{instruction_set}"
@@ -33,6 +36,9 @@ class CpuKernels:
         self._arena = Arena()
         self._structs = WeakKeyDictionary[PagedBatch, PagedBatchStruct]()
 
+    def check_model(self, dtype: torch.dtype, head_size: int) -> None:
+        pass
+
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         out_features, in_features = weight.shape
         columns, pack = self._panel_columns, pack_factor(weight.dtype)
@@ -42,6 +48,9 @@ class CpuKernels:
         if bias is not None:
             bias = self._arena.copy(F.pad(bias.float(), padding[2:]))
         return Linear(self._arena.copy(panels), bias, out_features, in_features)
+
+    def pack_norm(self, weight: Tensor) -> Tensor:
+        return weight.to(torch.float32, copy=True)
 
     def embed(self, token_ids: Tensor, table: Linear) -> Tensor:
         out = self._empty(len(token_ids), table.in_features)
@@ -135,6 +144,14 @@ class CpuKernels:
             logits.data_ptr(), token_ids.data_ptr(), out.data_ptr(), *logits.shape
         )
         return out
+
+    def gather_blocks(self, kv: PagedKv, block_ids: Tensor, staging: Tensor) -> None:
+        kv.gather(block_ids, staging)
+
+    def scatter_blocks(
+        self, kv: PagedKv, block_ids: Tensor, staging: Tensor, layout: KvLayout
+    ) -> None:
+        kv.scatter(block_ids, staging, layout)
 
     def _describe(self, batch: PagedBatch) -> int:
         """The address of the batch as a C struct, which lasts as long as the batch does."""

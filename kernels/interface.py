@@ -8,9 +8,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
+from splitserve.v1.kv_transfer_pb2 import KvLayout
+
 from .paged_kv import PagedKv
+
+PADDING = -1
+"""The position of a token that only fills up a recorded batch. It stores no KV, and reads none."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,7 @@ class PagedBatch:
     positions: Tensor  # [token]
     token_rows: Tensor  # [token]
     query_starts: Tensor  # [sequence + 1]: sequence i has the tokens from entry i to entry i + 1
+    num_decodes: int = 0  # at least this many sequences, from the first, have one token each
 
 
 @dataclass(frozen=True)
@@ -55,11 +62,19 @@ class SamplingTable:
 
 class Kernels(Protocol):
     name: str
-    is_batch_invariant: bool
-    """Whether a token's bits are the same in any batch, chunk or thread count."""
+    device: torch.device
+    kv_layout: KvLayout
+
+    def check_model(self, dtype: torch.dtype, head_size: int) -> None:
+        """Raise a `SetupError` if this backend cannot run such a model."""
+        ...
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         """Prepare an `[out, in]` matrix for `linear` and `embed`. The result owns its memory."""
+        ...
+
+    def pack_norm(self, weight: Tensor) -> Tensor:
+        """Prepare the weight of an RMS norm. The result owns its memory."""
         ...
 
     def embed(self, token_ids: Tensor, table: Linear) -> Tensor:
@@ -92,7 +107,8 @@ class Kernels(Protocol):
     def record(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """A faster way to call `function` again and again, as its inputs change in place.
 
-        It may compute only with the ops above. Each call may overwrite the last one's result.
+        It may compute only with the ops above, and recording may run it. Playing any recording
+        may overwrite the results of all.
         """
         ...
 
@@ -107,6 +123,16 @@ class Kernels(Protocol):
 
     def log_probs(self, logits: Tensor, token_ids: Tensor) -> Tensor:
         """Each token's log-probability under its line of logits."""
+        ...
+
+    def gather_blocks(self, kv: PagedKv, block_ids: Tensor, staging: Tensor) -> None:
+        """Copy blocks into the rows of `staging`, which are bytes in host memory."""
+        ...
+
+    def scatter_blocks(
+        self, kv: PagedKv, block_ids: Tensor, staging: Tensor, layout: KvLayout
+    ) -> None:
+        """The reverse, from bytes that have any `layout`."""
         ...
 
 

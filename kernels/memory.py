@@ -1,10 +1,15 @@
-"""Long-lived host memory on huge pages, which spare a streaming read most of its TLB misses."""
+"""Long-lived memory. The host's is on huge pages, which spare a read most of its TLB misses."""
 
 import contextlib
 import mmap
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+
+from ..core.errors import SetupError
+
+CPU = torch.device("cpu")
 
 _HUGE_PAGE_BYTES = 2 << 20
 _CACHE_LINE_BYTES = 64
@@ -20,6 +25,23 @@ def allocate(size_bytes: int) -> Tensor:
     memory = torch.frombuffer(region, dtype=torch.uint8)
     start = -memory.data_ptr() % _HUGE_PAGE_BYTES
     return memory[start : start + size_bytes]
+
+
+def allocate_staging(size_bytes: int, device: torch.device) -> Tensor:
+    """Host memory that `device` can read and write by itself."""
+    if device.type == "cuda":
+        return torch.empty(size_bytes, dtype=torch.uint8, pin_memory=True)
+    return allocate(size_bytes)
+
+
+@contextlib.contextmanager
+def if_gpu_is_full(doing: str, mend: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:  # only torch's own allocator has a type for it
+        if not any(words in str(error) for words in ("out of memory", "ALLOC_FAILED")):
+            raise
+        raise SetupError(f"The GPU ran out of memory while {doing}. {mend}") from None
 
 
 class Arena:

@@ -1,7 +1,8 @@
-"""The memory of one cache group, and the layout inside its blocks.
+"""The memory of one cache group, and the layouts inside its blocks.
 
-A block is contiguous: `[layer][KV head][keys, values]`. Keys and values are each stored as the
-right-hand side of the product that reads them, so attention needs no transpose:
+A block is contiguous: `[layer][KV head][keys, values]`. A GPU's tensor cores read both of those
+token-major, as `[token][head_size]`. The CPU's packed layout stores each as the right-hand side of
+the product that reads it, so that attention needs no transpose:
 
     keys    [head_size / pack][token][pack]
     values  [token / pack][head_size][pack]
@@ -9,12 +10,17 @@ right-hand side of the product that reads them, so attention needs no transpose:
 `pack` neighbours along the summed axis share a 32-bit lane, as the bfloat16 dot product wants.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from .memory import allocate
+from splitserve.v1.kv_transfer_pb2 import KV_LAYOUT_PACKED, KV_LAYOUT_TOKEN_MAJOR, KvLayout
+
+from .memory import CPU, allocate
+
+LAYOUTS = (KV_LAYOUT_PACKED, KV_LAYOUT_TOKEN_MAJOR)
 
 
 def pack_factor(dtype: torch.dtype) -> int:
@@ -30,6 +36,7 @@ class CacheGroup:
     head_size: int
     tokens_per_block: int
     dtype: torch.dtype
+    layout: KvLayout = KV_LAYOUT_PACKED
 
     @property
     def block_size_bytes(self) -> int:
@@ -40,28 +47,52 @@ class CacheGroup:
 class PagedKv:
     """A group's blocks. `blocks` is all of them as bytes, one row each."""
 
-    def __init__(self, group: CacheGroup, num_blocks: int) -> None:
+    def __init__(self, group: CacheGroup, blocks: Tensor) -> None:
         self.group = group
-        # Zeroing touches every page now, so that no request pays for a page fault.
-        self.blocks = allocate(num_blocks * group.block_size_bytes).zero_().view(num_blocks, -1)
+        self.blocks = blocks
+        shape = (len(blocks), group.num_layers, group.num_kv_heads, 2, -1)
+        heads = blocks.view(group.dtype).view(shape)
+        self.layers = heads.unbind(1)
+
+        # Whatever the layout, keys are seen as [token][head_size / pack][pack] and values as
+        # [token / pack][pack][head_size].
         pack, size, length = pack_factor(group.dtype), group.head_size, group.tokens_per_block
-        shape = (num_blocks, group.num_layers, group.num_kv_heads, 2, -1)
-        keys, values = self.blocks.view(group.dtype).view(shape).unbind(3)
+        keys, values = heads.unbind(3)
+        if group.layout == KV_LAYOUT_PACKED:
+            self._keys = keys.unflatten(-1, (size // pack, length, pack)).transpose(-3, -2)
+            self._values = values.unflatten(-1, (length // pack, size, pack)).transpose(-2, -1)
+        else:
+            self._keys = keys.unflatten(-1, (length, size // pack, pack))
+            self._values = values.unflatten(-1, (length // pack, pack, size))
         self._pack = pack
-        self._keys = keys.unflatten(-1, (size // pack, length, pack))
-        self._values = values.unflatten(-1, (length // pack, size, pack))
+
+    @classmethod
+    def allocate(cls, group: CacheGroup, num_blocks: int, device: torch.device = CPU) -> Self:
+        size_bytes = num_blocks * group.block_size_bytes
+        if device == CPU:
+            memory = allocate(size_bytes)
+        else:
+            memory = torch.empty(size_bytes, dtype=torch.uint8, device=device)
+        # Zeroing touches every page now, so that no request pays for a page fault.
+        return cls(group, memory.zero_().view(num_blocks, -1))
 
     def write(
         self, layer: int, blocks: Tensor, offsets: Tensor, keys: Tensor, values: Tensor
     ) -> None:
         """Store `[token, head, head_size]` keys and values at each token's block and offset."""
         pack, dtype = self._pack, self.group.dtype
-        self._keys[:, layer][blocks, :, :, offsets] = keys.to(dtype).unflatten(-1, (-1, pack))
-        self._values[:, layer][blocks, :, offsets // pack, :, offsets % pack] = values.to(dtype)
+        self._keys[:, layer][blocks, :, offsets] = keys.to(dtype).unflatten(-1, (-1, pack))
+        self._values[:, layer][blocks, :, offsets // pack, offsets % pack] = values.to(dtype)
 
     def read(self, layer: int, blocks: Tensor) -> tuple[Tensor, Tensor]:
         """The keys and values of these blocks, each as `[head, token, head_size]`."""
         shape = (self.group.num_kv_heads, -1, self.group.head_size)
-        keys = self._keys[blocks, layer].permute(1, 0, 3, 2, 4)
-        values = self._values[blocks, layer].permute(1, 0, 2, 4, 3)
+        keys, values = (x[blocks, layer].transpose(0, 1) for x in (self._keys, self._values))
         return keys.reshape(shape), values.reshape(shape)
+
+    def gather(self, block_ids: Tensor, staging: Tensor) -> None:
+        staging.copy_(self.blocks[block_ids])
+
+    def scatter(self, block_ids: Tensor, staging: Tensor, layout: KvLayout) -> None:
+        staged = PagedKv(replace(self.group, layout=layout), staging.to(self.blocks.device))
+        self._keys[block_ids], self._values[block_ids] = staged._keys, staged._values

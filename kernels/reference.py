@@ -7,7 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .interface import HeadNorm, Linear, PagedBatch, SamplingTable, num_query_heads
+from splitserve.v1.kv_transfer_pb2 import KV_LAYOUT_PACKED, KvLayout
+
+from .interface import PADDING, HeadNorm, Linear, PagedBatch, SamplingTable, num_query_heads
+from .memory import CPU
+from .paged_kv import PagedKv
 
 _WORD = 0xFFFFFFFF
 
@@ -16,11 +20,20 @@ class ReferenceKernels:
     """Activations are float32. Matrix products run in the weights' dtype."""
 
     name = "reference"
-    is_batch_invariant = False
+    kv_layout = KV_LAYOUT_PACKED
+
+    def __init__(self, device: torch.device = CPU) -> None:
+        self.device = device
+
+    def check_model(self, dtype: torch.dtype, head_size: int) -> None:
+        pass
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        bias = None if bias is None else bias.to(weight.dtype, copy=True)
-        return Linear(weight.clone(), bias, weight.shape[0], weight.shape[1])
+        bias = None if bias is None else bias.to(self.device, weight.dtype, copy=True)
+        return Linear(weight.to(self.device, copy=True), bias, weight.shape[0], weight.shape[1])
+
+    def pack_norm(self, weight: Tensor) -> Tensor:
+        return weight.to(self.device, torch.float32, copy=True)
 
     def embed(self, token_ids: Tensor, table: Linear) -> Tensor:
         return table.weight[token_ids].float()
@@ -47,9 +60,10 @@ class ReferenceKernels:
         for heads in (queries, keys):
             a, b = heads.chunk(2, dim=-1)
             heads.copy_(torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1))
-        length = batch.kv.group.tokens_per_block
-        blocks = batch.block_tables[batch.token_rows, batch.positions // length]
-        batch.kv.write(layer, blocks, batch.positions % length, keys, values)
+        length, is_real = batch.kv.group.tokens_per_block, batch.positions != PADDING
+        rows, positions = batch.token_rows[is_real], batch.positions[is_real]
+        blocks = batch.block_tables[rows, positions // length]
+        batch.kv.write(layer, blocks, positions % length, keys[is_real], values[is_real])
 
     def attention(self, qkv: Tensor, batch: PagedBatch, layer: int, scale: float) -> Tensor:
         queries = _split_heads(qkv, batch)[0].transpose(0, 1)
@@ -57,6 +71,9 @@ class ReferenceKernels:
         for start, end in itertools.pairwise(batch.query_starts.tolist()):
             positions = batch.positions[start:end]
             num_keys = int(positions[-1]) + 1
+            if num_keys == 0:
+                outputs.append(qkv.new_zeros(1, queries.shape[0] * queries.shape[2]))
+                continue
             num_blocks = -(-num_keys // batch.kv.group.tokens_per_block)
             blocks = batch.block_tables[batch.token_rows[start], :num_blocks]
             keys, values = (x[None, :, :num_keys].float() for x in batch.kv.read(layer, blocks))
@@ -95,6 +112,14 @@ class ReferenceKernels:
 
     def log_probs(self, logits: Tensor, token_ids: Tensor) -> Tensor:
         return logits.log_softmax(dim=-1).gather(1, token_ids[:, None].long())[:, 0]
+
+    def gather_blocks(self, kv: PagedKv, block_ids: Tensor, staging: Tensor) -> None:
+        kv.gather(block_ids, staging)
+
+    def scatter_blocks(
+        self, kv: PagedKv, block_ids: Tensor, staging: Tensor, layout: KvLayout
+    ) -> None:
+        kv.scatter(block_ids, staging, layout)
 
 
 def _split_heads(qkv: Tensor, batch: PagedBatch) -> tuple[Tensor, ...]:

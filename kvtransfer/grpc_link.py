@@ -1,17 +1,20 @@
 """The GRPC backend: the owner streams the bytes. It works wherever gRPC does."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
 
 import grpc
 import numpy as np
+from torch import Tensor
 
 from splitserve.v1.kv_transfer_pb2 import BlockPiece, ReadRequest, ReadResponse
 from splitserve.v1.kv_transfer_pb2_grpc import KvTransferStub
 
 from ..core.rpc import open_channel
 from .link import TransferError
-from .plan import Piece
-from .state import Region
+from .plan import Piece, Region
+from .state import LocalPool
 
 _MESSAGE_BYTES = 1 << 20
 
@@ -36,7 +39,7 @@ class GrpcLink:
         call = self._stub.Read(request)
         try:
             for piece in pieces:
-                unfilled = piece.destination(self._regions)
+                unfilled = piece.destination(self._regions).numpy()
                 while len(unfilled):
                     response = await call.read()
                     data = b"" if response is grpc.aio.EOF else response.data
@@ -51,8 +54,24 @@ class GrpcLink:
         await self._channel.close()
 
 
-def read_responses(regions: list[Region], piece: BlockPiece) -> Iterator[ReadResponse]:
+async def read_responses(
+    pool: LocalPool, pieces: Sequence[BlockPiece]
+) -> AsyncGenerator[ReadResponse]:
     """The owner's side."""
-    data = regions[piece.group][piece.block_id, piece.offset_bytes :][: piece.size_bytes]
-    for start in range(0, len(data), _MESSAGE_BYTES):
-        yield ReadResponse(data=data[start : start + _MESSAGE_BYTES].tobytes())
+    for group, run in itertools.groupby(pieces, key=lambda piece: piece.group):
+        wanted = list(run)
+        blocks = _blocks(pool, group, [piece.block_id for piece in wanted])
+        async with aclosing(blocks):
+            for piece in wanted:
+                data = (await anext(blocks)).numpy()[piece.offset_bytes :][: piece.size_bytes]
+                for start in range(0, len(data), _MESSAGE_BYTES):
+                    yield ReadResponse(data=data[start : start + _MESSAGE_BYTES].tobytes())
+
+
+async def _blocks(pool: LocalPool, group: int, block_ids: list[int]) -> AsyncGenerator[Tensor]:
+    if pool.is_on_host:
+        for block_id in block_ids:
+            yield pool.regions[group][block_id]
+    else:
+        async for block in pool.staging.export(group, block_ids):
+            yield block

@@ -1,5 +1,8 @@
 """The interface of a transport."""
 
+import asyncio
+import contextlib
+from concurrent.futures import Future
 from typing import Protocol
 
 from .plan import Piece
@@ -19,3 +22,15 @@ class Link(Protocol):
         ...
 
     async def close(self) -> None: ...
+
+
+async def outlast(queued: Future[None]) -> None:
+    """Wait for a write on another thread. If it has begun, wait even when cancelled."""
+    write = asyncio.wrap_future(queued)
+    try:
+        await asyncio.shield(write)
+    except asyncio.CancelledError:
+        if not queued.cancel():
+            with contextlib.suppress(Exception):
+                await write
+        raise

@@ -17,8 +17,7 @@ from splitserve.v1.kv_transfer_pb2 import MemoryRegion, NixlMemory
 
 from ..core.errors import first_line
 from .link import TransferError
-from .plan import Piece
-from .state import Region
+from .plan import Piece, Region
 
 _PROGRESS_DELAY_US = 100_000  # the longest sleep; traffic wakes the thread at once
 
@@ -48,6 +47,15 @@ def _translated_errors() -> Iterator[None]:
         raise TransferError(f"NIXL failed: {first_line(error)}") from None
 
 
+def describe_region(region: Region) -> MemoryRegion:
+    return MemoryRegion(
+        address=region.data_ptr(),
+        num_blocks=len(region),
+        block_size_bytes=region.shape[1],
+        gpu_index=region.device.index if region.is_cuda else None,
+    )
+
+
 @dataclass(frozen=True)
 class Remote:
     name: str
@@ -69,20 +77,26 @@ class NixlAgent:
         config.syncMode = nixl.NIXL_THREAD_SYNC_RW
         self._agent = nixl.nixlAgent(name, config)
         self._backends = [self._agent.createBackend("UCX", {"ucx_error_handling_mode": "peer"})]
-        self._arrays = regions  # they must outlive the agent
-        self._regions = [
-            MemoryRegion(address=r.ctypes.data, num_blocks=len(r), block_size_bytes=r.shape[1])
-            for r in regions
-        ]
-        spans = [(region.ctypes.data, region.nbytes, 0, "") for region in regions]
-        self._agent.registerMem(nixl.nixlRegDList(nixl.DRAM_SEG, spans), self._backends)
-        self._block_lists = [self._prepare(nixl.NIXL_INIT_AGENT, r) for r in self._regions]
+        self._tensors = regions  # they must outlive the agent
+        self._block_lists: dict[int, int] = {}  # by the region's address
+        for region in map(describe_region, regions):
+            span = (
+                region.address,
+                region.num_blocks * region.block_size_bytes,
+                region.gpu_index,
+                "",
+            )
+            self._agent.registerMem(
+                nixl.nixlRegDList(self._segment(region), [span]), self._backends
+            )
+            self._block_lists[region.address] = self._prepare(nixl.NIXL_INIT_AGENT, region)
         self._remote_names: set[str] = set()
 
     @_translated_errors()
-    def describe(self) -> NixlMemory:
-        """Whoever has this can read all of the regions."""
-        return NixlMemory(agent_metadata=self._agent.getLocalMD(), regions=self._regions)
+    def describe(self, regions: list[Region]) -> NixlMemory:
+        """Whoever has this can read all of the agent's memory."""
+        metadata = self._agent.getLocalMD()
+        return NixlMemory(agent_metadata=metadata, regions=map(describe_region, regions))
 
     @_translated_errors()
     def connect(self, memory: NixlMemory) -> Remote:
@@ -113,11 +127,12 @@ class NixlAgent:
         return bool(self._agent.getNotifs({}, self._backends))
 
     @_translated_errors()
-    def post_read(self, remote: Remote, group: int, pieces: list[Piece]) -> int:
+    def post_read(self, remote: Remote, destination: Region, pieces: list[Piece]) -> int:
         """Start reading pieces of one group. On one host this blocks for the whole copy."""
-        nixl, ours, theirs = self._nixl, self._regions[group], remote.regions[group]
+        group = pieces[0].group
+        nixl, ours, theirs = self._nixl, describe_region(destination), remote.regions[group]
         if all(p.size_bytes == ours.block_size_bytes == theirs.block_size_bytes for p in pieces):
-            local = (self._block_lists[group], [p.destination_block for p in pieces])
+            local = (self._block_lists[ours.address], [p.destination_block for p in pieces])
             far = (remote.block_lists[group], [p.source_block for p in pieces])
             handle = self._agent.makeXferReq(nixl.NIXL_READ, *local, *far, "", self._backends)
         else:
@@ -153,6 +168,9 @@ class NixlAgent:
         )
 
     def _descriptors(self, region: MemoryRegion, runs: list[tuple[int, int, int]]) -> Any:
-        base, stride = region.address, region.block_size_bytes
-        rows = [(base + block * stride + offset, size, 0) for block, offset, size in runs]
-        return self._nixl.nixlXferDList(self._nixl.DRAM_SEG, np.array(rows, dtype=np.uint64))
+        base, stride, device = region.address, region.block_size_bytes, region.gpu_index
+        rows = [(base + block * stride + offset, size, device) for block, offset, size in runs]
+        return self._nixl.nixlXferDList(self._segment(region), np.array(rows, dtype=np.uint64))
+
+    def _segment(self, region: MemoryRegion) -> Any:
+        return self._nixl.VRAM_SEG if region.HasField("gpu_index") else self._nixl.DRAM_SEG

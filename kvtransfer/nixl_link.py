@@ -1,13 +1,13 @@
 """The NIXL backend: one-sided UCX reads, straight from pool to pool."""
 
 import asyncio
-import contextlib
 import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+from .link import outlast
 from .nixl_agent import NixlAgent, Remote
-from .plan import Piece
+from .plan import Piece, Region
 
 _LONGEST_POLL_S = 0.005
 
@@ -15,22 +15,15 @@ _LONGEST_POLL_S = 0.005
 class NixlLink:
     name = "nixl"
 
-    def __init__(self, agent: NixlAgent, remote: Remote) -> None:
+    def __init__(self, agent: NixlAgent, remote: Remote, destinations: list[Region]) -> None:
         self._agent = agent
         self._remote = remote
+        self._destinations = destinations
         # Posting can block, so each peer has a thread and a slow one holds up no other.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix=f"pull-{remote.name}")
 
     async def read(self, lease_id: bytes, pieces: list[Piece]) -> None:
-        queued = self._thread.submit(self._read, pieces)
-        transfer = asyncio.wrap_future(queued)
-        try:
-            await asyncio.shield(transfer)
-        except asyncio.CancelledError:
-            if not queued.cancel():  # UCX cannot call back a read that has begun
-                with contextlib.suppress(Exception):
-                    await transfer
-            raise
+        await outlast(self._thread.submit(self._read, pieces))  # UCX cannot call a read back
 
     async def close(self) -> None:
         await asyncio.wrap_future(self._thread.submit(self._agent.disconnect, self._remote))
@@ -38,7 +31,7 @@ class NixlLink:
 
     def _read(self, pieces: list[Piece]) -> None:
         for group, run in itertools.groupby(pieces, key=lambda piece: piece.group):
-            handle = self._agent.post_read(self._remote, group, list(run))
+            handle = self._agent.post_read(self._remote, self._destinations[group], list(run))
             start = time.monotonic()
             try:
                 while not self._agent.is_done(handle):

@@ -2,7 +2,8 @@
 
 Without shared memory or RDMA, UCX emulates reads over TCP, and then a reader that dies can crash
 the owner. NIXL does not say which path it took, so we try one read between two throwaway agents
-while the owner's does nothing at all. Only a one-sided read can deliver its bytes.
+while the owner's does nothing at all. Only a one-sided read can deliver its bytes. The two
+buffers are on the devices that real pulls will read and write, since the path depends on those.
 """
 
 import asyncio
@@ -12,7 +13,7 @@ import time
 from collections.abc import AsyncIterator, Callable
 
 import grpc
-import numpy as np
+import torch
 
 from splitserve.v1.kv_transfer_pb2 import (
     NIXL_PROBE_STEP_START,
@@ -24,17 +25,17 @@ from splitserve.v1.kv_transfer_pb2 import (
     NixlProbeStep,
 )
 
+from ..kernels.streams import beside_the_engine
 from .link import TransferError
 from .nixl_agent import NixlAgent
-from .plan import Piece
-from .state import Region
+from .plan import Piece, Region
 
-_PROBE_BYTES = 4096
+_PROBE_BYTES = 1 << 20  # like a block, since UCX chooses its protocol by size
 _WIRE_UP_TIMEOUT_S = 5.0
 _READ_TIMEOUT_S = 0.5
 
 
-async def ask_for_pool(call: grpc.aio.StreamStreamCall) -> NixlMemory:
+async def ask_for_pool(call: grpc.aio.StreamStreamCall, device: torch.device) -> NixlMemory:
     """The reader's side of `Connect`. Raises `TransferError` unless the path is one-sided."""
 
     async def take_step(step: NixlProbeStep) -> NixlMemory:
@@ -45,7 +46,7 @@ async def ask_for_pool(call: grpc.aio.StreamStreamCall) -> NixlMemory:
             raise TransferError("the owner ended the probe")
         return response.nixl_memory
 
-    received = np.zeros((1, _PROBE_BYTES), np.uint8)
+    received = _filled(0, device)
     async with _throwaway_agent(received) as agent:
         remote = agent.connect(await take_step(NIXL_PROBE_STEP_START))
         agent.notify(remote)
@@ -55,15 +56,17 @@ async def ask_for_pool(call: grpc.aio.StreamStreamCall) -> NixlMemory:
             await owner_is_still
         finally:
             owner_is_still.cancel()
-        handle = agent.post_read(remote, 0, [Piece(0, 0, 0, 0, 0, _PROBE_BYTES)])
-        has_arrived = await _drive(agent, lambda _: bool(received.all()), _READ_TIMEOUT_S)
+        handle = agent.post_read(remote, received, [Piece(0, 0, 0, 0, 0, _PROBE_BYTES)])
+        has_arrived = await _drive(agent, lambda _: _is_all_ones(received), _READ_TIMEOUT_S)
         agent.release(handle)
     if not has_arrived:
         raise TransferError("UCX has no one-sided path (shared memory or RDMA) between them")
     return await take_step(NIXL_PROBE_STEP_VERIFIED)
 
 
-async def offer_pool(context: grpc.aio.ServicerContext, pool_agent: NixlAgent) -> None:
+async def offer_pool(
+    context: grpc.aio.ServicerContext, pool_agent: NixlAgent, pool: list[Region]
+) -> None:
     """The owner's side of `Connect`."""
 
     async def reaches(step: NixlProbeStep) -> bool:
@@ -72,15 +75,26 @@ async def offer_pool(context: grpc.aio.ServicerContext, pool_agent: NixlAgent) -
 
     if not await reaches(NIXL_PROBE_STEP_START):
         return
-    async with _throwaway_agent(np.ones((1, _PROBE_BYTES), np.uint8)) as agent:
-        await context.write(ConnectResponse(nixl_memory=agent.describe()))
+    offered = _filled(1, pool[0].device)
+    async with _throwaway_agent(offered) as agent:
+        await context.write(ConnectResponse(nixl_memory=agent.describe([offered])))
         if not await _drive(agent, lambda was_notified: was_notified, _WIRE_UP_TIMEOUT_S):
             raise TransferError("UCX cannot connect them")
         if not await reaches(NIXL_PROBE_STEP_WIRED):
             return
         await context.write(ConnectResponse())
         if await reaches(NIXL_PROBE_STEP_VERIFIED):
-            await context.write(ConnectResponse(nixl_memory=pool_agent.describe()))
+            await context.write(ConnectResponse(nixl_memory=pool_agent.describe(pool)))
+
+
+def _filled(byte: int, device: torch.device) -> Region:
+    with beside_the_engine(device):
+        return torch.full((1, _PROBE_BYTES), byte, dtype=torch.uint8, device=device)
+
+
+def _is_all_ones(memory: Region) -> bool:
+    with beside_the_engine(memory.device):
+        return bool(memory.all())
 
 
 @contextlib.asynccontextmanager

@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .state import Region
+from torch import Tensor
+
+Region = Tensor
+"""Equal blocks, as `[block, byte]`, on the host or on a GPU."""
 
 
 class Piece(NamedTuple):

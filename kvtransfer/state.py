@@ -1,11 +1,5 @@
 """A worker's pool as other workers see it."""
 
-from dataclasses import dataclass
-from typing import Self
-
-import numpy as np
-from numpy.typing import NDArray
-
 from splitserve.v1.kv_transfer_pb2 import (
     KV_LAYOUT_PACKED,
     AgentState,
@@ -15,23 +9,29 @@ from splitserve.v1.kv_transfer_pb2 import (
     RankState,
 )
 
+from ..kernels.interface import Kernels
 from ..kernels.paged_kv import CacheGroup, PagedKv
+from .plan import Region
+from .staging import Staging
 
-Region = NDArray[np.uint8]
-"""A cache group's memory, `[block, byte]`."""
 
-
-@dataclass(frozen=True)
 class LocalPool:
-    worker_id: str
-    cache_state: CacheState
-    regions: list[Region]
-
-    @classmethod
-    def of(cls, worker_id: str, kv: list[PagedKv], weights_digest: bytes) -> Self:
+    def __init__(
+        self,
+        worker_id: str,
+        kv: list[PagedKv],
+        kernels: Kernels,
+        weights_digest: bytes,
+        max_tokens_in_buffer: int,
+    ) -> None:
+        self.worker_id = worker_id
         groups = [_describe(group.group) for group in kv]
-        state = CacheState(weights_digest=weights_digest, groups=groups)
-        return cls(worker_id, state, [group.blocks.numpy() for group in kv])
+        self.cache_state = CacheState(weights_digest=weights_digest, groups=groups)
+        self.layouts = [group.layout for group in groups]
+        self.regions: list[Region] = [group.blocks for group in kv]
+        self.staging = Staging(kv, kernels, max_tokens_in_buffer)
+        self.is_on_host = kernels.device.type == "cpu" and kernels.kv_layout == KV_LAYOUT_PACKED
+        """Whether Python may touch its bytes. Triton's interpreter takes the path of a GPU."""
 
     def comm_state(self, address: str) -> CommState:
         agent = AgentState(name=self.worker_id, connection_info=address)
@@ -44,6 +44,6 @@ def _describe(group: CacheGroup) -> CacheGroupState:
         size_per_head=group.head_size,
         tokens_per_block=group.tokens_per_block,
         dtype=str(group.dtype).removeprefix("torch."),
-        layout=KV_LAYOUT_PACKED,
+        layout=group.layout,
         kv_factor=2,
     )

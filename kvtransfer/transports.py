@@ -4,17 +4,21 @@ import asyncio
 import logging
 
 import grpc
+import torch
 
-from splitserve.v1.kv_transfer_pb2 import AgentState, NixlMemory
+from splitserve.v1.kv_transfer_pb2 import AgentState, KvLayout, NixlMemory
 from splitserve.v1.kv_transfer_pb2_grpc import KvTransferStub
 
 from ..core.errors import SetupError
 from ..core.settings import TransferBackend
+from ..kernels.paged_kv import LAYOUTS
 from .grpc_link import GrpcLink
 from .link import Link, TransferError
 from .nixl_agent import NixlAgent
 from .nixl_link import NixlLink
 from .nixl_probe import ask_for_pool
+from .plan import Region
+from .staging import StagedLink
 from .state import LocalPool
 
 logger = logging.getLogger(__name__)
@@ -29,7 +33,8 @@ class Transports:
         if backend == "GRPC":
             return
         try:
-            self.nixl = NixlAgent(pool.worker_id, pool.regions, has_progress_thread=True)
+            regions = [*pool.regions, *pool.staging.regions]
+            self.nixl = NixlAgent(pool.worker_id, regions, has_progress_thread=True)
         except TransferError as error:
             if not self.allows_grpc:
                 raise SetupError(
@@ -38,26 +43,42 @@ class Transports:
             self.why_no_nixl = str(error)
             logger.warning("%s, so KV moves over GRPC, which is slower.", error)
 
-    async def open_link(self, owner: AgentState, stub: KvTransferStub) -> Link:
-        """The first transport that is safe, installed and allowed."""
+    async def open_link(
+        self, owner: AgentState, stub: KvTransferStub, layouts: list[KvLayout]
+    ) -> Link:
+        """The first transport that is safe, installed and allowed. `layouts` are the owner's."""
+        pool = self.pool
+        if not set(layouts) <= set(LAYOUTS):
+            raise TransferError("the owner's KV has a layout that this version does not know")
+        is_staged = layouts != pool.layouts
         try:
-            if self.nixl is None:
-                raise TransferError(self.why_no_nixl)
-            memory = await _probe(stub)
+            link = await self._open_nixl(stub, pool.staging.regions if is_staged else pool.regions)
+            logger.info("Pulling from %s over NIXL: reads are one-sided.", owner.name)
         except TransferError as error:
             if not self.allows_grpc:
                 raise
             logger.info("Pulling from %s over GRPC, because %s.", owner.name, error)
-            return GrpcLink(owner.connection_info, self.pool.regions)
-        remote = await asyncio.to_thread(self.nixl.connect, memory)
-        logger.info("Pulling from %s over NIXL: reads are one-sided.", owner.name)
-        return NixlLink(self.nixl, remote)
+            is_staged = is_staged or not pool.is_on_host
+            link = GrpcLink(
+                owner.connection_info, pool.staging.regions if is_staged else pool.regions
+            )
+        return StagedLink(link, pool.staging, layouts) if is_staged else link
+
+    async def _open_nixl(self, stub: KvTransferStub, destinations: list[Region]) -> Link:
+        if self.nixl is None:
+            raise TransferError(self.why_no_nixl)
+        memory = await _probe(stub, destinations[0].device)
+        try:
+            remote = await asyncio.to_thread(self.nixl.connect, memory)
+        except TransferError as error:  # it may pass, so it must not settle the pair on GRPC
+            raise ConnectionError(str(error)) from None
+        return NixlLink(self.nixl, remote, destinations)
 
 
-async def _probe(stub: KvTransferStub) -> NixlMemory:
+async def _probe(stub: KvTransferStub, device: torch.device) -> NixlMemory:
     call = stub.Connect()
     try:
-        return await ask_for_pool(call)
+        return await ask_for_pool(call, device)
     except grpc.aio.AioRpcError as error:
         if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
             raise TransferError(f"on the owner's side, {error.details()}") from None

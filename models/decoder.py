@@ -59,8 +59,8 @@ class Decoder:
     head: Linear
 
     def cache_groups(self, tokens_per_block: int) -> list[CacheGroup]:
-        c = self.config
-        return [CacheGroup(c.num_layers, c.num_kv_heads, c.head_size, tokens_per_block, self.dtype)]
+        shape = (self.config.num_layers, self.config.num_kv_heads, self.config.head_size)
+        return [CacheGroup(*shape, tokens_per_block, self.dtype, self.kernels.kv_layout)]
 
     def forward(self, token_ids: Tensor, batches: Sequence[PagedBatch], wanted: Tensor) -> Tensor:
         """Store every token's KV, and return the final hidden states of the `wanted` tokens.

@@ -9,12 +9,13 @@ from transformers import AutoConfig
 
 from ..core.errors import SetupError, first_line
 from ..kernels.interface import HeadNorm, Kernels, Linear
+from ..kernels.memory import if_gpu_is_full
 from .checkpoint import Checkpoint
 from .config import DecoderConfig
 from .decoder import Attention, Decoder, GatedMlp, Layer
 from .families import FAMILIES, HfConfig
 from .rope import rotation_table
-from .weights import Weights
+from .weights import Weights, WeightSource
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
@@ -37,13 +38,31 @@ def load_model(
             f"{config.max_positions} positions."
         )
 
-    weights = Weights(checkpoint)
-    parts = _Parts(config, weights, kernels, dtype, rotation_table(config, max_seq_len))
+    mend = "Use a smaller model, or free the GPU of other workers and programs."
+    if dtype == torch.float32:
+        mend = "Set dtype to bfloat16, which takes half as much."
+    with if_gpu_is_full(f"loading {checkpoint.name}", mend):
+        return build_decoder(
+            config, Weights(checkpoint), kernels, dtype, max_seq_len, report_progress
+        )
+
+
+def build_decoder(
+    config: DecoderConfig,
+    weights: WeightSource,
+    kernels: Kernels,
+    dtype: torch.dtype,
+    max_seq_len: int,
+    report_progress: Callable[[float], None] = lambda fraction: None,
+) -> Decoder:
+    kernels.check_model(dtype, config.head_size)
+    angles = rotation_table(config, max_seq_len).to(kernels.device)
+    parts = _Parts(config, weights, kernels, dtype, angles)
+    embedding, head = parts.embedding_and_head()  # the largest, while there is room for a copy
     layers = []
     for index in range(config.num_layers):
         layers.append(parts.layer(index))
-        report_progress(weights.num_read / len(weights))
-    embedding, head = parts.embedding_and_head()
+        report_progress((index + 1) / config.num_layers)
     final_norm = parts.norm("model.norm", config.hidden_size)
     digest = hashlib.sha256(weights.digest() + f"{config} {dtype}".encode()).digest()
     return Decoder(config, dtype, digest, max_seq_len, kernels, embedding, layers, final_norm, head)
@@ -63,7 +82,7 @@ class _Parts:
     def __init__(
         self,
         config: DecoderConfig,
-        weights: Weights,
+        weights: WeightSource,
         kernels: Kernels,
         dtype: torch.dtype,
         angles: Tensor,
@@ -88,25 +107,28 @@ class _Parts:
         names = ["model.embed_tokens.weight", "lm_head.weight"]
         if self._config.ties_embeddings:  # either name may be stored, or both
             names = [name for name in names if name in self._weights] or names
-        tables = [self._weights.read(name, *shape) for name in names]
-        embedding = self._kernels.pack(tables[0].to(self._dtype))
-        if len(tables) == 1 or torch.equal(*tables):
+        tables = [self._read(name, *shape) for name in names]
+        embedding = self._kernels.pack(tables[0])
+        if len(tables) == 1 or (self._config.ties_embeddings and torch.equal(*tables)):
             return embedding, embedding
-        return embedding, self._kernels.pack(tables[1].to(self._dtype))
+        return embedding, self._kernels.pack(tables[1])
+
+    def _read(self, name: str, *shape: int) -> Tensor:
+        """From the file's pages straight to the device: the host never holds the whole model."""
+        return self._weights.read(name, *shape).to(self._kernels.device).to(self._dtype)
 
     def _linear(self, outputs: dict[str, int], in_features: int, has_bias: bool = False) -> Linear:
         """One matrix out of the named ones, each with its number of output features."""
 
         def stack(suffix: str, *shape: int) -> Tensor:
-            tensors = [self._weights.read(name + suffix, n, *shape) for name, n in outputs.items()]
-            return torch.cat(tensors).to(self._dtype)
+            return torch.cat([self._read(name + suffix, n, *shape) for name, n in outputs.items()])
 
         return self._kernels.pack(
             stack(".weight", in_features), stack(".bias") if has_bias else None
         )
 
     def norm(self, name: str, size: int) -> Tensor:
-        return self._weights.read(f"{name}.weight", size).to(torch.float32, copy=True)
+        return self._kernels.pack_norm(self._read(f"{name}.weight", size))
 
     def _attention(self, prefix: str, index: int) -> Attention:
         c = self._config

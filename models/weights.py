@@ -2,7 +2,7 @@
 
 import hashlib
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -12,6 +12,14 @@ from ..core.errors import SetupError, first_line
 from .checkpoint import Checkpoint
 
 _UNQUANTIZED = (torch.bfloat16, torch.float16, torch.float32)
+
+
+class WeightSource(Protocol):
+    def __contains__(self, name: str) -> bool: ...
+
+    def read(self, name: str, *shape: int) -> Tensor: ...
+
+    def digest(self) -> bytes: ...
 
 
 class Weights:
@@ -27,13 +35,6 @@ class Weights:
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
-
-    def __len__(self) -> int:
-        return len(self._files)
-
-    @property
-    def num_read(self) -> int:
-        return len(self._digests)
 
     def read(self, name: str, *shape: int) -> Tensor:
         """A tensor as it is stored. It maps the file, so copy what you keep."""

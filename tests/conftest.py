@@ -5,6 +5,10 @@ import os
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 os.environ.setdefault("UCX_NET_DEVICES", "lo")
+if not os.environ.get("SPLITSERVE_TEST_GPU"):  # `make test` is the same on every machine
+    os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+    # The interpreter's tl.dot is numpy's, whose AVX2 kernel rounds a row by its place in the tile.
+    os.environ["OPENBLAS_CORETYPE"] = "Nehalem"
 
 import pytest
 import tiny

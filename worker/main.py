@@ -10,11 +10,10 @@ from splitserve.v1.worker_pb2_grpc import add_WorkerServicer_to_server
 
 from ..context_server.transfer_service import KvTransferService
 from ..core import machine
-from ..core.errors import SetupError
 from ..core.network import Endpoint, is_loopback
 from ..core.rpc import InferenceService, RpcServer
 from ..core.settings import Role, WorkerSettings
-from ..engine.assembly import allocate_kv, build_engine
+from ..engine.assembly import allocate_kv, build_engine, with_defaults_for
 from ..engine.thread import EngineThread
 from ..kernels.selection import select_kernels
 from ..kvtransfer.nixl_agent import keep_ucx_on_loopback
@@ -40,19 +39,21 @@ class LoadedWorker:
         endpoint: Endpoint,
         report_progress: Callable[[float], None],
     ) -> None:
-        kernels = select_kernels(settings.kernels, settings.num_threads or machine.num_cores())
-        if settings.deterministic and not kernels.is_batch_invariant:
-            raise SetupError(f"deterministic: true needs the native kernels, not {kernels.name}.")
+        num_threads = settings.num_threads or machine.num_cores()
+        kernels = select_kernels(
+            settings.kernels, num_threads, settings.device, settings.deterministic
+        )
+        settings = with_defaults_for(kernels, settings)
         model = load_model(
             checkpoint, kernels, settings.dtype, settings.max_seq_len, report_progress
         )
-        kv = allocate_kv(model, settings.kv_cache_config)
+        kv = allocate_kv(model, settings)
         engine = build_engine(model, kv, settings)
 
         if is_loopback(endpoint.host):
             keep_ucx_on_loopback()
-        pool = LocalPool.of(f"{role}-{secrets.token_hex(4)}", kv, model.digest)
-        transfer = settings.cache_transceiver_config
+        worker_id, transfer = f"{role}-{secrets.token_hex(4)}", settings.cache_transceiver_config
+        pool = LocalPool(worker_id, kv, kernels, model.digest, transfer.max_tokens_in_buffer)
         self._transports = Transports(pool, transfer.backend)
 
         info = describe_worker(describe_model(checkpoint, model), engine, pool, settings)

@@ -4,10 +4,9 @@ import asyncio
 import logging
 import multiprocessing
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 
-import numpy as np
 import torch
 
 from splitserve.v1.kv_transfer_pb2 import DataTransceiverState
@@ -18,12 +17,13 @@ from ..context_server.transfer_service import KvTransferService
 from ..core.errors import first_line
 from ..core.network import join_address
 from ..core.rpc import RpcServer
-from ..core.settings import TransferBackend
+from ..core.settings import CacheTransceiverConfig, TransferBackend
 from ..generation_server.peers import Peers
 from ..generation_server.pull import Pull
 from ..kernels.paged_kv import CacheGroup, PagedKv
+from ..kernels.selection import select_kernels
 from ..kvtransfer.nixl_agent import keep_ucx_on_loopback
-from ..kvtransfer.state import LocalPool, Region
+from ..kvtransfer.state import LocalPool
 from ..kvtransfer.transports import Transports
 
 _GROUP = CacheGroup(30, 3, 64, 32, torch.bfloat16)  # the default model's
@@ -56,19 +56,22 @@ def run_trial_pulls() -> list[Trial]:
         owner.join()
 
 
-def _pool(name: str) -> LocalPool:
-    return LocalPool.of(name, [PagedKv(_GROUP, len(_BLOCKS))], b"trial")
+def _pool(name: str, content: torch.Tensor) -> LocalPool:
+    """On the device that a worker would take."""
+    kernels = select_kernels("auto", 1, "auto")
+    kv = PagedKv.allocate(replace(_GROUP, layout=kernels.kv_layout), len(_BLOCKS), kernels.device)
+    kv.blocks.copy_(content)  # a blocking copy, so it has ended before anyone reads
+    return LocalPool(name, [kv], kernels, b"trial", CacheTransceiverConfig().max_tokens_in_buffer)
 
 
-def _content() -> Region:
+def _content() -> torch.Tensor:
     shape = (len(_BLOCKS), _GROUP.block_size_bytes)
-    return np.random.default_rng(0).integers(0, 256, shape, dtype=np.uint8)
+    return torch.randint(256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 
 
 def _own(connection: Connection) -> None:
     async def serve() -> None:
-        pool = _pool("trial-owner")
-        pool.regions[0][:] = _content()
+        pool = _pool("trial-owner", _content())
         leases = Leases(2000 * _TIMEOUT_S, release=lambda blocks: None)
         server = RpcServer(_HOST, 0, ["KvTransfer"])
         service = KvTransferService(leases, Transports(pool, "DEFAULT"))
@@ -92,7 +95,7 @@ async def _pull_each(states: list[DataTransceiverState]) -> list[Trial]:
 
 
 async def _pull(backend: TransferBackend, state: DataTransceiverState) -> Trial:
-    pool = _pool("trial-reader")
+    pool = _pool("trial-reader", torch.zeros_like(_content()))
     transports = Transports(pool, "GRPC" if backend == "GRPC" else "DEFAULT")
     transports.allows_grpc = backend == "GRPC"
     errors: list[Exception] = []
@@ -101,6 +104,6 @@ async def _pull(backend: TransferBackend, state: DataTransceiverState) -> Trial:
     await pull.run(Peers(transports), _TIMEOUT_S, errors.append)
     if errors:
         return Trial(backend, first_line(errors[0]))
-    if not np.array_equal(pool.regions[0], _content()):
+    if not torch.equal(pool.regions[0].cpu(), _content()):
         return Trial(backend, "the bytes that arrived are not those that were offered")
     return Trial(backend, "", pull.size_bytes, pull.end_time - pull.start_time)

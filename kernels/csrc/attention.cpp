@@ -140,8 +140,9 @@ void attend(const float* qkv, float* out, const PagedBatch& b, int64_t layer, in
 
   for (int64_t row = 0; row < num_rows; ++row) {
     float* to = out + (token_of(row) * num_heads + head_of(row)) * size;
+    const float sum = num_keys[row] > 0 ? totals[row].sum : 1;  // padding sees no key
     for (int64_t d = 0; d < size; d += kLanes)
-      store_n(to + d, load(total_outs + row * padded + d) / totals[row].sum, size - d);
+      store_n(to + d, load(total_outs + row * padded + d) / sum, size - d);
   }
 }
 

@@ -39,7 +39,8 @@ void write_cache(const PagedBatch& b, int64_t layer, int64_t head, int64_t token
 
   // Attention reads values in pairs and weighs the unwritten half by zero. A NaN left there by
   // the block's last user would survive that, so clear it.
-  const bool ends_chunk = token + 1 == b.num_tokens || b.token_rows[token + 1] != b.token_rows[token];
+  const bool ends_chunk = token + 1 == b.num_tokens || b.positions[token + 1] != position + 1 ||
+                          b.token_rows[token + 1] != b.token_rows[token];
   if (kPack<T> == 2 && ends_chunk && position % 2 == 0)
     for (int64_t d = 0; d < size; ++d) value_slot[d * 2 + 1] = T{};
 }
@@ -65,6 +66,7 @@ EXPORT void rotary_cache_write(float* qkv, const float* angles, const float* que
   const PagedBatch& b = *batch;
   const int64_t size = b.head_size, width = (num_heads + 2 * b.num_kv_heads) * size;
   parallel_rows(b.num_tokens, width, [&](int64_t token) {
+    if (b.positions[token] < 0) return;  // padding
     float* heads = qkv + token * width;
     for (int64_t h = 0; h < num_heads + b.num_kv_heads; ++h) {
       const float* norm = h < num_heads ? query_norm : key_norm;

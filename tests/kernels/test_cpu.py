@@ -82,7 +82,7 @@ def test_norm_and_activation_match_the_reference(name, rows, width, seed):
 def attend(kernels, group, sequences, chunk_size, angles, norm):
     """Feeds all sequences together, `chunk_size` tokens of each at a time, into a pool of NaNs."""
     width = max(map(len, sequences)) // group.tokens_per_block + 1
-    kv = PagedKv(group, width * len(sequences))
+    kv = PagedKv.allocate(group, width * len(sequences))
     kv.blocks.view(group.dtype).fill_(torch.nan)
     tables = torch.randperm(len(kv.blocks)).int().view(len(sequences), width)
     outputs = [[] for _ in sequences]
@@ -154,7 +154,7 @@ def test_the_cache_is_rounded_and_laid_out_as_the_reference_does(name, dtype):
     no_turn = torch.cat([torch.ones(32, 8), torch.zeros(32, 8)], dim=1)
     pools = []
     for kernels in (select_kernels(name, 1), REFERENCE):
-        kv = PagedKv(CacheGroup(1, 1, 16, 16, dtype), 2)
+        kv = PagedKv.allocate(CacheGroup(1, 1, 16, 16, dtype), 2)
         batch = PagedBatch(kv, ints([1, 0])[None], ints(range(32)), ints([0] * 32), ints([0, 32]))
         kernels.rotary_cache_write(qkv.clone(), no_turn, None, batch, 0)
         pools.append(kv.blocks)

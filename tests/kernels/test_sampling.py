@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from splitserve.engine.runner import noise_key
+from splitserve.engine.row_state import noise_key
 from splitserve.kernels.interface import SamplingTable
 from splitserve.kernels.selection import select_kernels
 

@@ -2,75 +2,98 @@
 
 import asyncio
 import threading
+from dataclasses import replace
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
+import torch
 from fleets import HAS_NIXL, HOST
 
 from splitserve.context_server.leases import Lease, Leases
 from splitserve.context_server.transfer_service import KvTransferService
 from splitserve.core.rpc import RpcServer, open_channel
+from splitserve.kernels.paged_kv import CacheGroup, PagedKv
+from splitserve.kernels.reference import ReferenceKernels
 from splitserve.kvtransfer.nixl_link import NixlLink
 from splitserve.kvtransfer.plan import Piece, plan_pull
 from splitserve.kvtransfer.state import LocalPool
 from splitserve.kvtransfer.transports import Transports
-from splitserve.v1.kv_transfer_pb2 import AgentState, CacheState
+from splitserve.v1.kv_transfer_pb2 import KV_LAYOUT_PACKED, KV_LAYOUT_TOKEN_MAJOR, AgentState
 from splitserve.v1.kv_transfer_pb2_grpc import KvTransferStub, add_KvTransferServicer_to_server
 
-SHAPES = [
-    (4, 2_500_000),
-    (6, 1000),
-]  # two cache groups; the first one's blocks take several messages
+# The first group's blocks take several gRPC messages.
+GROUPS = [CacheGroup(5, 4, 128, 128, torch.float32), CacheGroup(1, 1, 8, 128, torch.bfloat16)]
+each_backend = pytest.mark.parametrize("backend", ["GRPC", *["NIXL"] * HAS_NIXL])
+
+
+def make_kv(is_random, layout=KV_LAYOUT_PACKED):
+    kv = [PagedKv.allocate(replace(group, layout=layout), 6) for group in GROUPS]
+    for group in kv * is_random:
+        group.blocks.view(group.group.dtype).normal_()
+    return kv
 
 
 async def move(backend, source, destination, pieces):
+    def transports(name, kv):
+        pool = LocalPool(name, kv, ReferenceKernels(), b"", max_tokens_in_buffer=1024)
+        assert sum(len(region) for region in pool.staging.regions) == 2 * 1024 // 128
+        return Transports(pool, backend)
+
     leases = Leases(60_000, release=lambda blocks: None)
-    leases.grant(lease := Lease(1, b"", 0, [list(range(n)) for n, _ in SHAPES], is_claimed=True))
-    server = RpcServer(HOST, 0, ["KvTransfer"])
-    owner = Transports(LocalPool("owner", CacheState(), source), backend)
+    leases.grant(lease := Lease(1, b"", 0, [list(range(6))] * 2, is_claimed=True))
+    server, owner = RpcServer(HOST, 0, ["KvTransfer"]), transports("owner", source)
     add_KvTransferServicer_to_server(KvTransferService(leases, owner), server.grpc)
     await server.start()
     address = AgentState(name="owner", connection_info=f"{HOST}:{server.port}")
     async with open_channel(address.connection_info) as channel:
-        reader = Transports(LocalPool("reader", CacheState(), destination), backend)
-        link = await reader.open_link(address, KvTransferStub(channel))
+        reader = transports("reader", destination)
+        link = await reader.open_link(address, KvTransferStub(channel), owner.pool.layouts)
         assert link.name == backend.lower()
         await link.read(lease.id, pieces)
         await link.close()
     await server.stop()
 
 
-@pytest.mark.parametrize("backend", ["GRPC", *["NIXL"] * HAS_NIXL])
+@each_backend
 @pytest.mark.parametrize("is_whole", [True, False], ids=["whole blocks", "parts of blocks"])
 def test_a_link_moves_exactly_its_pieces(backend, is_whole):
-    rng = np.random.default_rng(0)
-    source = [rng.integers(1, 256, shape, dtype=np.uint8) for shape in SHAPES]
-    destination, expected = ([np.zeros(shape, np.uint8) for shape in SHAPES] for _ in range(2))
+    ends = make_kv(is_random=True), make_kv(is_random=False)
+    source, destination = ([group.blocks for group in kv] for kv in ends)
+    expected = [torch.zeros_like(region) for region in source]
     if is_whole:
         pieces = plan_pull([[1, 3, 0], [2, 5, 4]], [[0, 2, 1], [3, 0, 5]], 1, destination)
         expected[0][[2, 1]], expected[1][[0, 5]] = source[0][[3, 0]], source[1][[5, 4]]
     else:
         pieces = [Piece(0, 3, 7, 1, 100, 1_200_000), Piece(1, 0, 990, 5, 0, 10)]
-        expected[0][1, 100:1_200_100], expected[1][5, :10] = (
-            source[0][3, 7:1_200_007],
-            source[1][0, 990:],
-        )
+        expected[0][1, 100:1_200_100] = source[0][3, 7:1_200_007]
+        expected[1][5, :10] = source[1][0, 990:1000]
+    asyncio.run(move(backend, *ends, pieces))
+    assert all(map(torch.equal, destination, expected))
+
+
+@each_backend
+def test_more_blocks_than_staging_holds_change_layout_on_the_way(backend):
+    source, destination = make_kv(True, KV_LAYOUT_TOKEN_MAJOR), make_kv(False)
+    theirs, ours = [4, 0, 2, 5, 1], [0, 1, 5, 4, 3]
+    pieces = plan_pull([theirs] * 2, [ours] * 2, 0, [group.blocks for group in destination])
     asyncio.run(move(backend, source, destination, pieces))
-    assert all(map(np.array_equal, destination, expected))
+    for sent, received in zip(source, destination, strict=True):
+        layer = sent.group.num_layers - 1
+        assert all(map(torch.equal, sent.read(layer, theirs), received.read(layer, ours)))
+        assert not received.blocks[2].any()
 
 
 def test_a_cancelled_nixl_read_ends_only_when_no_more_bytes_can_arrive():
     """The agent is a stand-in: reads on one host never stall, as they can over RDMA."""
     posted, has_ended = [], threading.Event()
     agent = SimpleNamespace(
-        post_read=lambda remote, group, pieces: posted.append(pieces),
+        post_read=lambda remote, destination, pieces: posted.append(pieces),
         is_done=lambda handle: has_ended.is_set(),
         release=lambda handle: None,
     )
 
     async def cancel_both():
-        link = NixlLink(agent, SimpleNamespace(name="owner"))
+        link = NixlLink(agent, SimpleNamespace(name="owner"), [None])
         begun, queued = (
             asyncio.create_task(link.read(b"", [Piece(0, i, 0, i, 0, 1)])) for i in range(2)
         )

@@ -3,6 +3,7 @@
 from splitserve.core.config import load_settings
 from splitserve.engine.assembly import allocate_kv, build_engine
 from splitserve.engine.plan import Chunk, NewRow, StepPlan, TableUpdate
+from splitserve.engine.recorded_sizes import CPU_SIZES
 from splitserve.engine.runner import Runner
 from splitserve.engine.sequence import Sampling
 from splitserve.kernels.native import usable_instruction_sets
@@ -15,7 +16,9 @@ NATIVE_KERNELS = [f"cpu-{name}" for name in usable_instruction_sets()]
 
 
 def load(model, kernels="auto", dtype="auto", num_threads=1):
-    return load_model(find_checkpoint(str(model)), select_kernels(kernels, num_threads), dtype)
+    """`kernels` is a backend, or the name of one on the CPU."""
+    kernels = select_kernels(kernels, num_threads) if isinstance(kernels, str) else kernels
+    return load_model(find_checkpoint(str(model)), kernels, dtype)
 
 
 def worker_settings(*sets):
@@ -24,7 +27,7 @@ def worker_settings(*sets):
 
 def make_engine(model, *sets):
     settings = worker_settings("kv_cache_config.max_tokens=8192", *sets)
-    return build_engine(model, allocate_kv(model, settings.kv_cache_config), settings)
+    return build_engine(model, allocate_kv(model, settings), settings)
 
 
 def run_jobs(engine, jobs):
@@ -41,7 +44,8 @@ def run_jobs(engine, jobs):
 def logits_after(model, token_ids, num_last):
     """Logits at the last `num_last` positions: one prefill, and then a token at a time."""
     num_blocks = len(token_ids) // 32 + 1
-    runner = Runner(model, [PagedKv(model.cache_groups(32)[0], num_blocks)], 1, len(token_ids))
+    kv = PagedKv.allocate(model.cache_groups(32)[0], num_blocks, model.kernels.device)
+    runner = Runner(model, [kv], 1, len(token_ids), CPU_SIZES)
     split = len(token_ids) - num_last + 1
     plan = StepPlan(
         chunks=[Chunk(0, 0, token_ids[:split], True)],
@@ -49,4 +53,4 @@ def logits_after(model, token_ids, num_last):
         table_updates=[TableUpdate(0, 0, 0, list(reversed(range(num_blocks))))],
     )
     steps = [StepPlan([Chunk(0, i, [token_ids[i]], True)]) for i in range(split, len(token_ids))]
-    return [runner.forward(step)[0].clone() for step in (plan, *steps)]
+    return [runner.forward(step)[0].float().cpu() for step in (plan, *steps)]

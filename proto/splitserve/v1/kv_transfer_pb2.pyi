@@ -11,6 +11,7 @@ class KvLayout(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     KV_LAYOUT_UNSPECIFIED: _ClassVar[KvLayout]
     KV_LAYOUT_PACKED: _ClassVar[KvLayout]
+    KV_LAYOUT_TOKEN_MAJOR: _ClassVar[KvLayout]
 
 class NixlProbeStep(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -20,6 +21,7 @@ class NixlProbeStep(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     NIXL_PROBE_STEP_VERIFIED: _ClassVar[NixlProbeStep]
 KV_LAYOUT_UNSPECIFIED: KvLayout
 KV_LAYOUT_PACKED: KvLayout
+KV_LAYOUT_TOKEN_MAJOR: KvLayout
 NIXL_PROBE_STEP_UNSPECIFIED: NixlProbeStep
 NIXL_PROBE_STEP_START: NixlProbeStep
 NIXL_PROBE_STEP_WIRED: NixlProbeStep
@@ -108,14 +110,16 @@ class NixlMemory(_message.Message):
     def __init__(self, agent_metadata: _Optional[bytes] = ..., regions: _Optional[_Iterable[_Union[MemoryRegion, _Mapping]]] = ...) -> None: ...
 
 class MemoryRegion(_message.Message):
-    __slots__ = ("address", "num_blocks", "block_size_bytes")
+    __slots__ = ("address", "num_blocks", "block_size_bytes", "gpu_index")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     NUM_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     BLOCK_SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    GPU_INDEX_FIELD_NUMBER: _ClassVar[int]
     address: int
     num_blocks: int
     block_size_bytes: int
-    def __init__(self, address: _Optional[int] = ..., num_blocks: _Optional[int] = ..., block_size_bytes: _Optional[int] = ...) -> None: ...
+    gpu_index: int
+    def __init__(self, address: _Optional[int] = ..., num_blocks: _Optional[int] = ..., block_size_bytes: _Optional[int] = ..., gpu_index: _Optional[int] = ...) -> None: ...
 
 class ClaimRequest(_message.Message):
     __slots__ = ("open", "heartbeat", "done")
@@ -164,10 +168,12 @@ class BlockRange(_message.Message):
     def __init__(self, groups: _Optional[_Iterable[_Union[BlockList, _Mapping]]] = ..., num_tokens: _Optional[int] = ..., lease_timeout_ms: _Optional[int] = ...) -> None: ...
 
 class BlockList(_message.Message):
-    __slots__ = ("block_ids",)
+    __slots__ = ("block_ids", "layout")
     BLOCK_IDS_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
     block_ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, block_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    layout: KvLayout
+    def __init__(self, block_ids: _Optional[_Iterable[int]] = ..., layout: _Optional[_Union[KvLayout, str]] = ...) -> None: ...
 
 class ClaimConfirmation(_message.Message):
     __slots__ = ()

@@ -1,0 +1,26 @@
+# docker build -t splitserve .
+# docker run --gpus all --cap-add SYS_PTRACE --shm-size 1g -p 127.0.0.1:8000:8000 splitserve
+#
+# PyPI's torch brings the CUDA libraries and Triton, and the container runtime brings the driver.
+FROM python:3.12-slim
+
+# The compiler stays: it builds the CPU kernels now, and Triton's launcher at the first start.
+RUN apt-get update \
+ && apt-get install --yes --no-install-recommends g++ \
+ && rm -rf /var/lib/apt/lists/*
+
+# torch is gigabytes, so it has a layer that a change to the source leaves alone.
+COPY requirements.lock /src/
+RUN pip install --no-cache-dir --constraint /src/requirements.lock torch
+COPY . /src
+RUN pip install --no-cache-dir --constraint /src/requirements.lock /src
+
+# Models and compiled kernels are kept in the volume.
+RUN useradd --create-home splitserve && install -d -o splitserve /cache
+USER splitserve
+ENV HF_HOME=/cache/huggingface TRITON_CACHE_DIR=/cache/triton NVIDIA_DRIVER_CAPABILITIES=compute,utility
+VOLUME /cache
+
+EXPOSE 8000 8001
+ENTRYPOINT ["splitserve"]
+CMD ["up", "--host", "0.0.0.0"]

@@ -1,0 +1,39 @@
+"""Which decode steps are recorded once and played back: as CUDA graphs, or as tapes on a CPU."""
+
+import bisect
+from dataclasses import dataclass
+from typing import Self
+
+from ..core.settings import CudaGraphConfig
+
+_LARGEST_BY_DEFAULT = 512
+
+
+@dataclass(frozen=True)
+class RecordedSizes:
+    sizes: tuple[int, ...] = ()  # rising
+    pads: bool = False
+
+    @classmethod
+    def of(cls, config: CudaGraphConfig | None, largest_batch: int) -> Self:
+        if config is None:
+            return cls()
+        if config.batch_sizes:
+            largest = min(largest_batch, config.max_batch_size or largest_batch)
+            sizes = {min(size, largest) for size in config.batch_sizes}
+        else:
+            largest = min(largest_batch, config.max_batch_size or _LARGEST_BY_DEFAULT)
+            steps = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, largest, 32))
+            sizes = {largest, *(size for size in steps if size < largest)}
+        return cls(tuple(sorted(sizes)), config.enable_padding)
+
+    def size_for(self, num_sequences: int) -> int | None:
+        """The recording that serves a decode step of this size, if one does."""
+        index = bisect.bisect_left(self.sizes, num_sequences)
+        if index < len(self.sizes) and (self.pads or self.sizes[index] == num_sequences):
+            return self.sizes[index]
+        return None
+
+
+CPU_SIZES = RecordedSizes(tuple(range(1, 9)))
+"""Beyond these a tape saves little, and a padded row would cost as much as a real one."""

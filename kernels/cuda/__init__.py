@@ -1,0 +1,1 @@
+"""The GPU backend: Triton kernels, each beside the function that launches it."""

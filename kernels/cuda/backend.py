@@ -1,0 +1,110 @@
+"""The `Kernels` interface on a GPU: cuBLAS for plain products, and Triton for all else."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from splitserve.v1.kv_transfer_pb2 import KV_LAYOUT_TOKEN_MAJOR, KvLayout
+
+from ...core.errors import SetupError
+from ..interface import HeadNorm, Linear, PagedBatch, SamplingTable, num_query_heads
+from ..paged_kv import PagedKv
+from . import elementwise, rotary, sampling
+from .blocks import move_blocks
+from .decode_attention import decode_attention
+from .graphs import GraphRecorder
+from .matmul import invariant_linear
+from .ragged_attention import ragged_attention
+
+MAX_HEAD_SIZE = 256
+
+
+class TritonKernels:
+    """Activations have the weights' dtype. The residual stream and every sum are float32.
+
+    On the CPU they run in Triton's interpreter, which is only good for tests.
+    """
+
+    name = "triton"
+    kv_layout = KV_LAYOUT_TOKEN_MAJOR
+
+    def __init__(self, device: torch.device, is_batch_invariant: bool) -> None:
+        self.device = device
+        self._is_batch_invariant = is_batch_invariant
+        self._graphs: GraphRecorder | None = None
+        self._num_multiprocessors = 8  # in the interpreter, where each program costs milliseconds
+        if device.type == "cuda":
+            self._graphs = GraphRecorder()
+            self._num_multiprocessors = torch.cuda.get_device_properties(
+                device
+            ).multi_processor_count
+
+    def check_model(self, dtype: torch.dtype, head_size: int) -> None:
+        if head_size > MAX_HEAD_SIZE:
+            raise SetupError(
+                f"The model's heads have {head_size} elements; a GPU takes {MAX_HEAD_SIZE}."
+            )
+        if dtype == torch.bfloat16 and self.device.type == "cpu":
+            raise SetupError("Triton's interpreter cannot multiply bfloat16. Set dtype to float16.")
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        bias = None if bias is None else self.pack_norm(bias.to(weight.dtype))
+        return Linear(self.pack_norm(weight), bias, weight.shape[0], weight.shape[1])
+
+    def pack_norm(self, weight: Tensor) -> Tensor:
+        # On the CPU it may map a file. On a GPU it is a copy already, and may be gigabytes.
+        return weight.to(self.device, copy=weight.is_cpu).contiguous()
+
+    def embed(self, token_ids: Tensor, table: Linear) -> Tensor:
+        return elementwise.take_rows(table.weight, token_ids, torch.float32)
+
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        return elementwise.take_rows(x, rows, x.dtype)
+
+    def linear(self, x: Tensor, layer: Linear) -> Tensor:
+        if self._is_batch_invariant:
+            return invariant_linear(x, layer)
+        return F.linear(x, layer.weight, layer.bias)
+
+    def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return elementwise.add_norm(x, residual, weight, eps)
+
+    def rotary_cache_write(
+        self, qkv: Tensor, angles: Tensor, norm: HeadNorm | None, batch: PagedBatch, layer: int
+    ) -> None:
+        rotary.rotary_cache_write(qkv, angles, norm, batch, layer)
+
+    def attention(self, qkv: Tensor, batch: PagedBatch, layer: int, scale: float) -> Tensor:
+        out = qkv.new_empty(len(qkv), num_query_heads(qkv, batch) * batch.kv.group.head_size)
+        arguments = (qkv, out, batch, layer, scale)
+        # Only one kernel for every token gives it the same bits when decoded and when recomputed.
+        num_decodes = 0 if self._is_batch_invariant else batch.num_decodes
+        if num_decodes:
+            decode_attention(*arguments, self._num_multiprocessors)
+        if num_decodes < len(qkv):
+            ragged_attention(*arguments, num_decodes, self._is_batch_invariant)
+        return out
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        return elementwise.silu_mul(gate_up)
+
+    def record(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        return self._graphs.record(function) if self._graphs else function
+
+    def sample(
+        self, logits: Tensor, table: SamplingTable, rows: Tensor, positions: Tensor
+    ) -> Tensor:
+        return sampling.sample(logits, table, rows, positions)
+
+    def log_probs(self, logits: Tensor, token_ids: Tensor) -> Tensor:
+        return sampling.log_probs(logits, token_ids)
+
+    def gather_blocks(self, kv: PagedKv, block_ids: Tensor, staging: Tensor) -> None:
+        move_blocks(kv, block_ids, staging, self.kv_layout, is_gather=True)
+
+    def scatter_blocks(
+        self, kv: PagedKv, block_ids: Tensor, staging: Tensor, layout: KvLayout
+    ) -> None:
+        move_blocks(kv, block_ids, staging, layout, is_gather=False)

@@ -1,0 +1,74 @@
+"""Moving whole blocks between a pool and a staging buffer in pinned host memory."""
+
+import triton.language as tl
+from torch import Tensor
+
+from splitserve.v1.kv_transfer_pb2 import KV_LAYOUT_PACKED, KvLayout
+
+from ..paged_kv import PagedKv, pack_factor
+from .launch import Value, ceil_div, jit, launch
+
+_TILE = 8192
+_MOST_PROGRAMS = 16  # enough to fill the bus, and few enough to leave the chip to the engine
+
+
+@jit(do_not_specialize=["num_blocks"])
+def _move_blocks(
+    pool: Value,
+    block_ids: Value,
+    staging: Value,
+    num_blocks: Value,
+    BLOCK_STRIDE: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    TOKENS_PER_BLOCK: tl.constexpr,
+    PACK: tl.constexpr,  # of the staged bytes, or 0 if they are token-major like the pool
+    IS_GATHER: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    tiles_per_block = tl.cdiv(BLOCK_STRIDE, TILE)
+    for tile in range(tl.program_id(0), num_blocks * tiles_per_block, tl.num_programs(0)):
+        index = tile // tiles_per_block
+        staged = tile % tiles_per_block * TILE + tl.arange(0, TILE)  # the bus reads in order
+        pooled = _unpack(staged, HEAD_SIZE, TOKENS_PER_BLOCK, PACK) if PACK else staged
+        in_pool = pool + tl.load(block_ids + index).to(tl.int64) * BLOCK_STRIDE + pooled
+        in_staging = staging + tl.cast(index, tl.int64) * BLOCK_STRIDE + staged
+        inside = staged < BLOCK_STRIDE
+        if IS_GATHER:
+            tl.store(in_staging, tl.load(in_pool, inside), inside)
+        else:
+            tl.store(in_pool, tl.load(in_staging, inside), inside)
+
+
+@jit
+def _unpack(
+    offsets: Value, HEAD_SIZE: tl.constexpr, TOKENS_PER_BLOCK: tl.constexpr, PACK: tl.constexpr
+) -> Value:
+    """Where the elements of a packed block go in a token-major one."""
+    HALF: tl.constexpr = TOKENS_PER_BLOCK * HEAD_SIZE
+    lane, part = offsets % HALF // PACK, offsets % PACK
+    key = lane % TOKENS_PER_BLOCK * HEAD_SIZE + lane // TOKENS_PER_BLOCK * PACK + part
+    value = (lane // HEAD_SIZE * PACK + part) * HEAD_SIZE + lane % HEAD_SIZE
+    return offsets // HALF * HALF + tl.where(offsets // HALF % 2 == 0, key, value)
+
+
+def move_blocks(
+    kv: PagedKv, block_ids: Tensor, staging: Tensor, layout: KvLayout, is_gather: bool
+) -> None:
+    """`layout` is that of the bytes in `staging`."""
+    group = kv.group
+    block_stride = group.block_size_bytes // group.dtype.itemsize
+    launch(
+        _move_blocks,
+        (min(_MOST_PROGRAMS, len(block_ids) * ceil_div(block_stride, _TILE)),),
+        kv.blocks.view(group.dtype),
+        block_ids,
+        staging.view(group.dtype),
+        len(block_ids),
+        BLOCK_STRIDE=block_stride,
+        HEAD_SIZE=group.head_size,
+        TOKENS_PER_BLOCK=group.tokens_per_block,
+        PACK=pack_factor(group.dtype) if layout == KV_LAYOUT_PACKED else 0,
+        IS_GATHER=is_gather,
+        TILE=_TILE,
+        num_warps=8,
+    )

@@ -1,0 +1,143 @@
+"""Attention for sequences with one token each, which is limited by memory.
+
+Each sequence's keys are split between several programs, so that a few long sequences still fill
+the chip. The grid depends only on the batch's size, as a replayed graph needs.
+"""
+
+import math
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from ..interface import PagedBatch
+from .launch import Value, ceil_div, jit, launch, padded
+from .pool import shape_of
+from .softmax_tiles import attend, nothing_seen
+
+_FEWEST_SPLITS = 4  # for one long sequence among many short ones
+_MOST_SPLITS = 32
+_PROGRAMS_PER_MULTIPROCESSOR = 4
+
+
+@jit
+def _split_length(num_keys: Value, num_splits: Value, KEYS: tl.constexpr) -> Value:
+    """Whole tiles, and at least two. A short sequence leaves its last splits unused."""
+    return tl.maximum(2, tl.cdiv(num_keys, num_splits * KEYS)) * KEYS
+
+
+@jit
+def _attend_to_split(
+    qkv: Value,
+    outs: Value,
+    log_totals: Value,
+    layer: Value,
+    block_tables: Value,
+    positions: Value,
+    token_rows: Value,
+    scale: Value,
+    NUM_HEADS: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    TOKENS_PER_BLOCK: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
+    TABLE_STRIDE: tl.constexpr,
+    DIMS: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    GROUP: tl.constexpr = NUM_HEADS // NUM_KV_HEADS
+    token, kv_head = tl.program_id(0) // NUM_KV_HEADS, tl.program_id(0) % NUM_KV_HEADS
+    split, num_splits = tl.program_id(1), tl.num_programs(1)
+    position = tl.load(positions + token)
+    length = _split_length(position + 1, num_splits, KEYS)
+    start = split * length
+    if start > position:
+        return
+    exists = tl.arange(0, ROWS) < GROUP
+    heads = kv_head * GROUP + tl.arange(0, ROWS)
+    dims = tl.arange(0, DIMS)[None, :]
+    inside = exists[:, None] & (dims < HEAD_SIZE)
+    qkv += token.to(tl.int64) * (NUM_HEADS + 2 * NUM_KV_HEADS) * HEAD_SIZE
+    queries = tl.load(qkv + heads[:, None] * HEAD_SIZE + dims, inside, 0)
+    table = block_tables + tl.load(token_rows + token).to(tl.int64) * TABLE_STRIDE
+
+    top, total, mixed = nothing_seen(ROWS, DIMS)
+    end = tl.minimum(start + length, position + 1)
+    top, total, mixed = attend(
+        queries, tl.full([ROWS], position, tl.int32), top, total, mixed, layer, table, kv_head,
+        start, end, scale, HEAD_SIZE, TOKENS_PER_BLOCK, BLOCK_STRIDE, DIMS, KEYS, IS_MASKED=True,
+    )  # fmt: skip
+    slots = (token.to(tl.int64) * NUM_HEADS + heads) * num_splits + split
+    tl.store(log_totals + slots, top + tl.log2(total), exists)
+    tl.store(outs + slots[:, None] * HEAD_SIZE + dims, mixed / total[:, None], inside)
+
+
+@jit(do_not_specialize=["num_splits"])
+def _merge_splits(
+    outs: Value,
+    log_totals: Value,
+    out: Value,
+    positions: Value,
+    num_splits: Value,
+    NUM_HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    DIMS: tl.constexpr,
+    KEYS: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    head = tl.program_id(0).to(tl.int64)  # of all tokens' heads
+    num_keys = tl.load(positions + head // NUM_HEADS) + 1
+    splits, dims = tl.arange(0, SPLITS), tl.arange(0, DIMS)
+    is_used = splits * _split_length(num_keys, num_splits, KEYS) < num_keys
+    slots = head * num_splits + splits
+    logs = tl.load(log_totals + slots, is_used, -1e30)  # finite, since padding uses no split
+    weights = tl.exp2(logs - tl.max(logs))
+    inside = is_used[:, None] & (dims[None, :] < HEAD_SIZE)
+    parts = tl.load(outs + slots[:, None] * HEAD_SIZE + dims[None, :], inside, 0)
+    merged = tl.sum(parts * weights[:, None], 0) / tl.sum(weights)
+    tl.store(out + head * HEAD_SIZE + dims, merged, dims < HEAD_SIZE)
+
+
+def decode_attention(
+    qkv: Tensor, out: Tensor, batch: PagedBatch, layer: int, scale: float, num_multiprocessors: int
+) -> None:
+    """For the batch's first `num_decodes` sequences."""
+    shape = shape_of(qkv, batch)
+    num_heads, num_kv_heads, size = shape["NUM_HEADS"], shape["NUM_KV_HEADS"], shape["HEAD_SIZE"]
+    num_runs = batch.num_decodes * num_kv_heads
+    num_splits = ceil_div(_PROGRAMS_PER_MULTIPROCESSOR * num_multiprocessors, num_runs)
+    num_splits = min(max(num_splits, _FEWEST_SPLITS), _MOST_SPLITS)
+    num_slots = batch.num_decodes * num_heads * num_splits
+    outs = qkv.new_empty(num_slots, size, dtype=torch.float32)
+    log_totals = qkv.new_empty(num_slots, dtype=torch.float32)
+    dims = padded(size, 16)
+    tiles = {"DIMS": dims, "KEYS": min(64, 16384 // (dims * qkv.element_size()))}
+    launch(
+        _attend_to_split,
+        (num_runs, num_splits),
+        qkv,
+        outs,
+        log_totals,
+        batch.kv.layers[layer],
+        batch.block_tables,
+        batch.positions,
+        batch.token_rows,
+        scale * math.log2(math.e),
+        ROWS=padded(num_heads // num_kv_heads, 16),
+        **shape,
+        **tiles,
+    )
+    launch(
+        _merge_splits,
+        (batch.num_decodes * num_heads,),
+        outs,
+        log_totals,
+        out,
+        batch.positions,
+        num_splits,
+        num_heads,
+        size,
+        SPLITS=_MOST_SPLITS,
+        **tiles,
+    )

@@ -1,0 +1,138 @@
+"""Attention for chunks of any length. A program takes one KV head and a tile of its queries.
+
+A tile's rows are (token, query head) pairs, so grouped queries share each load of K and V.
+"""
+
+import math
+
+import triton.language as tl
+from torch import Tensor
+
+from ..interface import PagedBatch
+from .launch import Value, jit, launch, padded
+from .pool import shape_of
+from .softmax_tiles import attend, nothing_seen
+
+
+@jit
+def _first_tile(
+    query_starts: Value, sequence: Value, first: Value, GROUP: tl.constexpr, ROWS: tl.constexpr
+) -> Value:
+    """Each sequence has a tile to spare, so this needs no sum over the ones before it."""
+    return (tl.load(query_starts + sequence) - first) * GROUP // ROWS + sequence - first
+
+
+@jit(do_not_specialize=["first_sequence", "num_sequences"])
+def _ragged_attention(
+    qkv: Value,
+    out: Value,
+    layer: Value,
+    block_tables: Value,
+    positions: Value,
+    token_rows: Value,
+    query_starts: Value,
+    first_sequence: Value,
+    num_sequences: Value,
+    scale: Value,
+    NUM_HEADS: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    TOKENS_PER_BLOCK: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
+    TABLE_STRIDE: tl.constexpr,
+    DIMS: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    IS_INVARIANT: tl.constexpr,
+) -> None:
+    GROUP: tl.constexpr = NUM_HEADS // NUM_KV_HEADS
+    # Backwards: a chunk's last tokens see the most keys, and short programs should come last.
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    tile, kv_head = program // NUM_KV_HEADS, program % NUM_KV_HEADS
+    sequence, after = first_sequence, num_sequences
+    while after - sequence > 1:
+        middle = (sequence + after) // 2
+        is_reached = _first_tile(query_starts, middle, first_sequence, GROUP, ROWS) <= tile
+        sequence = tl.where(is_reached, middle, sequence)
+        after = tl.where(is_reached, after, middle)
+
+    start = tl.load(query_starts + sequence)
+    num_rows = (tl.load(query_starts + sequence + 1) - start) * GROUP
+    first_row = (tile - _first_tile(query_starts, sequence, first_sequence, GROUP, ROWS)) * ROWS
+    if first_row >= num_rows:
+        return
+    exists = first_row + tl.arange(0, ROWS) < num_rows
+    rows = tl.minimum(first_row + tl.arange(0, ROWS), num_rows - 1)
+    tokens = (start + rows // GROUP).to(tl.int64)
+    dims = tl.arange(0, DIMS)[None, :]
+    columns = (kv_head * GROUP + rows % GROUP)[:, None] * HEAD_SIZE + dims
+    at = qkv + tokens[:, None] * (NUM_HEADS + 2 * NUM_KV_HEADS) * HEAD_SIZE + columns
+    queries = tl.load(at, dims < HEAD_SIZE, 0)
+    own_positions = tl.load(positions + tokens)
+    table = block_tables + tl.load(token_rows + start).to(tl.int64) * TABLE_STRIDE
+
+    # fmt: off
+    top, total, mixed = nothing_seen(ROWS, DIMS)
+    diagonal = 0
+    if not IS_INVARIANT:  # two loops could round differently, and chunks move the line between them
+        diagonal = (tl.min(own_positions) + 1) // KEYS * KEYS
+        top, total, mixed = attend(
+            queries, own_positions, top, total, mixed, layer, table, kv_head, 0, diagonal, scale,
+            HEAD_SIZE, TOKENS_PER_BLOCK, BLOCK_STRIDE, DIMS, KEYS, IS_MASKED=False,
+        )
+    end = tl.max(own_positions) + 1
+    top, total, mixed = attend(
+        queries, own_positions, top, total, mixed, layer, table, kv_head, diagonal, end, scale,
+        HEAD_SIZE, TOKENS_PER_BLOCK, BLOCK_STRIDE, DIMS, KEYS, IS_MASKED=True,
+    )
+    # fmt: on
+    mixed /= tl.where(total > 0, total, 1)[:, None]  # padding sees no key
+    at = out + tokens[:, None] * NUM_HEADS * HEAD_SIZE + columns
+    tl.store(at, mixed, exists[:, None] & (dims < HEAD_SIZE))
+
+
+def ragged_attention(
+    qkv: Tensor,
+    out: Tensor,
+    batch: PagedBatch,
+    layer: int,
+    scale: float,
+    first_sequence: int,
+    is_invariant: bool,
+) -> None:
+    """For the sequences from `first_sequence` on. Those before it must have one token each."""
+    shape, num_sequences = shape_of(qkv, batch), len(batch.query_starts) - 1
+    tiles = _choose_tiles(padded(shape["HEAD_SIZE"], 16), qkv.element_size(), is_invariant)
+    num_rows = (len(qkv) - first_sequence) * shape["NUM_HEADS"] // shape["NUM_KV_HEADS"]
+    num_tiles = num_rows // tiles["ROWS"] + num_sequences - first_sequence
+    launch(
+        _ragged_attention,
+        (num_tiles * shape["NUM_KV_HEADS"],),
+        qkv,
+        out,
+        batch.kv.layers[layer],
+        batch.block_tables,
+        batch.positions,
+        batch.token_rows,
+        batch.query_starts,
+        first_sequence,
+        num_sequences,
+        scale * math.log2(math.e),
+        IS_INVARIANT=is_invariant,
+        **shape,
+        **tiles,
+    )
+
+
+def _choose_tiles(dims: int, item_bytes: int, is_invariant: bool) -> dict[str, int]:
+    """By the model, never by the batch. Invariant tiles serve decoding too, so they are short.
+
+    They fit in 99 KiB, the least shared memory of any chip. Looking blocks up takes half of the
+    pipeline's stages, so it takes five, where they fit, to load a tile during the one before it.
+    """
+    head_bytes = dims * item_bytes
+    rows = min(128 if item_bytes == 2 and not is_invariant else 64, 32768 // head_bytes)
+    keys = min(64 if item_bytes == 2 else 32, 16384 // head_bytes)
+    num_warps = 8 if rows * head_bytes == 32768 else 4
+    stages = 5 if item_bytes == 2 and dims <= 128 else 3
+    return {"DIMS": dims, "ROWS": rows, "KEYS": keys, "num_warps": num_warps, "num_stages": stages}

@@ -1,0 +1,71 @@
+"""Moving data between the host and a device without making either wait for the other.
+
+On the CPU there is nothing to wait for, so one engine serves both.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import DTypeLike
+from torch import Tensor
+
+
+def to_device(values: Sequence[float], dtype: DTypeLike, device: torch.device) -> Tensor:
+    """The copy is queued behind the work so far, and the host goes on."""
+    return _outbound(values, dtype, device).to(device, non_blocking=True)
+
+
+class InputBuffer:
+    """Integers on the device, at an address that never changes, as a replayed graph needs."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self._tensor = torch.zeros(size, dtype=torch.int32, device=device)
+
+    def fill(self, values: list[int]) -> Tensor:
+        """Steps that are already queued still see the old values."""
+        source = _outbound(values, np.int32, self._tensor.device)
+        return self._tensor[: len(values)].copy_(source, non_blocking=True)
+
+
+def _outbound(values: Sequence[float], dtype: DTypeLike, device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(np.array(values, dtype))
+    # torch lends out pinned memory again only once the copy that reads it has run.
+    return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
+def to_host(tensors: Sequence[Tensor]) -> Callable[[], list[list]]:
+    """Queue copies. The result waits for them and all work before them, but for none after."""
+    if not tensors[0].is_cuda:
+        return lambda: [tensor.tolist() for tensor in tensors]
+    copies = [torch.empty_like(tensor, device="cpu", pin_memory=True) for tensor in tensors]
+    for copy, tensor in zip(copies, tensors, strict=True):
+        copy.copy_(tensor, non_blocking=True)
+    have_arrived = torch.cuda.current_stream().record_event()
+
+    def wait() -> list[list]:
+        have_arrived.synchronize()
+        return [copy.tolist() for copy in copies]
+
+    return wait
+
+
+@contextlib.contextmanager
+def beside_the_engine(device: torch.device) -> Iterator[None]:
+    """Work in this block does not queue behind the engine's, and has ended when the block does."""
+    if device.type != "cuda":
+        yield
+        return
+    stream = _side_stream()
+    try:
+        with torch.cuda.stream(stream):
+            yield
+    finally:
+        stream.synchronize()
+
+
+@functools.cache
+def _side_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream(priority=-1)  # ahead of the engine's, as multiprocessors come free

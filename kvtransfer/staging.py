@@ -1,0 +1,107 @@
+"""Host buffers for the blocks that a transport cannot move straight from pool to pool.
+
+That is a GPU's blocks over gRPC, and any block whose layout must change on the way.
+"""
+
+import asyncio
+import itertools
+from collections.abc import AsyncGenerator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from torch import Tensor
+
+from splitserve.v1.kv_transfer_pb2 import KvLayout
+
+from ..kernels.interface import Kernels
+from ..kernels.memory import allocate_staging
+from ..kernels.paged_kv import LAYOUTS, PagedKv
+from ..kernels.streams import beside_the_engine, to_device
+from .link import Link, outlast
+from .plan import Piece, Region
+
+# Lane 0 sends, and the others receive. If they shared, two workers that pull from each other could
+# each fill all lanes and wait for the other to send.
+_NUM_LANES = 4
+
+
+class Staging:
+    """Holds `max_tokens` in all, but at least a block in each lane."""
+
+    def __init__(self, kv: list[PagedKv], kernels: Kernels, max_tokens: int) -> None:
+        self._kv = kv
+        self._kernels = kernels
+        self.lane_blocks = max(1, max_tokens // kv[0].group.tokens_per_block // _NUM_LANES)
+        num_blocks = _NUM_LANES * self.lane_blocks
+        sizes = [num_blocks * group.group.block_size_bytes for group in kv]
+        self.regions: list[Region] = [
+            allocate_staging(size, kernels.device).view(num_blocks, -1) for size in sizes
+        ]
+        self._free_lanes = asyncio.Queue[int]()
+        for lane in range(1, _NUM_LANES):
+            self._free_lanes.put_nowait(lane)
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="staging")
+        if kernels.device.type != "cpu":
+            self._warm_up()
+
+    async def export(self, group: int, block_ids: Sequence[int]) -> AsyncGenerator[Tensor]:
+        """Each block's bytes. They are copied out of the lane, which no slow reader can hold up."""
+        for start in range(0, len(block_ids), self.lane_blocks):
+            batch = block_ids[start : start + self.lane_blocks]
+            for block in await asyncio.wrap_future(self._thread.submit(self._gather, group, batch)):
+                yield block
+
+    async def receive(
+        self, link: Link, lease_id: bytes, pieces: list[Piece], layout: KvLayout
+    ) -> None:
+        """Whole blocks of one group, at most a lane of them, over a link into `regions`."""
+        lane = await self._free_lanes.get()
+        try:
+            first = lane * self.lane_blocks
+            staged = [piece._replace(destination_block=first + i) for i, piece in enumerate(pieces)]
+            await link.read(lease_id, staged)
+            await outlast(self._thread.submit(self._scatter, first, pieces, layout))
+        finally:
+            self._free_lanes.put_nowait(lane)
+
+    def _warm_up(self) -> None:
+        """Compile the kernels now, on a block that nothing uses yet, and not under load."""
+        for group in range(len(self._kv)):
+            self._gather(group, [0])
+            for layout in LAYOUTS:
+                self._scatter(0, [Piece(group, 0, 0, 0, 0, 0)], layout)
+
+    def _gather(self, group: int, block_ids: Sequence[int]) -> Tensor:
+        lane, device = self.regions[group][: len(block_ids)], self._kernels.device
+        with beside_the_engine(device):
+            ids = to_device(block_ids, np.int32, device)
+            self._kernels.gather_blocks(self._kv[group], ids, lane)
+        return lane.clone()
+
+    def _scatter(self, first: int, pieces: list[Piece], layout: KvLayout) -> None:
+        group, device = pieces[0].group, self._kernels.device
+        lane = self.regions[group][first : first + len(pieces)]
+        with beside_the_engine(device):
+            ids = to_device([piece.destination_block for piece in pieces], np.int32, device)
+            self._kernels.scatter_blocks(self._kv[group], ids, lane, layout)
+
+
+class StagedLink:
+    """A link whose bytes land in staging, and go from there into the pool."""
+
+    def __init__(self, link: Link, staging: Staging, owner_layouts: Sequence[KvLayout]) -> None:
+        self.name = link.name
+        self._link = link
+        self._staging = staging
+        self._layouts = owner_layouts
+        self._one_lane = asyncio.Lock()  # so that a frozen owner leaves lanes for the others
+
+    async def read(self, lease_id: bytes, pieces: list[Piece]) -> None:
+        staging = self._staging
+        for group, run in itertools.groupby(pieces, key=lambda piece: piece.group):
+            while batch := list(itertools.islice(run, staging.lane_blocks)):
+                async with self._one_lane:
+                    await staging.receive(self._link, lease_id, batch, self._layouts[group])
+
+    async def close(self) -> None:
+        await self._link.close()

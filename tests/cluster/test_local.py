@@ -1,0 +1,46 @@
+"""How `up` shares out GPUs. The driver is a stand-in library that only counts them."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from splitserve.cluster.local import count_workers, share_out
+from splitserve.core.config import load_settings
+
+
+def place(gpus, *sets):
+    settings = load_settings(sets=sets)
+    return [
+        (worker.environment.get("CUDA_VISIBLE_DEVICES"), worker.settings.gpu_memory_share)
+        for worker in share_out(settings, count_workers(settings), gpus)
+    ]
+
+
+def test_each_worker_gets_a_gpu_of_its_own_and_still_sees_the_others():
+    assert place(["4", "6", "7"]) == [("4,6,7", 1), ("6,7,4", 1)]
+
+
+def test_workers_that_outnumber_the_gpus_divide_their_memory():
+    assert place(["0"]) == [("0", 0.5), ("0", 0.5)]
+    three = place(["0", "1"], "generation_servers.num_instances=2")
+    assert three == [("0,1", 0.5), ("1,0", 1), ("0,1", 0.5)]
+    assert place(["0"], "context_servers.gpu_memory_share=0.3") == [("0", 0.3), ("0", 0.5)]
+
+
+def test_a_cpu_worker_takes_no_share():
+    assert place(["0"], "context_servers.device=cpu") == [(None, 1), ("0", 1)]
+    assert place([]) == [(None, 1), (None, 1)]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="CUDA is for Linux only")
+@pytest.mark.parametrize(("variable", "names"), [(None, "0 1"), ("GPU-a, 3,-1,5", "GPU-a 3")])
+def test_gpus_are_counted_by_the_driver(tmp_path, variable, names):
+    source = "int cuInit(int f) { return 0; } int cuDeviceGetCount(int* n) { *n = 2; return 0; }"
+    build = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "libcuda.so.1"]
+    subprocess.run(build, input=source, text=True, check=True)
+    env = os.environ | {"LD_LIBRARY_PATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": variable}
+    code = "from splitserve.core.gpus import visible_gpus; print(*visible_gpus())"
+    env = {key: value for key, value in env.items() if value is not None}
+    assert subprocess.check_output([sys.executable, "-c", code], env=env, text=True) == f"{names}\n"

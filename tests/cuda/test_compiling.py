@@ -1,0 +1,76 @@
+"""Every launch that real models make compiles in bfloat16 for each generation of chip."""
+
+import ast
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from fleets import concurrently
+from gpu import ON_GPU
+from shapes import SHAPES
+
+ROOT = Path(__file__).parents[2]
+# Compute capability: the most shared memory that one block can have, and its tensor-core opcode.
+CHIPS = {
+    80: (163 << 10, "mma.sync"),
+    90: (227 << 10, "wgmma.mma_async"),
+    100: (227 << 10, "tcgen05.mma"),
+}
+each_chip = pytest.mark.parametrize("capability", CHIPS)
+pytestmark = pytest.mark.skipif(ON_GPU, reason="it needs no GPU, and `make test` runs it")
+
+
+def compile_for(capability, cases=tuple(f"{model}:bfloat16" for model in SHAPES)):
+    script = ROOT / "tests" / "support" / "compile_for_chip.py"
+    env = os.environ | {"PYTHONPATH": str(ROOT / "benchmarks")}
+    lines = subprocess.check_output(
+        [sys.executable, "-P", script, str(capability), *cases], env=env
+    )
+    return list(map(json.loads, lines.splitlines()))
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    return dict(zip(CHIPS, concurrently(compile_for, list(CHIPS)), strict=True))
+
+
+def launched_in_the_source():
+    for path in (ROOT / "kernels" / "cuda").glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "launch":
+                yield node.args[0].id
+
+
+@each_chip
+def test_every_kernel_fits_in_shared_memory_and_all_but_fits_in_registers(compiled, capability):
+    kernels = compiled[capability]
+    assert {kernel["name"] for kernel in kernels} == set(launched_in_the_source())
+    for kernel in kernels:
+        assert kernel["shared_bytes"] <= CHIPS[capability][0], kernel
+        assert kernel["spilled_bytes"] <= 64, kernel
+
+
+@each_chip
+def test_attention_and_products_use_tensor_cores_and_wide_asynchronous_loads(compiled, capability):
+    newest = CHIPS[capability][1]
+    # A decode tile has 16 rows, too few for the newer instructions.
+    opcodes = {"_ragged_attention": newest, "_matmul": newest, "_attend_to_split": "mma.sync"}
+    kernels = [kernel for kernel in compiled[capability] if kernel["name"] in opcodes]
+    assert len(kernels) >= 3 * len(SHAPES) + 1
+    for kernel in kernels:
+        assert kernel["tensor_cores"] == [opcodes[kernel["name"]]], kernel
+        assert kernel["wide_async_copies"], kernel
+
+
+@each_chip
+def test_no_step_after_the_warm_up_waits_for_the_compiler(compiled, capability):
+    assert [kernel for kernel in compiled[capability] if kernel["when"] != "warm-up"] == []
+
+
+def test_the_largest_tiles_fit_on_a_desktop_card():
+    cases = [["Llama-3-8B:bfloat16"], ["heads of 256:bfloat16"], ["heads of 256:float32"]]
+    for kernels in concurrently(lambda case: compile_for(89, case), cases):
+        assert max(kernel["shared_bytes"] for kernel in kernels) <= 99 << 10

@@ -1,0 +1,99 @@
+"""Tiny models, end to end through the Triton backend."""
+
+import pytest
+import tiny
+import torch
+from engines import load, make_engine, run_jobs
+from gpu import DTYPES, ON_GPU, ints, triton_kernels
+from transformers import AutoModelForCausalLM
+
+from splitserve.core.errors import SetupError
+from splitserve.engine.sequence import Job, Sampling
+from splitserve.kernels.interface import PagedBatch
+from splitserve.kernels.paged_kv import PagedKv
+from splitserve.kernels.selection import select_kernels
+
+NUM_TOKENS = 40 if ON_GPU else 5
+OVERLAP = "disable_overlap_scheduler=no"
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config", "is_deterministic"),
+    [("llama", {}, False), ("qwen2", {}, True), ("qwen3", {"head_dim": 64}, False)],
+)
+def test_greedy_tokens_in_float32_equal_transformers(
+    tmp_path, model_type, config, is_deterministic
+):
+    tiny.write_model(tmp_path, model_type, **config)
+    jobs = [
+        Job(tiny.random_prompt(n, seed=n), NUM_TOKENS, wants_log_probs=True) for n in (1, 31, 45)
+    ]
+    model = load(tmp_path, triton_kernels(is_deterministic))
+    answers = run_jobs(make_engine(model, OVERLAP, "max_num_tokens=40"), jobs)
+    oracle = AutoModelForCausalLM.from_pretrained(tmp_path)
+    for job, (token_ids, log_probs) in zip(jobs, answers, strict=True):
+        with torch.inference_mode():
+            logits = oracle(torch.tensor([job.prompt + token_ids[:-1]])).logits[0, -NUM_TOKENS:]
+        expected = logits.log_softmax(-1).max(-1)
+        assert token_ids == expected.indices.tolist()
+        assert log_probs == pytest.approx(expected.values.tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+def test_half_precision_errs_no_more_than_transformers(tmp_path, dtype):
+    """At every position of a prompt: a few alone say little, since their errors vary tenfold."""
+    text = tiny.random_prompt(256, seed=0)
+    tiny.write_model(tmp_path, dtype=dtype)
+    with torch.inference_mode():
+        oracles = (
+            AutoModelForCausalLM.from_pretrained(tmp_path, dtype=d) for d in (torch.float32, dtype)
+        )
+        exact, theirs = (oracle(torch.tensor([text])).logits[0].float() for oracle in oracles)
+    model, positions = load(tmp_path, triton_kernels()), ints(range(256))
+    kv = PagedKv.allocate(model.cache_groups(32)[0], 8, model.kernels.device)
+    batch = PagedBatch(kv, ints(range(8))[None], positions, ints([0] * 256), ints([0, 256]))
+    ours = model.logits(model.forward(ints(text), [batch], positions)).float().cpu()
+    assert (ours - exact).abs().mean() <= (theirs - exact).abs().mean()
+
+
+def test_graphs_padding_overlap_chunks_and_preemption_change_no_deterministic_bit(half_model):
+    def make_jobs():
+        return [
+            Job(
+                tiny.random_prompt(n, 0),
+                NUM_TOKENS,
+                Sampling(n % 2, 50, 0.9, n),
+                wants_log_probs=True,
+            )
+            for n in (13, 14, 30)
+        ]
+
+    model = load(half_model, triton_kernels(is_deterministic=True))
+    plain = ("cuda_graph_config=null", "kv_cache_config.enable_block_reuse=no")
+    engine = make_engine(model, *plain)
+    alone = [run_jobs(engine, [job])[0] for job in make_jobs()]
+    pool = ["kv_cache_config.tokens_per_block=16", "kv_cache_config.max_tokens=80"]
+    sets = [OVERLAP, "cuda_graph_config.batch_sizes=[4]", "max_num_tokens=24", *pool]
+    jobs = make_jobs()
+    assert run_jobs(make_engine(model, *sets), jobs) == alone
+    assert any(job.stats.num_preemptions for job in jobs)
+
+
+@pytest.mark.skipif(not ON_GPU, reason="only a GPU has CUDA graphs")
+def test_a_graph_gives_the_bits_of_the_launches_that_it_recorded(half_model):
+    model = load(half_model, triton_kernels())
+
+    def run(*sets):
+        jobs = [Job(tiny.random_prompt(n, n), 200, wants_log_probs=True) for n in range(5, 9)]
+        return run_jobs(make_engine(model, *sets), jobs)
+
+    assert run(OVERLAP) == run("cuda_graph_config=null")
+
+
+@pytest.mark.skipif(ON_GPU, reason="about the interpreter")
+def test_with_no_gpu_triton_is_refused_unless_it_can_be_interpreted(tiny_model, monkeypatch):
+    with pytest.raises(SetupError, match="interpreter cannot multiply bfloat16"):
+        load(tiny_model, triton_kernels())
+    monkeypatch.delenv("TRITON_INTERPRET")
+    with pytest.raises(SetupError, match="kernels: triton needs a GPU"):
+        select_kernels("triton", 1, "auto")

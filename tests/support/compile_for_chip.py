@@ -1,0 +1,97 @@
+"""Compiles what real models launch, for a chip that is not here: a JSON line for each kernel.
+
+Usage: compile_for_chip.py CAPABILITY [MODEL:DTYPE ...]
+
+The engine's own warm-up and steps run on torch's meta device, which has shapes but no data. So
+any step that read a value back, or mixed host and device tensors, would fail here too.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from types import SimpleNamespace
+
+os.environ["TRITON_INTERPRET"] = "0"
+
+import torch
+import triton
+from shapes import SHAPES, random_model
+from triton.backends.compiler import GPUTarget
+
+from splitserve.core.settings import WorkerSettings
+from splitserve.engine import runner
+from splitserve.engine.assembly import build_engine, with_defaults_for
+from splitserve.engine.sequence import Job, Sampling
+from splitserve.kernels.cuda.backend import TritonKernels
+from splitserve.kernels.paged_kv import PagedKv
+from splitserve.kvtransfer import staging
+
+MODELS = SHAPES | {"heads of 256": replace(SHAPES["SmolLM2-135M"], head_size=256)}
+META = torch.device("meta")
+
+capability, *cases = sys.argv[1:]
+seen, stage = set(), {}
+target = GPUTarget("cuda", int(capability), 32)
+triton.runtime.driver.set_active(
+    SimpleNamespace(
+        get_current_target=lambda: target,
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+    )
+)
+run = triton.JITFunction.run
+
+
+def compile_only(kernel, *arguments, grid, warmup, **options):
+    assert all(x.is_meta for x in arguments if isinstance(x, torch.Tensor))
+    compiled = run(kernel, *arguments, grid=grid, warmup=True, **options)
+    if compiled.hash in seen:
+        return
+    seen.add(compiled.hash)
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        tool = triton.knobs.nvidia.cuobjdump.path
+        usage = subprocess.check_output([tool, "--dump-resource-usage", cubin.name], text=True)
+    ptx = compiled.asm["ptx"]
+    report = {
+        "name": kernel.__name__,
+        "shared_bytes": compiled.metadata.shared,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "tensor_cores": sorted(
+            set(re.findall(r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma)", ptx))
+        ),
+        "wide_async_copies": len(re.findall(r"cp\.async\.c[ag]\S* .*, (?:0x10|16),", ptx)),
+    }
+    print(json.dumps(stage | report), flush=True)
+
+
+triton.JITFunction.run = compile_only
+staging.allocate_staging = lambda size, device: torch.empty(size, dtype=torch.uint8, device=META)
+runner.to_host = lambda tensors: lambda: [[0] * len(tensor) for tensor in tensors]
+
+for case in cases:
+    name, dtype = case.split(":")
+    for is_deterministic in (False, True):
+        stage = {"case": case, "is_deterministic": is_deterministic, "when": "warm-up"}
+        kernels = TritonKernels(META, is_deterministic)
+        model = random_model(MODELS[name], kernels, getattr(torch, dtype))
+        model = replace(model, layers=model.layers[:2])  # the first and the last differ
+        settings = with_defaults_for(kernels, WorkerSettings())
+        kv = PagedKv.allocate(model.cache_groups(32)[0], 2000, META)
+        engine = build_engine(model, [kv], settings)
+        staging.Staging([kv], kernels, max_tokens=2048)
+
+        stage["when"] = "serving"
+        for index, length in enumerate([1, 16, 17, 5000, 5000, *[40] * 30]):
+            sampling = Sampling(0.7, 20, 0.9) if index % 2 else Sampling()
+            engine.scheduler.add(Job([index] * length, 2 + index, sampling, wants_log_probs=True))
+            if index % 3 == 0:
+                engine.step()
+        while engine.step():
+            pass
