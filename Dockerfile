@@ -1,6 +1,4 @@
-# docker build -t splitserve .
-# docker run --gpus all --cap-add SYS_PTRACE --shm-size 1g -p 127.0.0.1:8000:8000 splitserve
-#
+# docs/gpu.md says how to build and run it.
 # PyPI's torch brings the CUDA libraries and Triton, and the container runtime brings the driver.
 FROM python:3.12-slim
 

@@ -28,9 +28,9 @@ class WorkerProcess:
         port = available_port(_HOST)
         self.address = join_address(_HOST, port)
         # -P keeps the working directory off the path, where a folder could shadow a package.
-        self._command = [sys.executable, "-P", "-m", "splitserve.cli", role, f"--port={port}"]
+        self.command = [sys.executable, "-P", "-m", "splitserve.cli", role, f"--port={port}"]
         for key, value in settings.model_dump(mode="json", exclude_unset=True).items():
-            self._command.append(f"--set={key}={json.dumps(value, ensure_ascii=False)}")
+            self.command.append(f"--set={key}={json.dumps(value, ensure_ascii=False)}")
         self._has_loaded = False
 
     async def run(self, report_progress: Callable[[float], None]) -> None:
@@ -51,7 +51,7 @@ class WorkerProcess:
         ours, theirs = socket.socketpair()
         with theirs:
             process = await asyncio.create_subprocess_exec(
-                *self._command,
+                *self.command,
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=asyncio.subprocess.STDOUT,

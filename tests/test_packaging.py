@@ -60,6 +60,7 @@ def serve(folder, requirement, model, env=None):
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     where = run(python, "-c", "import splitserve.core as m; print(m.__file__)", cwd=folder)
     assert Path(where).is_relative_to(site)
+    assert (site / "splitserve" / "kernels" / "cuda" / "backend.py").is_file()
     assert (site / "splitserve" / "v1" / "inference.proto").is_file()
 
     with Router("up", model, command=folder / "bin" / "splitserve") as fleet:

@@ -3,11 +3,14 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from splitserve.cluster.local import count_workers, share_out
+from splitserve.cluster.process import WorkerProcess
 from splitserve.core.config import load_settings
+from splitserve.engine.assembly import with_defaults_for
 
 
 def place(gpus, *sets):
@@ -44,3 +47,15 @@ def test_gpus_are_counted_by_the_driver(tmp_path, variable, names):
     code = "from splitserve.core.gpus import visible_gpus; print(*visible_gpus())"
     env = {key: value for key, value in env.items() if value is not None}
     assert subprocess.check_output([sys.executable, "-c", code], env=env, text=True) == f"{names}\n"
+
+
+def test_a_worker_is_told_what_the_user_set_even_if_that_is_a_cpus_default():
+    settings = load_settings(sets=["context_servers.max_num_tokens=512", "cuda_graph_config=null"])
+    told = []
+    for worker in share_out(settings, count_workers(settings), []):
+        sets = [a.removeprefix("--set=") for a in WorkerProcess(*worker).command if "--set" in a]
+        received = load_settings(sets=sets).workers[worker.role]
+        assert received == worker.settings
+        told.append(with_defaults_for(SimpleNamespace(name="triton"), received))
+    assert [s.max_num_tokens for s in told] == [512, 8192]
+    assert [s.disable_overlap_scheduler for s in told] == [False, False]

@@ -132,3 +132,19 @@ def test_null_brings_back_the_default():
         flags={"max_seq_len": 9, "port": 9}, sets=["max_seq_len=", "port=null"]
     )
     assert (settings.workers["mixed"].max_seq_len, settings.router.port) == (None, 8000)
+
+
+def test_gpu_settings_take_tensorrt_llms_forms(tmp_path):
+    (path := tmp_path / "gpu.yaml").write_text(
+        """
+        free_gpu_memory_fraction: 0.25
+        cuda_graph_config: {batch_sizes: [1, 8], max_batch_size: 0}
+        context_servers:
+          cuda_graph_config: null
+          kv_cache_config: {free_gpu_memory_fraction: 0.5}
+        """
+    )
+    context, generation, _ = load_settings([path]).workers.values()
+    assert (context.cuda_graph_config, generation.cuda_graph_config.batch_sizes) == (None, (1, 8))
+    fractions = [w.kv_cache_config.free_gpu_memory_fraction for w in (context, generation)]
+    assert fractions == [0.5, 0.25]
