@@ -13,7 +13,8 @@ from ..worker.trial_pull import run_trial_pulls
 
 _MEND_NIXL = (
     "Workers will use GRPC. For NIXL they need Linux, UCX_TLS unset or including cma, and leave "
-    "to read each other's memory (in a container, the SYS_PTRACE capability)."
+    "to read each other's memory (in a container, the SYS_PTRACE capability). GPUs need "
+    "cuda_ipc and cuda_copy in UCX_TLS too, and torch's expandable_segments off."
 )
 
 

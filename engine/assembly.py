@@ -57,7 +57,7 @@ def build_engine(model: Decoder, kv: list[PagedKv], settings: WorkerSettings) ->
 
 
 def _build_runner(model: Decoder, kv: list[PagedKv], settings: WorkerSettings) -> Runner:
-    sizes = CPU_SIZES
+    sizes = CPU_SIZES if model.kernels.device == CPU else RecordedSizes()
     if model.kernels.name == "triton":
         largest_batch = min(settings.max_batch_size, settings.max_num_tokens)
         sizes = RecordedSizes.of(settings.cuda_graph_config, largest_batch)

@@ -7,6 +7,7 @@ from ..core.errors import SetupError
 from ..core.settings import KvCacheConfig, WorkerSettings
 
 DEFAULT_CPU_TOKENS = 32768
+MOST_GPU_BLOCKS = 1 << 18  # by default. A tiny model would get millions, each with its host cost.
 _CUDA_CONTEXT_BYTES = 768 << 20  # an allowance: torch cannot see the driver's memory
 
 
@@ -41,5 +42,5 @@ def blocks_on_gpu(settings: WorkerSettings, block_size_bytes: int) -> int:
             f"({settings.max_num_tokens}) or max_batch_size ({settings.max_batch_size}){shared}."
         )
     if config.max_tokens is None:
-        return num_blocks
+        return min(num_blocks, MOST_GPU_BLOCKS)
     return min(num_blocks, -(-config.max_tokens // config.tokens_per_block))

@@ -1,7 +1,6 @@
 """The native CPU backend: tensors in, pointers out. The arithmetic is in csrc/."""
 
 import ctypes
-import functools
 from collections.abc import Callable
 from weakref import WeakKeyDictionary
 
@@ -11,13 +10,12 @@ from torch import Tensor
 
 from splitserve.v1.kv_transfer_pb2 import KV_LAYOUT_PACKED, KvLayout
 
+from .activations import Activations
 from .interface import HeadNorm, Linear, PagedBatch, SamplingTable, num_query_heads
 from .memory import CPU, Arena
 from .native import DTYPE_CODES, PagedBatchStruct, load_library
 from .paged_kv import PagedKv, pack_factor
 from .tape import Tape
-
-_empty = functools.partial(torch.empty, dtype=torch.float32)
 
 
 class CpuKernels:
@@ -32,7 +30,7 @@ class CpuKernels:
         self._library.set_num_threads(num_threads)
         self._panel_columns: int = self._library.panel_columns()
         self._native: ctypes.CDLL | Tape = self._library  # these two are a tape's while it records
-        self._empty: Callable[[int, int], Tensor] = _empty
+        self._empty: Callable[[int, int], Tensor] = Activations().empty
         self._arena = Arena()
         self._structs = WeakKeyDictionary[PagedBatch, PagedBatchStruct]()
 
@@ -116,11 +114,11 @@ class CpuKernels:
 
     def record(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
         tape = Tape(self._library, inputs=function)
-        self._native, self._empty = tape, tape.empty
+        own_empty, self._native, self._empty = self._empty, tape, tape.empty
         try:
             out = function()
         finally:
-            self._native, self._empty = self._library, _empty
+            self._native, self._empty = self._library, own_empty
 
         def play() -> Tensor:
             tape.play()

@@ -2,6 +2,9 @@
 
 import logging
 import os
+import shutil
+import sysconfig
+from pathlib import Path
 
 import torch
 
@@ -89,8 +92,18 @@ def _native(name: str, num_threads: int) -> Kernels:
 def _triton(device: torch.device, is_deterministic: bool) -> Kernels:
     if device == CPU and os.environ.get("TRITON_INTERPRET") != "1":
         raise SetupError("kernels: triton needs a GPU or, for tests, TRITON_INTERPRET=1.")
+    if device != CPU and not _can_build_extensions():
+        raise SetupError(
+            "Triton builds its launcher at run time, and needs a C compiler and Python's headers "
+            "(`apt install gcc python3-dev`)."
+        )
     try:
         from .cuda.backend import TritonKernels
     except ModuleNotFoundError as error:
         raise SetupError(f"The GPU kernels need {error.name}: pip install {error.name}") from None
     return TritonKernels(device, is_deterministic)
+
+
+def _can_build_extensions() -> bool:
+    has_compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    return bool(has_compiler) and Path(sysconfig.get_path("include"), "Python.h").is_file()

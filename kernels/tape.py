@@ -5,13 +5,9 @@ Between two kernels, Python costs a small batch a sixth of its step. A tape play
 
 import ctypes
 import struct
-import weakref
-from collections import defaultdict
 from collections.abc import Callable
 
-import torch
-from torch import Tensor
-
+from .activations import Activations
 from .native import SIGNATURES
 
 _WORDS_PER_CALL = 12  # `Call` in csrc/tape.h
@@ -25,7 +21,7 @@ class Tape:
         self._library = library
         self._inputs = inputs  # the calls hold only addresses, so this keeps the memory alive
         self._calls = b""
-        self._spare: dict[tuple[int, int], list[Tensor]] = defaultdict(list)
+        self.empty = Activations(keeps_outgrown=True).empty
         self._num_calls = 0
 
     def __getattr__(self, name: str) -> Callable[..., None]:
@@ -38,14 +34,6 @@ class Tape:
             self._num_calls += 1
 
         return note
-
-    def empty(self, num_rows: int, width: int) -> Tensor:
-        """Memory that lasts as long as the tape. Once it is dropped, later calls reuse it."""
-        spare = self._spare[num_rows, width]
-        memory = spare.pop() if spare else torch.empty(num_rows, width, dtype=torch.float32)
-        loan = memory.view_as(memory)
-        weakref.finalize(loan, spare.append, memory)
-        return loan
 
     def play(self) -> None:
         self._library.play(self._calls, self._num_calls)

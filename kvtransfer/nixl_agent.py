@@ -68,6 +68,8 @@ class NixlAgent:
 
     @_translated_errors()
     def __init__(self, name: str, regions: list[Region], has_progress_thread: bool) -> None:
+        if any(region.is_cuda for region in regions):  # or UCX reads between GPUs only over NVLink
+            os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
         self._nixl = nixl = _bindings()
         config = nixl.nixlAgentConfig()
         config.useProgThread = has_progress_thread

@@ -14,7 +14,7 @@ from torch import Tensor
 from splitserve.v1.kv_transfer_pb2 import KvLayout
 
 from ..kernels.interface import Kernels
-from ..kernels.memory import allocate_staging
+from ..kernels.memory import allocate_staging, if_gpu_is_full
 from ..kernels.paged_kv import LAYOUTS, PagedKv
 from ..kernels.streams import beside_the_engine, to_device
 from .link import Link, outlast
@@ -34,9 +34,11 @@ class Staging:
         self.lane_blocks = max(1, max_tokens // kv[0].group.tokens_per_block // _NUM_LANES)
         num_blocks = _NUM_LANES * self.lane_blocks
         sizes = [num_blocks * group.group.block_size_bytes for group in kv]
-        self.regions: list[Region] = [
-            allocate_staging(size, kernels.device).view(num_blocks, -1) for size in sizes
-        ]
+        mend = "Lower cache_transceiver_config.max_tokens_in_buffer."
+        with if_gpu_is_full("pinning host memory for staging", mend):
+            self.regions: list[Region] = [
+                allocate_staging(size, kernels.device).view(num_blocks, -1) for size in sizes
+            ]
         self._free_lanes = asyncio.Queue[int]()
         for lane in range(1, _NUM_LANES):
             self._free_lanes.put_nowait(lane)

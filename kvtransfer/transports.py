@@ -33,8 +33,11 @@ class Transports:
         if backend == "GRPC":
             return
         try:
+            # Reads have an agent of their own, driven only by the threads that wait for them.
+            # NIXL's progress thread has no CUDA context, and is reported to crash on GPU reads.
             regions = [*pool.regions, *pool.staging.regions]
-            self.nixl = NixlAgent(pool.worker_id, regions, has_progress_thread=True)
+            self._reader = NixlAgent(f"{pool.worker_id}-reader", regions, has_progress_thread=False)
+            self.nixl = NixlAgent(pool.worker_id, pool.regions, has_progress_thread=True)
         except TransferError as error:
             if not self.allows_grpc:
                 raise SetupError(
@@ -69,10 +72,10 @@ class Transports:
             raise TransferError(self.why_no_nixl)
         memory = await _probe(stub, destinations[0].device)
         try:
-            remote = await asyncio.to_thread(self.nixl.connect, memory)
+            remote = await asyncio.to_thread(self._reader.connect, memory)
         except TransferError as error:  # it may pass, so it must not settle the pair on GRPC
             raise ConnectionError(str(error)) from None
-        return NixlLink(self.nixl, remote, destinations)
+        return NixlLink(self._reader, remote, destinations)
 
 
 async def _probe(stub: KvTransferStub, device: torch.device) -> NixlMemory:

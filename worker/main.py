@@ -15,6 +15,7 @@ from ..core.rpc import InferenceService, RpcServer
 from ..core.settings import Role, WorkerSettings
 from ..engine.assembly import allocate_kv, build_engine, with_defaults_for
 from ..engine.thread import EngineThread
+from ..kernels.memory import return_free_heap
 from ..kernels.selection import select_kernels
 from ..kvtransfer.nixl_agent import keep_ucx_on_loopback
 from ..kvtransfer.state import LocalPool
@@ -64,6 +65,7 @@ class LoadedWorker:
         self._tokenizer_files = checkpoint.tokenizer_files()
         self._endpoint = endpoint
         gc.collect()
+        return_free_heap()
         gc.freeze()  # a full collection over torch's objects would stall every stream
 
     async def serve(self) -> None:

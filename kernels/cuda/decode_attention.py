@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..interface import PagedBatch
-from .launch import Value, ceil_div, jit, launch, padded
+from .launch import Value, jit, launch, padded
 from .pool import shape_of
 from .softmax_tiles import attend, nothing_seen
 
@@ -21,12 +21,14 @@ _PROGRAMS_PER_MULTIPROCESSOR = 4
 
 
 @jit
-def _split_length(num_keys: Value, num_splits: Value, KEYS: tl.constexpr) -> Value:
-    """Whole tiles, and at least two. A short sequence leaves its last splits unused."""
-    return tl.maximum(2, tl.cdiv(num_keys, num_splits * KEYS)) * KEYS
+def _split_length(
+    num_keys: Value, num_splits: Value, fewest_tiles: Value, KEYS: tl.constexpr
+) -> Value:
+    """Whole tiles. A short sequence leaves its last splits unused."""
+    return tl.maximum(fewest_tiles, tl.cdiv(num_keys, num_splits * KEYS)) * KEYS
 
 
-@jit
+@jit(do_not_specialize=["fewest_tiles"])
 def _attend_to_split(
     qkv: Value,
     outs: Value,
@@ -36,6 +38,7 @@ def _attend_to_split(
     positions: Value,
     token_rows: Value,
     scale: Value,
+    fewest_tiles: Value,
     NUM_HEADS: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
@@ -50,7 +53,7 @@ def _attend_to_split(
     token, kv_head = tl.program_id(0) // NUM_KV_HEADS, tl.program_id(0) % NUM_KV_HEADS
     split, num_splits = tl.program_id(1), tl.num_programs(1)
     position = tl.load(positions + token)
-    length = _split_length(position + 1, num_splits, KEYS)
+    length = _split_length(position + 1, num_splits, fewest_tiles, KEYS)
     start = split * length
     if start > position:
         return
@@ -73,13 +76,14 @@ def _attend_to_split(
     tl.store(outs + slots[:, None] * HEAD_SIZE + dims, mixed / total[:, None], inside)
 
 
-@jit(do_not_specialize=["num_splits"])
+@jit(do_not_specialize=["num_splits", "fewest_tiles"])
 def _merge_splits(
     outs: Value,
     log_totals: Value,
     out: Value,
     positions: Value,
     num_splits: Value,
+    fewest_tiles: Value,
     NUM_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     DIMS: tl.constexpr,
@@ -89,7 +93,7 @@ def _merge_splits(
     head = tl.program_id(0).to(tl.int64)  # of all tokens' heads
     num_keys = tl.load(positions + head // NUM_HEADS) + 1
     splits, dims = tl.arange(0, SPLITS), tl.arange(0, DIMS)
-    is_used = splits * _split_length(num_keys, num_splits, KEYS) < num_keys
+    is_used = splits * _split_length(num_keys, num_splits, fewest_tiles, KEYS) < num_keys
     slots = head * num_splits + splits
     logs = tl.load(log_totals + slots, is_used, -1e30)  # finite, since padding uses no split
     weights = tl.exp2(logs - tl.max(logs))
@@ -106,7 +110,8 @@ def decode_attention(
     shape = shape_of(qkv, batch)
     num_heads, num_kv_heads, size = shape["NUM_HEADS"], shape["NUM_KV_HEADS"], shape["HEAD_SIZE"]
     num_runs = batch.num_decodes * num_kv_heads
-    num_splits = ceil_div(_PROGRAMS_PER_MULTIPROCESSOR * num_multiprocessors, num_runs)
+    num_splits = _PROGRAMS_PER_MULTIPROCESSOR * num_multiprocessors // num_runs  # in one wave
+    fewest_tiles = 2 if num_splits else 8  # on a full chip, short splits only add traffic
     num_splits = min(max(num_splits, _FEWEST_SPLITS), _MOST_SPLITS)
     num_slots = batch.num_decodes * num_heads * num_splits
     outs = qkv.new_empty(num_slots, size, dtype=torch.float32)
@@ -124,6 +129,7 @@ def decode_attention(
         batch.positions,
         batch.token_rows,
         scale * math.log2(math.e),
+        fewest_tiles,
         ROWS=padded(num_heads // num_kv_heads, 16),
         **shape,
         **tiles,
@@ -136,6 +142,7 @@ def decode_attention(
         out,
         batch.positions,
         num_splits,
+        fewest_tiles,
         num_heads,
         size,
         SPLITS=_MOST_SPLITS,

@@ -47,7 +47,7 @@ def attend(
         weights = tl.exp2(scores - new_top[:, None])
         decay = tl.exp2(top - new_top)
         top = new_top
-        total = total * decay + tl.sum(weights, 1)
+        total = tl.fma(total, decay, tl.sum(weights, 1))  # in every copy that is made of the loop
         v = _load_heads(at + TOKENS_PER_BLOCK * HEAD_SIZE, dims, HEAD_SIZE, DIMS)
         out = tl.dot(weights.to(v.dtype), v, out * decay[:, None], input_precision="ieee")
     return top, total, out

@@ -85,6 +85,7 @@ class Scene:
     seed=st.integers(0, 1000),
 )
 @example([(1100, 1), PAD], [(64, 22), (0, 1), (127, 43)], ((6, 2), 64), 16, True, 0)
+@example([(600, 1), *[(3, 1)] * 4], [], ((8, 8), 8), 32, False, 0)  # more runs than fill the chip
 @example([(256, 1)], [(0, 130)], ((2, 2), 256), 32, False, 0)
 def test_a_ragged_batch_matches_the_reference(
     dtype, decodes, prompts, heads, block_size, has_norm, seed

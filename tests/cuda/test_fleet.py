@@ -69,7 +69,8 @@ def test_up_splits_requests_on_one_card_for_the_answers_of_a_mixed_worker(half_m
         )
         for n in (range(20, 400, 12) if ON_GPU else (15, 16, 33))
     ]
-    with Router("up", half_model, *(f"--set={pair}" for pair in TRITON)) as fleet:
+    pool = ["kv_cache_config.max_tokens=16384"]
+    with Router("up", half_model, *(f"--set={pair}" for pair in TRITON + pool)) as fleet:
         assert [worker["kernels"] for worker in fleet.ready().workers()] == ["triton"] * 2
         results = concurrently(fleet.generate, requests)
         assert fleet.workers("generation")[0]["num_computed_prompt_tokens"] == 0

@@ -34,6 +34,10 @@ def test_the_pool_takes_a_fraction_of_what_is_left_of_its_share(sets, num_blocks
     assert blocks_on_gpu(worker_settings(*sets), block_size_bytes=GIB) == num_blocks
 
 
+def test_a_tiny_model_does_not_get_millions_of_blocks():
+    assert blocks_on_gpu(worker_settings(), block_size_bytes=8192) == 2**18
+
+
 def test_no_room_for_a_block_names_what_to_lower():
     with pytest.raises(SetupError, match=r"Lower max_num_tokens .* fewer workers on this GPU"):
         blocks_on_gpu(worker_settings("gpu_memory_share=0.25"), block_size_bytes=GIB)

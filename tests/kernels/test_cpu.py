@@ -10,6 +10,7 @@ from engines import NATIVE_KERNELS
 from hypothesis import given
 from hypothesis import strategies as st
 
+from splitserve.kernels.activations import Activations
 from splitserve.kernels.interface import HeadNorm, PagedBatch
 from splitserve.kernels.paged_kv import CacheGroup, PagedKv
 from splitserve.kernels.reference import ReferenceKernels
@@ -180,3 +181,13 @@ def test_a_recording_follows_its_inputs_and_reuses_only_dead_memory(name):
     for values in ([1, 2, 3], [39, 0, 7]):
         token_ids.copy_(ints(values))
         assert torch.equal(play(), compute())
+
+
+def test_an_activation_is_not_reused_while_a_view_of_it_lives():
+    memory = Activations()
+    view = memory.empty(4, 8)[0]
+    address = view.data_ptr()
+    other = memory.empty(4, 8)
+    assert other.data_ptr() != address
+    del view
+    assert memory.empty(2, 8).data_ptr() == address
