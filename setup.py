@@ -1,9 +1,11 @@
 """Builds the CPU kernels. Everything else about the package is in pyproject.toml."""
 
+import copy
 import platform
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512bf16"]
@@ -19,7 +21,21 @@ def sources(pattern: str) -> list[str]:
     return sorted(str(path) for path in Path("kernels/csrc").glob(pattern))
 
 
+class BuildSideBySide(build_ext):
+    """The libraries share their sources, so each needs its own folder of object files."""
+
+    def build_extensions(self) -> None:
+        self.parallel = len(self.extensions)
+        super().build_extensions()
+
+    def build_extension(self, ext: Extension) -> None:
+        own = copy.copy(self)
+        own.build_temp = str(Path(self.build_temp, ext.name))
+        build_ext.build_extension(own, ext)
+
+
 setup(
+    cmdclass={"build_ext": BuildSideBySide},
     ext_modules=[
         Extension(
             f"splitserve.kernels._cpu_{name}",

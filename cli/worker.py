@@ -1,6 +1,7 @@
 """`splitserve context`, `generation` and `mixed`."""
 
 import contextlib
+import gc
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -35,9 +36,11 @@ def run_worker(role: Role, settings: WorkerSettings, endpoint: Endpoint, insecur
         endpoint = endpoint._replace(port=available_port(endpoint.host, endpoint.port))
         checkpoint = find_checkpoint(settings.model)
         with _progress(lifeline, f"Loading {checkpoint.name}") as report:
+            gc.disable()  # collecting all through these imports would cost a second
             from ..worker.main import LoadedWorker  # torch takes seconds: refusals come first
 
             worker = LoadedWorker(role, checkpoint, settings, endpoint, report)
+            gc.enable()
         run_until_signal(worker.serve())
     except SetupError as error:
         if lifeline is None:

@@ -41,6 +41,16 @@ def repository(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(autouse=True)
+def quick_compiler(tmp_path_factory, monkeypatch):
+    """The real one, but with no optimizing, which would take a minute for each install."""
+    folder = tmp_path_factory.mktemp("compiler")
+    for variable, compiler in (("CC", "cc"), ("CXX", "c++")):
+        (folder / variable).write_text(f'#!/bin/sh\nexec {compiler} "$@" -O0\n')
+        (folder / variable).chmod(0o755)
+        monkeypatch.setenv(variable, str(folder / variable))
+
+
 def serve(folder, requirement, model, env=None):
     """Install into a new environment, which borrows this one's dependencies, and use it."""
     venv.create(folder, symlinks=True)

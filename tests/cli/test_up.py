@@ -8,8 +8,7 @@ import pytest
 import tiny
 from fleets import HOST, TRANSPORT, Router, answer, make_request, run_command, wait_until
 
-from splitserve.cluster.local import count_workers, share_out
-from splitserve.core import machine
+from splitserve.cluster.local import count_workers
 from splitserve.core.config import load_settings
 
 BACKEND = "cache_transceiver_config.backend"
@@ -37,15 +36,6 @@ def test_how_many_workers_are_started(asked, counts):
         flags={f"{role}_servers.num_instances": n for role, n in asked.items()}
     )
     assert tuple(count_workers(settings).values()) == counts
-
-
-def test_cores_and_memory_are_shared_out_unless_the_user_chose(monkeypatch):
-    monkeypatch.setattr(machine, "num_cores", lambda: 7)
-    own = ["mixed_servers.num_threads=5", "mixed_servers.kv_cache_config.cpu_memory_fraction=0.5"]
-    shares = share_out(load_settings(sets=own), {"context": 1, "generation": 1, "mixed": 1})
-    assert [worker.num_threads for _, worker in shares] == [3, 2, 5]
-    fractions = [worker.kv_cache_config.cpu_memory_fraction for _, worker in shares]
-    assert fractions == pytest.approx([0.1, 0.1, 0.5])
 
 
 def test_up_restarts_a_dead_worker_and_leaves_none_behind_when_killed(tiny_model, oracle):

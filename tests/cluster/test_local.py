@@ -1,4 +1,4 @@
-"""How `up` shares out GPUs. The driver is a stand-in library that only counts them."""
+"""How `up` shares out a machine. The GPU driver is a stand-in library that only counts."""
 
 import os
 import subprocess
@@ -9,6 +9,7 @@ import pytest
 
 from splitserve.cluster.local import count_workers, share_out
 from splitserve.cluster.process import WorkerProcess
+from splitserve.core import machine
 from splitserve.core.config import load_settings
 from splitserve.engine.assembly import with_defaults_for
 
@@ -19,6 +20,15 @@ def place(gpus, *sets):
         (worker.environment.get("CUDA_VISIBLE_DEVICES"), worker.settings.gpu_memory_share)
         for worker in share_out(settings, count_workers(settings), gpus)
     ]
+
+
+def test_cores_and_memory_are_shared_out_unless_the_user_chose(monkeypatch):
+    monkeypatch.setattr(machine, "num_cores", lambda: 7)
+    own = ["mixed_servers.num_threads=5", "mixed_servers.kv_cache_config.cpu_memory_fraction=0.5"]
+    shares = share_out(load_settings(sets=own), {"context": 1, "generation": 1, "mixed": 1}, [])
+    assert [worker.num_threads for _, worker, _ in shares] == [3, 2, 5]
+    fractions = [worker.kv_cache_config.cpu_memory_fraction for _, worker, _ in shares]
+    assert fractions == pytest.approx([0.1, 0.1, 0.5])
 
 
 def test_each_worker_gets_a_gpu_of_its_own_and_still_sees_the_others():
