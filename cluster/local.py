@@ -1,13 +1,11 @@
 """A whole fleet on this machine: how many workers, and each one's share of it."""
 
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from ..core import gpus, machine
 from ..core.errors import SetupError
-from ..core.settings import ROLES, Role, Section, Settings, WorkerSettings
+from ..core.settings import ROLES, Role, Settings, WorkerSettings
 from .process import WorkerProcess
-
-AnySection = TypeVar("AnySection", bound=Section)
 
 
 def count_workers(settings: Settings) -> dict[Role, int]:
@@ -49,8 +47,8 @@ def share_out(settings: Settings, counts: dict[Role, int], gpu_names: list[str])
     workers = []
     for index, role in enumerate(roles):
         worker, cache = settings.workers[role], settings.workers[role].kv_cache_config
-        cache = _unless_set(cache, cpu_memory_fraction=cache.cpu_memory_fraction / len(roles))
-        worker = _unless_set(worker, num_threads=max(1, num_cores + (index < num_spare)))
+        cache = cache.with_defaults(cpu_memory_fraction=cache.cpu_memory_fraction / len(roles))
+        worker = worker.with_defaults(num_threads=max(1, num_cores + (index < num_spare)))
         workers.append(Placement(role, worker.model_copy(update={"kv_cache_config": cache}), {}))
     return _share_gpus(workers, gpu_names) if gpu_names else workers
 
@@ -67,14 +65,9 @@ def _share_gpus(workers: list[Placement], names: list[str]) -> list[Placement]:
         environment = {gpus.VARIABLE: ",".join(names[gpu:] + names[:gpu])}
         tenants = users[gpu :: len(names)]
         for index in tenants:
-            settings = _unless_set(workers[index].settings, gpu_memory_share=1 / len(tenants))
+            settings = workers[index].settings.with_defaults(gpu_memory_share=1 / len(tenants))
             placed[index] = Placement(workers[index].role, settings, environment)
     return placed
-
-
-def _unless_set(section: AnySection, **values: float) -> AnySection:
-    unset = {key: value for key, value in values.items() if key not in section.model_fields_set}
-    return section.model_copy(update=unset)
 
 
 def with_addresses(settings: Settings, processes: list[WorkerProcess]) -> Settings:

@@ -34,7 +34,7 @@ class KvTransferService(kv_transfer_pb2_grpc.KvTransferServicer):
         if self._transports.nixl is None:
             await context.abort(StatusCode.FAILED_PRECONDITION, self._transports.why_no_nixl)
         try:
-            await offer_pool(context, self._transports.nixl, self._transports.pool.regions)
+            await offer_pool(context, self._transports.nixl)
         except TransferError as error:
             await context.abort(StatusCode.FAILED_PRECONDITION, str(error))
 

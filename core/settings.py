@@ -3,7 +3,7 @@
 Two defaults differ on a GPU: see engine/assembly.py.
 """
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveInt
 
@@ -39,6 +39,11 @@ Fraction = Annotated[float, Field(gt=0, le=1)]
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
+
+    def with_defaults(self, **values: object) -> Self:
+        """A copy that has these values wherever the user has set none."""
+        unset = {key: value for key, value in values.items() if key not in self.model_fields_set}
+        return self.model_copy(update=unset)
 
 
 class SchedulerConfig(Section):

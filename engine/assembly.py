@@ -23,9 +23,7 @@ _LOWER_THE_POOL = "Lower kv_cache_config.free_gpu_memory_fraction or kv_cache_co
 
 
 def with_defaults_for(kernels: Kernels, settings: WorkerSettings) -> WorkerSettings:
-    defaults = _GPU_DEFAULTS if kernels.name == "triton" else {}
-    unset = {key: value for key, value in defaults.items() if key not in settings.model_fields_set}
-    return settings.model_copy(update=unset)
+    return settings.with_defaults(**_GPU_DEFAULTS) if kernels.name == "triton" else settings
 
 
 def allocate_kv(model: Decoder, settings: WorkerSettings) -> list[PagedKv]:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from .activations import Activations
 from .native import SIGNATURES
 
-_WORDS_PER_CALL = 12  # `Call` in csrc/tape.h
+_CALL_BYTES = 12 * 8  # `Call` in csrc/tape.h
 _FORMATS = str.maketrans("pif", "Qqd")
 
 
@@ -22,7 +22,6 @@ class Tape:
         self._inputs = inputs  # the calls hold only addresses, so this keeps the memory alive
         self._calls = b""
         self.empty = Activations(keeps_outgrown=True).empty
-        self._num_calls = 0
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         player = ctypes.cast(self._library[f"play_{name}"], ctypes.c_void_p).value
@@ -30,10 +29,9 @@ class Tape:
         def note(*arguments: float | None) -> None:
             words = (0 if argument is None else argument for argument in arguments)
             call = struct.pack(f"Q{SIGNATURES[name].translate(_FORMATS)}", player, *words)
-            self._calls += call.ljust(8 * _WORDS_PER_CALL, b"\0")
-            self._num_calls += 1
+            self._calls += call.ljust(_CALL_BYTES, b"\0")
 
         return note
 
     def play(self) -> None:
-        self._library.play(self._calls, self._num_calls)
+        self._library.play(self._calls, len(self._calls) // _CALL_BYTES)

@@ -79,7 +79,7 @@ class NixlAgent:
         config.syncMode = nixl.NIXL_THREAD_SYNC_RW
         self._agent = nixl.nixlAgent(name, config)
         self._backends = [self._agent.createBackend("UCX", {"ucx_error_handling_mode": "peer"})]
-        self._tensors = regions  # they must outlive the agent
+        self.regions = regions  # they must outlive the agent
         self._block_lists: dict[int, int] = {}  # by the region's address
         for region in map(describe_region, regions):
             span = (
@@ -95,10 +95,10 @@ class NixlAgent:
         self._remote_names: set[str] = set()
 
     @_translated_errors()
-    def describe(self, regions: list[Region]) -> NixlMemory:
-        """Whoever has this can read all of the agent's memory."""
+    def describe(self) -> NixlMemory:
+        """Whoever has this can read all of the regions."""
         metadata = self._agent.getLocalMD()
-        return NixlMemory(agent_metadata=metadata, regions=map(describe_region, regions))
+        return NixlMemory(agent_metadata=metadata, regions=map(describe_region, self.regions))
 
     @_translated_errors()
     def connect(self, memory: NixlMemory) -> Remote:

@@ -64,9 +64,7 @@ async def ask_for_pool(call: grpc.aio.StreamStreamCall, device: torch.device) ->
     return await take_step(NIXL_PROBE_STEP_VERIFIED)
 
 
-async def offer_pool(
-    context: grpc.aio.ServicerContext, pool_agent: NixlAgent, pool: list[Region]
-) -> None:
+async def offer_pool(context: grpc.aio.ServicerContext, pool_agent: NixlAgent) -> None:
     """The owner's side of `Connect`."""
 
     async def reaches(step: NixlProbeStep) -> bool:
@@ -75,16 +73,15 @@ async def offer_pool(
 
     if not await reaches(NIXL_PROBE_STEP_START):
         return
-    offered = _filled(1, pool[0].device)
-    async with _throwaway_agent(offered) as agent:
-        await context.write(ConnectResponse(nixl_memory=agent.describe([offered])))
+    async with _throwaway_agent(_filled(1, pool_agent.regions[0].device)) as agent:
+        await context.write(ConnectResponse(nixl_memory=agent.describe()))
         if not await _drive(agent, lambda was_notified: was_notified, _WIRE_UP_TIMEOUT_S):
             raise TransferError("UCX cannot connect them")
         if not await reaches(NIXL_PROBE_STEP_WIRED):
             return
         await context.write(ConnectResponse())
         if await reaches(NIXL_PROBE_STEP_VERIFIED):
-            await context.write(ConnectResponse(nixl_memory=pool_agent.describe(pool)))
+            await context.write(ConnectResponse(nixl_memory=pool_agent.describe()))
 
 
 def _filled(byte: int, device: torch.device) -> Region:

@@ -42,7 +42,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             data = await asyncio.to_thread(path.read_bytes)
             for start in range(0, len(data), _FILE_CHUNK_BYTES):
                 await context.write(
-                    FileChunk(name=path.name, data=data[start:][:_FILE_CHUNK_BYTES])
+                    FileChunk(name=path.name, data=data[start : start + _FILE_CHUNK_BYTES])
                 )
 
     async def Exchange(
