@@ -18,7 +18,7 @@ from report import Targets, describe_machine
 
 from splitserve.core.settings import DEFAULT_MODEL, WorkerSettings
 from splitserve.engine.assembly import allocate_kv, build_engine
-from splitserve.engine.sequence import Job
+from splitserve.engine.job import Job
 from splitserve.kernels.selection import select_kernels
 from splitserve.models.checkpoint import Checkpoint, find_checkpoint
 from splitserve.models.loader import load_model

@@ -24,8 +24,8 @@ from splitserve.core.errors import SetupError
 from splitserve.core.settings import WorkerSettings
 from splitserve.engine.assembly import build_engine, with_defaults_for
 from splitserve.engine.engine import Engine
+from splitserve.engine.job import Job, Sampling
 from splitserve.engine.runner import PendingSamples
-from splitserve.engine.sequence import Job, Sampling
 from splitserve.kernels.interface import PagedBatch
 from splitserve.kernels.paged_kv import PagedKv
 from splitserve.kernels.selection import select_kernels

@@ -55,7 +55,7 @@ _WORKER_FLAGS: dict[str, tuple[type, str, *tuple[str, ...]]] = {
     ),
     "backend": (str, ""),
     "gpus_per_node": (int, ""),
-    "max_beam_width": (int, ""),
+    "max_beam_width": (int, "The widest beam search."),
     "moe_expert_parallel_size": (int, "", "--ep_size"),
     "num_postprocess_workers": (int, ""),
     "pipeline_parallel_size": (int, "", "--pp_size"),

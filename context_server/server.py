@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 
-from splitserve.v1.inference_pb2 import ContextPhaseParams, Result
+from splitserve.v1.inference_pb2 import CANCELLED, TIMED_OUT, ContextPhaseParams, Result
 from splitserve.v1.kv_transfer_pb2 import CacheState, CommState, DataTransceiverState
 
 from ..core.hashing import hash_prompt
 from ..core.requests import transceiver_state
+from ..engine.first_tokens import write_first_tokens
+from ..engine.job import Job
 from ..engine.kv_source import BlockTables
-from ..engine.sequence import Job, Output
+from ..engine.sequence import Output
 from .leases import Lease, Leases
 
 
@@ -39,13 +41,16 @@ class ContextPhase:
     def annotate(self, output: Output, result: Result) -> None:
         """Put the prompt's blocks on a lease, and say how to claim it.
 
-        If the first token ended the request there is no lease, but the params still work.
+        If the first tokens ended the request there is no lease, but the params still work.
         """
         job = output.job
+        is_cut_short = output.finish_reason in (TIMED_OUT, CANCELLED)
+        if not output.is_final or is_cut_short or job.first_tokens is None:
+            return
         state = DataTransceiverState(
             comm_state=self.server.comm_state,
             cache_state=self.server.cache_state,
-            prompt_hash=hash_prompt(job.prompt),
+            prompt_hash=hash_prompt(job.prompt, job.position_ids),
             seed=job.sampling.seed,
             cached_tokens=job.stats.num_cached_tokens,
         )
@@ -53,13 +58,9 @@ class ContextPhase:
             lease = Lease(self.request_id, state.prompt_hash, len(job.prompt), output.leased_blocks)
             self.server.leases.grant(lease)
             state.lease_id = lease.id
-        params = ContextPhaseParams(
-            first_gen_tokens=output.token_ids,
-            first_gen_log_probs=output.log_probs,
-            req_id=self.request_id,
-            opaque_state=state.SerializeToString(),
-        )
-        result.context_phase_params.CopyFrom(params)
+        params = result.context_phase_params
+        params.req_id, params.opaque_state = self.request_id, state.SerializeToString()
+        write_first_tokens(job.first_tokens, params)
 
     def close(self) -> None:
         """The lease outlives the request."""

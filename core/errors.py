@@ -38,6 +38,15 @@ def invalid(param: str, problem: str, reason: str = "") -> RequestError:
     return RequestError(StatusCode.INVALID_ARGUMENT, f"{param} {problem}", param, reason)
 
 
+def rename_param(error: RequestError, names: dict[str, str]) -> RequestError:
+    """The same error, about the field by the name that the caller used."""
+    if error.param not in names:
+        return error
+    name = names[error.param]
+    message = error.message.replace(error.param, name, 1)
+    return RequestError(error.status, message, name, error.reason)
+
+
 def unavailable(message: str) -> RequestError:
     return RequestError(StatusCode.UNAVAILABLE, message)
 

@@ -19,6 +19,7 @@ _NO_EFFECT = frozenset(
     cuda_graph_padding_enabled enable_autotuner enable_iter_perf_stats enable_iter_req_stats
     enable_layerwise_nvtx_marker enable_lm_head_tp_in_adp
     garbage_collection_gen0_threshold gen_strip_message_history gen_tokids_ctxbytes gpus_per_node
+    guided_decoding_backend
     max_retries moe_backend moe_config node_id num_postprocess_workers num_workers
     perf_metrics_max_requests perf_metrics_output_dir postprocess_tokenizer_dir print_iter_log
     return_perf_metrics sampler_type stream_interval torch_compile_config trust_remote_code
@@ -41,7 +42,6 @@ _UNSUPPORTED: dict[str, Any] = {
     "eagle_config": None,
     "enable_attention_dp": False,
     "enable_lora": False,
-    "guided_decoding_backend": None,
     "kv_cache_config.disk_cache_dir": None,
     "kv_cache_config.disk_cache_size": 0,
     "kv_cache_config.host_cache_size": 0,
@@ -51,7 +51,6 @@ _UNSUPPORTED: dict[str, Any] = {
     "load_format": "auto",
     "lookahead_config": None,
     "lora_config": None,
-    "max_beam_width": 1,
     "max_input_len": None,
     "max_queued_requests": None,
     "moe_expert_parallel_size": 1,
@@ -67,7 +66,7 @@ _UNSUPPORTED: dict[str, Any] = {
     "speculative_config": None,
     "tensor_parallel_size": 1,
     "tokenizer": None,
-    "tool_parser": None,
+    "tool_parser": "hermes",
 }
 
 _UNSUPPORTED_VALUES = {("cache_transceiver_config.backend", "UCXX")}

@@ -5,14 +5,16 @@ from array import array
 from collections.abc import Iterable
 
 
-def hash_block(parent: bytes, token_ids: Iterable[int]) -> bytes:
+def hash_block(parent: bytes, token_ids: Iterable[int], position_ids: Iterable[int] = ()) -> bytes:
     """The next link of a chain whose root is the model's digest.
 
     Equal hashes mean equal KV, so anything else that comes to shape KV must be hashed here too.
     """
-    return hashlib.sha256(parent + array("i", token_ids).tobytes()).digest()
+    # Positions go in as negative numbers, so that none can pass for a token.
+    words = array("i", [*token_ids, *(~position for position in position_ids)])
+    return hashlib.sha256(parent + words.tobytes()).digest()
 
 
-def hash_prompt(token_ids: Iterable[int]) -> bytes:
+def hash_prompt(token_ids: Iterable[int], position_ids: Iterable[int] = ()) -> bytes:
     """What ties a lease to its prompt. It is the same for any model and block size."""
-    return hash_block(b"prompt", token_ids)
+    return hash_block(b"prompt", token_ids, position_ids)

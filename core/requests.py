@@ -1,89 +1,38 @@
-"""Validating a `Request`, and reading what it means. Routers and workers both come here."""
+"""Reading what a `Request` means. Routers and workers both come here."""
 
-import math
+import itertools
 import secrets
-from dataclasses import dataclass
 
-from google.protobuf.message import DecodeError, Message
-from google.protobuf.unknown_fields import UnknownFieldSet
+from google.protobuf.message import DecodeError
 
 from splitserve.v1.inference_pb2 import (
     REQUEST_TYPE_CONTEXT_ONLY,
     REQUEST_TYPE_GENERATION_ONLY,
     ContextPhaseParams,
+    OutputConfig,
     Request,
-    RequestType,
     SamplingConfig,
 )
 from splitserve.v1.kv_transfer_pb2 import AgentState, DataTransceiverState
-from splitserve.v1.worker_pb2 import WorkerInfo
 
-from .errors import RequestError, invalid
-from .hashing import hash_prompt
+from .errors import invalid
+from .limits import Limits
 from .network import split_address
 from .settings import Role
 
-MAX_STOP_WORDS = 256
-MAX_STOP_STRINGS = 64
-MAX_STOP_STRING_LENGTH = 1024
 PARAMS = "context_phase_params"
+HIDDEN_STATES = "hidden_states"
 
-_MAX_STATE_BYTES = 1 << 20
-_TEXT_FIELDS = ("prompt", "stop", "add_special_tokens", "truncate_prompt_tokens")
-_TEXT_OUTPUT_FIELDS = ("skip_special_tokens", "include_stop_str_in_output")
-
-
-@dataclass(frozen=True)
-class Limits:
-    vocab_size: int
-    max_prompt_len: int
-    max_seq_len: int
-
-
-def limits_of(worker: WorkerInfo, phases: Role) -> Limits:
-    """A context server needs no room for the output, and a generation server pulls the prompt."""
-    max_seq_len = worker.model.max_seq_len if phases == "context" else worker.max_decode_len
-    max_prompt_len = max_seq_len if phases == "generation" else worker.max_prompt_len
-    return Limits(worker.model.vocab_size, max_prompt_len, max_seq_len)
-
-
-def phases_of(request: Request) -> Role:
-    if is_context_only(request):
-        return "context"
-    return "generation" if is_generation_only(request) else "mixed"
+_ROUTER_NUMBERS = range(20, 40)  # in `Request` and `OutputConfig`
+_ROUTER_FIELDS, _ROUTER_OUTPUT_FIELDS = (
+    tuple(field.name for field in kind.DESCRIPTOR.fields if field.number in _ROUTER_NUMBERS)
+    for kind in (Request, OutputConfig)
+)
 
 
 def new_request_id() -> int:
-    return secrets.randbits(52) | 1 << 52
-
-
-def validate_request(request: Request, limits: Limits) -> None:
-    """Raise a `RequestError` naming the field and the limit, unless this request can run.
-
-    Its prompt must be tokens by now.
-    """
-    _refuse_unknown_fields(request, "request")
-    if request.request_type not in RequestType.values():
-        raise invalid("request_type", f"must be one of {', '.join(RequestType.keys())}")
-    _check_lengths(request, limits)
-    _check_token_ids("input_token_ids", request.input_token_ids[:], limits)
-    check_sampling(request.sampling_config)
-    _check_stops(request, limits)
-    if request.request_type == REQUEST_TYPE_GENERATION_ONLY:
-        _check_hand_off(request, limits)
-    elif request.HasField(PARAMS):
-        raise invalid(PARAMS, "belongs only in a generation-only request")
-
-
-def fill_defaults(request: Request, limits: Limits) -> None:
-    """Fix a valid request's `max_tokens` and seed, so that every worker reads it the same way."""
-    if not request.HasField("max_tokens"):
-        request.max_tokens = limits.max_seq_len - len(request.input_token_ids)
-    if not request.sampling_config.HasField("seed"):
-        if request.request_type == REQUEST_TYPE_GENERATION_ONLY:
-            request.sampling_config.seed = transceiver_state(request.context_phase_params).seed
-        else:
-            request.sampling_config.seed = secrets.randbits(64)
+    """Leaves room below 2^53 for the ids of a list's later prompts."""
+    return secrets.randbits(51) | 1 << 52
 
 
 def is_context_only(request: Request) -> bool:
@@ -94,21 +43,97 @@ def is_generation_only(request: Request) -> bool:
     return request.request_type == REQUEST_TYPE_GENERATION_ONLY
 
 
-def without_text(request: Request) -> Request:
-    """A copy for a worker, which has no tokenizer."""
+def phases_of(request: Request) -> Role:
+    if is_context_only(request):
+        return "context"
+    return "generation" if is_generation_only(request) else "mixed"
+
+
+def beam_widths(config: SamplingConfig) -> list[int]:
+    """The width for each output token, of which the last holds on. Empty if there is no search."""
+    widths = config.beam_width_array[:] or [config.beam_width]
+    return widths if max(widths) > 1 else []
+
+
+def num_returned(request: Request) -> int:
+    """How many sequences the caller gets. A beam search that finds fewer returns fewer."""
+    config = request.sampling_config
+    return config.num_return_sequences or (beam_widths(config) or [1])[-1]
+
+
+def num_running(request: Request) -> int:
+    """The most sequences that run at once."""
+    return max(beam_widths(request.sampling_config) or [request.best_of or num_returned(request)])
+
+
+def guide_of(request: Request) -> str | None:
+    """The name of the field that has its grammar, if it has one."""
+    params = request.guided_decoding_params
+    kind = params.WhichOneof("guide")
+    return None if kind == "json_object" and not params.json_object else kind
+
+
+def wants_details(config: OutputConfig) -> bool:
+    return config.HasField("top_log_probs") or bool(config.log_prob_token_ids)
+
+
+def wants_log_probs(config: OutputConfig) -> bool:
+    return config.return_log_probs or wants_details(config)
+
+
+def wants_context_hidden_states(config: OutputConfig) -> bool:
+    return any(output.gather_context for output in config.additional_model_outputs)
+
+
+def reads_prompt(config: OutputConfig) -> bool:
+    """Whether it asks for the model's outputs at the prompt's positions."""
+    return (
+        config.HasField("prompt_top_log_probs")
+        or config.HasField("pooling")
+        or config.return_context_logits
+        or wants_context_hidden_states(config)
+    )
+
+
+def drop_padding(request: Request, limits: Limits) -> None:
+    """An end token is no sure sign of padding, since a prompt may start with one."""
+    if request.HasField("pad_id") and request.pad_id not in limits.eos_token_ids:
+        padding = itertools.takewhile(request.pad_id.__eq__, request.input_token_ids)
+        length = len(list(padding))
+        del request.input_token_ids[:length], request.position_ids[:length]
+
+
+def fill_defaults(request: Request, limits: Limits) -> None:
+    """Fix a valid request's `max_tokens` and seed, so that every worker reads it the same way."""
+    if not request.HasField("max_tokens"):
+        request.max_tokens = room_for_output(request, limits)
+    if not request.sampling_config.HasField("seed"):
+        if is_generation_only(request):
+            request.sampling_config.seed = transceiver_state(request.context_phase_params).seed
+        else:
+            request.sampling_config.seed = secrets.randbits(64)
+
+
+def room_for_output(request: Request, limits: Limits) -> int:
+    next_position = request.position_ids[-1] + 1 if request.position_ids else 0
+    return limits.max_seq_len - max(len(request.input_token_ids), next_position)
+
+
+def for_worker(request: Request) -> Request:
+    """A copy with none of what only a router can do."""
     copy = Request()
     copy.CopyFrom(request)
-    for name in _TEXT_FIELDS:
+    for name in _ROUTER_FIELDS:
         copy.ClearField(name)
-    for name in _TEXT_OUTPUT_FIELDS:
+    for name in _ROUTER_OUTPUT_FIELDS:
         copy.output_config.ClearField(name)
     return copy
 
 
-def refuse_text(request: Request) -> None:
+def refuse_router_fields(request: Request) -> None:
     for field, _ in (*request.ListFields(), *request.output_config.ListFields()):
-        if field.name in _TEXT_FIELDS + _TEXT_OUTPUT_FIELDS:
-            raise invalid(field.name, "needs a tokenizer: send it to the router, not to a worker")
+        if field.number in _ROUTER_NUMBERS:
+            raise invalid(field.name, "is the router's work: send it there, not to a worker")
 
 
 def transceiver_state(params: ContextPhaseParams) -> DataTransceiverState:
@@ -123,87 +148,3 @@ def transceiver_state(params: ContextPhaseParams) -> DataTransceiverState:
 
 def owner_of(state: DataTransceiverState) -> AgentState:
     return state.comm_state.ranks[state.comm_state.self_idx].agent_state
-
-
-def too_long(param: str, problem: str) -> RequestError:
-    return invalid(param, problem, reason="context_length_exceeded")
-
-
-def _refuse_unknown_fields(message: Message, path: str) -> None:
-    unknown = UnknownFieldSet(message)
-    if len(unknown):
-        raise invalid(path, f"has field number {unknown[0].field_number}, unknown to this server")
-    for field, value in message.ListFields():
-        if field.message_type is not None:
-            for child in [value] if isinstance(value, Message) else value:
-                _refuse_unknown_fields(child, field.name)
-
-
-def _check_lengths(request: Request, limits: Limits) -> None:
-    length = len(request.input_token_ids)
-    longest = min(limits.max_prompt_len, limits.max_seq_len - 1)
-    if length == 0:
-        raise invalid("input_token_ids", "is empty: a prompt needs at least 1 token")
-    if length > longest:
-        why = f"the maximum context length is {limits.max_seq_len} tokens, output included"
-        if longest < limits.max_seq_len - 1:
-            why = "a worker's KV pool, or its max_num_tokens without chunked prefill, holds no more"
-        raise too_long("input_token_ids", f"has {length} tokens, and the limit is {longest}: {why}")
-    if request.HasField("max_tokens") and request.max_tokens < 1:
-        raise invalid("max_tokens", f"must be at least 1, not {request.max_tokens}")
-    if length + request.max_tokens > limits.max_seq_len:
-        raise too_long(
-            "max_tokens",
-            f"is {request.max_tokens}, and the limit is {limits.max_seq_len - length}: the "
-            f"maximum context length is {limits.max_seq_len} tokens and the prompt has {length}",
-        )
-
-
-def _check_token_ids(param: str, token_ids: list[int], limits: Limits) -> None:
-    for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
-        if not 0 <= token_id < limits.vocab_size:
-            vocabulary = f"0 to {limits.vocab_size - 1}"
-            raise invalid(param, f"has token id {token_id}, outside the vocabulary ({vocabulary})")
-
-
-def check_sampling(config: SamplingConfig) -> None:
-    if not 0 <= config.temperature < math.inf:
-        raise invalid("temperature", f"must be finite and at least 0, not {config.temperature:g}")
-    if config.top_k < 0:
-        raise invalid("top_k", f"must be at least 0 (which keeps all tokens), not {config.top_k}")
-    if config.HasField("top_p") and not 0 < config.top_p <= 1:
-        raise invalid("top_p", f"must be above 0 and at most 1, not {config.top_p:g}")
-
-
-def _check_stops(request: Request, limits: Limits) -> None:
-    _check_token_ids("end_id", [request.end_id], limits)
-    for param, most in (("stop_words", MAX_STOP_WORDS), ("stop", MAX_STOP_STRINGS)):
-        if (count := len(getattr(request, param))) > most:
-            raise invalid(param, f"has {count} entries, and the limit is {most}")
-    for word in request.stop_words:
-        if len(word.token_ids) != 1:
-            raise invalid("stop_words", f"takes entries of 1 token, not {len(word.token_ids)}")
-        _check_token_ids("stop_words", list(word.token_ids), limits)
-    for text in request.stop:
-        if not 1 <= len(text) <= MAX_STOP_STRING_LENGTH:
-            lengths = f"1 to {MAX_STOP_STRING_LENGTH}"
-            raise invalid("stop", f"takes strings of {lengths} characters, not {len(text)}")
-
-
-def _check_hand_off(request: Request, limits: Limits) -> None:
-    if not request.HasField(PARAMS):
-        raise invalid(PARAMS, "is required in a generation-only request")
-    params = request.context_phase_params
-    first_tokens = list(params.first_gen_tokens)
-    if len(first_tokens) != 1:
-        raise invalid(f"{PARAMS}.first_gen_tokens", f"must have 1 token, not {len(first_tokens)}")
-    _check_token_ids(f"{PARAMS}.first_gen_tokens", first_tokens, limits)
-    if len(params.first_gen_log_probs) > 1:
-        raise invalid(f"{PARAMS}.first_gen_log_probs", "must have at most 1 entry")
-    if len(params.opaque_state) > _MAX_STATE_BYTES:
-        raise invalid(f"{PARAMS}.opaque_state", f"is over the limit of {_MAX_STATE_BYTES} bytes")
-    if request.output_config.return_log_probs and not params.first_gen_log_probs:
-        problem = "must have 1 entry: set return_log_probs in the context-only request too"
-        raise invalid(f"{PARAMS}.first_gen_log_probs", problem)
-    if transceiver_state(params).prompt_hash != hash_prompt(request.input_token_ids[:]):
-        raise invalid(PARAMS, "was made for another prompt")

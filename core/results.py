@@ -1,11 +1,75 @@
-"""Putting `Result` messages together."""
+"""Putting `Result` messages together, and taking them apart."""
 
-from collections.abc import AsyncGenerator, Sequence
+import itertools
+from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
 
+from splitserve.v1 import inference_pb2 as pb
 from splitserve.v1.inference_pb2 import Response, Result, Usage
 
 from .errors import RequestError
 from .mailbox import Mailbox
+
+MAX_RESULT_BYTES = 2 << 20  # gRPC clients take 4 MiB unless told otherwise
+
+TOKEN_FIELDS = (
+    "output_token_ids",
+    "log_probs",
+    "log_prob_details",
+    "generation_logits",
+    "generation_hidden_states",
+)
+"""Each is empty, or has one entry for each new token."""
+PROMPT_FIELDS = (
+    "prompt_token_ids",
+    "prompt_log_probs",
+    "prompt_log_prob_details",
+    "context_logits",
+    "context_hidden_states",
+    "pooled_hidden_state",
+)
+"""What a request's first result says about its prompt."""
+SUMMARY_FIELDS = ("is_final", "usage", "cached_tokens", "perf_metrics", "context_phase_params")
+"""What its last says about the request as a whole."""
+
+_FINISH_NAMES = {
+    pb.NOT_FINISHED: "not_finished",
+    pb.END_ID: "stop",
+    pb.STOP_WORDS: "stop",
+    pb.LENGTH: "length",
+    pb.TIMED_OUT: "timeout",
+    pb.CANCELLED: "cancelled",
+}
+
+
+def count_usage(num_prompt_tokens: int, num_output_tokens: int) -> Usage:
+    return Usage(
+        prompt_tokens=num_prompt_tokens,
+        completion_tokens=num_output_tokens,
+        total_tokens=num_prompt_tokens + num_output_tokens,
+    )
+
+
+def finish_name(reason: pb.FinishReason) -> str:
+    return _FINISH_NAMES[reason]
+
+
+def stop_reason_of(result: Result) -> str | int | list[int] | None:
+    """The stop string, token or run of tokens that matched."""
+    word = result.stop_reason.tokens.token_ids[:]
+    return result.stop_reason.text or (word[0] if len(word) == 1 else word or None)
+
+
+def take_fields(result: Result, names: Iterable[str]) -> Result:
+    """Move these fields into a result of their own."""
+    taken = Result(**{f.name: value for f, value in result.ListFields() if f.name in names})
+    for name in names:
+        result.ClearField(name)
+    return taken
+
+
+def delete_tokens(result: Result, which: slice) -> None:
+    for name in TOKEN_FIELDS:
+        del getattr(result, name)[which]
 
 
 def join_results(results: Sequence[Result]) -> Result:
@@ -22,7 +86,59 @@ def join_results(results: Sequence[Result]) -> Result:
     return joined
 
 
-async def take_result(inbox: Mailbox[Response]) -> Result:
+def join_sequences(results: Sequence[Result]) -> list[Result]:
+    """All of a request's results, as one for each sequence, in order."""
+    by_index: dict[int, list[Result]] = {}
+    for result in results:
+        by_index.setdefault(result.sequence_index, []).append(result)
+    if len(by_index) == 1:
+        return [join_results(results)]
+    summary = take_fields(results[-1], SUMMARY_FIELDS)
+    sequences = [join_results(by_index[index]) for index in sorted(by_index)]
+    sequences[-1].MergeFrom(summary)
+    return sequences
+
+
+def split_result(result: Result) -> Iterator[Result]:
+    """Parts of about `MAX_RESULT_BYTES` at most, which join to the same. The last is `result`."""
+    if result.ByteSize() > MAX_RESULT_BYTES:
+        for name in PROMPT_FIELDS:
+            yield from _split_off(result, [name], num_kept=0)
+        yield from _split_off(result, TOKEN_FIELDS, num_kept=1)
+    yield result
+
+
+def _split_off(result: Result, names: Sequence[str], num_kept: int) -> Iterator[Result]:
+    fields = {name: getattr(result, name) for name in names}
+    count = len(fields[names[0]]) - num_kept
+    if count <= 0:
+        return
+    entry_bytes = Result(**{name: field[-1:] for name, field in fields.items()}).ByteSize()
+    step = max(1, MAX_RESULT_BYTES // entry_bytes)
+    for start in range(0, count, step):
+        part = Result(**{name: f[start : min(count, start + step)] for name, f in fields.items()})
+        part.sequence_index, part.output_offset = result.sequence_index, result.output_offset
+        result.output_offset += len(part.output_token_ids)
+        yield part
+    for field in fields.values():
+        del field[:count]
+
+
+class Accumulator:
+    """For `return_all_generated_tokens`: puts a sequence's earlier output before each result."""
+
+    def __init__(self) -> None:
+        self._so_far: dict[int, Result] = {}
+
+    def __call__(self, result: Result) -> Result:
+        earlier = self._so_far.get(result.sequence_index)
+        joined = join_results([earlier, result] if earlier else [result])
+        kept = {name: getattr(joined, name) for name in (*TOKEN_FIELDS, "tool_calls", "text")}
+        self._so_far[result.sequence_index] = Result(**kept)
+        return joined
+
+
+async def take_results(inbox: Mailbox[Response]) -> list[Result]:
     """All of a request's output that has arrived. Raises its error once that is all there is."""
     responses = await inbox.take()
     failure = None
@@ -32,20 +148,19 @@ async def take_result(inbox: Mailbox[Response]) -> Result:
         if not responses:
             raise RequestError.from_proto(failure.error)
         inbox.put(failure)
-    return join_results([response.result for response in responses])
+    if len(responses) == 1:
+        return [responses[0].result]
+    runs = itertools.groupby((r.result for r in responses), lambda result: result.sequence_index)
+    return [join_results(list(run)) for _, run in runs]
 
 
 async def read_results(inbox: Mailbox[Response]) -> AsyncGenerator[Result]:
-    is_final = False
+    """Each has tokens or ends a sequence: parts that only tell of the prompt join the next."""
+    is_final, parts = False, []
     while not is_final:
-        result = await take_result(inbox)
-        is_final = result.is_final
-        yield result
-
-
-def count_usage(num_prompt_tokens: int, num_output_tokens: int) -> Usage:
-    return Usage(
-        prompt_tokens=num_prompt_tokens,
-        completion_tokens=num_output_tokens,
-        total_tokens=num_prompt_tokens + num_output_tokens,
-    )
+        for result in await take_results(inbox):
+            parts.append(result)
+            if result.output_token_ids or result.is_sequence_final:
+                result, parts = join_results(parts), []
+                is_final = result.is_final
+                yield result

@@ -1,19 +1,11 @@
 """gRPC servers and channels, set up the same way everywhere."""
 
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
-
 import grpc
-from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from splitserve.v1.inference_pb2 import Request, Response, Result
-
-from .errors import RequestError, SetupError
+from .errors import SetupError
 from .network import join_address
-from .requests import new_request_id
-from .results import join_results
 
 MAX_MESSAGE_BYTES = 64 << 20
 
@@ -27,7 +19,7 @@ _SERVER_OPTIONS = [
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
 ]
-_CHANNEL_OPTIONS = [
+CHANNEL_OPTIONS = [
     *_SIZE_OPTIONS,
     ("grpc.use_local_subchannel_pool", 1),  # a connection of its own
     ("grpc.enable_http_proxy", 0),
@@ -37,12 +29,9 @@ _CHANNEL_OPTIONS = [
     ("grpc.max_reconnect_backoff_ms", 1_000),
 ]
 
-Generate = Callable[[int, Request], AsyncGenerator[Result]]
-"""Runs a request under an id, as a stream of results. Closing the stream aborts the request."""
-
 
 def open_channel(address: str) -> grpc.aio.Channel:
-    return grpc.aio.insecure_channel(f"dns:///{address}", options=_CHANNEL_OPTIONS)
+    return grpc.aio.insecure_channel(f"dns:///{address}", options=CHANNEL_OPTIONS)
 
 
 class RpcServer:
@@ -71,39 +60,3 @@ class RpcServer:
 
     async def stop(self) -> None:
         await self.grpc.stop(grace=None)
-
-
-class InferenceService:
-    """`Inference`, on top of a router's or a worker's own way to run a request."""
-
-    def __init__(self, generate: Generate) -> None:
-        self._generate = generate
-
-    def add_to(self, server: RpcServer) -> None:
-        """Requests arrive as bytes: gRPC's own parsing answers a malformed one with UNKNOWN."""
-        generate = grpc.unary_stream_rpc_method_handler(
-            self.Generate, response_serializer=Response.SerializeToString
-        )
-        service = grpc.method_handlers_generic_handler(
-            "splitserve.v1.Inference", {"Generate": generate}
-        )
-        server.grpc.add_generic_rpc_handlers([service])
-
-    async def Generate(self, data: bytes, context: grpc.aio.ServicerContext) -> None:
-        try:
-            request = Request.FromString(data)
-        except DecodeError as error:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"request is malformed: {error}")
-        request_id = new_request_id()
-        unsent: list[Result] = []
-        try:
-            async with aclosing(self._generate(request_id, request)) as results:
-                async for result in results:
-                    unsent.append(result)
-                    if request.streaming or result.is_final:
-                        # Not `yield`: gRPC would drop this generator unclosed on a hang-up.
-                        response = Response(request_id=request_id, result=join_results(unsent))
-                        await context.write(response)
-                        unsent.clear()
-        except RequestError as error:
-            await context.abort(error.status, error.message)

@@ -84,6 +84,7 @@ class WorkerSettings(Section):
     max_batch_size: Annotated[int, Field(ge=1, le=65536)] = 256
     max_num_tokens: Annotated[int, Field(ge=1, le=1 << 20)] = 512
     max_seq_len: Annotated[int, Field(ge=2)] | None = None
+    max_beam_width: Annotated[int, Field(ge=1, le=128)] = 16
     enable_chunked_prefill: bool = True
     disable_overlap_scheduler: bool = True
     deterministic: bool = False

@@ -2,7 +2,8 @@
 
 from typing import Any, Protocol
 
-from .plan import Sampled, StepPlan
+from .plan import StepPlan
+from .sampled import Sampled
 from .scheduler import Scheduler
 
 
@@ -13,7 +14,7 @@ class Pending(Protocol):
 class StepRunner(Protocol):
     def forward(self, plan: StepPlan) -> Any: ...
 
-    def sample(self, plan: StepPlan, logits: Any) -> Pending: ...
+    def sample(self, plan: StepPlan, forward: Any) -> Pending: ...
 
 
 class Engine:
@@ -30,9 +31,9 @@ class Engine:
         plan = self.scheduler.schedule()
         if plan is None:
             return self._finish_step()
-        logits = self._runner.forward(plan)
+        forward = self._runner.forward(plan)
         self._finish_step()  # before sampling, so that whatever shapes logits has seen token N
-        self._in_flight = (plan, self._runner.sample(plan, logits))
+        self._in_flight = (plan, self._runner.sample(plan, forward))
         if not self._overlaps:
             self._finish_step()
         return True

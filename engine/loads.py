@@ -30,9 +30,9 @@ class Loads:
         sequence.is_loading = True
         source.start(tables, first_block)
 
-    def poll(self) -> list[Sequence]:
-        """Move on the sequences whose KV has arrived. Returns those whose KV will not."""
-        failed = []
+    def poll(self) -> tuple[list[Sequence], list[Sequence]]:
+        """Move on the sequences whose KV has arrived. Returns them, and those whose KV will not."""
+        arrived, failed = [], []
         for load in list(self._loads):
             state = load.source.poll()
             if state is LoadState.RUNNING:
@@ -43,9 +43,10 @@ class Loads:
                 if state is LoadState.DONE:
                     sequence.num_computed = max(sequence.num_computed, load.num_tokens)
                     self._cache.publish(sequence)
+                    arrived.append(sequence)
                 else:
                     failed.append(sequence)
             if state is not LoadState.OVERDUE:
                 self._cache.release(load.blocks)
                 self._loads.remove(load)
-        return failed
+        return arrived, failed

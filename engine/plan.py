@@ -1,9 +1,13 @@
 """The plain data that passes between scheduler and runner. A step sends only what changed."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from .sequence import Sampling
+from .job import Job, Sampling
+from .sequence import Sequence
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 LAST_SAMPLED = -1
 """Stands for the token that the row's previous step sampled, which may still be on the device."""
@@ -38,6 +42,14 @@ class BlockCopy(NamedTuple):
     destination: int
 
 
+class PromptRead(NamedTuple):
+    """Positions in one chunk whose hidden states a job wants."""
+
+    chunk_index: int
+    job: Job
+    positions: range
+
+
 @dataclass
 class StepPlan:
     chunks: list[Chunk] = field(default_factory=list)
@@ -46,10 +58,14 @@ class StepPlan:
     block_copies: list[BlockCopy] = field(default_factory=list)
     wants_log_probs: bool = False
 
+    # What few steps have. The keys are indices of chunks.
+    special: dict[int, Sequence] = field(default_factory=dict)  # those that sample
+    position_ids: dict[int, list[int]] = field(default_factory=dict)
+    prompt_reads: list[PromptRead] = field(default_factory=list)
 
-@dataclass(slots=True)
-class Sampled:
-    """What a step gave one sampling chunk."""
 
-    token_ids: list[int]
-    log_probs: list[float]  # empty unless the plan wants them
+class Forward(NamedTuple):
+    """The model's outputs, with a line for each chunk that samples."""
+
+    logits: "Tensor"
+    hidden_states: "Tensor"

@@ -7,6 +7,7 @@ import torch
 
 from ..kernels.interface import SamplingTable
 from ..kernels.streams import to_device
+from .job import Sampling
 from .plan import NewRow, TableUpdate
 
 
@@ -20,24 +21,15 @@ class RowState:
         self._device = device
         self.block_tables = [zeros(torch.int32, width) for width in table_widths]
         self.last_sampled = zeros(torch.int32)
-        self.sampling = SamplingTable(
-            temperature=zeros(torch.float32),
-            top_k=zeros(torch.int32),
-            top_p=zeros(torch.float32),
-            noise_key=zeros(torch.int64),
-        )
+        self.sampling = sampling_table([(Sampling(), 0)] * num_rows, device)
 
     def start_rows(self, new_rows: list[NewRow]) -> None:
         if not new_rows:
             return
-        table, device = self.sampling, self._device
-        rows = to_device([new.row for new in new_rows], np.int64, device)
-        settings = [new.sampling for new in new_rows]
-        keys = [noise_key(new.sampling.seed, new.sequence_index) for new in new_rows]
-        table.temperature[rows] = to_device([s.temperature for s in settings], np.float32, device)
-        table.top_k[rows] = to_device([s.top_k for s in settings], np.int32, device)
-        table.top_p[rows] = to_device([s.top_p for s in settings], np.float32, device)
-        table.noise_key[rows] = to_device(keys, np.int64, device)
+        rows = to_device([new.row for new in new_rows], np.int64, self._device)
+        table = sampling_table([(n.sampling, n.sequence_index) for n in new_rows], self._device)
+        for name, values in vars(table).items():
+            getattr(self.sampling, name)[rows] = values
 
     def update_tables(self, updates: list[TableUpdate]) -> None:
         for group in {update.group for update in updates}:
@@ -49,6 +41,17 @@ class RowState:
                     block_ids += update.block_ids
             values = to_device(block_ids, np.int32, self._device)
             tables.view(-1)[to_device(cells, np.int64, self._device)] = values
+
+
+def sampling_table(rows: list[tuple[Sampling, int]], device: torch.device) -> SamplingTable:
+    """From each row's settings and the index of its sequence."""
+    return SamplingTable(
+        temperature=to_device([s.temperature for s, _ in rows], np.float32, device),
+        top_k=to_device([s.top_k for s, _ in rows], np.int32, device),
+        top_p=to_device([s.top_p for s, _ in rows], np.float32, device),
+        noise_key=to_device([noise_key(s.seed, index) for s, index in rows], np.int64, device),
+        min_p=to_device([s.min_p for s, _ in rows], np.float32, device),
+    )
 
 
 def noise_key(seed: int, sequence_index: int) -> int:

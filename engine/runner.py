@@ -1,4 +1,4 @@
-"""Running a step's plan through the model. Nothing here waits for the device but `wait`."""
+"""Running a step's plan through the model. A plain step never waits for the device."""
 
 from collections.abc import Callable
 
@@ -7,26 +7,15 @@ from torch import Tensor
 
 from ..kernels.interface import PADDING, PagedBatch
 from ..kernels.paged_kv import PagedKv
-from ..kernels.streams import InputBuffer, to_host
+from ..kernels.streams import InputBuffer
 from ..models.decoder import Decoder
-from .plan import LAST_SAMPLED, Chunk, Sampled, StepPlan
+from .plan import LAST_SAMPLED, Chunk, Forward, StepPlan
+from .prompt_reader import read_prompt
 from .recorded_sizes import RecordedSizes
 from .row_state import RowState
+from .sampler import PendingSamples, Sampler
 
 _PADDING_CHUNK = Chunk(row=0, position=PADDING, token_ids=[0], samples=True)
-
-
-class PendingSamples:
-    """A step's tokens, and perhaps their log-probs, on their way from the device."""
-
-    def __init__(self, *tensors: Tensor) -> None:
-        self.fetch = to_host(tensors)
-
-    def wait(self) -> list[Sampled]:
-        token_ids, *log_probs = self.fetch()
-        if not log_probs:
-            return [Sampled([token_id], []) for token_id in token_ids]
-        return [Sampled([t], [p]) for t, p in zip(token_ids, log_probs[0], strict=True)]
 
 
 class Runner:
@@ -45,50 +34,62 @@ class Runner:
         device = model.kernels.device
         widths = [-(-model.max_seq_len // group.group.tokens_per_block) for group in kv]
         self._rows = RowState(max_batch_size, widths, device)
+        self._sampler = Sampler(model.kernels, self._rows.sampling)
         self._token_ids = InputBuffer(max_num_tokens, device)
         self._positions = InputBuffer(max_num_tokens, device)
+        self._position_ids = InputBuffer(max_num_tokens, device)
         self._token_rows = InputBuffer(max_num_tokens, device)
         self._query_starts = InputBuffer(max_batch_size + 1, device)
-        self._sampled_tokens = InputBuffer(max_batch_size, device)
+        self._wanted_tokens = InputBuffer(max_batch_size + max_num_tokens, device)
         self._sampled_rows = InputBuffer(max_batch_size, device)
         self._sampled_positions = InputBuffer(max_batch_size, device)
         self._last_samples: tuple[Tensor, Tensor] | None = None  # the last step's rows and tokens
 
-    def forward(self, plan: StepPlan) -> Tensor:
-        """Compute the plan's tokens. Returns logits for each chunk that samples."""
+    def forward(self, plan: StepPlan) -> Forward:
+        """Compute the plan's tokens. The result is good until the next call."""
         self._rows.start_rows(plan.new_rows)
         self._rows.update_tables(plan.table_updates)
         for group, source, destination in plan.block_copies:
             self._kv[group].blocks[destination] = self._kv[group].blocks[source]
 
-        chunks = plan.chunks
-        is_decode = all(len(chunk.token_ids) == 1 and chunk.samples for chunk in chunks)
-        size = self._recorded_sizes.size_for(len(chunks)) if is_decode else None
-        if size is None:
-            compute = self._load_inputs(chunks)
-            if self._recorded_sizes.records_others:
-                compute = self._model.kernels.record(compute)
-            return self._model.logits(compute())
-        compute = self._load_inputs(chunks + [_PADDING_CHUNK] * (size - len(chunks)))
-        if size not in self._recordings:  # without the logits, or each would hold on to its own
-            self._recordings[size] = self._model.kernels.record(compute)
-        hidden_states = self._recordings[size]()
-        return self._model.logits(
-            hidden_states[: len(chunks)] if size > len(chunks) else hidden_states
-        )
+        hidden_states = self._compute(plan)
+        if plan.prompt_reads:  # their lines come last
+            sizes = [len(read.positions) for read in plan.prompt_reads]
+            hidden_states, *parts = hidden_states.split([len(hidden_states) - sum(sizes), *sizes])
+            for read, part in zip(plan.prompt_reads, parts, strict=True):
+                read_prompt(self._model, read.job, read.positions, part)
+        return Forward(self._model.logits(hidden_states), hidden_states)
 
-    def sample(self, plan: StepPlan, logits: Tensor) -> PendingSamples:
-        kernels = self._model.kernels
+    def sample(self, plan: StepPlan, forward: Forward) -> PendingSamples:
         chunks = [chunk for chunk in plan.chunks if chunk.samples]
         rows = self._sampled_rows.fill([chunk.row for chunk in chunks])
         positions = self._sampled_positions.fill([c.position + len(c.token_ids) for c in chunks])
-        token_ids = kernels.sample(logits, self._rows.sampling, rows, positions)
-        self._last_samples = (rows, token_ids)
-        if plan.wants_log_probs:
-            return PendingSamples(token_ids, kernels.log_probs(logits, token_ids))
-        return PendingSamples(token_ids)
+        special = {}
+        if plan.special:
+            indices = [index for index, chunk in enumerate(plan.chunks) if chunk.samples]
+            sequences = enumerate(map(plan.special.get, indices))
+            special = {line: s for line, s in sequences if s is not None and not s.has_ended}
+        pending = self._sampler.sample(forward, rows, positions, plan.wants_log_probs, special)
+        self._last_samples = (rows, pending.token_ids)
+        return pending
 
-    def _load_inputs(self, chunks: list[Chunk]) -> Callable[[], Tensor]:
+    def _compute(self, plan: StepPlan) -> Tensor:
+        """The hidden states of the chunks that sample, and then of the prompt positions read."""
+        chunks = plan.chunks
+        is_decode = all(len(chunk.token_ids) == 1 and chunk.samples for chunk in chunks)
+        size = self._recorded_sizes.size_for(len(chunks))
+        if size is None or not is_decode or plan.prompt_reads:
+            compute = self._load_inputs(plan, chunks)
+            if self._recorded_sizes.records_others:
+                compute = self._model.kernels.record(compute)
+            return compute()
+        compute = self._load_inputs(plan, chunks + [_PADDING_CHUNK] * (size - len(chunks)))
+        if size not in self._recordings:  # without the logits, or each would hold on to its own
+            self._recordings[size] = self._model.kernels.record(compute)
+        hidden_states = self._recordings[size]()
+        return hidden_states[: len(chunks)] if size > len(chunks) else hidden_states
+
+    def _load_inputs(self, plan: StepPlan, chunks: list[Chunk]) -> Callable[[], Tensor]:
         """Fill the fixed buffers. Returns the forward pass over them."""
         ids, positions, rows, starts, wanted = [], [], [], [0], []
         for chunk in chunks:
@@ -102,18 +103,24 @@ class Runner:
             if chunk.samples:
                 wanted.append(len(ids) - 1)
             starts.append(len(ids))
+        for index, _, read in plan.prompt_reads:
+            shift = starts[index] - chunks[index].position
+            wanted += range(read.start + shift, read.stop + shift)
 
         token_ids, token_rows = self._token_ids.fill(ids), self._token_rows.fill(rows)
         if LAST_SAMPLED in ids:
             self._insert_last_samples(token_ids, token_rows)
         layout = (self._positions.fill(positions), token_rows, self._query_starts.fill(starts))
         num_decodes = sum(start == index for index, start in enumerate(starts)) - 1
+        for index, position_ids in plan.position_ids.items():
+            positions[starts[index] : starts[index + 1]] = position_ids
+        rotations = self._position_ids.fill(positions)
         batches = [
-            PagedBatch(kv, tables, *layout, num_decodes)
+            PagedBatch(kv, tables, *layout, num_decodes, rotations)
             for kv, tables in zip(self._kv, self._rows.block_tables, strict=True)
         ]
-        model, sampled_tokens = self._model, self._sampled_tokens.fill(wanted)
-        return lambda: model.forward(token_ids, batches, sampled_tokens)
+        model, wanted_tokens = self._model, self._wanted_tokens.fill(wanted)
+        return lambda: model.forward(token_ids, batches, wanted_tokens)
 
     def _insert_last_samples(self, token_ids: Tensor, token_rows: Tensor) -> None:
         """Only the last step can still be in flight, so every `LAST_SAMPLED` is one of its."""

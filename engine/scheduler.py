@@ -1,19 +1,21 @@
 """Deciding what each step computes. Plain Python over plain data: no model, no tensors."""
 
+import bisect
 import functools
 import time
 from collections import deque
-from dataclasses import replace
 
-from splitserve.v1.inference_pb2 import NOT_FINISHED
 from splitserve.v1.worker_pb2 import Load
 
 from ..core.settings import WorkerSettings
+from .branching import branch
 from .chunking import equal_progress, first_come_first_served, whole_prompts
+from .job import Job
 from .kv_cache import KvCache
 from .loads import Loads
-from .plan import LAST_SAMPLED, Chunk, NewRow, Sampled, StepPlan, TableUpdate
-from .sequence import Job, Output, Sequence
+from .plan import LAST_SAMPLED, Chunk, NewRow, PromptRead, StepPlan, TableUpdate
+from .sampled import Sampled
+from .sequence import Output, Sequence
 
 
 class Scheduler:
@@ -27,7 +29,7 @@ class Scheduler:
         self._loads = Loads(cache)
         self._max_num_tokens = settings.max_num_tokens
         self._waiting: deque[Sequence] = deque()
-        self._running: list[Sequence] = []  # oldest first
+        self._running: list[Sequence] = []  # by priority, and then the oldest first
         self._leaving: set[Sequence] = set()
         self._free_rows = list(reversed(range(settings.max_batch_size)))
         self._row_owners: dict[int, Sequence] = {}  # as the runner knows them
@@ -48,51 +50,46 @@ class Scheduler:
         self._admits_lazily = self._divide is not equal_progress and not self._is_static
 
     def add(self, job: Job) -> None:
-        sequence = Sequence(job, 0, list(job.prompt))
-        job.sequences.append(sequence)
-        sequence.append(job.given_token_ids, job.given_log_probs)
-        if sequence.has_ended:
-            self._outputs.append(sequence.report())
-            self.cache.end_inheritance(job)
+        root = Sequence.root(job)
+        job.sequences = [root]
+        if job.inherited_blocks:
+            self.cache.keep(root, job.inherited_blocks, len(job.prompt))
+            self.cache.end_lease(job.inherited_blocks)
+        if root.is_stem and (self.cache.keeps(root) or job.is_ended_by_first_tokens()):
+            self._end_stem(root, job.first_tokens)
+            return
+        if job.first_tokens and not root.is_stem:
+            root.append(job.first_tokens)
+        if root.has_ended:
+            self._outputs.append(root.report())
+            self.cache.forget(root)
         else:
-            self._waiting.append(sequence)
-
-    def fork(self, parent: Sequence) -> Sequence:
-        """Add a sequence that shares a running one's tokens and blocks. It needs a free row."""
-        assert parent in self._running and not parent.num_in_flight and not parent.is_loading
-        child = replace(
-            parent,
-            index=len(parent.job.sequences),
-            token_ids=list(parent.token_ids),
-            log_probs=list(parent.log_probs),
-            num_reported=0,
-            row=self._free_rows.pop(),
-            block_tables=self.cache.hold(parent.block_tables),
-            block_hashes=list(parent.block_hashes),
-            num_sent_blocks=0,
-        )
-        parent.job.sequences.append(child)
-        self._running.insert(self._running.index(parent) + 1, child)
-        return child
+            self._waiting.append(root)
 
     def abort(self, job: Job) -> None:
-        self.cache.end_inheritance(job)
         for sequence in job.sequences:
-            if not sequence.has_ended:
-                sequence.has_ended = True
-                if sequence.row is None:
-                    self._waiting.remove(sequence)
-                else:
-                    self._remove(sequence)
+            self._abort(sequence)
+
+    def drop_sequence(self, job: Job, index: int) -> None:
+        """Abort one of n sequences, which may not have been born yet."""
+        job.dropped_indices.add(index)
+        for sequence in job.sequences:
+            if sequence.index == index and not sequence.is_stem:
+                self._abort(sequence)
 
     def schedule(self) -> StepPlan | None:
         """The next step, which may be scheduled while the one before it still runs."""
-        for sequence in reversed(self._loads.poll()):
+        arrived, failed = self._loads.poll()
+        for sequence in reversed(failed):
             self._remove(sequence)
+        for stem in (sequence for sequence in arrived if sequence.is_stem):
+            self._end_stem(stem, stem.job.first_tokens)
+            self._remove(stem)
         plan = StepPlan()
-        stalled = self._grow(plan)
-        if not stalled:
-            self._admit()
+        stalled = self._grow()
+        if not stalled and not self._admit(plan) and not self._running and not self._leaving:
+            self.cache.forget_all()  # what is kept for some may be what all are waiting for
+            self._admit(plan)
 
         needs = {s: need for s in self._running if (need := s.num_pending) and s not in stalled}
         # Single tokens first, so that no prompt holds up a stream.
@@ -137,15 +134,15 @@ class Scheduler:
             num_computed_prompt_tokens=self._num_computed_prompt_tokens,
         )
 
-    def _grow(self, plan: StepPlan) -> set[Sequence]:
-        """Find a block for each sequence's next token, preempting the youngest if need be.
+    def _grow(self) -> set[Sequence]:
+        """Find a block for each sequence's next token, preempting the last in line if need be.
 
         Returns the sequences that must sit this step out, until leaving ones give up theirs.
         """
         stalled = set()
         for sequence in list(self._running):
             while self._is_runnable(sequence):
-                if self.cache.make_writable(sequence, plan.block_copies):
+                if self.cache.grow(sequence):
                     break
                 if self._leaving:
                     stalled.add(sequence)
@@ -160,35 +157,37 @@ class Scheduler:
             sequence.row is not None and sequence not in self._leaving and sequence.num_pending > 0
         )
 
-    def _admit(self) -> None:
-        """Start waiting sequences in order, as long as there is room."""
-        if not self._waiting or (self._is_static and self._running):
-            return
-        if any(not sequence.has_ended for sequence in self._leaving):
-            return  # a preempted sequence is about to rejoin the head of the queue
+    def _admit(self, plan: StepPlan) -> bool:
+        """Start waiting sequences in order. Returns False if it is blocks that run out."""
+        if not self._waiting or any(not sequence.has_ended for sequence in self._leaving):
+            return True  # a preempted sequence is about to rejoin the head of the queue
+        cache, is_closed = self.cache, self._is_static and bool(self._running)
         backlog = sum(sequence.num_pending for sequence in self._running)
         num_reserved = self._num_reserved_blocks()
-        # Heirs go first, since those ahead of them may be waiting for their very blocks.
-        for sequence in sorted(self._waiting, key=lambda s: not s.job.inherited_blocks):
-            job = sequence.job
-            num_loadable = job.source.match() if job.source else 0
-            if num_loadable is None:
+        # Heirs carry on what has begun, so they go first, and join even a full or static batch.
+        for sequence in sorted(self._waiting, key=lambda s: (_precedence(s), not cache.keeps(s))):
+            if not self._free_rows:
+                break
+            job, is_heir = sequence.job, cache.keeps(sequence)
+            is_full = is_closed or (self._admits_lazily and backlog >= self._max_num_tokens)
+            if not job.is_ready or (is_full and not is_heir):
                 continue
-            if not self._free_rows or (self._admits_lazily and backlog >= self._max_num_tokens):
-                break
-            num_now = self.cache.blocks_for(len(sequence.token_ids))
+            if (num_loadable := job.source.match() if job.source else 0) is None:
+                continue
+            num_now = cache.blocks_for(len(sequence.token_ids))
             num_reserved += self._num_blocks_for(sequence) - num_now
-            if not self.cache.admit(sequence, num_extra_blocks=num_reserved):
-                break
+            if not cache.admit(sequence, num_reserved, plan.block_copies):
+                return False
             self._waiting.remove(sequence)
-            self._running.append(sequence)
+            bisect.insort(self._running, sequence, key=_precedence)
             sequence.row = self._free_rows.pop()
-            if job.stats.first_scheduled_time is None:
+            if job.stats.first_scheduled_time is None and not is_heir:
                 job.stats.num_cached_tokens = sequence.num_computed
             if job.source and num_loadable:
                 self._loads.start(sequence, job.source, num_loadable)
             job.source = None
             backlog += sequence.num_pending
+        return True
 
     def _num_blocks_for(self, sequence: Sequence) -> int:
         """How many blocks the capacity policy counts a sequence as needing."""
@@ -217,6 +216,12 @@ class Scheduler:
 
         start = sequence.num_computed + sequence.num_in_flight
         token_ids = sequence.token_ids[start : start + num_tokens] or [LAST_SAMPLED]
+        if sequence.is_special and samples:
+            plan.special[len(plan.chunks)] = sequence
+        if job.position_ids:
+            plan.position_ids[len(plan.chunks)] = job.position_ids_of(start, start + num_tokens)
+        if job.prompt_outputs and (positions := job.prompt_outputs.claim(start + num_tokens)):
+            plan.prompt_reads.append(PromptRead(len(plan.chunks), job, positions))
         plan.chunks.append(Chunk(row, start, token_ids, samples))
         plan.wants_log_probs |= samples and job.wants_log_probs
         sequence.num_in_flight += num_tokens
@@ -227,18 +232,40 @@ class Scheduler:
         if start < sequence.prompt_len:
             num_prompt_tokens = min(num_tokens, sequence.prompt_len - start)
             self._num_computed_prompt_tokens += num_prompt_tokens
-            if sequence.num_output_tokens:
+            if sequence.num_output_tokens or job.first_tokens:
                 job.stats.num_recomputed_prompt_tokens += num_prompt_tokens
 
     def _accept(self, sequence: Sequence, sampled: Sampled) -> None:
         if sequence.has_ended:  # aborted, or it ran one step past its end
             return
-        sequence.append(sampled.token_ids, sampled.log_probs)
-        output = sequence.report()
-        if output.is_last and output.finish_reason == NOT_FINISHED:
-            num_blocks = self.cache.blocks_for(sequence.num_computed)
-            output.leased_blocks = self.cache.lease([t[:num_blocks] for t in sequence.block_tables])
-        self._outputs.append(output)
+        if sequence.job.failure:  # whoever gets the output aborts the rest
+            sequence.has_ended = True
+            self._outputs.append(sequence.unreported())
+        elif sequence.is_stem:
+            is_root = sequence.num_output_tokens == 0
+            self._end_stem(sequence, (is_root and sequence.job.first_tokens) or sampled)
+        else:
+            sequence.append(sampled)
+            self._outputs.append(sequence.report())
+
+    def _end_stem(self, stem: Sequence, rivals: Sampled | None) -> None:
+        """A stem gives up its row at once. Its blocks are kept until every beam has got as far."""
+        stem.has_ended, stem.rivals = True, rivals
+        if stem.row is not None:
+            self.cache.keep(stem, stem.block_tables, stem.num_computed)
+        if all(sequence.rivals for sequence in stem.job.sequences):
+            children, outputs = branch(stem.job, self.cache)
+            self._waiting.extendleft(reversed(children))
+            self._outputs += outputs
+
+    def _abort(self, sequence: Sequence) -> None:
+        self.cache.forget(sequence)
+        if not sequence.has_ended:
+            sequence.has_ended = True
+            if sequence.row is None:
+                self._waiting.remove(sequence)
+            else:
+                self._remove(sequence)
 
     def _remove(self, sequence: Sequence) -> None:
         """Take a sequence out of the batch. Unless it has ended, it waits to be computed again."""
@@ -257,3 +284,7 @@ class Scheduler:
         sequence.num_computed = sequence.num_sent_blocks = 0
         if not sequence.has_ended:
             self._waiting.appendleft(sequence)
+
+
+def _precedence(sequence: Sequence) -> float:
+    return -sequence.job.priority

@@ -1,72 +1,14 @@
-"""A request inside the engine (a `Job`), its sequences, and what comes out of them."""
+"""A job's sequences, and what comes out of them."""
 
 from dataclasses import dataclass, field
 
-from splitserve.v1.inference_pb2 import END_ID, LENGTH, NOT_FINISHED, STOP_WORDS, FinishReason
+from splitserve.v1.inference_pb2 import LENGTH, NOT_FINISHED, STOP_WORDS, FinishReason
 
-from .kv_source import BlockTables, KvSource
-
-
-@dataclass(frozen=True)
-class Sampling:
-    temperature: float = 0.0  # 0 is greedy
-    top_k: int = 0
-    top_p: float = 1.0
-    seed: int = 0
-
-
-@dataclass
-class JobStats:
-    first_scheduled_time: float | None = None
-    num_cached_tokens: int = 0
-    num_recomputed_prompt_tokens: int = 0
-    num_preemptions: int = 0
-    num_blocks: int = 0
-
-
-@dataclass(eq=False)
-class Job:
-    prompt: list[int]
-    max_tokens: int
-    sampling: Sampling = field(default_factory=Sampling)
-    end_ids: frozenset[int] = frozenset()
-    stop_ids: frozenset[int] = frozenset()
-    wants_log_probs: bool = False
-
-    hands_off: bool = False
-    """Stop after one token and, if there is more to generate, lease the prompt's blocks."""
-    given_token_ids: list[int] = field(default_factory=list)
-    """The start of the output, sampled elsewhere. It is reported like the rest."""
-    given_log_probs: list[float] = field(default_factory=list)
-    source: KvSource | None = None
-    """Where the prompt's KV can be had without computing it. It is tried once."""
-    inherited_blocks: BlockTables | None = None
-    """The prompt's KV, on a lease of this engine's own, which the engine ends."""
-
-    sequences: list["Sequence"] = field(default_factory=list)
-    stats: JobStats = field(default_factory=JobStats)
-
-    @property
-    def max_len(self) -> int:
-        """The length at which a sequence leaves this engine."""
-        return len(self.prompt) + (1 if self.hands_off else self.max_tokens)
-
-    def finish_reason(self, token_id: int, num_output_tokens: int) -> FinishReason:
-        """What it means for the output that its latest token is this one."""
-        if token_id in self.end_ids:
-            return END_ID
-        if token_id in self.stop_ids:
-            return STOP_WORDS
-        return LENGTH if num_output_tokens >= self.max_tokens else NOT_FINISHED
-
-    def is_ended_by_given_tokens(self) -> bool:
-        given = enumerate(self.given_token_ids, start=1)
-        return any(self.finish_reason(token_id, n) != NOT_FINISHED for n, token_id in given)
-
-    def num_spared_tokens(self, num_cached_tokens: int) -> int:
-        """How many of the prompt's cached tokens were not recomputed later either."""
-        num_kept = len(self.prompt) - self.stats.num_recomputed_prompt_tokens
-        return max(0, min(num_cached_tokens, num_kept))
+from ..core.stop_words import Word
+from .job import Job
+from .kv_source import BlockTables
+from .sampled import Details, Sampled
+from .shaping.shaper import Shaping
 
 
 @dataclass(slots=True)
@@ -79,7 +21,11 @@ class Output:
     token_ids: list[int]
     log_probs: list[float]
     finish_reason: FinishReason
-    is_last: bool
+    is_last: bool  # of its sequence
+    details: list[Details] = field(default_factory=list)
+    stop_word: Word = ()
+    beam_score: float | None = None
+    is_final: bool = False  # the job's last
     leased_blocks: BlockTables | None = None  # the receiver must see to `end_lease`
 
     def prepend(self, earlier: "Output") -> None:
@@ -87,6 +33,7 @@ class Output:
         self.offset = earlier.offset
         self.token_ids[:0] = earlier.token_ids
         self.log_probs[:0] = earlier.log_probs
+        self.details[:0] = earlier.details
 
 
 @dataclass(eq=False, slots=True)
@@ -99,9 +46,15 @@ class Sequence:
     job: Job
     index: int
     token_ids: list[int]
+    is_stem: bool = False
+    """It samples once, and leaves its blocks to children. Every beam is one."""
     log_probs: list[float] = field(default_factory=list)
+    details: list[Details] = field(default_factory=list)  # of the tokens not yet reported
+    shaping: Shaping | None = None
+    score: float = 0.0  # a beam's
+    rivals: Sampled | None = None  # what a stem sampled
     finish_reason: FinishReason = NOT_FINISHED
-    has_ended: bool = False  # finished, handed off or aborted
+    has_ended: bool = False  # finished, branched, handed off or aborted
 
     num_computed: int = 0  # tokens whose KV is stored
     num_in_flight: int = 0  # tokens in steps that have not come back
@@ -116,10 +69,20 @@ class Sequence:
     num_sent_blocks: int = 0  # block table entries that the runner has
 
     prompt_len: int = field(init=False)  # the job's, which a step reads many times over
-    max_len: int = field(init=False)
+    max_len: int = field(init=False)  # the length at which it leaves the batch
+    is_special: bool = field(init=False)  # whether sampling has more to do for it
 
     def __post_init__(self) -> None:
-        self.prompt_len, self.max_len = len(self.job.prompt), self.job.max_len
+        job = self.job
+        self.prompt_len = len(job.prompt)
+        self.max_len = self.prompt_len + max(1, job.max_tokens)
+        if self.is_stem:
+            self.max_len = len(self.token_ids) + 1
+        self.is_special = self.is_stem or bool(job.shapers or job.wanted or not job.is_ready)
+
+    @classmethod
+    def root(cls, job: Job) -> "Sequence":
+        return cls(job, 0, list(job.prompt), is_stem=job.branches)
 
     @property
     def num_blocks(self) -> int:
@@ -137,23 +100,53 @@ class Sequence:
             return 0
         return length - self.num_computed - self.num_in_flight
 
-    def append(self, token_ids: list[int], log_probs: list[float]) -> None:
+    def child(self, index: int, sampled: Sampled) -> "Sequence":
+        """A sequence that goes on from this one with these tokens. It has no blocks yet."""
+        child = Sequence(
+            self.job,
+            index,
+            list(self.token_ids),
+            log_probs=list(self.log_probs),
+            details=list(self.details),
+            shaping=self.shaping and self.shaping.fork(),
+            block_hashes=list(self.block_hashes),
+        )
+        child.append(sampled)
+        if self.job.search is not None:
+            child.is_stem = child.is_special = True
+            child.max_len = len(child.token_ids) + 1
+        return child
+
+    def append(self, sampled: Sampled) -> None:
         """Add output, up to the token that ends it."""
         job = self.job
-        for index, token_id in enumerate(token_ids):
+        if job.max_tokens == 0:
+            self.finish_reason, self.has_ended = LENGTH, True
+        for index, token_id in enumerate(sampled.token_ids):
             if self.has_ended:
                 return
             self.token_ids.append(token_id)
             if job.wants_log_probs:
-                self.log_probs.append(log_probs[index])
-            self.finish_reason = job.finish_reason(token_id, self.num_output_tokens)
-            self.has_ended = self.finish_reason != NOT_FINISHED or job.hands_off
+                self.log_probs.append(sampled.log_probs[index])
+            if job.wanted:
+                self.details.append(sampled.details[index])
+            self.finish_reason = job.finish_reason(self.token_ids, self.num_output_tokens)
+            self.has_ended = self.finish_reason != NOT_FINISHED
+
+    def unreported(self) -> Output:
+        job, offset = self.job, self.num_reported
+        token_ids, log_probs = self.token_ids[self.prompt_len + offset :], self.log_probs[offset:]
+        reason, is_last = self.finish_reason, self.has_ended
+        output = Output(
+            job, self.index, offset, token_ids, log_probs, reason, is_last, self.details
+        )
+        if reason == STOP_WORDS and job.stop_words is not None:
+            output.stop_word = job.stop_words.match(self.token_ids, self.num_output_tokens)
+        return output
 
     def report(self) -> Output:
-        offset = self.num_reported
-        token_ids = self.token_ids[self.prompt_len + offset :]
-        self.num_reported += len(token_ids)
-        log_probs = self.log_probs[offset:]
-        return Output(
-            self.job, self.index, offset, token_ids, log_probs, self.finish_reason, self.has_ended
-        )
+        output = self.unreported()
+        self.num_reported += len(output.token_ids)
+        self.details = []
+        output.is_final = self.has_ended and all(s.has_ended for s in self.job.sequences)
+        return output

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from splitserve.v1.worker_pb2 import Load
 
 from .engine import Engine
+from .job import Job
 from .kv_source import BlockTables
-from .sequence import Job, Output
+from .sequence import Output
 
 
 class EngineThread:
@@ -55,6 +56,9 @@ class EngineThread:
         """Drop a job's further outputs, and abort it if it still runs."""
         if self._receivers.pop(job, None):
             self._orders.put(lambda: self._scheduler.abort(job))
+
+    def drop_sequence(self, job: Job, index: int) -> None:
+        self._orders.put(lambda: self._scheduler.drop_sequence(job, index))
 
     def end_lease(self, blocks: BlockTables) -> None:
         self._orders.put(lambda: self._scheduler.cache.end_lease(blocks))

@@ -3,10 +3,10 @@ real step will. They write to block 0, so they must come before any request.
 """
 
 from ..core.settings import WorkerSettings
+from .job import Sampling
 from .plan import LAST_SAMPLED, Chunk, NewRow, StepPlan
 from .recorded_sizes import RecordedSizes
 from .runner import Runner
-from .sequence import Sampling
 
 
 def warm_up(

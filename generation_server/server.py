@@ -14,7 +14,9 @@ from splitserve.v1.kv_transfer_pb2 import DataTransceiverState
 from ..core.cache_state import find_mismatch
 from ..core.errors import RequestError, first_line, invalid
 from ..core.requests import PARAMS, owner_of, transceiver_state
-from ..engine.sequence import Job, Output
+from ..engine.first_tokens import read_first_tokens
+from ..engine.job import Job
+from ..engine.sequence import Output
 from ..kvtransfer.transports import Transports
 from .peers import Peers
 from .pull import Pull
@@ -39,8 +41,7 @@ class GenerationServer:
         if mismatch := find_mismatch(state.cache_state, self._pool.cache_state):
             raise invalid(PARAMS, f"cannot be used here: the two workers have {mismatch}")
         pull = Pull(state, self._pool, self._wake)
-        job.given_token_ids = list(params.first_gen_tokens)
-        job.given_log_probs = list(params.first_gen_log_probs)
+        job.first_tokens = read_first_tokens(params, job.wanted)
         if job.inherited_blocks is not None:  # this worker ran the context phase too
             pull.transport = "local"
             return GenerationPhase(state, pull, self._pool.worker_id)
@@ -49,7 +50,7 @@ class GenerationServer:
         def on_failure(error: Exception) -> None:
             if isinstance(error, AioRpcError) and error.code() == StatusCode.INVALID_ARGUMENT:
                 fail(invalid(PARAMS, "was made for another prompt"))
-            elif not pull.is_abandoned and not job.is_ended_by_given_tokens():
+            elif not pull.is_abandoned and not job.is_ended_by_first_tokens():
                 self.num_recomputes += 1
                 cause = self._explain(error)
                 logger.warning("Recomputing the prompt of request %d: %s.", params.req_id, cause)

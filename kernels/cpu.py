@@ -146,18 +146,28 @@ class CpuKernels:
         self, logits: Tensor, table: SamplingTable, rows: Tensor, positions: Tensor
     ) -> Tensor:
         token_ids = torch.empty_like(rows)
-        inputs = (rows, positions, table.temperature, table.top_k, table.top_p, table.noise_key)
+        settings = (table.temperature, table.top_k, table.top_p, table.min_p, table.noise_key)
+        inputs = (rows, positions, *settings)
         self._native.sample(
             logits.data_ptr(), token_ids.data_ptr(), *logits.shape, *(x.data_ptr() for x in inputs)
         )
         return token_ids
 
     def log_probs(self, logits: Tensor, token_ids: Tensor) -> Tensor:
-        out = logits.new_empty(logits.shape[0])
-        self._native.log_probs(
-            logits.data_ptr(), token_ids.data_ptr(), out.data_ptr(), *logits.shape
-        )
+        out = logits.new_empty(token_ids.shape)
+        pointers = map(_address, (logits, token_ids, out))
+        self._native.log_probs(*pointers, *logits.shape, token_ids.shape[1:].numel())
         return out
+
+    def rank(self, logits: Tensor, token_ids: Tensor, num_top: int) -> tuple[Tensor, Tensor]:
+        ranks, top_ids = torch.empty_like(token_ids), token_ids.new_empty(len(logits), num_top)
+        pointers = map(_address, (logits, token_ids, ranks, top_ids))
+        self._native.rank_tokens(*pointers, *logits.shape, num_top)
+        return ranks, top_ids
+
+    def mask(self, logits: Tensor, lines: Tensor, masks: Tensor) -> None:
+        pointers = map(_address, (logits, lines, masks))
+        self._native.mask_logits(*pointers, len(lines), logits.shape[1])
 
     def gather_blocks(self, kv: PagedKv, block_ids: Tensor, staging: Tensor) -> None:
         kv.gather(block_ids, staging)
@@ -181,6 +191,7 @@ class CpuKernels:
                 block_tables=batch.block_tables.data_ptr(),
                 table_stride=batch.block_tables.stride(0),
                 positions=batch.positions.data_ptr(),
+                rotations=batch.rotations.data_ptr(),
                 token_rows=batch.token_rows.data_ptr(),
                 query_starts=batch.query_starts.data_ptr(),
                 num_tokens=len(batch.positions),

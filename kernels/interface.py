@@ -49,6 +49,11 @@ class PagedBatch:
     token_rows: Tensor  # [token]
     query_starts: Tensor  # [sequence + 1]: sequence i has the tokens from entry i to entry i + 1
     num_decodes: int = 0  # at least this many sequences, from the first, have one token each
+    position_ids: Tensor | None = None  # [token]: what to rotate by, if not by `positions`
+
+    @property
+    def rotations(self) -> Tensor:
+        return self.positions if self.position_ids is None else self.position_ids
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,7 @@ class SamplingTable:
     top_k: Tensor  # int32; 0 is off
     top_p: Tensor  # float32; 1 is off
     noise_key: Tensor  # int64
+    min_p: Tensor  # float32; 0 is off
 
 
 class Kernels(Protocol):
@@ -125,14 +131,28 @@ class Kernels(Protocol):
     def sample(
         self, logits: Tensor, table: SamplingTable, rows: Tensor, positions: Tensor
     ) -> Tensor:
-        """One token for each line of logits: temperature, then top-k, then top-p.
+        """One token for each line of logits: temperature, then top-k, top-p and min-p.
 
         The noise is a function of (the row's key, position, token id). Ties go to the lowest id.
         """
         ...
 
     def log_probs(self, logits: Tensor, token_ids: Tensor) -> Tensor:
-        """Each token's log-probability under its line of logits."""
+        """Each token's log-probability under its line. `token_ids` is `[line]` or `[line, k]`."""
+        ...
+
+    def rank(self, logits: Tensor, token_ids: Tensor, num_top: int) -> tuple[Tensor, Tensor]:
+        """Each token's rank in its line, from 1, and the line's `num_top` first tokens, in order.
+
+        Of equal logits, the lower id ranks first.
+        """
+        ...
+
+    def mask(self, logits: Tensor, lines: Tensor, masks: Tensor) -> None:
+        """In each of these float32 lines, set to -inf the tokens whose bit is 0 in its mask.
+
+        A mask is int32 words, and token i has bit i % 32 of word i // 32.
+        """
         ...
 
     def gather_blocks(self, kv: PagedKv, block_ids: Tensor, staging: Tensor) -> None:

@@ -13,7 +13,7 @@ import torch
 
 from ..core.errors import SetupError
 
-INTERFACE_VERSION = 2  # as in csrc/cpu_features.cpp
+INTERFACE_VERSION = 3  # as in csrc/cpu_features.cpp
 INSTRUCTION_SETS = ("portable", "avx2", "avx512bf16")  # in the order of `cpu_level`
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
 
@@ -29,8 +29,10 @@ SIGNATURES = {
     "rotary_cache_write": "ppppfpii",
     "paged_attention": "pppiif",
     "silu_mul": "ppii",
-    "sample": "ppiipppppp",
-    "log_probs": "pppii",
+    "sample": "ppiippppppp",
+    "log_probs": "pppiii",
+    "rank_tokens": "ppppiii",
+    "mask_logits": "pppii",
 }
 
 
@@ -47,6 +49,7 @@ class PagedBatchStruct(ctypes.Structure):
         ("block_tables", c_void_p),
         ("table_stride", c_int64),
         ("positions", c_void_p),
+        ("rotations", c_void_p),
         ("token_rows", c_void_p),
         ("query_starts", c_void_p),
         ("num_tokens", c_int64),

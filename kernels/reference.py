@@ -66,7 +66,7 @@ class ReferenceKernels:
         if norm is not None:
             queries.copy_(self.add_norm(None, queries, norm.query_weight, norm.eps))
             keys.copy_(self.add_norm(None, keys, norm.key_weight, norm.eps))
-        cos, sin = angles[batch.positions, None].chunk(2, dim=-1)
+        cos, sin = angles[batch.rotations, None].chunk(2, dim=-1)
         for heads in (queries, keys):
             a, b = heads.chunk(2, dim=-1)
             heads.copy_(torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1))
@@ -115,13 +115,28 @@ class ReferenceKernels:
         weights[(top_k > 0) & (token_ids >= top_k)] = 0
         mass_before = weights.cumsum(dim=-1) - weights
         weights[(top_p < 1) & (mass_before >= top_p * weights.sum(dim=-1, keepdim=True))] = 0
+        weights[weights < table.min_p[rows, None]] = 0
         weights = torch.empty_like(weights).scatter_(1, ids, weights)
         noise = _exponential_noise(table.noise_key[rows, None], positions[:, None], token_ids)
         # Of exponential clocks with these rates, each rings first with just its probability.
         return torch.where(temperature[:, 0] == 0, greedy, (weights / noise).argmax(dim=-1).int())
 
     def log_probs(self, logits: Tensor, token_ids: Tensor) -> Tensor:
-        return logits.log_softmax(dim=-1).gather(1, token_ids[:, None].long())[:, 0]
+        columns = token_ids[:, None] if token_ids.dim() == 1 else token_ids
+        return logits.log_softmax(dim=-1).gather(1, columns.long()).view(token_ids.shape)
+
+    def rank(self, logits: Tensor, token_ids: Tensor, num_top: int) -> tuple[Tensor, Tensor]:
+        # `topk` breaks ties as it likes, so it gets integers that order by logit and then by id.
+        bits = (logits.float() + 0.0).view(torch.int32)  # the sum has no -0
+        keys = (bits ^ (bits >> 31 & 0x7FFFFFFF)).long() << 32
+        keys -= torch.arange(logits.shape[1], device=logits.device)
+        ranks = (keys >= keys.gather(1, token_ids[:, None].long())).sum(dim=-1)
+        return ranks.int(), keys.topk(num_top).indices.int()
+
+    def mask(self, logits: Tensor, lines: Tensor, masks: Tensor) -> None:
+        shifts = torch.arange(32, dtype=torch.int32, device=logits.device)
+        bits = (masks[:, :, None] >> shifts & 1).flatten(1)[:, : logits.shape[1]]
+        logits[lines] = logits[lines].masked_fill(bits == 0, -torch.inf)
 
     def gather_blocks(self, kv: PagedKv, block_ids: Tensor, staging: Tensor) -> None:
         kv.gather(block_ids, staging)

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
 
-def to_device(values: Sequence[float], dtype: DTypeLike, device: torch.device) -> Tensor:
+def to_device(values: ArrayLike, dtype: DTypeLike, device: torch.device) -> Tensor:
     """The copy is queued behind the work so far, and the host goes on."""
     return _outbound(values, dtype, device).to(device, non_blocking=True)
 
@@ -41,7 +41,7 @@ class InputBuffer:
         return self._head
 
 
-def _outbound(values: Sequence[float], dtype: DTypeLike, device: torch.device) -> Tensor:
+def _outbound(values: ArrayLike, dtype: DTypeLike, device: torch.device) -> Tensor:
     tensor = torch.from_numpy(np.array(values, dtype))
     # torch lends out pinned memory again only once the copy that reads it has run.
     return tensor.pin_memory() if device.type == "cuda" else tensor

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import re
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -10,7 +9,8 @@ import grpc
 import uvloop
 from grpc import StatusCode
 
-from splitserve.v1.inference_pb2 import OutputConfig, Request, Response, Result
+from splitserve.v1.inference_pb2 import GetModelInfoRequest, OutputConfig, Request, Response, Result
+from splitserve.v1.inference_pb2_grpc import InferenceStub
 
 from ..core.errors import SetupError
 from ..core.network import split_address
@@ -56,20 +56,15 @@ class GrpcTarget:
             yield functools.partial(_send, generate)
 
     async def _ask_context_length(self) -> int | None:
-        """`Inference` has no call for it, but the refusal of an endless request names it."""
         async with open_channel(self._address) as channel:
-            body = self.encode([0], max_tokens=2**30)
+            ask = InferenceStub(channel).GetModelInfo
             try:
-                await channel.unary_stream(_GENERATE)(body, timeout=_GREETING_TIMEOUT_S).read()
+                return (await ask(GetModelInfoRequest(), timeout=_GREETING_TIMEOUT_S)).max_seq_len
             except grpc.aio.AioRpcError as error:
-                if error.code() != StatusCode.INVALID_ARGUMENT:
-                    raise SetupError(
-                        f"Nothing serves gRPC at {self._address} ({error.details()}). "
-                        "`splitserve up` prints its gRPC address."
-                    ) from None
-                if match := re.search(r"context length is (\d+)", error.details() or ""):
-                    return int(match[1])
-        return None
+                raise SetupError(
+                    f"Nothing serves gRPC at {self._address} ({error.details()}). "
+                    "`splitserve up` prints its gRPC address."
+                ) from None
 
 
 async def _send(generate: Any, body: bytes, record: Record, clock: Clock) -> None:

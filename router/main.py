@@ -9,8 +9,9 @@ from collections.abc import Iterator
 import uvicorn
 
 from ..core.errors import SetupError
+from ..core.inference_service import InferenceService
 from ..core.network import available_port, is_wildcard, join_address, listen, split_address
-from ..core.rpc import InferenceService, RpcServer
+from ..core.rpc import RpcServer
 from ..core.settings import Role, Settings
 from .http.app import create_app
 from .pipeline import Router
@@ -61,7 +62,7 @@ def check_fleets(counts: dict[Role, int]) -> None:
 
 async def serve_router(router: Router, ports: RouterPorts) -> None:
     rpc = RpcServer(ports.host, ports.grpc_port, ["Inference"])
-    InferenceService(router.generate).add_to(rpc)
+    InferenceService(router).add_to(rpc)
     await rpc.start(is_serving=False)
     config = uvicorn.Config(
         create_app(router),

@@ -10,7 +10,7 @@ from splitserve.v1.worker_pb2 import WorkerInfo
 
 from ..core.cache_state import find_mismatch
 from ..core.errors import SetupError, unavailable
-from ..core.requests import Limits, limits_of
+from ..core.limits import Limits, limits_of
 from ..core.settings import ROLES, Role, Settings
 from .overload import Overload
 from .remote_worker import RemoteWorker, WorkerRefused
@@ -66,13 +66,10 @@ class Membership:
 
     def limits(self) -> Limits:
         """What every worker can take, so that a request may go to any of them."""
-        each = [limits_of(w.info, w.role) for w in self.workers if w.is_ready]
-        each = each or [limits_of(self.model.first_worker, "context")]
-        return Limits(
-            vocab_size=each[0].vocab_size,
-            max_prompt_len=min(limits.max_prompt_len for limits in each),
-            max_seq_len=min(limits.max_seq_len for limits in each),
-        )
+        ready: list[tuple[WorkerInfo, Role]] = [
+            (w.info, w.role) for w in self.workers if w.is_ready
+        ]
+        return limits_of(*ready or [(self.model.first_worker, "context")])
 
     async def run(self) -> None:
         """Until cancelled. Raises `SetupError` if the workers disagree from the start."""

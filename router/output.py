@@ -1,75 +1,63 @@
-"""Workers' results into the client's: text, stop strings, usage and timing."""
+"""Workers' results into the client's: text, usage and timing."""
 
 import time
 
-from splitserve.v1.inference_pb2 import (
-    END_ID,
-    NOT_FINISHED,
-    STOP_WORDS,
-    PerfMetrics,
-    Request,
-    Result,
-)
+from splitserve.v1.inference_pb2 import PerfMetrics, Request, Result
 
+from ..core import requests
 from ..core.results import count_usage
-from .detokenizer import Detokenizer
-from .stop_strings import StopStrings
+from .journey import Journey
+from .prompts import prompt_text
+from .sequence_text import SequenceText
 from .tokenizer import Tokenizer
 
 
 class OutputBuilder:
-    """Works token by token, so the outcome does not depend on how results were batched."""
-
-    def __init__(self, request: Request, tokenizer: Tokenizer, arrival_time: float) -> None:
+    def __init__(self, request: Request, tokenizer: Tokenizer, journey: Journey) -> None:
         config = request.output_config
-        skips_special = config.skip_special_tokens or not config.HasField("skip_special_tokens")
-        self._skipped_ids = tokenizer.special_ids if skips_special else frozenset()
-        self._keeps_stop = config.include_stop_str_in_output
-        self._detokenizer = Detokenizer(tokenizer.decode, request.input_token_ids)
-        self._stops = StopStrings(request.stop, self._keeps_stop)
-        self._num_prompt_tokens = len(request.input_token_ids)
-        self._wants_metrics = config.return_perf_metrics
+        self._request = request
+        self._tokenizer = tokenizer
+        self._journey = journey
+        self._sequences: dict[int, SequenceText] = {}
+        self._is_whole = not requests.is_context_only(request)
+        self._num_open = requests.num_returned(journey.request)
+        self._echo = prompt_text(request, tokenizer) if config.include_input_in_output else ""
+        is_needed = requests.is_context_only(request) or config.HasField("prompt_top_log_probs")
+        self._owes_prompt_ids = is_needed and request.HasField("prompt")
         self._metrics = PerfMetrics()
-        self._arrival_time = arrival_time
         self._first_token_time = 0.0
         self._cached_tokens = 0
-        self._cum_log_prob = 0.0
+        self._num_tokens = 0
 
-    @property
-    def has_hit_stop_string(self) -> bool:
-        return self._stops.match is not None
-
-    def complete(self, result: Result) -> None:
-        """Make a worker's result the client's, in place."""
-        if result.HasField("perf_metrics"):  # a worker's first result, or its last
+    def complete(self, result: Result) -> bool:
+        """Make a worker's result the client's, in place. Returns False if it is not for them."""
+        if result.HasField("perf_metrics"):  # a sequence's first result, or its last
             self._set_summary_aside(result)
-        self._add_text(result)
-        if result.log_probs:
-            for log_prob in result.log_probs:
-                self._cum_log_prob += log_prob
-            result.cum_log_prob = self._cum_log_prob
+        index = result.sequence_index
+        if is_new := (sequence := self._sequences.get(index)) is None:
+            name = f"{self._journey.ticket.request_id}_{index}"
+            sequence = self._sequences[index] = SequenceText(self._request, self._tokenizer, name)
+        elif sequence.has_ended:  # here, or in the context phase
+            return False
+        was_final = result.is_sequence_final
+        sequence.complete(result)
+        self._num_tokens += len(result.output_token_ids)
+        if is_new:
+            self._add_prompt(result)
+        if sequence.has_ended:
+            self._num_open -= 1
+            result.is_final |= self._num_open == 0 and self._is_whole
+            if not was_final and not result.is_final:
+                self._journey.drop_sequence(index)
         if result.is_final:
             self._add_summary(result)
+        return True
 
-    def _add_text(self, result: Result) -> None:
-        token_ids, finish_reason = result.output_token_ids[:], result.finish_reason
-        if finish_reason in (END_ID, STOP_WORDS) and not self._keeps_stop:
-            token_ids.pop()
-        text = ""
-        for count, token_id in enumerate(token_ids, start=1):
-            if token_id not in self._skipped_ids:
-                text += self._stops.add(self._detokenizer.add(token_id))
-            if self._stops.match is not None:
-                del result.output_token_ids[count:], result.log_probs[count:]
-                break
-        else:
-            if finish_reason != NOT_FINISHED:
-                text += self._stops.add(self._detokenizer.flush()) + self._stops.flush()
-        result.text = text
-        if self._stops.match is not None:
-            result.is_final = result.is_sequence_final = True
-            result.finish_reason = STOP_WORDS
-            result.stop_reason.text = self._stops.match
+    def _add_prompt(self, result: Result) -> None:
+        result.text = self._echo + result.text
+        if self._owes_prompt_ids:
+            result.prompt_token_ids.extend(self._request.input_token_ids)
+            self._owes_prompt_ids = False
 
     def _set_summary_aside(self, result: Result) -> None:
         self._first_token_time = self._first_token_time or time.time()
@@ -79,11 +67,13 @@ class OutputBuilder:
             result.ClearField(name)
 
     def _add_summary(self, result: Result) -> None:
-        num_output_tokens = result.output_offset + len(result.output_token_ids)
-        result.usage.CopyFrom(count_usage(self._num_prompt_tokens, num_output_tokens))
+        result.usage.CopyFrom(count_usage(len(self._request.input_token_ids), self._num_tokens))
         result.cached_tokens = self._cached_tokens
-        if self._wants_metrics:
+        if self._request.output_config.return_perf_metrics:
             result.perf_metrics.CopyFrom(self._metrics)
-            result.perf_metrics.arrival_time = self._arrival_time
-            result.perf_metrics.first_token_time = self._first_token_time
+            result.perf_metrics.arrival_time = self._journey.ticket.arrival_time
+            if self._num_tokens:
+                result.perf_metrics.first_token_time = self._first_token_time
+            else:
+                result.perf_metrics.ClearField("first_token_time")
             result.perf_metrics.last_token_time = time.time()

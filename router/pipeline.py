@@ -1,77 +1,96 @@
 """The one path behind every front end: tokenize, validate, dispatch, detokenize."""
 
-import asyncio
-import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from splitserve.v1.inference_pb2 import Request, Result
+from splitserve.v1.inference_pb2 import AbortRequest, ModelInfo, Request, Result
 
 from ..core import requests
-from ..core.errors import invalid
+from ..core.errors import RequestError, invalid
 from ..core.settings import Settings
+from ..core.tickets import Ticket, Tickets
+from ..core.validation import validate_request
+from ..core.validation.checks import check_token_ids
+from . import tools
+from .best_of import keep_best
 from .dispatch import Dispatcher
+from .journey import Journey
 from .membership import Membership
 from .output import OutputBuilder
-from .tokenizer import Tokenizer
-
-_MAX_INLINE_CHARACTERS = 1024  # longer text is tokenized off the event loop
+from .prompts import add_bad_words, tokenize_prompt
 
 
 class Router:
+    """A `Backend`."""
+
     def __init__(self, settings: Settings) -> None:
         self.members = Membership(settings)
+        self.tickets = Tickets()
         self._dispatcher = Dispatcher(self.members, settings)
 
-    async def generate(self, request_id: int, request: Request) -> AsyncGenerator[Result]:
-        """Fills in the request's `input_token_ids`, `max_tokens` and seed along the way."""
-        arrival_time = time.time()
+    async def prepare(self, request: Request) -> None:
         tokenizer, limits = self.members.model.tokenizer, self.members.limits()
-        await _tokenize(request, tokenizer, limits)
-        requests.validate_request(request, limits)
+        await tokenize_prompt(request, tokenizer, limits)
+        add_bad_words(request, tokenizer)
+        tools.enforce_choice(request, tokenizer)
+        requests.drop_padding(request, limits)
+        try:
+            validate_request(request, limits)
+        except RequestError as error:
+            raise tools.blame_tools(error, request) from None
         requests.fill_defaults(request, limits)
-        output = OutputBuilder(request, tokenizer, arrival_time)
 
-        forwarded = requests.without_text(request)
+    def run(self, ticket: Ticket, request: Request) -> AsyncGenerator[Result]:
+        forwarded = requests.for_worker(request)
         forwarded.output_config.return_perf_metrics = True  # they mark a worker's summary
+        if request.best_of <= requests.num_returned(request):
+            return self._run(Journey(ticket, forwarded), request)
+        forwarded.sampling_config.num_return_sequences = request.best_of
+        forwarded.output_config.return_log_probs = True
+        results = self._run(Journey(ticket, forwarded), request)
+        return results if requests.is_context_only(request) else keep_best(results, request)
+
+    def abort(self, request: AbortRequest) -> int:
+        count = self.tickets.cancel(request)
+        if request.request_id and not count:  # it may be a context-only request's, with a lease
+            for worker in self.members.workers:
+                worker.end_lease(request.request_id)
+        return count
+
+    def model_info(self) -> ModelInfo:
+        model, limits, info = self.members.model, self.members.limits(), ModelInfo()
+        info.CopyFrom(model.first_worker.model)
+        info.name, info.max_seq_len = model.name, limits.max_seq_len
+        info.max_beam_width = limits.max_beam_width
+        info.logits_post_processor_names[:] = sorted(limits.processor_names)
+        return info
+
+    async def tokenize(self, request: Request) -> None:
+        if not request.messages and not request.HasField("prompt"):
+            raise invalid("prompt", "is required, or else messages")
+        await tokenize_prompt(request, self.members.model.tokenizer, limits=None)
+
+    def detokenize(self, token_ids: list[int]) -> str:
+        tokenizer = self.members.model.tokenizer
+        if tokenizer.backend is None:
+            raise invalid("token_ids", "have no text, because the model has no tokenizer")
+        check_token_ids("token_ids", token_ids, self.members.limits())
+        return tokenizer.decode(token_ids)
+
+    async def _run(self, journey: Journey, request: Request) -> AsyncGenerator[Result]:
+        output = OutputBuilder(request, self.members.model.tokenizer, journey)
         last = None
-        async with aclosing(self._dispatcher.run(request_id, forwarded)) as results:
-            async for result in results:
-                output.complete(result)
-                last = result
-                if output.has_hit_stop_string:
-                    break
-                if not result.is_final:
+        try:
+            async with aclosing(self._dispatcher.run(journey)) as results:
+                async for result in results:
+                    if not output.complete(result):
+                        continue
+                    if result.is_final:
+                        last = result
+                        break
                     yield result
+        except RequestError as error:
+            raise tools.blame_tools(error, request) from None
         assert last is not None
         self.members.is_in_service = True
         yield last  # only now, so that the workers are let go however slow the client is
-
-
-async def _tokenize(request: Request, tokenizer: Tokenizer, limits: requests.Limits) -> None:
-    truncates = request.HasField("truncate_prompt_tokens")
-    if truncates and request.truncate_prompt_tokens < 1:
-        problem = f"must be at least 1, not {request.truncate_prompt_tokens}"
-        raise invalid("truncate_prompt_tokens", problem)
-    if request.stop and tokenizer.backend is None:
-        raise invalid("stop", "cannot be used, because the model has no tokenizer")
-    if request.HasField("prompt"):
-        text = request.prompt
-        if request.input_token_ids:
-            raise invalid("prompt", "cannot be given along with input_token_ids")
-        if not text:
-            raise invalid("prompt", "is empty: a prompt needs at least 1 token")
-        if truncates:  # only the end matters. Twice its length keeps the cut far from it.
-            num_kept = min(request.truncate_prompt_tokens, limits.max_seq_len)
-            text = text[-2 * num_kept * tokenizer.max_token_length - _MAX_INLINE_CHARACTERS :]
-        elif len(text) > limits.max_seq_len * tokenizer.max_token_length > 0:
-            context = f"the maximum context length is {limits.max_seq_len} tokens"
-            raise requests.too_long("prompt", f"has {len(text)} characters, but {context}")
-        adds_special = request.add_special_tokens or not request.HasField("add_special_tokens")
-        if len(text) <= _MAX_INLINE_CHARACTERS:
-            token_ids = tokenizer.encode(text, adds_special)
-        else:
-            token_ids = await asyncio.to_thread(tokenizer.encode, text, adds_special)
-        request.input_token_ids.extend(token_ids)
-    if truncates:
-        del request.input_token_ids[: -request.truncate_prompt_tokens]

@@ -9,6 +9,7 @@ import grpc
 
 from splitserve.v1.inference_pb2 import Request, Response
 from splitserve.v1.worker_pb2 import (
+    Cancellation,
     ExchangeRequest,
     ExchangeResponse,
     GetInfoRequest,
@@ -21,6 +22,7 @@ from splitserve.v1.worker_pb2_grpc import WorkerStub
 
 from ..core.errors import RequestError, unavailable
 from ..core.mailbox import Mailbox
+from ..core.requests import num_running
 from ..core.rpc import MAX_MESSAGE_BYTES, open_channel
 from ..core.settings import Role
 from .overload import Overload
@@ -48,7 +50,7 @@ class RemoteWorker:
         self._round_ms = 0  # as the worker is told
         self._on_change = on_change
         self._stub: WorkerStub  # once it runs: a channel belongs to an event loop
-        self._outbox = Mailbox[Submission | int]()  # an int is the id of a request to abort
+        self._outbox = Mailbox[Submission | Cancellation | int]()  # an int is a request to abort
         self._inboxes: dict[int, Mailbox[Response]] = {}
         # Blocks for each request that is bound here, but that `load` does not include yet.
         self._promises: dict[int, int] = {}
@@ -86,6 +88,16 @@ class RemoteWorker:
         self._outbox.put(Submission(request_id=request_id, request=request))
         inbox = self._inboxes[request_id] = Mailbox[Response]()
         return inbox
+
+    def cancel(self, request_id: int, sequence_index: int | None = None) -> None:
+        """Have a request end with its tokens so far, or have one of its sequences dropped."""
+        if request_id in self._inboxes:
+            self._outbox.put(Cancellation(request_id=request_id, sequence_index=sequence_index))
+
+    def end_lease(self, request_id: int) -> None:
+        """Of a request that was released without an abort."""
+        if self.is_ready and request_id not in self._inboxes:
+            self._outbox.put(request_id)
 
     def release(self, request_id: int, abort: bool) -> None:
         """Forget a request. Aborting it also drops its lease."""
@@ -148,6 +160,8 @@ class RemoteWorker:
                     message, size_bytes = ExchangeRequest(round_ms=self._round_ms), 0
                 if isinstance(order, int):
                     message.abort_request_ids.append(order)
+                elif isinstance(order, Cancellation):
+                    message.cancellations.append(order)
                 else:
                     message.submissions.append(order)
                     size_bytes += order.ByteSize()
@@ -192,8 +206,9 @@ class RemoteWorker:
 
     def _blocks_for(self, request: Request) -> int:
         num_output_tokens = request.max_tokens if self.info.reserves_output else 1
-        num_tokens = len(request.input_token_ids) + num_output_tokens
-        return -(-num_tokens // self.info.cache_state.groups[0].tokens_per_block)
+        size = self.info.cache_state.groups[0].tokens_per_block
+        num_shared, num_left = divmod(len(request.input_token_ids), size)
+        return num_shared + num_running(request) * -(-(num_left + num_output_tokens) // size)
 
     def _drop_promise(self, request_id: int) -> None:
         self._num_promised_blocks -= self._promises.pop(request_id, 0)

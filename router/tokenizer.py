@@ -1,7 +1,9 @@
 """The model's tokenizer and chat template, from the files that a worker sent."""
 
+import functools
 import inspect
 import logging
+import re
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,12 @@ from ..core.errors import SetupError, first_line, invalid
 
 logger = logging.getLogger(__name__)
 
+# Byte-level BPE spells a printable byte as itself, and the others as the characters from U+0100.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
+
 
 class Tokenizer:
     """A model with no usable tokenizer is served in token ids, and its text is empty."""
@@ -23,6 +31,8 @@ class Tokenizer:
         self.backend: tokenizers.Tokenizer | None = None
         self.special_ids: frozenset[int] = frozenset()
         self.max_token_length = 0  # in characters
+        self.token_bytes = functools.cache(self._token_bytes)
+        self.token_name = functools.cache(self._token_name)
         try:
             self._hf = _load(files)
             self.backend = backend = self._hf.backend_tokenizer
@@ -51,21 +61,32 @@ class Tokenizer:
     def decode(self, token_ids: list[int]) -> str:
         return self.backend.decode(token_ids, skip_special_tokens=False) if self.backend else ""
 
+    def added_token_id(self, text: str) -> int | None:
+        return self._hf.get_added_vocab().get(text) if self.backend else None
+
+    def chat_template(self, has_tools: bool) -> str:
+        """A model may have one of its own for conversations with tools."""
+        if not self.has_chat_template:
+            problem = "cannot be used: the model has no chat template. Set chat_template"
+            raise invalid("messages", f"{problem}, or use /v1/completions")
+        try:
+            return self._hf.get_chat_template(self._chat_template, [{}] if has_tools else None)
+        except ValueError as error:
+            raise invalid("messages", f"cannot be used: {first_line(error)}") from None
+
     def render_chat(
         self,
         messages: list[dict[str, Any]],
         add_generation_prompt: bool,
         continue_final_message: bool,
         variables: dict[str, Any],
+        tools: list[dict[str, Any]] | None = None,
     ) -> str:
-        if not self.has_chat_template:
-            problem = "cannot be used: the model has no chat template. Set chat_template"
-            raise invalid("messages", f"{problem}, or use /v1/completions")
+        template = self.chat_template(bool(tools))
         reserved = {"self", "messages", *inspect.signature(self._hf.apply_chat_template).parameters}
         if clashes := sorted(reserved & variables.keys()):
             raise invalid("chat_template_kwargs", f"cannot set {clashes[0]}")
         try:
-            template = self._hf.get_chat_template(self._chat_template)
             if "developer" not in template:
                 messages = [
                     m | {"role": "system"} if m["role"] == "developer" else m for m in messages
@@ -73,6 +94,7 @@ class Tokenizer:
             return self._hf.apply_chat_template(  # in Jinja's sandbox
                 messages,
                 chat_template=template,
+                tools=tools or None,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
                 tokenize=False,
@@ -82,6 +104,24 @@ class Tokenizer:
             raise invalid(
                 "messages", f"do not fit the chat template: {first_line(error)}"
             ) from None
+
+    def _token_bytes(self, token_id: int) -> bytes:
+        """What the token adds in the middle of a text. That may be part of a character."""
+        if self.backend is None or (piece := self.backend.id_to_token(token_id)) is None:
+            return b""
+        if byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):
+            return bytes.fromhex(byte[1])
+        once, twice = self.decode([token_id]), self.decode([token_id] * 2)
+        if "\ufffd" in once and all(letter in _BYTE_OF_LETTER for letter in piece):
+            return bytes(_BYTE_OF_LETTER[letter] for letter in piece)
+        return twice.removeprefix(once).encode()  # a decoder may drop the first token's space
+
+    def _token_name(self, token_id: int) -> str:
+        """Its text. One that has none of its own gets a name that no other has."""
+        try:
+            return self.token_bytes(token_id).decode() or f"token_id:{token_id}"
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.token_bytes(token_id))
 
     def _check_chat_template(self) -> None:
         """Only its syntax: a template may rightly refuse the conversation that it is tried on."""

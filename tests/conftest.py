@@ -1,6 +1,7 @@
 """Fleets are slow to start, so tests share them, and leave them clean."""
 
 import os
+import shutil
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
@@ -10,6 +11,7 @@ if not os.environ.get("SPLITSERVE_TEST_GPU"):  # `make test` is the same on ever
     # The interpreter's tl.dot is numpy's, whose AVX2 kernel rounds a row by its place in the tile.
     os.environ["OPENBLAS_CORETYPE"] = "Nehalem"
 
+import plugins
 import pytest
 import tiny
 import torch
@@ -38,6 +40,18 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def with_plugins(tmp_path_factory):
+    """An environment in which support/plugins.py is an installed package."""
+    folder = tmp_path_factory.mktemp("site")
+    shutil.copy(plugins.__file__, folder)
+    (info := folder / "plugins-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: plugins\nVersion: 1\n")
+    entries = "".join(f"{name} = plugins:{name}\n" for name in plugins.__all__)
+    (info / "entry_points.txt").write_text(f"[splitserve.logits_processors]\n{entries}")
+    return {"PYTHONPATH": str(folder)}
+
+
+@pytest.fixture(scope="session")
 def real_tokenizer():
     return PreTrainedTokenizerFast.from_pretrained(find_checkpoint(DEFAULT_MODEL).folder)
 
@@ -50,14 +64,16 @@ def real_fleet():
 
 
 @pytest.fixture(scope="session")
-def tiny_fleet(tiny_model):
+def tiny_fleet(tiny_model, with_plugins):
     """1P1D, with leases that outlast any wait for a clean pool, so that a leak shows."""
-    with Router("up", tiny_model, "--served-model-name", "tiny") as fleet:
+    with Router("up", tiny_model, "--served-model-name", "tiny", env=with_plugins) as fleet:
         yield fleet.ready()
 
 
 @pytest.fixture(scope="session")
-def oracle(tiny_model):
+def oracle(tiny_model, with_plugins):
     """One mixed worker with no cache. An answer is right if it equals this one's."""
-    with Worker("mixed", tiny_model, "kv_cache_config.enable_block_reuse=false") as worker:
+    with Worker(
+        "mixed", tiny_model, "kv_cache_config.enable_block_reuse=false", env=with_plugins
+    ) as worker:
         yield worker.ready()

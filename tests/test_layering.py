@@ -20,6 +20,7 @@ MAY_IMPORT = {
     "generation_server": BELOW_SERVERS,
     "worker": BELOW_SERVERS | {"context_server", "generation_server"},
     "router": {"core"},
+    "client": {"core"},
     "cluster": {"core"},
     "loadtest": {"core", "cluster"},
     "cli": BELOW_CLI | {"loadtest"},
@@ -48,6 +49,7 @@ def test_a_package_imports_only_those_below_it(package):
         ("splitserve.cli.main", {"torch", "grpc", "pydantic", "fastapi", "aiohttp"}),
         ("splitserve.cli.up", {"torch"}),
         ("splitserve.cli.bench", {"torch", "transformers"}),
+        ("splitserve.client", {"torch", "transformers", "fastapi"}),
         ("splitserve.engine.scheduler", {"torch"}),
     ],
 )

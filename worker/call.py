@@ -1,17 +1,21 @@
-"""One request on a worker: a `Request` into a `Job`, and the engine's outputs into `Result`s."""
+"""One request on a worker, from its start to its last result."""
 
+import asyncio
 import functools
-import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Coroutine
 from typing import Protocol
 
-from splitserve.v1.inference_pb2 import STOP_WORDS, Request, Response, Result, SamplingConfig
+from splitserve.v1.inference_pb2 import TIMED_OUT, FinishReason, Request, Response, Result
 from splitserve.v1.worker_pb2 import WorkerInfo
 
 from ..core.errors import RequestError
-from ..core.results import count_usage
-from ..engine.sequence import Job, Output, Sampling
+from ..core.results import split_result
+from ..engine.branching import cut_short
+from ..engine.job import Job
+from ..engine.sequence import Output
+from ..engine.shaping.shaper import Shaper
 from ..engine.thread import EngineThread
+from .reporter import Reporter
 from .rounds import Rounds
 
 Reply = Callable[[Response], None]
@@ -21,7 +25,7 @@ class Phase(Protocol):
     """What a request's type adds to the running of a job."""
 
     def annotate(self, output: Output, result: Result) -> None:
-        """Complete the first result and the last."""
+        """Complete each sequence's first result and its last."""
         ...
 
     def close(self) -> None: ...
@@ -37,28 +41,6 @@ class BothPhases:
         pass
 
 
-def make_job(request: Request, eos_token_ids: Iterable[int]) -> Job:
-    end_ids = [request.end_id] if request.HasField("end_id") else eos_token_ids
-    return Job(
-        prompt=request.input_token_ids[:],
-        max_tokens=request.max_tokens,
-        sampling=_sampling(request.sampling_config),
-        end_ids=frozenset(() if request.ignore_eos else end_ids),
-        stop_ids=frozenset(word.token_ids[0] for word in request.stop_words),
-        wants_log_probs=request.output_config.return_log_probs,
-    )
-
-
-def _sampling(config: SamplingConfig) -> Sampling:
-    is_random = config.HasField("top_k") or config.HasField("top_p")
-    return Sampling(
-        temperature=config.temperature if config.HasField("temperature") else float(is_random),
-        top_k=config.top_k,
-        top_p=config.top_p if config.HasField("top_p") else 1.0,
-        seed=config.seed,
-    )
-
-
 class Call:
     """Replies until the request ends or is closed, and never after."""
 
@@ -66,27 +48,58 @@ class Call:
         self,
         request_id: int,
         request: Request,
+        job: Job,
         reply: Reply,
         engine: EngineThread,
         info: WorkerInfo,
     ) -> None:
-        self.job = make_job(request, info.model.eos_token_ids)
+        self.job = job
         self._request_id = request_id
-        self._wants_metrics = request.output_config.return_perf_metrics
         self._reply = reply
         self._engine = engine
-        self._info = info
+        self._reporter = Reporter(job, info, request.output_config.return_perf_metrics)
         self._phase: Phase | None = None  # while it runs
-        self._arrival_time = time.time()
-        self._first_token_time = 0.0
-        self._cum_log_prob = 0.0
+        self._rounds: Rounds | None = None
+        self._waits: list[asyncio.Task[None] | asyncio.TimerHandle] = []
+        if request.HasField("allotted_time_ms"):
+            loop, delay_s = asyncio.get_running_loop(), request.allotted_time_ms / 1000
+            self._waits.append(loop.call_later(delay_s, self.cut_short, TIMED_OUT))
+
+    def wait_for(self, make_shaper: Callable[[], Coroutine[None, None, Shaper]]) -> None:
+        """Keep the job out of the batch until it has this shaper. Call it before `start`."""
+
+        async def wait() -> None:
+            try:
+                self.job.shapers.append(await make_shaper())
+            except RequestError as error:
+                self.fail(error)
+            else:
+                self.job.is_ready = True
+                self._engine.wake()
+
+        self.job.is_ready = False
+        self._waits.append(asyncio.create_task(wait()))
 
     def start(self, phase: Phase, rounds: Rounds | None) -> None:
-        self._phase = phase
+        self._phase, self._rounds = phase, rounds
         receive = functools.partial(rounds.pass_on, self._receive) if rounds else self._receive
         self._engine.submit(self.job, receive)
 
+    def cut_short(self, reason: FinishReason) -> None:
+        """End it now with the tokens so far, however long the engine's step still takes."""
+        if self._rounds is not None:
+            self._rounds.end_round()
+        if self._phase is not None:
+            for output in cut_short(self.job, reason, self._reporter.num_sent):
+                self._receive(output)
+
+    def drop_sequence(self, index: int) -> None:
+        if self._reporter.num_sent.pop(index, None) is not None:
+            self._engine.drop_sequence(self.job, index)
+
     def close(self) -> None:
+        for wait in self._waits:
+            wait.cancel()
         if self._phase is not None:
             self._engine.forget(self.job)
             self._phase.close()
@@ -100,51 +113,19 @@ class Call:
     def _receive(self, output: Output) -> None:
         if self._phase is None:  # closed while this output waited for its round
             return
-        response = Response(request_id=self._request_id)
-        result = response.result
-        result.output_token_ids.extend(output.token_ids)
-        result.output_offset = output.offset
-        result.sequence_index = output.sequence_index
-        if output.log_probs:
-            result.log_probs.extend(output.log_probs)
-            for log_prob in output.log_probs:  # one at a time, as any other worker would add them
-                self._cum_log_prob += log_prob
-            result.cum_log_prob = self._cum_log_prob
-        if output.offset == 0 or output.is_last:
-            self._summarize(output, result)
-            self._phase.annotate(output, result)
-        if output.is_last:
-            self._finish(output, result)
-        self._reply(response)
-
-    def _finish(self, output: Output, result: Result) -> None:
-        result.is_sequence_final = result.is_final = True
-        result.finish_reason = output.finish_reason
-        if output.finish_reason == STOP_WORDS:
-            result.stop_reason.tokens.token_ids.append(output.token_ids[-1])
-        num_output_tokens = output.offset + len(output.token_ids)
-        result.usage.CopyFrom(count_usage(len(self.job.prompt), num_output_tokens))
-        self.close()
-
-    def _summarize(self, output: Output, result: Result) -> None:
-        stats = self.job.stats
-        result.cached_tokens = self.job.num_spared_tokens(stats.num_cached_tokens)
-        if not self._wants_metrics:
+        if output.is_last and self.job.failure is not None:
+            if output.leased_blocks is not None:
+                self._engine.end_lease(output.leased_blocks)
+            self.fail(self.job.failure)
             return
-        metrics = result.perf_metrics
-        metrics.context_server = self._info.id
-        metrics.arrival_time = self._arrival_time
-        if stats.first_scheduled_time is not None:
-            metrics.first_scheduled_time = stats.first_scheduled_time
-        metrics.last_token_time = time.time()
-        if output.offset == 0:
-            self._first_token_time = metrics.last_token_time
-        metrics.first_token_time = self._first_token_time
-        tokens_per_block = self._info.cache_state.groups[0].tokens_per_block
-        num_prompt_blocks = -(-len(self.job.prompt) // tokens_per_block)
-        metrics.num_allocated_blocks = stats.num_blocks
-        metrics.num_reused_blocks = stats.num_cached_tokens // tokens_per_block
-        metrics.num_missed_blocks = num_prompt_blocks - metrics.num_reused_blocks
-        metrics.kv_cache_hit_rate = metrics.num_reused_blocks / num_prompt_blocks
-        metrics.num_recomputed_prompt_tokens = stats.num_recomputed_prompt_tokens
-        metrics.num_preemptions = stats.num_preemptions
+        response = Response(request_id=self._request_id)
+        self._reporter.write(output, response.result)
+        if output.offset == 0 or output.is_last:
+            self._phase.annotate(output, response.result)
+        if output.is_final:
+            self.close()
+        if self.job.wanted or self.job.prompt_outputs:
+            for part in split_result(response.result):
+                self._reply(Response(request_id=self._request_id, result=part))
+        else:
+            self._reply(response)

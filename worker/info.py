@@ -8,8 +8,8 @@ from splitserve.v1.inference_pb2 import ModelInfo, SamplingConfig
 from splitserve.v1.worker_pb2 import WorkerInfo
 
 from ..core.errors import RequestError, SetupError
-from ..core.requests import check_sampling
 from ..core.settings import WorkerSettings
+from ..core.validation.sampling import check_sampling
 from ..engine.engine import Engine
 from ..kvtransfer.state import LocalPool
 from ..models.checkpoint import Checkpoint
@@ -17,16 +17,15 @@ from ..models.decoder import Decoder
 
 logger = logging.getLogger(__name__)
 
-_IGNORED_DEFAULTS = {"repetition_penalty": 1, "min_p": 0, "no_repeat_ngram_size": 0, "num_beams": 1}
+_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "no_repeat_ngram_size")
 
 
 def describe_model(checkpoint: Checkpoint, model: Decoder) -> ModelInfo:
     defaults: dict[str, Any] = checkpoint.generation_config()
-    for name, neutral in _IGNORED_DEFAULTS.items():
-        if defaults.get(name, neutral) != neutral:
-            logger.warning("The model's default %s is not supported yet, and is not applied.", name)
+    if defaults.get("num_beams") not in (None, 1):
+        logger.warning("The model's default num_beams is not applied. A request sets beam_width.")
     eos = defaults["eos_token_id"]
-    sampling = {name: defaults.get(name) for name in ("temperature", "top_k", "top_p")}
+    sampling = {name: defaults.get(name) for name in _DEFAULTS}
     if sampling["top_k"] == -1:  # vLLM's way to turn it off
         sampling["top_k"] = 0
     try:
@@ -34,6 +33,7 @@ def describe_model(checkpoint: Checkpoint, model: Decoder) -> ModelInfo:
         return ModelInfo(
             name=checkpoint.name,
             vocab_size=model.config.vocab_size,
+            hidden_size=model.config.hidden_size,
             max_seq_len=model.max_seq_len,
             eos_token_ids=[eos] if isinstance(eos, int) else eos,
             default_sampling_config=SamplingConfig(**sampling),

@@ -11,10 +11,12 @@ from splitserve.v1.worker_pb2_grpc import add_WorkerServicer_to_server
 from ..context_server.transfer_service import KvTransferService
 from ..core import machine
 from ..core.errors import SetupError
+from ..core.inference_service import InferenceService
 from ..core.network import Endpoint, is_loopback
-from ..core.rpc import InferenceService, RpcServer
+from ..core.rpc import RpcServer
 from ..core.settings import Role, WorkerSettings
 from ..engine.assembly import allocate_kv, build_engine, with_defaults_for
+from ..engine.shaping.plugins import load_processors
 from ..engine.thread import EngineThread
 from ..kernels.cpu import CpuKernels
 from ..kernels.memory import return_free_heap
@@ -24,6 +26,7 @@ from ..kvtransfer.state import LocalPool
 from ..kvtransfer.transports import Transports
 from ..models.checkpoint import Checkpoint
 from ..models.loader import load_model
+from .grammars import Grammars
 from .info import describe_model, describe_worker
 from .service import WorkerService
 from .worker import Worker
@@ -42,7 +45,7 @@ class LoadedWorker:
         endpoint: Endpoint,
         report_progress: Callable[[float], None],
     ) -> None:
-        num_threads = count_threads(settings)
+        num_threads, processors = count_threads(settings), load_processors()
         kernels = select_kernels(
             settings.kernels, num_threads, settings.device, settings.deterministic
         )
@@ -65,13 +68,16 @@ class LoadedWorker:
         self._transports = Transports(pool, transfer.backend)
 
         info = describe_worker(describe_model(checkpoint, model), engine, pool, settings)
+        info.model.max_beam_width = settings.max_beam_width
+        info.model.logits_post_processor_names.extend(sorted(processors))
         info.kernels = kernels.name
         info.comm_state.CopyFrom(pool.comm_state(endpoint.address))
         timeout_ms = transfer.kv_transfer_timeout_ms
         thread = EngineThread(engine)
         if isinstance(kernels, CpuKernels):
             thread.call(lambda: kernels.pin_threads(settings.pinned_cores))
-        self._worker = Worker(info, thread, self._transports, timeout_ms)
+        grammars = Grammars(checkpoint.folder / "tokenizer.json", info.model)
+        self._worker = Worker(info, thread, self._transports, timeout_ms, grammars, processors)
         self._tokenizer_files = checkpoint.tokenizer_files()
         self._endpoint = endpoint
         gc.collect()
@@ -81,7 +87,7 @@ class LoadedWorker:
     async def serve(self) -> None:
         worker, endpoint = self._worker, self._endpoint
         server = RpcServer(endpoint.host, endpoint.port, ["Inference", "KvTransfer", "Worker"])
-        InferenceService(worker.generate).add_to(server)
+        InferenceService(worker).add_to(server)
         add_WorkerServicer_to_server(WorkerService(worker, self._tokenizer_files), server.grpc)
         transfers = KvTransferService(worker.leases, self._transports)
         add_KvTransferServicer_to_server(transfers, server.grpc)

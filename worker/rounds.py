@@ -6,7 +6,8 @@ Doing so here, and not in the router, spares both of them a message for each tok
 import asyncio
 from collections.abc import Callable
 
-from ..engine.sequence import Job, Output
+from ..engine.job import Job
+from ..engine.sequence import Output
 
 Receive = Callable[[Output], None]
 
@@ -29,9 +30,9 @@ class Rounds:
         self._held[key] = (receive, output)
         if not self._is_open:
             self._is_open = True
-            asyncio.get_running_loop().call_later(self.round_ms / 1000, self._end_round)
+            asyncio.get_running_loop().call_later(self.round_ms / 1000, self.end_round)
 
-    def _end_round(self) -> None:
+    def end_round(self) -> None:
         held, self._held, self._is_open = self._held, {}, False
         for receive, output in held.values():
             receive(output)

@@ -8,8 +8,9 @@ from grpc import StatusCode
 from grpc.aio import ServicerContext
 
 from splitserve.v1 import worker_pb2_grpc
-from splitserve.v1.inference_pb2 import Response
+from splitserve.v1.inference_pb2 import CANCELLED, Response
 from splitserve.v1.worker_pb2 import (
+    Cancellation,
     ExchangeRequest,
     ExchangeResponse,
     FileChunk,
@@ -20,6 +21,7 @@ from splitserve.v1.worker_pb2 import (
 
 from ..core.errors import RequestError
 from ..core.mailbox import Mailbox
+from ..core.rpc import MAX_MESSAGE_BYTES
 from .call import Call
 from .rounds import Rounds
 from .worker import Worker
@@ -76,6 +78,8 @@ class _Exchange:
         self._rounds.round_ms = request.round_ms
         for submission in request.submissions:
             self._start(submission)
+        for cancellation in request.cancellations:
+            self._cancel(cancellation)
         for request_id in request.abort_request_ids:
             if call := self._calls.pop(request_id, None):
                 call.close()
@@ -94,6 +98,10 @@ class _Exchange:
                 news.num_submissions_seen = self._num_seen
             elif not news.responses:
                 continue
+            if news.ByteSize() > MAX_MESSAGE_BYTES // 4:  # logits, which go a result at a time
+                for response in news.responses:
+                    await context.write(ExchangeResponse(responses=[response]))
+                news.ClearField("responses")
             await context.write(news)
 
     def close(self) -> None:
@@ -106,11 +114,19 @@ class _Exchange:
         try:
             if request_id in self._calls:
                 raise RequestError(StatusCode.ALREADY_EXISTS, f"request_id {request_id} is in use")
+            self._worker.check(submission.request)
             self._calls[request_id] = self._worker.start(
                 request_id, submission.request, self._reply, self._rounds
             )
         except RequestError as error:
             self._outbox.put(Response(request_id=request_id, error=error.to_proto()))
+
+    def _cancel(self, cancellation: Cancellation) -> None:
+        if call := self._calls.get(cancellation.request_id):
+            if cancellation.HasField("sequence_index"):
+                call.drop_sequence(cancellation.sequence_index)
+            else:
+                call.cut_short(CANCELLED)
 
     def _reply(self, response: Response) -> None:
         if response.HasField("error") or response.result.is_final:

@@ -83,7 +83,7 @@ EXPORT void rotary_cache_write(float* qkv, const float* angles, const float* que
     for (int64_t h = 0; h < num_heads + b.num_kv_heads; ++h) {
       const float* norm = h < num_heads ? query_norm : key_norm;
       if (norm) rms_norm(heads + h * size, norm, heads + h * size, size, eps);
-      rotate(heads + h * size, angles + b.positions[token] * size, size / 2);
+      rotate(heads + h * size, angles + b.rotations[token] * size, size / 2);
     }
     const float *keys = heads + num_heads * size, *values = keys + b.num_kv_heads * size;
     with_dtype(b.dtype, [&](auto type) {

@@ -11,6 +11,7 @@ struct PagedBatch {
   const int32_t* block_tables;  // [row][table_stride]
   int64_t table_stride;
   const int32_t* positions;     // [token]
+  const int32_t* rotations;     // [token]
   const int32_t* token_rows;    // [token]
   const int32_t* query_starts;  // [sequence + 1]
   int64_t num_tokens, num_sequences;

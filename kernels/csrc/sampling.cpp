@@ -10,39 +10,47 @@ struct Distribution {
   float* weights;
   int64_t size;
 
-  // The total weight (or the number) of the tokens whose logit is at least `floor`.
-  float mass(float floor, bool by_count) const {
+  float total() const {
     Vec sums[4] = {};
     for (int64_t i = 0; i < size; i += 4 * kLanes)
-      UNROLL for (int v = 0; v < 4; ++v) {
-        const Vec weight = by_count ? splat(1) : load(weights + i + v * kLanes);
-        sums[v] += load(logits + i + v * kLanes) >= floor ? weight : Vec{};
-      }
+      UNROLL for (int v = 0; v < 4; ++v) sums[v] += load(weights + i + v * kLanes);
     return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
   }
 
-  // Keeps the fewest likeliest tokens whose mass reaches `target`; of equals, the lowest ids.
+  int64_t count_from(float floor) const {
+    IntVec counts{};
+    for (int64_t i = 0; i < size; i += kLanes) counts -= load(logits + i) >= floor;
+    return sum_lanes(to_floats(counts));
+  }
+
+  // Keeps the tokens whose logit is above `floor`, and its equals below `floor_id`.
+  void keep_ahead_of(float floor, int32_t floor_id) {
+    for (int32_t i = 0; i < size; i += kLanes) {
+      const Vec logit = load(logits + i);
+      const IntVec is_ahead = (logit > floor) | ((logit == floor) & (lane_ids() + i < floor_id));
+      store(weights + i, is_ahead ? load(weights + i) : Vec{});
+    }
+  }
+
   // Bisects on the bits of the lowest logit kept, so nothing is sorted.
-  void truncate(float target, bool by_count) {
+  void keep_likeliest(int64_t count) {
     const auto to_float = [](uint32_t rank) {
       const uint32_t bits = rank >> 31 ? rank ^ 0x80000000u : ~rank;
       return load_as<float>(&bits);
     };
     uint32_t rank = 0;
-    for (uint32_t bit = 1u << 31; bit; bit >>= 1)
-      if (mass(to_float(rank | bit), by_count) >= target) rank |= bit;
+    int64_t num_kept = size + 1;
+    for (uint32_t bit = 1u << 31; bit && num_kept > count; bit >>= 1)
+      if (const int64_t found = count_from(to_float(rank | bit)); found >= count) rank |= bit, num_kept = found;
     const float floor = to_float(rank);
-    float kept = mass(std::nextafter(floor, INFINITY), by_count);
-    for (int64_t i = 0; i < size; i += kLanes) {
-      const Vec logit = load(logits + i);
-      store(weights + i, logit >= floor ? load(weights + i) : Vec{});
-      if (max_lanes(logit == floor ? splat(1) : Vec{}) == 0) continue;
-      for (int64_t id = i; id < i + kLanes; ++id) {
-        if (logits[id] != floor) continue;
-        if (kept >= target) weights[id] = 0;
-        kept += by_count ? 1 : weights[id];
-      }
-    }
+    int32_t floor_id = size;
+    while (num_kept > count && floor_id > 0) num_kept -= logits[--floor_id] == floor;  // ties for last
+    keep_ahead_of(floor, floor_id);
+  }
+
+  void keep_weights_from(float least) {
+    for (int64_t i = 0; i < size; i += kLanes)
+      store(weights + i, load(weights + i) >= least ? load(weights + i) : Vec{});
   }
 };
 
@@ -74,14 +82,8 @@ int32_t race(const Distribution& d, uint64_t key, uint32_t position, int32_t fal
   return winner;
 }
 
-float largest(const float* logits, int64_t n) {
-  Vec top = splat(-INFINITY);
-  for (int64_t i = 0; i < n; i += kLanes) top = max(load_n(logits + i, n - i, -INFINITY), top);
-  return max_lanes(top);
-}
-
 int32_t sample_row(const float* logits, int64_t n, float temperature, int32_t top_k, float top_p,
-                   uint64_t key, int32_t position) {
+                   float min_p, uint64_t key, int32_t position) {
   const float top = largest(logits, n);
   const int32_t greedy = (std::find(logits, logits + n, top) - logits) % n;  // 0 if all are NaN
   if (temperature == 0) return greedy;
@@ -95,9 +97,17 @@ int32_t sample_row(const float* logits, int64_t n, float temperature, int32_t to
     store(padded + i, logit);
     store(d.weights + i, pow2((logit - top) / temperature * kLog2E));
   }
-  if (top_k > 0 && top_k < n) d.truncate(top_k, true);
-  if (top_p < 1) d.truncate(top_p * d.mass(-INFINITY, false), false);
-  return race(d, key, position, greedy);
+  if (top_k > 0 && top_k < n) d.keep_likeliest(top_k);
+  const float nucleus = top_p < 1 ? top_p * d.total() : INFINITY;
+  if (min_p > 0) d.keep_weights_from(min_p);
+  // Finding the nucleus costs far more than checking that the winner is in it. If it is not, nor is
+  // any token behind it, so those drop out, and the rest race again with the same noise.
+  for (;;) {
+    const int32_t winner = race(d, key, position, greedy);
+    if (winner == greedy || top_p >= 1) return winner;
+    d.keep_ahead_of(logits[winner], winner);
+    if (d.total() < nucleus) return winner;
+  }
 }
 
 }  // namespace
@@ -105,22 +115,11 @@ int32_t sample_row(const float* logits, int64_t n, float temperature, int32_t to
 // The settings are tables with a line for each of the runner's rows; `rows` picks the lines.
 EXPORT void sample(const float* logits, int32_t* token_ids, int64_t num_rows, int64_t n,
                    const int32_t* rows, const int32_t* positions, const float* temperature,
-                   const int32_t* top_k, const float* top_p, const uint64_t* noise_key) {
+                   const int32_t* top_k, const float* top_p, const float* min_p,
+                   const uint64_t* noise_key) {
   parallel_for(num_rows, [&](int64_t i) {
     const int32_t row = rows[i];
     token_ids[i] = sample_row(logits + i * n, n, temperature[row], top_k[row], top_p[row],
-                              noise_key[row], positions[i]);
-  });
-}
-
-EXPORT void log_probs(const float* logits, const int32_t* token_ids, float* out, int64_t num_rows,
-                      int64_t n) {
-  parallel_for(num_rows, [&](int64_t row) {
-    const float* x = logits + row * n;
-    const float top = largest(x, n);
-    Vec sum{};
-    for (int64_t i = 0; i < n; i += kLanes)
-      sum += pow2((load_n(x + i, n - i, -INFINITY) - top) * kLog2E);
-    out[row] = double(x[token_ids[row]]) - top - std::log(double(sum_lanes(sum)));
+                              min_p[row], noise_key[row], positions[i]);
   });
 }

@@ -118,6 +118,15 @@ INLINE float fold_lanes(Vec v, Fold fold) {
 INLINE float sum_lanes(Vec v) { return fold_lanes(v, [](auto a, auto b) { return a + b; }); }
 INLINE float max_lanes(Vec v) { return fold_lanes(v, [](auto a, auto b) { return max(a, b); }); }
 
+INLINE float largest(const float* x, int64_t n) {
+  Vec tops[4] = {splat(-INFINITY), splat(-INFINITY), splat(-INFINITY), splat(-INFINITY)};
+  int64_t i = 0;
+  for (; i + 4 * kLanes <= n; i += 4 * kLanes)
+    UNROLL for (int v = 0; v < 4; ++v) tops[v] = max(load(x + i + v * kLanes), tops[v]);
+  for (; i < n; i += kLanes) tops[0] = max(load_n(x + i, n - i, -INFINITY), tops[0]);
+  return max_lanes(max(max(tops[0], tops[1]), max(tops[2], tops[3])));
+}
+
 INLINE float largest_size(const float* x, int64_t n) {
   Vec largest{};
   for (int64_t i = 0; i < n; i += kLanes)

@@ -13,6 +13,7 @@ from splitserve.v1.kv_transfer_pb2 import KV_LAYOUT_TOKEN_MAJOR, KvLayout
 from ...core.errors import SetupError
 from ..interface import HeadNorm, Linear, PagedBatch, SamplingTable, num_query_heads
 from ..paged_kv import CacheGroup, PagedKv
+from ..reference import ReferenceKernels
 from . import elementwise, rotary, sampling
 from .blocks import move_blocks
 from .decode_attention import decode_attention
@@ -48,6 +49,7 @@ class TritonKernels:
                 device
             ).multi_processor_count
         self._int8_matmul = Int8Matmul(self._num_multiprocessors, is_batch_invariant)
+        self._torch = ReferenceKernels(device)  # for ops that only compare, and so are exact
 
     def check_model(self, dtype: torch.dtype, head_size: int) -> None:
         if head_size > MAX_HEAD_SIZE:
@@ -124,6 +126,12 @@ class TritonKernels:
 
     def log_probs(self, logits: Tensor, token_ids: Tensor) -> Tensor:
         return sampling.log_probs(logits, token_ids)
+
+    def rank(self, logits: Tensor, token_ids: Tensor, num_top: int) -> tuple[Tensor, Tensor]:
+        return self._torch.rank(logits, token_ids, num_top)
+
+    def mask(self, logits: Tensor, lines: Tensor, masks: Tensor) -> None:
+        self._torch.mask(logits, lines, masks)
 
     def gather_blocks(self, kv: PagedKv, block_ids: Tensor, staging: Tensor) -> None:
         move_blocks(kv, block_ids, staging, self.kv_layout, is_gather=True)

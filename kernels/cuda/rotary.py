@@ -61,6 +61,7 @@ def _rotary_cache_write(
     layer: Value,
     block_tables: Value,
     positions: Value,
+    rotations: Value,
     token_rows: Value,
     NUM_HEADS: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
@@ -78,7 +79,7 @@ def _rotary_cache_write(
     if position < 0:  # padding
         return
     qkv += token.to(tl.int64) * (NUM_HEADS + 2 * NUM_KV_HEADS) * HEAD_SIZE
-    angles += position.to(tl.int64) * HEAD_SIZE
+    angles += tl.load(rotations + token).to(tl.int64) * HEAD_SIZE
     HALF: tl.constexpr = HEAD_SIZE // 2
     heads, dims = tl.arange(0, HEADS_TILE)[:, None], tl.arange(0, HALF_TILE)[None, :]
     queries = qkv + heads * HEAD_SIZE
@@ -114,6 +115,7 @@ def rotary_cache_write(
         batch.kv.layers[layer],
         batch.block_tables,
         batch.positions,
+        batch.rotations,
         batch.token_rows,
         **shape,
         HEADS_TILE=padded(shape["NUM_HEADS"]),

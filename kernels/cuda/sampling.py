@@ -1,8 +1,8 @@
 """Sampling with no sort and no word from the host. A program takes one line of logits.
 
-It gives the reference's token: the winner of an exponential race between the tokens that top-k
-and top-p keep. It races all tokens, and then checks whether the winner is kept. If it is not,
-nor is any token behind it, so those drop out of the next race. The noise is the same each time.
+It gives the reference's token: the winner of an exponential race between the tokens that are kept.
+It races all that min-p keeps, and then checks the winner against top-k and top-p. If it is out,
+so is every token behind it, and those miss the next race. The noise is the same each time.
 """
 
 import torch
@@ -133,6 +133,7 @@ def _sample(
     temperatures: Value,
     top_ks: Value,
     top_ps: Value,
+    min_ps: Value,
     noise_keys: Value,
     SIZE: tl.constexpr,
     TILE: tl.constexpr,
@@ -156,6 +157,9 @@ def _sample(
                 line, top, temperature, most_tokens, SIZE, TILE, KEY_BITS
             )
         floor, floor_id, is_over = float("-inf"), SIZE, False
+        min_p = tl.load(min_ps + row)
+        if min_p > 0:
+            floor = top + temperature * tl.log(min_p)
         while not is_over:
             best, best_ids = tl.zeros([TILE], tl.float32), tl.full([TILE], greedy, tl.int32)
             for first in range(0, SIZE, TILE):
@@ -176,27 +180,36 @@ def _sample(
 
 def sample(logits: Tensor, table: SamplingTable, rows: Tensor, positions: Tensor) -> Tensor:
     token_ids = torch.empty_like(rows)
-    settings = (table.temperature, table.top_k, table.top_p, table.noise_key)
+    settings = (table.temperature, table.top_k, table.top_p, table.min_p, table.noise_key)
     arguments = (logits, token_ids, rows, positions, *settings)
     launch(_sample, (len(rows),), *arguments, KEY_BITS=_KEY_BITS[logits.dtype], **_tiles(logits))
     return token_ids
 
 
-@jit
+@jit(do_not_specialize=["num_ids"])
 def _log_probs(
-    logits: Value, token_ids: Value, out: Value, SIZE: tl.constexpr, TILE: tl.constexpr
+    logits: Value,
+    token_ids: Value,
+    out: Value,
+    num_ids: Value,
+    SIZE: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
     index = tl.program_id(0)
     line = logits + index.to(tl.int64) * SIZE
     top, _greedy = _likeliest(line, SIZE, TILE)
     _count, total, _least = _survey(line, top, 1.0, float("-inf"), SIZE, SIZE, TILE)
-    logit = tl.load(line + tl.load(token_ids + index)).to(tl.float32)
-    tl.store(out + index, logit - top - tl.log(total))
+    place = index * num_ids
+    while place < (index + 1) * num_ids:
+        logit = tl.load(line + tl.load(token_ids + place)).to(tl.float32)
+        tl.store(out + place, logit - top - tl.log(total))
+        place += 1
 
 
 def log_probs(logits: Tensor, token_ids: Tensor) -> Tensor:
-    out = logits.new_empty(len(logits), dtype=torch.float32)
-    launch(_log_probs, (len(logits),), logits, token_ids, out, **_tiles(logits))
+    out = logits.new_empty(token_ids.shape, dtype=torch.float32)
+    num_ids = token_ids.shape[1:].numel()
+    launch(_log_probs, (len(logits),), logits, token_ids, out, num_ids, **_tiles(logits))
     return out
 
 

@@ -1,7 +1,6 @@
 """The routes."""
 
 from importlib.metadata import version
-from typing import Any
 
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
@@ -13,12 +12,25 @@ from ...core.requests import new_request_id
 from ...core.settings import ROLES
 from ..pipeline import Router
 from ..remote_worker import RemoteWorker
-from .bodies import ChatBody, CompletionBody
-from .completions import CompletionRoute
+from .abort import ABORT
+from .completions import CHAT, COMPLETIONS
+from .embeddings import EMBEDDINGS
+from .endpoint import Endpoint
 from .errors import error_body, error_response
-from .translation import check_model_name
+from .generate import GENERATE
+from .generation import check_model_name
+from .parsing import Json
+from .tokens import DETOKENIZE, TOKENIZE
 
-Json = dict[str, Any]
+_POST_ROUTES = {
+    "/v1/completions": COMPLETIONS,
+    "/v1/chat/completions": CHAT,
+    "/v1/embeddings": EMBEDDINGS,
+    "/generate": GENERATE,
+    "/tokenize": TOKENIZE,
+    "/detokenize": DETOKENIZE,
+    "/abort_request": ABORT,
+}
 
 
 def create_app(router: Router) -> ASGIApp:
@@ -27,8 +39,8 @@ def create_app(router: Router) -> ASGIApp:
         openapi_url=None,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    for path, kind in (("/v1/completions", CompletionBody), ("/v1/chat/completions", ChatBody)):
-        app.router.add_route(path, CompletionRoute(router, kind), ["POST"])  # pyright: ignore[reportArgumentType]
+    for path, route in _POST_ROUTES.items():
+        app.router.add_route(path, Endpoint(router, route), ["POST"])  # pyright: ignore[reportArgumentType]
 
     @app.get("/v1/models")
     async def list_models() -> Json:

@@ -1,22 +1,16 @@
 """The JSON bodies of the completion routes. Ranges are checked later, on the `Request`."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
-from grpc import StatusCode
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import Field
 
-from ...core.errors import RequestError, invalid
-from ...core.requests import MAX_STOP_WORDS
+from ...core.limits import MAX_MESSAGES, MAX_PROMPTS, MAX_TOOLS, MAX_WORDS
+from .parsing import Int32, Json, List, Part, TokenIds, Uint32, Uint64
 
-MAX_MESSAGES = 10_000
 MAX_CONTENT_PARTS = 1_000
 
-Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
-TokenIds = Annotated[list[Int32], Field(fail_fast=True)]
-
-
-class Part(BaseModel):
-    model_config = ConfigDict(strict=True, extra="allow")
+Prompts = str | TokenIds | Annotated[List[str | TokenIds], Field(max_length=MAX_PROMPTS)]
+Words = Field(max_length=MAX_WORDS)
 
 
 class StreamOptions(Part):
@@ -26,37 +20,97 @@ class StreamOptions(Part):
 class DisaggregatedParams(Part):
     request_type: Literal["context_only", "generation_only", "context_and_generation"]
     first_gen_tokens: TokenIds | None = None
-    ctx_request_id: Annotated[int, Field(ge=0, lt=2**64)] | None = None
+    ctx_request_id: Uint64 | None = None
     encoded_opaque_state: str | None = None
+    encoded_first_gen_outputs: str | None = None
 
 
-class Body(Part):
-    """What both routes take. Null is the same as leaving a field out."""
+class JsonSchema(Part):
+    definition: Json | None = Field(None, alias="schema")
+
+
+class ResponseFormat(Part):
+    type: Literal["text", "json_object", "json_schema", "regex", "ebnf"]
+    json_schema: JsonSchema | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+
+
+class Generation(Part):
+    """What every route that generates takes."""
+
+    temperature: float | None = None
+    top_k: Int32 | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    top_p_decay: float | None = None
+    top_p_min: float | None = None
+    top_p_reset_ids: Int32 | TokenIds | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    min_tokens: Int32 | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    prompt_ignore_length: Int32 | None = None
+    no_repeat_ngram_size: Int32 | None = None
+
+    n: Int32 | None = None
+    num_return_sequences: Int32 | None = None
+    best_of: Int32 | None = None
+    use_beam_search: bool | None = None
+    beam_width: Int32 | None = None
+    beam_width_array: List[Int32] | None = None
+    beam_search_diversity_rate: float | None = None
+    length_penalty: float | None = None
+    early_stopping: bool | Int32 | Literal["never"] | None = None
+
+    stop: str | List[str] | None = None
+    stop_token_ids: Annotated[TokenIds, Words] | None = None
+    stop_words: Annotated[List[TokenIds], Words] | None = None
+    bad_words: Annotated[List[str | TokenIds], Words] | None = None
+    bad_token_ids: Annotated[TokenIds, Words] | None = None
+    end_id: Int32 | None = None
+    pad_id: Int32 | None = None
+    ignore_eos: bool | None = None
+    logit_bias: dict[str, float] | None = None
+    embedding_bias: List[float] | None = None
+    logits_post_processor_name: str | None = None
+    position_ids: List[Int32] | None = None
+
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: Int32 | None = None
+    prompt_logprobs: Int32 | None = None
+    logprob_token_ids: TokenIds | None = None
+    priority: float | None = None
+    allotted_time_ms: Uint32 | None = None
+
+
+class Body(Generation):
+    """What both of OpenAI's routes take."""
 
     model: str | None = None
     max_tokens: Int32 | None = None
     max_completion_tokens: Int32 | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
-    temperature: float | None = None
-    top_k: Int32 | None = None
-    top_p: float | None = None
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
-    stop: str | Annotated[list[str], Field(fail_fast=True)] | None = None
-    stop_token_ids: Annotated[TokenIds, Field(max_length=MAX_STOP_WORDS)] | None = None
-    end_id: Int32 | None = None
-    ignore_eos: bool | None = None
-    include_stop_str_in_output: bool | None = None
-    skip_special_tokens: bool | None = None
-    add_special_tokens: bool | None = None
-    truncate_prompt_tokens: Int32 | None = None
+    response_format: ResponseFormat | None = None
+    client_id: Uint64 | None = None
+    rid: str | None = None
     return_token_ids: bool | None = None
     return_perf_metrics: bool | None = None
+    return_context_logits: bool | None = None
+    return_generation_logits: bool | None = None
+    return_hidden_states: bool | None = None
+    return_all_generated_tokens: bool | None = None
     disaggregated_params: DisaggregatedParams | None = None
 
 
 class CompletionBody(Body):
-    prompt: str | TokenIds | Annotated[list[str | TokenIds], Field(fail_fast=True)]
+    prompt: Prompts
+    logprobs: Int32 | Literal[False] | None = None
+    echo: bool | None = None
 
 
 class ContentPart(Part):
@@ -64,52 +118,51 @@ class ContentPart(Part):
     text: str | None = None
 
 
+class FunctionCall(Part):
+    name: str
+    arguments: str | Json | None = None
+
+
+class ToolCall(Part):
+    id: str | None = None
+    function: FunctionCall
+
+
 class Message(Part):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: (
-        str
-        | Annotated[list[ContentPart], Field(max_length=MAX_CONTENT_PARTS, fail_fast=True)]
-        | None
-    ) = None
+    content: str | Annotated[List[ContentPart], Field(max_length=MAX_CONTENT_PARTS)] | None = None
+    tool_calls: List[ToolCall] | None = None
+    tool_call_id: str | None = None
 
 
-class ChatBody(Body):
-    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
-    prompt_token_ids: TokenIds | None = None
+class Function(Part):
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+
+
+class Tool(Part):
+    type: Literal["function"]
+    function: Function
+
+
+Messages = Annotated[List[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+
+
+class Conversation(Part):
+    """All that shapes a chat's prompt, but for its messages."""
+
+    tools: Annotated[List[Tool], Field(max_length=MAX_TOOLS)] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
 
-AnyBody = TypeVar("AnyBody", bound=Body)
-
-
-def parse_body(kind: type[AnyBody], data: bytes) -> AnyBody:
-    try:
-        return kind.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
-    except ValidationError as error:
-        raise _explain(error) from None
-
-
-def _explain(error: ValidationError) -> RequestError:
-    # Each branch of a union reports an error. The one that got furthest says the most.
-    problems = error.errors(include_url=False, include_input=False)
-    problem = max(problems, key=lambda p: (len(_path(p["loc"])), not p["type"].endswith("_type")))
-    path = _path(problem["loc"])
-    if not path:
-        message = f"The body must be a JSON object. {problem['msg']}"
-        return RequestError(StatusCode.INVALID_ARGUMENT, message)
-    if problem["type"] == "missing":
-        return invalid(path, "is required")
-    return invalid(path, f"is not valid: {problem['msg']}")
-
-
-def _path(location: tuple[int | str, ...]) -> str:
-    """Pydantic's location, less the names of union branches: `messages[0].content`."""
-    path = ""
-    for part in location:
-        if isinstance(part, int):
-            path += f"[{part}]"
-        elif part != "str" and part.isidentifier():
-            path += f".{part}"
-    return path.removeprefix(".")
+class ChatBody(Body, Conversation):
+    messages: Messages
+    prompt_token_ids: TokenIds | None = None
+    tool_choice: Literal["none", "auto", "required"] | Tool | None = None
+    parallel_tool_calls: bool | None = None
+    logprobs: bool | None = None
+    top_logprobs: Int32 | None = None

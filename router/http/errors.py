@@ -11,6 +11,7 @@ _HTTP_STATUS = {
     StatusCode.INVALID_ARGUMENT: 400,
     StatusCode.NOT_FOUND: 404,
     StatusCode.OUT_OF_RANGE: 413,
+    StatusCode.CANCELLED: 499,
     StatusCode.UNAVAILABLE: 503,
 }
 
@@ -32,12 +33,3 @@ def describe_error(error: RequestError) -> dict[str, Any]:
 
 def error_response(error: RequestError) -> JSONResponse:
     return JSONResponse(describe_error(error), http_status(error))
-
-
-def rename_param(error: RequestError, names: dict[str, str]) -> RequestError:
-    """The same error, about the field by the name that the HTTP client used."""
-    if error.param not in names:
-        return error
-    name = names[error.param]
-    message = error.message.replace(error.param, name, 1)
-    return RequestError(error.status, message, name, error.reason)

@@ -1,125 +1,121 @@
-"""`Result`s as OpenAI's completions, whole or as server-sent events."""
+"""OpenAI's completions, whole or as server-sent events."""
 
-import base64
 import json
 import time
-from typing import Any
 
-from splitserve.v1.inference_pb2 import (
-    END_ID,
-    LENGTH,
-    NOT_FINISHED,
-    STOP_WORDS,
-    PerfMetrics,
-    Request,
-    Result,
-)
+from splitserve.v1.inference_pb2 import PerfMetrics, Request, Result
 
+from ...core.requests import wants_details
+from ...core.results import Accumulator, join_sequences
+from ..membership import ServedModel
 from .bodies import Body, ChatBody
+from .choices import Choices
+from .endpoint import event
+from .parsing import Json
 
-Json = dict[str, Any]
-
-_FINISH_REASONS = {
-    NOT_FINISHED: "not_finished",
-    END_ID: "stop",
-    STOP_WORDS: "stop",
-    LENGTH: "length",
-}
 _HOLE = "\0"  # where a chunk's text goes
 
 
-def event(data: Json) -> str:
-    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
-
-
 class Replies:
-    """The replies to one request."""
+    """The replies to one HTTP request, which may have a list of prompts."""
 
-    def __init__(self, request_id: int, request: Request, body: Body, model_name: str) -> None:
-        self._request = request
+    def __init__(
+        self, request_id: int, requests: list[Request], body: Body, model: ServedModel
+    ) -> None:
+        self._body = body
         self._is_chat = isinstance(body, ChatBody)
-        self._wants_token_ids = bool(body.return_token_ids)
+        self._prompts = [Choices(r, i, body, model.tokenizer) for i, r in enumerate(requests)]
         self._wants_usage = bool(body.stream_options and body.stream_options.include_usage)
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         self._head: Json = {
             "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{request_id}",
             "object": kind if self._is_chat else "text_completion",
             "created": int(time.time()),
-            "model": model_name,
+            "model": model.name,
         }
-        # Most chunks differ only in their text and token ids, so the rest is formatted once.
-        plain = event(self._chunk(self._choice(Result(text=_HOLE))))
-        self._before_text, _, self._after_text = plain.rpartition(json.dumps(_HOLE))
-        self._before_ids, _, self._after_ids = self._after_text.partition("[]")
+        if body.client_id is not None:
+            self._head["client_id"] = body.client_id
+        self._lasts: dict[int, Result] = {}  # of each prompt that has ended
+        self._accumulators = [Accumulator() for _ in requests if body.return_all_generated_tokens]
+        self._is_plain = not (
+            wants_details(requests[0].output_config)
+            or body.return_generation_logits
+            or body.return_hidden_states
+            or body.return_all_generated_tokens
+        )
+        self._templates: dict[int, tuple[str, str, str]] = {}  # of each choice that has begun
 
-    def whole(self, result: Result) -> Json:
-        choice = self._choice(result)
-        if self._is_chat:
+    def whole(self, results: list[tuple[int, Result]]) -> Json:
+        by_prompt: list[list[Result]] = [[] for _ in self._prompts]
+        for position, result in results:
+            by_prompt[position].append(result)
+        choices = []
+        for position, prompt in enumerate(self._prompts):
+            sequences = join_sequences(by_prompt[position])
+            self._lasts[position] = sequences[-1]
+            choices += [prompt.choice(s) | prompt.hand_off(sequences[-1]) for s in sequences]
+        for choice in choices if self._is_chat else ():
             choice["message"] = {"role": "assistant", **choice.pop("delta")}
-        return self._head | {"choices": [choice], "usage": _usage(result)} | self._summary(result)
+        return self._head | {"choices": choices, "usage": self._usage()} | self._summary()
 
-    def opening_events(self) -> str:
+    def events(self, position: int, result: Result) -> str:
+        prompt = self._prompts[position]
+        index = prompt.first_index + result.sequence_index
+        if (template := self._templates.get(index)) is None:
+            return self._opening(index) + self._events(position, result)
+        if not self._is_plain or result.is_sequence_final or result.tool_calls:
+            return self._events(position, result)
+        text = result.text
+        before_text, before_ids, rest = template
+        if self._body.return_token_ids:
+            ids = ",".join(map(str, result.output_token_ids[:]))
+            return f"{before_text}{json.dumps(text)}{before_ids}{ids}{rest}"
+        return text and before_text + json.dumps(text) + rest
+
+    def _opening(self, index: int) -> str:
+        """Most chunks differ only in their text and token ids, so the rest is formatted once."""
+        content = {"delta": {"content": _HOLE}} if self._is_chat else {"text": _HOLE}
+        choice: Json = {"index": index, **content, "logprobs": None, "finish_reason": None}
+        choice |= {"token_ids": []} if self._body.return_token_ids else {}
+        before_text, _, rest = event(self._chunk(choice)).rpartition(json.dumps(_HOLE))
+        cut = rest.find("[]") + 1
+        self._templates[index] = (before_text, rest[:cut], rest[cut:])
         if not self._is_chat:
             return ""
-        return event(
-            self._chunk(self._choice(Result()) | {"delta": {"role": "assistant", "content": ""}})
-        )
+        return event(self._chunk(choice | {"delta": {"role": "assistant", "content": ""}}))
 
-    def events(self, result: Result) -> str:
+    def _events(self, position: int, result: Result) -> str:
+        prompt = self._prompts[position]
+        if self._accumulators:
+            result = self._accumulators[position](result)
+        chunks = [self._chunk(prompt.choice(result) | prompt.hand_off(result))]
         if result.is_final:
-            chunks = [self._chunk(self._choice(result))]
-            if self._wants_usage:
-                chunks.append(self._head | {"choices": [], "usage": _usage(result)})
-            chunks[-1] |= self._summary(result)
-            return "".join(map(event, chunks))
-        text = result.text
-        if self._wants_token_ids:
-            ids = ",".join(map(str, result.output_token_ids[:]))
-            return (
-                f"{self._before_text}{json.dumps(text)}{self._before_ids}[{ids}]{self._after_ids}"
-            )
-        return text and self._before_text + json.dumps(text) + self._after_text
+            self._lasts[position] = result
+            if len(self._lasts) == len(self._prompts):
+                if self._wants_usage:
+                    chunks.append(self._head | {"choices": [], "usage": self._usage()})
+                chunks[-1] |= self._summary()
+        return "".join(map(event, chunks))
 
     def _chunk(self, choice: Json) -> Json:
         return self._head | {"choices": [choice]} | ({"usage": None} if self._wants_usage else {})
 
-    def _choice(self, result: Result) -> Json:
-        choice: Json = {"index": result.sequence_index}
-        choice |= {"delta": {"content": result.text}} if self._is_chat else {"text": result.text}
-        choice |= {"logprobs": None, "finish_reason": None}
-        if result.is_sequence_final:
-            reason = result.stop_reason
-            choice["finish_reason"] = _FINISH_REASONS[result.finish_reason]
-            choice["stop_reason"] = reason.text or next(iter(reason.tokens.token_ids), None)
-        if self._wants_token_ids:
-            choice["token_ids"] = list(result.output_token_ids)
-        if result.HasField("context_phase_params"):
-            params = result.context_phase_params
-            choice["prompt_token_ids"] = list(self._request.input_token_ids)
-            choice["disaggregated_params"] = {
-                "request_type": "context_only",
-                "first_gen_tokens": list(params.first_gen_tokens),
-                "ctx_request_id": params.req_id,
-                "encoded_opaque_state": base64.b64encode(params.opaque_state).decode(),
-            }
-        return choice
+    def _usage(self) -> Json:
+        lasts = self._lasts.values()
+        names = ("prompt_tokens", "completion_tokens", "total_tokens")
+        usage: Json = {name: sum(getattr(last.usage, name) for last in lasts) for name in names}
+        cached_tokens = sum(last.cached_tokens for last in lasts)
+        return usage | {"prompt_tokens_details": {"cached_tokens": cached_tokens}}
 
-    def _summary(self, result: Result) -> Json:
-        summary: Json = {}
-        if result.HasField("context_phase_params") or self._wants_token_ids:
-            summary["prompt_token_ids"] = list(self._request.input_token_ids)
-        if result.HasField("perf_metrics"):
-            summary["perf_metrics"] = _metrics(result.perf_metrics)
-        return summary
-
-
-def _usage(result: Result) -> Json:
-    return {
-        "prompt_tokens": result.usage.prompt_tokens,
-        "completion_tokens": result.usage.completion_tokens,
-        "total_tokens": result.usage.total_tokens,
-        "prompt_tokens_details": {"cached_tokens": result.cached_tokens},
-    }
+    def _summary(self) -> Json:
+        """For a list of prompts, each field is a list."""
+        columns: dict[str, list] = {}
+        if self._body.return_token_ids or self._lasts[0].HasField("context_phase_params"):
+            columns["prompt_token_ids"] = [p.request.input_token_ids[:] for p in self._prompts]
+        if self._body.return_perf_metrics:
+            lasts = [self._lasts[position] for position in range(len(self._prompts))]
+            columns["perf_metrics"] = [_metrics(last.perf_metrics) for last in lasts]
+        return {name: each if len(each) > 1 else each[0] for name, each in columns.items()}
 
 
 def _metrics(metrics: PerfMetrics) -> Json:

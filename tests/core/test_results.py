@@ -4,7 +4,8 @@ import pytest
 
 from splitserve.core.errors import RequestError, invalid, unavailable
 from splitserve.core.mailbox import Mailbox
-from splitserve.core.results import take_result
+from splitserve.core.results import MAX_RESULT_BYTES, join_results, split_result, take_results
+from splitserve.core.tensors import to_tensor
 from splitserve.v1.inference_pb2 import Response, Result
 
 
@@ -14,8 +15,19 @@ def test_tokens_come_before_an_error_and_the_first_error_is_the_cause():
         inbox.put(Response(result=Result(output_token_ids=[7])))
         for error in (invalid("top_p", "is wrong"), unavailable("lost")):
             inbox.put(Response(error=error.to_proto()))
-        assert (await take_result(inbox)).output_token_ids == [7]
+        assert (await take_results(inbox))[0].output_token_ids == [7]
         with pytest.raises(RequestError, match="top_p is wrong"):
-            await take_result(inbox)
+            await take_results(inbox)
 
     asyncio.run(read())
+
+
+def test_a_large_result_splits_into_small_parts_that_join_to_the_same():
+    lines = [to_tensor([index] * 100_000) for index in range(13)]
+    fields = {"context_logits": lines, "generation_logits": lines[:12], "prompt_log_probs": [-1]}
+    fields |= {"output_token_ids": range(12), "sequence_index": 2, "text": "a", "is_final": True}
+    parts = list(split_result(Result(**fields)))
+    assert max(part.ByteSize() for part in parts) <= MAX_RESULT_BYTES
+    assert [part.output_offset for part in parts if part.output_token_ids] == [0, 5, 10, 11]
+    assert [part.is_final for part in parts].index(True) == len(parts) - 1
+    assert join_results(parts) == Result(**fields)

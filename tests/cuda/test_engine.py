@@ -8,7 +8,7 @@ from gpu import DTYPES, HAS_FP8, ON_GPU, ints, triton_kernels
 from transformers import AutoModelForCausalLM
 
 from splitserve.core.errors import SetupError
-from splitserve.engine.sequence import Job, Sampling
+from splitserve.engine.job import Job, Sampling
 from splitserve.kernels.interface import PagedBatch
 from splitserve.kernels.paged_kv import PagedKv
 from splitserve.kernels.selection import select_kernels

@@ -15,15 +15,18 @@ row_settings = st.tuples(
     st.sampled_from([0.0, 1e-30, 0.3, 1.0, 50.0]),
     st.sampled_from([0, 1, 3, 40, 50_000]),
     st.sampled_from([1.0, 0.93, 0.41, 1e-30]),
+    st.sampled_from([0.0, 0.0, 0.07, 1.0]),
 )
 
 
 def draw(kernels, logits, rows_settings, seed=0):
     """Line i of the logits has the settings of the table's last row but i."""
-    temperature, top_k, top_p = zip(*rows_settings, strict=True)
+    temperature, top_k, top_p, min_p = zip(*((*row, 0.0)[:4] for row in rows_settings), strict=True)
     keys = [noise_key(seed, index) for index in range(len(logits))]
-    floats = [torch.tensor(values, device=DEVICE) for values in (temperature, top_p)]
-    table = SamplingTable(floats[0], ints(top_k), floats[1], torch.tensor(keys, device=DEVICE))
+    floats = [torch.tensor(values, device=DEVICE) for values in (temperature, top_p, min_p)]
+    table = SamplingTable(
+        floats[0], ints(top_k), floats[1], torch.tensor(keys, device=DEVICE), floats[2]
+    )
     rows = ints(reversed(range(len(logits))))
     return kernels.sample(logits, table, rows, 1000 * rows + seed).tolist()
 
@@ -73,3 +76,6 @@ def test_log_probs_are_the_log_softmax(dtype):
     logits, tokens = 20 * randn(3, 8300, dtype=dtype), ints([0, 8299, 77])
     expected = REFERENCE.log_probs(logits.double(), tokens).float()
     torch.testing.assert_close(triton_kernels().log_probs(logits, tokens), expected)
+    several = torch.stack([tokens, tokens.flip(0), tokens * 0], dim=1)
+    expected = REFERENCE.log_probs(logits.double(), several).float()
+    torch.testing.assert_close(triton_kernels().log_probs(logits, several), expected)

@@ -8,9 +8,10 @@ import tiny
 from engines import load, make_engine, run_jobs
 
 from splitserve.core.settings import CudaGraphConfig
+from splitserve.core.stop_words import StopWords
 from splitserve.engine import assembly
+from splitserve.engine.job import Job, Sampling
 from splitserve.engine.recorded_sizes import RecordedSizes
-from splitserve.engine.sequence import Job, Sampling
 
 
 def make_jobs(stop_ids=()):
@@ -19,7 +20,7 @@ def make_jobs(stop_ids=()):
             tiny.random_prompt(10 + 9 * index, seed=index),
             max_tokens=20 + 5 * index,
             sampling=Sampling(0.9, 50, 0.95, seed=index) if index % 2 else Sampling(),
-            stop_ids=frozenset(stop_ids),
+            stop_words=StopWords([token_id] for token_id in stop_ids),
             wants_log_probs=True,
         )
         for index in range(11)

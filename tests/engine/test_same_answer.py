@@ -6,7 +6,7 @@ import tiny
 from engines import NATIVE_KERNELS, load, make_engine, run_jobs
 
 from splitserve.core.errors import SetupError
-from splitserve.engine.sequence import Job, Sampling
+from splitserve.engine.job import Job, Sampling
 
 LENGTHS = [1, 31, 32, 33, 64, 255, 300, 520]
 
@@ -57,14 +57,11 @@ def test_seeds_give_different_answers(tiny_model):
     assert len({tuple(ids) for ids, _ in run_jobs(make_engine(load(tiny_model)), jobs)}) == 3
 
 
-def test_a_greedy_fork_continues_as_its_parent_does(tiny_model):
+def test_greedy_siblings_continue_as_one_sequence_does(tiny_model):
     engine = make_engine(load(tiny_model))
-    job = Job(tiny.random_prompt(45, seed=1), 30, wants_log_probs=True)
+    job = Job(tiny.random_prompt(45, seed=1), 30, wants_log_probs=True, num_sequences=2)
     (expected,) = run_jobs(engine, [Job(job.prompt, 30, wants_log_probs=True)])
-    engine.scheduler.add(job)
-    engine.step()
-    engine.scheduler.fork(job.sequences[0])
-    run_jobs(engine, [])
+    run_jobs(engine, [job])
     assert [(s.token_ids[45:], s.log_probs) for s in job.sequences] == [expected, expected]
 
 

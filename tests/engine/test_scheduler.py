@@ -2,13 +2,15 @@ import random
 from typing import get_args
 
 import pytest
-from fake_model import BLOCK, FakeEngine, FakeSource, expected_output
+from fake_model import BLOCK, FakeEngine, FakeSource, expected_output, first_tokens
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from splitserve.core.settings import CapacityPolicy, ChunkingPolicy
+from splitserve.core.stop_words import StopWords
+from splitserve.engine.beams import BeamSearch
+from splitserve.engine.job import Job
 from splitserve.engine.kv_source import LoadState
-from splitserve.engine.sequence import Job
 from splitserve.v1.inference_pb2 import END_ID, LENGTH, NOT_FINISHED, STOP_WORDS
 
 each_depth = pytest.mark.parametrize("overlaps", [False, True])
@@ -26,11 +28,13 @@ def chunking(policy):
     return f"scheduler_config.context_chunking_policy={policy}"
 
 
-def pulled_job(engine, tokens, max_tokens, **options):
-    source = FakeSource(engine, tokens, **options)
-    return Job(
-        tokens, max_tokens, given_token_ids=expected_output(tokens, 1), source=source
-    ), source
+def pulled_job(engine, tokens, max_tokens, count=1, **options):
+    source, first = FakeSource(engine, tokens, **options), first_tokens(tokens, count)
+    return Job(tokens, max_tokens, num_sequences=count, first_tokens=first, source=source), source
+
+
+def beam_job(tokens, max_tokens, width):
+    return Job(tokens, max_tokens, end_ids=frozenset(range(3)), search=BeamSearch([width], 2))
 
 
 def test_first_come_first_served_finishes_one_prompt_before_the_next():
@@ -108,11 +112,16 @@ def test_eviction_takes_the_tail_of_the_least_recently_used_prompt():
 
 
 @each_depth
-@pytest.mark.parametrize(("field", "reason"), [("end_ids", END_ID), ("stop_ids", STOP_WORDS)])
-def test_a_stop_token_is_the_last_one_reported(field, reason, overlaps):
+@pytest.mark.parametrize("reason", [END_ID, STOP_WORDS])
+def test_a_stop_token_is_the_last_one_reported(reason, overlaps):
     expected = expected_output(prompt(3), 4)
     assert expected[-1] not in expected[:-1]
-    engine, job = FakeEngine(overlaps=overlaps), Job(prompt(3), 50, **{field: {expected[-1]}})
+    stop = (
+        {"end_ids": {expected[-1]}}
+        if reason == END_ID
+        else {"stop_words": StopWords([expected[-2:]])}
+    )
+    engine, job = FakeEngine(overlaps=overlaps), Job(prompt(3), 50, **stop)
     engine.add(job)
     engine.run()
     assert engine.output_of(job) == expected
@@ -190,19 +199,68 @@ def test_an_overdue_load_keeps_its_blocks_in_quarantine(is_aborted):
     engine.assert_clean()
 
 
-def test_a_fork_shares_blocks_until_it_writes():
-    engine, job = FakeEngine(num_groups=2), Job(prompt(10), 8)
-    engine.add(job)
-    engine.run(1)
-    engine.scheduler.fork(job.sequences[0])
-    assert engine.blocks.in_use == 3
-    engine.run(1)
-    assert engine.blocks.in_use == 4
+@each_depth
+@pytest.mark.parametrize("batch_size", [1, 8])
+def test_n_sequences_compute_their_prompt_once_and_share_its_blocks(overlaps, batch_size):
+    sets = (f"max_batch_size={batch_size}", "kv_cache_config.enable_block_reuse=false")
+    engine = FakeEngine(*sets, num_groups=2, overlaps=overlaps)
+    engine.add(job := Job(prompt(42), 3, num_sequences=4))
+    most_in_use = 0
+    while engine.step():
+        most_in_use = max(most_in_use, engine.blocks.in_use)
     engine.run()
-    first = expected_output(job.prompt, 1)
-    for index in (0, 1):
-        assert engine.output_of(job, index) == expected_output(job.prompt, 8, index, first)
+    assert engine.scheduler.load().num_computed_prompt_tokens == 42
+    assert most_in_use <= 11 + 4
+    for index in range(4):
+        assert engine.output_of(job, index) == expected_output(job.prompt, 3, index)
     engine.assert_clean()
+
+
+def test_n_sequences_pull_their_prompt_once_and_one_can_be_dropped_meanwhile():
+    engine = FakeEngine()
+    job, source = pulled_job(engine, prompt(11), 5, count=3)
+    engine.add(job)
+    engine.run()
+    engine.scheduler.drop_sequence(job, 0)
+    source.write()
+    engine.run()
+    assert engine.scheduler.load().num_computed_prompt_tokens == 0
+    expected = [[], *(expected_output(job.prompt, 5, index) for index in (1, 2))]
+    assert [engine.output_of(job, index) for index in range(3)] == expected
+    engine.assert_clean()
+
+
+def test_beams_compute_each_token_once():
+    engine = FakeEngine("kv_cache_config.enable_block_reuse=false")
+    engine.add(job := beam_job(prompt(10), 6, width=3))
+    job.end_ids = frozenset()
+    engine.run()
+    assert engine.chunk_sizes() == [[10]] + [[1, 1, 1]] * 5
+
+
+def test_a_higher_priority_starts_first_and_is_preempted_last():
+    engine = FakeEngine("max_batch_size=1")
+    jobs = [Job(prompt(3, 100 * i), 1, priority=p) for i, p in enumerate([0, -1, 5, 0])]
+    engine.add(*jobs)
+    engine.run()
+    assert [jobs.index(output.job) for output in engine.outputs] == [2, 0, 3, 1]
+
+    engine = FakeEngine(num_blocks=8)
+    engine.add(old := Job(prompt(5), 20))
+    engine.run(2)
+    engine.add(urgent := Job(prompt(5, 200), 20, priority=1))
+    engine.run()
+    assert (old.stats.num_preemptions, urgent.stats.num_preemptions) == (1, 0)
+
+
+def test_a_job_that_is_not_ready_holds_up_nobody():
+    engine = FakeEngine()
+    engine.add(late := Job(prompt(5), 3, is_ready=False), behind := Job(prompt(5, 200), 3))
+    engine.run()
+    assert (len(engine.output_of(late)), len(engine.output_of(behind))) == (0, 3)
+    late.is_ready = True
+    engine.run()
+    assert engine.output_of(late) == expected_output(late.prompt, 3)
 
 
 @settings(max_examples=300)
@@ -242,10 +300,14 @@ def test_any_mix_of_arrivals_aborts_loads_and_leases_ends_right_and_clean(
                 prompt(rng.randint(1, 16), rng.choice([100, 200])),
                 rng.randint(1, 16),
             )
-            job = Job(tokens, max_tokens, hands_off=rng.random() < 0.2)
+            count = rng.choice([1, 1, 2, 5])
+            job = Job(tokens, max_tokens, num_sequences=count, hands_off=rng.random() < 0.2)
             if rng.random() < 0.3:
-                job, source = pulled_job(engine, tokens, max_tokens, is_ready=False)
+                job, source = pulled_job(engine, tokens, max_tokens, count, is_ready=False)
                 sources.append(source)
+            elif rng.random() < 0.2:
+                job = beam_job(tokens, max_tokens, rng.randint(2, 4))
+            job.priority = rng.choice([0, 0, 1])
             job.end_ids = frozenset(range(3))
             jobs.append(job)
             engine.add(job)
@@ -259,11 +321,21 @@ def test_any_mix_of_arrivals_aborts_loads_and_leases_ends_right_and_clean(
         engine.run()
 
     for job in jobs:
-        expected = expected_output(job.prompt, 1 if job.hands_off else job.max_tokens)
-        expected = expected[: next((i + 1 for i, t in enumerate(expected) if t < 3), None)]
-        output = engine.output_of(job)
-        assert output == (expected[: len(output)] if job in aborted else expected)
         assert policy == "MAX_UTILIZATION" or job.stats.num_preemptions == 0
+        finals = [o.is_final for o in engine.outputs if o.job is job]
+        assert job in aborted or finals == [False] * (len(finals) - 1) + [True]
+        if job.search and job not in aborted:
+            alone, twin = FakeEngine(), beam_job(job.prompt, job.max_tokens, job.search.widths[0])
+            alone.add(twin)
+            alone.run()
+            assert [engine.output_of(job, i) for i in (0, 1)] == [
+                alone.output_of(twin, i) for i in (0, 1)
+            ]
+        for index in range(0 if job.search else job.num_sequences):
+            expected = expected_output(job.prompt, 1 if job.hands_off else job.max_tokens, index)
+            expected = expected[: next((i + 1 for i, t in enumerate(expected) if t < 3), None)]
+            output = engine.output_of(job, index)
+            assert output == (expected[: len(output)] if job in aborted else expected)
     assert all(sum(sizes) <= budget and len(sizes) <= batch_size for sizes in engine.chunk_sizes())
     engine.assert_clean()
 
@@ -274,7 +346,7 @@ def test_inherited_blocks_are_used_in_place_or_given_back(fate):
     engine.add(Job(tokens, 3, hands_off=True), Job(prompt(8, 200), 3, hands_off=True))
     engine.run()
     ours, other = (output.leased_blocks for output in engine.outputs)
-    heir = Job(tokens, 2, given_token_ids=expected_output(tokens, 1), inherited_blocks=ours)
+    heir = Job(tokens, 2, first_tokens=first_tokens(tokens), inherited_blocks=ours)
     engine.add(heir)
     if fate == "is aborted":
         engine.scheduler.abort(heir)

@@ -27,7 +27,7 @@ from triton.backends.compiler import GPUTarget
 from splitserve.core.settings import WorkerSettings
 from splitserve.engine import runner
 from splitserve.engine.assembly import build_engine, with_defaults_for
-from splitserve.engine.sequence import Job, Sampling
+from splitserve.engine.job import Job, Sampling
 from splitserve.kernels.cuda.backend import TritonKernels
 from splitserve.kernels.paged_kv import PagedKv
 from splitserve.kvtransfer import staging

@@ -2,10 +2,10 @@
 
 from splitserve.core.config import load_settings
 from splitserve.engine.assembly import allocate_kv, build_engine
+from splitserve.engine.job import Sampling
 from splitserve.engine.plan import Chunk, NewRow, StepPlan, TableUpdate
 from splitserve.engine.recorded_sizes import CPU_SIZES
 from splitserve.engine.runner import Runner
-from splitserve.engine.sequence import Sampling
 from splitserve.kernels.native import usable_instruction_sets
 from splitserve.kernels.paged_kv import PagedKv
 from splitserve.kernels.selection import select_kernels
@@ -53,4 +53,4 @@ def logits_after(model, token_ids, num_last):
         table_updates=[TableUpdate(0, 0, 0, list(reversed(range(num_blocks))))],
     )
     steps = [StepPlan([Chunk(0, i, [token_ids[i]], True)]) for i in range(split, len(token_ids))]
-    return [runner.forward(step)[0].float().cpu() for step in (plan, *steps)]
+    return [runner.forward(step).logits[0].float().cpu() for step in (plan, *steps)]

@@ -12,7 +12,8 @@ from splitserve.engine.block_pool import BlockPool
 from splitserve.engine.engine import Engine
 from splitserve.engine.kv_cache import KvCache
 from splitserve.engine.kv_source import LoadState
-from splitserve.engine.plan import LAST_SAMPLED, Sampled
+from splitserve.engine.plan import LAST_SAMPLED
+from splitserve.engine.sampled import Sampled
 from splitserve.engine.scheduler import Scheduler
 
 BLOCK = 4
@@ -26,11 +27,26 @@ def kv_of(token_ids):
     return kv
 
 
-def expected_output(prompt, count, index=0, start=()):
-    tokens = [*prompt, *start]
+def next_token(kv, index):
+    return hash((*kv, index)) % VOCAB_SIZE
+
+
+def expected_output(prompt, count, index=0):
+    tokens = list(prompt)
     while len(tokens) < len(prompt) + count:
-        tokens.append(hash((*kv_of(tokens), index)) % VOCAB_SIZE)
+        tokens.append(next_token(kv_of(tokens), index))
     return tokens[len(prompt) :]
+
+
+def first_tokens(prompt, count=1):
+    return Sampled([next_token(kv_of(prompt), index) for index in range(count)])
+
+
+def best_rivals(kv, count):
+    """A beam's next tokens, with made-up scores."""
+    scores = {token: -(hash((*kv, token)) % 9973) / 1000 for token in range(VOCAB_SIZE)}
+    best = sorted(scores, key=scores.get, reverse=True)[:count]
+    return Sampled(best, scores=[scores[token] for token in best])
 
 
 class FakeRunner:
@@ -54,10 +70,17 @@ class FakeRunner:
         return [c[0] for c, chunk in zip(contexts, plan.chunks, strict=True) if chunk.samples]
 
     def sample(self, plan, contexts):
-        rows = [chunk.row for chunk in plan.chunks if chunk.samples]
-        for row, kv in zip(rows, contexts, strict=True):
-            self.last_sampled[row] = hash((*kv, self.indices[row])) % VOCAB_SIZE
-        samples = [Sampled([self.last_sampled[row]], []) for row in rows]
+        chunks = [(index, chunk) for index, chunk in enumerate(plan.chunks) if chunk.samples]
+        samples = []
+        for (index, chunk), kv in zip(chunks, contexts, strict=True):
+            self.last_sampled[chunk.row] = next_token(kv, self.indices[chunk.row])
+            stem = plan.special.get(index)
+            if stem is None or not stem.is_stem:
+                samples.append(Sampled([self.last_sampled[chunk.row]]))
+            elif stem.job.search:
+                samples.append(best_rivals(kv, stem.job.search.num_rivals(stem)))
+            else:
+                samples.append(Sampled([next_token(kv, i) for i in range(stem.job.num_sequences)]))
         return SimpleNamespace(wait=lambda: samples)
 
     def _compute(self, group, chunk):

@@ -16,6 +16,7 @@ from pathlib import Path
 import grpc
 import openai
 
+from splitserve.client import Client
 from splitserve.core.network import available_port
 from splitserve.v1 import inference_pb2 as pb
 from splitserve.v1.inference_pb2_grpc import InferenceStub
@@ -98,12 +99,14 @@ class Server:
         options = [("grpc.use_local_subchannel_pool", 1), ("grpc.max_reconnect_backoff_ms", 200)]
         self.channel = grpc.insecure_channel(self.address, options)
         self.inference = InferenceStub(self.channel)
+        self.client = Client(self.address)
 
     def __enter__(self):
         return self
 
     def __exit__(self, *error):
         self.channel.close()
+        self.client.close()
         self.process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(10)
@@ -131,6 +134,10 @@ class Server:
     def generate(self, request):
         (response,) = self.inference.Generate(request, wait_for_ready=True, timeout=300)
         return response.result
+
+    def results(self, request, timeout=300):
+        responses = self.inference.Generate(request, wait_for_ready=True, timeout=timeout)
+        return [response.result for response in responses]
 
 
 class Worker(Server):

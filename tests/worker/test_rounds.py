@@ -2,7 +2,8 @@
 
 import asyncio
 
-from splitserve.engine.sequence import Job, Output
+from splitserve.engine.job import Job
+from splitserve.engine.sequence import Output
 from splitserve.v1.inference_pb2 import LENGTH, NOT_FINISHED
 from splitserve.worker.rounds import Rounds
 

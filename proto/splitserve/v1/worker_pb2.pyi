@@ -83,14 +83,24 @@ class BlockCounts(_message.Message):
     def __init__(self, total: _Optional[int] = ..., free: _Optional[int] = ..., cached: _Optional[int] = ..., in_use: _Optional[int] = ..., leased: _Optional[int] = ...) -> None: ...
 
 class ExchangeRequest(_message.Message):
-    __slots__ = ("submissions", "abort_request_ids", "round_ms")
+    __slots__ = ("submissions", "abort_request_ids", "round_ms", "cancellations")
     SUBMISSIONS_FIELD_NUMBER: _ClassVar[int]
     ABORT_REQUEST_IDS_FIELD_NUMBER: _ClassVar[int]
     ROUND_MS_FIELD_NUMBER: _ClassVar[int]
+    CANCELLATIONS_FIELD_NUMBER: _ClassVar[int]
     submissions: _containers.RepeatedCompositeFieldContainer[Submission]
     abort_request_ids: _containers.RepeatedScalarFieldContainer[int]
     round_ms: int
-    def __init__(self, submissions: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., abort_request_ids: _Optional[_Iterable[int]] = ..., round_ms: _Optional[int] = ...) -> None: ...
+    cancellations: _containers.RepeatedCompositeFieldContainer[Cancellation]
+    def __init__(self, submissions: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., abort_request_ids: _Optional[_Iterable[int]] = ..., round_ms: _Optional[int] = ..., cancellations: _Optional[_Iterable[_Union[Cancellation, _Mapping]]] = ...) -> None: ...
+
+class Cancellation(_message.Message):
+    __slots__ = ("request_id", "sequence_index")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_INDEX_FIELD_NUMBER: _ClassVar[int]
+    request_id: int
+    sequence_index: int
+    def __init__(self, request_id: _Optional[int] = ..., sequence_index: _Optional[int] = ...) -> None: ...
 
 class Submission(_message.Message):
     __slots__ = ("request_id", "request")

@@ -1,0 +1,94 @@
+"""A connection to a router, or to one worker."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, Self, TypeVar
+
+import grpc
+import numpy as np
+
+from splitserve.v1 import inference_pb2 as pb
+from splitserve.v1.inference_pb2_grpc import InferenceStub
+
+from ..core.rpc import CHANNEL_OPTIONS
+from .options import Prompt, make_request, prompt_fields
+from .outputs import Matrix
+from .result import GenerationResult
+from .stream import Stream, as_request_error
+
+T = TypeVar("T")
+
+
+class Client:
+    """Safe to share between threads and event loops. A refusal is a `RequestError`."""
+
+    def __init__(self, address: str = "127.0.0.1:8001") -> None:
+        """`address` is HOST:PORT, of the gRPC port."""
+        self._channel = grpc.insecure_channel(address.removeprefix("grpc://"), CHANNEL_OPTIONS)
+        self._stub = InferenceStub(self._channel)
+
+    def generate(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Any
+    ) -> GenerationResult:
+        """Start a request, and return at once. Decoding is greedy unless options say otherwise.
+
+        Shortly before `timeout` seconds have passed, it ends as `timeout`, with the tokens so far.
+        """
+        request = make_request(prompt, options)
+        request.return_all_generated_tokens = False  # outputs have all tokens in any case
+        if options.get("streaming") is None:
+            request.streaming = not request.best_of
+        stream = Stream(self._stub.Generate(request, timeout=timeout))
+        return GenerationResult(request, stream, lambda id_: self.abort(request_id=id_))
+
+    def embed(
+        self,
+        inputs: Iterable[str | Iterable[int]],
+        pooling: Literal["last", "mean"] = "last",
+        **options: Any,
+    ) -> Matrix:
+        """`[input, dimension]`. The options are the other fields of `EmbedRequest`."""
+        entries = [
+            prompt_fields(each) for each in ([inputs] if isinstance(inputs, str) else inputs)
+        ]
+        request = pb.EmbedRequest(inputs=entries, pooling=f"POOLING_{pooling.upper()}", **options)
+        response = _call(self._stub.Embed, request)
+        return np.array([embedding.values[:] for embedding in response.embeddings], np.float32)
+
+    def tokenize(self, prompt: Prompt, **options: Any) -> list[int]:
+        """Of text or messages, with the options of `generate` that shape a prompt."""
+        fields = {field.name: value for field, value in make_request(prompt, options).ListFields()}
+        return _call(self._stub.Tokenize, pb.TokenizeRequest(**fields)).token_ids[:]
+
+    def detokenize(self, token_ids: Iterable[int]) -> str:
+        return _call(self._stub.Detokenize, pb.DetokenizeRequest(token_ids=token_ids)).text
+
+    def model_info(self) -> pb.ModelInfo:
+        return _call(self._stub.GetModelInfo, pb.GetModelInfoRequest())
+
+    def abort(
+        self,
+        *,
+        request_id: int | None = None,
+        client_id: int | None = None,
+        label: str | None = None,
+    ) -> int:
+        """End the requests that have one of these. Returns how many were running."""
+        request = pb.AbortRequest(request_id=request_id, client_id=client_id, label=label)
+        return _call(self._stub.Abort, request).num_aborted
+
+    def close(self) -> None:
+        """Cancels the requests that still run."""
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+def _call(method: Callable[[Any], T], request: object) -> T:
+    try:
+        return method(request)
+    except grpc.RpcError as error:
+        raise as_request_error(error) from None

@@ -1,0 +1,78 @@
+"""A call's responses, read on a thread, for readers that block or that await."""
+
+import asyncio
+import contextlib
+import threading
+from typing import Any
+
+import grpc
+
+from splitserve.v1.inference_pb2 import Result
+
+from ..core.errors import RequestError
+
+
+def as_request_error(error: grpc.RpcError) -> RequestError:
+    return RequestError(error.code(), error.details() or error.code().name)
+
+
+class Stream:
+    def __init__(self, call: Any) -> None:
+        self._call = call
+        self._changed = threading.Condition()
+        self._results: list[Result] = []
+        self._has_ended = False
+        self._error: RequestError | None = None
+        self._waiters: list[tuple[asyncio.AbstractEventLoop, asyncio.Event]] = []
+        threading.Thread(target=self._read, daemon=True).start()
+
+    def request_id(self) -> int | None:
+        """Waits until the server has the request. None if it never got it."""
+        text = dict(self._call.initial_metadata() or ()).get("x-request-id")
+        return None if text is None else int(text)
+
+    def cancel(self) -> None:
+        self._call.cancel()
+
+    def take(self, timeout: float | None = None) -> list[Result]:
+        """The results since the last call: at least one, or none at the end. Raises a failure."""
+        with self._changed:
+            if not self._changed.wait_for(self._has_news, timeout):
+                raise TimeoutError("The request is still running.")
+            results, self._results = self._results, []
+        if not results and self._error is not None:
+            raise self._error
+        return results
+
+    async def take_async(self) -> list[Result]:
+        event = asyncio.Event()
+        with self._changed:
+            if self._has_news():
+                event.set()
+            else:
+                self._waiters.append((asyncio.get_running_loop(), event))
+        await event.wait()
+        return self.take()
+
+    def _has_news(self) -> bool:
+        return bool(self._results) or self._has_ended
+
+    def _read(self) -> None:
+        try:
+            for response in self._call:
+                with self._changed:
+                    self._results.append(response.result)
+                    self._notify()
+        except grpc.RpcError as error:
+            self._error = as_request_error(error)
+        finally:
+            with self._changed:
+                self._has_ended = True
+                self._notify()
+
+    def _notify(self) -> None:
+        self._changed.notify_all()
+        for loop, event in self._waiters:
+            with contextlib.suppress(RuntimeError):  # its loop has closed
+                loop.call_soon_threadsafe(event.set)
+        self._waiters.clear()

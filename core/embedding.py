@@ -1,0 +1,50 @@
+"""Embeddings: requests that pool their prompt's hidden states, and generate nothing."""
+
+from contextlib import aclosing
+
+import numpy as np
+from grpc import StatusCode
+
+from splitserve.v1.inference_pb2 import EmbedRequest, EmbedResponse, OutputConfig, Request
+
+from .backend import Backend, run_list
+from .errors import RequestError, invalid
+from .limits import MAX_PROMPTS
+from .results import count_usage
+from .validation.checks import check_count, check_range, refuse_unknown_fields
+
+_SHARED_FIELDS = ("add_special_tokens", "truncate_prompt_tokens", "priority")
+
+
+async def embed(backend: Backend, request_id: int, request: EmbedRequest) -> EmbedResponse:
+    refuse_unknown_fields(request, "request")
+    if not request.inputs:
+        raise invalid("inputs", "is empty")
+    check_count("inputs", request.inputs, MAX_PROMPTS)
+    size = backend.model_info().hidden_size
+    if request.HasField("dimensions"):
+        check_range("dimensions", request.dimensions, 1, size)
+        size = request.dimensions
+    shared = {f.name: value for f, value in request.ListFields() if f.name in _SHARED_FIELDS}
+    requests = [
+        Request(
+            max_tokens=0,
+            output_config=OutputConfig(pooling=request.pooling),
+            **{field.name: value for field, value in entry.ListFields()},
+            **shared,
+        )
+        for entry in request.inputs
+    ]
+
+    vectors = [np.empty(0)] * len(requests)
+    async with aclosing(run_list(backend, request_id, requests)) as results:
+        async for index, result in results:
+            if not result.pooled_hidden_state:
+                raise RequestError(StatusCode.CANCELLED, "The request was aborted.")
+            vectors[index] = np.array(result.pooled_hidden_state[:size])
+    if request.normalize or not request.HasField("normalize"):
+        vectors = [vector / (np.linalg.norm(vector) or 1) for vector in vectors]
+    return EmbedResponse(
+        embeddings=[{"values": vector.tolist()} for vector in vectors],
+        usage=count_usage(sum(len(r.input_token_ids) for r in requests), 0),
+    )

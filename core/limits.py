@@ -1,0 +1,55 @@
+"""How large a request may be. docs/requests.md states these."""
+
+from dataclasses import dataclass
+
+from splitserve.v1.worker_pb2 import WorkerInfo
+
+from .settings import Role
+
+MAX_SEQUENCES = 128  # `num_return_sequences` and `best_of`
+MAX_PROMPTS = 2048  # in a list, counting each once for each of its sequences
+MAX_TOP_LOG_PROBS = 20
+MAX_NAMED_TOKENS = 128
+MAX_WORDS = 256  # stop words, and bad words
+MAX_WORD_TOKENS = 64
+MAX_STOP_STRINGS = 64
+MAX_STRING_LENGTH = 1024  # of a stop string, a bad word or a label
+MAX_NGRAM_SIZE = 64
+MAX_BIAS = 100
+MAX_GRAMMAR_BYTES = 256 << 10
+MAX_TENSOR_BYTES = 256 << 20  # of logits and hidden states, in all of a request's results
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 128
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Those that depend on the model and the workers."""
+
+    vocab_size: int
+    hidden_size: int
+    eos_token_ids: frozenset[int]
+    max_prompt_len: int
+    max_seq_len: int
+    max_beam_width: int
+    processor_names: frozenset[str]
+
+
+def limits_of(*workers: tuple[WorkerInfo, Role]) -> Limits:
+    """What each of these workers can take, in its role.
+
+    A context server needs no room for the output, and a generation server pulls the prompt.
+    """
+    models = [info.model for info, _ in workers]
+    seq_lens = [w.model.max_seq_len if r == "context" else w.max_decode_len for w, r in workers]
+    prompt_lens = [info.max_prompt_len for info, role in workers if role != "generation"]
+    names = [frozenset(model.logits_post_processor_names) for model in models]
+    return Limits(
+        vocab_size=models[0].vocab_size,
+        hidden_size=models[0].hidden_size,
+        eos_token_ids=frozenset(models[0].eos_token_ids),
+        max_prompt_len=min(prompt_lens or seq_lens),
+        max_seq_len=min(seq_lens),
+        max_beam_width=min(model.max_beam_width for model in models),
+        processor_names=frozenset.intersection(*names),
+    )

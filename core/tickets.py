@@ -1,0 +1,67 @@
+"""The requests that a server has been given, so that `Abort` can find them."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterator
+
+from splitserve.v1.inference_pb2 import AbortRequest, Request
+
+_Key = tuple[str, int | str]
+
+
+class Ticket:
+    """One request's id, its clock, and the way to cancel it."""
+
+    def __init__(self, request_id: int) -> None:
+        self.request_id = request_id
+        self.arrival_time = time.time()
+        self.is_cancelled = False
+        self._start = time.monotonic()
+        self._on_cancel: Callable[[], None] = lambda: None
+
+    def time_left_ms(self, allotted_time_ms: int) -> int:
+        return max(0, math.ceil(allotted_time_ms - 1000 * (time.monotonic() - self._start)))
+
+    def on_cancel(self, callback: Callable[[], None]) -> None:
+        """In place of any earlier callback. It runs at once if the request is cancelled already."""
+        self._on_cancel = callback
+        if self.is_cancelled:
+            callback()
+
+    def cancel(self) -> None:
+        self.is_cancelled = True
+        self._on_cancel()
+
+
+class Tickets:
+    def __init__(self) -> None:
+        self._by_key: dict[_Key, set[Ticket]] = {}
+
+    @contextlib.contextmanager
+    def issue(self, first_id: int, request: Request, index: int = 0) -> Iterator[Ticket]:
+        """For the `index`-th request of a list, which an abort of `first_id` ends as a whole."""
+        ticket = Ticket(first_id + index)
+        keys: list[_Key] = [("request_id", first_id)]
+        if request.HasField("client_id"):
+            keys.append(("client_id", request.client_id))
+        if request.label:
+            keys.append(("label", request.label))
+        for key in keys:
+            self._by_key.setdefault(key, set()).add(ticket)
+        try:
+            yield ticket
+        finally:
+            for key in keys:
+                self._by_key[key].remove(ticket)
+                if not self._by_key[key]:
+                    del self._by_key[key]
+
+    def cancel(self, request: AbortRequest) -> int:
+        """Returns how many there were that had not been cancelled yet."""
+        name = request.WhichOneof("key") or ""
+        found = self._by_key.get((name, getattr(request, name, "")), ())
+        tickets = [ticket for ticket in found if not ticket.is_cancelled]
+        for ticket in tickets:
+            ticket.cancel()
+        return len(tickets)

@@ -1,0 +1,32 @@
+"""The one check of a `Request`. Each refusal names the field, the value and the limit."""
+
+from splitserve.v1.inference_pb2 import Request, RequestType
+
+from ..errors import invalid
+from ..limits import MAX_STRING_LENGTH, Limits
+from .checks import check_range, refuse_unknown_fields
+from .hand_off import check_hand_off
+from .lengths import check_lengths
+from .outputs import check_outputs
+from .sampling import check_sampling, check_sequences
+from .shaping import check_shaping
+
+_LARGEST_PRIORITY = 1e9
+
+
+def validate_request(request: Request, limits: Limits) -> None:
+    """Raise a `RequestError` unless this request can run. Its prompt must be tokens by now."""
+    refuse_unknown_fields(request, "request")
+    if request.request_type not in RequestType.values():
+        raise invalid("request_type", f"must be one of {', '.join(RequestType.keys())}")
+    check_lengths(request, limits)
+    check_sampling(request.sampling_config)
+    check_sequences(request, limits)
+    check_shaping(request, limits)
+    check_outputs(request, limits)
+    check_hand_off(request, limits)
+    check_range("priority", request.priority, -_LARGEST_PRIORITY, _LARGEST_PRIORITY)
+    if request.HasField("allotted_time_ms"):
+        check_range("allotted_time_ms", request.allotted_time_ms, 1)
+    if len(request.label) > MAX_STRING_LENGTH:
+        raise invalid("label", f"is over the limit of {MAX_STRING_LENGTH} characters")

@@ -1,0 +1,50 @@
+"""The small checks that the rules are made of."""
+
+import math
+from collections.abc import Collection, Iterable, Sized
+
+from google.protobuf.message import Message
+from google.protobuf.unknown_fields import UnknownFieldSet
+
+from ..errors import RequestError, invalid
+from ..limits import Limits
+
+
+def too_long(param: str, problem: str) -> RequestError:
+    return invalid(param, problem, reason="context_length_exceeded")
+
+
+def check_range(param: str, value: float, least: float, most: float = math.inf) -> None:
+    if not least <= value <= most:
+        allowed = f"at least {least:g}" if most == math.inf else f"from {least:g} to {most:g}"
+        raise invalid(param, f"must be {allowed}, not {value:.7g}")
+
+
+def check_count(param: str, entries: Sized, most: int) -> None:
+    if len(entries) > most:
+        raise invalid(param, f"has {len(entries)} entries, and the limit is {most}")
+
+
+def check_token_ids(param: str, token_ids: Collection[int], limits: Limits) -> None:
+    for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
+        if not 0 <= token_id < limits.vocab_size:
+            vocabulary = f"0 to {limits.vocab_size - 1}"
+            raise invalid(param, f"has token id {token_id}, outside the vocabulary ({vocabulary})")
+
+
+def refuse_beside(other: str, **fields: object) -> None:
+    """Refuse the first of these fields that is true, because of `other`."""
+    for param, is_set in fields.items():
+        if is_set:
+            raise invalid(param, f"cannot be used with {other}")
+
+
+def refuse_unknown_fields(message: Message, path: str) -> None:
+    unknown = UnknownFieldSet(message)
+    if len(unknown):
+        raise invalid(path, f"has field number {unknown[0].field_number}, unknown to this server")
+    for field, value in message.ListFields():
+        if field.message_type is not None and not field.message_type.GetOptions().map_entry:
+            children: Iterable[Message] = [value] if isinstance(value, Message) else value
+            for child in children:
+                refuse_unknown_fields(child, field.name)

@@ -1,0 +1,71 @@
+"""Whether `context_phase_params` fit the request that they came with."""
+
+import math
+
+from splitserve.v1.inference_pb2 import Request
+
+from .. import requests
+from ..errors import invalid
+from ..hashing import hash_prompt
+from ..limits import Limits
+from ..requests import PARAMS
+from ..tensors import has_shape
+from .checks import check_token_ids
+
+_MAX_STATE_BYTES = 1 << 20
+_ASK_BOTH = "send the same request in both phases"
+
+
+def check_hand_off(request: Request, limits: Limits) -> None:
+    if not requests.is_generation_only(request):
+        if request.HasField(PARAMS):
+            raise invalid(PARAMS, "belongs only in a generation-only request")
+        return
+    if not request.HasField(PARAMS):
+        raise invalid(PARAMS, "is required in a generation-only request")
+    if request.HasField("max_tokens") and request.max_tokens == 0:
+        raise invalid("max_tokens", "must be at least 1 in a generation-only request")
+    _check_first_tokens(request, limits)
+    params = request.context_phase_params
+    if len(params.opaque_state) > _MAX_STATE_BYTES:
+        raise invalid(f"{PARAMS}.opaque_state", f"is over the limit of {_MAX_STATE_BYTES} bytes")
+    prompt_hash = hash_prompt(request.input_token_ids[:], request.position_ids[:])
+    if requests.transceiver_state(params).prompt_hash != prompt_hash:
+        raise invalid(PARAMS, "was made for another prompt")
+
+
+def _check_first_tokens(request: Request, limits: Limits) -> None:
+    params, config = request.context_phase_params, request.output_config
+    count, widths = len(params.first_gen_tokens), requests.beam_widths(request.sampling_config)
+    least, most = (1, 2 * widths[0]) if widths else (requests.num_running(request),) * 2
+    if not least <= count <= most:
+        problem = f"must have one token for each sequence, not {count}: {_ASK_BOTH}"
+        raise invalid(f"{PARAMS}.first_gen_tokens", problem)
+    check_token_ids(f"{PARAMS}.first_gen_tokens", params.first_gen_tokens, limits)
+
+    ranks_by_log_prob = request.best_of > requests.num_returned(request)
+    for name, is_needed in (
+        ("first_gen_log_probs", requests.wants_log_probs(config) or ranks_by_log_prob),
+        ("first_gen_log_prob_details", requests.wants_details(config)),
+        ("first_gen_scores", bool(widths)),
+    ):
+        if (length := len(getattr(params, name))) > count:
+            raise invalid(f"{PARAMS}.{name}", f"must have at most {count} entries")
+        if is_needed and length < count:
+            raise invalid(f"{PARAMS}.{name}", f"must have an entry for each token: {_ASK_BOTH}")
+    if not all(map(math.isfinite, params.first_gen_scores)):
+        raise invalid(f"{PARAMS}.first_gen_scores", "must be finite")
+    if requests.wants_details(config) and any(
+        len(details.top_token_ids) != config.top_log_probs
+        or len(details.top_log_probs) != config.top_log_probs
+        or len(details.named_log_probs) != len(config.log_prob_token_ids)
+        or not all(0 <= token_id < limits.vocab_size for token_id in details.top_token_ids)
+        for details in params.first_gen_log_prob_details
+    ):
+        raise invalid(f"{PARAMS}.first_gen_log_prob_details", f"do not fit: {_ASK_BOTH}")
+    for name, is_needed, size in (
+        ("first_gen_logits", config.return_generation_logits, limits.vocab_size),
+        ("first_gen_hidden_state", config.additional_model_outputs, limits.hidden_size),
+    ):
+        if is_needed and not has_shape(getattr(params, name), size):
+            raise invalid(f"{PARAMS}.{name}", f"must be {size} float32 values: {_ASK_BOTH}")

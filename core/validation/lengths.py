@@ -1,0 +1,49 @@
+"""The prompt, and the room that it leaves for the output."""
+
+from splitserve.v1.inference_pb2 import Request
+
+from ..errors import invalid
+from ..limits import Limits
+from ..requests import reads_prompt, room_for_output
+from .checks import check_range, check_token_ids, too_long
+
+
+def check_lengths(request: Request, limits: Limits) -> None:
+    _check_prompt(request, limits)
+    _check_positions(request, limits)
+    room = room_for_output(request, limits)
+    max_tokens = request.max_tokens if request.HasField("max_tokens") else room
+    config = request.output_config
+    may_be_empty = reads_prompt(config) or config.include_input_in_output
+    check_range("max_tokens", max_tokens, 0 if may_be_empty else 1)
+    if max_tokens > room:
+        raise too_long(
+            "max_tokens",
+            f"is {max_tokens}, and the limit is {room}: the maximum context length is "
+            f"{limits.max_seq_len} tokens and the prompt has {limits.max_seq_len - room}",
+        )
+    if (min_tokens := request.sampling_config.min_tokens) > max_tokens:
+        raise invalid("min_tokens", f"is {min_tokens}, but max_tokens is {max_tokens}")
+
+
+def _check_prompt(request: Request, limits: Limits) -> None:
+    length = len(request.input_token_ids)
+    longest = min(limits.max_prompt_len, limits.max_seq_len - 1)
+    if length == 0:
+        raise invalid("input_token_ids", "is empty: a prompt needs at least 1 token")
+    if length > longest:
+        why = f"the maximum context length is {limits.max_seq_len} tokens, output included"
+        if longest < limits.max_seq_len - 1:
+            why = "a worker's KV pool, or its max_num_tokens without chunked prefill, holds no more"
+        raise too_long("input_token_ids", f"has {length} tokens, and the limit is {longest}: {why}")
+    check_token_ids("input_token_ids", request.input_token_ids[:], limits)
+    check_token_ids("pad_id", [request.pad_id], limits)
+
+
+def _check_positions(request: Request, limits: Limits) -> None:
+    if positions := request.position_ids[:]:
+        if len(positions) != (length := len(request.input_token_ids)):
+            problem = f"has {len(positions)} entries, but the prompt has {length} tokens"
+            raise invalid("position_ids", problem)
+        for position in (min(positions), max(positions)):
+            check_range("position_ids", position, 0, limits.max_seq_len - 2)

@@ -1,0 +1,57 @@
+"""`OutputConfig`: what results carry."""
+
+from splitserve.v1.inference_pb2 import Pooling, Request
+
+from ..errors import invalid
+from ..limits import MAX_NAMED_TOKENS, MAX_TENSOR_BYTES, MAX_TOP_LOG_PROBS, Limits
+from ..requests import HIDDEN_STATES, num_running, room_for_output, wants_context_hidden_states
+from .checks import check_count, check_range, check_token_ids, refuse_beside
+
+
+def check_outputs(request: Request, limits: Limits) -> None:
+    config = request.output_config
+    most = min(MAX_TOP_LOG_PROBS, limits.vocab_size)
+    check_range("top_log_probs", config.top_log_probs, 0, most)
+    check_range("prompt_top_log_probs", config.prompt_top_log_probs, 0, most)
+    if config.HasField("prompt_log_probs_start"):
+        if not config.HasField("prompt_top_log_probs"):
+            raise invalid("prompt_log_probs_start", "needs prompt_top_log_probs, which may be 0")
+        length = len(request.input_token_ids)
+        check_range("prompt_log_probs_start", config.prompt_log_probs_start, 1, length)
+    check_count("log_prob_token_ids", config.log_prob_token_ids, MAX_NAMED_TOKENS)
+    check_token_ids("log_prob_token_ids", config.log_prob_token_ids, limits)
+    if config.pooling not in Pooling.values():
+        raise invalid("pooling", f"must be one of {', '.join(Pooling.keys())}")
+    for output in config.additional_model_outputs:
+        if output.name != HIDDEN_STATES:
+            problem = f"has {output.name[:100]!r}, but the only one is {HIDDEN_STATES!r}"
+            raise invalid("additional_model_outputs", problem)
+    if request.return_all_generated_tokens and request.streaming:
+        refuse_beside(
+            "return_all_generated_tokens, which would send them again at every token",
+            return_generation_logits=config.return_generation_logits,
+            additional_model_outputs=config.additional_model_outputs,
+        )
+    _check_tensor_bytes(request, limits)
+
+
+def _check_tensor_bytes(request: Request, limits: Limits) -> None:
+    config, length = request.output_config, len(request.input_token_ids)
+    has_limit = request.HasField("max_tokens")
+    max_tokens = request.max_tokens if has_limit else room_for_output(request, limits)
+    num_outputs = max_tokens * num_running(request)
+    num_states = num_outputs * bool(config.additional_model_outputs)
+    num_states += length * wants_context_hidden_states(config)
+    floats = {
+        "return_context_logits": config.return_context_logits * length * limits.vocab_size,
+        "return_generation_logits": (
+            config.return_generation_logits * num_outputs * limits.vocab_size
+        ),
+        "additional_model_outputs": num_states * limits.hidden_size,
+    }
+    if (size_bytes := 4 * sum(floats.values())) > MAX_TENSOR_BYTES:
+        raise invalid(
+            max(floats, key=floats.__getitem__),
+            f"would return up to {size_bytes / 2**20:.0f} MiB, and the limit is "
+            f"{MAX_TENSOR_BYTES >> 20}. Shorten the prompt, or lower max_tokens",
+        )

@@ -1,0 +1,105 @@
+"""A request inside the engine."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from splitserve.v1.inference_pb2 import END_ID, LENGTH, NOT_FINISHED, STOP_WORDS, FinishReason
+
+from ..core.errors import RequestError
+from ..core.stop_words import StopWords
+from .kv_source import BlockTables, KvSource
+from .prompt_outputs import PromptOutputs
+from .sampled import Sampled, Wanted
+from .shaping.shaper import Shaper
+
+if TYPE_CHECKING:
+    from .beams import BeamSearch
+    from .sequence import Sequence
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0
+    top_p: float = 1.0
+    seed: int = 0
+    min_p: float = 0.0
+
+
+@dataclass
+class JobStats:
+    first_scheduled_time: float | None = None
+    num_cached_tokens: int = 0
+    num_recomputed_prompt_tokens: int = 0
+    num_preemptions: int = 0
+    num_blocks: int = 0
+
+
+@dataclass(eq=False)
+class Job:
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling = field(default_factory=Sampling)
+    end_ids: frozenset[int] = frozenset()
+    stop_words: StopWords | None = None
+    min_tokens: int = 0
+    position_ids: list[int] = field(default_factory=list)
+    priority: float = 0.0
+    shapers: list[Shaper] = field(default_factory=list)
+    """As they are before the first token. Each sequence has copies of its own."""
+    num_sequences: int = 1
+    search: "BeamSearch | None" = None
+
+    wants_log_probs: bool = False
+    wanted: Wanted | None = None
+    prompt_outputs: PromptOutputs | None = None
+
+    hands_off: bool = False
+    """Stop after the first tokens and, if there is more to generate, lease the prompt's blocks."""
+    first_tokens: Sampled | None = None
+    """One for each sequence or beam. If they were sampled elsewhere, they are still reported."""
+    source: KvSource | None = None
+    """Where the prompt's KV can be had without computing it. It is tried once."""
+    inherited_blocks: BlockTables | None = None
+    """The prompt's KV, on a lease of this engine's own, which the engine ends."""
+    is_ready: bool = True
+    """Whoever sets this wakes the engine."""
+
+    sequences: list["Sequence"] = field(default_factory=list)
+    dropped_indices: set[int] = field(default_factory=set)  # of sequences that nobody wants
+    failure: RequestError | None = None
+    stats: JobStats = field(default_factory=JobStats)
+
+    @property
+    def branches(self) -> bool:
+        """Whether its prompt is computed by a stem, which then gives way to its sequences."""
+        return self.hands_off or self.num_sequences > 1 or self.search is not None
+
+    def finish_reason(self, token_ids: list[int], num_output_tokens: int) -> FinishReason:
+        """What it means for an output that it ends as these tokens do."""
+        if token_ids[-1] in self.end_ids:
+            return END_ID
+        if (
+            self.stop_words is not None
+            and num_output_tokens > self.min_tokens
+            and self.stop_words.match(token_ids, num_output_tokens)
+        ):
+            return STOP_WORDS
+        return LENGTH if num_output_tokens >= self.max_tokens else NOT_FINISHED
+
+    def is_ended_by_first_tokens(self) -> bool:
+        return self.first_tokens is not None and all(
+            self.finish_reason([token_id], 1) != NOT_FINISHED
+            for token_id in self.first_tokens.token_ids
+        )
+
+    def position_ids_of(self, start: int, end: int) -> list[int]:
+        """Those of the tokens from `start` to `end`. The output goes on from the prompt's last."""
+        given = self.position_ids
+        shift = given[-1] + 1 - len(given) if given else 0
+        return [*given[start:end], *range(max(start, len(given)) + shift, end + shift)]
+
+    def num_spared_tokens(self, num_cached_tokens: int) -> int:
+        """How many of the prompt's cached tokens were not recomputed later either."""
+        num_kept = len(self.prompt) - self.stats.num_recomputed_prompt_tokens
+        return max(0, min(num_cached_tokens, num_kept))

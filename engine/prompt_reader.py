@@ -1,0 +1,43 @@
+"""Turning the hidden states of a prompt's chunk into what its request wants."""
+
+import numpy as np
+from torch import Tensor
+
+from ..core.tensors import to_tensor
+from ..kernels.streams import to_device
+from ..models.decoder import Decoder
+from .describe import describe, on_host
+from .job import Job
+from .plan import Forward
+
+MAX_LINES = 60  # of logits at once, however long the prompt or the chunk
+
+
+def read_prompt(model: Decoder, job: Job, positions: range, hidden_states: Tensor) -> None:
+    outputs = job.prompt_outputs
+    assert outputs is not None
+    if outputs.hidden_states:
+        outputs.result.context_hidden_states.extend(map(to_tensor, on_host(hidden_states)))
+    if outputs.pooling is not None:
+        outputs.pool(on_host(hidden_states), positions)
+    if outputs.logits or outputs.scoring:
+        for start in range(0, len(positions), MAX_LINES):
+            part = slice(start, start + MAX_LINES)
+            _read_logits(model, job, positions[part], hidden_states[part])
+
+
+def _read_logits(model: Decoder, job: Job, positions: range, hidden_states: Tensor) -> None:
+    outputs, logits = job.prompt_outputs, model.logits(hidden_states)
+    assert outputs is not None
+    if outputs.logits:
+        outputs.result.context_logits.extend(map(to_tensor, on_host(logits)))
+    first = max(positions.start + 1, outputs.first_scored)  # each line predicts the next token
+    if outputs.scoring and (scored := job.prompt[first : positions.stop + 1]):
+        logits = logits[first - 1 - positions.start :][: len(scored)]
+        token_ids = to_device(scored, np.int32, logits.device)
+        wanted = dict.fromkeys(range(len(scored)), outputs.scoring)
+        for each in describe(model.kernels, Forward(logits, logits), token_ids, True, wanted)():
+            outputs.result.prompt_log_probs.extend(each.log_probs)
+            outputs.result.prompt_log_prob_details.extend(
+                details.log_probs for details in each.details if details.log_probs
+            )

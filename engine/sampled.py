@@ -1,0 +1,40 @@
+"""Tokens as a step returns them, and all that a request may want to know about them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from splitserve.v1.inference_pb2 import LogProbDetails
+from splitserve.v1.tensor_pb2 import Tensor
+
+
+class Wanted(NamedTuple):
+    """What to tell of each token, beyond its log-prob."""
+
+    num_top: int | None = None  # None for no `LogProbDetails`
+    named_ids: tuple[int, ...] = ()
+    logits: bool = False
+    hidden_state: bool = False
+
+
+class Details(NamedTuple):
+    log_probs: LogProbDetails | None
+    logits: Tensor | None
+    hidden_state: Tensor | None
+
+
+@dataclass(slots=True)
+class Sampled:
+    """What a step gave one chunk: its next tokens, or for a stem, the rivals for one place."""
+
+    token_ids: list[int]
+    log_probs: Sequence[float] = ()  # this and the rest are empty unless they are wanted
+    details: Sequence[Details] = ()
+    scores: Sequence[float] = ()  # for a beam: log-probs after shaping
+
+    def pick(self, *indices: int) -> "Sampled":
+        fields = (self.token_ids, self.log_probs, self.details, self.scores)
+        token_ids, log_probs, details, scores = (
+            [f[i] for i in indices if i < len(f)] for f in fields
+        )
+        return Sampled(token_ids, log_probs, details, scores)  # pyright: ignore[reportArgumentType]

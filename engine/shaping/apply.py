@@ -1,0 +1,61 @@
+"""Running a step's shapers, and making their edits in a few calls for the whole batch."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...core.errors import RequestError
+from ...kernels.interface import Kernels
+from ...kernels.streams import to_device
+from ..sequence import Sequence
+from .edits import BANNED, Adjustment, Edits
+from .shaper import Shaping
+
+
+def collect_edits(sequences: dict[int, Sequence], vocab_size: int) -> Edits:
+    """`sequences` are by line. A shaper that fails takes only its own job with it."""
+    edits = Edits(vocab_size)
+    for edits.line, sequence in sequences.items():
+        job = sequence.job
+        if sequence.shaping is None:
+            sequence.shaping = Shaping(job.shapers, sequence.prompt_len).fork()
+        try:
+            sequence.shaping.edit(sequence.token_ids, edits)
+        except RequestError as error:
+            job.failure = error
+    return edits
+
+
+def apply_edits(
+    kernels: Kernels, logits: Tensor, edits: Edits, sequences: dict[int, Sequence]
+) -> None:
+    """In place, on float32. Every op is exact or works element by element."""
+    device = logits.device
+    for adjustments in (edits.biases, edits.penalties):
+        if adjustments:
+            _adjust(logits, adjustments)
+    if edits.banned_cells:
+        logits.view(-1).index_fill_(0, to_device(edits.banned_cells, np.int64, device), BANNED)
+    for line, function in edits.functions.items():
+        try:
+            function(logits[line])
+            logits[line].nan_to_num_(BANNED, -BANNED, BANNED)
+        except RequestError as error:
+            sequences[line].job.failure = error
+    if edits.masks:
+        masks = np.frombuffer(b"".join(edits.masks.values()), np.int32)
+        lines = to_device(list(edits.masks), np.int32, device)
+        kernels.mask(logits, lines, to_device(masks, np.int32, device).view(len(lines), -1))
+
+
+def _adjust(logits: Tensor, adjustments: list[Adjustment]) -> None:
+    lines, token_ids, offsets, factors = zip(*adjustments, strict=True)
+    sizes, device = list(map(len, token_ids)), logits.device
+    starts = np.repeat(np.array(lines) * logits.shape[1], sizes)
+    cells = to_device(starts + np.concatenate(token_ids), np.int64, device)
+    values = logits.view(-1).index_select(0, cells)
+    if any(factor != 1 for factor in factors):
+        factor = to_device(np.repeat(factors, sizes), np.float32, device)
+        values = torch.where(values < 0, values * factor, values / factor)
+    values += to_device(np.concatenate(offsets), np.float32, device)
+    logits.view(-1).index_copy_(0, cells, values)

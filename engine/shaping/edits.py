@@ -1,0 +1,37 @@
+"""The changes to one step's logits, as plain data. They apply in the order of the fields."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+BANNED = -1e30
+"""A banned token's logit. A grammar's is -inf, so where the two leave nothing, the grammar wins."""
+
+
+class Adjustment(NamedTuple):
+    """Each of these distinct tokens' logits is made `factor` times worse, and gets its offset."""
+
+    line: int
+    token_ids: NDArray[np.int64]
+    offsets: NDArray[np.float32]
+    factor: float = 1.0
+
+
+@dataclass
+class Edits:
+    vocab_size: int
+    line: int = 0  # of the sequence whose shapers are running
+
+    biases: list[Adjustment] = field(default_factory=list)
+    penalties: list[Adjustment] = field(default_factory=list)
+    banned_cells: list[int] = field(default_factory=list)  # indices into all lines, end to end
+    functions: dict[int, Callable[[Any], None]] = field(default_factory=dict)  # of the line
+    masks: dict[int, bytes] = field(default_factory=dict)  # as `Kernels.mask` takes them
+    top_p: dict[int, float] = field(default_factory=dict)
+
+    def ban(self, token_ids: Iterable[int]) -> None:
+        start = self.line * self.vocab_size
+        self.banned_cells += [start + token_id for token_id in token_ids]

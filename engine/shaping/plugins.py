@@ -1,0 +1,52 @@
+"""Logits processors that other packages register. A request names one, and never brings code."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from typing import Any
+
+from grpc import StatusCode
+
+from ...core.errors import RequestError, SetupError, first_line
+from .edits import Edits
+from .shaper import Shaper
+
+logger = logging.getLogger(__name__)
+
+ENTRY_POINT_GROUP = "splitserve.logits_processors"
+
+Processor = Callable[[list[int], list[int], Any], Any]
+"""Takes the prompt, the output so far and a line of logits. Changes that, or returns another."""
+
+
+def load_processors() -> dict[str, Processor]:
+    processors = {}
+    for entry in entry_points(group=ENTRY_POINT_GROUP):
+        try:
+            processors[entry.name] = entry.load()
+        except Exception as error:  # somebody else's import
+            problem = f"{entry.name} ({entry.value}): {first_line(error)}"
+            raise SetupError(f"Cannot load the logits processor {problem}.") from None
+    return processors
+
+
+@dataclass
+class Plugin(Shaper):
+    name: str
+    process: Processor
+    prompt_len: int
+
+    def edit(self, token_ids: list[int], edits: Edits) -> None:
+        prompt, output = token_ids[: self.prompt_len], token_ids[self.prompt_len :]
+
+        def run(logits: Any) -> None:
+            try:
+                if (processed := self.process(prompt, output, logits)) is not None:
+                    logits.copy_(processed)
+            except Exception as error:
+                message = f"The logits processor {self.name} failed: {first_line(error)}"
+                logger.error("%s", message)
+                raise RequestError(StatusCode.INTERNAL, message) from None
+
+        edits.functions[edits.line] = run

@@ -1,0 +1,109 @@
+"""One prompt's `Result`s as OpenAI's choices."""
+
+import base64
+from collections.abc import Sequence
+
+from splitserve.v1.inference_pb2 import Request, Result
+from splitserve.v1.tensor_pb2 import Tensor
+
+from ...core.requests import num_returned, wants_details
+from ...core.results import finish_name, stop_reason_of
+from ..prompts import prompt_text
+from ..sequence_text import skipped_ids
+from ..tokenizer import Tokenizer
+from . import log_probs
+from .bodies import Body, ChatBody
+from .parsing import Json
+from .phases import params_to_json
+
+_TENSORS = (
+    "context_logits",
+    "generation_logits",
+    "context_hidden_states",
+    "generation_hidden_states",
+)
+
+
+class Choices:
+    def __init__(self, request: Request, position: int, body: Body, tokenizer: Tokenizer) -> None:
+        """`position` is the prompt's in its list. The request need not be prepared yet."""
+        self.request = request
+        self.first_index = position * num_returned(request)
+        self._body = body
+        self._tokenizer = tokenizer
+        self._is_chat = isinstance(body, ChatBody)
+        self._has_log_probs = wants_details(request.output_config)
+        self._prompt: list[log_probs.Scored] = []
+        self._forms: dict[int, log_probs.CompletionForm] = {}
+        self._callers: set[int] = set()  # the sequences that have called a tool
+
+    def choice(self, result: Result) -> Json:
+        """A chat's has a `delta`."""
+        choice: Json = {"index": self.first_index + result.sequence_index}
+        choice |= {"delta": self._delta(result)} if self._is_chat else {"text": result.text}
+        choice |= {"logprobs": None, "finish_reason": None}
+        if result.prompt_log_probs:
+            self._prompt = log_probs.scored_prompt(result, self.request)
+        if self._has_log_probs:
+            choice["logprobs"] = self._log_probs(result)
+        if self._body.return_token_ids:
+            choice["token_ids"] = list(result.output_token_ids)
+        for name in _TENSORS:
+            if tensors := getattr(result, name):
+                choice[name] = _stack(tensors)
+        if result.is_sequence_final:
+            choice |= self._ending(result)
+        return choice
+
+    def hand_off(self, result: Result) -> Json:
+        """What each choice of a context-only request has."""
+        if not result.HasField("context_phase_params"):
+            return {}
+        return {
+            "prompt_token_ids": list(self.request.input_token_ids),
+            "disaggregated_params": params_to_json(result.context_phase_params),
+        }
+
+    def _delta(self, result: Result) -> Json:
+        if not result.tool_calls:
+            return {"content": result.text}
+        self._callers.add(result.sequence_index)
+        calls = [
+            ({"index": call.index} if self._body.stream else {})
+            | {"id": call.id, "type": "function"}
+            | {"function": {"name": call.name, "arguments": call.arguments}}
+            for call in result.tool_calls
+        ]
+        return {"content": result.text or None, "tool_calls": calls}
+
+    def _log_probs(self, result: Result) -> Json:
+        request, index = self.request, result.sequence_index
+        tokens = log_probs.scored_output(result, request)
+        if self._is_chat:
+            return log_probs.chat_form(tokens, self._tokenizer)
+        if (form := self._forms.get(index)) and result.output_offset:
+            return form.output(tokens)
+        form = log_probs.CompletionForm(self._tokenizer, skipped_ids(request, self._tokenizer))
+        self._forms[index] = form
+        if not request.output_config.include_input_in_output:
+            return form.output(tokens)
+        text = prompt_text(request, self._tokenizer)
+        prompt = form.prompt(request.input_token_ids[:], self._prompt, text)
+        return {name: prompt[name] + column for name, column in form.output(tokens).items()}
+
+    def _ending(self, result: Result) -> Json:
+        reason = finish_name(result.finish_reason)
+        if reason == "stop" and result.sequence_index in self._callers:
+            reason = "tool_calls"
+        ending: Json = {"finish_reason": reason, "stop_reason": stop_reason_of(result)}
+        if result.HasField("beam_score"):
+            ending["beam_score"] = log_probs.finite(result.beam_score)
+        if (num_top := self._body.prompt_logprobs) is not None:
+            scored = log_probs.vllm_form(self._prompt, self._tokenizer, num_top)
+            ending["prompt_logprobs"] = [None, *scored]
+        return ending
+
+
+def _stack(tensors: Sequence[Tensor]) -> Json:
+    data = base64.b64encode(b"".join(tensor.data for tensor in tensors)).decode()
+    return {"dtype": tensors[0].dtype, "shape": [len(tensors), *tensors[0].shape], "data": data}

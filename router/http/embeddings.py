@@ -1,0 +1,61 @@
+"""`/v1/embeddings`."""
+
+import base64
+from typing import Literal
+
+from splitserve.v1.inference_pb2 import EmbedRequest, Request
+
+from ...core.embedding import embed
+from ...core.tensors import to_tensor
+from ..pipeline import Router
+from .bodies import Prompts
+from .endpoint import Route
+from .extra_fields import log_ignored, refuse_unsupported
+from .generation import check_model_name, with_prompts
+from .parsing import Int32, Json, Part
+
+_SHARED = ("normalize", "dimensions", "add_special_tokens", "truncate_prompt_tokens", "priority")
+
+
+class EmbeddingBody(Part):
+    input: Prompts
+    model: str | None = None
+    encoding_format: Literal["float", "base64"] | None = None
+    pooling: Literal["last", "mean"] | None = None
+    normalize: bool | None = None
+    dimensions: Int32 | None = None
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: Int32 | None = None
+    priority: float | None = None
+
+
+async def _answer(router: Router, request_id: int, body: EmbeddingBody) -> Json:
+    model = router.members.model
+    check_model_name(body.model, model)
+    refuse_unsupported(body)
+    log_ignored(body)
+    request = EmbedRequest(
+        inputs=[
+            {field.name: value for field, value in prompt.ListFields()}
+            for prompt in with_prompts(Request(), body.input)
+        ],
+        pooling=f"POOLING_{(body.pooling or 'last').upper()}",
+        **body.given(*_SHARED),
+    )
+    response = await embed(router, request_id, request)
+    vectors = [embedding.values[:] for embedding in response.embeddings]
+    if body.encoding_format == "base64":
+        vectors = [base64.b64encode(to_tensor(vector).data).decode() for vector in vectors]
+    num_tokens = response.usage.prompt_tokens
+    return {
+        "object": "list",
+        "model": model.name,
+        "data": [
+            {"object": "embedding", "index": i, "embedding": v} for i, v in enumerate(vectors)
+        ],
+        "usage": {"prompt_tokens": num_tokens, "total_tokens": num_tokens},
+    }
+
+
+_NAMES: dict[str, str] = dict.fromkeys(("inputs", "prompt", "input_token_ids"), "input")
+EMBEDDINGS = Route(EmbeddingBody, _answer, lambda body: _NAMES)

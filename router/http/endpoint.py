@@ -1,0 +1,104 @@
+"""One exchange with a client, start to end: its body in, and JSON or events out."""
+
+import asyncio
+import json
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any, Generic
+
+import fastapi
+from fastapi.responses import JSONResponse, StreamingResponse
+from grpc import StatusCode
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from ...core.errors import RequestError, rename_param
+from ..pipeline import Router
+from .errors import describe_error
+from .parsing import AnyBody, Json, parse_body
+
+logger = logging.getLogger(__name__)
+
+MAX_BODY_BYTES = 16 << 20
+
+Answer = Json | list[Json] | AsyncGenerator[str]
+
+_to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+
+
+def event(data: Json) -> str:
+    return f"data: {_to_json(data)}\n\n"
+
+
+@dataclass(frozen=True)
+class Route(Generic[AnyBody]):
+    kind: type[AnyBody]
+    answer: Callable[[Router, int, AnyBody], Awaitable[Answer]]
+    """Takes the request's id."""
+    names: Callable[[AnyBody], dict[str, str]]
+    """What a body calls the fields that errors name."""
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """Plain ASGI, so that it sees the client hang up at any point and frees the request."""
+
+    router: Router
+    route: Route[Any]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            body = parse_body(self.route.kind, await _read_body(fastapi.Request(scope, receive)))
+        except ClientDisconnect:
+            return
+        answer = asyncio.create_task(self._answer(body, scope, receive, send))
+        hang_up = asyncio.ensure_future(receive())  # all that can follow the body
+        try:
+            await asyncio.wait([answer, hang_up], return_when=asyncio.FIRST_COMPLETED)
+            if answer.done():
+                answer.result()
+        except RequestError as error:
+            raise rename_param(error, self.route.names(body)) from None
+        finally:
+            answer.cancel()
+            hang_up.cancel()
+
+    async def _answer(self, body: Any, scope: Scope, receive: Receive, send: Send) -> None:
+        answer = await self.route.answer(self.router, scope["request_id"], body)
+        if isinstance(answer, dict | list):
+            await JSONResponse(answer)(scope, receive, send)
+            return
+        async with aclosing(answer) as events:
+            first = await anext(events)  # until then, a refusal can still be a status
+            response = StreamingResponse(
+                self._to_the_end(first, events, body),
+                media_type="text/event-stream",
+                headers={"cache-control": "no-cache", "x-accel-buffering": "no"},
+            )
+            await response.stream_response(send)
+
+    async def _to_the_end(
+        self, first: str, rest: AsyncIterator[str], body: Any
+    ) -> AsyncGenerator[str]:
+        yield first
+        try:
+            async for events in rest:
+                yield events
+        except RequestError as error:
+            yield event(describe_error(rename_param(error, self.route.names(body))))
+        except Exception:
+            logger.exception("A stream failed.")
+            yield event(describe_error(RequestError(StatusCode.INTERNAL, "The router failed.")))
+        yield "data: [DONE]\n\n"
+
+
+async def _read_body(request: fastapi.Request) -> bytes:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_BODY_BYTES:
+            message = f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB."
+            raise RequestError(StatusCode.OUT_OF_RANGE, message)
+    return bytes(body)

@@ -1,0 +1,168 @@
+"""The body of SGLang's `/generate`, into `Request`s."""
+
+import json
+from typing import Annotated, Literal
+
+from pydantic import AliasChoices, Field
+
+from splitserve.v1.inference_pb2 import GuidedDecodingParams, Request
+
+from ...core.errors import invalid
+from ...core.limits import MAX_PROMPTS
+from ...core.requests import HIDDEN_STATES
+from ..membership import ServedModel
+from .bodies import Generation
+from .extra_fields import log_ignored, refuse_unsupported
+from .generation import base_request, check_model_name, generation_names, with_prompts
+from .parsing import Int32, Json, List, Part, T, TokenIds, Uint32, Uint64
+
+_MAX_NEW_TOKENS = 128  # SGLang's default
+_ALIASES = {
+    "min_new_tokens": "min_tokens",
+    "sampling_seed": "seed",
+    "no_stop_trim": "include_stop_str_in_output",
+}
+
+Each = T | Annotated[List[T], Field(max_length=MAX_PROMPTS)]
+"""One value for every prompt, or a list with one for each."""
+
+
+class SamplingParams(Generation):
+    max_new_tokens: Int32 | None = Field(
+        None, validation_alias=AliasChoices("max_new_tokens", "max_tokens")
+    )
+    min_new_tokens: Int32 | None = None
+    sampling_seed: Uint64 | None = None
+    no_stop_trim: bool | None = None
+    json_schema: str | Json | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+    logprobs: Int32 | None = None
+
+
+class GenerateBody(Part):
+    model: str | None = None
+    text: Each[str] | None = None
+    input_ids: Each[TokenIds] | None = None
+    sampling_params: Each[SamplingParams] | None = None
+    rid: Each[str] | None = None
+    user_rid: Each[str] | None = None
+    stream: bool | None = None
+    return_logprob: Each[bool] | None = None
+    logprob_start_len: Each[Int32] | None = None
+    top_logprobs_num: Each[Int32] | None = None
+    token_ids_logprob: Each[TokenIds] | None = None
+    return_text_in_logprobs: bool | None = None
+    logprob_format: Literal["vllm", "sglang", "both"] | None = None
+    return_hidden_states: Each[bool] | None = None
+    custom_logit_processor: Each[str] | None = None
+    priority: float | None = None
+    allotted_time_ms: Uint32 | None = None
+    client_id: Uint64 | None = None
+
+    @property
+    def is_batch(self) -> bool:
+        return any(_is_list(name, getattr(self, name)) for name in ("text", "input_ids"))
+
+    def split(self) -> list["GenerateBody"]:
+        """A body for each prompt, with no lists of values left."""
+        refuse_unsupported(self)
+        log_ignored(self)
+        if (self.text is None) == (self.input_ids is None):
+            raise invalid("text", "is required, or else input_ids, but not both")
+        lists = {name: value for name, value in vars(self).items() if _is_list(name, value)}
+        count = len(self.text or self.input_ids or ()) if self.is_batch else 1
+        if count == 0:
+            raise invalid("text", "is empty")
+        for name, values in lists.items():
+            if len(values) != count:
+                raise invalid(name, f"has {len(values)} entries, but there are {count} prompts")
+        return [self.model_copy(update={n: v[i] for n, v in lists.items()}) for i in range(count)]
+
+
+class Prompt:
+    """One prompt of a body: its request, and what its replies are to have."""
+
+    def __init__(self, body: GenerateBody, model: ServedModel) -> None:
+        values = body.given(*GenerateBody.model_fields)
+        params: SamplingParams = values.get("sampling_params") or SamplingParams()  # pyright: ignore[reportCallIssue]
+        check_model_name(body.model, model)
+        refuse_unsupported(params, "sampling_params.")
+        log_ignored(params)
+        aliased = {_ALIASES[name]: value for name, value in params.given(*_ALIASES).items()}
+        params = params.model_copy(update=aliased | body.given("priority", "allotted_time_ms"))
+
+        self.label: str = values.get("user_rid") or values.get("rid", "")
+        self.with_text = bool(body.return_text_in_logprobs)
+        self.num_top: int = values.get("top_logprobs_num") or params.logprobs or 0
+        self.num_prompt_top = params.prompt_logprobs
+        self.start: int = values.get("logprob_start_len", -1)
+        asked = {"sglang": values.get("return_logprob"), "vllm": params.logprobs is not None}
+        self.forms = {form for form, is_asked in asked.items() if is_asked}
+        if self.forms and body.logprob_format:
+            self.forms = set(asked) if body.logprob_format == "both" else {body.logprob_format}
+
+        request = base_request(params, model)
+        request.MergeFrom(
+            Request(
+                max_tokens=params.given("max_new_tokens").get("max_new_tokens", _MAX_NEW_TOKENS),
+                streaming=bool(body.stream),
+                label=self.label,
+                client_id=body.client_id,
+                logits_post_processor_name=values.get("custom_logit_processor"),
+                guided_decoding_params=_guide(params),
+            )
+        )
+        self._ask_for_outputs(request, values)
+        (self.request,) = with_prompts(request, values.get("text", values.get("input_ids", "")))
+
+    def _ask_for_outputs(self, request: Request, values: Json) -> None:
+        config = request.output_config
+        if values.get("return_hidden_states"):
+            config.additional_model_outputs.add(name=HIDDEN_STATES, gather_context=True)
+        if not self.forms:
+            for name in ("top_logprobs_num", "token_ids_logprob"):
+                if values.get(name):
+                    raise invalid(name, "needs return_logprob: true")
+            return
+        config.top_log_probs = self.num_top
+        config.log_prob_token_ids.extend(values.get("token_ids_logprob", ()))
+        if self.start < -1:
+            raise invalid("logprob_start_len", f"must be at least -1, not {self.start}")
+        if self.start >= 0:
+            config.prompt_top_log_probs = max(self.num_top, self.num_prompt_top or 0)
+            if self.num_prompt_top is None:  # SGLang leaves the token at the start unscored
+                config.prompt_log_probs_start = min(self.start + 1, 2**31 - 1)
+
+
+def generate_names(body: GenerateBody) -> dict[str, str]:
+    prompt = "input_ids" if body.text is None else "text"
+    params = body.sampling_params
+    first = next(iter(params), None) if isinstance(params, list) else params
+    return generation_names(first or Generation()) | {
+        "input_token_ids": prompt,
+        "prompt": prompt,
+        "max_tokens": "max_new_tokens",
+        "min_tokens": "min_new_tokens",
+        "top_log_probs": "top_logprobs_num" if body.top_logprobs_num else "logprobs",
+        "log_prob_token_ids": "token_ids_logprob",
+        "prompt_log_probs_start": "logprob_start_len + 1",
+        "logits_post_processor_name": "custom_logit_processor",
+        "label": "rid",
+    }
+
+
+def _is_list(name: str, value: object) -> bool:
+    if name in ("input_ids", "token_ids_logprob"):
+        return isinstance(value, list) and bool(value) and isinstance(value[0], list)
+    return isinstance(value, list)
+
+
+def _guide(params: SamplingParams) -> GuidedDecodingParams | None:
+    guides = params.given("json_schema", "regex", "ebnf")
+    if len(guides) > 1:
+        first, second, *_ = guides
+        raise invalid(first, f"cannot be used with {second}")
+    if isinstance(params.json_schema, dict):
+        guides["json_schema"] = json.dumps(params.json_schema)
+    return GuidedDecodingParams(**guides) if guides else None

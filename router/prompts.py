@@ -1,0 +1,78 @@
+"""A request's text into tokens."""
+
+import asyncio
+
+from splitserve.v1.inference_pb2 import Request
+
+from ..core.errors import invalid
+from ..core.limits import MAX_WORDS, Limits
+from ..core.validation.checks import check_count, check_range, refuse_beside, too_long
+from ..core.validation.shaping import check_strings
+from .chat import render_messages
+from .tokenizer import Tokenizer
+
+_MAX_INLINE_CHARACTERS = 1024  # longer text is tokenized off the event loop
+_MAX_INLINE_MESSAGES = 16
+
+
+async def tokenize_prompt(request: Request, tokenizer: Tokenizer, limits: Limits | None) -> None:
+    """With `limits`, text that could never fit is refused unread. `messages` fill in `prompt`."""
+    if request.HasField("truncate_prompt_tokens"):
+        check_range("truncate_prompt_tokens", request.truncate_prompt_tokens, 1)
+    if request.stop and tokenizer.backend is None:
+        raise invalid("stop", "cannot be used, because the model has no tokenizer")
+    adds_special = request.add_special_tokens or not request.HasField("add_special_tokens")
+    if request.messages:
+        refuse_beside(
+            "messages", prompt=request.HasField("prompt"), input_token_ids=request.input_token_ids
+        )
+        if len(request.messages) <= _MAX_INLINE_MESSAGES:
+            request.prompt = render_messages(request, tokenizer)
+        else:
+            request.prompt = await asyncio.to_thread(render_messages, request, tokenizer)
+        adds_special = request.add_special_tokens  # the template has put them in
+    elif request.HasField("chat_options"):
+        raise invalid("chat_options", "needs messages")
+    if request.HasField("prompt"):
+        if request.input_token_ids:
+            raise invalid("prompt", "cannot be given along with input_token_ids")
+        text = _text_to_read(request, tokenizer, limits) if limits else request.prompt
+        if len(text) <= _MAX_INLINE_CHARACTERS:
+            token_ids = tokenizer.encode(text, adds_special)
+        else:
+            token_ids = await asyncio.to_thread(tokenizer.encode, text, adds_special)
+        request.input_token_ids.extend(token_ids)
+    if num_kept := request.truncate_prompt_tokens:
+        del request.input_token_ids[:-num_kept], request.position_ids[:-num_kept]
+
+
+def add_bad_words(request: Request, tokenizer: Tokenizer) -> None:
+    if not request.bad:
+        return
+    if tokenizer.backend is None:
+        raise invalid("bad", "cannot be used, because the model has no tokenizer")
+    check_strings("bad", request.bad[:], MAX_WORDS // 2)
+    spellings = [space + (word.lstrip(" ") or word) for word in request.bad for space in ("", " ")]
+    for token_ids in dict.fromkeys(tuple(tokenizer.encode(text, False)) for text in spellings):
+        request.bad_words.add(token_ids=token_ids)
+    check_count("bad_words", request.bad_words, MAX_WORDS)
+
+
+def prompt_text(request: Request, tokenizer: Tokenizer) -> str:
+    """Of a prepared request, as it is echoed."""
+    if request.HasField("prompt") and not request.truncate_prompt_tokens:
+        return request.prompt
+    return tokenizer.decode(request.input_token_ids[:])
+
+
+def _text_to_read(request: Request, tokenizer: Tokenizer, limits: Limits) -> str:
+    text = request.prompt
+    if not text:
+        raise invalid("prompt", "is empty: a prompt needs at least 1 token")
+    if request.truncate_prompt_tokens:  # twice the end's length keeps the cut far from it
+        num_kept = min(request.truncate_prompt_tokens, limits.max_seq_len)
+        return text[-2 * num_kept * tokenizer.max_token_length - _MAX_INLINE_CHARACTERS :]
+    if len(text) > limits.max_seq_len * tokenizer.max_token_length > 0:
+        context = f"the maximum context length is {limits.max_seq_len} tokens"
+        raise too_long("prompt", f"has {len(text)} characters, but {context}")
+    return text

@@ -1,0 +1,110 @@
+"""One sequence's tokens into its text: stop words cut, stop strings found, tool calls parsed."""
+
+from splitserve.v1.inference_pb2 import END_ID, NOT_FINISHED, STOP_WORDS, Request, Result
+
+from ..core.results import delete_tokens
+from ..core.stop_words import StopWords
+from . import hermes, tools
+from .detokenizer import Detokenizer
+from .stop_strings import StopStrings
+from .tokenizer import Tokenizer
+
+
+def skipped_ids(request: Request, tokenizer: Tokenizer) -> frozenset[int]:
+    """The tokens that have no text in this request's output."""
+    config = request.output_config
+    if config.HasField("skip_special_tokens") and not config.skip_special_tokens:
+        return frozenset()
+    if tools.may_call(request):
+        tags = {tokenizer.added_token_id(tag) for tag in (hermes.OPEN, hermes.CLOSE)}
+        return tokenizer.special_ids - tags
+    return tokenizer.special_ids
+
+
+class SequenceText:
+    """Works token by token, so the outcome does not depend on how results were batched."""
+
+    def __init__(self, request: Request, tokenizer: Tokenizer, name: str) -> None:
+        self.has_ended = False
+        self._name = name
+        self._skipped_ids = skipped_ids(request, tokenizer)
+        self._keeps_stop = request.output_config.include_stop_str_in_output
+        self._min_tokens = request.sampling_config.min_tokens
+        self._detokenizer = Detokenizer(tokenizer.decode, request.input_token_ids)
+        self._stops = StopStrings(request.stop, self._keeps_stop)
+        long_words = [word.token_ids for word in request.stop_words if len(word.token_ids) > 1]
+        self._long_words = StopWords(long_words) if long_words and not self._keeps_stop else None
+        self._held_ids: list[int] = []  # they may be the start of a stop word
+        names = {tool.name for tool in request.tools}
+        self._parser = hermes.CallParser(names) if tools.may_call(request) else None
+        self._ends_at_call = not tools.may_call_many(request) and not tools.must_call(request)
+        self._num_calls = 0
+        self._num_tokens = 0
+        self._cum_log_prob = 0.0
+
+    def complete(self, result: Result) -> None:
+        """Add the text, in place. If that ends the sequence sooner, cut its tokens there."""
+        token_ids, reason = result.output_token_ids[:], result.finish_reason
+        num_cut = 0
+        if not self._keeps_stop and reason in (END_ID, STOP_WORDS):
+            num_cut = len(result.stop_reason.tokens.token_ids) or 1
+        text = ""
+        for count, token_id in enumerate(token_ids, start=1):
+            self._num_tokens += 1
+            if num_cut and count == len(token_ids):
+                self._held_ids = [*self._held_ids, token_id][:-num_cut]
+                continue
+            text += self._add_token(token_id)
+            if self._is_stopped():
+                delete_tokens(result, slice(count, None))
+                break
+        if reason != NOT_FINISHED and not self._is_stopped():
+            text += self._flush()
+        if self._is_stopped():
+            result.is_sequence_final, result.finish_reason = True, STOP_WORDS
+            result.ClearField("stop_reason")
+            if self._stops.match is not None:
+                result.stop_reason.text = self._stops.match
+        self.has_ended = result.is_sequence_final
+        if self._parser is not None:
+            text += self._take_calls(self._parser, result)
+        result.text = text
+        if result.log_probs:
+            for log_prob in result.log_probs:
+                self._cum_log_prob += log_prob
+            result.cum_log_prob = self._cum_log_prob
+
+    def _is_stopped(self) -> bool:
+        has_call = self._parser is not None and self._ends_at_call and bool(self._parser.calls)
+        return self._stops.match is not None or has_call
+
+    def _add_token(self, token_id: int) -> str:
+        if self._long_words is None:
+            return self._spell(token_id)
+        held = [*self._held_ids, token_id]
+        num_settled = self._long_words.num_settled(held)
+        self._held_ids = held[num_settled:]
+        return "".join(map(self._spell, held[:num_settled]))
+
+    def _spell(self, token_id: int) -> str:
+        return "" if token_id in self._skipped_ids else self._pass(self._detokenizer.add(token_id))
+
+    def _pass(self, text: str) -> str:
+        if self._stops.match is not None:
+            return ""
+        text = self._stops.add(text, may_stop=self._num_tokens > self._min_tokens)
+        return text if self._parser is None else self._parser.add(text)
+
+    def _flush(self) -> str:
+        text = "".join(map(self._spell, self._held_ids)) + self._pass(self._detokenizer.flush())
+        rest = self._stops.flush()
+        return text + (rest if self._parser is None else self._parser.add(rest))
+
+    def _take_calls(self, parser: hermes.CallParser, result: Result) -> str:
+        """Returns the text that the parser still held, if this is the end."""
+        for index in range(self._num_calls, len(parser.calls)):
+            name, arguments = parser.calls[index]
+            call_id = f"call_{self._name}_{index}"
+            result.tool_calls.add(id=call_id, name=name, arguments=arguments, index=index)
+        self._num_calls = len(parser.calls)
+        return parser.flush() if result.finish_reason != NOT_FINISHED else ""

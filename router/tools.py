@@ -1,0 +1,77 @@
+"""What a request's `tools` and `tool_choice` mean."""
+
+import re
+from typing import Any
+
+from splitserve.v1.chat_pb2 import TOOL_MODE_NONE, TOOL_MODE_REQUIRED, ToolMode
+from splitserve.v1.inference_pb2 import Request
+
+from ..core.errors import RequestError, invalid, rename_param
+from ..core.json_text import parse_object
+from ..core.limits import MAX_TOOLS
+from ..core.requests import guide_of
+from ..core.validation.checks import check_count, refuse_beside
+from . import hermes
+from .tokenizer import Tokenizer
+
+_NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
+_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+
+
+def may_call(request: Request) -> bool:
+    return bool(request.tools) and request.tool_choice.mode != TOOL_MODE_NONE
+
+
+def must_call(request: Request) -> bool:
+    return request.tool_choice.mode == TOOL_MODE_REQUIRED or request.tool_choice.HasField("name")
+
+
+def may_call_many(request: Request) -> bool:
+    choice = request.tool_choice
+    is_allowed = choice.parallel_tool_calls or not choice.HasField("parallel_tool_calls")
+    return is_allowed and not choice.HasField("name")
+
+
+def offered_tools(request: Request) -> list[dict[str, Any]]:
+    """Those that the model is told of, in OpenAI's shape, which chat templates expect."""
+    check_count("tools", request.tools, MAX_TOOLS)
+    functions = {}
+    for index, tool in enumerate(request.tools):
+        if not _NAME.fullmatch(tool.name):
+            problem = "must be 1 to 128 letters, digits, underscores, hyphens and dots"
+            raise invalid(f"tools[{index}].name", problem)
+        if tool.name in functions:
+            raise invalid("tools", f"has two that are named {tool.name}")
+        schema = parse_object(f"tools[{index}].parameters", tool.parameters) or _NO_ARGUMENTS
+        described = {"description": tool.description} if tool.description else {}
+        functions[tool.name] = {"name": tool.name, **described, "parameters": schema}
+    offered = functions.values() if may_call(request) else ()
+    return [{"type": "function", "function": function} for function in offered]
+
+
+def enforce_choice(request: Request, tokenizer: Tokenizer) -> None:
+    """Give a request that must call a tool the grammar that sees to it."""
+    choice = request.tool_choice
+    if choice.mode not in ToolMode.values():
+        raise invalid("tool_choice", f"must be one of {', '.join(ToolMode.keys())}")
+    if must_call(request) and not request.tools:
+        raise invalid("tool_choice", "asks for a call, but there are no tools")
+    if not may_call(request):
+        return
+    if tokenizer.backend is None:
+        raise invalid("tools", "cannot be used, because the model has no tokenizer")
+    if kind := guide_of(request):
+        refuse_beside("tools, unless tool_choice is none", **{kind: True})
+    functions = [tool["function"] for tool in offered_tools(request)]
+    if choice.HasField("name"):
+        functions = [function for function in functions if function["name"] == choice.name]
+        if not functions:
+            raise invalid("tool_choice", f"names {choice.name[:128]!r}, which is not in tools")
+    if must_call(request):
+        grammar = hermes.grammar(functions, may_call_many(request), tokenizer)
+        request.guided_decoding_params.ebnf = grammar
+
+
+def blame_tools(error: RequestError, request: Request) -> RequestError:
+    """A fault in the grammar that was made from the tools is a fault in those."""
+    return rename_param(error, {"ebnf": "tools"}) if must_call(request) else error

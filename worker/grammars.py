@@ -1,0 +1,108 @@
+"""Compiling grammars, away from the engine's thread and from the event loop."""
+
+import asyncio
+import functools
+import json
+import logging
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import llguidance
+from llguidance import LLMatcher
+from llguidance.gbnf_to_lark import is_lark_syntax
+
+from splitserve.v1.inference_pb2 import GuidedDecodingParams, ModelInfo
+
+from ..core.errors import first_line, invalid
+from ..core.json_text import JSON_STYLE
+from ..engine.shaping.grammar import Grammar
+
+logger = logging.getLogger(__name__)
+
+_NUM_CACHED = 32
+_GBNF_TIMEOUT_S = 10
+_GBNF_TO_LARK = """
+import sys
+from llguidance.gbnf_to_lark import gbnf_to_lark
+try:
+    print(gbnf_to_lark(sys.stdin.read()))
+except Exception as error:
+    sys.exit(str(error))
+"""
+_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+
+
+class Grammars:
+    def __init__(self, tokenizer_file: Path, model: ModelInfo) -> None:
+        """Indexing the vocabulary holds the GIL, so it is done now, before there are streams."""
+        self._tokenizer: llguidance.LLTokenizer | None = None
+        self._why_not = "it has no tokenizer.json"
+        self._threads = ThreadPoolExecutor(2, "grammar")
+        self._compile_once = functools.lru_cache(_NUM_CACHED)(self._compile)
+        if tokenizer_file.is_file() and model.eos_token_ids:
+            try:
+                self._tokenizer = _index_vocabulary(tokenizer_file, model)
+            except ValueError as error:
+                self._why_not = f"llguidance cannot read its tokenizer ({first_line(error)})"
+                logger.warning("This model cannot follow grammars: %s.", self._why_not)
+
+    async def compile(self, kind: str, params: GuidedDecodingParams) -> Grammar:
+        text = '{"type": "object"}' if kind == "json_object" else getattr(params, kind)
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._threads, self._compile_once, kind, text)
+
+    def _compile(self, kind: str, text: str) -> Grammar:
+        """The result is only ever copied."""
+        if self._tokenizer is None:
+            raise invalid(kind, f"cannot be used with this model: {self._why_not}")
+        try:
+            matcher = LLMatcher(self._tokenizer, _define(kind, text), log_level=0, limits=_LIMITS)
+            matcher.compute_bitmask()  # the first is the slowest, and some grammars fail only here
+            if matcher.is_error():
+                raise ValueError(matcher.get_error())
+        except (ValueError, RecursionError) as error:
+            raise invalid(kind, f"is not valid: {' '.join(str(error).split())[:300]}") from None
+        return Grammar(kind, matcher)
+
+
+def _index_vocabulary(path: Path, model: ModelInfo) -> llguidance.LLTokenizer:
+    """A model may have more tokens than its tokenizer, or fewer."""
+    definition = json.loads(path.read_bytes()) | {"truncation": None, "padding": None}
+    index = functools.partial(
+        llguidance.LLTokenizer, json.dumps(definition), eos_token=model.eos_token_ids[:]
+    )
+    try:
+        return index(n_vocab=model.vocab_size)
+    except ValueError:
+        return index()
+
+
+def _define(kind: str, text: str) -> str:
+    if kind == "regex":
+        return LLMatcher.grammar_from_regex(text)
+    if kind == "ebnf":
+        return LLMatcher.grammar_from_lark(text if is_lark_syntax(text) else _to_lark(text))
+    schema = json.loads(text)
+    if schema is not True and not isinstance(schema, dict):
+        raise ValueError("a schema is a JSON object")
+    return LLMatcher.grammar_from_json_schema({} if schema is True else schema, JSON_STYLE)  # pyright: ignore[reportArgumentType]
+
+
+def _to_lark(gbnf: str) -> str:
+    """In a process of its own: this converter is Python, and would take the engine's GIL."""
+    try:
+        done = subprocess.run(
+            [sys.executable, "-P", "-X", "utf8", "-c", _GBNF_TO_LARK],
+            input=gbnf,
+            capture_output=True,
+            encoding="utf-8",
+            timeout=_GBNF_TIMEOUT_S,
+            check=False,
+        )
+    except subprocess.TimeoutExpired:
+        raise ValueError(f"reading it took over the limit of {_GBNF_TIMEOUT_S} s") from None
+    if done.returncode:
+        raise ValueError(done.stderr)
+    return done.stdout

@@ -1,0 +1,126 @@
+"""A valid `Request` into a `Job`."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from splitserve.v1.inference_pb2 import ModelInfo, Request, SamplingConfig
+
+from ..core import requests
+from ..core.stop_words import StopWords
+from ..core.tensors import from_tensor
+from ..engine.beams import BeamSearch
+from ..engine.job import Job, Sampling
+from ..engine.prompt_outputs import PromptOutputs
+from ..engine.sampled import Wanted
+from ..engine.shaping.bans import BadWords, MinTokens, NoRepeatNgrams
+from ..engine.shaping.penalties import Bias, Penalties, TopPDecay
+from ..engine.shaping.plugins import Plugin, Processor
+from ..engine.shaping.shaper import Shaper
+
+_LOWEST_TOP_P = 1e-6
+
+
+def make_job(request: Request, model: ModelInfo, processors: Mapping[str, Processor]) -> Job:
+    """All but its grammar, which takes time, and its phase."""
+    config = request.sampling_config
+    end_ids = [request.end_id] if request.HasField("end_id") else model.eos_token_ids
+    stop_words = [word.token_ids for word in request.stop_words]
+    job = Job(
+        prompt=request.input_token_ids[:],
+        max_tokens=request.max_tokens,
+        end_ids=frozenset(() if request.ignore_eos else end_ids),
+        stop_words=StopWords(stop_words) if stop_words else None,
+        min_tokens=config.min_tokens,
+        position_ids=request.position_ids[:],
+        priority=request.priority,
+        wants_log_probs=requests.wants_log_probs(request.output_config),
+        wanted=_wanted(request),
+        prompt_outputs=_prompt_outputs(request),
+    )
+    if widths := requests.beam_widths(config):
+        job.search = BeamSearch(
+            widths,
+            requests.num_returned(request),
+            config.beam_search_diversity_rate,
+            _get(config, "length_penalty", 1.0),
+            config.early_stopping,
+        )
+    else:
+        job.num_sequences = requests.num_returned(request)
+        job.sampling = _sampling(config)
+    job.shapers = [*_weights(request, job, model.vocab_size), *_bans(request, job)]
+    if name := request.logits_post_processor_name:
+        job.shapers.append(Plugin(name, processors[name], len(job.prompt)))
+    return job
+
+
+def _get(config: SamplingConfig, name: str, default: float) -> float:
+    return getattr(config, name) if config.HasField(name) else default  # pyright: ignore[reportArgumentType]
+
+
+def _sampling(config: SamplingConfig) -> Sampling:
+    is_random = any(map(config.HasField, ("top_k", "top_p", "min_p")))
+    return Sampling(
+        temperature=_get(config, "temperature", float(is_random)),
+        top_k=config.top_k,
+        top_p=_get(config, "top_p", 1.0),
+        seed=config.seed,
+        min_p=config.min_p,
+    )
+
+
+def _weights(request: Request, job: Job, vocab_size: int) -> Iterator[Shaper]:
+    config = request.sampling_config
+    if request.logit_bias or request.HasField("embedding_bias"):
+        biases = np.zeros(vocab_size, np.float32)
+        for token_id, bias in request.logit_bias.items():
+            biases[token_id] = bias
+        if request.HasField("embedding_bias"):
+            biases += from_tensor(request.embedding_bias)
+        yield Bias(biases)
+    repetition = _get(config, "repetition_penalty", 1.0)
+    if repetition != 1 or config.presence_penalty or config.frequency_penalty:
+        seen = job.prompt[config.prompt_ignore_length :]
+        counts = config.HasField("prompt_ignore_length")
+        yield Penalties(repetition, config.presence_penalty, config.frequency_penalty, seen, counts)
+    if (decay := _get(config, "top_p_decay", 1.0)) != 1:
+        top_p, reset_ids = job.sampling.top_p, frozenset(config.top_p_reset_ids)
+        floor = min(top_p, _get(config, "top_p_min", _LOWEST_TOP_P))
+        yield TopPDecay(top_p, decay, floor, reset_ids, top_p)
+
+
+def _bans(request: Request, job: Job) -> Iterator[Shaper]:
+    if job.min_tokens:
+        single = {word.token_ids[0] for word in request.stop_words if len(word.token_ids) == 1}
+        yield MinTokens(len(job.prompt) + job.min_tokens, job.end_ids | single)
+    if request.bad_words:
+        yield BadWords(tuple(word.token_ids) for word in request.bad_words)
+    if size := request.sampling_config.no_repeat_ngram_size:
+        yield NoRepeatNgrams(size, job.prompt)
+
+
+def _wanted(request: Request) -> Wanted | None:
+    config = request.output_config
+    wanted = Wanted(
+        num_top=config.top_log_probs if requests.wants_details(config) else None,
+        named_ids=tuple(config.log_prob_token_ids),
+        logits=config.return_generation_logits,
+        hidden_state=bool(config.additional_model_outputs),
+    )
+    return None if wanted == Wanted() else wanted
+
+
+def _prompt_outputs(request: Request) -> PromptOutputs | None:
+    config = request.output_config
+    if not requests.reads_prompt(config) or requests.is_generation_only(request):
+        return None
+    scoring = Wanted(config.prompt_top_log_probs, tuple(config.log_prob_token_ids))
+    return PromptOutputs(
+        length=len(request.input_token_ids),
+        scoring=scoring if config.HasField("prompt_top_log_probs") else None,
+        first_scored=config.prompt_log_probs_start or 1,
+        logits=config.return_context_logits,
+        hidden_states=requests.wants_context_hidden_states(config),
+        pooling=config.pooling if config.HasField("pooling") else None,
+    )

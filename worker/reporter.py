@@ -1,0 +1,91 @@
+"""The engine's outputs for one job, as `Result`s."""
+
+import time
+from collections import defaultdict
+
+from splitserve.v1.inference_pb2 import CANCELLED, TIMED_OUT, PerfMetrics, Result
+from splitserve.v1.worker_pb2 import WorkerInfo
+
+from ..core.results import count_usage
+from ..engine.job import Job
+from ..engine.sequence import Output
+
+
+class Reporter:
+    def __init__(self, job: Job, info: WorkerInfo, wants_metrics: bool) -> None:
+        self.num_sent = dict.fromkeys(range(job.num_sequences), 0)
+        """The tokens of each sequence that is still open."""
+        self._job = job
+        self._info = info
+        self._wants_metrics = wants_metrics
+        self._prompt_outputs = job.prompt_outputs  # until they are sent
+        self._arrival_time = time.time()
+        self._first_token_time = 0.0
+        self._cum_log_probs = defaultdict[int, float](float)
+        self._num_tokens = 0
+
+    def write(self, output: Output, result: Result) -> None:
+        index = result.sequence_index = output.sequence_index
+        result.output_token_ids.extend(output.token_ids)
+        result.output_offset = output.offset
+        self._num_tokens += len(output.token_ids)
+        if index in self.num_sent:
+            self.num_sent[index] += len(output.token_ids)
+        if output.log_probs:
+            result.log_probs.extend(output.log_probs)
+            for log_prob in output.log_probs:  # one at a time, as any other worker would add them
+                self._cum_log_probs[index] += log_prob
+            result.cum_log_prob = self._cum_log_probs[index]
+        for log_probs, logits, hidden_state in output.details:
+            if log_probs is not None:
+                result.log_prob_details.append(log_probs)
+            if logits is not None:
+                result.generation_logits.append(logits)
+            if hidden_state is not None:
+                result.generation_hidden_states.append(hidden_state)
+        if output.offset == 0 or output.is_last:
+            self._add_prompt_outputs(output, result)
+            self._summarize(result)
+        if output.is_last:
+            self._finish(output, result)
+
+    def _add_prompt_outputs(self, output: Output, result: Result) -> None:
+        is_computed = output.token_ids or output.finish_reason not in (TIMED_OUT, CANCELLED)
+        if self._prompt_outputs is not None and is_computed:
+            result.MergeFrom(self._prompt_outputs.result)
+            self._prompt_outputs.result, self._prompt_outputs = Result(), None
+
+    def _finish(self, output: Output, result: Result) -> None:
+        self.num_sent.pop(output.sequence_index, None)
+        result.is_sequence_final = True
+        result.finish_reason = output.finish_reason
+        if output.stop_word:
+            result.stop_reason.tokens.token_ids.extend(output.stop_word)
+        if output.beam_score is not None:
+            result.beam_score = output.beam_score
+        if output.is_final:
+            result.is_final = True
+            result.usage.CopyFrom(count_usage(len(self._job.prompt), self._num_tokens))
+
+    def _summarize(self, result: Result) -> None:
+        result.cached_tokens = self._job.num_spared_tokens(self._job.stats.num_cached_tokens)
+        if self._wants_metrics:
+            self._measure(result.perf_metrics)
+
+    def _measure(self, metrics: PerfMetrics) -> None:
+        stats = self._job.stats
+        metrics.context_server = self._info.id
+        metrics.arrival_time = self._arrival_time
+        if stats.first_scheduled_time is not None:
+            metrics.first_scheduled_time = stats.first_scheduled_time
+        metrics.last_token_time = time.time()
+        self._first_token_time = self._first_token_time or metrics.last_token_time
+        metrics.first_token_time = self._first_token_time
+        tokens_per_block = self._info.cache_state.groups[0].tokens_per_block
+        num_prompt_blocks = -(-len(self._job.prompt) // tokens_per_block)
+        metrics.num_allocated_blocks = stats.num_blocks
+        metrics.num_reused_blocks = stats.num_cached_tokens // tokens_per_block
+        metrics.num_missed_blocks = num_prompt_blocks - metrics.num_reused_blocks
+        metrics.kv_cache_hit_rate = metrics.num_reused_blocks / num_prompt_blocks
+        metrics.num_recomputed_prompt_tokens = stats.num_recomputed_prompt_tokens
+        metrics.num_preemptions = stats.num_preemptions
