@@ -7,7 +7,7 @@ INSTALL := $(PIP) install --constraint requirements.lock
 PROTOC_ENV := .venv-protoc
 PROTOS := $(wildcard proto/splitserve/v1/*.proto)
 
-.PHONY: run test test-gpu lint bench bench-peers bench-gpu proto lock clean
+.PHONY: run test test-gpu lint bench bench-peers bench-gpu proto check-proto release-proto lock clean
 
 run: .venv/installed
 	$(BIN)/splitserve up $(ARGS)
@@ -26,6 +26,7 @@ lint: .venv/installed-dev
 bench: .venv/installed
 	$(BIN)/python benchmarks/engine_vs_transformers.py
 	$(BIN)/python benchmarks/footprint.py
+	$(BIN)/python benchmarks/features.py
 
 bench-peers: .venv/installed
 	$(BIN)/python benchmarks/vs_peers.py $(ARGS)
@@ -64,6 +65,14 @@ $(PROTOC_ENV)/installed:
 proto: $(PROTOC_ENV)/installed
 	$(PROTOC_ENV)/bin/python -m grpc_tools.protoc -Iproto \
 		--python_out=proto --pyi_out=proto --grpc_python_out=proto $(PROTOS)
+
+# These two need buf. The baseline is what clients may rely on; `release-proto` moves it up.
+check-proto:
+	buf lint proto
+	buf breaking proto --against proto/baseline.binpb
+
+release-proto: check-proto
+	buf build proto --exclude-source-info --output proto/baseline.binpb
 
 # Pins what is in .venv. To upgrade a package, install its new version there first.
 lock:

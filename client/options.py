@@ -71,8 +71,12 @@ def prompt_fields(prompt: Prompt) -> dict[str, Any]:
 
 def _to_field(name: str, value: Any) -> tuple[str, Any]:
     match name:
-        case "stop" | "bad" if isinstance(value, str):
-            return name, [value]
+        case "stop" | "bad" | "bad_words" if isinstance(value, str):
+            return _to_field(name, [value])
+        case "top_k" if value == -1:
+            return name, 0
+        case "early_stopping":
+            return name, {"never": 2, True: 1, False: 0}.get(value, value)
         case "stop_token_ids":
             return "stop_words", [{"token_ids": [token_id]} for token_id in value]
         case "bad_words" if all(isinstance(word, str) for word in value):
@@ -103,10 +107,11 @@ def _to_field(name: str, value: Any) -> tuple[str, Any]:
     return name, value
 
 
-def _tool(function: Mapping[str, Any]) -> dict[str, str]:
+def _tool(function: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "name": function["name"],
         "description": function.get("description") or "",
+        "strict": bool(function.get("strict")),
         "parameters": _as_text(function.get("parameters") or ""),
     }
 
@@ -114,6 +119,10 @@ def _tool(function: Mapping[str, Any]) -> dict[str, str]:
 def _message(message: Mapping[str, Any]) -> ChatMessage:
     others = dict(message)
     own = {name: others.pop(name, None) for name in ("role", "content", "tool_call_id")}
+    if isinstance(own["content"], list):
+        if any(part.get("type") != "text" for part in own["content"]):
+            raise TypeError("A message's content may have only text parts.")
+        own["content"] = "".join(part["text"] for part in own["content"])
     calls = [_call(call) for call in others.pop("tool_calls", None) or ()]
     return ChatMessage(**own, tool_calls=calls, other_fields=_as_text(others or ""))
 

@@ -8,9 +8,10 @@ from typing import Protocol
 from splitserve.v1.inference_pb2 import AbortRequest, ModelInfo, Request, Result
 
 from .errors import invalid
-from .limits import MAX_PROMPTS
+from .limits import MAX_PROMPTS, Limits
 from .requests import num_running
 from .tickets import Ticket, Tickets
+from .validation.outputs import check_reply_size
 
 
 class Backend(Protocol):
@@ -25,6 +26,8 @@ class Backend(Protocol):
         ...
 
     def abort(self, request: AbortRequest) -> int: ...
+
+    def limits(self) -> Limits: ...
 
     def model_info(self) -> ModelInfo: ...
 
@@ -51,6 +54,8 @@ async def run_list(
             await backend.prepare(request)
             if len(requests) > 1:
                 await asyncio.sleep(0)  # a long list must not hold up the streams
+        if len(requests) > 1:
+            check_reply_size(requests, backend.limits())
         streams = [
             await stack.enter_async_context(contextlib.aclosing(backend.run(ticket, request)))
             for ticket, request in zip(tickets, requests, strict=True)

@@ -21,7 +21,7 @@ async def embed(backend: Backend, request_id: int, request: EmbedRequest) -> Emb
     if not request.inputs:
         raise invalid("inputs", "is empty")
     check_count("inputs", request.inputs, MAX_PROMPTS)
-    size = backend.model_info().hidden_size
+    size = backend.limits().hidden_size
     if request.HasField("dimensions"):
         check_range("dimensions", request.dimensions, 1, size)
         size = request.dimensions

@@ -17,7 +17,9 @@ MAX_STRING_LENGTH = 1024  # of a stop string, a bad word or a label
 MAX_NGRAM_SIZE = 64
 MAX_BIAS = 100
 MAX_GRAMMAR_BYTES = 256 << 10
-MAX_TENSOR_BYTES = 256 << 20  # of logits and hidden states, in all of a request's results
+MAX_REQUEST_BYTES = 32 << 20
+MAX_REPLY_BYTES = 256 << 20  # of logits, hidden states and prompt log-probs, for a whole list
+MAX_DETOKENIZED = 1 << 18
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 128
 

@@ -23,7 +23,7 @@ from .settings import Role
 PARAMS = "context_phase_params"
 HIDDEN_STATES = "hidden_states"
 
-_ROUTER_NUMBERS = range(20, 40)  # in `Request` and `OutputConfig`
+_ROUTER_NUMBERS = range(20, 40)  # inference.proto sets these aside in `Request` and `OutputConfig`
 _ROUTER_FIELDS, _ROUTER_OUTPUT_FIELDS = (
     tuple(field.name for field in kind.DESCRIPTOR.fields if field.number in _ROUTER_NUMBERS)
     for kind in (Request, OutputConfig)

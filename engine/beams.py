@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from splitserve.v1.inference_pb2 import NOT_FINISHED, FinishReason
 
 from .job import Job
+from .sampled import Sampled
 from .sequence import Output, Sequence
 from .shaping.edits import BANNED
 
@@ -21,6 +22,9 @@ class BeamSearch:
     length_penalty: float = 1.0
     early_stopping: int = 0
 
+    first_tokens: Sampled | None = None
+    """Of the rivals for the first place, those that became a beam or a finished sequence."""
+
     # Both are replaced and never changed, so that another thread may read them.
     _finished: list[Sequence] = field(default_factory=list)  # the best first
     _so_far: list[Sequence] = field(default_factory=list)  # those, and the beams that run
@@ -32,10 +36,7 @@ class BeamSearch:
         return self._width(beam) + num_endings
 
     def advance(self, beams: list[Sequence]) -> list[tuple[Sequence, Sequence]]:
-        """Once every beam has its rivals: the next beams, each after its parent. None at the end.
-
-        After the first token, it leaves in `job.first_tokens` just those that mattered.
-        """
+        """Once every beam has its rivals: the next beams, if any, each after its parent."""
         job, width = beams[0].job, self._width(beams[0])
         is_last_step = beams[0].num_output_tokens + 1 >= job.max_tokens
         running: list[tuple[Sequence, Sequence]] = []
@@ -54,7 +55,7 @@ class BeamSearch:
                 continue
             used.append(index)
         if beams[0].num_output_tokens == 0 and beams[0].rivals is not None:
-            job.first_tokens = beams[0].rivals.pick(*used)
+            self.first_tokens = beams[0].rivals.pick(*used)
 
         self._finished = heapq.nlargest(max(self.widths), finished, key=self._final_score)
         if running and self._is_settled(max((child for _, child in running), key=_score)):

@@ -22,6 +22,7 @@ def branch(job: Job, cache: KvCache) -> tuple[list[Sequence], list[Output]]:
         outputs = [s.report() for s in job.sequences if s.index not in job.dropped_indices]
     else:
         running = job.search.advance(stems)
+        job.first_tokens = job.search.first_tokens
         job.sequences = [child for _, child in running]
         outputs = [] if running else job.search.outputs(job)
 

@@ -29,14 +29,10 @@ def describe(
     """
     logits = forward.logits
     ranked = {line: each for line, each in wanted.items() if each.num_top is not None}
-    num_top = max((each.num_top or 0 for each in ranked.values()), default=0)
+    fetch_ranked = _rank(kernels, logits, token_ids, ranked)
     tensors = [token_ids]
-    if ranked:
-        ranks, top_ids = kernels.rank(logits, token_ids, num_top)
-        columns = torch.cat([token_ids[:, None], top_ids, *_named_ids(ranked, logits)], dim=1)
-        tensors += [kernels.log_probs(logits, columns), ranks, top_ids]
-    elif wants_log_probs:
-        tensors.append(kernels.log_probs(logits, token_ids[:, None]))
+    if wants_log_probs and len(ranked) < len(logits):
+        tensors.append(kernels.log_probs(logits, token_ids))
     fetch = to_host(tensors)
     copies = {
         line: (
@@ -47,22 +43,18 @@ def describe(
     }
 
     def wait() -> list[Sampled]:
-        ids, *rest = fetch()
-        if rest:
-            samples = [Sampled([t], p[:1]) for t, p in zip(ids, rest[0], strict=True)]
+        ids, *log_probs = fetch()
+        if log_probs:
+            samples = [Sampled([t], [p]) for t, p in zip(ids, log_probs[0], strict=True)]
         else:
             samples = [Sampled([token_id]) for token_id in ids]
-        for line, each in wanted.items():
+        standings = fetch_ranked()
+        for line, tensors in copies.items():
             details = None
-            if each.num_top is not None:
-                log_probs, rank, top = (part[line] for part in rest)
-                details = LogProbDetails(
-                    rank=rank,
-                    top_token_ids=top[: each.num_top],
-                    top_log_probs=log_probs[1 : 1 + each.num_top],
-                    named_log_probs=log_probs[1 + num_top :][: len(each.named_ids)],
-                )
-            samples[line].details = [Details(details, *copies[line])]
+            if line in standings:
+                log_prob, details = standings[line]
+                samples[line].log_probs = [log_prob]
+            samples[line].details = [Details(details, *tensors)]
         return samples
 
     return wait
@@ -72,11 +64,33 @@ def on_host(tensor: Tensor) -> NDArray[np.float32]:
     return tensor.float().cpu().numpy()
 
 
-def _named_ids(wanted: Mapping[int, Wanted], logits: Tensor) -> list[Tensor]:
-    """`[line, id]`, padded with zeros, if any line names some."""
-    if not (width := max(len(each.named_ids) for each in wanted.values())):
-        return []
-    ids = np.zeros((len(logits), width), np.int32)
-    for line, each in wanted.items():
-        ids[line, : len(each.named_ids)] = each.named_ids
-    return [to_device(ids, np.int32, logits.device)]
+def _rank(
+    kernels: Kernels, logits: Tensor, token_ids: Tensor, wanted: Mapping[int, Wanted]
+) -> Callable[[], dict[int, tuple[float, LogProbDetails]]]:
+    """Start on the log-probs and details of these lines, which are in order."""
+    if not wanted:
+        return dict
+    if len(wanted) < len(logits):
+        lines = to_device(list(wanted), np.int64, logits.device)
+        logits, token_ids = logits[lines], token_ids[lines]
+    num_top = max(each.num_top or 0 for each in wanted.values())
+    named_ids = np.zeros((len(wanted), max(len(w.named_ids) for w in wanted.values())), np.int32)
+    for row, each in zip(named_ids, wanted.values(), strict=True):
+        row[: len(each.named_ids)] = each.named_ids
+    ranks, top_ids = kernels.rank(logits, token_ids, num_top)
+    columns = [token_ids[:, None], top_ids, to_device(named_ids, np.int32, logits.device)]
+    fetch = to_host([kernels.log_probs(logits, torch.cat(columns, dim=1)), ranks, top_ids])
+
+    def wait() -> dict[int, tuple[float, LogProbDetails]]:
+        standings = {}
+        for (line, each), log_probs, rank, top in zip(wanted.items(), *fetch(), strict=True):
+            details = LogProbDetails(
+                rank=rank,
+                top_token_ids=top[: each.num_top],
+                top_log_probs=log_probs[1:][: each.num_top],
+                named_log_probs=log_probs[1 + num_top :][: len(each.named_ids)],
+            )
+            standings[line] = (log_probs[0], details)
+        return standings
+
+    return wait

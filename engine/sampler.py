@@ -64,11 +64,12 @@ class Sampler:
         beams = [line for line, s in special.items() if s.job.search]
         if not shaping and not beams:
             return logits
+        original = logits
         if keeps_original or logits.dtype != torch.float32:
             logits = self._scratch.resize_(logits.shape).copy_(logits)
         for line in beams:  # a search shapes log-probs, as transformers does
-            top, top_id = logits[line : line + 1].max(dim=1)
-            log_prob = self._kernels.log_probs(logits[line : line + 1], top_id.int())
+            top, top_id = original[line : line + 1].max(dim=1)
+            log_prob = self._kernels.log_probs(original[line : line + 1], top_id.int())
             logits[line].sub_(top).add_(log_prob)
         edits = collect_edits(shaping, logits.shape[1])
         apply_edits(self._kernels, logits, edits, shaping)

@@ -87,7 +87,8 @@ class Scheduler:
             self._remove(stem)
         plan = StepPlan()
         stalled = self._grow()
-        if not stalled and not self._admit(plan) and not self._running and not self._leaving:
+        lacks_blocks = not stalled and not self._admit(plan)
+        if lacks_blocks and not self._running and not self._leaving:
             self.cache.forget_all()  # what is kept for some may be what all are waiting for
             self._admit(plan)
 
@@ -242,8 +243,8 @@ class Scheduler:
             sequence.has_ended = True
             self._outputs.append(sequence.unreported())
         elif sequence.is_stem:
-            is_root = sequence.num_output_tokens == 0
-            self._end_stem(sequence, (is_root and sequence.job.first_tokens) or sampled)
+            given = None if sequence.num_output_tokens else sequence.job.first_tokens
+            self._end_stem(sequence, given or sampled)  # given, if it only had to recompute
         else:
             sequence.append(sampled)
             self._outputs.append(sequence.report())

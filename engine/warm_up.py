@@ -3,10 +3,19 @@ real step will. They write to block 0, so they must come before any request.
 """
 
 from ..core.settings import WorkerSettings
-from .job import Sampling
+from .job import Job, Sampling
 from .plan import LAST_SAMPLED, Chunk, NewRow, StepPlan
 from .recorded_sizes import RecordedSizes
 from .runner import Runner
+from .sampled import Wanted
+from .sequence import Sequence
+from .shaping.edits import Edits
+from .shaping.shaper import Shaper
+
+
+class _AllowAll(Shaper):
+    def edit(self, token_ids: list[int], edits: Edits) -> None:
+        edits.masks[edits.line] = b"\xff" * edits.mask_size_bytes
 
 
 def warm_up(
@@ -16,12 +25,17 @@ def warm_up(
     # fullest step comes last, because recording gives torch's spare memory back to the driver.
     decodes = [[1] * size for size in sorted({1, *sizes.sizes}, reverse=True)]
     short_prompt = [min(2, settings.max_num_tokens)]
+    plan = StepPlan()
     for lengths in (*decodes, short_prompt, _fullest_step(settings, max_seq_len)):
         plan = StepPlan(wants_log_probs=True)
         for row, length in enumerate(lengths):
             plan.new_rows.append(NewRow(row, Sampling(), 0))
             plan.chunks.append(Chunk(row, 0, [LAST_SAMPLED] * length, samples=True))
         runner.sample(plan, runner.forward(plan)).wait()
+    # Once more, with every line shaped and ranked, which is done in float32.
+    job = Job([0], 1, shapers=[_AllowAll()], wanted=Wanted(num_top=1))
+    plan.special = dict.fromkeys(range(len(plan.chunks)), Sequence.root(job))
+    runner.sample(plan, runner.forward(plan)).wait()
 
 
 def _fullest_step(settings: WorkerSettings, max_seq_len: int) -> list[int]:

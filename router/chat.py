@@ -31,9 +31,10 @@ def render_messages(request: Request, tokenizer: Tokenizer) -> str:
     if not _READS_TOOLS.search(tokenizer.chat_template(bool(tools))):
         messages, tools = hermes.spell_out(messages, tools), []
     variables = parse_object("chat_template_kwargs", options.chat_template_kwargs)
-    return tokenizer.render_chat(
+    prompt = tokenizer.render_chat(
         messages, opens_turn and not continues, continues, variables, tools
     )
+    return prompt.encode(errors="backslashreplace").decode()  # JSON may hold half a character
 
 
 def _for_template(message: ChatMessage, path: str) -> dict[str, Any]:

@@ -39,26 +39,31 @@ def spell_out(messages: list[Json], tools: list[Json]) -> list[Json]:
     return [{"role": "system", "content": instructions}, *plain]
 
 
-def grammar(functions: list[Json], allows_many: bool, tokenizer: Tokenizer) -> str:
-    """In Lark's syntax. Each schema is a document of its own, so its `$ref`s still hold."""
-
-    def tag(text: str) -> str:
-        token_id = tokenizer.added_token_id(text)
-        return json.dumps(text) if token_id is None else f"<[{token_id}]>"
-
-    choices = " | ".join(f"call_{index}" for index in range(len(functions)))
-    rules = [
-        'start: call ("\\n" call)*' if allows_many else "start: call",
-        f'call: {tag(OPEN)} "\\n" ({choices}) "\\n" {tag(CLOSE)}',
-    ]
-    for index, function in enumerate(functions):
-        opening = json.dumps(f'{{"name": "{function["name"]}", "arguments": ')
-        schema = {"type": "object", "x-guidance": JSON_STYLE} | function["parameters"]
+def grammar(
+    schemas: dict[str, Json], must_call: bool, allows_many: bool, tokenizer: Tokenizer
+) -> str:
+    """In Lark's syntax. Each function's schema is a document of its own, so its `$ref`s hold."""
+    opening, closing = (_literal(tag, tokenizer) for tag in (OPEN, CLOSE))
+    choices = " | ".join(f"call_{index}" for index in range(len(schemas)))
+    rules = [f'call: "\\n" ({choices}) "\\n" {closing}']
+    if must_call:
+        rules.append(f"start: {opening} call" + f' ("\\n" {opening} call)*' * allows_many)
+    else:  # text cannot hold a tag that is a token, and must stop at the first that is spelled out
+        lazy = "[lazy]" * (tokenizer.added_token_id(OPEN) is None)
+        rules += ["start: (opened call)* TEXT", f"opened{lazy}: TEXT {opening}", "TEXT: /(?s:.*)/"]
+    for index, (name, parameters) in enumerate(schemas.items()):
+        schema = {"type": "object", "x-guidance": JSON_STYLE} | parameters
         if "properties" in schema and schema.keys().isdisjoint(("allOf", "anyOf", "oneOf", "$ref")):
             schema.setdefault("additionalProperties", False)  # a function takes no others
-        rules.append(f'call_{index}: {opening} arguments_{index} "}}"')
+        head = json.dumps(f'{{"name": "{name}", "arguments": ')
+        rules.append(f'call_{index}: {head} arguments_{index} "}}"')
         rules.append(f"arguments_{index}: %json {json.dumps(schema)}")
     return "\n".join(rules)
+
+
+def _literal(text: str, tokenizer: Tokenizer) -> str:
+    token_id = tokenizer.added_token_id(text)
+    return json.dumps(text) if token_id is None else f"<[{token_id}]>"
 
 
 class CallParser:

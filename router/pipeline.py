@@ -7,10 +7,11 @@ from splitserve.v1.inference_pb2 import AbortRequest, ModelInfo, Request, Result
 
 from ..core import requests
 from ..core.errors import RequestError, invalid
+from ..core.limits import MAX_DETOKENIZED, Limits
 from ..core.settings import Settings
 from ..core.tickets import Ticket, Tickets
 from ..core.validation import validate_request
-from ..core.validation.checks import check_token_ids
+from ..core.validation.checks import check_count, check_token_ids
 from . import tools
 from .best_of import keep_best
 from .dispatch import Dispatcher
@@ -57,6 +58,9 @@ class Router:
                 worker.end_lease(request.request_id)
         return count
 
+    def limits(self) -> Limits:
+        return self.members.limits()
+
     def model_info(self) -> ModelInfo:
         model, limits, info = self.members.model, self.members.limits(), ModelInfo()
         info.CopyFrom(model.first_worker.model)
@@ -74,6 +78,7 @@ class Router:
         tokenizer = self.members.model.tokenizer
         if tokenizer.backend is None:
             raise invalid("token_ids", "have no text, because the model has no tokenizer")
+        check_count("token_ids", token_ids, MAX_DETOKENIZED)
         check_token_ids("token_ids", token_ids, self.members.limits())
         return tokenizer.decode(token_ids)
 

@@ -26,6 +26,10 @@ def must_call(request: Request) -> bool:
     return request.tool_choice.mode == TOOL_MODE_REQUIRED or request.tool_choice.HasField("name")
 
 
+def is_enforced(request: Request) -> bool:
+    return must_call(request) or (may_call(request) and any(t.strict for t in request.tools))
+
+
 def may_call_many(request: Request) -> bool:
     choice = request.tool_choice
     is_allowed = choice.parallel_tool_calls or not choice.HasField("parallel_tool_calls")
@@ -43,6 +47,8 @@ def offered_tools(request: Request) -> list[dict[str, Any]]:
         if tool.name in functions:
             raise invalid("tools", f"has two that are named {tool.name}")
         schema = parse_object(f"tools[{index}].parameters", tool.parameters) or _NO_ARGUMENTS
+        if schema.get("type", "object") != "object":
+            raise invalid(f"tools[{index}].parameters", "must be the schema of an object")
         described = {"description": tool.description} if tool.description else {}
         functions[tool.name] = {"name": tool.name, **described, "parameters": schema}
     offered = functions.values() if may_call(request) else ()
@@ -50,7 +56,7 @@ def offered_tools(request: Request) -> list[dict[str, Any]]:
 
 
 def enforce_choice(request: Request, tokenizer: Tokenizer) -> None:
-    """Give a request that must call a tool the grammar that sees to it."""
+    """Give a request that must call a tool, or has a strict one, the grammar that sees to it."""
     choice = request.tool_choice
     if choice.mode not in ToolMode.values():
         raise invalid("tool_choice", f"must be one of {', '.join(ToolMode.keys())}")
@@ -67,11 +73,13 @@ def enforce_choice(request: Request, tokenizer: Tokenizer) -> None:
         functions = [function for function in functions if function["name"] == choice.name]
         if not functions:
             raise invalid("tool_choice", f"names {choice.name[:128]!r}, which is not in tools")
-    if must_call(request):
-        grammar = hermes.grammar(functions, may_call_many(request), tokenizer)
+    if is_enforced(request):
+        strict = {tool.name for tool in request.tools if tool.strict or must_call(request)}
+        schemas = {f["name"]: f["parameters"] if f["name"] in strict else {} for f in functions}
+        grammar = hermes.grammar(schemas, must_call(request), may_call_many(request), tokenizer)
         request.guided_decoding_params.ebnf = grammar
 
 
 def blame_tools(error: RequestError, request: Request) -> RequestError:
     """A fault in the grammar that was made from the tools is a fault in those."""
-    return rename_param(error, {"ebnf": "tools"}) if must_call(request) else error
+    return rename_param(error, {"ebnf": "tools"}) if is_enforced(request) else error

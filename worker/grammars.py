@@ -4,14 +4,15 @@ import asyncio
 import functools
 import json
 import logging
+import re
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import llguidance
 from llguidance import LLMatcher
-from llguidance.gbnf_to_lark import is_lark_syntax
 
 from splitserve.v1.inference_pb2 import GuidedDecodingParams, ModelInfo
 
@@ -22,6 +23,9 @@ from ..engine.shaping.grammar import Grammar
 logger = logging.getLogger(__name__)
 
 _NUM_CACHED = 32
+_NUM_THREADS = 2
+_STACK_BYTES = 512 << 20  # llguidance recurses along a chain of rules, some kilobytes for each
+_LARK = re.compile(r"^[ \t]*(%llguidance\b|start[ \t]*:(?!:=))", re.MULTILINE)
 _GBNF_TIMEOUT_S = 10
 _GBNF_TO_LARK = """
 import sys
@@ -39,7 +43,7 @@ class Grammars:
         """Indexing the vocabulary holds the GIL, so it is done now, before there are streams."""
         self._tokenizer: llguidance.LLTokenizer | None = None
         self._why_not = "it has no tokenizer.json"
-        self._threads = ThreadPoolExecutor(2, "grammar")
+        self._threads = _start_threads()
         self._compile_once = functools.lru_cache(_NUM_CACHED)(self._compile)
         if tokenizer_file.is_file() and model.eos_token_ids:
             try:
@@ -67,6 +71,16 @@ class Grammars:
         return Grammar(kind, matcher)
 
 
+def _start_threads() -> ThreadPoolExecutor:
+    """All at once, since the size of a stack is a setting of the process."""
+    threads, all_started = ThreadPoolExecutor(_NUM_THREADS), threading.Barrier(_NUM_THREADS)
+    usual = threading.stack_size(_STACK_BYTES)
+    for _ in range(_NUM_THREADS):
+        threads.submit(all_started.wait)
+    threading.stack_size(usual)
+    return threads
+
+
 def _index_vocabulary(path: Path, model: ModelInfo) -> llguidance.LLTokenizer:
     """A model may have more tokens than its tokenizer, or fewer."""
     definition = json.loads(path.read_bytes()) | {"truncation": None, "padding": None}
@@ -83,7 +97,7 @@ def _define(kind: str, text: str) -> str:
     if kind == "regex":
         return LLMatcher.grammar_from_regex(text)
     if kind == "ebnf":
-        return LLMatcher.grammar_from_lark(text if is_lark_syntax(text) else _to_lark(text))
+        return LLMatcher.grammar_from_lark(text if _LARK.search(text) else _to_lark(text))
     schema = json.loads(text)
     if schema is not True and not isinstance(schema, dict):
         raise ValueError("a schema is a JSON object")

@@ -13,7 +13,8 @@ from ..engine.sequence import Output
 
 class Reporter:
     def __init__(self, job: Job, info: WorkerInfo, wants_metrics: bool) -> None:
-        self.num_sent = dict.fromkeys(range(job.num_sequences), 0)
+        count = job.search.num_returned if job.search else job.num_sequences
+        self.num_sent = dict.fromkeys(range(count), 0)
         """The tokens of each sequence that is still open."""
         self._job = job
         self._info = info

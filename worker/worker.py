@@ -18,7 +18,7 @@ from ..context_server.leases import Leases
 from ..context_server.server import ContextServer
 from ..core import requests
 from ..core.errors import RequestError
-from ..core.limits import limits_of
+from ..core.limits import Limits, limits_of
 from ..core.mailbox import Mailbox
 from ..core.results import read_results
 from ..core.settings import ROLES
@@ -102,6 +102,9 @@ class Worker:
     def abort(self, request: AbortRequest) -> int:
         self.leases.end_for_request(request.request_id)
         return self.tickets.cancel(request)
+
+    def limits(self) -> Limits:
+        return self._limits["mixed"]
 
     def model_info(self) -> ModelInfo:
         return self.info.model

@@ -1,11 +1,22 @@
 """`OutputConfig`: what results carry."""
 
+from collections import Counter
+from collections.abc import Iterable
+
 from splitserve.v1.inference_pb2 import Pooling, Request
 
 from ..errors import invalid
-from ..limits import MAX_NAMED_TOKENS, MAX_TENSOR_BYTES, MAX_TOP_LOG_PROBS, Limits
-from ..requests import HIDDEN_STATES, num_running, room_for_output, wants_context_hidden_states
+from ..limits import MAX_NAMED_TOKENS, MAX_REPLY_BYTES, MAX_TOP_LOG_PROBS, Limits
+from ..requests import (
+    HIDDEN_STATES,
+    num_returned,
+    num_running,
+    room_for_output,
+    wants_context_hidden_states,
+)
 from .checks import check_count, check_range, check_token_ids, refuse_beside
+
+_LOG_PROB_BYTES = 64  # about what one takes in JSON
 
 
 def check_outputs(request: Request, limits: Limits) -> None:
@@ -32,26 +43,35 @@ def check_outputs(request: Request, limits: Limits) -> None:
             return_generation_logits=config.return_generation_logits,
             additional_model_outputs=config.additional_model_outputs,
         )
-    _check_tensor_bytes(request, limits)
+    check_reply_size([request], limits)
 
 
-def _check_tensor_bytes(request: Request, limits: Limits) -> None:
+def check_reply_size(requests: Iterable[Request], limits: Limits) -> None:
+    sizes = Counter[str]()
+    for request in requests:
+        sizes.update(_reply_bytes(request, limits))
+    if sizes.total() > MAX_REPLY_BYTES:
+        raise invalid(
+            sizes.most_common()[0][0],
+            f"would return up to {sizes.total() / 2**20:.0f} MiB, and the limit is "
+            f"{MAX_REPLY_BYTES >> 20}. Ask for fewer tokens or sequences",
+        )
+
+
+def _reply_bytes(request: Request, limits: Limits) -> dict[str, int]:
+    """Over HTTP, each sequence may repeat the prompt's log-probs and hidden states."""
     config, length = request.output_config, len(request.input_token_ids)
     has_limit = request.HasField("max_tokens")
     max_tokens = request.max_tokens if has_limit else room_for_output(request, limits)
-    num_outputs = max_tokens * num_running(request)
+    num_outputs, num_inputs = max_tokens * num_running(request), length * num_returned(request)
     num_states = num_outputs * bool(config.additional_model_outputs)
-    num_states += length * wants_context_hidden_states(config)
-    floats = {
-        "return_context_logits": config.return_context_logits * length * limits.vocab_size,
-        "return_generation_logits": (
-            config.return_generation_logits * num_outputs * limits.vocab_size
-        ),
-        "additional_model_outputs": num_states * limits.hidden_size,
+    num_states += num_inputs * wants_context_hidden_states(config)
+    num_scored = num_inputs * config.HasField("prompt_top_log_probs")
+    num_entries = num_scored * (1 + config.prompt_top_log_probs + len(config.log_prob_token_ids))
+    line_bytes = 4 * limits.vocab_size
+    return {
+        "return_context_logits": config.return_context_logits * length * line_bytes,
+        "return_generation_logits": config.return_generation_logits * num_outputs * line_bytes,
+        "additional_model_outputs": num_states * 4 * limits.hidden_size,
+        "prompt_top_log_probs": num_entries * _LOG_PROB_BYTES,
     }
-    if (size_bytes := 4 * sum(floats.values())) > MAX_TENSOR_BYTES:
-        raise invalid(
-            max(floats, key=floats.__getitem__),
-            f"would return up to {size_bytes / 2**20:.0f} MiB, and the limit is "
-            f"{MAX_TENSOR_BYTES >> 20}. Shorten the prompt, or lower max_tokens",
-        )

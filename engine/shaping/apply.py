@@ -15,8 +15,8 @@ from .shaper import Shaping
 def collect_edits(sequences: dict[int, Sequence], vocab_size: int) -> Edits:
     """`sequences` are by line. A shaper that fails takes only its own job with it."""
     edits = Edits(vocab_size)
-    for edits.line, sequence in sequences.items():
-        job = sequence.job
+    for line, sequence in sequences.items():
+        edits.line, job = line, sequence.job
         if sequence.shaping is None:
             sequence.shaping = Shaping(job.shapers, sequence.prompt_len).fork()
         try:
@@ -58,4 +58,4 @@ def _adjust(logits: Tensor, adjustments: list[Adjustment]) -> None:
         factor = to_device(np.repeat(factors, sizes), np.float32, device)
         values = torch.where(values < 0, values * factor, values / factor)
     values += to_device(np.concatenate(offsets), np.float32, device)
-    logits.view(-1).index_copy_(0, cells, values)
+    logits.view(-1).index_copy_(0, cells, values.clamp_(BANNED, -BANNED))

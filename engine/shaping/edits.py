@@ -32,6 +32,10 @@ class Edits:
     masks: dict[int, bytes] = field(default_factory=dict)  # as `Kernels.mask` takes them
     top_p: dict[int, float] = field(default_factory=dict)
 
+    @property
+    def mask_size_bytes(self) -> int:
+        return -(-self.vocab_size // 32) * 4
+
     def ban(self, token_ids: Iterable[int]) -> None:
         start = self.line * self.vocab_size
         self.banned_cells += [start + token_id for token_id in token_ids]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from splitserve.v1.inference_pb2 import Request, Result
 from splitserve.v1.tensor_pb2 import Tensor
 
-from ...core.requests import num_returned, wants_details
+from ...core.requests import is_generation_only, num_returned, wants_details
 from ...core.results import finish_name, stop_reason_of
 from ..prompts import prompt_text
 from ..sequence_text import skipped_ids
@@ -98,7 +98,8 @@ class Choices:
         ending: Json = {"finish_reason": reason, "stop_reason": stop_reason_of(result)}
         if result.HasField("beam_score"):
             ending["beam_score"] = log_probs.finite(result.beam_score)
-        if (num_top := self._body.prompt_logprobs) is not None:
+        num_top = self._body.prompt_logprobs
+        if num_top is not None and not is_generation_only(self.request):
             scored = log_probs.vllm_form(self._prompt, self._tokenizer, num_top)
             ending["prompt_logprobs"] = [None, *scored]
         return ending

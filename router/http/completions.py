@@ -1,5 +1,7 @@
 """`/v1/completions` and `/v1/chat/completions`."""
 
+import asyncio
+import functools
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Protocol
@@ -7,12 +9,14 @@ from typing import Protocol
 from splitserve.v1.inference_pb2 import Request, Result
 
 from ...core.backend import run_list
+from ...core.requests import reads_prompt, wants_details
 from ..pipeline import Router
 from .bodies import ChatBody, CompletionBody
 from .endpoint import Answer, Route
 from .parsing import Json
 from .replies import Replies
 from .translation import chat_request, completion_requests, http_names
+from .writing import to_json, write_aside
 
 
 class Writer(Protocol):
@@ -26,16 +30,32 @@ class Writer(Protocol):
 async def complete(
     router: Router, request_id: int, requests: list[Request], writer: Writer
 ) -> Answer:
+    is_large = any(map(_may_be_large, requests))
+
     async def stream() -> AsyncGenerator[str]:
+        begun: set[tuple[int, int]] = set()
         async with aclosing(run_list(router, request_id, requests)) as results:
             async for position, result in results:
-                if events := writer.events(position, result):
+                key = (position, result.sequence_index)
+                if is_large and (key not in begun or result.is_sequence_final):
+                    begun.add(key)  # only a sequence's first and last events tell of the prompt
+                    events = await asyncio.to_thread(writer.events, position, result)
+                else:
+                    events = writer.events(position, result)
+                if events:
                     yield events
 
     if requests[0].streaming:
         return stream()
     async with aclosing(run_list(router, request_id, requests)) as results:
-        return writer.whole([item async for item in results])
+        whole = functools.partial(writer.whole, [item async for item in results])
+    if is_large or wants_details(requests[0].output_config):
+        return await write_aside(whole)
+    return to_json(whole()).encode()
+
+
+def _may_be_large(request: Request) -> bool:
+    return reads_prompt(request.output_config) or request.output_config.return_generation_logits
 
 
 async def _answer(router: Router, request_id: int, body: CompletionBody | ChatBody) -> Answer:

@@ -6,7 +6,6 @@ from splitserve.v1.chat_pb2 import ChatMessage, ChatOptions, ToolCall
 from splitserve.v1.inference_pb2 import Request
 
 from ...core.errors import invalid
-from ..tools import may_call, must_call
 from .bodies import ChatBody, Conversation, Message, Tool
 from .extra_fields import refuse_unsupported
 from .parsing import Json
@@ -23,7 +22,7 @@ def add_conversation(request: Request, messages: list[Message], body: Conversati
 def add_tools(request: Request, body: Conversation) -> None:
     for function in (tool.function for tool in body.tools or ()):
         parameters = _as_text(function.parameters)
-        request.tools.add(parameters=parameters, **function.given("name", "description"))
+        request.tools.add(parameters=parameters, **function.given("name", "description", "strict"))
 
 
 def add_tool_choice(request: Request, body: ChatBody) -> None:
@@ -34,10 +33,6 @@ def add_tool_choice(request: Request, body: ChatBody) -> None:
         choice.MergeFrom(type(choice)(mode=f"TOOL_MODE_{body.tool_choice.upper()}"))
     if body.parallel_tool_calls is not None:
         choice.parallel_tool_calls = body.parallel_tool_calls
-    for index, tool in enumerate(body.tools or ()):
-        if tool.function.strict and may_call(request) and not must_call(request):
-            problem = "is not supported yet with tool_choice auto. Use required, or name the tool"
-            raise invalid(f"tools[{index}].function.strict", problem, "unsupported_parameter")
 
 
 def _message(message: Message, path: str) -> ChatMessage:

@@ -3,7 +3,7 @@
 import base64
 from typing import Literal
 
-from splitserve.v1.inference_pb2 import EmbedRequest, Request
+from splitserve.v1.inference_pb2 import EmbedRequest, EmbedResponse, Request
 
 from ...core.embedding import embed
 from ...core.tensors import to_tensor
@@ -13,6 +13,7 @@ from .endpoint import Route
 from .extra_fields import log_ignored, refuse_unsupported
 from .generation import check_model_name, with_prompts
 from .parsing import Int32, Json, Part
+from .writing import write_aside
 
 _SHARED = ("normalize", "dimensions", "add_special_tokens", "truncate_prompt_tokens", "priority")
 
@@ -29,7 +30,7 @@ class EmbeddingBody(Part):
     priority: float | None = None
 
 
-async def _answer(router: Router, request_id: int, body: EmbeddingBody) -> Json:
+async def _answer(router: Router, request_id: int, body: EmbeddingBody) -> bytes:
     model = router.members.model
     check_model_name(body.model, model)
     refuse_unsupported(body)
@@ -43,13 +44,17 @@ async def _answer(router: Router, request_id: int, body: EmbeddingBody) -> Json:
         **body.given(*_SHARED),
     )
     response = await embed(router, request_id, request)
+    return await write_aside(lambda: _reply(response, body, model.name))
+
+
+def _reply(response: EmbedResponse, body: EmbeddingBody, model_name: str) -> Json:
     vectors = [embedding.values[:] for embedding in response.embeddings]
     if body.encoding_format == "base64":
         vectors = [base64.b64encode(to_tensor(vector).data).decode() for vector in vectors]
     num_tokens = response.usage.prompt_tokens
     return {
         "object": "list",
-        "model": model.name,
+        "model": model_name,
         "data": [
             {"object": "embedding", "index": i, "embedding": v} for i, v in enumerate(vectors)
         ],

@@ -1,7 +1,6 @@
 """One exchange with a client, start to end: its body in, and JSON or events out."""
 
 import asyncio
-import json
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
@@ -9,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Generic
 
 import fastapi
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import Response, StreamingResponse
 from grpc import StatusCode
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
@@ -18,18 +17,14 @@ from ...core.errors import RequestError, rename_param
 from ..pipeline import Router
 from .errors import describe_error
 from .parsing import AnyBody, Json, parse_body
+from .writing import event, to_json
 
 logger = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 16 << 20
 
-Answer = Json | list[Json] | AsyncGenerator[str]
-
-_to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
-
-
-def event(data: Json) -> str:
-    return f"data: {_to_json(data)}\n\n"
+Answer = Json | bytes | AsyncGenerator[str]
+"""An object, JSON that is written already, or events."""
 
 
 @dataclass(frozen=True)
@@ -67,8 +62,9 @@ class Endpoint:
 
     async def _answer(self, body: Any, scope: Scope, receive: Receive, send: Send) -> None:
         answer = await self.route.answer(self.router, scope["request_id"], body)
-        if isinstance(answer, dict | list):
-            await JSONResponse(answer)(scope, receive, send)
+        if isinstance(answer, dict | bytes):
+            data = answer if isinstance(answer, bytes) else to_json(answer).encode()
+            await Response(data, media_type="application/json")(scope, receive, send)
             return
         async with aclosing(answer) as events:
             first = await anext(events)  # until then, a refusal can still be a status

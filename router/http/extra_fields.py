@@ -1,9 +1,11 @@
 """Fields that a body has and we do not: refused if they could change the answer, else ignored."""
 
 import logging
+from collections.abc import Container
 from typing import Any
 
 from ...core.errors import invalid
+from .bodies import Generation
 from .parsing import Part
 
 logger = logging.getLogger(__name__)
@@ -30,10 +32,13 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
         """.split(),  # noqa: SIM905
         (),
     ),
-    **dict.fromkeys(("ctx_dp_rank", "top_logprobs"), (0, 0.0)),
+    **dict.fromkeys([*Generation.model_fields, "sampling_seed", "token_ids_logprob"], ()),
+    **dict.fromkeys(
+        ("ctx_dp_rank", "min_new_tokens", "top_logprobs", "top_logprobs_num"), (0, 0.0)
+    ),
     **dict.fromkeys(
         """
-        abort_all echo include_input_in_output logprobs return_context_logits
+        abort_all echo include_input_in_output logprobs no_stop_trim return_context_logits
         return_generation_logits return_hidden_states return_log_probs return_logprob
         """.split(),  # noqa: SIM905
         (False,),
@@ -49,9 +54,9 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 _logged_names: set[str] = set()
 
 
-def refuse_unsupported(part: Part, path: str = "") -> None:
+def refuse_unsupported(part: Part, path: str = "", only: Container[str] = _UNSUPPORTED) -> None:
     for name, value in (part.model_extra or {}).items():
-        if name in _UNSUPPORTED and not _asks_for_nothing(value, _UNSUPPORTED[name]):
+        if name in only and not _asks_for_nothing(value, _UNSUPPORTED[name]):
             raise invalid(path + name, "is not supported here", reason="unsupported_parameter")
 
 

@@ -12,9 +12,10 @@ from ..pipeline import Router
 from ..tokenizer import Tokenizer
 from . import log_probs
 from .completions import complete
-from .endpoint import Answer, Route, event
+from .endpoint import Answer, Route
 from .generate_body import GenerateBody, Prompt, generate_names
 from .parsing import Json
+from .writing import event, in_pieces, to_json
 
 
 class _Replies:
@@ -46,10 +47,13 @@ class _Replies:
     def events(self, position: int, result: Result) -> str:
         self._take_in(position, result)
         index = self._first_indices[position] + result.sequence_index
+        tells_of_prompt = index not in self._so_far or result.is_sequence_final
         if index in self._so_far:
             result = join_results([self._so_far[index], result])
         self._so_far[index] = result
-        return event(self._reply(position, result) | ({"index": index} if self._is_list else {}))
+        reply = self._reply(position, result, tells_of_prompt)
+        reply |= {"index": index} if self._is_list else {}
+        return event(reply, in_pieces if "hidden_states" in reply["meta_info"] else to_json)
 
     def _take_in(self, position: int, result: Result) -> None:
         """Every sequence's reply tells of the prompt."""
@@ -57,7 +61,7 @@ class _Replies:
             take_fields(result, (*PROMPT_FIELDS, "cached_tokens"))
         )
 
-    def _reply(self, position: int, result: Result) -> Json:
+    def _reply(self, position: int, result: Result, tells_of_prompt: bool = True) -> Json:
         prompt, about = self._prompts[position], self._about_prompts[position]
         meta: Json = {
             "id": prompt.label or str(self._request_id),
@@ -66,8 +70,9 @@ class _Replies:
             "completion_tokens": len(result.output_token_ids),
             "cached_tokens": about.cached_tokens,
         }
-        if prompt.forms or prompt.num_prompt_top is not None:
-            meta |= self._log_probs(prompt, about, result)
+        meta |= self._output_log_probs(prompt, result)
+        if tells_of_prompt:
+            meta |= self._input_log_probs(prompt, about)
         if result.is_sequence_final:
             meta["e2e_latency"] = time.monotonic() - self._start
             if about.context_hidden_states:  # the prompt's as one entry, and then each step's
@@ -80,34 +85,49 @@ class _Replies:
             meta["client_id"] = prompt.request.client_id
         return {"text": result.text, "output_ids": result.output_token_ids[:], "meta_info": meta}
 
-    def _log_probs(self, prompt: Prompt, about: Result, result: Result) -> Json:
-        request, tokenizer, meta = prompt.request, self._tokenizer, {}
-        scored = log_probs.scored_prompt(about, request)
-        output = log_probs.scored_output(result, request)
-        start = prompt.start % len(request.input_token_ids)
-        from_start = scored[start - len(request.input_token_ids) + 1 + len(scored) :]
+    def _output_log_probs(self, prompt: Prompt, result: Result) -> Json:
+        if not prompt.forms:
+            return {}
+        scored = log_probs.scored_output(result, prompt.request)
+        meta = {f"output_{name}": column for name, column in self._triples(prompt, scored).items()}
         if "vllm" in prompt.forms:
-            meta["logprobs"] = log_probs.vllm_form(output, tokenizer, prompt.num_top)
+            meta["logprobs"] = log_probs.vllm_form(scored, self._tokenizer, prompt.num_top)
             meta["cumulative_logprob"] = log_probs.finite(result.cum_log_prob)
+        return meta
+
+    def _input_log_probs(self, prompt: Prompt, about: Result) -> Json:
+        """They begin with a token that has no score: the one at `logprob_start_len`."""
+        token_ids, tokenizer = prompt.request.input_token_ids, self._tokenizer
+        scored = log_probs.scored_prompt(about, prompt.request)
+        num_after_start = max(0, len(token_ids) - 1 - prompt.start) if prompt.start >= 0 else 0
+        after_start = scored[max(0, len(scored) - num_after_start) :]
+        meta: Json = {
+            f"input_{name}": [None, *column]
+            for name, column in self._triples(prompt, after_start).items()
+        }
+        if meta:
+            first = token_ids[-1 - num_after_start]
+            name = tokenizer.token_name(first) if prompt.with_text else None
+            meta["input_token_logprobs"][0] = (None, first, name)
         if prompt.num_prompt_top is not None:
             each = log_probs.vllm_form(scored, tokenizer, prompt.num_prompt_top)
             meta["prompt_logprobs"] = [None, *each]
         elif "vllm" in prompt.forms and prompt.start >= 0:
-            each = log_probs.vllm_form(from_start, tokenizer, prompt.num_top)
+            each = log_probs.vllm_form(after_start, tokenizer, prompt.num_top)
             meta["prompt_logprobs"] = [None, *each]
-        if "sglang" in prompt.forms:
-            namer, first = tokenizer if prompt.with_text else None, request.input_token_ids[start]
-            inputs = log_probs.sglang_form(from_start, namer, prompt.num_top)
-            outputs = log_probs.sglang_form(output, namer, prompt.num_top)
-            for name, is_wanted, opening in (
-                ("token_logprobs", True, (None, first, namer and namer.token_name(first))),
-                ("top_logprobs", prompt.num_top, None),
-                ("token_ids_logprobs", request.output_config.log_prob_token_ids, None),
-            ):
-                if is_wanted:
-                    meta[f"input_{name}"] = [opening, *inputs[name]]
-                    meta[f"output_{name}"] = outputs[name]
         return meta
+
+    def _triples(self, prompt: Prompt, scored: list[log_probs.Scored]) -> Json:
+        """SGLang's columns, as far as they are asked for."""
+        if "sglang" not in prompt.forms:
+            return {}
+        namer = self._tokenizer if prompt.with_text else None
+        columns = log_probs.sglang_form(scored, namer, prompt.num_top)
+        if not prompt.num_top:
+            del columns["top_logprobs"]
+        if not prompt.request.output_config.log_prob_token_ids:
+            del columns["token_ids_logprobs"]
+        return columns
 
 
 def _finish_reason(result: Result) -> Json | None:

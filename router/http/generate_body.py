@@ -97,7 +97,10 @@ class Prompt:
         self.num_top: int = values.get("top_logprobs_num") or params.logprobs or 0
         self.num_prompt_top = params.prompt_logprobs
         self.start: int = values.get("logprob_start_len", -1)
-        asked = {"sglang": values.get("return_logprob"), "vllm": params.logprobs is not None}
+        asked = {
+            "sglang": values.get("return_logprob"),
+            "vllm": params.given("logprobs", "logprob_token_ids"),
+        }
         self.forms = {form for form, is_asked in asked.items() if is_asked}
         if self.forms and body.logprob_format:
             self.forms = set(asked) if body.logprob_format == "both" else {body.logprob_format}
@@ -131,8 +134,8 @@ class Prompt:
             raise invalid("logprob_start_len", f"must be at least -1, not {self.start}")
         if self.start >= 0:
             config.prompt_top_log_probs = max(self.num_top, self.num_prompt_top or 0)
-            if self.num_prompt_top is None:  # SGLang leaves the token at the start unscored
-                config.prompt_log_probs_start = min(self.start + 1, 2**31 - 1)
+            if self.num_prompt_top is None:
+                config.prompt_log_probs_start = max(1, self.start)
 
 
 def generate_names(body: GenerateBody) -> dict[str, str]:
@@ -146,7 +149,7 @@ def generate_names(body: GenerateBody) -> dict[str, str]:
         "min_tokens": "min_new_tokens",
         "top_log_probs": "top_logprobs_num" if body.top_logprobs_num else "logprobs",
         "log_prob_token_ids": "token_ids_logprob",
-        "prompt_log_probs_start": "logprob_start_len + 1",
+        "prompt_log_probs_start": "logprob_start_len",
         "logits_post_processor_name": "custom_logit_processor",
         "label": "rid",
     }

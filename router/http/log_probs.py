@@ -1,6 +1,7 @@
 """Log-probs in the shapes that HTTP clients know: OpenAI's two, vLLM's and SGLang's."""
 
 import codecs
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -35,7 +36,7 @@ def scored_prompt(result: Result, request: Request) -> list[Scored]:
 
 
 def finite(log_prob: float) -> float:
-    return log_prob if log_prob > _LEAST else _LEAST
+    return log_prob if _LEAST < log_prob < math.inf else _LEAST
 
 
 def _scored(

@@ -10,8 +10,8 @@ from ...core.results import Accumulator, join_sequences
 from ..membership import ServedModel
 from .bodies import Body, ChatBody
 from .choices import Choices
-from .endpoint import event
 from .parsing import Json
+from .writing import event
 
 _HOLE = "\0"  # where a chunk's text goes
 
@@ -78,7 +78,7 @@ class Replies:
         choice: Json = {"index": index, **content, "logprobs": None, "finish_reason": None}
         choice |= {"token_ids": []} if self._body.return_token_ids else {}
         before_text, _, rest = event(self._chunk(choice)).rpartition(json.dumps(_HOLE))
-        cut = rest.find("[]") + 1
+        cut = rest.find("[]") + 1  # between the brackets of `token_ids`, if it has those
         self._templates[index] = (before_text, rest[:cut], rest[cut:])
         if not self._is_chat:
             return ""

@@ -6,7 +6,7 @@ from ..pipeline import Router
 from .bodies import Conversation, Messages
 from .conversation import add_conversation
 from .endpoint import Route
-from .extra_fields import log_ignored, refuse_unsupported
+from .extra_fields import refuse_unsupported
 from .generation import check_model_name
 from .parsing import Json, Part, TokenIds
 
@@ -27,8 +27,7 @@ class DetokenizeBody(Part):
 async def _tokenize(router: Router, request_id: int, body: TokenizeBody) -> Json:
     model = router.members.model
     check_model_name(body.model, model)
-    refuse_unsupported(body)
-    log_ignored(body)
+    refuse_unsupported(body, only=("chat_template", "documents", "functions"))  # it may be a chat's
     request = Request(**body.given("prompt", "add_special_tokens"))
     if body.messages:
         add_conversation(request, body.messages, body)

@@ -74,6 +74,8 @@ def _common_request(body: Body, model: ServedModel) -> Request:
     check_model_name(body.model, model)
     refuse_unsupported(body)
     log_ignored(body)
+    if body.stream_options is not None:
+        log_ignored(body.stream_options)
     request = base_request(body, model)
     limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
     request.MergeFrom(

@@ -7,6 +7,7 @@ from engines import load, make_engine, run_jobs
 from gpu import DTYPES, HAS_FP8, ON_GPU, ints, triton_kernels
 from transformers import AutoModelForCausalLM
 
+from splitserve.client.options import make_request
 from splitserve.core.errors import SetupError
 from splitserve.engine.job import Job, Sampling
 from splitserve.kernels.interface import PagedBatch
@@ -14,6 +15,8 @@ from splitserve.kernels.paged_kv import PagedKv
 from splitserve.kernels.selection import select_kernels
 from splitserve.models.checkpoint import find_checkpoint
 from splitserve.models.loader import load_model
+from splitserve.v1.inference_pb2 import ModelInfo
+from splitserve.worker.jobs import make_job
 
 NUM_TOKENS = 40 if ON_GPU else 5
 OVERLAP = "disable_overlap_scheduler=no"
@@ -39,6 +42,32 @@ def test_greedy_tokens_in_float32_equal_transformers(
         expected = logits.log_softmax(-1).max(-1)
         assert token_ids == expected.indices.tolist()
         assert log_probs == pytest.approx(expected.values.tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("float16", 0.1)])
+def test_request_features_give_what_the_reference_kernels_do(tmp_path, dtype, tolerance):
+    features = [
+        {"n": 2, "min_p": 0.2, "top_p_decay": 0.5, "repetition_penalty": 2, "bad_words": [[5]]},
+        {"beam_width": 2, "logit_bias": {5: 3}, "logprob_token_ids": [1]},
+        {"position_ids": range(0, 90, 10), "prompt_logprobs": 1, "return_hidden_states": True},
+    ]
+
+    def run(kernels):
+        engine = make_engine(load(tmp_path, kernels, dtype), OVERLAP)
+        for options in features:
+            options = options | {"max_tokens": 3, "logprobs": 2, "seed": 0}
+            request = make_request(tiny.random_prompt(9, seed=0), options)
+            engine.scheduler.add(job := make_job(request, ModelInfo(vocab_size=300), {}))
+        run_jobs(engine, [])
+        outputs = engine.scheduler.take_outputs()
+        tops = [p for o in outputs for d in o.details for p in d.log_probs.top_log_probs]
+        scores = [*job.prompt_outputs.result.prompt_log_probs, *tops]
+        return [output.token_ids for output in outputs], scores
+
+    tiny.write_model(tmp_path)
+    (token_ids, scores), expected = run(triton_kernels()), run("reference")
+    assert token_ids == expected[0]
+    assert scores == pytest.approx(expected[1], abs=tolerance)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)

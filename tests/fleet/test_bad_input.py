@@ -79,6 +79,17 @@ def bystander(tiny_fleet, oracle):
         ({"messages": HELLO, "prompt_token_ids": [300]}, "prompt_token_ids", "vocabulary"),
         ({"eagle_config": {"a": 1}}, "eagle_config", "not supported"),
         ({PHASE: PARAMS | {"disagg_id": 1}}, f"{PHASE}.disagg_id", "not supported"),
+        (
+            {"prompt": ["a" * 4000] * 99, "return_context_logits": True},
+            "return_context_logits",
+            "is 256",
+        ),
+        ({"min_new_tokens": 3}, "min_new_tokens", "not supported"),
+        (
+            {"messages": HELLO, "tools": [tool(parameters={"type": "string"})]},
+            "tools[0].parameters",
+            "object",
+        ),
         ({"n": 0}, "n", "from 1 to 128"),
         ({"n": 129}, "n", "from 1 to 128"),
         ({"n": 3, "best_of": 2}, "best_of", "from 3 to 128"),
@@ -131,7 +142,11 @@ def bystander(tiny_fleet, oracle):
         ({"messages": HELLO, "tools": [tool('f"')]}, "tools[0].name", "letters"),
         ({"messages": HELLO, "tools": [tool()], FORMAT: {"type": "json_object"}}, FORMAT, "tools"),
         (
-            {"messages": HELLO, "tools": [tool(parameters={"type": 1})], "tool_choice": "required"},
+            {
+                "messages": HELLO,
+                "tools": [tool(parameters={"required": 1})],
+                "tool_choice": "required",
+            },
             "tools",
             "not valid",
         ),
@@ -231,6 +246,7 @@ def padded_params(**fields):
         ({"max_tokens": 4096}, "max_tokens is 4096, and the limit is 4095"),
         ({"sampling_config": {"top_p": 2}}, "top_p must be above 0 and at most 1"),
         ({"sampling_config": pb.SamplingConfig.FromString(UNKNOWN_FIELD)}, "field number 111"),
+        ({"embedding_bias": {"data": bytes(33 << 20)}}, "request is over the limit of 32 MiB"),
         ({"request_type": 9}, "request_type must be one of"),
         ({"stop_words": [{"token_ids": [1] * 65}]}, "stop_words takes entries of 1 to 64 tokens"),
         ({"guided_decoding_params": {"json_schema": "{"}}, "json_schema is not valid"),

@@ -61,7 +61,7 @@ def test_an_abort_or_a_timeout_at_any_moment_ends_every_sequence(server):
         aborted.abort()
         for result, reason in ((aborted, "cancelled"), (timed, "timeout")):
             assert {output.finish_reason for output in result.result(60).outputs} == {reason}
-            assert result.finished
+            assert len(result.outputs) == options.get("n", options.get("beam_width", 1))
 
 
 @each_server

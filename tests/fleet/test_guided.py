@@ -8,6 +8,7 @@ import pydantic
 import pytest
 from fleets import TRANSPORT
 
+from splitserve.client import RequestError
 from splitserve.core.settings import DEFAULT_MODEL
 
 
@@ -35,6 +36,7 @@ ASK = [{"role": "user", "content": "What is the weather in Oslo for 3 days?"}]
         ({"regex": r"\d{3}-é[a-c]+x"}, lambda text: re.fullmatch(r"\d{3}-é[a-c]+x", text)),
         ({"ebnf": 'root ::= "yes" | "no"'}, lambda text: text in ("yes", "no")),
         ({"ebnf": 'start: "(" /[0-9]/ ")"'}, lambda text: re.fullmatch(r"\(\d\)", text)),
+        ({"ebnf": "\n" * 200_000 + 'root ::= "a"'}, lambda text: text == "a"),
         ({"json_schema": Weather}, Weather.model_validate_json),
         ({"json_object": True, "logit_bias": {1: 20, 92: 20}}, lambda t: json.loads(t) is not None),
         ({"regex": "a{3}", "bad_words": [[64]], "min_tokens": 9}, lambda text: text == "aaa"),
@@ -56,6 +58,37 @@ def test_streams_run_on_while_a_grammar_compiles(tiny_fleet, oracle):
     plain = oracle.client.generate([1], max_tokens=20, return_perf_metrics=True).result()
     metrics = guided.result().outputs[0].perf_metrics
     assert plain.outputs[0].perf_metrics.last_token_time < metrics.first_scheduled_time
+
+
+@pytest.mark.parametrize("kind", ["references", "rules", "terminals"])
+def test_the_deepest_grammar_that_fits_the_limit_kills_no_worker(oracle, kind):
+    if kind == "references":
+        chain = {f"{i}": {"items": {"$ref": f"#/$defs/{i + 1}"}} for i in range(5800)}
+        options = {"json_schema": {"$ref": "#/$defs/0", "$defs": chain | {"5800": {}}}}
+    else:
+        r = "r" if kind == "rules" else "R"
+        chain = "".join(f'{r}{i}:"a" {r}{i + 1}\n' for i in range(15000))
+        options = {"ebnf": f'start: {r}0\n{chain}{r}15000: "b"'}
+    try:
+        assert oracle.client.generate([1], max_tokens=20, **options).result().finished
+    except RequestError as error:  # llguidance has limits of its own
+        assert "is not valid" in error.message
+    assert oracle.client.generate([1], max_tokens=1).result().finished
+
+
+def test_a_grammar_that_would_hold_up_every_step_fails(oracle):
+    options = {"ebnf": "start: a\na: a a | a a a | /[a-z]/", "logit_bias": {256: -100}}
+    with pytest.raises(RequestError, match=r"ebnf (is too ambiguous|cannot be followed)"):
+        oracle.client.generate([1], max_tokens=3000, **options).result()
+    oracle.wait_until_clean()
+
+
+def test_half_a_character_in_an_earlier_call_stays_an_escape(tiny_fleet):
+    call = {"id": "1", "function": {"name": "now", "arguments": '{"a": "\\ud83d"}'}}
+    reply = tiny_fleet.complete(
+        messages=[{"role": "assistant", "tool_calls": [call]}], max_tokens=1
+    )
+    assert call["function"]["arguments"] in tiny_fleet.client.detokenize(reply["prompt_token_ids"])
 
 
 def test_openai_parses_a_structured_reply(real_fleet):

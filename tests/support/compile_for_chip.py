@@ -25,9 +25,10 @@ from shapes import SHAPES, random_model
 from triton.backends.compiler import GPUTarget
 
 from splitserve.core.settings import WorkerSettings
-from splitserve.engine import runner
+from splitserve.engine import describe
 from splitserve.engine.assembly import build_engine, with_defaults_for
 from splitserve.engine.job import Job, Sampling
+from splitserve.engine.sampled import Wanted
 from splitserve.kernels.cuda.backend import TritonKernels
 from splitserve.kernels.paged_kv import PagedKv
 from splitserve.kvtransfer import staging
@@ -75,7 +76,7 @@ def compile_only(kernel, *arguments, grid, warmup, **options):
 
 triton.JITFunction.run = compile_only
 staging.allocate_staging = lambda size, device: torch.empty(size, dtype=torch.uint8, device=META)
-runner.to_host = lambda tensors: lambda: [[0] * len(tensor) for tensor in tensors]
+describe.to_host = lambda tensors: lambda: [torch.zeros(t.shape).int().tolist() for t in tensors]
 
 for case in cases:
     name, dtype, *kv_dtype = case.split(":")
@@ -99,7 +100,9 @@ for case in cases:
         stage["when"] = "serving"
         for index, length in enumerate([1, 16, 17, 5000, 5000, *[40] * 30]):
             sampling = Sampling(0.7, 20, 0.9) if index % 2 else Sampling()
-            engine.scheduler.add(Job([index] * length, 2 + index, sampling, wants_log_probs=True))
+            job = Job([index] * length, 2 + index, sampling, wants_log_probs=True)
+            job.wanted = Wanted(num_top=index) if index in (3, 15) else None
+            engine.scheduler.add(job)
             if index % 3 == 0:
                 engine.step()
         while engine.step():

@@ -1,0 +1,39 @@
+"""The docs' own command lines, against the default fleet."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+@pytest.mark.parametrize(
+    ("page", "program", "expected"),
+    [
+        (
+            "grpc-api.md",
+            "grpcurl",
+            [
+                '"is_final": true',
+                '"max_seq_len": 8192',
+                "19556",
+                '"text": "Hello"',
+                '"values"',
+                '"num_aborted": 0',
+                '"name": "clock"',
+            ],
+        ),
+        ("http-api.md", "curl", ['"output_token_logprobs"']),
+    ],
+)
+def test_they_run(real_fleet, page, program, expected):
+    if not shutil.which(program):
+        pytest.skip(f"{program} is not installed")
+    script = "".join(re.findall(rf"```sh\n({program} .*?)```", (DOCS / page).read_text(), re.S))
+    script = script.replace("127.0.0.1:8001", real_fleet.address)
+    script = script.replace("127.0.0.1:8000", real_fleet.url)
+    output = subprocess.check_output(["bash", "-ec", script], text=True, timeout=300)
+    assert [words for words in expected if words not in output] == []

@@ -1,0 +1,79 @@
+"""Tool calls with a tokenizer like Qwen's: its tags are tokens, and its template knows tools."""
+
+import asyncio
+import json
+
+import pytest
+import tiny
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from splitserve.client.options import make_request
+from splitserve.router import hermes, tools
+from splitserve.router.chat import render_messages
+from splitserve.router.sequence_text import SequenceText
+from splitserve.router.tokenizer import Tokenizer
+from splitserve.v1.inference_pb2 import END_ID, ModelInfo, Result
+from splitserve.worker.grammars import Grammars
+
+TEMPLATE = (
+    "{% for tool in tools or [] %}{{ tool.function.name }};{% endfor %}"
+    "{% for m in messages %}{% for c in m.tool_calls %}{{ c.function.arguments.a }}{% endfor %}"
+    "[{{ m.role }}{{ m.tool_call_id }}]{% endfor %}"
+)
+TOOLS = [{"name": "add", "parameters": {"properties": {"a": {"type": "integer"}}}}]
+CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
+
+
+@pytest.fixture(params=["added", "special", "spelled out"])
+def folder(tmp_path, request):
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(tiny.write_tokenizer(tmp_path))
+    if request.param != "spelled out":
+        tokenizer.add_tokens([hermes.OPEN, hermes.CLOSE], special_tokens=request.param == "special")
+    tokenizer.chat_template = TEMPLATE
+    tokenizer.save_pretrained(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def tokenizer(folder):
+    return Tokenizer({path.name: path.read_bytes() for path in folder.iterdir()}, None)
+
+
+def test_a_template_that_knows_tools_gets_them_as_data(tokenizer):
+    call = {"id": "7", "function": {"name": "add", "arguments": '{"a": 41}'}}
+    messages = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "7"}]
+    assert (
+        render_messages(make_request(messages, {"tools": TOOLS}), tokenizer)
+        == "add;41[assistant][tool7]"
+    )
+
+
+@pytest.mark.parametrize("choice", ["required", "auto"])
+def test_the_grammar_allows_only_fitting_calls_and_the_parser_finds_them(folder, tokenizer, choice):
+    request = make_request([1], {"tools": [TOOLS[0] | {"strict": True}], "tool_choice": choice})
+    tools.enforce_choice(request, tokenizer)
+    model = ModelInfo(vocab_size=tiny.VOCAB_SIZE, eos_token_ids=[tiny.EOS])
+    grammars = Grammars(folder / "tokenizer.json", model)
+    matcher = asyncio.run(grammars.compile("ebnf", request.guided_decoding_params)).matcher
+    token_ids = tokenizer.encode(f"{CALL}\n{CALL}<eos>", False)
+    for text in ("Hi <tool<eos>", f"Hi\n{CALL}<eos>"):
+        ids = tokenizer.encode(text, False)
+        assert (matcher.validate_tokens(ids) == len(ids)) == (choice == "auto")
+    assert matcher.validate_tokens(token_ids) == len(token_ids)
+    wrong = tokenizer.encode(CALL.replace('"a"', '"b"'), False)
+    assert matcher.validate_tokens(wrong) < len(wrong)
+
+    result = Result(output_token_ids=token_ids, finish_reason=END_ID, is_sequence_final=True)
+    SequenceText(request, tokenizer, "0").complete(result)
+    assert (result.text, [call.arguments for call in result.tool_calls]) == ("", ['{"a": 1}'] * 2)
+
+
+@given(before=st.text(" a<\n"), value=st.text('"\\</tool_ca> '), size=st.integers(1, 20))
+def test_a_call_is_found_however_its_text_is_cut_up(before, value, size):
+    arguments = json.dumps({"a": f"{value}{hermes.CLOSE}{value}"})
+    text = before + CALL.replace('{"a": 1}', arguments)
+    parser = hermes.CallParser({"add"})
+    passed = "".join(parser.add(text[at : at + size]) for at in range(0, len(text), size))
+    assert (passed + parser.flush(), parser.calls) == (before.rstrip(), [("add", arguments)])
