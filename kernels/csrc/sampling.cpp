@@ -67,16 +67,21 @@ int32_t race(const Distribution& d, uint64_t key, uint32_t position, int32_t fal
   const uint32_t outer = scramble(uint32_t(key >> 32) ^ inner);
   int32_t winner = fallback;
   double best = 0;
-  for (int64_t i = 0; i < d.size; i += kLanes) {
-    const Words bits = scramble(scramble(((Words)lane_ids() + uint32_t(i)) ^ inner) + outer);
-    // E = -log(1 - u) is at least u, so few tokens need their logarithm taken.
-    const Vec below_noise = __builtin_convertvector((IntVec)(bits >> 8), Vec) * 0x1.fffp-25f;
-    const Vec margin = load(d.weights + i) - below_noise * float(best);
-    if (!(max_lanes(margin) > 0)) continue;
-    for (int lane = 0; lane < kLanes; ++lane) {
-      if (!(margin[lane] > 0)) continue;
-      const double speed = d.weights[i + lane] / -std::log1p(-(bits[lane] + 0.5) * 0x1p-32);
-      if (speed > best) best = speed, winner = i + lane;
+  for (int64_t first = 0; first < d.size; first += 4 * kLanes) {
+    Words bits[4];
+    Vec margins[4];  // E = -log(1 - u) is at least u, so few tokens need their logarithm taken
+    UNROLL for (int v = 0; v < 4; ++v) {
+      const uint32_t i = first + v * kLanes;
+      bits[v] = scramble(scramble(((Words)lane_ids() + i) ^ inner) + outer);
+      const Vec below_noise = to_floats((IntVec)(bits[v] >> 8)) * 0x1.fffp-25f;
+      margins[v] = load(d.weights + i) - below_noise * float(best);
+    }
+    if (!(max_lanes(max(max(margins[0], margins[1]), max(margins[2], margins[3]))) > 0)) continue;
+    for (int i = 0; i < 4 * kLanes; ++i) {
+      if (!(margins[i / kLanes][i % kLanes] > 0)) continue;
+      const double u = (bits[i / kLanes][i % kLanes] + 0.5) * 0x1p-32;
+      const double speed = d.weights[first + i] / -std::log1p(-u);
+      if (speed > best) best = speed, winner = first + i;
     }
   }
   return winner;
