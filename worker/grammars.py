@@ -96,6 +96,7 @@ def _index_vocabulary(path: Path, model: ModelInfo) -> llguidance.LLTokenizer:
 def _define(kind: str, text: str) -> str:
     if kind == "regex":
         return LLMatcher.grammar_from_regex(text)
+    text = text.removeprefix("\ufeff")  # it was read from a file
     if kind == "ebnf":
         return LLMatcher.grammar_from_lark(text if _LARK.search(text) else _to_lark(text))
     schema = json.loads(text)
