@@ -34,7 +34,10 @@ ASK = [{"role": "user", "content": "What is the weather in Oslo for 3 days?"}]
     ("options", "check"),
     [
         ({"regex": r"\d{3}-é[a-c]+x"}, lambda text: re.fullmatch(r"\d{3}-é[a-c]+x", text)),
-        ({"ebnf": '\ufeffroot ::= "yes" | no\r\nno ::= "no"\r\n'}, lambda text: text in ("yes", "no")),
+        (
+            {"ebnf": '\ufeffroot ::= "yes" | no\r\nno ::= "no"\r\n'},
+            lambda text: text in ("yes", "no"),
+        ),
         ({"ebnf": 'start: "(" /[0-9]/ ")"'}, lambda text: re.fullmatch(r"\(\d\)", text)),
         ({"ebnf": "\n" * 200_000 + 'root ::= "a"'}, lambda text: text == "a"),
         ({"json_schema": Weather}, Weather.model_validate_json),
