@@ -4,6 +4,7 @@ It needs 40 GB of GPU memory and no download. Exits with 1 if a target is missed
 """
 
 import argparse
+import functools
 import gc
 import itertools
 import statistics
@@ -22,10 +23,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from splitserve.core.errors import SetupError
 from splitserve.core.settings import WorkerSettings
+from splitserve.engine import describe
 from splitserve.engine.assembly import build_engine, with_defaults_for
 from splitserve.engine.engine import Engine
 from splitserve.engine.job import Job, Sampling
-from splitserve.engine.runner import PendingSamples
 from splitserve.kernels.interface import PagedBatch
 from splitserve.kernels.paged_kv import PagedKv
 from splitserve.kernels.selection import select_kernels
@@ -115,23 +116,25 @@ class Bench:
         """A whole decode step, and how much of that the host did not spend waiting."""
         scheduler, num_steps = engine.scheduler, self.sizes.num_repeats
         jobs = [
-            Job([index] * length, num_steps + num_sequences // 4 + 4, Sampling(0.8, 0, 0.95, index))
+            Job([index] * length, num_steps + num_sequences // 4 + 5, Sampling(0.8, 0, 0.95, index))
             for index in range(num_sequences)
         ]
         for job in jobs:
             scheduler.add(job)
         while not all(job.sequences[0].num_output_tokens for job in jobs):
             engine.step()
-        wait, waited_s = PendingSamples.wait, 0.0
+        to_host, waited_s = describe.to_host, 0.0
 
-        def timed_wait(pending: PendingSamples) -> object:
+        def timed(fetch: Callable[[], list[list]]) -> list[list]:
             nonlocal waited_s
             start = time.perf_counter()
-            pending.fetch()
+            values = fetch()
             waited_s += time.perf_counter() - start
-            return wait(pending)
+            return values
 
-        with mock.patch.object(PendingSamples, "wait", timed_wait):
+        with mock.patch.object(describe, "to_host", lambda x: functools.partial(timed, to_host(x))):
+            engine.step()  # the step in flight was started without the clock
+            waited_s = 0.0
             start = time.perf_counter()
             for _ in range(num_steps):  # what a worker's engine thread does
                 engine.step()

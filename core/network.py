@@ -1,7 +1,10 @@
 """Addresses and listening sockets."""
 
+import contextlib
 import errno
 import ipaddress
+import itertools
+import random
 import re
 import socket
 from typing import NamedTuple
@@ -9,6 +12,11 @@ from typing import NamedTuple
 from .errors import SetupError
 
 _ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]+)):(\d{1,5})", re.ASCII)
+# Below the ports that systems give to outgoing connections, any of which could take a port between
+# its choice and the end of a model's loading.
+_QUIET_PORTS = range(10_000, 30_000)
+_NUM_TRIES = 20
+_candidates = itertools.cycle(random.SystemRandom().sample(_QUIET_PORTS, 1000))  # none soon again
 
 
 class Endpoint(NamedTuple):
@@ -70,5 +78,9 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
 
 def available_port(host: str, port: int = 0, flag: str = "--port") -> int:
     """Check that `port` is free, or find one that is if it is 0."""
+    if port == 0:
+        for candidate in itertools.islice(_candidates, _NUM_TRIES):
+            with contextlib.suppress(SetupError):
+                return available_port(host, candidate)
     with listen(host, port, flag) as listener:
         return listener.getsockname()[1]

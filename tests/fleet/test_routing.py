@@ -5,7 +5,6 @@ import json
 import signal
 from collections import Counter
 
-import grpc
 import openai
 import pytest
 import tiny
@@ -23,6 +22,7 @@ from fleets import (
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from splitserve.core.network import available_port
+from splitserve.v1 import inference_pb2 as pb
 
 
 @pytest.fixture(scope="module")
@@ -96,8 +96,11 @@ def test_prompts_are_not_computed_until_a_generation_server_has_room(workers, or
                 router.inference.Generate(request, wait_for_ready=True) for request in requests
             ]
             wait_until(lambda: context.load.blocks.leased == 4)
-            with pytest.raises(grpc.RpcError):  # it gives up in the queue
-                next(router.inference.Generate(requests[0], timeout=1))
+            hung_up = router.inference.Generate(requests[0])
+            assert hung_up.initial_metadata()
+            hung_up.cancel()
+            late = router.generate(make_request([1], 30, allotted_time_ms=500))
+            assert (late.finish_reason, late.output_token_ids) == (pb.TIMED_OUT, [])  # in the queue
             assert context.load.num_computed_prompt_tokens - num_computed == 2 * 64
         finally:
             generation.process.send_signal(signal.SIGCONT)
