@@ -13,6 +13,7 @@ from typing import Any
 
 import aiohttp
 import uvloop
+from peers.rows import median_ratio
 from report import Targets, describe_machine
 
 from splitserve.core.settings import DEFAULT_MODEL
@@ -78,8 +79,8 @@ def measure(fleet_name: str, model: str, num_rounds: int, targets: Targets) -> N
     for name, own in speeds.items():
         print(f"{fleet_name}, {name}: {statistics.median(own):.0f} tokens/s")
         if name != GREEDY:
-            shares = (100 * a / b for a, b in zip(own, speeds[GREEDY], strict=True))
-            targets.at_least(f"{name}, {fleet_name}", statistics.median(shares), 90, "% of greedy")
+            share = 100 * median_ratio(own, speeds[GREEDY])
+            targets.at_least(f"{name}, {fleet_name}", share, 90, "% of greedy")
 
 
 def main() -> int:

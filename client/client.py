@@ -9,6 +9,7 @@ import numpy as np
 from splitserve.v1 import inference_pb2 as pb
 from splitserve.v1.inference_pb2_grpc import InferenceStub
 
+from ..core.messages import fields_of
 from ..core.rpc import CHANNEL_OPTIONS
 from .options import Prompt, make_request, prompt_fields
 from .outputs import Matrix
@@ -56,7 +57,7 @@ class Client:
 
     def tokenize(self, prompt: Prompt, **options: Any) -> list[int]:
         """Of text or messages, with the options of `generate` that shape a prompt."""
-        fields = {field.name: value for field, value in make_request(prompt, options).ListFields()}
+        fields = fields_of(make_request(prompt, options))
         return _call(self._stub.Tokenize, pb.TokenizeRequest(**fields)).token_ids[:]
 
     def detokenize(self, token_ids: Iterable[int]) -> str:

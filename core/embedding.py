@@ -10,6 +10,7 @@ from splitserve.v1.inference_pb2 import EmbedRequest, EmbedResponse, OutputConfi
 from .backend import Backend, run_list
 from .errors import RequestError, invalid
 from .limits import MAX_PROMPTS
+from .messages import fields_of
 from .results import count_usage
 from .validation.checks import check_count, check_range, refuse_unknown_fields
 
@@ -25,12 +26,12 @@ async def embed(backend: Backend, request_id: int, request: EmbedRequest) -> Emb
     if request.HasField("dimensions"):
         check_range("dimensions", request.dimensions, 1, size)
         size = request.dimensions
-    shared = {f.name: value for f, value in request.ListFields() if f.name in _SHARED_FIELDS}
+    shared = fields_of(request, _SHARED_FIELDS)
     requests = [
         Request(
             max_tokens=0,
             output_config=OutputConfig(pooling=request.pooling),
-            **{field.name: value for field, value in entry.ListFields()},
+            **fields_of(entry),
             **shared,
         )
         for entry in request.inputs

@@ -10,8 +10,8 @@ def hash_block(parent: bytes, token_ids: Iterable[int], position_ids: Iterable[i
 
     Equal hashes mean equal KV, so anything else that comes to shape KV must be hashed here too.
     """
-    # Positions go in as negative numbers, so that none can pass for a token.
-    words = array("i", [*token_ids, *(~position for position in position_ids)])
+    words = array("i", token_ids)
+    words.extend(~position for position in position_ids)  # negative, so none passes for a token
     return hashlib.sha256(parent + words.tobytes()).digest()
 
 

@@ -14,6 +14,7 @@ from splitserve.v1 import inference_pb2 as pb
 from .backend import Backend
 from .embedding import embed
 from .errors import RequestError, invalid
+from .messages import fields_of
 from .requests import new_request_id
 from .results import Accumulator, join_sequences, split_result
 from .rpc import RpcServer
@@ -67,7 +68,7 @@ class InferenceService:
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: object) -> pb.TokenizeResponse:
         refuse_unknown_fields(request, "request")
-        text = pb.Request(**{field.name: value for field, value in request.ListFields()})
+        text = pb.Request(**fields_of(request))
         await self._backend.tokenize(text)
         return pb.TokenizeResponse(token_ids=text.input_token_ids)
 

@@ -105,13 +105,17 @@ def drop_padding(request: Request, limits: Limits) -> None:
 
 def fill_defaults(request: Request, limits: Limits) -> None:
     """Fix a valid request's `max_tokens` and seed, so that every worker reads it the same way."""
-    if not request.HasField("max_tokens"):
-        request.max_tokens = room_for_output(request, limits)
+    request.max_tokens = max_tokens_of(request, limits)
     if not request.sampling_config.HasField("seed"):
         if is_generation_only(request):
             request.sampling_config.seed = transceiver_state(request.context_phase_params).seed
         else:
             request.sampling_config.seed = secrets.randbits(64)
+
+
+def max_tokens_of(request: Request, limits: Limits) -> int:
+    has_own = request.HasField("max_tokens")
+    return request.max_tokens if has_own else room_for_output(request, limits)
 
 
 def room_for_output(request: Request, limits: Limits) -> int:

@@ -1,13 +1,14 @@
 """Putting `Result` messages together, and taking them apart."""
 
 import itertools
-from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
 
 from splitserve.v1 import inference_pb2 as pb
 from splitserve.v1.inference_pb2 import Response, Result, Usage
 
 from .errors import RequestError
 from .mailbox import Mailbox
+from .messages import fields_of
 
 MAX_RESULT_BYTES = 2 << 20  # gRPC clients take 4 MiB unless told otherwise
 
@@ -59,9 +60,9 @@ def stop_reason_of(result: Result) -> str | int | list[int] | None:
     return result.stop_reason.text or (word[0] if len(word) == 1 else word or None)
 
 
-def take_fields(result: Result, names: Iterable[str]) -> Result:
+def take_fields(result: Result, names: Sequence[str]) -> Result:
     """Move these fields into a result of their own."""
-    taken = Result(**{f.name: value for f, value in result.ListFields() if f.name in names})
+    taken = Result(**fields_of(result, names))
     for name in names:
         result.ClearField(name)
     return taken

@@ -13,6 +13,7 @@ from splitserve.v1.inference_pb2 import GetModelInfoRequest, OutputConfig, Reque
 from splitserve.v1.inference_pb2_grpc import InferenceStub
 
 from ..core.errors import SetupError
+from ..core.messages import fields_of
 from ..core.network import split_address
 from ..core.rpc import open_channel
 from .prompts import Prompt
@@ -84,4 +85,4 @@ async def _send(generate: Any, body: bytes, record: Record, clock: Clock) -> Non
     record.num_output_tokens = len(record.token_times_s)
     record.num_prompt_tokens = result.usage.prompt_tokens
     record.cached_tokens = result.cached_tokens
-    record.perf_metrics = {field.name: value for field, value in result.perf_metrics.ListFields()}
+    record.perf_metrics = fields_of(result.perf_metrics)

@@ -6,7 +6,7 @@ from splitserve.v1.inference_pb2 import Request
 
 from ..core.errors import invalid
 from ..core.limits import MAX_WORDS, Limits
-from ..core.validation.checks import check_count, check_range, refuse_beside, too_long
+from ..core.validation.checks import check_range, refuse_beside, too_long
 from ..core.validation.shaping import check_strings
 from .chat import render_messages
 from .tokenizer import Tokenizer
@@ -55,7 +55,6 @@ def add_bad_words(request: Request, tokenizer: Tokenizer) -> None:
     spellings = [space + (word.lstrip(" ") or word) for word in request.bad for space in ("", " ")]
     for token_ids in dict.fromkeys(tuple(tokenizer.encode(text, False)) for text in spellings):
         request.bad_words.add(token_ids=token_ids)
-    check_count("bad_words", request.bad_words, MAX_WORDS)
 
 
 def prompt_text(request: Request, tokenizer: Tokenizer) -> str:

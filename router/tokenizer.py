@@ -30,6 +30,7 @@ class Tokenizer:
         self._hf: Any = None
         self.backend: tokenizers.Tokenizer | None = None
         self.special_ids: frozenset[int] = frozenset()
+        self._added_ids: dict[str, int] = {}
         self.max_token_length = 0  # in characters
         self.token_bytes = functools.cache(self._token_bytes)
         self.token_name = functools.cache(self._token_name)
@@ -45,6 +46,7 @@ class Tokenizer:
         backend.no_truncation()
         backend.no_padding()
         added = backend.get_added_tokens_decoder()
+        self._added_ids = {token.content: id_ for id_, token in added.items()}
         self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
         self.max_token_length = max(map(len, backend.get_vocab()))
 
@@ -62,7 +64,7 @@ class Tokenizer:
         return self.backend.decode(token_ids, skip_special_tokens=False) if self.backend else ""
 
     def added_token_id(self, text: str) -> int | None:
-        return self._hf.get_added_vocab().get(text) if self.backend else None
+        return self._added_ids.get(text)
 
     def chat_template(self, has_tools: bool) -> str:
         """A model may have one of its own for conversations with tools."""

@@ -10,7 +10,7 @@ from ..core.errors import RequestError, invalid, rename_param
 from ..core.json_text import parse_object
 from ..core.limits import MAX_TOOLS
 from ..core.requests import guide_of
-from ..core.validation.checks import check_count, refuse_beside
+from ..core.validation.checks import check_count
 from . import hermes
 from .tokenizer import Tokenizer
 
@@ -67,7 +67,7 @@ def enforce_choice(request: Request, tokenizer: Tokenizer) -> None:
     if tokenizer.backend is None:
         raise invalid("tools", "cannot be used, because the model has no tokenizer")
     if kind := guide_of(request):
-        refuse_beside("tools, unless tool_choice is none", **{kind: True})
+        raise invalid(kind, "cannot be used with tools, unless tool_choice is none")
     functions = [tool["function"] for tool in offered_tools(request)]
     if choice.HasField("name"):
         functions = [function for function in functions if function["name"] == choice.name]

@@ -61,9 +61,7 @@ class Call:
         self._phase: Phase | None = None  # while it runs
         self._rounds: Rounds | None = None
         self._waits: list[asyncio.Task[None] | asyncio.TimerHandle] = []
-        if request.HasField("allotted_time_ms"):
-            loop, delay_s = asyncio.get_running_loop(), request.allotted_time_ms / 1000
-            self._waits.append(loop.call_later(delay_s, self.cut_short, TIMED_OUT))
+        self._allotted_s = request.allotted_time_ms / 1000  # 0 is no limit
 
     def wait_for(self, make_shaper: Callable[[], Coroutine[None, None, Shaper]]) -> None:
         """Keep the job out of the batch until it has this shaper. Call it before `start`."""
@@ -82,6 +80,9 @@ class Call:
 
     def start(self, phase: Phase, rounds: Rounds | None) -> None:
         self._phase, self._rounds = phase, rounds
+        if self._allotted_s:
+            loop = asyncio.get_running_loop()
+            self._waits.append(loop.call_later(self._allotted_s, self.cut_short, TIMED_OUT))
         receive = functools.partial(rounds.pass_on, self._receive) if rounds else self._receive
         self._engine.submit(self.job, receive)
 

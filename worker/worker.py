@@ -76,11 +76,7 @@ class Worker:
         """Of a checked request. Raises `RequestError` if its params do not fit this worker."""
         job = make_job(request, self.info.model, self._processors)
         call = Call(request_id, request, job, reply, self.engine, self.info)
-        try:
-            phase = self._begin(request_id, request, call)
-        except RequestError:
-            call.close()
-            raise
+        phase = self._begin(request_id, request, call)
         if kind := requests.guide_of(request):
             call.wait_for(lambda: self._grammars.compile(kind, request.guided_decoding_params))
         call.start(phase, rounds)

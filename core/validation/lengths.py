@@ -4,7 +4,7 @@ from splitserve.v1.inference_pb2 import Request
 
 from ..errors import invalid
 from ..limits import Limits
-from ..requests import reads_prompt, room_for_output
+from ..requests import max_tokens_of, reads_prompt, room_for_output
 from .checks import check_range, check_token_ids, too_long
 
 
@@ -12,7 +12,7 @@ def check_lengths(request: Request, limits: Limits) -> None:
     _check_prompt(request, limits)
     _check_positions(request, limits)
     room = room_for_output(request, limits)
-    max_tokens = request.max_tokens if request.HasField("max_tokens") else room
+    max_tokens = max_tokens_of(request, limits)
     config = request.output_config
     may_be_empty = reads_prompt(config) or config.include_input_in_output
     check_range("max_tokens", max_tokens, 0 if may_be_empty else 1)

@@ -9,9 +9,9 @@ from ..errors import invalid
 from ..limits import MAX_NAMED_TOKENS, MAX_REPLY_BYTES, MAX_TOP_LOG_PROBS, Limits
 from ..requests import (
     HIDDEN_STATES,
+    max_tokens_of,
     num_returned,
     num_running,
-    room_for_output,
     wants_context_hidden_states,
 )
 from .checks import check_count, check_range, check_token_ids, refuse_beside
@@ -61,8 +61,7 @@ def check_reply_size(requests: Iterable[Request], limits: Limits) -> None:
 def _reply_bytes(request: Request, limits: Limits) -> dict[str, int]:
     """Over HTTP, each sequence may repeat the prompt's log-probs and hidden states."""
     config, length = request.output_config, len(request.input_token_ids)
-    has_limit = request.HasField("max_tokens")
-    max_tokens = request.max_tokens if has_limit else room_for_output(request, limits)
+    max_tokens = max_tokens_of(request, limits)
     num_outputs, num_inputs = max_tokens * num_running(request), length * num_returned(request)
     num_states = num_outputs * bool(config.additional_model_outputs)
     num_states += num_inputs * wants_context_hidden_states(config)

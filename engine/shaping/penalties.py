@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from .edits import BANNED, Adjustment, Edits
+from .edits import Adjustment, Edits
 from .shaper import Shaper
 
 
@@ -16,7 +16,7 @@ class Bias(Shaper):
     def __init__(self, biases: NDArray[np.float32]) -> None:
         """`biases` has an entry for each token of the vocabulary."""
         self._token_ids = np.flatnonzero(biases)
-        self._offsets = np.maximum(biases[self._token_ids], np.float32(BANNED))
+        self._offsets = biases[self._token_ids]
 
     def edit(self, token_ids: list[int], edits: Edits) -> None:
         edits.biases.append(Adjustment(edits.line, self._token_ids, self._offsets))

@@ -1,7 +1,6 @@
 """`/v1/completions` and `/v1/chat/completions`."""
 
 import asyncio
-import functools
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Protocol
@@ -20,9 +19,9 @@ from .writing import to_json, write_aside
 
 
 class Writer(Protocol):
-    """A route's replies. Each result comes with the position of its prompt."""
+    """A route's replies. A prompt goes by its position in the list."""
 
-    def whole(self, results: list[tuple[int, Result]]) -> Json | list[Json]: ...
+    def whole(self, by_prompt: list[list[Result]]) -> Json | list[Json]: ...
 
     def events(self, position: int, result: Result) -> str: ...
 
@@ -47,11 +46,13 @@ async def complete(
 
     if requests[0].streaming:
         return stream()
+    by_prompt: list[list[Result]] = [[] for _ in requests]
     async with aclosing(run_list(router, request_id, requests)) as results:
-        whole = functools.partial(writer.whole, [item async for item in results])
+        async for position, result in results:
+            by_prompt[position].append(result)
     if is_large or wants_details(requests[0].output_config):
-        return await write_aside(whole)
-    return to_json(whole()).encode()
+        return await write_aside(lambda: writer.whole(by_prompt))
+    return to_json(writer.whole(by_prompt)).encode()
 
 
 def _may_be_large(request: Request) -> bool:

@@ -6,6 +6,7 @@ from typing import Literal
 from splitserve.v1.inference_pb2 import EmbedRequest, EmbedResponse, Request
 
 from ...core.embedding import embed
+from ...core.messages import fields_of
 from ...core.tensors import to_tensor
 from ..pipeline import Router
 from .bodies import Prompts
@@ -36,10 +37,7 @@ async def _answer(router: Router, request_id: int, body: EmbeddingBody) -> bytes
     refuse_unsupported(body)
     log_ignored(body)
     request = EmbedRequest(
-        inputs=[
-            {field.name: value for field, value in prompt.ListFields()}
-            for prompt in with_prompts(Request(), body.input)
-        ],
+        inputs=[fields_of(prompt) for prompt in with_prompts(Request(), body.input)],
         pooling=f"POOLING_{(body.pooling or 'last').upper()}",
         **body.given(*_SHARED),
     )

@@ -17,7 +17,7 @@ _MAX_LOGGED_NAMES = 256
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(
         """
-        additional_model_outputs allotted_time_ms allowed_token_ids audio bad cache_salt
+        additional_model_outputs allowed_token_ids audio bad cache_salt
         chat_template cross_attention_mask custom_logit_processor custom_params disagg_id
         disagg_info_endpoint documents draft_tokens eagle_config ebnf encoder_input_features
         encoder_input_token_ids encoder_output_length external_draft_tokens_config

@@ -32,16 +32,12 @@ class _Replies:
         self._so_far: dict[int, Result] = {}
         self._start = time.monotonic()
 
-    def whole(self, results: list[tuple[int, Result]]) -> Json | list[Json]:
-        by_prompt: list[list[Result]] = [[] for _ in self._prompts]
-        for position, result in results:
-            self._take_in(position, result)
-            by_prompt[position].append(result)
-        replies = [
-            self._reply(position, sequence)
-            for position, own in enumerate(by_prompt)
-            for sequence in join_sequences(own)
-        ]
+    def whole(self, by_prompt: list[list[Result]]) -> Json | list[Json]:
+        replies = []
+        for position, results in enumerate(by_prompt):
+            for result in results:
+                self._take_in(position, result)
+            replies += [self._reply(position, sequence) for sequence in join_sequences(results)]
         return replies if self._is_list else replies[0]
 
     def events(self, position: int, result: Result) -> str:

@@ -7,6 +7,7 @@ from google.protobuf.message import DecodeError
 from splitserve.v1.inference_pb2 import ContextPhaseParams, Request
 
 from ...core.errors import invalid
+from ...core.messages import fields_of
 from ...core.requests import PARAMS
 from .bodies import DisaggregatedParams
 from .extra_fields import log_ignored, refuse_unsupported
@@ -37,7 +38,7 @@ def params_to_json(params: ContextPhaseParams) -> Json:
         "ctx_request_id": params.req_id,
         "encoded_opaque_state": base64.b64encode(params.opaque_state).decode(),
     }
-    if outputs := {f.name: value for f, value in params.ListFields() if f.name in _OUTPUT_FIELDS}:
+    if outputs := fields_of(params, _OUTPUT_FIELDS):
         data = ContextPhaseParams(**outputs).SerializeToString()
         plain[_OUTPUTS] = base64.b64encode(data).decode()
     return plain

@@ -45,10 +45,7 @@ class Replies:
         )
         self._templates: dict[int, tuple[str, str, str]] = {}  # of each choice that has begun
 
-    def whole(self, results: list[tuple[int, Result]]) -> Json:
-        by_prompt: list[list[Result]] = [[] for _ in self._prompts]
-        for position, result in results:
-            by_prompt[position].append(result)
+    def whole(self, by_prompt: list[list[Result]]) -> Json:
         choices = []
         for position, prompt in enumerate(self._prompts):
             sequences = join_sequences(by_prompt[position])

@@ -30,7 +30,8 @@ def completion_requests(body: CompletionBody, model: ServedModel) -> list[Reques
         if config.HasField("top_log_probs") or config.log_prob_token_ids:
             config.prompt_top_log_probs = max(config.prompt_top_log_probs, config.top_log_probs)
         if is_generation_only(request) and reads_prompt(config):
-            refuse_beside("logprobs in a generation-only request, which scores no prompt", echo=1)
+            other = "logprobs in a generation-only request, which scores no prompt"
+            raise invalid("echo", f"cannot be used with {other}")
     requests = with_prompts(request, body.prompt)
     if len(requests) > 1:
         refuse_beside(
