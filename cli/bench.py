@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import re
 import resource
 from dataclasses import replace
@@ -11,10 +10,11 @@ from typing import Any
 from ..cluster.local import check_transports, count_workers
 from ..core.config import load_settings
 from ..core.errors import SetupError
+from ..core.keys import read_key
 from ..loadtest.experiment import Experiment
 from ..loadtest.fleet import start_fleet
 from ..loadtest.fleet_spec import FleetSpec, parse_fleets
-from ..loadtest.grpc_target import SCHEME, GrpcTarget
+from ..loadtest.grpc_target import SCHEMES, GrpcTarget
 from ..loadtest.http_target import HttpTarget
 from ..loadtest.plan import Findings
 from ..loadtest.report.json_report import render_json
@@ -101,15 +101,16 @@ def _measure_fleet(
 
 
 def _open_url(url: str, options: BenchOptions, extra_body: dict[str, Any]) -> Target:
-    if url.startswith(SCHEME):
-        for name in ("model", "chat", "api_key", "extra_body"):
+    api_key = options.api_key or read_key("API").first
+    if url.startswith(SCHEMES):
+        for name in ("model", "chat", "extra_body"):
             if getattr(options, name):
                 raise SetupError(f"{'MODEL' if name == 'model' else flag(name)} is for HTTP only.")
-        return GrpcTarget(url, text=options.text)
+        return GrpcTarget(url, text=options.text, api_key=api_key)
     return HttpTarget(
         url,
         model=options.model,
-        api_key=options.api_key or os.environ.get("SPLITSERVE_API_KEY"),
+        api_key=api_key,
         chat=options.chat,
         text=options.text,
         extra_body=extra_body,

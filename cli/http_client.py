@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..core.errors import SetupError, first_line
+from ..core.keys import read_key, variable_of
+from ..core.tls import client_context, client_tls_files
 
 
 class Refused(SetupError):
@@ -20,15 +22,22 @@ def call_router(url: str, route: str, body: Any = None) -> Iterator[http.client.
     """GET, or POST if there is a body. `url` may lack its scheme, or end in /v1."""
     base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
     data = None if body is None else json.dumps(body).encode()
+    context = client_context(*client_tls_files()) if base.startswith("https:") else None
+    key = read_key("API").first or (read_key("admin").first if route == "/cluster_info" else None)
     try:
         request = urllib.request.Request(base + route, data, {"content-type": "application/json"})
-        with urllib.request.urlopen(request, timeout=10 if body is None else None) as response:
+        if key:
+            request.add_unredirected_header("authorization", f"Bearer {key}")
+        timeout_s = 10 if body is None else None
+        with urllib.request.urlopen(request, timeout=timeout_s, context=context) as response:
             yield response
     except urllib.error.HTTPError as error:
         try:
             message = json.load(error)["error"]["message"]
         except (ValueError, KeyError, TypeError):
             message = f"{base} answered {error.code} {error.reason}. Is it a splitserve router?"
+        if error.code == 401:
+            message += f" Set {variable_of('API')}."
         raise Refused(message) from None
     except (OSError, ValueError, http.client.HTTPException) as error:
         cause = getattr(error, "reason", None) or first_line(error)

@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -79,7 +80,7 @@ def _add_worker_command(role: "Role", default_port: int, summary: str) -> None:
             str | None, typer.Option(help="The name that other workers reach this one by.")
         ] = None,
         insecure: Annotated[
-            bool, typer.Option("--insecure", help="Listen beyond loopback, open to all who can.")
+            bool, typer.Option("--insecure", help="Listen beyond loopback with no cluster key.")
         ] = False,
         files: Files = None,
         sets: Sets = None,
@@ -111,9 +112,11 @@ def router(
     sets: Sets = None,
 ) -> None:
     """Start one router, before or after its workers."""
+    from ..cluster.lifeline import Lifeline
     from ..core.config import load_settings
     from .router import run_router
 
+    Lifeline.inherit()
     flags = _router_flags(host, port, grpc_port, served_model_name)
     flags |= _fleet_flags("urls", context or None, generation or None, mixed or None)
     run_router(load_settings(files or (), flags, sets or ()))
@@ -149,6 +152,26 @@ def bench(flags: dict[str, Any], **options: Any) -> None:
 
 bench.__signature__ = inspect.signature(BenchOptions)  # pyright: ignore[reportFunctionMemberAccess]
 app.command()(with_worker_flags(bench))
+
+
+@app.command()
+def chaos(
+    requests: Annotated[int, typer.Option(min=1, help="How many to send.")] = 10_000,
+    faults: Annotated[int, typer.Option(min=0, help="Kills, freezes and drains.")] = 100,
+    partitions: Annotated[
+        int, typer.Option(min=0, help="Network cuts. Each worker then has a namespace of its own.")
+    ] = 0,
+    concurrency: Annotated[int, typer.Option(min=1, max=1024, help="Requests at once.")] = 16,
+    seed: Annotated[int, typer.Option(help="Fixes the requests and the faults.")] = 0,
+    json_file: Annotated[Path | None, typer.Option("--json", help="Write the findings.")] = None,
+    log: Annotated[Path | None, typer.Option(help="Keep the servers' log.")] = None,
+    sets: Sets = None,
+) -> None:
+    """Start a 2P2D fleet on a tiny model, break it at random, and check every answer."""
+    from .chaos import ChaosPlan, chaos
+
+    plan = ChaosPlan(requests, faults, partitions, concurrency, seed)
+    raise typer.Exit(0 if chaos(plan, sets or (), json_file, log) else 1)
 
 
 @app.command()

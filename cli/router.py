@@ -10,6 +10,8 @@ from .runtime import run_until_signal
 
 logger = logging.getLogger(__name__)
 
+_START_UP_S = 10  # workers that start together do not load equally fast
+
 
 def run_router(settings: Settings) -> None:
     for role, fleet in settings.fleets.items():
@@ -18,6 +20,6 @@ def run_router(settings: Settings) -> None:
             raise SetupError(f"In {role}_servers, {counts}.")
     check_fleets({role: len(fleet.urls) for role, fleet in settings.fleets.items()})
     ports = RouterPorts(settings)
-    router = Router(settings)
+    router = Router(settings, _START_UP_S)
     logger.info("The router is at %s, with gRPC at %s.", ports.url, ports.grpc_address)
-    run_until_signal(serve_router(router, ports))
+    run_until_signal(serve_router(router, ports), drain=router.drain)

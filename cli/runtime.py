@@ -4,7 +4,7 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 _ENVIRONMENT = {
@@ -35,19 +35,32 @@ def prepare_process() -> None:
     logging.getLogger("splitserve").setLevel(logging.INFO)
 
 
-def run_until_signal(*services: Coroutine[Any, Any, None]) -> None:
-    """Run until one of them fails, or SIGINT or SIGTERM comes. They are stopped in order."""
+def run_until_signal(
+    main: Coroutine[Any, Any, None],
+    *others: Coroutine[Any, Any, None],
+    drain: Callable[[], Coroutine[Any, Any, None]],
+) -> None:
+    """Run until `main` ends, one of them fails, or a signal comes. They are stopped in order.
+
+    The first SIGTERM runs `drain` before that. Ctrl-C, or a second SIGTERM, does not wait.
+    """
     import asyncio
 
     import uvloop
 
     async def run() -> None:
-        stop = asyncio.Future[None]()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, stop.cancel)
-        tasks = [asyncio.create_task(service) for service in services]
+        loop, stop = asyncio.get_running_loop(), asyncio.Future[None]()
+        tasks = [asyncio.create_task(service) for service in (main, *others)]
+
+        def drain_and_stop() -> None:
+            loop.add_signal_handler(signal.SIGTERM, stop.cancel)
+            tasks.append(asyncio.create_task(drain()))
+            tasks[-1].add_done_callback(lambda task: stop.cancel())
+
+        loop.add_signal_handler(signal.SIGINT, stop.cancel)
+        loop.add_signal_handler(signal.SIGTERM, drain_and_stop)
         running, failure = {stop, *tasks}, None
-        while not stop.done() and failure is None:
+        while not stop.done() and not tasks[0].done() and failure is None:
             done, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
             failure = next(filter(None, (task.exception() for task in done - {stop})), None)
         for task in tasks:

@@ -3,6 +3,8 @@
 import asyncio
 import json
 import logging
+import os
+import secrets
 import shlex
 import shutil
 import sys
@@ -12,6 +14,7 @@ from typing import Any
 from ..cluster.local import check_transports, count_workers, share_out, with_addresses
 from ..cluster.process import WorkerProcess
 from ..core.gpus import visible_gpus
+from ..core.keys import read_key, variable_of
 from ..core.settings import Settings
 from ..models.checkpoint import find_checkpoint
 from ..router.main import RouterPorts, check_fleets, serve_router
@@ -30,14 +33,21 @@ def run_fleet(settings: Settings) -> None:
     if any(fleet.urls for fleet in settings.fleets.values()):
         logger.warning("`up` starts workers of its own on free ports, and does not use `urls`.")
     ports = RouterPorts(settings)
+    if (read_key("API") or read_key("admin")) and not read_key("cluster"):
+        os.environ[variable_of("cluster")] = secrets.token_urlsafe()  # or workers would be open
     workers = share_out(settings, counts, visible_gpus())
     for model in dict.fromkeys(worker.settings.model for worker in workers):
         find_checkpoint(model)  # one download, and one message if it fails
     processes = [WorkerProcess(*worker) for worker in workers]
-    router = Router(with_addresses(settings, processes))
+    router = Router(with_addresses(settings, processes), start_up_s=None)
     with LoadProgress() as progress:
         runs = [p.run(progress.add_worker(f"Loading the {p.role} server")) for p in processes]
-        run_until_signal(serve_router(router, ports), _announce(router, ports, progress), *runs)
+        run_until_signal(
+            serve_router(router, ports),
+            _announce(router, ports, progress),
+            *runs,
+            drain=router.drain,
+        )
 
 
 async def _announce(router: Router, ports: RouterPorts, progress: LoadProgress) -> None:
@@ -56,11 +66,12 @@ async def _announce(router: Router, ports: RouterPorts, progress: LoadProgress) 
     script = Path(sys.executable).with_name("splitserve")  # `make run` leaves it off the PATH
     program = "splitserve" if shutil.which("splitserve") else shlex.quote(str(script))
     url_flag = "" if ports.url == DEFAULT_URL else f" --url {ports.url}"
+    key_flag = f' -H "authorization: Bearer ${variable_of("API")}"' if router.access.api_key else ""
     print(
         f"\nsplitserve is ready, serving {members.model.name}\n\n"
         f"  HTTP  {ports.url}/v1\n"
         f"  gRPC  {ports.grpc_address}\n\n"
         f"Try `{program} chat{url_flag}`, or:\n\n"
-        f"  curl {ports.url}/v1/{route} -d {shlex.quote(json.dumps(body))}\n",
+        f"  curl {ports.url}/v1/{route}{key_flag} -d {shlex.quote(json.dumps(body))}\n",
         flush=True,
     )

@@ -8,28 +8,26 @@ from collections.abc import Callable, Iterable, Iterator
 
 from ..cluster.lifeline import Lifeline
 from ..core.errors import SetupError
-from ..core.network import Endpoint, available_port, is_host, is_loopback
+from ..core.network import Endpoint, available_port, is_host
 from ..core.settings import Role, RouterSettings, WorkerSettings
 from ..models.checkpoint import find_checkpoint
+from ..worker.access import read_access
 from .progress import LoadProgress
 from .runtime import run_until_signal
 
 
 def refuse_router_settings(sets: Iterable[str]) -> None:
     """A file is shared with the router, but `--set` was meant for this process."""
+    routers_own = RouterSettings.model_fields.keys() - WorkerSettings.model_fields.keys()
     for path in (pair.partition("=")[0].strip() for pair in sets):
-        if path in RouterSettings.model_fields:
+        if path.partition(".")[0] in routers_own:
             raise SetupError(f"{path} is a router's setting. A worker takes --host and --port.")
 
 
 def run_worker(role: Role, settings: WorkerSettings, endpoint: Endpoint, insecure: bool) -> None:
     lifeline = Lifeline.inherit()
     try:
-        if not is_loopback(endpoint.host) and not insecure:
-            raise SetupError(
-                f"A worker on {endpoint.host} takes requests from, and shows its KV to, anyone "
-                "who can reach it. If the network is trusted, add --insecure."
-            )
+        access = read_access(settings, endpoint.host, insecure)
         if endpoint.advertise_host and not is_host(endpoint.advertise_host):
             problem = f"takes a name or an IP address alone, not {endpoint.advertise_host!r}"
             raise SetupError(f"--advertise-host {problem}.")
@@ -37,11 +35,11 @@ def run_worker(role: Role, settings: WorkerSettings, endpoint: Endpoint, insecur
         checkpoint = find_checkpoint(settings.model)
         with _progress(lifeline, f"Loading {checkpoint.name}") as report:
             gc.disable()  # collecting all through these imports would cost a second
-            from ..worker.main import LoadedWorker  # torch takes seconds: refusals come first
+            from ..worker.main import load_worker  # torch takes seconds: refusals come first
 
-            worker = LoadedWorker(role, checkpoint, settings, endpoint, report)
+            worker = load_worker(role, checkpoint, settings, endpoint, access, report)
             gc.enable()
-        run_until_signal(worker.serve())
+        run_until_signal(worker.serve(), drain=worker.drain)
     except SetupError as error:
         if lifeline is None:
             raise

@@ -9,8 +9,10 @@ import numpy as np
 from splitserve.v1 import inference_pb2 as pb
 from splitserve.v1.inference_pb2_grpc import InferenceStub
 
+from ..core.channels import Dialer
+from ..core.keys import read_key
 from ..core.messages import fields_of
-from ..core.rpc import CHANNEL_OPTIONS
+from ..core.tls import File, client_tls_files
 from .options import Prompt, make_request, prompt_fields
 from .outputs import Matrix
 from .result import GenerationResult
@@ -22,9 +24,27 @@ T = TypeVar("T")
 class Client:
     """Safe to share between threads and event loops. A refusal is a `RequestError`."""
 
-    def __init__(self, address: str = "127.0.0.1:8001") -> None:
-        """`address` is HOST:PORT, of the gRPC port."""
-        self._channel = grpc.insecure_channel(address.removeprefix("grpc://"), CHANNEL_OPTIONS)
+    def __init__(
+        self,
+        address: str = "127.0.0.1:8001",
+        *,
+        api_key: str | None = None,
+        ca_file: File | None = None,
+        cert_file: File | None = None,
+        key_file: File | None = None,
+    ) -> None:
+        """`address` is HOST:PORT, of the gRPC port. `grpcs://` before it, or any file, means TLS.
+
+        The key and the files default to SPLITSERVE_API_KEY and SPLITSERVE_TLS_CA_FILE and so on.
+        """
+        files = None
+        if address.startswith("grpcs://") or ca_file or cert_file:
+            ca, cert, key = client_tls_files()
+            cert, key = (cert_file, key_file) if cert_file else (cert, key)
+            files = (ca_file or ca, cert, key)
+        dialer = Dialer.for_client(api_key or read_key("API").first, files)
+        target = address.removeprefix("grpc://").removeprefix("grpcs://")
+        self._channel = dialer.open_blocking(target)
         self._stub = InferenceStub(self._channel)
 
     def generate(

@@ -8,6 +8,7 @@ import os
 import socket
 import sys
 from collections.abc import Callable
+from typing import NamedTuple, TextIO
 
 from ..core.errors import SetupError
 from ..core.network import available_port, join_address
@@ -16,19 +17,38 @@ from . import lifeline
 
 logger = logging.getLogger(__name__)
 
+# -P keeps the working directory off the path, where a folder could shadow a package.
+SPLITSERVE = (sys.executable, "-P", "-m", "splitserve.cli")
+
 _HOST = "127.0.0.1"
 _FIRST_DELAY_S = 0.25
 _LONGEST_DELAY_S = 30.0
 
 
+class Site(NamedTuple):
+    """Where a worker listens, and the command that puts a process there."""
+
+    host: str
+    port: int
+    launcher: tuple[str, ...] = ()
+
+
 class WorkerProcess:
-    def __init__(self, role: Role, settings: WorkerSettings, environment: dict[str, str]) -> None:
+    def __init__(
+        self,
+        role: Role,
+        settings: WorkerSettings,
+        environment: dict[str, str],
+        site: Site | None = None,
+        log: TextIO | None = None,
+    ) -> None:
+        """By default it takes a free port on loopback, and logs to our stderr."""
         self.role = role
         self._environment = os.environ | environment
-        port = available_port(_HOST)
-        self.address = join_address(_HOST, port)
-        # -P keeps the working directory off the path, where a folder could shadow a package.
-        self.command = [sys.executable, "-P", "-m", "splitserve.cli", role, f"--port={port}"]
+        self._log = log
+        host, port, launcher = site or Site(_HOST, available_port(_HOST))
+        self.address = join_address(host, port)
+        self.command = [*launcher, *SPLITSERVE, role, f"--host={host}", f"--port={port}"]
         for key, value in settings.model_dump(mode="json", exclude_unset=True).items():
             self.command.append(f"--set={key}={json.dumps(value, ensure_ascii=False)}")
         self._has_loaded = False
@@ -60,7 +80,7 @@ class WorkerProcess:
                 start_new_session=True,  # Ctrl-C is for `up`, which stops the router first
             )
         assert process.stdout is not None
-        relay = asyncio.create_task(_relay_log(process.stdout))
+        relay = asyncio.create_task(_relay_log(process.stdout, self._log))
         reader, writer = await asyncio.open_connection(sock=ours)
         try:
             error = None
@@ -72,6 +92,8 @@ class WorkerProcess:
                     if "progress" in news:
                         report_progress(news["progress"])
             code = await process.wait()
+            if code == 0:
+                return f"The {self.role} server at {self.address} was drained."
             how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
             return error or f"The {self.role} server at {self.address} {how}."
         finally:
@@ -82,10 +104,10 @@ class WorkerProcess:
             await relay
 
 
-async def _relay_log(log: asyncio.StreamReader) -> None:
+async def _relay_log(log: asyncio.StreamReader, file: TextIO | None) -> None:
     """Through our own stderr, where a worker's lines go above a progress bar and not across it."""
     unfinished = b""
     while data := await log.read(1 << 16):
         lines, newline, unfinished = (unfinished + data).rpartition(b"\n")
-        sys.stderr.write((lines + newline).decode(errors="replace"))
-    sys.stderr.write(unfinished.decode(errors="replace"))
+        (file or sys.stderr).write((lines + newline).decode(errors="replace"))
+    (file or sys.stderr).write(unfinished.decode(errors="replace"))

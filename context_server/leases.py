@@ -28,9 +28,15 @@ class Leases:
         self._by_request: dict[int, Lease] = {}
         self._timers: dict[Lease, asyncio.TimerHandle] = {}
 
+    def __len__(self) -> int:
+        return len(self._timers)
+
     def grant(self, lease: Lease) -> None:
         self._by_id[lease.id] = self._by_request[lease.request_id] = lease
         self._start_timer(lease)
+
+    def unclaimed(self) -> list[Lease]:
+        return [lease for lease in self._timers if not lease.is_claimed]
 
     def find(self, lease_id: bytes) -> Lease | None:
         return self._by_id.get(lease_id)
@@ -51,11 +57,15 @@ class Leases:
         """Forget a lease. Its blocks are now the caller's to give back."""
         self._timers.pop(lease).cancel()
         del self._by_id[lease.id]
-        self._by_request.pop(lease.request_id, None)
+        if self._by_request.get(lease.request_id) is lease:
+            del self._by_request[lease.request_id]
         return lease.blocks
 
+    def of_request(self, request_id: int) -> Lease | None:
+        return self._by_request.get(request_id)
+
     def end_for_request(self, request_id: int) -> None:
-        if lease := self._by_request.get(request_id):
+        if lease := self.of_request(request_id):
             self.end(lease)
 
     def _start_timer(self, lease: Lease) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from splitserve.v1.inference_pb2 import CANCELLED, TIMED_OUT, ContextPhaseParams, Result
 from splitserve.v1.kv_transfer_pb2 import CacheState, CommState, DataTransceiverState
 
+from ..core.errors import overloaded
 from ..core.hashing import hash_prompt
 from ..core.requests import transceiver_state
 from ..engine.first_tokens import write_first_tokens
@@ -13,24 +14,45 @@ from ..engine.kv_source import BlockTables
 from ..engine.sequence import Output
 from .leases import Lease, Leases
 
+_FEW_LEASES = 16  # fewer may fill the pool: a long prompt alone can
+_MAX_UNCLAIMED_SHARE = 0.75
+
 
 @dataclass(frozen=True)
 class ContextServer:
     leases: Leases
     comm_state: CommState
     cache_state: CacheState
+    max_unclaimed_leases: int
+    num_blocks: int
+
+    def check_room(self) -> None:
+        """Refuse a client that takes leases and does not use them, before it starves the rest."""
+        leases, mend = self.leases.unclaimed(), "Use their params, or abort them."
+        if len(leases) >= self.max_unclaimed_leases:
+            limit = f"max_unclaimed_leases ({self.max_unclaimed_leases})"
+            raise overloaded(f"The context server is at {limit}. {mend}")
+        if len(leases) >= _FEW_LEASES:
+            blocks = {block for lease in leases for block in lease.blocks[0]}
+            if len(blocks) > _MAX_UNCLAIMED_SHARE * self.num_blocks:
+                limit = f"over {_MAX_UNCLAIMED_SHARE:.0%} of the context server's pool"
+                raise overloaded(f"{len(leases)} unclaimed leases hold {limit}. {mend}")
+
+    def lease_of(self, params: ContextPhaseParams) -> Lease | None:
+        """If these params are this worker's own, and still good."""
+        state = transceiver_state(params)
+        lease = self.leases.find(state.lease_id)
+        if lease is None or lease.is_claimed or lease.prompt_hash != state.prompt_hash:
+            return None
+        return lease if state.cache_state == self.cache_state else None
 
     def begin(self, request_id: int, job: Job) -> "ContextPhase":
         job.hands_off = True
         return ContextPhase(self, request_id)
 
     def take_back(self, params: ContextPhaseParams) -> BlockTables | None:
-        """The leased blocks, if these params are this worker's own and still good."""
-        state = transceiver_state(params)
-        lease = self.leases.find(state.lease_id)
-        if lease is None or lease.is_claimed or lease.prompt_hash != state.prompt_hash:
-            return None
-        return self.leases.take(lease) if state.cache_state == self.cache_state else None
+        lease = self.lease_of(params)
+        return None if lease is None else self.leases.take(lease)
 
 
 @dataclass(frozen=True)
@@ -57,6 +79,7 @@ class ContextPhase:
         if output.leased_blocks is not None:
             lease = Lease(self.request_id, state.prompt_hash, len(job.prompt), output.leased_blocks)
             self.server.leases.grant(lease)
+            output.leased_blocks = None  # they are the lease's to give back now
             state.lease_id = lease.id
         params = result.context_phase_params
         params.req_id, params.opaque_state = self.request_id, state.SerializeToString()

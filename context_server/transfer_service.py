@@ -10,6 +10,7 @@ from splitserve.v1.kv_transfer_pb2 import (
     BlockList,
     BlockRange,
     ClaimConfirmation,
+    ClaimHeartbeat,
     ClaimRequest,
     ClaimResponse,
     ReadRequest,
@@ -55,6 +56,7 @@ class KvTransferService(kv_transfer_pb2_grpc.KvTransferServicer):
                     await context.write(ClaimResponse(confirmation=ClaimConfirmation()))
                     return
                 self._leases.renew(lease)
+                await context.write(ClaimResponse(heartbeat=ClaimHeartbeat()))
         finally:
             self._leases.end(lease)
 

@@ -32,7 +32,7 @@ class Backend(Protocol):
     def model_info(self) -> ModelInfo: ...
 
     async def tokenize(self, request: Request) -> None:
-        """Fill in `input_token_ids` from its text, whatever its length."""
+        """Fill in `input_token_ids` from its text, even if the model could not take so many."""
         ...
 
     def detokenize(self, token_ids: list[int]) -> str: ...
@@ -70,10 +70,12 @@ async def run_list(
 
 async def _merge(streams: list[AsyncGenerator[Result]]) -> AsyncGenerator[tuple[int, Result]]:
     arrivals = asyncio.Queue[tuple[int, Result] | Exception | None]()
+    room = asyncio.Semaphore(len(streams))  # a slow reader holds up the streams, which are bounded
 
     async def pump(index: int) -> None:
         try:
             async for result in streams[index]:
+                await room.acquire()
                 arrivals.put_nowait((index, result))
             arrivals.put_nowait(None)
         except Exception as error:
@@ -85,6 +87,7 @@ async def _merge(streams: list[AsyncGenerator[Result]]) -> AsyncGenerator[tuple[
             while (arrival := await arrivals.get()) is not None:
                 if isinstance(arrival, Exception):
                     raise arrival
+                room.release()
                 yield arrival
     finally:
         for task in tasks:

@@ -1,7 +1,6 @@
 """Reading settings from YAML files and `--set`, in that order."""
 
 import difflib
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,7 +16,6 @@ Tree = dict[str, Any]
 Model = TypeVar("Model", bound=BaseModel)
 
 _SECTIONS = {f"{role}_servers": role for role in ROLES}
-_SECRETS = ("SPLITSERVE_API_KEY", "SPLITSERVE_ADMIN_KEY", "SPLITSERVE_CLUSTER_KEY")
 
 
 def load_settings(
@@ -27,9 +25,6 @@ def load_settings(
 
     A later layer wins. Within a layer, a fleet's section wins over the top level.
     """
-    for name in _SECRETS:
-        if os.environ.get(name):
-            raise SetupError(f"{name} is set, but keys are not supported yet. Unset it.")
     layers = [
         *(_read_file(path) for path in files),
         *(_nest(path, value) for path, value in (flags or {}).items() if value is not None),
@@ -42,7 +37,7 @@ def load_settings(
         sections = {name: layer.pop(name, None) or {} for name in _SECTIONS}
         shared = drop_foreign_keys(layer, warned)
         _check_keys(shared, (RouterSettings, FleetSettings, WorkerSettings), "")
-        router |= _only(shared, RouterSettings)
+        router = _merge(router, _only(shared, RouterSettings))
         for name, section in sections.items():
             if not isinstance(section, dict):
                 raise SetupError(f"{name} must hold settings, such as num_instances or urls.")

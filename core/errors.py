@@ -1,10 +1,16 @@
 """The two kinds of failure that users are told about in one line, with no traceback."""
 
+import logging
+import traceback
 from typing import Self
 
 from grpc import StatusCode
 
 from splitserve.v1.inference_pb2 import Error
+
+logger = logging.getLogger(__name__)
+
+RETRY_AFTER_S = 1
 
 _STATUS_BY_NUMBER = {status.value[0]: status for status in StatusCode}
 
@@ -49,6 +55,23 @@ def rename_param(error: RequestError, names: dict[str, str]) -> RequestError:
 
 def unavailable(message: str) -> RequestError:
     return RequestError(StatusCode.UNAVAILABLE, message)
+
+
+def overloaded(message: str) -> RequestError:
+    message = f"{message} Try again in {RETRY_AFTER_S} s."
+    return RequestError(StatusCode.RESOURCE_EXHAUSTED, message, reason="overloaded")
+
+
+def internal(error: BaseException) -> RequestError:
+    """Log a bug that one request ran into. Its text stays out, since it may quote a prompt."""
+    kind, stack = type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
+    logger.error("A request failed with %s, raised here:\n%s", kind, stack.rstrip())
+    message = f"The server failed on this request, with {kind}. Its log says where."
+    return RequestError(StatusCode.INTERNAL, message)
+
+
+def as_request_error(error: Exception) -> RequestError:
+    return error if isinstance(error, RequestError) else internal(error)
 
 
 def first_line(error: BaseException) -> str:

@@ -20,7 +20,7 @@ _NO_EFFECT = frozenset(
     enable_layerwise_nvtx_marker enable_lm_head_tp_in_adp
     garbage_collection_gen0_threshold gen_strip_message_history gen_tokids_ctxbytes gpus_per_node
     guided_decoding_backend
-    max_retries moe_backend moe_config node_id num_postprocess_workers num_workers
+    moe_backend moe_config node_id num_postprocess_workers num_workers
     perf_metrics_max_requests perf_metrics_output_dir postprocess_tokenizer_dir print_iter_log
     return_perf_metrics sampler_type stream_interval torch_compile_config trust_remote_code
     use_cuda_graph
@@ -52,14 +52,12 @@ _UNSUPPORTED: dict[str, Any] = {
     "lookahead_config": None,
     "lora_config": None,
     "max_input_len": None,
-    "max_queued_requests": None,
     "moe_expert_parallel_size": 1,
     "moe_tensor_parallel_size": 1,
     "otlp_config": {"otlp_traces_endpoint": None},
     "pipeline_parallel_size": 1,
     "quant_config": None,
     "reasoning_parser": None,
-    "request_timeout_s": None,
     "revision": None,
     "schedule_style": "context_first",
     "sparse_attention_config": None,

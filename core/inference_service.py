@@ -1,47 +1,28 @@
 """The `Inference` service, the same on a router and on a worker."""
 
-import functools
-from collections.abc import Awaitable, Callable
 from contextlib import aclosing
-from typing import Any
 
-import grpc
-from google.protobuf.message import DecodeError, Message
 from grpc.aio import ServicerContext
 
 from splitserve.v1 import inference_pb2 as pb
 
 from .backend import Backend
 from .embedding import embed
-from .errors import RequestError, invalid
+from .errors import invalid
 from .messages import fields_of
-from .requests import new_request_id
+from .requests import limit_time, new_request_id
 from .results import Accumulator, join_sequences, split_result
-from .rpc import RpcServer
 from .validation.checks import refuse_unknown_fields
+
+INFERENCE = pb.DESCRIPTOR.services_by_name["Inference"]
 
 # A request ends a tenth of its time before the call's deadline, so that its last result arrives.
 _LEAST_MARGIN_S, _MOST_MARGIN_S = 0.03, 0.5
-_LONGEST_MS = 2**32 - 1
 
 
 class InferenceService:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-
-    def add_to(self, server: RpcServer) -> None:
-        handlers = {}
-        for method in pb.DESCRIPTOR.services_by_name["Inference"].methods:
-            kind, call = getattr(pb, method.input_type.name), getattr(self, method.name)
-            make = grpc.unary_unary_rpc_method_handler
-            if method.server_streaming:
-                make = grpc.unary_stream_rpc_method_handler
-            handlers[method.name] = make(
-                functools.partial(_handle, kind, call),
-                response_serializer=getattr(pb, method.output_type.name).SerializeToString,
-            )
-        service = grpc.method_handlers_generic_handler("splitserve.v1.Inference", handlers)
-        server.grpc.add_generic_rpc_handlers([service])
 
     async def Generate(self, request: pb.Request, context: ServicerContext) -> None:
         backend, request_id = self._backend, new_request_id()
@@ -110,27 +91,8 @@ class _Writer:
             result.output_token_ids[:0] = self._input
 
 
-async def _handle(
-    kind: type[Message],
-    call: Callable[[Any, ServicerContext], Awaitable[Message | None]],
-    data: bytes,
-    context: ServicerContext,
-) -> Message | None:
-    """Requests arrive as bytes: gRPC's own parsing answers a malformed one with UNKNOWN."""
-    try:
-        request = kind.FromString(data)
-    except DecodeError as error:
-        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"request is malformed: {error}")
-    try:
-        return await call(request, context)
-    except RequestError as error:
-        await context.abort(error.status, error.message)
-
-
 def _meet_deadline(request: pb.Request, time_left_s: float | None) -> None:
     if time_left_s is None:
         return
     margin_s = min(max(time_left_s / 10, _LEAST_MARGIN_S), _MOST_MARGIN_S)
-    time_ms = min(max(1, int(1000 * (time_left_s - margin_s))), _LONGEST_MS)
-    if not request.HasField("allotted_time_ms") or time_ms < request.allotted_time_ms:
-        request.allotted_time_ms = time_ms
+    limit_time(request, time_left_s - margin_s)

@@ -16,6 +16,7 @@ from splitserve.v1.inference_pb2 import (
 from splitserve.v1.kv_transfer_pb2 import AgentState, DataTransceiverState
 
 from .errors import invalid
+from .hashing import hash_prompt
 from .limits import Limits
 from .network import split_address
 from .settings import Role
@@ -23,6 +24,7 @@ from .settings import Role
 PARAMS = "context_phase_params"
 HIDDEN_STATES = "hidden_states"
 
+_LONGEST_MS = 2**32 - 1
 _ROUTER_NUMBERS = range(20, 40)  # inference.proto sets these aside in `Request` and `OutputConfig`
 _ROUTER_FIELDS, _ROUTER_OUTPUT_FIELDS = (
     tuple(field.name for field in kind.DESCRIPTOR.fields if field.number in _ROUTER_NUMBERS)
@@ -95,6 +97,11 @@ def reads_prompt(config: OutputConfig) -> bool:
     )
 
 
+def has_begun(request: Request) -> bool:
+    """Whether its first tokens, and with them all about its prompt, came from an earlier run."""
+    return is_generation_only(request) or any(s.output_token_ids for s in request.resume)
+
+
 def drop_padding(request: Request, limits: Limits) -> None:
     """An end token is no sure sign of padding, since a prompt may start with one."""
     if request.HasField("pad_id") and request.pad_id not in limits.eos_token_ids:
@@ -111,6 +118,13 @@ def fill_defaults(request: Request, limits: Limits) -> None:
             request.sampling_config.seed = transceiver_state(request.context_phase_params).seed
         else:
             request.sampling_config.seed = secrets.randbits(64)
+
+
+def limit_time(request: Request, time_s: float) -> None:
+    """Lower its `allotted_time_ms` to this."""
+    time_ms = min(max(1, int(1000 * time_s)), _LONGEST_MS)
+    if not request.HasField("allotted_time_ms") or time_ms < request.allotted_time_ms:
+        request.allotted_time_ms = time_ms
 
 
 def max_tokens_of(request: Request, limits: Limits) -> int:
@@ -148,6 +162,12 @@ def transceiver_state(params: ContextPhaseParams) -> DataTransceiverState:
         problem = "is malformed: pass on what the context phase returned, unchanged"
         raise invalid(f"{PARAMS}.opaque_state", problem) from None
     return state
+
+
+def is_for_prompt(request: Request) -> bool:
+    """Whether its params were made for its prompt. Raises if they are malformed."""
+    prompt_hash = hash_prompt(request.input_token_ids[:], request.position_ids[:])
+    return transceiver_state(request.context_phase_params).prompt_hash == prompt_hash
 
 
 def owner_of(state: DataTransceiverState) -> AgentState:

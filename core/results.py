@@ -1,13 +1,10 @@
 """Putting `Result` messages together, and taking them apart."""
 
-import itertools
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from splitserve.v1 import inference_pb2 as pb
-from splitserve.v1.inference_pb2 import Response, Result, Usage
+from splitserve.v1.inference_pb2 import Result, Usage
 
-from .errors import RequestError
-from .mailbox import Mailbox
 from .messages import fields_of
 
 MAX_RESULT_BYTES = 2 << 20  # gRPC clients take 4 MiB unless told otherwise
@@ -137,31 +134,3 @@ class Accumulator:
         kept = {name: getattr(joined, name) for name in (*TOKEN_FIELDS, "tool_calls", "text")}
         self._so_far[result.sequence_index] = Result(**kept)
         return joined
-
-
-async def take_results(inbox: Mailbox[Response]) -> list[Result]:
-    """All of a request's output that has arrived. Raises its error once that is all there is."""
-    responses = await inbox.take()
-    failure = None
-    while responses and responses[-1].HasField("error"):  # only the worker's loss can follow one
-        failure = responses.pop()
-    if failure is not None:
-        if not responses:
-            raise RequestError.from_proto(failure.error)
-        inbox.put(failure)
-    if len(responses) == 1:
-        return [responses[0].result]
-    runs = itertools.groupby((r.result for r in responses), lambda result: result.sequence_index)
-    return [join_results(list(run)) for _, run in runs]
-
-
-async def read_results(inbox: Mailbox[Response]) -> AsyncGenerator[Result]:
-    """Each has tokens or ends a sequence: parts that only tell of the prompt join the next."""
-    is_final, parts = False, []
-    while not is_final:
-        for result in await take_results(inbox):
-            parts.append(result)
-            if result.output_token_ids or result.is_sequence_final:
-                result, parts = join_results(parts), []
-                is_final = result.is_final
-                yield result

@@ -1,62 +1,141 @@
-"""gRPC servers and channels, set up the same way everywhere."""
+"""gRPC servers, set up the same way everywhere."""
+
+import functools
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
 
 import grpc
+from google.protobuf.descriptor import ServiceDescriptor
+from google.protobuf.message import DecodeError, Message
+from google.protobuf.message_factory import GetMessageClass
+from grpc.aio import ServicerContext
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from .errors import SetupError
+from .door import Door
+from .errors import RETRY_AFTER_S, RequestError, SetupError, internal, invalid
+from .limits import MAX_MESSAGE_BYTES
 from .network import join_address
 
-MAX_MESSAGE_BYTES = 64 << 20
+Guard = Callable[[bytes], None]
+"""Takes a call's `authorization`, and raises a `RequestError` to refuse it."""
 
-_SIZE_OPTIONS = [
+_OPTIONS = [
     ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-]
-_SERVER_OPTIONS = [
-    *_SIZE_OPTIONS,
     ("grpc.so_reuseport", 0),  # or a second server would silently share the port
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
 ]
-CHANNEL_OPTIONS = [
-    *_SIZE_OPTIONS,
-    ("grpc.use_local_subchannel_pool", 1),  # a connection of its own
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.keepalive_time_ms", 10_000),
-    ("grpc.http2.max_pings_without_data", 0),
-    ("grpc.initial_reconnect_backoff_ms", 200),
-    ("grpc.max_reconnect_backoff_ms", 1_000),
-]
-
-
-def open_channel(address: str) -> grpc.aio.Channel:
-    return grpc.aio.insecure_channel(f"dns:///{address}", options=CHANNEL_OPTIONS)
 
 
 class RpcServer:
-    """A server with reflection and health. Add the named services to `grpc`, then `start`."""
+    """A server with reflection and health, which need no key. Add its services, then `start`."""
 
-    def __init__(self, host: str, port: int, services: list[str]) -> None:
-        self.grpc = grpc.aio.server(options=_SERVER_OPTIONS)
-        self._services = [f"splitserve.v1.{name}" for name in services]
+    def __init__(
+        self,
+        host: str,
+        port: int,
+        services: Mapping[str, Guard],
+        credentials: grpc.ServerCredentials | None = None,
+        silence_s: float = 60,
+    ) -> None:
+        """A caller that answers no ping for `silence_s` is dropped, which ends its calls."""
+        guards = {f"splitserve.v1.{name}": guard for name, guard in services.items()}
+        pings = ("keepalive_time_ms", "keepalive_timeout_ms", "http2.ping_timeout_ms")
+        options = [*_OPTIONS, *((f"grpc.{name}", int(500 * silence_s)) for name in pings)]
+        options.append(("grpc.http2.max_pings_without_data", 0))
+        self.grpc = grpc.aio.server(interceptors=[_Gate(guards)], options=options)
+        self._services = list(guards)
         self._health = health.aio.HealthServicer()  # pyright: ignore[reportAttributeAccessIssue]
+        self._is_serving: bool | None = None
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
         names = [*self._services, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, self.grpc)
+        address = join_address(host, port)
         try:
-            self.port = self.grpc.add_insecure_port(join_address(host, port))
+            if credentials is None:
+                self.port = self.grpc.add_insecure_port(address)
+            else:
+                self.port = self.grpc.add_secure_port(address, credentials)
         except RuntimeError:
-            raise SetupError(f"Cannot listen on {join_address(host, port)}.") from None
+            raise SetupError(f"Cannot listen on {address}.") from None
+
+    def add(self, service: ServiceDescriptor, servicer: object, door: Door) -> None:
+        """A service whose calls each take one message, and may raise `RequestError`."""
+        handlers = {}
+        for method in service.methods:
+            kind, call = GetMessageClass(method.input_type), getattr(servicer, method.name)
+            make = grpc.unary_unary_rpc_method_handler
+            if method.server_streaming:
+                make = grpc.unary_stream_rpc_method_handler
+            handlers[method.name] = make(
+                functools.partial(_handle, door, kind, call),
+                response_serializer=GetMessageClass(method.output_type).SerializeToString,
+            )
+        handler = grpc.method_handlers_generic_handler(service.full_name, handlers)
+        self.grpc.add_generic_rpc_handlers([handler])
 
     async def start(self, is_serving: bool = True) -> None:
         await self.set_serving(is_serving)
         await self.grpc.start()
 
     async def set_serving(self, is_serving: bool) -> None:
-        states = health_pb2.HealthCheckResponse
-        for name in ("", *self._services):
-            await self._health.set(name, states.SERVING if is_serving else states.NOT_SERVING)
+        if is_serving != self._is_serving:
+            self._is_serving, states = is_serving, health_pb2.HealthCheckResponse
+            for name in ("", *self._services):
+                await self._health.set(name, states.SERVING if is_serving else states.NOT_SERVING)
 
-    async def stop(self) -> None:
-        await self.grpc.stop(grace=None)
+    async def stop(self, grace_s: float | None = None) -> None:
+        await self.grpc.stop(grace_s)
+
+
+class _Gate(grpc.aio.ServerInterceptor):
+    """Refuses a call by its headers, before any message is read."""
+
+    def __init__(self, guards: Mapping[str, Guard]) -> None:
+        self._guards = guards
+
+    async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+        service = handler_call_details.method.rpartition("/")[0].lstrip("/")
+        if guard := self._guards.get(service):
+            headers = dict(handler_call_details.invocation_metadata or ())
+            try:
+                guard(headers.get("authorization", "").encode(errors="replace"))
+            except RequestError as error:
+                return grpc.stream_stream_rpc_method_handler(functools.partial(_refuse, error))
+        return await continuation(handler_call_details)
+
+
+async def _handle(
+    door: Door,
+    kind: type[Message],
+    call: Callable[[Any, ServicerContext], Awaitable[Message | None]],
+    data: bytes,
+    context: ServicerContext,
+) -> Message | None:
+    """Requests arrive as bytes: gRPC's own parsing answers a malformed one with UNKNOWN."""
+    try:
+        with door.enter() as count_bytes:
+            count_bytes(len(data))
+            return await call(_parse(kind, data), context)
+    except RequestError as error:
+        await _refuse(error, data, context)
+    except Exception as error:
+        if not context.done() and not context.cancelled():  # or else it was a write that failed
+            await _refuse(internal(error), data, context)
+
+
+def _parse(kind: type[Message], data: bytes) -> Message:
+    try:
+        return kind.FromString(data)
+    except DecodeError as error:
+        raise invalid("request", f"is malformed: {error}") from None
+
+
+async def _refuse(error: RequestError, request: object, context: ServicerContext) -> None:
+    trailers = ()
+    if error.status == grpc.StatusCode.RESOURCE_EXHAUSTED:
+        pushback_ms = str(1000 * RETRY_AFTER_S)
+        trailers = (("retry-after", str(RETRY_AFTER_S)), ("grpc-retry-pushback-ms", pushback_ms))
+    await context.abort(error.status, error.message, trailers)

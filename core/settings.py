@@ -5,7 +5,15 @@ Two defaults differ on a GPU: see engine/assembly.py.
 
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    model_validator,
+)
 
 from .network import split_address
 
@@ -35,6 +43,7 @@ def _check_block_size(size: int) -> int:
 
 Address = Annotated[str, AfterValidator(_check_address)]
 Port = Annotated[int, Field(ge=0, le=65535)]
+Seconds = Annotated[float, Field(gt=0, le=4_000_000)]  # fits 32 bits as milliseconds
 Fraction = Annotated[float, Field(gt=0, le=1)]
 
 
@@ -65,6 +74,7 @@ class CacheTransceiverConfig(Section):
     backend: TransferBackend = "DEFAULT"
     kv_transfer_timeout_ms: PositiveInt = 60_000
     max_tokens_in_buffer: Annotated[int, Field(ge=1, le=1 << 20)] = 2048
+    max_unclaimed_leases: PositiveInt = 1024
 
 
 class CudaGraphConfig(Section):
@@ -73,7 +83,55 @@ class CudaGraphConfig(Section):
     enable_padding: bool = True
 
 
-class WorkerSettings(Section):
+class _Certificate(Section):
+    cert_file: str | None = None
+    key_file: str | None = None
+
+    @model_validator(mode="after")
+    def _check_pair(self) -> Self:
+        if (self.cert_file is None) != (self.key_file is None):
+            raise ValueError("cert_file and key_file go together")
+        return self
+
+
+class RouterTls(_Certificate):
+    """Between clients and the router."""
+
+    client_ca_file: str | None = None
+
+    @model_validator(mode="after")
+    def _check_whole(self) -> Self:
+        if self.client_ca_file is not None and self.cert_file is None:
+            raise ValueError("client_ca_file needs cert_file and key_file")
+        return self
+
+
+class ClusterTls(_Certificate):
+    """Between the router and the workers, and among the workers."""
+
+    ca_file: str | None = None
+    mutual: bool = True
+    server_name: str | None = None
+
+    @model_validator(mode="after")
+    def _check_whole(self) -> Self:
+        if self.ca_file is None and self.model_fields_set:
+            raise ValueError("it needs ca_file, to check workers' certificates against")
+        if self.ca_file is not None and self.mutual and self.cert_file is None:
+            raise ValueError("it needs cert_file and key_file, unless mutual is false")
+        return self
+
+
+class ServerSettings(Section):
+    """What routers and workers both have."""
+
+    freeze_timeout_s: Annotated[Seconds, Field(ge=1)] = 5
+    drain_timeout_s: Seconds = 120
+    max_open_request_bytes: PositiveInt = 1 << 30
+    cluster_tls: ClusterTls = ClusterTls()
+
+
+class WorkerSettings(ServerSettings):
     model: str = DEFAULT_MODEL
     device: Literal["auto", "cpu", "cuda"] = "auto"
     kernels: KernelPath = "auto"
@@ -82,6 +140,7 @@ class WorkerSettings(Section):
     num_threads: Annotated[int, Field(ge=1, le=1024)] | None = None
     pinned_cores: tuple[Annotated[int, Field(ge=0, lt=1024)], ...] = ()
     max_batch_size: Annotated[int, Field(ge=1, le=65536)] = 256
+    max_open_requests: PositiveInt = 8192
     max_num_tokens: Annotated[int, Field(ge=1, le=1 << 20)] = 512
     max_seq_len: Annotated[int, Field(ge=2)] | None = None
     max_beam_width: Annotated[int, Field(ge=1, le=128)] = 16
@@ -105,12 +164,16 @@ class FleetSettings(Section):
     router: FleetRouting = FleetRouting()
 
 
-class RouterSettings(Section):
+class RouterSettings(ServerSettings):
     hostname: str = "127.0.0.1"
     port: Port = 8000
     grpc_port: Port | None = None
     served_model_name: str | None = None
     chat_template: str | None = None
+    max_retries: NonNegativeInt = 3
+    max_queued_requests: NonNegativeInt = 1024
+    request_timeout_s: Seconds | None = None
+    tls: RouterTls = RouterTls()
 
 
 class Settings(Section):

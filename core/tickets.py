@@ -13,8 +13,9 @@ _Key = tuple[str, int | str]
 class Ticket:
     """One request's id, its clock, and the way to cancel it."""
 
-    def __init__(self, request_id: int) -> None:
+    def __init__(self, request_id: int, is_first: bool = True) -> None:
         self.request_id = request_id
+        self.is_first = is_first  # of its list, which is let in or refused as a whole
         self.arrival_time = time.time()
         self.is_cancelled = False
         self._start = time.monotonic()
@@ -41,7 +42,7 @@ class Tickets:
     @contextlib.contextmanager
     def issue(self, first_id: int, request: Request, index: int = 0) -> Iterator[Ticket]:
         """For the `index`-th request of a list, which an abort of `first_id` ends as a whole."""
-        ticket = Ticket(first_id + index)
+        ticket = Ticket(first_id + index, is_first=index == 0)
         keys: list[_Key] = [("request_id", first_id)]
         if request.HasField("client_id"):
             keys.append(("client_id", request.client_id))

@@ -20,6 +20,7 @@ def branch(job: Job, cache: KvCache) -> tuple[list[Sequence], list[Output]]:
         job.sequences = _fan_out(job, stems[0])
         running = [(stems[0], child) for child in job.sequences if not child.has_ended]
         outputs = [s.report() for s in job.sequences if s.index not in job.dropped_indices]
+        outputs = [output for output in outputs if output.token_ids or output.is_last]
     else:
         running = job.search.advance(stems)
         job.first_tokens = job.search.first_tokens
@@ -65,5 +66,7 @@ def _fan_out(job: Job, stem: Sequence) -> list[Sequence]:
     job.first_tokens = stem.rivals
     children = [stem.child(i, stem.rivals.pick(i)) for i in range(job.num_sequences)]
     for child in children:
+        if child.index in job.resumed:
+            child.resume(job.resumed[child.index])
         child.has_ended |= child.index in job.dropped_indices
     return children

@@ -1,20 +1,11 @@
 """The step: schedule, run, update."""
 
-from typing import Any, Protocol
+from typing import Any
 
-from .plan import StepPlan
-from .sampled import Sampled
+from .isolation import run_apart
+from .plan import Pending, StepPlan, StepRunner
+from .pulse import Pulse
 from .scheduler import Scheduler
-
-
-class Pending(Protocol):
-    def wait(self) -> list[Sampled]: ...
-
-
-class StepRunner(Protocol):
-    def forward(self, plan: StepPlan) -> Any: ...
-
-    def sample(self, plan: StepPlan, forward: Any) -> Pending: ...
 
 
 class Engine:
@@ -22,6 +13,7 @@ class Engine:
 
     def __init__(self, scheduler: Scheduler, runner: StepRunner, overlaps: bool) -> None:
         self.scheduler = scheduler
+        self.pulse = Pulse()
         self._runner = runner
         self._overlaps = overlaps
         self._in_flight: tuple[StepPlan, Pending] | None = None
@@ -31,11 +23,30 @@ class Engine:
         plan = self.scheduler.schedule()
         if plan is None:
             return self._finish_step()
-        forward = self._runner.forward(plan)
+        self.pulse.num_tokens += plan.num_tokens
+        forward = self._forward(plan)
         self._finish_step()  # before sampling, so that whatever shapes logits has seen token N
-        self._in_flight = (plan, self._runner.sample(plan, forward))
-        if not self._overlaps:
+        if forward is None or not self._sample(plan, forward):
+            run_apart(plan, self.scheduler, self._runner, self.pulse)
+            self.pulse.num_tokens -= plan.num_tokens
+        elif not self._overlaps:
             self._finish_step()
+        return True
+
+    def _forward(self, plan: StepPlan) -> Any | None:
+        self.pulse.is_in_model = True
+        try:
+            return self._runner.forward(plan)
+        except Exception:
+            return None
+        finally:
+            self.pulse.is_in_model = False
+
+    def _sample(self, plan: StepPlan, forward: Any) -> bool:
+        try:
+            self._in_flight = (plan, self._runner.sample(plan, forward))
+        except Exception:
+            return False
         return True
 
     def _finish_step(self) -> bool:
@@ -43,4 +54,5 @@ class Engine:
             return False
         (plan, pending), self._in_flight = self._in_flight, None
         self.scheduler.update(plan, pending.wait())
+        self.pulse.num_tokens -= plan.num_tokens
         return True

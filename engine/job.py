@@ -58,6 +58,8 @@ class Job:
     """Stop after the first tokens and, if there is more to generate, lease the prompt's blocks."""
     first_tokens: Sampled | None = None
     """One for each sequence or beam. If they were sampled elsewhere, they are still reported."""
+    resumed: dict[int, list[int]] = field(default_factory=dict)
+    """By index, the output of sequences that began elsewhere. It is not reported again."""
     source: KvSource | None = None
     """Where the prompt's KV can be had without computing it. It is tried once."""
     inherited_blocks: BlockTables | None = None

@@ -1,9 +1,10 @@
 """The plain data that passes between scheduler and runner. A step sends only what changed."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from .job import Job, Sampling
+from .sampled import Sampled
 from .sequence import Sequence
 
 if TYPE_CHECKING:
@@ -57,6 +58,7 @@ class StepPlan:
     table_updates: list[TableUpdate] = field(default_factory=list)
     block_copies: list[BlockCopy] = field(default_factory=list)
     wants_log_probs: bool = False
+    num_tokens: int = 0
 
     # What few steps have. The keys are indices of chunks.
     special: dict[int, Sequence] = field(default_factory=dict)  # those that sample
@@ -69,3 +71,21 @@ class Forward(NamedTuple):
 
     logits: "Tensor"
     hidden_states: "Tensor"
+
+
+class Pending(Protocol):
+    def wait(self) -> list[Sampled]: ...
+
+
+class StepRunner(Protocol):
+    def prepare(self, plan: StepPlan) -> None:
+        """Start its rows, update their tables and copy its blocks. `forward` does this too."""
+        ...
+
+    def forward(self, plan: StepPlan) -> Any: ...
+
+    def sample(self, plan: StepPlan, forward: Any) -> Pending: ...
+
+    def check_device(self) -> None:
+        """Raise if it can compute nothing more."""
+        ...

@@ -22,6 +22,7 @@ class PromptOutputs:
     result: Result = field(default_factory=Result)
     next_position: int = field(init=False)
     """Those from here on are still to be read, and so cannot come from the cache."""
+    read_until: int = 0
     _sum: NDArray[np.float64] | float = 0.0
 
     def __post_init__(self) -> None:

@@ -3,6 +3,7 @@
 import numpy as np
 from torch import Tensor
 
+from ..core.errors import internal
 from ..core.tensors import to_tensor
 from ..kernels.streams import to_device
 from ..models.decoder import Decoder
@@ -14,6 +15,18 @@ MAX_LINES = 60  # of logits at once, however long the prompt or the chunk
 
 
 def read_prompt(model: Decoder, job: Job, positions: range, hidden_states: Tensor) -> None:
+    """It does no harm to read a chunk twice, as a step that is run again does."""
+    outputs = job.prompt_outputs
+    assert outputs is not None
+    if positions.stop > outputs.read_until:
+        outputs.read_until = positions.stop
+        try:
+            _read(model, job, positions, hidden_states)
+        except Exception as error:
+            job.failure = internal(error)
+
+
+def _read(model: Decoder, job: Job, positions: range, hidden_states: Tensor) -> None:
     outputs = job.prompt_outputs
     assert outputs is not None
     if outputs.hidden_states:

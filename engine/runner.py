@@ -45,13 +45,15 @@ class Runner:
         self._sampled_positions = InputBuffer(max_batch_size, device)
         self._last_samples: tuple[Tensor, Tensor] | None = None  # the last step's rows and tokens
 
-    def forward(self, plan: StepPlan) -> Forward:
-        """Compute the plan's tokens. The result is good until the next call."""
+    def prepare(self, plan: StepPlan) -> None:
         self._rows.start_rows(plan.new_rows)
         self._rows.update_tables(plan.table_updates)
         for group, source, destination in plan.block_copies:
             self._kv[group].blocks[destination] = self._kv[group].blocks[source]
 
+    def forward(self, plan: StepPlan) -> Forward:
+        """Compute the plan's tokens. The result is good until the next call."""
+        self.prepare(plan)
         hidden_states = self._compute(plan)
         if plan.prompt_reads:  # their lines come last
             sizes = [len(read.positions) for read in plan.prompt_reads]
@@ -72,6 +74,10 @@ class Runner:
         pending = self._sampler.sample(forward, rows, positions, plan.wants_log_probs, special)
         self._last_samples = (rows, pending.token_ids)
         return pending
+
+    def check_device(self) -> None:
+        """After an illegal access, CUDA fails every call."""
+        self._rows.last_sampled.sum().item()
 
     def _compute(self, plan: StepPlan) -> Tensor:
         """The hidden states of the chunks that sample, and then of the prompt positions read."""

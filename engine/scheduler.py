@@ -60,6 +60,8 @@ class Scheduler:
             return
         if job.first_tokens and not root.is_stem:
             root.append(job.first_tokens)
+        if job.resumed and not root.is_stem:
+            root.resume(job.resumed[0])
         if root.has_ended:
             self._outputs.append(root.report())
             self.cache.forget(root)
@@ -113,12 +115,19 @@ class Scheduler:
             sequence, num_tokens = self._row_owners[chunk.row], len(chunk.token_ids)
             sequence.num_in_flight -= num_tokens
             sequence.num_computed += num_tokens
-            self.cache.publish(sequence)
-            if chunk.samples:
-                sequence.num_awaited -= 1
-                self._accept(sequence, next(sampled))
+            sequence.num_awaited -= chunk.samples
+            sample = next(sampled) if chunk.samples else None
+            if sequence.job.failure:  # its KV may be garbage
+                self._fail(sequence)
+            else:
+                self.cache.publish(sequence)
+                if sample is not None:
+                    self._accept(sequence, sample)
             if sequence.has_ended or sequence in self._leaving:
                 self._remove(sequence)
+
+    def owner_of(self, row: int) -> Sequence:
+        return self._row_owners[row]
 
     def take_outputs(self) -> list[Output]:
         outputs, self._outputs = self._outputs, []
@@ -183,7 +192,7 @@ class Scheduler:
             bisect.insort(self._running, sequence, key=_precedence)
             sequence.row = self._free_rows.pop()
             if job.stats.first_scheduled_time is None and not is_heir:
-                job.stats.num_cached_tokens = sequence.num_computed
+                job.stats.num_cached_tokens = min(sequence.num_computed, sequence.prompt_len)
             if job.source and num_loadable:
                 self._loads.start(sequence, job.source, num_loadable)
             job.source = None
@@ -225,6 +234,7 @@ class Scheduler:
             plan.prompt_reads.append(PromptRead(len(plan.chunks), job, positions))
         plan.chunks.append(Chunk(row, start, token_ids, samples))
         plan.wants_log_probs |= samples and job.wants_log_probs
+        plan.num_tokens += num_tokens
         sequence.num_in_flight += num_tokens
         sequence.num_awaited += samples
 
@@ -233,21 +243,24 @@ class Scheduler:
         if start < sequence.prompt_len:
             num_prompt_tokens = min(num_tokens, sequence.prompt_len - start)
             self._num_computed_prompt_tokens += num_prompt_tokens
-            if sequence.num_output_tokens or job.first_tokens:
+            if sequence.num_output_tokens or job.first_tokens or job.resumed:
                 job.stats.num_recomputed_prompt_tokens += num_prompt_tokens
 
     def _accept(self, sequence: Sequence, sampled: Sampled) -> None:
         if sequence.has_ended:  # aborted, or it ran one step past its end
             return
-        if sequence.job.failure:  # whoever gets the output aborts the rest
-            sequence.has_ended = True
-            self._outputs.append(sequence.unreported())
-        elif sequence.is_stem:
+        if sequence.is_stem:
             given = None if sequence.num_output_tokens else sequence.job.first_tokens
             self._end_stem(sequence, given or sampled)  # given, if it only had to recompute
         else:
             sequence.append(sampled)
             self._outputs.append(sequence.report())
+
+    def _fail(self, sequence: Sequence) -> None:
+        """Whoever gets the output aborts the job's other sequences."""
+        if not sequence.has_ended:
+            sequence.has_ended = True
+            self._outputs.append(sequence.unreported())
 
     def _end_stem(self, stem: Sequence, rivals: Sampled | None) -> None:
         """A stem gives up its row at once. Its blocks are kept until every beam has got as far."""

@@ -133,6 +133,15 @@ class Sequence:
             self.finish_reason = job.finish_reason(self.token_ids, self.num_output_tokens)
             self.has_ended = self.finish_reason != NOT_FINISHED
 
+    def resume(self, token_ids: list[int]) -> None:
+        """Put these in place of its output so far, as tokens that have been reported."""
+        job, count = self.job, len(token_ids)
+        self.token_ids[self.prompt_len :] = token_ids
+        self.log_probs, self.details = [0.0] * count if job.wants_log_probs else [], []
+        self.num_reported = count
+        self.finish_reason = job.finish_reason(self.token_ids, count)
+        self.has_ended = self.finish_reason != NOT_FINISHED
+
     def unreported(self) -> Output:
         job, offset = self.job, self.num_reported
         token_ids, log_probs = self.token_ids[self.prompt_len + offset :], self.log_probs[offset:]

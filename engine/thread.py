@@ -12,6 +12,8 @@ from .job import Job
 from .kv_source import BlockTables
 from .sequence import Output
 
+_LAST_STEP_S = 2.0  # a stalled engine must not keep its process alive
+
 
 class EngineThread:
     """Every method is for the event loop, and every callback runs there.
@@ -22,6 +24,7 @@ class EngineThread:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._scheduler = engine.scheduler
+        self.pulse = engine.pulse
         self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._receivers: dict[Job, Callable[[Output], None]] = {}
         self._receipts: list[Callable[[], None]] = []  # the thread's own
@@ -46,7 +49,11 @@ class EngineThread:
             await failure
         finally:
             self._orders.put(None)
-            thread.join()
+            thread.join(_LAST_STEP_S)
+
+    @property
+    def num_jobs(self) -> int:
+        return len(self._receivers)
 
     def submit(self, job: Job, receive: Callable[[Output], None]) -> None:
         self._receivers[job] = receive
@@ -80,10 +87,14 @@ class EngineThread:
             news = (self._scheduler.take_outputs(), self._scheduler.load(), receipts)
             loop.call_soon_threadsafe(self._deliver, *news)
 
-        is_busy = False
+        is_busy, pulse = False, self.pulse
+        pulse.attach()
         while True:
+            pulse.num_beats += 1
             while not is_busy or not self._orders.empty():
+                pulse.is_busy = False
                 order = self._orders.get()
+                pulse.is_busy = True
                 if order is None:
                     return
                 order()

@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator
 from splitserve.v1.kv_transfer_pb2 import AgentState, KvLayout
 from splitserve.v1.kv_transfer_pb2_grpc import KvTransferStub
 
-from ..core.rpc import open_channel
 from ..kvtransfer.link import Link
 from ..kvtransfer.transports import Transports
 
@@ -18,7 +17,7 @@ class Peer:
     def __init__(self, owner: AgentState, transports: Transports) -> None:
         self.owner = owner
         self._transports = transports
-        self._channel = open_channel(owner.connection_info)
+        self._channel = transports.dialer.open(owner.connection_info)
         self.stub = KvTransferStub(self._channel)
         self._link: asyncio.Task[Link] | None = None
         self.num_users = 0
@@ -45,7 +44,8 @@ class Peer:
 
 
 class Peers:
-    def __init__(self, transports: Transports) -> None:
+    def __init__(self, transports: Transports, silence_s: float) -> None:
+        self.silence_s = silence_s  # after which a peer counts as frozen
         self._transports = transports
         self._peers: dict[tuple[str, str], Peer] = {}
         self._retired: set[Peer] = set()

@@ -68,7 +68,7 @@ class Pull:
         self, peers: Peers, timeout_s: float, on_failure: Callable[[Exception], None]
     ) -> None:
         async with peers.use(owner_of(self._state)) as peer:
-            claim = Claim(peer.stub)
+            claim = Claim(peer.stub, peers.silence_s)
             try:
                 async with asyncio.timeout(timeout_s):
                     await self._pull(peers, peer, claim)
@@ -86,7 +86,7 @@ class Pull:
     async def _pull(self, peers: Peers, peer: Peer, claim: Claim) -> None:
         state, pool = self._state, self._pool
         if not state.lease_id:
-            raise NothingToPull("the context phase ended the request, and kept no KV")
+            raise NothingToPull("the params name no lease")
         if peer.overdue_transfers:
             raise NothingToPull("an earlier pull from there is overdue")
         blocks = await claim.open(

@@ -14,6 +14,7 @@ from splitserve.v1.kv_transfer_pb2 import DataTransceiverState
 from ..core.cache_state import find_mismatch
 from ..core.errors import RequestError, first_line, invalid
 from ..core.requests import PARAMS, owner_of, transceiver_state
+from ..core.settings import WorkerSettings
 from ..engine.first_tokens import read_first_tokens
 from ..engine.job import Job
 from ..engine.sequence import Output
@@ -25,10 +26,12 @@ logger = logging.getLogger(__name__)
 
 
 class GenerationServer:
-    def __init__(self, transports: Transports, timeout_ms: int, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, transports: Transports, settings: WorkerSettings, wake: Callable[[], None]
+    ) -> None:
         self._pool = transports.pool
-        self._peers = Peers(transports)
-        self._timeout_ms = timeout_ms
+        self._peers = Peers(transports, settings.freeze_timeout_s)
+        self._timeout_ms = settings.cache_transceiver_config.kv_transfer_timeout_ms
         self._wake = wake
         self._tasks: set[asyncio.Task[None]] = set()
         self.num_recomputes = 0
@@ -55,10 +58,19 @@ class GenerationServer:
                 cause = self._explain(error)
                 logger.warning("Recomputing the prompt of request %d: %s.", params.req_id, cause)
 
+        self._start(pull, on_failure)
+        return GenerationPhase(state, pull, self._pool.worker_id)
+
+    def let_go(self, params: ContextPhaseParams) -> None:
+        """End the lease of a request that was refused here."""
+        pull = Pull(transceiver_state(params), self._pool, self._wake)
+        pull.abandon()
+        self._start(pull, lambda error: None)
+
+    def _start(self, pull: Pull, on_failure: Callable[[Exception], None]) -> None:
         task = asyncio.create_task(pull.run(self._peers, self._timeout_ms / 1000, on_failure))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-        return GenerationPhase(state, pull, self._pool.worker_id)
 
     def _explain(self, error: Exception) -> str:
         if isinstance(error, TimeoutError):

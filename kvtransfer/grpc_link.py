@@ -11,7 +11,6 @@ from torch import Tensor
 from splitserve.v1.kv_transfer_pb2 import BlockPiece, ReadRequest, ReadResponse
 from splitserve.v1.kv_transfer_pb2_grpc import KvTransferStub
 
-from ..core.rpc import open_channel
 from .link import TransferError
 from .plan import Piece, Region
 from .state import LocalPool
@@ -22,8 +21,8 @@ _MESSAGE_BYTES = 1 << 20
 class GrpcLink:
     name = "grpc"
 
-    def __init__(self, address: str, regions: list[Region]) -> None:
-        self._channel = open_channel(address)  # its own, so that heartbeats never queue behind KV
+    def __init__(self, channel: grpc.aio.Channel, regions: list[Region]) -> None:
+        self._channel = channel  # its own, so that heartbeats never queue behind KV
         self._stub = KvTransferStub(self._channel)
         self._regions = regions
 

@@ -9,6 +9,7 @@ import torch
 from splitserve.v1.kv_transfer_pb2 import AgentState, KvLayout, NixlMemory
 from splitserve.v1.kv_transfer_pb2_grpc import KvTransferStub
 
+from ..core.channels import Dialer
 from ..core.errors import SetupError
 from ..core.settings import TransferBackend
 from ..kernels.paged_kv import LAYOUTS
@@ -30,7 +31,8 @@ _NUM_HOST_READERS = 2
 
 
 class Transports:
-    def __init__(self, pool: LocalPool, backend: TransferBackend) -> None:
+    def __init__(self, pool: LocalPool, backend: TransferBackend, dialer: Dialer) -> None:
+        self.dialer = dialer
         self.pool = pool
         self.allows_grpc = backend in ("DEFAULT", "GRPC")
         self.nixl: NixlAgent | None = None
@@ -70,9 +72,8 @@ class Transports:
                 raise
             logger.info("Pulling from %s over GRPC, because %s.", owner.name, error)
             is_staged = is_staged or not pool.is_on_host
-            link = GrpcLink(
-                owner.connection_info, pool.staging.regions if is_staged else pool.regions
-            )
+            channel = self.dialer.open(owner.connection_info)
+            link = GrpcLink(channel, pool.staging.regions if is_staged else pool.regions)
         return StagedLink(link, pool.staging, layouts) if is_staged else link
 
     async def _open_nixl(self, stub: KvTransferStub, destinations: list[Region]) -> Link:

@@ -4,9 +4,9 @@ import contextlib
 import http.client
 import json
 import os
+import re
 import socket
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -17,6 +17,7 @@ from typing import IO, Any
 import psutil
 
 from ..cluster import lifeline
+from ..cluster.process import SPLITSERVE
 from ..core.errors import SetupError
 from ..core.network import available_port, join_address
 from .fleet_spec import FleetSpec, parse_fleet
@@ -52,11 +53,11 @@ def start_fleet(
     """
     spec = parse_fleet(spec) if isinstance(spec, str) else spec
     port, grpc_port = available_port(_HOST), available_port(_HOST)
-    addresses = [f"hostname={_HOST}", f"port={port}", f"grpc_port={grpc_port}"]
-    command = [sys.executable, "-P", "-m", "splitserve.cli", "up", *([str(model)] if model else [])]
+    addresses = [f"hostname={_HOST}", f"port={port}", f"grpc_port={grpc_port}", "tls=null"]
+    command = [*SPLITSERVE, "up", *([str(model)] if model else [])]
     command += [f"--config={path}" for path in files]
     command += [f"--set={pair}" for pair in (*sets, *spec.sets, *addresses)]
-    with tempfile.TemporaryFile("a+b") as log, _child(command, log) as process:
+    with tempfile.TemporaryFile("a+b") as log, child_process(command, log, {}) as process:
         while not (workers := _ready_workers(port)):
             if process.poll() is not None:
                 lines = _read(log).strip().splitlines() or [f"status {process.returncode}"]
@@ -67,8 +68,20 @@ def start_fleet(
         yield Fleet(spec.name, url, join_address(_HOST, grpc_port), process.pid, workers, log)
 
 
+def forget_keys() -> None:
+    """The user's keys are for their own servers, and not for those that we start."""
+    for name in [
+        name for name in os.environ if re.match("SPLITSERVE_(API|ADMIN|CLUSTER)_KEY", name)
+    ]:
+        del os.environ[name]
+
+
 @contextlib.contextmanager
-def _child(command: list[str], log: IO[bytes]) -> Iterator[subprocess.Popen[bytes]]:
+def child_process(
+    command: list[str], log: IO[bytes], environment: dict[str, str]
+) -> Iterator[subprocess.Popen[bytes]]:
+    """A splitserve command that ends with the block, or with this process."""
+    forget_keys()
     ours, theirs = socket.socketpair()
     with ours:
         with theirs:
@@ -77,7 +90,7 @@ def _child(command: list[str], log: IO[bytes]) -> Iterator[subprocess.Popen[byte
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=subprocess.STDOUT,
-                env=os.environ | {lifeline.VARIABLE: str(theirs.fileno())},
+                env=os.environ | environment | {lifeline.VARIABLE: str(theirs.fileno())},
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for us
             )

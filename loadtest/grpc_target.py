@@ -12,15 +12,16 @@ from grpc import StatusCode
 from splitserve.v1.inference_pb2 import GetModelInfoRequest, OutputConfig, Request, Response, Result
 from splitserve.v1.inference_pb2_grpc import InferenceStub
 
+from ..core.channels import Dialer
 from ..core.errors import SetupError
 from ..core.messages import fields_of
 from ..core.network import split_address
-from ..core.rpc import open_channel
+from ..core.tls import client_tls_files
 from .prompts import Prompt
 from .records import Record, Unserved
 from .target import Clock, Send, cut_short
 
-SCHEME = "grpc://"
+SCHEMES = ("grpc://", "grpcs://")
 
 _GENERATE = "/splitserve.v1.Inference/Generate"
 _GREETING_TIMEOUT_S = 30
@@ -30,12 +31,14 @@ _REFUSALS = (StatusCode.INVALID_ARGUMENT, StatusCode.RESOURCE_EXHAUSTED, StatusC
 class GrpcTarget:
     """Making one checks that the server answers, and learns its context length."""
 
-    def __init__(self, address: str, *, text: bool = False) -> None:
-        self._address = address.removeprefix(SCHEME).rstrip("/")
+    def __init__(self, address: str, *, text: bool = False, api_key: str | None = None) -> None:
+        self._address = address.rpartition("://")[2].rstrip("/")
+        tls_files = client_tls_files() if address.startswith("grpcs://") else None
+        self._dialer = Dialer.for_client(api_key, tls_files)
         try:
             split_address(self._address)
         except ValueError:
-            raise SetupError(f"{address} is not {SCHEME}HOST:PORT.") from None
+            raise SetupError(f"{address} is not grpc://HOST:PORT.") from None
         self.model: str | None = None
         self.needs_text = text
         self.notes: list[str] = []
@@ -52,16 +55,18 @@ class GrpcTarget:
 
     @contextlib.asynccontextmanager
     async def connect(self) -> AsyncIterator[Send]:
-        async with open_channel(self._address) as channel:
+        async with self._dialer.open(self._address) as channel:
             generate = channel.unary_stream(_GENERATE, response_deserializer=Response.FromString)
             yield functools.partial(_send, generate)
 
     async def _ask_context_length(self) -> int | None:
-        async with open_channel(self._address) as channel:
+        async with self._dialer.open(self._address) as channel:
             ask = InferenceStub(channel).GetModelInfo
             try:
                 return (await ask(GetModelInfoRequest(), timeout=_GREETING_TIMEOUT_S)).max_seq_len
             except grpc.aio.AioRpcError as error:
+                if error.code() == StatusCode.UNAUTHENTICATED:
+                    raise SetupError(f"{error.details()} Give it with --api-key.") from None
                 raise SetupError(
                     f"Nothing serves gRPC at {self._address} ({error.details()}). "
                     "`splitserve up` prints its gRPC address."

@@ -12,6 +12,7 @@ import uvloop
 from pydantic_core import to_json
 
 from ..core.errors import SetupError, first_line
+from ..core.tls import client_context, client_tls_files
 from .dialect import Dialect, negotiate
 from .openai_stream import StreamReader, error_message
 from .prompts import MadeUpPrompt, Prompt, Segment
@@ -51,6 +52,7 @@ class HttpTarget:
         self._base = api_base(url)
         self._url = self._base + ("/chat/completions" if chat else "/completions")
         self._unix_socket = unix_socket
+        self._tls = client_context(*client_tls_files()) if self._base.startswith("https:") else True
         self._headers = {"content-type": "application/json", "accept-encoding": "identity"}
         if api_key:
             self._headers["authorization"] = f"Bearer {api_key}"
@@ -75,7 +77,7 @@ class HttpTarget:
         return aiohttp.ClientSession(
             connector=aiohttp.UnixConnector(str(self._unix_socket), **options)
             if self._unix_socket
-            else aiohttp.TCPConnector(**options),
+            else aiohttp.TCPConnector(ssl=self._tls, **options),
             headers=self._headers,
             timeout=aiohttp.ClientTimeout(),
         )

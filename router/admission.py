@@ -1,4 +1,4 @@
-"""Holding requests back until a worker has room to decode them.
+"""Holding requests back until a worker has room for them, in a queue of bounded length.
 
 Without this wait, a slow decode fleet fills the context pools with blocks that nobody takes.
 """
@@ -6,65 +6,107 @@ Without this wait, a slow decode fleet fills the context pools with blocks that 
 import asyncio
 import heapq
 import itertools
+from collections.abc import Callable
 
 from splitserve.v1.inference_pb2 import Request
 
-from ..core.errors import unavailable
+from ..core.errors import RequestError, overloaded, unavailable
+from ..core.requests import is_context_only
+from .journey import Journey
 from .membership import Membership
 from .policies import Policy
 from .remote_worker import RemoteWorker
 
+_Turn = asyncio.Future[RemoteWorker | None]
+
 
 class Admission:
-    """The highest priority first, and among equals the first to come."""
+    """Requests that have begun go first, then the highest priority, then the first to come."""
 
-    def __init__(self, members: Membership, policy: Policy) -> None:
+    def __init__(
+        self,
+        members: Membership,
+        candidates: Callable[[], list[RemoteWorker]],
+        policy: Policy,
+        max_queued: int,
+    ) -> None:
         self._members = members
+        self._candidates = candidates
         self._policy = policy
-        self._waiting: dict[int, tuple[Request, asyncio.Future[RemoteWorker | None]]] = {}
-        self._queue: list[tuple[float, int, int]] = []  # a heap, which may name some that left
+        self._max_queued = max_queued
+        self._waiting: dict[int, tuple[Request, _Turn]] = {}
+        self._queue: list[tuple[bool, float, int, int]] = []  # a heap; may name some that left
         self._arrivals = itertools.count()
         members.watchers.append(self._serve_queue)
 
-    async def reserve(self, request_id: int, request: Request) -> RemoteWorker | None:
-        """A worker on which the request has been promised room. The caller must release it."""
-        turn = asyncio.Future[RemoteWorker | None]()
-        self._waiting[request_id] = (request, turn)
-        heapq.heappush(self._queue, (-request.priority, next(self._arrivals), request_id))
+    def check_room(self) -> None:
+        """Refuse, before any work is spent on it, a request that `reserve` would."""
+        if len(self._waiting) >= max(1, self._max_queued):
+            raise self._full()
+
+    def could_start(self, request: Request) -> bool:
+        """Whether a ready worker has room for it, with nobody else waiting for that."""
+        workers = () if self._waiting else self._candidates()
+        return any(_fits(worker, request) and worker.has_room(request) for worker in workers)
+
+    async def reserve(self, journey: Journey) -> RemoteWorker | None:
+        """A worker on which its leg has been promised room. The caller must release it."""
+        leg_id, request, is_new = journey.leg_id, journey.request, journey.is_new
+        if is_new and journey.ticket.is_first and not self._candidates():
+            raise unavailable(self._members.why_not_ready())
+        turn = _Turn()
+        self._waiting[leg_id] = (request, turn)
+        heapq.heappush(self._queue, (is_new, -request.priority, next(self._arrivals), leg_id))
         self._serve_queue()
+        is_refusable = is_new and journey.ticket.is_first and not turn.done()
+        if is_refusable and len(self._waiting) > self._max_queued:
+            self.withdraw(leg_id)
+            raise self._full()
         try:
             return await turn
         except asyncio.CancelledError:
             if not turn.cancelled() and turn.exception() is None and (worker := turn.result()):
-                worker.release(request_id, abort=False)  # just as its turn came
-            self.withdraw(request_id)
+                worker.release(leg_id, abort=False)  # just as its turn came
+            self.withdraw(leg_id)
             raise
 
-    def withdraw(self, request_id: int) -> None:
+    def withdraw(self, leg_id: int) -> None:
         """If the request still waits, have `reserve` return None."""
-        if (entry := self._waiting.pop(request_id, None)) and not entry[1].done():
+        if (entry := self._waiting.pop(leg_id, None)) and not entry[1].done():
             entry[1].set_result(None)
+        if len(self._queue) > 2 * len(self._waiting):
+            self._queue = sorted(each for each in self._queue if each[-1] in self._waiting)
         self._serve_queue()
 
     def _serve_queue(self) -> None:
         while self._queue:
-            request_id = self._queue[0][-1]
-            if entry := self._waiting.get(request_id):
-                if not self._serve(request_id, *entry):
+            leg_id = self._queue[0][-1]
+            if entry := self._waiting.get(leg_id):
+                if not self._serve(leg_id, *entry):
                     return
-                del self._waiting[request_id]
+                del self._waiting[leg_id]
             heapq.heappop(self._queue)
 
-    def _serve(
-        self, request_id: int, request: Request, turn: asyncio.Future[RemoteWorker | None]
-    ) -> bool:
-        """Returns False if it must wait on."""
+    def _serve(self, leg_id: int, request: Request, turn: _Turn) -> bool:
+        """Returns False if it must wait on. A draining worker is better than none."""
         if turn.cancelled():
             return True
-        if not (decoders := self._members.decoders()):
+        workers = [worker for worker in self._candidates() if _fits(worker, request)]
+        workers = workers or [w for w in self._members.draining() if _fits(w, request)]
+        if not workers:
             turn.set_exception(unavailable(self._members.why_not_ready()))
-        elif roomy := [worker for worker in decoders if worker.has_room(request)]:
+        elif roomy := [worker for worker in workers if worker.has_room(request)]:
             worker = self._policy.choose(roomy, request)
-            worker.promise(request_id, request)
+            worker.promise(leg_id, request)
             turn.set_result(worker)
         return turn.done()
+
+    def _full(self) -> RequestError:
+        return overloaded(f"The router's queue is at max_queued_requests ({self._max_queued}).")
+
+
+def _fits(worker: RemoteWorker, request: Request) -> bool:
+    """Only a worker that stands in for another fleet can be too small."""
+    if is_context_only(request):
+        return len(request.input_token_ids) <= worker.info.max_prompt_len
+    return len(request.input_token_ids) + request.max_tokens <= worker.info.max_decode_len

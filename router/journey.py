@@ -1,12 +1,20 @@
-"""Which worker has a request now, so that it can be cut short wherever it is."""
+"""A request's way through the fleets: one leg, and another after each interruption."""
 
+import asyncio
 from collections.abc import AsyncGenerator
 
-from splitserve.v1.inference_pb2 import Request, Result
+from grpc import StatusCode
 
-from ..core.results import read_results
+from splitserve.v1.inference_pb2 import CANCELLED, TIMED_OUT, Request, Result
+
+from ..core import requests
+from ..core.errors import RequestError
 from ..core.tickets import Ticket
+from .interruption import Cause
+from .progress import Progress
 from .remote_worker import RemoteWorker
+
+_ANSWER_S = 1.0  # how long a worker has to end a request that was aborted or ran out of time
 
 
 class Journey:
@@ -14,22 +22,98 @@ class Journey:
         """The request must be valid, be fit for a worker, and be the journey's to change."""
         self.ticket = ticket
         self.request = request
+        self.progress = Progress(request)
+        self.leg_id = ticket.request_id
+        """What workers know it by. Each leg has its own, so no late message meets the wrong one."""
+        self.worker: RemoteWorker | None = None
+        self.num_migrations = 0
+        self._type = request.request_type
         self._allotted_time_ms = request.allotted_time_ms
-        self._worker: RemoteWorker | None = None
+        self._timers: list[asyncio.TimerHandle] = []
+        self._num_losses = 0
+        self._num_tokens_at_loss = self.progress.num_tokens
+
+    @property
+    def is_new(self) -> bool:
+        return self.leg_id == self.ticket.request_id
+
+    @property
+    def is_beam_search(self) -> bool:
+        return bool(requests.beam_widths(self.request.sampling_config))
+
+    @property
+    def is_all_or_nothing(self) -> bool:
+        """Whether it must start again if it is interrupted, so that no part may go out early."""
+        return self.is_beam_search or requests.is_context_only(self.request)
 
     @property
     def time_left_ms(self) -> int | None:
         return self.ticket.time_left_ms(self._allotted_time_ms) if self._allotted_time_ms else None
 
-    def submit(self, worker: RemoteWorker) -> AsyncGenerator[Result]:
+    @property
+    def is_over(self) -> bool:
+        return self.ticket.is_cancelled or self.time_left_ms == 0
+
+    def submit(self, worker: RemoteWorker, is_accepted: bool = True) -> AsyncGenerator[Result]:
         """Send it now, with the time that it has left. The caller must release it there."""
+        self.stop_timers()
         if (time_left_ms := self.time_left_ms) is not None:
             self.request.allotted_time_ms = max(1, time_left_ms)
-        request_id, self._worker = self.ticket.request_id, worker
-        inbox = worker.submit(request_id, self.request)
-        self.ticket.on_cancel(lambda: worker.cancel(request_id))
-        return read_results(inbox)
+        leg_id, inbox = self.leg_id, worker.submit(self.leg_id, self.request, is_accepted)
+        self.worker = worker
+
+        def give_up_after(delay_s: float) -> None:
+            call_later = asyncio.get_running_loop().call_later
+            self._timers.append(call_later(delay_s, worker.interrupt, leg_id, Cause.SET_ASIDE))
+
+        def cancel() -> None:
+            worker.cancel(leg_id)
+            give_up_after(_ANSWER_S)
+
+        if time_left_ms is not None:
+            give_up_after(time_left_ms / 1000 + _ANSWER_S)
+        self.ticket.on_cancel(cancel)
+        return _all_at_once(inbox.results()) if self.is_all_or_nothing else inbox.results()
 
     def drop_sequence(self, index: int) -> None:
-        if self._worker is not None:
-            self._worker.cancel(self.ticket.request_id, index)
+        self.progress.end(index)
+        if self.worker is not None:
+            self.worker.cancel(self.leg_id, index)
+
+    def stop_timers(self) -> None:
+        while self._timers:
+            self._timers.pop().cancel()
+
+    def start_next_leg(self, cause: Cause, max_retries: int) -> None:
+        """Make the request one that goes on from its progress. Raises if it seems a killer."""
+        num_tokens, request = self.progress.num_tokens, self.request
+        if cause is Cause.LOST:
+            self._count_loss(num_tokens, max_retries)
+        self.num_migrations += cause is not Cause.SET_ASIDE
+        self.leg_id, self.worker = requests.new_request_id(), None
+        request.request_type = self._type
+        if num_tokens:
+            request.ClearField("request_type")
+            request.ClearField("resume")
+            request.resume.extend(self.progress.so_far())
+        if not requests.is_generation_only(request):
+            request.ClearField("context_phase_params")
+
+    def last_results(self) -> list[Result]:
+        """Of a request that `is_over` while no worker has it."""
+        return self.progress.cut_short(CANCELLED if self.ticket.is_cancelled else TIMED_OUT)
+
+    def _count_loss(self, num_tokens: int, max_retries: int) -> None:
+        self._num_losses = 1 + self._num_losses * (num_tokens == self._num_tokens_at_loss)
+        self._num_tokens_at_loss = num_tokens
+        if self._num_losses > max_retries and not self.is_over:
+            message = (
+                f"The request's worker was lost, and max_retries ({max_retries}) is used up with "
+                "no new token. The request itself may be what kills them."
+            )
+            raise RequestError(StatusCode.INTERNAL, message, reason="max_retries_exceeded")
+
+
+async def _all_at_once(results: AsyncGenerator[Result]) -> AsyncGenerator[Result]:
+    for result in [result async for result in results]:
+        yield result

@@ -4,19 +4,22 @@ import asyncio
 import contextlib
 import itertools
 import socket
+import ssl
 from collections.abc import Iterator
 
 import uvicorn
 
 from ..core.errors import SetupError
-from ..core.inference_service import InferenceService
+from ..core.inference_service import INFERENCE, InferenceService
 from ..core.network import available_port, is_wildcard, join_address, listen, split_address
 from ..core.rpc import RpcServer
 from ..core.settings import Role, Settings
+from .admin import ADMIN
 from .http.app import create_app
 from .pipeline import Router
 
 _DEFAULT_GRPC_PORT = 8001
+_LAST_WORDS_S = 2  # for replies that are on their way out
 
 
 class RouterPorts:
@@ -24,6 +27,7 @@ class RouterPorts:
 
     def __init__(self, settings: Settings) -> None:
         self.host = settings.router.hostname
+        self._scheme = "https" if settings.router.tls.cert_file else "http"
         self.http_socket: socket.socket = listen(self.host, settings.router.port, "--port")
         self.http_port: int = self.http_socket.getsockname()[1]
         grpc_port = settings.router.grpc_port
@@ -35,7 +39,7 @@ class RouterPorts:
 
     @property
     def url(self) -> str:
-        return f"http://{self._address(self.http_port)}"
+        return f"{self._scheme}://{self._address(self.http_port)}"
 
     @property
     def grpc_address(self) -> str:
@@ -61,8 +65,11 @@ def check_fleets(counts: dict[Role, int]) -> None:
 
 
 async def serve_router(router: Router, ports: RouterPorts) -> None:
-    rpc = RpcServer(ports.host, ports.grpc_port, ["Inference"])
-    InferenceService(router).add_to(rpc)
+    access, tls = router.access, router.access.tls
+    guards = {"Inference": access.check_client, "Admin": access.check_admin}
+    rpc = RpcServer(ports.host, ports.grpc_port, guards, access.credentials)
+    rpc.add(INFERENCE, InferenceService(router), router.door)
+    rpc.add(ADMIN, router.admin, router.door)
     await rpc.start(is_serving=False)
     config = uvicorn.Config(
         create_app(router),
@@ -70,26 +77,28 @@ async def serve_router(router: Router, ports: RouterPorts) -> None:
         log_config=None,
         access_log=False,
         timeout_keep_alive=75,  # longer than clients keep theirs, so none reuses a closing one
-        timeout_graceful_shutdown=2,
+        timeout_graceful_shutdown=_LAST_WORDS_S,
+        ssl_certfile=tls.cert_file,
+        ssl_keyfile=tls.key_file,
+        ssl_ca_certs=tls.client_ca_file,
+        ssl_cert_reqs=ssl.CERT_REQUIRED if tls.client_ca_file else ssl.CERT_NONE,
+        ws="none",
     )
     http = _HttpServer(config)
     http_task = asyncio.create_task(http.serve([ports.http_socket]))
     health_task = asyncio.create_task(_report_health(router, rpc))
     try:
-        await router.members.run()
-    finally:  # every running request has been sent an error by now
+        await router.keep_up()
+    finally:  # every running request has been told by now
         health_task.cancel()
         http.should_exit = True
-        await http_task
-        await rpc.stop()
+        await asyncio.gather(http_task, rpc.stop(_LAST_WORDS_S))
 
 
 async def _report_health(router: Router, rpc: RpcServer) -> None:
-    members, changed, is_serving = router.members, asyncio.Event(), False
-    members.watchers.append(changed.set)
+    changed = asyncio.Event()
+    router.members.watchers.append(changed.set)
     while True:
-        if members.is_ready != is_serving:
-            is_serving = members.is_ready
-            await rpc.set_serving(is_serving)
+        await rpc.set_serving(router.is_ready)
         await changed.wait()
         changed.clear()

@@ -1,4 +1,4 @@
-"""Which workers there are, and the one model that they all serve."""
+"""Which workers there are, which of them can take what, and the one model that they all serve."""
 
 import asyncio
 import gc
@@ -6,15 +6,20 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from splitserve.v1.worker_pb2 import WorkerInfo
+from splitserve.v1.worker_pb2 import GetTokenizerRequest, WorkerInfo
+from splitserve.v1.worker_pb2_grpc import WorkerStub
 
 from ..core.cache_state import find_mismatch
+from ..core.channels import Dialer
 from ..core.errors import SetupError, unavailable
 from ..core.limits import Limits, limits_of
 from ..core.settings import ROLES, Role, Settings
 from .overload import Overload
-from .remote_worker import RemoteWorker, WorkerRefused
+from .remote_worker import RemoteWorker
 from .tokenizer import Tokenizer, read_chat_template
+from .uplink import Uplink, WorkerDown
+
+_TOKENIZER_TIMEOUT_S = 30
 
 
 @dataclass(frozen=True)
@@ -26,17 +31,22 @@ class ServedModel:
 
 
 class Membership:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, start_up_s: float | None) -> None:
+        """A fleet that has not been seen `start_up_s` after the first worker counts as gone."""
         self._settings = settings.router
         self._chat_template = read_chat_template(settings.router.chat_template)
+        self.dialer = Dialer.for_cluster(settings.router.cluster_tls)
         self.watchers: list[Callable[[], None]] = []
         """Called whenever a worker comes, goes, or reports its load."""
-        overload = Overload(lambda: sum(worker.num_streams for worker in self.workers))
         self.workers: list[RemoteWorker] = [
-            RemoteWorker(role, address, overload, self._changed)
+            RemoteWorker(role, address, self._changed)
             for role in ROLES
             for address in dict.fromkeys(settings.fleets[role].urls)
         ]
+        self._start_up_s = start_up_s
+        self._awaited_roles: set[Role] = {worker.role for worker in self.workers}
+        self._admitted: dict[RemoteWorker, tuple[WorkerInfo, Role]] = {}
+        self._limits: Limits | None = None
         self._model: ServedModel | None = None
         self._learning = asyncio.Lock()
         self.is_in_service = False
@@ -45,9 +55,20 @@ class Membership:
     def ready(self, role: Role) -> list[RemoteWorker]:
         return [worker for worker in self.workers if worker.is_ready and worker.role == role]
 
+    def draining(self) -> list[RemoteWorker]:
+        return [worker for worker in self.workers if worker.state == "draining"]
+
     def decoders(self) -> list[RemoteWorker]:
-        """The workers that could finish a whole request now."""
-        return (self.ready("generation") if self.ready("context") else []) + self.ready("mixed")
+        """The workers that could finish a whole request now. One fleet stands in for another."""
+        awaited = self._awaited_roles
+        workers = self.ready("mixed")
+        if "context" not in awaited:
+            workers = self.ready("generation") + workers
+        return workers or ([] if awaited else self.ready("context"))
+
+    def prefillers(self) -> list[RemoteWorker]:
+        """The workers for a request that has only a context phase."""
+        return self.ready("context") or self.ready("mixed") or self.decoders()
 
     @property
     def is_ready(self) -> bool:
@@ -65,41 +86,60 @@ class Membership:
         return self._model
 
     def limits(self) -> Limits:
-        """What every worker can take, so that a request may go to any of them."""
-        ready: list[tuple[WorkerInfo, Role]] = [
-            (w.info, w.role) for w in self.workers if w.is_ready
-        ]
-        return limits_of(*ready or [(self.model.first_worker, "context")])
+        """What every worker can take. A worker's death changes none, and so no answer either."""
+        if self._limits is None:
+            raise unavailable(self.why_not_ready())
+        return self._limits
 
     async def run(self) -> None:
         """Until cancelled. Raises `SetupError` if the workers disagree from the start."""
-        tasks = [asyncio.create_task(worker.run(self._vet)) for worker in self.workers]
+        overload = Overload(lambda: sum(worker.num_streams for worker in self.workers))
+        timeout_s = self._settings.freeze_timeout_s
+        uplinks = [Uplink(worker, self.dialer, overload, timeout_s) for worker in self.workers]
+        tasks = [asyncio.create_task(uplink.run(self._vet)) for uplink in uplinks]
         try:
             await asyncio.gather(*tasks)
         finally:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
+            for worker in self.workers:
+                worker.go_down("the router has stopped", is_news=False)
 
-    async def _vet(self, worker: RemoteWorker) -> None:
+    async def _vet(self, worker: RemoteWorker, info: WorkerInfo, stub: WorkerStub) -> None:
         async with self._learning:
-            if self._model is None:
-                files = await worker.tokenizer_files()
-                tokenizer = await asyncio.to_thread(Tokenizer, files, self._chat_template)
-                name = self._settings.served_model_name or worker.info.model.name
-                self._model = ServedModel(name, tokenizer, worker.info, int(time.time()))
-                gc.freeze()  # a full collection over transformers' objects would stall every stream
-        first, info = self._model.first_worker, worker.info
+            self._model = self._model or await self._learn_model(info, stub)
+        first = self._model.first_worker
         if mismatch := find_mismatch(first.cache_state, info.cache_state):
             problem = (
                 f"{first.id} ({first.model.name}) and {info.id} ({info.model.name}, at "
                 f"{worker.address}) have {mismatch}"
             )
             if self.is_in_service:  # one stray worker must not stop a fleet that works
-                raise WorkerRefused(problem)
+                raise WorkerDown(problem)
             raise SetupError(f"The workers cannot serve together: {problem}.")
+        self._admitted[worker] = (info, worker.role)
+        self._limits = limits_of(*self._admitted.values())
+
+    async def _learn_model(self, info: WorkerInfo, stub: WorkerStub) -> ServedModel:
+        chunks: dict[str, list[bytes]] = {}
+        async for chunk in stub.GetTokenizer(GetTokenizerRequest(), timeout=_TOKENIZER_TIMEOUT_S):
+            chunks.setdefault(chunk.name, []).append(chunk.data)
+        files = {name: b"".join(parts) for name, parts in chunks.items()}
+        tokenizer = await asyncio.to_thread(Tokenizer, files, self._chat_template)
+        gc.freeze()  # a full collection over transformers' objects would stall every stream
+        if self._start_up_s is not None:
+            asyncio.get_running_loop().call_later(self._start_up_s, self._stop_waiting)
+        name = self._settings.served_model_name or info.model.name
+        return ServedModel(name, tokenizer, info, int(time.time()))
+
+    def _stop_waiting(self) -> None:
+        self._awaited_roles.clear()
+        self._changed()
 
     def _changed(self) -> None:
+        if self._awaited_roles:
+            self._awaited_roles -= {w.role for w in self.workers if w.state != "down"}
         self.is_in_service = self.is_in_service or all(w.is_ready for w in self.workers)
         for watcher in self.watchers:
             watcher()

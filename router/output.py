@@ -21,13 +21,14 @@ class OutputBuilder:
         self._sequences: dict[int, SequenceText] = {}
         self._is_whole = not requests.is_context_only(request)
         self._num_open = requests.num_returned(journey.request)
+        self._num_open -= sum(sequence.has_ended for sequence in request.resume)
         self._echo = prompt_text(request, tokenizer) if config.include_input_in_output else ""
         is_needed = requests.is_context_only(request) or config.HasField("prompt_top_log_probs")
         self._owes_prompt_ids = is_needed and request.HasField("prompt")
         self._metrics = PerfMetrics()
         self._first_token_time = 0.0
-        self._cached_tokens = 0
-        self._num_tokens = 0
+        self._cached_tokens: int | None = None
+        self._num_tokens = sum(len(sequence.output_token_ids) for sequence in request.resume)
 
     def complete(self, result: Result) -> bool:
         """Make a worker's result the client's, in place. Returns False if it is not for them."""
@@ -37,6 +38,8 @@ class OutputBuilder:
         if is_new := (sequence := self._sequences.get(index)) is None:
             name = f"{self._journey.ticket.request_id}_{index}"
             sequence = self._sequences[index] = SequenceText(self._request, self._tokenizer, name)
+            if self._request.resume:
+                sequence.resume(self._request.resume[index])
         elif sequence.has_ended:  # here, or in the context phase
             return False
         was_final = result.is_sequence_final
@@ -61,18 +64,22 @@ class OutputBuilder:
 
     def _set_summary_aside(self, result: Result) -> None:
         self._first_token_time = self._first_token_time or time.time()
-        self._cached_tokens = result.cached_tokens
+        if self._cached_tokens is None or result.cached_tokens < self._cached_tokens:
+            self._cached_tokens = result.cached_tokens
         self._metrics.CopyFrom(result.perf_metrics)
         for name in ("cached_tokens", "perf_metrics", "usage"):
             result.ClearField(name)
 
     def _add_summary(self, result: Result) -> None:
         result.usage.CopyFrom(count_usage(len(self._request.input_token_ids), self._num_tokens))
-        result.cached_tokens = self._cached_tokens
+        result.cached_tokens = self._cached_tokens or 0
+        if self._is_whole:
+            result.ClearField("context_phase_params")
         if self._request.output_config.return_perf_metrics:
             result.perf_metrics.CopyFrom(self._metrics)
+            result.perf_metrics.migrations = self._journey.num_migrations
             result.perf_metrics.arrival_time = self._journey.ticket.arrival_time
-            if self._num_tokens:
+            if self._num_tokens and self._first_token_time:
                 result.perf_metrics.first_token_time = self._first_token_time
             else:
                 result.perf_metrics.ClearField("first_token_time")

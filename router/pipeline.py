@@ -1,49 +1,105 @@
 """The one path behind every front end: tokenize, validate, dispatch, detokenize."""
 
+import asyncio
+import contextlib
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
 
-from splitserve.v1.inference_pb2 import AbortRequest, ModelInfo, Request, Result
+from splitserve.v1.inference_pb2 import (
+    REQUEST_TYPE_CONTEXT_ONLY,
+    AbortRequest,
+    ModelInfo,
+    Request,
+    Result,
+)
 
 from ..core import requests
-from ..core.errors import RequestError, invalid
+from ..core.door import Door
+from ..core.errors import RequestError, invalid, unavailable
 from ..core.limits import MAX_DETOKENIZED, Limits
 from ..core.settings import Settings
 from ..core.tickets import Ticket, Tickets
 from ..core.validation import validate_request
 from ..core.validation.checks import check_count, check_token_ids
 from . import tools
+from .access import RouterAccess
+from .admin import FleetAdmin
 from .best_of import keep_best
 from .dispatch import Dispatcher
 from .journey import Journey
 from .membership import Membership
 from .output import OutputBuilder
+from .params import let_go, vet_params
 from .prompts import add_bad_words, tokenize_prompt
+from .text_threads import TextThreads
 
 
 class Router:
     """A `Backend`."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.members = Membership(settings)
+    def __init__(self, settings: Settings, start_up_s: float | None) -> None:
+        """See `Membership` for `start_up_s`."""
+        self.settings = settings.router
+        self.access = RouterAccess(settings.router)
+        self.members = Membership(settings, start_up_s)
+        self.admin = FleetAdmin(self.members, self.access.admin_key)
         self.tickets = Tickets()
+        self.door = Door(settings.router.max_open_request_bytes)
+        self.is_draining = False
+        self._text_threads = TextThreads(settings.router.max_queued_requests)
         self._dispatcher = Dispatcher(self.members, settings)
 
+    async def keep_up(self) -> None:
+        """Stay in touch with the workers, until cancelled."""
+        mover = asyncio.create_task(self._dispatcher.move_off_draining_workers())
+        try:
+            await self.members.run()
+        finally:
+            mover.cancel()
+
+    async def drain(self) -> None:
+        """Take no more requests, and return once those that were taken have been answered."""
+        self.is_draining = True
+        for watcher in self.members.watchers:
+            watcher()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self.settings.drain_timeout_s):
+                await self.door.wait_until_empty()
+
+    @property
+    def is_ready(self) -> bool:
+        return not self.is_draining and self.members.is_ready
+
+    def why_not_ready(self) -> str:
+        return "The router is shutting down." if self.is_draining else self.members.why_not_ready()
+
+    def check_room(self) -> None:
+        """Refuse a request to generate before it is even parsed, if the queue is full."""
+        self._dispatcher.decode_queue.check_room()
+
     async def prepare(self, request: Request) -> None:
+        if self.is_draining:
+            raise unavailable(self.why_not_ready())
         tokenizer, limits = self.members.model.tokenizer, self.members.limits()
-        await tokenize_prompt(request, tokenizer, limits)
+        await tokenize_prompt(request, tokenizer, limits, self._text_threads)
         add_bad_words(request, tokenizer)
         tools.enforce_choice(request, tokenizer)
         requests.drop_padding(request, limits)
         try:
             validate_request(request, limits)
         except RequestError as error:
+            let_go(request, self.members)
             raise tools.blame_tools(error, request) from None
         requests.fill_defaults(request, limits)
+        if requests.is_generation_only(request):
+            vet_params(request, self.members)
+        if self.settings.request_timeout_s is not None:
+            requests.limit_time(request, self.settings.request_timeout_s)
 
     def run(self, ticket: Ticket, request: Request) -> AsyncGenerator[Result]:
         forwarded = requests.for_worker(request)
         forwarded.output_config.return_perf_metrics = True  # they mark a worker's summary
+        if request.max_tokens == 0:  # it needs no generation server
+            forwarded.request_type = REQUEST_TYPE_CONTEXT_ONLY
         if request.best_of <= requests.num_returned(request):
             return self._run(Journey(ticket, forwarded), request)
         forwarded.sampling_config.num_return_sequences = request.best_of
@@ -72,7 +128,7 @@ class Router:
     async def tokenize(self, request: Request) -> None:
         if not request.messages and not request.HasField("prompt"):
             raise invalid("prompt", "is required, or else messages")
-        await tokenize_prompt(request, self.members.model.tokenizer, limits=None)
+        await tokenize_prompt(request, self.members.model.tokenizer, None, self._text_threads)
 
     def detokenize(self, token_ids: list[int]) -> str:
         tokenizer = self.members.model.tokenizer
@@ -86,7 +142,7 @@ class Router:
         output = OutputBuilder(request, self.members.model.tokenizer, journey)
         last = None
         try:
-            async with aclosing(self._dispatcher.run(journey)) as results:
+            async with contextlib.aclosing(self._dispatcher.run(journey)) as results:
                 async for result in results:
                     if not output.complete(result):
                         continue

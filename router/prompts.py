@@ -1,21 +1,22 @@
 """A request's text into tokens."""
 
-import asyncio
-
 from splitserve.v1.inference_pb2 import Request
 
 from ..core.errors import invalid
-from ..core.limits import MAX_WORDS, Limits
+from ..core.limits import MAX_TOKENIZED, MAX_WORDS, Limits
 from ..core.validation.checks import check_range, refuse_beside, too_long
 from ..core.validation.shaping import check_strings
 from .chat import render_messages
+from .text_threads import TextThreads
 from .tokenizer import Tokenizer
 
 _MAX_INLINE_CHARACTERS = 1024  # longer text is tokenized off the event loop
-_MAX_INLINE_MESSAGES = 16
+_MAX_INLINE_MESSAGES, _MAX_INLINE_BYTES = 16, 1 << 14
 
 
-async def tokenize_prompt(request: Request, tokenizer: Tokenizer, limits: Limits | None) -> None:
+async def tokenize_prompt(
+    request: Request, tokenizer: Tokenizer, limits: Limits | None, threads: TextThreads
+) -> None:
     """With `limits`, text that could never fit is refused unread. `messages` fill in `prompt`."""
     if request.HasField("truncate_prompt_tokens"):
         check_range("truncate_prompt_tokens", request.truncate_prompt_tokens, 1)
@@ -26,10 +27,13 @@ async def tokenize_prompt(request: Request, tokenizer: Tokenizer, limits: Limits
         refuse_beside(
             "messages", prompt=request.HasField("prompt"), input_token_ids=request.input_token_ids
         )
-        if len(request.messages) <= _MAX_INLINE_MESSAGES:
+        size_bytes = request.ByteSize()
+        if len(request.messages) <= _MAX_INLINE_MESSAGES and size_bytes <= _MAX_INLINE_BYTES:
             request.prompt = render_messages(request, tokenizer)
         else:
-            request.prompt = await asyncio.to_thread(render_messages, request, tokenizer)
+            request.prompt = await threads.run(
+                size_bytes, lambda: render_messages(request, tokenizer)
+            )
         adds_special = request.add_special_tokens  # the template has put them in
     elif request.HasField("chat_options"):
         raise invalid("chat_options", "needs messages")
@@ -37,10 +41,12 @@ async def tokenize_prompt(request: Request, tokenizer: Tokenizer, limits: Limits
         if request.input_token_ids:
             raise invalid("prompt", "cannot be given along with input_token_ids")
         text = _text_to_read(request, tokenizer, limits) if limits else request.prompt
+        if limits is None and len(text) > MAX_TOKENIZED:
+            raise invalid("prompt", f"has {len(text)} characters, and the limit is {MAX_TOKENIZED}")
         if len(text) <= _MAX_INLINE_CHARACTERS:
             token_ids = tokenizer.encode(text, adds_special)
         else:
-            token_ids = await asyncio.to_thread(tokenizer.encode, text, adds_special)
+            token_ids = await threads.run(len(text), lambda: tokenizer.encode(text, adds_special))
         request.input_token_ids.extend(token_ids)
     if num_kept := request.truncate_prompt_tokens:
         del request.input_token_ids[:-num_kept], request.position_ids[:-num_kept]

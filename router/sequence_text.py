@@ -1,6 +1,13 @@
 """One sequence's tokens into its text: stop words cut, stop strings found, tool calls parsed."""
 
-from splitserve.v1.inference_pb2 import END_ID, NOT_FINISHED, STOP_WORDS, Request, Result
+from splitserve.v1.inference_pb2 import (
+    END_ID,
+    NOT_FINISHED,
+    STOP_WORDS,
+    Request,
+    Result,
+    SequenceSoFar,
+)
 
 from ..core.results import delete_tokens
 from ..core.stop_words import StopWords
@@ -42,6 +49,11 @@ class SequenceText:
         self._num_tokens = 0
         self._cum_log_prob = 0.0
 
+    def resume(self, earlier: SequenceSoFar) -> None:
+        """Take in what the client has already. Text that was held back then is held back now."""
+        self.complete(Result(output_token_ids=earlier.output_token_ids))
+        self._cum_log_prob = earlier.cum_log_prob
+
     def complete(self, result: Result) -> None:
         """Add the text, in place. If that ends the sequence sooner, cut its tokens there."""
         token_ids, reason = result.output_token_ids[:], result.finish_reason
@@ -49,6 +61,9 @@ class SequenceText:
         if not self._keeps_stop and reason in (END_ID, STOP_WORDS):
             num_cut = len(result.stop_reason.tokens.token_ids) or 1
         text = ""
+        if self.has_ended:  # among the tokens that it was resumed from
+            delete_tokens(result, slice(None))
+            token_ids = []
         for count, token_id in enumerate(token_ids, start=1):
             self._num_tokens += 1
             if num_cut and count == len(token_ids):
@@ -69,7 +84,7 @@ class SequenceText:
         if self._parser is not None:
             text += self._take_calls(self._parser, result)
         result.text = text
-        if result.log_probs:
+        if result.HasField("cum_log_prob"):
             for log_prob in result.log_probs:
                 self._cum_log_prob += log_prob
             result.cum_log_prob = self._cum_log_prob

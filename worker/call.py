@@ -8,7 +8,7 @@ from typing import Protocol
 from splitserve.v1.inference_pb2 import TIMED_OUT, FinishReason, Request, Response, Result
 from splitserve.v1.worker_pb2 import WorkerInfo
 
-from ..core.errors import RequestError
+from ..core.errors import RequestError, as_request_error
 from ..core.results import split_result
 from ..engine.branching import cut_short
 from ..engine.job import Job
@@ -35,7 +35,7 @@ class BothPhases:
     def annotate(self, output: Output, result: Result) -> None:
         if result.HasField("perf_metrics"):
             result.perf_metrics.generation_server = result.perf_metrics.context_server
-            result.perf_metrics.transport = "local"
+            result.perf_metrics.transport = "recompute" if output.job.resumed else "local"
 
     def close(self) -> None:
         pass
@@ -57,7 +57,7 @@ class Call:
         self._request_id = request_id
         self._reply = reply
         self._engine = engine
-        self._reporter = Reporter(job, info, request.output_config.return_perf_metrics)
+        self._reporter = Reporter(job, info, request)
         self._phase: Phase | None = None  # while it runs
         self._rounds: Rounds | None = None
         self._waits: list[asyncio.Task[None] | asyncio.TimerHandle] = []
@@ -69,8 +69,8 @@ class Call:
         async def wait() -> None:
             try:
                 self.job.shapers.append(await make_shaper())
-            except RequestError as error:
-                self.fail(error)
+            except Exception as error:
+                self.fail(as_request_error(error))
             else:
                 self.job.is_ready = True
                 self._engine.wake()
@@ -115,18 +115,28 @@ class Call:
         if self._phase is None:  # closed while this output waited for its round
             return
         if output.is_last and self.job.failure is not None:
-            if output.leased_blocks is not None:
-                self._engine.end_lease(output.leased_blocks)
-            self.fail(self.job.failure)
+            self._give_up(output, self.job.failure)
             return
-        response = Response(request_id=self._request_id)
-        self._reporter.write(output, response.result)
-        if output.offset == 0 or output.is_last:
-            self._phase.annotate(output, response.result)
+        try:
+            responses = self._write(output, self._phase)
+        except Exception as error:
+            self._give_up(output, as_request_error(error))
+            return
         if output.is_final:
             self.close()
-        if self.job.wanted or self.job.prompt_outputs:
-            for part in split_result(response.result):
-                self._reply(Response(request_id=self._request_id, result=part))
-        else:
+        for response in responses:
             self._reply(response)
+
+    def _give_up(self, output: Output, error: RequestError) -> None:
+        if output.leased_blocks is not None:
+            self._engine.end_lease(output.leased_blocks)
+        self.fail(error)
+
+    def _write(self, output: Output, phase: Phase) -> list[Response]:
+        response = Response(request_id=self._request_id)
+        if self._reporter.write(output, response.result):
+            phase.annotate(output, response.result)
+        if self.job.wanted or self.job.prompt_outputs:
+            parts = split_result(response.result)
+            return [Response(request_id=self._request_id, result=part) for part in parts]
+        return [response]

@@ -49,6 +49,11 @@ def make_job(request: Request, model: ModelInfo, processors: Mapping[str, Proces
     else:
         job.num_sequences = requests.num_returned(request)
         job.sampling = _sampling(config)
+    for index, sequence in enumerate(request.resume):
+        if sequence.has_ended:
+            job.dropped_indices.add(index)
+        elif sequence.output_token_ids:
+            job.resumed[index] = sequence.output_token_ids[:]
     job.shapers = [*_weights(request, job, model.vocab_size), *_bans(request, job)]
     if name := request.logits_post_processor_name:
         job.shapers.append(Plugin(name, processors[name], len(job.prompt)))
@@ -113,7 +118,7 @@ def _wanted(request: Request) -> Wanted | None:
 
 def _prompt_outputs(request: Request) -> PromptOutputs | None:
     config = request.output_config
-    if not requests.reads_prompt(config) or requests.is_generation_only(request):
+    if not requests.reads_prompt(config) or requests.has_begun(request):
         return None
     scoring = Wanted(config.prompt_top_log_probs, tuple(config.log_prob_token_ids))
     return PromptOutputs(

@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 
-from splitserve.v1.inference_pb2 import CANCELLED, TIMED_OUT, PerfMetrics, Result
+from splitserve.v1.inference_pb2 import CANCELLED, TIMED_OUT, PerfMetrics, Request, Result
 from splitserve.v1.worker_pb2 import WorkerInfo
 
 from ..core.results import count_usage
@@ -12,20 +12,24 @@ from ..engine.sequence import Output
 
 
 class Reporter:
-    def __init__(self, job: Job, info: WorkerInfo, wants_metrics: bool) -> None:
+    def __init__(self, job: Job, info: WorkerInfo, request: Request) -> None:
         count = job.search.num_returned if job.search else job.num_sequences
-        self.num_sent = dict.fromkeys(range(count), 0)
+        indices = [index for index in range(count) if index not in job.dropped_indices]
+        self.num_sent = {index: len(job.resumed.get(index, ())) for index in indices}
         """The tokens of each sequence that is still open."""
         self._job = job
         self._info = info
-        self._wants_metrics = wants_metrics
+        self._wants_metrics = request.output_config.return_perf_metrics
+        self._unheard = set(indices)
         self._prompt_outputs = job.prompt_outputs  # until they are sent
         self._arrival_time = time.time()
         self._first_token_time = 0.0
         self._cum_log_probs = defaultdict[int, float](float)
-        self._num_tokens = 0
+        self._cum_log_probs.update(enumerate(s.cum_log_prob for s in request.resume))
+        self._num_tokens = sum(len(sequence.output_token_ids) for sequence in request.resume)
 
-    def write(self, output: Output, result: Result) -> None:
+    def write(self, output: Output, result: Result) -> bool:
+        """Returns whether it has a summary, as a sequence's first result and its last do."""
         index = result.sequence_index = output.sequence_index
         result.output_token_ids.extend(output.token_ids)
         result.output_offset = output.offset
@@ -44,11 +48,13 @@ class Reporter:
                 result.generation_logits.append(logits)
             if hidden_state is not None:
                 result.generation_hidden_states.append(hidden_state)
-        if output.offset == 0 or output.is_last:
+        if has_summary := index in self._unheard or output.is_last:
+            self._unheard.discard(index)
             self._add_prompt_outputs(output, result)
             self._summarize(result)
         if output.is_last:
             self._finish(output, result)
+        return has_summary
 
     def _add_prompt_outputs(self, output: Output, result: Result) -> None:
         is_computed = output.token_ids or output.finish_reason not in (TIMED_OUT, CANCELLED)

@@ -1,6 +1,7 @@
 """The `Worker` service: what a router sees of a worker."""
 
 import asyncio
+import weakref
 from collections.abc import AsyncIterator
 from pathlib import Path
 
@@ -19,9 +20,10 @@ from splitserve.v1.worker_pb2 import (
     WorkerInfo,
 )
 
-from ..core.errors import RequestError
+from ..context_server.leases import Lease
+from ..core.errors import RequestError, as_request_error
+from ..core.limits import MAX_MESSAGE_BYTES
 from ..core.mailbox import Mailbox
-from ..core.rpc import MAX_MESSAGE_BYTES
 from .call import Call
 from .rounds import Rounds
 from .worker import Worker
@@ -33,6 +35,12 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
     def __init__(self, worker: Worker, tokenizer_files: list[Path]) -> None:
         self._worker = worker
         self._tokenizer_files = tokenizer_files
+        self._exchanges: set[_Exchange] = set()
+
+    def end(self) -> None:
+        """End every router's stream, once its news is written."""
+        for exchange in self._exchanges:
+            exchange.end()
 
     async def GetInfo(self, request: object, context: ServicerContext) -> WorkerInfo:
         return self._worker.info
@@ -52,14 +60,17 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
         self, request_iterator: AsyncIterator[ExchangeRequest], context: ServicerContext
     ) -> None:
         exchange = _Exchange(self._worker)
-        writer = asyncio.create_task(exchange.write_news(context))
+        self._exchanges.add(exchange)
+        halves = (exchange.read_orders(request_iterator), exchange.write_news(context))
+        tasks = [asyncio.create_task(half) for half in halves]
         try:
-            async for request in request_iterator:
-                exchange.handle(request)
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
+            self._exchanges.remove(exchange)
             exchange.close()
-            writer.cancel()
-            await asyncio.gather(writer, return_exceptions=True)
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
 
 
 class _Exchange:
@@ -71,10 +82,49 @@ class _Exchange:
         self._outbox = Mailbox[Response]()
         self._rounds = Rounds()
         self._num_seen = 0
+        self._leases = weakref.WeakSet[Lease]()
+        self._owes_beat = self._is_ending = False
         self._outbox.ring()
         worker.engine.watchers.add(self._outbox.ring)
+        worker.health.watchers.add(self._beat)
 
-    def handle(self, request: ExchangeRequest) -> None:
+    async def read_orders(self, orders: AsyncIterator[ExchangeRequest]) -> None:
+        async for request in orders:
+            self._handle(request)
+
+    async def write_news(self, context: ServicerContext) -> None:
+        last_state = None
+        is_last = False
+        while not is_last:
+            news = ExchangeResponse(responses=await self._outbox.take())
+            is_last, owes_beat, self._owes_beat = self._is_ending, self._owes_beat, False
+            # Most steps change nothing, and then the router has nothing to think over.
+            if (state := (self._worker.load, self._num_seen)) != last_state:
+                last_state = state
+                news.load.CopyFrom(state[0])
+                news.num_submissions_seen = self._num_seen
+            elif not news.responses and not owes_beat:
+                continue
+            if news.ByteSize() > MAX_MESSAGE_BYTES // 4:  # logits, which go a result at a time
+                for response in news.responses:
+                    await context.write(ExchangeResponse(responses=[response]))
+                news.ClearField("responses")
+            await context.write(news)
+
+    def end(self) -> None:
+        self._is_ending = True
+        self._outbox.ring()
+
+    def close(self) -> None:
+        self._worker.engine.watchers.discard(self._outbox.ring)
+        self._worker.health.watchers.discard(self._beat)
+        for call in self._calls.values():
+            call.close()
+        for lease in list(self._leases):
+            if not lease.is_claimed:
+                self._worker.leases.end(lease)
+
+    def _handle(self, request: ExchangeRequest) -> None:
         self._rounds.round_ms = request.round_ms
         for submission in request.submissions:
             self._start(submission)
@@ -87,39 +137,22 @@ class _Exchange:
         if count := len(request.submissions):
             self._worker.engine.when_seen(lambda: self._count_seen(count))
 
-    async def write_news(self, context: ServicerContext) -> None:
-        last_state = None
-        while True:
-            news = ExchangeResponse(responses=await self._outbox.take())
-            # Most steps change nothing, and then the router has nothing to think over.
-            if (state := (self._worker.load, self._num_seen)) != last_state:
-                last_state = state
-                news.load.CopyFrom(state[0])
-                news.num_submissions_seen = self._num_seen
-            elif not news.responses:
-                continue
-            if news.ByteSize() > MAX_MESSAGE_BYTES // 4:  # logits, which go a result at a time
-                for response in news.responses:
-                    await context.write(ExchangeResponse(responses=[response]))
-                news.ClearField("responses")
-            await context.write(news)
-
-    def close(self) -> None:
-        self._worker.engine.watchers.discard(self._outbox.ring)
-        for call in self._calls.values():
-            call.close()
+    def _beat(self) -> None:
+        self._owes_beat = True
+        self._outbox.ring()
 
     def _start(self, submission: Submission) -> None:
         request_id = submission.request_id
         try:
             if request_id in self._calls:
                 raise RequestError(StatusCode.ALREADY_EXISTS, f"request_id {request_id} is in use")
-            self._worker.check(submission.request)
+            self._worker.check(submission.request, submission.is_accepted)
             self._calls[request_id] = self._worker.start(
                 request_id, submission.request, self._reply, self._rounds
             )
-        except RequestError as error:
-            self._outbox.put(Response(request_id=request_id, error=error.to_proto()))
+        except Exception as error:
+            failure = as_request_error(error).to_proto()
+            self._outbox.put(Response(request_id=request_id, error=failure))
 
     def _cancel(self, cancellation: Cancellation) -> None:
         if call := self._calls.get(cancellation.request_id):
@@ -131,6 +164,8 @@ class _Exchange:
     def _reply(self, response: Response) -> None:
         if response.HasField("error") or response.result.is_final:
             del self._calls[response.request_id]
+            if lease := self._worker.leases.of_request(response.request_id):
+                self._leases.add(lease)
         self._outbox.put(response)
 
     def _count_seen(self, count: int) -> None:

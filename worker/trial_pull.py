@@ -14,6 +14,7 @@ from splitserve.v1.kv_transfer_pb2_grpc import add_KvTransferServicer_to_server
 
 from ..context_server.leases import Lease, Leases
 from ..context_server.transfer_service import KvTransferService
+from ..core.channels import Dialer
 from ..core.errors import first_line
 from ..core.network import join_address
 from ..core.rpc import RpcServer
@@ -73,8 +74,8 @@ def _own(connection: Connection) -> None:
     async def serve() -> None:
         pool = _pool("trial-owner", _content())
         leases = Leases(2000 * _TIMEOUT_S, release=lambda blocks: None)
-        server = RpcServer(_HOST, 0, ["KvTransfer"])
-        service = KvTransferService(leases, Transports(pool, "DEFAULT"))
+        server = RpcServer(_HOST, 0, {})
+        service = KvTransferService(leases, Transports(pool, "DEFAULT", Dialer()))
         add_KvTransferServicer_to_server(service, server.grpc)
         await server.start()
         comm_state = pool.comm_state(join_address(_HOST, server.port))
@@ -96,12 +97,12 @@ async def _pull_each(states: list[DataTransceiverState]) -> list[Trial]:
 
 async def _pull(backend: TransferBackend, state: DataTransceiverState) -> Trial:
     pool = _pool("trial-reader", torch.zeros_like(_content()))
-    transports = Transports(pool, "GRPC" if backend == "GRPC" else "DEFAULT")
+    transports = Transports(pool, "GRPC" if backend == "GRPC" else "DEFAULT", Dialer())
     transports.allows_grpc = backend == "GRPC"
     errors: list[Exception] = []
     pull = Pull(state, pool, wake=lambda: None)
     pull.start([_BLOCKS], first_block=0)
-    await pull.run(Peers(transports), _TIMEOUT_S, errors.append)
+    await pull.run(Peers(transports, _TIMEOUT_S), _TIMEOUT_S, errors.append)
     if errors:
         return Trial(backend, first_line(errors[0]))
     if not torch.equal(pool.regions[0].cpu(), _content()):

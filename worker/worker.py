@@ -1,5 +1,6 @@
 """An engine with both roles. Which of them it plays is up to the requests that it is sent."""
 
+import contextlib
 from collections.abc import AsyncGenerator, Mapping
 
 from grpc import StatusCode
@@ -12,16 +13,16 @@ from splitserve.v1.inference_pb2 import (
     Response,
     Result,
 )
-from splitserve.v1.worker_pb2 import Load, WorkerInfo
+from splitserve.v1.worker_pb2 import WORKER_STATE_READY, Load, WorkerInfo, WorkerState
 
 from ..context_server.leases import Leases
 from ..context_server.server import ContextServer
 from ..core import requests
-from ..core.errors import RequestError
+from ..core.door import Door
+from ..core.errors import RequestError, overloaded, unavailable
+from ..core.inbox import MAX_BACKLOG_BYTES, Inbox
 from ..core.limits import Limits, limits_of
-from ..core.mailbox import Mailbox
-from ..core.results import read_results
-from ..core.settings import ROLES
+from ..core.settings import ROLES, WorkerSettings
 from ..core.tickets import Ticket, Tickets
 from ..core.validation import validate_request
 from ..engine.shaping.plugins import Processor
@@ -30,6 +31,7 @@ from ..generation_server.server import GenerationServer
 from ..kvtransfer.transports import Transports
 from .call import BothPhases, Call, Phase, Reply
 from .grammars import Grammars
+from .health import Health
 from .jobs import make_job
 from .rounds import Rounds
 
@@ -42,33 +44,55 @@ class Worker:
         info: WorkerInfo,
         engine: EngineThread,
         transports: Transports,
-        timeout_ms: int,
+        settings: WorkerSettings,
         grammars: Grammars,
         processors: Mapping[str, Processor],
     ) -> None:
         self.info = info
         self.engine = engine
-        self.leases = Leases(timeout_ms, engine.end_lease)
+        transfer = settings.cache_transceiver_config
+        self.leases = Leases(transfer.kv_transfer_timeout_ms, engine.end_lease)
+        self.health = Health(engine.pulse, settings.freeze_timeout_s)
+        self.door = Door(settings.max_open_request_bytes)
         self.tickets = Tickets()
-        self._context = ContextServer(self.leases, info.comm_state, info.cache_state)
-        self._generation = GenerationServer(transports, timeout_ms, engine.wake)
+        self._context = ContextServer(
+            self.leases,
+            info.comm_state,
+            info.cache_state,
+            transfer.max_unclaimed_leases,
+            engine.load.blocks.total,
+        )
+        self._generation = GenerationServer(transports, settings, engine.wake)
+        self._max_open_requests = settings.max_open_requests
         self._grammars = grammars
         self._processors = processors
         self._limits = {phases: limits_of((info, phases)) for phases in ROLES}
 
     @property
     def load(self) -> Load:
-        load = Load(num_recomputes=self._generation.num_recomputes)
+        load = Load(num_recomputes=self._generation.num_recomputes, state=self.health.state)
         load.MergeFrom(self.engine.load)
         return load
 
-    def check(self, request: Request) -> None:
-        """`prepare`, which on a worker never waits."""
-        limits = self._limits[requests.phases_of(request)]
-        requests.refuse_router_fields(request)
-        requests.drop_padding(request, limits)
-        validate_request(request, limits)
+    @property
+    def is_empty(self) -> bool:
+        return not (self.engine.num_jobs or self.door.num_inside or len(self.leases))
+
+    def check(self, request: Request, is_accepted: bool = False) -> None:
+        """`prepare`, which on a worker never waits. See `Submission.is_accepted`."""
+        phases = requests.phases_of(request)
+        is_carried_on = is_accepted or bool(request.resume)
+        limits = self._limits["generation" if is_carried_on and phases == "mixed" else phases]
+        try:
+            requests.refuse_router_fields(request)
+            requests.drop_padding(request, limits)
+            validate_request(request, limits)
+        except RequestError:
+            self._let_go(request)
+            raise
         requests.fill_defaults(request, limits)
+        if not is_accepted:
+            self._check_room(request)
 
     def start(
         self, request_id: int, request: Request, reply: Reply, rounds: Rounds | None = None
@@ -83,14 +107,27 @@ class Worker:
         return call
 
     async def prepare(self, request: Request) -> None:
+        state = self.health.state
+        if state != WORKER_STATE_READY and not self._continues_own_lease(request):
+            name = WorkerState.Name(state).removeprefix("WORKER_STATE_").lower()
+            raise unavailable(f"This worker is {name}. Use another.")
         self.check(request)
 
     async def run(self, ticket: Ticket, request: Request) -> AsyncGenerator[Result]:
-        responses = Mailbox[Response]()
-        call = self.start(ticket.request_id, request, responses.put)
+        inbox = Inbox()
+
+        def reply(response: Response) -> None:
+            inbox.put(response)
+            if inbox.is_full:
+                call.close()
+                behind = f"The client fell over {MAX_BACKLOG_BYTES >> 20} MiB behind."
+                mend = "Send the request again with `resume`."
+                inbox.fail(RequestError(StatusCode.RESOURCE_EXHAUSTED, f"{behind} {mend}"))
+
+        call = self.start(ticket.request_id, request, reply)
         try:
             ticket.on_cancel(lambda: call.cut_short(CANCELLED))
-            async for result in read_results(responses):
+            async for result in inbox.results():
                 yield result
         finally:
             call.close()
@@ -110,6 +147,22 @@ class Worker:
 
     def detokenize(self, token_ids: list[int]) -> str:
         raise _needs_router()
+
+    def _continues_own_lease(self, request: Request) -> bool:
+        params = request.context_phase_params
+        return requests.is_generation_only(request) and bool(self._context.lease_of(params))
+
+    def _check_room(self, request: Request) -> None:
+        if self.engine.num_jobs >= self._max_open_requests:
+            raise overloaded(f"The worker is at max_open_requests ({self._max_open_requests}).")
+        if requests.is_context_only(request) and request.max_tokens > 1:
+            self._context.check_room()
+
+    def _let_go(self, request: Request) -> None:
+        """Nobody will pull a refused request's KV. Params of another prompt are left alone."""
+        with contextlib.suppress(RequestError):
+            if requests.is_generation_only(request) and requests.is_for_prompt(request):
+                self._generation.let_go(request.context_phase_params)
 
     def _begin(self, request_id: int, request: Request, call: Call) -> Phase:
         if requests.is_context_only(request):

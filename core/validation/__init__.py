@@ -8,6 +8,7 @@ from .checks import check_range, refuse_unknown_fields
 from .hand_off import check_hand_off
 from .lengths import check_lengths
 from .outputs import check_outputs
+from .resume import check_resume
 from .sampling import check_sampling, check_sequences
 from .shaping import check_shaping
 
@@ -26,6 +27,7 @@ def validate_request(request: Request, limits: Limits) -> None:
     check_sequences(request, limits)
     check_shaping(request, limits)
     check_outputs(request, limits)
+    check_resume(request, limits)
     check_hand_off(request, limits)
     check_range("priority", request.priority, -_LARGEST_PRIORITY, _LARGEST_PRIORITY)
     if request.HasField("allotted_time_ms"):

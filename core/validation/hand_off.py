@@ -6,7 +6,6 @@ from splitserve.v1.inference_pb2 import Request
 
 from .. import requests
 from ..errors import invalid
-from ..hashing import hash_prompt
 from ..limits import Limits
 from ..requests import PARAMS
 from ..tensors import has_shape
@@ -29,8 +28,7 @@ def check_hand_off(request: Request, limits: Limits) -> None:
     params = request.context_phase_params
     if len(params.opaque_state) > _MAX_STATE_BYTES:
         raise invalid(f"{PARAMS}.opaque_state", f"is over the limit of {_MAX_STATE_BYTES} bytes")
-    prompt_hash = hash_prompt(request.input_token_ids[:], request.position_ids[:])
-    if requests.transceiver_state(params).prompt_hash != prompt_hash:
+    if not requests.is_for_prompt(request):
         raise invalid(PARAMS, "was made for another prompt")
 
 

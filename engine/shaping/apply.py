@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...core.errors import RequestError
+from ...core.errors import RequestError, as_request_error
 from ...kernels.interface import Kernels
 from ...kernels.streams import to_device
 from ..sequence import Sequence
@@ -17,12 +17,12 @@ def collect_edits(sequences: dict[int, Sequence], vocab_size: int) -> Edits:
     edits = Edits(vocab_size)
     for line, sequence in sequences.items():
         edits.line, job = line, sequence.job
-        if sequence.shaping is None:
-            sequence.shaping = Shaping(job.shapers, sequence.prompt_len).fork()
         try:
+            if sequence.shaping is None:
+                sequence.shaping = Shaping(job.shapers, sequence.prompt_len).fork()
             sequence.shaping.edit(sequence.token_ids, edits)
-        except RequestError as error:
-            job.failure = error
+        except Exception as error:
+            job.failure = as_request_error(error)
     return edits
 
 

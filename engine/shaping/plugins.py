@@ -44,9 +44,10 @@ class Plugin(Shaper):
             try:
                 if (processed := self.process(prompt, output, logits)) is not None:
                     logits.copy_(processed)
-            except Exception as error:
-                message = f"The logits processor {self.name} failed: {first_line(error)}"
-                logger.error("%s", message)
+            except (Exception, SystemExit) as error:
+                failed = f"The logits processor {self.name} failed"
+                logger.error("%s with %s.", failed, type(error).__name__)  # it may quote the prompt
+                message = f"{failed}: {first_line(error)}"
                 raise RequestError(StatusCode.INTERNAL, message) from None
 
         edits.functions[edits.line] = run

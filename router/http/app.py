@@ -13,12 +13,14 @@ from ...core.settings import ROLES
 from ..pipeline import Router
 from ..remote_worker import RemoteWorker
 from .abort import ABORT
+from .admin import DRAIN, RESUME
 from .completions import CHAT, COMPLETIONS
 from .embeddings import EMBEDDINGS
 from .endpoint import Endpoint
 from .errors import error_body, error_response
 from .generate import GENERATE
 from .generation import check_model_name
+from .guard import with_keys
 from .parsing import Json
 from .tokens import DETOKENIZE, TOKENIZE
 
@@ -30,6 +32,8 @@ _POST_ROUTES = {
     "/tokenize": TOKENIZE,
     "/detokenize": DETOKENIZE,
     "/abort_request": ABORT,
+    "/admin/drain": DRAIN,
+    "/admin/resume": RESUME,
 }
 
 
@@ -59,8 +63,8 @@ def create_app(router: Router) -> ASGIApp:
 
     @app.get("/health")
     async def health() -> Json:
-        if not members.is_ready:
-            raise unavailable(members.why_not_ready())
+        if not router.is_ready:
+            raise unavailable(router.why_not_ready())
         return {"status": "ok"}
 
     @app.get("/version")
@@ -73,7 +77,7 @@ def create_app(router: Router) -> ASGIApp:
             f"{role}_servers": [_describe(w) for w in members.workers if w.role == role]
             for role in ROLES
         }
-        return {"is_ready": members.is_ready, "current_workers": fleets}
+        return {"is_ready": router.is_ready, "current_workers": fleets}
 
     @app.exception_handler(RequestError)
     async def refuse(request: Request, error: RequestError) -> JSONResponse:
@@ -90,7 +94,7 @@ def create_app(router: Router) -> ASGIApp:
     async def fail(request: Request, error: Exception) -> JSONResponse:
         return JSONResponse(error_body(500, "The router failed. Its log has the cause."), 500)
 
-    return _with_request_ids(app)
+    return _with_request_ids(with_keys(app, router.access))
 
 
 def _describe(worker: RemoteWorker) -> Json:
@@ -100,7 +104,7 @@ def _describe(worker: RemoteWorker) -> Json:
         "id": info.id or None,
         "address": worker.address,
         "pid": info.pid or None,
-        "state": "ready" if worker.is_ready else "down",
+        "state": worker.state,
         "problem": worker.problem or None,
         "kernels": info.kernels or None,
         "num_running": load.num_running,

@@ -68,5 +68,5 @@ async def _answer(router: Router, request_id: int, body: CompletionBody | ChatBo
     return await complete(router, request_id, requests, Replies(request_id, requests, body, model))
 
 
-COMPLETIONS = Route(CompletionBody, _answer, http_names)
-CHAT = Route(ChatBody, _answer, http_names)
+COMPLETIONS = Route(CompletionBody, _answer, http_names, generates=True)
+CHAT = Route(ChatBody, _answer, http_names, generates=True)

@@ -1,27 +1,21 @@
 """One exchange with a client, start to end: its body in, and JSON or events out."""
 
 import asyncio
-import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any, Generic
 
-import fastapi
 from fastapi.responses import Response, StreamingResponse
-from grpc import StatusCode
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from ...core.errors import RequestError, rename_param
+from ...core.errors import RequestError, as_request_error, rename_param
 from ..pipeline import Router
 from .errors import describe_error
 from .parsing import AnyBody, Json, parse_body
+from .reading import Upload
 from .writing import event, to_json
-
-logger = logging.getLogger(__name__)
-
-MAX_BODY_BYTES = 16 << 20
 
 Answer = Json | bytes | AsyncGenerator[str]
 """An object, JSON that is written already, or events."""
@@ -34,6 +28,8 @@ class Route(Generic[AnyBody]):
     """Takes the request's id."""
     names: Callable[[AnyBody], dict[str, str]]
     """What a body calls the fields that errors name."""
+    generates: bool = False
+    default_body: bytes = b""
 
 
 @dataclass(frozen=True)
@@ -44,10 +40,20 @@ class Endpoint:
     route: Route[Any]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            body = parse_body(self.route.kind, await _read_body(fastapi.Request(scope, receive)))
-        except ClientDisconnect:
-            return
+        upload = Upload(scope, receive)
+        with self.router.door.enter() as count_bytes:
+            try:
+                if self.route.generates:
+                    self.router.check_room()
+                data = await upload.read(count_bytes)
+                body = parse_body(self.route.kind, data or self.route.default_body)
+                await self._serve(body, scope, receive, send)
+            except ClientDisconnect:
+                return
+            except Exception as error:
+                await upload.refuse(as_request_error(error), send)
+
+    async def _serve(self, body: Any, scope: Scope, receive: Receive, send: Send) -> None:
         answer = asyncio.create_task(self._answer(body, scope, receive, send))
         hang_up = asyncio.ensure_future(receive())  # all that can follow the body
         try:
@@ -82,19 +88,7 @@ class Endpoint:
         try:
             async for events in rest:
                 yield events
-        except RequestError as error:
-            yield event(describe_error(rename_param(error, self.route.names(body))))
-        except Exception:
-            logger.exception("A stream failed.")
-            yield event(describe_error(RequestError(StatusCode.INTERNAL, "The router failed.")))
+        except Exception as error:
+            failure = rename_param(as_request_error(error), self.route.names(body))
+            yield event(describe_error(failure))
         yield "data: [DONE]\n\n"
-
-
-async def _read_body(request: fastapi.Request) -> bytes:
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            message = f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB."
-            raise RequestError(StatusCode.OUT_OF_RANGE, message)
-    return bytes(body)

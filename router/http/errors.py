@@ -5,14 +5,25 @@ from typing import Any
 from fastapi.responses import JSONResponse
 from grpc import StatusCode
 
-from ...core.errors import RequestError
+from ...core.errors import RETRY_AFTER_S, RequestError
 
 _HTTP_STATUS = {
     StatusCode.INVALID_ARGUMENT: 400,
+    StatusCode.UNAUTHENTICATED: 401,
+    StatusCode.PERMISSION_DENIED: 403,
     StatusCode.NOT_FOUND: 404,
+    StatusCode.DEADLINE_EXCEEDED: 408,
     StatusCode.OUT_OF_RANGE: 413,
+    StatusCode.RESOURCE_EXHAUSTED: 429,
     StatusCode.CANCELLED: 499,
     StatusCode.UNAVAILABLE: 503,
+}
+_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    408: {"connection": "close"},
+    429: {"retry-after": str(RETRY_AFTER_S)},
+    500: {"x-should-retry": "false"},  # OpenAI's client would send a killer to more workers
+    503: {"retry-after": str(RETRY_AFTER_S)},
 }
 
 
@@ -22,6 +33,7 @@ def http_status(error: RequestError) -> int:
 
 def error_body(status: int, message: str, param: str = "", code: str = "") -> dict[str, Any]:
     kind = "invalid_request_error" if status < 500 else "server_error"
+    kind = "rate_limit_error" if status == 429 else kind
     return {
         "error": {"message": message, "type": kind, "param": param or None, "code": code or None}
     }
@@ -32,4 +44,5 @@ def describe_error(error: RequestError) -> dict[str, Any]:
 
 
 def error_response(error: RequestError) -> JSONResponse:
-    return JSONResponse(describe_error(error), http_status(error))
+    status = http_status(error)
+    return JSONResponse(describe_error(error), status, _HEADERS.get(status))

@@ -146,4 +146,4 @@ async def _answer(router: Router, request_id: int, body: GenerateBody) -> Answer
     return await complete(router, request_id, requests, replies)
 
 
-GENERATE = Route(GenerateBody, _answer, generate_names)
+GENERATE = Route(GenerateBody, _answer, generate_names, generates=True)

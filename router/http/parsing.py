@@ -47,6 +47,8 @@ def _explain(error: ValidationError) -> RequestError:
     if not path:
         message = f"The body must be a JSON object. {problem['msg']}"
         return RequestError(StatusCode.INVALID_ARGUMENT, message)
+    if problem["type"] == "extra_forbidden":
+        return invalid(path, "is not a field of this route")
     if problem["type"] == "missing":
         return invalid(path, "is required")
     return invalid(path, f"is not valid: {problem['msg']}")

@@ -115,12 +115,6 @@ def test_a_bad_setting_is_named(load, text, message):
         load(text)
 
 
-def test_a_key_is_refused_because_it_would_protect_nothing(monkeypatch):
-    monkeypatch.setenv("SPLITSERVE_API_KEY", "secret")
-    with pytest.raises(SetupError, match="SPLITSERVE_API_KEY is set"):
-        load_settings()
-
-
 def test_every_setting_is_documented():
     page = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
     sections = [s for s in models.Section.__subclasses__() if s is not models.Settings]

@@ -40,7 +40,7 @@ def timeout(seconds):
 def pair(tiny_model):
     with (
         Worker("context", tiny_model, POOL, timeout(LEASE_S)) as context,
-        Worker("generation", tiny_model, POOL, timeout(5)) as generation,
+        Worker("generation", tiny_model, POOL, timeout(5), "freeze_timeout_s=60") as generation,
     ):
         yield context.ready(), generation.ready()
 

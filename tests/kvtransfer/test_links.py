@@ -11,7 +11,8 @@ from fleets import HAS_NIXL, HOST
 
 from splitserve.context_server.leases import Lease, Leases
 from splitserve.context_server.transfer_service import KvTransferService
-from splitserve.core.rpc import RpcServer, open_channel
+from splitserve.core.channels import Dialer
+from splitserve.core.rpc import RpcServer
 from splitserve.kernels.paged_kv import CacheGroup, PagedKv
 from splitserve.kernels.reference import ReferenceKernels
 from splitserve.kvtransfer.nixl_link import NixlLink
@@ -37,15 +38,15 @@ async def move(backend, source, destination, pieces):
     def transports(name, kv):
         pool = LocalPool(name, kv, ReferenceKernels(), b"", max_tokens_in_buffer=1024)
         assert sum(len(region) for region in pool.staging.regions) == 2 * 1024 // 128
-        return Transports(pool, backend)
+        return Transports(pool, backend, Dialer())
 
     leases = Leases(60_000, release=lambda blocks: None)
     leases.grant(lease := Lease(1, b"", 0, [list(range(6))] * 2, is_claimed=True))
-    server, owner = RpcServer(HOST, 0, ["KvTransfer"]), transports("owner", source)
+    server, owner = RpcServer(HOST, 0, {}), transports("owner", source)
     add_KvTransferServicer_to_server(KvTransferService(leases, owner), server.grpc)
     await server.start()
     address = AgentState(name="owner", connection_info=f"{HOST}:{server.port}")
-    async with open_channel(address.connection_info) as channel:
+    async with Dialer().open(address.connection_info) as channel:
         reader = transports("reader", destination)
         link = await reader.open_link(address, KvTransferStub(channel), owner.pool.layouts)
         assert link.name == backend.lower()

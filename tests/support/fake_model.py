@@ -55,14 +55,20 @@ class FakeRunner:
         self.tables = [{} for _ in range(num_groups)]  # (row, index) -> block
         self.indices, self.last_sampled, self.plans = {}, {}, []
 
-    def forward(self, plan):
-        self.plans.append(plan)
+    def check_device(self):
+        pass
+
+    def prepare(self, plan):
         self.indices |= {new.row: new.sequence_index for new in plan.new_rows}
         for group, row, first, block_ids in plan.table_updates:
             self.tables[group] |= {(row, first + i): block for i, block in enumerate(block_ids)}
         for group, source, destination in plan.block_copies:
             memory = self.memory[group]
             memory |= {(destination, i): memory.get((source, i)) for i in range(BLOCK)}
+
+    def forward(self, plan):
+        self.plans.append(plan)
+        self.prepare(plan)
         contexts = [
             [self._compute(g, chunk) for g in range(len(self.memory))] for chunk in plan.chunks
         ]

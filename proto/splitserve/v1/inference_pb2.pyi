@@ -45,7 +45,7 @@ TIMED_OUT: FinishReason
 CANCELLED: FinishReason
 
 class Request(_message.Message):
-    __slots__ = ("input_token_ids", "max_tokens", "streaming", "request_type", "context_phase_params", "sampling_config", "output_config", "end_id", "ignore_eos", "stop_words", "bad_words", "logit_bias", "guided_decoding_params", "priority", "allotted_time_ms", "prompt", "stop", "add_special_tokens", "truncate_prompt_tokens", "messages", "chat_options", "tools", "tool_choice", "bad", "best_of", "client_id", "label", "embedding_bias", "logits_post_processor_name", "position_ids", "pad_id", "return_all_generated_tokens")
+    __slots__ = ("input_token_ids", "max_tokens", "streaming", "request_type", "context_phase_params", "sampling_config", "output_config", "end_id", "ignore_eos", "stop_words", "bad_words", "logit_bias", "guided_decoding_params", "priority", "allotted_time_ms", "prompt", "stop", "add_special_tokens", "truncate_prompt_tokens", "messages", "chat_options", "tools", "tool_choice", "bad", "best_of", "client_id", "label", "embedding_bias", "logits_post_processor_name", "position_ids", "pad_id", "return_all_generated_tokens", "resume")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -85,6 +85,7 @@ class Request(_message.Message):
     POSITION_IDS_FIELD_NUMBER: _ClassVar[int]
     PAD_ID_FIELD_NUMBER: _ClassVar[int]
     RETURN_ALL_GENERATED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    RESUME_FIELD_NUMBER: _ClassVar[int]
     input_token_ids: _containers.RepeatedScalarFieldContainer[int]
     max_tokens: int
     streaming: bool
@@ -117,7 +118,18 @@ class Request(_message.Message):
     position_ids: _containers.RepeatedScalarFieldContainer[int]
     pad_id: int
     return_all_generated_tokens: bool
-    def __init__(self, input_token_ids: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., streaming: bool = ..., request_type: _Optional[_Union[RequestType, str]] = ..., context_phase_params: _Optional[_Union[ContextPhaseParams, _Mapping]] = ..., sampling_config: _Optional[_Union[SamplingConfig, _Mapping]] = ..., output_config: _Optional[_Union[OutputConfig, _Mapping]] = ..., end_id: _Optional[int] = ..., ignore_eos: bool = ..., stop_words: _Optional[_Iterable[_Union[TokenSequence, _Mapping]]] = ..., bad_words: _Optional[_Iterable[_Union[TokenSequence, _Mapping]]] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., guided_decoding_params: _Optional[_Union[GuidedDecodingParams, _Mapping]] = ..., priority: _Optional[float] = ..., allotted_time_ms: _Optional[int] = ..., prompt: _Optional[str] = ..., stop: _Optional[_Iterable[str]] = ..., add_special_tokens: bool = ..., truncate_prompt_tokens: _Optional[int] = ..., messages: _Optional[_Iterable[_Union[_chat_pb2.ChatMessage, _Mapping]]] = ..., chat_options: _Optional[_Union[_chat_pb2.ChatOptions, _Mapping]] = ..., tools: _Optional[_Iterable[_Union[_chat_pb2.Tool, _Mapping]]] = ..., tool_choice: _Optional[_Union[_chat_pb2.ToolChoice, _Mapping]] = ..., bad: _Optional[_Iterable[str]] = ..., best_of: _Optional[int] = ..., client_id: _Optional[int] = ..., label: _Optional[str] = ..., embedding_bias: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., logits_post_processor_name: _Optional[str] = ..., position_ids: _Optional[_Iterable[int]] = ..., pad_id: _Optional[int] = ..., return_all_generated_tokens: bool = ...) -> None: ...
+    resume: _containers.RepeatedCompositeFieldContainer[SequenceSoFar]
+    def __init__(self, input_token_ids: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., streaming: bool = ..., request_type: _Optional[_Union[RequestType, str]] = ..., context_phase_params: _Optional[_Union[ContextPhaseParams, _Mapping]] = ..., sampling_config: _Optional[_Union[SamplingConfig, _Mapping]] = ..., output_config: _Optional[_Union[OutputConfig, _Mapping]] = ..., end_id: _Optional[int] = ..., ignore_eos: bool = ..., stop_words: _Optional[_Iterable[_Union[TokenSequence, _Mapping]]] = ..., bad_words: _Optional[_Iterable[_Union[TokenSequence, _Mapping]]] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., guided_decoding_params: _Optional[_Union[GuidedDecodingParams, _Mapping]] = ..., priority: _Optional[float] = ..., allotted_time_ms: _Optional[int] = ..., prompt: _Optional[str] = ..., stop: _Optional[_Iterable[str]] = ..., add_special_tokens: bool = ..., truncate_prompt_tokens: _Optional[int] = ..., messages: _Optional[_Iterable[_Union[_chat_pb2.ChatMessage, _Mapping]]] = ..., chat_options: _Optional[_Union[_chat_pb2.ChatOptions, _Mapping]] = ..., tools: _Optional[_Iterable[_Union[_chat_pb2.Tool, _Mapping]]] = ..., tool_choice: _Optional[_Union[_chat_pb2.ToolChoice, _Mapping]] = ..., bad: _Optional[_Iterable[str]] = ..., best_of: _Optional[int] = ..., client_id: _Optional[int] = ..., label: _Optional[str] = ..., embedding_bias: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., logits_post_processor_name: _Optional[str] = ..., position_ids: _Optional[_Iterable[int]] = ..., pad_id: _Optional[int] = ..., return_all_generated_tokens: bool = ..., resume: _Optional[_Iterable[_Union[SequenceSoFar, _Mapping]]] = ...) -> None: ...
+
+class SequenceSoFar(_message.Message):
+    __slots__ = ("output_token_ids", "has_ended", "cum_log_prob")
+    OUTPUT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    HAS_ENDED_FIELD_NUMBER: _ClassVar[int]
+    CUM_LOG_PROB_FIELD_NUMBER: _ClassVar[int]
+    output_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    has_ended: bool
+    cum_log_prob: float
+    def __init__(self, output_token_ids: _Optional[_Iterable[int]] = ..., has_ended: bool = ..., cum_log_prob: _Optional[float] = ...) -> None: ...
 
 class TokenSequence(_message.Message):
     __slots__ = ("token_ids",)
@@ -348,7 +360,7 @@ class Usage(_message.Message):
     def __init__(self, prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., total_tokens: _Optional[int] = ...) -> None: ...
 
 class PerfMetrics(_message.Message):
-    __slots__ = ("context_server", "generation_server", "transport", "kv_cache_size", "arrival_time", "first_scheduled_time", "first_token_time", "kv_cache_transfer_start", "kv_cache_transfer_end", "last_token_time", "num_allocated_blocks", "num_reused_blocks", "num_missed_blocks", "kv_cache_hit_rate", "num_recomputed_prompt_tokens", "num_preemptions")
+    __slots__ = ("context_server", "generation_server", "transport", "kv_cache_size", "arrival_time", "first_scheduled_time", "first_token_time", "kv_cache_transfer_start", "kv_cache_transfer_end", "last_token_time", "num_allocated_blocks", "num_reused_blocks", "num_missed_blocks", "kv_cache_hit_rate", "num_recomputed_prompt_tokens", "num_preemptions", "migrations")
     CONTEXT_SERVER_FIELD_NUMBER: _ClassVar[int]
     GENERATION_SERVER_FIELD_NUMBER: _ClassVar[int]
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
@@ -365,6 +377,7 @@ class PerfMetrics(_message.Message):
     KV_CACHE_HIT_RATE_FIELD_NUMBER: _ClassVar[int]
     NUM_RECOMPUTED_PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     NUM_PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
+    MIGRATIONS_FIELD_NUMBER: _ClassVar[int]
     context_server: str
     generation_server: str
     transport: str
@@ -381,7 +394,8 @@ class PerfMetrics(_message.Message):
     kv_cache_hit_rate: float
     num_recomputed_prompt_tokens: int
     num_preemptions: int
-    def __init__(self, context_server: _Optional[str] = ..., generation_server: _Optional[str] = ..., transport: _Optional[str] = ..., kv_cache_size: _Optional[int] = ..., arrival_time: _Optional[float] = ..., first_scheduled_time: _Optional[float] = ..., first_token_time: _Optional[float] = ..., kv_cache_transfer_start: _Optional[float] = ..., kv_cache_transfer_end: _Optional[float] = ..., last_token_time: _Optional[float] = ..., num_allocated_blocks: _Optional[int] = ..., num_reused_blocks: _Optional[int] = ..., num_missed_blocks: _Optional[int] = ..., kv_cache_hit_rate: _Optional[float] = ..., num_recomputed_prompt_tokens: _Optional[int] = ..., num_preemptions: _Optional[int] = ...) -> None: ...
+    migrations: int
+    def __init__(self, context_server: _Optional[str] = ..., generation_server: _Optional[str] = ..., transport: _Optional[str] = ..., kv_cache_size: _Optional[int] = ..., arrival_time: _Optional[float] = ..., first_scheduled_time: _Optional[float] = ..., first_token_time: _Optional[float] = ..., kv_cache_transfer_start: _Optional[float] = ..., kv_cache_transfer_end: _Optional[float] = ..., last_token_time: _Optional[float] = ..., num_allocated_blocks: _Optional[int] = ..., num_reused_blocks: _Optional[int] = ..., num_missed_blocks: _Optional[int] = ..., kv_cache_hit_rate: _Optional[float] = ..., num_recomputed_prompt_tokens: _Optional[int] = ..., num_preemptions: _Optional[int] = ..., migrations: _Optional[int] = ...) -> None: ...
 
 class ModelInfo(_message.Message):
     __slots__ = ("name", "vocab_size", "max_seq_len", "eos_token_ids", "default_sampling_config", "hidden_size", "max_beam_width", "logits_post_processor_names")

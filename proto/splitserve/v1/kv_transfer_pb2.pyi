@@ -150,12 +150,14 @@ class ClaimDone(_message.Message):
     def __init__(self) -> None: ...
 
 class ClaimResponse(_message.Message):
-    __slots__ = ("blocks", "confirmation")
+    __slots__ = ("blocks", "confirmation", "heartbeat")
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     CONFIRMATION_FIELD_NUMBER: _ClassVar[int]
+    HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     blocks: BlockRange
     confirmation: ClaimConfirmation
-    def __init__(self, blocks: _Optional[_Union[BlockRange, _Mapping]] = ..., confirmation: _Optional[_Union[ClaimConfirmation, _Mapping]] = ...) -> None: ...
+    heartbeat: ClaimHeartbeat
+    def __init__(self, blocks: _Optional[_Union[BlockRange, _Mapping]] = ..., confirmation: _Optional[_Union[ClaimConfirmation, _Mapping]] = ..., heartbeat: _Optional[_Union[ClaimHeartbeat, _Mapping]] = ...) -> None: ...
 
 class BlockRange(_message.Message):
     __slots__ = ("groups", "num_tokens", "lease_timeout_ms")

@@ -1,12 +1,24 @@
 from splitserve.v1 import inference_pb2 as _inference_pb2
 from splitserve.v1 import kv_transfer_pb2 as _kv_transfer_pb2
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from collections.abc import Iterable as _Iterable, Mapping as _Mapping
 from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class WorkerState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    WORKER_STATE_UNSPECIFIED: _ClassVar[WorkerState]
+    WORKER_STATE_READY: _ClassVar[WorkerState]
+    WORKER_STATE_DRAINING: _ClassVar[WorkerState]
+    WORKER_STATE_STALLED: _ClassVar[WorkerState]
+WORKER_STATE_UNSPECIFIED: WorkerState
+WORKER_STATE_READY: WorkerState
+WORKER_STATE_DRAINING: WorkerState
+WORKER_STATE_STALLED: WorkerState
 
 class GetInfoRequest(_message.Message):
     __slots__ = ()
@@ -51,7 +63,7 @@ class GetLoadRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("num_running", "num_waiting", "blocks", "num_spare_sequences", "num_spare_blocks", "num_computed_prompt_tokens", "num_recomputes")
+    __slots__ = ("num_running", "num_waiting", "blocks", "num_spare_sequences", "num_spare_blocks", "num_computed_prompt_tokens", "num_recomputes", "state")
     NUM_RUNNING_FIELD_NUMBER: _ClassVar[int]
     NUM_WAITING_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
@@ -59,6 +71,7 @@ class Load(_message.Message):
     NUM_SPARE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     NUM_COMPUTED_PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     NUM_RECOMPUTES_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
     num_running: int
     num_waiting: int
     blocks: BlockCounts
@@ -66,7 +79,8 @@ class Load(_message.Message):
     num_spare_blocks: int
     num_computed_prompt_tokens: int
     num_recomputes: int
-    def __init__(self, num_running: _Optional[int] = ..., num_waiting: _Optional[int] = ..., blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., num_spare_sequences: _Optional[int] = ..., num_spare_blocks: _Optional[int] = ..., num_computed_prompt_tokens: _Optional[int] = ..., num_recomputes: _Optional[int] = ...) -> None: ...
+    state: WorkerState
+    def __init__(self, num_running: _Optional[int] = ..., num_waiting: _Optional[int] = ..., blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., num_spare_sequences: _Optional[int] = ..., num_spare_blocks: _Optional[int] = ..., num_computed_prompt_tokens: _Optional[int] = ..., num_recomputes: _Optional[int] = ..., state: _Optional[_Union[WorkerState, str]] = ...) -> None: ...
 
 class BlockCounts(_message.Message):
     __slots__ = ("total", "free", "cached", "in_use", "leased")
@@ -103,12 +117,14 @@ class Cancellation(_message.Message):
     def __init__(self, request_id: _Optional[int] = ..., sequence_index: _Optional[int] = ...) -> None: ...
 
 class Submission(_message.Message):
-    __slots__ = ("request_id", "request")
+    __slots__ = ("request_id", "request", "is_accepted")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     REQUEST_FIELD_NUMBER: _ClassVar[int]
+    IS_ACCEPTED_FIELD_NUMBER: _ClassVar[int]
     request_id: int
     request: _inference_pb2.Request
-    def __init__(self, request_id: _Optional[int] = ..., request: _Optional[_Union[_inference_pb2.Request, _Mapping]] = ...) -> None: ...
+    is_accepted: bool
+    def __init__(self, request_id: _Optional[int] = ..., request: _Optional[_Union[_inference_pb2.Request, _Mapping]] = ..., is_accepted: bool = ...) -> None: ...
 
 class ExchangeResponse(_message.Message):
     __slots__ = ("responses", "load", "num_submissions_seen")

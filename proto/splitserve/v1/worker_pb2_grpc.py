@@ -83,7 +83,8 @@ class WorkerServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Exchange(self, request_iterator, context):
-        """Carries all of one router's requests. When it ends, those still running are aborted.
+        """Carries all of one router's requests. When it ends, those still running are aborted, and
+        their unclaimed leases are dropped.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

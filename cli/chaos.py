@@ -1,0 +1,63 @@
+"""`splitserve chaos`."""
+
+import json
+import logging
+import statistics
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import uvloop
+
+from ..core.errors import SetupError
+from ..loadtest.chaos.network import enter_own_network
+from ..loadtest.chaos.run import ChaosPlan, Findings, run_chaos
+from ..loadtest.chaos.tiny_model import write_tiny_model
+from ..loadtest.fleet import forget_keys
+
+
+def chaos(plan: ChaosPlan, sets: Sequence[str], json_file: Path | None, log: Path | None) -> bool:
+    """Returns whether the fleet kept its promises."""
+    num_rounds = plan.num_faults + plan.num_partitions
+    if not 1 <= num_rounds <= plan.num_requests:
+        raise SetupError("The sum of --faults and --partitions must be from 1 to --requests.")
+    if plan.num_partitions:
+        enter_own_network(sys.argv[1:])
+    forget_keys()
+    logging.getLogger("splitserve.cluster").setLevel(logging.ERROR)  # every restart is our doing
+    with tempfile.TemporaryDirectory() as folder:
+        log = log or Path(folder, "log")
+        for path in filter(None, (log, json_file)):
+            try:
+                path.write_text("")
+            except OSError as error:
+                raise SetupError(f"Cannot write {path}: {error.strerror}.") from None
+        model = f"model={json.dumps(str(write_tiny_model(Path(folder))))}"
+        findings = uvloop.run(run_chaos(plan, [model, *sets], log, _report))
+    if json_file is not None:
+        json_file.write_text(json.dumps(vars(plan) | vars(findings), indent=2))
+    _show(plan, findings)
+    return not findings.problems
+
+
+def _report(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
+
+
+def _show(plan: ChaosPlan, findings: Findings) -> None:
+    transports = ", ".join(f"{name} {count}" for name, count in findings.transports.most_common())
+    print(f"\n{findings.num_right} of {plan.num_requests} answers equal the undisturbed ones.")
+    print(f"{findings.num_moved} requests moved. Transports: {transports}.")
+    print(f"\n{'Longest wait for a token':<26}{'rounds':>7}{'median':>9}{'worst':>9}")
+    for kind, waits_s in sorted(findings.waits_s.items()):
+        median_s = statistics.median(waits_s)
+        print(f"{kind:<26}{len(waits_s):>7}{median_s:>7.2f} s{max(waits_s):>7.2f} s")
+    print(f"\n{'Memory in MB, by quarter':<26}" + "".join(f"{n:>7}" for n in range(1, 5)))
+    for name, sizes_mb in findings.memory_mb.items():
+        ends = [sizes_mb[(len(sizes_mb) * quarter - 1) // 4] for quarter in range(1, 5)]
+        print(f"{name:<26}" + "".join(f"{size_mb:>7.1f}" for size_mb in ends))
+    print()
+    for problem, count in findings.problems.items():
+        print(f"FAILED, {count} times: {problem}")
+    print("--log FILE keeps the servers' log." if findings.problems else "Every pool ended clean.")

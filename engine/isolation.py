@@ -1,0 +1,52 @@
+"""A step that raised is run again, a job at a time, so that only the job at fault fails."""
+
+import logging
+from dataclasses import replace
+
+from ..core.errors import internal
+from .job import Job
+from .plan import LAST_SAMPLED, StepPlan, StepRunner
+from .pulse import Pulse
+from .sampled import Sampled
+from .scheduler import Scheduler
+
+logger = logging.getLogger(__name__)
+
+
+def run_apart(plan: StepPlan, scheduler: Scheduler, runner: StepRunner, pulse: Pulse) -> None:
+    """No other step may be in flight. Raises if the fault is the device's, and no job's."""
+    logger.warning("A step failed, so its requests are run one at a time.")
+    runner.prepare(plan)
+    for job, part in _divide(plan, scheduler).items():
+        pulse.num_beats += 1
+        try:
+            pulse.is_in_model = True
+            forward = runner.forward(part)
+            pulse.is_in_model = False
+            samples = runner.sample(part, forward).wait()
+        except Exception as error:
+            pulse.is_in_model = False
+            runner.check_device()
+            job.failure = internal(error)
+            samples = [Sampled([]) for chunk in part.chunks if chunk.samples]
+        scheduler.update(part, samples)
+    scheduler.update(StepPlan(block_copies=plan.block_copies), [])
+
+
+def _divide(plan: StepPlan, scheduler: Scheduler) -> dict[Job, StepPlan]:
+    parts: dict[Job, StepPlan] = {}
+    reads = {read.chunk_index: read for read in plan.prompt_reads}
+    for index, chunk in enumerate(plan.chunks):
+        sequence = scheduler.owner_of(chunk.row)
+        part = parts.setdefault(sequence.job, StepPlan(wants_log_probs=plan.wants_log_probs))
+        new_index = len(part.chunks)
+        if chunk.token_ids == [LAST_SAMPLED]:  # known by now, unless the sequence has ended
+            chunk = replace(chunk, token_ids=sequence.token_ids[-1:])
+        part.chunks.append(chunk)
+        if index in plan.special:
+            part.special[new_index] = plan.special[index]
+        if index in plan.position_ids:
+            part.position_ids[new_index] = plan.position_ids[index]
+        if index in reads:
+            part.prompt_reads.append(reads[index]._replace(chunk_index=new_index))
+    return parts

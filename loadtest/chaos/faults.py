@@ -1,0 +1,81 @@
+"""What can befall a worker, and a random plan of it."""
+
+import asyncio
+import contextlib
+import os
+import random
+import signal
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from ...core.errors import SetupError
+from . import network
+from .fleet import COUNTS, NUM_WORKERS, ChaosFleet, Worker
+
+Kind = Literal["kill", "freeze", "SIGTERM", "drain", "cut off", "cut from peers"]
+
+SURVIVORS = (0, COUNTS["context"])
+"""The first of each fleet never dies, or a leak could not show in its memory."""
+ENDINGS: tuple[Kind, ...] = ("kill", "SIGTERM")
+
+_FAULTS: tuple[Kind, ...] = ("kill", "freeze", "SIGTERM", "kill", "freeze", "drain")
+_PARTITIONS: tuple[Kind, ...] = ("cut off", "cut from peers")
+_LONGEST_IN_TIMEOUTS = 3
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: Kind
+    victim: int
+    moment: float  # as a share of its round's requests
+    duration_s: float  # of a freeze or a cut, which may end before it is noticed
+
+
+def plan_faults(seed: int, num_faults: int, num_partitions: int, timeout_s: float) -> list[Fault]:
+    rng = random.Random(seed)
+    kinds: list[Kind] = [_FAULTS[index % len(_FAULTS)] for index in range(num_faults)]
+    kinds += [_PARTITIONS[index % len(_PARTITIONS)] for index in range(num_partitions)]
+    rng.shuffle(kinds)
+    faults = []
+    for kind in kinds:
+        victims = [i for i in range(NUM_WORKERS) if kind not in ENDINGS or i not in SURVIVORS]
+        duration_s = rng.uniform(0, _LONGEST_IN_TIMEOUTS * timeout_s)
+        faults.append(Fault(kind, rng.choice(victims), rng.uniform(0.2, 0.8), duration_s))
+    return faults
+
+
+async def inflict(fault: Fault, worker: Worker, fleet: ChaosFleet) -> None:
+    """Returns once it is over. A worker that died may still be starting again."""
+    if fault.kind in ENDINGS:
+        os.kill(worker["pid"], signal.SIGKILL if fault.kind == "kill" else signal.SIGTERM)
+        await fleet.wait_until(lambda workers: _has_gone(worker, workers[fault.victim]))
+    elif fault.kind == "drain":
+        if error := await fleet.admin("drain", worker) or await fleet.admin("resume", worker):
+            raise SetupError(f"Draining {worker['id']} failed: {error}")
+    else:
+        with _silence(fault, worker):
+            await asyncio.sleep(fault.duration_s)
+
+
+def _has_gone(before: Worker, now: Worker) -> bool:
+    return now["state"] == "down" or now["id"] != before["id"]
+
+
+def _silence(fault: Fault, worker: Worker) -> contextlib.AbstractContextManager[None]:
+    if fault.kind == "freeze":
+        return _frozen(worker["pid"])
+    if fault.kind == "cut off":
+        return network.cut_off(fault.victim)
+    is_context = fault.victim < COUNTS["context"]
+    peers = [i for i in range(NUM_WORKERS) if (i < COUNTS["context"]) != is_context]
+    return network.cut_apart([fault.victim, *peers])
+
+
+@contextlib.contextmanager
+def _frozen(pid: int) -> Iterator[None]:
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)

@@ -1,0 +1,111 @@
+"""The fleet that suffers: a router, and workers that are restarted when they die."""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import AsyncIterator, Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import psutil
+
+from ...cluster.local import share_out
+from ...cluster.process import SPLITSERVE, Site, WorkerProcess
+from ...core.config import load_settings
+from ...core.errors import SetupError
+from ...core.gpus import visible_gpus
+from ...core.keys import variable_of
+from ...core.network import available_port, join_address
+from ...core.settings import ROLES, Role
+from ..fleet import child_process
+
+COUNTS: dict[Role, int] = {"context": 2, "generation": 2, "mixed": 0}
+NUM_WORKERS = sum(COUNTS.values())
+
+_HOST = "127.0.0.1"
+_PATIENCE_S = 120
+
+Worker = dict[str, Any]
+"""As /cluster_info lists it."""
+
+
+class ChaosFleet:
+    def __init__(self, session: aiohttp.ClientSession, grpc_address: str, router_pid: int) -> None:
+        self.grpc_address = grpc_address
+        self.router_pid = router_pid
+        self.supervisors: list[asyncio.Task[None]] = []
+        self._session = session
+
+    async def workers(self) -> list[Worker]:
+        """Context servers first."""
+        async with self._session.get("/cluster_info") as response:
+            fleets = (await response.json())["current_workers"]
+        return [worker for role in ROLES for worker in fleets[f"{role}_servers"]]
+
+    async def admin(self, call: str, worker: Worker) -> str | None:
+        """Returns the error, if there is one."""
+        async with self._session.post(f"/admin/{call}", json={"worker": worker["id"]}) as response:
+            return (await response.json())["workers"][0]["error"]
+
+    async def wait_until(
+        self, condition: Callable[[list[Worker]], object], timeout_s: float = _PATIENCE_S
+    ) -> list[Worker] | None:
+        """None if it does not come true."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                while True:
+                    for supervisor in filter(asyncio.Task.done, self.supervisors):
+                        supervisor.result()
+                    with contextlib.suppress(aiohttp.ClientConnectionError):  # it is starting
+                        if condition(workers := await self.workers()):
+                            return workers
+                    await asyncio.sleep(0.1)
+        return None
+
+    async def wait_until_ready(self, indices: Sequence[int], least: int) -> list[Worker]:
+        """Until these workers are, and so many in all."""
+
+        def is_ready(workers: list[Worker]) -> bool:
+            ready = {index for index, worker in enumerate(workers) if worker["state"] == "ready"}
+            return len(ready) >= least and ready.issuperset(indices)
+
+        if (workers := await self.wait_until(is_ready)) is None:
+            raise SetupError(f"The fleet was not ready within {_PATIENCE_S} s.")
+        return workers
+
+
+@contextlib.asynccontextmanager
+async def start_chaos_fleet(
+    sets: Sequence[str], sites: Sequence[Site | None], log: Path
+) -> AsyncIterator[ChaosFleet]:
+    keys = {variable_of("cluster"): secrets.token_urlsafe()}
+    placements = share_out(load_settings(sets=sets), COUNTS, visible_gpus())
+    port, grpc_port = available_port(_HOST), available_port(_HOST)
+    with log.open("a", buffering=1) as text:
+        processes = [
+            WorkerProcess(role, settings, environment | keys, site, text)
+            for (role, settings, environment), site in zip(placements, sites, strict=True)
+        ]
+        command = [*SPLITSERVE, "router"]
+        command += [f"--{process.role}={process.address}" for process in processes]
+        command += [f"--set={pair}" for pair in (*sets, f"port={port}", f"grpc_port={grpc_port}")]
+        with child_process(command, text.buffer, keys) as router:
+            url, timeout = f"http://{join_address(_HOST, port)}", aiohttp.ClientTimeout()
+            async with aiohttp.ClientSession(url, timeout=timeout) as session:
+                fleet = ChaosFleet(session, join_address(_HOST, grpc_port), router.pid)
+                fleet.supervisors = [asyncio.create_task(p.run(lambda _: None)) for p in processes]
+                try:
+                    await fleet.wait_until_ready((), NUM_WORKERS)
+                    yield fleet
+                finally:
+                    for supervisor in fleet.supervisors:
+                        supervisor.cancel()
+                    await asyncio.gather(*fleet.supervisors, return_exceptions=True)
+
+
+def memory_mb(pid: int) -> float:
+    try:
+        return psutil.Process(pid).memory_info().rss / 1e6
+    except psutil.Error:
+        return 0.0

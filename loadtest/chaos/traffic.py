@@ -1,0 +1,103 @@
+"""Requests with every kind of state that a move must carry, and a digest of each one's answer."""
+
+import asyncio
+import hashlib
+import random
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+
+from splitserve.v1.inference_pb2 import Request, Result
+from splitserve.v1.inference_pb2_grpc import InferenceStub
+
+from ...core.channels import Dialer
+from ...core.results import join_sequences
+
+_RANDOM = {"temperature": 1.5}
+_KINDS: list[dict[str, Any]] = [
+    {},
+    {"sampling_config": _RANDOM | {"top_p": 0.9, "top_p_decay": 0.99, "top_k": 50}},
+    {"sampling_config": {"repetition_penalty": 1.3, "frequency_penalty": 0.5}},
+    {"sampling_config": _RANDOM | {"presence_penalty": 1, "no_repeat_ngram_size": 2}},
+    {"sampling_config": _RANDOM | {"num_return_sequences": 3}, "ignore_eos": False},
+    {"sampling_config": _RANDOM | {"num_return_sequences": 2}, "stop": ["e", "ab"]},
+    {"sampling_config": _RANDOM, "guided_decoding_params": {"regex": "([a-z]{3} [0-9]{2},){99}"}},
+    {"sampling_config": _RANDOM, "output_config": {"top_log_probs": 3, "prompt_top_log_probs": 1}},
+    {"sampling_config": {"beam_width": 2}},
+]
+_LONGEST_PROMPT, _LONGEST_OUTPUT = 200, 128
+_TIMEOUT_S = 300
+
+
+@dataclass
+class Outcome:
+    digest: bytes = b""
+    failure: str = ""
+    num_migrations: int = 0
+    transport: str = ""
+    longest_wait_s: float = 0.0  # for its next tokens
+
+
+def make_request(seed: int, index: int) -> Request:
+    """A third of the prompts start like others, so that caches are hit."""
+    rng, start = random.Random(f"{seed} {index}"), random.Random(f"{seed} start {index % 12}")
+    prompt = start.choices(range(256), k=64) if index % 12 < 4 else []
+    prompt += rng.choices(range(256), k=rng.randint(1, _LONGEST_PROMPT - 64))
+    kind = rng.choice(_KINDS)
+    request = Request(**kind)
+    request.ignore_eos = kind.get("ignore_eos", "guided_decoding_params" not in kind)
+    request.input_token_ids.extend(prompt)
+    request.max_tokens, request.streaming = rng.randint(1, _LONGEST_OUTPUT), True
+    request.sampling_config.seed = rng.getrandbits(64)
+    request.output_config.return_log_probs = request.output_config.return_perf_metrics = True
+    return request
+
+
+async def send_all(
+    address: str,
+    requests: Sequence[Request],
+    concurrency: int,
+    on_start: Callable[[int], None] = lambda index: None,
+) -> list[Outcome]:
+    outcomes, unsent = [Outcome() for _ in requests], enumerate(requests)
+
+    async def client(stub: InferenceStub) -> None:
+        for index, request in unsent:
+            on_start(index)
+            await _send(stub, request, outcomes[index])
+
+    async with Dialer().open(address) as channel:
+        await asyncio.gather(*(client(InferenceStub(channel)) for _ in range(concurrency)))
+    return outcomes
+
+
+async def _send(stub: InferenceStub, request: Request, outcome: Outcome) -> None:
+    results, num_tokens, last_time = list[Result](), Counter[int](), time.monotonic()
+    try:
+        async for response in stub.Generate(request, timeout=_TIMEOUT_S):
+            now, result = time.monotonic(), response.result
+            if not request.sampling_config.beam_width:  # beams come only at the end
+                outcome.longest_wait_s = max(outcome.longest_wait_s, now - last_time)
+            if result.output_offset != num_tokens[result.sequence_index]:
+                outcome.failure = "A token was lost or repeated."
+            num_tokens[result.sequence_index] += len(result.output_token_ids)
+            results.append(result)
+            last_time = now
+    except grpc.aio.AioRpcError as error:
+        outcome.failure = f"{error.code().name}: {error.details()}"
+        return
+    if not results or not results[-1].is_final:
+        outcome.failure = "The stream ended with no final result."
+        return
+    metrics = results[-1].perf_metrics
+    outcome.num_migrations, outcome.transport = metrics.migrations, metrics.transport
+    digest = hashlib.sha256()
+    for sequence in join_sequences(results):
+        sequence.ClearField("perf_metrics")
+        sequence.ClearField("cached_tokens")
+        digest.update(sequence.SerializeToString(deterministic=True))
+    outcome.digest = digest.digest()

@@ -1,0 +1,46 @@
+"""Who may call a router."""
+
+import logging
+
+from grpc import StatusCode
+
+from ..core.errors import RequestError
+from ..core.keys import read_key, variable_of
+from ..core.network import is_loopback
+from ..core.settings import RouterSettings
+from ..core.tls import server_credentials
+
+logger = logging.getLogger(__name__)
+
+
+class RouterAccess:
+    """Each check takes a call's `authorization`, and raises a `RequestError` to refuse it."""
+
+    def __init__(self, settings: RouterSettings) -> None:
+        self.api_key, self.admin_key = read_key("API"), read_key("admin")
+        self.tls = tls = settings.tls
+        self.credentials = None
+        if tls.cert_file is not None and tls.key_file is not None:
+            self.credentials = server_credentials(tls.cert_file, tls.key_file, tls.client_ca_file)
+        self._is_on_loopback = is_loopback(settings.hostname)
+        if not (self._is_on_loopback or self.api_key or tls.client_ca_file):
+            variable = variable_of("API")
+            logger.warning("With no %s, anyone who can reach the router can use it.", variable)
+
+    def check_client(self, authorization: bytes) -> None:
+        self.api_key.check(authorization)
+
+    def check_viewer(self, authorization: bytes) -> None:
+        """Whoever may use the fleet or control it may see it."""
+        if self.api_key:
+            self.api_key.including(self.admin_key).check(authorization)
+
+    def check_admin(self, authorization: bytes) -> None:
+        if not self.admin_key and not self._is_on_loopback:
+            raise needs_admin_key("on a router that listens beyond loopback")
+        self.admin_key.check(authorization)
+
+
+def needs_admin_key(where: str) -> RequestError:
+    message = f"Admin calls {where} need an admin key. Start it with {variable_of('admin')}."
+    return RequestError(StatusCode.PERMISSION_DENIED, message)

@@ -1,0 +1,63 @@
+"""Reading a request's body within its limits, or refusing the request unread."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+
+from grpc import StatusCode
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from ...core.errors import RequestError
+from ...core.limits import MAX_BODY_BYTES
+from .errors import error_response
+
+_SILENCE_S = 30
+_LINGER_S = 2
+
+
+class Upload:
+    def __init__(self, scope: Scope, receive: Receive) -> None:
+        self._stated_bytes = int(dict(scope["headers"]).get(b"content-length", 0))
+        self._receive = receive
+        self._has_more = True
+
+    async def read(self, count_bytes: Callable[[int], None]) -> bytes:
+        body = bytearray()
+        _check_size(self._stated_bytes)
+        while self._has_more:
+            try:
+                async with asyncio.timeout(_SILENCE_S):
+                    chunk = await self._next_chunk()
+            except TimeoutError:
+                message = f"No more of the body came for {_SILENCE_S} s."
+                raise RequestError(StatusCode.DEADLINE_EXCEEDED, message) from None
+            body += chunk
+            _check_size(len(body))
+            count_bytes(len(chunk))
+        return bytes(body)
+
+    async def refuse(self, error: RequestError, send: Send) -> None:
+        """At once. But to close on a client that still sends would reset what it has to read."""
+        reply = error_response(error)
+        start = {"status": reply.status_code, "headers": reply.raw_headers}
+        await send({"type": "http.response.start"} | start)
+        await send({"type": "http.response.body", "body": reply.body, "more_body": True})
+        with contextlib.suppress(TimeoutError, ClientDisconnect):
+            async with asyncio.timeout(_LINGER_S):
+                while self._has_more:
+                    await self._next_chunk()
+        await send({"type": "http.response.body"})
+
+    async def _next_chunk(self) -> bytes:
+        message = await self._receive()
+        self._has_more = message.get("more_body", False)
+        if message["type"] == "http.disconnect":
+            raise ClientDisconnect
+        return message.get("body", b"")
+
+
+def _check_size(size_bytes: int) -> None:
+    if size_bytes > MAX_BODY_BYTES:
+        message = f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB."
+        raise RequestError(StatusCode.OUT_OF_RANGE, message)

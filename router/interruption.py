@@ -1,0 +1,17 @@
+"""Why a request left a worker before its end. It goes on elsewhere, or later."""
+
+import enum
+
+
+class Cause(enum.Enum):
+    LOST = enum.auto()
+    """The worker died or froze while it had the request, which may be to blame."""
+    MOVED = enum.auto()
+    """The worker is draining, or was gone before the request reached it."""
+    SET_ASIDE = enum.auto()
+    """The client has fallen behind, or the request is over and the worker does not say so."""
+
+
+class Interruption(Exception):
+    def __init__(self, cause: Cause) -> None:
+        self.cause = cause

@@ -1,0 +1,73 @@
+"""What a request has put out so far, wherever it ran. That is all that it takes to go on."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from splitserve.v1.inference_pb2 import FinishReason, PerfMetrics, Request, Result, SequenceSoFar
+
+from ..core.requests import num_returned
+from ..core.results import delete_tokens
+
+_CONTEXT_METRICS = (
+    "context_server",
+    "first_scheduled_time",
+    "num_reused_blocks",
+    "num_missed_blocks",
+    "kv_cache_hit_rate",
+)
+
+
+class Progress:
+    def __init__(self, request: Request) -> None:
+        self._outputs: list[list[int]] = [[] for _ in range(num_returned(request))]
+        self._ended: set[int] = set()
+        self._context_metrics: dict[str, Any] = {}
+        for index, sequence in enumerate(request.resume):
+            self._outputs[index] += sequence.output_token_ids
+            if sequence.has_ended:
+                self.end(index)
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(map(len, self._outputs))
+
+    def add(self, result: Result) -> None:
+        """Take in a worker's result, and cut from it the tokens that have come before."""
+        output = self._outputs[result.sequence_index]
+        if (num_repeated := len(output) - result.output_offset) > 0:
+            delete_tokens(result, slice(num_repeated))
+            result.output_offset = len(output)
+        output += result.output_token_ids[:]
+        if result.is_sequence_final:
+            self.end(result.sequence_index)
+        if result.HasField("perf_metrics"):
+            self.carry_over(result.perf_metrics)
+
+    def end(self, index: int) -> None:
+        self._ended.add(index)
+
+    def carry_over(self, metrics: PerfMetrics) -> None:
+        """What the first worker says about the prompt holds for the later ones' metrics too."""
+        for name, value in self._context_metrics.items():
+            setattr(metrics, name, value)
+        if metrics.HasField("first_scheduled_time"):
+            self._context_metrics = {name: getattr(metrics, name) for name in _CONTEXT_METRICS}
+
+    def so_far(self) -> Iterator[SequenceSoFar]:
+        for index, output in enumerate(self._outputs):
+            yield SequenceSoFar(output_token_ids=output, has_ended=index in self._ended)
+
+    def cut_short(self, reason: FinishReason) -> list[Result]:
+        """The last results, where no worker will send them."""
+        results = [
+            Result(
+                sequence_index=index,
+                output_offset=len(output),
+                is_sequence_final=True,
+                finish_reason=reason,
+            )
+            for index, output in enumerate(self._outputs)
+            if index not in self._ended
+        ]
+        results[-1].is_final = True
+        return results

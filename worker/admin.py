@@ -1,0 +1,80 @@
+"""The `Admin` service of one worker."""
+
+import asyncio
+
+from grpc import StatusCode
+
+from splitserve.v1 import admin_pb2 as pb
+
+from ..core.errors import RequestError
+from ..core.validation.checks import refuse_unknown_fields
+from .worker import Worker
+
+ADMIN = pb.DESCRIPTOR.services_by_name["Admin"]
+
+_POLL_S = 0.02
+# A router may have sent a request just before it heard of the drain.
+_NUM_QUIET_POLLS = 5
+
+
+class WorkerAdmin:
+    def __init__(self, worker: Worker, address: str, drain_timeout_s: float) -> None:
+        self.may_exit = asyncio.Event()
+        self._worker = worker
+        self._address = address
+        self._timeout_s = drain_timeout_s
+        self._drain: asyncio.Task[RequestError | None] | None = None
+        self._exits = False
+
+    async def Drain(self, request: pb.DrainRequest, context: object) -> pb.DrainResponse:
+        self._check(request)
+        error = await asyncio.shield(self.drain(request.exit))  # it outlives its caller
+        return pb.DrainResponse(workers=[self._outcome(error)])
+
+    async def Resume(self, request: pb.ResumeRequest, context: object) -> pb.ResumeResponse:
+        self._check(request)
+        if self._exits:
+            error = RequestError(StatusCode.FAILED_PRECONDITION, "It is about to exit.")
+            return pb.ResumeResponse(workers=[self._outcome(error)])
+        self._worker.health.set_draining(False)
+        return pb.ResumeResponse(workers=[self._outcome(None)])
+
+    def drain(self, exits: bool) -> asyncio.Task[RequestError | None]:
+        """Start a drain, or join the one under way. Its result says why it fell short."""
+        self._exits |= exits
+        self._worker.health.set_draining(True)
+        if self._drain is None or self._drain.done():
+            self._drain = asyncio.create_task(self._wait_until_empty())
+        return self._drain
+
+    async def _wait_until_empty(self) -> RequestError | None:
+        worker, num_quiet = self._worker, 0
+        try:
+            async with asyncio.timeout(self._timeout_s):
+                while num_quiet < _NUM_QUIET_POLLS:
+                    await asyncio.sleep(_POLL_S)
+                    if not worker.health.is_draining:
+                        return RequestError(StatusCode.CANCELLED, "It was put back in service.")
+                    num_quiet = num_quiet + 1 if worker.is_empty else 0
+        except TimeoutError:
+            message = f"It still has requests or leases after drain_timeout_s ({self._timeout_s})."
+            return RequestError(StatusCode.DEADLINE_EXCEEDED, message)
+        finally:
+            if self._exits:
+                self.may_exit.set()
+        return None
+
+    def _check(self, request: pb.DrainRequest | pb.ResumeRequest) -> None:
+        refuse_unknown_fields(request, "request")
+        own_names = (self._worker.info.id, self._address)
+        if request.HasField("worker") and request.worker not in own_names:
+            message = f"worker is {request.worker[:100]!r}, but this is {own_names[0]}"
+            raise RequestError(StatusCode.NOT_FOUND, message, "worker")
+
+    def _outcome(self, error: RequestError | None) -> pb.WorkerOutcome:
+        return pb.WorkerOutcome(
+            id=self._worker.info.id,
+            address=self._address,
+            state=self._worker.health.state,
+            error=error and error.to_proto(),
+        )

@@ -1,0 +1,58 @@
+"""A worker's state: whether its engine gets on, and whether it is being drained."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from splitserve.v1.worker_pb2 import (
+    WORKER_STATE_DRAINING,
+    WORKER_STATE_READY,
+    WORKER_STATE_STALLED,
+    WorkerState,
+)
+
+from ..core.errors import SetupError
+from ..engine.pulse import Pulse, StallWatch
+
+logger = logging.getLogger(__name__)
+
+_BEAT_S = 0.25
+_NUM_TIMEOUTS_TO_EXIT = 12
+
+
+class Health:
+    def __init__(self, pulse: Pulse, freeze_timeout_s: float) -> None:
+        self.is_draining = False
+        self.watchers: set[Callable[[], None]] = set()
+        """Called at every beat, and when a drain begins or ends."""
+        self._is_stalled = False
+        self._watch = StallWatch(pulse)
+        self._timeout_s = freeze_timeout_s
+
+    @property
+    def state(self) -> WorkerState:
+        if self._is_stalled:
+            return WORKER_STATE_STALLED
+        return WORKER_STATE_DRAINING if self.is_draining else WORKER_STATE_READY
+
+    def set_draining(self, is_draining: bool) -> None:
+        if is_draining != self.is_draining:
+            logger.info("Draining." if is_draining else "Back in service.")
+        self.is_draining = is_draining
+        self._beat()
+
+    async def run(self) -> None:
+        """Until cancelled. Raises if the engine stays stuck, so that a supervisor starts anew."""
+        while True:
+            await asyncio.sleep(_BEAT_S)
+            still_s = self._watch.check(_BEAT_S)
+            if still_s >= _NUM_TIMEOUTS_TO_EXIT * self._timeout_s:
+                raise SetupError(f"The engine has made no progress for {still_s:.0f} s.")
+            if (is_stalled := still_s >= self._timeout_s) != self._is_stalled:
+                self._is_stalled = is_stalled
+                logger.warning("The engine %s.", "is stalled" if is_stalled else "has recovered")
+            self._beat()
+
+    def _beat(self) -> None:
+        for watcher in self.watchers:
+            watcher()

@@ -1,0 +1,94 @@
+"""A worker's gRPC server: who may call what, its health, and its end."""
+
+import asyncio
+import logging
+from pathlib import Path
+
+from splitserve.v1.kv_transfer_pb2_grpc import add_KvTransferServicer_to_server
+from splitserve.v1.worker_pb2 import WORKER_STATE_READY
+from splitserve.v1.worker_pb2_grpc import add_WorkerServicer_to_server
+
+from ..context_server.transfer_service import KvTransferService
+from ..core.door import Door
+from ..core.inference_service import INFERENCE, InferenceService
+from ..core.network import Endpoint
+from ..core.rpc import RpcServer
+from ..core.settings import WorkerSettings
+from ..kvtransfer.transports import Transports
+from .access import WorkerAccess
+from .admin import ADMIN, WorkerAdmin
+from .service import WorkerService
+from .worker import Worker
+
+logger = logging.getLogger(__name__)
+
+_LAST_WORDS_S = 2.0  # for replies that are on their way out
+
+
+class WorkerServer:
+    def __init__(
+        self,
+        worker: Worker,
+        transports: Transports,
+        tokenizer_files: list[Path],
+        endpoint: Endpoint,
+        settings: WorkerSettings,
+        access: WorkerAccess,
+    ) -> None:
+        self._worker = worker
+        self._transfers = KvTransferService(worker.leases, transports)
+        self._exchanges = WorkerService(worker, tokenizer_files)
+        self._admin = WorkerAdmin(worker, endpoint.address, settings.drain_timeout_s)
+        self._endpoint = endpoint
+        self._silence_s = 2 * settings.freeze_timeout_s
+        self._access = access
+
+    async def serve(self) -> None:
+        """Until it is cancelled, or has been drained and told to exit."""
+        worker, server = self._worker, self._build_server()
+        await server.start()
+        info, address = worker.info, self._endpoint.address
+        logger.info(
+            "%s serves %s at %s, on %s kernels, with %d KV blocks.",
+            *(info.id, info.model.name, address, info.kernels, worker.load.blocks.total),
+        )
+        jobs = (worker.engine.run(), worker.health.run(), self._report_health(server))
+        tasks = [asyncio.create_task(job) for job in (*jobs, self._end_after_drain(server))]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            done.pop().result()
+        finally:
+            await server.stop()
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+
+    async def drain(self) -> None:
+        """For SIGTERM. It never returns: `serve` does."""
+        self._admin.drain(exits=True)
+        await asyncio.Future()
+
+    def _build_server(self) -> RpcServer:
+        worker, (host, port, _), access = self._worker, self._endpoint, self._access
+        services: list[str] = ["Inference", "KvTransfer", "Worker"]
+        guards = dict.fromkeys(services, access.cluster_key.check)
+        guards["Admin"] = access.admin_key.check
+        server = RpcServer(host, port, guards, access.credentials, self._silence_s)
+        server.add(INFERENCE, InferenceService(worker), worker.door)
+        server.add(ADMIN, self._admin, Door())
+        add_WorkerServicer_to_server(self._exchanges, server.grpc)
+        add_KvTransferServicer_to_server(self._transfers, server.grpc)
+        return server
+
+    async def _report_health(self, server: RpcServer) -> None:
+        beat = asyncio.Event()
+        self._worker.health.watchers.add(beat.set)
+        while True:
+            await beat.wait()
+            beat.clear()
+            await server.set_serving(self._worker.health.state == WORKER_STATE_READY)
+
+    async def _end_after_drain(self, server: RpcServer) -> None:
+        await self._admin.may_exit.wait()
+        self._exchanges.end()
+        await server.stop(_LAST_WORDS_S)
