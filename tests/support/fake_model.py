@@ -102,11 +102,13 @@ class FakeRunner:
 
 
 class FakeEngine(Engine):
+    pool_type, runner_type = BlockPool, FakeRunner
+
     def __init__(self, *sets, num_blocks=100, num_groups=1, overlaps=False):
         settings = worker_settings(*sets)
-        pools = [BlockPool(num_blocks) for _ in range(num_groups)]
+        pools = [self.pool_type(num_blocks) for _ in range(num_groups)]
         cache = KvCache(pools, BLOCK, b"root", settings.kv_cache_config.enable_block_reuse)
-        self.runner = FakeRunner(num_groups)
+        self.runner = self.runner_type(num_groups)
         self.outputs = []
         super().__init__(Scheduler(settings, cache), self.runner, overlaps)
 

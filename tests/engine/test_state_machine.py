@@ -1,0 +1,392 @@
+"""Two workers' engines and leases, under any order of all that can happen to them."""
+
+import asyncio
+import functools
+import sys
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from typing import get_args
+
+from fake_model import BLOCK, FakeEngine, expected_output
+from fake_worker import GARBAGE, LEASE_S, FakePull, FakeWorker, Fault, VirtualLoop, blocks_of
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from splitserve.context_server.leases import Lease
+from splitserve.core.settings import CapacityPolicy, ChunkingPolicy
+from splitserve.engine.beams import BeamSearch
+from splitserve.engine.job import Job
+from splitserve.engine.kv_source import LoadState
+
+END_IDS = frozenset(range(3))
+POLICIES = [f"scheduler_config.capacity_scheduler_policy={p}" for p in get_args(CapacityPolicy)]
+CHUNKING = [f"scheduler_config.context_chunking_policy={p}" for p in get_args(ChunkingPolicy)]
+
+# A rule draws one seed for all of its choices: a draw for each would take most of the time.
+seeded = rule(rng=st.randoms(use_true_random=True))
+
+
+@dataclass(frozen=True)
+class Spec:
+    prompt: tuple
+    max_tokens: int
+    count: int
+    has_beams: bool
+    hands_off: bool = False
+
+    @classmethod
+    def draw(cls, rng, hands_off=False):
+        start, count = rng.choice([100, 100, 200]), rng.choice([1, 1, 2, 4])
+        prompt = tuple(range(start, start + rng.randint(1, 14)))
+        return cls(prompt, rng.randint(1, 12), count, count > 1 and rng.random() < 0.4, hands_off)
+
+    def job(self, **fields):
+        shape = {"num_sequences": self.count}
+        if self.has_beams:
+            shape = {"search": BeamSearch([self.count], self.count)}
+        fields |= shape | {"end_ids": END_IDS, "hands_off": self.hands_off}
+        return Job(list(self.prompt), self.max_tokens, **fields)
+
+
+@functools.cache
+def expected(spec):
+    """Each sequence's tokens. For beams, those of an engine that has nothing else to do."""
+    if spec.has_beams:
+        engine = FakeEngine()
+        engine.add(job := spec.job())
+        engine.run()
+        return [engine.output_of(job, index) for index in range(spec.count)]
+    length = 1 if spec.hands_off else spec.max_tokens
+    outputs = [expected_output(spec.prompt, length, index) for index in range(spec.count)]
+    return [o[: next((i + 1 for i, t in enumerate(o) if t in END_IDS), None)] for o in outputs]
+
+
+@dataclass(eq=False)
+class Call:
+    worker: FakeWorker
+    spec: Spec
+    job: Job
+    pull: FakePull | None
+    tokens: list = field(default_factory=list)
+    is_open: bool = True
+    is_at_fault: bool = False
+
+
+@dataclass(eq=False)
+class HandOff:
+    call: Call
+    lease: Lease
+    expires: float
+    was_ended: bool = False
+
+    @property
+    def leases(self):
+        return self.call.worker.leases
+
+
+class Workers(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.loop = VirtualLoop()
+        self.workers, self.calls, self.hand_offs, self.pulls = [], {}, [], []
+
+    @initialize(rng=st.randoms(use_true_random=True))
+    def start(self, rng):
+        asyncio._set_running_loop(self.loop)
+        num_groups = rng.randint(1, 2)
+        for overlaps in (True, rng.random() < 0.3):
+            worker = FakeWorker(
+                rng.choice(POLICIES),
+                rng.choice([*CHUNKING, "enable_chunked_prefill=false"]),
+                f"max_num_tokens={rng.choice([2, 5, 64])}",
+                f"max_batch_size={rng.choice([1, 3, 8, 8])}",
+                f"kv_cache_config.enable_block_reuse={rng.random() < 0.8}",
+                num_blocks=rng.choice([7, 10, 16, 40]),
+                num_groups=num_groups,
+                overlaps=overlaps,
+            )
+            self.workers.append(worker)
+
+    # Requests
+
+    @seeded
+    def arrive(self, rng):
+        self.submit(rng, rng.choice(self.workers), Spec.draw(rng))
+
+    @seeded
+    def arrive_to_hand_off(self, rng):
+        self.submit(rng, rng.choice(self.workers), Spec.draw(rng, hands_off=True))
+
+    @seeded
+    def arrive_resumed(self, rng):
+        spec = replace(Spec.draw(rng), has_beams=False)
+        so_far = {
+            i: tokens[: rng.randint(0, len(tokens))] for i, tokens in enumerate(expected(spec))
+        }
+        dropped = set(rng.sample(range(spec.count), rng.randrange(spec.count)))
+        resumed = {i: tokens for i, tokens in so_far.items() if tokens and i not in dropped}
+        self.submit(rng, rng.choice(self.workers), spec, resumed=resumed, dropped_indices=dropped)
+
+    @seeded
+    def arrive_with_params(self, rng):
+        """On the lease's own worker or the other. At times it has ended, or is claimed already."""
+        if not self.unclaimed_hand_offs():
+            self.submit(rng, owner := rng.choice(self.workers), Spec.draw(rng, hands_off=True))
+            self.run(owner, 8)
+        choices = self.unclaimed_hand_offs() if rng.random() < 0.9 else self.hand_offs
+        if not choices:
+            return
+        hand_off, worker = rng.choice(choices), rng.choice(self.workers)
+        context, lease = hand_off.call, hand_off.lease
+        fields = {"first_tokens": context.job.first_tokens}
+        if worker.leases.holds(lease) and not lease.is_claimed and rng.random() < 0.6:
+            fields["inherited_blocks"] = worker.leases.take(lease)
+            hand_off.was_ended = True
+        else:
+            fields["source"] = pull = FakePull(worker, context.worker, lease, context.spec.prompt)
+            self.pulls.append(pull)
+            if rng.random() < 0.7:
+                pull.claim()
+        self.submit(rng, worker, replace(context.spec, hands_off=False), **fields)
+
+    @precondition(lambda self: self.open_calls())
+    @seeded
+    def abort(self, rng):
+        self.close(rng.choice(self.open_calls()))
+
+    @precondition(lambda self: any(not call.spec.has_beams for call in self.open_calls()))
+    @seeded
+    def drop_sequence(self, rng):
+        call = rng.choice([call for call in self.open_calls() if not call.spec.has_beams])
+        call.worker.scheduler.drop_sequence(call.job, rng.randrange(call.spec.count))
+
+    # Steps
+
+    @seeded
+    def step(self, rng):
+        for worker in self.workers:
+            self.run(worker, rng.randint(0, 3), delivers=rng.random() < 0.8)
+
+    @precondition(lambda self: self.open_calls())
+    @seeded
+    def step_with_a_job_that_raises(self, rng):
+        call = rng.choice(self.open_calls())
+        if rng.random() < 0.5:  # a newcomer, beside those that decode
+            call = self.submit(rng, call.worker, Spec.draw(rng), most_steps=0)
+        call.worker.runner.fault = fault = Fault(call.job, rng.choice(["forward", "sample"]))
+        call.worker.step()
+        call.worker.runner.fault = None
+        call.is_at_fault |= fault.has_struck
+        self.run(call.worker, 0, delivers=rng.random() < 0.5)
+
+    # Leases and pulls
+
+    @precondition(lambda self: self.live_hand_offs())
+    @seeded
+    def let_time_pass(self, rng):
+        self.loop.advance(rng.choice([0.4, 0.7, 1]) * LEASE_S)
+
+    @precondition(lambda self: self.live_hand_offs())
+    @seeded
+    def renew_or_end_a_lease(self, rng):
+        hand_off = rng.choice(self.live_hand_offs())
+        if rng.random() < 0.6:
+            hand_off.leases.renew(hand_off.lease)
+            hand_off.expires = self.loop.now + LEASE_S
+            self.loop.advance(0.6 * LEASE_S)
+        else:
+            hand_off.leases.end_for_request(hand_off.lease.request_id)
+            hand_off.was_ended = True
+
+    @precondition(lambda self: self.open_pulls())
+    @seeded
+    def claim_or_finish_a_pull(self, rng):
+        self.move_on(pull := rng.choice(self.open_pulls()))
+        self.run(pull.reader, rng.randint(0, 2))
+
+    @precondition(lambda self: self.open_pulls())
+    @seeded
+    def fail_a_pull(self, rng):
+        pull = rng.choice(self.open_pulls())
+        pull.fail(is_overdue=rng.random() < 0.7)
+        self.run(pull.reader, rng.randint(0, 2))
+
+    # What holds after each of them
+
+    @invariant()
+    def every_hold_on_a_block_is_accounted_for(self):
+        for worker in self.workers:
+            scheduler, leased = worker.scheduler, self.leased_blocks(worker)
+            held = Counter(leased)
+            for sequence in (*scheduler._running, *scheduler._leaving):
+                held.update(blocks_of(sequence.block_tables))
+            for prefix in scheduler.cache._kept.values():
+                held.update(blocks_of(prefix.tables))
+            for pull in self.pulls:
+                if pull.reader is worker and pull.written and not pull.is_seen_to_end:
+                    held.update(pull.written.blocks)
+            for plan, _ in worker.runner.in_flight.values():
+                held.update(held_by_copies(plan))
+            for group, pool in enumerate(worker.pools):
+                counts = pool.counts()
+                blocks = range(counts.total)
+                assert [pool.num_holders(b) for b in blocks] == [held[group, b] for b in blocks]
+                assert counts.leased == len({b for g, b in leased if g == group})
+                assert counts.in_use + counts.leased == sum(held[group, b] > 0 for b in blocks)
+                assert counts.cached == sum(not held[group, b] for b in pool._hash_of)
+                assert counts.free + counts.cached + counts.in_use + counts.leased == counts.total
+
+    @invariant()
+    def no_block_is_used_after_it_is_freed(self):
+        for pull in self.open_pulls():
+            pull.write_garbage()
+        for worker in self.workers:
+            assert not worker.runner.own_errors
+            for _, uses in worker.runner.in_flight.values():
+                for use in uses:
+                    use.check()
+
+    @invariant()
+    def no_garbage_is_on_offer(self):
+        for worker in self.workers:
+            for pool, memory in zip(worker.pools, worker.runner.memory, strict=True):
+                assert all(memory[b, i] != GARBAGE for b in pool._hash_of for i in range(BLOCK))
+
+    @invariant()
+    def a_lease_lasts_until_it_is_ended_or_its_time_is_up(self):
+        for hand_off in self.hand_offs:
+            if not hand_off.lease.is_claimed:
+                is_due = hand_off.was_ended or self.loop.now >= hand_off.expires
+                assert hand_off.leases.holds(hand_off.lease) != is_due
+
+    @invariant()
+    def outputs_are_right_so_far_and_only_jobs_at_fault_fail(self):
+        for call in self.calls.values():
+            assert (call.job.failure is not None) == call.is_at_fault
+            for tokens, whole in zip(call.tokens, expected(call.spec), strict=True):
+                assert tokens == whole[: len(tokens)]
+
+    def teardown(self):
+        try:
+            if sys.exception() is None:
+                self.run_to_the_end()
+        finally:
+            asyncio._set_running_loop(None)
+
+    def run_to_the_end(self):
+        """Every request that is left gets its whole answer, and then nothing is held."""
+        for _ in range(len(self.calls) + 3):
+            for pull in self.open_pulls():
+                self.move_on(pull)
+            self.loop.advance(LEASE_S / 2 if self.open_pulls() else LEASE_S)
+            for worker in self.workers:
+                self.run(worker, 1000)
+        for call in self.open_calls():  # a request that loses its last sequence has no final output
+            assert call.job.dropped_indices, "a request never ended"
+            assert_whole(call)
+            self.close(call)
+        self.outputs_are_right_so_far_and_only_jobs_at_fault_fail()
+        for worker in self.workers:
+            assert not len(worker.leases)
+            assert not worker.runner.own_errors
+            worker.assert_clean()
+
+    # What the worker's event loop does
+
+    def submit(self, rng, worker, spec, most_steps=3, **fields):
+        job = spec.job(priority=rng.choice([0, 0, 1]), **fields)
+        tokens = [list(job.resumed.get(index, ())) for index in range(spec.count)]
+        self.calls[job] = Call(worker, spec, job, job.source, tokens)
+        worker.add(job)
+        self.run(worker, rng.randint(0, most_steps))
+        return self.calls[job]
+
+    def run(self, worker, num_steps, delivers=True):
+        """Outputs that are not delivered are on their way, while the engine goes on."""
+        for _ in range(num_steps):
+            if not worker.step():
+                break
+        worker.outputs += worker.scheduler.take_outputs()
+        while delivers and worker.outputs:
+            self.receive(self.calls[worker.outputs[0].job], worker.outputs.pop(0))
+
+    def receive(self, call, output):
+        if output.is_last and call.job.failure is not None:
+            self.close(call)
+        if not call.is_open:
+            if output.leased_blocks:
+                call.worker.scheduler.cache.end_lease(output.leased_blocks)
+            return
+        tokens = call.tokens[output.sequence_index]
+        assert output.offset == len(tokens)
+        tokens += output.token_ids
+        if output.leased_blocks:
+            lease = Lease(len(self.hand_offs), b"", len(call.spec.prompt), output.leased_blocks)
+            call.worker.leases.grant(lease)
+            self.hand_offs.append(HandOff(call, lease, self.loop.now + LEASE_S))
+        if output.is_final:
+            assert_whole(call)
+            self.close(call)
+
+    def close(self, call):
+        if call.is_open:
+            call.is_open = False
+            call.worker.scheduler.abort(call.job)
+            if call.pull:
+                call.pull.abandon()
+
+    def move_on(self, pull):
+        if pull.state is LoadState.OVERDUE:
+            pull.fail()
+        elif not pull.read:
+            pull.claim()
+        elif pull.written:
+            pull.finish()
+
+    def open_calls(self):
+        return [call for call in self.calls.values() if call.is_open]
+
+    def open_pulls(self):
+        return [pull for pull in self.pulls if not pull.is_over]
+
+    def live_hand_offs(self):
+        return [h for h in self.hand_offs if h.leases.holds(h.lease)]
+
+    def unclaimed_hand_offs(self):
+        return [h for h in self.live_hand_offs() if not h.lease.is_claimed]
+
+    def leased_blocks(self, worker):
+        tables = [h.lease.blocks for h in self.live_hand_offs() if h.call.worker is worker]
+        tables += [output.leased_blocks for output in worker.outputs if output.leased_blocks]
+        return [block for each in tables for block in blocks_of(each)]
+
+
+def held_by_copies(plan):
+    return [(copy.group, copy.source) for copy in plan.block_copies]
+
+
+def assert_whole(call):
+    for index, whole in enumerate(expected(call.spec)):
+        assert index in call.job.dropped_indices or call.tokens[index] == whole
+
+
+def test_an_abort_does_not_free_a_block_that_a_step_in_flight_copies_into():
+    """The last two children are admitted with a copy each, but the step has no room for them."""
+    worker = FakeWorker("max_num_tokens=2", overlaps=True)
+    worker.add(job := Job([100, 101], 5, num_sequences=4))
+    worker.run(3)
+    worker.scheduler.abort(job)
+    worker.run()
+    worker.assert_clean()
+
+
+def test_blocks_add_up_and_answers_are_right_whatever_happens_in_any_order():
+    run_state_machine_as_test(Workers, settings=settings(max_examples=120, stateful_step_count=50))

@@ -1,0 +1,204 @@
+"""What a worker puts around its engine, with no threads or sockets, and a watch on its blocks."""
+
+from collections import Counter
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+from fake_model import BLOCK, FakeEngine, FakeRunner, kv_of
+
+from splitserve.context_server.leases import Leases
+from splitserve.engine.block_pool import BlockPool
+from splitserve.engine.kv_source import LoadState
+
+GARBAGE = -1
+LEASE_S = 10
+
+
+class VirtualLoop:
+    """As much of an event loop as `Leases` uses."""
+
+    def __init__(self):
+        self.now, self._timers = 0, {}
+
+    def call_later(self, delay_s, callback, *arguments):
+        key = object()
+        self._timers[key] = (self.now + delay_s, callback, arguments)
+        return SimpleNamespace(cancel=lambda: self._timers.pop(key, None))
+
+    def advance(self, seconds):
+        self.now += seconds
+        for key, (when, callback, arguments) in list(self._timers.items()):
+            if when <= self.now and self._timers.pop(key, None):
+                callback(*arguments)
+
+
+class WatchedPool(BlockPool):
+    def __init__(self, num_blocks):
+        super().__init__(num_blocks)
+        self.times_freed = Counter()
+
+    def release(self, blocks):
+        super().release(blocks)
+        self.times_freed.update(block for block in blocks if not self.num_holders(block))
+
+
+class Use:
+    """Blocks that something reads or writes for a while, and that must be held throughout."""
+
+    def __init__(self, what, pools, blocks):
+        self.what, self.blocks, self._pools = what, list(blocks), pools
+        self._times_freed = [pools[group].times_freed[block] for group, block in self.blocks]
+
+    def check(self):
+        for (group, block), times_freed in zip(self.blocks, self._times_freed, strict=True):
+            pool = self._pools[group]
+            is_held = pool.num_holders(block) and pool.times_freed[block] == times_freed
+            assert is_held, f"block {block} was freed under {self.what}"
+
+
+def blocks_of(tables, first=0):
+    return [(group, block) for group, table in enumerate(tables) for block in table[first:]]
+
+
+@dataclass
+class Fault:
+    job: object
+    stage: str
+    has_struck: bool = False
+
+
+class InjectedError(Exception):
+    pass
+
+
+class WatchedRunner(FakeRunner):
+    """A step uses its blocks until it is waited for. One that raises leaves garbage in them."""
+
+    def __init__(self, num_groups):
+        super().__init__(num_groups)
+        self.scheduler = self.fault = None
+        self.in_flight = {}  # by the plan's id: the plan, and its uses
+        self.own_errors = []  # which the engine would take for a job's
+
+    def forward(self, plan):
+        try:
+            contexts = super().forward(plan)
+        except Exception as error:
+            self.own_errors.append(error)
+            raise
+        pools = self.scheduler.cache.pools
+        read = {slot[:2] for slot in self._slots(plan, with_context=True)}
+        copied = [(c.group, b) for c in plan.block_copies for b in (c.source, c.destination)]
+        uses = [Use("a step", pools, read), Use("a step's copy", pools, copied)]
+        self.in_flight[id(plan)] = plan, uses
+        self._strike("forward", plan)
+        return contexts
+
+    def sample(self, plan, contexts):
+        pending = super().sample(plan, contexts)
+        self._strike("sample", plan)
+
+        def wait():
+            for use in self.in_flight.pop(id(plan))[1]:
+                use.check()
+            return pending.wait()
+
+        return SimpleNamespace(wait=wait)
+
+    def _strike(self, stage, plan):
+        fault, jobs = self.fault, [self.scheduler.owner_of(c.row).job for c in plan.chunks]
+        if fault and fault.stage == stage and fault.job in jobs:
+            fault.has_struck = True
+            del self.in_flight[id(plan)]
+            for group, block, offset in self._slots(plan):
+                self.memory[group][block, offset] = GARBAGE
+            raise InjectedError
+
+    def _slots(self, plan, with_context=False):
+        for chunk in plan.chunks:
+            end = chunk.position + len(chunk.token_ids)
+            for position in range(0 if with_context else chunk.position, end):
+                for group, table in enumerate(self.tables):
+                    yield group, table[chunk.row, position // BLOCK], position % BLOCK
+
+
+class FakeWorker(FakeEngine):
+    pool_type, runner_type = WatchedPool, WatchedRunner
+
+    def __init__(self, *sets, **options):
+        super().__init__(*sets, **options)
+        self.runner.scheduler = self.scheduler
+        self.pools = self.scheduler.cache.pools
+        self.leases = Leases(1000 * LEASE_S, self.scheduler.cache.end_lease)
+
+
+class FakePull:
+    """A `KvSource` that goes through what a `Pull` and the owner's `Claim` do, a call at a time."""
+
+    def __init__(self, reader, owner, lease, prompt):
+        self.reader, self._owner, self._lease, self._kv = reader, owner, lease, kv_of(prompt)
+        self.state = LoadState.RUNNING
+        self.read = self.written = None  # the `Use`s, from the claim and from the start
+        self.is_seen_to_end = False
+
+    def match(self):
+        if self.state is not LoadState.RUNNING:
+            return 0
+        return self._lease.num_tokens if self.read else None
+
+    def start(self, block_tables, first_block):
+        self._tables, self._first_block = block_tables, first_block
+        self.written = Use("a pull", self.reader.pools, blocks_of(block_tables, first_block))
+
+    def poll(self):
+        self.is_seen_to_end = self.is_over
+        return self.state
+
+    @property
+    def is_over(self):
+        return self.state in (LoadState.DONE, LoadState.FAILED)
+
+    def claim(self):
+        leases, lease = self._owner.leases, self._lease
+        if leases.find(lease.id) is None or lease.is_claimed:
+            self.state = LoadState.FAILED
+            return
+        lease.is_claimed = True
+        leases.renew(lease)
+        self.read = Use("a confirmed read", self._owner.pools, blocks_of(lease.blocks))
+
+    def finish(self):
+        """The bytes move whether or not the lease still holds. Only then is the owner asked."""
+        for group, table in enumerate(self._lease.blocks):
+            memory = self._owner.runner.memory[group]
+            self._write(group, [memory[table[i // BLOCK], i % BLOCK] for i in range(len(self._kv))])
+        is_confirmed = self._owner.leases.holds(self._lease)
+        if is_confirmed:
+            self.read.check()
+        self._end(LoadState.DONE if is_confirmed else LoadState.FAILED)
+
+    def fail(self, is_overdue=False):
+        self.write_garbage()
+        self._end(LoadState.OVERDUE if is_overdue and self.written else LoadState.FAILED)
+
+    def abandon(self):
+        """Its request has ended. A transfer that has begun goes on."""
+        if self.state is LoadState.RUNNING and not self.written:
+            if not self.read:
+                self.claim()
+            self.fail()
+
+    def write_garbage(self):
+        for group in range(len(self.reader.pools) if self.written else 0):
+            self._write(group, [GARBAGE] * len(self._kv))
+
+    def _write(self, group, kv):
+        self.written.check()
+        memory, table = self.reader.runner.memory[group], self._tables[group]
+        for position in range(self._first_block * BLOCK, len(kv)):
+            memory[table[position // BLOCK], position % BLOCK] = kv[position]
+
+    def _end(self, state):
+        self.state = state
+        if self.read:
+            self._owner.leases.end(self._lease)
