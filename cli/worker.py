@@ -4,6 +4,7 @@ import contextlib
 import gc
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 
 from ..cluster.lifeline import Lifeline
@@ -39,13 +40,23 @@ def run_worker(role: Role, settings: WorkerSettings, endpoint: Endpoint, insecur
 
             worker = load_worker(role, checkpoint, settings, endpoint, access, report)
             gc.enable()
-        run_until_signal(worker.serve(), drain=worker.drain)
+        try:
+            run_until_signal(worker.serve(), drain=worker.drain)
+        finally:
+            _exit_soon()
     except SetupError as error:
         if lifeline is None:
             raise
         lifeline.send(error=str(error))  # `up` prints it once, for all of its workers
         sys.exit(1)
     os._exit(0)  # a pull that is stuck on a frozen peer must not hold up the exit
+
+
+def _exit_soon() -> None:
+    """After a failure has been reported, even if a thread is stuck."""
+    timer = threading.Timer(2, os._exit, [1])
+    timer.daemon = True
+    timer.start()
 
 
 @contextlib.contextmanager

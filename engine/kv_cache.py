@@ -40,7 +40,7 @@ class KvCache:
         """Give a sequence blocks for all its tokens, kept or cached ones first, or give it none.
 
         That must leave `num_extra_blocks` available. A part-filled block that it shares is
-        replaced, and the copy to make is added to `copies`, which then holds the original.
+        replaced, and the copy to make is added to `copies`, which then holds both blocks.
         """
         tables, num_tokens = self._kept.get(sequence) or self._match(sequence)
         is_partial = num_tokens % self.tokens_per_block > 0
@@ -56,6 +56,7 @@ class KvCache:
             for group, (pool, table) in enumerate(self._by_pool(sequence.block_tables)):
                 copies.append(BlockCopy(group, table[-1], pool.allocate()))
                 table[-1] = copies[-1].destination
+                pool.hold(table[-1:])
         sequence.num_published_blocks = num_tokens // self.tokens_per_block
         sequence.num_computed = num_tokens
         self._extend(sequence, num_new)

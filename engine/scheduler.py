@@ -109,7 +109,7 @@ class Scheduler:
     def update(self, plan: StepPlan, samples: list[Sampled]) -> None:
         """Take in a step that has come back. `samples` has an entry for each chunk that samples."""
         for copy in plan.block_copies:
-            self.cache.pools[copy.group].release([copy.source])
+            self.cache.pools[copy.group].release([copy.source, copy.destination])
         sampled = iter(samples)
         for chunk in plan.chunks:
             sequence, num_tokens = self._row_owners[chunk.row], len(chunk.token_ids)

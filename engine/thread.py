@@ -41,7 +41,8 @@ class EngineThread:
             try:
                 self._work(loop)
             except BaseException as error:
-                loop.call_soon_threadsafe(failure.set_exception, error)
+                if not failure.done():  # or else it was left behind, stalled
+                    loop.call_soon_threadsafe(failure.set_exception, error)
 
         thread = threading.Thread(target=work, name="engine", daemon=True)
         thread.start()

@@ -78,7 +78,7 @@ def forget_keys() -> None:
 
 @contextlib.contextmanager
 def child_process(
-    command: list[str], log: IO[bytes], environment: dict[str, str]
+    command: list[str], log: IO[Any], environment: dict[str, str]
 ) -> Iterator[subprocess.Popen[bytes]]:
     """A splitserve command that ends with the block, or with this process."""
     forget_keys()

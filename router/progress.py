@@ -1,5 +1,6 @@
 """What a request has put out so far, wherever it ran. That is all that it takes to go on."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,7 +20,8 @@ _CONTEXT_METRICS = (
 
 class Progress:
     def __init__(self, request: Request) -> None:
-        self._outputs: list[list[int]] = [[] for _ in range(num_returned(request))]
+        self._num_sequences = num_returned(request)
+        self._outputs = defaultdict[int, list[int]](list)  # a context phase lists every beam
         self._ended: set[int] = set()
         self._context_metrics: dict[str, Any] = {}
         for index, sequence in enumerate(request.resume):
@@ -29,7 +31,7 @@ class Progress:
 
     @property
     def num_tokens(self) -> int:
-        return sum(map(len, self._outputs))
+        return sum(map(len, self._outputs.values()))
 
     def add(self, result: Result) -> None:
         """Take in a worker's result, and cut from it the tokens that have come before."""
@@ -54,7 +56,8 @@ class Progress:
             self._context_metrics = {name: getattr(metrics, name) for name in _CONTEXT_METRICS}
 
     def so_far(self) -> Iterator[SequenceSoFar]:
-        for index, output in enumerate(self._outputs):
+        for index in range(self._num_sequences):
+            output = self._outputs[index]
             yield SequenceSoFar(output_token_ids=output, has_ended=index in self._ended)
 
     def cut_short(self, reason: FinishReason) -> list[Result]:
@@ -62,11 +65,11 @@ class Progress:
         results = [
             Result(
                 sequence_index=index,
-                output_offset=len(output),
+                output_offset=len(self._outputs[index]),
                 is_sequence_final=True,
                 finish_reason=reason,
             )
-            for index, output in enumerate(self._outputs)
+            for index in range(self._num_sequences)
             if index not in self._ended
         ]
         results[-1].is_final = True

@@ -122,7 +122,7 @@ class Uplink:
         if code == StatusCode.UNIMPLEMENTED:
             return "it is not a worker"
         if code == StatusCode.UNAUTHENTICATED:
-            return f"it has another {variable_of('cluster')}"
+            return f"it wants another {variable_of('cluster')}"
         if code == StatusCode.DEADLINE_EXCEEDED:
             return self._silence()
         if self._worker.state != "down":

@@ -7,6 +7,7 @@ import random
 import signal
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import cycle, islice
 from typing import Literal
 
 from ...core.errors import SetupError
@@ -34,8 +35,8 @@ class Fault:
 
 def plan_faults(seed: int, num_faults: int, num_partitions: int, timeout_s: float) -> list[Fault]:
     rng = random.Random(seed)
-    kinds: list[Kind] = [_FAULTS[index % len(_FAULTS)] for index in range(num_faults)]
-    kinds += [_PARTITIONS[index % len(_PARTITIONS)] for index in range(num_partitions)]
+    kinds = list[Kind](islice(cycle(_FAULTS), num_faults))
+    kinds += islice(cycle(_PARTITIONS), num_partitions)
     rng.shuffle(kinds)
     faults = []
     for kind in kinds:

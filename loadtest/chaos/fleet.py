@@ -90,7 +90,7 @@ async def start_chaos_fleet(
         command = [*SPLITSERVE, "router"]
         command += [f"--{process.role}={process.address}" for process in processes]
         command += [f"--set={pair}" for pair in (*sets, f"port={port}", f"grpc_port={grpc_port}")]
-        with child_process(command, text.buffer, keys) as router:
+        with child_process(command, text, keys) as router:
             url, timeout = f"http://{join_address(_HOST, port)}", aiohttp.ClientTimeout()
             async with aiohttp.ClientSession(url, timeout=timeout) as session:
                 fleet = ChaosFleet(session, join_address(_HOST, grpc_port), router.pid)

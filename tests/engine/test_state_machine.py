@@ -370,7 +370,7 @@ class Workers(RuleBasedStateMachine):
 
 
 def held_by_copies(plan):
-    return [(copy.group, copy.source) for copy in plan.block_copies]
+    return [(c.group, block) for c in plan.block_copies for block in (c.source, c.destination)]
 
 
 def assert_whole(call):

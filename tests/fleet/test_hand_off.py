@@ -1,7 +1,6 @@
 """The two phases driven by hand, on workers with small pools and short leases."""
 
 import queue
-import signal
 import subprocess
 import sys
 import time
@@ -179,15 +178,12 @@ def test_a_frozen_owner_holds_up_only_its_own_request_until_the_deadline(
     context, generation, oracle
 ):
     request, rest = hand_off(context, seed=10)
-    context.process.send_signal(signal.SIGSTOP)
-    try:
+    with context.frozen():
         call = generation.inference.Generate(rest)
         wait_until(lambda: generation.load.num_waiting == 1)
         assert len(generation.generate(make_request([1, 2], 50)).output_token_ids) == 50
         assert generation.load.num_waiting == 1
         (response,) = call
-    finally:
-        context.process.send_signal(signal.SIGCONT)
     assert answer(response.result) == answer(oracle.generate(request))
     assert response.result.perf_metrics.transport == "recompute"
     assert "no KV within kv_transfer_timeout_ms (5000)" in generation.log

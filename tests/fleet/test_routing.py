@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import signal
 from collections import Counter
 
 import openai
@@ -39,7 +38,12 @@ def route(context, generation, *flags):
     addresses = [("--context", w.address) for w in context] + [
         ("--generation", w.address) for w in generation
     ]
-    return Router("router", *(word for pair in addresses for word in pair), *flags)
+    return Router(
+        "router",
+        *(word for pair in addresses for word in pair),
+        "--set=freeze_timeout_s=60",
+        *flags,
+    )
 
 
 def servers_of(result):
@@ -72,14 +76,11 @@ def test_load_balancing_avoids_a_worker_that_someone_else_keeps_busy(workers):
         router.ready()
         call = busy.inference.Generate(make_request([1], 4000))
         wait_until(lambda: router.workers("generation")[0]["num_running"] == 1)
-        busy.process.send_signal(signal.SIGSTOP)  # so that it stays busy
-        try:
+        with busy.frozen():  # so that it stays busy
             chosen = Counter(
                 servers_of(router.generate(make_request([1, 2], 3)))[1] for _ in range(4)
             )
-        finally:
-            busy.process.send_signal(signal.SIGCONT)
-            call.cancel()
+        call.cancel()
         router.wait_until_clean()
     assert chosen == {idle.info.id: 4}
 
@@ -90,8 +91,7 @@ def test_prompts_are_not_computed_until_a_generation_server_has_room(workers, or
     with route([context], [generation]) as router:
         router.ready()
         num_computed = context.load.num_computed_prompt_tokens
-        generation.process.send_signal(signal.SIGSTOP)
-        try:
+        with generation.frozen():
             calls = [
                 router.inference.Generate(request, wait_for_ready=True) for request in requests
             ]
@@ -102,8 +102,6 @@ def test_prompts_are_not_computed_until_a_generation_server_has_room(workers, or
             late = router.generate(make_request([1], 30, allotted_time_ms=500))
             assert (late.finish_reason, late.output_token_ids) == (pb.TIMED_OUT, [])  # in the queue
             assert context.load.num_computed_prompt_tokens - num_computed == 2 * 64
-        finally:
-            generation.process.send_signal(signal.SIGCONT)
         results = [response.result for call in calls for response in call]
         router.wait_until_clean()
     assert list(map(answer, results)) == [answer(oracle.generate(request)) for request in requests]
@@ -117,13 +115,9 @@ def test_mixed_servers_share_the_work_with_a_split_fleet(workers):
     assert len({str(answer(result)) for result in results}) == 1
 
 
-def test_a_router_outlives_its_worker_and_takes_back_only_the_same_model(
-    workers, tiny_model, tmp_path
-):
+def test_a_router_outlives_its_worker_and_takes_back_only_the_same_model(tiny_model, tmp_path):
     port, body = available_port(HOST), {"prompt": "a", "max_tokens": 4000, "ignore_eos": True}
-    with Router(
-        "router", "--context", workers[0].address, "--generation", f"{HOST}:{port}"
-    ) as router:
+    with Router("router", "--mixed", f"{HOST}:{port}") as router:
 
         def assert_health(is_ready):
             check = health_pb2_grpc.HealthStub(router.channel).Check
@@ -147,17 +141,16 @@ def test_a_router_outlives_its_worker_and_takes_back_only_the_same_model(
             )
             next(stream)
             worker.process.kill()
-            with pytest.raises(openai.APIError, match=r"generation server .* was lost"):
+            with pytest.raises(openai.APIError, match=r"No mixed server is ready"):
                 list(stream)
             assert_health(False)
             assert run_command("status", "--url", router.url).returncode == 1
-        workers[0].wait_until_clean()
 
         with Worker(
             "generation", tiny.write_model(tmp_path, seed=1), "dtype=bfloat16", port=port
         ) as worker:
             worker.ready()
-            wait_until(lambda: "different models" in router.workers("generation")[0]["problem"])
+            wait_until(lambda: "different models" in router.workers()[0]["problem"])
             assert_health(False)
         with Worker("generation", tiny_model, port=port) as worker:
             worker.ready()

@@ -61,3 +61,18 @@ def test_a_broken_template_or_tokenizer_is_refused_at_the_start(tiny_model):
         Tokenizer(files, "\n{% for %}")
     with pytest.raises(SetupError, match="Cannot read the tokenizer"):
         Tokenizer(files | {"tokenizer.json": files["tokenizer.json"][:100]}, None)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "cycler.__init__.__globals__.os.mkdir(path)",
+        "(raise_exception|attr('__globals__'))['__builtins__'].open(path, 'w')",
+        "'{0.__globals__[__name__]}'.format(raise_exception)",
+        "messages.append(path)",
+    ],
+)
+def test_a_template_cannot_leave_its_sandbox(tiny_model, tmp_path, expression):
+    with pytest.raises(RequestError, match="unsafe"):
+        render(tiny_model, "{{ " + expression + " }}", path=str(tmp_path / "escaped"))
+    assert not list(tmp_path.iterdir())

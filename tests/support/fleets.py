@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -42,14 +43,14 @@ def concurrently(function, items):
         return list(pool.map(function, items))
 
 
-def run_command(*arguments, stdin="", env=None):
+def run_command(*arguments, stdin="", env=None, timeout_s=180):
     return subprocess.run(
         [SPLITSERVE, *map(str, arguments)],
         input=stdin,
         capture_output=True,
         text=True,
         env=os.environ | (env or {}),
-        timeout=180,
+        timeout=timeout_s,
         check=False,
     )
 
@@ -107,6 +108,7 @@ class Server:
     def __exit__(self, *error):
         self.channel.close()
         self.client.close()
+        self.process.send_signal(signal.SIGCONT)
         self.process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(10)
@@ -115,6 +117,7 @@ class Server:
         print(log)
         self._folder.cleanup()
         assert "Traceback" not in log
+        assert "raised here" not in log
         assert log.count("Restarting it") == self.num_killed_workers
 
     @property
@@ -130,6 +133,14 @@ class Server:
 
         wait_until(has_logged, 300)
         return self
+
+    @contextlib.contextmanager
+    def frozen(self):
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
 
     def generate(self, request):
         (response,) = self.inference.Generate(request, wait_for_ready=True, timeout=300)

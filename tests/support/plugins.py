@@ -1,8 +1,9 @@
 """Logits processors, which the shared fleets find through their entry point."""
 
+import os
 import time
 
-__all__ = ["broken", "even", "recite", "slow"]
+__all__ = ["broken", "even", "hang", "killer", "quote", "recite", "slow", "unhurried"]
 
 EOS, CARET, DOLLAR = 256, 61, 3  # in the tiny tokenizer
 
@@ -15,8 +16,27 @@ def slow(prompt, output, logits):
     time.sleep(0.02)
 
 
+def unhurried(prompt, output, logits):
+    time.sleep(0.003)
+
+
+def hang(prompt, output, logits):
+    """At the fifth token, for as long as the file that its worker was told of exists."""
+    while len(output) == 4 and os.access(os.environ.get("HANG_WHILE", ""), os.F_OK):
+        pass
+
+
+def killer(prompt, output, logits):
+    if len(output) == 4:
+        os._exit(1)
+
+
 def broken(prompt, output, logits):
     return logits / (3 - len(output)) ** -1
+
+
+def quote(prompt, output, logits):
+    raise ValueError("cannot follow my 5ecret plan")
 
 
 def recite(prompt, output, logits):

@@ -1,0 +1,19 @@
+import pytest
+
+from splitserve.core.errors import RequestError
+from splitserve.core.tickets import Ticket
+from splitserve.router.interruption import Cause
+from splitserve.router.journey import Journey
+from splitserve.v1.inference_pb2 import Request, Result
+
+
+def test_only_losses_count_and_a_new_token_starts_the_count_again():
+    journey = Journey(Ticket(1), Request(input_token_ids=[1], max_tokens=9))
+    for offset in range(3):
+        journey.progress.add(Result(output_token_ids=[7], output_offset=offset))
+        for cause in (Cause.LOST, Cause.MOVED, Cause.SET_ASIDE, Cause.LOST, Cause.MOVED):
+            journey.start_next_leg(cause, max_retries=2)
+    assert (journey.num_migrations, journey.request.resume[0].output_token_ids) == (12, [7] * 3)
+    journey.progress.add(Result(output_token_ids=[7], output_offset=2))  # not a new one
+    with pytest.raises(RequestError, match=r"max_retries \(2\)"):
+        journey.start_next_leg(Cause.LOST, max_retries=2)
