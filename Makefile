@@ -27,6 +27,7 @@ bench: .venv/installed
 	$(BIN)/python benchmarks/engine_vs_transformers.py
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/features.py
+	$(BIN)/python benchmarks/overload.py
 
 bench-peers: .venv/installed
 	$(BIN)/python benchmarks/vs_peers.py $(ARGS)

@@ -14,8 +14,9 @@ from grpc_reflection.v1alpha import reflection
 
 from .door import Door
 from .errors import RETRY_AFTER_S, RequestError, SetupError, internal, invalid
-from .limits import MAX_MESSAGE_BYTES
+from .limits import MAX_MESSAGE_BYTES, MAX_PARTS
 from .network import join_address
+from .validation.checks import check_bulk
 
 Guard = Callable[[bytes], None]
 """Takes a call's `authorization`, and raises a `RequestError` to refuse it."""
@@ -128,9 +129,12 @@ async def _handle(
 
 def _parse(kind: type[Message], data: bytes) -> Message:
     try:
-        return kind.FromString(data)
+        message = kind.FromString(data)
     except DecodeError as error:
         raise invalid("request", f"is malformed: {error}") from None
+    if len(data) > MAX_PARTS:
+        check_bulk(message)
+    return message
 
 
 async def _refuse(error: RequestError, request: object, context: ServicerContext) -> None:

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from splitserve.v1.kv_transfer_pb2 import AgentState, KvLayout
 from splitserve.v1.kv_transfer_pb2_grpc import KvTransferStub
 
+from ..kernels.memory import return_free_heap
 from ..kvtransfer.link import Link
 from ..kvtransfer.transports import Transports
 
@@ -41,6 +42,9 @@ class Peer:
             (link,) = await asyncio.gather(self._link, return_exceptions=True)
             if not isinstance(link, BaseException):
                 await link.close()
+            await asyncio.to_thread(
+                return_free_heap
+            )  # UCX's buffers, or each restart would add some
 
 
 class Peers:

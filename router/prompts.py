@@ -1,5 +1,7 @@
 """A request's text into tokens."""
 
+import functools
+
 from splitserve.v1.inference_pb2 import Request
 
 from ..core.errors import invalid
@@ -7,7 +9,7 @@ from ..core.limits import MAX_TOKENIZED, MAX_WORDS, Limits
 from ..core.validation.checks import check_range, refuse_beside, too_long
 from ..core.validation.shaping import check_strings
 from .chat import render_messages
-from .text_threads import TextThreads
+from .text_threads import TextThreads, pieces_of
 from .tokenizer import Tokenizer
 
 _MAX_INLINE_CHARACTERS = 1024  # longer text is tokenized off the event loop
@@ -43,11 +45,11 @@ async def tokenize_prompt(
         text = _text_to_read(request, tokenizer, limits) if limits else request.prompt
         if limits is None and len(text) > MAX_TOKENIZED:
             raise invalid("prompt", f"has {len(text)} characters, and the limit is {MAX_TOKENIZED}")
+        encode = functools.partial(_add_tokens, request, tokenizer, text, adds_special)
         if len(text) <= _MAX_INLINE_CHARACTERS:
-            token_ids = tokenizer.encode(text, adds_special)
+            encode()
         else:
-            token_ids = await threads.run(len(text), lambda: tokenizer.encode(text, adds_special))
-        request.input_token_ids.extend(token_ids)
+            await threads.run(len(text), encode)
     if num_kept := request.truncate_prompt_tokens:
         del request.input_token_ids[:-num_kept], request.position_ids[:-num_kept]
 
@@ -68,6 +70,11 @@ def prompt_text(request: Request, tokenizer: Tokenizer) -> str:
     if request.HasField("prompt") and not request.truncate_prompt_tokens:
         return request.prompt
     return tokenizer.decode(request.input_token_ids[:])
+
+
+def _add_tokens(request: Request, tokenizer: Tokenizer, text: str, adds_special: bool) -> None:
+    for piece in pieces_of(tokenizer.encode(text, adds_special)):
+        request.input_token_ids.extend(piece)
 
 
 def _text_to_read(request: Request, tokenizer: Tokenizer, limits: Limits) -> str:

@@ -1,7 +1,7 @@
 """Threads for work on long prompts, apart from those that streams use."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -11,6 +11,12 @@ T = TypeVar("T")
 
 _HUGE_CHARACTERS = 1 << 16
 _LEAST_QUEUE = 64
+_PIECE_LENGTH = 1 << 14
+
+
+def pieces_of(items: Sequence[T]) -> Iterator[Sequence[T]]:
+    """For a thread. One call on a whole long list would keep the GIL from the event loop."""
+    return (items[start : start + _PIECE_LENGTH] for start in range(0, len(items), _PIECE_LENGTH))
 
 
 class TextThreads:

@@ -1,13 +1,16 @@
 """The small checks that the rules are made of."""
 
 import math
-from collections.abc import Collection, Iterable, Sized
+from collections.abc import Collection, Iterable, Mapping, Sized
 
+from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from ..errors import RequestError, invalid
-from ..limits import Limits
+from ..limits import MAX_PARTS, MAX_VALUES, Limits
+
+_PART_TYPES = (FieldDescriptor.TYPE_MESSAGE, FieldDescriptor.TYPE_STRING)
 
 
 def too_long(param: str, problem: str) -> RequestError:
@@ -37,6 +40,25 @@ def refuse_beside(other: str, **fields: object) -> None:
     for param, is_set in fields.items():
         if is_set:
             raise invalid(param, f"cannot be used with {other}")
+
+
+def check_bulk(message: Message) -> None:
+    """Refuse a message with more in it than any other check could get through quickly."""
+    unvisited, num_values, num_parts = [message], 0, 0
+    while unvisited:
+        for field, value in unvisited.pop().ListFields():
+            if isinstance(value, Message):
+                unvisited.append(value)
+            elif isinstance(value, Sized) and not isinstance(value, str | bytes):
+                is_map = isinstance(value, Mapping)
+                num_values += len(value)
+                num_parts += len(value) * (field.type in _PART_TYPES and not is_map)
+                for count, most in ((num_parts, MAX_PARTS), (num_values, MAX_VALUES)):
+                    if count > most:
+                        problem = f"has {len(value)} entries, and the limit is {most} in all"
+                        raise invalid(field.name, problem)
+                if field.message_type is not None and not is_map:
+                    unvisited += value
 
 
 def refuse_unknown_fields(message: Message, path: str) -> None:

@@ -7,7 +7,6 @@ import random
 import signal
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import cycle, islice
 from typing import Literal
 
 from ...core.errors import SetupError
@@ -21,7 +20,7 @@ SURVIVORS = (0, COUNTS["context"])
 ENDINGS: tuple[Kind, ...] = ("kill", "SIGTERM")
 
 _FAULTS: tuple[Kind, ...] = ("kill", "freeze", "SIGTERM", "kill", "freeze", "drain")
-_PARTITIONS: tuple[Kind, ...] = ("cut off", "cut from peers")
+PARTITIONS: tuple[Kind, ...] = ("cut off", "cut from peers")
 _LONGEST_IN_TIMEOUTS = 3
 
 
@@ -35,8 +34,8 @@ class Fault:
 
 def plan_faults(seed: int, num_faults: int, num_partitions: int, timeout_s: float) -> list[Fault]:
     rng = random.Random(seed)
-    kinds = list[Kind](islice(cycle(_FAULTS), num_faults))
-    kinds += islice(cycle(_PARTITIONS), num_partitions)
+    kinds = list[Kind]((_FAULTS * num_faults)[:num_faults])
+    kinds += (PARTITIONS * num_partitions)[:num_partitions]
     rng.shuffle(kinds)
     faults = []
     for kind in kinds:

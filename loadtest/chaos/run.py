@@ -13,7 +13,7 @@ from splitserve.v1.inference_pb2 import Request
 from ...core.config import load_settings
 from ..fleet import start_fleet
 from . import network
-from .faults import ENDINGS, SURVIVORS, Fault, inflict, plan_faults
+from .faults import ENDINGS, PARTITIONS, SURVIVORS, Fault, inflict, plan_faults
 from .fleet import NUM_WORKERS, ChaosFleet, Worker, memory_mb, start_chaos_fleet
 from .traffic import Outcome, make_request, send_all
 
@@ -45,9 +45,9 @@ class Findings:
         self.waits_s[kind].append(max((each.longest_wait_s for each in outcomes), default=0))
         for outcome, undisturbed in zip(outcomes, expected, strict=True):
             if failure := outcome.failure or undisturbed.failure:
-                self.problems[f"After a {kind}: {failure}"] += 1
+                self.problems[f"{failure} ({kind})"] += 1
             elif outcome.digest != undisturbed.digest:
-                self.problems[f"After a {kind}, an answer differed."] += 1
+                self.problems[f"An answer differed. ({kind})"] += 1
             else:
                 self.num_right += 1
             self.num_moved += outcome.num_migrations > 0
@@ -76,7 +76,13 @@ async def run_chaos(
                 victim, share = workers[fault.victim], slice(index, None, len(faults))
                 report(f"{index + 1}/{len(faults)}: {fault.kind}, {victim['id']}")
                 outcomes = await _run_round(fleet, requests[share], plan.concurrency, fault, victim)
-                findings.add_round(fault.kind, outcomes, expected[share])
+                # After a cut, TCP's backoff can hold a connection up for seconds more.
+                follows_cut = index > 0 and faults[index - 1].kind in PARTITIONS
+                findings.add_round(
+                    "any, just after a cut" if follows_cut else fault.kind,
+                    outcomes,
+                    expected[share],
+                )
                 findings.memory_mb["router"].append(memory_mb(fleet.router_pid))
                 for survivor in (workers[index] for index in SURVIVORS):
                     role = survivor["id"].partition("-")[0]

@@ -6,6 +6,7 @@ from grpc import StatusCode
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ...core.errors import RequestError, invalid
+from ...core.limits import MAX_VALUES
 
 Json = dict[str, Any]
 T = TypeVar("T")
@@ -33,6 +34,9 @@ AnyBody = TypeVar("AnyBody", bound=Part)
 
 
 def parse_body(kind: type[AnyBody], data: bytes) -> AnyBody:
+    if (count := data.count(b",")) > MAX_VALUES:
+        message = f"The body has {count} commas, and the limit on its values is {MAX_VALUES}."
+        raise RequestError(StatusCode.INVALID_ARGUMENT, message)
     try:
         return kind.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
     except ValidationError as error:

@@ -3,12 +3,14 @@
 from splitserve.v1.inference_pb2 import Request
 
 from ..pipeline import Router
+from ..text_threads import pieces_of
 from .bodies import Conversation, Messages
 from .conversation import add_conversation
 from .endpoint import Route
 from .extra_fields import refuse_unsupported
 from .generation import check_model_name
 from .parsing import Json, Part, TokenIds
+from .writing import write_aside
 
 
 class TokenizeBody(Conversation):
@@ -24,7 +26,7 @@ class DetokenizeBody(Part):
     tokens: TokenIds
 
 
-async def _tokenize(router: Router, request_id: int, body: TokenizeBody) -> Json:
+async def _tokenize(router: Router, request_id: int, body: TokenizeBody) -> bytes:
     model = router.members.model
     check_model_name(body.model, model)
     refuse_unsupported(body, only=("chat_template", "documents", "functions"))  # it may be a chat's
@@ -32,16 +34,19 @@ async def _tokenize(router: Router, request_id: int, body: TokenizeBody) -> Json
     if body.messages:
         add_conversation(request, body.messages, body)
     await router.tokenize(request)
-    token_ids, backend = request.input_token_ids[:], model.tokenizer.backend
-    pieces = (
-        list(map(backend.id_to_token, token_ids)) if backend and body.return_token_strs else None
-    )
-    return {
-        "count": len(token_ids),
-        "max_model_len": router.members.limits().max_seq_len,
-        "tokens": token_ids,
-        "token_strs": pieces,
-    }
+    backend, max_model_len = model.tokenizer.backend, router.members.limits().max_seq_len
+
+    def reply() -> Json:
+        token_ids = [id_ for piece in pieces_of(request.input_token_ids) for id_ in piece]
+        spell = backend.id_to_token if backend and body.return_token_strs else None
+        return {
+            "count": len(token_ids),
+            "max_model_len": max_model_len,
+            "tokens": token_ids,
+            "token_strs": spell and [spell(token_id) for token_id in token_ids],
+        }
+
+    return await write_aside(reply)
 
 
 async def _detokenize(router: Router, request_id: int, body: DetokenizeBody) -> Json:

@@ -5,6 +5,8 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from ..text_threads import pieces_of
+
 to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 
@@ -22,6 +24,8 @@ def in_pieces(value: Any, depth: int = 5) -> str:
         return "{" + ",".join(pairs) + "}"
     if depth and isinstance(value, list) and any(isinstance(x, dict | list) for x in value[:2]):
         return "[" + ",".join([in_pieces(item, depth - 1) for item in value]) + "]"
+    if depth and isinstance(value, list):
+        return "[" + ",".join([to_json(piece)[1:-1] for piece in pieces_of(value)]) + "]"
     return to_json(value)
 
 

@@ -140,12 +140,27 @@ def test_a_body_that_says_it_is_too_large_is_refused_unread(router):
     [
         ("/v1/completions", b'{"prompt": "a", "user": ' + b"[" * 300, "recursion limit"),
         ("/tokenize", {"prompt": "a" * (2**22 + 1)}, "the limit is 4194304"),
+        ("/v1/completions", {"prompt": [1] * (2**21 + 2)}, "limit on its values is 2097152"),
     ],
-    ids=["nesting", "text"],
+    ids=["nesting", "text", "values"],
 )
 def test_other_limits_are_named(router, route, body, words):
     status, reply = router.http(route, body)
     assert (status, words in reply["error"]["message"]) == (400, True)
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"stop": ["a"] * 70_000}, "stop has 70000 entries, and the limit is 65536 in all"),
+        ({"messages": [{"tool_calls": [{}] * 40_000}] * 2}, "tool_calls has 40000 entries"),
+        ({"position_ids": [1] * (2**21 + 1)}, "the limit is 2097152 in all"),
+    ],
+    ids=["strings", "nested messages", "numbers"],
+)
+def test_a_message_with_too_much_in_it_is_refused_first(router, fields, words):
+    with pytest.raises(grpc.RpcError, match=words):
+        router.generate(pb.Request(**fields))
 
 
 def logits_request(max_tokens):

@@ -28,7 +28,7 @@ Status = grpc.StatusCode
 
 
 def issue(folder, name, host):
-    """An authority of its own, and a certificate from it, as the three files that a client takes."""
+    """An authority of its own and a certificate from it, as the files that a client takes."""
     authority = trustme.CA()
     certificate = authority.issue_cert(host)
     files = [str(folder / f"{name}-{part}.pem") for part in ("ca", "cert", "key")]

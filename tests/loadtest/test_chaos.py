@@ -27,7 +27,7 @@ def test_every_kind_of_fault_leaves_every_answer_as_it_was(tmp_path):
     findings = json.loads((tmp_path / "findings.json").read_text())
     assert (findings["num_right"], findings["problems"]) == (400, {})
     assert findings["num_moved"] > 0
-    assert len(findings["waits_s"]) == 4 + num_partitions
+    assert sum(map(len, findings["waits_s"].values())) == 6 + num_partitions
 
 
 def test_a_changed_answer_and_a_failure_are_both_findings():
