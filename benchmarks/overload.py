@@ -33,6 +33,10 @@ HUGE_BODIES = {
         "/v1/chat/completions",
         {"messages": [{"role": "user", "content": "so it goes " * 140}] * 10_000},
     ),
+    "A chat with 40,000 tool calls": (
+        "/v1/chat/completions",
+        {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "a"}}] * 40_000}]},
+    ),
     "A prompt of 2 million token ids": ("/v1/completions", {"prompt": [7] * 2_000_000}),
 }
 

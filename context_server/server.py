@@ -1,6 +1,6 @@
 """Context-only requests."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from splitserve.v1.inference_pb2 import CANCELLED, TIMED_OUT, ContextPhaseParams, Result
 from splitserve.v1.kv_transfer_pb2 import CacheState, CommState, DataTransceiverState
@@ -14,7 +14,7 @@ from ..engine.kv_source import BlockTables
 from ..engine.sequence import Output
 from .leases import Lease, Leases
 
-_FEW_LEASES = 16  # fewer may fill the pool: a long prompt alone can
+_FEW_TOKENS = 2048  # while others hold fewer, a prompt may have all of the pool
 _MAX_UNCLAIMED_SHARE = 0.75
 
 
@@ -25,18 +25,21 @@ class ContextServer:
     cache_state: CacheState
     max_unclaimed_leases: int
     num_blocks: int
+    running: set[Job] = field(default_factory=set)  # that may end with a lease
 
-    def check_room(self) -> None:
+    def check_room(self, num_prompt_tokens: int) -> None:
         """Refuse a client that takes leases and does not use them, before it starves the rest."""
         leases, mend = self.leases.unclaimed(), "Use their params, or abort them."
-        if len(leases) >= self.max_unclaimed_leases:
+        if len(leases) + len(self.running) >= self.max_unclaimed_leases:
             limit = f"max_unclaimed_leases ({self.max_unclaimed_leases})"
             raise overloaded(f"The context server is at {limit}. {mend}")
-        if len(leases) >= _FEW_LEASES:
-            blocks = {block for lease in leases for block in lease.blocks[0]}
-            if len(blocks) > _MAX_UNCLAIMED_SHARE * self.num_blocks:
-                limit = f"over {_MAX_UNCLAIMED_SHARE:.0%} of the context server's pool"
-                raise overloaded(f"{len(leases)} unclaimed leases hold {limit}. {mend}")
+        size = self.cache_state.groups[0].tokens_per_block
+        num_tokens = size * len({block for lease in leases for block in lease.blocks[0]})
+        num_tokens += sum(len(job.prompt) for job in self.running)
+        most = _MAX_UNCLAIMED_SHARE * size * self.num_blocks
+        if num_tokens >= _FEW_TOKENS and num_tokens + num_prompt_tokens > most:
+            limit = f"over {_MAX_UNCLAIMED_SHARE:.0%} of the context server's pool"
+            raise overloaded(f"Unclaimed leases would hold {limit}. {mend}")
 
     def lease_of(self, params: ContextPhaseParams) -> Lease | None:
         """If these params are this worker's own, and still good."""
@@ -48,7 +51,9 @@ class ContextServer:
 
     def begin(self, request_id: int, job: Job) -> "ContextPhase":
         job.hands_off = True
-        return ContextPhase(self, request_id)
+        if job.max_tokens > 1:
+            self.running.add(job)
+        return ContextPhase(self, request_id, job)
 
     def take_back(self, params: ContextPhaseParams) -> BlockTables | None:
         lease = self.lease_of(params)
@@ -59,13 +64,14 @@ class ContextServer:
 class ContextPhase:
     server: ContextServer
     request_id: int
+    job: Job
 
     def annotate(self, output: Output, result: Result) -> None:
         """Put the prompt's blocks on a lease, and say how to claim it.
 
         If the first tokens ended the request there is no lease, but the params still work.
         """
-        job = output.job
+        job = self.job
         is_cut_short = output.finish_reason in (TIMED_OUT, CANCELLED)
         if not output.is_final or is_cut_short or job.first_tokens is None:
             return
@@ -87,3 +93,4 @@ class ContextPhase:
 
     def close(self) -> None:
         """The lease outlives the request."""
+        self.server.running.discard(self.job)

@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import AsyncGenerator, Sequence
 from typing import Protocol
 
 from splitserve.v1.inference_pb2 import AbortRequest, ModelInfo, Request, Result
 
 from .errors import invalid
+from .inbox import Backlog
 from .limits import MAX_PROMPTS, Limits
 from .requests import num_running
 from .tickets import Ticket, Tickets
@@ -48,7 +50,7 @@ async def run_list(
     if len(requests) > 1 and (count := sum(map(num_running, requests))) > MAX_PROMPTS:
         raise invalid("prompt", f"asks for {count} sequences, and the limit is {MAX_PROMPTS}")
     async with contextlib.AsyncExitStack() as stack:
-        issue = backend.tickets.issue
+        issue = functools.partial(backend.tickets.issue, backlog=Backlog(len(requests)))
         tickets = [stack.enter_context(issue(first_id, r, i)) for i, r in enumerate(requests)]
         for request in requests:
             await backend.prepare(request)

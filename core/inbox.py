@@ -10,27 +10,38 @@ from .mailbox import Mailbox
 from .results import join_results
 
 MAX_BACKLOG_BYTES = 4 << 20
+_MOST_SHARES = 8
 _MESSAGE_BYTES = 1024  # about what one takes in memory, besides its content
+
+
+class Backlog:
+    """What one client has yet to read, of a request or of a whole list."""
+
+    def __init__(self, num_requests: int = 1) -> None:
+        self.size_bytes = 0
+        self.max_bytes = MAX_BACKLOG_BYTES * min(num_requests, _MOST_SHARES)
 
 
 class Inbox:
     """Whoever fills it never waits. They stop the request at its source once it `is_full`."""
 
-    def __init__(self) -> None:
+    def __init__(self, backlog: Backlog) -> None:
         self._mailbox = Mailbox[Response]()
-        self._backlog_bytes = 0
+        self._backlog = backlog
+        self._own_bytes = 0
         self._is_awaited = False
         self._has_ended = False
         self._failure: Exception | None = None
 
     @property
     def is_full(self) -> bool:
-        return self._backlog_bytes > MAX_BACKLOG_BYTES and not self._has_ended
+        is_behind = self._own_bytes > 0 and not self._has_ended
+        return is_behind and self._backlog.size_bytes > self._backlog.max_bytes
 
     def put(self, response: Response) -> None:
         if not self._is_awaited:  # a copy, or it would keep the whole message that it came in
             data = response.SerializeToString()
-            self._backlog_bytes += len(data) + _MESSAGE_BYTES
+            self._count(len(data) + _MESSAGE_BYTES)
             self._has_ended = response.result.is_final or response.HasField("error")
             response = Response.FromString(data)
         self._mailbox.put(response)
@@ -46,7 +57,9 @@ class Inbox:
         while True:
             self._is_awaited = True
             responses = await self._mailbox.take()
-            self._is_awaited, self._backlog_bytes, failure = False, 0, self._failure
+            self._is_awaited, failure = False, self._failure
+            if self._own_bytes:
+                self._count(-self._own_bytes)
             if responses and responses[-1].HasField("error"):
                 failure = RequestError.from_proto(responses.pop().error)
             for result in [responses[0].result] if len(responses) == 1 else _join(responses):
@@ -59,6 +72,10 @@ class Inbox:
                         return
             if failure is not None:
                 raise failure
+
+    def _count(self, size_bytes: int) -> None:
+        self._own_bytes += size_bytes
+        self._backlog.size_bytes += size_bytes
 
 
 def _join(responses: list[Response]) -> list[Result]:

@@ -7,15 +7,20 @@ from collections.abc import Callable, Iterator
 
 from splitserve.v1.inference_pb2 import AbortRequest, Request
 
+from .inbox import Backlog
+
 _Key = tuple[str, int | str]
 
 
 class Ticket:
     """One request's id, its clock, and the way to cancel it."""
 
-    def __init__(self, request_id: int, is_first: bool = True) -> None:
+    def __init__(
+        self, request_id: int, is_first: bool = True, backlog: Backlog | None = None
+    ) -> None:
         self.request_id = request_id
         self.is_first = is_first  # of its list, which is let in or refused as a whole
+        self.backlog = backlog or Backlog()
         self.arrival_time = time.time()
         self.is_cancelled = False
         self._start = time.monotonic()
@@ -40,9 +45,11 @@ class Tickets:
         self._by_key: dict[_Key, set[Ticket]] = {}
 
     @contextlib.contextmanager
-    def issue(self, first_id: int, request: Request, index: int = 0) -> Iterator[Ticket]:
+    def issue(
+        self, first_id: int, request: Request, index: int = 0, backlog: Backlog | None = None
+    ) -> Iterator[Ticket]:
         """For the `index`-th request of a list, which an abort of `first_id` ends as a whole."""
-        ticket = Ticket(first_id + index, is_first=index == 0)
+        ticket = Ticket(first_id + index, index == 0, backlog)
         keys: list[_Key] = [("request_id", first_id)]
         if request.HasField("client_id"):
             keys.append(("client_id", request.client_id))

@@ -55,9 +55,7 @@ def build_engine(model: Decoder, kv: list[PagedKv], settings: WorkerSettings) ->
     cache = KvCache(pools, config.tokens_per_block, root_hash, config.enable_block_reuse)
     with if_gpu_is_full("warming up beside the KV pool", _LOWER_THE_POOL):
         runner = _build_runner(model, kv, settings)
-    engine = Engine(Scheduler(settings, cache), runner, not settings.disable_overlap_scheduler)
-    engine.pulse.model_runs_on_cpu = model.kernels.device == CPU
-    return engine
+    return Engine(Scheduler(settings, cache), runner, not settings.disable_overlap_scheduler)
 
 
 def _build_runner(model: Decoder, kv: list[PagedKv], settings: WorkerSettings) -> Runner:

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from .isolation import run_apart
+from .isolation import log_failed_step, run_apart
 from .plan import Pending, StepPlan, StepRunner
-from .pulse import Pulse
 from .scheduler import Scheduler
 
 
@@ -13,7 +12,7 @@ class Engine:
 
     def __init__(self, scheduler: Scheduler, runner: StepRunner, overlaps: bool) -> None:
         self.scheduler = scheduler
-        self.pulse = Pulse()
+        self.pulse = runner.pulse
         self._runner = runner
         self._overlaps = overlaps
         self._in_flight: tuple[StepPlan, Pending] | None = None
@@ -27,7 +26,7 @@ class Engine:
         forward = self._forward(plan)
         self._finish_step()  # before sampling, so that whatever shapes logits has seen token N
         if forward is None or not self._sample(plan, forward):
-            run_apart(plan, self.scheduler, self._runner, self.pulse)
+            run_apart(plan, self.scheduler, self._runner)
             self.pulse.num_tokens -= plan.num_tokens
         elif not self._overlaps:
             self._finish_step()
@@ -37,7 +36,8 @@ class Engine:
         self.pulse.is_in_model = True
         try:
             return self._runner.forward(plan)
-        except Exception:
+        except Exception as error:
+            log_failed_step(error)
             return None
         finally:
             self.pulse.is_in_model = False
@@ -45,7 +45,8 @@ class Engine:
     def _sample(self, plan: StepPlan, forward: Any) -> bool:
         try:
             self._in_flight = (plan, self._runner.sample(plan, forward))
-        except Exception:
+        except Exception as error:
+            log_failed_step(error)
             return False
         return True
 

@@ -6,16 +6,20 @@ from dataclasses import replace
 from ..core.errors import internal
 from .job import Job
 from .plan import LAST_SAMPLED, StepPlan, StepRunner
-from .pulse import Pulse
 from .sampled import Sampled
 from .scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
 
 
-def run_apart(plan: StepPlan, scheduler: Scheduler, runner: StepRunner, pulse: Pulse) -> None:
+def log_failed_step(error: Exception) -> None:
+    kind = type(error).__name__
+    logger.warning("A step failed with %s, so its requests are run one at a time.", kind)
+
+
+def run_apart(plan: StepPlan, scheduler: Scheduler, runner: StepRunner) -> None:
     """No other step may be in flight. Raises if the fault is the device's, and no job's."""
-    logger.warning("A step failed, so its requests are run one at a time.")
+    pulse = runner.pulse
     runner.prepare(plan)
     for job, part in _divide(plan, scheduler).items():
         pulse.num_beats += 1

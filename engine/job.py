@@ -10,7 +10,7 @@ from ..core.stop_words import StopWords
 from .kv_source import BlockTables, KvSource
 from .prompt_outputs import PromptOutputs
 from .sampled import Sampled, Wanted
-from .shaping.shaper import Shaper
+from .shaping.shaper import Shaper, Shaping
 
 if TYPE_CHECKING:
     from .beams import BeamSearch
@@ -60,6 +60,8 @@ class Job:
     """One for each sequence or beam. If they were sampled elsewhere, they are still reported."""
     resumed: dict[int, list[int]] = field(default_factory=dict)
     """By index, the output of sequences that began elsewhere. It is not reported again."""
+    caught_up: dict[int, Shaping] = field(default_factory=dict)
+    """For those whose shapers were too slow to take that output in during a step."""
     source: KvSource | None = None
     """Where the prompt's KV can be had without computing it. It is tried once."""
     inherited_blocks: BlockTables | None = None

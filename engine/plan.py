@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from .job import Job, Sampling
+from .pulse import Pulse
 from .sampled import Sampled
 from .sequence import Sequence
 
@@ -78,6 +79,8 @@ class Pending(Protocol):
 
 
 class StepRunner(Protocol):
+    pulse: Pulse
+
     def prepare(self, plan: StepPlan) -> None:
         """Start its rows, update their tables and copy its blocks. `forward` does this too."""
         ...

@@ -11,6 +11,7 @@ from ..kernels.streams import InputBuffer
 from ..models.decoder import Decoder
 from .plan import LAST_SAMPLED, Chunk, Forward, StepPlan
 from .prompt_reader import read_prompt
+from .pulse import Pulse
 from .recorded_sizes import RecordedSizes
 from .row_state import RowState
 from .sampler import PendingSamples, Sampler
@@ -34,7 +35,8 @@ class Runner:
         device = model.kernels.device
         widths = [-(-model.max_seq_len // group.group.tokens_per_block) for group in kv]
         self._rows = RowState(max_batch_size, widths, device)
-        self._sampler = Sampler(model.kernels, self._rows.sampling)
+        self.pulse = Pulse(model_runs_on_cpu=device.type == "cpu")
+        self._sampler = Sampler(model.kernels, self._rows.sampling, self.pulse)
         self._token_ids = InputBuffer(max_num_tokens, device)
         self._positions = InputBuffer(max_num_tokens, device)
         self._position_ids = InputBuffer(max_num_tokens, device)

@@ -11,6 +11,7 @@ from ..kernels.interface import Kernels, SamplingTable
 from ..kernels.streams import to_device
 from .describe import describe
 from .plan import Forward
+from .pulse import Pulse
 from .row_state import sampling_table
 from .sampled import Sampled
 from .sequence import Sequence
@@ -26,7 +27,8 @@ class PendingSamples:
 
 
 class Sampler:
-    def __init__(self, kernels: Kernels, table: SamplingTable) -> None:
+    def __init__(self, kernels: Kernels, table: SamplingTable, pulse: Pulse) -> None:
+        self._pulse = pulse
         self._kernels = kernels
         self._table = table
         self._scratch = torch.empty(0, device=kernels.device)
@@ -71,8 +73,8 @@ class Sampler:
             top, top_id = original[line : line + 1].max(dim=1)
             log_prob = self._kernels.log_probs(original[line : line + 1], top_id.int())
             logits[line].sub_(top).add_(log_prob)
-        edits = collect_edits(shaping, logits.shape[1])
-        apply_edits(self._kernels, logits, edits, shaping)
+        edits = collect_edits(shaping, logits.shape[1], self._pulse)
+        apply_edits(self._kernels, logits, edits, shaping, self._pulse)
         if edits.top_p:
             lines = to_device(list(edits.top_p), np.int64, logits.device)
             values = to_device(list(edits.top_p.values()), np.float32, logits.device)

@@ -138,7 +138,7 @@ class Sequence:
         job, count = self.job, len(token_ids)
         self.token_ids[self.prompt_len :] = token_ids
         self.log_probs, self.details = [0.0] * count if job.wants_log_probs else [], []
-        self.num_reported = count
+        self.num_reported, self.shaping = count, None
         self.finish_reason = job.finish_reason(self.token_ids, count)
         self.has_ended = self.finish_reason != NOT_FINISHED
 

@@ -15,7 +15,7 @@ from ..core.requests import is_context_only
 from .journey import Journey
 from .membership import Membership
 from .policies import Policy
-from .remote_worker import RemoteWorker
+from .remote_worker import RemoteWorker, lively
 
 _Turn = asyncio.Future[RemoteWorker | None]
 
@@ -46,7 +46,7 @@ class Admission:
 
     def could_start(self, request: Request) -> bool:
         """Whether a ready worker has room for it, with nobody else waiting for that."""
-        workers = () if self._waiting else self._candidates()
+        workers = () if self._waiting else lively(self._candidates())
         return any(_fits(worker, request) and worker.has_room(request) for worker in workers)
 
     async def reserve(self, journey: Journey) -> RemoteWorker | None:
@@ -95,7 +95,7 @@ class Admission:
         workers = workers or [w for w in self._members.draining() if _fits(w, request)]
         if not workers:
             turn.set_exception(unavailable(self._members.why_not_ready()))
-        elif roomy := [worker for worker in workers if worker.has_room(request)]:
+        elif roomy := [worker for worker in lively(workers) if worker.has_room(request)]:
             worker = self._policy.choose(roomy, request)
             worker.promise(leg_id, request)
             turn.set_result(worker)

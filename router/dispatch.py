@@ -21,12 +21,15 @@ from .interruption import Cause, Interruption
 from .journey import Journey
 from .membership import Membership
 from .policies import POLICIES
-from .remote_worker import RemoteWorker
+from .remote_worker import RemoteWorker, lively
 
 # After a hand-off the generation server lets the lease go itself. If an abort reached the context
 # server first, the other would take the missing lease for a failure and start to recompute.
 _HAND_OFF_GRACE_S = 0.5
 _BETWEEN_MOVES_S, _BETWEEN_LOOKS_S = 0.01, 0.2
+
+# Workers that fail together are noticed one by one. This lets the rest be, before they too count.
+_AFTER_LOSSES_S = 0.6
 
 _Leg = Callable[[Journey, RemoteWorker], AsyncGenerator[Result]]
 
@@ -80,6 +83,8 @@ class Dispatcher:
                     return
                 except Interruption as interruption:
                     journey.start_next_leg(interruption.cause, self._max_retries)
+                    if interruption.cause is Cause.LOST and journey.num_losses > 1:
+                        await asyncio.sleep(_AFTER_LOSSES_S)
             for result in journey.last_results():
                 yield result
         finally:
@@ -92,13 +97,13 @@ class Dispatcher:
         leg_id, request = journey.leg_id, journey.request
         context, grace_s = None, 0.0
         try:
-            contexts = self._members.ready("context") if decoder.role == "generation" else ()
+            contexts = self._members.ready("context") if decoder.role == "generation" else []
             if not contexts or request.resume or requests.is_generation_only(request):
                 async for result in journey.submit(decoder):
                     yield result
                 return
 
-            context = self._context_policy.choose(contexts, request)
+            context = self._context_policy.choose(lively(contexts), request)
             request.request_type = REQUEST_TYPE_CONTEXT_ONLY
             firsts = [result async for result in journey.submit(context)]
             request.request_type = REQUEST_TYPE_GENERATION_ONLY
@@ -136,7 +141,7 @@ class Dispatcher:
     ) -> AsyncGenerator[Result]:
         leg_id, ends = journey.leg_id, list[Result]()
         try:
-            async for result in journey.submit(worker, is_accepted=False):
+            async for result in journey.submit(worker, is_accepted=not journey.is_new):
                 if result.is_sequence_final:
                     ends.append(result)
                 yield result

@@ -9,6 +9,7 @@ from splitserve.v1.inference_pb2 import CANCELLED, TIMED_OUT, Request, Result
 
 from ..core import requests
 from ..core.errors import RequestError
+from ..core.inbox import Inbox
 from ..core.tickets import Ticket
 from .interruption import Cause
 from .progress import Progress
@@ -30,7 +31,7 @@ class Journey:
         self._type = request.request_type
         self._allotted_time_ms = request.allotted_time_ms
         self._timers: list[asyncio.TimerHandle] = []
-        self._num_losses = 0
+        self.num_losses = 0  # with no new token between
         self._num_tokens_at_loss = self.progress.num_tokens
 
     @property
@@ -43,7 +44,7 @@ class Journey:
 
     @property
     def is_all_or_nothing(self) -> bool:
-        """Whether it must start again if it is interrupted, so that no part may go out early."""
+        """Whether an interruption now would start it again: in a search, or any context phase."""
         return self.is_beam_search or requests.is_context_only(self.request)
 
     @property
@@ -59,7 +60,8 @@ class Journey:
         self.stop_timers()
         if (time_left_ms := self.time_left_ms) is not None:
             self.request.allotted_time_ms = max(1, time_left_ms)
-        leg_id, inbox = self.leg_id, worker.submit(self.leg_id, self.request, is_accepted)
+        leg_id, inbox = self.leg_id, Inbox(self.ticket.backlog)
+        worker.submit(leg_id, self.request, is_accepted, inbox)
         self.worker = worker
 
         def give_up_after(delay_s: float) -> None:
@@ -93,8 +95,9 @@ class Journey:
         self.leg_id, self.worker = requests.new_request_id(), None
         request.request_type = self._type
         if num_tokens:
-            request.ClearField("request_type")
-            request.ClearField("resume")
+            for name in ("request_type", "resume", "return_all_generated_tokens"):
+                request.ClearField(name)
+            request.output_config.ClearField("include_input_in_output")  # the router does both
             request.resume.extend(self.progress.so_far())
         if not requests.is_generation_only(request):
             request.ClearField("context_phase_params")
@@ -104,9 +107,10 @@ class Journey:
         return self.progress.cut_short(CANCELLED if self.ticket.is_cancelled else TIMED_OUT)
 
     def _count_loss(self, num_tokens: int, max_retries: int) -> None:
-        self._num_losses = 1 + self._num_losses * (num_tokens == self._num_tokens_at_loss)
-        self._num_tokens_at_loss = num_tokens
-        if self._num_losses > max_retries and not self.is_over:
+        if num_tokens > self._num_tokens_at_loss:
+            self.num_losses, self._num_tokens_at_loss = 0, num_tokens
+        self.num_losses += 1
+        if self.num_losses > max_retries and not self.is_over:
             message = (
                 f"The request's worker was lost, and max_retries ({max_retries}) is used up with "
                 "no new token. The request itself may be what kills them."

@@ -19,6 +19,7 @@ class OutputBuilder:
         self._tokenizer = tokenizer
         self._journey = journey
         self._sequences: dict[int, SequenceText] = {}
+        self._resumed: dict[int, SequenceText] = {}
         self._is_whole = not requests.is_context_only(request)
         self._num_open = requests.num_returned(journey.request)
         self._num_open -= sum(sequence.has_ended for sequence in request.resume)
@@ -30,16 +31,20 @@ class OutputBuilder:
         self._cached_tokens: int | None = None
         self._num_tokens = sum(len(sequence.output_token_ids) for sequence in request.resume)
 
+    def resume(self) -> None:
+        """Take in the output that the client has already. It is long work, for a thread."""
+        for index, earlier in enumerate(self._request.resume):
+            if not earlier.has_ended:
+                self._resumed[index] = self._new_text(index)
+                self._resumed[index].resume(earlier)
+
     def complete(self, result: Result) -> bool:
         """Make a worker's result the client's, in place. Returns False if it is not for them."""
         if result.HasField("perf_metrics"):  # a sequence's first result, or its last
             self._set_summary_aside(result)
         index = result.sequence_index
         if is_new := (sequence := self._sequences.get(index)) is None:
-            name = f"{self._journey.ticket.request_id}_{index}"
-            sequence = self._sequences[index] = SequenceText(self._request, self._tokenizer, name)
-            if self._request.resume:
-                sequence.resume(self._request.resume[index])
+            sequence = self._sequences[index] = self._resumed.get(index) or self._new_text(index)
         elif sequence.has_ended:  # here, or in the context phase
             return False
         was_final = result.is_sequence_final
@@ -55,6 +60,10 @@ class OutputBuilder:
         if result.is_final:
             self._add_summary(result)
         return True
+
+    def _new_text(self, index: int) -> SequenceText:
+        name = f"{self._journey.ticket.request_id}_{index}"
+        return SequenceText(self._request, self._tokenizer, name)
 
     def _add_prompt(self, result: Result) -> None:
         result.text = self._echo + result.text

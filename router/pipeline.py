@@ -140,6 +140,8 @@ class Router:
 
     async def _run(self, journey: Journey, request: Request) -> AsyncGenerator[Result]:
         output = OutputBuilder(request, self.members.model.tokenizer, journey)
+        if request.resume:
+            await self._text_threads.run(request.ByteSize(), output.resume)
         last = None
         try:
             async with contextlib.aclosing(self._dispatcher.run(journey)) as results:

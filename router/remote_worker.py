@@ -36,6 +36,7 @@ class RemoteWorker:
         self.problem = "it has not answered yet"  # while it is down
         self.info = WorkerInfo()  # of the last incarnation that was let in
         self.load = Load()
+        self.is_quiet = False  # it has missed some heartbeats, but is not down yet
         self.outbox = Mailbox[Order]()
         self._on_change = on_change
         self._inboxes: dict[int, Inbox] = {}
@@ -71,14 +72,13 @@ class RemoteWorker:
             self._promises[request_id] = self._blocks_for(request)
             self._num_promised_blocks += self._promises[request_id]
 
-    def submit(self, request_id: int, request: Request, is_accepted: bool) -> Inbox:
+    def submit(self, request_id: int, request: Request, is_accepted: bool, inbox: Inbox) -> None:
         if self.state == "down":
             raise Interruption(Cause.MOVED)
         self.promise(request_id, request)
         self._unseen.append(request_id)
         self.outbox.put(Submission(request_id=request_id, request=request, is_accepted=is_accepted))
-        inbox = self._inboxes[request_id] = Inbox()
-        return inbox
+        self._inboxes[request_id] = inbox
 
     def has(self, request_id: int) -> bool:
         return request_id in self._inboxes
@@ -100,7 +100,7 @@ class RemoteWorker:
             self.outbox.put(request_id)
 
     def release(self, request_id: int, abort: bool) -> None:
-        """Forget a request. Aborting it also drops its lease."""
+        """Forget a request, or only its promise. Aborting one that is here drops its lease too."""
         self._drop_promise(request_id)
         if self._inboxes.pop(request_id, None) and abort:
             self.outbox.put(request_id)
@@ -115,6 +115,11 @@ class RemoteWorker:
         if news.HasField("load"):
             self._take_in_load(news)
 
+    def set_quiet(self, is_quiet: bool) -> None:
+        if is_quiet != self.is_quiet:
+            self.is_quiet = is_quiet
+            self._on_change()
+
     def go_down(self, problem: str, is_news: bool = True) -> None:
         was_draining = self.state == "draining"
         if is_news and problem != self.problem:
@@ -124,7 +129,7 @@ class RemoteWorker:
             self.interrupt(request_id, Cause.MOVED if was_draining else Cause.LOST)
         self.state, self.problem, self.load, self.outbox = "down", problem, Load(), Mailbox()
         self._unseen.clear()
-        self._num_seen = 0
+        self._num_seen, self.is_quiet = 0, False
         self._on_change()
 
     def _take_in_load(self, news: ExchangeResponse) -> None:
@@ -149,3 +154,8 @@ class RemoteWorker:
 
     def _drop_promise(self, request_id: int) -> None:
         self._num_promised_blocks -= self._promises.pop(request_id, 0)
+
+
+def lively(workers: list[RemoteWorker]) -> list[RemoteWorker]:
+    """Less those that may be frozen, unless all may be."""
+    return [worker for worker in workers if not worker.is_quiet] or workers

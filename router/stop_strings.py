@@ -10,26 +10,29 @@ class StopStrings:
         self._stops = list(stops)
         self._keeps_match = keeps_match
         self._held = ""
+        self._starts = [0] * len(stops)  # in that text. No match can begin any earlier.
         self.match: str | None = None
 
     def add(self, text: str, may_stop: bool = True) -> str:
         if not self._stops:
             return text
         text, self._held = self._held + text, ""
-        found = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
+        stops = list(zip(self._stops, self._starts, strict=True))
+        found = [(at + len(s), at, s) for s, start in stops if (at := text.find(s, start)) >= 0]
         if found and may_stop:
             end, start, self.match = min(found)  # the first to be completed
             return text[: end if self._keeps_match else start]
-        safe = min(start_of_partial_match(text, stop) for stop in self._stops)
-        self._held = text[safe:]
+        starts = [start_of_partial_match(text, stop, start) for stop, start in stops]
+        safe = min(starts)
+        self._held, self._starts = text[safe:], [start - safe for start in starts]
         return text[:safe]
 
     def flush(self) -> str:
         return self._held
 
 
-def start_of_partial_match(text: str, stop: str) -> int:
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+def start_of_partial_match(text: str, stop: str, earliest: int = 0) -> int:
+    start = text.find(stop[0], max(earliest, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)
     return start if start >= 0 else len(text)

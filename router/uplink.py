@@ -1,6 +1,7 @@
 """The connection to one worker: one stream for all requests, watched for silence, and redialled."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
 
 import grpc
@@ -26,6 +27,7 @@ Vet = Callable[[RemoteWorker, WorkerInfo, WorkerStub], Awaitable[None]]
 
 _RETRY_S = 0.5
 _TICK_S = 0.25
+_QUIET_S = 0.75
 _TLS_WORDS = ("ssl", "tls", "certificate", "peer name", "hostname verification")
 
 
@@ -65,14 +67,14 @@ class Uplink:
         if await stub.GetInfo(GetInfoRequest(), timeout=self._timeout_s) != info:
             raise WorkerDown("it has restarted")
         self._worker.info = info
-        reader, writer, watch = map(
-            asyncio.create_task, (self._read(call), self._write(call), self._watch())
-        )
-        try:  # a write that fails makes reading fail too, and that has the reason
-            done, _ = await asyncio.wait([reader, watch], return_when=asyncio.FIRST_COMPLETED)
-            done.pop().result()
+        jobs = (self._read(call), self._write(call), self._watch())
+        tasks = [asyncio.create_task(job) for job in jobs]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
+            for task in done:
+                task.result()
         finally:
-            for task in (reader, writer, watch):
+            for task in tasks:
                 task.cancel()
                 task.add_done_callback(lambda task: task.cancelled() or task.exception())
 
@@ -89,6 +91,10 @@ class Uplink:
         raise WorkerDown("it has stopped")
 
     async def _write(self, call: grpc.aio.StreamStreamCall) -> None:
+        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            await self._write_orders(call)  # if the call has ended, reading tells why
+
+    async def _write_orders(self, call: grpc.aio.StreamStreamCall) -> None:
         while True:
             orders = await self._worker.outbox.take()
             message, size_bytes = ExchangeRequest(round_ms=self._round_ms), 0
@@ -112,6 +118,7 @@ class Uplink:
             self._has_heard = False
             await asyncio.sleep(_TICK_S)
             silent_s = 0.0 if self._has_heard else silent_s + _TICK_S
+            self._worker.set_quiet(silent_s >= _QUIET_S)
         raise WorkerDown(self._silence())
 
     def _silence(self) -> str:

@@ -13,7 +13,6 @@ from ..core.results import split_result
 from ..engine.branching import cut_short
 from ..engine.job import Job
 from ..engine.sequence import Output
-from ..engine.shaping.shaper import Shaper
 from ..engine.thread import EngineThread
 from .reporter import Reporter
 from .rounds import Rounds
@@ -63,12 +62,12 @@ class Call:
         self._waits: list[asyncio.Task[None] | asyncio.TimerHandle] = []
         self._allotted_s = request.allotted_time_ms / 1000  # 0 is no limit
 
-    def wait_for(self, make_shaper: Callable[[], Coroutine[None, None, Shaper]]) -> None:
-        """Keep the job out of the batch until it has this shaper. Call it before `start`."""
+    def wait_for(self, prepare: Callable[[], Coroutine[None, None, None]]) -> None:
+        """Keep the job out of the batch until this has returned. Call it before `start`."""
 
         async def wait() -> None:
             try:
-                self.job.shapers.append(await make_shaper())
+                await prepare()
             except Exception as error:
                 self.fail(as_request_error(error))
             else:
@@ -90,9 +89,13 @@ class Call:
         """End it now with the tokens so far, however long the engine's step still takes."""
         if self._rounds is not None:
             self._rounds.end_round()
-        if self._phase is not None:
+        if self._phase is None:
+            return
+        try:
             for output in cut_short(self.job, reason, self._reporter.num_sent):
                 self._receive(output)
+        except Exception as error:
+            self.fail(as_request_error(error))
 
     def drop_sequence(self, index: int) -> None:
         if self._reporter.num_sent.pop(index, None) is not None:

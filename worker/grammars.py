@@ -18,7 +18,9 @@ from splitserve.v1.inference_pb2 import GuidedDecodingParams, ModelInfo
 
 from ..core.errors import first_line, invalid
 from ..core.json_text import JSON_STYLE
+from ..engine.job import Job
 from ..engine.shaping.grammar import Grammar
+from ..engine.shaping.shaper import Shaping
 
 logger = logging.getLogger(__name__)
 
@@ -56,6 +58,14 @@ class Grammars:
         text = '{"type": "object"}' if kind == "json_object" else getattr(params, kind)
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self._threads, self._compile_once, kind, text)
+
+    async def add_to(self, job: Job, kind: str, params: GuidedDecodingParams) -> None:
+        """Compile it, and follow it through what the job resumes from."""
+        job.shapers.append(await self.compile(kind, params))
+        loop = asyncio.get_running_loop()
+        for index, output in job.resumed.items():
+            job.caught_up[index] = shaping = Shaping(job.shapers, len(job.prompt)).fork()
+            await loop.run_in_executor(self._threads, shaping.catch_up, job.prompt + output)
 
     def _compile(self, kind: str, text: str) -> Grammar:
         """The result is only ever copied."""

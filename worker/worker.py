@@ -102,7 +102,7 @@ class Worker:
         call = Call(request_id, request, job, reply, self.engine, self.info)
         phase = self._begin(request_id, request, call)
         if kind := requests.guide_of(request):
-            call.wait_for(lambda: self._grammars.compile(kind, request.guided_decoding_params))
+            call.wait_for(lambda: self._grammars.add_to(job, kind, request.guided_decoding_params))
         call.start(phase, rounds)
         return call
 
@@ -114,7 +114,7 @@ class Worker:
         self.check(request)
 
     async def run(self, ticket: Ticket, request: Request) -> AsyncGenerator[Result]:
-        inbox = Inbox()
+        inbox = Inbox(ticket.backlog)
 
         def reply(response: Response) -> None:
             inbox.put(response)
@@ -156,7 +156,7 @@ class Worker:
         if self.engine.num_jobs >= self._max_open_requests:
             raise overloaded(f"The worker is at max_open_requests ({self._max_open_requests}).")
         if requests.is_context_only(request) and request.max_tokens > 1:
-            self._context.check_room()
+            self._context.check_room(len(request.input_token_ids))
 
     def _let_go(self, request: Request) -> None:
         """Nobody will pull a refused request's KV. Params of another prompt are left alone."""

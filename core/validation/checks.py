@@ -49,7 +49,7 @@ def check_bulk(message: Message) -> None:
         for field, value in unvisited.pop().ListFields():
             if isinstance(value, Message):
                 unvisited.append(value)
-            elif isinstance(value, Sized) and not isinstance(value, str | bytes):
+            elif isinstance(value, Collection) and not isinstance(value, str | bytes):
                 is_map = isinstance(value, Mapping)
                 num_values += len(value)
                 num_parts += len(value) * (field.type in _PART_TYPES and not is_map)

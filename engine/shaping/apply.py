@@ -7,19 +7,22 @@ from torch import Tensor
 from ...core.errors import RequestError, as_request_error
 from ...kernels.interface import Kernels
 from ...kernels.streams import to_device
+from ..pulse import Pulse
 from ..sequence import Sequence
 from .edits import BANNED, Adjustment, Edits
 from .shaper import Shaping
 
 
-def collect_edits(sequences: dict[int, Sequence], vocab_size: int) -> Edits:
+def collect_edits(sequences: dict[int, Sequence], vocab_size: int, pulse: Pulse) -> Edits:
     """`sequences` are by line. A shaper that fails takes only its own job with it."""
     edits = Edits(vocab_size)
     for line, sequence in sequences.items():
         edits.line, job = line, sequence.job
+        pulse.num_beats += 1
         try:
             if sequence.shaping is None:
-                sequence.shaping = Shaping(job.shapers, sequence.prompt_len).fork()
+                ready = None if sequence.is_stem else job.caught_up.pop(sequence.index, None)
+                sequence.shaping = ready or Shaping(job.shapers, sequence.prompt_len).fork()
             sequence.shaping.edit(sequence.token_ids, edits)
         except Exception as error:
             job.failure = as_request_error(error)
@@ -27,7 +30,7 @@ def collect_edits(sequences: dict[int, Sequence], vocab_size: int) -> Edits:
 
 
 def apply_edits(
-    kernels: Kernels, logits: Tensor, edits: Edits, sequences: dict[int, Sequence]
+    kernels: Kernels, logits: Tensor, edits: Edits, sequences: dict[int, Sequence], pulse: Pulse
 ) -> None:
     """In place, on float32. Every op is exact or works element by element."""
     device = logits.device
@@ -37,6 +40,7 @@ def apply_edits(
     if edits.banned_cells:
         logits.view(-1).index_fill_(0, to_device(edits.banned_cells, np.int64, device), BANNED)
     for line, function in edits.functions.items():
+        pulse.num_beats += 1
         try:
             function(logits[line])
             logits[line].nan_to_num_(BANNED, -BANNED, BANNED)

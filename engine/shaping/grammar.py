@@ -26,15 +26,12 @@ class Grammar(Shaper):
     def observe(self, token_ids: list[int], index: int) -> None:
         start = time.thread_time()
         self.matcher.consume_token(token_ids[index])
-        self.time_left_s += _SECONDS_PER_TOKEN - (time.thread_time() - start)
+        self._spend(time.thread_time() - start - _SECONDS_PER_TOKEN)
 
     def edit(self, token_ids: list[int], edits: Edits) -> None:
         start = time.thread_time()
         mask = self.matcher.compute_bitmask()
-        self.time_left_s = min(self.time_left_s, _SECONDS_TO_START) - (time.thread_time() - start)
-        if self.time_left_s < 0:
-            limit = f"{1000 * _SECONDS_PER_TOKEN:.0f} ms a token"
-            raise invalid(self.param, f"is too ambiguous: following it takes over {limit}")
+        self._spend(time.thread_time() - start)
         if self.matcher.is_error():
             cause = " ".join(self.matcher.get_error().split())[:300]
             raise invalid(self.param, f"cannot be followed any further: {cause}")
@@ -43,3 +40,9 @@ class Grammar(Shaper):
 
     def fork(self) -> Self:
         return replace(self, matcher=self.matcher.deep_copy())
+
+    def _spend(self, time_s: float) -> None:
+        self.time_left_s = min(self.time_left_s - time_s, _SECONDS_TO_START)
+        if self.time_left_s < 0:
+            limit = f"{1000 * _SECONDS_PER_TOKEN:.0f} ms a token"
+            raise invalid(self.param, f"is too ambiguous: following it takes over {limit}")

@@ -31,9 +31,13 @@ class Shaping:
     def fork(self) -> "Shaping":
         return Shaping([shaper.fork() for shaper in self.shapers], self.num_seen)
 
-    def edit(self, token_ids: list[int], edits: Edits) -> None:
+    def catch_up(self, token_ids: list[int]) -> None:
         for shaper in self.shapers:
             for index in range(self.num_seen, len(token_ids)):
                 shaper.observe(token_ids, index)
-            shaper.edit(token_ids, edits)
         self.num_seen = len(token_ids)
+
+    def edit(self, token_ids: list[int], edits: Edits) -> None:
+        self.catch_up(token_ids)
+        for shaper in self.shapers:
+            shaper.edit(token_ids, edits)

@@ -20,6 +20,7 @@ from ...core.results import join_sequences
 _RANDOM = {"temperature": 1.5}
 _KINDS: list[dict[str, Any]] = [
     {},
+    {"output_config": {"skip_special_tokens": False}, "stop_words": [{"token_ids": [7]}]},
     {"sampling_config": _RANDOM | {"top_p": 0.9, "top_p_decay": 0.99, "top_k": 50}},
     {"sampling_config": {"repetition_penalty": 1.3, "frequency_penalty": 0.5}},
     {"sampling_config": _RANDOM | {"presence_penalty": 1, "no_repeat_ngram_size": 2}},

@@ -6,7 +6,7 @@ from grpc import StatusCode
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ...core.errors import RequestError, invalid
-from ...core.limits import MAX_VALUES
+from ...core.limits import MAX_PARTS, MAX_VALUES
 
 Json = dict[str, Any]
 T = TypeVar("T")
@@ -34,13 +34,23 @@ AnyBody = TypeVar("AnyBody", bound=Part)
 
 
 def parse_body(kind: type[AnyBody], data: bytes) -> AnyBody:
-    if (count := data.count(b",")) > MAX_VALUES:
-        message = f"The body has {count} commas, and the limit on its values is {MAX_VALUES}."
-        raise RequestError(StatusCode.INVALID_ARGUMENT, message)
+    _check_bulk(data)
     try:
         return kind.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
     except ValidationError as error:
         raise _explain(error) from None
+
+
+def _check_bulk(data: bytes) -> None:
+    """By counts that take no parsing, since no stream moves during that."""
+    num_strings = (data.count(b'"') - data.count(b'\\"')) // 2
+    for name, count, most in (
+        ("values", data.count(b","), MAX_VALUES),
+        ("strings and keys", num_strings, MAX_PARTS),
+    ):
+        if count > most:
+            message = f"The body has about {count} {name}, and the limit is {most}."
+            raise RequestError(StatusCode.INVALID_ARGUMENT, message)
 
 
 def _explain(error: ValidationError) -> RequestError:

@@ -37,7 +37,8 @@ FEATURES = [
     SEEDED | {"repetition_penalty": 1.5, "frequency_penalty": 1, "no_repeat_ngram_size": 2},
     SEEDED | {"regex": "([a-z]{2}=[0-9],){99}", "ignore_eos": False},
     SEEDED | {"n": 3, "presence_penalty": 1},
-    {"beam_width": 2, "max_tokens": 30},
+    SEEDED | {"n": 2, "regex": "[a-f]+", "min_tokens": 100, "ignore_eos": False},
+    {"beam_width": 2},
 ]
 
 
@@ -48,9 +49,9 @@ class Rig:
         self.workers = {name: self._start(name) for name in ROLES}
         self.router = stack.enter_context(self.new_router())
 
-    def new_router(self, *sets, names=tuple(ROLES)):
-        fleets = [f"--{ROLES[name]}={HOST}:{self._ports[name]}" for name in names]
-        return Router("router", *fleets, *(f"--set={pair}" for pair in (FREEZE, *sets)))
+    def new_router(self, *sets, flags=()):
+        fleets = [f"--{role}={HOST}:{self._ports[name]}" for name, role in ROLES.items()]
+        return Router("router", *fleets, *flags, *(f"--set={pair}" for pair in (FREEZE, *sets)))
 
     def revive(self):
         for name, worker in self.workers.items():
@@ -95,7 +96,7 @@ def rig(shared_rig):
 
 
 def request_with(prompt_seed=0, processor="unhurried", **options):
-    usual = {"max_tokens": 60, "ignore_eos": True, "streaming": True}
+    usual = {"max_tokens": 100, "ignore_eos": True, "streaming": True}
     usual |= {"return_log_probs": True, "return_perf_metrics": True}
     usual["logits_post_processor_name"] = processor
     return make_request(random_prompt(70, prompt_seed), usual | options)
@@ -174,7 +175,8 @@ def test_streams_move_and_no_token_is_lost_repeated_or_changed(rig, oracle, faul
 
 def test_text_over_http_is_the_same_and_a_stopped_sequence_stays_stopped(rig):
     body = {"prompt": "abc", "max_tokens": 200, "ignore_eos": True, "n": 3, "logprobs": 1} | SEEDED
-    stop = rig.router.complete(**body)["choices"][1]["text"][:4]
+    body["echo"] = True
+    stop = rig.router.complete(**body)["choices"][1]["text"][3:7]
     expected = rig.router.complete(**body, stop=stop)["choices"]
     assert [choice["finish_reason"] for choice in expected] == ["length", "stop", "length"]
     rig.admin("drain", "b")
@@ -194,6 +196,32 @@ def test_text_over_http_is_the_same_and_a_stopped_sequence_stays_stopped(rig):
         assert [part.finish_reason for part in own if part.finish_reason] == [
             choice["finish_reason"]
         ]
+
+
+def test_a_request_for_all_tokens_in_each_result_moves_too(rig, oracle):
+    (stream,) = streams_on_a(rig, [request_with(return_all_generated_tokens=True, max_tokens=600)])
+    rig.admin("drain", "a")
+    rig.admin("resume", "a")
+    last = stream.read().results[-1]
+    assert last.perf_metrics.migrations == 1
+    assert answer(last) == answer(oracle.results(stream.request)[-1])
+
+
+def test_workers_that_fail_together_cost_a_request_few_retries(rig, oracle):
+    """Each generation server is listed under three names, so that there are six."""
+    ports = [rig.workers[name].address.rpartition(":")[2] for name in "ab"]
+    hosts = ("localhost", "LOCALHOST")
+    aliases = [f"--generation={host}:{port}" for host in hosts for port in ports]
+    with rig.new_router("max_retries=2", flags=aliases) as router:
+        streams = [Stream(router.ready(), request_with(s, max_tokens=25)) for s in range(24)]
+        streams[-1].read(2)
+        with rig.workers["a"].frozen(), rig.workers["b"].frozen():
+            assert any([stream.assert_right(oracle).migrations for stream in streams])  # noqa: C419
+
+
+def test_a_step_of_many_slow_sequences_is_no_freeze(rig):
+    stream = Stream(rig.router, request_with(processor="slow", n=128, max_tokens=2, **SEEDED))
+    assert stream.read().results[-1].perf_metrics.migrations == 0
 
 
 def test_a_stuck_engine_is_down_though_its_port_answers(rig, oracle):
@@ -238,9 +266,8 @@ def test_a_drain_honours_an_open_lease(rig, oracle):
     wait_until(lambda: rig.entry("context")["state"] == "draining")
     assert rig.router.generate(request).perf_metrics.transport == "local"
     time.sleep(0.5)
-    result = rig.workers["b" if rig.entry("b")["blocks"]["cached"] < 3 else "a"].generate(
-        generation_only(request, params)
-    )
+    assert context.process.poll() is None
+    result = rig.router.generate(generation_only(request, params))
     assert answer(result) == answer(oracle.generate(request))
     assert result.perf_metrics.transport == TRANSPORT
     assert context.process.wait(20) == 0

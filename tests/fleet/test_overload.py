@@ -103,7 +103,7 @@ def test_a_worker_bounds_its_own_callers(worker):
 
 @pytest.mark.parametrize(
     ("length", "count", "words"),
-    [(10, 20, r"max_unclaimed_leases \(20\)"), (192, 17, "17 unclaimed leases hold over 75%")],
+    [(10, 20, r"max_unclaimed_leases \(20\)"), (192, 16, "would hold over 75%")],
 )
 def test_unclaimed_leases_are_limited_and_leave_room_for_others(router, length, count, words):
     requests = [make_request(random_prompt(length, seed), 5) for seed in range(count + 1)]
@@ -114,6 +114,16 @@ def test_unclaimed_leases_are_limited_and_leave_room_for_others(router, length, 
     params.append(router.generate(context_only(requests[-1])).context_phase_params)
     for each in params:
         router.client.abort(request_id=each.req_id)
+
+
+def test_leases_that_are_asked_for_all_at_once_are_limited_too(worker):
+    slow = {"logits_post_processor_name": "slow"}
+    requests = [context_only(make_request(random_prompt(1024, s), 5, **slow)) for s in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        calls = [pool.submit(worker.generate, request) for request in requests]
+    assert [call.exception().code() for call in calls if call.exception()] == [FULL]
+    for call in (call for call in calls if not call.exception()):
+        worker.client.abort(request_id=call.result().context_phase_params.req_id)
 
 
 def test_open_requests_bodies_are_bounded_together(router):
@@ -140,9 +150,10 @@ def test_a_body_that_says_it_is_too_large_is_refused_unread(router):
     [
         ("/v1/completions", b'{"prompt": "a", "user": ' + b"[" * 300, "recursion limit"),
         ("/tokenize", {"prompt": "a" * (2**22 + 1)}, "the limit is 4194304"),
-        ("/v1/completions", {"prompt": [1] * (2**21 + 2)}, "limit on its values is 2097152"),
+        ("/v1/completions", {"prompt": [1] * (2**21 + 2)}, "values, and the limit is 2097152"),
+        ("/v1/chat/completions", {"messages": [{"a": "b"}] * 70_000}, "140001 strings and keys"),
     ],
-    ids=["nesting", "text", "values"],
+    ids=["nesting", "text", "values", "strings"],
 )
 def test_other_limits_are_named(router, route, body, words):
     status, reply = router.http(route, body)
@@ -152,8 +163,8 @@ def test_other_limits_are_named(router, route, body, words):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"stop": ["a"] * 70_000}, "stop has 70000 entries, and the limit is 65536 in all"),
-        ({"messages": [{"tool_calls": [{}] * 40_000}] * 2}, "tool_calls has 40000 entries"),
+        ({"stop": ["a"] * 140_000}, "stop has 140000 entries, and the limit is 131072"),
+        ({"messages": [{"tool_calls": [{}] * 70_000}] * 2}, "tool_calls has 70000 entries"),
         ({"position_ids": [1] * (2**21 + 1)}, "the limit is 2097152 in all"),
     ],
     ids=["strings", "nested messages", "numbers"],
@@ -197,8 +208,12 @@ def test_a_worker_drops_a_client_that_stops_reading(oracle):
             list(call)
 
 
-def test_http_clients_that_stop_reading_cost_bounded_memory_and_no_worker(tiny_fleet):
-    body = {"prompt": ["a", "b"], "n": 16, "max_tokens": 4000, "ignore_eos": True, "logprobs": 20}
+@pytest.mark.parametrize(("num_prompts", "n", "max_tokens"), [(2, 16, 4000), (512, 1, 400)])
+def test_an_http_client_that_stops_reading_costs_bounded_memory_and_no_worker(
+    tiny_fleet, num_prompts, n, max_tokens
+):
+    body = {"prompt": ["a"] * num_prompts, "n": n, "max_tokens": max_tokens, "logprobs": 20}
+    body["ignore_eos"] = True
     data = json.dumps(body | {"stream": True}).encode()  # all of it would be over 100 MB
     memory = psutil.Process(tiny_fleet.process.pid).memory_info
     before = memory().rss
@@ -208,7 +223,7 @@ def test_http_clients_that_stop_reading_cost_bounded_memory_and_no_worker(tiny_f
         assert stalled.recv(12) == b"HTTP/1.1 200"
         wait_until(lambda: tiny_fleet.workers("generation")[0]["num_running"] > 1)
         tiny_fleet.wait_until_clean()
-        assert memory().rss - before < 40e6
+        assert memory().rss - before < 80e6
         assert tiny_fleet.complete(prompt="a")["choices"]
 
 

@@ -10,6 +10,7 @@ from splitserve.v1 import inference_pb2 as pb
 
 OPTIONS = {"max_tokens": 40, "ignore_eos": True, "temperature": 1, "seed": 3, "streaming": True}
 OPTIONS |= {"frequency_penalty": 1, "return_log_probs": True}
+AMBIGUOUS = "start: a\na: a a | a a a | /[a-z]/"
 each_server = pytest.mark.parametrize("server", ["tiny_fleet", "oracle"], indirect=True)
 
 
@@ -73,6 +74,7 @@ def test_text_that_was_held_back_comes_after_the_resume(tiny_fleet):
         ),
         ([[1]], {"request_type": "context_only"}, "request_type cannot be used with resume"),
         ([[EOS - 1]], {"regex": "a+", "ignore_eos": False}, "regex cannot be followed"),
+        ([[64] * 2000], {"ebnf": AMBIGUOUS, "max_tokens": 4000, "ignore_eos": False}, "ambiguous"),
     ],
 )
 def test_a_resume_that_does_not_fit_is_refused(server, so_far, options, words):

@@ -13,6 +13,7 @@ from splitserve.engine.engine import Engine
 from splitserve.engine.kv_cache import KvCache
 from splitserve.engine.kv_source import LoadState
 from splitserve.engine.plan import LAST_SAMPLED
+from splitserve.engine.pulse import Pulse
 from splitserve.engine.sampled import Sampled
 from splitserve.engine.scheduler import Scheduler
 
@@ -53,6 +54,7 @@ class FakeRunner:
     def __init__(self, num_groups):
         self.memory = [{} for _ in range(num_groups)]  # (block, offset) -> KV
         self.tables = [{} for _ in range(num_groups)]  # (row, index) -> block
+        self.pulse = Pulse()
         self.indices, self.last_sampled, self.plans = {}, {}, []
 
     def check_device(self):
