@@ -3,21 +3,22 @@ import asyncio
 import pytest
 
 from splitserve.core.errors import RequestError, invalid, unavailable
-from splitserve.core.mailbox import Mailbox
-from splitserve.core.results import MAX_RESULT_BYTES, join_results, split_result, take_results
+from splitserve.core.inbox import Backlog, Inbox
+from splitserve.core.results import MAX_RESULT_BYTES, join_results, split_result
 from splitserve.core.tensors import to_tensor
 from splitserve.v1.inference_pb2 import Response, Result
 
 
 def test_tokens_come_before_an_error_and_the_first_error_is_the_cause():
     async def read():
-        inbox = Mailbox()
+        inbox = Inbox(Backlog())
         inbox.put(Response(result=Result(output_token_ids=[7])))
-        for error in (invalid("top_p", "is wrong"), unavailable("lost")):
-            inbox.put(Response(error=error.to_proto()))
-        assert (await take_results(inbox))[0].output_token_ids == [7]
+        inbox.put(Response(error=invalid("top_p", "is wrong").to_proto()))
+        inbox.fail(unavailable("lost"))
+        results = inbox.results()
+        assert (await anext(results)).output_token_ids == [7]
         with pytest.raises(RequestError, match="top_p is wrong"):
-            await take_results(inbox)
+            await anext(results)
 
     asyncio.run(read())
 
