@@ -68,6 +68,7 @@ def load_worker(
     gc.collect()
     return_free_heap()
     gc.freeze()  # a full collection over torch's objects would stall every stream
+    gc.collect()  # or it would still count them, and let ended jobs pile up to a quarter as many
     files = checkpoint.tokenizer_files()
     return WorkerServer(worker, transports, files, endpoint, settings, access)
 
