@@ -2,6 +2,7 @@
 
 import json
 import logging
+import signal
 import statistics
 import sys
 import tempfile
@@ -25,6 +26,7 @@ def chaos(plan: ChaosPlan, sets: Sequence[str], json_file: Path | None, log: Pat
     if plan.num_partitions:
         enter_own_network(sys.argv[1:])
     forget_keys()
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # to thaw workers
     logging.getLogger("splitserve.cluster").setLevel(logging.ERROR)  # every restart is our doing
     with tempfile.TemporaryDirectory() as folder:
         log = log or Path(folder, "log")
