@@ -15,9 +15,12 @@ from .tls import TlsFiles, channel_credentials
 
 Channel = TypeVar("Channel", grpc.Channel, grpc.aio.Channel)
 
-_OPTIONS = [
+SIZE_OPTIONS = [
     ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+]
+_OPTIONS = [
+    *SIZE_OPTIONS,
     ("grpc.use_local_subchannel_pool", 1),  # a connection of its own
     ("grpc.enable_http_proxy", 0),
     ("grpc.keepalive_time_ms", 10_000),

@@ -12,9 +12,10 @@ from grpc.aio import ServicerContext
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from .channels import SIZE_OPTIONS
 from .door import Door
 from .errors import RETRY_AFTER_S, RequestError, SetupError, internal, invalid
-from .limits import MAX_MESSAGE_BYTES, MAX_PARTS
+from .limits import MAX_PARTS
 from .network import join_address
 from .validation.checks import check_bulk
 
@@ -22,8 +23,7 @@ Guard = Callable[[bytes], None]
 """Takes a call's `authorization`, and raises a `RequestError` to refuse it."""
 
 _OPTIONS = [
-    ("grpc.max_send_message_length", -1),
-    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    *SIZE_OPTIONS,
     ("grpc.so_reuseport", 0),  # or a second server would silently share the port
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),

@@ -42,9 +42,8 @@ class Peer:
             (link,) = await asyncio.gather(self._link, return_exceptions=True)
             if not isinstance(link, BaseException):
                 await link.close()
-            await asyncio.to_thread(
-                return_free_heap
-            )  # UCX's buffers, or each restart would add some
+            # UCX's freed buffers would otherwise add up, some for each restart of a peer.
+            await asyncio.to_thread(return_free_heap)
 
 
 class Peers:

@@ -15,8 +15,6 @@ from ..core.validation.checks import refuse_unknown_fields
 from .membership import Membership
 from .remote_worker import RemoteWorker
 
-ADMIN = pb.DESCRIPTOR.services_by_name["Admin"]
-
 _Request = pb.DrainRequest | pb.ResumeRequest
 
 

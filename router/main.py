@@ -9,12 +9,12 @@ from collections.abc import Iterator
 
 import uvicorn
 
+from ..core.admin import ADMIN
 from ..core.errors import SetupError
 from ..core.inference_service import INFERENCE, InferenceService
 from ..core.network import available_port, is_wildcard, join_address, listen, split_address
 from ..core.rpc import RpcServer
 from ..core.settings import Role, Settings
-from .admin import ADMIN
 from .http.app import create_app
 from .pipeline import Router
 

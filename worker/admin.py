@@ -10,8 +10,6 @@ from ..core.errors import RequestError
 from ..core.validation.checks import refuse_unknown_fields
 from .worker import Worker
 
-ADMIN = pb.DESCRIPTOR.services_by_name["Admin"]
-
 _POLL_S = 0.02
 # A router may have sent a request just before it heard of the drain.
 _NUM_QUIET_POLLS = 5

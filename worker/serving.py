@@ -9,6 +9,7 @@ from splitserve.v1.worker_pb2 import WORKER_STATE_READY
 from splitserve.v1.worker_pb2_grpc import add_WorkerServicer_to_server
 
 from ..context_server.transfer_service import KvTransferService
+from ..core.admin import ADMIN
 from ..core.door import Door
 from ..core.inference_service import INFERENCE, InferenceService
 from ..core.network import Endpoint
@@ -16,7 +17,7 @@ from ..core.rpc import RpcServer
 from ..core.settings import WorkerSettings
 from ..kvtransfer.transports import Transports
 from .access import WorkerAccess
-from .admin import ADMIN, WorkerAdmin
+from .admin import WorkerAdmin
 from .service import WorkerService
 from .worker import Worker
 

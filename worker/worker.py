@@ -13,11 +13,12 @@ from splitserve.v1.inference_pb2 import (
     Response,
     Result,
 )
-from splitserve.v1.worker_pb2 import WORKER_STATE_READY, Load, WorkerInfo, WorkerState
+from splitserve.v1.worker_pb2 import WORKER_STATE_READY, Load, WorkerInfo
 
 from ..context_server.leases import Leases
 from ..context_server.server import ContextServer
 from ..core import requests
+from ..core.admin import state_name
 from ..core.door import Door
 from ..core.errors import RequestError, overloaded, unavailable
 from ..core.inbox import MAX_BACKLOG_BYTES, Inbox
@@ -109,8 +110,7 @@ class Worker:
     async def prepare(self, request: Request) -> None:
         state = self.health.state
         if state != WORKER_STATE_READY and not self._continues_own_lease(request):
-            name = WorkerState.Name(state).removeprefix("WORKER_STATE_").lower()
-            raise unavailable(f"This worker is {name}. Use another.")
+            raise unavailable(f"This worker is {state_name(state)}. Use another.")
         self.check(request)
 
     async def run(self, ticket: Ticket, request: Request) -> AsyncGenerator[Result]:

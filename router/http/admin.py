@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from pydantic import ConfigDict
 
 from splitserve.v1.admin_pb2 import DrainRequest, ResumeRequest, WorkerOutcome
-from splitserve.v1.worker_pb2 import WorkerState
 
+from ...core.admin import state_name
 from ..pipeline import Router
 from .endpoint import Route
 from .parsing import Json, Part
@@ -37,16 +37,12 @@ def _describe(outcomes: Iterable[WorkerOutcome]) -> Json:
         {
             "id": outcome.id or None,
             "address": outcome.address,
-            "state": _name(outcome.state) if outcome.state else "down",
+            "state": state_name(outcome.state) if outcome.state else "down",
             "error": outcome.error.message if outcome.HasField("error") else None,
         }
         for outcome in outcomes
     ]
     return {"ok": all(worker["error"] is None for worker in workers), "workers": workers}
-
-
-def _name(state: WorkerState) -> str:
-    return WorkerState.Name(state).removeprefix("WORKER_STATE_").lower()
 
 
 DRAIN = Route(DrainBody, _drain, lambda body: {}, default_body=b"{}")
