@@ -12,6 +12,7 @@ from splitserve.loadtest.limits import Limits
 from splitserve.loadtest.plan import Plan, Search
 from splitserve.loadtest.workload import Workload, synthetic_workload
 from splitserve.planner.costs.measure import Measurer
+from splitserve.planner.costs.model import Costs
 from splitserve.planner.problem import Problem
 from splitserve.planner.search import search
 
@@ -39,13 +40,20 @@ def bench(name: str, workload: Workload) -> float:
 def main() -> int:
     targets, settings = Targets(), load_settings(sets=_SETS)
     print(describe_machine())
+    measurer = Measurer(settings.workers["mixed"], (), _SETS, lambda what: None)
+
+    def plan(workload: Workload, costs: Costs) -> dict[str, float]:
+        found = search(Problem(workload, _LIMITS, 2, costs, settings))
+        return {candidate.name: candidate.goodput for candidate in found.candidates}
+
+    costs = measurer.measure(2)
     for title, workload in _WORKLOADS.items():
-        # Anew for each, because this machine's speed may drift.
-        costs = Measurer(settings.workers["mixed"], (), _SETS, lambda what: None).measure(2)
-        for candidate in search(Problem(workload, _LIMITS, 2, costs, settings)).candidates:
-            measured = bench(candidate.name, workload)
-            planned, what = candidate.goodput, f"{title}, {candidate.name}"
-            print(f"{what}: {planned:.2f} requests/s planned, and {measured:.2f} measured.")
+        for name in ("2M", "1P1D"):
+            planned, measured = plan(workload, costs)[name], bench(name, workload)
+            # A second plan shows how far the machine's own speed has drifted meanwhile.
+            costs, what = measurer.measure(2), f"{title}, {name}"
+            print(f"{what}: {planned:.2f} requests/s planned, {measured:.2f} measured,", end=" ")
+            print(f"and {plan(workload, costs)[name]:.2f} planned afterwards.")
             targets.at_most(what, 100 * abs(planned / (measured or 1e-9) - 1), 15, "% apart")
     return min(1, targets.num_missed)
 
