@@ -15,6 +15,7 @@ from ..planner.costs.model import Costs
 from ..planner.costs.profile import read_profile, render_profile
 from ..planner.problem import Problem
 from ..planner.report.config import render_config
+from ..planner.report.json_report import render_json
 from ..planner.report.plot import svg_plot
 from ..planner.report.text import render_text
 from ..planner.scope import check_scope
@@ -30,7 +31,7 @@ _DEFAULT_REQUESTS = 2000
 
 def run_plan(options: PlanOptions, worker_flags: dict[str, Any]) -> int:
     """Returns the exit status. All that can be checked is, before anything slow is done."""
-    outputs = {"--output": options.output, "--plot": options.plot}
+    outputs = {"--output": options.output, "--plot": options.plot, "--json": options.json}
     inputs = [options.trace, options.profile, *(options.files or ())]
     check_outputs(outputs | {"--save-profile": options.save_profile}, inputs)
     plan = _read_workload(options)
@@ -44,8 +45,8 @@ def run_plan(options: PlanOptions, worker_flags: dict[str, Any]) -> int:
         if options.save_profile:  # now, so that an interrupted search loses no measurement
             is_written = write_output(options.save_profile, render_profile(costs))
         room = _longest_request(costs, settings, num_devices)
-        workload, fitting = fit_to_context(plan.workload, room, "clip")
-        notes += [note.replace("--too-long and ", "") for note in fitting]
+        workload, fitting = fit_to_context(plan.workload, room, "clip", "--length-scale")
+        notes += fitting
         limits = Limits(options.ttft_ms, options.itl_ms)
         problem = Problem(workload, limits, num_devices, costs, settings)
         progress.stage("Simulating")
@@ -54,6 +55,8 @@ def run_plan(options: PlanOptions, worker_flags: dict[str, Any]) -> int:
     config = render_config(result.winner, settings, costs.model)
     if options.plot:
         is_written &= write_output(options.plot, svg_plot(result))
+    if options.json:
+        is_written &= write_output(options.json, render_json(problem, result, notes))
     if options.output and result.winner.goodput:
         is_written &= write_output(options.output, config)
     print(render_text(problem, result, plan.source, notes))
@@ -64,7 +67,7 @@ def run_plan(options: PlanOptions, worker_flags: dict[str, Any]) -> int:
 
 
 def _read_workload(options: PlanOptions) -> Plan:
-    shared = {field.name for field in fields(BenchOptions)} - {"model", "files", "sets"}
+    shared = {field.name for field in fields(BenchOptions)} - {"model", "files", "sets", "json"}
     given = {name: value for name, value in vars(options).items() if name in shared}
     given["requests"] = options.requests or _DEFAULT_REQUESTS
     bench = BenchOptions(**given, goodput=True)

@@ -57,5 +57,6 @@ class PlanOptions:
         typer.Option("-o", "--output", metavar="FILE", help="Write the winner's config here."),
     ] = None
     plot: Annotated[Path | None, flag_of("FILE", "Write the plot here, as SVG.")] = None
+    json: Annotated[Path | None, flag_of("FILE", "Write what was found here, for programs.")] = None
     files: Files = None
     sets: Sets = None

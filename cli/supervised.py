@@ -5,7 +5,7 @@ import asyncio
 from ..cluster.lifeline import Lifeline
 from ..router.pipeline import Router
 
-_LOOK_S = 0.1
+_LOOK_S = 0.1  # `Membership.watchers` would call at every step of every worker
 
 
 async def report_workers(router: Router, lifeline: Lifeline) -> None:

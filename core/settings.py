@@ -237,6 +237,11 @@ class WorkerSettings(ServerSettings):
         return self.device != "cpu" and not self.kernels.startswith("cpu-")
 
     @property
+    def num_local_ranks(self) -> int:
+        """On each of its hosts but the last, which may have fewer."""
+        return min(self.ranks_per_host or self.layout.num_ranks, self.layout.num_ranks)
+
+    @property
     def layout(self) -> Layout:
         size = self.tensor_parallel_size
         return Layout(

@@ -16,7 +16,9 @@ _FATES: dict[TooLong, str] = {
 }
 
 
-def fit_to_context(workload: Workload, room: int, policy: TooLong) -> tuple[Workload, list[str]]:
+def fit_to_context(
+    workload: Workload, room: int, policy: TooLong, flags: str = "--too-long and --length-scale"
+) -> tuple[Workload, list[str]]:
     """With a note, if any request needs more than `room` tokens. A prompt file's are not known."""
 
     def fits(job: Job) -> bool:
@@ -35,7 +37,7 @@ def fit_to_context(workload: Workload, room: int, policy: TooLong) -> tuple[Work
         jobs = tuple(replace(job, time_s=job.time_s - kept[0].time_s) for job in kept)
     note = (
         f"{num_too_long} of {len(workload)} requests need more than the {room:,} tokens that the "
-        f"context has room for, and {_FATES[policy]}. See --too-long and --length-scale."
+        f"context has room for, and {_FATES[policy]}. See {flags}."
     )
     return replace(workload, jobs=jobs), [note]
 

@@ -16,14 +16,13 @@ _LOOPBACK = "127.0.0.1"
 
 def ranks_beside(settings: WorkerSettings, rank: int) -> range:
     """Those on its host, itself included. The first starts the others."""
-    num_ranks = settings.layout.num_ranks
-    count = settings.ranks_per_host or num_ranks
+    num_ranks, count = settings.layout.num_ranks, settings.num_local_ranks
     first = rank - rank % count
     return range(first, min(first + count, num_ranks))
 
 
 def spans_hosts(settings: WorkerSettings) -> bool:
-    return len(ranks_beside(settings, 0)) < settings.layout.num_ranks
+    return settings.num_local_ranks < settings.layout.num_ranks
 
 
 def check_place(
@@ -37,7 +36,7 @@ def check_place(
             f"{num_ranks}."
         )
     if is_started_by_hand and rank != ranks_beside(settings, rank).start:
-        firsts = list(range(0, num_ranks, len(ranks_beside(settings, 0))))
+        firsts = list(range(0, num_ranks, settings.num_local_ranks))
         raise SetupError(
             f"--rank is {rank}, but by ranks_per_host the hosts' first ranks are {firsts}. Each "
             "starts the others on its host."

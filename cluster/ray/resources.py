@@ -18,7 +18,6 @@ class Shape(NamedTuple):
     settings: WorkerSettings
     bundles: list[Resources]
     """One for each host."""
-    ranks_per_host: int
 
 
 def shape_fleets(
@@ -33,13 +32,13 @@ def shape_fleets(
         raise SetupError("Ray does not say which cores a worker has. Remove pinned_cores.")
     cpus = [int(node["CPU"]) for node in nodes if node.get("CPU", 0) >= 1] or [0]
     num_ranks = sum(count * workers[role].layout.num_ranks for role, count in counts.items())
-    widest = max(_ranks_per_host(workers[role]) for role, count in counts.items() if count)
+    widest = max(workers[role].num_local_ranks for role, count in counts.items() if count)
     cpus_per_rank = max(1, min(sum(cpus) // num_ranks, min(cpus) // widest) // 2)
     return {role: _shape(worker, has_gpus, cpus_per_rank) for role, worker in workers.items()}
 
 
 def _shape(worker: WorkerSettings, has_gpus: bool, cpus_per_rank: int) -> Shape:
-    num_ranks, per_host = worker.layout.num_ranks, _ranks_per_host(worker)
+    num_ranks, per_host = worker.layout.num_ranks, worker.num_local_ranks
     needs_gpu = worker.device == "cuda" or worker.kernels == "triton"
     takes_gpus = needs_gpu or (has_gpus and worker.may_use_gpu)
     num_threads = worker.num_threads or per_host * (1 if takes_gpus else cpus_per_rank)
@@ -51,11 +50,7 @@ def _shape(worker: WorkerSettings, has_gpus: bool, cpus_per_rank: int) -> Shape:
             bundle["GPU"] = worker.gpu_memory_share if num_local == 1 else num_local
     else:
         own["device"] = "cpu"  # even on a node with GPUs that joins later
-    return Shape(worker.model_copy(update=own), bundles, per_host)
-
-
-def _ranks_per_host(worker: WorkerSettings) -> int:
-    return min(worker.ranks_per_host or worker.layout.num_ranks, worker.layout.num_ranks)
+    return Shape(worker.model_copy(update=own), bundles)
 
 
 def on_node(worker: WorkerSettings, node: Resources) -> WorkerSettings:

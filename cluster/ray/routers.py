@@ -26,12 +26,8 @@ class Sighting(NamedTuple):
 class RouterServer(Server):
     def __init__(self, settings: Settings, index: int, around: Surroundings) -> None:
         super().__init__("router", [_bundle(settings, index)], around, has_last_words=True)
-        router = settings.router
-        if index:  # only one may move workers
-            balance = router.auto_balance_config.model_copy(update={"enable": False})
-            router = router.model_copy(update={"auto_balance_config": balance})
-        self._settings, self._fleets = router, settings.fleets
-        self._asked_ports = router_ports(router, index)
+        self._settings, self._fleets = settings.router, settings.fleets
+        self._asked_ports = router_ports(settings.router, index)
         self._ports = [0, 0]
         self._urls: Urls = {role: [] for role in ROLES}
         self._has_files = False

@@ -35,7 +35,7 @@ class WorkerServer(Server):
                 self.role,
                 f"--host={node.ip}",
                 f"--port={0 if index else self._port}",
-                f"--rank={index * self.shape.ranks_per_host}",
+                f"--rank={index * self.shape.settings.num_local_ranks}",
                 *meeting,
                 *as_flags(on_node(self.shape.settings, resources.get(node.id, {}))),
             ]

@@ -18,13 +18,12 @@ def mixed_fleet():
         yield fleet.ready()
 
 
-@pytest.mark.parametrize("is_seeded", [False, True], ids=["greedy", "seeded"])
 @pytest.mark.parametrize("order", [("alone", "batch"), ("batch", "alone")], ids="-then-".join)
-def test_disaggregated_equals_mixed_cold_and_warm(
-    real_fleet, mixed_fleet, real_tokenizer, is_seeded, order
-):
+def test_disaggregated_equals_mixed_cold_and_warm(real_fleet, mixed_fleet, real_tokenizer, order):
+    """Each batch has greedy and seeded requests, and each length is greedy in one of the orders."""
     requests = []
     for index, length in enumerate(LENGTHS):
+        is_seeded = index % 2 == order.index("batch")
         text = f"{index} {is_seeded} {order[0]}. {LICENSE[300 * index :]}"
         sampling = SamplingConfig(temperature=0.9, top_k=80, top_p=0.95, seed=index)
         sampling = sampling if is_seeded else None

@@ -41,13 +41,24 @@ def exact(texts):
     return their_log_probs(texts, torch.float32)
 
 
+class WideProducts(torch.overrides.TorchFunctionMode):
+    """A bfloat16 product sums in float32 and rounds once. Spelt out, that is faster on AVX2."""
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        if function is not torch.nn.functional.linear:
+            return function(*arguments, **options or {})
+        x, weight, *_ = arguments  # the model has no biases
+        return function(x.float(), weight.float()).to(x.dtype)
+
+
 @torch.inference_mode()
 def their_log_probs(texts, dtype):
     """At each step of each answer. One pass gives them all, and costs far less than generating."""
     torch.set_num_threads(NUM_THREADS)
     model = AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=dtype)
     outputs = (model(torch.tensor([text]), logits_to_keep=count) for text, count in texts)
-    return [output.logits[0].float().log_softmax(-1) for output in outputs]
+    with WideProducts():
+        return [output.logits[0].float().log_softmax(-1) for output in outputs]
 
 
 def test_float32_greedy_tokens_through_the_hand_off_equal_transformers(

@@ -1,10 +1,11 @@
 """`splitserve plan`."""
 
+import json
 import re
 from xml.etree import ElementTree
 
 import pytest
-from fleets import run_command
+from fleets import Router, make_request, run_command
 from made_up_costs import COSTS
 from typer.testing import CliRunner
 
@@ -12,6 +13,7 @@ from splitserve.cli.main import app
 from splitserve.cluster.local import count_workers
 from splitserve.core.config import load_settings
 from splitserve.core.errors import SetupError
+from splitserve.core.settings import ROLES
 from splitserve.planner.costs.profile import read_profile, render_profile
 
 
@@ -23,7 +25,8 @@ def profile(tmp_path):
 
 def test_it_measures_real_workers_and_saves_what_it_found(tiny_model, tmp_path):
     flags = ["--num-threads=1", "--max-num-tokens=8", "--requests=20", "--devices=2"]
-    done = run_command("plan", tiny_model, *flags, "--save-profile", tmp_path / "saved")
+    flags += ["--save-profile", tmp_path / "saved", "-o", tmp_path / "config"]
+    done = run_command("plan", tiny_model, *flags, "--json", tmp_path / "json")
     assert done.returncode == 0, done.stderr
     assert "measured on a machine" in done.stdout
     assert re.search(r"^1P1D +8 +2 ", done.stdout, re.MULTILINE)
@@ -32,17 +35,28 @@ def test_it_measures_real_workers_and_saves_what_it_found(tiny_model, tmp_path):
     assert costs.pull_s(8) > 0
     assert costs.jitters_s
 
+    winner = json.loads((tmp_path / "json").read_text())["winner"]
+    with Router("up", "-c", tmp_path / "config") as fleet:
+        assert len(fleet.ready().generate(make_request([1] * 20, 3)).output_token_ids) == 3
+        assert all(len(fleet.workers(role)) == winner[role] for role in ROLES)
+
 
 def test_a_plan_has_a_plot_and_a_config_with_the_users_own_settings(profile, tmp_path):
     flags = ["--profile", profile, "--devices=30", "--itl-ms=30", "--requests=500"]
     flags += ["--input-length=300-500", "--output-length=4", "--max-num-tokens=400"]
     flags += ["--set=port=9000", "--set=context_servers.router.type=round_robin"]
+    flags += ["--json", tmp_path / "json"]
     done = run_command("plan", *flags, "-o", tmp_path / "config", "--plot", tmp_path / "plot")
     assert done.returncode == 0, done.stderr
     won = re.search(
         r"A split wins: (\d+)P(\d+)D serves [\d.]+ requests/s \(simulated\)", done.stdout
     )
     assert all(f"\n{word} " in done.stdout for word in ("Bottleneck", "-30%", "+30%"))
+    report = json.loads((tmp_path / "json").read_text())
+    best = report["best_split"]
+    assert (best["context"], best["generation"]) == (int(won[1]), int(won[2]))
+    assert best["goodput"] > report["best_mixed"]["goodput"]
+    assert [each["load"] for each in report["load_changes"]] == [0.7, 1, 1.3]
     settings = load_settings([tmp_path / "config"])
     assert list(count_workers(settings).values()) == [int(won[1]), int(won[2]), 0]
     assert (settings.router.port, settings.fleets["context"].router.type) == (9000, "round_robin")

@@ -104,6 +104,17 @@ def serve_through_changes(model, nodes):
     return traffic.answers
 
 
+def span_hosts_and_be_killed(model, nodes):
+    flags = ["--ray", ADDRESS, "--num-threads=1", "--mixed=1", "--tp_size=2", "--ranks-per-host=1"]
+    with fleets.Router("up", model, *flags, "--set=kv_cache_config.max_tokens=4096") as router:
+        result = router.ready().generate(fleets.make_request([1, 2, 3], 4))
+        assert len(result.output_token_ids) == 4
+        hosts = {flag for command in servers() if "mixed" in command for flag in command}
+        assert {f"--host={host}" for host in nodes} <= hosts
+        router.process.kill()
+        fleets.wait_until(lambda: not servers(), 60)
+
+
 def main(model, answers_file):
     with contextlib.ExitStack() as stack:
         sites = stack.enter_context(make_hosts(2))
@@ -118,6 +129,7 @@ def main(model, answers_file):
             wait_for(*started)
             nodes[site.host] = started[0]
         refuse_what_cannot_fit(model)
+        span_hosts_and_be_killed(model, nodes)
         answers = serve_through_changes(model, nodes)
     Path(answers_file).write_text(json.dumps(answers))
 
