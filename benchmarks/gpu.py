@@ -149,6 +149,7 @@ class Bench:
         """Those that a step reads: all but the embedding."""
         layers = self.model.layers
         parts = [(x.attention.qkv, x.attention.output, x.mlp.gate_up, x.mlp.down) for x in layers]
+        parts = [[projection.matrix for projection in layer] for layer in parts]
         return sum(linear.weight.nbytes for linear in (self.model.head, *itertools.chain(*parts)))
 
     def _random(self, *shape: int) -> torch.Tensor:

@@ -93,6 +93,7 @@ _WORKER_FLAGS: dict[str, tuple[type, str, *tuple[str, ...]]] = {
     "pipeline_parallel_size": (int, "Stages that split the layers.", "--pp_size"),
     "moe_expert_parallel_size": (int, "Sets of experts among a stage's ranks.", "--ep_size"),
     "enable_attention_dp": (bool, "A stage's ranks split attention by request, not by head."),
+    "enable_lora": (bool, "On a GPU, set memory aside for LoRAs."),
     "ranks_per_host": (int, "For a worker that spans hosts."),
     "trust_remote_code": (bool, ""),
 }

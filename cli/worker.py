@@ -18,6 +18,7 @@ from ..core.network import Endpoint, available_port, is_host, listen
 from ..core.settings import Role, RouterSettings, WorkerSettings
 from ..core.tracing import make_tracer
 from ..models.checkpoint import Checkpoint, find_checkpoint
+from ..models.draft import find_draft
 from ..ranks import hosts
 from ..ranks.meeting import MeetingPlace
 from ..worker.access import WorkerAccess, read_access
@@ -36,7 +37,9 @@ def refuse_router_settings(sets: Iterable[str]) -> None:
 def checkpoint_for(settings: WorkerSettings) -> Checkpoint:
     """What these settings rule out is refused before any weights are downloaded."""
     size = settings.tensor_parallel_size
-    return find_checkpoint(settings.model, quantization=settings.quantization, tensor_size=size)
+    found = find_checkpoint(settings.model, quantization=settings.quantization, tensor_size=size)
+    find_draft(found, settings)
+    return found
 
 
 def run_worker(

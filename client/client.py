@@ -70,10 +70,12 @@ class Client:
         pooling: Literal["last", "mean"] = "last",
         **options: Any,
     ) -> Matrix:
-        """`[input, dimension]`. The options are the other fields of `EmbedRequest`."""
+        """`[input, dimension]`. The options are `adapter`, and `EmbedRequest`'s other fields."""
         entries = [
             prompt_fields(each) for each in ([inputs] if isinstance(inputs, str) else inputs)
         ]
+        if adapter := options.pop("adapter", None):
+            options["lora_config"] = {"name": adapter}
         request = pb.EmbedRequest(inputs=entries, pooling=f"POOLING_{pooling.upper()}", **options)
         response = _call(self._stub.Embed, request)
         return np.array([embedding.values[:] for embedding in response.embeddings], np.float32)

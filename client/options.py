@@ -9,7 +9,7 @@ from splitserve.v1.chat_pb2 import ChatMessage, ChatOptions, ToolCall, ToolChoic
 from splitserve.v1.inference_pb2 import GuidedDecodingParams, OutputConfig, Request, SamplingConfig
 
 from ..core.requests import HIDDEN_STATES
-from ..core.tensors import to_tensor
+from ..core.tensors import as_tensor, to_tensor
 
 Prompt = str | Iterable[int] | Sequence[Mapping[str, Any]]
 """Text, token ids, or messages in OpenAI's shape."""
@@ -24,6 +24,7 @@ _PART_OF = {
     **{field.name: part for part, kind in _PARTS.items() for field in kind.DESCRIPTOR.fields},
     **{field.name: "" for field in Request.DESCRIPTOR.fields},
 }
+_WITH_TENSORS = ("lora_config", "prompt_tuning_config", "external_draft_tokens_config")
 _ALIASES = {
     "n": "num_return_sequences",
     "logprobs": "top_log_probs",
@@ -85,6 +86,12 @@ def _to_field(name: str, value: Any) -> tuple[str, Any]:
             return name, [{"token_ids": word} for word in value]
         case "top_p_reset_ids" if isinstance(value, int):
             return name, [value]
+        case "adapter":
+            return "lora_config", {"name": value}
+        case "input_embeds":
+            return name, as_tensor(value)
+        case _ if name in _WITH_TENSORS and isinstance(value, Mapping):
+            return name, {key: _part_of_config(key, each) for key, each in value.items()}
         case "embedding_bias":
             return name, to_tensor(value)
         case "json_schema" if hasattr(value, "model_json_schema"):  # a pydantic model
@@ -105,6 +112,12 @@ def _to_field(name: str, value: Any) -> tuple[str, Any]:
         case "parallel_tool_calls":
             return "tool_choice", {name: value}
     return name, value
+
+
+def _part_of_config(name: str, value: Any) -> Any:
+    if value is None or name not in ("weights", "config", "embedding_table", "logits"):
+        return value
+    return as_tensor(value, "int32" if name == "config" else None)
 
 
 def _tool(function: Mapping[str, Any]) -> dict[str, Any]:

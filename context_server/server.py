@@ -120,6 +120,8 @@ class ContextPhase:
         if server.cache_state.attention_dp_size > 1:
             params.ctx_dp_rank = job.dp_rank
         write_first_tokens(job.first_tokens, params)
+        if job.expected[:1] == job.first_tokens.token_ids:
+            params.draft_tokens.extend(job.expected[1:])
         if blocks is None:
             return
         output.leased_blocks = None  # they are the lease's to give back now

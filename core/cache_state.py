@@ -21,13 +21,15 @@ def find_mismatch(a: CacheState, b: CacheState, allows_versions: bool = False) -
     With `allows_versions` it passes over other weights of the same model.
     """
     for ours, theirs in zip(a.groups, b.groups, strict=False):
-        if ours.dtype != theirs.dtype:
+        if ours.dtype != theirs.dtype and not ours.is_draft:
             return f"different dtypes ({ours.dtype} and {theirs.dtype})"
     is_one_model = a.config_digest == b.config_digest
     if a.weights_digest != b.weights_digest and not (is_one_model and allows_versions):
         if is_one_model and is_either_updated(a, b):
             return "different versions of the weights"
         return "different models (the weights, config, dtype or quantization differ)"
+    if a.draft_digest != b.draft_digest:
+        return "different draft models (speculative_config.speculative_model)"
     if _windows(a) != _windows(b):
         return "different kv_cache_config.max_attention_window or sink_token_length"
     return None if _shapes(a) == _shapes(b) else "different KV shapes"

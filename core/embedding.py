@@ -14,7 +14,13 @@ from .messages import fields_of
 from .results import count_usage
 from .validation.checks import check_count, check_range, refuse_unknown_fields
 
-_SHARED_FIELDS = ("add_special_tokens", "truncate_prompt_tokens", "priority", "cache_salt")
+_SHARED_FIELDS = (
+    "add_special_tokens",
+    "truncate_prompt_tokens",
+    "priority",
+    "cache_salt",
+    "lora_config",
+)
 
 
 async def embed(backend: Backend, request_id: int, request: EmbedRequest) -> EmbedResponse:
@@ -22,6 +28,8 @@ async def embed(backend: Backend, request_id: int, request: EmbedRequest) -> Emb
     if not request.inputs:
         raise invalid("inputs", "is empty")
     check_count("inputs", request.inputs, MAX_PROMPTS)
+    if request.lora_config.HasField("weights"):  # each input would get a copy
+        raise invalid("lora_config.weights", "cannot be sent to be embedded with. Use Generate")
     size = backend.limits().hidden_size
     if request.HasField("dimensions"):
         check_range("dimensions", request.dimensions, 1, size)

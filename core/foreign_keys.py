@@ -31,6 +31,13 @@ _NO_EFFECT = frozenset(
     kv_cache_config.copy_on_partial_reuse kv_cache_config.cross_kv_cache_fraction
     kv_cache_config.max_gpu_total_bytes kv_cache_config.onboard_blocks
     kv_cache_config.use_uvm router.max_batch_size router.tokens_per_block router.use_tokens
+    lora_config.cuda_graph_specialize_lora lora_config.lora_target_modules
+    lora_config.overlap_lora_and_base lora_config.trtllm_modules_to_hf_modules peft_cache_config
+    speculative_config.acceptance_rate_threshold speculative_config.acceptance_rate_window_size
+    speculative_config.allow_advanced_sampling speculative_config.draft_len_schedule
+    speculative_config.is_keep_all speculative_config.is_public_pool
+    speculative_config.is_use_oldest speculative_config.max_concurrency
+    speculative_config.max_matching_ngram_size speculative_config.max_total_draft_tokens
     """.split()  # noqa: SIM905
 )
 
@@ -38,17 +45,17 @@ _NO_EFFECT = frozenset(
 _UNSUPPORTED: dict[str, Any] = {
     "context_parallel_size": 1,
     "eagle_config": None,
-    "enable_lora": False,
     "kv_cache_dtype": "auto",
     "load_format": "auto",
     "lookahead_config": None,
-    "lora_config": None,
+    "lora_config.lora_ckpt_source": "hf",
+    "lora_config.swap_gate_up_proj_lora_b_weight": True,
     "max_input_len": None,
     "quant_config": None,
     "reasoning_parser": None,
     "revision": None,
     "sparse_attention_config": None,
-    "speculative_config": None,
+    "speculative_config.use_rejection_sampling": False,
     "tokenizer": None,
     "tool_parser": "hermes",
 }
@@ -59,6 +66,8 @@ _REPLACED = {
     "disagg_coordinator_url": "Routers need no coordinator: start more of them.",
     "internal_request_auth_key": "Put the secret in SPLITSERVE_CLUSTER_KEY, for every process.",
 }
+
+_OLDER_NAMES = {"speculative_config.speculative_model_dir": "speculative_model"}
 
 _STAND_INS: dict[tuple[str, str], str] = {
     ("cache_transceiver_config.backend", "MPI"): "DEFAULT",
@@ -85,7 +94,9 @@ def drop_foreign_keys(
             settings["kv_cache_config"] = moved | section
     for key, value in settings.items():
         path = f"{prefix}{key}"
-        if path in _NO_EFFECT:
+        if path in _OLDER_NAMES:
+            kept[_OLDER_NAMES[path]] = value
+        elif path in _NO_EFFECT:
             warn(path, "has no effect here")
         elif path in _REPLACED:
             if value:

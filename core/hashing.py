@@ -5,9 +5,15 @@ from array import array
 from collections.abc import Iterable
 
 
-def salted(root: bytes, salt: str) -> bytes:
-    """Where the chains of one tenant start."""
+def salted(root: bytes, salt: str, adapter_digest: bytes = b"") -> bytes:
+    """Where the chains of one tenant start, under one adapter."""
+    root = with_content(root, adapter_digest)
     return hashlib.sha256(b"salt" + root + salt.encode()).digest() if salt else root
+
+
+def with_content(parent: bytes, content: bytes) -> bytes:
+    """A parent for tokens whose KV this shapes too."""
+    return hashlib.sha256(b"with" + parent + content).digest() if content else parent
 
 
 def pack_tokens(token_ids: Iterable[int]) -> bytes:
@@ -28,10 +34,10 @@ def hash_block(parent: bytes, token_ids: Iterable[int], position_ids: Iterable[i
 
 
 def hash_prompt(
-    token_ids: Iterable[int], position_ids: Iterable[int] = (), salt: str = ""
+    token_ids: Iterable[int], position_ids: Iterable[int] = (), salt: str = "", content: bytes = b""
 ) -> bytes:
     """What ties a lease to its prompt. It is the same for any model and block size."""
-    return hash_block(salted(b"prompt", salt), token_ids, position_ids)
+    return hash_block(salted(b"prompt", salt, content), token_ids, position_ids)
 
 
 def short_hash(block_hash: bytes) -> int:

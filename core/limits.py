@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from splitserve.v1.adapters_pb2 import LoraTarget
 from splitserve.v1.worker_pb2 import WorkerInfo
 
 from .settings import Role
@@ -29,6 +30,8 @@ MAX_MESSAGES = 10_000
 MAX_TOOLS = 128
 MAX_RETENTION_RANGES = 64
 MAX_RETENTION_PRIORITY = 100
+MAX_ADAPTER_NAMES = 1024
+MAX_ADAPTER_NAME_LENGTH = 256
 MAX_SESSION_BYTES = 2 << 20
 SESSION_CONTEXTS = 4  # a session may hold this many whole contexts, if that is more
 MAX_CACHE_WATCHES = 64  # on a router, where each has a connection to every worker
@@ -45,6 +48,9 @@ class Limits:
     max_seq_len: int
     max_beam_width: int
     processor_names: frozenset[str]
+    max_lora_rank: int = 0
+    lora_targets: tuple[LoraTarget, ...] = ()
+    takes_embeddings: bool = False
 
 
 def limits_of(*workers: tuple[WorkerInfo, Role]) -> Limits:
@@ -64,4 +70,7 @@ def limits_of(*workers: tuple[WorkerInfo, Role]) -> Limits:
         max_seq_len=min(seq_lens),
         max_beam_width=min(model.max_beam_width for model in models),
         processor_names=frozenset.intersection(*names),
+        max_lora_rank=min(model.adapter_limits.max_lora_rank for model in models),
+        lora_targets=tuple(models[0].adapter_limits.lora_targets),
+        takes_embeddings=models[0].adapter_limits.takes_embeddings,
     )

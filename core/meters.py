@@ -35,6 +35,7 @@ class Meters:
         self._transfer_s = Histogram(decades(_COARSE, 0.0005, 50))
         self._transfer_bytes = self._num_prompt_tokens = self._num_cached_tokens = 0
         self._blocks = {"hit": 0, "miss": 0}
+        self._num_drafted = self._num_accepted = 0
         self._outcomes = dict.fromkeys(OUTCOMES, 0)
         self._transports = dict.fromkeys(_TRANSPORTS, 0)
         self._refusals = dict.fromkeys(_REFUSALS.values(), 0)
@@ -48,6 +49,8 @@ class Meters:
         self._outcomes[record.outcome] += 1
         self._duration_s.observe(record.duration_s)
         self.num_migrations += metrics.migrations
+        self._num_drafted += metrics.total_draft_tokens
+        self._num_accepted += metrics.total_accepted_draft_tokens
         if metrics.transport in self._transports:
             self._transports[metrics.transport] += 1
         if (transfer_s := record.transfer_s) is not None:
@@ -75,6 +78,8 @@ class Meters:
             counter("prompt_tokens_total", "Tokens in prompts.", self._num_prompt_tokens),
             counter("cached_tokens_total", "Those that nobody computed.", self._num_cached_tokens),
             counter("cache_lookups_total", "Prompt blocks looked for.", ("result", self._blocks)),
+            counter("draft_tokens_total", "Draft tokens that were checked.", self._num_drafted),
+            counter("accepted_draft_tokens_total", "Those that were kept.", self._num_accepted),
         ]
         for metric in metrics:
             metric.name = f"{prefix}_{metric.name}"

@@ -121,6 +121,8 @@ def _describe(record: Record, level: int) -> dict[str, Any]:
             fields[name] = round(1000 * (time - metrics.arrival_time), 1)
     fields |= fields_of(metrics, ("context_server", "generation_server", "transport", "migrations"))
     if level >= _WITH_SETTINGS:
+        if request.HasField("lora_config"):
+            fields["adapter"] = request.lora_config.name or request.lora_config.task_id
         sampling = MessageToDict(request.sampling_config, preserving_proto_field_name=True)
         fields |= {"max_tokens": request.max_tokens, "sampling_config": sampling}
         if request.label:

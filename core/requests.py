@@ -14,10 +14,11 @@ from splitserve.v1.inference_pb2 import (
     SamplingConfig,
 )
 from splitserve.v1.kv_transfer_pb2 import AgentState, CommState, DataTransceiverState
+from splitserve.v1.tensor_pb2 import Tensor
 from splitserve.v1.worker_pb2 import WorkerInfo
 
 from .errors import invalid
-from .hashing import hash_prompt
+from .hashing import hash_prompt, with_content
 from .limits import Limits
 from .network import split_address
 from .settings import Role
@@ -193,7 +194,29 @@ def is_for_prompt(request: Request) -> bool:
 
 
 def prompt_hash_of(request: Request) -> bytes:
-    return hash_prompt(request.input_token_ids[:], request.position_ids[:], request.cache_salt)
+    content = adapter_of(request)
+    if table := table_of(request):
+        content = with_content(content + table.dtype.encode(), table.data)
+    token_ids, position_ids = request.input_token_ids[:], request.position_ids[:]
+    return hash_prompt(token_ids, position_ids, request.cache_salt, content)
+
+
+def adapter_of(request: Request) -> bytes:
+    """The digest of a prepared request's adapter. Empty if it has none."""
+    return request.lora_config.entry.digest if request.HasField("lora_config") else b""
+
+
+def table_of(request: Request) -> Tensor | None:
+    """The embeddings that a prepared request brings for its virtual tokens."""
+    has_table = request.HasField("prompt_tuning_config")
+    return request.prompt_tuning_config.embedding_table if has_table else None
+
+
+def count_virtual_tokens(request: Request) -> int:
+    """How many ids past the vocabulary a prepared request may use."""
+    if (table := table_of(request)) is not None:
+        return table.shape[0]
+    return request.lora_config.entry.num_virtual_tokens if request.HasField("lora_config") else 0
 
 
 def owner_of(state: DataTransceiverState) -> AgentState:

@@ -1,5 +1,6 @@
 """Putting `Result` messages together, and taking them apart."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from splitserve.v1 import inference_pb2 as pb
@@ -101,6 +102,8 @@ def join_results(results: Sequence[Result]) -> Result:
         joined.MergeFrom(result)
     joined.output_offset = results[0].output_offset
     joined.text = "".join(result.text for result in results)
+    joined.num_draft_tokens = sum(result.num_draft_tokens for result in results)
+    joined.num_accepted_draft_tokens = sum(result.num_accepted_draft_tokens for result in results)
     if joined.is_final:  # merging would keep an earlier count over a final 0
         joined.cached_tokens = results[-1].cached_tokens
     return joined
@@ -142,6 +145,28 @@ def _split_off(result: Result, names: Sequence[str], num_kept: int) -> Iterator[
         yield part
     for field in fields.values():
         del field[:count]
+
+
+class DraftTally:
+    """Adds up what a request's results say of their drafts."""
+
+    def __init__(self) -> None:
+        self._num_checked = 0
+        self._num_accepted = Counter[int]()  # by sequence
+
+    def add(self, result: Result) -> None:
+        self._num_checked += result.num_draft_tokens
+        self._num_accepted[result.sequence_index] += result.num_accepted_draft_tokens
+
+    def count_steps(self, last: Result) -> None:
+        """In a sequence's last result."""
+        if num_tokens := last.output_offset + len(last.output_token_ids):
+            last.decoding_iter = max(1, num_tokens - self._num_accepted[last.sequence_index])
+            last.avg_decoded_tokens_per_iter = num_tokens / last.decoding_iter
+
+    def sum_up(self, metrics: pb.PerfMetrics) -> None:
+        metrics.total_draft_tokens = self._num_checked
+        metrics.total_accepted_draft_tokens = self._num_accepted.total()
 
 
 class Accumulator:

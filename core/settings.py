@@ -1,6 +1,6 @@
 """Every setting that works, with its default. docs/configuration.md explains them.
 
-Two defaults differ on a GPU: see engine/assembly.py.
+Three defaults differ on a GPU: see engine/assembly.py.
 """
 
 from typing import Annotated, Literal, Self
@@ -23,6 +23,7 @@ from .window import Window
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_GRPC_PORT = 8001
+MAX_DRAFT_TOKENS = 64
 
 Role = Literal["context", "generation", "mixed"]
 ROLES: tuple[Role, ...] = ("context", "generation", "mixed")
@@ -54,6 +55,10 @@ def _check_block_size(size: int) -> int:
 
 def _as_list(value: object) -> object:
     return [value] if isinstance(value, int) else value
+
+
+def _as_texts(value: object) -> object:
+    return [value] if isinstance(value, str) else value
 
 
 def _unless_automatic(size: object) -> object:
@@ -136,6 +141,30 @@ class CudaGraphConfig(Section):
     enable_padding: bool = True
 
 
+class SpeculativeConfig(Section):
+    decoding_type: Literal["NGram", "DraftTarget"] | None = None
+    max_draft_len: Annotated[int, Field(ge=1, le=MAX_DRAFT_TOKENS)] = 8
+    speculative_model: Annotated[str, Field(min_length=1)] | None = None
+    adaptive_draft_len: bool = True
+
+    @model_validator(mode="after")
+    def _check_whole(self) -> Self:
+        if self.decoding_type is None and self.model_fields_set:
+            raise ValueError("it needs a decoding_type: NGram or DraftTarget")
+        if (self.decoding_type == "DraftTarget") != (self.speculative_model is not None):
+            raise ValueError("decoding_type: DraftTarget and speculative_model go together")
+        return self
+
+
+class LoraConfig(Section):
+    lora_dir: Annotated[tuple[str, ...], BeforeValidator(_as_texts)] = ()
+    max_lora_rank: Annotated[int, Field(ge=1, le=512)] = 64
+    max_loras: Annotated[int, Field(ge=1, le=256)] = 8
+    max_cpu_loras: Annotated[int, Field(ge=1, le=1024)] = 64
+    host_cache_size: Annotated[ByteSize, Field(ge=1)] = ByteSize(2 << 30)
+    allow_other_base: bool = False
+
+
 class _Certificate(Section):
     cert_file: str | None = None
     key_file: str | None = None
@@ -198,6 +227,7 @@ class ServerSettings(Section):
     perf_metrics_max_requests: Annotated[int, Field(ge=0, le=1_000_000)] = 1000
     enable_metrics: bool = True
     otlp_config: OtlpConfig = OtlpConfig()
+    lora_config: LoraConfig = LoraConfig()
 
 
 class WorkerSettings(ServerSettings):
@@ -224,6 +254,8 @@ class WorkerSettings(ServerSettings):
     scheduler_config: SchedulerConfig = SchedulerConfig()
     kv_cache_config: KvCacheConfig = KvCacheConfig()
     cache_transceiver_config: CacheTransceiverConfig = CacheTransceiverConfig()
+    speculative_config: SpeculativeConfig = SpeculativeConfig()
+    enable_lora: bool = True
     tensor_parallel_size: Ranks = 1
     pipeline_parallel_size: Ranks = 1
     pp_partition: tuple[PositiveInt, ...] = ()
@@ -274,6 +306,18 @@ class WorkerSettings(ServerSettings):
                 f"pp_partition has {len(self.pp_partition)} stages, but pipeline_parallel_size is "
                 f"{num_stages}"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _check_draft_model(self) -> Self:
+        layout = self.layout
+        for name, is_set in (
+            ("pipeline_parallel_size", layout.pipeline_size > 1),
+            ("enable_attention_dp", layout.has_attention_dp),
+            ("moe_expert_parallel_size", layout.expert_size > 1),
+        ):
+            if is_set and self.speculative_config.speculative_model:
+                raise ValueError(f"DraftTarget cannot be used with {name}. NGram can")
         return self
 
 

@@ -1,11 +1,12 @@
 """Putting an engine together around a model."""
 
 import gc
+from dataclasses import replace
 from typing import Protocol
 
 import torch
 
-from ..core.settings import Role, WorkerSettings
+from ..core.settings import LoraConfig, Role, WorkerSettings
 from ..kernels.interface import Kernels
 from ..kernels.memory import CPU, if_gpu_is_full
 from ..kernels.paged_kv import CacheGroup, PagedKv
@@ -19,6 +20,7 @@ from .pool_size import blocks_on_cpu, blocks_on_gpu
 from .recorded_sizes import CPU_SIZES, RecordedSizes
 from .runner import Runner
 from .scheduler import Scheduler
+from .speculation.assembly import build_speculator
 from .warm_up import warm_up
 
 _GPU_DEFAULTS = {"max_num_tokens": 8192, "disable_overlap_scheduler": False}
@@ -26,7 +28,22 @@ _LOWER_THE_POOL = "Lower kv_cache_config.free_gpu_memory_fraction or kv_cache_co
 
 
 def with_defaults_for(kernels: Kernels, settings: WorkerSettings) -> WorkerSettings:
-    return settings.with_defaults(**_GPU_DEFAULTS) if kernels.name == "triton" else settings
+    if kernels.name != "triton":
+        return settings
+    # A GPU sets the LoRAs' memory aside at once, so it does only if it is told of them.
+    has_lora = "lora_config" in settings.model_fields_set
+    return settings.with_defaults(**_GPU_DEFAULTS, enable_lora=has_lora)
+
+
+def lora_config_for(kv: list[PagedKv], settings: WorkerSettings) -> LoraConfig | None:
+    """For the runner of this KV. A draft model takes no LoRA."""
+    return settings.lora_config if settings.enable_lora and not kv[0].group.is_draft else None
+
+
+def with_their_kv(model: Model, kv: list[PagedKv]) -> list[tuple[Model, list[PagedKv]]]:
+    """The model, and any draft model. The first has all groups, since it copies their blocks."""
+    own = [each for each in kv if each.group.is_draft]
+    return [(model, kv), (model.draft, own)] if model.draft else [(model, kv)]
 
 
 class Followers(Protocol):
@@ -36,8 +53,8 @@ class Followers(Protocol):
         """How many each has room for."""
         ...
 
-    def lead(self, kv: list[PagedKv]) -> StepRunner:
-        """Each makes a pool of this size, and takes part in the result's steps."""
+    def lead(self, kv: list[PagedKv]) -> list[StepRunner]:
+        """Each makes a pool of this size, and joins the steps of the model and its draft."""
         ...
 
 
@@ -49,7 +66,7 @@ def allocate_kv(
         torch.cuda.empty_cache()  # what loading left behind
         mend = "Lower max_num_tokens, max_batch_size or cuda_graph_config.max_batch_size."
         with if_gpu_is_full("trying the fullest step", mend):
-            trial = _warm_runner(model, allocate_pool(model, settings, 1), settings, followers)
+            trial = _warm_runners(model, allocate_pool(model, settings, 1), settings, followers)
     counts = [count_blocks(model, settings), *(followers.count_blocks() if followers else ())]
     del trial
     return allocate_pool(model, settings, min(counts))
@@ -81,29 +98,44 @@ def build_engine(
     layout = settings.layout
     caches = [build_cache(model, kv, settings, role) for _ in range(layout.num_dp_ranks)]
     with if_gpu_is_full("warming up beside the KV pool", _LOWER_THE_POOL):
-        runner = _warm_runner(model, kv, settings, followers)
-    scheduler = DpScheduler(settings, caches) if caches[1:] else Scheduler(settings, caches[0])
+        runner, *_ = runners = _warm_runners(model, kv, settings, followers)
+        speculator = build_speculator(model, kv, settings, runners)
+    if caches[1:]:
+        scheduler = DpScheduler(settings, caches, speculator)
+    else:
+        scheduler = Scheduler(settings, caches[0], speculator)
     if layout.pipeline_size > 1:
         return PipelineEngine(scheduler, runner, layout.pipeline_size)
-    return Engine(scheduler, runner, not settings.disable_overlap_scheduler)
+    # A draft follows from the last step's tokens, so it cannot be made while that step runs.
+    overlaps = not settings.disable_overlap_scheduler and not speculator.has_drafter
+    return Engine(scheduler, runner, overlaps)
 
 
-def _warm_runner(
+def _warm_runners(
     model: Model, kv: list[PagedKv], settings: WorkerSettings, followers: Followers | None
-) -> StepRunner:
-    sizes = recorded_sizes(model, settings)
-    if followers is None:
-        runner = Runner(model, kv, settings.max_batch_size, settings.max_num_tokens, sizes)
-    else:
-        runner = followers.lead(kv)
+) -> list[StepRunner]:
+    pairs = with_their_kv(model, kv)
+    runners = followers.lead(kv) if followers else [_make_runner(*pair, settings) for pair in pairs]
     if model.kernels.device != CPU:
-        warm_up(runner, settings, model.max_seq_len, sizes)
-    return runner
+        for runner, (each, _) in zip(runners, pairs, strict=True):
+            warm_up(runner, settings, model.max_seq_len, recorded_sizes(each, settings))
+    return runners
+
+
+def _make_runner(model: Model, kv: list[PagedKv], settings: WorkerSettings) -> StepRunner:
+    limits, sizes = (
+        (settings.max_batch_size, settings.max_num_tokens),
+        recorded_sizes(model, settings),
+    )
+    return Runner(model, kv, *limits, sizes, lora=lora_config_for(kv, settings))
 
 
 def _groups(model: Model, settings: WorkerSettings) -> list[CacheGroup]:
     config = settings.kv_cache_config
     groups = model.cache_groups(config.tokens_per_block, config.dtype)
+    if model.draft is not None:
+        own = model.draft.cache_groups(config.tokens_per_block, config.dtype)
+        groups += (replace(group, is_draft=True) for group in own)
     for group in groups:
         model.kernels.check_cache(group)
     return groups

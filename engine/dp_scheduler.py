@@ -16,12 +16,14 @@ from .plan import StepPlan, rows_of
 from .sampled import Sampled
 from .scheduler import Scheduler
 from .sequence import Output, Sequence
-from .totals import Totals
+from .speculation.speculator import Speculator
 
 _SUMMED = (
     "num_tokens",
     "max_num_tokens",
     "num_context_chunks",
+    "num_drafts",
+    "num_draft_tokens",
     "num_preemptions",
     "num_empty_slots",
     "num_new_jobs",
@@ -33,14 +35,18 @@ _SPARE_SEQUENCES = 2  # by which a rank may be busier than the idlest, and still
 class DpScheduler:
     """It stands in for a `Scheduler`. A job stays on the rank that it is given."""
 
-    def __init__(self, settings: WorkerSettings, caches: list[KvCache]) -> None:
-        self.totals, self._num_rows = Totals(), settings.max_batch_size
-        self._ranks = [
-            Scheduler(settings, cache, rows_of(index, self._num_rows), self.totals)
-            for index, cache in enumerate(caches)
-        ]
+    def __init__(
+        self, settings: WorkerSettings, caches: list[KvCache], speculator: Speculator | None = None
+    ) -> None:
+        self._num_rows = settings.max_batch_size
+        self._ranks, first = list[Scheduler](), None
+        for index, cache in enumerate(caches):
+            rows = rows_of(index, self._num_rows)
+            self._ranks.append(Scheduler(settings, cache, speculator, rows, first))
+            first = self._ranks[0]
         self.caches = caches
         first = self._ranks[0]  # for what all have in common
+        self.totals, self.speculator = first.totals, first.speculator
         self.cache, self.tuner = first.cache, first.tuner
         self.is_static, self.reserves_output = first.is_static, first.reserves_output
         self.is_paused = False
@@ -144,6 +150,7 @@ def _append(whole: StepPlan, part: StepPlan, dp_rank: int) -> None:
     whole.new_rows += part.new_rows
     whole.table_updates += part.table_updates
     whole.block_copies += (copy._replace(dp_rank=dp_rank) for copy in part.block_copies)
+    whole.lora_loads += part.lora_loads
     whole.wants_log_probs |= part.wants_log_probs
     whole.special |= {shift + index: each for index, each in part.special.items()}
     whole.position_ids |= {shift + index: each for index, each in part.position_ids.items()}

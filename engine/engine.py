@@ -23,6 +23,7 @@ class Engine:
         """The steps that the last `step` ended, to be taken: number, plan and latency in s."""
         self._overlaps = overlaps
         self._busy_since = 0.0
+        self._num_accepted = 0
         self._in_flight: tuple[StepPlan, Pending] | None = None
 
     def step(self) -> bool:
@@ -36,6 +37,10 @@ class Engine:
                 return self._finish_step()
             self._run(plan)
         return True
+
+    def forget_recordings(self) -> None:
+        self.runner.forget_recordings()
+        self.scheduler.speculator.forget_recordings()
 
     def _next_plan(self) -> StepPlan | None:
         if plan := self.scheduler.schedule():
@@ -95,6 +100,8 @@ class Engine:
         totals = self.scheduler.totals
         self.pulse.num_tokens -= plan.num_tokens
         totals.num_finished_steps += 1
+        plan.num_accepted_tokens = totals.num_accepted_tokens - self._num_accepted
+        self._num_accepted = totals.num_accepted_tokens
         since, self._busy_since = self._busy_since, time.monotonic()
         totals.count_time(plan, self._busy_since - since)
         self.finished.append((totals.num_finished_steps, plan, self._busy_since - since))

@@ -41,7 +41,6 @@ def run_apart(plan: StepPlan, scheduler: AnyScheduler, runner: StepRunner) -> No
 
 def _divide(plan: StepPlan, scheduler: AnyScheduler) -> dict[Job, StepPlan]:
     parts: dict[Job, StepPlan] = {}
-    reads = {read.chunk_index: read for read in plan.prompt_reads}
     for index, chunk in enumerate(plan.chunks):
         sequence = scheduler.owner_of(chunk.row)
         part = parts.setdefault(sequence.job, StepPlan(wants_log_probs=plan.wants_log_probs))
@@ -53,6 +52,6 @@ def _divide(plan: StepPlan, scheduler: AnyScheduler) -> dict[Job, StepPlan]:
             part.special[new_index] = plan.special[index]
         if index in plan.position_ids:
             part.position_ids[new_index] = plan.position_ids[index]
-        if index in reads:
-            part.prompt_reads.append(reads[index]._replace(chunk_index=new_index))
+        reads = (read for read in plan.prompt_reads if read.chunk_index == index)
+        part.prompt_reads += (read._replace(chunk_index=new_index) for read in reads)
     return parts

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 
 from splitserve.v1.inference_pb2 import END_ID, LENGTH, NOT_FINISHED, STOP_WORDS, FinishReason
 
+from ..core.adapters.adapter import Adapter
+from ..core.adapters.embeddings import Embeddings
 from ..core.errors import RequestError
 from ..core.stop_words import StopWords
 from .cache.kv_source import BlockTables, KvSource
@@ -64,6 +66,14 @@ class Job:
     request_id: int = 0  # as its client knows it
     client_id: int | None = None
 
+    adapter_digest: bytes = b""
+    lora: Adapter | None = None
+    """Set before it is ready. So is `embeddings`, if the adapter is a tuned prompt."""
+    embeddings: Embeddings | None = None
+    brings_embeddings: bool = False  # so that no digest names them
+    expected: list[int] = field(default_factory=list)
+    """A guess at how the output starts: its caller's, or for a hand-off, a context server's."""
+
     wants_log_probs: bool = False
     wanted: Wanted | None = None
     prompt_outputs: PromptOutputs | None = None
@@ -101,6 +111,11 @@ class Job:
         """Whether its prompt is computed by a stem, which then gives way to its sequences."""
         is_many = self.num_sequences > 1 or self.search is not None
         return is_many or self.hands_off or self.awaits_first_tokens
+
+    @property
+    def has_plain_tokens(self) -> bool:
+        """Whether its tokens alone say which part of a block is like its own."""
+        return not self.position_ids and not self.brings_embeddings
 
     def finish_reason(self, token_ids: list[int], num_output_tokens: int) -> FinishReason:
         """What it means for an output that it ends as these tokens do."""

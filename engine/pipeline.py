@@ -28,7 +28,7 @@ class PipelineEngine(Engine):
         for each in later:
             self._count_begun(each)
             # Its KV may lack the failed step's, so it reads nothing. It keeps its shape.
-            reads = [read._replace(positions=range(0)) for read in each.prompt_reads]
+            reads = [read._replace(positions=range(0), take=None) for read in each.prompt_reads]
             self._forward(replace(each, prompt_reads=reads))
         for each in (plan, *later):
             super()._run_apart(each)

@@ -1,7 +1,11 @@
 """The plain data that passes between scheduler and runner. A step sends only what changed."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from .job import Job, Sampling
 from .pulse import Pulse
@@ -14,6 +18,16 @@ if TYPE_CHECKING:
 LAST_SAMPLED = -1
 """Stands for the token that the row's previous step sampled, which may still be on the device."""
 
+MOST_DRAFT_TOKENS = 256
+"""In one step, since each takes a line of logits."""
+
+
+class VirtualTokens(NamedTuple):
+    """Those of a chunk, whose `token_ids` have 0 in their place."""
+
+    offsets: list[int]
+    rows: NDArray[np.float32]
+
 
 @dataclass(slots=True)  # one is made for each token, and a NamedTuple takes twice as long
 class Chunk:
@@ -23,6 +37,9 @@ class Chunk:
     position: int
     token_ids: list[int]
     samples: bool  # whether it reaches the sequence's end, and so yields a token
+    num_drafted: int = 0  # of its tokens, the last are guesses. Each that is right yields another.
+    lora_slot: int | None = None
+    virtual: VirtualTokens | None = None
 
 
 class NewRow(NamedTuple):
@@ -46,11 +63,17 @@ class BlockCopy(NamedTuple):
 
 
 class PromptRead(NamedTuple):
-    """Positions in one chunk whose hidden states a job wants."""
+    """Positions in one chunk whose hidden states a job wants, or else whoever has `take`."""
 
     chunk_index: int
     job: Job
     positions: range
+    take: "Callable[[Tensor], None] | None" = None
+
+
+class LoraLoad(NamedTuple):
+    slot: int
+    data: bytes  # a serialized `AdapterWeights`
 
 
 def rows_of(dp_rank: int, max_batch_size: int) -> range:
@@ -63,12 +86,16 @@ class StepPlan:
     new_rows: list[NewRow] = field(default_factory=list)
     table_updates: list[TableUpdate] = field(default_factory=list)
     block_copies: list[BlockCopy] = field(default_factory=list)
+    lora_loads: list[LoraLoad] = field(default_factory=list)
     wants_log_probs: bool = False
     num_tokens: int = 0
 
     # For stats and profiles.
     max_num_tokens: int = 0
-    num_context_chunks: int = 0  # any other is one token of a sequence that decodes
+    num_context_chunks: int = 0  # any other is a sequence that decodes: one token, and its draft
+    num_drafts: int = 0
+    num_draft_tokens: int = 0
+    num_accepted_tokens: int = 0  # once it has come back
     num_preemptions: int = 0
     num_empty_slots: int = 0  # of a static batch
     num_new_jobs: int = 0
@@ -81,11 +108,11 @@ class StepPlan:
 
     @property
     def num_decode_tokens(self) -> int:
-        return len(self.chunks) - self.num_context_chunks
+        return len(self.chunks) - self.num_context_chunks + self.num_draft_tokens
 
 
 class Forward(NamedTuple):
-    """The model's outputs, with a line for each chunk that samples."""
+    """The model's outputs, with a line for each chunk that samples and each draft token."""
 
     logits: "Tensor"
     hidden_states: "Tensor"
@@ -103,7 +130,10 @@ class StepRunner(Protocol):
         ...
 
     def prepare(self, plan: StepPlan) -> None:
-        """Start its rows, update their tables and copy its blocks. `forward` does this too."""
+        """Start its rows, update their tables, copy its blocks and load its LoRAs.
+
+        `forward` does this too.
+        """
         ...
 
     def forward(self, plan: StepPlan) -> Any: ...

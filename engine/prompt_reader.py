@@ -24,8 +24,7 @@ def read_prompt(
 ) -> None:
     """It does no harm to read a chunk twice, as a step that is run again does."""
     outputs = job.prompt_outputs
-    assert outputs is not None
-    if positions.stop > outputs.read_until:
+    if outputs is not None and positions.stop > outputs.read_until:
         outputs.read_until = positions.stop
         try:
             _read(kernels, head, job, positions, hidden_states)

@@ -28,8 +28,11 @@ class RecordedSizes:
             sizes = {largest, *(size for size in steps if size < largest)}
         return cls(tuple(sorted(sizes)), config.enable_padding)
 
-    def size_for(self, num_sequences: int) -> int | None:
+    def size_for(self, num_sequences: int, num_drafted: int = 0) -> int | None:
         """The recording that serves a decode step of this size, if one does."""
+        if num_drafted:  # each count takes a recording of its own, and only a tape is that cheap
+            is_small = self.records_others and num_sequences + num_drafted <= self.sizes[-1]
+            return num_sequences if is_small else None
         index = bisect.bisect_left(self.sizes, num_sequences)
         if index < len(self.sizes) and (self.pads or self.sizes[index] == num_sequences):
             return self.sizes[index]

@@ -8,16 +8,19 @@ import torch
 from torch import Tensor
 
 from ..core.layout import WHOLE, Shard
+from ..core.settings import LoraConfig
 from ..kernels.interface import PADDING, PagedBatch
 from ..kernels.paged_kv import PagedKv
 from ..kernels.streams import InputBuffer
 from ..models.model import Inputs, Model
-from .plan import LAST_SAMPLED, Chunk, Forward, StepPlan, rows_of
+from .adapter_inputs import LoraInputs, gather_embeddings
+from .plan import LAST_SAMPLED, MOST_DRAFT_TOKENS, Chunk, Forward, StepPlan, rows_of
 from .prompt_reader import read_prompt
 from .pulse import Pulse
 from .recorded_sizes import RecordedSizes
 from .row_state import RowState
 from .sampler import PendingSamples, Sampler
+from .speculation.verify import verify
 
 _PADDING_CHUNK = Chunk(row=0, position=PADDING, token_ids=[0], samples=True)
 
@@ -31,6 +34,7 @@ class Runner:
         max_num_tokens: int,
         recorded_sizes: RecordedSizes,
         shard: Shard = WHOLE,
+        lora: LoraConfig | None = None,
     ) -> None:
         """Under attention DP the limits are for each rank, and a step has the chunks of all."""
         self._dp_rank = shard.dp_rank
@@ -41,7 +45,7 @@ class Runner:
         self._model = model
         self._kv = kv
         self._recorded_sizes = recorded_sizes
-        self._recordings: dict[int, Callable[[], Tensor]] = {}
+        self._recordings: dict[tuple[int, int, bool], Callable[[], Tensor]] = {}
         device = model.kernels.device
         widths = [-(-model.max_seq_len // group.group.tokens_per_block) for group in kv]
         self._rows = RowState(max_batch_size, widths, device)
@@ -52,7 +56,14 @@ class Runner:
         self._position_ids = InputBuffer(max_num_tokens, device)
         self._token_rows = InputBuffer(max_num_tokens, device)
         self._query_starts = InputBuffer(max_batch_size + 1, device)
-        self._wanted_tokens = InputBuffer(max_batch_size + max_num_tokens, device)
+        # A token's line may be wanted to sample from, by its job, and by a drafter.
+        num_wanted = (
+            max_batch_size + MOST_DRAFT_TOKENS * shard.layout.num_dp_ranks + 2 * max_num_tokens
+        )
+        self._wanted_tokens = InputBuffer(num_wanted, device)
+        self._loras = None
+        if lora is not None and model.lora_sites:
+            self._loras = LoraInputs(model, lora, max_num_tokens, num_wanted)
         self._sampled_rows = InputBuffer(max_batch_size, device)
         self._sampled_positions = InputBuffer(max_batch_size, device)
         self._last_samples: tuple[Tensor, Tensor] | None = None  # the last step's rows and tokens
@@ -70,10 +81,17 @@ class Runner:
             sizes = [len(read.positions) for read in plan.prompt_reads]
             hidden_states, *parts = hidden_states.split([len(hidden_states) - sum(sizes), *sizes])
             for read, part in zip(plan.prompt_reads, parts, strict=True):
-                read_prompt(self._model.kernels, self._logits, read.job, read.positions, part)
+                if read.take is not None:
+                    read.take(part)
+                else:
+                    read_prompt(self._model.kernels, self._logits, read.job, read.positions, part)
         return Forward(self._logits(hidden_states), hidden_states)
 
     def sample(self, plan: StepPlan, forward: Forward) -> PendingSamples:
+        if any(chunk.num_drafted for chunk in plan.chunks):
+            rows, pending = verify(self._sampler, plan, forward)
+            self._last_samples = (rows, pending.token_ids)
+            return pending
         chunks = [chunk for chunk in plan.chunks if chunk.samples]
         rows = self._sampled_rows.fill([chunk.row for chunk in chunks])
         positions = self._sampled_positions.fill([c.position + len(c.token_ids) for c in chunks])
@@ -108,28 +126,39 @@ class Runner:
     def _apply(self, plan: StepPlan) -> None:
         self._rows.start_rows(plan.new_rows)
         self._rows.update_tables(plan.table_updates)
+        if plan.lora_loads and self._loras is not None:
+            self._loras.load(plan.lora_loads)
         for group, source, destination, dp_rank in plan.block_copies:
             if dp_rank == self._dp_rank:
                 self._kv[group].blocks[destination] = self._kv[group].blocks[source]
 
     def _compute(self, plan: StepPlan) -> Tensor:
-        """The hidden states of the chunks that sample, and then of the prompt positions read."""
+        """The hidden states of the lines to sample from, and then of the positions read."""
         self._apply(plan)
-        chunks = plan.chunks
-        is_decode = all(len(chunk.token_ids) == 1 and chunk.samples for chunk in chunks)
-        size = self._recorded_sizes.size_for(len(chunks))
+        chunks, sizes = plan.chunks, self._recorded_sizes
+        has_loras = any(chunk.lora_slot is not None for chunk in chunks)
+        is_decode = all(
+            len(chunk.token_ids) == 1 + chunk.num_drafted and chunk.samples and not chunk.virtual
+            for chunk in chunks
+        )
+        num_drafted = sum(chunk.num_drafted for chunk in chunks)
+        size = sizes.size_for(len(chunks), num_drafted)
         if size is None or not is_decode or plan.prompt_reads:
-            compute = self._load_inputs(plan, chunks)
-            if self._recorded_sizes.records_others:
-                compute = self._model.kernels.record(compute)
-            return self._run(compute)
-        compute = self._load_inputs(plan, chunks + [_PADDING_CHUNK] * (size - len(chunks)))
-        if size not in self._recordings:  # without the logits, or each would hold on to its own
-            self._recordings[size] = self._model.kernels.record(compute)
-        hidden_states = self._run(self._recordings[size])
-        return hidden_states[: len(chunks)] if size > len(chunks) else hidden_states
+            compute = self._load_inputs(plan, chunks, has_loras)
+            return self._run(
+                self._model.kernels.record(compute) if sizes.records_others else compute
+            )
+        padding = [_PADDING_CHUNK] * (size - len(chunks))
+        compute = self._load_inputs(plan, chunks + padding, has_loras)
+        # Without the logits, or each would hold on to its own.
+        if (shape := (size, num_drafted, has_loras)) not in self._recordings:
+            self._recordings[shape] = self._model.kernels.record(compute)
+        hidden_states = self._run(self._recordings[shape])
+        return hidden_states[: len(chunks)] if padding else hidden_states
 
-    def _load_inputs(self, plan: StepPlan, chunks: list[Chunk]) -> Callable[[], Tensor]:
+    def _load_inputs(
+        self, plan: StepPlan, chunks: list[Chunk], has_loras: bool
+    ) -> Callable[[], Tensor]:
         """Fill the fixed buffers. Returns the forward pass over them."""
         ids, positions, rows, starts, wanted = [], [], [], [0], []
         for chunk in chunks:
@@ -140,13 +169,17 @@ class Runner:
             else:
                 positions += range(chunk.position, chunk.position + length)
                 rows += [chunk.row] * length
-            if chunk.samples:
+            if chunk.num_drafted:
+                wanted += range(len(ids) - length, len(ids))
+            elif chunk.samples:
                 wanted.append(len(ids) - 1)
             starts.append(len(ids))
-        for index, _, read in plan.prompt_reads:
+        for index, _, read, _ in plan.prompt_reads:
             shift = starts[index] - chunks[index].position
             wanted += range(read.start + shift, read.stop + shift)
 
+        loras = self._loras.batches(chunks, wanted) if self._loras and has_loras else None
+        embeddings = gather_embeddings(chunks, starts, self._model.kernels.device)
         token_ids, token_rows = self._token_ids.fill(ids), self._token_rows.fill(rows)
         if LAST_SAMPLED in ids:
             self._insert_last_samples(token_ids, token_rows)
@@ -165,7 +198,9 @@ class Runner:
             for kv, tables in zip(self._kv, self._rows.block_tables, strict=True)
         ]
         wanted_tokens, residual = self._wanted_tokens.fill(wanted), self._take_inputs(token_ids)
-        inputs = Inputs(token_ids, position_ids, batches, wanted_tokens, own, residual)
+        inputs = Inputs(
+            token_ids, position_ids, batches, wanted_tokens, own, residual, loras, embeddings
+        )
         return functools.partial(self._model.forward, inputs)
 
     def _own_part(self, chunks: list[Chunk], starts: list[int]) -> tuple[slice, list[int]]:

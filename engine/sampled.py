@@ -32,6 +32,17 @@ class Sampled:
     details: Sequence[Details] = ()
     scores: Sequence[float] = ()  # for a beam: log-probs after shaping
 
+    @classmethod
+    def join(cls, parts: Sequence["Sampled"]) -> "Sampled":
+        """One sequence's tokens, in order."""
+        if len(parts) == 1:
+            return parts[0]
+        return cls(
+            [token_id for part in parts for token_id in part.token_ids],
+            [log_prob for part in parts for log_prob in part.log_probs],
+            [details for part in parts for details in part.details],
+        )
+
     def pick(self, *indices: int) -> "Sampled":
         fields = (self.token_ids, self.log_probs, self.details, self.scores)
         token_ids, log_probs, details, scores = (

@@ -3,7 +3,6 @@
 import bisect
 import functools
 import itertools
-import time
 from collections import deque
 from collections.abc import Iterator
 
@@ -15,10 +14,13 @@ from .branching import branch
 from .cache.entry import Changes, Level
 from .cache.kv_cache import KvCache, Room
 from .chunking import equal_progress, first_come_first_served, short_of_the_tail, whole_prompts
+from .chunks import write_chunk
 from .job import Job
-from .plan import LAST_SAMPLED, Chunk, NewRow, PromptRead, StepPlan, TableUpdate
+from .lora_slots import LoraSlots
+from .plan import NewRow, StepPlan
 from .sampled import Sampled
 from .sequence import Output, Sequence
+from .speculation.speculator import Speculator
 from .totals import Totals
 
 
@@ -32,10 +34,14 @@ class Scheduler:
         self,
         settings: WorkerSettings,
         cache: KvCache,
+        speculator: Speculator | None = None,
         rows: range | None = None,
-        totals: Totals | None = None,
+        first: "Scheduler | None" = None,
     ) -> None:
-        """Schedulers that share a runner each have some of its `rows`, and the same `totals`."""
+        """Schedulers that share a runner each have some of its `rows`. The first keeps the rest."""
+        self.speculator = speculator or Speculator()
+        self.totals = first.totals if first else Totals()
+        self.lora_slots = first.lora_slots if first else LoraSlots(settings.lora_config.max_loras)
         self.cache = cache
         self.caches = [cache]
         self.tuner = BatchTuner(settings, cache)
@@ -47,7 +53,6 @@ class Scheduler:
         self._outputs: list[Output] = []
         self._fullest = 0  # that a static batch has been
         self._num_stages = settings.pipeline_parallel_size
-        self.totals = totals or Totals()
         self.is_paused = False
         """It then starts nothing, and takes every sequence's blocks as soon as it can."""
         self.configure(settings)
@@ -73,6 +78,7 @@ class Scheduler:
         root = Sequence.root(job)
         job.sequences = [root]
         if job.inherited_blocks:
+            root.num_drafter_computed = len(job.prompt)
             self.cache.keep(root, job.inherited_blocks, len(job.prompt))
             self.cache.end_lease(job.inherited_blocks)
         if root.is_stem and (self.cache.keeps(root) or job.is_ended_by_first_tokens()):
@@ -117,22 +123,26 @@ class Scheduler:
         if self.cache.max_window_blocks:
             needs = {s: min(n, room) for s, n in needs.items() if (room := self.cache.room_of(s))}
         # Single tokens first, so that no prompt holds up a stream.
-        decoding = [s for s, need in needs.items() if need == 1]
+        decoding = self.speculator.can_go_on([s for s, need in needs.items() if need == 1])
         if self._num_stages > 1:  # a batch for each, and the first cannot see what the last samples
             num_each = -(-len(self._running) // self._num_stages)
             decoding = [s for s in decoding if not s.num_awaited][:num_each]
         plan.max_num_tokens = self.tuner.tune_budget(len(decoding))
         del decoding[plan.max_num_tokens :]
-        for sequence in decoding:
-            self._add_chunk(plan, sequence, 1)
         prompts = {s: need for s, need in needs.items() if need > 1}
         for sequence, need in prompts.items():
             if sequence.job.on_progress and self._chunks_prompts and need == sequence.num_pending:
                 prompts[sequence] = short_of_the_tail(need, sequence.prompt_len)
         shares = self._divide(list(prompts.values()), plan.max_num_tokens - len(decoding))
+        num_tokens = len(decoding) + sum(shares)
+        num_spare = max(0, plan.max_num_tokens - num_tokens)
+        drafts = self.speculator.draft(self.cache, decoding, num_tokens, num_spare)
+        for sequence in sorted(decoding, key=drafts.__contains__) if drafts else decoding:
+            self._add_chunk(plan, sequence, 1, drafts.get(sequence))
         for sequence, share in zip(prompts, shares, strict=True):
             if share:
                 self._add_chunk(plan, sequence, share)
+        self.speculator.ask_for_reads(plan, self.owner_of)
         if self.is_static:
             self._fullest = max(self._fullest, len(self._running))
             plan.num_empty_slots = self._fullest - len(self._running)
@@ -142,20 +152,24 @@ class Scheduler:
         """Take in a step that has come back. `samples` has an entry for each chunk that samples."""
         for copy in plan.block_copies:
             self.cache.pools[copy.group].release([copy.source, copy.destination])
+        if self.speculator.has_drafter:
+            self._see_off(plan, samples)
         sampled, number = iter(samples), self.totals.num_finished_steps + 1
         for chunk in plan.chunks:
             sequence, num_tokens = self._row_owners[chunk.row], len(chunk.token_ids)
             sequence.num_in_flight -= num_tokens
-            sequence.num_computed += num_tokens
+            sequence.num_computed += num_tokens - chunk.num_drafted
             sequence.num_awaited -= chunk.samples
             sequence.job.stats.last_iter = number
             sample = next(sampled) if chunk.samples else None
             if sequence.job.failure:  # its KV may be garbage
                 self._fail(sequence)
+            elif sample is not None and chunk.num_drafted:
+                self._accept_chain(sequence, sample, chunk.num_drafted)
             else:
                 self.cache.advance(sequence)
                 if sample is None:
-                    _tell_progress(sequence)
+                    self._tell_progress(sequence)
                 else:
                     self._accept(sequence, sample)
             if sequence.has_ended or sequence in self._leaving:
@@ -244,7 +258,7 @@ class Scheduler:
         if not self._running and not any(map(cache.keeps, self._waiting)):
             self._fullest = 0
         backlog = sum(sequence.num_pending for sequence in self._running)
-        num_reserved = self._num_reserved_blocks()
+        num_reserved, lacks_slot = self._num_reserved_blocks(), False
         # Heirs carry on what has begun, so they go first, and join even a full or static batch.
         for sequence in sorted(self._waiting, key=lambda s: (_precedence(s), not cache.keeps(s))):
             if self._num_rows_taken >= tuner.max_batch_size:
@@ -253,6 +267,9 @@ class Scheduler:
             is_full = is_closed or (self._admits_lazily and backlog >= tuner.budget)
             is_full = is_full or self._num_rows_taken >= tuner.batch_size
             if not job.is_ready or (is_full and not is_heir):
+                continue
+            # No LoRA overtakes one that waits for a slot, or that might wait for ever.
+            if job.lora and (lacks_slot := lacks_slot or not self.lora_slots.has_room(job.lora)):
                 continue
             if (num_offered := job.source.match() if job.source else 0) is None:
                 continue
@@ -265,8 +282,9 @@ class Scheduler:
             self._waiting.remove(sequence)
             bisect.insort(self._running, sequence, key=_precedence)
             sequence.row, job.source = self._free_rows.pop(), None
+            sequence.lora_slot = job.lora and self.lora_slots.take(job.lora)
             self._count_admission(job)
-            _tell_progress(sequence)
+            self._tell_progress(sequence)
             backlog += sequence.num_pending
         return True
 
@@ -289,45 +307,36 @@ class Scheduler:
             return 0
         return sum(self._num_blocks_for(s) - self.cache.num_held(s) for s in self._running)
 
-    def _add_chunk(self, plan: StepPlan, sequence: Sequence, num_tokens: int) -> None:
-        job, row = sequence.job, sequence.row
-        assert row is not None
-        if self._row_owners.get(row) is not sequence:
-            self._row_owners[row] = sequence
-            plan.new_rows.append(NewRow(row, job.sampling, sequence.index))
-        if (first := sequence.num_sent_blocks) < sequence.num_blocks:
-            for group, table in enumerate(sequence.block_tables):
-                plan.table_updates.append(TableUpdate(group, row, first, table[first:]))
-            sequence.num_sent_blocks = job.stats.num_blocks = sequence.num_blocks
+    def _add_chunk(
+        self, plan: StepPlan, sequence: Sequence, num_tokens: int, draft: list[int] | None = None
+    ) -> None:
+        job, chunk = sequence.job, write_chunk(plan, sequence, num_tokens, draft or [])
+        if self._row_owners.get(chunk.row) is not sequence:
+            self._row_owners[chunk.row] = sequence
+            plan.new_rows.append(NewRow(chunk.row, job.sampling, sequence.index))
+            if job.lora and sequence.lora_slot is not None:
+                self.lora_slots.fill(sequence.lora_slot, job.lora, plan)
+        self.totals.count_chunk(plan, sequence, chunk.position, num_tokens)
 
-        start = sequence.num_computed + sequence.num_in_flight
-        samples = start + num_tokens == len(sequence.token_ids) + sequence.num_awaited
-        token_ids = sequence.token_ids[start : start + num_tokens] or [LAST_SAMPLED]
-        if sequence.is_special and samples:
-            plan.special[len(plan.chunks)] = sequence
-        if job.position_ids:
-            plan.position_ids[len(plan.chunks)] = job.position_ids_of(start, start + num_tokens)
-        if job.prompt_outputs and (positions := job.prompt_outputs.claim(start + num_tokens)):
-            plan.prompt_reads.append(PromptRead(len(plan.chunks), job, positions))
-        plan.chunks.append(Chunk(row, start, token_ids, samples))
-        plan.wants_log_probs |= samples and job.wants_log_probs
-        plan.num_tokens += num_tokens
-        sequence.num_in_flight += num_tokens
-        sequence.num_awaited += samples
+    def _see_off(self, plan: StepPlan, samples: list[Sampled]) -> None:
+        sampled, steps = iter(samples), []
+        for chunk in plan.chunks:
+            sequence, sample = self._row_owners[chunk.row], next(sampled) if chunk.samples else None
+            if sequence.job.hands_off:
+                steps.append((sequence, chunk.position + len(chunk.token_ids), sample))
+        self.speculator.see_off(self.cache, steps)
 
-        if job.stats.first_scheduled_time is None:
-            job.stats.first_scheduled_time = now = time.time()
-            job.stats.first_iter = self.totals.num_planned_steps + 1
-            plan.num_new_jobs += 1
-            plan.queue_s += now - job.stats.arrival_time
-        if start < sequence.prompt_len or num_tokens > 1:
-            plan.num_context_chunks += 1
-            job.stats.num_context_tokens += num_tokens
-        if start < sequence.prompt_len:
-            num_prompt_tokens = min(num_tokens, sequence.prompt_len - start)
-            self.totals.num_prompt_tokens += num_prompt_tokens
-            if sequence.num_output_tokens or job.first_tokens or job.resumed:
-                job.stats.num_recomputed_prompt_tokens += num_prompt_tokens
+    def _accept_chain(self, sequence: Sequence, sampled: Sampled, num_drafted: int) -> None:
+        """The KV of the draft tokens that were wrong is written over later."""
+        length = len(sequence.token_ids)
+        if not sequence.has_ended:
+            sequence.append(sampled)
+            self._outputs.append(output := sequence.report())
+            output.num_drafted = num_drafted
+            output.num_accepted = len(sequence.token_ids) - length - 1
+            self.totals.num_accepted_tokens += output.num_accepted
+        sequence.num_computed = len(sequence.token_ids) - 1
+        self.cache.advance(sequence)
 
     def _accept(self, sequence: Sequence, sampled: Sampled) -> None:
         if sequence.has_ended:  # aborted, or it ran one step past its end
@@ -376,19 +385,20 @@ class Scheduler:
         assert sequence.row is not None
         self._free_rows.append(sequence.row)
         self._row_owners.pop(sequence.row, None)
+        if sequence.lora_slot is not None:
+            self.lora_slots.give_back(sequence.lora_slot)
         if sequence.has_ended:
             self.tuner.observe(sequence)
         self.cache.let_go(sequence)
-        sequence.row = None
+        sequence.row = sequence.lora_slot = None
         sequence.num_computed = sequence.num_sent_blocks = 0
         if not sequence.has_ended:
             self._waiting.appendleft(sequence)
 
-
-def _tell_progress(sequence: Sequence) -> None:
-    if (job := sequence.job).on_progress is not None:
-        tables = [list(table) for table in sequence.block_tables]
-        job.on_progress(tables, sequence.num_computed, job.stats.num_admissions)
+    def _tell_progress(self, sequence: Sequence) -> None:
+        if (job := sequence.job).on_progress is not None:
+            tables = [list(table) for table in sequence.block_tables]
+            job.on_progress(tables, self.cache.num_stored(sequence), job.stats.num_admissions)
 
 
 def _precedence(sequence: Sequence) -> float:

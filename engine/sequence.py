@@ -1,6 +1,7 @@
 """A job's sequences, and what comes out of them."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from splitserve.v1.inference_pb2 import LENGTH, NOT_FINISHED, STOP_WORDS, FinishReason
 
@@ -27,6 +28,8 @@ class Output:
     beam_score: float | None = None
     is_final: bool = False  # the job's last
     leased_blocks: BlockTables | None = None  # the receiver must see to `end_lease`
+    num_drafted: int = 0
+    num_accepted: int = 0
 
     def prepend(self, earlier: "Output") -> None:
         """Take in the output that came just before this one."""
@@ -34,6 +37,8 @@ class Output:
         self.token_ids[:0] = earlier.token_ids
         self.log_probs[:0] = earlier.log_probs
         self.details[:0] = earlier.details
+        self.num_drafted += earlier.num_drafted
+        self.num_accepted += earlier.num_accepted
 
 
 @dataclass(eq=False, slots=True)
@@ -57,11 +62,14 @@ class Sequence:
     has_ended: bool = False  # finished, branched, handed off or aborted
 
     num_computed: int = 0  # tokens whose KV is stored
+    num_drafter_computed: int = 0  # those whose KV a draft model has stored, if there is one
     num_in_flight: int = 0  # tokens in steps that have not come back
     num_awaited: int = 0  # tokens that those steps will sample
     num_reported: int = 0  # output tokens that have left the engine
 
     row: int | None = None  # its place in the runner's tensors, from admission to release
+    lora_slot: int | None = None  # likewise
+    notes: Any = None  # the drafter's
     is_loading: bool = False
     block_tables: BlockTables = field(default_factory=list)
     block_hashes: list[bytes] = field(default_factory=list)
@@ -98,7 +106,8 @@ class Sequence:
         length = len(self.token_ids) + self.num_awaited
         if self.is_loading or length >= self.max_len:
             return 0
-        return length - self.num_computed - self.num_in_flight
+        num_pending = length - self.num_computed - self.num_in_flight
+        return num_pending if num_pending > 0 else 0  # a draft in flight goes beyond the length
 
     def child(self, index: int, sampled: Sampled) -> "Sequence":
         """A sequence that goes on from this one with these tokens. It has no blocks yet."""
@@ -109,6 +118,7 @@ class Sequence:
             log_probs=list(self.log_probs),
             details=list(self.details),
             shaping=self.shaping and self.shaping.fork(),
+            num_drafter_computed=self.num_drafter_computed,
             block_hashes=list(self.block_hashes),
         )
         child.append(sampled)

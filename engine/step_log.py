@@ -28,6 +28,9 @@ class Step(NamedTuple):
     num_tokens: int
     num_chunks: int
     num_context_chunks: int
+    num_drafts: int
+    num_draft_tokens: int
+    num_accepted_tokens: int
     num_preemptions: int
     num_new_jobs: int
     queue_s: float
@@ -42,7 +45,7 @@ class Step(NamedTuple):
 
     @property
     def num_decode_tokens(self) -> int:
-        return self.num_chunks - self.num_context_chunks
+        return self.num_chunks - self.num_context_chunks + self.num_draft_tokens
 
 
 def take_steps(engine: Engine, outputs: list[Output], load: Load, lists: bool) -> list[Step]:
@@ -60,6 +63,9 @@ def take_steps(engine: Engine, outputs: list[Output], load: Load, lists: bool) -
             plan.num_tokens,
             len(plan.chunks),
             plan.num_context_chunks,
+            plan.num_drafts,
+            plan.num_draft_tokens,
+            plan.num_accepted_tokens,
             plan.num_preemptions,
             plan.num_new_jobs,
             plan.queue_s,
@@ -129,13 +135,19 @@ class StepLog:
             request_stats=[each._asdict() for each in step.requests],
             num_unlisted_requests=step.num_unlisted,
         )
+        if step.num_drafts:
+            drafts = stats.spec_decoding_stats
+            drafts.num_draft_tokens = step.num_draft_tokens
+            drafts.num_accepted_tokens = step.num_accepted_tokens
+            drafts.num_requests_with_draft_tokens = step.num_drafts
+            drafts.acceptance_length = 1 + step.num_accepted_tokens / step.num_drafts
         if self._is_static:
             batch = stats.static_batching_stats
             batch.num_gen_tokens = step.num_decode_tokens
             batch.empty_gen_slots = step.num_empty_slots
         else:
             batch = stats.inflight_batching_stats
-            batch.num_gen_requests = step.num_decode_tokens
+            batch.num_gen_requests = step.num_chunks - step.num_context_chunks
             batch.num_paused_requests = step.num_preemptions
         batch.num_scheduled_requests = step.num_chunks
         batch.num_context_requests = step.num_context_chunks

@@ -79,8 +79,16 @@ class EngineThread:
 
     def forget(self, job: Job) -> None:
         """Drop a job's further outputs, and abort it if it still runs."""
+
+        def abort() -> None:
+            self._scheduler.abort(job)
+            job.lora, job.sequences = (
+                None,
+                [],
+            )  # so that large things need not wait for a collection
+
         if self._receivers.pop(job, None):
-            self._orders.put(lambda: self._scheduler.abort(job))
+            self._orders.put(abort)
 
     def drop_sequence(self, job: Job, index: int) -> None:
         self._orders.put(lambda: self._scheduler.drop_sequence(job, index))

@@ -1,11 +1,13 @@
 """What an engine has done since it started."""
 
 import math
+import time
 from dataclasses import dataclass
 
 from splitserve.v1.worker_pb2 import Work
 
 from .plan import StepPlan
+from .sequence import Sequence
 
 
 @dataclass(slots=True)
@@ -17,6 +19,7 @@ class Totals:
     num_finished_steps: int = 0
     num_tokens: int = 0  # that went through the model
     num_prompt_tokens: int = 0  # of those
+    num_accepted_tokens: int = 0  # of drafts
     num_preemptions: int = 0
     num_reused_blocks: int = 0  # of prompts, when they were first admitted
     num_missed_blocks: int = 0
@@ -26,6 +29,23 @@ class Totals:
     decode_s: float = 0.0
     num_decode_steps: int = 0
     shortest_decode_s: float = math.inf
+
+    def count_chunk(self, plan: StepPlan, sequence: Sequence, start: int, num_tokens: int) -> None:
+        """Here, in the plan and in the job. A draft is not among its tokens."""
+        job = sequence.job
+        if job.stats.first_scheduled_time is None:
+            job.stats.first_scheduled_time = now = time.time()
+            job.stats.first_iter = self.num_planned_steps + 1
+            plan.num_new_jobs += 1
+            plan.queue_s += now - job.stats.arrival_time
+        if start < sequence.prompt_len or num_tokens > 1:
+            plan.num_context_chunks += 1
+            job.stats.num_context_tokens += num_tokens
+        if start < sequence.prompt_len:
+            num_prompt_tokens = min(num_tokens, sequence.prompt_len - start)
+            self.num_prompt_tokens += num_prompt_tokens
+            if sequence.num_output_tokens or job.first_tokens or job.resumed:
+                job.stats.num_recomputed_prompt_tokens += num_prompt_tokens
 
     def count_time(self, plan: StepPlan, duration_s: float) -> None:
         if plan.num_context_chunks:

@@ -24,15 +24,16 @@ def warm_up(
     # fullest step comes last, because recording gives torch's spare memory back to the driver.
     decodes = [[1] * size for size in sorted({1, *sizes.sizes}, reverse=True)]
     short_prompt = [min(2, settings.max_num_tokens)]
-    plan = StepPlan()
-    for lengths in (*decodes, short_prompt, _fullest_step(settings, max_seq_len)):
+    plan, fullest = StepPlan(), _fullest_step(settings, max_seq_len)
+    for lengths in (*decodes, short_prompt, fullest):
+        slot = 0 if lengths is fullest and settings.enable_lora else None  # an empty one
         plan = StepPlan(wants_log_probs=True)
         for dp_rank in range(settings.layout.num_dp_ranks):
             for row, length in zip(
                 rows_of(dp_rank, settings.max_batch_size), lengths, strict=False
             ):
                 plan.new_rows.append(NewRow(row, Sampling(), 0))
-                plan.chunks.append(Chunk(row, 0, [LAST_SAMPLED] * length, samples=True))
+                plan.chunks.append(Chunk(row, 0, [LAST_SAMPLED] * length, True, lora_slot=slot))
         runner.sample(plan, runner.forward(plan)).wait()
     # Once more, with every line shaped and ranked, which is done in float32.
     job = Job([0], 1, shapers=[_AllowAll()], wanted=Wanted(num_top=1))

@@ -59,11 +59,11 @@ class GenerationServer:
         def take_params(late: ContextPhaseParams) -> None:
             check_first_tokens(request, late, limits)
             state.cached_tokens = requests.transceiver_state(late).cached_tokens
-            job.first_tokens = read_first_tokens(late, job.wanted)
+            _take_first_tokens(job, late)
 
         job.awaits_first_tokens = requests.is_generation_first(request)
         if not job.awaits_first_tokens:
-            job.first_tokens = read_first_tokens(params, job.wanted)
+            _take_first_tokens(job, params)
         late = take_params if job.awaits_first_tokens else None
         pull = Pull(state, self._pool, self._wake, late, lambda: job.dp_rank)
         if job.inherited_blocks is not None:  # this worker ran the context phase too
@@ -111,6 +111,12 @@ class GenerationServer:
         if isinstance(error, TimeoutError):
             return f"no KV within kv_transfer_timeout_ms ({self._timeout_ms})"
         return explain(error)
+
+
+def _take_first_tokens(job: Job, params: ContextPhaseParams) -> None:
+    job.first_tokens = read_first_tokens(params, job.wanted)
+    if params.draft_tokens:
+        job.expected = [params.first_gen_tokens[0], *params.draft_tokens]
 
 
 def _state_of(request: Request) -> DataTransceiverState:

@@ -24,6 +24,7 @@ from .interface import (
     Routing,
     num_query_heads,
 )
+from .low_rank import LowRankBatch
 from .memory import CPU
 from .native import (
     ACTIVATION_CODES,
@@ -98,11 +99,22 @@ class CpuKernels(CpuLogits):
         self._native.take_rows(x.data_ptr(), rows.data_ptr(), out.data_ptr(), *out.shape)
         return out
 
+    def put_rows(self, x: Tensor, rows: Tensor, values: Tensor) -> None:
+        self._native.put_rows(x.data_ptr(), rows.data_ptr(), values.data_ptr(), *values.shape)
+
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
         num_rows = x.shape[0]
         out = self._empty(num_rows, layer.out_features)
         self._native.linear(x.data_ptr(), out.data_ptr(), num_rows, *describe_matrix(layer))
         return out
+
+    def add_low_rank(self, out: Tensor, x: Tensor, batch: LowRankBatch, site: int) -> None:
+        slots = batch.slots
+        own = (t.data_ptr() + site * t.stride(0) * t.itemsize for t in (slots.table, slots.scales))
+        pointers = *map(address, (x, out, batch.token_slots)), *own, slots.memory.data_ptr()
+        self._native.add_low_rank(
+            *pointers, *x.shape, out.shape[1], DTYPE_CODES[slots.memory.dtype]
+        )
 
     def linear_by_head(self, x: Tensor, stack: LinearStack) -> Tensor:
         (num_rows, width), num_heads = x.shape, len(stack.members)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from splitserve.v1.kv_transfer_pb2 import KvLayout
 
+from .low_rank import LowRankBatch
 from .paged_kv import CacheGroup, PagedKv
 from .quantization import QuantizedMatrix
 
@@ -161,7 +162,15 @@ class Kernels(Protocol):
         """A row may be `PADDING` only if `x` is a view with a spare row before it."""
         ...
 
+    def put_rows(self, x: Tensor, rows: Tensor, values: Tensor) -> None:
+        """Replace these rows of a float32 `x`."""
+        ...
+
     def linear(self, x: Tensor, layer: Linear) -> Tensor: ...
+
+    def add_low_rank(self, out: Tensor, x: Tensor, batch: LowRankBatch, site: int) -> None:
+        """To the product of `x` and this site's matrix, add what each token's LoRA makes of `x`."""
+        ...
 
     def add_norm(
         self,

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..core.errors import SetupError
 from .interface import PagedBatch
 
-INTERFACE_VERSION = 7  # as in csrc/cpu_features.cpp
+INTERFACE_VERSION = 8  # as in csrc/cpu_features.cpp
 INSTRUCTION_SETS = ("portable", "avx2", "avx512bf16")  # in the order of `cpu_level`
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
 ACTIVATION_CODES = {"silu": 0, "gelu_tanh": 1}
@@ -27,6 +27,8 @@ SIGNATURES = {
     "play": "pi",
     "embed": "ppppiii",
     "take_rows": "pppii",
+    "put_rows": "pppii",
+    "add_low_rank": "ppppppiiii",
     "linear": "ppipppppiiii",
     "linear_by_head": "pppiii",
     "add_norm": "pppppiiff",

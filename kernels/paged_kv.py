@@ -48,6 +48,7 @@ class CacheGroup:
     layout: KvLayout = KV_LAYOUT_PACKED
     window: Window = NO_WINDOW
     kv_factor: int = 2  # 1 for a latent
+    is_draft: bool = False  # whether its layers are the draft model's
 
     @property
     def is_quantized(self) -> bool:

@@ -22,6 +22,7 @@ from .interface import (
     SamplingTable,
     num_query_heads,
 )
+from .low_rank import NO_SLOT, LowRankBatch
 from .memory import CPU
 from .paged_kv import CacheGroup, PagedKv
 from .quantization import QuantizedMatrix, dequantize
@@ -89,6 +90,16 @@ class ReferenceKernels:
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return x[rows]
+
+    def put_rows(self, x: Tensor, rows: Tensor, values: Tensor) -> None:
+        x[rows] = values
+
+    def add_low_rank(self, out: Tensor, x: Tensor, batch: LowRankBatch, site: int) -> None:
+        for slot in set(batch.token_slots.tolist()) - {NO_SLOT}:
+            own = batch.token_slots == slot
+            for down, up, scale, first in batch.slots.read(site, slot, x.shape[1]):
+                update = scale * (x[own].float() @ down.float().T) @ up.float()
+                out[own, first : first + up.shape[1]] += update
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
         weight = _plain_weight(layer)

@@ -32,7 +32,7 @@ def cells_of(group: CacheGroupState, shard: Shard) -> list[Cell]:
     places = [
         (index, Cell(layer, head))
         for layer, num_heads in zip(group.layers, group.num_kv_heads_per_layer, strict=True)
-        if layer in layers
+        if layer in layers or group.is_draft  # which has no stages
         for index, head in enumerate(shard.heads.of(num_heads))
     ]
     return [cell for _, cell in sorted(places)]

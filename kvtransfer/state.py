@@ -45,19 +45,17 @@ class LocalPool:
 
     def place(self, shard: Shard, model: Model) -> None:
         """Describe the KV of all of this model's ranks, of which this pool has one's share."""
-        state, layout, (*_, num_layers, num_kv_heads) = (
-            self.cache_state,
-            shard.layout,
-            model.dimensions,
-        )
+        state, layout, num_layers = self.cache_state, shard.layout, model.dimensions.num_layers
         self.rank = shard.rank
         state.tensor_parallel_size = layout.tensor_size
         state.pipeline_parallel_size = layout.pipeline_size
         state.layers_per_stage[:] = map(len, layout.stages(num_layers))
         state.attention_dp_size = layout.num_dp_ranks
         for group, own in zip(state.groups, self.groups, strict=True):
-            group.layers[:] = (i for i, window in enumerate(model.windows) if window == own.window)
-            group.num_kv_heads_per_layer[:] = [num_kv_heads] * len(group.layers)
+            owner = model.draft if model.draft and own.is_draft else model
+            group.layers[:] = (i for i, window in enumerate(owner.windows) if window == own.window)
+            group.num_kv_heads_per_layer[:] = [owner.dimensions.num_kv_heads] * len(group.layers)
+        state.draft_digest = model.draft.parameters.config_digest if model.draft else b""
 
     def comm_state(self, *addresses: str) -> CommState:
         """Of ranks at these addresses, in order."""
@@ -86,6 +84,7 @@ def _describe(groups: list[CacheGroup]) -> CacheState:
             layout=group.layout,
             kv_factor=group.kv_factor,
             attention_type=ATTENTION_TYPE_MLA if group.kv_factor == 1 else ATTENTION_TYPE_DEFAULT,
+            is_draft=group.is_draft,
             window=group.window.size,
             num_sink_tokens=group.window.num_sinks,
         )

@@ -5,12 +5,15 @@ import functools
 import torch
 from torch import Tensor
 
+from splitserve.v1.adapters_pb2 import LORA_MODULE_ATTN_DENSE, LORA_MODULE_MLP_DOWN, LoraModule
+
 from ..core.layout import Shard, Split
 from ..core.settings import Quantization
 from ..kernels.interface import HeadNorm, Kernels, LatentRotary, Linear, Routing
 from .config import DecoderConfig, Experts, Latent, Rope
 from .cuts import Cut, Hashing, scaled, side_by_side
 from .division import inner_run
+from .lora import GATE_UP, QKV, Site
 from .model import SumOverRanks
 from .packer import Packer
 from .parallel import OnOwnTokens, Summed, SummedLookup
@@ -26,6 +29,7 @@ from .parts import (
     Norm,
     Normed,
     Part,
+    Projection,
     Table,
 )
 from .rope import rotation_table
@@ -45,6 +49,7 @@ class Builder:
         sum_over_ranks: SumOverRanks | None,
     ) -> None:
         self.expert_loads: dict[int, Tensor] = {}
+        self.lora_sites: list[Site] = []
         self._config, self._names = config, config.names
         self._weights = weights
         self._device = kernels.device
@@ -104,7 +109,7 @@ class Builder:
             mlp = self._mixture(f"{prefix}.{names.mlp}", c.experts)
             self.expert_loads[index] = mlp.load
         else:
-            mlp = self._mlp(f"{prefix}.{names.mlp}", c.intermediate_size)
+            mlp = self._mlp(f"{prefix}.{names.mlp}", c.intermediate_size, index)
 
         def finish(part: Part, norm: str | None) -> Part:
             part = part if self._sum is None else Summed(part, self._sum)
@@ -130,6 +135,10 @@ class Builder:
         """How many elements that many heads have, and which are this rank's."""
         return count * size, scaled(self._shard.heads.of(count), size)
 
+    def _add_site(self, layer: int, inputs: range, outputs: dict[LoraModule, range]) -> int:
+        self.lora_sites.append(Site(layer, inputs, outputs))
+        return len(self.lora_sites) - 1
+
     def _attention(self, prefix: str, index: int) -> Attention:
         c, head_norm = self._config, None
         outputs = [self._heads(n, c.head_size) for n in (c.num_heads, *[c.num_kv_heads] * 2)]
@@ -138,10 +147,17 @@ class Builder:
             names = (f"{prefix}.self_attn.{name}_norm.weight" for name in "qk")
             query, key = (self._packer.vector(name, c.head_size) for name in names)
             head_norm = HeadNorm(query, key, c.norm_eps, c.norm_offset)
+        hidden, runs = range(c.hidden_size), [run for _, run in outputs]
         return Attention(
-            qkv=self._packer.linear(*cuts, has_bias=c.has_qkv_bias),
+            qkv=Projection(
+                self._packer.linear(*cuts, has_bias=c.has_qkv_bias),
+                self._add_site(index, hidden, dict(zip(QKV, runs, strict=True))),
+            ),
             head_norm=head_norm,
-            output=self._output(prefix, c.head_size),
+            output=Projection(
+                self._output(prefix, c.head_size),
+                self._add_site(index, runs[0], {LORA_MODULE_ATTN_DENSE: hidden}),
+            ),
             angles=self._angles(c.rope_of(index), c.head_size),
             scale=c.attention_scale_of(index),
             soft_cap=c.attention_soft_cap,
@@ -192,12 +208,20 @@ class Builder:
         gate_up = side_by_side(modules, [(size, inner)] * (2 if c.is_gated else 1), c.hidden_size)
         return gate_up, [Cut.of(f"{prefix}.{c.names.down}", c.hidden_size, size, columns=inner)]
 
-    def _mlp(self, prefix: str, size: int) -> Mlp:
-        c, split = self._config, self._shard.tensor
-        gate_up, down = self._mlp_cuts(prefix, size, inner_run(c, size, split))
+    def _mlp(self, prefix: str, size: int, layer: int | None = None) -> Mlp:
+        """With no `layer`, it takes no LoRA."""
+        c, split, packer = self._config, self._shard.tensor, self._packer
+        gate_up, down = self._mlp_cuts(prefix, size, inner := inner_run(c, size, split))
+        hidden, up_site, down_site = range(c.hidden_size), None, None
+        if layer is not None:
+            modules = GATE_UP if c.is_gated else GATE_UP[1:]
+            up_site = self._add_site(layer, hidden, dict.fromkeys(modules, inner))
+            down_site = self._add_site(layer, inner, {LORA_MODULE_MLP_DOWN: hidden})
         return Mlp(
-            self._packer.linear(*gate_up, has_bias=c.has_mlp_bias),
-            self._packer.linear(*down, has_bias=c.has_mlp_bias, adds_bias=split.part == 0),
+            Projection(packer.linear(*gate_up, has_bias=c.has_mlp_bias), up_site),
+            Projection(
+                packer.linear(*down, has_bias=c.has_mlp_bias, adds_bias=split.part == 0), down_site
+            ),
             c.activation,
             c.is_gated,
         )

@@ -1,6 +1,7 @@
 """Finding a model's files, in a folder or on the Hugging Face hub. Imports no torch."""
 
 import contextlib
+import hashlib
 import json
 import logging
 from collections.abc import Callable, Iterator
@@ -32,6 +33,7 @@ TOKENIZER_FILES = (
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _GENERATION_CONFIG = "generation_config.json"
+_SAMPLE = 1024  # places in a file, and bytes at each
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,16 @@ class Checkpoint:
             return [self.folder / _WEIGHTS]
         shards = self.read_json(_INDEX).get("weight_map", {}).values()
         return [self.folder / shard for shard in sorted(set(shards))]
+
+    def sample(self) -> str:
+        """A quick digest of parts of its weights, which tells two revisions apart."""
+        digest = hashlib.sha256()
+        for path in self.weight_files():
+            with path.open("rb", buffering=0) as file:
+                for start in range(0, size := path.stat().st_size, max(_SAMPLE, size // _SAMPLE)):
+                    file.seek(start)
+                    digest.update(file.read(_SAMPLE))
+        return digest.hexdigest()[:16]
 
     def tokenizer_files(self) -> list[Path]:
         return [path for name in TOKENIZER_FILES if (path := self.folder / name).is_file()]
@@ -104,6 +116,16 @@ def find_config(model: str) -> Checkpoint:
     return Checkpoint(model, Path(file).parent)
 
 
+def find_files(name: str, files: list[str], kind: str) -> Path:
+    """A folder, or the copy of those of these files that Hugging Face has under this name."""
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder
+    if name.startswith(("/", ".", "~")):
+        raise SetupError(f"Cannot find the {kind} {name}: it is not a folder.")
+    with _explaining_downloads(name, kind), disable_progress_bars():
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=files))
+
+
 def _cached(model: str) -> Path | None:
     """The copy that an earlier start downloaded. Using it needs no network."""
     try:
@@ -134,7 +156,7 @@ def _download(model: str, check: Callable[[Checkpoint], None]) -> Path:
 
 
 @contextlib.contextmanager
-def _explaining_downloads(model: str) -> Iterator[None]:
+def _explaining_downloads(model: str, kind: str = "model") -> Iterator[None]:
     try:
         yield
         return
@@ -146,4 +168,4 @@ def _explaining_downloads(model: str) -> Iterator[None]:
         cause = "Hugging Face has no such model (a private one needs HF_TOKEN)"
     except Exception as error:  # the hub client lets its HTTP library's errors through
         cause = f"downloading it failed: {first_line(error).rstrip('.')}"
-    raise SetupError(f"Cannot find the model {model}: it is not a folder, and {cause}.")
+    raise SetupError(f"Cannot find the {kind} {model}: it is not a folder, and {cause}.")

@@ -16,7 +16,8 @@ from ..kernels.interface import Kernels, Linear
 from ..kernels.paged_kv import CacheGroup
 from ..kernels.quantization import KV_DTYPES
 from .config import DecoderConfig
-from .model import Dimensions, Inputs, group_windows
+from .lora import Site
+from .model import Dimensions, Inputs, Model, group_windows
 from .parameters import Parameters
 from .parts import Embedding, Layer, Norm, Step
 
@@ -37,6 +38,8 @@ class Decoder:
     head: Linear | None
     windows: list[Window]
     expert_loads: dict[int, Tensor]
+    lora_sites: list[Site]
+    draft: Model | None = None
 
     @property
     def digest(self) -> bytes:
@@ -56,6 +59,9 @@ class Decoder:
         """Each layer's cache group, and its index among this stage's layers of that group."""
         groups, own = group_windows(self.windows), [self.windows[x.index] for x in self.layers]
         return [(groups.index(window), own[:i].count(window)) for i, window in enumerate(own)]
+
+    def with_draft(self, draft: Model) -> "Decoder":
+        return replace(self, draft=draft)
 
     def with_windows(self, window_of: Callable[[int], Window]) -> "Decoder":
         layers = range(self.config.num_layers)
@@ -88,16 +94,18 @@ class Decoder:
     def forward(self, inputs: Inputs) -> Tensor:
         kernels, residual, x = self.kernels, self._first_residual(inputs), None
         last = self.layers[-1] if self.final_norm else None
+        loras, wanted_loras = inputs.loras or (None, None)
 
         def only_wanted(*tensors: Tensor) -> list[Tensor]:
             return [kernels.take_rows(tensor, inputs.wanted) for tensor in tensors]
 
         for layer, (group, cache_layer) in zip(self.layers, self.cache_places, strict=True):
-            step = Step(inputs, inputs.batches[group], cache_layer)
+            step = Step(inputs, inputs.batches[group], cache_layer, loras)
             x = layer.attention(kernels, layer.attention_norm(kernels, residual, x), step)
             # After the last attention no token reads another, but experts' loads count them all.
             if layer is last and layer.index not in self.expert_loads:
                 x, residual = only_wanted(x, residual)
+                step = step._replace(loras=wanted_loras)
             x = layer.mlp(kernels, layer.mlp_norm(kernels, residual, x), step)
             if layer is last and layer.index in self.expert_loads:
                 x, residual = only_wanted(x, residual)

@@ -24,6 +24,7 @@ from .hosted_module import Halves, Misfit, describe, read_module
 from .hosted_survey import Heads, check_positions, check_tokens_stay_apart, survey
 from .hosted_trial import LENGTHS, Trial
 from .hosted_weights import WeightUses, activation_dtype, pack_weights
+from .lora import Site
 from .model import Dimensions, Inputs, Model, group_windows
 from .parameters import Parameters
 from .weights import digest_of
@@ -43,6 +44,8 @@ class HostedModel:
     parameters: Parameters
     heads: Heads
     windows: list[Window]
+    lora_sites: tuple[Site, ...] = ()
+    draft: Model | None = None
 
     @property
     def digest(self) -> bytes:
@@ -55,6 +58,9 @@ class HostedModel:
     @property
     def expert_loads(self) -> dict[int, Tensor]:
         return {}
+
+    def with_draft(self, draft: Model) -> Self:
+        return replace(self, draft=draft)
 
     def with_windows(self, window_of: Callable[[int], Window]) -> Self:
         windows = [narrower(own, window_of(index)) for index, own in enumerate(self.windows)]

@@ -126,6 +126,7 @@ def build_decoder(
         head=head,
         windows=[config.window_of(index) for index in range(config.num_layers)],
         expert_loads=builder.expert_loads,
+        lora_sites=builder.lora_sites,
     )
 
 

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from ..core.window import Window
 from ..kernels.interface import Kernels, PagedBatch
+from ..kernels.low_rank import LowRankBatch
 from ..kernels.paged_kv import CacheGroup
+from .lora import Site
 from .parameters import Parameters
 
 SumOverRanks = Callable[[Tensor], Tensor]
@@ -28,6 +30,10 @@ class Inputs:
     """Under attention DP, the tokens that this rank attends for, and that its batches describe."""
     residual: Tensor | None = None
     """What the stage before this one returned."""
+    loras: tuple[LowRankBatch, LowRankBatch] | None = None
+    """If any token has one: those of all tokens, and those of the wanted ones."""
+    embeddings: tuple[Tensor, Tensor] | None = None
+    """If there are virtual tokens: their indices, and their float32 embeddings."""
 
 
 class Dimensions(NamedTuple):
@@ -74,6 +80,18 @@ class Model(Protocol):
     def expert_loads(self) -> dict[int, Tensor]:
         """For each of its layers that has experts, how many tokens have chosen each expert."""
         ...
+
+    @property
+    def lora_sites(self) -> Sequence[Site]:
+        """The matrices of this shard that a LoRA can change."""
+        ...
+
+    @property
+    def draft(self) -> "Model | None":
+        """A smaller model that guesses its tokens, and whose KV is kept beside its own."""
+        ...
+
+    def with_draft(self, draft: "Model") -> Self: ...
 
     def with_windows(self, window_of: Callable[[int], Window]) -> Self:
         """With the same weights, and layer i within `window_of(i)` if that is narrower."""

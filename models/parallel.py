@@ -1,6 +1,6 @@
 """Wrappers that make one rank's plain parts, built from slices of weights, add up to the whole."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -30,6 +30,8 @@ class OnOwnTokens:
     def __call__(self, kernels: Kernels, x: Tensor, step: Step) -> Tensor:
         own, out = step.inputs.own, torch.zeros_like(x)
         assert own is not None
+        if step.loras is not None:
+            step = step._replace(loras=replace(step.loras, token_slots=step.loras.token_slots[own]))
         if len(x[own]):
             out[own] = self.part(kernels, x[own], step)
         return out

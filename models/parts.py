@@ -16,6 +16,7 @@ from ..kernels.interface import (
     PagedBatch,
     Routing,
 )
+from ..kernels.low_rank import LowRankBatch
 from .model import Inputs
 
 
@@ -25,10 +26,25 @@ class Step(NamedTuple):
     inputs: Inputs
     batch: PagedBatch
     cache_layer: int  # the layer's index within the batch's cache group
+    loras: LowRankBatch | None = None
 
 
 Part = Callable[[Kernels, Tensor, Step], Tensor]
 Lookup = Callable[[Kernels, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Projection:
+    """A matrix, to whose product each token's LoRA adds."""
+
+    matrix: Linear
+    site: int | None  # None where no LoRA acts
+
+    def __call__(self, kernels: Kernels, x: Tensor, step: Step) -> Tensor:
+        out = kernels.linear(x, self.matrix)
+        if step.loras is not None and self.site is not None:
+            kernels.add_low_rank(out, x, step.loras, self.site)
+        return out
 
 
 @dataclass(frozen=True)
@@ -49,6 +65,8 @@ class Embedding:
         residual = self.tokens(kernels, inputs.token_ids)
         if self.scale != 1:
             kernels.rescale(residual, self.scale)
+        if inputs.embeddings is not None:
+            kernels.put_rows(residual, *inputs.embeddings)
         if self.positions is not None:
             kernels.add(residual, kernels.take_rows(self.positions, inputs.position_ids))
         return residual
@@ -79,18 +97,18 @@ class Normed:
 
 @dataclass(frozen=True)
 class Attention:
-    qkv: Linear
+    qkv: Projection
     head_norm: HeadNorm | None
-    output: Linear
+    output: Projection
     angles: Tensor
     scale: float
     soft_cap: float = 0.0
 
     def __call__(self, kernels: Kernels, x: Tensor, step: Step) -> Tensor:
-        qkv = kernels.linear(x, self.qkv)
+        qkv = self.qkv(kernels, x, step)
         kernels.rotary_cache_write(qkv, self.angles, self.head_norm, step.batch, step.cache_layer)
         mixed = kernels.attention(qkv, step.batch, step.cache_layer, self.scale, self.soft_cap)
-        return kernels.linear(mixed, self.output)
+        return self.output(kernels, mixed, step)
 
 
 @dataclass(frozen=True)
@@ -120,14 +138,14 @@ class LatentAttention:
 
 @dataclass(frozen=True)
 class Mlp:
-    gate_up: Linear
-    down: Linear
+    gate_up: Projection
+    down: Projection
     activation: Activation
     is_gated: bool
 
     def __call__(self, kernels: Kernels, x: Tensor, step: Step) -> Tensor:
-        inner = kernels.activate(kernels.linear(x, self.gate_up), self.activation, self.is_gated)
-        return kernels.linear(inner, self.down)
+        inner = kernels.activate(self.gate_up(kernels, x, step), self.activation, self.is_gated)
+        return self.down(kernels, inner, step)
 
 
 @dataclass(frozen=True)

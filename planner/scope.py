@@ -17,6 +17,7 @@ def check_scope(settings: Settings) -> list[str]:
         "moe_expert_parallel_size": any(w.moe_expert_parallel_size for w in workers),
         "pinned_cores": any(worker.pinned_cores for worker in workers),
         "pp_partition": any(worker.pp_partition for worker in workers),
+        "speculative_config": any(w.speculative_config.decoding_type for w in workers),
     }
     if name := next((name for name, is_set in refused.items() if is_set), None):
         raise SetupError(f"`plan` cannot be used with {name}. Add it to the config afterwards.")
@@ -25,6 +26,7 @@ def check_scope(settings: Settings) -> list[str]:
     unseen = {
         "schedule_style": router.schedule_style != "context_first",
         "host_cache_size": any(worker.kv_cache_config.host_cache_size for worker in workers),
+        "lora_dir": any(worker.lora_config.lora_dir for worker in workers),
         "disk_cache_dir": any(worker.kv_cache_config.disk_cache_dir for worker in workers),
     }
     return [f"{name} {_NOT_SIMULATED}" for name, is_set in unseen.items() if is_set]

@@ -1,7 +1,6 @@
 """Ranks finding their rank 0, and checking that they were started alike."""
 
 import contextlib
-import hashlib
 import hmac
 import logging
 import secrets
@@ -23,13 +22,13 @@ _PATIENCE_S = 600  # for ranks on other hosts, which may be started minutes apar
 _REMINDER_S = 30
 _GREETING_S = 10
 _LONGEST_GREETING_BYTES = 1 << 16
-_SAMPLE = 1024  # places in a file, and bytes at each
 _ALIKE = """
     tensor_parallel_size pipeline_parallel_size pp_partition moe_expert_parallel_size
     moe_tensor_parallel_size enable_attention_dp ranks_per_host dtype quantization deterministic
     max_batch_size max_num_tokens max_seq_len disable_overlap_scheduler cuda_graph_config
     kv_cache_config.tokens_per_block kv_cache_config.dtype kv_cache_config.max_attention_window
-    kv_cache_config.sink_token_length cache_transceiver_config.backend
+    kv_cache_config.sink_token_length cache_transceiver_config.backend enable_lora
+    lora_config.max_loras lora_config.max_lora_rank speculative_config.decoding_type
 """.split()  # noqa: SIM905
 
 
@@ -42,25 +41,14 @@ class MeetingPlace(NamedTuple):
 
 
 def terms_of(settings: WorkerSettings, kernels: str, checkpoint: Checkpoint) -> Message:
-    """What all ranks must have in common."""
-    terms: Message = {"kernels": kernels, "checkpoint": _sample(checkpoint)}
+    """What all ranks must have in common. No two digest the same weight, hence the sample."""
+    terms: Message = {"kernels": kernels, "checkpoint": checkpoint.sample()}
     for path in _ALIKE:
         value: Any = settings.model_dump(mode="json")
         for name in path.split("."):
             value = value[name]
         terms[path] = value
     return terms
-
-
-def _sample(checkpoint: Checkpoint) -> str:
-    """No two ranks digest the same weight, so this is what tells two hosts' revisions apart."""
-    digest = hashlib.sha256()
-    for path in checkpoint.weight_files():
-        with path.open("rb", buffering=0) as file:
-            for start in range(0, size := path.stat().st_size, max(_SAMPLE, size // _SAMPLE)):
-                file.seek(start)
-                digest.update(file.read(_SAMPLE))
-    return digest.hexdigest()[:16]
 
 
 def gather(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..core.settings import WorkerSettings
-from ..engine.assembly import recorded_sizes
+from ..engine.assembly import lora_config_for, recorded_sizes
 from ..engine.plan import Forward, StepPlan
 from ..engine.runner import Runner
 from ..kernels.paged_kv import PagedKv
@@ -24,7 +24,8 @@ class RankRunner(Runner):
     ) -> None:
         shard, layout = group.shard, group.shard.layout
         limits = (settings.max_batch_size, settings.max_num_tokens)
-        super().__init__(model, kv, *limits, recorded_sizes(model, settings), shard)
+        lora = lora_config_for(kv, settings)
+        super().__init__(model, kv, *limits, recorded_sizes(model, settings), shard, lora)
         self._group = group
         self._is_last_stage = shard.stage == layout.pipeline_size - 1
         # With overlap, a step's tokens may be on rank 0's device and nowhere else.
@@ -78,14 +79,16 @@ class LeadRunner(RankRunner):
         self._own_stage = range(1, layout.tensor_size)
         self._earlier_stages = range(layout.tensor_size, layout.num_ranks)
         self._num_announced = 0
+        self._is_draft = kv[0].group.is_draft
+        self._step_order = "draft_step" if self._is_draft else "step"
 
     def announce(self, plan: StepPlan) -> None:
         self._num_announced += 1
         if self._earlier_stages:
-            self._team.tell(write_plan(plan), self._earlier_stages)
+            self._team.tell(write_plan(plan, self._step_order), self._earlier_stages)
 
     def prepare(self, plan: StepPlan) -> None:
-        self._team.tell(write_plan(replace(plan, chunks=[])))
+        self._team.tell(write_plan(replace(plan, chunks=[]), self._step_order))
         super().prepare(plan)
 
     def forward(self, plan: StepPlan) -> Forward:
@@ -94,7 +97,7 @@ class LeadRunner(RankRunner):
             self.announce(plan)
         self._num_announced -= 1
         if self._own_stage:
-            self._team.tell(write_plan(plan), self._own_stage)
+            self._team.tell(write_plan(plan, self._step_order), self._own_stage)
         with self._team.in_step():
             return super().forward(plan)
 
@@ -104,7 +107,9 @@ class LeadRunner(RankRunner):
         if not len(hidden_states):
             return hidden_states.new_empty(0, self._model.dimensions.vocab_size)
         dtype_name = str(hidden_states.dtype).removeprefix("torch.")
-        self._team.tell(encode(logits=(len(hidden_states), dtype_name)), self._own_stage)
+        self._team.tell(
+            encode(logits=(len(hidden_states), dtype_name, self._is_draft)), self._own_stage
+        )
         with self._team.in_step():
             logits = self._join_logits(hidden_states)
         assert logits is not None

@@ -5,6 +5,7 @@ from splitserve.v1 import admin_pb2 as pb
 from ..core.admin import check_recording
 from ..core.settings import RouterSettings
 from ..core.tickets import Tickets
+from .adapters import FleetAdapters
 from .control import FleetControl
 from .fan_out import FanOut
 from .membership import Membership
@@ -22,6 +23,7 @@ class FleetAdmin:
             members, fan_out, self.control, settings.max_weights_upload_bytes
         )
         self.roles = FleetRoles(members, fan_out)
+        self.adapters = FleetAdapters(members, fan_out)
         self.pulls = PullChecker(members)
         self._call = fan_out.call
 

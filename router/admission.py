@@ -14,7 +14,7 @@ from ..core.errors import RequestError, overloaded, unavailable
 from ..core.requests import is_context_only, is_generation_first
 from .journey import Journey
 from .membership import Membership
-from .policies import Policy
+from .policies import Policy, choose
 from .remote_worker import RemoteWorker, lively
 
 _Turn = asyncio.Future[RemoteWorker | None]
@@ -120,7 +120,7 @@ class Admission:
         if (named := self._named_in(request)) is not None:
             return named  # its room may all be taken by the requests that wait for this one
         if candidates:  # asking them all for room would take longer than choosing
-            best = self.policy.best(lively(candidates), journey.prompt)
+            best = choose(self.policy, lively(candidates), journey.prompt)
             if _fits(best, request) and best.has_room(request):
                 return best
         workers = [worker for worker in candidates if _fits(worker, request)]
@@ -128,7 +128,7 @@ class Admission:
         if not workers and not self._members.is_paused:
             raise unavailable(self._members.why_not_ready())
         roomy = [worker for worker in lively(workers) if worker.has_room(request)]
-        return self.policy.best(roomy, journey.prompt) if roomy else None
+        return choose(self.policy, roomy, journey.prompt) if roomy else None
 
     def _named_in(self, request: Request) -> RemoteWorker | None:
         """The context server that a client's generation-only request is waiting on."""

@@ -8,8 +8,9 @@ from splitserve.v1.cache_pb2 import CacheEvent
 from splitserve.v1.inference_pb2 import Request
 from splitserve.v1.worker_pb2 import WorkerInfo
 
+from ..core.adapters.embeddings import Embeddings
 from ..core.hashing import salted, short_hashes
-from ..core.requests import has_begun, reads_prompt
+from ..core.requests import adapter_of, has_begun, reads_prompt
 from ..core.window import NO_WINDOW, Window
 
 
@@ -18,6 +19,7 @@ class Scheme(NamedTuple):
 
     root_hash: bytes
     tokens_per_block: int
+    vocab_size: int = 0
 
 
 class Prompt:
@@ -25,16 +27,20 @@ class Prompt:
 
     def __init__(self, request: Request) -> None:
         self.length = len(request.input_token_ids)
+        self.adapter_digest = adapter_of(request)
         self._request = request
         self._hashes: dict[Scheme, list[int]] = {}
 
     def hashes(self, scheme: Scheme) -> list[int]:
         """No hashes if the cache would be of little use to it."""
         if scheme not in self._hashes:
-            request, (root, size) = self._request, scheme
+            request, (root, size, vocab_size) = self._request, scheme
             is_read = reads_prompt(request.output_config) and not has_begun(request)
-            token_ids = () if is_read or request.position_ids else request.input_token_ids[:]
-            self._hashes[scheme] = short_hashes(salted(root, request.cache_salt), token_ids, size)
+            token_ids = [] if is_read or request.position_ids else request.input_token_ids[:]
+            root = salted(root, request.cache_salt, self.adapter_digest)
+            embeddings = Embeddings.of(request, vocab_size)
+            hash_all = short_hashes if embeddings is None else embeddings.short_hashes
+            self._hashes[scheme] = hash_all(root, token_ids, size)
         return self._hashes[scheme]
 
 
@@ -81,7 +87,9 @@ class CacheView:
         self._scheme = None
         if self.is_watched and info.cache_root_hash:
             group = info.cache_state.groups[0]
-            self._scheme = Scheme(info.cache_root_hash, group.tokens_per_block)
+            self._scheme = Scheme(
+                info.cache_root_hash, group.tokens_per_block, info.model.vocab_size
+            )
             self._window = Window(group.window, group.num_sink_tokens)
         self._index.schemes = {view._scheme for view in self._index.views if view._scheme}
 

@@ -22,7 +22,7 @@ from .interruption import Cause, Interruption
 from .journey import Journey
 from .membership import Membership
 from .params import name_owner
-from .policies import choose_policies, watch_caches
+from .policies import choose, choose_policies, watch_caches
 from .remote_worker import RemoteWorker, lively
 
 # After a hand-off the generation server lets the lease go itself. If an abort reached the context
@@ -174,7 +174,7 @@ class Dispatcher:
         if limit and prompt.length - decoder.cache.count_stored(prompt) <= limit:
             return None
         contexts = _sparing_streams(contexts, self.num_queued)
-        context = self._context_policy.best(lively(contexts), prompt)
+        context = choose(self._context_policy, lively(contexts), prompt)
         if context is decoder:  # it is lent, and its own fleet has no other
             return None
         self._context_policy.give(context, journey.leg_id, prompt)

@@ -42,7 +42,8 @@ class FanOut:
         if not worker.is_connected:
             return failure_of(worker, is_down(worker))
         own = type(request).FromString(request.SerializeToString())
-        own.ClearField("worker")
+        if "worker" in own.DESCRIPTOR.fields_by_name:
+            own.ClearField("worker")
         try:
             async with self.dialer.open(worker.address, worker.host_name) as channel:
                 call = getattr(AdminStub(channel), method)(own)

@@ -8,6 +8,7 @@ from grpc import StatusCode
 from splitserve.v1.inference_pb2 import CANCELLED, TIMED_OUT, Request, Result
 
 from ..core import requests
+from ..core.adapters.adapter import Adapter
 from ..core.errors import RequestError
 from ..core.inbox import Inbox
 from ..core.tickets import Ticket
@@ -27,6 +28,8 @@ class Journey:
         self.origin = ticket.origin
         """What workers are told of where it came from."""
         self.prompt = Prompt(request)
+        self.adapter: Adapter | None = None
+        """The router's copy, held so that any later worker can be given it."""
         self.progress = Progress(request)
         self.leg_id = ticket.request_id
         """What workers know it by. Each leg has its own, so no late message meets the wrong one."""

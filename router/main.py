@@ -60,7 +60,14 @@ async def serve_router(router: Router, ports: RouterPorts) -> None:
     rpc = RpcServer(ports.host, ports.grpc_port, guards, access.credentials)
     rpc.add(INFERENCE, router.door, InferenceService(router), router.step_watches)
     admin = router.admin
-    parts = (admin.control, admin.roles, admin.weights, router.logging, router.tuning)
+    parts = (
+        admin.control,
+        admin.roles,
+        admin.weights,
+        admin.adapters,
+        router.logging,
+        router.tuning,
+    )
     rpc.add(ADMIN, router.door, admin, *parts)
     await rpc.start(is_serving=False)
     http = HttpServer(create_app(router), tls.cert_file, tls.key_file, tls.client_ca_file)

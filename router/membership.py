@@ -4,11 +4,14 @@ import asyncio
 import gc
 import time
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from splitserve.v1.adapters_pb2 import AdapterEntry
 from splitserve.v1.worker_pb2 import GetTokenizerRequest, WorkerInfo
 from splitserve.v1.worker_pb2_grpc import WorkerStub
 
+from ..core.adapters.catalog import Catalog
+from ..core.adapters.store import AdapterStore
 from ..core.cache_state import find_mismatch, is_either_updated
 from ..core.channels import Dialer
 from ..core.errors import SetupError, unavailable
@@ -31,6 +34,7 @@ class ServedModel:
     tokenizer: Tokenizer
     first_worker: WorkerInfo  # which every other must agree with
     created: int
+    adapters: Catalog = field(default_factory=Catalog)
 
 
 class Membership(Roster):
@@ -43,6 +47,8 @@ class Membership(Roster):
         self.barrier = Barrier(lambda: self.workers, self._changed)
         self.versions = Versions()
         self.on_outdated: Callable[[], None] = lambda: None
+        self.adapters = AdapterStore(settings.router.lora_config)
+        self.on_new_adapter: Callable[[AdapterEntry], None] = lambda entry: None
         is_balancer = settings.router.auto_balance_config.enable
         self.balancer_id = time.time_ns() if is_balancer else 0
         """The lowest acts, so a router that starts later does not take over."""
@@ -151,6 +157,8 @@ class Membership(Roster):
 
     def _meet(self, worker: RemoteWorker, info: WorkerInfo) -> None:
         worker.meet(info)
+        for entry in filter(self.adapters.note, info.adapter_entries):
+            self.on_new_adapter(entry)
         self._note_version(info)
         self._check_version(worker)
 
@@ -175,7 +183,7 @@ class Membership(Roster):
         if self._start_up_s is not None:
             asyncio.get_running_loop().call_later(self._start_up_s, self._stop_waiting)
         name = self._settings.served_model_name or info.model.name
-        return ServedModel(name, tokenizer, info, int(time.time()))
+        return ServedModel(name, tokenizer, info, int(time.time()), self.adapters.catalog)
 
     def _stop_waiting(self) -> None:
         self._awaited_roles.clear()

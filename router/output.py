@@ -8,7 +8,7 @@ from ..core import requests
 from ..core.errors import RequestError
 from ..core.meters import TokenClock
 from ..core.records import Record, outcome_of
-from ..core.results import count_usage
+from ..core.results import DraftTally, count_usage
 from .journey import Journey
 from .prompts import continues_session, prompt_text
 from .sequence_text import SequenceText
@@ -34,6 +34,7 @@ class OutputBuilder:
         is_made_here = request.HasField("prompt") or continues_session(request)
         self._owes_prompt_ids = is_needed and is_made_here
         self._metrics = PerfMetrics()
+        self._drafts = DraftTally()
         self._finish_reasons: set[FinishReason] = set()
         self._has_ended = False
         self._first_token_time = 0.0
@@ -62,10 +63,14 @@ class OutputBuilder:
             self._num_tokens += num_tokens
             if self._clock:
                 self._clock.tick(index, num_tokens)
+        if result.num_draft_tokens:
+            # A stop string may have cut them short.
+            result.num_accepted_draft_tokens = min(result.num_accepted_draft_tokens, num_tokens)
+            self._drafts.add(result)
         if is_new:
             self._add_prompt(result)
         if sequence.has_ended:
-            result.decoding_iter = result.output_offset + len(result.output_token_ids)
+            self._drafts.count_steps(result)
             self._num_open -= 1
             self._finish_reasons.add(result.finish_reason)
             result.is_final |= self._num_open == 0 and self._is_whole
@@ -123,6 +128,7 @@ class OutputBuilder:
 
     def _stop_clock(self) -> None:
         metrics = self._metrics
+        self._drafts.sum_up(metrics)
         metrics.migrations = self._journey.num_migrations
         metrics.arrival_time = self._journey.ticket.arrival_time
         if self._num_tokens and self._first_token_time:

@@ -15,6 +15,7 @@ from splitserve.v1.inference_pb2 import (
 )
 
 from ..core import requests
+from ..core.adapters.embeddings import place_virtual_tokens
 from ..core.door import Door
 from ..core.errors import RequestError, as_request_error, invalid, unavailable
 from ..core.limits import MAX_DETOKENIZED, Limits
@@ -111,6 +112,8 @@ class Router:
     async def prepare(self, request: Request) -> None:
         self._refuse_if_draining()
         tokenizer, limits = self.members.model.tokenizer, self.members.limits()
+        if request.HasField("lora_config"):
+            await self.members.adapters.resolve(request, limits)
         has_session = request.HasField("session_params")
         with self._sessions.preparing(request) if has_session else contextlib.nullcontext():
             await tokenize_prompt(request, tokenizer, limits, self._text_threads)
@@ -119,6 +122,7 @@ class Router:
         requests.drop_padding(request, limits)
         if has_session:
             self._sessions.complete_prompt(request, tokenizer)
+        place_virtual_tokens(request, limits)
         try:
             validate_request(request, limits)
         except RequestError as error:
@@ -152,6 +156,8 @@ class Router:
         info.name, info.max_seq_len = model.name, limits.max_seq_len
         info.max_beam_width = limits.max_beam_width
         info.logits_post_processor_names[:] = sorted(limits.processor_names)
+        info.adapter_limits.max_lora_rank = limits.max_lora_rank
+        info.adapter_names.extend(model.adapters.names())
         return info
 
     async def tokenize(self, request: Request) -> None:
@@ -204,6 +210,7 @@ class Router:
         model, ticket = self.members.model, journey.ticket
         watch = self.monitor.watch(ticket.origin, ticket.arrival_time, model.name)
         journey.origin = watch.origin
+        journey.adapter = self.members.adapters.get(requests.adapter_of(request))
         output = OutputBuilder(request, model.tokenizer, journey, watch.clock)
         last = failure = None
         if not ticket.origin.is_probe:
@@ -224,6 +231,7 @@ class Router:
             raise failure from None
         finally:
             self.journeys.discard(journey)
+            journey.adapter = None  # the journey itself may have to wait for a collection
             watch.end(output.record(failure))
         assert last is not None
         self.members.is_in_service = True

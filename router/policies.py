@@ -14,6 +14,7 @@ _RECENT_WORK = 0.1
 _FADING = 0.9
 _LEAST_WORK = 0.05
 _PULLING = 0.05
+_WORTH_OF_AN_ADAPTER = 4  # requests, by which a worker that has it may be busier than the idlest
 
 
 class RoundRobin:
@@ -84,6 +85,15 @@ class KvCacheAware:
 
 
 Policy = RoundRobin | KvCacheAware
+
+
+def choose(policy: Policy, workers: Sequence[RemoteWorker], prompt: Prompt) -> RemoteWorker:
+    """Under any policy, those that have the request's adapter come first."""
+    if digest := prompt.adapter_digest:
+        most = min(worker.num_requests for worker in workers) + _WORTH_OF_AN_ADAPTER
+        holders = [w for w in workers if digest in w.adapter_digests and w.num_requests <= most]
+        workers = holders or workers
+    return policy.best(workers, prompt)
 
 
 def choose_policies(members: Roster, settings: Settings) -> tuple[Policy, Policy]:

@@ -66,6 +66,7 @@ class RemoteWorker:
         self.problem = "it has not answered yet"  # while it is down
         self.info = WorkerInfo()  # of the last incarnation that was let in
         self.weights_digest = b""  # from that, which is slow to read for every request
+        self.adapter_digests = frozenset[bytes]()  # likewise
         self.load = Load()
         self.work = Work()  # only for a router that balances
         self.balancer_id = 0  # of the router that it takes for the balancer
@@ -75,6 +76,7 @@ class RemoteWorker:
         self.outbox = Mailbox[Order]()
         self.on_state: Callable[[], None] = lambda: None
         self.on_role: Callable[[], None] = lambda: None
+        self.on_adapter_wanted: Callable[[bytes], None] = lambda digest: None
         self._on_change = on_change
         self._why_outdated = ""
         self._inboxes: dict[int, Inbox] = {}
@@ -186,14 +188,17 @@ class RemoteWorker:
                 inbox.put(response)
                 if inbox.is_full:
                     self.interrupt(request_id, Cause.SET_ASIDE)
+        for digest in news.wanted_adapters:
+            self.on_adapter_wanted(digest)
         if news.balancer_id:
             self.work, self.balancer_id = news.work, news.balancer_id
         if news.HasField("load"):
             self._take_in_load(news)
 
     def meet(self, info: WorkerInfo) -> None:
-        """A new incarnation, or the same with new weights, a new pool or a new role."""
+        """A new incarnation, or the same with other weights, adapters, role or pool."""
         self.info, self.weights_digest = info, info.cache_state.weights_digest
+        self.adapter_digests = frozenset(info.adapter_digests)
         self.cache.meet(info)
         role = role_of(info.role) or self.listed_role
         if (role, duty := duty_of(role, info.is_lent)) != (self.role, self.duty):

@@ -19,6 +19,7 @@ class Roster:
         """Called whenever a worker comes, goes, or reports its load."""
         self.fleet_watchers: list[Callable[[], None]] = []
         """Called when a worker joins, is forgotten, or has another role."""
+        self.on_adapter_wanted: Callable[[RemoteWorker, bytes], None] = lambda worker, digest: None
         self.cache_index = CacheIndex()
         self.workers: list[RemoteWorker] = []
         """Replaced and never changed, so a caller may keep it while it waits."""
@@ -127,6 +128,7 @@ class Roster:
         cache = CacheView(self.cache_index)
         worker = RemoteWorker(listing.role, listing.address, cache, self._changed, listing.url)
         worker.on_state, worker.on_role = self._ready.clear, self._regroup
+        worker.on_adapter_wanted = lambda digest: self.on_adapter_wanted(worker, digest)
         return worker
 
     def _regroup(self) -> None:

@@ -74,10 +74,11 @@ class Call:
         self._phase: Phase | None = None  # while it runs
         self._rounds: Rounds | None = None
         self._waits: list[asyncio.Task[None] | asyncio.TimerHandle] = []
+        self._num_unready = 0
         self._allotted_s = request.allotted_time_ms / 1000  # 0 is no limit
 
     def wait_for(self, prepare: Callable[[], Coroutine[None, None, None]]) -> None:
-        """Keep the job out of the batch until this has returned. Call it before `start`."""
+        """Keep the job out of the batch until each such has returned. Call it before `start`."""
 
         async def wait() -> None:
             try:
@@ -85,9 +86,11 @@ class Call:
             except Exception as error:
                 self.fail(as_request_error(error))
             else:
-                self.job.is_ready = True
+                self._num_unready -= 1
+                self.job.is_ready = not self._num_unready
                 self._engine.wake()
 
+        self._num_unready += 1
         self.job.is_ready = False
         self._waits.append(asyncio.create_task(wait()))
 

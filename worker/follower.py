@@ -34,8 +34,6 @@ from .parts import end_start_up, load_shard, open_pool, pin_threads, read_loads,
 class Duties:
     """A method for each of rank 0's orders."""
 
-    _runner: RankRunner
-
     def __init__(
         self, model: Model, settings: WorkerSettings, group: Group, open_server: Callable[..., str]
     ) -> None:
@@ -44,6 +42,8 @@ class Duties:
         self._group = group
         self._open_server = open_server
         self._kv: list[PagedKv] = []
+        self._runners: list[RankRunner] = []  # the model's, and its draft's
+        self._pieces: list[str] = []
 
     def digests(self) -> tuple[str, dict[str, str]]:
         parameters = self._model.parameters
@@ -54,10 +54,10 @@ class Duties:
         return assembly.count_blocks(self._model, self._settings)
 
     def allocate(self, num_blocks: int) -> bool:
-        if self._kv:  # those of a GPU's trial step
-            del self._kv, self._runner
+        self._kv, self._runners = [], []  # those of a GPU's trial step
         self._kv = assembly.allocate_pool(self._model, self._settings, num_blocks)
-        self._runner = RankRunner(self._model, self._kv, self._settings, self._group)
+        for model, kv in assembly.with_their_kv(self._model, self._kv):
+            self._runners.append(RankRunner(model, kv, self._settings, self._group))
         return True
 
     def serve(self, worker_id: str, leader: str) -> tuple[str, int]:
@@ -66,11 +66,17 @@ class Duties:
         end_start_up(self._model)
         return address, os.getpid()
 
-    def step(self, *plan: list[Any]) -> None:
-        self._runner.follow(read_plan(*plan))
+    def piece(self, data: str) -> None:
+        self._pieces.append(data)
 
-    def logits(self, num_lines: int, dtype_name: str) -> None:
-        self._runner.help_with_logits(num_lines, dtype_name)
+    def step(self, *plan: list[Any]) -> None:
+        self._runners[0].follow(read_plan(self._pieces, *plan))
+
+    def draft_step(self, *plan: list[Any]) -> None:
+        self._runners[1].follow(read_plan(self._pieces, *plan))
+
+    def logits(self, num_lines: int, dtype_name: str, is_draft: bool) -> None:
+        self._runners[is_draft].help_with_logits(num_lines, dtype_name)
 
     def expert_loads(self) -> list[tuple[int, list[int]]]:
         return read_loads(self._model)

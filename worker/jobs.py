@@ -8,6 +8,7 @@ import numpy as np
 from splitserve.v1.inference_pb2 import ModelInfo, Request, SamplingConfig
 
 from ..core import requests
+from ..core.adapters.embeddings import Embeddings
 from ..core.messages import fields_of
 from ..core.stop_words import StopWords
 from ..core.tensors import from_tensor
@@ -17,6 +18,7 @@ from ..engine.job import Job, Sampling
 from ..engine.prompt_outputs import PromptOutputs
 from ..engine.sampled import Wanted
 from ..engine.shaping.bans import BadWords, MinTokens, NoRepeatNgrams
+from ..engine.shaping.lenience import Lenience
 from ..engine.shaping.penalties import Bias, Penalties, TopPDecay
 from ..engine.shaping.plugins import Plugin, Processor
 from ..engine.shaping.shaper import Shaper
@@ -39,6 +41,10 @@ def make_job(request: Request, model: ModelInfo, processors: Mapping[str, Proces
         priority=request.priority,
         client_id=request.client_id if request.HasField("client_id") else None,
         cache_salt=request.cache_salt,
+        adapter_digest=requests.adapter_of(request),
+        embeddings=(embeddings := Embeddings.of(request, model.vocab_size)),
+        brings_embeddings=embeddings is not None,
+        expected=request.external_draft_tokens_config.tokens[:],
         retention=_retention(request),
         wants_log_probs=requests.wants_log_probs(request.output_config),
         wanted=_wanted(request),
@@ -63,6 +69,10 @@ def make_job(request: Request, model: ModelInfo, processors: Mapping[str, Proces
     job.shapers = [*_weights(request, job, model.vocab_size), *_bans(request, job)]
     if name := request.logits_post_processor_name:
         job.shapers.append(Plugin(name, processors[name], len(job.prompt)))
+    if (draft := request.external_draft_tokens_config).HasField("acceptance_threshold"):
+        logits = from_tensor(draft.logits) if draft.HasField("logits") else None
+        terms = draft.acceptance_threshold, job.sampling.temperature or 1.0
+        job.shapers.append(Lenience.of(len(job.prompt), job.expected, logits, *terms))
     return job
 
 
@@ -114,7 +124,9 @@ def _weights(request: Request, job: Job, vocab_size: int) -> Iterator[Shaper]:
         yield Bias(biases)
     repetition = _get(config, "repetition_penalty", 1.0)
     if repetition != 1 or config.presence_penalty or config.frequency_penalty:
-        seen = job.prompt[config.prompt_ignore_length :]
+        seen = [
+            i for i in job.prompt[config.prompt_ignore_length :] if i < vocab_size
+        ]  # or virtual
         counts = config.HasField("prompt_ignore_length")
         yield Penalties(repetition, config.presence_penalty, config.frequency_penalty, seen, counts)
     if (decay := _get(config, "top_p_decay", 1.0)) != 1:

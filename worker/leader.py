@@ -8,6 +8,7 @@ from ..core.errors import SetupError
 from ..core.layout import Shard
 from ..core.network import listen
 from ..core.settings import WorkerSettings
+from ..engine.assembly import with_their_kv
 from ..engine.plan import StepRunner
 from ..generation_server.reader import Follower
 from ..kernels.interface import Kernels
@@ -61,9 +62,10 @@ class Leader:
     def count_blocks(self) -> list[int]:
         return self.team.ask(count_blocks=())
 
-    def lead(self, kv: list[PagedKv]) -> StepRunner:
+    def lead(self, kv: list[PagedKv]) -> list[StepRunner]:
         self.team.ask(allocate=[len(kv[0].blocks)])
-        return LeadRunner(self._model, kv, self._settings, self.group, self.team)
+        rest = self._settings, self.group, self.team
+        return [LeadRunner(*pair, *rest) for pair in with_their_kv(self._model, kv)]
 
     def open_pools(self, info: WorkerInfo, address: str) -> list[Follower]:
         """Have the others serve their shares of the KV, and add them to `info`."""

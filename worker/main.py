@@ -13,6 +13,7 @@ from ..models.checkpoint import Checkpoint
 from ..models.loader import check_layout
 from ..ranks.meeting import MeetingPlace
 from .access import WorkerAccess
+from .adapters import WorkerAdapters, describe_limits
 from .cache_events import CacheEvents
 from .grammars import Grammars
 from .info import describe_cache, describe_model, describe_worker
@@ -47,6 +48,7 @@ def load_worker(
     info = describe_worker(describe_model(checkpoint, model), engine, transports.pool, settings)
     info.model.max_beam_width = settings.max_beam_width
     info.model.logits_post_processor_names.extend(sorted(processors))
+    info.model.adapter_limits.CopyFrom(describe_limits(model, settings))
     info.kernels = kernels.name
     followers = leader.open_pools(info, endpoint.address) if leader else []
     addresses = [endpoint.address, *(follower.address for follower in followers)]
@@ -57,7 +59,9 @@ def load_worker(
     grammars = Grammars(checkpoint.folder / "tokenizer.json", info.model)
     events = CacheEvents(describe_cache(engine), settings.kv_cache_config.event_buffer_max_size)
     thread.on_cache_changes = events.take_in
-    worker = Worker(info, thread, events, transports, settings, grammars, processors, followers)
+    adapters = WorkerAdapters(info, checkpoint, model, settings)
+    parts = grammars, processors, adapters, followers
+    worker = Worker(info, thread, events, transports, settings, *parts)
     residence = Residence(worker, engine, model, kv, settings)
     end_start_up(model)
     files = checkpoint.tokenizer_files()

@@ -1,6 +1,7 @@
 """What every rank puts together for itself."""
 
 import gc
+import hashlib
 from collections.abc import Callable
 
 from ..core import machine
@@ -18,6 +19,7 @@ from ..kvtransfer.nixl_agent import keep_ucx_on_loopback
 from ..kvtransfer.state import LocalPool
 from ..kvtransfer.transports import Transports
 from ..models.checkpoint import Checkpoint
+from ..models.draft import find_draft
 from ..models.families import FAMILIES
 from ..models.loader import load_model
 from ..models.model import Model
@@ -67,17 +69,30 @@ def load_shard(
             f"deterministic: true needs a native family, and {checkpoint.name} runs through "
             "transformers."
         )
-    model = load_model(
-        checkpoint,
-        kernels,
-        settings.dtype,
-        settings.max_seq_len,
-        report_progress,
-        settings.quantization,
-        group.shard if group else WHOLE,
-        group and group.sum,
-    )
-    return model.with_windows(settings.kv_cache_config.window_of)
+
+    def load(files: Checkpoint, max_seq_len: int | None, report: Callable[[float], None]) -> Model:
+        place = (group.shard, group.sum) if group else (WHOLE, None)
+        options = settings.dtype, max_seq_len, report, settings.quantization
+        return load_model(files, kernels, *options, *place)
+
+    model = load(checkpoint, settings.max_seq_len, report_progress)
+    model = model.with_windows(settings.kv_cache_config.window_of)
+    if (files := find_draft(checkpoint, settings)) is None:
+        return model
+    if all(window.size for window in model.windows):
+        raise SetupError(
+            "DraftTarget cannot be used when every layer has an attention window, of the model's "
+            "own or by kv_cache_config.max_attention_window. NGram can."
+        )
+    try:
+        draft = load(files, model.max_seq_len, lambda fraction: None)
+    except SetupError as error:
+        raise SetupError(f"speculative_model cannot be used. {error}") from None
+    # A sample of its weights names it well enough, since no answer depends on its KV.
+    own = draft.parameters
+    own.config_digest = hashlib.sha256(own.config_digest + files.sample().encode()).digest()
+    model.parameters.held += own.tensors()
+    return model.with_draft(draft)
 
 
 def open_pool(

@@ -14,7 +14,7 @@ from splitserve.v1.inference_pb2 import (
 from splitserve.v1.worker_pb2 import WorkerInfo
 
 from ..core.meters import TokenClock
-from ..core.results import count_usage
+from ..core.results import DraftTally, count_usage
 from ..engine.job import Job
 from ..engine.sequence import Output
 
@@ -36,6 +36,7 @@ class Reporter:
         self._prompt_outputs = job.prompt_outputs  # until they are sent
         self._arrival_time = time.time()
         self._first_token_time = 0.0
+        self._drafts = DraftTally()
         self._cum_log_probs = defaultdict[int, float](float)
         self._cum_log_probs.update(enumerate(s.cum_log_prob for s in request.resume))
         self.num_tokens = sum(len(sequence.output_token_ids) for sequence in request.resume)
@@ -51,6 +52,10 @@ class Reporter:
                 self.num_sent[index] += num_tokens
             if self._clock:
                 self._clock.tick(index, num_tokens)
+        if output.num_drafted:
+            result.num_draft_tokens = output.num_drafted
+            result.num_accepted_draft_tokens = output.num_accepted
+            self._drafts.add(result)
         if output.log_probs:
             result.log_probs.extend(output.log_probs)
             for log_prob in output.log_probs:  # one at a time, as any other worker would add them
@@ -89,7 +94,7 @@ class Reporter:
         self.finish_reasons.add(output.finish_reason)
         result.is_sequence_final = True
         result.finish_reason = output.finish_reason
-        result.decoding_iter = output.offset + len(output.token_ids)
+        self._drafts.count_steps(result)
         if output.stop_word:
             result.stop_reason.tokens.token_ids.extend(output.stop_word)
         if output.beam_score is not None:
@@ -117,4 +122,5 @@ class Reporter:
         metrics.kv_cache_hit_rate = metrics.num_reused_blocks / num_prompt_blocks
         metrics.num_recomputed_prompt_tokens = stats.num_recomputed_prompt_tokens
         metrics.num_preemptions = stats.num_preemptions
+        self._drafts.sum_up(metrics)
         metrics.first_iter, metrics.last_iter = stats.first_iter, stats.last_iter

@@ -117,7 +117,7 @@ class Residence:
         )
 
     async def release(self, tags: Collection[Tag]) -> None:
-        await self._worker.engine.ask(self._engine.runner.forget_recordings)  # they hold addresses
+        await self._worker.engine.ask(self._engine.forget_recordings)  # they hold addresses
         if "weights" in tags and "weights" not in self._released:
             await self._release_weights()
         if "kv_cache" in tags and "kv_cache" not in self._released:

@@ -10,6 +10,7 @@ from grpc import StatusCode
 from grpc.aio import BaseError, ServicerContext
 
 from splitserve.v1 import worker_pb2_grpc
+from splitserve.v1.adapters_pb2 import AdapterPiece
 from splitserve.v1.cache_pb2 import WatchCacheRequest
 from splitserve.v1.inference_pb2 import CANCELLED, Response
 from splitserve.v1.metrics_pb2 import GetMetricsResponse
@@ -19,7 +20,9 @@ from splitserve.v1.worker_pb2 import (
     ExchangeRequest,
     ExchangeResponse,
     FileChunk,
+    GetAdapterRequest,
     Load,
+    PutAdapterResponse,
     Submission,
     WatchLoadRequest,
     WorkerInfo,
@@ -83,6 +86,19 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
     async def ReadWeights(self, request: object, context: ServicerContext) -> None:
         await _or_abort(self._weights.send_weights(context), context)
 
+    async def GetAdapter(self, request: GetAdapterRequest, context: ServicerContext) -> None:
+        async def write_all() -> None:
+            for piece in (await self._worker.adapters.find(request.digest)).pieces():
+                await context.write(piece)
+
+        await _or_abort(write_all(), context)
+
+    async def PutAdapter(
+        self, request_iterator: AsyncIterator[AdapterPiece], context: ServicerContext
+    ) -> PutAdapterResponse:
+        await self._worker.adapters.take(request_iterator)
+        return PutAdapterResponse()
+
     async def WatchLoad(self, request: WatchLoadRequest, context: ServicerContext) -> None:
         await _or_abort(self.watches.WatchLoad(request, context), context)
 
@@ -130,6 +146,7 @@ class _Exchange:
         self._rounds = Rounds()
         self._num_seen = 0
         self._returned: list[int] = []
+        self._wanted_adapters: list[bytes] = []
         self._last_event_id: int | None = None  # once the router watches the cache
         self._leases = weakref.WeakSet[Lease]()
         self._owes_beat = self._is_ending = False
@@ -152,6 +169,9 @@ class _Exchange:
                 news.info.CopyFrom(worker.info)
                 news.returned_request_ids.extend(self._returned)
                 self._returned, num_info_changes, owes_beat = [], worker.num_info_changes, True
+            if self._wanted_adapters:
+                news.wanted_adapters.extend(self._wanted_adapters)
+                self._wanted_adapters, owes_beat = [], True
             if owes_beat and self.balancer_id:
                 news.work.CopyFrom(worker.engine.totals.work())
                 news.balancer_id = min(filter(None, (each.balancer_id for each in self._all)))
@@ -230,12 +250,15 @@ class _Exchange:
                 raise RequestError(StatusCode.ALREADY_EXISTS, f"request_id {request_id} is in use")
             submission.origin.request_id = submission.origin.request_id or request_id
             self._worker.check(submission.request, submission.is_accepted)
-            self._calls[request_id] = self._worker.start(
-                request_id, submission.request, self._reply, submission.origin, self._rounds
-            )
+            own = self._reply, submission.origin, self._rounds, self._ask_for_adapter
+            self._calls[request_id] = self._worker.start(request_id, submission.request, *own)
         except Exception as error:
             self._worker.monitor.count_refusal(failure := as_request_error(error))
             self._outbox.put(Response(request_id=request_id, error=failure.to_proto()))
+
+    def _ask_for_adapter(self, digest: bytes) -> None:
+        self._wanted_adapters.append(digest)
+        self._outbox.ring()
 
     def _cancel(self, cancellation: Cancellation) -> None:
         if call := self._calls.get(cancellation.request_id):

@@ -20,6 +20,7 @@ from ..core.rpc import RpcServer
 from ..core.settings import WorkerSettings
 from ..ranks.team import Team
 from .access import WorkerAccess
+from .adapter_admin import AdapterAdmin
 from .admin import WorkerAdmin
 from .experts import ExpertRecorder
 from .live_settings import LiveSettings
@@ -62,6 +63,7 @@ class WorkerServer:
         self._admins = (
             self._admin,
             self._weights,
+            AdapterAdmin(worker),
             PauseAdmin(worker, residence),
             WorkerLogging(worker, settings),
             LiveSettings(worker, settings),

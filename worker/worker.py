@@ -25,8 +25,9 @@ from ..context_server.early_leases import EarlyLeases
 from ..context_server.leases import Leases
 from ..context_server.server import ContextServer
 from ..core import requests
+from ..core.adapters.embeddings import place_virtual_tokens
 from ..core.door import Door
-from ..core.errors import RequestError, overloaded, unavailable
+from ..core.errors import RequestError, invalid, overloaded, unavailable
 from ..core.inbox import MAX_BACKLOG_BYTES, Inbox
 from ..core.limits import Limits, limits_of
 from ..core.monitor import Monitor
@@ -39,6 +40,7 @@ from ..engine.thread import EngineThread
 from ..generation_server.reader import Followers
 from ..generation_server.server import GenerationServer
 from ..kvtransfer.transports import Transports
+from .adapters import AskRouter, WorkerAdapters
 from .cache_events import CacheEvents
 from .call import BothPhases, Call, Phase, Reply
 from .grammars import Grammars
@@ -60,11 +62,14 @@ class Worker:
         settings: WorkerSettings,
         grammars: Grammars,
         processors: Mapping[str, Processor],
+        adapters: WorkerAdapters,
         followers: Followers = (),
     ) -> None:
         self.info = info
         self.address = requests.agent_of(info.comm_state).connection_info
         self.engine = engine
+        self.adapters = adapters
+        adapters.on_change = self.announce_info
         self.cache_events = cache_events
         transfer = settings.cache_transceiver_config
         self.leases = Leases(transfer.kv_transfer_timeout_ms, engine.end_lease)
@@ -130,7 +135,10 @@ class Worker:
         limits = self._limits["generation" if is_carried_on and phases == "mixed" else phases]
         try:
             requests.refuse_router_fields(request)
+            if request.HasField("lora_config") and not requests.adapter_of(request):
+                raise invalid("lora_config.entry", "is required of a router")
             requests.drop_padding(request, limits)
+            place_virtual_tokens(request, limits)
             validate_request(request, limits)
         except RequestError:
             self._let_go(request)
@@ -146,6 +154,7 @@ class Worker:
         reply: Reply,
         origin: Origin,
         rounds: Rounds | None = None,
+        ask_router: AskRouter | None = None,
     ) -> Call:
         """Of a checked request. Raises `RequestError` if its params do not fit this worker."""
         job = make_job(request, self.info.model, self._processors)
@@ -155,6 +164,13 @@ class Worker:
         phase = self._begin(request_id, request, call)
         if kind := requests.guide_of(request):
             call.wait_for(lambda: self._grammars.add_to(job, kind, request.guided_decoding_params))
+        entry, adapters = request.lora_config.entry, self.adapters
+        if job.adapter_digest and not adapters.give_to(job, entry, None):
+
+            async def fetch() -> None:
+                adapters.give_to(job, entry, await adapters.find(entry.digest, ask_router))
+
+            call.wait_for(fetch)
         call.start(phase, rounds)
         self._calls.add(call)
         return call
@@ -162,6 +178,8 @@ class Worker:
     async def prepare(self, request: Request) -> None:
         if not self._continues_own_lease(request):
             self._check_service()
+        if request.HasField("lora_config"):
+            await self.adapters.store.resolve(request, self.limits())
         self.check(request)
 
     async def run(self, ticket: Ticket, request: Request) -> AsyncGenerator[Result]:
@@ -197,7 +215,9 @@ class Worker:
         return self._limits["mixed"]
 
     def model_info(self) -> ModelInfo:
-        return self.info.model
+        info = ModelInfo(adapter_names=self.adapters.store.catalog.names())
+        info.MergeFrom(self.info.model)
+        return info
 
     async def tokenize(self, request: Request) -> None:
         raise _needs_router()

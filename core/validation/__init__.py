@@ -3,9 +3,10 @@
 from splitserve.v1.inference_pb2 import Request, RequestType
 
 from ..errors import invalid
-from ..limits import MAX_REQUEST_BYTES, MAX_STRING_LENGTH, Limits
+from ..limits import MAX_STRING_LENGTH, Limits
 from .caching import check_caching
-from .checks import check_range, refuse_unknown_fields
+from .checks import check_range, check_size, refuse_unknown_fields
+from .drafts import check_drafts
 from .hand_off import check_hand_off
 from .lengths import check_lengths
 from .outputs import check_outputs
@@ -22,8 +23,8 @@ def validate_request(request: Request, limits: Limits) -> None:
     if request.request_type not in RequestType.values():
         raise invalid("request_type", f"must be one of {', '.join(RequestType.keys())}")
     check_lengths(request, limits)
-    if request.ByteSize() > MAX_REQUEST_BYTES:  # it shares a message with others, to a worker
-        raise invalid("request", f"is over the limit of {MAX_REQUEST_BYTES >> 20} MiB")
+    check_drafts(request, limits)
+    check_size("request", request)  # it shares a message with others, to a worker
     check_sampling(request.sampling_config)
     check_sequences(request, limits)
     check_shaping(request, limits)

@@ -3,12 +3,16 @@
 import math
 from collections.abc import Collection, Iterable, Mapping, Sized
 
+import numpy as np
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
+from splitserve.v1.tensor_pb2 import Tensor
+
 from ..errors import RequestError, invalid
-from ..limits import MAX_PARTS, MAX_VALUES, Limits
+from ..limits import MAX_PARTS, MAX_REQUEST_BYTES, MAX_VALUES, Limits
+from ..tensors import ELEMENT_TYPES, FLOAT_TYPES, from_tensor
 
 _PART_TYPES = (FieldDescriptor.TYPE_MESSAGE, FieldDescriptor.TYPE_STRING)
 
@@ -33,6 +37,35 @@ def check_token_ids(param: str, token_ids: Collection[int], limits: Limits) -> N
         if not 0 <= token_id < limits.vocab_size:
             vocabulary = f"0 to {limits.vocab_size - 1}"
             raise invalid(param, f"has token id {token_id}, outside the vocabulary ({vocabulary})")
+
+
+def check_tensor(
+    param: str, tensor: Tensor, *shape: int | None, dtypes: Collection[str] = FLOAT_TYPES
+) -> None:
+    """An axis that is None may have any length but 0."""
+    if tensor.dtype not in dtypes:
+        raise invalid(param, f"has dtype {tensor.dtype[:20]!r}, and must be {' or '.join(dtypes)}")
+    if len(tensor.shape) != len(shape) or not all(
+        length > 0 and wanted in (None, length)
+        for length, wanted in zip(tensor.shape, shape, strict=True)
+    ):
+        wanted = ", ".join(str(length or "n") for length in shape)
+        raise invalid(param, f"has shape {tensor.shape[:8]}, and must be [{wanted}]")
+    size_bytes = math.prod(tensor.shape) * ELEMENT_TYPES[tensor.dtype].itemsize
+    if (num_given := len(tensor.data)) != size_bytes:
+        raise invalid(param, f"has {num_given} bytes, but its shape and dtype take {size_bytes}")
+
+
+def check_finite(param: str, tensor: Tensor, *shape: int | None) -> None:
+    check_tensor(param, tensor, *shape)
+    if not np.isfinite(from_tensor(tensor)).all():
+        raise invalid(param, "cannot have NaN or infinity")
+
+
+def check_size(param: str, message: Message) -> None:
+    if (size_bytes := message.ByteSize()) > MAX_REQUEST_BYTES:
+        limit = f"the limit of {MAX_REQUEST_BYTES >> 20} MiB"
+        raise invalid(param, f"is over {limit}: it has {size_bytes / 2**20:.1f}")
 
 
 def refuse_beside(other: str, **fields: object) -> None:

@@ -10,8 +10,9 @@ from ..limits import Limits
 from ..messages import fields_of
 from ..network import split_address
 from ..requests import PARAMS
+from ..settings import MAX_DRAFT_TOKENS
 from ..tensors import has_shape
-from .checks import check_token_ids
+from .checks import check_count, check_token_ids
 
 _MAX_STATE_BYTES = 1 << 20
 _ASK_BOTH = "send the same request in both phases"
@@ -40,7 +41,7 @@ def check_hand_off(request: Request, limits: Limits) -> None:
     if len(params.opaque_state) > _MAX_STATE_BYTES:
         raise invalid(f"{PARAMS}.opaque_state", f"is over the limit of {_MAX_STATE_BYTES} bytes")
     if not requests.is_for_prompt(request):
-        raise invalid(PARAMS, "was made for another prompt")
+        raise invalid(PARAMS, "was made for another prompt, salt or adapter")
     if params.HasField("ctx_dp_rank"):
         dp_rank = requests.transceiver_state(params).cache_state.attention_dp_rank
         if params.ctx_dp_rank != dp_rank:
@@ -69,6 +70,8 @@ def check_first_tokens(request: Request, params: ContextPhaseParams, limits: Lim
         problem = f"must have one token for each sequence, not {count}: {_ASK_BOTH}"
         raise invalid(f"{PARAMS}.first_gen_tokens", problem)
     check_token_ids(f"{PARAMS}.first_gen_tokens", params.first_gen_tokens, limits)
+    check_count(f"{PARAMS}.draft_tokens", params.draft_tokens, MAX_DRAFT_TOKENS)
+    check_token_ids(f"{PARAMS}.draft_tokens", params.draft_tokens, limits)
 
     ranks_by_log_prob = request.best_of > requests.num_returned(request)
     for name, is_needed in (

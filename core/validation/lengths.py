@@ -1,10 +1,12 @@
 """The prompt, and the room that it leaves for the output."""
 
+from dataclasses import replace
+
 from splitserve.v1.inference_pb2 import Request
 
 from ..errors import invalid
 from ..limits import Limits
-from ..requests import max_tokens_of, reads_prompt, room_for_output
+from ..requests import count_virtual_tokens, max_tokens_of, reads_prompt, room_for_output
 from .checks import check_range, check_token_ids, too_long
 
 
@@ -37,8 +39,10 @@ def _check_prompt(request: Request, limits: Limits) -> None:
         if longest < limits.max_seq_len - 1:
             why = "a worker's KV pool, or its max_num_tokens without chunked prefill, holds no more"
         raise too_long("input_token_ids", f"has {length} tokens, and the limit is {longest}: {why}")
-    check_token_ids("input_token_ids", request.input_token_ids[:], limits)
     check_token_ids("pad_id", [request.pad_id], limits)
+    if num_virtual := count_virtual_tokens(request):
+        limits = replace(limits, vocab_size=limits.vocab_size + num_virtual)
+    check_token_ids("input_token_ids", request.input_token_ids[:], limits)
 
 
 def _check_positions(request: Request, limits: Limits) -> None:

@@ -31,7 +31,13 @@ def build_cache(model: Model, kv: list[PagedKv], settings: WorkerSettings, name:
     """`name` is for its folder on disk."""
     config = settings.kv_cache_config
     root_hash = _root_hash(model, config)
-    pools = [BlockPool(len(each.blocks), each.group.window) for each in kv]
+    pools = [
+        # What lags may have to be computed behind the window, so it keeps all of its blocks.
+        BlockPool(len(each.blocks), may_lag=True)
+        if each.group.is_draft
+        else BlockPool(len(each.blocks), each.group.window)
+        for each in kv
+    ]
 
     tiers = _build_tiers(model, kv, config, root_hash, name)
     behind = Tiers(tiers, _Memory(kv), config.secondary_offload_min_priority)
@@ -51,7 +57,8 @@ def _root_hash(model: Model, config: KvCacheConfig) -> bytes:
     shaping = config.dtype
     if config.max_attention_window:
         shaping += "".join(f" {window.size}/{window.num_sinks}" for window in model.windows)
-    return hashlib.sha256(model.digest + shaping.encode()).digest()
+    draft = model.draft.parameters.config_digest if model.draft else b""
+    return hashlib.sha256(model.digest + draft + shaping.encode()).digest()
 
 
 def _fingerprint(model: Model, kv: list[PagedKv], root_hash: bytes) -> bytes:

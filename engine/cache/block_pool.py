@@ -18,8 +18,10 @@ from .siblings import Siblings
 class BlockPool:
     """Wherever it takes a list of blocks, it passes over `NO_BLOCK`."""
 
-    def __init__(self, num_blocks: int, window: Window = NO_WINDOW) -> None:
+    def __init__(self, num_blocks: int, window: Window = NO_WINDOW, may_lag: bool = False) -> None:
         self.window = window
+        self.may_lag = may_lag
+        """A draft model's. A prefix counts as cached without it, and the drafter makes that up."""
         self.num_blocks = num_blocks
         self.siblings = Siblings()
         self.changes: Changes | None = None  # where to note them, if anyone is to know

@@ -82,6 +82,12 @@ class KvCache:
         num_used = sequence.num_computed + sequence.num_in_flight
         return sequence.num_blocks * self.tokens_per_block - num_used
 
+    def num_stored(self, sequence: Sequence) -> int:
+        """Its tokens whose KV is in every group."""
+        if self.pools[-1].may_lag:
+            return min(sequence.num_computed, sequence.num_drafter_computed)
+        return sequence.num_computed
+
     def admit(
         self, sequence: Sequence, num_offered: int, num_wanted: int, copies: list[BlockCopy]
     ) -> Room:
@@ -117,6 +123,8 @@ class KvCache:
         sequence.block_tables = tables
         self._extend(sequence, num_new)
         sequence.num_published_blocks = prefix.num_tokens // self.tokens_per_block if kept else 0
+        if not kept:
+            sequence.num_drafter_computed = prefix.num_tokens
         if sequence.job.stats.first_scheduled_time is None and not kept:
             sequence.job.stats.num_cached_tokens = min(cached.num_tokens, sequence.prompt_len)
         source = sequence.job.source if num_offered else None
@@ -132,6 +140,13 @@ class KvCache:
             return Room.SOON
         self._extend(sequence, num_new)
         return Room.FOUND
+
+    def stretch(self, sequence: Sequence, num_tokens: int) -> int:
+        """Give it blocks for so many tokens, if they are to be had now. Returns how many fit."""
+        num_new = self.blocks_for(num_tokens) - sequence.num_blocks
+        if 0 < num_new <= self.num_available and self._is_saved([num_new] * len(self.pools)):
+            self._extend(sequence, num_new)
+        return min(num_tokens, sequence.num_blocks * self.tokens_per_block)
 
     def advance(self, sequence: Sequence) -> None:
         """After a step: offer the blocks that it filled, and free those behind the window."""

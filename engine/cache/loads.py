@@ -46,7 +46,8 @@ class Loads:
     ) -> None:
         """Fill these places of its tables, after which it has the KV of `num_tokens`.
 
-        What no tier has comes from the source, which is told even if that is nothing.
+        What no tier has comes from the source, which is told even if that is nothing. But a
+        draft model's KV is not worth a pull of its own.
         """
         job, tables = sequence.job, sequence.block_tables
         from_tiers: dict[Key, int] = {}
@@ -54,6 +55,10 @@ class Loads:
         for group, index in missing:
             if key := self._reuse.key_in_tiers(sequence, group, index):
                 from_tiers[key] = tables[group][index]
+                continue
+            if self._pools[group].may_lag and not needs_source:
+                first_lacking = index * self._reuse.tokens_per_block
+                sequence.num_drafter_computed = min(sequence.num_drafter_computed, first_lacking)
                 continue
             assert source is not None
             from_source[group][index] = tables[group][index]

@@ -33,7 +33,8 @@ class Reuse:
         self._takes_parts = self.is_on and config.enable_partial_reuse
         self._pools = pools
         self._tiers = tiers
-        self._size = tokens_per_block
+        self.tokens_per_block = self._size = tokens_per_block
+        self._needed = [pool for pool in pools if not pool.may_lag]  # they come first
 
     def match(self, sequence: Sequence, may_copy: bool) -> Prefix:
         """The longest cached prefix that leaves to compute each token whose output is wanted.
@@ -48,12 +49,13 @@ class Reuse:
         end = min(limit, start + self._size - 1)
         if end == start or not self._takes_parts:
             return prefix
-        if may_copy and not sequence.job.position_ids and not self.missing(prefix):
+        is_whole = all(group >= len(self._needed) for group, _ in self.missing(prefix))
+        if may_copy and sequence.job.has_plain_tokens and is_whole:
             parent, rest = self._parent(sequence, index), sequence.token_ids[start:end]
             count, block_hash = self._pools[0].siblings.closest(parent, rest)
             blocks = [pool.find(block_hash) for pool in self._pools]
             is_best = start + count == end or not self._is_in_tiers(sequence, index)
-            if count and NO_BLOCK not in blocks and is_best:
+            if count and NO_BLOCK not in blocks[: len(self._needed)] and is_best:
                 return self._extended(sequence, start + count, blocks)
         return self.look_up(sequence, end) if self._is_in_tiers(sequence, index) else prefix
 
@@ -95,7 +97,12 @@ class Reuse:
         """Offer the part-filled block of a sequence that leaves the batch."""
         job, (index, count) = sequence.job, divmod(self._num_known(sequence), self._size)
         is_beam = job.search is not None and sequence.num_output_tokens  # one leaves at every step
-        if count and self._takes_parts and not (is_beam or job.position_ids or job.failure):
+        if is_beam or job.failure:
+            return
+        if self.is_on and self._pools[-1].may_lag:  # some may have been filled since their turn
+            for each in range(index):
+                self._offer(sequence, each, self._size, first_group=len(self._needed))
+        if count and self._takes_parts and job.has_plain_tokens:
             rest = sequence.token_ids[index * self._size :][:count]
             if self._pools[0].siblings.closest(self._parent(sequence, index), rest)[0] < count:
                 self._offer(sequence, index, count)
@@ -104,16 +111,19 @@ class Reuse:
         """A step that outlives its sequence computes a token that is never recorded."""
         return min(sequence.num_computed, len(sequence.token_ids))
 
-    def _offer(self, sequence: Sequence, index: int, count: int) -> None:
+    def _offer(self, sequence: Sequence, index: int, count: int, first_group: int = 0) -> None:
         job, start, is_full = sequence.job, index * self._size, count == self._size
         parent, token_ids = self._parent(sequence, index), sequence.token_ids[start : start + count]
         block_hash = self._hash(sequence, index) if is_full else hash_block(parent, token_ids)
         entry = Entry(block_hash, parent if index else b"", job.retention.at(start), 0, is_full)
         for group, (pool, table) in enumerate(zip(self._pools, sequence.block_tables, strict=True)):
-            if table[index] == NO_BLOCK or (group, index) in job.blocks_with_gaps:
+            if group < first_group or table[index] == NO_BLOCK:
+                continue
+            lags = pool.may_lag and sequence.num_drafter_computed < start + count
+            if lags or (group, index) in job.blocks_with_gaps:
                 continue
             is_new = pool.publish(table[index], entry)
-            if is_new and group == 0 and self._takes_parts and not job.position_ids:
+            if is_new and group == 0 and self._takes_parts and job.has_plain_tokens:
                 pool.siblings.add(block_hash, parent, token_ids)
 
     def _count_blocks(self, sequence: Sequence, most: int) -> int:
@@ -121,7 +131,7 @@ class Reuse:
         best, last_missing = 0, dict[BlockPool, int]()
         for index in range(most):
             block_hash = self._hash(sequence, index)
-            for group, pool in enumerate(self._pools):
+            for group, pool in enumerate(self._needed):
                 if pool.find(block_hash) == NO_BLOCK and Key(group, block_hash) not in self._tiers:
                     if index not in pool.window.hidden_blocks(most * self._size, self._size):
                         return best
@@ -132,7 +142,7 @@ class Reuse:
         return best
 
     def _is_in_tiers(self, sequence: Sequence, index: int) -> bool:
-        return all(self.key_in_tiers(sequence, g, index) for g in range(len(self._pools)))
+        return all(self.key_in_tiers(sequence, g, index) for g in range(len(self._needed)))
 
     def _extended(self, sequence: Sequence, num_tokens: int, last_blocks: list[int]) -> Prefix:
         prefix = self.look_up(sequence, num_tokens)
@@ -143,12 +153,15 @@ class Reuse:
     def _parent(self, sequence: Sequence, index: int) -> bytes:
         if index:
             return self._hash(sequence, index - 1)
-        return salted(self.root_hash, sequence.job.cache_salt)
+        return salted(self.root_hash, sequence.job.cache_salt, sequence.job.adapter_digest)
 
     def _hash(self, sequence: Sequence, index: int) -> bytes:
         job, hashes, size = sequence.job, sequence.block_hashes, self._size
         for start in range(len(hashes) * size, (index + 1) * size, size):
             parent = hashes[-1] if hashes else self._parent(sequence, 0)
             positions = job.position_ids_of(start, start + size) if job.position_ids else ()
-            hashes.append(hash_block(parent, sequence.token_ids[start : start + size], positions))
+            token_ids = sequence.token_ids[start : start + size]
+            if job.brings_embeddings and job.embeddings:
+                parent = job.embeddings.mix_into(parent, token_ids)
+            hashes.append(hash_block(parent, token_ids, positions))
         return hashes[index]

@@ -10,7 +10,7 @@ from ...kernels.interface import Kernels
 from ...kernels.streams import to_device
 from ..pulse import Pulse
 from ..sequence import Sequence
-from .edits import BANNED, Adjustment, Edits
+from .edits import BANNED, Adjustment, Edits, Offer
 from .shaper import Shaping
 
 
@@ -52,6 +52,16 @@ def apply_edits(
         masks = np.frombuffer(b"".join(edits.masks.values()), np.int32)
         lines = to_device(list(edits.masks), np.int32, device)
         kernels.mask(logits, lines, to_device(masks, np.int32, device).view(len(lines), -1))
+    for line, offer in edits.offers.items():
+        _offer(kernels, logits[line : line + 1], offer)
+
+
+def _offer(kernels: Kernels, logits: Tensor, offer: Offer) -> None:
+    own = logits[:, offer.token_id].clone()
+    token_ids = to_device([offer.token_id], np.int32, logits.device)
+    log_prob = kernels.log_probs(logits / offer.temperature, token_ids)
+    logits.masked_fill_((log_prob >= offer.least_log_prob) & (own > BANNED), -torch.inf)
+    logits[:, offer.token_id] = own
 
 
 def _adjust(logits: Tensor, adjustments: list[Adjustment]) -> None:

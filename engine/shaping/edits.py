@@ -20,6 +20,14 @@ class Adjustment(NamedTuple):
     factor: float = 1.0
 
 
+class Offer(NamedTuple):
+    """A token that is made certain, if its log-prob at this temperature is high enough."""
+
+    token_id: int
+    least_log_prob: float
+    temperature: float
+
+
 @dataclass
 class Edits:
     vocab_size: int
@@ -30,6 +38,7 @@ class Edits:
     banned_cells: list[int] = field(default_factory=list)  # indices into all lines, end to end
     functions: dict[int, Callable[[Any], None]] = field(default_factory=dict)  # of the line
     masks: dict[int, bytes] = field(default_factory=dict)  # as `Kernels.mask` takes them
+    offers: dict[int, Offer] = field(default_factory=dict)
     top_p: dict[int, float] = field(default_factory=dict)
 
     @property
@@ -38,4 +47,4 @@ class Edits:
 
     def ban(self, token_ids: Iterable[int]) -> None:
         start = self.line * self.vocab_size
-        self.banned_cells += [start + token_id for token_id in token_ids]
+        self.banned_cells += [start + i for i in token_ids if i < self.vocab_size]  # none virtual

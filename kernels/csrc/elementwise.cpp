@@ -172,3 +172,8 @@ EXPORT void take_rows(const float* x, const int32_t* rows, float* out, int64_t n
   for (int64_t i = 0; i < num_rows; ++i) std::copy_n(x + rows[i] * n, n, out + i * n);
 }
 RECORDABLE(take_rows)
+
+EXPORT void put_rows(float* x, const int32_t* rows, const float* values, int64_t num_rows, int64_t n) {
+  for (int64_t i = 0; i < num_rows; ++i) std::copy_n(values + i * n, n, x + rows[i] * n);
+}
+RECORDABLE(put_rows)

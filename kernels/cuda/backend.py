@@ -21,6 +21,7 @@ from ..interface import (
     SamplingTable,
     num_query_heads,
 )
+from ..low_rank import LowRankBatch
 from ..paged_kv import CacheGroup, PagedKv
 from ..quantization import QuantizedMatrix
 from ..reference import ReferenceKernels
@@ -32,6 +33,7 @@ from .experts import ExpertMixer
 from .graphs import GraphRecorder
 from .latent_attention import latent_attention
 from .latent_cache import latent_cache_write
+from .low_rank import add_low_rank
 from .matmul import Matmul
 from .ragged_attention import ragged_attention
 from .routing import route
@@ -59,7 +61,9 @@ class TritonKernels:
         self._graphs = GraphRecorder() if device.type == "cuda" else None
         self._matmul = Matmul(self._chip, is_batch_invariant)
         self._mixer = ExpertMixer(self._chip, is_batch_invariant)
-        self._torch = ReferenceKernels(device)  # for ops that only compare, and so are exact
+        self._torch = ReferenceKernels(
+            device
+        )  # for ops that only compare or copy, and so are exact
 
     def check_model(self, dtype: torch.dtype, head_size: int) -> None:
         if head_size > MAX_HEAD_SIZE:
@@ -110,12 +114,18 @@ class TritonKernels:
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return elementwise.take_rows(x, rows, x.dtype)
 
+    def put_rows(self, x: Tensor, rows: Tensor, values: Tensor) -> None:
+        self._torch.put_rows(x, rows, values)
+
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
         if layer.scales is None:
             x = x.to(layer.weight.dtype)  # a router's may be float32 in any model
         if layer.scales is not None or self.is_batch_invariant:
             return self._matmul(x, [layer])
         return F.linear(x, layer.weight, layer.bias)
+
+    def add_low_rank(self, out: Tensor, x: Tensor, batch: LowRankBatch, site: int) -> None:
+        add_low_rank(out, x, batch, site, self._chip)
 
     def linear_by_head(self, x: Tensor, stack: LinearStack) -> Tensor:
         return self._matmul(x, stack.members)

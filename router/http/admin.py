@@ -5,6 +5,7 @@ from splitserve.v1.admin_pb2 import DrainRequest, FlushCacheRequest, SetRoleRequ
 from ...core.roles import PROTO_ROLES
 from ...core.settings import Role
 from ..pipeline import Router
+from .adapters import ADAPTER_ROUTES
 from .admin_route import WorkersBody, admin_route, describe_outcomes
 from .control import CONTROL_ROUTES
 from .parsing import ClosedPart, Json
@@ -57,6 +58,7 @@ ADMIN_ROUTES = {
     "/admin/set_role": admin_route(SetRoleBody, _set_role),
     "/admin/flush_cache": admin_route(WorkersBody, _flush_cache),
     "/admin/check_pulls": admin_route(ClosedPart, _check_pulls),
+    **ADAPTER_ROUTES,
     **CONTROL_ROUTES,
     **WEIGHT_ROUTES,
 }

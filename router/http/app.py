@@ -22,7 +22,7 @@ from .endpoint import Endpoint
 from .errors import error_body, error_response
 from .experts import EXPERT_ROUTES
 from .generate import GENERATE
-from .generation import check_model_name
+from .generation import adapter_named
 from .guard import with_keys
 from .iteration_stats import get_iteration_stats
 from .monitoring import monitoring_routes
@@ -63,16 +63,18 @@ def create_app(router: Router) -> ASGIApp:
 
     @app.get("/v1/models")
     async def list_models() -> Json:
-        return {"object": "list", "data": [await get_model(members.model.name)]}
+        names = members.model.name, *members.model.adapters.names()
+        return {"object": "list", "data": [await get_model(name) for name in names]}
 
     @app.get("/v1/models/{name:path}")
     async def get_model(name: str) -> Json:
-        check_model_name(name, members.model)
+        is_adapter = adapter_named(name, members.model) is not None
         return {
             "id": name,
             "object": "model",
             "created": members.model.created,
             "owned_by": "splitserve",
+            "parent": members.model.name if is_adapter else None,
             "max_model_len": members.limits().max_seq_len,
         }
 

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from ...core.limits import MAX_MESSAGES, MAX_PROMPTS, MAX_RETENTION_RANGES, MAX_TOOLS, MAX_WORDS
 from .parsing import ClosedPart, Int32, Json, List, Part, TokenIds, Uint32, Uint64
+from .tensor_fields import Matrix, TensorFields
 
 MAX_CONTENT_PARTS = 1_000
 
@@ -20,6 +21,7 @@ class StreamOptions(Part):
 class DisaggregatedParams(Part):
     request_type: Literal["context_only", "generation_only", "context_and_generation"]
     first_gen_tokens: TokenIds | None = None
+    draft_tokens: TokenIds | None = None
     ctx_request_id: Uint64 | None = None
     encoded_opaque_state: str | None = None
     encoded_first_gen_outputs: str | None = None
@@ -105,7 +107,7 @@ class Generation(Part):
     allotted_time_ms: Uint32 | None = None
 
 
-class Body(Generation):
+class Body(Generation, TensorFields):
     """What both of OpenAI's routes take."""
 
     model: str | None = None
@@ -128,7 +130,8 @@ class Body(Generation):
 
 
 class CompletionBody(Body):
-    prompt: Prompts
+    prompt: Prompts | None = None
+    input_embeds: Matrix | None = None
     logprobs: Int32 | Literal[False] | None = None
     echo: bool | None = None
 

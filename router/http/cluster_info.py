@@ -3,6 +3,7 @@
 from splitserve.v1.kv_transfer_pb2 import CacheState, KvPath
 from splitserve.v1.worker_pb2 import TierLoad
 
+from ...core.adapters.catalog import key_of
 from ...core.settings import ROLES
 from ..pipeline import Router
 from ..remote_worker import RemoteWorker
@@ -43,6 +44,11 @@ def _describe(worker: RemoteWorker) -> Json:
         "kernels": info.kernels or None,
         "weights_version": info.weights_version.number,
         "weights_digest": info.cache_state.weights_digest.hex() or None,
+        "adapters": [
+            key_of(entry)
+            for entry in info.adapter_entries
+            if entry.digest in worker.adapter_digests
+        ],
         "num_running": load.num_running,
         "num_waiting": load.num_waiting,
         "blocks": {state: getattr(load.blocks, state) for state in states},

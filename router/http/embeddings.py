@@ -12,7 +12,7 @@ from ..pipeline import Router
 from .bodies import Prompts
 from .endpoint import Route
 from .extra_fields import log_ignored, refuse_unsupported
-from .generation import check_model_name, with_prompts
+from .generation import adapter_named, with_prompts
 from .parsing import Int32, Json, Part
 from .writing import write_aside
 
@@ -41,16 +41,17 @@ class EmbeddingBody(Part):
 
 async def _answer(router: Router, request_id: int, body: EmbeddingBody) -> bytes:
     model = router.members.model
-    check_model_name(body.model, model)
+    adapter = adapter_named(body.model, model)
     refuse_unsupported(body)
     log_ignored(body)
     request = EmbedRequest(
         inputs=[fields_of(prompt) for prompt in with_prompts(Request(), body.input)],
         pooling=f"POOLING_{(body.pooling or 'last').upper()}",
+        lora_config=adapter,
         **body.given(*_SHARED),
     )
     response = await embed(router, request_id, request)
-    return await write_aside(lambda: _reply(response, body, model.name))
+    return await write_aside(lambda: _reply(response, body, body.model or model.name))
 
 
 def _reply(response: EmbedResponse, body: EmbeddingBody, model_name: str) -> Json:

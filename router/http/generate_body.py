@@ -14,15 +14,17 @@ from ..membership import ServedModel
 from .bodies import Generation, RetentionConfig
 from .extra_fields import log_ignored, refuse_unsupported
 from .generation import (
+    adapter_named,
     base_request,
-    check_model_name,
     generation_names,
     retention_config,
     with_prompts,
 )
-from .parsing import ClosedPart, Int32, Json, List, Part, T, TokenIds, Uint32, Uint64
+from .parsing import ClosedPart, Int32, Json, List, T, TokenIds, Uint32, Uint64
+from .tensor_fields import Matrix, TensorFields, add_tensors
 
 _MAX_NEW_TOKENS = 128  # SGLang's default
+_PROMPTS = ("text", "input_ids", "input_embeds")
 _ALIASES = {
     "min_new_tokens": "min_tokens",
     "sampling_seed": "seed",
@@ -54,10 +56,12 @@ class SessionParamsBody(ClosedPart):
     drop_previous_output: bool | None = None
 
 
-class GenerateBody(Part):
+class GenerateBody(TensorFields):
     model: str | None = None
     text: Each[str] | None = None
     input_ids: Each[TokenIds] | None = None
+    input_embeds: Each[Matrix] | None = None
+    lora_path: Each[str | None] = None  # a loaded adapter's name, as in SGLang
     sampling_params: Each[SamplingParams] | None = None
     rid: Each[str] | None = None
     user_rid: Each[str] | None = None
@@ -81,16 +85,16 @@ class GenerateBody(Part):
 
     @property
     def is_batch(self) -> bool:
-        return any(_is_list(name, getattr(self, name)) for name in ("text", "input_ids"))
+        return any(_is_list(name, getattr(self, name)) for name in _PROMPTS)
 
     def split(self) -> list["GenerateBody"]:
         """A body for each prompt, with no lists of values left."""
         refuse_unsupported(self)
         log_ignored(self)
-        if (self.text is None) == (self.input_ids is None):
-            raise invalid("text", "is required, or else input_ids, but not both")
+        if len(prompts := self.given(*_PROMPTS)) != 1:
+            raise invalid("text", "is required, or else input_ids or input_embeds, but only one")
         lists = {name: value for name, value in vars(self).items() if _is_list(name, value)}
-        count = len(self.text or self.input_ids or ()) if self.is_batch else 1
+        count = len(*prompts.values()) if self.is_batch else 1
         if count == 0:
             raise invalid("text", "is empty")
         for name, values in lists.items():
@@ -105,7 +109,8 @@ class Prompt:
     def __init__(self, body: GenerateBody, model: ServedModel) -> None:
         values = body.given(*GenerateBody.model_fields)
         params: SamplingParams = values.get("sampling_params") or SamplingParams()  # pyright: ignore[reportCallIssue]
-        check_model_name(body.model, model)
+        adapter = adapter_named(body.model, model)
+        adapter = adapter_named(values.get("lora_path"), model, "lora_path") or adapter
         refuse_unsupported(params, "sampling_params.")
         log_ignored(params)
         aliased = {_ALIASES[name]: value for name, value in params.given(*_ALIASES).items()}
@@ -130,6 +135,7 @@ class Prompt:
                 streaming=bool(body.stream),
                 label=values.get("user_rid") or values.get("rid"),
                 client_id=body.client_id,
+                lora_config=adapter,
                 logits_post_processor_name=values.get("custom_logit_processor"),
                 guided_decoding_params=_guide(params),
                 session_params=_session(values.get("session_params")),
@@ -138,7 +144,8 @@ class Prompt:
             )
         )
         self._ask_for_outputs(request, values)
-        (self.request,) = with_prompts(request, values.get("text", values.get("input_ids", "")))
+        add_tensors(request, body, values.get("input_embeds"))
+        (self.request,) = with_prompts(request, values.get("text", values.get("input_ids")))
 
     def _ask_for_outputs(self, request: Request, values: Json) -> None:
         config = request.output_config
@@ -160,7 +167,7 @@ class Prompt:
 
 
 def generate_names(body: GenerateBody) -> dict[str, str]:
-    prompt = "input_ids" if body.text is None else "text"
+    prompt = next(iter(body.given(*_PROMPTS)), "text")
     params = body.sampling_params
     first = next(iter(params), None) if isinstance(params, list) else params
     return generation_names(first or Generation()) | {
@@ -177,6 +184,9 @@ def generate_names(body: GenerateBody) -> dict[str, str]:
 
 
 def _is_list(name: str, value: object) -> bool:
+    if name == "input_embeds" and isinstance(value, list):  # of matrices, and not of rows
+        first = value[0] if value else []
+        return not isinstance(first, list) or _is_list("input_ids", first)
     if name in ("input_ids", "token_ids_logprob"):
         return isinstance(value, list) and bool(value) and isinstance(value[0], list)
     return isinstance(value, list)

@@ -2,6 +2,7 @@
 
 from grpc import StatusCode
 
+from splitserve.v1.adapters_pb2 import LoraConfig
 from splitserve.v1.cache_pb2 import KvCacheRetentionConfig
 from splitserve.v1.inference_pb2 import OutputConfig, Request, SamplingConfig
 
@@ -28,10 +29,15 @@ _LARGEST_FLOAT32 = 3e38
 _MAX_COPIED_BYTES = 64 << 20
 
 
-def check_model_name(name: str | None, model: ServedModel) -> None:
-    if name and name != model.name:
-        message = f"The model {name[:200]!r} is not served here. Served models: {model.name}"
-        raise RequestError(StatusCode.NOT_FOUND, message, "model", "model_not_found")
+def adapter_named(name: str | None, model: ServedModel, param: str = "model") -> LoraConfig | None:
+    """None for the base model. Any name that is not served is refused."""
+    if not name or name == model.name:
+        return None
+    if model.adapters.find(name) is None:
+        served = ", ".join([model.name, *model.adapters.names()])[:2000]
+        message = f"The model {name[:200]!r} is not served here. Served models: {served}"
+        raise RequestError(StatusCode.NOT_FOUND, message, param, "model_not_found")
+    return LoraConfig(name=name)
 
 
 def base_request(body: Generation, model: ServedModel) -> Request:
@@ -66,9 +72,11 @@ def retention_config(body: RetentionConfig | None) -> KvCacheRetentionConfig | N
 
 
 def with_prompts(
-    request: Request, prompts: str | list[int] | list[str | list[int]]
+    request: Request, prompts: str | list[int] | list[str | list[int]] | None
 ) -> list[Request]:
-    """A copy for each prompt, of one or of a list."""
+    """A copy for each prompt, of one or of a list. With `input_embeds` there is none."""
+    if prompts is None:
+        return [request]
     is_list = prompts and not isinstance(prompts, str) and not isinstance(prompts[0], int)
     requests = [
         Request(prompt=prompt) if isinstance(prompt, str) else Request(input_token_ids=prompt)  # pyright: ignore[reportArgumentType]

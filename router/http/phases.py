@@ -27,6 +27,7 @@ _MEETING_FIELDS = ("disagg_id", "disagg_info_endpoint")  # of generation-first
 PHASE_NAMES = {
     PARAMS: _NAME,
     f"{PARAMS}.first_gen_tokens": f"{_NAME}.first_gen_tokens",
+    f"{PARAMS}.draft_tokens": f"{_NAME}.draft_tokens",
     f"{PARAMS}.opaque_state": f"{_NAME}.encoded_opaque_state",
     **{f"{PARAMS}.{field}": f"{_NAME}.{_OUTPUTS}" for field in _OUTPUT_FIELDS},
     **{f"{PARAMS}.{field}": f"{_NAME}.{field}" for field in (*_MEETING_FIELDS, "ctx_dp_rank")},
@@ -41,6 +42,8 @@ def params_to_json(params: ContextPhaseParams) -> Json:
         "encoded_opaque_state": base64.b64encode(params.opaque_state).decode(),
         **fields_of(params, (*_MEETING_FIELDS, "ctx_dp_rank")),
     }
+    if params.draft_tokens:
+        plain["draft_tokens"] = params.draft_tokens[:]
     if outputs := fields_of(params, _OUTPUT_FIELDS):
         data = ContextPhaseParams(**outputs).SerializeToString()
         plain[_OUTPUTS] = base64.b64encode(data).decode()
@@ -67,6 +70,7 @@ def _add_hand_off(params: ContextPhaseParams, body: DisaggregatedParams) -> None
     if body.ctx_dp_rank is not None:
         params.ctx_dp_rank = body.ctx_dp_rank
     params.first_gen_tokens[:] = body.first_gen_tokens or ()
+    params.draft_tokens[:] = body.draft_tokens or ()
     params.req_id = body.ctx_request_id or 0
     params.opaque_state = _decode("encoded_opaque_state", body.encoded_opaque_state)
 

@@ -32,7 +32,7 @@ class Replies:
             "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{request_id}",
             "object": kind if self._is_chat else "text_completion",
             "created": int(time.time()),
-            "model": model.name,
+            "model": body.model or model.name,
         }
         if body.client_id is not None:
             self._head["client_id"] = body.client_id

@@ -8,7 +8,7 @@ from .bodies import Conversation, Messages
 from .conversation import add_conversation
 from .endpoint import Route
 from .extra_fields import refuse_unsupported
-from .generation import check_model_name
+from .generation import adapter_named
 from .parsing import Json, Part, TokenIds
 from .writing import write_aside
 
@@ -28,7 +28,7 @@ class DetokenizeBody(Part):
 
 async def _tokenize(router: Router, request_id: int, body: TokenizeBody) -> bytes:
     model = router.members.model
-    check_model_name(body.model, model)
+    adapter_named(body.model, model)
     refuse_unsupported(body, only=("chat_template", "documents", "functions"))  # it may be a chat's
     request = Request(**body.given("prompt", "add_special_tokens"))
     if body.messages:
@@ -50,7 +50,7 @@ async def _tokenize(router: Router, request_id: int, body: TokenizeBody) -> byte
 
 
 async def _detokenize(router: Router, request_id: int, body: DetokenizeBody) -> Json:
-    check_model_name(body.model, router.members.model)
+    adapter_named(body.model, router.members.model)
     return {"prompt": router.detokenize(body.tokens)}
 
 

@@ -12,13 +12,14 @@ from .bodies import Body, ChatBody, CompletionBody, ResponseFormat
 from .conversation import add_conversation, add_tool_choice, add_tools
 from .extra_fields import log_ignored, refuse_unsupported
 from .generation import (
+    adapter_named,
     base_request,
-    check_model_name,
     generation_names,
     retention_config,
     with_prompts,
 )
 from .phases import PHASE_NAMES, set_phase
+from .tensor_fields import add_tensors
 
 _COMPLETION_MAX_TOKENS = 16  # OpenAI's default
 _OUTPUT_FIELDS = ("return_perf_metrics", "return_context_logits", "return_generation_logits")
@@ -38,7 +39,9 @@ def completion_requests(body: CompletionBody, model: ServedModel) -> list[Reques
         if is_generation_only(request) and reads_prompt(config):
             other = "logprobs in a generation-only request, which scores no prompt"
             raise invalid("echo", f"cannot be used with {other}")
-    requests = with_prompts(request, body.prompt)
+    if body.prompt is None and body.input_embeds is None:
+        raise invalid("prompt", "is required")
+    requests = with_prompts(request, (body.prompt or None) if body.input_embeds else body.prompt)
     if len(requests) > 1:
         refuse_beside(
             "a list of prompts",
@@ -72,13 +75,14 @@ def http_names(body: Body) -> dict[str, str]:
     names = generation_names(body) | PHASE_NAMES
     names |= {"input_token_ids": prompt, "prompt": prompt, "top_log_probs": top, "label": "rid"}
     names |= {field.name: "response_format" for field in GuidedDecodingParams.DESCRIPTOR.fields}
+    names["include_input_in_output"] = "echo"
     if body.max_completion_tokens is not None:
         names["max_tokens"] = "max_completion_tokens"
     return names
 
 
 def _common_request(body: Body, model: ServedModel) -> Request:
-    check_model_name(body.model, model)
+    adapter = adapter_named(body.model, model)
     refuse_unsupported(body)
     log_ignored(body)
     if body.stream_options is not None:
@@ -90,12 +94,14 @@ def _common_request(body: Body, model: ServedModel) -> Request:
             max_tokens=limit,
             streaming=bool(body.stream),
             label=body.rid,
+            lora_config=adapter,
             output_config=OutputConfig(**body.given(*_OUTPUT_FIELDS)),
             guided_decoding_params=body.response_format and _guide(body.response_format),
             kv_cache_retention_config=retention_config(body.kv_cache_retention_config),
             **body.given("client_id", "return_all_generated_tokens", "cache_salt"),
         )
     )
+    add_tensors(request, body, body.input_embeds if isinstance(body, CompletionBody) else None)
     if body.return_hidden_states:
         request.output_config.additional_model_outputs.add(name=HIDDEN_STATES, gather_context=True)
     if body.disaggregated_params is not None:

@@ -3,6 +3,7 @@
 import itertools
 
 import grpc
+import adapters
 import pytest
 import tiny
 import variants
@@ -133,3 +134,23 @@ def test_weights_and_memory_are_refused_by_name(deepseek):
         with pytest.raises(grpc.RpcError, match="divided among several ranks"):
             call(message)
     assert len(hand_off(deepseek["tp2"], deepseek["dp2"], request).output_token_ids) == 2
+
+
+def test_attention_dp_takes_loras_and_drafts(tmp_path):
+    folder, prompt = tiny.write_model(tmp_path / "base"), tiny.random_prompt(30, 0) * 2
+    loras = [adapters.write_lora(folder, tmp_path / str(i), i, r=i) for i in (1, 2)]
+    sets = [
+        "tensor_parallel_size=2",
+        "enable_attention_dp=true",
+        f"lora_config.lora_dir={list(map(str, loras))}",
+    ]
+    with workers_of(
+        folder, dp2=[*sets, "speculative_config={decoding_type: NGram, adaptive_draft_len: no}"]
+    ) as workers:
+        configs = [{"name": "1"}, {"name": "2"}, None, {"name": "1"}]
+        results = concurrently(
+            workers["dp2"].generate, [make_request(prompt, 60, lora_config=c) for c in configs]
+        )
+    for lora, result in zip([*loras, None, loras[0]], results, strict=True):
+        adapters.assert_as_peft(folder, lora, prompt, *answer(result)[:2])
+    assert sum(result.perf_metrics.total_draft_tokens for result in results)

@@ -2,12 +2,15 @@
 
 import itertools
 
+import adapters
 import pytest
 import tiny
+import torch
 import variants
 from fleets import TRANSPORT, answer, concurrently, context_only, generation_only, make_request
 from teams import assert_greedy, hand_off, workers_of
 
+from splitserve.client.options import make_request as client_request
 from splitserve.v1 import inference_pb2 as pb
 
 NUM_LAYERS, NUM_KV_HEADS, HEAD_SIZE = 5, 3, 16
@@ -101,3 +104,28 @@ def test_ranks_pull_while_the_prompt_is_computed(workers, folder):
     result, _ = concurrently(lambda phase: phase[0].generate(phase[1]), phases)
     assert result.perf_metrics.transport == TRANSPORT
     assert_greedy(folder, prompt, result)
+
+
+def test_adapters_and_embeddings_match_peft_in_every_layout(workers, folder, tmp_path):
+    lora, prompt = adapters.write_lora(folder, tmp_path), tiny.random_prompt(70, next(seeds))
+    inline, rows = adapters.as_inline(tmp_path, 1), torch.randn(70, 96).numpy()
+    for pair in ("tp3 pp2", "pp3 tp3"):
+        context, generation = map(workers.get, pair.split())
+        for adapter, start, options in (
+            (lora, prompt, {"input_token_ids": prompt, "lora_config": inline}),
+            (None, rows, {"input_embeds": rows}),
+        ):
+            request = make_request([], 6)
+            request.MergeFrom(client_request([], options | {"cache_salt": pair}))
+            result = hand_off(context, generation, request)
+            assert result.perf_metrics.transport == TRANSPORT
+            adapters.assert_as_peft(folder, adapter, start, *answer(result)[:2])
+
+
+def test_a_draft_is_checked_in_every_layout(workers):
+    for worker in workers.values():
+        request = make_request(tiny.random_prompt(30, next(seeds)), 12)
+        expected = worker.generate(request)
+        request.external_draft_tokens_config.tokens.extend(expected.output_token_ids[:7])
+        result = worker.generate(request)
+        assert (answer(result), result.decoding_iter) == (answer(expected), 6)

@@ -103,7 +103,9 @@ for case in sys.argv[1:]:
     capability, name, dtype, *kv_dtype = types.split(":")
     window = Window(*map(int, sizes.split(","))) if sizes else Window()
     has_graphs = name == "Llama-3-8B" and not kv_dtype
-    given = WorkerSettings() if has_graphs else WorkerSettings(cuda_graph_config=None)
+    given = (
+        WorkerSettings(enable_lora=True) if has_graphs else WorkerSettings(cuda_graph_config=None)
+    )
     chip = Chip(int(capability), num_multiprocessors=132)  # an H100's
     backends = [TritonKernels(META, is_deterministic, chip) for is_deterministic in (False, True)]
     model = model_without_data(

@@ -1,4 +1,5 @@
 from google.protobuf import struct_pb2 as _struct_pb2
+from splitserve.v1 import adapters_pb2 as _adapters_pb2
 from splitserve.v1 import inference_pb2 as _inference_pb2
 from splitserve.v1 import logging_pb2 as _logging_pb2
 from splitserve.v1 import tensor_pb2 as _tensor_pb2
@@ -274,7 +275,7 @@ class ConfigureLoggingResponse(_message.Message):
     def __init__(self, workers: _Optional[_Iterable[_Union[WorkerOutcome, _Mapping]]] = ..., router: _Optional[_Union[_logging_pb2.LoggingState, _Mapping]] = ...) -> None: ...
 
 class WorkerOutcome(_message.Message):
-    __slots__ = ("id", "address", "state", "error", "weights_digest", "weight", "internal_state", "files", "logging", "expert_loads")
+    __slots__ = ("id", "address", "state", "error", "weights_digest", "weight", "internal_state", "files", "logging", "expert_loads", "adapter")
     ID_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -285,6 +286,7 @@ class WorkerOutcome(_message.Message):
     FILES_FIELD_NUMBER: _ClassVar[int]
     LOGGING_FIELD_NUMBER: _ClassVar[int]
     EXPERT_LOADS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
     id: str
     address: str
     state: _worker_pb2.WorkerState
@@ -295,7 +297,38 @@ class WorkerOutcome(_message.Message):
     files: _containers.RepeatedScalarFieldContainer[str]
     logging: _logging_pb2.LoggingState
     expert_loads: _containers.RepeatedCompositeFieldContainer[ExpertLoad]
-    def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ..., state: _Optional[_Union[_worker_pb2.WorkerState, str]] = ..., error: _Optional[_Union[_inference_pb2.Error, _Mapping]] = ..., weights_digest: _Optional[bytes] = ..., weight: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., internal_state: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., files: _Optional[_Iterable[str]] = ..., logging: _Optional[_Union[_logging_pb2.LoggingState, _Mapping]] = ..., expert_loads: _Optional[_Iterable[_Union[ExpertLoad, _Mapping]]] = ...) -> None: ...
+    adapter: _adapters_pb2.AdapterEntry
+    def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ..., state: _Optional[_Union[_worker_pb2.WorkerState, str]] = ..., error: _Optional[_Union[_inference_pb2.Error, _Mapping]] = ..., weights_digest: _Optional[bytes] = ..., weight: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., internal_state: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., files: _Optional[_Iterable[str]] = ..., logging: _Optional[_Union[_logging_pb2.LoggingState, _Mapping]] = ..., expert_loads: _Optional[_Iterable[_Union[ExpertLoad, _Mapping]]] = ..., adapter: _Optional[_Union[_adapters_pb2.AdapterEntry, _Mapping]] = ...) -> None: ...
+
+class LoadLoraAdapterRequest(_message.Message):
+    __slots__ = ("lora_name", "lora_path", "version")
+    LORA_NAME_FIELD_NUMBER: _ClassVar[int]
+    LORA_PATH_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    lora_name: str
+    lora_path: str
+    version: int
+    def __init__(self, lora_name: _Optional[str] = ..., lora_path: _Optional[str] = ..., version: _Optional[int] = ...) -> None: ...
+
+class LoadLoraAdapterResponse(_message.Message):
+    __slots__ = ("workers",)
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    workers: _containers.RepeatedCompositeFieldContainer[WorkerOutcome]
+    def __init__(self, workers: _Optional[_Iterable[_Union[WorkerOutcome, _Mapping]]] = ...) -> None: ...
+
+class UnloadLoraAdapterRequest(_message.Message):
+    __slots__ = ("lora_name", "version")
+    LORA_NAME_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    lora_name: str
+    version: int
+    def __init__(self, lora_name: _Optional[str] = ..., version: _Optional[int] = ...) -> None: ...
+
+class UnloadLoraAdapterResponse(_message.Message):
+    __slots__ = ("workers",)
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    workers: _containers.RepeatedCompositeFieldContainer[WorkerOutcome]
+    def __init__(self, workers: _Optional[_Iterable[_Union[WorkerOutcome, _Mapping]]] = ...) -> None: ...
 
 class ExpertDistributionRequest(_message.Message):
     __slots__ = ("worker", "action")

@@ -97,6 +97,16 @@ class AdminStub(object):
                 request_serializer=splitserve_dot_v1_dot_admin__pb2.GetWeightsByNameRequest.SerializeToString,
                 response_deserializer=splitserve_dot_v1_dot_admin__pb2.GetWeightsByNameResponse.FromString,
                 _registered_method=True)
+        self.LoadLoraAdapter = channel.unary_unary(
+                '/splitserve.v1.Admin/LoadLoraAdapter',
+                request_serializer=splitserve_dot_v1_dot_admin__pb2.LoadLoraAdapterRequest.SerializeToString,
+                response_deserializer=splitserve_dot_v1_dot_admin__pb2.LoadLoraAdapterResponse.FromString,
+                _registered_method=True)
+        self.UnloadLoraAdapter = channel.unary_unary(
+                '/splitserve.v1.Admin/UnloadLoraAdapter',
+                request_serializer=splitserve_dot_v1_dot_admin__pb2.UnloadLoraAdapterRequest.SerializeToString,
+                response_deserializer=splitserve_dot_v1_dot_admin__pb2.UnloadLoraAdapterResponse.FromString,
+                _registered_method=True)
         self.GetInternalState = channel.unary_unary(
                 '/splitserve.v1.Admin/GetInternalState',
                 request_serializer=splitserve_dot_v1_dot_tuning__pb2.GetInternalStateRequest.SerializeToString,
@@ -219,6 +229,20 @@ class AdminServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LoadLoraAdapter(self, request, context):
+        """Serves an adapter in PEFT's format under a name, in place of any that had that name.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadLoraAdapter(self, request, context):
+        """Forgets a name. Requests that have begun go on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetInternalState(self, request, context):
         """Reads the settings that can change while a server runs.
         """
@@ -323,6 +347,16 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.GetWeightsByName,
                     request_deserializer=splitserve_dot_v1_dot_admin__pb2.GetWeightsByNameRequest.FromString,
                     response_serializer=splitserve_dot_v1_dot_admin__pb2.GetWeightsByNameResponse.SerializeToString,
+            ),
+            'LoadLoraAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadLoraAdapter,
+                    request_deserializer=splitserve_dot_v1_dot_admin__pb2.LoadLoraAdapterRequest.FromString,
+                    response_serializer=splitserve_dot_v1_dot_admin__pb2.LoadLoraAdapterResponse.SerializeToString,
+            ),
+            'UnloadLoraAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadLoraAdapter,
+                    request_deserializer=splitserve_dot_v1_dot_admin__pb2.UnloadLoraAdapterRequest.FromString,
+                    response_serializer=splitserve_dot_v1_dot_admin__pb2.UnloadLoraAdapterResponse.SerializeToString,
             ),
             'GetInternalState': grpc.unary_unary_rpc_method_handler(
                     servicer.GetInternalState,
@@ -680,6 +714,60 @@ class Admin(object):
             '/splitserve.v1.Admin/GetWeightsByName',
             splitserve_dot_v1_dot_admin__pb2.GetWeightsByNameRequest.SerializeToString,
             splitserve_dot_v1_dot_admin__pb2.GetWeightsByNameResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadLoraAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitserve.v1.Admin/LoadLoraAdapter',
+            splitserve_dot_v1_dot_admin__pb2.LoadLoraAdapterRequest.SerializeToString,
+            splitserve_dot_v1_dot_admin__pb2.LoadLoraAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadLoraAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitserve.v1.Admin/UnloadLoraAdapter',
+            splitserve_dot_v1_dot_admin__pb2.UnloadLoraAdapterRequest.SerializeToString,
+            splitserve_dot_v1_dot_admin__pb2.UnloadLoraAdapterResponse.FromString,
             options,
             channel_credentials,
             insecure,

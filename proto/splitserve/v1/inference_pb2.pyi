@@ -1,3 +1,4 @@
+from splitserve.v1 import adapters_pb2 as _adapters_pb2
 from splitserve.v1 import cache_pb2 as _cache_pb2
 from splitserve.v1 import chat_pb2 as _chat_pb2
 from splitserve.v1 import stats_pb2 as _stats_pb2
@@ -47,7 +48,7 @@ TIMED_OUT: FinishReason
 CANCELLED: FinishReason
 
 class Request(_message.Message):
-    __slots__ = ("input_token_ids", "max_tokens", "streaming", "request_type", "context_phase_params", "sampling_config", "output_config", "end_id", "ignore_eos", "stop_words", "bad_words", "logit_bias", "guided_decoding_params", "priority", "allotted_time_ms", "prompt", "stop", "add_special_tokens", "truncate_prompt_tokens", "messages", "chat_options", "tools", "tool_choice", "bad", "best_of", "session_params", "client_id", "label", "embedding_bias", "logits_post_processor_name", "position_ids", "pad_id", "return_all_generated_tokens", "resume", "cache_salt", "kv_cache_retention_config")
+    __slots__ = ("input_token_ids", "max_tokens", "streaming", "request_type", "context_phase_params", "sampling_config", "output_config", "end_id", "ignore_eos", "stop_words", "bad_words", "logit_bias", "guided_decoding_params", "priority", "allotted_time_ms", "prompt", "stop", "add_special_tokens", "truncate_prompt_tokens", "messages", "chat_options", "tools", "tool_choice", "bad", "best_of", "session_params", "client_id", "label", "embedding_bias", "logits_post_processor_name", "position_ids", "pad_id", "return_all_generated_tokens", "resume", "cache_salt", "kv_cache_retention_config", "lora_config", "prompt_tuning_config", "input_embeds", "external_draft_tokens_config")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -91,6 +92,10 @@ class Request(_message.Message):
     RESUME_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     KV_CACHE_RETENTION_CONFIG_FIELD_NUMBER: _ClassVar[int]
+    LORA_CONFIG_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TUNING_CONFIG_FIELD_NUMBER: _ClassVar[int]
+    INPUT_EMBEDS_FIELD_NUMBER: _ClassVar[int]
+    EXTERNAL_DRAFT_TOKENS_CONFIG_FIELD_NUMBER: _ClassVar[int]
     input_token_ids: _containers.RepeatedScalarFieldContainer[int]
     max_tokens: int
     streaming: bool
@@ -127,7 +132,21 @@ class Request(_message.Message):
     resume: _containers.RepeatedCompositeFieldContainer[SequenceSoFar]
     cache_salt: str
     kv_cache_retention_config: _cache_pb2.KvCacheRetentionConfig
-    def __init__(self, input_token_ids: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., streaming: bool = ..., request_type: _Optional[_Union[RequestType, str]] = ..., context_phase_params: _Optional[_Union[ContextPhaseParams, _Mapping]] = ..., sampling_config: _Optional[_Union[SamplingConfig, _Mapping]] = ..., output_config: _Optional[_Union[OutputConfig, _Mapping]] = ..., end_id: _Optional[int] = ..., ignore_eos: bool = ..., stop_words: _Optional[_Iterable[_Union[TokenSequence, _Mapping]]] = ..., bad_words: _Optional[_Iterable[_Union[TokenSequence, _Mapping]]] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., guided_decoding_params: _Optional[_Union[GuidedDecodingParams, _Mapping]] = ..., priority: _Optional[float] = ..., allotted_time_ms: _Optional[int] = ..., prompt: _Optional[str] = ..., stop: _Optional[_Iterable[str]] = ..., add_special_tokens: bool = ..., truncate_prompt_tokens: _Optional[int] = ..., messages: _Optional[_Iterable[_Union[_chat_pb2.ChatMessage, _Mapping]]] = ..., chat_options: _Optional[_Union[_chat_pb2.ChatOptions, _Mapping]] = ..., tools: _Optional[_Iterable[_Union[_chat_pb2.Tool, _Mapping]]] = ..., tool_choice: _Optional[_Union[_chat_pb2.ToolChoice, _Mapping]] = ..., bad: _Optional[_Iterable[str]] = ..., best_of: _Optional[int] = ..., session_params: _Optional[_Union[SessionParams, _Mapping]] = ..., client_id: _Optional[int] = ..., label: _Optional[str] = ..., embedding_bias: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., logits_post_processor_name: _Optional[str] = ..., position_ids: _Optional[_Iterable[int]] = ..., pad_id: _Optional[int] = ..., return_all_generated_tokens: bool = ..., resume: _Optional[_Iterable[_Union[SequenceSoFar, _Mapping]]] = ..., cache_salt: _Optional[str] = ..., kv_cache_retention_config: _Optional[_Union[_cache_pb2.KvCacheRetentionConfig, _Mapping]] = ...) -> None: ...
+    lora_config: _adapters_pb2.LoraConfig
+    prompt_tuning_config: _adapters_pb2.PromptTuningConfig
+    input_embeds: _tensor_pb2.Tensor
+    external_draft_tokens_config: ExternalDraftTokensConfig
+    def __init__(self, input_token_ids: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., streaming: bool = ..., request_type: _Optional[_Union[RequestType, str]] = ..., context_phase_params: _Optional[_Union[ContextPhaseParams, _Mapping]] = ..., sampling_config: _Optional[_Union[SamplingConfig, _Mapping]] = ..., output_config: _Optional[_Union[OutputConfig, _Mapping]] = ..., end_id: _Optional[int] = ..., ignore_eos: bool = ..., stop_words: _Optional[_Iterable[_Union[TokenSequence, _Mapping]]] = ..., bad_words: _Optional[_Iterable[_Union[TokenSequence, _Mapping]]] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., guided_decoding_params: _Optional[_Union[GuidedDecodingParams, _Mapping]] = ..., priority: _Optional[float] = ..., allotted_time_ms: _Optional[int] = ..., prompt: _Optional[str] = ..., stop: _Optional[_Iterable[str]] = ..., add_special_tokens: bool = ..., truncate_prompt_tokens: _Optional[int] = ..., messages: _Optional[_Iterable[_Union[_chat_pb2.ChatMessage, _Mapping]]] = ..., chat_options: _Optional[_Union[_chat_pb2.ChatOptions, _Mapping]] = ..., tools: _Optional[_Iterable[_Union[_chat_pb2.Tool, _Mapping]]] = ..., tool_choice: _Optional[_Union[_chat_pb2.ToolChoice, _Mapping]] = ..., bad: _Optional[_Iterable[str]] = ..., best_of: _Optional[int] = ..., session_params: _Optional[_Union[SessionParams, _Mapping]] = ..., client_id: _Optional[int] = ..., label: _Optional[str] = ..., embedding_bias: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., logits_post_processor_name: _Optional[str] = ..., position_ids: _Optional[_Iterable[int]] = ..., pad_id: _Optional[int] = ..., return_all_generated_tokens: bool = ..., resume: _Optional[_Iterable[_Union[SequenceSoFar, _Mapping]]] = ..., cache_salt: _Optional[str] = ..., kv_cache_retention_config: _Optional[_Union[_cache_pb2.KvCacheRetentionConfig, _Mapping]] = ..., lora_config: _Optional[_Union[_adapters_pb2.LoraConfig, _Mapping]] = ..., prompt_tuning_config: _Optional[_Union[_adapters_pb2.PromptTuningConfig, _Mapping]] = ..., input_embeds: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., external_draft_tokens_config: _Optional[_Union[ExternalDraftTokensConfig, _Mapping]] = ...) -> None: ...
+
+class ExternalDraftTokensConfig(_message.Message):
+    __slots__ = ("tokens", "logits", "acceptance_threshold")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LOGITS_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTANCE_THRESHOLD_FIELD_NUMBER: _ClassVar[int]
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    logits: _tensor_pb2.Tensor
+    acceptance_threshold: float
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., logits: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., acceptance_threshold: _Optional[float] = ...) -> None: ...
 
 class SessionParams(_message.Message):
     __slots__ = ("id", "rid", "offset", "replace", "drop_previous_output")
@@ -278,7 +297,7 @@ class AdditionalModelOutput(_message.Message):
     def __init__(self, name: _Optional[str] = ..., gather_context: bool = ...) -> None: ...
 
 class ContextPhaseParams(_message.Message):
-    __slots__ = ("first_gen_tokens", "first_gen_log_probs", "req_id", "opaque_state", "first_gen_log_prob_details", "first_gen_scores", "first_gen_logits", "first_gen_hidden_state", "disagg_id", "disagg_info_endpoint", "ctx_dp_rank")
+    __slots__ = ("first_gen_tokens", "first_gen_log_probs", "req_id", "opaque_state", "first_gen_log_prob_details", "first_gen_scores", "first_gen_logits", "first_gen_hidden_state", "disagg_id", "disagg_info_endpoint", "ctx_dp_rank", "draft_tokens")
     FIRST_GEN_TOKENS_FIELD_NUMBER: _ClassVar[int]
     FIRST_GEN_LOG_PROBS_FIELD_NUMBER: _ClassVar[int]
     REQ_ID_FIELD_NUMBER: _ClassVar[int]
@@ -290,6 +309,7 @@ class ContextPhaseParams(_message.Message):
     DISAGG_ID_FIELD_NUMBER: _ClassVar[int]
     DISAGG_INFO_ENDPOINT_FIELD_NUMBER: _ClassVar[int]
     CTX_DP_RANK_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     first_gen_tokens: _containers.RepeatedScalarFieldContainer[int]
     first_gen_log_probs: _containers.RepeatedScalarFieldContainer[float]
     req_id: int
@@ -301,7 +321,8 @@ class ContextPhaseParams(_message.Message):
     disagg_id: int
     disagg_info_endpoint: str
     ctx_dp_rank: int
-    def __init__(self, first_gen_tokens: _Optional[_Iterable[int]] = ..., first_gen_log_probs: _Optional[_Iterable[float]] = ..., req_id: _Optional[int] = ..., opaque_state: _Optional[bytes] = ..., first_gen_log_prob_details: _Optional[_Iterable[_Union[LogProbDetails, _Mapping]]] = ..., first_gen_scores: _Optional[_Iterable[float]] = ..., first_gen_logits: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., first_gen_hidden_state: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., disagg_id: _Optional[int] = ..., disagg_info_endpoint: _Optional[str] = ..., ctx_dp_rank: _Optional[int] = ...) -> None: ...
+    draft_tokens: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, first_gen_tokens: _Optional[_Iterable[int]] = ..., first_gen_log_probs: _Optional[_Iterable[float]] = ..., req_id: _Optional[int] = ..., opaque_state: _Optional[bytes] = ..., first_gen_log_prob_details: _Optional[_Iterable[_Union[LogProbDetails, _Mapping]]] = ..., first_gen_scores: _Optional[_Iterable[float]] = ..., first_gen_logits: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., first_gen_hidden_state: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., disagg_id: _Optional[int] = ..., disagg_info_endpoint: _Optional[str] = ..., ctx_dp_rank: _Optional[int] = ..., draft_tokens: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Response(_message.Message):
     __slots__ = ("request_id", "result", "error", "client_id")
@@ -328,7 +349,7 @@ class Error(_message.Message):
     def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., param: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class Result(_message.Message):
-    __slots__ = ("output_token_ids", "output_offset", "text", "sequence_index", "is_sequence_final", "is_final", "finish_reason", "stop_reason", "log_probs", "cum_log_prob", "usage", "cached_tokens", "context_phase_params", "perf_metrics", "log_prob_details", "generation_logits", "generation_hidden_states", "beam_score", "tool_calls", "decoding_iter", "prompt_token_ids", "prompt_log_probs", "prompt_log_prob_details", "context_logits", "context_hidden_states", "pooled_hidden_state")
+    __slots__ = ("output_token_ids", "output_offset", "text", "sequence_index", "is_sequence_final", "is_final", "finish_reason", "stop_reason", "log_probs", "cum_log_prob", "usage", "cached_tokens", "context_phase_params", "perf_metrics", "log_prob_details", "generation_logits", "generation_hidden_states", "beam_score", "tool_calls", "decoding_iter", "avg_decoded_tokens_per_iter", "num_draft_tokens", "num_accepted_draft_tokens", "prompt_token_ids", "prompt_log_probs", "prompt_log_prob_details", "context_logits", "context_hidden_states", "pooled_hidden_state")
     OUTPUT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_OFFSET_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
@@ -349,6 +370,9 @@ class Result(_message.Message):
     BEAM_SCORE_FIELD_NUMBER: _ClassVar[int]
     TOOL_CALLS_FIELD_NUMBER: _ClassVar[int]
     DECODING_ITER_FIELD_NUMBER: _ClassVar[int]
+    AVG_DECODED_TOKENS_PER_ITER_FIELD_NUMBER: _ClassVar[int]
+    NUM_DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    NUM_ACCEPTED_DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOG_PROBS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOG_PROB_DETAILS_FIELD_NUMBER: _ClassVar[int]
@@ -375,13 +399,16 @@ class Result(_message.Message):
     beam_score: float
     tool_calls: _containers.RepeatedCompositeFieldContainer[_chat_pb2.ToolCall]
     decoding_iter: int
+    avg_decoded_tokens_per_iter: float
+    num_draft_tokens: int
+    num_accepted_draft_tokens: int
     prompt_token_ids: _containers.RepeatedScalarFieldContainer[int]
     prompt_log_probs: _containers.RepeatedScalarFieldContainer[float]
     prompt_log_prob_details: _containers.RepeatedCompositeFieldContainer[LogProbDetails]
     context_logits: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
     context_hidden_states: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
     pooled_hidden_state: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, output_token_ids: _Optional[_Iterable[int]] = ..., output_offset: _Optional[int] = ..., text: _Optional[str] = ..., sequence_index: _Optional[int] = ..., is_sequence_final: bool = ..., is_final: bool = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., stop_reason: _Optional[_Union[StopReason, _Mapping]] = ..., log_probs: _Optional[_Iterable[float]] = ..., cum_log_prob: _Optional[float] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., cached_tokens: _Optional[int] = ..., context_phase_params: _Optional[_Union[ContextPhaseParams, _Mapping]] = ..., perf_metrics: _Optional[_Union[PerfMetrics, _Mapping]] = ..., log_prob_details: _Optional[_Iterable[_Union[LogProbDetails, _Mapping]]] = ..., generation_logits: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., generation_hidden_states: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., beam_score: _Optional[float] = ..., tool_calls: _Optional[_Iterable[_Union[_chat_pb2.ToolCall, _Mapping]]] = ..., decoding_iter: _Optional[int] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., prompt_log_probs: _Optional[_Iterable[float]] = ..., prompt_log_prob_details: _Optional[_Iterable[_Union[LogProbDetails, _Mapping]]] = ..., context_logits: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., context_hidden_states: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., pooled_hidden_state: _Optional[_Iterable[float]] = ...) -> None: ...
+    def __init__(self, output_token_ids: _Optional[_Iterable[int]] = ..., output_offset: _Optional[int] = ..., text: _Optional[str] = ..., sequence_index: _Optional[int] = ..., is_sequence_final: bool = ..., is_final: bool = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., stop_reason: _Optional[_Union[StopReason, _Mapping]] = ..., log_probs: _Optional[_Iterable[float]] = ..., cum_log_prob: _Optional[float] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., cached_tokens: _Optional[int] = ..., context_phase_params: _Optional[_Union[ContextPhaseParams, _Mapping]] = ..., perf_metrics: _Optional[_Union[PerfMetrics, _Mapping]] = ..., log_prob_details: _Optional[_Iterable[_Union[LogProbDetails, _Mapping]]] = ..., generation_logits: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., generation_hidden_states: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., beam_score: _Optional[float] = ..., tool_calls: _Optional[_Iterable[_Union[_chat_pb2.ToolCall, _Mapping]]] = ..., decoding_iter: _Optional[int] = ..., avg_decoded_tokens_per_iter: _Optional[float] = ..., num_draft_tokens: _Optional[int] = ..., num_accepted_draft_tokens: _Optional[int] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., prompt_log_probs: _Optional[_Iterable[float]] = ..., prompt_log_prob_details: _Optional[_Iterable[_Union[LogProbDetails, _Mapping]]] = ..., context_logits: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., context_hidden_states: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., pooled_hidden_state: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class LogProbDetails(_message.Message):
     __slots__ = ("rank", "top_token_ids", "top_log_probs", "named_log_probs")
@@ -414,7 +441,7 @@ class Usage(_message.Message):
     def __init__(self, prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., total_tokens: _Optional[int] = ...) -> None: ...
 
 class PerfMetrics(_message.Message):
-    __slots__ = ("context_server", "generation_server", "transport", "kv_cache_size", "arrival_time", "first_scheduled_time", "first_token_time", "kv_cache_transfer_start", "kv_cache_transfer_end", "last_token_time", "num_allocated_blocks", "num_reused_blocks", "num_missed_blocks", "kv_cache_hit_rate", "num_recomputed_prompt_tokens", "num_preemptions", "migrations", "num_blocks_from_host", "num_blocks_from_disk", "first_iter", "last_iter")
+    __slots__ = ("context_server", "generation_server", "transport", "kv_cache_size", "arrival_time", "first_scheduled_time", "first_token_time", "kv_cache_transfer_start", "kv_cache_transfer_end", "last_token_time", "num_allocated_blocks", "num_reused_blocks", "num_missed_blocks", "kv_cache_hit_rate", "num_recomputed_prompt_tokens", "num_preemptions", "migrations", "num_blocks_from_host", "num_blocks_from_disk", "total_draft_tokens", "total_accepted_draft_tokens", "first_iter", "last_iter")
     CONTEXT_SERVER_FIELD_NUMBER: _ClassVar[int]
     GENERATION_SERVER_FIELD_NUMBER: _ClassVar[int]
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
@@ -434,6 +461,8 @@ class PerfMetrics(_message.Message):
     MIGRATIONS_FIELD_NUMBER: _ClassVar[int]
     NUM_BLOCKS_FROM_HOST_FIELD_NUMBER: _ClassVar[int]
     NUM_BLOCKS_FROM_DISK_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_ACCEPTED_DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     FIRST_ITER_FIELD_NUMBER: _ClassVar[int]
     LAST_ITER_FIELD_NUMBER: _ClassVar[int]
     context_server: str
@@ -455,12 +484,14 @@ class PerfMetrics(_message.Message):
     migrations: int
     num_blocks_from_host: int
     num_blocks_from_disk: int
+    total_draft_tokens: int
+    total_accepted_draft_tokens: int
     first_iter: int
     last_iter: int
-    def __init__(self, context_server: _Optional[str] = ..., generation_server: _Optional[str] = ..., transport: _Optional[str] = ..., kv_cache_size: _Optional[int] = ..., arrival_time: _Optional[float] = ..., first_scheduled_time: _Optional[float] = ..., first_token_time: _Optional[float] = ..., kv_cache_transfer_start: _Optional[float] = ..., kv_cache_transfer_end: _Optional[float] = ..., last_token_time: _Optional[float] = ..., num_allocated_blocks: _Optional[int] = ..., num_reused_blocks: _Optional[int] = ..., num_missed_blocks: _Optional[int] = ..., kv_cache_hit_rate: _Optional[float] = ..., num_recomputed_prompt_tokens: _Optional[int] = ..., num_preemptions: _Optional[int] = ..., migrations: _Optional[int] = ..., num_blocks_from_host: _Optional[int] = ..., num_blocks_from_disk: _Optional[int] = ..., first_iter: _Optional[int] = ..., last_iter: _Optional[int] = ...) -> None: ...
+    def __init__(self, context_server: _Optional[str] = ..., generation_server: _Optional[str] = ..., transport: _Optional[str] = ..., kv_cache_size: _Optional[int] = ..., arrival_time: _Optional[float] = ..., first_scheduled_time: _Optional[float] = ..., first_token_time: _Optional[float] = ..., kv_cache_transfer_start: _Optional[float] = ..., kv_cache_transfer_end: _Optional[float] = ..., last_token_time: _Optional[float] = ..., num_allocated_blocks: _Optional[int] = ..., num_reused_blocks: _Optional[int] = ..., num_missed_blocks: _Optional[int] = ..., kv_cache_hit_rate: _Optional[float] = ..., num_recomputed_prompt_tokens: _Optional[int] = ..., num_preemptions: _Optional[int] = ..., migrations: _Optional[int] = ..., num_blocks_from_host: _Optional[int] = ..., num_blocks_from_disk: _Optional[int] = ..., total_draft_tokens: _Optional[int] = ..., total_accepted_draft_tokens: _Optional[int] = ..., first_iter: _Optional[int] = ..., last_iter: _Optional[int] = ...) -> None: ...
 
 class ModelInfo(_message.Message):
-    __slots__ = ("name", "vocab_size", "max_seq_len", "eos_token_ids", "default_sampling_config", "hidden_size", "max_beam_width", "logits_post_processor_names")
+    __slots__ = ("name", "vocab_size", "max_seq_len", "eos_token_ids", "default_sampling_config", "hidden_size", "max_beam_width", "logits_post_processor_names", "adapter_limits", "adapter_names")
     NAME_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_SEQ_LEN_FIELD_NUMBER: _ClassVar[int]
@@ -469,6 +500,8 @@ class ModelInfo(_message.Message):
     HIDDEN_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_BEAM_WIDTH_FIELD_NUMBER: _ClassVar[int]
     LOGITS_POST_PROCESSOR_NAMES_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_LIMITS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_NAMES_FIELD_NUMBER: _ClassVar[int]
     name: str
     vocab_size: int
     max_seq_len: int
@@ -477,14 +510,16 @@ class ModelInfo(_message.Message):
     hidden_size: int
     max_beam_width: int
     logits_post_processor_names: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, name: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_seq_len: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., default_sampling_config: _Optional[_Union[SamplingConfig, _Mapping]] = ..., hidden_size: _Optional[int] = ..., max_beam_width: _Optional[int] = ..., logits_post_processor_names: _Optional[_Iterable[str]] = ...) -> None: ...
+    adapter_limits: _adapters_pb2.AdapterLimits
+    adapter_names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_seq_len: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., default_sampling_config: _Optional[_Union[SamplingConfig, _Mapping]] = ..., hidden_size: _Optional[int] = ..., max_beam_width: _Optional[int] = ..., logits_post_processor_names: _Optional[_Iterable[str]] = ..., adapter_limits: _Optional[_Union[_adapters_pb2.AdapterLimits, _Mapping]] = ..., adapter_names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class GetModelInfoRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class EmbedRequest(_message.Message):
-    __slots__ = ("inputs", "pooling", "normalize", "dimensions", "add_special_tokens", "truncate_prompt_tokens", "priority", "cache_salt")
+    __slots__ = ("inputs", "pooling", "normalize", "dimensions", "add_special_tokens", "truncate_prompt_tokens", "priority", "cache_salt", "lora_config")
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     POOLING_FIELD_NUMBER: _ClassVar[int]
     NORMALIZE_FIELD_NUMBER: _ClassVar[int]
@@ -493,6 +528,7 @@ class EmbedRequest(_message.Message):
     TRUNCATE_PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    LORA_CONFIG_FIELD_NUMBER: _ClassVar[int]
     inputs: _containers.RepeatedCompositeFieldContainer[EmbedInput]
     pooling: Pooling
     normalize: bool
@@ -501,7 +537,8 @@ class EmbedRequest(_message.Message):
     truncate_prompt_tokens: int
     priority: float
     cache_salt: str
-    def __init__(self, inputs: _Optional[_Iterable[_Union[EmbedInput, _Mapping]]] = ..., pooling: _Optional[_Union[Pooling, str]] = ..., normalize: bool = ..., dimensions: _Optional[int] = ..., add_special_tokens: bool = ..., truncate_prompt_tokens: _Optional[int] = ..., priority: _Optional[float] = ..., cache_salt: _Optional[str] = ...) -> None: ...
+    lora_config: _adapters_pb2.LoraConfig
+    def __init__(self, inputs: _Optional[_Iterable[_Union[EmbedInput, _Mapping]]] = ..., pooling: _Optional[_Union[Pooling, str]] = ..., normalize: bool = ..., dimensions: _Optional[int] = ..., add_special_tokens: bool = ..., truncate_prompt_tokens: _Optional[int] = ..., priority: _Optional[float] = ..., cache_salt: _Optional[str] = ..., lora_config: _Optional[_Union[_adapters_pb2.LoraConfig, _Mapping]] = ...) -> None: ...
 
 class EmbedInput(_message.Message):
     __slots__ = ("input_token_ids", "prompt")

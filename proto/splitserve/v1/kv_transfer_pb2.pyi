@@ -86,7 +86,7 @@ class SocketState(_message.Message):
     def __init__(self, ip: _Optional[str] = ..., port: _Optional[int] = ...) -> None: ...
 
 class CacheState(_message.Message):
-    __slots__ = ("weights_digest", "groups", "config_digest", "is_updated", "tensor_parallel_size", "pipeline_parallel_size", "layers_per_stage", "attention_dp_size", "attention_dp_rank")
+    __slots__ = ("weights_digest", "groups", "config_digest", "is_updated", "tensor_parallel_size", "pipeline_parallel_size", "layers_per_stage", "attention_dp_size", "attention_dp_rank", "draft_digest")
     WEIGHTS_DIGEST_FIELD_NUMBER: _ClassVar[int]
     GROUPS_FIELD_NUMBER: _ClassVar[int]
     CONFIG_DIGEST_FIELD_NUMBER: _ClassVar[int]
@@ -96,6 +96,7 @@ class CacheState(_message.Message):
     LAYERS_PER_STAGE_FIELD_NUMBER: _ClassVar[int]
     ATTENTION_DP_SIZE_FIELD_NUMBER: _ClassVar[int]
     ATTENTION_DP_RANK_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_DIGEST_FIELD_NUMBER: _ClassVar[int]
     weights_digest: bytes
     groups: _containers.RepeatedCompositeFieldContainer[CacheGroupState]
     config_digest: bytes
@@ -105,10 +106,11 @@ class CacheState(_message.Message):
     layers_per_stage: _containers.RepeatedScalarFieldContainer[int]
     attention_dp_size: int
     attention_dp_rank: int
-    def __init__(self, weights_digest: _Optional[bytes] = ..., groups: _Optional[_Iterable[_Union[CacheGroupState, _Mapping]]] = ..., config_digest: _Optional[bytes] = ..., is_updated: bool = ..., tensor_parallel_size: _Optional[int] = ..., pipeline_parallel_size: _Optional[int] = ..., layers_per_stage: _Optional[_Iterable[int]] = ..., attention_dp_size: _Optional[int] = ..., attention_dp_rank: _Optional[int] = ...) -> None: ...
+    draft_digest: bytes
+    def __init__(self, weights_digest: _Optional[bytes] = ..., groups: _Optional[_Iterable[_Union[CacheGroupState, _Mapping]]] = ..., config_digest: _Optional[bytes] = ..., is_updated: bool = ..., tensor_parallel_size: _Optional[int] = ..., pipeline_parallel_size: _Optional[int] = ..., layers_per_stage: _Optional[_Iterable[int]] = ..., attention_dp_size: _Optional[int] = ..., attention_dp_rank: _Optional[int] = ..., draft_digest: _Optional[bytes] = ...) -> None: ...
 
 class CacheGroupState(_message.Message):
-    __slots__ = ("num_kv_heads_per_layer", "size_per_head", "tokens_per_block", "dtype", "layout", "kv_factor", "window", "num_sink_tokens", "layers", "attention_type")
+    __slots__ = ("num_kv_heads_per_layer", "size_per_head", "tokens_per_block", "dtype", "layout", "kv_factor", "window", "num_sink_tokens", "layers", "attention_type", "is_draft")
     NUM_KV_HEADS_PER_LAYER_FIELD_NUMBER: _ClassVar[int]
     SIZE_PER_HEAD_FIELD_NUMBER: _ClassVar[int]
     TOKENS_PER_BLOCK_FIELD_NUMBER: _ClassVar[int]
@@ -119,6 +121,7 @@ class CacheGroupState(_message.Message):
     NUM_SINK_TOKENS_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
     ATTENTION_TYPE_FIELD_NUMBER: _ClassVar[int]
+    IS_DRAFT_FIELD_NUMBER: _ClassVar[int]
     num_kv_heads_per_layer: _containers.RepeatedScalarFieldContainer[int]
     size_per_head: int
     tokens_per_block: int
@@ -129,7 +132,8 @@ class CacheGroupState(_message.Message):
     num_sink_tokens: int
     layers: _containers.RepeatedScalarFieldContainer[int]
     attention_type: AttentionType
-    def __init__(self, num_kv_heads_per_layer: _Optional[_Iterable[int]] = ..., size_per_head: _Optional[int] = ..., tokens_per_block: _Optional[int] = ..., dtype: _Optional[str] = ..., layout: _Optional[_Union[KvLayout, str]] = ..., kv_factor: _Optional[int] = ..., window: _Optional[int] = ..., num_sink_tokens: _Optional[int] = ..., layers: _Optional[_Iterable[int]] = ..., attention_type: _Optional[_Union[AttentionType, str]] = ...) -> None: ...
+    is_draft: bool
+    def __init__(self, num_kv_heads_per_layer: _Optional[_Iterable[int]] = ..., size_per_head: _Optional[int] = ..., tokens_per_block: _Optional[int] = ..., dtype: _Optional[str] = ..., layout: _Optional[_Union[KvLayout, str]] = ..., kv_factor: _Optional[int] = ..., window: _Optional[int] = ..., num_sink_tokens: _Optional[int] = ..., layers: _Optional[_Iterable[int]] = ..., attention_type: _Optional[_Union[AttentionType, str]] = ..., is_draft: bool = ...) -> None: ...
 
 class ConnectRequest(_message.Message):
     __slots__ = ("nixl_step",)

@@ -58,7 +58,7 @@ class WatchIterationStatsResponse(_message.Message):
     def __init__(self, worker_id: _Optional[str] = ..., iterations: _Optional[_Iterable[_Union[IterationStats, _Mapping]]] = ..., num_missed: _Optional[int] = ..., last_iter: _Optional[int] = ...) -> None: ...
 
 class IterationStats(_message.Message):
-    __slots__ = ("iter", "timestamp", "iter_latency_ms", "num_active_requests", "num_queued_requests", "num_new_active_requests", "new_active_requests_queue_latency_ms", "num_completed_requests", "max_batch_size_runtime", "max_num_tokens_runtime", "kv_cache_stats", "static_batching_stats", "inflight_batching_stats", "request_stats", "num_unlisted_requests")
+    __slots__ = ("iter", "timestamp", "iter_latency_ms", "num_active_requests", "num_queued_requests", "num_new_active_requests", "new_active_requests_queue_latency_ms", "num_completed_requests", "max_batch_size_runtime", "max_num_tokens_runtime", "kv_cache_stats", "static_batching_stats", "inflight_batching_stats", "request_stats", "num_unlisted_requests", "spec_decoding_stats")
     ITER_FIELD_NUMBER: _ClassVar[int]
     TIMESTAMP_FIELD_NUMBER: _ClassVar[int]
     ITER_LATENCY_MS_FIELD_NUMBER: _ClassVar[int]
@@ -74,6 +74,7 @@ class IterationStats(_message.Message):
     INFLIGHT_BATCHING_STATS_FIELD_NUMBER: _ClassVar[int]
     REQUEST_STATS_FIELD_NUMBER: _ClassVar[int]
     NUM_UNLISTED_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    SPEC_DECODING_STATS_FIELD_NUMBER: _ClassVar[int]
     iter: int
     timestamp: float
     iter_latency_ms: float
@@ -89,7 +90,20 @@ class IterationStats(_message.Message):
     inflight_batching_stats: InflightBatchingStats
     request_stats: _containers.RepeatedCompositeFieldContainer[RequestStats]
     num_unlisted_requests: int
-    def __init__(self, iter: _Optional[int] = ..., timestamp: _Optional[float] = ..., iter_latency_ms: _Optional[float] = ..., num_active_requests: _Optional[int] = ..., num_queued_requests: _Optional[int] = ..., num_new_active_requests: _Optional[int] = ..., new_active_requests_queue_latency_ms: _Optional[float] = ..., num_completed_requests: _Optional[int] = ..., max_batch_size_runtime: _Optional[int] = ..., max_num_tokens_runtime: _Optional[int] = ..., kv_cache_stats: _Optional[_Union[KvCacheStats, _Mapping]] = ..., static_batching_stats: _Optional[_Union[StaticBatchingStats, _Mapping]] = ..., inflight_batching_stats: _Optional[_Union[InflightBatchingStats, _Mapping]] = ..., request_stats: _Optional[_Iterable[_Union[RequestStats, _Mapping]]] = ..., num_unlisted_requests: _Optional[int] = ...) -> None: ...
+    spec_decoding_stats: SpecDecodingStats
+    def __init__(self, iter: _Optional[int] = ..., timestamp: _Optional[float] = ..., iter_latency_ms: _Optional[float] = ..., num_active_requests: _Optional[int] = ..., num_queued_requests: _Optional[int] = ..., num_new_active_requests: _Optional[int] = ..., new_active_requests_queue_latency_ms: _Optional[float] = ..., num_completed_requests: _Optional[int] = ..., max_batch_size_runtime: _Optional[int] = ..., max_num_tokens_runtime: _Optional[int] = ..., kv_cache_stats: _Optional[_Union[KvCacheStats, _Mapping]] = ..., static_batching_stats: _Optional[_Union[StaticBatchingStats, _Mapping]] = ..., inflight_batching_stats: _Optional[_Union[InflightBatchingStats, _Mapping]] = ..., request_stats: _Optional[_Iterable[_Union[RequestStats, _Mapping]]] = ..., num_unlisted_requests: _Optional[int] = ..., spec_decoding_stats: _Optional[_Union[SpecDecodingStats, _Mapping]] = ...) -> None: ...
+
+class SpecDecodingStats(_message.Message):
+    __slots__ = ("num_draft_tokens", "num_accepted_tokens", "num_requests_with_draft_tokens", "acceptance_length")
+    NUM_DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    NUM_ACCEPTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    NUM_REQUESTS_WITH_DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTANCE_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    num_draft_tokens: int
+    num_accepted_tokens: int
+    num_requests_with_draft_tokens: int
+    acceptance_length: float
+    def __init__(self, num_draft_tokens: _Optional[int] = ..., num_accepted_tokens: _Optional[int] = ..., num_requests_with_draft_tokens: _Optional[int] = ..., acceptance_length: _Optional[float] = ...) -> None: ...
 
 class KvCacheStats(_message.Message):
     __slots__ = ("max_num_blocks", "free_num_blocks", "used_num_blocks", "cached_num_blocks", "leased_num_blocks", "tokens_per_block", "reused_blocks", "missed_blocks", "cache_hit_rate")

@@ -1,3 +1,4 @@
+from splitserve.v1 import adapters_pb2 as _adapters_pb2
 from splitserve.v1 import cache_pb2 as _cache_pb2
 from splitserve.v1 import inference_pb2 as _inference_pb2
 from splitserve.v1 import kv_transfer_pb2 as _kv_transfer_pb2
@@ -43,7 +44,7 @@ class GetInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class WorkerInfo(_message.Message):
-    __slots__ = ("id", "pid", "kernels", "model", "comm_state", "cache_state", "max_prompt_len", "max_decode_len", "reserves_output", "cache_root_hash", "max_window_blocks", "weights_version", "rank_pids", "role", "is_lent", "metrics_url")
+    __slots__ = ("id", "pid", "kernels", "model", "comm_state", "cache_state", "max_prompt_len", "max_decode_len", "reserves_output", "cache_root_hash", "max_window_blocks", "weights_version", "rank_pids", "role", "is_lent", "adapter_entries", "adapter_digests", "metrics_url")
     ID_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     KERNELS_FIELD_NUMBER: _ClassVar[int]
@@ -59,6 +60,8 @@ class WorkerInfo(_message.Message):
     RANK_PIDS_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     IS_LENT_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_DIGESTS_FIELD_NUMBER: _ClassVar[int]
     METRICS_URL_FIELD_NUMBER: _ClassVar[int]
     id: str
     pid: int
@@ -75,8 +78,10 @@ class WorkerInfo(_message.Message):
     rank_pids: _containers.RepeatedScalarFieldContainer[int]
     role: WorkerRole
     is_lent: bool
+    adapter_entries: _containers.RepeatedCompositeFieldContainer[_adapters_pb2.AdapterEntry]
+    adapter_digests: _containers.RepeatedScalarFieldContainer[bytes]
     metrics_url: str
-    def __init__(self, id: _Optional[str] = ..., pid: _Optional[int] = ..., kernels: _Optional[str] = ..., model: _Optional[_Union[_inference_pb2.ModelInfo, _Mapping]] = ..., comm_state: _Optional[_Union[_kv_transfer_pb2.CommState, _Mapping]] = ..., cache_state: _Optional[_Union[_kv_transfer_pb2.CacheState, _Mapping]] = ..., max_prompt_len: _Optional[int] = ..., max_decode_len: _Optional[int] = ..., reserves_output: bool = ..., cache_root_hash: _Optional[bytes] = ..., max_window_blocks: _Optional[int] = ..., weights_version: _Optional[_Union[WeightsVersion, _Mapping]] = ..., rank_pids: _Optional[_Iterable[int]] = ..., role: _Optional[_Union[WorkerRole, str]] = ..., is_lent: bool = ..., metrics_url: _Optional[str] = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., pid: _Optional[int] = ..., kernels: _Optional[str] = ..., model: _Optional[_Union[_inference_pb2.ModelInfo, _Mapping]] = ..., comm_state: _Optional[_Union[_kv_transfer_pb2.CommState, _Mapping]] = ..., cache_state: _Optional[_Union[_kv_transfer_pb2.CacheState, _Mapping]] = ..., max_prompt_len: _Optional[int] = ..., max_decode_len: _Optional[int] = ..., reserves_output: bool = ..., cache_root_hash: _Optional[bytes] = ..., max_window_blocks: _Optional[int] = ..., weights_version: _Optional[_Union[WeightsVersion, _Mapping]] = ..., rank_pids: _Optional[_Iterable[int]] = ..., role: _Optional[_Union[WorkerRole, str]] = ..., is_lent: bool = ..., adapter_entries: _Optional[_Iterable[_Union[_adapters_pb2.AdapterEntry, _Mapping]]] = ..., adapter_digests: _Optional[_Iterable[bytes]] = ..., metrics_url: _Optional[str] = ...) -> None: ...
 
 class WeightsVersion(_message.Message):
     __slots__ = ("number", "weights_digest", "model_path")
@@ -101,6 +106,16 @@ class ReadWeightsResponse(_message.Message):
     name: str
     digest: bytes
     def __init__(self, data: _Optional[bytes] = ..., name: _Optional[str] = ..., digest: _Optional[bytes] = ...) -> None: ...
+
+class GetAdapterRequest(_message.Message):
+    __slots__ = ("digest",)
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    digest: bytes
+    def __init__(self, digest: _Optional[bytes] = ...) -> None: ...
+
+class PutAdapterResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class GetTokenizerRequest(_message.Message):
     __slots__ = ()
@@ -213,7 +228,7 @@ class Submission(_message.Message):
     def __init__(self, request_id: _Optional[int] = ..., request: _Optional[_Union[_inference_pb2.Request, _Mapping]] = ..., is_accepted: bool = ..., origin: _Optional[_Union[_metrics_pb2.Origin, _Mapping]] = ...) -> None: ...
 
 class ExchangeResponse(_message.Message):
-    __slots__ = ("responses", "load", "num_submissions_seen", "cache_events", "info", "returned_request_ids", "work", "balancer_id")
+    __slots__ = ("responses", "load", "num_submissions_seen", "cache_events", "info", "returned_request_ids", "work", "balancer_id", "wanted_adapters")
     RESPONSES_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
     NUM_SUBMISSIONS_SEEN_FIELD_NUMBER: _ClassVar[int]
@@ -222,6 +237,7 @@ class ExchangeResponse(_message.Message):
     RETURNED_REQUEST_IDS_FIELD_NUMBER: _ClassVar[int]
     WORK_FIELD_NUMBER: _ClassVar[int]
     BALANCER_ID_FIELD_NUMBER: _ClassVar[int]
+    WANTED_ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     responses: _containers.RepeatedCompositeFieldContainer[_inference_pb2.Response]
     load: Load
     num_submissions_seen: int
@@ -230,7 +246,8 @@ class ExchangeResponse(_message.Message):
     returned_request_ids: _containers.RepeatedScalarFieldContainer[int]
     work: Work
     balancer_id: int
-    def __init__(self, responses: _Optional[_Iterable[_Union[_inference_pb2.Response, _Mapping]]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., num_submissions_seen: _Optional[int] = ..., cache_events: _Optional[_Iterable[_Union[_cache_pb2.CacheEvent, _Mapping]]] = ..., info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., returned_request_ids: _Optional[_Iterable[int]] = ..., work: _Optional[_Union[Work, _Mapping]] = ..., balancer_id: _Optional[int] = ...) -> None: ...
+    wanted_adapters: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, responses: _Optional[_Iterable[_Union[_inference_pb2.Response, _Mapping]]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., num_submissions_seen: _Optional[int] = ..., cache_events: _Optional[_Iterable[_Union[_cache_pb2.CacheEvent, _Mapping]]] = ..., info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., returned_request_ids: _Optional[_Iterable[int]] = ..., work: _Optional[_Union[Work, _Mapping]] = ..., balancer_id: _Optional[int] = ..., wanted_adapters: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Work(_message.Message):
     __slots__ = ("prefill_s", "num_prompts", "decode_s", "num_decode_steps", "shortest_decode_s")

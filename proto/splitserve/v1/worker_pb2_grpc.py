@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from splitserve.v1 import adapters_pb2 as splitserve_dot_v1_dot_adapters__pb2
 from splitserve.v1 import cache_pb2 as splitserve_dot_v1_dot_cache__pb2
 from splitserve.v1 import metrics_pb2 as splitserve_dot_v1_dot_metrics__pb2
 from splitserve.v1 import stats_pb2 as splitserve_dot_v1_dot_stats__pb2
@@ -73,6 +74,16 @@ class WorkerStub(object):
                 request_serializer=splitserve_dot_v1_dot_worker__pb2.ReadWeightsRequest.SerializeToString,
                 response_deserializer=splitserve_dot_v1_dot_worker__pb2.ReadWeightsResponse.FromString,
                 _registered_method=True)
+        self.GetAdapter = channel.unary_stream(
+                '/splitserve.v1.Worker/GetAdapter',
+                request_serializer=splitserve_dot_v1_dot_worker__pb2.GetAdapterRequest.SerializeToString,
+                response_deserializer=splitserve_dot_v1_dot_adapters__pb2.AdapterPiece.FromString,
+                _registered_method=True)
+        self.PutAdapter = channel.stream_unary(
+                '/splitserve.v1.Worker/PutAdapter',
+                request_serializer=splitserve_dot_v1_dot_adapters__pb2.AdapterPiece.SerializeToString,
+                response_deserializer=splitserve_dot_v1_dot_worker__pb2.PutAdapterResponse.FromString,
+                _registered_method=True)
         self.Exchange = channel.stream_stream(
                 '/splitserve.v1.Worker/Exchange',
                 request_serializer=splitserve_dot_v1_dot_worker__pb2.ExchangeRequest.SerializeToString,
@@ -138,6 +149,20 @@ class WorkerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetAdapter(self, request, context):
+        """An adapter that it holds, or can read again.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PutAdapter(self, request_iterator, context):
+        """Gives it an adapter that it has asked for in `ExchangeResponse.wanted_adapters`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Exchange(self, request_iterator, context):
         """Carries all of one router's requests. When it ends, those still running are aborted, and
         their unclaimed leases are dropped.
@@ -190,6 +215,16 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.ReadWeights,
                     request_deserializer=splitserve_dot_v1_dot_worker__pb2.ReadWeightsRequest.FromString,
                     response_serializer=splitserve_dot_v1_dot_worker__pb2.ReadWeightsResponse.SerializeToString,
+            ),
+            'GetAdapter': grpc.unary_stream_rpc_method_handler(
+                    servicer.GetAdapter,
+                    request_deserializer=splitserve_dot_v1_dot_worker__pb2.GetAdapterRequest.FromString,
+                    response_serializer=splitserve_dot_v1_dot_adapters__pb2.AdapterPiece.SerializeToString,
+            ),
+            'PutAdapter': grpc.stream_unary_rpc_method_handler(
+                    servicer.PutAdapter,
+                    request_deserializer=splitserve_dot_v1_dot_adapters__pb2.AdapterPiece.FromString,
+                    response_serializer=splitserve_dot_v1_dot_worker__pb2.PutAdapterResponse.SerializeToString,
             ),
             'Exchange': grpc.stream_stream_rpc_method_handler(
                     servicer.Exchange,
@@ -392,6 +427,60 @@ class Worker(object):
             '/splitserve.v1.Worker/ReadWeights',
             splitserve_dot_v1_dot_worker__pb2.ReadWeightsRequest.SerializeToString,
             splitserve_dot_v1_dot_worker__pb2.ReadWeightsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/splitserve.v1.Worker/GetAdapter',
+            splitserve_dot_v1_dot_worker__pb2.GetAdapterRequest.SerializeToString,
+            splitserve_dot_v1_dot_adapters__pb2.AdapterPiece.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PutAdapter(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/splitserve.v1.Worker/PutAdapter',
+            splitserve_dot_v1_dot_adapters__pb2.AdapterPiece.SerializeToString,
+            splitserve_dot_v1_dot_worker__pb2.PutAdapterResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,0 +1,1 @@
+"""Adapters, as routers and workers both keep them. No torch."""

@@ -1,0 +1,123 @@
+"""An adapter's weights, named by their digest, and whether they fit a model."""
+
+import hashlib
+from collections.abc import AsyncIterable, Iterator, Sequence
+
+from google.protobuf.message import DecodeError
+from grpc import StatusCode
+
+from splitserve.v1.adapters_pb2 import (
+    AdapterPiece,
+    AdapterWeights,
+    LoraModule,
+    LoraTarget,
+    LowRankUpdate,
+)
+
+from ..errors import RequestError, invalid
+from ..limits import Limits
+from ..tensors import elements_of, with_elements
+from ..validation.checks import check_finite
+from ..weight_calls import PIECE_BYTES
+
+
+class Adapter:
+    """A serialized `AdapterWeights`. Making one reads all of it, so do that on a thread."""
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+        self.digest = hashlib.sha256(data).digest()
+
+    def weights(self) -> AdapterWeights:
+        return AdapterWeights.FromString(self.data)
+
+    def pieces(self) -> Iterator[AdapterPiece]:
+        for start in range(0, len(self.data), PIECE_BYTES):
+            yield AdapterPiece(digest=self.digest, data=self.data[start : start + PIECE_BYTES])
+
+
+def make_adapter(param: str, weights: AdapterWeights, limits: Limits) -> Adapter:
+    _check_weights(param, weights, limits)
+    weights.updates.sort(key=lambda update: (update.layer, update.module))
+    return Adapter(weights.SerializeToString(deterministic=True))
+
+
+def check_adapter(adapter: Adapter, limits: Limits) -> None:
+    """Of one that another server has made."""
+    try:
+        _check_weights("lora_config", adapter.weights(), limits)
+    except DecodeError:
+        raise invalid("lora_config", "is malformed") from None
+
+
+async def join_pieces(
+    pieces: AsyncIterable[AdapterPiece], most_bytes: int, start: bytes = b""
+) -> bytes:
+    data = bytearray(start)
+    async for piece in pieces:
+        data += piece.data
+        if len(data) > most_bytes:
+            break
+    check_fits_cache("lora_config", len(data), most_bytes)
+    return bytes(data)
+
+
+def check_fits_cache(param: str, size_bytes: int, most_bytes: int) -> None:
+    if size_bytes > most_bytes:
+        raise invalid(param, f"has over {most_bytes} bytes, which is lora_config.host_cache_size")
+
+
+def not_found(message: str) -> RequestError:
+    return RequestError(StatusCode.NOT_FOUND, message, "lora_config", "adapter_not_found")
+
+
+def find_target(param: str, layer: int, module: int, limits: Limits) -> LoraTarget:
+    if not limits.max_lora_rank:
+        why = "the model has no native family, or a worker lacks enable_lora: true"
+        raise invalid(param, f"is a LoRA, which cannot be used: {why}")
+    for target in limits.lora_targets:
+        if target.module == module and layer in target.layers:
+            return target
+    raise invalid(param, f"changes {_describe(layer, module)}, which this model has no LoRA for")
+
+
+def split_update(whole: LowRankUpdate, targets: Sequence[LoraTarget]) -> Iterator[LowRankUpdate]:
+    """That of matrices which lie end to end, as one for each."""
+    up, start = elements_of(whole.up), 0
+    for target in targets:
+        own = with_elements(whole.up.dtype, up[:, start : start + target.num_outputs])
+        start += target.num_outputs
+        yield LowRankUpdate(
+            layer=whole.layer, module=target.module, down=whole.down, up=own, scale=whole.scale
+        )
+
+
+def _check_weights(param: str, weights: AdapterWeights, limits: Limits) -> None:
+    if weights.HasField("prompt_embeddings"):
+        check_takes_embeddings(param, limits)
+        check_finite(param, weights.prompt_embeddings, None, limits.hidden_size)
+    elif not weights.updates:
+        raise invalid(param, "has no weights")
+    seen = set[tuple[int, int]]()
+    for update in weights.updates:
+        target = find_target(param, *(place := (update.layer, update.module)), limits)
+        if place in seen:
+            raise invalid(param, f"has {_describe(*place)} twice")
+        seen.add(place)
+        check_finite(param, update.down, None, target.num_inputs)
+        check_finite(param, update.up, rank := update.down.shape[0], target.num_outputs)
+        if rank > limits.max_lora_rank:
+            limit = f"lora_config.max_lora_rank is {limits.max_lora_rank}"
+            raise invalid(param, f"has rank {rank}, but {limit}")
+
+
+def check_takes_embeddings(param: str, limits: Limits) -> None:
+    if not limits.takes_embeddings:
+        raise invalid(param, "cannot be used, because the model has no native family")
+
+
+def _describe(layer: int, module: int) -> str:
+    name = f"module {module}"
+    if module in LoraModule.values():
+        name = LoraModule.Name(module).removeprefix("LORA_MODULE_").lower()  # pyright: ignore[reportArgumentType]
+    return f"{name} of layer {layer}"

@@ -1,0 +1,65 @@
+"""What names and task ids mean. Servers that merge each other's entries come to agree."""
+
+import time
+from collections.abc import Iterator
+
+from splitserve.v1.adapters_pb2 import AdapterEntry, LoraConfig
+
+from ..errors import invalid
+from ..limits import MAX_ADAPTER_NAME_LENGTH, MAX_ADAPTER_NAMES
+
+Key = str | int
+
+_MOST_TASKS = _MOST_UNLOADED = 256
+
+
+def key_of(message: AdapterEntry | LoraConfig) -> Key:
+    return message.task_id if message.HasField("task_id") else message.name
+
+
+class Catalog:
+    """A name that was unloaded keeps an entry, or a server that missed that would bring it back."""
+
+    def __init__(self) -> None:
+        self._entries: dict[Key, AdapterEntry] = {}
+
+    def __iter__(self) -> Iterator[AdapterEntry]:
+        return iter(self._entries.values())
+
+    def find(self, key: Key) -> AdapterEntry | None:
+        entry = self._entries.get(key)
+        return entry if entry is not None and entry.digest else None
+
+    def names(self) -> list[str]:
+        return sorted(entry.name for entry in self if entry.name and entry.digest)
+
+    def named_digests(self) -> set[bytes]:
+        return {entry.digest for entry in self if entry.name and entry.digest}
+
+    def next_version(self, key: Key) -> int:
+        """Later than the last, whatever the clock of the server that made that."""
+        return max(time.time_ns(), self._entries.get(key, AdapterEntry()).version + 1)
+
+    def note(self, entry: AdapterEntry) -> bool:
+        """Returns whether it was news."""
+        known = self._entries.get(key := key_of(entry))
+        if known is not None and (entry.version, entry.digest) <= (known.version, known.digest):
+            return False
+        self._entries[key] = AdapterEntry.FromString(entry.SerializeToString())  # not its parent
+        self._keep_latest([e for e in self if e.HasField("task_id")], _MOST_TASKS)
+        self._keep_latest([e for e in self if not e.digest], _MOST_UNLOADED)
+        return key in self._entries
+
+    def check_new_name(self, name: str, model_name: str) -> None:
+        if not 0 < len(name) <= MAX_ADAPTER_NAME_LENGTH or not name.isprintable():
+            raise invalid(
+                "lora_name", f"must be 1 to {MAX_ADAPTER_NAME_LENGTH} printable characters"
+            )
+        if name == model_name:
+            raise invalid("lora_name", f"is {name!r}, which is the base model's")
+        if self.find(name) is None and len(self.names()) >= MAX_ADAPTER_NAMES:
+            raise invalid("lora_name", f"would be one more than the limit of {MAX_ADAPTER_NAMES}")
+
+    def _keep_latest(self, entries: list[AdapterEntry], count: int) -> None:
+        for entry in sorted(entries, key=lambda entry: entry.version)[:-count]:
+            del self._entries[key_of(entry)]

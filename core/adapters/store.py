@@ -1,0 +1,106 @@
+"""A server's adapters in host memory, and the way from a request's `lora_config` to one."""
+
+import asyncio
+import weakref
+from collections.abc import Callable
+
+from splitserve.v1.adapters_pb2 import AdapterEntry
+from splitserve.v1.inference_pb2 import Request
+
+from ..errors import RequestError, invalid
+from ..limits import Limits
+from ..settings import LoraConfig
+from ..validation.checks import refuse_unknown_fields
+from .adapter import Adapter, check_fits_cache, not_found
+from .catalog import Catalog, Key, key_of
+from .inline import read_inline
+
+
+class AdapterStore:
+    """Those with no name are evicted first, so that clients cannot push out an operator's.
+
+    One that is evicted can be found for as long as a request holds it.
+    """
+
+    def __init__(self, config: LoraConfig, on_change: Callable[[], None] = lambda: None) -> None:
+        self.catalog = Catalog()
+        self.most_bytes: int = config.host_cache_size
+        self._most_adapters = config.max_cpu_loras
+        self._on_change = on_change
+        self._cached: dict[bytes, Adapter] = {}  # the least recently used first
+        self._alive = weakref.WeakValueDictionary[bytes, Adapter]()
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._cached) >= self._most_adapters or 2 * self._size_bytes > self.most_bytes
+
+    def digests(self) -> list[bytes]:
+        return list(self._cached)
+
+    def get(self, digest: bytes) -> Adapter | None:
+        adapter = self._alive.get(digest)
+        return adapter and self.put(adapter)
+
+    def put(self, adapter: Adapter) -> Adapter:
+        """Returns the one to use, which may be an equal."""
+        adapter = self._alive.setdefault(adapter.digest, adapter)
+        is_new = self._cached.pop(adapter.digest, None) is None
+        if is_new:
+            self._make_room(len(adapter.data))
+        self._cached[adapter.digest] = adapter
+        if is_new:
+            self._on_change()
+        return adapter
+
+    def note(self, entry: AdapterEntry) -> bool:
+        """Returns whether it was news. What its key used to mean is let go."""
+        old = self.catalog.find(key_of(entry))
+        if is_news := self.catalog.note(entry):
+            if old is not None and all(old.digest != each.digest for each in self.catalog):
+                self._cached.pop(old.digest, None)
+            self._on_change()
+        return is_news
+
+    async def resolve(self, request: Request, limits: Limits) -> None:
+        """Leave a client's `lora_config` only its key and its `entry`."""
+        lora = request.lora_config
+        refuse_unknown_fields(lora, "lora_config")
+        if lora.HasField("entry"):
+            raise invalid("lora_config.entry", "is for servers to set")
+        if lora.WhichOneof("key") is None:
+            raise invalid("lora_config", "needs a task_id or a name")
+        if lora.HasField("weights") or lora.HasField("config"):
+            if not lora.HasField("task_id"):
+                raise invalid("lora_config.weights", "go with a task_id, and not with a name")
+            self._add_task(lora.task_id, await asyncio.to_thread(read_inline, lora, limits))
+            lora.ClearField("weights")
+            lora.ClearField("config")
+        if (entry := self.catalog.find(key_of(lora))) is None:
+            raise unknown_adapter(key_of(lora), self.catalog)
+        lora.entry.CopyFrom(entry)
+
+    @property
+    def _size_bytes(self) -> int:
+        return sum(len(adapter.data) for adapter in self._cached.values())
+
+    def _add_task(self, task_id: int, adapter: Adapter) -> None:
+        check_fits_cache("lora_config.weights", len(adapter.data), self.most_bytes)
+        self.put(adapter)
+        known = self.catalog.find(task_id)
+        if known is None or known.digest != adapter.digest:
+            version = self.catalog.next_version(task_id)
+            self.note(AdapterEntry(task_id=task_id, digest=adapter.digest, version=version))
+
+    def _make_room(self, size_bytes: int) -> None:
+        for digest in sorted(self._cached, key=self.catalog.named_digests().__contains__):
+            has_place = len(self._cached) < self._most_adapters
+            if has_place and self._size_bytes + size_bytes <= self.most_bytes:
+                return
+            del self._cached[digest]
+
+
+def unknown_adapter(key: Key, catalog: Catalog) -> RequestError:
+    if isinstance(key, int):
+        return not_found(f"lora_config.task_id {key} is not cached. Send its weights and config.")
+    loaded = ", ".join(catalog.names()) or "none"
+    return not_found(f"The adapter {key[:200]!r} is not loaded. Loaded: {loaded[:1000]}")

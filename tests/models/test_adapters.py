@@ -1,0 +1,169 @@
+"""LoRAs, tuned prompts and embeddings against peft, in one process."""
+
+import json
+
+import adapters
+import pytest
+import tiny
+import torch
+import variants
+from engines import NATIVE_KERNELS, load, make_engine, run_jobs, worker_settings
+from safetensors.torch import load_file, save_file
+
+from splitserve.core.adapters.adapter import make_adapter
+from splitserve.core.adapters.embeddings import Embeddings
+from splitserve.core.errors import SetupError
+from splitserve.core.limits import Limits
+from splitserve.core.tensors import from_tensor
+from splitserve.engine.job import Job
+from splitserve.models.checkpoint import Checkpoint, find_checkpoint
+from splitserve.models.peft import read_adapter
+from splitserve.worker.adapters import describe_limits
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return tiny.write_model(tmp_path_factory.mktemp("base"))
+
+
+def read(base, model, folder, *sets):
+    config = worker_settings(*sets).lora_config
+    return read_adapter(str(folder), find_checkpoint(str(base)), model.config, config).weights
+
+
+def job_with(base, model, folder, prompt, max_tokens=6):
+    job = Job(prompt, max_tokens, wants_log_probs=True)
+    if folder is not None:
+        own, vocab_size = describe_limits(model, worker_settings()), model.config.vocab_size
+        rest = own.max_lora_rank, tuple(own.lora_targets), True
+        limits = Limits(
+            vocab_size, model.config.hidden_size, frozenset(), 0, 0, 0, frozenset(), *rest
+        )
+        adapter = make_adapter("test", weights := read(base, model, folder), limits)
+        job.adapter_digest = adapter.digest
+        if weights.updates:
+            job.lora = adapter
+        else:
+            job.embeddings = Embeddings(vocab_size, from_tensor(weights.prompt_embeddings))
+            job.prompt = [vocab_size + i for i in range(len(job.embeddings.rows))] + prompt
+    return job
+
+
+@pytest.fixture(scope="module")
+def mixture(base, tmp_path_factory):
+    """Different ranks, modules and scalings, a tuned prompt, and none."""
+    kinds = [
+        {"r": 1, "target_modules": ["v_proj"]},
+        {"r": 19, "use_rslora": True, "lora_alpha": 2},
+        {"rank_pattern": {"up_proj": 9}, "alpha_pattern": {r"1\.self_attn\.q_proj": 1}},
+        {"r": 8, "target_modules": ["k_proj", "down_proj"], "layers_to_transform": [1]},
+    ]
+    new = tmp_path_factory.mktemp
+    loras = [adapters.write_lora(base, new("lora"), i, **kind) for i, kind in enumerate(kinds)]
+    return [*loras[:2], None, adapters.write_prompt(base, new("prompt")), *loras[2:], loras[1]]
+
+
+@pytest.mark.parametrize("kernels", [*NATIVE_KERNELS, "reference"])
+def test_a_mixed_batch_matches_peft(base, mixture, kernels):
+    model = load(base, kernels, num_threads=2)
+    prompts = [tiny.random_prompt(35, seed=0)[: 35 - i] for i in range(len(mixture))]
+    jobs = [job_with(base, model, *pair) for pair in zip(mixture, prompts, strict=True)]
+    answers = run_jobs(make_engine(model, "max_num_tokens=50", "lora_config.max_loras=3"), jobs)
+    for folder, prompt, answer in zip(mixture, prompts, answers, strict=True):
+        adapters.assert_as_peft(base, folder, prompt, *answer)
+
+
+@pytest.mark.parametrize("kernels", NATIVE_KERNELS)
+@pytest.mark.parametrize(("dtype", "quantization"), [("bfloat16", None), ("float16", "int8")])
+def test_no_bit_depends_on_the_batch_or_the_slot(base, mixture, kernels, dtype, quantization):
+    model = load(base, kernels, dtype, quantization=quantization)
+
+    def jobs():
+        return [job_with(base, model, each, tiny.random_prompt(37, seed=0)) for each in mixture]
+
+    together = run_jobs(make_engine(model), jobs())
+    assert len({str(answer) for answer in together}) == len(set(mixture))
+    one_by_one = make_engine(model, "lora_config.max_loras=1", "max_num_tokens=3")
+    assert run_jobs(one_by_one, jobs()[::-1])[::-1] == together
+
+
+@pytest.mark.parametrize(
+    ("family", "modules"),
+    [
+        ("phi3", "all-linear"),
+        ("gpt2", "all-linear"),
+        ("gemma2", "all-linear"),
+        ("qwen3", "all-linear"),
+        ("mixtral", ["q_proj", "o_proj"]),
+    ],
+)
+def test_other_families_match_peft(tmp_path, family, modules):
+    variants.write(base := tmp_path / "base", family)
+    lora = adapters.write_lora(base, tmp_path / "lora", target_modules=modules)
+    folders = [lora, adapters.write_prompt(base, tmp_path / "prompt")]
+    model, prompt = load(base, dtype="float32"), tiny.random_prompt(20, seed=0)
+    answers = run_jobs(make_engine(model), [job_with(base, model, f, prompt) for f in folders])
+    for folder, answer in zip(folders, answers, strict=True):
+        adapters.assert_as_peft(base, folder, prompt, *answer)
+
+
+def resave(folder, change):
+    file = folder / "adapter_model.safetensors"
+    save_file(change(load_file(file)), file)
+
+
+Q = "base_model.model.model.layers.0.self_attn.q_proj"
+SPOILT = {
+    "use_dora": lambda f: adapters.edit_adapter(f, use_dora=True),
+    "changes the base model too": lambda f: adapters.edit_adapter(f, init_lora_weights="pissa"),
+    "its peft_type is 'IA3'": lambda f: adapters.edit_adapter(f, peft_type="IA3"),
+    r"has shape \[4, 100\], but .* \[5, 100\]": lambda f: adapters.edit_adapter(f, r=5),
+    "its lora_alpha is 'big'": lambda f: adapters.edit_adapter(f, lora_alpha="big"),
+    "unterminated": lambda f: adapters.edit_adapter(f, alpha_pattern={"(": 1}),
+    "Only safetensors": lambda f: (f / "adapter_model.safetensors").unlink(),
+    "header": lambda f: (f / "adapter_model.safetensors").write_bytes(b"\x08" + bytes(20)),
+    "Cannot read adapter_config.json": lambda f: (f / "adapter_config.json").write_text("{"),
+    "it has lm_head.weight": lambda f: resave(f, lambda t: t | {"lm_head.weight": torch.ones(1)}),
+    "in its 2 layers": lambda f: resave(f, lambda t: {k.replace(".1.", ".2."): t[k] for k in t}),
+    f"lacks {Q}.lora_B": lambda f: resave(
+        f, lambda t: {k: t[k] for k in t if f"{Q}.lora_B" not in k}
+    ),
+    "stored as int32": lambda f: resave(f, lambda t: {k: t[k].int() for k in t}),
+}
+
+
+@pytest.mark.parametrize("words", SPOILT)
+def test_an_adapter_that_cannot_be_used_is_refused_by_name(base, tmp_path, words):
+    SPOILT[words](adapters.write_lora(base, tmp_path))
+    with pytest.raises(SetupError, match=words):
+        read(base, load(base), tmp_path)
+
+
+def test_an_adapter_for_another_base_is_refused_even_if_its_shapes_fit(base, tmp_path):
+    model, other = load(base), tiny.write_model(tmp_path / "other", seed=1)
+    lora = adapters.write_lora(other, tmp_path / "lora")
+    with pytest.raises(SetupError, match=f"for another base model, {other}, not {base}"):
+        read(base, model, lora)
+    assert read(base, model, lora, "lora_config.allow_other_base=true").updates
+
+    adapters.edit_adapter(lora, base_model_name_or_path="them/Large")
+    config = worker_settings().lora_config
+    assert read_adapter(str(lora), Checkpoint("us/large", base), model.config, config)
+    with pytest.raises(SetupError, match="them/Large, not us/small"):
+        read_adapter(str(lora), Checkpoint("us/small", base), model.config, config)
+
+    wider = tiny.write_model(tmp_path / "wider", hidden_size=96)
+    lora = adapters.edit_adapter(adapters.write_lora(wider, lora), base_model_name_or_path=None)
+    with pytest.raises(SetupError, match=r"has shape .* Is it for another base model"):
+        read(base, model, lora)
+
+
+def test_a_config_with_a_byte_order_mark_and_half_precision_weights_load(base, tmp_path):
+    lora, model = adapters.write_lora(base, tmp_path), load(base)
+    resave(lora, lambda tensors: {name: x.bfloat16() for name, x in tensors.items()})
+    prompt = tiny.random_prompt(9, seed=0)
+    (answer,) = run_jobs(make_engine(model), [job_with(base, model, lora, prompt)])
+    adapters.assert_as_peft(base, lora, prompt, *answer)
+    config = lora / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text())), "utf-8-sig")
+    assert run_jobs(make_engine(model), [job_with(base, model, lora, prompt)]) == [answer]
