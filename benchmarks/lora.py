@@ -46,7 +46,10 @@ def main() -> int:
         prompts = [list(range(100 + i, 132 + i)) for i in range(num_streams)]
         with_loras = [Job(p, 64, lora=loras[i % NUM_ADAPTERS]) for i, p in enumerate(prompts)]
         race({base: [Job(prompt, 64) for prompt in prompts], adapted: with_loras})
-        title, share = f"Rank {rank}, {num_streams} streams", adapted.tokens_per_s / base.tokens_per_s
+        title, share = (
+            f"Rank {rank}, {num_streams} streams",
+            adapted.tokens_per_s / base.tokens_per_s,
+        )
         whole = f"{base.total_s / adapted.total_s:.0%} with the prompts and the loading of slots"
         print(f"{title}: {share:.0%} of {base.tokens_per_s:.1f} tokens/s, and {whole}.")
         if rank <= HIGHEST_WITH_A_TARGET:

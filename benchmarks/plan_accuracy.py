@@ -1,10 +1,15 @@
 """`plan`'s goodput against what `bench` measures. Exits with 1 if a target is missed."""
 
+import argparse
+import os
 import sys
+import tempfile
+from pathlib import Path
 
 from report import Targets, describe_machine
 
 from splitserve.core.config import load_settings
+from splitserve.loadtest.chaos.tiny_model import write_tiny_model
 from splitserve.loadtest.experiment import Experiment
 from splitserve.loadtest.fleet import start_fleet
 from splitserve.loadtest.http_target import HttpTarget
@@ -26,10 +31,10 @@ _WORKLOADS = {
 }
 
 
-def bench(name: str, workload: Workload) -> float:
+def bench(name: str, workload: Workload, sets: list[str]) -> float:
     """As `bench --goodput` does it, knowing nothing of the plan."""
     experiment = Experiment(Plan(name, workload, (Search(None, 10, 0.05),), _LIMITS))
-    with start_fleet(name, None, _SETS) as fleet:
+    with start_fleet(name, None, sets) as fleet:
         experiment.measure(name, HttpTarget(fleet.url))
     goodput = experiment.findings.results[0].goodput
     assert goodput is not None
@@ -37,10 +42,10 @@ def bench(name: str, workload: Workload) -> float:
     return goodput.rate or 0.0
 
 
-def main() -> int:
-    targets, settings = Targets(), load_settings(sets=_SETS)
+def compare(sets: list[str], is_steady: bool) -> int:
+    targets, settings = Targets(), load_settings(sets=sets)
     print(describe_machine())
-    measurer = Measurer(settings.workers["mixed"], (), _SETS, lambda what: None)
+    measurer = Measurer(settings.workers["mixed"], (), sets, lambda what: None)
 
     def plan(workload: Workload, costs: Costs) -> dict[str, float]:
         found = search(Problem(workload, _LIMITS, 2, costs, settings))
@@ -49,13 +54,24 @@ def main() -> int:
     costs = measurer.measure(2)
     for title, workload in _WORKLOADS.items():
         for name in ("2M", "1P1D"):
-            planned, measured = plan(workload, costs)[name], bench(name, workload)
-            # A second plan shows how far the machine's own speed has drifted meanwhile.
-            costs, what = measurer.measure(2), f"{title}, {name}"
-            print(f"{what}: {planned:.2f} requests/s planned, {measured:.2f} measured,", end=" ")
-            print(f"and {plan(workload, costs)[name]:.2f} planned afterwards.")
+            planned, measured = plan(workload, costs)[name], bench(name, workload, sets)
+            what = f"{title}, {name}"
+            print(f"{what}: {planned:.2f} requests/s planned, and {measured:.2f} measured.")
+            if not is_steady:  # a second plan shows how far the machine's speed has drifted
+                costs = measurer.measure(2)
+                print(f"{what}: {plan(workload, costs)[name]:.2f} planned afterwards.")
             targets.at_most(what, 100 * abs(planned / (measured or 1e-9) - 1), 15, "% apart")
     return min(1, targets.num_missed)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steady", action="store_true", help="A tiny model whose steps sleep.")
+    if not parser.parse_args().steady:
+        return compare(_SETS, is_steady=False)
+    os.environ["PYTHONPATH"] = str(Path(__file__).absolute().with_name("steady"))
+    with tempfile.TemporaryDirectory() as folder:
+        return compare([*_SETS, f"model={write_tiny_model(Path(folder))}"], is_steady=True)
 
 
 if __name__ == "__main__":

@@ -39,12 +39,18 @@ _NOTE = (
     "for the most popular books, and to meet again when the builders have sent there next report."
 )
 COPYING = {
-    "Editing code": f"Rename the function to mean_price, and print the code.\n\n```python\n{_CODE}```",
+    "Editing code": "Rename the function to mean_price, and print the code.\n\n"
+    f"```python\n{_CODE}```",
     "Editing prose": f"Correct the spelling in this text, and change nothing else.\n\n{_NOTE}",
     "Quoting": f'Repeat this text exactly, word for word.\n\n"{_CLAUSE}"',
 }
 _TOPICS = "tides vaccines rainbows volcanoes compilers inflation sleep bridges".split()  # noqa: SIM905
-_OPENINGS = ("Explain {} to a child.", "Write a story about {}.", "What is new in {}?", "Why study {}?")
+_OPENINGS = (
+    "Explain {} to a child.",
+    "Write a story about {}.",
+    "What is new in {}?",
+    "Why study {}?",
+)
 CHAT = [opening.format(topic) for topic in _TOPICS for opening in _OPENINGS]
 
 
@@ -85,11 +91,15 @@ def main() -> int:
             answers = [[j.sequences[0].token_ids for j in own] for own in jobs.values()]
             assert all(each == answers[0] for each in answers), "a draft changed an answer"
         base = contenders.pop("None")
-        print(f"{title}: {base.num_tokens} tokens at {base.tokens_per_s:.1f} tokens/s with no draft")
+        print(
+            f"{title}: {base.num_tokens} tokens at {base.tokens_per_s:.1f} tokens/s with no draft"
+        )
         for name, each in contenders.items():
             ratio, what = each.tokens_per_s / base.tokens_per_s, f"{title}, {name}"
             kept = f"{each.num_accepted} of {each.num_drafted} draft tokens were kept"
-            print(f"{what}: {kept}. With the prompts' time, {base.total_s / each.total_s:.2f} times.")
+            print(
+                f"{what}: {kept}. With the prompts' time, {base.total_s / each.total_s:.2f} times."
+            )
             targets.at_least(what, ratio, 2 if title in COPYING and name == "NGram" else 0.95, "x")
 
     for title, text in COPYING.items():

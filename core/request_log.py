@@ -16,6 +16,7 @@ from .errors import RequestError, SetupError, invalid
 from .messages import fields_of
 from .output_dir import make_folder
 from .records import Record
+from .requests import count_virtual_tokens
 from .settings import LogLevel, ServerSettings
 from .validation.checks import check_range
 
@@ -47,7 +48,9 @@ class RequestLog:
             fields = {"server": self._server} | _describe(record, self._now.log_requests_level)
             with logs.about_request(record.request_id):
                 _request_logger.info("Ended.", extra={"fields": fields})
-        if self._open_dump is not None and not is_dumped_elsewhere:
+        if self._open_dump is None or is_dumped_elsewhere:
+            return
+        if not count_virtual_tokens(record.request):  # whose ids mean nothing without their table
             self._open_dump.add(record)
 
     async def configure(self, request: ConfigureLoggingRequest) -> LoggingState:

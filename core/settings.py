@@ -143,7 +143,7 @@ class CudaGraphConfig(Section):
 
 class SpeculativeConfig(Section):
     decoding_type: Literal["NGram", "DraftTarget"] | None = None
-    max_draft_len: Annotated[int, Field(ge=1, le=MAX_DRAFT_TOKENS)] = 8
+    max_draft_len: Annotated[int, Field(ge=1, le=MAX_DRAFT_TOKENS)] = 16
     speculative_model: Annotated[str, Field(min_length=1)] | None = None
     adaptive_draft_len: bool = True
 

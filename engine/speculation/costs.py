@@ -10,7 +10,7 @@ from ...core.settings import WorkerSettings
 from ..job import Sampling
 from ..plan import MOST_DRAFT_TOKENS, Chunk, NewRow, StepPlan, StepRunner, rows_of
 
-_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, MOST_DRAFT_TOKENS)
+_COUNTS = (1, 2, 3, 4, 6, 7, 8, 12, 16, 24, 32, 64, 128, MOST_DRAFT_TOKENS)
 _NUM_ROUNDS = 3
 _LINEAR_FROM = 4  # times the first step. By then arithmetic sets the pace, and not memory.
 _LEAST_SLOPE = 0.001  # of the first step, for each token

@@ -101,7 +101,7 @@ def test_other_families_match_peft(tmp_path, family, modules):
     variants.write(base := tmp_path / "base", family)
     lora = adapters.write_lora(base, tmp_path / "lora", target_modules=modules)
     folders = [lora, adapters.write_prompt(base, tmp_path / "prompt")]
-    model, prompt = load(base, dtype="float32"), tiny.random_prompt(20, seed=0)
+    model, prompt = load(base, dtype="float32", max_seq_len=64), tiny.random_prompt(20, seed=0)
     answers = run_jobs(make_engine(model), [job_with(base, model, f, prompt) for f in folders])
     for folder, answer in zip(folders, answers, strict=True):
         adapters.assert_as_peft(base, folder, prompt, *answer)

@@ -2,8 +2,8 @@
 
 import itertools
 
-import grpc
 import adapters
+import grpc
 import pytest
 import tiny
 import variants

@@ -1,6 +1,8 @@
 """Valid requests that between them use most features, for mutations to start from."""
 
 import json
+import math
+import struct
 
 from splitserve.router.http.bodies import ChatBody, CompletionBody, TokenRange
 from splitserve.router.http.embeddings import EmbeddingBody
@@ -20,6 +22,7 @@ _DECAY = {"top_p": 0.9, "top_p_decay": 0.5, "top_p_min": 0.1, "top_p_reset_ids":
 _PENALTIES = {"repetition_penalty": 1.2, "presence_penalty": 0.5, "frequency_penalty": 0.5}
 _PENALTIES |= {"prompt_ignore_length": 1, "no_repeat_ngram_size": 2, "min_tokens": 2}
 _BEAMS = {"beam_width": 2, "length_penalty": 0.5, "beam_search_diversity_rate": 0.1}
+_DRAFT = {"tokens": _IDS, "acceptance_threshold": 0.5}
 _RANGES = [{"token_end": 2, "priority": 30, "duration_ms": 50}, {"token_start": 2, "token_end": 99}]
 _RETENTION = {"token_range_retention_configs": _RANGES, "decode_retention_priority": 10}
 _CACHING = {"cache_salt": "a", "kv_cache_retention_config": _RETENTION | {"decode_duration_ms": 50}}
@@ -50,6 +53,9 @@ OPENAI_FEATURES = [
     _BEAMS | {"n": 2, "early_stopping": 1, "stop_token_ids": [5], "end_id": 6},
     {"stop": ["a", "bc"], "stop_words": [[5, 6]], "stream": True, "pad_id": 5},
     _CACHING,
+    {"lora_config": {"task_id": 1, "config": [[2, 0, 1]], "weights": [[0.5] * 96]}},
+    {"prompt_tuning_config": {"embedding_table": [[0.5] * 64]}, "echo": False},
+    {"external_draft_tokens_config": _DRAFT | {"logits": [[0.0] * 300] * 3}},
     {"prompt_logprobs": 2, "logprob_token_ids": [5], "embedding_bias": [0.0] * 300},
     {"return_context_logits": True, "return_generation_logits": True, "return_hidden_states": True},
     {"response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": _SCHEMA}}},
@@ -126,6 +132,12 @@ def _requests(*each, **shared):
     return [pb.Request(max_tokens=4, **shared, **fields) for fields in each]
 
 
+def _zeros(*shape):
+    return {"dtype": "float32", "shape": shape, "data": bytes(4 * math.prod(shape))}
+
+
+_LORA_ROWS = {"dtype": "int32", "shape": [1, 3], "data": struct.pack("<3i", 2, 0, 1)}
+
 SPLITTABLE_REQUESTS = _requests(
     {},
     {"sampling_config": _TWO, "streaming": True, "output_config": _SCORES},
@@ -138,11 +150,14 @@ SPLITTABLE_REQUESTS = _requests(
     {"output_config": _TENSORS | {"prompt_top_log_probs": 1}, "position_ids": [0, 2, 4]},
     {"guided_decoding_params": {"regex": "[a-c]+"}},
     _CACHING,
-    {"embedding_bias": {"dtype": "float32", "shape": [300], "data": bytes(1200)}},
+    {"embedding_bias": _zeros(300)},
+    {"lora_config": {"task_id": 2, "config": _LORA_ROWS, "weights": _zeros(1, 96)}},
+    {"prompt_tuning_config": {"embedding_table": _zeros(2, 64)}},
     input_token_ids=_IDS,
 )
 _TOKEN_REQUESTS = SPLITTABLE_REQUESTS + _requests(
     {"request_type": pb.REQUEST_TYPE_CONTEXT_ONLY},
+    {"external_draft_tokens_config": _DRAFT | {"logits": _zeros(3, 300)}},
     {"resume": [_SO_FAR], "sampling_config": _PENALTIES, "output_config": _TENSORS},
     {"resume": [_SO_FAR], "guided_decoding_params": {"regex": "[)*]+"}},
     {"resume": [_SO_FAR, {"has_ended": True}], "sampling_config": _TWO, "output_config": _SCORES},

@@ -1,0 +1,20 @@
+"""On a worker's PYTHONPATH, this has each step take a set time, however fast the machine is."""
+
+import sys
+import time
+
+_STEP_S, _TOKEN_S = 0.02, 0.004  # near those of 135M on one slow core
+
+if {"context", "generation", "mixed"} & set(sys.orig_argv):
+    from splitserve.engine.plan import Forward, StepPlan
+    from splitserve.engine.runner import Runner
+
+    _forward = Runner.forward
+
+    def forward(self: Runner, plan: StepPlan) -> Forward:
+        end = time.monotonic() + _STEP_S + _TOKEN_S * plan.num_tokens
+        result = _forward(self, plan)
+        time.sleep(max(0.0, end - time.monotonic()))
+        return result
+
+    Runner.forward = forward
