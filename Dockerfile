@@ -11,7 +11,7 @@ RUN apt-get update \
 COPY requirements.lock /src/
 RUN pip install --no-cache-dir --constraint /src/requirements.lock torch
 COPY . /src
-ARG EXTRAS=otlp
+ARG EXTRAS=media,otlp
 RUN pip install --no-cache-dir --constraint /src/requirements.lock "/src[$EXTRAS]"
 
 # Models and compiled kernels are kept in the volume.

@@ -62,7 +62,7 @@ endif
 	touch $@
 
 .venv/installed: .venv/has-torch pyproject.toml setup.py requirements.lock $(wildcard kernels/csrc/*)
-	$(INSTALL) --editable .
+	$(INSTALL) --editable ".[media]"
 	touch $@
 
 # The tests need ucxx too, in the build whose CUDA bindings do not clash with torch's.

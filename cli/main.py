@@ -53,7 +53,7 @@ def _count(fleet: str, default: str) -> Any:
 
 
 def _addresses(fleet: str) -> Any:
-    return typer.Option(metavar="HOST:PORT", help=f"A {fleet} server. Repeatable.")
+    return typer.Option(metavar="HOST:PORT", help=f"One of the {fleet} servers. Repeatable.")
 
 
 @app.command()
@@ -64,6 +64,7 @@ def up(
     context: Annotated[int | None, _count("context", "1")] = None,
     generation: Annotated[int | None, _count("generation", "1")] = None,
     mixed: Annotated[int | None, _count("mixed", "0")] = None,
+    encoder: Annotated[int | None, _count("encoder", "0")] = None,
     host: RouterHost = None,
     port: HttpPort = None,
     grpc_port: GrpcPort = None,
@@ -85,7 +86,7 @@ def up(
     Lifeline.inherit()  # a fleet that `bench` started ends with it
     flags |= _router_flags(host, port, grpc_port, served_model_name) | {"model": model}
     flags |= _balance_flags(auto_balance, ttft_ms, itl_ms)
-    flags |= _fleet_flags("num_instances", context, generation, mixed)
+    flags |= _fleet_flags("num_instances", context, generation, mixed, encoder)
     settings, options = (
         take_settings(files, flags, sets),
         RayOptions(ray or "", ray_name, ray_timeout),
@@ -108,6 +109,7 @@ def scale(
     context: Annotated[int | None, _count("context", "as it is")] = None,
     generation: Annotated[int | None, _count("generation", "as it is")] = None,
     mixed: Annotated[int | None, _count("mixed", "as it is")] = None,
+    encoder: Annotated[int | None, _count("encoder", "as it is")] = None,
     routers: Routers = None,
     ray_name: RayName = _RAY.name,
     ray_timeout: RayTimeout = _RAY.timeout_s,
@@ -115,8 +117,8 @@ def scale(
     """Resize a fleet that `up --ray` runs, while it serves, and print its sizes."""
     from .on_ray import run_scale
 
-    sizes = {"context": context, "generation": generation, "mixed": mixed, "routers": routers}
-    run_scale(RayOptions(ray or "", ray_name, ray_timeout), sizes)
+    sizes = {"context": context, "generation": generation, "mixed": mixed, "encoder": encoder}
+    run_scale(RayOptions(ray or "", ray_name, ray_timeout), sizes | {"routers": routers})
 
 
 def _add_worker_command(role: "Role", default_port: int, summary: str) -> None:
@@ -158,6 +160,7 @@ def _add_worker_command(role: "Role", default_port: int, summary: str) -> None:
 _add_worker_command("context", 8100, "Start one context (prefill) server.")
 _add_worker_command("generation", 8200, "Start one generation (decode) server.")
 _add_worker_command("mixed", 8300, "Start one worker for both phases.")
+_add_worker_command("encoder", 8400, "Start one worker that only runs the model's encoder.")
 
 
 @app.command()
@@ -165,6 +168,7 @@ def router(
     context: Annotated[list[str] | None, _addresses("context")] = None,
     generation: Annotated[list[str] | None, _addresses("generation")] = None,
     mixed: Annotated[list[str] | None, _addresses("mixed")] = None,
+    encoder: Annotated[list[str] | None, _addresses("encoder")] = None,
     host: RouterHost = None,
     port: HttpPort = None,
     grpc_port: GrpcPort = None,
@@ -185,7 +189,9 @@ def router(
     flags = _router_flags(host, port, grpc_port, served_model_name)
     flags[OTLP_ENDPOINT] = otlp_traces_endpoint
     flags |= _balance_flags(auto_balance, ttft_ms, itl_ms)
-    flags |= _fleet_flags("urls", context or None, generation or None, mixed or None)
+    flags |= _fleet_flags(
+        "urls", context or None, generation or None, mixed or None, encoder or None
+    )
     run_router(take_settings(files, flags, sets), lifeline if supervised else None)
 
 
@@ -281,8 +287,10 @@ def _balance_flags(
     return {f"auto_balance_config.{key}": value for key, value in values.items()}
 
 
-def _fleet_flags(key: str, context: Any, generation: Any, mixed: Any) -> dict[str, Any]:
-    values = {"context": context, "generation": generation, "mixed": mixed}
+def _fleet_flags(
+    key: str, context: Any, generation: Any, mixed: Any, encoder: Any
+) -> dict[str, Any]:
+    values = {"context": context, "generation": generation, "mixed": mixed, "encoder": encoder}
     return {f"{role}_servers.{key}": value for role, value in values.items()}
 
 

@@ -85,7 +85,9 @@ def _check(settings: Settings, counts: dict[Role, int]) -> None:
 
 
 def _describe(sizes: "Sizes") -> str:
-    return ", ".join(f"{name} {count}" for name, count in sizes.items())
+    return ", ".join(
+        f"{name} {count}" for name, count in sizes.items() if count or name != "encoder"
+    )
 
 
 def _gather_secrets() -> dict[str, str | None]:

@@ -2,6 +2,7 @@
 
 from ..core.errors import RequestError
 from .client import Client
+from .media import Encoded
 from .outputs import CompletionOutput, TokenLogProbs
 from .result import GenerationResult
 from .watches import CacheEvents, IterationStats
@@ -10,6 +11,7 @@ __all__ = [
     "CacheEvents",
     "Client",
     "CompletionOutput",
+    "Encoded",
     "GenerationResult",
     "IterationStats",
     "RequestError",

@@ -15,6 +15,7 @@ from ..core.channels import Dialer
 from ..core.keys import read_key
 from ..core.messages import fields_of
 from ..core.tls import File, client_tls_files
+from .media import Encoded
 from .options import Prompt, make_request, prompt_fields
 from .outputs import Matrix
 from .result import GenerationResult
@@ -79,6 +80,13 @@ class Client:
         request = pb.EmbedRequest(inputs=entries, pooling=f"POOLING_{pooling.upper()}", **options)
         response = _call(self._stub.Embed, request)
         return np.array([embedding.values[:] for embedding in response.embeddings], np.float32)
+
+    def encode(
+        self, media: Iterable[Any] = (), prompt: Prompt = (), **options: Any
+    ) -> list[Encoded]:
+        """Run only the model's encoder: on `media`, or if it takes text, on `prompt`."""
+        options |= {"media": list(media), "request_type": "encoder_only"}
+        return self.generate(prompt, **options).result().encoder_output
 
     def tokenize(self, prompt: Prompt, **options: Any) -> list[int]:
         """Of text or messages, with the options of `generate` that shape a prompt."""

@@ -10,6 +10,7 @@ from splitserve.v1.inference_pb2 import GuidedDecodingParams, OutputConfig, Requ
 
 from ..core.requests import HIDDEN_STATES
 from ..core.tensors import as_tensor, to_tensor
+from .media import as_media, as_part
 
 Prompt = str | Iterable[int] | Sequence[Mapping[str, Any]]
 """Text, token ids, or messages in OpenAI's shape."""
@@ -88,8 +89,10 @@ def _to_field(name: str, value: Any) -> tuple[str, Any]:
             return name, [value]
         case "adapter":
             return "lora_config", {"name": value}
-        case "input_embeds":
+        case "input_embeds" | "encoder_input_features" | "cross_attention_mask":
             return name, as_tensor(value)
+        case "media" | "multimodal_embedding":
+            return "media", [as_media(each) for each in value]
         case _ if name in _WITH_TENSORS and isinstance(value, Mapping):
             return name, {key: _part_of_config(key, each) for key, each in value.items()}
         case "embedding_bias":
@@ -133,9 +136,7 @@ def _message(message: Mapping[str, Any]) -> ChatMessage:
     others = dict(message)
     own = {name: others.pop(name, None) for name in ("role", "content", "tool_call_id")}
     if isinstance(own["content"], list):
-        if any(part.get("type") != "text" for part in own["content"]):
-            raise TypeError("A message's content may have only text parts.")
-        own["content"] = "".join(part["text"] for part in own["content"])
+        own["parts"] = [as_part(part) for part in own.pop("content")]
     calls = [_call(call) for call in others.pop("tool_calls", None) or ()]
     return ChatMessage(**own, tool_calls=calls, other_fields=_as_text(others or ""))
 

@@ -7,7 +7,9 @@ from typing import Any, Self
 
 from splitserve.v1.inference_pb2 import Request, Result, Usage
 
+from ..core.media.outputs import join_entries
 from ..core.results import PROMPT_FIELDS, take_fields
+from .media import Encoded
 from .outputs import CompletionOutput, Matrix, pair_up, stack
 from .stream import Stream
 
@@ -57,6 +59,11 @@ class GenerationResult:
     def context_hidden_states(self) -> Matrix | None:
         """`[prompt token, hidden size]`"""
         return stack(self._prompt.context_hidden_states)
+
+    @property
+    def encoder_output(self) -> list[Encoded]:
+        """One for each of the request's media. A later one's `multimodal_embedding` takes them."""
+        return [Encoded.of(media) for media in join_entries(self._prompt.encoder_output)]
 
     def result(self, timeout: float | None = None) -> Self:
         """Wait for the end. After `timeout` seconds it raises `TimeoutError`, and runs on."""

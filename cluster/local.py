@@ -19,8 +19,10 @@ def count_workers(settings: Settings) -> dict[Role, int]:
             (len(fleet.urls) or None) if fleet.num_instances is None else fleet.num_instances
         )
     is_mixed_only = bool(asked["mixed"]) and not asked["context"] and not asked["generation"]
-    defaults = {"context": int(not is_mixed_only), "generation": int(not is_mixed_only), "mixed": 0}
-    return {role: defaults[role] if count is None else count for role, count in asked.items()}
+    defaults = dict[Role, int].fromkeys(("context", "generation"), int(not is_mixed_only))
+    return {
+        role: defaults.get(role, 0) if count is None else count for role, count in asked.items()
+    }
 
 
 def check_transports(settings: Settings, counts: dict[Role, int]) -> None:

@@ -10,6 +10,7 @@ from splitserve.v1.kv_transfer_pb2 import CacheState, CommState, DataTransceiver
 from ..core import requests
 from ..core.cache_state import on_dp_rank
 from ..core.errors import overloaded
+from ..core.messages import fields_of
 from ..engine.cache.kv_source import NO_BLOCK, BlockTables
 from ..engine.first_tokens import write_first_tokens
 from ..engine.job import Job
@@ -81,7 +82,7 @@ class ContextServer:
         job.hands_off = True
         if may_lease(request):
             self.running.add(job)
-        return ContextPhase(self, lease, job)
+        return ContextPhase(self, lease, job, request)
 
     def take_back(self, params: ContextPhaseParams, job: Job) -> None:
         """If they are this worker's own, the job goes on with their lease's blocks."""
@@ -94,6 +95,7 @@ class ContextPhase:
     server: ContextServer
     lease: Lease
     job: Job
+    request: Request
 
     def annotate(self, output: Output, result: Result) -> None:
         """Put the prompt's blocks on the lease, and say how to claim it.
@@ -119,6 +121,9 @@ class ContextPhase:
         lease.dp_rank = job.dp_rank
         if server.cache_state.attention_dp_size > 1:
             params.ctx_dp_rank = job.dp_rank
+        if requests.has_media(self.request):
+            media = fields_of(self.request, ("multimodal_input", "mrope_config"))
+            params.MergeFrom(ContextPhaseParams(**media))
         write_first_tokens(job.first_tokens, params)
         if job.expected[:1] == job.first_tokens.token_ids:
             params.draft_tokens.extend(job.expected[1:])

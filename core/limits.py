@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from splitserve.v1.adapters_pb2 import LoraTarget
+from splitserve.v1.media_pb2 import MediaInfo
 from splitserve.v1.worker_pb2 import WorkerInfo
 
 from .settings import Role
@@ -51,16 +52,19 @@ class Limits:
     max_lora_rank: int = 0
     lora_targets: tuple[LoraTarget, ...] = ()
     takes_embeddings: bool = False
+    media: MediaInfo | None = None
 
 
 def limits_of(*workers: tuple[WorkerInfo, Role]) -> Limits:
     """What each of these workers can take, in its role.
 
-    A context server needs no room for the output, and a generation server pulls the prompt.
+    A context server needs no room for the output, and a generation server pulls the prompt. An
+    encoder server needs no pool at all.
     """
     models = [info.model for info, _ in workers]
-    seq_lens = [w.model.max_seq_len if r == "context" else w.max_decode_len for w, r in workers]
-    prompt_lens = [info.max_prompt_len for info, role in workers if role != "generation"]
+    decode_lens = [w.max_decode_len for w, role in workers if role in ("generation", "mixed")]
+    seq_lens = [model.max_seq_len for model in models] + decode_lens
+    prompt_lens = [w.max_prompt_len for w, role in workers if role in ("context", "mixed")]
     names = [frozenset(model.logits_post_processor_names) for model in models]
     return Limits(
         vocab_size=models[0].vocab_size,
@@ -73,4 +77,5 @@ def limits_of(*workers: tuple[WorkerInfo, Role]) -> Limits:
         max_lora_rank=min(model.adapter_limits.max_lora_rank for model in models),
         lora_targets=tuple(models[0].adapter_limits.lora_targets),
         takes_embeddings=models[0].adapter_limits.takes_embeddings,
+        media=models[0].media if models[0].HasField("media") else None,
     )

@@ -16,7 +16,7 @@ from .errors import RequestError, SetupError, invalid
 from .messages import fields_of
 from .output_dir import make_folder
 from .records import Record
-from .requests import count_virtual_tokens
+from .requests import count_virtual_tokens, has_media
 from .settings import LogLevel, ServerSettings
 from .validation.checks import check_range
 
@@ -50,7 +50,8 @@ class RequestLog:
                 _request_logger.info("Ended.", extra={"fields": fields})
         if self._open_dump is None or is_dumped_elsewhere:
             return
-        if not count_virtual_tokens(record.request):  # whose ids mean nothing without their table
+        # Their ids mean nothing without the embeddings.
+        if not count_virtual_tokens(record.request) and not has_media(record.request):
             self._open_dump.add(record)
 
     async def configure(self, request: ConfigureLoggingRequest) -> LoggingState:

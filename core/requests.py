@@ -7,6 +7,7 @@ from google.protobuf.message import DecodeError
 
 from splitserve.v1.inference_pb2 import (
     REQUEST_TYPE_CONTEXT_ONLY,
+    REQUEST_TYPE_ENCODER_ONLY,
     REQUEST_TYPE_GENERATION_ONLY,
     ContextPhaseParams,
     OutputConfig,
@@ -20,6 +21,7 @@ from splitserve.v1.worker_pb2 import WorkerInfo
 from .errors import invalid
 from .hashing import hash_prompt, with_content
 from .limits import Limits
+from .media.spans import spans_of
 from .network import split_address
 from .settings import Role
 
@@ -47,6 +49,15 @@ def is_generation_only(request: Request) -> bool:
     return request.request_type == REQUEST_TYPE_GENERATION_ONLY
 
 
+def is_encoder_only(request: Request) -> bool:
+    return request.request_type == REQUEST_TYPE_ENCODER_ONLY
+
+
+def has_media(request: Request) -> bool:
+    """Of a prepared request, whose `media` themselves may have stayed with the router."""
+    return request.HasField("multimodal_input")
+
+
 def is_generation_first(request: Request) -> bool:
     """Whether it is one of two phases that were sent at once."""
     return request.context_phase_params.HasField("disagg_id")
@@ -55,6 +66,8 @@ def is_generation_first(request: Request) -> bool:
 def phases_of(request: Request) -> Role:
     if is_context_only(request):
         return "context"
+    if is_encoder_only(request):
+        return "encoder"
     return "generation" if is_generation_only(request) else "mixed"
 
 
@@ -147,10 +160,10 @@ def room_for_output(request: Request, limits: Limits) -> int:
 
 
 def for_worker(request: Request) -> Request:
-    """A copy with none of what only a router can do."""
+    """A copy with none of what only a router can do, and no media: a worker asks for those."""
     copy = Request()
     copy.CopyFrom(request)
-    for name in _ROUTER_FIELDS:
+    for name in (*_ROUTER_FIELDS, "media"):
         copy.ClearField(name)
     for name in _ROUTER_OUTPUT_FIELDS:
         copy.output_config.ClearField(name)
@@ -197,6 +210,8 @@ def prompt_hash_of(request: Request) -> bytes:
     content = adapter_of(request)
     if table := table_of(request):
         content = with_content(content + table.dtype.encode(), table.data)
+    if has_media(request):
+        content = with_content(content + b"media", b"".join(s.content for s in spans_of(request)))
     token_ids, position_ids = request.input_token_ids[:], request.position_ids[:]
     return hash_prompt(token_ids, position_ids, request.cache_salt, content)
 

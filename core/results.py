@@ -26,6 +26,7 @@ PROMPT_FIELDS = (
     "context_logits",
     "context_hidden_states",
     "pooled_hidden_state",
+    "encoder_output",
 )
 """What a request's first result says about its prompt."""
 SUMMARY_FIELDS = ("is_final", "usage", "cached_tokens", "perf_metrics", "context_phase_params")
@@ -137,7 +138,7 @@ def _split_off(result: Result, names: Sequence[str], num_kept: int) -> Iterator[
     if count <= 0:
         return
     entry_bytes = Result(**{name: field[-1:] for name, field in fields.items()}).ByteSize()
-    step = max(1, MAX_RESULT_BYTES // entry_bytes)
+    step = 1 if "encoder_output" in names else max(1, MAX_RESULT_BYTES // entry_bytes)
     for start in range(0, count, step):
         part = Result(**{name: f[start : min(count, start + step)] for name, f in fields.items()})
         part.sequence_index, part.output_offset = result.sequence_index, result.output_offset

@@ -10,6 +10,7 @@ PROTO_ROLES: dict[Role, pb.WorkerRole] = {
     "context": pb.WORKER_ROLE_CONTEXT,
     "generation": pb.WORKER_ROLE_GENERATION,
     "mixed": pb.WORKER_ROLE_MIXED,
+    "encoder": pb.WORKER_ROLE_ENCODER,
 }
 OTHER_PHASE: dict[Role, Role] = {"context": "generation", "generation": "context"}
 
@@ -24,7 +25,7 @@ def duty_of(role: Role, is_lent: bool) -> Role:
 
 
 def check_role(request: SetRoleRequest) -> Role:
-    if (role := role_of(request.role)) is None:
+    if (role := role_of(request.role)) is None or role == "encoder":
         raise invalid("role", "must be context, generation or mixed")
     if request.is_lent and role not in OTHER_PHASE:
         raise invalid("is_lent", "is not for a mixed worker, which has both phases already")

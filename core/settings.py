@@ -24,9 +24,11 @@ from .window import Window
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_GRPC_PORT = 8001
 MAX_DRAFT_TOKENS = 64
+MAX_MEDIA = 256
 
-Role = Literal["context", "generation", "mixed"]
-ROLES: tuple[Role, ...] = ("context", "generation", "mixed")
+Role = Literal["context", "generation", "mixed", "encoder"]
+DECODING_ROLES: tuple[Role, ...] = ("context", "generation", "mixed")  # which run the decoder
+ROLES: tuple[Role, ...] = (*DECODING_ROLES, "encoder")
 
 CapacityPolicy = Literal["MAX_UTILIZATION", "GUARANTEED_NO_EVICT", "STATIC_BATCH"]
 ChunkingPolicy = Literal["FIRST_COME_FIRST_SERVED", "EQUAL_PROGRESS"]
@@ -165,6 +167,16 @@ class LoraConfig(Section):
     allow_other_base: bool = False
 
 
+class MediaConfig(Section):
+    allowed_hosts: Annotated[tuple[str, ...], BeforeValidator(_as_texts)] = ()
+    fetch_timeout_s: Seconds = 10
+    max_images: Annotated[int, Field(ge=1, le=MAX_MEDIA)] = 16
+    max_image_pixels: Annotated[int, Field(ge=1, le=89_000_000)] = 64_000_000  # as Pillow allows
+    longest_edge: Annotated[int, Field(ge=1, lt=1 << 31)] | None = None
+    max_audio_s: Annotated[Seconds, Field(le=36_000)] = 1800
+    cache_size: Bytes = ByteSize(256 << 20)
+
+
 class _Certificate(Section):
     cert_file: str | None = None
     key_file: str | None = None
@@ -228,6 +240,7 @@ class ServerSettings(Section):
     enable_metrics: bool = True
     otlp_config: OtlpConfig = OtlpConfig()
     lora_config: LoraConfig = LoraConfig()
+    media_config: MediaConfig = MediaConfig()
 
 
 class WorkerSettings(ServerSettings):

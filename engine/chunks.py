@@ -26,6 +26,8 @@ def write_chunk(plan: StepPlan, sequence: Sequence, num_tokens: int, draft: list
         chunk.virtual = VirtualTokens(offsets, job.embeddings.rows_for(token_ids))
         for offset in offsets:
             token_ids[offset] = 0
+    if job.media:
+        job.media.add_to(plan, chunk)
     if sequence.is_special and samples:
         plan.special[index] = sequence
     if job.position_ids:

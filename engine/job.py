@@ -19,6 +19,7 @@ from .shaping.shaper import Shaper, Shaping
 
 if TYPE_CHECKING:
     from .beams import BeamSearch
+    from .job_media import JobMedia
     from .sequence import Sequence
 
 
@@ -71,6 +72,7 @@ class Job:
     """Set before it is ready. So is `embeddings`, if the adapter is a tuned prompt."""
     embeddings: Embeddings | None = None
     brings_embeddings: bool = False  # so that no digest names them
+    media: "JobMedia | None" = None
     expected: list[int] = field(default_factory=list)
     """A guess at how the output starts: its caller's, or for a hand-off, a context server's."""
 
@@ -115,7 +117,7 @@ class Job:
     @property
     def has_plain_tokens(self) -> bool:
         """Whether its tokens alone say which part of a block is like its own."""
-        return not self.position_ids and not self.brings_embeddings
+        return not self.position_ids and not self.brings_embeddings and not self.media
 
     def finish_reason(self, token_ids: list[int], num_output_tokens: int) -> FinishReason:
         """What it means for an output that it ends as these tokens do."""

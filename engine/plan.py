@@ -27,6 +27,14 @@ class VirtualTokens(NamedTuple):
 
     offsets: list[int]
     rows: NDArray[np.float32]
+    grid: list[list[int]] | None = None  # under M-RoPE, each one's time, row and column
+
+
+class Encoded(NamedTuple):
+    """The encoder's positions, which start each sequence of an encoder-decoder."""
+
+    length: int
+    mask: NDArray[np.bool_] | None  # as `Request.cross_attention_mask`
 
 
 @dataclass(slots=True)  # one is made for each token, and a NamedTuple takes twice as long
@@ -40,6 +48,7 @@ class Chunk:
     num_drafted: int = 0  # of its tokens, the last are guesses. Each that is right yields another.
     lora_slot: int | None = None
     virtual: VirtualTokens | None = None
+    encoded: Encoded | None = None
 
 
 class NewRow(NamedTuple):

@@ -12,8 +12,10 @@ from ..core.settings import LoraConfig
 from ..kernels.interface import PADDING, PagedBatch
 from ..kernels.paged_kv import PagedKv
 from ..kernels.streams import InputBuffer
+from ..models.decoder import Decoder
 from ..models.model import Inputs, Model
 from .adapter_inputs import LoraInputs, gather_embeddings
+from .encoder_inputs import CrossInputs, grid_angles, has_masks
 from .plan import LAST_SAMPLED, MOST_DRAFT_TOKENS, Chunk, Forward, StepPlan, rows_of
 from .prompt_reader import read_prompt
 from .pulse import Pulse
@@ -64,6 +66,9 @@ class Runner:
         self._loras = None
         if lora is not None and model.lora_sites:
             self._loras = LoraInputs(model, lora, max_num_tokens, num_wanted)
+        self._cross = None
+        if isinstance(model, Decoder) and model.config.cross:
+            self._cross = CrossInputs(model, kv[0], self._rows.block_tables[0], max_num_tokens)
         self._sampled_rows = InputBuffer(max_batch_size, device)
         self._sampled_positions = InputBuffer(max_batch_size, device)
         self._last_samples: tuple[Tensor, Tensor] | None = None  # the last step's rows and tokens
@@ -136,6 +141,8 @@ class Runner:
         """The hidden states of the lines to sample from, and then of the positions read."""
         self._apply(plan)
         chunks, sizes = plan.chunks, self._recorded_sizes
+        if self._cross is not None:
+            chunks = self._cross.store(chunks)
         has_loras = any(chunk.lora_slot is not None for chunk in chunks)
         is_decode = all(
             len(chunk.token_ids) == 1 + chunk.num_drafted and chunk.samples and not chunk.virtual
@@ -143,7 +150,12 @@ class Runner:
         )
         num_drafted = sum(chunk.num_drafted for chunk in chunks)
         size = sizes.size_for(len(chunks), num_drafted)
-        if size is None or not is_decode or plan.prompt_reads:
+        if (
+            size is None
+            or not is_decode
+            or plan.prompt_reads
+            or (self._cross and has_masks(chunks))
+        ):
             compute = self._load_inputs(plan, chunks, has_loras)
             return self._run(
                 self._model.kernels.record(compute) if sizes.records_others else compute
@@ -186,6 +198,9 @@ class Runner:
         rotations = positions[:] if plan.position_ids else positions
         for index, position_ids in plan.position_ids.items():
             rotations[starts[index] : starts[index + 1]] = position_ids
+        angles = embeddings and grid_angles(self._model, chunks, starts, rotations)
+        if angles is not None:
+            rotations = list(range(len(ids)))
         own_ids = position_ids = self._position_ids.fill(rotations)
         own = None
         if not self._has_all_rows:
@@ -198,9 +213,9 @@ class Runner:
             for kv, tables in zip(self._kv, self._rows.block_tables, strict=True)
         ]
         wanted_tokens, residual = self._wanted_tokens.fill(wanted), self._take_inputs(token_ids)
-        inputs = Inputs(
-            token_ids, position_ids, batches, wanted_tokens, own, residual, loras, embeddings
-        )
+        spans = self._cross and self._cross.spans(chunks, layout[0])
+        rare = own, residual, loras, embeddings, angles, spans
+        inputs = Inputs(token_ids, position_ids, batches, wanted_tokens, *rare)
         return functools.partial(self._model.forward, inputs)
 
     def _own_part(self, chunks: list[Chunk], starts: list[int]) -> tuple[slice, list[int]]:

@@ -82,10 +82,8 @@ class EngineThread:
 
         def abort() -> None:
             self._scheduler.abort(job)
-            job.lora, job.sequences = (
-                None,
-                [],
-            )  # so that large things need not wait for a collection
+            # So that large things need not wait for a collection.
+            job.lora, job.media, job.sequences = None, None, []
 
         if self._receivers.pop(job, None):
             self._orders.put(abort)

@@ -16,6 +16,7 @@ from .cpu_packing import Packer, describe_matrix, stack_matrices
 from .interface import (
     Activation,
     HeadNorm,
+    KeySpans,
     LatentRotary,
     Linear,
     LinearStack,
@@ -168,6 +169,16 @@ class CpuKernels(CpuLogits):
         self._native.paged_attention(
             qkv.data_ptr(), out.data_ptr(), self._describe(batch), layer, num_heads, scale, soft_cap
         )
+        return out
+
+    def span_attention(
+        self, queries: Tensor, spans: KeySpans, batch: PagedBatch, layer: int, scale: float
+    ) -> Tensor:
+        (num_rows, width), group = queries.shape, batch.kv.group
+        out = self._empty(num_rows, group.num_kv_heads * group.head_size)
+        own = map(address, (queries, out, spans.firsts, spans.lasts, spans.bias, spans.bias_starts))
+        sizes = layer, width // group.head_size, spans.bias_stride
+        self._native.span_attention(*own, self._describe(batch), *sizes, scale)
         return out
 
     def latent_cache_write(

@@ -17,10 +17,12 @@ from .low_rank import LowRankBatch
 from .paged_kv import CacheGroup, PagedKv
 from .quantization import QuantizedMatrix
 
-Activation = Literal["silu", "gelu_tanh"]
+Activation = Literal["silu", "gelu_tanh", "gelu", "relu"]
 
 PADDING = -1
 """The position of a token that only fills up a recorded batch. It stores no KV, and reads none."""
+
+BIAS_SLACK = 16  # a whole vector is read, even for a span's last key
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,21 @@ class PagedBatch:
     @property
     def rotations(self) -> Tensor:
         return self.positions if self.position_ids is None else self.position_ids
+
+
+@dataclass(frozen=True)
+class KeySpans:
+    """The keys that each token sees, in place of all up to its own. A chunk has one first key."""
+
+    firsts: Tensor  # [token]
+    lasts: Tensor  # [token]. They never fall within a chunk. Before the first, it sees nothing.
+    bias: Tensor | None = None
+    """float32 `[head or 1, width]`, for the scaled scores. A line has `BIAS_SLACK` to spare."""
+    bias_starts: Tensor | None = None  # [token]: the column of that for its key 0
+
+    @property
+    def bias_stride(self) -> int:
+        return self.bias.shape[1] if self.bias is not None and len(self.bias) > 1 else 0
 
 
 @dataclass(frozen=True)
@@ -202,7 +219,7 @@ class Kernels(Protocol):
         """Rotate the queries in place, and store the rotated keys and the values.
 
         `angles` has a line for each position: cosines, then as many sines. They turn as many of
-        a head's first elements as the line is wide, which may be none.
+        a head's first elements as the line is wide, which may be none. Then `qkv` may lack queries.
         """
         ...
 
@@ -216,6 +233,12 @@ class Kernels(Protocol):
         Each query sees only the keys in the cache group's window. What is hidden from a chunk's
         first token may hold anything, and a wholly hidden block's table entry may name any block.
         """
+        ...
+
+    def span_attention(
+        self, queries: Tensor, spans: KeySpans, batch: PagedBatch, layer: int, scale: float
+    ) -> Tensor:
+        """With no window. Each row starts with its queries, one for each KV head."""
         ...
 
     def latent_cache_write(

@@ -15,10 +15,10 @@ from torch import Tensor
 from ..core.errors import SetupError
 from .interface import PagedBatch
 
-INTERFACE_VERSION = 8  # as in csrc/cpu_features.cpp
+INTERFACE_VERSION = 9  # as in csrc/cpu_features.cpp
 INSTRUCTION_SETS = ("portable", "avx2", "avx512bf16")  # in the order of `cpu_level`
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
-ACTIVATION_CODES = {"silu": 0, "gelu_tanh": 1}
+ACTIVATION_CODES = {"silu": 0, "gelu_tanh": 1, "gelu": 2, "relu": 3}
 
 _ARGUMENT_TYPES = {"p": c_void_p, "i": c_int64, "f": c_double}
 SIGNATURES = {
@@ -36,6 +36,7 @@ SIGNATURES = {
     "rescale": "piiff",
     "rotary_cache_write": "ppippffpii",
     "paged_attention": "pppiiff",
+    "span_attention": "pppppppiiif",
     "latent_cache_write": "pppiipfpiii",
     "latent_attention": "ppppiiiif",
     "activate": "ppiiii",
@@ -69,6 +70,7 @@ class PagedBatchStruct(ctypes.Structure):
         ("num_sequences", c_int64),
         ("window_size", c_int64),
         ("num_sinks", c_int64),
+        ("first_key", c_int64),
     )
 
 

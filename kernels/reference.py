@@ -13,6 +13,7 @@ from .interface import (
     PADDING,
     Activation,
     HeadNorm,
+    KeySpans,
     LatentRotary,
     Linear,
     LinearStack,
@@ -28,6 +29,12 @@ from .paged_kv import CacheGroup, PagedKv
 from .quantization import QuantizedMatrix, dequantize
 
 _WORD = 0xFFFFFFFF
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "gelu": F.gelu,
+    "relu": F.relu,
+}
 
 
 class ReferenceKernels:
@@ -136,7 +143,7 @@ class ReferenceKernels:
         if norm is not None:
             for heads, weight in ((queries, norm.query_weight), (keys, norm.key_weight)):
                 heads.copy_(self.add_norm(None, heads, weight, norm.eps, norm.offset))
-        for heads in (queries, keys):
+        for heads in (queries, keys) if angles.shape[1] else ():
             _rotate(heads[..., : angles.shape[1]], angles[batch.rotations])
         _store(batch, layer, keys, values)
 
@@ -144,6 +151,25 @@ class ReferenceKernels:
         self, qkv: Tensor, batch: PagedBatch, layer: int, scale: float, soft_cap: float = 0.0
     ) -> Tensor:
         return _attend(_split_heads(qkv, batch)[0], batch, layer, scale, soft_cap).flatten(1)
+
+    def span_attention(
+        self, queries: Tensor, spans: KeySpans, batch: PagedBatch, layer: int, scale: float
+    ) -> Tensor:
+        group = batch.kv.group
+        heads = queries.unflatten(1, (-1, group.head_size))[:, : group.num_kv_heads]
+        out = queries.new_zeros(heads.shape)
+        for token, (first, last) in enumerate(torch.stack([spans.firsts, spans.lasts], 1).tolist()):
+            if last < first:
+                continue
+            table = batch.block_tables[
+                batch.token_rows[token], : last // group.tokens_per_block + 1
+            ]
+            keys, values = (x[:, first : last + 1] for x in batch.kv.read(layer, table))
+            scores = heads[token, :, None] @ keys.mT * scale
+            if spans.bias is not None and spans.bias_starts is not None:
+                scores += spans.bias[:, None, spans.bias_starts[token] :][..., first : last + 1]
+            out[token] = (scores.softmax(dim=-1) @ values)[:, 0]
+        return out.flatten(1)
 
     def latent_cache_write(
         self, queries: Tensor, latents: Tensor, rotary: LatentRotary, batch: PagedBatch, layer: int
@@ -175,7 +201,7 @@ class ReferenceKernels:
 
     def activate(self, x: Tensor, activation: Activation, is_gated: bool) -> Tensor:
         gate, up = x.chunk(2, dim=-1) if is_gated else (x, 1)
-        return (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * up
+        return _ACTIVATIONS[activation](gate) * up
 
     def route(
         self, logits: Tensor, routing: Routing, load: Tensor, positions: Tensor | None

@@ -10,7 +10,7 @@ from splitserve.v1.adapters_pb2 import LORA_MODULE_ATTN_DENSE, LORA_MODULE_MLP_D
 from ..core.layout import Shard, Split
 from ..core.settings import Quantization
 from ..kernels.interface import HeadNorm, Kernels, LatentRotary, Linear, Routing
-from .config import DecoderConfig, Experts, Latent, Rope
+from .config import CrossConfig, DecoderConfig, Experts, Latent, Rope
 from .cuts import Cut, Hashing, scaled, side_by_side
 from .division import inner_run
 from .lora import GATE_UP, QKV, Site
@@ -20,6 +20,7 @@ from .parallel import OnOwnTokens, Summed, SummedLookup
 from .parameters import Parameters
 from .parts import (
     Attention,
+    CrossAttention,
     Embedding,
     LatentAttention,
     Layer,
@@ -67,7 +68,8 @@ class Builder:
             return rotation_table(rope, size, max_seq_len).to(kernels.device)
 
         self._packer, self._experts_packer = packer(shard.tensor), packer(shard.within_expert)
-        self._angles = angles
+        self._max_seq_len = max_seq_len
+        self.angles = angles
 
     def embedding(self) -> Embedding:
         c, positions = self._config, None
@@ -75,7 +77,8 @@ class Builder:
         if self._sum is not None:
             lookup = SummedLookup(lookup, self._vocabulary, self._sum)
         if name := self._names.positions:
-            positions = self._packer.positions(f"{name}.weight", c.max_positions, c.hidden_size)
+            shape, first = (c.max_positions, c.hidden_size), c.cross.fixed_length if c.cross else 0
+            positions = self._packer.positions(f"{name}.weight", *shape, first)
         scale = torch.tensor(c.embedding_scale, dtype=self._parameters.dtype)  # as in training
         return Embedding(lookup, scale.item(), positions)
 
@@ -109,7 +112,7 @@ class Builder:
             mlp = self._mixture(f"{prefix}.{names.mlp}", c.experts)
             self.expert_loads[index] = mlp.load
         else:
-            mlp = self._mlp(f"{prefix}.{names.mlp}", c.intermediate_size, index)
+            mlp = self._mlp(f"{prefix}.{names.mlp}".rstrip("."), c.intermediate_size, index)
 
         def finish(part: Part, norm: str | None) -> Part:
             part = part if self._sum is None else Summed(part, self._sum)
@@ -121,7 +124,14 @@ class Builder:
             attention=finish(attention, names.after_attention_norm),
             mlp_norm=self.norm(f"{prefix}.{names.mlp_norm}"),
             mlp=finish(mlp, names.after_mlp_norm),
+            cross=c.cross and self._cross_attention(prefix, index, c.cross),
         )
+
+    def distance_bias(self) -> Tensor | None:
+        if (cross := self._config.cross) is None or cross.distance_bias is None:
+            return None
+        sizes = self._config.num_heads, self._max_seq_len
+        return self._packer.by_distance(f"{cross.distance_bias}.weight", cross, *sizes)
 
     @functools.cached_property
     def _token_table(self) -> Linear:
@@ -158,9 +168,22 @@ class Builder:
                 self._output(prefix, c.head_size),
                 self._add_site(index, runs[0], {LORA_MODULE_ATTN_DENSE: hidden}),
             ),
-            angles=self._angles(c.rope_of(index), c.head_size),
+            angles=self.angles(c.rope_of(index), c.head_size),
             scale=c.attention_scale_of(index),
             soft_cap=c.attention_soft_cap,
+        )
+
+    def _cross_attention(self, prefix: str, index: int, cross: CrossConfig) -> CrossAttention:
+        c, linear = self._config, self._packer.linear
+        *qkv, output = (f"{prefix}.{name}" for name in cross.qkvo)
+        width = c.num_heads * c.head_size
+        query, *key_value = (Cut.of(module, width, c.hidden_size) for module in qkv)
+        return CrossAttention(
+            self.norm(f"{prefix}.{cross.norm}"),
+            linear(query, has_bias=c.has_qkv_bias),
+            linear(*key_value, has_bias=c.has_qkv_bias),
+            linear(Cut.of(output, c.hidden_size, width), has_bias=c.has_output_bias),
+            c.attention_scale_of(index),
         )
 
     def _latent_attention(self, prefix: str, index: int, latent: Latent) -> LatentAttention:
@@ -180,7 +203,7 @@ class Builder:
             query_down, query = (down("q_a_proj", rank), norm), up("q_b_proj", c.head_size, rank)
         rotary = LatentRotary(
             num_heads=len(self._shard.heads.of(c.num_heads)),
-            angles=self._angles(c.rope, latent.rotary_size),
+            angles=self.angles(c.rope, latent.rotary_size),
             is_interleaved=latent.is_interleaved,
             norm_weight=packer.vector(f"{own}.kv_a_layernorm.weight", latent.rank),
             eps=latent.norm_eps,

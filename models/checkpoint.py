@@ -30,6 +30,7 @@ TOKENIZER_FILES = (
     "tokenizer_config.json",
     "vocab.json",
 )
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _GENERATION_CONFIG = "generation_config.json"
@@ -146,7 +147,7 @@ def _download(model: str, check: Callable[[Checkpoint], None]) -> Path:
             checkpoint, revision = Checkpoint(model, folder), folder.name
             check(checkpoint)
             logger.info("Downloading %s", model)
-            small = [*TOKENIZER_FILES, _GENERATION_CONFIG, _INDEX]
+            small = [*TOKENIZER_FILES, _GENERATION_CONFIG, *PROCESSOR_FILES, _INDEX]
             huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=small)
         # The weights come last, so that a download that was cut short never looks complete.
         for path in checkpoint.weight_files():

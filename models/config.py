@@ -6,6 +6,8 @@ from typing import Literal
 from ..core.window import NO_WINDOW, Window
 from .packing import Packing
 
+Activation = Literal["silu", "gelu_tanh", "gelu", "relu"]
+
 
 @dataclass(frozen=True)
 class Rope:
@@ -77,6 +79,18 @@ class Latent:
 
 
 @dataclass(frozen=True)
+class CrossConfig:
+    """Attention to an encoder's output, whose KV takes the first positions of a sequence."""
+
+    norm: str
+    qkvo: tuple[str, ...]
+    fixed_length: int = 0  # of that output, if all have one
+    distance_bias: str | None = None  # for the decoder's attention to itself
+    num_buckets: int = 0
+    max_distance: int = 0
+
+
+@dataclass(frozen=True)
 class Names:
     """Those of the checkpoint's modules. One name for several matrices has them end to end."""
 
@@ -97,6 +111,7 @@ class Names:
     gate_up: tuple[str, ...] = ("gate_proj", "up_proj")
     down: str = "down_proj"
 
+    without_bias: tuple[str, ...] = ()  # the endings of modules that lack their neighbours' one
     are_transposed: bool = False  # a layer's matrices are stored as [in, out]
     prefixes: tuple[tuple[str, str], ...] = ()
     """Other ways that a name may start, each with the way that it starts here."""
@@ -124,6 +139,7 @@ class DecoderConfig:
     ties_embeddings: bool
     rope: Rope | None
     local_rope: Rope | None = None  # for the layers with a window, if theirs differs
+    rope_sections: tuple[int, ...] = ()  # how many angles go by an image's time, row and column
     windows: tuple[int, ...] = ()  # they repeat over the layers, and 0 is none
     has_qkv_bias: bool = False
     has_output_bias: bool = False
@@ -131,15 +147,18 @@ class DecoderConfig:
     has_head_norm: bool = False
     has_layer_norm: bool = False  # and not RMS norms
     norm_offset: float = 0.0
-    activation: Literal["silu", "gelu_tanh"] = "silu"
+    activation: Activation = "silu"
     is_gated: bool = True
     embedding_scale: float = 1.0
     attention_scale: float | None = None  # if it is not head_size ** -0.5
     divides_scale_by_depth: bool = False
     attention_soft_cap: float = 0.0
+    logit_scale: float = 1.0
     logit_soft_cap: float = 0.0
     experts: Experts | None = None
     latent: Latent | None = None
+    cross: CrossConfig | None = None
+    encoder_weights: tuple[str, ...] = ()  # how the names of its encoder's start, if it has one
     names: Names = Names()
     packing: Packing | None = None
 
@@ -158,6 +177,8 @@ class DecoderConfig:
             raise ValueError(f"{self.num_heads} heads cannot share {self.num_kv_heads} KV heads.")
         if min(self.windows, default=0) < 0:
             raise ValueError("its sliding_window is negative.")
+        if self.rope_sections and 2 * sum(self.rope_sections) != self.head_size:
+            raise ValueError(f"its mrope_section does not add up to {self.head_size // 2}.")
         if self.experts is not None:
             self.experts.check()
             if self.activation != "silu":

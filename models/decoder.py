@@ -12,7 +12,7 @@ from splitserve.v1.kv_transfer_pb2 import KV_LAYOUT_TOKEN_MAJOR
 from ..core.errors import SetupError
 from ..core.layout import Shard
 from ..core.window import Window
-from ..kernels.interface import Kernels, Linear
+from ..kernels.interface import Kernels, Linear, PagedBatch
 from ..kernels.paged_kv import CacheGroup
 from ..kernels.quantization import KV_DTYPES
 from .config import DecoderConfig
@@ -40,6 +40,9 @@ class Decoder:
     expert_loads: dict[int, Tensor]
     lora_sites: list[Site]
     draft: Model | None = None
+    angles: Tensor | None = None  # its layers' table, if it has `rope_sections`
+    distance_bias: Tensor | None = None  # see `distance_table`
+    encoder_digest: bytes = b""
 
     @property
     def digest(self) -> bytes:
@@ -66,10 +69,11 @@ class Decoder:
     def with_windows(self, window_of: Callable[[int], Window]) -> "Decoder":
         layers = range(self.config.num_layers)
         windows = [narrower(self.config.window_of(index), window_of(index)) for index in layers]
-        if self.config.latent and any(window.size for window in windows):
+        if (self.config.latent or self.config.cross) and any(window.size for window in windows):
+            kind = "cross-attention" if self.config.cross else "latent attention (MLA)"
             raise SetupError(
-                "kv_cache_config.max_attention_window is set, but the model has latent attention "
-                "(MLA), which takes no window."
+                f"kv_cache_config.max_attention_window is set, but the model has {kind}, which "
+                "takes no window."
             )
         return replace(self, windows=windows)
 
@@ -102,6 +106,8 @@ class Decoder:
         for layer, (group, cache_layer) in zip(self.layers, self.cache_places, strict=True):
             step = Step(inputs, inputs.batches[group], cache_layer, loras)
             x = layer.attention(kernels, layer.attention_norm(kernels, residual, x), step)
+            if layer.cross is not None:
+                x = layer.cross(kernels, layer.cross.norm(kernels, residual, x), step)
             # After the last attention no token reads another, but experts' loads count them all.
             if layer is last and layer.index not in self.expert_loads:
                 x, residual = only_wanted(x, residual)
@@ -118,9 +124,22 @@ class Decoder:
     def logits(self, hidden_states: Tensor) -> Tensor:
         assert self.head is not None
         logits = self.kernels.linear(hidden_states, self.head)
-        if self.config.logit_soft_cap:
-            self.kernels.rescale(logits, soft_cap=self.config.logit_soft_cap)
+        if self.config.logit_soft_cap or self.config.logit_scale != 1:
+            self.kernels.rescale(logits, self.config.logit_scale, self.config.logit_soft_cap)
         return logits
+
+    def store_encoded(self, encoded: Tensor, batch: PagedBatch) -> None:
+        """Make cross-attention's KV of these rows of an encoder's output."""
+        for layer in self.layers:
+            assert layer.cross is not None
+            layer.cross.store(self.kernels, encoded, batch, layer.index)
+
+    def angles_at(self, positions: Tensor) -> Tensor:
+        """As `Inputs.angles`, from each token's time, row and column."""
+        assert self.angles is not None
+        sections = enumerate(self.config.rope_sections)
+        axes = [index % 3 for index, size in sections for _ in range(size)]
+        return self.angles.gather(0, positions[:, axes * 2])
 
     def _first_residual(self, inputs: Inputs) -> Tensor:
         if self.embedding is not None:

@@ -29,6 +29,12 @@ def inner_run(config: DecoderConfig, size: int, split: Split) -> range:
 
 def check_division(config: DecoderConfig, layout: Layout) -> None:
     layout.stages(config.num_layers)
+    if config.cross and layout.num_ranks > 1:
+        kind, size = "tensor", layout.tensor_size
+        kind, size = (kind, size) if size > 1 else ("pipeline", layout.pipeline_size)
+        raise SetupError(
+            f"{kind}_parallel_size is {size}, but an encoder-decoder runs on one rank."
+        )
     _check_expert_size(config, layout)
     if config.packing:
         config.packing.check_settings(tensor_size=layout.tensor_size)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..core.errors import SetupError
+from . import encoder_families
 from .config import DecoderConfig, Experts, Latent, Names
 from .hf_config import (
     HfConfig,
@@ -188,15 +189,20 @@ FAMILIES: dict[str, Callable[[HfConfig], DecoderConfig]] = {
     "gemma3": _gemma3,
     "gemma3_text": _gemma3_text,
     "gpt2": _gpt2,
+    "idefics3": encoder_families.idefics3,
     "llama": _llama,
     "mistral": _mistral,
     "mixtral": _mixtral,
     "phi3": _phi3,
     "qwen2": _qwen2,
+    "qwen2_vl": encoder_families.qwen2_vl,
     "qwen3": _qwen3,
     "qwen3_moe": _qwen3_moe,
+    "t5": encoder_families.t5,
+    "whisper": encoder_families.whisper,
 }
-_GENERATORS = ("ForCausalLM", "GPT2LMHeadModel", "Gemma3ForConditionalGeneration")
+_GENERATORS = ("ForCausalLM", "GPT2LMHeadModel", "ForConditionalGeneration", "T5WithLMHeadModel")
+_NEVER_QUANTIZED = {"gpt2": "GPT-2", "t5": "T5", "whisper": "Whisper"}
 
 
 def check_supported(model: str, config_json: dict[str, Any]) -> None:
@@ -210,5 +216,5 @@ def check_supported(model: str, config_json: dict[str, Any]) -> None:
             f"{model} has an unsupported architecture, {architecture}. "
             "Only causal language models are served."
         )
-    elif read_packing(model, config_json) and model_type == "gpt2":
-        raise SetupError(f"{model} is quantized (quantization_config), which GPT-2 cannot be.")
+    elif read_packing(model, config_json) and (family := _NEVER_QUANTIZED.get(model_type)):
+        raise SetupError(f"{model} is quantized (quantization_config), which {family} cannot be.")

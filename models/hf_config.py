@@ -2,15 +2,20 @@
 
 import math
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 from ..core.errors import SetupError
-from .config import DecoderConfig, Rope
+from .config import Activation, DecoderConfig, Rope
 
 HfConfig = Any  # transformers' config classes have no common set of typed fields
 
 _ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3", "proportional")
-_TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
+_ACTIVATIONS: dict[str, Activation] = {
+    **dict.fromkeys(("silu", "swish"), "silu"),
+    **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "gelu_tanh"),
+    "gelu": "gelu",
+    "relu": "relu",
+}
 
 
 def like_llama(hf: HfConfig, **differences: Any) -> DecoderConfig:
@@ -28,7 +33,7 @@ def like_llama(hf: HfConfig, **differences: Any) -> DecoderConfig:
         "head_size": getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads,
         "max_positions": hf.max_position_embeddings,
         "norm_eps": hf.rms_norm_eps,
-        "ties_embeddings": hf.tie_word_embeddings,
+        "ties_embeddings": getattr(hf, "tie_word_embeddings", False),
     }
     return DecoderConfig(**shared | differences)
 
@@ -43,8 +48,8 @@ def expect(hf: HfConfig, key: str, *allowed: Any) -> Any:
     return value
 
 
-def read_activation(hf: HfConfig, key: str) -> Literal["silu", "gelu_tanh"]:
-    return "gelu_tanh" if expect(hf, key, "silu", "swish", *_TANH_GELUS) in _TANH_GELUS else "silu"
+def read_activation(hf: HfConfig, key: str) -> Activation:
+    return _ACTIVATIONS[expect(hf, key, *_ACTIVATIONS)]
 
 
 def read_windows(hf: HfConfig) -> tuple[int, ...]:

@@ -24,7 +24,7 @@ def check_hostable(model: str, config_json: dict[str, Any]) -> None:
     model_type = str(config_json.get("model_type"))
     architecture = str((config_json.get("architectures") or [""])[0])
     if config_json.get("is_encoder_decoder"):
-        raise does_not_fit(model, "it is an encoder-decoder")
+        raise does_not_fit(model, "it is an encoder-decoder, of which T5 and Whisper are served")
     if architecture and not architecture.endswith(_CAUSAL_ENDINGS):
         raise SetupError(
             f"{model} has an unsupported architecture, {architecture}. "

@@ -1,5 +1,7 @@
 """Building a model, or one rank's shard of it, from a checkpoint."""
 
+import hashlib
+import json
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -12,7 +14,7 @@ from ..core.settings import Quantization
 from ..kernels.interface import Kernels
 from ..kernels.memory import if_gpu_is_full
 from .builder import Builder
-from .checkpoint import Checkpoint
+from .checkpoint import PROCESSOR_FILES, Checkpoint
 from .config import DecoderConfig
 from .decoder import Decoder
 from .division import check_division
@@ -61,17 +63,25 @@ def load_model(
 
         check_layout(checkpoint, shard.layout)
         return load_hosted(checkpoint, kernels, dtype, max_seq_len, report_progress, quantization)
-    if dtype == torch.float16 and hf.model_type.startswith("gemma"):
+    if dtype == torch.float16 and hf.model_type.startswith(("gemma", "t5")):
         if dtype_name == "auto":
             dtype = torch.bfloat16
         elif kernels.device.type == "cuda":  # a CPU's activations are float32
-            raise SetupError("dtype is float16, which Gemma's activations overflow. Use bfloat16.")
+            family = "T5" if hf.model_type == "t5" else "Gemma"
+            raise SetupError(
+                f"dtype is float16, which {family}'s activations overflow. Use bfloat16."
+            )
     config = decoder_config(checkpoint, hf)
     max_seq_len = max_seq_len or config.max_positions
     if max_seq_len > config.most_positions:
         raise SetupError(
             f"max_seq_len is {max_seq_len}, but {checkpoint.name} has only "
             f"{config.most_positions} positions."
+        )
+    if config.cross and max_seq_len <= config.cross.fixed_length:
+        raise SetupError(
+            f"max_seq_len is {max_seq_len}, but the encoder of {checkpoint.name} takes "
+            f"{config.cross.fixed_length} of those positions."
         )
     if config.packing:
         config.packing.check_settings(quantization)
@@ -82,7 +92,23 @@ def load_model(
     with if_gpu_is_full(f"loading {checkpoint.name}", mend):
         weights = open_weights(checkpoint, config)
         options = report_progress, quantization, shard, sum_over_ranks
-        return build_decoder(config, weights, kernels, dtype, max_seq_len, *options)
+        model = build_decoder(config, weights, kernels, dtype, max_seq_len, *options)
+    if not config.encoder_weights:
+        return model
+    own, digest = model.parameters, digest_encoder(checkpoint, config, weights)
+    own.config_digest = hashlib.sha256(own.config_digest + digest).digest()
+    return replace(model, encoder_digest=digest)
+
+
+def digest_encoder(checkpoint: Checkpoint, config: DecoderConfig, weights: Weights) -> bytes:
+    """Of its weights, and of the files that say how it is built and fed."""
+    files = [name for name in PROCESSOR_FILES if (checkpoint.folder / name).is_file()]
+    configs = [checkpoint.read_json(name) for name in ("config.json", *files)]
+    digest = hashlib.sha256(json.dumps(configs, sort_keys=True).encode())
+    for name in weights.names():
+        if name.startswith(config.encoder_weights):
+            digest.update(name.encode() + weights.digest(name))
+    return digest.digest()
 
 
 def build_decoder(
@@ -126,7 +152,9 @@ def build_decoder(
         head=head,
         windows=[config.window_of(index) for index in range(config.num_layers)],
         expert_loads=builder.expert_loads,
-        lora_sites=builder.lora_sites,
+        lora_sites=[] if config.cross else builder.lora_sites,
+        angles=builder.angles(config.rope, config.head_size) if config.rope_sections else None,
+        distance_bias=builder.distance_bias(),
     )
 
 
@@ -164,6 +192,8 @@ def _why_names_are_refused(
 ) -> str:
     if shard.layout.num_ranks > 1:
         return "it is divided among several ranks"
+    if config.encoder_weights:
+        return "it has an encoder"
     if config.packing:
         return f"its checkpoint is quantized, with {config.packing.method}"
     if quantization and config.names.are_transposed:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..core.window import Window
-from ..kernels.interface import Kernels, PagedBatch
+from ..kernels.interface import Kernels, KeySpans, PagedBatch
 from ..kernels.low_rank import LowRankBatch
 from ..kernels.paged_kv import CacheGroup
 from .lora import Site
@@ -34,6 +34,10 @@ class Inputs:
     """If any token has one: those of all tokens, and those of the wanted ones."""
     embeddings: tuple[Tensor, Tensor] | None = None
     """If there are virtual tokens: their indices, and their float32 embeddings."""
+    angles: Tensor | None = None
+    """If some tokens have a row and a column: a line for each token, which `position_ids` name."""
+    spans: tuple[KeySpans, KeySpans] | None = None
+    """In an encoder-decoder: the keys of the decoder's own tokens, and those of the encoder's."""
 
 
 class Dimensions(NamedTuple):

@@ -14,8 +14,9 @@ from ..core.settings import Quantization
 from ..kernels.interface import Kernels, Linear, LinearStack
 from ..kernels.memory import CPU
 from ..kernels.quantization import quantize_weight
-from .config import DecoderConfig
+from .config import CrossConfig, DecoderConfig
 from .cuts import Cut, shifted
+from .distance_bias import distance_table
 from .parameters import Joined, Matrix, Parameters, Transposed, Value, Vector
 from .quantized import is_quantized, read_quantized
 from .weights import WeightSource
@@ -54,13 +55,17 @@ class Packer:
         self._parameters.places[name] = Vector(vector, keeps_float32=True)
         return vector
 
-    def positions(self, name: str, *shape: int) -> Tensor:
-        """With a spare row before the first."""
-        rows = self._convert(self._weights.read(name, *shape))
-        table = self._kernels.pack_norm(torch.cat([rows[:1], rows]))
-        self._parameters.held.append(table[:1])
-        self._parameters.places[name] = Vector(table[1:])
+    def positions(self, name: str, num_rows: int, width: int, first: int = 0) -> Tensor:
+        """With a spare row before the first. The stored ones are for the positions from `first`."""
+        rows = self._convert(self._weights.read(name, num_rows - first, width))
+        table = self._kernels.pack_norm(torch.cat([rows[:1].expand(1 + first, -1), rows]))
+        self._parameters.held.append(table[: 1 + first])
+        self._parameters.places[name] = Vector(table[1 + first :])
         return table[1:]
+
+    def by_distance(self, name: str, cross: CrossConfig, num_heads: int, length: int) -> Tensor:
+        by_bucket = self._weights.read(name, cross.num_buckets, num_heads).to(self._dtype)
+        return distance_table(by_bucket, cross.max_distance, length).to(self._kernels.device)
 
     def table(self, cut: Cut) -> Linear:
         """For `embed`, which takes no matrix that was published quantized."""
@@ -74,8 +79,7 @@ class Packer:
         """One matrix out of the cuts' rows."""
         bias = None
         if has_bias:  # it is read even if another rank adds it, for that one may not hash it
-            read = self._weights.read
-            biases = [read(f"{cut.module}.bias", cut.shape[0], rows=cut.rows) for cut in cuts]
+            biases = [self._read_bias(cut) for cut in cuts]
             bias = torch.cat([self._convert(each) for each in biases]) if adds_bias else None
         return self._fill(self._start(cuts, self._matrix_dtype, bias), cuts)
 
@@ -104,6 +108,11 @@ class Packer:
         self._parameters.places[f"{cut.module}.weight"] = place = Joined(places)
         place.write(self._kernels, Value(self._convert(matrix), None, b""))
         return keys, values
+
+    def _read_bias(self, cut: Cut) -> Tensor:
+        if cut.module.endswith(self._names.without_bias):
+            return torch.zeros(len(cut.rows))
+        return self._weights.read(f"{cut.module}.bias", cut.shape[0], rows=cut.rows)
 
     def _is_quantized(self, cuts: Sequence[Cut]) -> bool:
         kinds = {is_quantized(self._weights, self._packing, cut.module): cut for cut in cuts}

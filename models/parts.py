@@ -106,9 +106,36 @@ class Attention:
 
     def __call__(self, kernels: Kernels, x: Tensor, step: Step) -> Tensor:
         qkv = self.qkv(kernels, x, step)
-        kernels.rotary_cache_write(qkv, self.angles, self.head_norm, step.batch, step.cache_layer)
-        mixed = kernels.attention(qkv, step.batch, step.cache_layer, self.scale, self.soft_cap)
+        inputs, cache = step.inputs, (step.batch, step.cache_layer)
+        angles = self.angles if inputs.angles is None else inputs.angles
+        kernels.rotary_cache_write(qkv, angles, self.head_norm, *cache)
+        if inputs.spans is None:
+            mixed = kernels.attention(qkv, *cache, self.scale, self.soft_cap)
+        else:
+            mixed = kernels.span_attention(qkv, inputs.spans[0], *cache, self.scale)
         return self.output(kernels, mixed, step)
+
+
+@dataclass(frozen=True)
+class CrossAttention:
+    """Its keys and values lie where the layer's own would, at the encoder's positions."""
+
+    norm: Norm
+    query: Linear
+    key_value: Linear
+    output: Linear
+    scale: float
+
+    def store(self, kernels: Kernels, encoded: Tensor, batch: PagedBatch, layer: int) -> None:
+        no_angles = encoded.new_empty(0, 0)
+        keys_and_values = kernels.linear(encoded, self.key_value)
+        kernels.rotary_cache_write(keys_and_values, no_angles, None, batch, layer)
+
+    def __call__(self, kernels: Kernels, x: Tensor, step: Step) -> Tensor:
+        assert step.inputs.spans is not None
+        queries, cache = kernels.linear(x, self.query), (step.batch, step.cache_layer)
+        mixed = kernels.span_attention(queries, step.inputs.spans[1], *cache, self.scale)
+        return kernels.linear(mixed, self.output)
 
 
 @dataclass(frozen=True)
@@ -176,3 +203,4 @@ class Layer:
     attention: Part
     mlp_norm: Norm
     mlp: Part
+    cross: CrossAttention | None = None

@@ -76,6 +76,9 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._stored
 
+    def names(self) -> list[str]:
+        return sorted(self._stored)
+
     def rename(self, name: str, new_name: str) -> None:
         self._stored[new_name] = self._stored.pop(name)
 

@@ -13,6 +13,7 @@ def check_scope(settings: Settings) -> list[str]:
         "auto_balance_config": router.auto_balance_config.enable,
         "enable_attention_dp": any(worker.enable_attention_dp for worker in workers),
         "enable_chunked_prefill: false": not all(w.enable_chunked_prefill for w in workers),
+        "encoder_servers": settings.fleets["encoder"].num_instances,
         "max_attention_window": any(w.kv_cache_config.max_attention_window for w in workers),
         "moe_expert_parallel_size": any(w.moe_expert_parallel_size for w in workers),
         "pinned_cores": any(worker.pinned_cores for worker in workers),

@@ -37,7 +37,7 @@ def write_plan(plan: StepPlan, order: str = "step") -> bytes:
     reads = [(r.chunk_index, r.positions.start, r.positions.stop) for r in plan.prompt_reads]
     loads = [(slot, attach(data)) for slot, data in plan.lora_loads]
     virtual = [
-        (index, chunk.virtual.offsets, attach(chunk.virtual.rows.tobytes()))
+        (index, chunk.virtual.offsets, chunk.virtual.grid, attach(chunk.virtual.rows.tobytes()))
         for index, chunk in enumerate(plan.chunks)
         if chunk.virtual
     ]
@@ -62,7 +62,7 @@ def read_plan(pieces: list[str], *step: list[Any]) -> StepPlan:
         position_ids=dict(position_ids),
         prompt_reads=[PromptRead(index, no_job, range(*span)) for index, *span in reads],
     )
-    for index, offsets, count in virtual:
+    for index, offsets, grid, count in virtual:
         rows = np.frombuffer(detach(count), np.float32).reshape(len(offsets), -1)
-        plan.chunks[index].virtual = VirtualTokens(offsets, rows)
+        plan.chunks[index].virtual = VirtualTokens(offsets, rows, grid)
     return plan

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from splitserve.v1.inference_pb2 import Request
 
 from ..core.errors import RequestError, overloaded, unavailable
-from ..core.requests import is_context_only, is_generation_first
+from ..core.requests import is_context_only, is_encoder_only, is_generation_first
 from .journey import Journey
 from .membership import Membership
 from .policies import Policy, choose
@@ -143,6 +143,8 @@ class Admission:
 
 def _fits(worker: RemoteWorker, request: Request) -> bool:
     """Only a worker that stands in for another fleet can be too small."""
+    if is_encoder_only(request):
+        return True
     if is_context_only(request):
         return len(request.input_token_ids) <= worker.info.max_prompt_len
     return len(request.input_token_ids) + request.max_tokens <= worker.info.max_decode_len

@@ -1,5 +1,6 @@
 """Which workers have which blocks, as their cache events tell. It only ever guides a choice."""
 
+import functools
 import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -10,7 +11,8 @@ from splitserve.v1.worker_pb2 import WorkerInfo
 
 from ..core.adapters.embeddings import Embeddings
 from ..core.hashing import salted, short_hashes
-from ..core.requests import adapter_of, has_begun, reads_prompt
+from ..core.media.spans import short_hashes_with, spans_of
+from ..core.requests import adapter_of, has_begun, has_media, reads_prompt
 from ..core.window import NO_WINDOW, Window
 
 
@@ -40,6 +42,8 @@ class Prompt:
             root = salted(root, request.cache_salt, self.adapter_digest)
             embeddings = Embeddings.of(request, vocab_size)
             hash_all = short_hashes if embeddings is None else embeddings.short_hashes
+            if has_media(request):
+                hash_all = functools.partial(short_hashes_with, spans_of(request))
             self._hashes[scheme] = hash_all(root, token_ids, size)
         return self._hashes[scheme]
 

@@ -11,6 +11,7 @@ from ..core.json_text import parse_object
 from ..core.limits import MAX_MESSAGES
 from ..core.validation.checks import check_count
 from . import hermes
+from .image_parts import marked_text, with_parts
 from .tokenizer import Tokenizer
 from .tools import offered_tools
 
@@ -32,6 +33,7 @@ def render_messages(request: Request, tokenizer: Tokenizer) -> str:
 
     def render(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> str:
         opens = opens_turn and not continues
+        messages = list(map(with_parts, messages)) if tokenizer.takes_images else messages
         return tokenizer.render_chat(messages, opens, continues, variables, tools)
 
     if _READS_TOOLS.search(tokenizer.chat_template(bool(tools))):
@@ -49,7 +51,7 @@ def _for_template(message: ChatMessage, path: str) -> dict[str, Any]:
         raise invalid(f"{path}.role", f"must be one of {', '.join(ROLES)}")
     plain = parse_object(f"{path}.other_fields", message.other_fields)
     plain.pop("tool_calls", None)
-    plain |= {"role": message.role, "content": message.content}
+    plain |= {"role": message.role, "content": marked_text(message)}
     if message.tool_call_id:
         plain["tool_call_id"] = message.tool_call_id
     for index, call in enumerate(message.tool_calls):

@@ -12,6 +12,7 @@ from splitserve.v1.inference_pb2 import (
     REQUEST_TYPE_GENERATION_ONLY,
     Result,
 )
+from splitserve.v1.worker_pb2 import MediaKey
 
 from ..core import requests
 from ..core.errors import RequestError
@@ -20,9 +21,10 @@ from ..core.settings import RouterSettings, Settings
 from .admission import Admission
 from .interruption import Cause, Interruption
 from .journey import Journey
+from .media_supply import MediaSupply
 from .membership import Membership
 from .params import name_owner
-from .policies import choose, choose_policies, watch_caches
+from .policies import LoadBalancing, choose, choose_policies, watch_caches
 from .remote_worker import RemoteWorker, lively
 
 # After a hand-off the generation server lets the lease go itself. If an abort reached the context
@@ -47,18 +49,22 @@ class Dispatcher:
             members, members.prefillers, self._context_policy, max_queued
         )
         self.decode_queue = Admission(members, members.decoders, decode_policy, max_queued)
+        self._encoder_queue = Admission(members, members.encoders, LoadBalancing(), max_queued)
+        self._queues = self._prefill_queue, self.decode_queue, self._encoder_queue
+        self._media_supply = MediaSupply(members, self.run)
+        members.on_media_wanted = self._supply_media
         members.fleet_watchers.append(lambda: watch_caches(members, self._settings))
         watch_caches(members, settings)
 
     @property
     def num_queued(self) -> int:
-        return self._prefill_queue.num_waiting + self.decode_queue.num_waiting
+        return sum(queue.num_waiting for queue in self._queues)
 
     def configure(self, router: RouterSettings) -> None:
         """Take up new live settings. No request that has been let in is refused for them."""
         was_conditional = bool(self._max_local_length)
         self._settings = self._settings.model_copy(update={"router": router})
-        for queue in (self._prefill_queue, self.decode_queue):
+        for queue in self._queues:
             queue.max_queued = router.max_queued_requests
         if bool(self._max_local_length) != was_conditional:  # which changes what a cache is worth
             _, self.decode_queue.policy = choose_policies(self._members, self._settings)
@@ -72,6 +78,8 @@ class Dispatcher:
         """Results with no token lost or twice. Closing the stream frees the request everywhere."""
         if requests.is_context_only(journey.request):
             return self._carry(journey, self._prefill_queue, self._run_context_phase)
+        if requests.is_encoder_only(journey.request):
+            return self._carry(journey, self._encoder_queue, self._run_context_phase)
         return self._carry(journey, self.decode_queue, self._run_to_the_end)
 
     async def move_off_draining_workers(self) -> None:
@@ -82,6 +90,10 @@ class Dispatcher:
             if journey is not None and journey.worker is not None:
                 journey.worker.interrupt(journey.leg_id, Cause.MOVED)
             await asyncio.sleep(_BETWEEN_LOOKS_S if journey is None else _BETWEEN_MOVES_S)
+
+    def _supply_media(self, worker: RemoteWorker, key: MediaKey) -> None:
+        if journey := next((j for j in self._journeys if j.leg_id == key.request_id), None):
+            self._media_supply.answer(worker, key, journey)
 
     def _should_move(self, journey: Journey) -> bool:
         worker = journey.worker
@@ -108,6 +120,8 @@ class Dispatcher:
         finally:
             del self._journeys[journey]
             journey.stop_timers()
+            while journey.errands:
+                journey.errands.pop().cancel()
 
     async def _run_to_the_end(
         self, journey: Journey, decoder: RemoteWorker

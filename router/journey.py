@@ -1,11 +1,12 @@
 """A request's way through the fleets: one leg, and another after each interruption."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 
 from grpc import StatusCode
 
 from splitserve.v1.inference_pb2 import CANCELLED, TIMED_OUT, Request, Result
+from splitserve.v1.media_pb2 import Media
 
 from ..core import requests
 from ..core.adapters.adapter import Adapter
@@ -21,10 +22,13 @@ _ANSWER_S = 1.0  # how long a worker has to end a request that was aborted or ra
 
 
 class Journey:
-    def __init__(self, ticket: Ticket, request: Request) -> None:
+    def __init__(self, ticket: Ticket, request: Request, media: Sequence[Media] = ()) -> None:
         """The request must be valid, be fit for a worker, and be the journey's to change."""
         self.ticket = ticket
         self.request = request
+        self.media = media
+        """For any worker that asks."""
+        self.errands: list[asyncio.Task[None]] = []  # which end with it
         self.origin = ticket.origin
         """What workers are told of where it came from."""
         self.prompt = Prompt(request)
@@ -51,8 +55,8 @@ class Journey:
 
     @property
     def is_all_or_nothing(self) -> bool:
-        """Whether an interruption now would start it again: in a search, or any context phase."""
-        return self.is_beam_search or requests.is_context_only(self.request)
+        """Whether an interruption now would start it again: in a search, or before decoding."""
+        return self.is_beam_search or requests.phases_of(self.request) in ("context", "encoder")
 
     @property
     def time_left_ms(self) -> int | None:

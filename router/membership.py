@@ -75,6 +75,10 @@ class Membership(Roster):
         """The workers for a request that has only a context phase."""
         return self.ready("context") or self.ready("mixed") or self.decoders()
 
+    def encoders(self) -> list[RemoteWorker]:
+        """The workers for an encoder-only request."""
+        return self.ready("encoder") or self.prefillers()
+
     @property
     def is_ready(self) -> bool:
         """An update only holds requests for a moment, so a fleet stays ready through one."""
@@ -178,7 +182,8 @@ class Membership(Roster):
         async for chunk in stub.GetTokenizer(GetTokenizerRequest(), timeout=_TOKENIZER_TIMEOUT_S):
             chunks.setdefault(chunk.name, []).append(chunk.data)
         files = {name: b"".join(parts) for name, parts in chunks.items()}
-        tokenizer = await asyncio.to_thread(Tokenizer, files, self._chat_template)
+        takes_images = info.model.media.WhichOneof("input") in ("tiling", "patching")
+        tokenizer = await asyncio.to_thread(Tokenizer, files, self._chat_template, takes_images)
         gc.freeze()  # a full collection over transformers' objects would stall every stream
         if self._start_up_s is not None:
             asyncio.get_running_loop().call_later(self._start_up_s, self._stop_waiting)

@@ -32,6 +32,7 @@ class OutputBuilder:
         self._echo = prompt_text(request, tokenizer) if config.include_input_in_output else ""
         is_needed = requests.is_context_only(request) or config.HasField("prompt_top_log_probs")
         is_made_here = request.HasField("prompt") or continues_session(request)
+        is_made_here = is_made_here or requests.has_media(request)
         self._owes_prompt_ids = is_needed and is_made_here
         self._metrics = PerfMetrics()
         self._drafts = DraftTally()

@@ -19,6 +19,7 @@ from ..core.adapters.embeddings import place_virtual_tokens
 from ..core.door import Door
 from ..core.errors import RequestError, as_request_error, invalid, unavailable
 from ..core.limits import MAX_DETOKENIZED, Limits
+from ..core.media.intake import MediaIntake
 from ..core.monitor import Monitor
 from ..core.settings import RouterSettings, Settings
 from ..core.tickets import Ticket, Tickets
@@ -33,6 +34,7 @@ from .best_of import keep_best
 from .cache_watch import CacheWatches
 from .dispatch import Dispatcher
 from .fan_out import FanOut
+from .image_parts import take_images
 from .journey import Journey
 from .logging_admin import FleetLogging
 from .membership import Membership
@@ -61,6 +63,7 @@ class Router:
         self.journeys: set[Journey] = set()  # of clients' requests that have not ended
         self.admin = FleetAdmin(self.members, self.fan_out, self.tickets, settings.router)
         self.door = Door(settings.router.max_open_request_bytes)
+        self.media = MediaIntake(settings.router.media_config)
         self.is_draining = False
         self._text_threads = TextThreads(settings.router.max_queued_requests)
         self._dispatcher = Dispatcher(self.members, settings)
@@ -115,6 +118,7 @@ class Router:
         if request.HasField("lora_config"):
             await self.members.adapters.resolve(request, limits)
         has_session = request.HasField("session_params")
+        take_images(request, tokenizer.takes_images)
         with self._sessions.preparing(request) if has_session else contextlib.nullcontext():
             await tokenize_prompt(request, tokenizer, limits, self._text_threads)
         add_bad_words(request, tokenizer)
@@ -122,6 +126,7 @@ class Router:
         requests.drop_padding(request, limits)
         if has_session:
             self._sessions.complete_prompt(request, tokenizer)
+        await self._place_media(request)
         place_virtual_tokens(request, limits)
         try:
             validate_request(request, limits)
@@ -163,7 +168,11 @@ class Router:
     async def tokenize(self, request: Request) -> None:
         if not request.messages and not request.HasField("prompt"):
             raise invalid("prompt", "is required, or else messages")
-        await tokenize_prompt(request, self.members.model.tokenizer, None, self._text_threads)
+        tokenizer = self.members.model.tokenizer
+        take_images(request, tokenizer.takes_images)
+        await tokenize_prompt(request, tokenizer, None, self._text_threads)
+        if request.media:
+            await self._place_media(request)
 
     def detokenize(self, token_ids: list[int]) -> str:
         tokenizer = self.members.model.tokenizer
@@ -184,6 +193,10 @@ class Router:
         self._refuse_if_draining()
         return self._cache_watches.watch(request)
 
+    async def _place_media(self, request: Request) -> None:
+        tokenizer = self.members.model.tokenizer
+        await self.media.prepare(request, self.limits(), lambda text: tokenizer.encode(text, False))
+
     def _configure(self, settings: RouterSettings) -> None:
         self.settings = settings
         self._dispatcher.configure(settings)
@@ -195,15 +208,15 @@ class Router:
     def _start(self, ticket: Ticket, request: Request) -> AsyncGenerator[Result]:
         forwarded = requests.for_worker(request)
         forwarded.output_config.return_perf_metrics = True  # they mark a worker's summary
-        if request.max_tokens == 0:  # it needs no generation server
-            forwarded.request_type = REQUEST_TYPE_CONTEXT_ONLY
+        if request.max_tokens == 0 and not requests.is_encoder_only(request):
+            forwarded.request_type = REQUEST_TYPE_CONTEXT_ONLY  # it needs no generation server
             # A session's may ask for nothing, which a worker would refuse. This adds no work there.
             forwarded.output_config.include_input_in_output = True
-        if request.best_of <= requests.num_returned(request):
-            return self._run(Journey(ticket, forwarded), request)
+        if request.best_of <= requests.num_returned(request) or requests.is_encoder_only(request):
+            return self._run(Journey(ticket, forwarded, request.media), request)
         forwarded.sampling_config.num_return_sequences = request.best_of
         forwarded.output_config.return_log_probs = True
-        results = self._run(Journey(ticket, forwarded), request)
+        results = self._run(Journey(ticket, forwarded, request.media), request)
         return results if requests.is_context_only(request) else keep_best(results, request)
 
     async def _run(self, journey: Journey, request: Request) -> AsyncGenerator[Result]:
@@ -231,7 +244,7 @@ class Router:
             raise failure from None
         finally:
             self.journeys.discard(journey)
-            journey.adapter = None  # the journey itself may have to wait for a collection
+            journey.adapter, journey.media = None, ()  # it may have to wait for a collection
             watch.end(output.record(failure))
         assert last is not None
         self.members.is_in_service = True

@@ -111,7 +111,7 @@ def choose_policies(members: Roster, settings: Settings) -> tuple[Policy, Policy
 def watch_caches(members: Roster, settings: Settings) -> None:
     """Only those that matter to a choice, as the fleets are now. Once watched, always."""
     contexts = [worker for worker in members.workers if worker.duty == "context"]
-    decoders = [worker for worker in members.workers if worker.duty != "context"]
+    decoders = [worker for worker in members.workers if worker.duty in ("generation", "mixed")]
     wanted = [w for w in decoders if w.duty == "generation"] if _is_conditional(settings) else []
     rivals: dict[Role, list[RemoteWorker]] = {"context": contexts, "generation": decoders}
     for role, workers in rivals.items():

@@ -8,6 +8,7 @@ from splitserve.v1.metrics_pb2 import Origin
 
 from ..core.errors import RequestError, unavailable
 from ..core.requests import new_request_id
+from ..core.tensors import to_tensor
 from ..core.tickets import Ticket
 from ..core.validation import LARGEST_PRIORITY
 from .pipeline import Router
@@ -24,6 +25,8 @@ async def probe_fleet(router: Router) -> PerfMetrics:
         priority=LARGEST_PRIORITY,  # a long queue is no sign of ill health
         output_config=OutputConfig(return_perf_metrics=True),
     )
+    if (media := router.limits().media) and media.HasField("speech"):
+        request.media.add(samples=to_tensor([0.0]))
     request_id, timeout_s = new_request_id(), router.settings.health_generate_timeout_s
     # As if it were a list's later prompt, which a full queue does not refuse.
     ticket = Ticket(request_id, is_first=False, origin=Origin(request_id=request_id, is_probe=True))

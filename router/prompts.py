@@ -29,7 +29,7 @@ async def tokenize_prompt(
         refuse_beside(
             "messages", prompt=request.HasField("prompt"), input_token_ids=request.input_token_ids
         )
-        size_bytes = request.ByteSize()
+        size_bytes = request.ByteSize() - sum(media.ByteSize() for media in request.media)
         if len(request.messages) <= _MAX_INLINE_MESSAGES and size_bytes <= _MAX_INLINE_BYTES:
             request.prompt = render_messages(request, tokenizer)
         else:
@@ -41,7 +41,8 @@ async def tokenize_prompt(
         raise invalid("chat_options", "needs messages")
     if request.HasField("prompt") and request.input_token_ids:
         raise invalid("prompt", "cannot be given along with input_token_ids")
-    if request.HasField("prompt") and (request.prompt or not continues_session(request)):
+    may_be_empty = continues_session(request) or request.media or request.encoder_input_token_ids
+    if request.HasField("prompt") and (request.prompt or not may_be_empty):
         text = _text_to_read(request, tokenizer, limits) if limits else request.prompt
         if limits is None and len(text) > MAX_TOKENIZED:
             raise invalid("prompt", f"has {len(text)} characters, and the limit is {MAX_TOKENIZED}")

@@ -50,9 +50,8 @@ class PullChecker:
     async def check_all(self) -> list[PullCheck]:
         """Draining and paused workers are left out, since they are to be sent nothing new."""
         async with self._turn:
-            workers = [
-                worker for worker in self._members.workers if worker.state in ("ready", "down")
-            ]
+            workers = [w for w in self._members.workers if w.state in ("ready", "down")]
+            workers = [worker for worker in workers if worker.role != "encoder"]
             checks = []
             for owner in (worker for worker in workers if worker.role != "generation"):
                 # One prompt for all of its readers: it computes that once, and none of them has it.

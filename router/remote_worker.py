@@ -17,6 +17,8 @@ from splitserve.v1.worker_pb2 import (
     Cancellation,
     ExchangeResponse,
     Load,
+    MediaKey,
+    MediaPiece,
     Submission,
     Work,
     WorkerInfo,
@@ -26,7 +28,7 @@ from ..core.errors import RequestError
 from ..core.inbox import Inbox
 from ..core.mailbox import Mailbox
 from ..core.network import split_address
-from ..core.requests import agent_of, is_context_only, num_running
+from ..core.requests import agent_of, is_context_only, is_encoder_only, num_running
 from ..core.roles import duty_of, role_of
 from ..core.settings import Role
 from .cache_index import CacheView
@@ -40,7 +42,8 @@ _STATES: dict[int, State] = {
     WORKER_STATE_PAUSED: "paused",
     WORKER_STATE_SLEEPING: "sleeping",
 }
-Order = Submission | Cancellation | int
+_ENCODER_DEPTH = 2  # one input to work on, and the next on its way
+Order = Submission | Cancellation | MediaPiece | int
 """An int is a request to abort."""
 
 
@@ -77,6 +80,7 @@ class RemoteWorker:
         self.on_state: Callable[[], None] = lambda: None
         self.on_role: Callable[[], None] = lambda: None
         self.on_adapter_wanted: Callable[[bytes], None] = lambda digest: None
+        self.on_media_wanted: Callable[[MediaKey], None] = lambda key: None
         self._on_change = on_change
         self._why_outdated = ""
         self._inboxes: dict[int, Inbox] = {}
@@ -125,6 +129,8 @@ class RemoteWorker:
 
     def has_room(self, request: Request) -> bool:
         """By its last report, less what was promised since. An idle worker always has room."""
+        if is_encoder_only(request):
+            return self.duty != "encoder" or self.num_requests < _ENCODER_DEPTH
         return self.num_requests == 0 or (
             self.load.num_spare_sequences > len(self._promises)
             and self.load.num_spare_blocks - self._num_promised_blocks >= self._blocks_for(request)
@@ -150,7 +156,7 @@ class RemoteWorker:
             )
         )
         self._inboxes[request_id] = inbox
-        if not is_context_only(request):
+        if not is_context_only(request) and not is_encoder_only(request):
             self._streams.add(request_id)
 
     def has(self, request_id: int) -> bool:
@@ -190,6 +196,8 @@ class RemoteWorker:
                     self.interrupt(request_id, Cause.SET_ASIDE)
         for digest in news.wanted_adapters:
             self.on_adapter_wanted(digest)
+        for key in news.wanted_media:
+            self.on_media_wanted(key)
         if news.balancer_id:
             self.work, self.balancer_id = news.work, news.balancer_id
         if news.HasField("load"):

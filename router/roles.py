@@ -44,6 +44,8 @@ class FleetRoles:
 
 def why_unfit(worker: RemoteWorker, role: Role, limits: Limits) -> str:
     """Empty if it can take, in that role, every request that the fleet accepts."""
+    if worker.role == "encoder":
+        return "It is an encoder server, which has no pool to speak of."
     own = limits_of((worker.info, role))
     longest_prompt = min(limits.max_prompt_len, limits.max_seq_len)
     if role != "generation" and own.max_prompt_len < longest_prompt:

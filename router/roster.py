@@ -5,6 +5,8 @@ import logging
 import time
 from collections.abc import Callable, Coroutine
 
+from splitserve.v1.worker_pb2 import MediaKey
+
 from ..core.settings import ROLES, Role, Settings
 from .cache_index import CacheIndex, CacheView
 from .discovery import Discovery, Listing
@@ -20,6 +22,7 @@ class Roster:
         self.fleet_watchers: list[Callable[[], None]] = []
         """Called when a worker joins, is forgotten, or has another role."""
         self.on_adapter_wanted: Callable[[RemoteWorker, bytes], None] = lambda worker, digest: None
+        self.on_media_wanted: Callable[[RemoteWorker, MediaKey], None] = lambda worker, key: None
         self.cache_index = CacheIndex()
         self.workers: list[RemoteWorker] = []
         """Replaced and never changed, so a caller may keep it while it waits."""
@@ -129,6 +132,7 @@ class Roster:
         worker = RemoteWorker(listing.role, listing.address, cache, self._changed, listing.url)
         worker.on_state, worker.on_role = self._ready.clear, self._regroup
         worker.on_adapter_wanted = lambda digest: self.on_adapter_wanted(worker, digest)
+        worker.on_media_wanted = lambda key: self.on_media_wanted(worker, key)
         return worker
 
     def _regroup(self) -> None:

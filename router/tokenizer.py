@@ -26,7 +26,10 @@ _BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
 class Tokenizer:
     """A model with no usable tokenizer is served in token ids, and its text is empty."""
 
-    def __init__(self, files: dict[str, bytes], chat_template: str | None) -> None:
+    def __init__(
+        self, files: dict[str, bytes], chat_template: str | None, takes_images: bool = False
+    ) -> None:
+        self.takes_images = takes_images
         self._chat_template = chat_template
         self._hf: Any = None
         self.backend: tokenizers.Tokenizer | None = None

@@ -13,6 +13,7 @@ from splitserve.v1.worker_pb2 import (
     ExchangeRequest,
     ExchangeResponse,
     GetInfoRequest,
+    MediaPiece,
     WorkerInfo,
 )
 from splitserve.v1.worker_pb2_grpc import WorkerStub
@@ -120,6 +121,9 @@ class Uplink:
                     message.abort_request_ids.append(order)
                 elif isinstance(order, Cancellation):
                     message.cancellations.append(order)
+                elif isinstance(order, MediaPiece):
+                    message.media_pieces.append(order)
+                    size_bytes += len(order.data)
                 else:
                     message.submissions.append(order)
                     size_bytes += order.ByteSize()

@@ -29,7 +29,7 @@ AskRouter = Callable[[bytes], None]
 
 
 def describe_limits(model: Model, settings: WorkerSettings) -> AdapterLimits:
-    if not isinstance(model, Decoder):
+    if not isinstance(model, Decoder) or model.config.cross:
         return AdapterLimits()
     return AdapterLimits(
         max_lora_rank=settings.lora_config.max_lora_rank * settings.enable_lora,
@@ -150,6 +150,8 @@ class WorkerAdapters:
     def _read(self, path: str) -> tuple[Adapter, AdapterEntry]:
         if self._decoder_config is None:
             raise invalid("lora_path", "cannot be used, because the model has no native family")
+        if self._decoder_config.cross:
+            raise invalid("lora_path", "cannot be used, because the model is an encoder-decoder")
         try:
             saved = read_adapter(path, self._checkpoint, self._decoder_config, self._config)
         except SetupError as error:

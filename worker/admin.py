@@ -58,6 +58,8 @@ class WorkerAdmin:
         self, request: pb.FlushCacheRequest, context: object
     ) -> pb.FlushCacheResponse:
         check_call(self._worker, request)
+        if self._worker.media is not None:
+            self._worker.media.encoding.flush()
         await self._worker.engine.flush_cache()
         return pb.FlushCacheResponse(workers=[outcome_of(self._worker)])
 

@@ -63,6 +63,7 @@ class Call:
         watch: Watch,
     ) -> None:
         self.job = job
+        self.has_ended = False
         self._request_id = request_id
         self._request = request
         self._watch = watch
@@ -75,24 +76,34 @@ class Call:
         self._rounds: Rounds | None = None
         self._waits: list[asyncio.Task[None] | asyncio.TimerHandle] = []
         self._num_unready = 0
+        self._returns_media = request.output_config.return_encoder_output
         self._allotted_s = request.allotted_time_ms / 1000  # 0 is no limit
 
     def wait_for(self, prepare: Callable[[], Coroutine[None, None, None]]) -> None:
         """Keep the job out of the batch until each such has returned. Call it before `start`."""
 
         async def wait() -> None:
-            try:
-                await prepare()
-            except Exception as error:
-                self.fail(as_request_error(error))
-            else:
-                self._num_unready -= 1
-                self.job.is_ready = not self._num_unready
-                self._engine.wake()
+            await prepare()
+            self._num_unready -= 1
+            self.job.is_ready = not self._num_unready
 
         self._num_unready += 1
         self.job.is_ready = False
-        self._waits.append(asyncio.create_task(wait()))
+        self.run_beside(wait)
+
+    def run_beside(self, work: Callable[[], Coroutine[None, None, None]]) -> None:
+        """Then wake the engine. It ends with the request, and its failure is the request's."""
+
+        async def run() -> None:
+            try:
+                await work()
+            except Exception as error:
+                self.fail(as_request_error(error, self.job.request_id))
+            else:
+                self._engine.wake()
+
+        if not self.has_ended:
+            self._waits.append(asyncio.create_task(run()))
 
     def start(self, phase: Phase, rounds: Rounds | None) -> None:
         self._phase, self._rounds = phase, rounds
@@ -119,6 +130,7 @@ class Call:
             self._engine.drop_sequence(self.job, index)
 
     def close(self) -> None:
+        self.has_ended = True
         for wait in self._waits:
             wait.cancel()
         if self._phase is not None:
@@ -180,7 +192,7 @@ class Call:
         response = Response(request_id=self._request_id)
         if self._reporter.write(output, response.result):
             phase.annotate(output, response.result)
-        if self.job.wanted or self.job.prompt_outputs:
+        if self.job.wanted or self.job.prompt_outputs or self._returns_media:
             parts = split_result(response.result)
             return [Response(request_id=self._request_id, result=part) for part in parts]
         return [response]

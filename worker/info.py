@@ -52,13 +52,6 @@ def describe_worker(
     num_pool_tokens = cache.pools[0].num_blocks * cache.tokens_per_block
     if cache.max_window_blocks:  # a sequence never holds more
         num_pool_tokens = model.max_seq_len
-    if num_pool_tokens < model.max_seq_len:
-        logger.warning(
-            "The KV pool holds %d tokens, so a sequence cannot reach the model's %d here. "
-            "kv_cache_config.max_tokens sets its size.",
-            num_pool_tokens,
-            model.max_seq_len,
-        )
     max_prompt_len = num_pool_tokens
     if not settings.enable_chunked_prefill:
         max_prompt_len = min(max_prompt_len, settings.max_num_tokens)
@@ -74,6 +67,16 @@ def describe_worker(
         cache_root_hash=cache.reuse.root_hash if cache.reuse.is_on else b"",
         max_window_blocks=cache.max_window_blocks,
     )
+
+
+def warn_of_small_pool(info: WorkerInfo) -> None:
+    if info.max_decode_len < info.model.max_seq_len:
+        logger.warning(
+            "The KV pool holds %d tokens, so a sequence cannot reach the model's %d here. "
+            "kv_cache_config.max_tokens sets its size.",
+            info.max_decode_len,
+            info.model.max_seq_len,
+        )
 
 
 def describe_cache(engine: Engine) -> CacheCreated:

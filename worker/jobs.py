@@ -15,9 +15,10 @@ from ..core.tensors import from_tensor
 from ..engine.beams import BeamSearch
 from ..engine.cache.retention import DEFAULT_PRIORITY, NO_RETENTION, Priority, Retention, Span
 from ..engine.job import Job, Sampling
+from ..engine.job_media import JobMedia
 from ..engine.prompt_outputs import PromptOutputs
 from ..engine.sampled import Wanted
-from ..engine.shaping.bans import BadWords, MinTokens, NoRepeatNgrams
+from ..engine.shaping.bans import BadWords, MinTokens, NoRepeatNgrams, Suppressed
 from ..engine.shaping.lenience import Lenience
 from ..engine.shaping.penalties import Bias, Penalties, TopPDecay
 from ..engine.shaping.plugins import Plugin, Processor
@@ -44,6 +45,7 @@ def make_job(request: Request, model: ModelInfo, processors: Mapping[str, Proces
         adapter_digest=requests.adapter_of(request),
         embeddings=(embeddings := Embeddings.of(request, model.vocab_size)),
         brings_embeddings=embeddings is not None,
+        media=JobMedia(request, model.media) if requests.has_media(request) else None,
         expected=request.external_draft_tokens_config.tokens[:],
         retention=_retention(request),
         wants_log_probs=requests.wants_log_probs(request.output_config),
@@ -67,6 +69,8 @@ def make_job(request: Request, model: ModelInfo, processors: Mapping[str, Proces
         elif sequence.output_token_ids:
             job.resumed[index] = sequence.output_token_ids[:]
     job.shapers = [*_weights(request, job, model.vocab_size), *_bans(request, job)]
+    if job.media and any(banned := (model.media.suppressed_ids, model.media.suppressed_first_ids)):
+        job.shapers.append(Suppressed(len(job.prompt), *map(list, banned)))
     if name := request.logits_post_processor_name:
         job.shapers.append(Plugin(name, processors[name], len(job.prompt)))
     if (draft := request.external_draft_tokens_config).HasField("acceptance_threshold"):

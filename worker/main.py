@@ -15,10 +15,11 @@ from ..ranks.meeting import MeetingPlace
 from .access import WorkerAccess
 from .adapters import WorkerAdapters, describe_limits
 from .cache_events import CacheEvents
+from .encoding import Encoding
 from .grammars import Grammars
-from .info import describe_cache, describe_model, describe_worker
+from .info import describe_cache, describe_model, describe_worker, warn_of_small_pool
 from .leader import Leader
-from .parts import end_start_up, load_shard, open_pool, pin_threads, take_kernels
+from .parts import end_start_up, load_encoder, load_shard, open_pool, pin_threads, take_kernels
 from .residence import Residence
 from .serving import WorkerServer
 from .worker import Worker
@@ -40,12 +41,20 @@ def load_worker(
     model = load_shard(checkpoint, kernels, settings, leader and leader.group, report_progress)
     if leader is not None:
         leader.complete(model)
+    encoder = load_encoder(role, checkpoint, model, settings)
+    if role == "encoder":  # it decodes nothing
+        cache = settings.kv_cache_config.with_defaults(max_tokens=1)
+        settings = settings.model_copy(update={"kv_cache_config": cache})
     kv = allocate_kv(model, settings, leader)
     engine = build_engine(model, kv, settings, role, leader)
 
     worker_id, shard = f"{role}-{secrets.token_hex(4)}", Shard(settings.layout)
     transports = open_pool(worker_id, model, kv, settings, shard, endpoint.host, access)
     info = describe_worker(describe_model(checkpoint, model), engine, transports.pool, settings)
+    if role != "encoder":
+        warn_of_small_pool(info)
+    if encoder is not None:
+        info.model.media.CopyFrom(encoder.info)
     info.model.max_beam_width = settings.max_beam_width
     info.model.logits_post_processor_names.extend(sorted(processors))
     info.model.adapter_limits.CopyFrom(describe_limits(model, settings))
@@ -56,11 +65,12 @@ def load_worker(
 
     thread = EngineThread(engine)
     thread.call(lambda: pin_threads(kernels, settings))
-    grammars = Grammars(checkpoint.folder / "tokenizer.json", info.model)
+    grammars = Grammars(tokenizer_file := checkpoint.folder / "tokenizer.json", info.model)
     events = CacheEvents(describe_cache(engine), settings.kv_cache_config.event_buffer_max_size)
     thread.on_cache_changes = events.take_in
     adapters = WorkerAdapters(info, checkpoint, model, settings)
-    parts = grammars, processors, adapters, followers
+    encoding = encoder and Encoding(encoder, settings.media_config.cache_size, tokenizer_file)
+    parts = grammars, processors, adapters, followers, encoding
     worker = Worker(info, thread, events, transports, settings, *parts)
     residence = Residence(worker, engine, model, kv, settings)
     end_start_up(model)

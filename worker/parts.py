@@ -8,11 +8,11 @@ from ..core import machine
 from ..core.errors import SetupError
 from ..core.layout import WHOLE, Shard
 from ..core.network import is_loopback
-from ..core.settings import WorkerSettings
+from ..core.settings import Role, WorkerSettings
 from ..engine.assembly import with_defaults_for
 from ..kernels.cpu import CpuKernels
 from ..kernels.interface import Kernels
-from ..kernels.memory import return_free_heap
+from ..kernels.memory import CPU, return_free_heap
 from ..kernels.paged_kv import PagedKv
 from ..kernels.selection import select_kernels
 from ..kvtransfer.nixl_agent import keep_ucx_on_loopback
@@ -20,6 +20,8 @@ from ..kvtransfer.state import LocalPool
 from ..kvtransfer.transports import Transports
 from ..models.checkpoint import Checkpoint
 from ..models.draft import find_draft
+from ..models.encoders.encoder import Encoder
+from ..models.encoders.selection import open_encoder
 from ..models.families import FAMILIES
 from ..models.loader import load_model
 from ..models.model import Model
@@ -93,6 +95,21 @@ def load_shard(
     own.config_digest = hashlib.sha256(own.config_digest + files.sample().encode()).digest()
     model.parameters.held += own.tensors()
     return model.with_draft(draft)
+
+
+def load_encoder(
+    role: Role, checkpoint: Checkpoint, model: Model, settings: WorkerSettings
+) -> Encoder | None:
+    """A generation server on a CPU reads the weights only if it ever has to recompute."""
+    encoder = open_encoder(checkpoint, model, count_threads(settings))
+    if encoder is None:
+        if role == "encoder":
+            raise SetupError(f"{checkpoint.name} has no encoder, so it needs no encoder server.")
+    elif model.draft is not None:
+        raise SetupError("DraftTarget cannot be used with a model that has an encoder. NGram can.")
+    elif role != "generation" or model.kernels.device != CPU:
+        encoder.load()
+    return encoder
 
 
 def open_pool(

@@ -45,7 +45,7 @@ class Pauses:
         self._generation = generation
         self._abort_all = abort_all
         self._wait_timeout_s = wait_timeout_s
-        self._is_engine_paused = False
+        self.is_engine_paused = False
 
     async def begin(self, reason: Reason, mode: PauseMode) -> RequestError | None:
         """Returns once no request or lease has any KV. The error says how it fell short."""
@@ -59,7 +59,7 @@ class Pauses:
         if mode == PAUSE_MODE_ABORT:
             self._abort_all()
         if mode == PAUSE_MODE_WAIT and not await until(
-            lambda: not engine.num_jobs or self._is_engine_paused or is_called_off(),
+            lambda: not engine.num_jobs or self.is_engine_paused or is_called_off(),
             self._wait_timeout_s,
         ):
             error = outlasted(self._wait_timeout_s)
@@ -72,7 +72,7 @@ class Pauses:
     def end(self, reason: Reason) -> None:
         self.reasons.discard(reason)
         if not self.reasons:
-            self._is_engine_paused = False
+            self.is_engine_paused = False
             self._engine.set_paused(False)
             self._health.set_paused(False)
             self.wake_held()
@@ -100,7 +100,7 @@ class Pauses:
         return not self.reasons and not ticket.is_cancelled
 
     async def _come_to_rest(self, is_called_off: Callable[[], bool]) -> None:
-        engine, self._is_engine_paused = self._engine, True
+        engine, self.is_engine_paused = self._engine, True
         engine.set_paused(True)
         self._generation.abandon_pulls()
         await engine.ask(lambda: None)

@@ -13,9 +13,11 @@ from splitserve.v1.inference_pb2 import (
 )
 from splitserve.v1.worker_pb2 import WorkerInfo
 
+from ..core.media.outputs import in_entries
 from ..core.meters import TokenClock
 from ..core.results import DraftTally, count_usage
 from ..engine.job import Job
+from ..engine.job_media import JobMedia
 from ..engine.sequence import Output
 
 
@@ -34,6 +36,7 @@ class Reporter:
         self._wants_metrics = request.output_config.return_perf_metrics
         self._unheard = set(indices)
         self._prompt_outputs = job.prompt_outputs  # until they are sent
+        self._media = job.media if job.media and job.media.is_returned else None  # likewise
         self._arrival_time = time.time()
         self._first_token_time = 0.0
         self._drafts = DraftTally()
@@ -88,6 +91,9 @@ class Reporter:
         if self._prompt_outputs is not None and is_computed:
             result.MergeFrom(self._prompt_outputs.result)
             self._prompt_outputs.result, self._prompt_outputs = Result(), None
+        if self._media is not None and is_computed:
+            add_encoder_output(self._media, result)
+            self._media = None
 
     def _finish(self, output: Output, result: Result) -> None:
         self.num_sent.pop(output.sequence_index, None)
@@ -124,3 +130,8 @@ class Reporter:
         metrics.num_preemptions = stats.num_preemptions
         self._drafts.sum_up(metrics)
         metrics.first_iter, metrics.last_iter = stats.first_iter, stats.last_iter
+
+
+def add_encoder_output(media: JobMedia, result: Result) -> None:
+    for index, rows in sorted(media.rows.items()):
+        result.encoder_output.extend(in_entries(index, rows, media.spans[index].grid))

@@ -1,6 +1,7 @@
 """The `Worker` service: what a router sees of a worker."""
 
 import asyncio
+import functools
 import weakref
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import aclosing
@@ -33,8 +34,10 @@ from ..core.errors import RequestError, as_request_error, internal
 from ..core.limits import MAX_MESSAGE_BYTES
 from ..core.logs import about_request
 from ..core.mailbox import Mailbox
+from ..core.media.pieces import AwaitedMedia
 from .cache_events import in_batches
 from .call import Call
+from .encoder_call import EncoderCall
 from .metrics import collect_metrics
 from .rounds import Rounds
 from .watches import WorkerWatches
@@ -141,12 +144,13 @@ class _Exchange:
         self.balancer_id = 0
         self._all = all_exchanges
         self._worker = worker
-        self._calls: dict[int, Call] = {}
+        self._calls: dict[int, Call | EncoderCall] = {}
         self._outbox = Mailbox[Response]()
         self._rounds = Rounds()
         self._num_seen = 0
         self._returned: list[int] = []
         self._wanted_adapters: list[bytes] = []
+        self._media = AwaitedMedia(self._outbox.ring)
         self._last_event_id: int | None = None  # once the router watches the cache
         self._leases = weakref.WeakSet[Lease]()
         self._owes_beat = self._is_ending = False
@@ -172,6 +176,9 @@ class _Exchange:
             if self._wanted_adapters:
                 news.wanted_adapters.extend(self._wanted_adapters)
                 self._wanted_adapters, owes_beat = [], True
+            if wanted := self._media.take_wanted():
+                news.wanted_media.extend(wanted)
+                owes_beat = True
             if owes_beat and self.balancer_id:
                 news.work.CopyFrom(worker.engine.totals.work())
                 news.balancer_id = min(filter(None, (each.balancer_id for each in self._all)))
@@ -221,6 +228,8 @@ class _Exchange:
         for submission in request.submissions:
             with about_request(submission.origin.request_id or submission.request_id):
                 self._start(submission)
+        for piece in request.media_pieces:
+            self._media.put(piece)
         for cancellation in request.cancellations:
             self._cancel(cancellation)
         for request_id in request.abort_request_ids:
@@ -250,7 +259,8 @@ class _Exchange:
                 raise RequestError(StatusCode.ALREADY_EXISTS, f"request_id {request_id} is in use")
             submission.origin.request_id = submission.origin.request_id or request_id
             self._worker.check(submission.request, submission.is_accepted)
-            own = self._reply, submission.origin, self._rounds, self._ask_for_adapter
+            supply = functools.partial(self._media.ask, request_id)
+            own = self._reply, submission.origin, self._rounds, self._ask_for_adapter, supply
             self._calls[request_id] = self._worker.start(request_id, submission.request, *own)
         except Exception as error:
             self._worker.monitor.count_refusal(failure := as_request_error(error))

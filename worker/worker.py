@@ -30,6 +30,8 @@ from ..core.door import Door
 from ..core.errors import RequestError, invalid, overloaded, unavailable
 from ..core.inbox import MAX_BACKLOG_BYTES, Inbox
 from ..core.limits import Limits, limits_of
+from ..core.media.gathering import refuse_media
+from ..core.media.intake import MediaIntake
 from ..core.monitor import Monitor
 from ..core.results import never_started
 from ..core.settings import ROLES, WorkerSettings
@@ -43,9 +45,12 @@ from ..kvtransfer.transports import Transports
 from .adapters import AskRouter, WorkerAdapters
 from .cache_events import CacheEvents
 from .call import BothPhases, Call, Phase, Reply
+from .encoder_call import EncoderCall
+from .encoding import Encoding, Supply, own_supply
 from .grammars import Grammars
 from .health import Health
 from .jobs import make_job
+from .media import WorkerMedia
 from .pauses import Pauses
 from .rounds import Rounds
 
@@ -64,6 +69,7 @@ class Worker:
         processors: Mapping[str, Processor],
         adapters: WorkerAdapters,
         followers: Followers = (),
+        encoding: Encoding | None = None,
     ) -> None:
         self.info = info
         self.address = requests.agent_of(info.comm_state).connection_info
@@ -97,8 +103,12 @@ class Worker:
             self._abort_all,
             settings.drain_timeout_s,
         )
+        self.media = encoding and WorkerMedia(
+            encoding, engine.wake, lambda: self.pauses.is_engine_paused
+        )
         self.num_info_changes = 0
-        self._calls = weakref.WeakSet[Call]()
+        self._intake = MediaIntake(settings.media_config)
+        self._calls = weakref.WeakSet[Call | EncoderCall]()
         self._max_open_requests = settings.max_open_requests
         self._grammars = grammars
         self._processors = processors
@@ -108,12 +118,20 @@ class Worker:
     def load(self) -> Load:
         load = Load(num_recomputes=self.generation.num_recomputes, state=self.health.state)
         load.MergeFrom(self.engine.load)
+        if self.media is not None:
+            load.num_waiting += self._num_encoder_calls
+            load.num_encoded = self.media.encoding.num_encoded
         load.kv_paths.extend(self.transports.reports())
         return load
 
     @property
     def is_empty(self) -> bool:
-        return not (self.engine.num_jobs or self.door.num_inside or len(self.leases))
+        num_calls = self.engine.num_jobs + self._num_encoder_calls
+        return not (num_calls or self.door.num_inside or len(self.leases))
+
+    @property
+    def _num_encoder_calls(self) -> int:
+        return len(self.media.encoder_calls) if self.media else 0
 
     def announce_info(self) -> None:
         """After `info` has been changed, in place."""
@@ -155,13 +173,20 @@ class Worker:
         origin: Origin,
         rounds: Rounds | None = None,
         ask_router: AskRouter | None = None,
-    ) -> Call:
+        supply: Supply | None = None,
+    ) -> Call | EncoderCall:
         """Of a checked request. Raises `RequestError` if its params do not fit this worker."""
         job = make_job(request, self.info.model, self._processors)
         job.request_id = origin.request_id
         watch = self.monitor.watch(origin, time.time(), self.info.model.name)
+        if self.media and job.media and requests.is_encoder_only(request):
+            self._calls.add(own := EncoderCall(request_id, request, reply, watch, self.info.id))
+            self.media.only_encode(own, job.media, request, supply or own_supply(request))
+            return own
         call = Call(request_id, request, job, reply, self.engine, self.info, watch)
         phase = self._begin(request_id, request, call)
+        if self.media and job.media:
+            self.media.serve(call, job.media, request, supply or own_supply(request))
         if kind := requests.guide_of(request):
             call.wait_for(lambda: self._grammars.add_to(job, kind, request.guided_decoding_params))
         entry, adapters = request.lora_config.entry, self.adapters
@@ -180,6 +205,12 @@ class Worker:
             self._check_service()
         if request.HasField("lora_config"):
             await self.adapters.store.resolve(request, self.limits())
+        if self.media is None:
+            refuse_media(request)
+        else:
+            requests.refuse_router_fields(request)
+            requests.drop_padding(request, self.limits())
+            await self._intake.prepare(request, self.limits(), self.media.encoding.tokenize)
         self.check(request)
 
     async def run(self, ticket: Ticket, request: Request) -> AsyncGenerator[Result]:
@@ -267,7 +298,8 @@ class Worker:
             return False
 
     def _check_room(self, request: Request) -> None:
-        if self.engine.num_jobs + len(self.pauses.held) >= self._max_open_requests:
+        num_calls = self.engine.num_jobs + self._num_encoder_calls
+        if num_calls + len(self.pauses.held) >= self._max_open_requests:
             raise overloaded(f"The worker is at max_open_requests ({self._max_open_requests}).")
         if requests.is_context_only(request):
             self._context.check_room(request)

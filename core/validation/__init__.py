@@ -9,6 +9,7 @@ from .checks import check_range, check_size, refuse_unknown_fields
 from .drafts import check_drafts
 from .hand_off import check_hand_off
 from .lengths import check_lengths
+from .media import check_media
 from .outputs import check_outputs
 from .resume import check_resume
 from .sampling import check_sampling, check_sequences
@@ -23,6 +24,7 @@ def validate_request(request: Request, limits: Limits) -> None:
     if request.request_type not in RequestType.values():
         raise invalid("request_type", f"must be one of {', '.join(RequestType.keys())}")
     check_lengths(request, limits)
+    check_media(request, limits)
     check_drafts(request, limits)
     check_size("request", request)  # it shares a message with others, to a worker
     check_sampling(request.sampling_config)

@@ -19,7 +19,7 @@ _ASK_BOTH = "send the same request in both phases"
 
 
 def check_hand_off(request: Request, limits: Limits) -> None:
-    if request.HasField(PARAMS) and requests.phases_of(request) == "mixed":
+    if request.HasField(PARAMS) and requests.phases_of(request) in ("mixed", "encoder"):
         raise invalid(PARAMS, "belongs only in a generation-only request")
     if requests.is_generation_first(request):
         _check_early_params(request)
@@ -41,7 +41,7 @@ def check_hand_off(request: Request, limits: Limits) -> None:
     if len(params.opaque_state) > _MAX_STATE_BYTES:
         raise invalid(f"{PARAMS}.opaque_state", f"is over the limit of {_MAX_STATE_BYTES} bytes")
     if not requests.is_for_prompt(request):
-        raise invalid(PARAMS, "was made for another prompt, salt or adapter")
+        raise invalid(PARAMS, "was made for another prompt, salt, adapter or media")
     if params.HasField("ctx_dp_rank"):
         dp_rank = requests.transceiver_state(params).cache_state.attention_dp_rank
         if params.ctx_dp_rank != dp_rank:

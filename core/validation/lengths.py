@@ -6,7 +6,7 @@ from splitserve.v1.inference_pb2 import Request
 
 from ..errors import invalid
 from ..limits import Limits
-from ..requests import count_virtual_tokens, max_tokens_of, reads_prompt, room_for_output
+from ..requests import count_virtual_tokens, has_media, max_tokens_of, reads_prompt, room_for_output
 from .checks import check_range, check_token_ids, too_long
 
 
@@ -40,7 +40,9 @@ def _check_prompt(request: Request, limits: Limits) -> None:
             why = "a worker's KV pool, or its max_num_tokens without chunked prefill, holds no more"
         raise too_long("input_token_ids", f"has {length} tokens, and the limit is {longest}: {why}")
     check_token_ids("pad_id", [request.pad_id], limits)
-    if num_virtual := count_virtual_tokens(request):
+    # `check_media` sees to it that no placeholder is out of place.
+    has_placeholders = has_media(request) and bool(limits.media and limits.media.decoder_start_ids)
+    if num_virtual := count_virtual_tokens(request) or has_placeholders:
         limits = replace(limits, vocab_size=limits.vocab_size + num_virtual)
     check_token_ids("input_token_ids", request.input_token_ids[:], limits)
 

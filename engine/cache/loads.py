@@ -47,7 +47,8 @@ class Loads:
         """Fill these places of its tables, after which it has the KV of `num_tokens`.
 
         What no tier has comes from the source, which is told even if that is nothing. But a
-        draft model's KV is not worth a pull of its own.
+        draft model's KV is not worth a pull of its own. It also waits for the encoder, if it is
+        to compute any of its media.
         """
         job, tables = sequence.job, sequence.block_tables
         from_tiers: dict[Key, int] = {}
@@ -69,6 +70,8 @@ class Loads:
         if source is not None:
             source.start(from_source)
             fetches += [source] if needs_source else []
+        if job.media:
+            fetches += job.media.fetch(num_tokens)
         if not fetches:
             self._arrive(sequence, num_tokens)
             return

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from ...core.hashing import hash_block, salted
+from ...core.media.spans import mix_into
 from ...core.settings import KvCacheConfig
 from ..sequence import Sequence
 from .block_pool import BlockPool
@@ -163,5 +164,7 @@ class Reuse:
             token_ids = sequence.token_ids[start : start + size]
             if job.brings_embeddings and job.embeddings:
                 parent = job.embeddings.mix_into(parent, token_ids)
+            if job.media:
+                parent = mix_into(parent, job.media.spans, start, start + size)
             hashes.append(hash_block(parent, token_ids, positions))
         return hashes[index]

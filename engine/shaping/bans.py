@@ -20,6 +20,20 @@ class MinTokens(Shaper):
             edits.ban(self.ending_ids)
 
 
+@dataclass
+class Suppressed(Shaper):
+    """The model's own bans, from its generation_config.json."""
+
+    prompt_len: int
+    always: list[int]
+    at_first: list[int]
+
+    def edit(self, token_ids: list[int], edits: Edits) -> None:
+        edits.ban(self.always)
+        if len(token_ids) == self.prompt_len:
+            edits.ban(self.at_first)
+
+
 class BadWords(Shaper):
     def __init__(self, words: Iterable[Word]) -> None:
         self._endings: dict[Word, list[int]] = {}

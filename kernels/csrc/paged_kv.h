@@ -6,10 +6,11 @@
 // Which keys a query sees, as in core/window.py.
 struct Window {
   int64_t size, num_sinks;
+  int64_t first_key;  // of a span, which has no sinks
 
   // The last of `num_keys` tokens does not see the keys from `num_sinks` up to this one.
   int64_t hidden_end(int64_t num_keys) const {
-    return num_sinks + (size ? std::max<int64_t>(num_keys - size, 0) : 0);
+    return first_key + num_sinks + (size ? std::max<int64_t>(num_keys - size, 0) : 0);
   }
 };
 

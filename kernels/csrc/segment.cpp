@@ -147,6 +147,11 @@ class Segment {
       const float factor = queries_.scoring.scale / cap;
       for (int64_t j = 0; j < end; j += kLanes) store(scores + j, tanh(load(scores + j) * factor));
     }
+    if (const float* bias = queries_.scoring.bias) {
+      bias += queries_.scoring.bias_starts[first_row_ + r] + start_;
+      const float factor = 1 / queries_.scoring.scale;
+      for (int64_t j = 0; j < end; j += kLanes) store(scores + j, load(scores + j) + load(bias + j) * factor);
+    }
     if (has_holes_) std::fill(scores + hole(r).begin, scores + hole(r).end, -INFINITY);
     if (num_seen < end) {
       float* last = scores + end - kLanes;

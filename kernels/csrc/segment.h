@@ -20,6 +20,8 @@ struct Softmax {
 struct Scoring {
   float scale, soft_cap;  // a cap of 0 is none
   Window window;
+  const float* bias = nullptr;  // one head's, as `KeySpans` has it
+  const int32_t* bias_starts = nullptr;  // [row]
 };
 
 // Rows of queries, and what each has gathered so far. A thread may own one of these at a time.

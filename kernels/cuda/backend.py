@@ -12,6 +12,7 @@ from ...core.errors import SetupError
 from ..interface import (
     Activation,
     HeadNorm,
+    KeySpans,
     LatentRotary,
     Linear,
     LinearStack,
@@ -37,6 +38,7 @@ from .low_rank import add_low_rank
 from .matmul import Matmul
 from .ragged_attention import ragged_attention
 from .routing import route
+from .span_attention import span_attention
 
 MAX_HEAD_SIZE = 256
 MAX_LATENT_SIZE = 512 + 64
@@ -162,6 +164,11 @@ class TritonKernels:
         if num_decodes < len(qkv):
             ragged_attention(*arguments, num_decodes, self.is_batch_invariant)
         return out
+
+    def span_attention(
+        self, queries: Tensor, spans: KeySpans, batch: PagedBatch, layer: int, scale: float
+    ) -> Tensor:
+        return span_attention(queries, spans, batch, layer, scale)
 
     def latent_cache_write(
         self, queries: Tensor, latents: Tensor, rotary: LatentRotary, batch: PagedBatch, layer: int

@@ -127,13 +127,19 @@ def rescale(x: Tensor, factor: float, soft_cap: float) -> None:
 
 @jit
 def _activate(
-    x: Value, out: Value, width: Value, IS_GELU: tl.constexpr, IS_GATED: tl.constexpr
+    x: Value, out: Value, width: Value, KIND: tl.constexpr, IS_GATED: tl.constexpr
 ) -> None:
     row, columns, inside = own_tile(width)
     gates = x + row * (2 if IS_GATED else 1) * width + columns
     gate = tl.load(gates, inside).to(tl.float32)
-    # GELU's (1 + tanh(y)) / 2 is the sigmoid of 2y.
-    y = gate * sigmoid(gate * _GELU_SLOPE * (1 + 0.044715 * gate * gate) if IS_GELU else gate)
+    if KIND == "silu":
+        y = gate * sigmoid(gate)
+    elif KIND == "gelu_tanh":  # its (1 + tanh(y)) / 2 is the sigmoid of 2y
+        y = gate * sigmoid(gate * _GELU_SLOPE * (1 + 0.044715 * gate * gate))
+    elif KIND == "gelu":
+        y = gate * 0.5 * (1 + tl.erf(gate * 0.7071067811865476))
+    else:
+        y = tl.maximum(gate, 0)
     if IS_GATED:
         y *= tl.load(gates + width, inside).to(tl.float32)
     tl.store(out + row * width + columns, y, inside)
@@ -141,5 +147,5 @@ def _activate(
 
 def activate(x: Tensor, activation: Activation, is_gated: bool) -> Tensor:
     out = x.new_empty(len(x), x.shape[1] // 2 if is_gated else x.shape[1])
-    launch(_activate, tiles_of(out), x, out, out.shape[1], activation == "gelu_tanh", is_gated)
+    launch(_activate, tiles_of(out), x, out, out.shape[1], activation, is_gated)
     return out

@@ -20,7 +20,7 @@ from ...core.network import available_port, join_address
 from ...core.settings import ROLES, Role
 from ..fleet import child_process
 
-COUNTS: dict[Role, int] = {"context": 2, "generation": 2, "mixed": 0}
+COUNTS: dict[Role, int] = {"context": 2, "generation": 2, "mixed": 0, "encoder": 0}
 NUM_WORKERS = sum(COUNTS.values())
 
 _HOST = "127.0.0.1"

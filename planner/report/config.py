@@ -4,7 +4,7 @@ from typing import Any
 
 import yaml
 
-from ...core.settings import ROLES, Settings
+from ...core.settings import DECODING_ROLES, Settings
 from ..costs.hardware import GPUS_PER_HOST
 from ..result import Candidate
 
@@ -14,7 +14,7 @@ def render_config(candidate: Candidate, given: Settings, model: str) -> str:
     tree: dict[str, Any] = {"model": model}
     tree |= given.router.model_dump(mode="json", exclude_unset=True)
     fleets = {fleet.role: fleet for fleet in candidate.fleets}
-    for role in ROLES:
+    for role in DECODING_ROLES:
         section: dict[str, Any] = {"num_instances": 0}
         if fleet := fleets.get(role):
             section["num_instances"] = fleet.num_workers

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from ...core.settings import ROLES
+from ...core.settings import DECODING_ROLES
 from ..problem import Problem
 from ..result import Candidate, SearchResult
 from .bottleneck import describe_bottleneck
@@ -44,7 +44,7 @@ def _candidate(candidate: Candidate | None) -> dict[str, Any] | None:
         return None
     return {
         "name": candidate.name,
-        **dict.fromkeys(ROLES, 0),
+        **dict.fromkeys(DECODING_ROLES, 0),
         **{fleet.role: fleet.num_workers for fleet in candidate.fleets},
         "devices": candidate.num_devices,
         "goodput": candidate.goodput,

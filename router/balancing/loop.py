@@ -45,7 +45,7 @@ class Balancing:
         members, meter, balancer = self._members, DemandMeter(self._config), Balancer(self._config)
         while self._config.enable:
             await asyncio.sleep(self._config.interval_s)
-            workers = [w for w in members.workers if w.is_ready and w.role != "mixed"]
+            workers = [w for w in members.workers if w.is_ready and w.role in OTHER_PHASE]
             workers = [worker for worker in workers if worker.balancer_id]  # it has told its work
             demand = meter.measure(time.monotonic(), workers, self._count_queued())
             if self.is_in_charge and members.is_in_service and not members.is_paused:

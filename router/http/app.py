@@ -13,6 +13,7 @@ from ...core.requests import new_request_id
 from ..pipeline import Router
 from .abort import ABORT
 from .admin import ADMIN_ROUTES
+from .audio import AUDIO_ROUTES
 from .cache_events import CACHE_EVENTS
 from .cluster_info import describe_cluster
 from .completions import CHAT, COMPLETIONS
@@ -44,6 +45,7 @@ _POST_ROUTES = {
     "/close_session": CLOSE_SESSION,
     "/kv_cache_events": CACHE_EVENTS,
     "/admin/configure_logging": CONFIGURE_LOGGING,
+    **AUDIO_ROUTES,
     **ADMIN_ROUTES,
     **TUNING_ROUTES,
     **EXPERT_ROUTES,

@@ -19,7 +19,9 @@ class StreamOptions(Part):
 
 
 class DisaggregatedParams(Part):
-    request_type: Literal["context_only", "generation_only", "context_and_generation"]
+    request_type: Literal[
+        "context_only", "generation_only", "context_and_generation", "encoder_only"
+    ]
     first_gen_tokens: TokenIds | None = None
     draft_tokens: TokenIds | None = None
     ctx_request_id: Uint64 | None = None
@@ -123,6 +125,7 @@ class Body(Generation, TensorFields):
     return_context_logits: bool | None = None
     return_generation_logits: bool | None = None
     return_hidden_states: bool | None = None
+    return_encoder_output: bool | None = None
     return_all_generated_tokens: bool | None = None
     disaggregated_params: DisaggregatedParams | None = None
     cache_salt: str | None = None
@@ -136,9 +139,15 @@ class CompletionBody(Body):
     echo: bool | None = None
 
 
+class ImageUrl(Part):
+    url: str
+    detail: Literal["auto", "low", "high", "original"] | None = None
+
+
 class ContentPart(Part):
     type: str
     text: str | None = None
+    image_url: ImageUrl | str | None = None
 
 
 class FunctionCall(Part):

@@ -4,8 +4,10 @@ import base64
 from collections.abc import Sequence
 
 from splitserve.v1.inference_pb2 import Request, Result
+from splitserve.v1.media_pb2 import Media
 from splitserve.v1.tensor_pb2 import Tensor
 
+from ...core.media.outputs import join_entries
 from ...core.requests import is_generation_only, num_returned, wants_details
 from ...core.results import finish_name, stop_reason_of
 from ..prompts import prompt_text
@@ -51,6 +53,8 @@ class Choices:
         for name in _TENSORS:
             if tensors := getattr(result, name):
                 choice[name] = _stack(tensors)
+        if result.encoder_output:
+            choice["encoder_output"] = list(map(_encoded, join_entries(result.encoder_output)))
         if result.is_sequence_final:
             choice |= self._ending(result)
         return choice
@@ -108,3 +112,11 @@ class Choices:
 def _stack(tensors: Sequence[Tensor]) -> Json:
     data = base64.b64encode(b"".join(tensor.data for tensor in tensors)).decode()
     return {"dtype": tensors[0].dtype, "shape": [len(tensors), *tensors[0].shape], "data": data}
+
+
+def _encoded(media: Media) -> Json:
+    """As `multimodal_embedding` takes it."""
+    embedding, grid = _stack([media.embedding]), media.grid
+    embedding["shape"] = media.embedding.shape[:]
+    plain_grid = {"rows": grid.rows, "columns": grid.columns} if grid.rows else None
+    return {"embedding": embedding, "grid": plain_grid}

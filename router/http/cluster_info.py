@@ -53,6 +53,7 @@ def _describe(worker: RemoteWorker) -> Json:
         "num_waiting": load.num_waiting,
         "blocks": {state: getattr(load.blocks, state) for state in states},
         "num_computed_prompt_tokens": load.num_computed_prompt_tokens,
+        "num_encoded": load.num_encoded,
         "num_recomputes": load.num_recomputes,
         "kv_paths": [_describe_path(path) for path in load.kv_paths],
         "host_cache": _describe_tier(load.host_cache) if load.HasField("host_cache") else None,

@@ -8,7 +8,7 @@ from typing import Protocol
 from splitserve.v1.inference_pb2 import Request, Result
 
 from ...core.backend import run_list
-from ...core.requests import reads_prompt, wants_details
+from ...core.requests import is_encoder_only, reads_prompt, wants_details
 from ..pipeline import Router
 from .bodies import ChatBody, CompletionBody
 from .endpoint import Answer, Route
@@ -56,7 +56,9 @@ async def complete(
 
 
 def _may_be_large(request: Request) -> bool:
-    return reads_prompt(request.output_config) or request.output_config.return_generation_logits
+    config = request.output_config
+    has_tensors = config.return_generation_logits or config.return_encoder_output
+    return reads_prompt(config) or has_tensors or is_encoder_only(request)
 
 
 async def _answer(router: Router, request_id: int, body: CompletionBody | ChatBody) -> Answer:

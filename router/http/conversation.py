@@ -2,11 +2,14 @@
 
 import json
 
+from splitserve.v1 import chat_pb2
 from splitserve.v1.chat_pb2 import ChatMessage, ChatOptions, ToolCall
 from splitserve.v1.inference_pb2 import Request
+from splitserve.v1.media_pb2 import Media
 
 from ...core.errors import invalid
-from .bodies import ChatBody, Conversation, Message, Tool
+from ...core.media.urls import image_at
+from .bodies import ChatBody, ContentPart, Conversation, Message, Tool
 from .extra_fields import refuse_unsupported
 from .parsing import Json
 
@@ -41,16 +44,15 @@ def _message(message: Message, path: str) -> ChatMessage:
     content = message.content
     if content is None and message.role != "assistant":
         raise invalid(f"{path}content", f"is required in a {message.role} message")
+    parts = None
     if isinstance(content, list):
-        for index, part in enumerate(content):
-            if part.type != "text" or part.text is None:
-                problem = f"must be a text part with its text, not {part.type[:64]!r}"
-                raise invalid(f"{path}content[{index}]", problem)
-        content = "".join(part.text or "" for part in content)
+        parts = [_part(part, f"{path}content[{index}]") for index, part in enumerate(content)]
+        content = None
     others = {name: value for name, value in (message.model_extra or {}).items() if value}
     return ChatMessage(
         role=message.role,
         content=content,
+        parts=parts,
         tool_call_id=message.tool_call_id,
         tool_calls=[
             ToolCall(id=c.id, name=c.function.name, arguments=_as_text(c.function.arguments))
@@ -58,6 +60,36 @@ def _message(message: Message, path: str) -> ChatMessage:
         ],
         other_fields=_as_text(others),
     )
+
+
+def _part(part: ContentPart, path: str) -> chat_pb2.ContentPart:
+    if part.type == "text" and part.text is not None:
+        return chat_pb2.ContentPart(text=part.text)
+    if part.type == "image" and not part.model_extra:  # one of `multimodal_embedding`
+        return chat_pb2.ContentPart(image=Media())
+    if part.type != "image_url" or (given := part.image_url) is None:
+        problem = "must be a text part with its text, or an image_url part with its image_url"
+        raise invalid(path, f"{problem}, not {part.type[:64]!r}")
+    url, detail = (given, None) if isinstance(given, str) else (given.url, given.detail)
+    return chat_pb2.ContentPart(image=image_at(url, detail))
+
+
+def add_images(request: Request, messages: list[Message]) -> None:
+    """For a conversation that comes as tokens too."""
+    for index, message in enumerate(messages):
+        parts = _message(message, f"messages[{index}].").parts
+        request.media.extend(part.image for part in parts if part.image.url)
+
+
+def image_names(messages: list[Message]) -> dict[str, str]:
+    """What the body calls each of `Request.media`."""
+    paths = [
+        f"messages[{index}].content[{number}].image_url"
+        for index, message in enumerate(messages)
+        for number, part in enumerate(message.content if isinstance(message.content, list) else ())
+        if part.type == "image_url"
+    ]
+    return {f"media[{index}]": path for index, path in enumerate(paths)} | {"media": "messages"}
 
 
 def _as_text(value: Json | str | None) -> str:

@@ -6,7 +6,7 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any, Generic
 
-from fastapi.responses import Response, StreamingResponse
+from fastapi.responses import PlainTextResponse, Response, StreamingResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
@@ -18,8 +18,14 @@ from .parsing import AnyBody, Json, parse_body
 from .reading import Upload
 from .writing import event, to_json
 
-Answer = Json | bytes | AsyncGenerator[str]
-"""An object, JSON that is written already, or events."""
+
+class PlainText(str):
+    """A whole reply that is not JSON."""
+
+
+Answer = Json | bytes | PlainText | AsyncGenerator[str]
+"""An object, JSON that is written already, text, or events."""
+CountBytes = Callable[[int], None]
 
 
 @dataclass(frozen=True)
@@ -31,7 +37,7 @@ class Route(Generic[AnyBody]):
     """What a body calls the fields that errors name."""
     generates: bool = False
     default_body: bytes = b""
-    read: Callable[[Router, Scope, Upload], Awaitable[AnyBody]] | None = None
+    read: Callable[[Router, Scope, Upload, CountBytes], Awaitable[AnyBody]] | None = None
     """For a body that is not JSON, and has limits of its own."""
 
 
@@ -53,7 +59,7 @@ class Endpoint:
                     data = await upload.read(count_bytes)
                     body = parse_body(self.route.kind, data or self.route.default_body)
                 else:
-                    body = await self.route.read(self.router, scope, upload)
+                    body = await self.route.read(self.router, scope, upload, count_bytes)
                 await self._serve(body, scope, receive, send)
             except ClientDisconnect:
                 return
@@ -80,6 +86,10 @@ class Endpoint:
         if isinstance(answer, dict | bytes):
             data = answer if isinstance(answer, bytes) else to_json(answer).encode()
             await Response(data, media_type="application/json")(scope, receive, send)
+            return
+        if isinstance(answer, PlainText):
+            headers = {"x-content-type-options": "nosniff"}
+            await PlainTextResponse(answer, headers=headers)(scope, receive, send)
             return
         async with aclosing(answer) as events:
             first = await anext(events)  # until then, a refusal can still be a status

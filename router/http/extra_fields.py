@@ -39,6 +39,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(
         """
         abort_all echo include_input_in_output logprobs no_stop_trim return_context_logits
+        return_encoder_output
         return_generation_logits return_hidden_states return_log_probs return_logprob
         """.split(),  # noqa: SIM905
         (False,),

@@ -47,6 +47,13 @@ def parse_body(kind: type[AnyBody], data: bytes) -> AnyBody:
         raise _explain(error) from None
 
 
+def parse_fields(kind: type[AnyBody], fields: Json) -> AnyBody:
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        raise _explain(error) from None
+
+
 def _check_bulk(data: bytes) -> None:
     """By counts that take no parsing, since no stream moves during that."""
     num_strings = (data.count(b'"') - data.count(b'\\"')) // 2

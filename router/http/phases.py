@@ -21,6 +21,8 @@ _OUTPUT_FIELDS = (
     "first_gen_scores",
     "first_gen_logits",
     "first_gen_hidden_state",
+    "multimodal_input",
+    "mrope_config",
 )
 _MEETING_FIELDS = ("disagg_id", "disagg_info_endpoint")  # of generation-first
 

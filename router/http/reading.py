@@ -61,7 +61,7 @@ class Upload:
         return message.get("body", b"")
 
 
-def check_body_size(size_bytes: int) -> None:
-    if size_bytes > MAX_BODY_BYTES:
-        message = f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB."
+def check_body_size(size_bytes: int, most_bytes: int = MAX_BODY_BYTES) -> None:
+    if size_bytes > most_bytes:
+        message = f"The body is over the limit of {most_bytes >> 20} MiB."
         raise RequestError(StatusCode.OUT_OF_RANGE, message)

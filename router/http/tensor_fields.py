@@ -1,4 +1,4 @@
-"""The fields of a body that bring tensors: adapters, embeddings and drafts."""
+"""The fields of a body that bring tensors: adapters, embeddings, drafts and an encoder's input."""
 
 import base64
 
@@ -38,10 +38,30 @@ class ExternalDraftBody(ClosedPart):
     acceptance_threshold: float | None = None
 
 
+class GridBody(ClosedPart):
+    rows: Int32
+    columns: Int32
+
+
+class EncoderOutputBody(ClosedPart):
+    embedding: Matrix
+    grid: GridBody | None = None
+
+
 class TensorFields(Part):
     lora_config: LoraBody | None = None
     prompt_tuning_config: PromptTuningBody | None = None
     external_draft_tokens_config: ExternalDraftBody | None = None
+    multimodal_embedding: List[EncoderOutputBody] | None = None
+    encoder_input_token_ids: TokenIds | None = None
+    encoder_input_features: Matrix | None = None
+    encoder_output_length: Int32 | None = None
+    cross_attention_mask: Matrix | None = None
+
+    @property
+    def has_encoder_input(self) -> bool:
+        given = self.encoder_input_token_ids, self.encoder_input_features
+        return any((*given, self.multimodal_embedding))
 
 
 def add_tensors(request: Request, body: TensorFields, input_embeds: Matrix | None) -> None:
@@ -61,8 +81,14 @@ def add_tensors(request: Request, body: TensorFields, input_embeds: Matrix | Non
         fields = draft.given("tokens", "acceptance_threshold")
         fields["logits"] = _tensor("external_draft_tokens_config.logits", draft.logits)
         request.MergeFrom(Request(external_draft_tokens_config=fields))
-    if input_embeds is not None:
-        request.MergeFrom(Request(input_embeds=_tensor("input_embeds", input_embeds)))
+    matrices = body.given("encoder_input_features", "cross_attention_mask")
+    fields = {k: _tensor(k, v) for k, v in (matrices | {"input_embeds": input_embeds}).items()}
+    lengths = body.given("encoder_input_token_ids", "encoder_output_length")
+    request.MergeFrom(Request(**fields, **lengths))
+    for index, each in enumerate(body.multimodal_embedding or ()):
+        embedding = _tensor(f"multimodal_embedding[{index}].embedding", each.embedding)
+        grid = each.grid and each.grid.model_dump()
+        request.multimodal_embedding.add(index=index, embedding=embedding, grid=grid)
 
 
 def _tensor(

@@ -5,11 +5,11 @@ import json
 from splitserve.v1.inference_pb2 import GuidedDecodingParams, OutputConfig, Request
 
 from ...core.errors import invalid
-from ...core.requests import HIDDEN_STATES, is_generation_only, reads_prompt
+from ...core.requests import HIDDEN_STATES, is_encoder_only, is_generation_only, reads_prompt
 from ...core.validation.checks import refuse_beside
 from ..membership import ServedModel
 from .bodies import Body, ChatBody, CompletionBody, ResponseFormat
-from .conversation import add_conversation, add_tool_choice, add_tools
+from .conversation import add_conversation, add_images, add_tool_choice, add_tools, image_names
 from .extra_fields import log_ignored, refuse_unsupported
 from .generation import (
     adapter_named,
@@ -22,7 +22,12 @@ from .phases import PHASE_NAMES, set_phase
 from .tensor_fields import add_tensors
 
 _COMPLETION_MAX_TOKENS = 16  # OpenAI's default
-_OUTPUT_FIELDS = ("return_perf_metrics", "return_context_logits", "return_generation_logits")
+_OUTPUT_FIELDS = (
+    "return_perf_metrics",
+    "return_context_logits",
+    "return_generation_logits",
+    "return_encoder_output",
+)
 
 
 def completion_requests(body: CompletionBody, model: ServedModel) -> list[Request]:
@@ -39,9 +44,10 @@ def completion_requests(body: CompletionBody, model: ServedModel) -> list[Reques
         if is_generation_only(request) and reads_prompt(config):
             other = "logprobs in a generation-only request, which scores no prompt"
             raise invalid("echo", f"cannot be used with {other}")
-    if body.prompt is None and body.input_embeds is None:
+    needs_none = body.input_embeds or body.has_encoder_input
+    if body.prompt is None and body.input_embeds is None and not needs_none:
         raise invalid("prompt", "is required")
-    requests = with_prompts(request, (body.prompt or None) if body.input_embeds else body.prompt)
+    requests = with_prompts(request, (body.prompt or None) if needs_none else body.prompt)
     if len(requests) > 1:
         refuse_beside(
             "a list of prompts",
@@ -62,6 +68,7 @@ def chat_request(body: ChatBody, model: ServedModel) -> Request:
     else:
         request.input_token_ids.extend(body.prompt_token_ids)
         add_tools(request, body)
+        add_images(request, body.messages)
     add_tool_choice(request, body)
     return request
 
@@ -76,6 +83,8 @@ def http_names(body: Body) -> dict[str, str]:
     names |= {"input_token_ids": prompt, "prompt": prompt, "top_log_probs": top, "label": "rid"}
     names |= {field.name: "response_format" for field in GuidedDecodingParams.DESCRIPTOR.fields}
     names["include_input_in_output"] = "echo"
+    if isinstance(body, ChatBody):
+        names |= image_names(body.messages)
     if body.max_completion_tokens is not None:
         names["max_tokens"] = "max_completion_tokens"
     return names
@@ -106,6 +115,8 @@ def _common_request(body: Body, model: ServedModel) -> Request:
         request.output_config.additional_model_outputs.add(name=HIDDEN_STATES, gather_context=True)
     if body.disaggregated_params is not None:
         set_phase(request, body.disaggregated_params)
+    if request.streaming and (body.return_encoder_output or is_encoder_only(request)):
+        raise invalid("stream", "cannot be used when the encoder's output is returned")
     return request
 
 

@@ -17,7 +17,7 @@ from ...core.weight_calls import check_upload_size
 from ..pipeline import Router
 from .admin_route import WorkersBody, admin_route, describe_outcomes
 from .control import PauseBody
-from .endpoint import Route
+from .endpoint import CountBytes, Route
 from .parsing import Json, List, Uint32, parse_body
 from .reading import Upload, check_body_size
 from .writing import to_json, write_aside
@@ -62,7 +62,9 @@ async def _from_disk(router: Router, request_id: int, body: DiskBody) -> Json:
     return _describe((await router.admin.weights.UpdateWeightsFromDisk(request)).workers)
 
 
-async def _read_tensors(router: Router, scope: Scope, upload: Upload) -> TensorBody:
+async def _read_tensors(
+    router: Router, scope: Scope, upload: Upload, count_bytes: CountBytes
+) -> TensorBody:
     """A safetensors file with the other fields in the query, or JSON that has one in base64."""
     pieces, head, size_bytes = list[bytes](), b"", 0
     max_bytes = router.admin.weights.max_upload_bytes

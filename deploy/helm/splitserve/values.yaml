@@ -51,7 +51,7 @@ router:
   volumeMounts: []
   placement: {}  # nodeSelector, tolerations, affinity, or any other field of a pod's spec
 
-# For all three fleets. `context`, `generation` and `mixed` take the same keys, and win.
+# For all fleets. `context`, `generation`, `mixed` and `encoder` take the same keys, and win.
 workers:
   resources:
     requests: {cpu: "2", memory: 4Gi}
@@ -70,3 +70,4 @@ generation:
   autoscaling: {metric: splitserve_room_share}
 mixed:
   autoscaling: {metric: splitserve_room_share}
+encoder: {}

@@ -1,6 +1,7 @@
 from splitserve.v1 import adapters_pb2 as _adapters_pb2
 from splitserve.v1 import cache_pb2 as _cache_pb2
 from splitserve.v1 import chat_pb2 as _chat_pb2
+from splitserve.v1 import media_pb2 as _media_pb2
 from splitserve.v1 import stats_pb2 as _stats_pb2
 from splitserve.v1 import tensor_pb2 as _tensor_pb2
 from google.protobuf.internal import containers as _containers
@@ -18,6 +19,7 @@ class RequestType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     REQUEST_TYPE_CONTEXT_AND_GENERATION: _ClassVar[RequestType]
     REQUEST_TYPE_CONTEXT_ONLY: _ClassVar[RequestType]
     REQUEST_TYPE_GENERATION_ONLY: _ClassVar[RequestType]
+    REQUEST_TYPE_ENCODER_ONLY: _ClassVar[RequestType]
 
 class Pooling(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -37,6 +39,7 @@ REQUEST_TYPE_UNSPECIFIED: RequestType
 REQUEST_TYPE_CONTEXT_AND_GENERATION: RequestType
 REQUEST_TYPE_CONTEXT_ONLY: RequestType
 REQUEST_TYPE_GENERATION_ONLY: RequestType
+REQUEST_TYPE_ENCODER_ONLY: RequestType
 POOLING_UNSPECIFIED: Pooling
 POOLING_LAST: Pooling
 POOLING_MEAN: Pooling
@@ -48,7 +51,7 @@ TIMED_OUT: FinishReason
 CANCELLED: FinishReason
 
 class Request(_message.Message):
-    __slots__ = ("input_token_ids", "max_tokens", "streaming", "request_type", "context_phase_params", "sampling_config", "output_config", "end_id", "ignore_eos", "stop_words", "bad_words", "logit_bias", "guided_decoding_params", "priority", "allotted_time_ms", "prompt", "stop", "add_special_tokens", "truncate_prompt_tokens", "messages", "chat_options", "tools", "tool_choice", "bad", "best_of", "session_params", "client_id", "label", "embedding_bias", "logits_post_processor_name", "position_ids", "pad_id", "return_all_generated_tokens", "resume", "cache_salt", "kv_cache_retention_config", "lora_config", "prompt_tuning_config", "input_embeds", "external_draft_tokens_config")
+    __slots__ = ("input_token_ids", "max_tokens", "streaming", "request_type", "context_phase_params", "sampling_config", "output_config", "end_id", "ignore_eos", "stop_words", "bad_words", "logit_bias", "guided_decoding_params", "priority", "allotted_time_ms", "prompt", "stop", "add_special_tokens", "truncate_prompt_tokens", "messages", "chat_options", "tools", "tool_choice", "bad", "best_of", "session_params", "client_id", "label", "embedding_bias", "logits_post_processor_name", "position_ids", "pad_id", "return_all_generated_tokens", "resume", "cache_salt", "kv_cache_retention_config", "lora_config", "prompt_tuning_config", "input_embeds", "external_draft_tokens_config", "media", "multimodal_embedding", "multimodal_input", "mrope_config", "encoder_input_token_ids", "encoder_input_features", "encoder_output_length", "cross_attention_mask")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -96,6 +99,14 @@ class Request(_message.Message):
     PROMPT_TUNING_CONFIG_FIELD_NUMBER: _ClassVar[int]
     INPUT_EMBEDS_FIELD_NUMBER: _ClassVar[int]
     EXTERNAL_DRAFT_TOKENS_CONFIG_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_FIELD_NUMBER: _ClassVar[int]
+    MULTIMODAL_EMBEDDING_FIELD_NUMBER: _ClassVar[int]
+    MULTIMODAL_INPUT_FIELD_NUMBER: _ClassVar[int]
+    MROPE_CONFIG_FIELD_NUMBER: _ClassVar[int]
+    ENCODER_INPUT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    ENCODER_INPUT_FEATURES_FIELD_NUMBER: _ClassVar[int]
+    ENCODER_OUTPUT_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    CROSS_ATTENTION_MASK_FIELD_NUMBER: _ClassVar[int]
     input_token_ids: _containers.RepeatedScalarFieldContainer[int]
     max_tokens: int
     streaming: bool
@@ -136,7 +147,15 @@ class Request(_message.Message):
     prompt_tuning_config: _adapters_pb2.PromptTuningConfig
     input_embeds: _tensor_pb2.Tensor
     external_draft_tokens_config: ExternalDraftTokensConfig
-    def __init__(self, input_token_ids: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., streaming: bool = ..., request_type: _Optional[_Union[RequestType, str]] = ..., context_phase_params: _Optional[_Union[ContextPhaseParams, _Mapping]] = ..., sampling_config: _Optional[_Union[SamplingConfig, _Mapping]] = ..., output_config: _Optional[_Union[OutputConfig, _Mapping]] = ..., end_id: _Optional[int] = ..., ignore_eos: bool = ..., stop_words: _Optional[_Iterable[_Union[TokenSequence, _Mapping]]] = ..., bad_words: _Optional[_Iterable[_Union[TokenSequence, _Mapping]]] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., guided_decoding_params: _Optional[_Union[GuidedDecodingParams, _Mapping]] = ..., priority: _Optional[float] = ..., allotted_time_ms: _Optional[int] = ..., prompt: _Optional[str] = ..., stop: _Optional[_Iterable[str]] = ..., add_special_tokens: bool = ..., truncate_prompt_tokens: _Optional[int] = ..., messages: _Optional[_Iterable[_Union[_chat_pb2.ChatMessage, _Mapping]]] = ..., chat_options: _Optional[_Union[_chat_pb2.ChatOptions, _Mapping]] = ..., tools: _Optional[_Iterable[_Union[_chat_pb2.Tool, _Mapping]]] = ..., tool_choice: _Optional[_Union[_chat_pb2.ToolChoice, _Mapping]] = ..., bad: _Optional[_Iterable[str]] = ..., best_of: _Optional[int] = ..., session_params: _Optional[_Union[SessionParams, _Mapping]] = ..., client_id: _Optional[int] = ..., label: _Optional[str] = ..., embedding_bias: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., logits_post_processor_name: _Optional[str] = ..., position_ids: _Optional[_Iterable[int]] = ..., pad_id: _Optional[int] = ..., return_all_generated_tokens: bool = ..., resume: _Optional[_Iterable[_Union[SequenceSoFar, _Mapping]]] = ..., cache_salt: _Optional[str] = ..., kv_cache_retention_config: _Optional[_Union[_cache_pb2.KvCacheRetentionConfig, _Mapping]] = ..., lora_config: _Optional[_Union[_adapters_pb2.LoraConfig, _Mapping]] = ..., prompt_tuning_config: _Optional[_Union[_adapters_pb2.PromptTuningConfig, _Mapping]] = ..., input_embeds: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., external_draft_tokens_config: _Optional[_Union[ExternalDraftTokensConfig, _Mapping]] = ...) -> None: ...
+    media: _containers.RepeatedCompositeFieldContainer[_media_pb2.Media]
+    multimodal_embedding: _containers.RepeatedCompositeFieldContainer[_media_pb2.EncoderOutput]
+    multimodal_input: _media_pb2.MultimodalInput
+    mrope_config: _media_pb2.MropeConfig
+    encoder_input_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    encoder_input_features: _tensor_pb2.Tensor
+    encoder_output_length: int
+    cross_attention_mask: _tensor_pb2.Tensor
+    def __init__(self, input_token_ids: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., streaming: bool = ..., request_type: _Optional[_Union[RequestType, str]] = ..., context_phase_params: _Optional[_Union[ContextPhaseParams, _Mapping]] = ..., sampling_config: _Optional[_Union[SamplingConfig, _Mapping]] = ..., output_config: _Optional[_Union[OutputConfig, _Mapping]] = ..., end_id: _Optional[int] = ..., ignore_eos: bool = ..., stop_words: _Optional[_Iterable[_Union[TokenSequence, _Mapping]]] = ..., bad_words: _Optional[_Iterable[_Union[TokenSequence, _Mapping]]] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., guided_decoding_params: _Optional[_Union[GuidedDecodingParams, _Mapping]] = ..., priority: _Optional[float] = ..., allotted_time_ms: _Optional[int] = ..., prompt: _Optional[str] = ..., stop: _Optional[_Iterable[str]] = ..., add_special_tokens: bool = ..., truncate_prompt_tokens: _Optional[int] = ..., messages: _Optional[_Iterable[_Union[_chat_pb2.ChatMessage, _Mapping]]] = ..., chat_options: _Optional[_Union[_chat_pb2.ChatOptions, _Mapping]] = ..., tools: _Optional[_Iterable[_Union[_chat_pb2.Tool, _Mapping]]] = ..., tool_choice: _Optional[_Union[_chat_pb2.ToolChoice, _Mapping]] = ..., bad: _Optional[_Iterable[str]] = ..., best_of: _Optional[int] = ..., session_params: _Optional[_Union[SessionParams, _Mapping]] = ..., client_id: _Optional[int] = ..., label: _Optional[str] = ..., embedding_bias: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., logits_post_processor_name: _Optional[str] = ..., position_ids: _Optional[_Iterable[int]] = ..., pad_id: _Optional[int] = ..., return_all_generated_tokens: bool = ..., resume: _Optional[_Iterable[_Union[SequenceSoFar, _Mapping]]] = ..., cache_salt: _Optional[str] = ..., kv_cache_retention_config: _Optional[_Union[_cache_pb2.KvCacheRetentionConfig, _Mapping]] = ..., lora_config: _Optional[_Union[_adapters_pb2.LoraConfig, _Mapping]] = ..., prompt_tuning_config: _Optional[_Union[_adapters_pb2.PromptTuningConfig, _Mapping]] = ..., input_embeds: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., external_draft_tokens_config: _Optional[_Union[ExternalDraftTokensConfig, _Mapping]] = ..., media: _Optional[_Iterable[_Union[_media_pb2.Media, _Mapping]]] = ..., multimodal_embedding: _Optional[_Iterable[_Union[_media_pb2.EncoderOutput, _Mapping]]] = ..., multimodal_input: _Optional[_Union[_media_pb2.MultimodalInput, _Mapping]] = ..., mrope_config: _Optional[_Union[_media_pb2.MropeConfig, _Mapping]] = ..., encoder_input_token_ids: _Optional[_Iterable[int]] = ..., encoder_input_features: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., encoder_output_length: _Optional[int] = ..., cross_attention_mask: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
 
 class ExternalDraftTokensConfig(_message.Message):
     __slots__ = ("tokens", "logits", "acceptance_threshold")
@@ -259,7 +278,7 @@ class GuidedDecodingParams(_message.Message):
     def __init__(self, json_object: bool = ..., json_schema: _Optional[str] = ..., regex: _Optional[str] = ..., ebnf: _Optional[str] = ...) -> None: ...
 
 class OutputConfig(_message.Message):
-    __slots__ = ("return_log_probs", "return_perf_metrics", "top_log_probs", "prompt_top_log_probs", "prompt_log_probs_start", "log_prob_token_ids", "return_context_logits", "return_generation_logits", "additional_model_outputs", "include_input_in_output", "pooling", "skip_special_tokens", "include_stop_str_in_output")
+    __slots__ = ("return_log_probs", "return_perf_metrics", "top_log_probs", "prompt_top_log_probs", "prompt_log_probs_start", "log_prob_token_ids", "return_context_logits", "return_generation_logits", "additional_model_outputs", "include_input_in_output", "pooling", "return_encoder_output", "skip_special_tokens", "include_stop_str_in_output")
     RETURN_LOG_PROBS_FIELD_NUMBER: _ClassVar[int]
     RETURN_PERF_METRICS_FIELD_NUMBER: _ClassVar[int]
     TOP_LOG_PROBS_FIELD_NUMBER: _ClassVar[int]
@@ -271,6 +290,7 @@ class OutputConfig(_message.Message):
     ADDITIONAL_MODEL_OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     INCLUDE_INPUT_IN_OUTPUT_FIELD_NUMBER: _ClassVar[int]
     POOLING_FIELD_NUMBER: _ClassVar[int]
+    RETURN_ENCODER_OUTPUT_FIELD_NUMBER: _ClassVar[int]
     SKIP_SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     INCLUDE_STOP_STR_IN_OUTPUT_FIELD_NUMBER: _ClassVar[int]
     return_log_probs: bool
@@ -284,9 +304,10 @@ class OutputConfig(_message.Message):
     additional_model_outputs: _containers.RepeatedCompositeFieldContainer[AdditionalModelOutput]
     include_input_in_output: bool
     pooling: Pooling
+    return_encoder_output: bool
     skip_special_tokens: bool
     include_stop_str_in_output: bool
-    def __init__(self, return_log_probs: bool = ..., return_perf_metrics: bool = ..., top_log_probs: _Optional[int] = ..., prompt_top_log_probs: _Optional[int] = ..., prompt_log_probs_start: _Optional[int] = ..., log_prob_token_ids: _Optional[_Iterable[int]] = ..., return_context_logits: bool = ..., return_generation_logits: bool = ..., additional_model_outputs: _Optional[_Iterable[_Union[AdditionalModelOutput, _Mapping]]] = ..., include_input_in_output: bool = ..., pooling: _Optional[_Union[Pooling, str]] = ..., skip_special_tokens: bool = ..., include_stop_str_in_output: bool = ...) -> None: ...
+    def __init__(self, return_log_probs: bool = ..., return_perf_metrics: bool = ..., top_log_probs: _Optional[int] = ..., prompt_top_log_probs: _Optional[int] = ..., prompt_log_probs_start: _Optional[int] = ..., log_prob_token_ids: _Optional[_Iterable[int]] = ..., return_context_logits: bool = ..., return_generation_logits: bool = ..., additional_model_outputs: _Optional[_Iterable[_Union[AdditionalModelOutput, _Mapping]]] = ..., include_input_in_output: bool = ..., pooling: _Optional[_Union[Pooling, str]] = ..., return_encoder_output: bool = ..., skip_special_tokens: bool = ..., include_stop_str_in_output: bool = ...) -> None: ...
 
 class AdditionalModelOutput(_message.Message):
     __slots__ = ("name", "gather_context")
@@ -297,7 +318,7 @@ class AdditionalModelOutput(_message.Message):
     def __init__(self, name: _Optional[str] = ..., gather_context: bool = ...) -> None: ...
 
 class ContextPhaseParams(_message.Message):
-    __slots__ = ("first_gen_tokens", "first_gen_log_probs", "req_id", "opaque_state", "first_gen_log_prob_details", "first_gen_scores", "first_gen_logits", "first_gen_hidden_state", "disagg_id", "disagg_info_endpoint", "ctx_dp_rank", "draft_tokens")
+    __slots__ = ("first_gen_tokens", "first_gen_log_probs", "req_id", "opaque_state", "first_gen_log_prob_details", "first_gen_scores", "first_gen_logits", "first_gen_hidden_state", "disagg_id", "disagg_info_endpoint", "ctx_dp_rank", "draft_tokens", "multimodal_input", "mrope_config")
     FIRST_GEN_TOKENS_FIELD_NUMBER: _ClassVar[int]
     FIRST_GEN_LOG_PROBS_FIELD_NUMBER: _ClassVar[int]
     REQ_ID_FIELD_NUMBER: _ClassVar[int]
@@ -310,6 +331,8 @@ class ContextPhaseParams(_message.Message):
     DISAGG_INFO_ENDPOINT_FIELD_NUMBER: _ClassVar[int]
     CTX_DP_RANK_FIELD_NUMBER: _ClassVar[int]
     DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MULTIMODAL_INPUT_FIELD_NUMBER: _ClassVar[int]
+    MROPE_CONFIG_FIELD_NUMBER: _ClassVar[int]
     first_gen_tokens: _containers.RepeatedScalarFieldContainer[int]
     first_gen_log_probs: _containers.RepeatedScalarFieldContainer[float]
     req_id: int
@@ -322,7 +345,9 @@ class ContextPhaseParams(_message.Message):
     disagg_info_endpoint: str
     ctx_dp_rank: int
     draft_tokens: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, first_gen_tokens: _Optional[_Iterable[int]] = ..., first_gen_log_probs: _Optional[_Iterable[float]] = ..., req_id: _Optional[int] = ..., opaque_state: _Optional[bytes] = ..., first_gen_log_prob_details: _Optional[_Iterable[_Union[LogProbDetails, _Mapping]]] = ..., first_gen_scores: _Optional[_Iterable[float]] = ..., first_gen_logits: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., first_gen_hidden_state: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., disagg_id: _Optional[int] = ..., disagg_info_endpoint: _Optional[str] = ..., ctx_dp_rank: _Optional[int] = ..., draft_tokens: _Optional[_Iterable[int]] = ...) -> None: ...
+    multimodal_input: _media_pb2.MultimodalInput
+    mrope_config: _media_pb2.MropeConfig
+    def __init__(self, first_gen_tokens: _Optional[_Iterable[int]] = ..., first_gen_log_probs: _Optional[_Iterable[float]] = ..., req_id: _Optional[int] = ..., opaque_state: _Optional[bytes] = ..., first_gen_log_prob_details: _Optional[_Iterable[_Union[LogProbDetails, _Mapping]]] = ..., first_gen_scores: _Optional[_Iterable[float]] = ..., first_gen_logits: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., first_gen_hidden_state: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., disagg_id: _Optional[int] = ..., disagg_info_endpoint: _Optional[str] = ..., ctx_dp_rank: _Optional[int] = ..., draft_tokens: _Optional[_Iterable[int]] = ..., multimodal_input: _Optional[_Union[_media_pb2.MultimodalInput, _Mapping]] = ..., mrope_config: _Optional[_Union[_media_pb2.MropeConfig, _Mapping]] = ...) -> None: ...
 
 class Response(_message.Message):
     __slots__ = ("request_id", "result", "error", "client_id")
@@ -349,7 +374,7 @@ class Error(_message.Message):
     def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., param: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class Result(_message.Message):
-    __slots__ = ("output_token_ids", "output_offset", "text", "sequence_index", "is_sequence_final", "is_final", "finish_reason", "stop_reason", "log_probs", "cum_log_prob", "usage", "cached_tokens", "context_phase_params", "perf_metrics", "log_prob_details", "generation_logits", "generation_hidden_states", "beam_score", "tool_calls", "decoding_iter", "avg_decoded_tokens_per_iter", "num_draft_tokens", "num_accepted_draft_tokens", "prompt_token_ids", "prompt_log_probs", "prompt_log_prob_details", "context_logits", "context_hidden_states", "pooled_hidden_state")
+    __slots__ = ("output_token_ids", "output_offset", "text", "sequence_index", "is_sequence_final", "is_final", "finish_reason", "stop_reason", "log_probs", "cum_log_prob", "usage", "cached_tokens", "context_phase_params", "perf_metrics", "log_prob_details", "generation_logits", "generation_hidden_states", "beam_score", "tool_calls", "decoding_iter", "avg_decoded_tokens_per_iter", "num_draft_tokens", "num_accepted_draft_tokens", "prompt_token_ids", "prompt_log_probs", "prompt_log_prob_details", "context_logits", "context_hidden_states", "pooled_hidden_state", "encoder_output")
     OUTPUT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_OFFSET_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
@@ -379,6 +404,7 @@ class Result(_message.Message):
     CONTEXT_LOGITS_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_HIDDEN_STATES_FIELD_NUMBER: _ClassVar[int]
     POOLED_HIDDEN_STATE_FIELD_NUMBER: _ClassVar[int]
+    ENCODER_OUTPUT_FIELD_NUMBER: _ClassVar[int]
     output_token_ids: _containers.RepeatedScalarFieldContainer[int]
     output_offset: int
     text: str
@@ -408,7 +434,8 @@ class Result(_message.Message):
     context_logits: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
     context_hidden_states: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
     pooled_hidden_state: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, output_token_ids: _Optional[_Iterable[int]] = ..., output_offset: _Optional[int] = ..., text: _Optional[str] = ..., sequence_index: _Optional[int] = ..., is_sequence_final: bool = ..., is_final: bool = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., stop_reason: _Optional[_Union[StopReason, _Mapping]] = ..., log_probs: _Optional[_Iterable[float]] = ..., cum_log_prob: _Optional[float] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., cached_tokens: _Optional[int] = ..., context_phase_params: _Optional[_Union[ContextPhaseParams, _Mapping]] = ..., perf_metrics: _Optional[_Union[PerfMetrics, _Mapping]] = ..., log_prob_details: _Optional[_Iterable[_Union[LogProbDetails, _Mapping]]] = ..., generation_logits: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., generation_hidden_states: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., beam_score: _Optional[float] = ..., tool_calls: _Optional[_Iterable[_Union[_chat_pb2.ToolCall, _Mapping]]] = ..., decoding_iter: _Optional[int] = ..., avg_decoded_tokens_per_iter: _Optional[float] = ..., num_draft_tokens: _Optional[int] = ..., num_accepted_draft_tokens: _Optional[int] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., prompt_log_probs: _Optional[_Iterable[float]] = ..., prompt_log_prob_details: _Optional[_Iterable[_Union[LogProbDetails, _Mapping]]] = ..., context_logits: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., context_hidden_states: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., pooled_hidden_state: _Optional[_Iterable[float]] = ...) -> None: ...
+    encoder_output: _containers.RepeatedCompositeFieldContainer[_media_pb2.EncoderOutput]
+    def __init__(self, output_token_ids: _Optional[_Iterable[int]] = ..., output_offset: _Optional[int] = ..., text: _Optional[str] = ..., sequence_index: _Optional[int] = ..., is_sequence_final: bool = ..., is_final: bool = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., stop_reason: _Optional[_Union[StopReason, _Mapping]] = ..., log_probs: _Optional[_Iterable[float]] = ..., cum_log_prob: _Optional[float] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., cached_tokens: _Optional[int] = ..., context_phase_params: _Optional[_Union[ContextPhaseParams, _Mapping]] = ..., perf_metrics: _Optional[_Union[PerfMetrics, _Mapping]] = ..., log_prob_details: _Optional[_Iterable[_Union[LogProbDetails, _Mapping]]] = ..., generation_logits: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., generation_hidden_states: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., beam_score: _Optional[float] = ..., tool_calls: _Optional[_Iterable[_Union[_chat_pb2.ToolCall, _Mapping]]] = ..., decoding_iter: _Optional[int] = ..., avg_decoded_tokens_per_iter: _Optional[float] = ..., num_draft_tokens: _Optional[int] = ..., num_accepted_draft_tokens: _Optional[int] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., prompt_log_probs: _Optional[_Iterable[float]] = ..., prompt_log_prob_details: _Optional[_Iterable[_Union[LogProbDetails, _Mapping]]] = ..., context_logits: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., context_hidden_states: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., pooled_hidden_state: _Optional[_Iterable[float]] = ..., encoder_output: _Optional[_Iterable[_Union[_media_pb2.EncoderOutput, _Mapping]]] = ...) -> None: ...
 
 class LogProbDetails(_message.Message):
     __slots__ = ("rank", "top_token_ids", "top_log_probs", "named_log_probs")
@@ -491,7 +518,7 @@ class PerfMetrics(_message.Message):
     def __init__(self, context_server: _Optional[str] = ..., generation_server: _Optional[str] = ..., transport: _Optional[str] = ..., kv_cache_size: _Optional[int] = ..., arrival_time: _Optional[float] = ..., first_scheduled_time: _Optional[float] = ..., first_token_time: _Optional[float] = ..., kv_cache_transfer_start: _Optional[float] = ..., kv_cache_transfer_end: _Optional[float] = ..., last_token_time: _Optional[float] = ..., num_allocated_blocks: _Optional[int] = ..., num_reused_blocks: _Optional[int] = ..., num_missed_blocks: _Optional[int] = ..., kv_cache_hit_rate: _Optional[float] = ..., num_recomputed_prompt_tokens: _Optional[int] = ..., num_preemptions: _Optional[int] = ..., migrations: _Optional[int] = ..., num_blocks_from_host: _Optional[int] = ..., num_blocks_from_disk: _Optional[int] = ..., total_draft_tokens: _Optional[int] = ..., total_accepted_draft_tokens: _Optional[int] = ..., first_iter: _Optional[int] = ..., last_iter: _Optional[int] = ...) -> None: ...
 
 class ModelInfo(_message.Message):
-    __slots__ = ("name", "vocab_size", "max_seq_len", "eos_token_ids", "default_sampling_config", "hidden_size", "max_beam_width", "logits_post_processor_names", "adapter_limits", "adapter_names")
+    __slots__ = ("name", "vocab_size", "max_seq_len", "eos_token_ids", "default_sampling_config", "hidden_size", "max_beam_width", "logits_post_processor_names", "adapter_limits", "adapter_names", "media")
     NAME_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_SEQ_LEN_FIELD_NUMBER: _ClassVar[int]
@@ -502,6 +529,7 @@ class ModelInfo(_message.Message):
     LOGITS_POST_PROCESSOR_NAMES_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_LIMITS_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_NAMES_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_FIELD_NUMBER: _ClassVar[int]
     name: str
     vocab_size: int
     max_seq_len: int
@@ -512,7 +540,8 @@ class ModelInfo(_message.Message):
     logits_post_processor_names: _containers.RepeatedScalarFieldContainer[str]
     adapter_limits: _adapters_pb2.AdapterLimits
     adapter_names: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, name: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_seq_len: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., default_sampling_config: _Optional[_Union[SamplingConfig, _Mapping]] = ..., hidden_size: _Optional[int] = ..., max_beam_width: _Optional[int] = ..., logits_post_processor_names: _Optional[_Iterable[str]] = ..., adapter_limits: _Optional[_Union[_adapters_pb2.AdapterLimits, _Mapping]] = ..., adapter_names: _Optional[_Iterable[str]] = ...) -> None: ...
+    media: _media_pb2.MediaInfo
+    def __init__(self, name: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_seq_len: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., default_sampling_config: _Optional[_Union[SamplingConfig, _Mapping]] = ..., hidden_size: _Optional[int] = ..., max_beam_width: _Optional[int] = ..., logits_post_processor_names: _Optional[_Iterable[str]] = ..., adapter_limits: _Optional[_Union[_adapters_pb2.AdapterLimits, _Mapping]] = ..., adapter_names: _Optional[_Iterable[str]] = ..., media: _Optional[_Union[_media_pb2.MediaInfo, _Mapping]] = ...) -> None: ...
 
 class GetModelInfoRequest(_message.Message):
     __slots__ = ()

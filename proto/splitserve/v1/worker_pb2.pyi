@@ -19,6 +19,7 @@ class WorkerRole(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     WORKER_ROLE_CONTEXT: _ClassVar[WorkerRole]
     WORKER_ROLE_GENERATION: _ClassVar[WorkerRole]
     WORKER_ROLE_MIXED: _ClassVar[WorkerRole]
+    WORKER_ROLE_ENCODER: _ClassVar[WorkerRole]
 
 class WorkerState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -32,6 +33,7 @@ WORKER_ROLE_UNSPECIFIED: WorkerRole
 WORKER_ROLE_CONTEXT: WorkerRole
 WORKER_ROLE_GENERATION: WorkerRole
 WORKER_ROLE_MIXED: WorkerRole
+WORKER_ROLE_ENCODER: WorkerRole
 WORKER_STATE_UNSPECIFIED: WorkerState
 WORKER_STATE_READY: WorkerState
 WORKER_STATE_DRAINING: WorkerState
@@ -140,7 +142,7 @@ class WatchLoadRequest(_message.Message):
     def __init__(self, interval_ms: _Optional[int] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("num_running", "num_waiting", "blocks", "num_spare_sequences", "num_spare_blocks", "num_computed_prompt_tokens", "num_recomputes", "state", "host_cache", "disk_cache", "kv_paths")
+    __slots__ = ("num_running", "num_waiting", "blocks", "num_spare_sequences", "num_spare_blocks", "num_computed_prompt_tokens", "num_recomputes", "state", "host_cache", "disk_cache", "kv_paths", "num_encoded")
     NUM_RUNNING_FIELD_NUMBER: _ClassVar[int]
     NUM_WAITING_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
@@ -152,6 +154,7 @@ class Load(_message.Message):
     HOST_CACHE_FIELD_NUMBER: _ClassVar[int]
     DISK_CACHE_FIELD_NUMBER: _ClassVar[int]
     KV_PATHS_FIELD_NUMBER: _ClassVar[int]
+    NUM_ENCODED_FIELD_NUMBER: _ClassVar[int]
     num_running: int
     num_waiting: int
     blocks: BlockCounts
@@ -163,7 +166,8 @@ class Load(_message.Message):
     host_cache: TierLoad
     disk_cache: TierLoad
     kv_paths: _containers.RepeatedCompositeFieldContainer[_kv_transfer_pb2.KvPath]
-    def __init__(self, num_running: _Optional[int] = ..., num_waiting: _Optional[int] = ..., blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., num_spare_sequences: _Optional[int] = ..., num_spare_blocks: _Optional[int] = ..., num_computed_prompt_tokens: _Optional[int] = ..., num_recomputes: _Optional[int] = ..., state: _Optional[_Union[WorkerState, str]] = ..., host_cache: _Optional[_Union[TierLoad, _Mapping]] = ..., disk_cache: _Optional[_Union[TierLoad, _Mapping]] = ..., kv_paths: _Optional[_Iterable[_Union[_kv_transfer_pb2.KvPath, _Mapping]]] = ...) -> None: ...
+    num_encoded: int
+    def __init__(self, num_running: _Optional[int] = ..., num_waiting: _Optional[int] = ..., blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., num_spare_sequences: _Optional[int] = ..., num_spare_blocks: _Optional[int] = ..., num_computed_prompt_tokens: _Optional[int] = ..., num_recomputes: _Optional[int] = ..., state: _Optional[_Union[WorkerState, str]] = ..., host_cache: _Optional[_Union[TierLoad, _Mapping]] = ..., disk_cache: _Optional[_Union[TierLoad, _Mapping]] = ..., kv_paths: _Optional[_Iterable[_Union[_kv_transfer_pb2.KvPath, _Mapping]]] = ..., num_encoded: _Optional[int] = ...) -> None: ...
 
 class TierLoad(_message.Message):
     __slots__ = ("num_blocks", "size_bytes", "num_hits", "problem")
@@ -192,20 +196,42 @@ class BlockCounts(_message.Message):
     def __init__(self, total: _Optional[int] = ..., free: _Optional[int] = ..., cached: _Optional[int] = ..., in_use: _Optional[int] = ..., leased: _Optional[int] = ...) -> None: ...
 
 class ExchangeRequest(_message.Message):
-    __slots__ = ("submissions", "abort_request_ids", "round_ms", "cancellations", "watches_cache", "balancer_id")
+    __slots__ = ("submissions", "abort_request_ids", "round_ms", "cancellations", "watches_cache", "balancer_id", "media_pieces")
     SUBMISSIONS_FIELD_NUMBER: _ClassVar[int]
     ABORT_REQUEST_IDS_FIELD_NUMBER: _ClassVar[int]
     ROUND_MS_FIELD_NUMBER: _ClassVar[int]
     CANCELLATIONS_FIELD_NUMBER: _ClassVar[int]
     WATCHES_CACHE_FIELD_NUMBER: _ClassVar[int]
     BALANCER_ID_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_PIECES_FIELD_NUMBER: _ClassVar[int]
     submissions: _containers.RepeatedCompositeFieldContainer[Submission]
     abort_request_ids: _containers.RepeatedScalarFieldContainer[int]
     round_ms: int
     cancellations: _containers.RepeatedCompositeFieldContainer[Cancellation]
     watches_cache: bool
     balancer_id: int
-    def __init__(self, submissions: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., abort_request_ids: _Optional[_Iterable[int]] = ..., round_ms: _Optional[int] = ..., cancellations: _Optional[_Iterable[_Union[Cancellation, _Mapping]]] = ..., watches_cache: bool = ..., balancer_id: _Optional[int] = ...) -> None: ...
+    media_pieces: _containers.RepeatedCompositeFieldContainer[MediaPiece]
+    def __init__(self, submissions: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., abort_request_ids: _Optional[_Iterable[int]] = ..., round_ms: _Optional[int] = ..., cancellations: _Optional[_Iterable[_Union[Cancellation, _Mapping]]] = ..., watches_cache: bool = ..., balancer_id: _Optional[int] = ..., media_pieces: _Optional[_Iterable[_Union[MediaPiece, _Mapping]]] = ...) -> None: ...
+
+class MediaKey(_message.Message):
+    __slots__ = ("request_id", "index")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    request_id: int
+    index: int
+    def __init__(self, request_id: _Optional[int] = ..., index: _Optional[int] = ...) -> None: ...
+
+class MediaPiece(_message.Message):
+    __slots__ = ("key", "data", "is_last", "error")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    IS_LAST_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    key: MediaKey
+    data: bytes
+    is_last: bool
+    error: _inference_pb2.Error
+    def __init__(self, key: _Optional[_Union[MediaKey, _Mapping]] = ..., data: _Optional[bytes] = ..., is_last: bool = ..., error: _Optional[_Union[_inference_pb2.Error, _Mapping]] = ...) -> None: ...
 
 class Cancellation(_message.Message):
     __slots__ = ("request_id", "sequence_index")
@@ -228,7 +254,7 @@ class Submission(_message.Message):
     def __init__(self, request_id: _Optional[int] = ..., request: _Optional[_Union[_inference_pb2.Request, _Mapping]] = ..., is_accepted: bool = ..., origin: _Optional[_Union[_metrics_pb2.Origin, _Mapping]] = ...) -> None: ...
 
 class ExchangeResponse(_message.Message):
-    __slots__ = ("responses", "load", "num_submissions_seen", "cache_events", "info", "returned_request_ids", "work", "balancer_id", "wanted_adapters")
+    __slots__ = ("responses", "load", "num_submissions_seen", "cache_events", "info", "returned_request_ids", "work", "balancer_id", "wanted_adapters", "wanted_media")
     RESPONSES_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
     NUM_SUBMISSIONS_SEEN_FIELD_NUMBER: _ClassVar[int]
@@ -238,6 +264,7 @@ class ExchangeResponse(_message.Message):
     WORK_FIELD_NUMBER: _ClassVar[int]
     BALANCER_ID_FIELD_NUMBER: _ClassVar[int]
     WANTED_ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    WANTED_MEDIA_FIELD_NUMBER: _ClassVar[int]
     responses: _containers.RepeatedCompositeFieldContainer[_inference_pb2.Response]
     load: Load
     num_submissions_seen: int
@@ -247,7 +274,8 @@ class ExchangeResponse(_message.Message):
     work: Work
     balancer_id: int
     wanted_adapters: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, responses: _Optional[_Iterable[_Union[_inference_pb2.Response, _Mapping]]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., num_submissions_seen: _Optional[int] = ..., cache_events: _Optional[_Iterable[_Union[_cache_pb2.CacheEvent, _Mapping]]] = ..., info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., returned_request_ids: _Optional[_Iterable[int]] = ..., work: _Optional[_Union[Work, _Mapping]] = ..., balancer_id: _Optional[int] = ..., wanted_adapters: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    wanted_media: _containers.RepeatedCompositeFieldContainer[MediaKey]
+    def __init__(self, responses: _Optional[_Iterable[_Union[_inference_pb2.Response, _Mapping]]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., num_submissions_seen: _Optional[int] = ..., cache_events: _Optional[_Iterable[_Union[_cache_pb2.CacheEvent, _Mapping]]] = ..., info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., returned_request_ids: _Optional[_Iterable[int]] = ..., work: _Optional[_Union[Work, _Mapping]] = ..., balancer_id: _Optional[int] = ..., wanted_adapters: _Optional[_Iterable[bytes]] = ..., wanted_media: _Optional[_Iterable[_Union[MediaKey, _Mapping]]] = ...) -> None: ...
 
 class Work(_message.Message):
     __slots__ = ("prefill_s", "num_prompts", "decode_s", "num_decode_steps", "shortest_decode_s")

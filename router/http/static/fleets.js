@@ -4,6 +4,7 @@ const FLEETS = {
   context: { title: "Context", work: "prefill" },
   generation: { title: "Generation", work: "decode" },
   mixed: { title: "Mixed", work: "both phases" },
+  encoder: { title: "Encoder", work: "media" },
 };
 const POOL_PARTS = ["in_use", "leased", "cached"];
 const MEMORY_S = 10;

@@ -9,14 +9,14 @@
 {{- define "splitserve.fleets" -}}
 {{- $given := include "splitserve.given" . | fromYaml }}
 {{- $asked := dict }}
-{{- range list "context" "generation" "mixed" }}
+{{- range list "context" "generation" "mixed" "encoder" }}
 {{- $_ := set $asked . (dig (print . "_servers") "num_instances" -1 $given | int) }}
 {{- end }}
 {{- $isMixedOnly := and (gt $asked.mixed 0) (lt $asked.context 1) (lt $asked.generation 1) }}
 {{- $fleets := dict }}
-{{- range $role, $port := dict "context" 8100 "generation" 8200 "mixed" 8300 }}
+{{- range $role, $port := dict "context" 8100 "generation" 8200 "mixed" 8300 "encoder" 8400 }}
   {{- $count := get $asked $role }}
-  {{- if lt $count 0 }}{{ $count = ternary 0 1 (or $isMixedOnly (eq $role "mixed")) }}{{ end }}
+  {{- if lt $count 0 }}{{ $count = ternary 0 1 (or $isMixedOnly (eq $role "mixed" "encoder")) }}{{ end }}
   {{- if $count }}
     {{- $settings := mergeOverwrite (deepCopy $given) (get $given (print $role "_servers") | default dict) }}
     {{- $fleet := mergeOverwrite (deepCopy $.Values.workers) (get $.Values $role) }}
@@ -39,7 +39,7 @@
 {{- define "splitserve.settingsFile" -}}
 {{- $settings := include "splitserve.given" . | fromYaml }}
 {{- $fleets := include "splitserve.fleets" . | fromYaml }}
-{{- range $role := list "context" "generation" "mixed" }}
+{{- range $role := list "context" "generation" "mixed" "encoder" }}
   {{- $section := omit (get $settings (print $role "_servers") | default dict) "num_instances" "urls" "urls_file" }}
   {{- with get $fleets $role }}
     {{- $_ := set $section "urls" (list (printf "%s-%s:%d" (include "splitserve.name" $) $role (int .port))) }}

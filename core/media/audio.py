@@ -1,0 +1,75 @@
+"""An audio file as samples, and those in windows that a model can take."""
+
+import io
+import itertools
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from splitserve.v1.media_pb2 import Speech
+
+from ..errors import RequestError, invalid
+from .extras import importing_extra
+
+Samples = NDArray[np.float32]
+
+_FORMATS = "wav,w64,aiff,caf,au,flac,mp3,aac,ogg,mp4,matroska,amr"
+# A playlist is a format too, and would have FFmpeg open whatever it names.
+_OPTIONS = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
+_SEARCHED_SHARE = 1 / 6  # of a window, from its end
+_PAUSE_S = 0.2
+
+
+def read_audio(data: bytes, param: str, rate: int, most_s: float, limit: str) -> Samples:
+    """Its first track, with the channels mixed. `limit` says what `most_s` is."""
+    with importing_extra():
+        import av
+        from av.error import FFmpegError
+
+    too_long = invalid(param, f"is longer than {most_s:g} s, which is {limit}")
+    pieces, count = list[Samples](), 0
+    try:
+        with av.open(io.BytesIO(data), "r", options=_OPTIONS, metadata_errors="ignore") as file:
+            if not file.streams.audio:
+                raise invalid(param, "has no sound track")
+            if (file.duration or 0) / av.time_base > 1.5 * most_s:  # it may be only an estimate
+                raise too_long
+            for piece in _resampled(file.decode(audio=0), rate):
+                pieces.append(piece)
+                if (count := count + len(piece)) > most_s * rate:
+                    raise too_long
+    except RequestError:
+        raise
+    except (FFmpegError, EOFError, OSError, ValueError):
+        formats = _FORMATS.replace(",", ", ")
+        raise invalid(param, f"is damaged, or is not audio in one of {formats}") from None
+    if not count:
+        raise invalid(param, "has no sound in it")
+    return np.nan_to_num(np.concatenate(pieces), copy=False, posinf=1, neginf=-1)
+
+
+def _resampled(frames: Any, rate: int) -> Any:
+    """A file that was joined from two may change its rate or its channels midway."""
+    import av
+
+    for _, run in itertools.groupby(frames, lambda f: (f.rate, f.layout.name, f.format.name)):
+        resampler = av.AudioResampler("fltp", rate=rate)
+        for frame in itertools.chain(run, [None]):
+            for each in resampler.resample(frame):
+                planes: Any = each.planes
+                channels = [np.frombuffer(plane, np.float32, each.samples) for plane in planes]
+                yield np.mean(channels, axis=0, dtype=np.float32)
+
+
+def cut_into_windows(samples: Samples, speech: Speech) -> list[Samples]:
+    """Each ends at the quietest moment of its last part, so that hardly any word is cut."""
+    windows, most = [], speech.window_samples
+    searched = int(most * _SEARCHED_SHARE)
+    pause = min(int(_PAUSE_S * speech.sampling_rate), searched // 2)
+    while len(samples) > most:
+        energy = np.square(samples[most - searched : most], dtype=np.float64).cumsum()
+        end = most - searched + int(np.argmin(energy[pause:] - energy[:-pause])) + pause // 2
+        windows.append(samples[:end])
+        samples = samples[end:]
+    return [*windows, samples]

@@ -1,0 +1,40 @@
+"""An image file, as a viewer would show it."""
+
+import io
+from typing import TYPE_CHECKING
+
+from ..errors import RequestError, first_line, invalid
+from .extras import importing_extra
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # none of which runs a program
+
+
+def read_image(data: bytes, param: str = "media", max_pixels: int | None = None) -> "Image":
+    """Upright, in RGB, and on white. Of an animation it is the first frame."""
+    with importing_extra():
+        from PIL import Image, ImageOps
+
+    too_large = f"more than media_config.max_image_pixels ({max_pixels})"
+    try:
+        image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        if max_pixels and image.width * image.height > max_pixels:  # by its header alone
+            raise invalid(param, f"has {image.width} by {image.height} pixels, {too_large}")
+        image.load()
+        ImageOps.exif_transpose(image, in_place=True)
+        if image.mode.startswith("I;16"):  # which `convert` would clip
+            image = image.convert("I").point(lambda level: level / 257).convert("L")
+        if image.has_transparency_data:
+            white = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(white, image.convert("RGBA"))
+        return image.convert("RGB")
+    except RequestError:
+        raise
+    except Image.DecompressionBombError:
+        raise invalid(param, f"has {too_large}") from None
+    except Image.UnidentifiedImageError:
+        raise invalid(param, f"is not an image in one of {', '.join(_FORMATS)}") from None
+    except Exception as error:  # each decoder has errors of its own
+        raise invalid(param, f"is a damaged image: {first_line(error)}") from None

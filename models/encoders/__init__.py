@@ -1,0 +1,1 @@
+"""The encoders that run before a decoder. Their code is that of transformers."""

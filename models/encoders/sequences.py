@@ -1,0 +1,84 @@
+"""The encoders whose output a decoder cross-attends to."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from splitserve.v1.media_pb2 import Media, MediaInfo, SourceText, Speech
+
+from ...core.tensors import elements_of, from_tensor
+from .encoder import Encoder
+
+
+class TextEncoder(Encoder):
+    """T5's."""
+
+    def _describe(self) -> MediaInfo:
+        start = self._checkpoint.generation_config().get("decoder_start_token_id")
+        return MediaInfo(
+            placeholder_id=self._config.vocab_size,
+            text=SourceText(),
+            decoder_start_ids=[self._hf.pad_token_id if start is None else start],
+        )
+
+    def _build(self) -> nn.Module:
+        from transformers.models.t5.modeling_t5 import T5Stack
+
+        config = copy.deepcopy(self._hf)
+        config.is_decoder = config.use_cache = False
+        return T5Stack(config)
+
+    def _stored_name(self, key: str) -> str:
+        return "shared.weight" if key == "embed_tokens.weight" else super()._stored_name(key)
+
+    def _encode(self, module: Any, media: Media) -> Tensor:
+        token_ids = torch.tensor(elements_of(media.token_ids), device=self._device)
+        return module(token_ids[None]).last_hidden_state[0]
+
+
+class SpeechEncoder(Encoder):
+    """Whisper's."""
+
+    def _describe(self) -> MediaInfo:
+        from transformers.models.whisper.feature_extraction_whisper import WhisperFeatureExtractor
+
+        self._extractor: Any = WhisperFeatureExtractor.from_pretrained(self._checkpoint.folder)
+        defaults = self._checkpoint.generation_config()
+        speech = Speech(
+            sampling_rate=self._extractor.sampling_rate,
+            window_samples=self._extractor.n_samples,
+            num_mel_bins=self._extractor.feature_size,
+            num_frames=self._extractor.nb_max_frames,
+            num_positions=self._hf.max_source_positions,
+            language_ids={k.strip("<|>"): v for k, v in defaults.get("lang_to_id", {}).items()},
+            task_ids=defaults.get("task_to_id"),
+            previous_text_id=defaults.get("prev_sot_token_id"),
+        )
+        start = [
+            self._hf.decoder_start_token_id,
+            speech.language_ids.get("en"),
+            speech.task_ids.get("transcribe"),
+            defaults.get("no_timestamps_token_id"),
+        ]
+        return MediaInfo(
+            placeholder_id=self._config.vocab_size,
+            speech=speech,
+            decoder_start_ids=[each for each in start if each is not None],
+            suppressed_ids=defaults.get("suppress_tokens"),
+            suppressed_first_ids=defaults.get("begin_suppress_tokens"),
+        )
+
+    def _build(self) -> nn.Module:
+        from transformers.models.whisper.modeling_whisper import WhisperEncoder
+
+        return WhisperEncoder(self._hf)
+
+    def _encode(self, module: Any, media: Media) -> Tensor:
+        if media.HasField("features"):
+            features = from_tensor(media.features)[None]
+        else:
+            samples, rate = from_tensor(media.samples).copy(), self.info.speech.sampling_rate
+            features = self._extractor(samples, sampling_rate=rate)["input_features"]
+        return module(self._floats(features)).last_hidden_state[0]

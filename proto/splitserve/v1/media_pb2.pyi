@@ -1,0 +1,142 @@
+from splitserve.v1 import tensor_pb2 as _tensor_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Media(_message.Message):
+    __slots__ = ("data", "url", "samples", "features", "token_ids", "embedding", "grid", "longest_edge")
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    URL_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    EMBEDDING_FIELD_NUMBER: _ClassVar[int]
+    GRID_FIELD_NUMBER: _ClassVar[int]
+    LONGEST_EDGE_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    url: str
+    samples: _tensor_pb2.Tensor
+    features: _tensor_pb2.Tensor
+    token_ids: _tensor_pb2.Tensor
+    embedding: _tensor_pb2.Tensor
+    grid: Grid
+    longest_edge: int
+    def __init__(self, data: _Optional[bytes] = ..., url: _Optional[str] = ..., samples: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., features: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., token_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., embedding: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., grid: _Optional[_Union[Grid, _Mapping]] = ..., longest_edge: _Optional[int] = ...) -> None: ...
+
+class Grid(_message.Message):
+    __slots__ = ("rows", "columns")
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    rows: int
+    columns: int
+    def __init__(self, rows: _Optional[int] = ..., columns: _Optional[int] = ...) -> None: ...
+
+class MultimodalInput(_message.Message):
+    __slots__ = ("multimodal_hashes", "multimodal_positions", "multimodal_lengths", "grids")
+    MULTIMODAL_HASHES_FIELD_NUMBER: _ClassVar[int]
+    MULTIMODAL_POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    MULTIMODAL_LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    GRIDS_FIELD_NUMBER: _ClassVar[int]
+    multimodal_hashes: _containers.RepeatedScalarFieldContainer[bytes]
+    multimodal_positions: _containers.RepeatedScalarFieldContainer[int]
+    multimodal_lengths: _containers.RepeatedScalarFieldContainer[int]
+    grids: _containers.RepeatedCompositeFieldContainer[Grid]
+    def __init__(self, multimodal_hashes: _Optional[_Iterable[bytes]] = ..., multimodal_positions: _Optional[_Iterable[int]] = ..., multimodal_lengths: _Optional[_Iterable[int]] = ..., grids: _Optional[_Iterable[_Union[Grid, _Mapping]]] = ...) -> None: ...
+
+class MropeConfig(_message.Message):
+    __slots__ = ("mrope_position_deltas",)
+    MROPE_POSITION_DELTAS_FIELD_NUMBER: _ClassVar[int]
+    mrope_position_deltas: int
+    def __init__(self, mrope_position_deltas: _Optional[int] = ...) -> None: ...
+
+class EncoderOutput(_message.Message):
+    __slots__ = ("index", "embedding", "grid")
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    EMBEDDING_FIELD_NUMBER: _ClassVar[int]
+    GRID_FIELD_NUMBER: _ClassVar[int]
+    index: int
+    embedding: _tensor_pb2.Tensor
+    grid: Grid
+    def __init__(self, index: _Optional[int] = ..., embedding: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., grid: _Optional[_Union[Grid, _Mapping]] = ...) -> None: ...
+
+class MediaInfo(_message.Message):
+    __slots__ = ("placeholder_id", "tiling", "patching", "text", "speech", "decoder_start_ids", "suppressed_ids", "suppressed_first_ids")
+    PLACEHOLDER_ID_FIELD_NUMBER: _ClassVar[int]
+    TILING_FIELD_NUMBER: _ClassVar[int]
+    PATCHING_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    SPEECH_FIELD_NUMBER: _ClassVar[int]
+    DECODER_START_IDS_FIELD_NUMBER: _ClassVar[int]
+    SUPPRESSED_IDS_FIELD_NUMBER: _ClassVar[int]
+    SUPPRESSED_FIRST_IDS_FIELD_NUMBER: _ClassVar[int]
+    placeholder_id: int
+    tiling: Tiling
+    patching: Patching
+    text: SourceText
+    speech: Speech
+    decoder_start_ids: _containers.RepeatedScalarFieldContainer[int]
+    suppressed_ids: _containers.RepeatedScalarFieldContainer[int]
+    suppressed_first_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, placeholder_id: _Optional[int] = ..., tiling: _Optional[_Union[Tiling, _Mapping]] = ..., patching: _Optional[_Union[Patching, _Mapping]] = ..., text: _Optional[_Union[SourceText, _Mapping]] = ..., speech: _Optional[_Union[Speech, _Mapping]] = ..., decoder_start_ids: _Optional[_Iterable[int]] = ..., suppressed_ids: _Optional[_Iterable[int]] = ..., suppressed_first_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Tiling(_message.Message):
+    __slots__ = ("longest_edge", "tile_edge", "tokens_per_tile")
+    LONGEST_EDGE_FIELD_NUMBER: _ClassVar[int]
+    TILE_EDGE_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_PER_TILE_FIELD_NUMBER: _ClassVar[int]
+    longest_edge: int
+    tile_edge: int
+    tokens_per_tile: int
+    def __init__(self, longest_edge: _Optional[int] = ..., tile_edge: _Optional[int] = ..., tokens_per_tile: _Optional[int] = ...) -> None: ...
+
+class Patching(_message.Message):
+    __slots__ = ("token_edge", "min_pixels", "max_pixels")
+    TOKEN_EDGE_FIELD_NUMBER: _ClassVar[int]
+    MIN_PIXELS_FIELD_NUMBER: _ClassVar[int]
+    MAX_PIXELS_FIELD_NUMBER: _ClassVar[int]
+    token_edge: int
+    min_pixels: int
+    max_pixels: int
+    def __init__(self, token_edge: _Optional[int] = ..., min_pixels: _Optional[int] = ..., max_pixels: _Optional[int] = ...) -> None: ...
+
+class SourceText(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Speech(_message.Message):
+    __slots__ = ("sampling_rate", "window_samples", "num_mel_bins", "num_frames", "num_positions", "language_ids", "task_ids", "previous_text_id")
+    class LanguageIdsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class TaskIdsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    SAMPLING_RATE_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    NUM_MEL_BINS_FIELD_NUMBER: _ClassVar[int]
+    NUM_FRAMES_FIELD_NUMBER: _ClassVar[int]
+    NUM_POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    LANGUAGE_IDS_FIELD_NUMBER: _ClassVar[int]
+    TASK_IDS_FIELD_NUMBER: _ClassVar[int]
+    PREVIOUS_TEXT_ID_FIELD_NUMBER: _ClassVar[int]
+    sampling_rate: int
+    window_samples: int
+    num_mel_bins: int
+    num_frames: int
+    num_positions: int
+    language_ids: _containers.ScalarMap[str, int]
+    task_ids: _containers.ScalarMap[str, int]
+    previous_text_id: int
+    def __init__(self, sampling_rate: _Optional[int] = ..., window_samples: _Optional[int] = ..., num_mel_bins: _Optional[int] = ..., num_frames: _Optional[int] = ..., num_positions: _Optional[int] = ..., language_ids: _Optional[_Mapping[str, int]] = ..., task_ids: _Optional[_Mapping[str, int]] = ..., previous_text_id: _Optional[int] = ...) -> None: ...

@@ -1,0 +1,201 @@
+"""Tiny models with encoders in one engine, against transformers."""
+
+import asyncio
+
+import media
+import numpy as np
+import pytest
+import tiny
+import torch
+import transformers
+from engines import NATIVE_KERNELS, load, make_engine
+
+from splitserve.client.options import make_request
+from splitserve.core.errors import SetupError
+from splitserve.core.layout import Layout
+from splitserve.core.limits import limits_of
+from splitserve.core.media.intake import MediaIntake
+from splitserve.core.requests import fill_defaults
+from splitserve.core.settings import MediaConfig
+from splitserve.core.validation import validate_request
+from splitserve.models.checkpoint import find_checkpoint
+from splitserve.models.encoders.selection import open_encoder
+from splitserve.models.loader import check_layout
+from splitserve.v1.worker_pb2 import WorkerInfo
+from splitserve.worker.info import describe_model
+from splitserve.worker.jobs import make_job
+
+WRITERS = {
+    "idefics3": media.write_idefics3,
+    "qwen2_vl": media.write_qwen2_vl,
+    "t5": media.write_t5,
+    "flan": lambda folder: media.write_t5(folder, feed_forward_proj="gated-gelu"),
+    "whisper": media.write_whisper,
+}
+KERNELS = [*NATIVE_KERNELS, "reference", "triton"]
+IMAGES = media.picture(150, 60), media.picture(70, 115, seed=1)
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    return {name: write(tmp_path_factory.mktemp(name)) for name, write in WRITERS.items()}
+
+
+class Served:
+    def __init__(self, folder, *sets, num_threads=1, **options):
+        checkpoint, model = find_checkpoint(str(folder)), load(folder, **options)
+        self.engine = make_engine(model, *sets)
+        self.encoder = open_encoder(checkpoint, model, num_threads)
+        self.info = describe_model(checkpoint, model)
+        self.info.media.CopyFrom(self.encoder.info)
+        self.info.max_beam_width = 4
+        self.tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+        self.num_encoded = 0
+
+    def job(self, prompt, max_tokens=10, **options):
+        options |= {"max_tokens": max_tokens, "ignore_eos": True, "return_log_probs": True}
+        request = make_request(prompt, options)
+        worker = WorkerInfo(model=self.info, max_prompt_len=4096, max_decode_len=4096)
+        limits = limits_of((worker, "mixed"))
+        asyncio.run(MediaIntake(MediaConfig()).prepare(request, limits, self.tokenizer.encode))
+        validate_request(request, limits)
+        fill_defaults(request, limits)
+        job = make_job(request, self.info, {})
+
+        def encode(indices):
+            self.num_encoded += len(indices)
+            job.media.rows |= {i: self.encoder.encode(request.media[i]) for i in indices}
+
+        if job.media:
+            job.media.ask_for = encode
+        return job
+
+    def run(self, *jobs):
+        for job in jobs:
+            self.engine.scheduler.add(job)
+        while self.engine.step() or self.engine.step():  # one may only ask for the encoder
+            pass
+        sequences = [job.sequences[0] for job in jobs]
+        assert all(sequence.has_ended for sequence in sequences)
+        return [(s.token_ids[s.prompt_len :], s.log_probs) for s in sequences]
+
+
+def cases_for(name, folder):
+    """Each as our prompt and options, and as transformers' inputs."""
+    if name == "whisper":
+        for seed, start in enumerate(([1], [1, 7, 9, 30])):
+            samples = media.tune(0.5 + 0.4 * seed, seed)
+            inputs = media.speech_inputs(folder, samples)
+            yield start, {"media": [samples]}, inputs | {"decoder_input_ids": torch.tensor([start])}
+    elif name in ("t5", "flan"):
+        for length, start in ((7, [0]), (290, [0, *tiny.random_prompt(30, 1)])):
+            source = tiny.random_prompt(length, length)
+            inputs = {
+                "input_ids": torch.tensor([source]),
+                "decoder_input_ids": torch.tensor([start]),
+            }
+            yield start, {"encoder_input_token_ids": source}, inputs
+    else:
+        for images in (IMAGES, IMAGES[1:], [media.picture(20, 20)], []):
+            inputs = media.vision_inputs(folder, "What is it?", images)
+            yield inputs["input_ids"][0].tolist(), {"media": images}, inputs
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_batch_gives_the_output_of_transformers_on_every_backend(folders, name):
+    folder = folders[name]
+    cases = list(cases_for(name, folder))
+    expected = [media.greedy(folder, inputs, 6, eos_token_id=None) for *_, inputs in cases]
+    for kernels in KERNELS:
+        served = Served(folder, "max_num_tokens=40", "cuda_graph_config=null", kernels=kernels)
+        count = 1 if kernels == "triton" else len(cases)  # its interpreter is slow
+        outputs = served.run(*(served.job(p, 6, **options) for p, options, _ in cases[:count]))
+        for output, theirs in zip(outputs, expected, strict=False):
+            media.assert_same(*output, theirs)
+
+
+@pytest.mark.parametrize("name", ["qwen2_vl", "flan", "whisper"])
+@pytest.mark.parametrize("dtypes", [("bfloat16", "auto"), ("float32", "int8")])
+def test_the_bits_depend_on_no_chunk_block_batch_thread_draft_or_preemption(folders, name, dtypes):
+    folder, (dtype, kv_dtype) = folders[name], dtypes
+    cases = [case[:2] for case in cases_for(name, folder)] * 2
+    sets = f"kv_cache_config.dtype={kv_dtype}", "kv_cache_config.enable_block_reuse=false"
+    alone = Served(folder, *sets, dtype=dtype)
+    expected = [alone.run(alone.job(prompt, 40, **options))[0] for prompt, options in cases]
+    sets += ("max_num_tokens=13", "kv_cache_config.tokens_per_block=16")
+    sets += (f"kv_cache_config.max_tokens={400 if name == 'flan' else 200}",)
+    for more in ("speculative_config.decoding_type=NGram", "disable_overlap_scheduler=false"):
+        tight = Served(folder, *sets, more, dtype=dtype, num_threads=3)
+        assert tight.run(*(tight.job(p, 40, **options) for p, options in cases)) == expected
+        assert not tight.engine.scheduler.cache.counts().in_use
+    assert tight.engine.scheduler.totals.num_preemptions  # drafts go by the clock, and may spare it
+
+
+def test_only_the_images_whose_kv_is_not_cached_are_encoded(folders):
+    served = Served(folders["idefics3"])
+    prompt = [5, media.IMAGE_ID, *[6] * 40, media.IMAGE_ID, *[7] * 40]
+    other = media.picture(*IMAGES[1].size, seed=2)
+    counts = []
+    for images in (IMAGES, IMAGES, (IMAGES[0], other), (other, IMAGES[1])):
+        before = served.num_encoded
+        served.run(job := served.job(prompt, media=images))
+        counts.append((served.num_encoded - before, job.stats.num_cached_tokens))
+    second_start = served.job(prompt, media=IMAGES).media.spans[1].start
+    assert [count for count, _ in counts] == [2, 0, 1, 2]
+    assert (counts[2][1], counts[3][1]) == (second_start // 32 * 32, 0)
+
+
+@pytest.mark.parametrize("kernels", [NATIVE_KERNELS[-1], "reference", "triton"])
+def test_a_cross_attention_mask_hides_what_it_hides_in_transformers(folders, kernels):
+    folder, source, start = folders["flan"], tiny.random_prompt(300, 3), [0, 5, 6]
+    mask = np.random.default_rng(0).integers(2, size=(4, 300))
+    mask[1, :280] = 0  # a whole segment of keys
+    served = Served(folder, "cuda_graph_config=null", kernels=kernels)
+    plain, (token_ids, log_probs) = served.run(
+        *(
+            served.job(start, 4, encoder_input_token_ids=source, cross_attention_mask=each)
+            for each in (None, mask)
+        )
+    )
+    model, rows = media.oracle(folder), torch.tensor(mask[[0, 1, 2, 3, 3, 3]])
+    with torch.no_grad():
+        logits = model(
+            encoder_outputs=model.encoder(torch.tensor([source])),
+            attention_mask=(rows[None, None] - 1) * 1e9,
+            decoder_input_ids=torch.tensor([start + token_ids[:-1]]),
+        ).logits[0, 2:]
+    best = logits.log_softmax(-1).max(-1)
+    media.assert_same(token_ids, log_probs, (best.indices.tolist(), best.values.tolist()))
+    assert plain[1] != log_probs
+
+
+def test_beams_share_the_blocks_of_cross_attention(folders):
+    served = Served(folders["flan"])
+    served.engine.scheduler.add(served.job(tiny.random_prompt(320, 4), 8, beam_width=4))
+    served.engine.step()
+    most = 0
+    while served.engine.step():
+        most = max(most, served.engine.scheduler.cache.counts().in_use)
+    assert 10 < most <= 10 + 2 * 4
+
+
+def test_the_digest_covers_the_encoder_and_late_loading_checks_it(folders, tmp_path):
+    before = load(media.write_t5(tmp_path))
+    encoder = open_encoder(find_checkpoint(str(tmp_path)), before, 1)
+    model = transformers.T5ForConditionalGeneration.from_pretrained(folders["t5"])
+    model.encoder.final_layer_norm.weight.data += 1
+    model.save_pretrained(tmp_path)
+    assert load(folders["t5"]).digest == before.digest != load(tmp_path).digest
+    with pytest.raises(SetupError, match="have changed since"):
+        encoder.load()
+
+
+def test_what_an_encoder_decoder_cannot_do_is_refused_by_name(folders):
+    with pytest.raises(SetupError, match="tensor_parallel_size is 2, but an encoder-decoder"):
+        check_layout(find_checkpoint(str(folders["t5"])), Layout(tensor_size=2))
+    with pytest.raises(SetupError, match=r"max_attention_window .* cross-attention"):
+        Served(folders["t5"], "kv_cache_config.max_attention_window=8")
+    with pytest.raises(SetupError, match=r"max_seq_len is 50, but the encoder .* takes 50"):
+        load(folders["whisper"], max_seq_len=50)
+    with pytest.raises(SetupError, match="it has an encoder"):
+        load(folders["qwen2_vl"]).parameters.check_access()
