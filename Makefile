@@ -38,6 +38,7 @@ bench: .venv/installed-dev
 	$(BIN)/python benchmarks/quantized.py
 	$(BIN)/python benchmarks/speculation.py
 	$(BIN)/python benchmarks/lora.py
+	$(BIN)/python benchmarks/encoders.py
 	$(BIN)/python benchmarks/large_fleet.py
 	$(BIN)/python benchmarks/planning.py
 	$(BIN)/python benchmarks/plan_accuracy.py

@@ -16,6 +16,14 @@ from .options import DEFAULT_URL
 _ready_logger = logging.getLogger("splitserve.ready")
 _ready_logger.setLevel(logging.INFO)  # scripts wait for its line, at any `log_level`
 
+_HELLO = {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
+_EXAMPLES: dict[str, tuple[str, dict[str, Any]]] = {
+    "chat": ("chat/completions", _HELLO),
+    "text": ("completions", {"prompt": "The capital of France is"}),
+    "tokens": ("completions", {"prompt": [1, 2, 3]}),
+    "speech": ("audio/transcriptions", {}),
+}
+
 
 class Front(Protocol):
     """Where clients reach a router."""
@@ -27,7 +35,7 @@ class Front(Protocol):
 
 
 def announce(
-    settings: RouterSettings, model_name: str, has_chat_template: bool, fronts: Sequence[Front]
+    settings: RouterSettings, model_name: str, usual_input: str, fronts: Sequence[Front]
 ) -> None:
     news, url = f"splitserve is ready, serving {model_name}", fronts[0].url
     if settings.log_format == "json":  # with no banner, which `2>&1` would mix in
@@ -35,20 +43,19 @@ def announce(
         fields = first | ({"other_routers": others} if others else {})
         _ready_logger.info("%s", news, extra={"fields": fields})
         return
-    route = "chat/completions"
-    body: dict[str, Any] = {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
-    if not has_chat_template:
-        route, body = "completions", {"prompt": [1, 2, 3]}
+    route, body = _EXAMPLES[usual_input]
+    data = f"-d {shlex.quote(json.dumps(body))}" if body else "-F file=@speech.mp3"
     script = Path(sys.executable).with_name("splitserve")  # `make run` leaves it off the PATH
     program = "splitserve" if shutil.which("splitserve") else shlex.quote(str(script))
     url_flag = "" if url == DEFAULT_URL else f" --url {url}"
     key_flag = f' -H "authorization: Bearer ${variable_of("API")}"' if read_key("API") else ""
+    advice = f"Try `{program} chat{url_flag}`, or" if usual_input == "chat" else "Try"
     print(
         f"\n{news}\n\n"
         f"  Page  {url}/\n"
         f"  HTTP  {'  '.join(f'{front.url}/v1' for front in fronts)}\n"
         f"  gRPC  {'  '.join(front.grpc_address for front in fronts)}\n\n"
-        f"Try `{program} chat{url_flag}`, or:\n\n"
-        f"  curl {url}/v1/{route}{key_flag} -d {shlex.quote(json.dumps(body))}\n",
+        f"{advice}:\n\n"
+        f"  curl {url}/v1/{route}{key_flag} {data}\n",
         flush=True,
     )

@@ -55,7 +55,7 @@ async def _serve(
         with LoadProgress() as progress:
             await fleet.scale(counts, num_routers, progress.add_worker)
         first = fleet.routers[0]
-        announce(settings.router, first.model_name, first.has_chat_template, fleet.routers)
+        announce(settings.router, first.model_name, first.usual_input, fleet.routers)
         await desk.serve(functools.partial(_resize, fleet, settings))
     finally:
         await fleet.stop()

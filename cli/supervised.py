@@ -17,7 +17,7 @@ async def report_workers(router: Router, lifeline: Lifeline) -> None:
         news = {"workers": workers, "is_ready": router.is_ready or members.is_paused}
         if router.is_ready:
             news["model_name"] = members.model.name
-            news["has_chat_template"] = members.model.tokenizer.has_chat_template
+            news["usual_input"] = members.model.usual_input
         if news != last:
             lifeline.send(**(last := news))
         await asyncio.sleep(_LOOK_S)

@@ -59,4 +59,4 @@ async def _announce(router: Router, ports: RouterPorts, progress: LoadProgress) 
     progress.stop()
 
     model = members.model
-    announce(router.settings, model.name, model.tokenizer.has_chat_template, [ports])
+    announce(router.settings, model.name, model.usual_input, [ports])

@@ -36,6 +36,14 @@ class ServedModel:
     created: int
     adapters: Catalog = field(default_factory=Catalog)
 
+    @property
+    def usual_input(self) -> str:
+        """`speech`, `chat`, `text` or `tokens`."""
+        if self.first_worker.model.media.HasField("speech"):
+            return "speech"
+        has_text = self.tokenizer.backend is not None
+        return "chat" if self.tokenizer.has_chat_template else "text" if has_text else "tokens"
+
 
 class Membership(Roster):
     def __init__(self, settings: Settings, start_up_s: float | None) -> None:

@@ -1,5 +1,7 @@
 """One sequence's tokens into its text: stop words cut, stop strings found, tool calls parsed."""
 
+from collections.abc import Sequence
+
 from splitserve.v1.inference_pb2 import (
     END_ID,
     NOT_FINISHED,
@@ -9,6 +11,7 @@ from splitserve.v1.inference_pb2 import (
     SequenceSoFar,
 )
 
+from ..core.requests import has_media
 from ..core.results import delete_tokens
 from ..core.stop_words import StopWords
 from . import hermes, tools
@@ -28,6 +31,14 @@ def skipped_ids(request: Request, tokenizer: Tokenizer) -> frozenset[int]:
     return tokenizer.special_ids
 
 
+def _text_before(request: Request, tokenizer: Tokenizer) -> Sequence[int]:
+    """An encoder-decoder's output starts a text of its own, and so with no space."""
+    if not has_media(request) or request.multimodal_input.grids:
+        return request.input_token_ids
+    own = request.input_token_ids[request.multimodal_input.multimodal_lengths[0] :]
+    return [token_id for token_id in own if token_id not in tokenizer.special_ids]
+
+
 class SequenceText:
     """Works token by token, so the outcome does not depend on how results were batched."""
 
@@ -37,7 +48,7 @@ class SequenceText:
         self._skipped_ids = skipped_ids(request, tokenizer)
         self._keeps_stop = request.output_config.include_stop_str_in_output
         self._min_tokens = request.sampling_config.min_tokens
-        self._detokenizer = Detokenizer(tokenizer.decode, request.input_token_ids)
+        self._detokenizer = Detokenizer(tokenizer.decode, _text_before(request, tokenizer))
         self._stops = StopStrings(request.stop, self._keeps_stop)
         long_words = [word.token_ids for word in request.stop_words if len(word.token_ids) > 1]
         self._long_words = StopWords(long_words) if long_words and not self._keeps_stop else None

@@ -32,7 +32,7 @@ class RouterServer(Server):
         self._urls: Urls = {role: [] for role in ROLES}
         self._has_files = False
         self.url = self.grpc_address = self.model_name = ""
-        self.has_chat_template = self.is_ready = False
+        self.usual_input, self.is_ready = "", False
         self.workers: dict[str, Sighting] = {}
 
     def tell(self, urls: Urls) -> None:
@@ -66,7 +66,7 @@ class RouterServer(Server):
             self.workers = {address: Sighting(*seen) for address, seen in news["workers"].items()}
             self.is_ready = news["is_ready"]
         if "model_name" in news:
-            self.model_name, self.has_chat_template = news["model_name"], news["has_chat_template"]
+            self.model_name, self.usual_input = news["model_name"], news["usual_input"]
 
     def _forget(self) -> None:
         super()._forget()

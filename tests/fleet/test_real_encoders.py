@@ -25,8 +25,9 @@ TASKS = (
 )
 
 
-def start(name):
-    folder = find_checkpoint(name).folder
+@pytest.fixture(scope="class")
+def fleet(request):
+    folder = find_checkpoint(name := request.cls.MODEL).folder
     sets = "--set=dtype=float32", "--set=kv_cache_config.max_tokens=8192"
     with Router("up", name, *sets, "--set=media_config.max_audio_s=60") as fleet:
         fleet.folder = folder
@@ -59,7 +60,7 @@ def check_all_and_a_kill(fleet, start_each, expected):
 
 
 class TestSmolVlm:
-    fleet = pytest.fixture(scope="class")(lambda self: (yield from start(SMOLVLM)))
+    MODEL = SMOLVLM
 
     def test_two_images_beside_text_and_after_a_kill(self, fleet):
         """At low detail, since each tile takes seconds. The tiny model has many."""
@@ -79,10 +80,10 @@ class TestSmolVlm:
 
 
 class TestT5:
-    fleet = pytest.fixture(scope="class")(lambda self: (yield from start(T5)))
+    MODEL = T5
 
     def inputs(self, fleet, text):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(fleet.folder)
+        tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(fleet.folder)
         return tokenizer, dict(tokenizer(text, return_tensors="pt"))
 
     def test_beams_are_those_of_transformers(self, fleet):
@@ -91,7 +92,8 @@ class TestT5:
             beams = {"num_beams": 3, "num_return_sequences": 3, "max_new_tokens": 20}
             theirs = media.oracle(fleet.folder).generate(**inputs, **beams)
             outputs = ask(fleet, text, 20, beam_width=3).result().outputs
-            assert [each.token_ids for each in outputs] == [row[row > 0].tolist() for row in theirs]
+            rows = [[*row[1:].tolist(), 1] for row in theirs]  # padded with the end token
+            assert [each.token_ids for each in outputs] == [r[: r.index(1) + 1][:20] for r in rows]
             assert outputs[0].perf_metrics.transport == TRANSPORT
 
     def test_the_prompt_is_the_encoders_unless_that_has_its_own_field(self, fleet):
@@ -142,7 +144,7 @@ class TestT5:
 
 
 class TestWhisper:
-    fleet = pytest.fixture(scope="class")(lambda self: (yield from start(WHISPER)))
+    MODEL = WHISPER
 
     def transcribe(self, fleet, samples, **options):
         """By Whisper's own `generate`, which detects the language and builds the prompt."""
