@@ -52,7 +52,9 @@ def make_request(prompt: Prompt, options: Mapping[str, Any]) -> Request:
                 request.MergeFrom(Request(**fields))
             except (TypeError, ValueError) as error:
                 raise TypeError(f"{given} cannot be {value!r:.100}: {error}") from None
-    guides = [f.name for f in GuidedDecodingParams.DESCRIPTOR.fields if options.get(f.name)]
+    guides = [
+        f.name for f in GuidedDecodingParams.DESCRIPTOR.oneofs[0].fields if options.get(f.name)
+    ]
     if len(guides) > 1:
         raise TypeError(f"{guides[0]} cannot be used with {guides[1]}.")
     if request.HasField("context_phase_params") and not request.request_type:

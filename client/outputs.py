@@ -46,9 +46,11 @@ class CompletionOutput:
     """Or `stop`, `length`, `timeout` or `cancelled`."""
     stop_reason: str | int | list[int] | None = None
     beam_score: float | None = None
+    reasoning: str = ""
 
     # What the latest step of an iteration added.
     text_diff: str = ""
+    reasoning_diff: str = ""
     token_ids_diff: list[int] = field(default_factory=list)
     logprobs_diff: list[TokenLogProbs] = field(default_factory=list)
 
@@ -73,12 +75,15 @@ class CompletionOutput:
 
     def _start_step(self) -> None:
         self.text_diff, self.token_ids_diff, self.logprobs_diff = "", [], []
+        self.reasoning_diff = ""
 
     def _add(self, result: Result, request: Request) -> None:
         token_ids = result.output_token_ids[:]
         logprobs = pair_up(token_ids, result.log_probs[:], result.log_prob_details, request)
         self.text += result.text
         self.text_diff += result.text
+        self.reasoning += result.reasoning
+        self.reasoning_diff += result.reasoning
         self.token_ids += token_ids
         self.token_ids_diff += token_ids
         self.logprobs += logprobs

@@ -19,7 +19,8 @@ def count_workers(settings: Settings) -> dict[Role, int]:
             (len(fleet.urls) or None) if fleet.num_instances is None else fleet.num_instances
         )
     is_mixed_only = bool(asked["mixed"]) and not asked["context"] and not asked["generation"]
-    defaults = dict[Role, int].fromkeys(("context", "generation"), int(not is_mixed_only))
+    usual = int(not is_mixed_only)
+    defaults: dict[Role, int] = {"context": usual, "generation": usual}
     return {
         role: defaults.get(role, 0) if count is None else count for role, count in asked.items()
     }

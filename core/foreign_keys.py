@@ -52,12 +52,10 @@ _UNSUPPORTED: dict[str, Any] = {
     "lora_config.swap_gate_up_proj_lora_b_weight": True,
     "max_input_len": None,
     "quant_config": None,
-    "reasoning_parser": None,
     "revision": None,
     "sparse_attention_config": None,
     "speculative_config.use_rejection_sampling": False,
     "tokenizer": None,
-    "tool_parser": "hermes",
 }
 
 # What to use instead. The value is not repeated, since it may hold a secret.

@@ -34,13 +34,15 @@ class Key:
     def including(self, other: "Key") -> "Key":
         return Key(self.kind, self.values + other.values)
 
-    def check(self, authorization: bytes) -> None:
-        """Raise unless this header has the key, as `Bearer KEY` or bare, or there is no key."""
-        if not self.values:
-            return
+    def admits(self, authorization: bytes) -> bool:
+        """Whether this header has the key, as `Bearer KEY` or bare, or there is no key."""
         given = re.sub(rb"(?i)^bearer +", b"", authorization.strip())
-        if not any(hmac.compare_digest(given, value.encode()) for value in self.values):
-            problem = "That is not it" if given else "Send it as `authorization: Bearer KEY`"
+        return not self.values or any(hmac.compare_digest(given, v.encode()) for v in self.values)
+
+    def check(self, authorization: bytes) -> None:
+        if not self.admits(authorization):
+            is_given = authorization.strip()
+            problem = "That is not it" if is_given else "Send it as `authorization: Bearer KEY`"
             message = f"This needs the {self.kind} key. {problem}."
             raise RequestError(StatusCode.UNAUTHENTICATED, message, reason="invalid_api_key")
 

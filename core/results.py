@@ -103,6 +103,7 @@ def join_results(results: Sequence[Result]) -> Result:
         joined.MergeFrom(result)
     joined.output_offset = results[0].output_offset
     joined.text = "".join(result.text for result in results)
+    joined.reasoning = "".join(result.reasoning for result in results)
     joined.num_draft_tokens = sum(result.num_draft_tokens for result in results)
     joined.num_accepted_draft_tokens = sum(result.num_accepted_draft_tokens for result in results)
     if joined.is_final:  # merging would keep an earlier count over a final 0
@@ -179,6 +180,7 @@ class Accumulator:
     def __call__(self, result: Result) -> Result:
         earlier = self._so_far.get(result.sequence_index)
         joined = join_results([earlier, result] if earlier else [result])
-        kept = {name: getattr(joined, name) for name in (*TOKEN_FIELDS, "tool_calls", "text")}
+        names = (*TOKEN_FIELDS, "tool_calls", "text", "reasoning")
+        kept = {name: getattr(joined, name) for name in names}
         self._so_far[result.sequence_index] = Result(**kept)
         return joined

@@ -3,6 +3,7 @@
 Three defaults differ on a GPU: see engine/assembly.py.
 """
 
+import re
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -35,7 +36,18 @@ ChunkingPolicy = Literal["FIRST_COME_FIRST_SERVED", "EQUAL_PROGRESS"]
 KernelPath = Literal["auto", "reference", "triton", "cpu-avx512bf16", "cpu-avx2", "cpu-portable"]
 LogLevel = Literal["debug", "info", "warning", "error", "critical"]
 Quantization = Literal["int8"]
+ReasoningParser = Literal["deepseek-r1", "qwen3", "mistral", "none"]
 RoutingPolicy = Literal["round_robin", "load_balancing", "kv_cache_aware"]
+ToolParser = Literal[
+    "hermes",
+    "qwen3",
+    "qwen3_coder",
+    "llama3_json",
+    "mistral",
+    "mistral_args",
+    "deepseek_v3",
+    "deepseek_v31",
+]
 TransferBackend = Literal["DEFAULT", "UCX", "NIXL", "UCXX", "GRPC"]
 
 
@@ -47,6 +59,13 @@ def _check_address(address: str) -> str:
 def _check_collector(endpoint: str) -> str:
     collector_url(endpoint)
     return endpoint
+
+
+def _check_origin(origin: str) -> str:
+    """A browser sends one in just this form, so any other would never match."""
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+", origin):
+        raise ValueError("must be * or an origin with no path, such as https://app.example.com")
+    return origin.lower()
 
 
 def _check_block_size(size: int) -> int:
@@ -68,6 +87,7 @@ def _unless_automatic(size: object) -> object:
 
 
 Address = Annotated[str, AfterValidator(_check_address)]
+Origin = Annotated[str, AfterValidator(_check_origin)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 Seconds = Annotated[float, Field(gt=0, le=4_000_000)]  # fits 32 bits as milliseconds
 Fraction = Annotated[float, Field(gt=0, le=1)]
@@ -374,6 +394,9 @@ class RouterSettings(ServerSettings):
     grpc_port: Port | None = None
     served_model_name: str | None = None
     chat_template: str | None = None
+    tool_parser: ToolParser | None = None
+    reasoning_parser: ReasoningParser | None = None
+    cors_origins: Annotated[tuple[Origin, ...], BeforeValidator(_as_texts)] = ()
     max_retries: NonNegativeInt = 3
     max_queued_requests: NonNegativeInt = 1024
     request_timeout_s: Seconds | None = None

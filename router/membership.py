@@ -190,8 +190,11 @@ class Membership(Roster):
         async for chunk in stub.GetTokenizer(GetTokenizerRequest(), timeout=_TOKENIZER_TIMEOUT_S):
             chunks.setdefault(chunk.name, []).append(chunk.data)
         files = {name: b"".join(parts) for name, parts in chunks.items()}
+        parsers = self._settings.tool_parser, self._settings.reasoning_parser
         takes_images = info.model.media.WhichOneof("input") in ("tiling", "patching")
-        tokenizer = await asyncio.to_thread(Tokenizer, files, self._chat_template, takes_images)
+        tokenizer = await asyncio.to_thread(
+            Tokenizer, files, self._chat_template, takes_images, *parsers
+        )
         gc.freeze()  # a full collection over transformers' objects would stall every stream
         if self._start_up_s is not None:
             asyncio.get_running_loop().call_later(self._start_up_s, self._stop_waiting)

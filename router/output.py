@@ -121,6 +121,9 @@ class OutputBuilder:
         self._has_ended = True
         self._stop_clock()
         result.usage.CopyFrom(count_usage(len(self._request.input_token_ids), self._num_tokens))
+        result.usage.reasoning_tokens = sum(
+            s.num_reasoning_tokens for s in self._sequences.values()
+        )
         result.cached_tokens = self._cached_tokens or 0
         if self._is_whole:
             result.ClearField("context_phase_params")

@@ -128,6 +128,12 @@ class Router:
             self._sessions.complete_prompt(request, tokenizer)
         await self._place_media(request)
         place_virtual_tokens(request, limits)
+        if requests.guide_of(request) and (reasoning := tokenizer.reasoning_for(request)):
+            guided = request.guided_decoding_params
+            guided.lead_in = guided.lead_in or reasoning.lead_in(tokenizer.added_token_id)
+        if request.fit_max_tokens and request.max_tokens > 1:
+            room = requests.room_for_output(request, limits)
+            request.max_tokens = max(1, min(request.max_tokens, room))
         try:
             validate_request(request, limits)
         except RequestError as error:

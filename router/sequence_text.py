@@ -1,4 +1,4 @@
-"""One sequence's tokens into its text: stop words cut, stop strings found, tool calls parsed."""
+"""One sequence's tokens into its text: stop words cut, stop strings found, the rest sorted."""
 
 from collections.abc import Sequence
 
@@ -14,8 +14,10 @@ from splitserve.v1.inference_pb2 import (
 from ..core.requests import has_media
 from ..core.results import delete_tokens
 from ..core.stop_words import StopWords
-from . import hermes, tools
+from . import tools
+from .calls.parser import CallParser
 from .detokenizer import Detokenizer
+from .reasoning import is_asked_for
 from .stop_strings import StopStrings
 from .tokenizer import Tokenizer
 
@@ -25,10 +27,11 @@ def skipped_ids(request: Request, tokenizer: Tokenizer) -> frozenset[int]:
     config = request.output_config
     if config.HasField("skip_special_tokens") and not config.skip_special_tokens:
         return frozenset()
-    if tools.may_call(request):
-        tags = {tokenizer.added_token_id(tag) for tag in (hermes.OPEN, hermes.CLOSE)}
-        return tokenizer.special_ids - tags
-    return tokenizer.special_ids
+    tags = tokenizer.call_format.tags if tools.may_call(request) else ()
+    if tokenizer.reasoning_tags and is_asked_for(request):
+        tags += tokenizer.reasoning_tags
+    ids = tokenizer.special_ids
+    return ids.difference(map(tokenizer.added_token_id, tags)) if tags else ids
 
 
 def _text_before(request: Request, tokenizer: Tokenizer) -> Sequence[int]:
@@ -44,6 +47,7 @@ class SequenceText:
 
     def __init__(self, request: Request, tokenizer: Tokenizer, name: str) -> None:
         self.has_ended = False
+        self.num_reasoning_tokens = 0
         self._name = name
         self._skipped_ids = skipped_ids(request, tokenizer)
         self._keeps_stop = request.output_config.include_stop_str_in_output
@@ -53,9 +57,13 @@ class SequenceText:
         long_words = [word.token_ids for word in request.stop_words if len(word.token_ids) > 1]
         self._long_words = StopWords(long_words) if long_words and not self._keeps_stop else None
         self._held_ids: list[int] = []  # they may be the start of a stop word
-        names = {tool.name for tool in request.tools}
-        self._parser = hermes.CallParser(names) if tools.may_call(request) else None
-        self._ends_at_call = not tools.may_call_many(request) and not tools.must_call(request)
+        self._reasoning = tokenizer.reasoning_for(request)
+        self._parser = None
+        if tools.may_call(request):
+            schemas = {tool.name: tool.parameters for tool in request.tools}
+            self._parser = CallParser(tokenizer.call_format, schemas)
+        self._has_one_call = bool(self._parser) and not tools.may_call_many(request, tokenizer)
+        self._ends_at_call = self._has_one_call and not tools.must_call(request)
         self._num_calls = 0
         self._num_tokens = 0
         self._cum_log_prob = 0.0
@@ -86,6 +94,10 @@ class SequenceText:
                 break
         if reason != NOT_FINISHED and not self._is_stopped():
             text += self._flush()
+        if self._reasoning is not None:
+            if self._is_stopped() or reason != NOT_FINISHED:
+                text += self._find_calls(self._reasoning.flush())
+            result.reasoning = self._reasoning.take()
         if self._is_stopped():
             result.is_sequence_final, result.finish_reason = True, STOP_WORDS
             result.ClearField("stop_reason")
@@ -118,19 +130,29 @@ class SequenceText:
     def _pass(self, text: str) -> str:
         if self._stops.match is not None:
             return ""
-        text = self._stops.add(text, may_stop=self._num_tokens > self._min_tokens)
+        return self._sort(self._stops.add(text, may_stop=self._num_tokens > self._min_tokens))
+
+    def _sort(self, text: str) -> str:
+        """Returns what is neither reasoning nor a call."""
+        if (reasoning := self._reasoning) is not None:
+            was_open, text = reasoning.is_open, reasoning.add(text)
+            if was_open or reasoning.is_open:
+                self.num_reasoning_tokens = self._num_tokens
+        return self._find_calls(text)
+
+    def _find_calls(self, text: str) -> str:
         return text if self._parser is None else self._parser.add(text)
 
     def _flush(self) -> str:
         text = "".join(map(self._spell, self._held_ids)) + self._pass(self._detokenizer.flush())
-        rest = self._stops.flush()
-        return text + (rest if self._parser is None else self._parser.add(rest))
+        return text + self._sort(self._stops.flush())
 
-    def _take_calls(self, parser: hermes.CallParser, result: Result) -> str:
+    def _take_calls(self, parser: CallParser, result: Result) -> str:
         """Returns the text that the parser still held, if this is the end."""
-        for index in range(self._num_calls, len(parser.calls)):
-            name, arguments = parser.calls[index]
+        calls = parser.calls[:1] if self._has_one_call else parser.calls
+        for index in range(self._num_calls, len(calls)):
+            name, arguments = calls[index]
             call_id = f"call_{self._name}_{index}"
             result.tool_calls.add(id=call_id, name=name, arguments=arguments, index=index)
-        self._num_calls = len(parser.calls)
+        self._num_calls = len(calls)
         return parser.flush() if result.finish_reason != NOT_FINISHED else ""

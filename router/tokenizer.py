@@ -12,7 +12,13 @@ from typing import Any
 import jinja2
 import tokenizers
 
+from splitserve.v1.inference_pb2 import Request
+
 from ..core.errors import SetupError, first_line, invalid
+from ..core.settings import ReasoningParser, ToolParser
+from .calls.format import CallFormat
+from .calls.selection import FORMATS, format_of
+from .reasoning import PROMPT_TAIL, TAGS, Reasoning, Tags, is_asked_for, tags_of
 
 logger = logging.getLogger(__name__)
 
@@ -27,10 +33,16 @@ class Tokenizer:
     """A model with no usable tokenizer is served in token ids, and its text is empty."""
 
     def __init__(
-        self, files: dict[str, bytes], chat_template: str | None, takes_images: bool = False
+        self,
+        files: dict[str, bytes],
+        chat_template: str | None,
+        takes_images: bool = False,
+        tool_parser: ToolParser | None = None,
+        reasoning_parser: ReasoningParser | None = None,
     ) -> None:
         self.takes_images = takes_images
         self._chat_template = chat_template
+        self._parsers = tool_parser, reasoning_parser
         self._hf: Any = None
         self.backend: tokenizers.Tokenizer | None = None
         self.special_ids: frozenset[int] = frozenset()
@@ -57,6 +69,23 @@ class Tokenizer:
     @property
     def has_chat_template(self) -> bool:
         return self.backend is not None and bool(self._chat_template or self._hf.chat_template)
+
+    @functools.cached_property
+    def call_format(self) -> CallFormat:
+        name, _ = self._parsers
+        return FORMATS[name] if name else format_of(self._all_templates)
+
+    @functools.cached_property
+    def reasoning_tags(self) -> Tags | None:
+        _, name = self._parsers
+        return TAGS[name] if name else tags_of(self._all_templates)
+
+    def reasoning_for(self, request: Request) -> Reasoning | None:
+        """For one of a prepared request's sequences, unless its prompt has closed the reasoning."""
+        if (tags := self.reasoning_tags) is None or not is_asked_for(request):
+            return None
+        tail = self.decode(request.input_token_ids[-PROMPT_TAIL:]).rstrip()
+        return None if tail.endswith(tags.closing) else Reasoning(tags, tail.endswith(tags.opening))
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         """Releases the GIL."""
@@ -110,6 +139,11 @@ class Tokenizer:
             raise invalid(
                 "messages", f"do not fit the chat template: {first_line(error)}"
             ) from None
+
+    @property
+    def _all_templates(self) -> str:
+        own = self._chat_template or (self.backend and self._hf.chat_template) or ""
+        return "\n".join(own.values()) if isinstance(own, dict) else own
 
     def _token_bytes(self, token_id: int) -> bytes:
         """What the token adds in the middle of a text. That may be part of a character."""

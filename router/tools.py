@@ -11,7 +11,7 @@ from ..core.json_text import parse_object
 from ..core.limits import MAX_TOOLS
 from ..core.requests import guide_of
 from ..core.validation.checks import check_count
-from . import hermes
+from .calls.grammar import call_grammar
 from .tokenizer import Tokenizer
 
 _NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
@@ -27,13 +27,15 @@ def must_call(request: Request) -> bool:
 
 
 def is_enforced(request: Request) -> bool:
-    return must_call(request) or (may_call(request) and any(t.strict for t in request.tools))
+    """Whether a grammar is made of its tools. That takes in any JSON schema for its answer."""
+    has_rules = guide_of(request) or any(tool.strict for tool in request.tools)
+    return must_call(request) or (may_call(request) and bool(has_rules))
 
 
-def may_call_many(request: Request) -> bool:
+def may_call_many(request: Request, tokenizer: Tokenizer) -> bool:
     choice = request.tool_choice
     is_allowed = choice.parallel_tool_calls or not choice.HasField("parallel_tool_calls")
-    return is_allowed and not choice.HasField("name")
+    return is_allowed and not choice.HasField("name") and tokenizer.call_format.allows_many
 
 
 def offered_tools(request: Request) -> list[dict[str, Any]]:
@@ -66,8 +68,7 @@ def enforce_choice(request: Request, tokenizer: Tokenizer) -> None:
         return
     if tokenizer.backend is None:
         raise invalid("tools", "cannot be used, because the model has no tokenizer")
-    if kind := guide_of(request):
-        raise invalid(kind, "cannot be used with tools, unless tool_choice is none")
+    otherwise = _instead_of_calls(request, tokenizer)
     functions = [tool["function"] for tool in offered_tools(request)]
     if choice.HasField("name"):
         functions = [function for function in functions if function["name"] == choice.name]
@@ -76,8 +77,21 @@ def enforce_choice(request: Request, tokenizer: Tokenizer) -> None:
     if is_enforced(request):
         strict = {tool.name for tool in request.tools if tool.strict or must_call(request)}
         schemas = {f["name"]: f["parameters"] if f["name"] in strict else {} for f in functions}
-        grammar = hermes.grammar(schemas, must_call(request), may_call_many(request), tokenizer)
-        request.guided_decoding_params.ebnf = grammar
+        terms = may_call_many(request, tokenizer), tokenizer.added_token_id, otherwise
+        request.guided_decoding_params.ebnf = call_grammar(tokenizer.call_format, schemas, *terms)
+
+
+def _instead_of_calls(request: Request, tokenizer: Tokenizer) -> dict[str, Any] | str | None:
+    """As `call_grammar` takes it. JSON can stand beside calls if a tag tells the two apart."""
+    kind = guide_of(request)
+    if kind in ("regex", "ebnf") or (kind and not tokenizer.call_format.opening):
+        model = "" if kind in ("regex", "ebnf") else " with this model"
+        raise invalid(kind, f"cannot be used with tools{model}, unless tool_choice is none")
+    if must_call(request):
+        return None
+    if kind == "json_schema":
+        return parse_object(kind, request.guided_decoding_params.json_schema)
+    return {"type": "object"} if kind else "text"
 
 
 def blame_tools(error: RequestError, request: Request) -> RequestError:

@@ -57,7 +57,9 @@ class Grammars:
     async def compile(self, kind: str, params: GuidedDecodingParams) -> Grammar:
         text = '{"type": "object"}' if kind == "json_object" else getattr(params, kind)
         loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._threads, self._compile_once, kind, text)
+        return await loop.run_in_executor(
+            self._threads, self._compile_once, kind, text, params.lead_in
+        )
 
     async def add_to(self, job: Job, kind: str, params: GuidedDecodingParams) -> None:
         """Compile it, and follow it through what the job resumes from."""
@@ -67,12 +69,13 @@ class Grammars:
             job.caught_up[index] = shaping = Shaping(job.shapers, len(job.prompt)).fork()
             await loop.run_in_executor(self._threads, shaping.catch_up, job.prompt + output)
 
-    def _compile(self, kind: str, text: str) -> Grammar:
+    def _compile(self, kind: str, text: str, lead_in: str) -> Grammar:
         """The result is only ever copied."""
         if self._tokenizer is None:
             raise invalid(kind, f"cannot be used with this model: {self._why_not}")
         try:
-            matcher = LLMatcher(self._tokenizer, _define(kind, text), log_level=0, limits=_LIMITS)
+            grammar = _after(lead_in, _define(kind, text))
+            matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
             matcher.compute_bitmask()  # the first is the slowest, and some grammars fail only here
             if matcher.is_error():
                 raise ValueError(matcher.get_error())
@@ -113,6 +116,17 @@ def _define(kind: str, text: str) -> str:
     if schema is not True and not isinstance(schema, dict):
         raise ValueError("a schema is a JSON object")
     return LLMatcher.grammar_from_json_schema({} if schema is True else schema, JSON_STYLE)  # pyright: ignore[reportArgumentType]
+
+
+def _after(lead_in: str, grammar: str) -> str:
+    """llguidance takes a list of grammars, of which the first may name the others."""
+    if not lead_in:
+        return grammar
+    (own,) = (
+        json.loads(grammar)["grammars"] if grammar.startswith("{") else [{"lark_grammar": grammar}]
+    )
+    first = {"lark_grammar": f"start: lead_in @guide\n{lead_in}"}
+    return json.dumps({"grammars": [first, own | {"name": "guide"}]})
 
 
 def _to_lark(gbnf: str) -> str:

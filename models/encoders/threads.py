@@ -27,11 +27,11 @@ class Threads:
         AttentionInterface.register(_ATTENTION, _attend)
         parts: Iterable[Any] = module.modules()
         for part in parts:
-            if isinstance(part, nn.Linear):
-                part.forward = functools.partial(self._multiply, part)
-            elif type(part).__name__.endswith("Attention") and hasattr(part, "config"):
+            if type(part).__name__.endswith("Attention") and hasattr(part, "config"):
                 part.run_each = self.run_each
                 part.config._attn_implementation = _ATTENTION
+            elif isinstance(part, nn.Linear):
+                part.forward = functools.partial(self._multiply, part)
 
     def run_each(self, work: Callable[[int], object], items: Iterable[int]) -> None:
         list(self._pool.map(torch.inference_mode()(work), items))

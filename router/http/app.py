@@ -4,7 +4,9 @@ from importlib.metadata import version
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
+from grpc import StatusCode
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ...core.errors import RequestError, unavailable
@@ -20,15 +22,17 @@ from .completions import CHAT, COMPLETIONS
 from .configure_logging import CONFIGURE_LOGGING
 from .embeddings import EMBEDDINGS
 from .endpoint import Endpoint
-from .errors import error_body, error_response
+from .errors import anthropic_error, error_body, error_response, is_anthropics
 from .experts import EXPERT_ROUTES
 from .generate import GENERATE
 from .generation import adapter_named
 from .guard import with_keys
 from .iteration_stats import get_iteration_stats
+from .messages import MESSAGES_ROUTES
 from .monitoring import monitoring_routes
 from .page import page_route
 from .parsing import Json
+from .responses import RESPONSES
 from .sessions import CLOSE_SESSION, OPEN_SESSION
 from .tokens import DETOKENIZE, TOKENIZE
 from .tuning import TUNING_ROUTES
@@ -36,6 +40,7 @@ from .tuning import TUNING_ROUTES
 _POST_ROUTES = {
     "/v1/completions": COMPLETIONS,
     "/v1/chat/completions": CHAT,
+    "/v1/responses": RESPONSES,
     "/v1/embeddings": EMBEDDINGS,
     "/generate": GENERATE,
     "/tokenize": TOKENIZE,
@@ -45,6 +50,7 @@ _POST_ROUTES = {
     "/close_session": CLOSE_SESSION,
     "/kv_cache_events": CACHE_EVENTS,
     "/admin/configure_logging": CONFIGURE_LOGGING,
+    **MESSAGES_ROUTES,
     **AUDIO_ROUTES,
     **ADMIN_ROUTES,
     **TUNING_ROUTES,
@@ -105,15 +111,30 @@ def create_app(router: Router) -> ASGIApp:
     @app.exception_handler(HTTPException)
     async def refuse_route(request: Request, error: HTTPException) -> JSONResponse:
         message = f"{error.detail}: {request.method} {request.scope['path']}"
-        return JSONResponse(
-            error_body(error.status_code, message), error.status_code, error.headers
-        )
+        body = error_body(error.status_code, message)
+        if is_anthropics(request.scope["path"]):
+            body = anthropic_error(RequestError(StatusCode.NOT_FOUND, message), error.status_code)
+        return JSONResponse(body, error.status_code, error.headers)
 
     @app.exception_handler(Exception)
     async def fail(request: Request, error: Exception) -> JSONResponse:
         return JSONResponse(error_body(500, "The router failed. Its log has the cause."), 500)
 
-    return _with_request_ids(with_keys(app, router.access, router.monitor))
+    guarded = with_keys(app, router.access, router.monitor)
+    return _with_request_ids(_with_cors(guarded, router.settings.cors_origins))
+
+
+def _with_cors(app: ASGIApp, origins: tuple[str, ...]) -> ASGIApp:
+    """Outside the keys, since a browser asks with none. No page is let at `/admin`."""
+    if not origins:
+        return app
+    shown = ("x-request-id", "request-id", "retry-after")
+    shared = CORSMiddleware(app, origins, ("GET", "POST"), ("*",), expose_headers=shown)
+
+    async def wrapped(scope: Scope, receive: Receive, send: Send) -> None:
+        await (app if scope["path"].startswith("/admin") else shared)(scope, receive, send)
+
+    return wrapped
 
 
 def _with_request_ids(app: ASGIApp) -> ASGIApp:
@@ -125,7 +146,11 @@ def _with_request_ids(app: ASGIApp) -> ASGIApp:
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], (b"x-request-id", b"%d" % request_id)]
+                names = [b"x-request-id", *[b"request-id"] * is_anthropics(scope["path"])]
+                message["headers"] = [
+                    *message["headers"],
+                    *((n, b"%d" % request_id) for n in names),
+                ]
             await send(message)
 
         await app(scope, receive, send_with_id)

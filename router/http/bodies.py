@@ -165,6 +165,8 @@ class Message(Part):
     content: str | Annotated[List[ContentPart], Field(max_length=MAX_CONTENT_PARTS)] | None = None
     tool_calls: List[ToolCall] | None = None
     tool_call_id: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
 
 
 class Function(Part):
@@ -189,6 +191,7 @@ class Conversation(Part):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: str | None = None
 
 
 class ChatBody(Body, Conversation):

@@ -69,8 +69,10 @@ class Choices:
         }
 
     def _delta(self, result: Result) -> Json:
+        names = ("reasoning", "reasoning_content") if result.reasoning else ()
+        thoughts = dict.fromkeys(names, result.reasoning)
         if not result.tool_calls:
-            return {"content": result.text}
+            return {"content": result.text} | thoughts
         self._callers.add(result.sequence_index)
         calls = [
             ({"index": call.index} if self._body.stream else {})
@@ -78,7 +80,7 @@ class Choices:
             | {"function": {"name": call.name, "arguments": call.arguments}}
             for call in result.tool_calls
         ]
-        return {"content": result.text or None, "tool_calls": calls}
+        return {"content": result.text or None, "tool_calls": calls} | thoughts
 
     def _log_probs(self, result: Result) -> Json:
         request, index = self.request, result.sequence_index

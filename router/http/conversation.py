@@ -16,7 +16,7 @@ from .parsing import Json
 
 def add_conversation(request: Request, messages: list[Message], body: Conversation) -> None:
     request.messages.extend(_message(m, f"messages[{i}].") for i, m in enumerate(messages))
-    options = body.given("add_generation_prompt", "continue_final_message")
+    options = body.given("add_generation_prompt", "continue_final_message", "reasoning_effort")
     kwargs = _as_text(body.chat_template_kwargs)
     request.chat_options.CopyFrom(ChatOptions(chat_template_kwargs=kwargs, **options))
     add_tools(request, body)
@@ -53,6 +53,7 @@ def _message(message: Message, path: str) -> ChatMessage:
         role=message.role,
         content=content,
         parts=parts,
+        reasoning=message.reasoning or message.reasoning_content,
         tool_call_id=message.tool_call_id,
         tool_calls=[
             ToolCall(id=c.id, name=c.function.name, arguments=_as_text(c.function.arguments))

@@ -37,6 +37,7 @@ class Route(Generic[AnyBody]):
     """What a body calls the fields that errors name."""
     generates: bool = False
     default_body: bytes = b""
+    last_event: str = "data: [DONE]\n\n"
     read: Callable[[Router, Scope, Upload, CountBytes], Awaitable[AnyBody]] | None = None
     """For a body that is not JSON, and has limits of its own."""
 
@@ -110,4 +111,4 @@ class Endpoint:
         except Exception as error:
             failure = rename_param(as_request_error(error), self.route.names(body))
             yield event(describe_error(failure))
-        yield "data: [DONE]\n\n"
+        yield self.route.last_event

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Errors in OpenAI's shape, or on its own routes in Anthropic's."""
 
 from typing import Any
 
@@ -19,6 +19,14 @@ _HTTP_STATUS = {
     StatusCode.RESOURCE_EXHAUSTED: 429,
     StatusCode.CANCELLED: 499,
     StatusCode.UNAVAILABLE: 503,
+}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
 }
 _HEADERS = {
     401: {"www-authenticate": "Bearer"},
@@ -45,6 +53,19 @@ def describe_error(error: RequestError) -> dict[str, Any]:
     return error_body(http_status(error), error.message, error.param, error.reason)
 
 
-def error_response(error: RequestError) -> JSONResponse:
+def anthropic_error(error: RequestError, status: int | None = None) -> dict[str, Any]:
+    status = status or http_status(error)
+    kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+    # Its clients know this error by these words, and then shorten the conversation.
+    start = "prompt is too long: " * (error.reason == "context_length_exceeded")
+    return {"type": "error", "error": {"type": kind, "message": start + error.message}}
+
+
+def is_anthropics(path: str) -> bool:
+    return path.startswith("/v1/messages")
+
+
+def error_response(error: RequestError, path: str = "") -> JSONResponse:
     status = http_status(error)
-    return JSONResponse(describe_error(error), status, _HEADERS.get(status))
+    body = anthropic_error(error) if is_anthropics(path) else describe_error(error)
+    return JSONResponse(body, status, _HEADERS.get(status))

@@ -43,7 +43,10 @@ def _check(access: RouterAccess, path: str, headers: dict[bytes, bytes]) -> None
     elif path in _VIEWING_ROUTES:
         access.check_viewer(authorization)
     elif path not in _OPEN_ROUTES:
-        access.check_client(authorization)
+        is_enough = access.api_key.admits(authorization)  # Anthropic's clients may send both
+        access.check_client(
+            authorization if is_enough else headers.get(b"x-api-key", authorization)
+        )
 
 
 def _is_local(headers: dict[bytes, bytes]) -> bool:

@@ -61,7 +61,7 @@ class Replies:
         index = prompt.first_index + result.sequence_index
         if (template := self._templates.get(index)) is None:
             return self._opening(index) + self._events(position, result)
-        if not self._is_plain or result.is_sequence_final or result.tool_calls:
+        if not self._is_plain or result.is_sequence_final or result.tool_calls or result.reasoning:
             return self._events(position, result)
         text = result.text
         before_text, before_ids, rest = template
@@ -103,6 +103,8 @@ class Replies:
         names = ("prompt_tokens", "completion_tokens", "total_tokens")
         usage: Json = {name: sum(getattr(last.usage, name) for last in lasts) for name in names}
         cached_tokens = sum(last.cached_tokens for last in lasts)
+        if num_reasoning_tokens := sum(last.usage.reasoning_tokens for last in lasts):
+            usage["completion_tokens_details"] = {"reasoning_tokens": num_reasoning_tokens}
         return usage | {"prompt_tokens_details": {"cached_tokens": cached_tokens}}
 
     def _summary(self) -> Json:

@@ -69,6 +69,7 @@ def chat_request(body: ChatBody, model: ServedModel) -> Request:
         request.input_token_ids.extend(body.prompt_token_ids)
         add_tools(request, body)
         add_images(request, body.messages)
+        request.output_config.split_reasoning = True
     add_tool_choice(request, body)
     return request
 

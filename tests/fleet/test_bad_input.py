@@ -59,7 +59,8 @@ def bystander(tiny_fleet, oracle):
     [
         ({"prompt": ""}, "prompt", "is empty"),
         ({"prompt": []}, "prompt", "is empty"),
-        ({"prompt": None}, "prompt", "not valid"),
+        ({"prompt": None}, "prompt", "is required"),
+        ({"prompt": 1.5}, "prompt", "not valid"),
         ({"prompt": [1, 300]}, "prompt", "300, outside the vocabulary (0 to 299)"),
         ({"prompt": [-1]}, "prompt", "-1, outside the vocabulary"),
         ({"prompt": [1, 2**40]}, "prompt[1]", "less than 2147483648"),

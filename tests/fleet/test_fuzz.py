@@ -41,7 +41,11 @@ SCALE = float(os.environ.get("SPLITSERVE_FUZZ", "1"))
 ALLOTTED_MS = 100
 HANG_S = 20
 REFUSALS = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.UNIMPLEMENTED)
+MISSING = re.compile(
+    r"session_params|lora_config.task_id \d+ is not cached|The adapter .* is not loaded"
+)
 GENERATING_ROUTES = ("/v1/completions", "/v1/chat/completions", "/generate")
+GENERATING_ROUTES += ("/v1/responses", "/v1/messages")
 
 
 @pytest.fixture(autouse=True)
@@ -102,13 +106,21 @@ def post(fleet, route, data):
     if (route, status) == ("/open_session", 200):
         fleet.http("/close_session", {"session_id": json.loads(text)})  # it may have timed out
     documents = [text]
-    if "text/event-stream" in response.headers["content-type"]:
+    if text.startswith("event: "):
+        documents = re.findall("^data: (.*)", text, re.MULTILINE)
+        assert re.search(
+            r"^event: (response.(in)?complete|message_stop|error|response.failed)",
+            text,
+            re.MULTILINE,
+        ), brief(data)
+    elif "text/event-stream" in response.headers["content-type"]:
         *documents, done, _ = (event.removeprefix("data: ") for event in text.split("\n\n"))
         assert done == "[DONE]", brief(data)
     for document in documents:
         reply = json.loads(document, parse_constant=refuse_constant)
-        kind = reply.get("error", {}).get("type") if isinstance(reply, dict) else None
-        if status not in (200, 400, 404, 413) or kind == "server_error":
+        kind = (reply.get("error") or {}).get("type") if isinstance(reply, dict) else None
+        is_failure = kind in ("server_error", "api_error") or '"code":"server_error"' in document
+        if status not in (200, 400, 404, 413) or is_failure:
             raise AssertionError(f"{status} {document[:300]} for {brief(data)}")
     return status, text
 
@@ -124,10 +136,8 @@ def call(server, method, data, shown):
     try:
         replies = list(stub(data, timeout=HANG_S + 1))
     except grpc.RpcError as error:
-        is_missing = error.code() == grpc.StatusCode.NOT_FOUND
-        if error.code() not in REFUSALS and not (
-            is_missing and "session_params" in error.details()
-        ):
+        is_missing = error.code() == grpc.StatusCode.NOT_FOUND and MISSING.match(error.details())
+        if error.code() not in REFUSALS and not is_missing:
             raise AssertionError(f"{error.code()} {error.details()} for {brief(shown)}") from None
         return None
     results = [pb.Response.FromString(reply).result for reply in replies if method == "Generate"]
@@ -178,7 +188,9 @@ def mutated(rng, message, skipped=()):
 
 
 def test_the_examples_are_valid_and_cover_every_route(tiny_fleet, request):
-    assert BODIES.keys() == {route for route in _POST_ROUTES if not route.startswith("/admin")}
+    assert BODIES.keys() == {
+        route for route in _POST_ROUTES if not route.startswith(("/admin", "/v1/audio"))
+    }
     for route, bodies in BODIES.items():
         for body in bodies:
             status, text = post(tiny_fleet, route, json.dumps(body).encode())

@@ -5,6 +5,7 @@ import itertools
 import os
 import signal
 
+import anthropic
 import media
 import numpy as np
 import openai
@@ -98,6 +99,32 @@ def test_openais_client_sends_images_and_low_detail_takes_fewer_tokens(fleet, mo
         for detail in ("high", "low")
     ]
     assert counts[0] - counts[1] == 29**2 - 18**2
+
+
+def test_the_responses_and_messages_apis_take_images_too(fleet, model):
+    (image,), own = new_images(), {"model": str(model), "extra_body": {"temperature": 0}}
+    expected = ask(fleet, media.chat(TEXT, image), 6).result().outputs[0].text
+    url = media.data_url(media.file_of(image))
+    parts = [{"type": "input_image", "image_url": url}, {"type": "input_text", "text": TEXT}]
+    turns = [{"role": "user", "content": parts}]
+    assert (
+        fleet.openai.responses.create(input=turns, max_output_tokens=6, **own).output_text
+        == expected
+    )
+    source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
+    parts[:] = {"type": "image", "source": source}, {"type": "text", "text": TEXT}
+    client = anthropic.Anthropic(base_url=fleet.url, api_key="unused").messages
+    reply = client.create(messages=turns, max_tokens=6, **own)
+    assert reply.content[0].text == expected
+    num_read = reply.usage.input_tokens + reply.usage.cache_read_input_tokens
+    assert client.count_tokens(messages=turns, **own).input_tokens == num_read
+    parts[:] = [{"type": "tool_result", "tool_use_id": "1", "content": parts[:]}]
+    assert client.count_tokens(messages=turns, **own).input_tokens > num_read
+    source["data"] = "AAAA"
+    with pytest.raises(
+        anthropic.BadRequestError, match=r"content\[0\].content\[0\] is not an image"
+    ):
+        client.create(messages=turns, max_tokens=6, **own)
 
 
 def test_the_decoder_gets_only_hashes_and_the_delta_unless_it_must_recompute(fleet, model):

@@ -87,14 +87,15 @@ def test_answers_are_the_same_and_acceptance_shows_everywhere(fleet, oracle):
 
 
 def test_the_context_server_drafts_and_the_first_step_checks_that(fleet, oracle):
-    (request,) = varied(1, 12, first_seed=50)
+    (request,) = varied(1, 200, first_seed=50)
     params = fleet.context.generate(context_only(request)).context_phase_params
     assert len(params.draft_tokens) == 4
     del params.draft_tokens[3]  # to tell it from a draft of the generation server's own
     request.streaming = True
     results = fleet.decoders[0].results(generation_only(request, params))
     assert answer(join_results(results)) == answer(join_results(oracle.results(request)))
-    assert [result.num_draft_tokens for result in results[:2]] == [3, 4]
+    counts = [result.num_draft_tokens for result in results]  # each may be of several steps
+    assert counts[0] % 4 == 3 < sum(counts)
     # A draft model of the same shape has as much KV again.
     num_blocks = -(-len(request.input_token_ids) // 16)
     size_bytes = num_blocks * 16 * 256 * (2 if fleet.kind == "model" else 1)

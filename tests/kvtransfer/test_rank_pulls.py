@@ -34,7 +34,7 @@ from splitserve.v1 import kv_transfer_pb2_grpc, ranks_pb2_grpc
 
 NUM_TOKENS, NUM_LAYERS, NUM_HEADS = 200, 3, 4
 MODEL = SimpleNamespace(
-    dimensions=Dimensions(0, 0, NUM_LAYERS, NUM_HEADS), windows=[NO_WINDOW] * NUM_LAYERS
+    dimensions=Dimensions(0, 0, NUM_LAYERS, NUM_HEADS), windows=[NO_WINDOW] * NUM_LAYERS, draft=None
 )
 KV = torch.randn(NUM_LAYERS, 2, NUM_TOKENS, NUM_HEADS, 8, generator=torch.manual_seed(0))
 

@@ -1,16 +1,14 @@
 """Tool calls with a tokenizer like Qwen's: its tags are tokens, and its template knows tools."""
 
 import asyncio
-import json
 
 import pytest
 import tiny
 import transformers
-from hypothesis import given
-from hypothesis import strategies as st
 
 from splitserve.client.options import make_request
-from splitserve.router import hermes, tools
+from splitserve.router import tools
+from splitserve.router.calls.json_formats import HERMES
 from splitserve.router.chat import render_messages
 from splitserve.router.sequence_text import SequenceText
 from splitserve.router.tokenizer import Tokenizer
@@ -30,7 +28,7 @@ CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
 def folder(tmp_path, request):
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(tiny.write_tokenizer(tmp_path))
     if request.param != "spelled out":
-        tokenizer.add_tokens([hermes.OPEN, hermes.CLOSE], special_tokens=request.param == "special")
+        tokenizer.add_tokens(list(HERMES.tags), special_tokens=request.param == "special")
     tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained(tmp_path)
     return tmp_path
@@ -85,10 +83,11 @@ def test_the_grammar_allows_only_fitting_calls_and_the_parser_finds_them(folder,
     assert (result.text, [call.arguments for call in result.tool_calls]) == ("", ['{"a": 1}'] * 2)
 
 
-@given(before=st.text(" a<\n"), value=st.text('"\\</tool_ca> '), size=st.integers(1, 20))
-def test_a_call_is_found_however_its_text_is_cut_up(before, value, size):
-    arguments = json.dumps({"a": f"{value}{hermes.CLOSE}{value}"})
-    text = before + CALL.replace('{"a": 1}', arguments)
-    parser = hermes.CallParser({"add"})
-    passed = "".join(parser.add(text[at : at + size]) for at in range(0, len(text), size))
-    assert (passed + parser.flush(), parser.calls) == (before.rstrip(), [("add", arguments)])
+def test_runs_of_one_role_are_joined_only_for_a_template_that_needs_it(tiny_model):
+    files = {path.name: path.read_bytes() for path in tiny_model.iterdir()}
+    strict = "{% if messages | length > 2 %}{{ raise_exception('no') }}{% endif %}"
+    roles = "system", "developer", "user", "user"
+    request = make_request([{"role": r, "content": r[0]} for r in roles], {})
+    plain = "{% for m in messages %}[{{ m.content }}]{% endfor %}"
+    assert render_messages(request, Tokenizer(files, plain)) == "[s][d][u][u]"
+    assert render_messages(request, Tokenizer(files, strict + plain)) == "[s\n\nd][u\n\nu]"

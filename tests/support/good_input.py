@@ -7,12 +7,14 @@ import struct
 from splitserve.router.http.bodies import ChatBody, CompletionBody, TokenRange
 from splitserve.router.http.embeddings import EmbeddingBody
 from splitserve.router.http.generate_body import GenerateBody, SamplingParams, SessionParamsBody
+from splitserve.router.http.messages import MessagesBody
+from splitserve.router.http.responses import ResponsesBody
 from splitserve.router.http.sessions import OpenSessionBody
 from splitserve.router.http.tokens import TokenizeBody
 from splitserve.v1 import inference_pb2 as pb
 
 _KINDS = (ChatBody, CompletionBody, EmbeddingBody, GenerateBody, SamplingParams, TokenizeBody)
-_KINDS += (OpenSessionBody, SessionParamsBody, TokenRange)
+_KINDS += (OpenSessionBody, SessionParamsBody, TokenRange, MessagesBody, ResponsesBody)
 FIELD_NAMES = sorted({name for kind in _KINDS for name in kind.model_fields})
 
 _IDS = [5, 6, 7]
@@ -67,6 +69,30 @@ _CHATS = [{"messages": _HELLO}, {"messages": _HELLO, "logprobs": True, "top_logp
 _SHORT = {"max_tokens": 4}
 _SGLANG_SCORES = {"return_logprob": True, "logprob_start_len": 1, "top_logprobs_num": 2}
 _SGLANG_SCORES |= {"token_ids_logprob": [5], "return_text_in_logprobs": True}
+_ITEMS = [
+    {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "Hi"}]},
+    {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "Hm"}]},
+    {"type": "function_call", "call_id": "1"} | _CALL["function"],
+    {"type": "function_call_output", "call_id": "1", "output": "2"},
+]
+_RESPONSE_TOOLS = [{"type": "function"} | _TOOL["function"], {"type": "web_search"}]
+_RESPONSE_TOOLS.append({"type": "namespace", "name": "n", "tools": _RESPONSE_TOOLS[:1]})
+_USE = {"type": "tool_use", "id": "1", "name": "f", "input": {"a": 1}}
+_RESULT = {"type": "tool_result", "tool_use_id": "1", "content": [{"type": "text", "text": "2"}]}
+_ANTHROPIC = [
+    {"messages": _HELLO, "system": "Be brief.", "stop_sequences": ["a"]} | _RANDOM,
+    {"messages": _HELLO, "output_config": {"format": {"type": "json_schema", "schema": _SCHEMA}}},
+    {
+        "messages": [
+            *_HELLO,
+            {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm"}, _USE]},
+            {"role": "user", "content": [_RESULT]},
+        ],
+        "tools": [{"name": "f", "input_schema": _SCHEMA}],
+        "tool_choice": {"type": "any"},
+        "thinking": {"type": "enabled", "budget_tokens": 9},
+    },
+]
 
 BODIES = {
     "/v1/completions": [
@@ -101,6 +127,24 @@ BODIES = {
             {"json_schema": json.dumps(_SCHEMA)},
         )
     ],
+    "/v1/responses": [
+        {"max_output_tokens": 4, "stream": stream} | each
+        for stream in (False, True)
+        for each in (
+            {"input": "Hello", "instructions": "Be brief.", "reasoning": {"effort": "low"}}
+            | _RANDOM,
+            {"input": _HELLO, "text": {"format": {"type": "json_schema", "schema": _SCHEMA}}},
+            {
+                "input": _ITEMS,
+                "tools": _RESPONSE_TOOLS,
+                "tool_choice": {"type": "function", "name": "f"},
+            },
+        )
+    ],
+    "/v1/messages": [
+        _SHORT | {"stream": stream} | each for stream in (False, True) for each in _ANTHROPIC
+    ],
+    "/v1/messages/count_tokens": _ANTHROPIC,
     "/v1/embeddings": [
         {"input": "Hello", "dimensions": 8, "normalize": True, "encoding_format": "base64"},
         {"input": _IDS, "cache_salt": "a"},

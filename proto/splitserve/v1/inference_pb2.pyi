@@ -51,7 +51,7 @@ TIMED_OUT: FinishReason
 CANCELLED: FinishReason
 
 class Request(_message.Message):
-    __slots__ = ("input_token_ids", "max_tokens", "streaming", "request_type", "context_phase_params", "sampling_config", "output_config", "end_id", "ignore_eos", "stop_words", "bad_words", "logit_bias", "guided_decoding_params", "priority", "allotted_time_ms", "prompt", "stop", "add_special_tokens", "truncate_prompt_tokens", "messages", "chat_options", "tools", "tool_choice", "bad", "best_of", "session_params", "client_id", "label", "embedding_bias", "logits_post_processor_name", "position_ids", "pad_id", "return_all_generated_tokens", "resume", "cache_salt", "kv_cache_retention_config", "lora_config", "prompt_tuning_config", "input_embeds", "external_draft_tokens_config", "media", "multimodal_embedding", "multimodal_input", "mrope_config", "encoder_input_token_ids", "encoder_input_features", "encoder_output_length", "cross_attention_mask")
+    __slots__ = ("input_token_ids", "max_tokens", "streaming", "request_type", "context_phase_params", "sampling_config", "output_config", "end_id", "ignore_eos", "stop_words", "bad_words", "logit_bias", "guided_decoding_params", "priority", "allotted_time_ms", "prompt", "stop", "add_special_tokens", "truncate_prompt_tokens", "messages", "chat_options", "tools", "tool_choice", "bad", "best_of", "session_params", "fit_max_tokens", "client_id", "label", "embedding_bias", "logits_post_processor_name", "position_ids", "pad_id", "return_all_generated_tokens", "resume", "cache_salt", "kv_cache_retention_config", "lora_config", "prompt_tuning_config", "input_embeds", "external_draft_tokens_config", "media", "multimodal_embedding", "multimodal_input", "mrope_config", "encoder_input_token_ids", "encoder_input_features", "encoder_output_length", "cross_attention_mask")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -85,6 +85,7 @@ class Request(_message.Message):
     BAD_FIELD_NUMBER: _ClassVar[int]
     BEST_OF_FIELD_NUMBER: _ClassVar[int]
     SESSION_PARAMS_FIELD_NUMBER: _ClassVar[int]
+    FIT_MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     CLIENT_ID_FIELD_NUMBER: _ClassVar[int]
     LABEL_FIELD_NUMBER: _ClassVar[int]
     EMBEDDING_BIAS_FIELD_NUMBER: _ClassVar[int]
@@ -133,6 +134,7 @@ class Request(_message.Message):
     bad: _containers.RepeatedScalarFieldContainer[str]
     best_of: int
     session_params: SessionParams
+    fit_max_tokens: bool
     client_id: int
     label: str
     embedding_bias: _tensor_pb2.Tensor
@@ -155,7 +157,7 @@ class Request(_message.Message):
     encoder_input_features: _tensor_pb2.Tensor
     encoder_output_length: int
     cross_attention_mask: _tensor_pb2.Tensor
-    def __init__(self, input_token_ids: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., streaming: bool = ..., request_type: _Optional[_Union[RequestType, str]] = ..., context_phase_params: _Optional[_Union[ContextPhaseParams, _Mapping]] = ..., sampling_config: _Optional[_Union[SamplingConfig, _Mapping]] = ..., output_config: _Optional[_Union[OutputConfig, _Mapping]] = ..., end_id: _Optional[int] = ..., ignore_eos: bool = ..., stop_words: _Optional[_Iterable[_Union[TokenSequence, _Mapping]]] = ..., bad_words: _Optional[_Iterable[_Union[TokenSequence, _Mapping]]] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., guided_decoding_params: _Optional[_Union[GuidedDecodingParams, _Mapping]] = ..., priority: _Optional[float] = ..., allotted_time_ms: _Optional[int] = ..., prompt: _Optional[str] = ..., stop: _Optional[_Iterable[str]] = ..., add_special_tokens: bool = ..., truncate_prompt_tokens: _Optional[int] = ..., messages: _Optional[_Iterable[_Union[_chat_pb2.ChatMessage, _Mapping]]] = ..., chat_options: _Optional[_Union[_chat_pb2.ChatOptions, _Mapping]] = ..., tools: _Optional[_Iterable[_Union[_chat_pb2.Tool, _Mapping]]] = ..., tool_choice: _Optional[_Union[_chat_pb2.ToolChoice, _Mapping]] = ..., bad: _Optional[_Iterable[str]] = ..., best_of: _Optional[int] = ..., session_params: _Optional[_Union[SessionParams, _Mapping]] = ..., client_id: _Optional[int] = ..., label: _Optional[str] = ..., embedding_bias: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., logits_post_processor_name: _Optional[str] = ..., position_ids: _Optional[_Iterable[int]] = ..., pad_id: _Optional[int] = ..., return_all_generated_tokens: bool = ..., resume: _Optional[_Iterable[_Union[SequenceSoFar, _Mapping]]] = ..., cache_salt: _Optional[str] = ..., kv_cache_retention_config: _Optional[_Union[_cache_pb2.KvCacheRetentionConfig, _Mapping]] = ..., lora_config: _Optional[_Union[_adapters_pb2.LoraConfig, _Mapping]] = ..., prompt_tuning_config: _Optional[_Union[_adapters_pb2.PromptTuningConfig, _Mapping]] = ..., input_embeds: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., external_draft_tokens_config: _Optional[_Union[ExternalDraftTokensConfig, _Mapping]] = ..., media: _Optional[_Iterable[_Union[_media_pb2.Media, _Mapping]]] = ..., multimodal_embedding: _Optional[_Iterable[_Union[_media_pb2.EncoderOutput, _Mapping]]] = ..., multimodal_input: _Optional[_Union[_media_pb2.MultimodalInput, _Mapping]] = ..., mrope_config: _Optional[_Union[_media_pb2.MropeConfig, _Mapping]] = ..., encoder_input_token_ids: _Optional[_Iterable[int]] = ..., encoder_input_features: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., encoder_output_length: _Optional[int] = ..., cross_attention_mask: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
+    def __init__(self, input_token_ids: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., streaming: bool = ..., request_type: _Optional[_Union[RequestType, str]] = ..., context_phase_params: _Optional[_Union[ContextPhaseParams, _Mapping]] = ..., sampling_config: _Optional[_Union[SamplingConfig, _Mapping]] = ..., output_config: _Optional[_Union[OutputConfig, _Mapping]] = ..., end_id: _Optional[int] = ..., ignore_eos: bool = ..., stop_words: _Optional[_Iterable[_Union[TokenSequence, _Mapping]]] = ..., bad_words: _Optional[_Iterable[_Union[TokenSequence, _Mapping]]] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., guided_decoding_params: _Optional[_Union[GuidedDecodingParams, _Mapping]] = ..., priority: _Optional[float] = ..., allotted_time_ms: _Optional[int] = ..., prompt: _Optional[str] = ..., stop: _Optional[_Iterable[str]] = ..., add_special_tokens: bool = ..., truncate_prompt_tokens: _Optional[int] = ..., messages: _Optional[_Iterable[_Union[_chat_pb2.ChatMessage, _Mapping]]] = ..., chat_options: _Optional[_Union[_chat_pb2.ChatOptions, _Mapping]] = ..., tools: _Optional[_Iterable[_Union[_chat_pb2.Tool, _Mapping]]] = ..., tool_choice: _Optional[_Union[_chat_pb2.ToolChoice, _Mapping]] = ..., bad: _Optional[_Iterable[str]] = ..., best_of: _Optional[int] = ..., session_params: _Optional[_Union[SessionParams, _Mapping]] = ..., fit_max_tokens: bool = ..., client_id: _Optional[int] = ..., label: _Optional[str] = ..., embedding_bias: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., logits_post_processor_name: _Optional[str] = ..., position_ids: _Optional[_Iterable[int]] = ..., pad_id: _Optional[int] = ..., return_all_generated_tokens: bool = ..., resume: _Optional[_Iterable[_Union[SequenceSoFar, _Mapping]]] = ..., cache_salt: _Optional[str] = ..., kv_cache_retention_config: _Optional[_Union[_cache_pb2.KvCacheRetentionConfig, _Mapping]] = ..., lora_config: _Optional[_Union[_adapters_pb2.LoraConfig, _Mapping]] = ..., prompt_tuning_config: _Optional[_Union[_adapters_pb2.PromptTuningConfig, _Mapping]] = ..., input_embeds: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., external_draft_tokens_config: _Optional[_Union[ExternalDraftTokensConfig, _Mapping]] = ..., media: _Optional[_Iterable[_Union[_media_pb2.Media, _Mapping]]] = ..., multimodal_embedding: _Optional[_Iterable[_Union[_media_pb2.EncoderOutput, _Mapping]]] = ..., multimodal_input: _Optional[_Union[_media_pb2.MultimodalInput, _Mapping]] = ..., mrope_config: _Optional[_Union[_media_pb2.MropeConfig, _Mapping]] = ..., encoder_input_token_ids: _Optional[_Iterable[int]] = ..., encoder_input_features: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., encoder_output_length: _Optional[int] = ..., cross_attention_mask: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
 
 class ExternalDraftTokensConfig(_message.Message):
     __slots__ = ("tokens", "logits", "acceptance_threshold")
@@ -266,19 +268,21 @@ class SamplingConfig(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., min_p: _Optional[float] = ..., top_p_decay: _Optional[float] = ..., top_p_min: _Optional[float] = ..., top_p_reset_ids: _Optional[_Iterable[int]] = ..., min_tokens: _Optional[int] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., prompt_ignore_length: _Optional[int] = ..., no_repeat_ngram_size: _Optional[int] = ..., num_return_sequences: _Optional[int] = ..., beam_width: _Optional[int] = ..., beam_width_array: _Optional[_Iterable[int]] = ..., beam_search_diversity_rate: _Optional[float] = ..., length_penalty: _Optional[float] = ..., early_stopping: _Optional[int] = ...) -> None: ...
 
 class GuidedDecodingParams(_message.Message):
-    __slots__ = ("json_object", "json_schema", "regex", "ebnf")
+    __slots__ = ("json_object", "json_schema", "regex", "ebnf", "lead_in")
     JSON_OBJECT_FIELD_NUMBER: _ClassVar[int]
     JSON_SCHEMA_FIELD_NUMBER: _ClassVar[int]
     REGEX_FIELD_NUMBER: _ClassVar[int]
     EBNF_FIELD_NUMBER: _ClassVar[int]
+    LEAD_IN_FIELD_NUMBER: _ClassVar[int]
     json_object: bool
     json_schema: str
     regex: str
     ebnf: str
-    def __init__(self, json_object: bool = ..., json_schema: _Optional[str] = ..., regex: _Optional[str] = ..., ebnf: _Optional[str] = ...) -> None: ...
+    lead_in: str
+    def __init__(self, json_object: bool = ..., json_schema: _Optional[str] = ..., regex: _Optional[str] = ..., ebnf: _Optional[str] = ..., lead_in: _Optional[str] = ...) -> None: ...
 
 class OutputConfig(_message.Message):
-    __slots__ = ("return_log_probs", "return_perf_metrics", "top_log_probs", "prompt_top_log_probs", "prompt_log_probs_start", "log_prob_token_ids", "return_context_logits", "return_generation_logits", "additional_model_outputs", "include_input_in_output", "pooling", "return_encoder_output", "skip_special_tokens", "include_stop_str_in_output")
+    __slots__ = ("return_log_probs", "return_perf_metrics", "top_log_probs", "prompt_top_log_probs", "prompt_log_probs_start", "log_prob_token_ids", "return_context_logits", "return_generation_logits", "additional_model_outputs", "include_input_in_output", "pooling", "return_encoder_output", "skip_special_tokens", "include_stop_str_in_output", "split_reasoning")
     RETURN_LOG_PROBS_FIELD_NUMBER: _ClassVar[int]
     RETURN_PERF_METRICS_FIELD_NUMBER: _ClassVar[int]
     TOP_LOG_PROBS_FIELD_NUMBER: _ClassVar[int]
@@ -293,6 +297,7 @@ class OutputConfig(_message.Message):
     RETURN_ENCODER_OUTPUT_FIELD_NUMBER: _ClassVar[int]
     SKIP_SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     INCLUDE_STOP_STR_IN_OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    SPLIT_REASONING_FIELD_NUMBER: _ClassVar[int]
     return_log_probs: bool
     return_perf_metrics: bool
     top_log_probs: int
@@ -307,7 +312,8 @@ class OutputConfig(_message.Message):
     return_encoder_output: bool
     skip_special_tokens: bool
     include_stop_str_in_output: bool
-    def __init__(self, return_log_probs: bool = ..., return_perf_metrics: bool = ..., top_log_probs: _Optional[int] = ..., prompt_top_log_probs: _Optional[int] = ..., prompt_log_probs_start: _Optional[int] = ..., log_prob_token_ids: _Optional[_Iterable[int]] = ..., return_context_logits: bool = ..., return_generation_logits: bool = ..., additional_model_outputs: _Optional[_Iterable[_Union[AdditionalModelOutput, _Mapping]]] = ..., include_input_in_output: bool = ..., pooling: _Optional[_Union[Pooling, str]] = ..., return_encoder_output: bool = ..., skip_special_tokens: bool = ..., include_stop_str_in_output: bool = ...) -> None: ...
+    split_reasoning: bool
+    def __init__(self, return_log_probs: bool = ..., return_perf_metrics: bool = ..., top_log_probs: _Optional[int] = ..., prompt_top_log_probs: _Optional[int] = ..., prompt_log_probs_start: _Optional[int] = ..., log_prob_token_ids: _Optional[_Iterable[int]] = ..., return_context_logits: bool = ..., return_generation_logits: bool = ..., additional_model_outputs: _Optional[_Iterable[_Union[AdditionalModelOutput, _Mapping]]] = ..., include_input_in_output: bool = ..., pooling: _Optional[_Union[Pooling, str]] = ..., return_encoder_output: bool = ..., skip_special_tokens: bool = ..., include_stop_str_in_output: bool = ..., split_reasoning: bool = ...) -> None: ...
 
 class AdditionalModelOutput(_message.Message):
     __slots__ = ("name", "gather_context")
@@ -374,7 +380,7 @@ class Error(_message.Message):
     def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., param: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class Result(_message.Message):
-    __slots__ = ("output_token_ids", "output_offset", "text", "sequence_index", "is_sequence_final", "is_final", "finish_reason", "stop_reason", "log_probs", "cum_log_prob", "usage", "cached_tokens", "context_phase_params", "perf_metrics", "log_prob_details", "generation_logits", "generation_hidden_states", "beam_score", "tool_calls", "decoding_iter", "avg_decoded_tokens_per_iter", "num_draft_tokens", "num_accepted_draft_tokens", "prompt_token_ids", "prompt_log_probs", "prompt_log_prob_details", "context_logits", "context_hidden_states", "pooled_hidden_state", "encoder_output")
+    __slots__ = ("output_token_ids", "output_offset", "text", "sequence_index", "is_sequence_final", "is_final", "finish_reason", "stop_reason", "log_probs", "cum_log_prob", "usage", "cached_tokens", "context_phase_params", "perf_metrics", "log_prob_details", "generation_logits", "generation_hidden_states", "beam_score", "tool_calls", "decoding_iter", "avg_decoded_tokens_per_iter", "num_draft_tokens", "num_accepted_draft_tokens", "reasoning", "prompt_token_ids", "prompt_log_probs", "prompt_log_prob_details", "context_logits", "context_hidden_states", "pooled_hidden_state", "encoder_output")
     OUTPUT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_OFFSET_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
@@ -398,6 +404,7 @@ class Result(_message.Message):
     AVG_DECODED_TOKENS_PER_ITER_FIELD_NUMBER: _ClassVar[int]
     NUM_DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     NUM_ACCEPTED_DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    REASONING_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOG_PROBS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOG_PROB_DETAILS_FIELD_NUMBER: _ClassVar[int]
@@ -428,6 +435,7 @@ class Result(_message.Message):
     avg_decoded_tokens_per_iter: float
     num_draft_tokens: int
     num_accepted_draft_tokens: int
+    reasoning: str
     prompt_token_ids: _containers.RepeatedScalarFieldContainer[int]
     prompt_log_probs: _containers.RepeatedScalarFieldContainer[float]
     prompt_log_prob_details: _containers.RepeatedCompositeFieldContainer[LogProbDetails]
@@ -435,7 +443,7 @@ class Result(_message.Message):
     context_hidden_states: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
     pooled_hidden_state: _containers.RepeatedScalarFieldContainer[float]
     encoder_output: _containers.RepeatedCompositeFieldContainer[_media_pb2.EncoderOutput]
-    def __init__(self, output_token_ids: _Optional[_Iterable[int]] = ..., output_offset: _Optional[int] = ..., text: _Optional[str] = ..., sequence_index: _Optional[int] = ..., is_sequence_final: bool = ..., is_final: bool = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., stop_reason: _Optional[_Union[StopReason, _Mapping]] = ..., log_probs: _Optional[_Iterable[float]] = ..., cum_log_prob: _Optional[float] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., cached_tokens: _Optional[int] = ..., context_phase_params: _Optional[_Union[ContextPhaseParams, _Mapping]] = ..., perf_metrics: _Optional[_Union[PerfMetrics, _Mapping]] = ..., log_prob_details: _Optional[_Iterable[_Union[LogProbDetails, _Mapping]]] = ..., generation_logits: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., generation_hidden_states: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., beam_score: _Optional[float] = ..., tool_calls: _Optional[_Iterable[_Union[_chat_pb2.ToolCall, _Mapping]]] = ..., decoding_iter: _Optional[int] = ..., avg_decoded_tokens_per_iter: _Optional[float] = ..., num_draft_tokens: _Optional[int] = ..., num_accepted_draft_tokens: _Optional[int] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., prompt_log_probs: _Optional[_Iterable[float]] = ..., prompt_log_prob_details: _Optional[_Iterable[_Union[LogProbDetails, _Mapping]]] = ..., context_logits: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., context_hidden_states: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., pooled_hidden_state: _Optional[_Iterable[float]] = ..., encoder_output: _Optional[_Iterable[_Union[_media_pb2.EncoderOutput, _Mapping]]] = ...) -> None: ...
+    def __init__(self, output_token_ids: _Optional[_Iterable[int]] = ..., output_offset: _Optional[int] = ..., text: _Optional[str] = ..., sequence_index: _Optional[int] = ..., is_sequence_final: bool = ..., is_final: bool = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., stop_reason: _Optional[_Union[StopReason, _Mapping]] = ..., log_probs: _Optional[_Iterable[float]] = ..., cum_log_prob: _Optional[float] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., cached_tokens: _Optional[int] = ..., context_phase_params: _Optional[_Union[ContextPhaseParams, _Mapping]] = ..., perf_metrics: _Optional[_Union[PerfMetrics, _Mapping]] = ..., log_prob_details: _Optional[_Iterable[_Union[LogProbDetails, _Mapping]]] = ..., generation_logits: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., generation_hidden_states: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., beam_score: _Optional[float] = ..., tool_calls: _Optional[_Iterable[_Union[_chat_pb2.ToolCall, _Mapping]]] = ..., decoding_iter: _Optional[int] = ..., avg_decoded_tokens_per_iter: _Optional[float] = ..., num_draft_tokens: _Optional[int] = ..., num_accepted_draft_tokens: _Optional[int] = ..., reasoning: _Optional[str] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., prompt_log_probs: _Optional[_Iterable[float]] = ..., prompt_log_prob_details: _Optional[_Iterable[_Union[LogProbDetails, _Mapping]]] = ..., context_logits: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., context_hidden_states: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., pooled_hidden_state: _Optional[_Iterable[float]] = ..., encoder_output: _Optional[_Iterable[_Union[_media_pb2.EncoderOutput, _Mapping]]] = ...) -> None: ...
 
 class LogProbDetails(_message.Message):
     __slots__ = ("rank", "top_token_ids", "top_log_probs", "named_log_probs")
@@ -458,14 +466,16 @@ class StopReason(_message.Message):
     def __init__(self, tokens: _Optional[_Union[TokenSequence, _Mapping]] = ..., text: _Optional[str] = ...) -> None: ...
 
 class Usage(_message.Message):
-    __slots__ = ("prompt_tokens", "completion_tokens", "total_tokens")
+    __slots__ = ("prompt_tokens", "completion_tokens", "total_tokens", "reasoning_tokens")
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     COMPLETION_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TOTAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    REASONING_TOKENS_FIELD_NUMBER: _ClassVar[int]
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
-    def __init__(self, prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., total_tokens: _Optional[int] = ...) -> None: ...
+    reasoning_tokens: int
+    def __init__(self, prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., total_tokens: _Optional[int] = ..., reasoning_tokens: _Optional[int] = ...) -> None: ...
 
 class PerfMetrics(_message.Message):
     __slots__ = ("context_server", "generation_server", "transport", "kv_cache_size", "arrival_time", "first_scheduled_time", "first_token_time", "kv_cache_transfer_start", "kv_cache_transfer_end", "last_token_time", "num_allocated_blocks", "num_reused_blocks", "num_missed_blocks", "kv_cache_hit_rate", "num_recomputed_prompt_tokens", "num_preemptions", "migrations", "num_blocks_from_host", "num_blocks_from_disk", "total_draft_tokens", "total_accepted_draft_tokens", "first_iter", "last_iter")

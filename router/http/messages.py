@@ -1,0 +1,226 @@
+"""`/v1/messages`: Anthropic's Messages API. Its body becomes a chat's."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from splitserve.v1.inference_pb2 import Request
+
+from ...core.limits import MAX_MESSAGES, MAX_TOOLS
+from ..membership import ServedModel
+from ..pipeline import Router
+from .bodies import MAX_CONTENT_PARTS, ContentPart, Function, JsonSchema, ResponseFormat, Tool
+from .endpoint import Answer, Route
+from .message_events import MessageWriter
+from .parsing import Int32, Json, List, Part
+from .transcript import AgentBody, Transcript, required, unsupported
+
+# Claude Code starts its system prompt with this. It differs each time, and would spoil reuse.
+_BILLING_LINE = "x-anthropic-billing-header:"
+_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+
+
+class Source(Part):
+    type: str
+    media_type: str | None = None
+    data: str | None = None
+    url: str | None = None
+
+
+class ContentBlock(Part):
+    type: str
+    text: str | None = None
+    thinking: str | None = None
+    source: Source | str | None = None
+    id: str | None = None
+    name: str | None = None
+    input: Json | None = None
+    tool_use_id: str | None = None
+    content: "Content | Json | None" = None
+    is_error: bool | None = None
+
+
+Content = str | Annotated[List[ContentBlock], Field(max_length=MAX_CONTENT_PARTS)]
+
+
+class Turn(Part):
+    role: Literal["user", "assistant", "system"]
+    content: Content
+
+
+class MessagesTool(Part):
+    type: str | None = None
+    name: str | None = None
+    description: str | None = None
+    input_schema: Json | None = None
+    strict: bool | None = None
+
+
+class Choice(Part):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class Thinking(Part):
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: Int32 | None = None
+
+
+class OutputFormat(JsonSchema):
+    type: Literal["json_schema"]
+
+
+class OutputConfig(Part):
+    effort: str | None = None
+    format: OutputFormat | None = None
+
+
+class ContextManagement(Part):
+    edits: List[Json] | None = None
+
+
+class MessagesBody(AgentBody):
+    messages: Annotated[List[Turn], Field(min_length=1, max_length=MAX_MESSAGES)]
+    system: Content | None = None
+    tools: Annotated[List[MessagesTool], Field(max_length=MAX_TOOLS)] | None = None
+    tool_choice: Choice | None = None
+    thinking: Thinking | None = None
+    output_config: OutputConfig | None = None
+    output_format: OutputFormat | None = None
+    context_management: ContextManagement | None = None
+    stop_sequences: List[str] | None = None
+    max_tokens: Int32 | None = None
+
+
+def messages_request(body: MessagesBody, model: ServedModel) -> Request:
+    _refuse_options(body)
+    transcript = Transcript(body, model)
+    if system := _system(transcript, body.system or []):
+        transcript.say("system", system)
+    for index, turn in enumerate(body.messages):
+        _add_turn(transcript, turn, f"messages[{index}].content")
+    config, choice = body.output_config or OutputConfig(), body.tool_choice or Choice(type="auto")
+    if form := config.format or body.output_format:
+        required("output_config.format.schema", form.definition)
+    last = transcript.messages[-1] if transcript.messages else None
+    return transcript.request(
+        _thinking_variables(body.thinking),
+        max_tokens=body.max_tokens,
+        stop=body.stop_sequences,
+        tools=[_tool(tool, f"tools[{index}]") for index, tool in enumerate(body.tools or ())],
+        tool_choice=_CHOICES.get(choice.type)
+        or _function(required("tool_choice.name", choice.name)),
+        parallel_tool_calls=not choice.disable_parallel_tool_use,
+        response_format=form and ResponseFormat(type="json_schema", json_schema=form),
+        reasoning_effort=config.effort,
+        continue_final_message=(last and last.role == "assistant" and not last.tool_calls) or None,
+    )
+
+
+def _refuse_options(body: MessagesBody) -> None:
+    for name in (name for name, value in body.given("mcp_servers", "container").items() if value):
+        raise unsupported(name)
+    for index, edit in enumerate((body.context_management or ContextManagement()).edits or ()):
+        if edit.get("keep") not in ("all", {"type": "all"}):  # which asks for no change
+            raise unsupported(f"context_management.edits[{index}]", edit.get("type"))
+
+
+def _system(transcript: Transcript, content: Content) -> list[ContentPart]:
+    parts = _parts(transcript, content, "system")
+    if parts and (parts[0].text or "").startswith(_BILLING_LINE):
+        parts[0].text = (parts[0].text or "").partition("\n")[2].lstrip("\n")
+    return [part for part in parts if part.text != ""]
+
+
+def _add_turn(transcript: Transcript, turn: Turn, path: str) -> None:
+    """Tools' answers come first in a user's turn, and in a chat each is a message."""
+    if isinstance(turn.content, str):
+        transcript.say(turn.role, [transcript.text(turn.content, path)])
+        return
+    parts = []
+    for index, block in enumerate(turn.content):
+        own = f"{path}[{index}]"
+        match block.type, turn.role:
+            case "thinking", "assistant":
+                transcript.think(required(f"{own}.thinking", block.thinking))
+            case "tool_use", "assistant":
+                transcript.call(block.id, required(f"{own}.name", block.name), block.input)
+            case "tool_result", "user":
+                answer = [transcript.text("Error: ", own)] if block.is_error else []
+                answer += _parts(transcript, block.content or [], f"{own}.content")
+                transcript.answer(required(f"{own}.tool_use_id", block.tool_use_id), answer)
+            case _:
+                parts.append(_part(transcript, block, own))
+    if parts:
+        transcript.say(turn.role, parts)
+
+
+def _parts(transcript: Transcript, content: Content | Json, path: str) -> list[ContentPart]:
+    if isinstance(content, dict):
+        raise unsupported(path, "an object")
+    if isinstance(content, str):
+        return [transcript.text(content, path)]
+    return [_part(transcript, block, f"{path}[{index}]") for index, block in enumerate(content)]
+
+
+def _part(transcript: Transcript, block: ContentBlock, path: str) -> ContentPart:
+    if block.type == "text":
+        return transcript.text(block.text, path)
+    if block.type != "image":
+        raise unsupported(f"{path}.type", block.type)
+    match required(f"{path}.source", block.source):
+        case Source(type="base64", data=data):
+            url = f"data:;base64,{required(f'{path}.source.data', data)}"
+        case Source(type="url", url=url):
+            url = required(f"{path}.source.url", url)
+        case other:
+            raise unsupported(f"{path}.source.type", getattr(other, "type", other))
+    return transcript.image(url, None, path)
+
+
+def _tool(tool: MessagesTool, path: str) -> Tool:
+    if tool.type not in (None, "custom"):  # Anthropic's own, whose schemas only its models know
+        raise unsupported(f"{path}.type", tool.type)
+    name, schema = (
+        required(f"{path}.{key}", getattr(tool, key)) for key in ("name", "input_schema")
+    )
+    return _function(name, parameters=schema, **tool.given("description", "strict"))
+
+
+def _function(name: str, **fields: object) -> Tool:
+    return Tool(type="function", function=Function.model_validate({"name": name} | fields))
+
+
+def _thinking_variables(thinking: Thinking | None) -> Json:
+    if thinking is None:
+        return {}
+    variables: Json = dict.fromkeys(("enable_thinking", "thinking"), thinking.type != "disabled")
+    return variables | (
+        {"thinking_budget": thinking.budget_tokens} if thinking.budget_tokens else {}
+    )
+
+
+async def _answer(router: Router, request_id: int, body: MessagesBody) -> Answer:
+    required("max_tokens", body.max_tokens)
+    model = router.members.model
+    writer = MessageWriter(messages_request(body, model), request_id, body.model or model.name)
+    return await writer.answer(router, request_id)
+
+
+async def _count(router: Router, request_id: int, body: MessagesBody) -> Answer:
+    await router.tokenize(request := messages_request(body, router.members.model))
+    return {"input_tokens": len(request.input_token_ids)}
+
+
+def _names(body: MessagesBody) -> dict[str, str]:
+    return body.names("messages", "output_config.format") | {
+        "stop": "stop_sequences",
+        "reasoning_effort": "output_config.effort",
+    }
+
+
+MESSAGES_ROUTES = {
+    "/v1/messages": Route(MessagesBody, _answer, _names, generates=True, last_event=""),
+    "/v1/messages/count_tokens": Route(MessagesBody, _count, _names),
+}

@@ -1,0 +1,127 @@
+"""A reply in OpenAI's Responses API, whole or as its typed events."""
+
+import itertools
+import time
+
+from splitserve.v1.inference_pb2 import END_ID, LENGTH, STOP_WORDS, Request, Result
+
+from ...core.errors import RequestError
+from .blocks import Block, BlockWriter, Events
+from .errors import http_status
+from .parsing import Json
+
+NAMESPACE_MARK = "."
+"""Between a namespace and a function in it, in the name that the model sees."""
+
+_ID_STARTS = {"reasoning": "rs", "text": "msg", "call": "fc"}
+_EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+_DEFAULTS = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True, "metadata": {}}
+_UNSET = ("instructions", "max_output_tokens", "temperature", "top_p", "reasoning", "text")
+
+
+class ResponseWriter(BlockWriter):
+    ECHOED = {"model", *_DEFAULTS, *_UNSET}  # noqa: RUF012
+
+    def __init__(self, request: Request, request_id: int, settings: Json) -> None:
+        """`settings` are those of `ECHOED` that the body has."""
+        super().__init__(request)
+        self._id = request_id
+        self._numbers = itertools.count()
+        self._head = {"id": f"resp_{request_id}", "object": "response", "store": False}
+        self._head |= (
+            {"created_at": int(time.time())} | dict.fromkeys(_UNSET) | _DEFAULTS | settings
+        )
+        self._namespaced = {
+            f"{tool['name']}{NAMESPACE_MARK}{each['name']}": {
+                "namespace": tool["name"],
+                "name": each["name"],
+            }
+            for tool in self._head["tools"]
+            if tool["type"] == "namespace"
+            for each in tool.get("tools", ())
+            if "name" in each
+        }
+
+    def write(self, data: Json) -> str:
+        return super().write(data | {"sequence_number": next(self._numbers)})
+
+    def reply(self) -> Json:
+        reply = self._head | dict.fromkeys(("error", "incomplete_details", "usage"))
+        reply |= {"status": self._status, "output": list(map(self._item, self.blocks))}
+        if (last := self.last) is not None:
+            reply["usage"] = {
+                "input_tokens": last.usage.prompt_tokens,
+                "input_tokens_details": {
+                    "cached_tokens": last.cached_tokens,
+                    "cache_write_tokens": 0,
+                },
+                "output_tokens": last.usage.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": last.usage.reasoning_tokens},
+                "total_tokens": last.usage.total_tokens,
+            }
+            if self._status == "incomplete":  # it has no word for a timeout or an abort
+                reason = "max_output_tokens" if last.finish_reason == LENGTH else None
+                reply["incomplete_details"] = {"reason": reason}
+        return reply
+
+    def begin(self) -> Events:
+        for name in ("created", "in_progress"):
+            yield {"type": f"response.{name}", "response": self.reply()}
+
+    def open(self, block: Block) -> Events:
+        item = self._item(block) | {"status": "in_progress"}
+        item |= {} if block.kind == "call" else {"content": []}
+        yield {"type": "response.output_item.added", "output_index": block.index, "item": item}
+        if block.kind != "call":
+            yield self._about(block, "content_part.added", part=_part(block))
+
+    def add(self, block: Block, text: str) -> Events:
+        yield self._about(block, f"{_EVENTS[block.kind]}.delta", delta=text)
+
+    def close(self, block: Block) -> Events:
+        item, done = self._item(block), f"{_EVENTS[block.kind]}.done"
+        if block.kind == "call":
+            yield self._about(block, done, name=item["name"], arguments=block.text)
+        else:
+            yield self._about(block, done, text=block.text)
+            yield self._about(block, "content_part.done", part=_part(block))
+        yield {"type": "response.output_item.done", "output_index": block.index, "item": item}
+
+    def end(self, last: Result) -> Events:
+        yield {"type": f"response.{self._status}", "response": self.reply()}
+
+    def fail(self, error: RequestError) -> Events:
+        code = "server_error" if http_status(error) >= 500 else "invalid_prompt"
+        failure = {"status": "failed", "error": {"code": code, "message": error.message}}
+        yield {"type": "response.failed", "response": self.reply() | failure}
+
+    @property
+    def _status(self) -> str:
+        if self.last is None:
+            return "in_progress"
+        return "completed" if self.last.finish_reason in (END_ID, STOP_WORDS) else "incomplete"
+
+    def _item(self, block: Block) -> Json:
+        is_cut = self._status == "incomplete" and block is self.blocks[-1] and block.kind != "call"
+        item = {"id": self._item_id(block), "status": "incomplete" if is_cut else "completed"}
+        if block.kind == "reasoning":
+            return item | {"type": "reasoning", "summary": [], "content": [_part(block)]}
+        if block.kind == "text":
+            return item | {"type": "message", "role": "assistant", "content": [_part(block)]}
+        item |= self._namespaced.get(block.call.name, {"name": block.call.name})
+        return item | {"type": "function_call", "call_id": block.call.id, "arguments": block.text}
+
+    def _item_id(self, block: Block) -> str:
+        return f"{_ID_STARTS[block.kind]}_{self._id}_{block.index}"
+
+    def _about(self, block: Block, name: str, /, **fields: object) -> Json:
+        place: Json = {"item_id": self._item_id(block), "output_index": block.index}
+        place |= {} if block.kind == "call" else {"content_index": 0}
+        place |= {"logprobs": []} if name.startswith("output_text") else {}
+        return {"type": f"response.{name}"} | place | fields
+
+
+def _part(block: Block) -> Json:
+    if block.kind == "reasoning":
+        return {"type": "reasoning_text", "text": block.text}
+    return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}

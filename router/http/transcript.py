@@ -1,0 +1,112 @@
+"""What the Responses and Messages APIs share on their way in: each builds a chat's body."""
+
+from typing import Any
+
+from pydantic import PrivateAttr
+
+from splitserve.v1.inference_pb2 import GuidedDecodingParams, Request
+
+from ...core.errors import RequestError, invalid
+from ...core.limits import MAX_MESSAGES
+from ...core.requests import num_running
+from ...core.validation.checks import check_count
+from ..membership import ServedModel
+from .bodies import ChatBody, ContentPart, FunctionCall, Generation, ImageUrl, Message, ToolCall
+from .extra_fields import log_ignored, refuse_unsupported
+from .generation import generation_names
+from .parsing import Json
+from .translation import chat_request
+
+_SHARED_FIELDS = (*Generation.model_fields, "model", "stream", "cache_salt", "rid")
+
+
+class AgentBody(Generation):
+    """It takes the sampling fields that all of our routes do."""
+
+    model: str | None = None
+    stream: bool | None = None
+    cache_salt: str | None = None
+    rid: str | None = None
+    chat_template_kwargs: Json | None = None
+    _image_paths: list[str] = PrivateAttr(default_factory=list)
+
+    def names(self, conversation: str, guide: str) -> dict[str, str]:
+        """What it calls the `Request` fields that errors name."""
+        names = generation_names(self) | {"label": "rid"}
+        names |= dict.fromkeys(("messages", "prompt", "input_token_ids", "media"), conversation)
+        names |= {field.name: guide for field in GuidedDecodingParams.DESCRIPTOR.fields}
+        return names | {f"media[{index}]": path for index, path in enumerate(self._image_paths)}
+
+
+def unsupported(path: str, what: object = None) -> RequestError:
+    problem = "is" if what is None else f"is {str(what)[:64]!r}, which is"
+    return invalid(path, f"{problem} not supported here", reason="unsupported_parameter")
+
+
+def required(path: str, value: Any) -> Any:
+    if value is None:
+        raise invalid(path, "is required")
+    return value
+
+
+class Transcript:
+    def __init__(self, body: AgentBody, model: ServedModel) -> None:
+        self.messages: list[Message] = []
+        self._body = body
+        self._model = model
+
+    def text(self, text: str | None, path: str) -> ContentPart:
+        return ContentPart(type="text", text=required(f"{path}.text", text))
+
+    def image(self, url: str, detail: str | None, path: str) -> ContentPart:
+        if not self._model.tokenizer.takes_images:
+            raise invalid(path, "is an image, but the model is not served with a vision tower")
+        self._body._image_paths.append(path)
+        own = ImageUrl(url=url, detail="low" if detail == "low" else None)
+        return ContentPart(type="image_url", image_url=own)
+
+    def say(self, role: Any, parts: list[ContentPart]) -> None:
+        if role == "assistant":
+            self._content_of(self._turn()).extend(parts)
+        else:
+            self.messages.append(Message.model_construct(role=role, content=parts))
+
+    def think(self, text: str) -> None:
+        turn = self._turn()
+        turn.reasoning = (turn.reasoning or "") + text
+
+    def call(self, call_id: str | None, name: str, arguments: str | Json | None) -> None:
+        turn, function = self._turn(), FunctionCall(name=name, arguments=arguments)
+        turn.tool_calls = [*(turn.tool_calls or ()), ToolCall(id=call_id, function=function)]
+
+    def answer(self, call_id: str, parts: list[ContentPart]) -> None:
+        self.say("tool", parts)
+        self.messages[-1].tool_call_id = call_id
+
+    def request(self, variables: Json | None = None, **fields: Any) -> Request:
+        """`variables` are for the chat template, and `fields` are those of a chat's body."""
+        body = self._body
+        refuse_unsupported(body)
+        log_ignored(body)
+        check_count("messages", self.messages, MAX_MESSAGES)
+        if not self.messages:
+            raise invalid("messages", "is empty")
+        fields = body.given(*_SHARED_FIELDS) | {k: v for k, v in fields.items() if v is not None}
+        fields["chat_template_kwargs"] = (variables or {}) | (body.chat_template_kwargs or {})
+        request = chat_request(
+            ChatBody.model_construct(messages=self.messages, **fields), self._model
+        )
+        if request.sampling_config.num_return_sequences != 1 or num_running(request) > 1:
+            raise invalid("n", "must be 1 in this API, with no best_of and no beams")
+        request.fit_max_tokens = True  # agents ask for far more than a small model has room for
+        return request
+
+    def _turn(self) -> Message:
+        """An assistant's reasoning, text and calls are one message in a chat."""
+        if not self.messages or self.messages[-1].role != "assistant":
+            self.messages.append(Message(role="assistant", content=[]))
+        return self.messages[-1]
+
+    def _content_of(self, message: Message) -> list[ContentPart]:
+        assert isinstance(message.content, list)
+        return message.content

@@ -1,0 +1,270 @@
+"""Each format of tool calls, and reasoning: written, found, parsed and enforced."""
+
+import asyncio
+import json
+
+import pytest
+import tiny
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from splitserve.client.options import make_request
+from splitserve.core.errors import RequestError
+from splitserve.router import tools
+from splitserve.router.calls.parser import CallParser
+from splitserve.router.calls.selection import FORMATS, format_of
+from splitserve.router.chat import render_messages
+from splitserve.router.reasoning import TAGS, Reasoning
+from splitserve.router.sequence_text import SequenceText
+from splitserve.router.tokenizer import Tokenizer
+from splitserve.v1.inference_pb2 import END_ID, LENGTH, ModelInfo, Result
+from splitserve.worker.grammars import Grammars
+
+TYPES = {"s": "string", "n": "integer", "b": "boolean", "o": "object"}
+SCHEMA = {"properties": {key: {"type": kind} for key, kind in TYPES.items()}, "required": ["s"]}
+SCHEMAS = {"f": json.dumps(SCHEMA), "g.h": ""}
+ARGUMENTS = {"s": "12", "n": 3, "b": True}
+JSON = json.dumps(ARGUMENTS)
+BEGIN, END = (
+    "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>",
+    "<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+)
+# One call, as each family's published chat template writes it.
+PUBLISHED = {
+    "hermes": f'<tool_call>\n{{"name": "f", "arguments": {JSON}}}\n</tool_call>',
+    "llama3_json": f'{{"name": "f", "parameters": {JSON}}}',
+    "mistral": f'[TOOL_CALLS][{{"name": "f", "arguments": {JSON}, "id": "a1b2c3d4e"}}]',
+    "mistral_args": f"[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{JSON}",
+    "qwen3_coder": "<tool_call>\n<function=f>\n<parameter=s>\n12\n</parameter>\n<parameter=n>\n3\n"
+    "</parameter>\n<parameter=b>\nTrue\n</parameter>\n</function>\n</tool_call>",
+    "deepseek_v3": f"{BEGIN}function<｜tool▁sep｜>f\n```json\n{JSON}\n```{END}",
+    "deepseek_v31": f"{BEGIN}f<｜tool▁sep｜>{JSON}{END}",
+}
+each_format = pytest.mark.parametrize("name", PUBLISHED)
+cuts = st.lists(st.integers(1, 25), min_size=1, max_size=8)
+
+
+def in_pieces(text, sizes):
+    start = 0
+    while start < len(text):
+        for size in sizes:
+            yield text[start : start + size]
+            start += size
+
+
+def parse(name, text, sizes=None):
+    parser = CallParser(FORMATS[name], SCHEMAS)
+    passed = "".join(map(parser.add, in_pieces(text, sizes or [len(text) + 1])))
+    return passed + parser.flush(), [(call, json.loads(own)) for call, own in parser.calls]
+
+
+def fragments(name):
+    """Text that is thick with the format's own parts."""
+    form = FORMATS[name]
+    parts = [*form.tags, form.head, form.tail, PUBLISHED[name], '"', "\\", "{", "}", "[", "]"]
+    parts += ["<parameter=s>", "</parameter>", " ", "\n", "a", "é", PUBLISHED[name][:9]]
+    return st.lists(st.sampled_from(parts), max_size=12).map("".join)
+
+
+@each_format
+def test_a_published_call_is_read_and_its_template_names_the_format(name):
+    assert parse(name, PUBLISHED[name]) == ("", [("f", ARGUMENTS)])
+    marks = "<|start_header_id|>ipython" if name == "llama3_json" else ""
+    assert format_of(marks + PUBLISHED[name]) is FORMATS[name]
+
+
+@each_format
+@given(data=st.data(), sizes=cuts)
+def test_written_calls_come_back_however_the_text_is_cut(name, data, sizes):
+    form, strings = FORMATS[name], fragments(name)
+    if name == "qwen3_coder":  # it has no way to escape that
+        strings = strings.filter(lambda text: "</parameter>" not in text)
+    inner = st.fixed_dictionaries({"k": strings})
+    arguments = st.fixed_dictionaries({"s": strings}, optional={"n": st.integers(), "o": inner})
+    one = st.tuples(st.just("f"), arguments) | st.just(("g.h", {}))
+    calls = data.draw(st.lists(one, min_size=1, max_size=3 if form.allows_many else 1))
+    before = data.draw(st.text(" a<\n" if form.opening else " \n"))
+    assert parse(name, f"{before}{form.write(calls)}\n", sizes) == (before.rstrip(), calls)
+
+
+@each_format
+@given(data=st.data(), sizes=cuts)
+def test_any_text_gives_the_same_streamed_as_whole_and_what_is_no_call_stays(name, data, sizes):
+    text, at = data.draw(fragments(name)), data.draw(st.integers(0, 150))
+    for each in (text, PUBLISHED[name][:at] + text + PUBLISHED[name][at + 1 :]):
+        passed, calls = whole = parse(name, each)
+        assert parse(name, each, sizes) == parse(name, each, [1]) == whole
+        assert calls or passed == each
+
+
+@each_format
+def test_malformed_output_is_content(name):
+    good = PUBLISHED[name]
+    unknown = good.replace('"f"', '"x"').replace("=f", "=x").replace("]f", "]x").replace(">f", ">x")
+    deep = FORMATS[name].write([("f", {"o": "DEEP"})]).replace('"DEEP"', "[" * 9999 + "]" * 9999)
+    bad = [good[:-1], unknown, good.replace("3", "NaN", 1) if "a1b" not in good else unknown]
+    bad += [good.replace(JSON, "[1]"), good.replace(JSON, '{"s": }'), deep] * (JSON in good)
+    for text in bad[: 2 if name == "qwen3_coder" else None]:
+        assert parse(name, text) == (text, [])
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "string"}, '"a"', '"a"'),
+        ({"type": "string", "pattern": "a"}, '"a"', "a"),
+        ({"type": "string", "pattern": "1"}, "1", "1"),
+        ({"enum": ["1", "null"]}, "null", "null"),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "5", "5"),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "None", None),
+        ({"type": "integer"}, "five", "five"),
+        ({"$ref": "#/$defs/a"}, '{"a": [1]}', {"a": [1]}),
+        ({"type": "string"}, "\n a</parameter>b\n", "\n a</parameter>b\n"),
+    ],
+)
+def test_qwen3_coders_values_are_typed_by_the_schema(schema, text, value):
+    parser = CallParser(FORMATS["qwen3_coder"], {"f": json.dumps({"properties": {"a": schema}})})
+    parser.add(FORMATS["qwen3_coder"].write([("f", {"a": text})]))
+    assert json.loads(parser.calls[0][1]) == {"a": value}
+
+
+def think(text, is_open, sizes):
+    reasoning = Reasoning(TAGS["qwen3"], is_open)
+    content = "".join(map(reasoning.add, in_pieces(text, sizes))) + reasoning.flush()
+    return reasoning.take(), content
+
+
+@pytest.mark.parametrize(
+    ("text", "is_open", "expected"),
+    [
+        ("<think>\nHm.\n\nSo.\n</think>\n\nYes.\n", False, ("Hm.\n\nSo.", "Yes.\n")),
+        ("Hm.\n</think>\n\n  Yes", True, ("Hm.", "  Yes")),
+        ("\n<think>Hm.</think>Yes</think>", True, ("Hm.", "Yes</think>")),
+        ("Hm, </thi", True, ("Hm, </thi", "")),
+        ("\nSay <think>this</think>", False, ("", "\nSay <think>this</think>")),
+        ("<thi", False, ("", "<thi")),
+    ],
+)
+def test_reasoning_is_split_from_content(text, is_open, expected):
+    assert think(text, is_open, [1]) == think(text, is_open, [99]) == expected
+
+
+@given(
+    st.lists(st.sampled_from(["<think>", "</think>", "<", "</", "\n", " ", "a"])),
+    st.booleans(),
+    cuts,
+)
+def test_reasoning_is_the_same_however_the_text_is_cut(parts, is_open, sizes):
+    text = "".join(parts)
+    assert think(text, is_open, sizes) == think(text, is_open, [len(text) + 1])
+
+
+class Model:
+    """A tokenizer, and the grammars of a worker with it."""
+
+    def __init__(self, folder, name, tags_are):
+        own = transformers.PreTrainedTokenizerFast.from_pretrained(tiny.write_tokenizer(folder))
+        if tags_are != "spelled out":
+            own.add_tokens(
+                [*FORMATS[name].tags, *TAGS["qwen3"]], special_tokens=tags_are == "special"
+            )
+        own.save_pretrained(folder)
+        files = {path.name: path.read_bytes() for path in folder.iterdir()}
+        self.tokenizer = Tokenizer(files, None, tool_parser=name, reasoning_parser="qwen3")
+        info = ModelInfo(vocab_size=tiny.VOCAB_SIZE, eos_token_ids=[tiny.EOS])
+        self._grammars = Grammars(folder / "tokenizer.json", info)
+
+    def ask(self, prompt="Hi", **options):
+        prompt = self.tokenizer.encode(prompt, False)
+        self.request = request = make_request(prompt, options | {"split_reasoning": True})
+        tools.enforce_choice(request, self.tokenizer)
+        params = request.guided_decoding_params
+        if reasoning := self.tokenizer.reasoning_for(request):
+            params.lead_in = reasoning.lead_in(self.tokenizer.added_token_id)
+        self._matcher = asyncio.run(
+            self._grammars.compile(params.WhichOneof("guide"), params)
+        ).matcher
+
+    def allows(self, text):
+        matcher = self._matcher.deep_copy()
+        for token_id in self.tokenizer.encode(f"{text}<eos>", False):
+            if not matcher.compute_bitmask()[token_id // 8] >> token_id % 8 & 1:
+                return False
+            matcher.consume_token(token_id)
+        return True
+
+    def read(self, text, reason=END_ID):
+        token_ids = self.tokenizer.encode(text + "<eos>" * (reason == END_ID), False)
+        result = Result(output_token_ids=token_ids, finish_reason=reason, is_sequence_final=True)
+        SequenceText(self.request, self.tokenizer, "0").complete(result)
+        calls = [(call.name, json.loads(call.arguments)) for call in result.tool_calls]
+        return result.reasoning, result.text, calls
+
+
+@each_format
+@pytest.mark.parametrize("tags_are", ["added", "special", "spelled out"])
+def test_a_grammar_holds_calls_to_their_schemas_after_any_reasoning(tmp_path, name, tags_are):
+    model, form = Model(tmp_path, name, tags_are), FORMATS[name]
+    offered = [{"name": "f", "parameters": SCHEMA, "strict": True}, {"name": "g.h"}]
+    calls = [("f", ARGUMENTS), ("g.h", {})][: 1 + form.allows_many]
+    thought, good = '<think>\nHm {"a"\n</think>\n\n', form.write(calls)
+    for choice in ("auto", "required"):
+        model.ask(tools=offered, tool_choice=choice)
+        assert model.allows(good) and model.allows(thought + good)
+        assert model.read(thought + good) == ('Hm {"a"', "", calls)
+        assert model.allows("Hello.") == model.allows(f"{thought}Hello.") == (choice == "auto")
+        for wrong in ({"n": 1}, {"s": "", "n": "x"}, {"s": "", "z": 1}):
+            assert not model.allows(form.write([("f", wrong)]))
+        assert not model.allows(form.write([("x", {})]))
+    for choice in ("auto", "required"):
+        model.ask(tools=offered, tool_choice=choice, parallel_tool_calls=False)
+        assert model.read(good)[2] == calls[:1]
+    assert model.allows(good) == (len(calls) == 1)
+    if form.opening:
+        model.ask(tools=offered, json_schema={"type": "array"})
+        assert model.allows(good) and model.allows("[1]") and not model.allows("Hello.")
+    else:
+        with pytest.raises(RequestError, match="json_schema cannot be used with tools with this"):
+            model.ask(tools=offered, json_schema={"type": "array"})
+
+
+@pytest.mark.parametrize("tags_are", ["added", "special", "spelled out"])
+@pytest.mark.parametrize(
+    ("guide", "fits"),
+    [
+        ({"json_object": True}, '{"a": 1}'),
+        ({"regex": "[a-c]+"}, "abc"),
+        ({"ebnf": 'start: "x" | "y"'}, "x"),
+    ],
+)
+def test_any_grammar_starts_where_the_reasoning_ends(tmp_path, tags_are, guide, fits):
+    model = Model(tmp_path, "hermes", tags_are)
+    model.ask("Hi<think>\n", **guide)
+    assert model.allows(f"Well...</think>\n\n{fits}")
+    assert not any(map(model.allows, (fits, "Well</think>Hello", "Well</think>")))
+    assert model.read(f"Well...</think>\n\n{fits}") == ("Well...", fits, [])
+    assert model.read("Well", LENGTH) == ("Well", "", [])
+    model.ask(**guide)
+    assert model.allows(fits) and model.allows(f"<think>Well</think>{fits}")
+    model.ask("Hi<think>\n\n</think>\n\n", **guide)
+    assert model.allows(fits) and not model.allows(f"<think>Well</think>{fits}")
+
+
+def test_earlier_calls_take_the_form_that_a_template_needs(tiny_model):
+    files = {path.name: path.read_bytes() for path in tiny_model.iterdir()}
+    call = {"id": "call_1", "function": {"name": "f", "arguments": JSON}}
+    messages = [{"role": "assistant", "tool_calls": [call]}]
+    messages.append({"role": "tool", "tool_call_id": "call_1", "content": "7"})
+    request = make_request(messages, {"tools": [{"name": "f"}]})
+
+    ids = "{{ tools | length }}[TOOL_CALLS] {{ messages[0].tool_calls[0].id }}"
+    ids += " {{ messages[1].tool_call_id }}"
+    _, asked, answered = render_messages(request, Tokenizer(files, ids)).split()
+    assert (asked, len(asked), asked.isalnum()) == (answered, 9, True)
+
+    lists_none = f"{{# {BEGIN} #}}"
+    lists_none += "{% for m in messages %}({{ m.role == 'tool' }} {{ m.content }}){% endfor %}"
+    prompt = render_messages(request, Tokenizer(files, lists_none))
+    assert f"in this form:\n{BEGIN}function_name<｜tool▁sep｜>" in prompt
+    assert prompt.endswith(f"(False {PUBLISHED['deepseek_v31']})(True 7)")
