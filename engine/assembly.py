@@ -118,7 +118,7 @@ def _warm_runners(
     runners = followers.lead(kv) if followers else [_make_runner(*pair, settings) for pair in pairs]
     if model.kernels.device != CPU:
         for runner, (each, _) in zip(runners, pairs, strict=True):
-            warm_up(runner, settings, model.max_seq_len, recorded_sizes(each, settings))
+            warm_up(runner, settings, each, recorded_sizes(each, settings))
     return runners
 
 

@@ -50,11 +50,19 @@ class CpuKernels(CpuLogits):
         self.name = f"cpu-{instruction_set}"
         self._library = load_library(instruction_set)
         self._library.set_num_threads(num_threads)
+        self._num_threads = num_threads
         self._packer = Packer(self._library.panel_columns(), self._library.vector_lanes())
         self._native: ctypes.CDLL | Tape = self._library  # these two are a tape's while it records
         self._empty: Callable[[int, int], Tensor] = Activations().empty
         self._tapes_memory = Activations()  # apart, since playing one overwrites all that is spare
         self._structs = WeakKeyDictionary[PagedBatch, PagedBatchStruct]()
+
+    def for_another_thread(self) -> "CpuKernels":
+        """It has the same helper threads, in each call that finds them free."""
+        return CpuKernels(self.name.removeprefix("cpu-"), self._num_threads)
+
+    def free_activations(self) -> None:
+        self._empty = Activations().empty
 
     def pin_threads(self, cores: Sequence[int]) -> None:
         """Keep each thread on a core of its own. The first is the thread that calls this."""

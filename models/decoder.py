@@ -16,6 +16,7 @@ from ..kernels.interface import Kernels, Linear, PagedBatch
 from ..kernels.paged_kv import CacheGroup
 from ..kernels.quantization import KV_DTYPES
 from .config import DecoderConfig
+from .hosted_weights import activation_dtype
 from .lora import Site
 from .model import Dimensions, Inputs, Model, group_windows
 from .parameters import Parameters
@@ -130,6 +131,7 @@ class Decoder:
 
     def store_encoded(self, encoded: Tensor, batch: PagedBatch) -> None:
         """Make cross-attention's KV of these rows of an encoder's output."""
+        encoded = encoded.to(activation_dtype(self.kernels, self.dtype))
         for layer in self.layers:
             assert layer.cross is not None
             layer.cross.store(self.kernels, encoded, batch, layer.index)

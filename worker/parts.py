@@ -101,7 +101,7 @@ def load_encoder(
     role: Role, checkpoint: Checkpoint, model: Model, settings: WorkerSettings
 ) -> Encoder | None:
     """A generation server on a CPU reads the weights only if it ever has to recompute."""
-    encoder = open_encoder(checkpoint, model, count_threads(settings))
+    encoder = open_encoder(checkpoint, model)
     if encoder is None:
         if role == "encoder":
             raise SetupError(f"{checkpoint.name} has no encoder, so it needs no encoder server.")

@@ -1,6 +1,6 @@
 """What all encoders share: a module whose weights are read when it is first needed."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,21 +10,15 @@ from torch import Tensor, nn
 from splitserve.v1.media_pb2 import Media, MediaInfo
 
 from ...core.errors import SetupError, first_line
-from ...kernels.memory import CPU, if_gpu_is_full
+from ...kernels.cpu import CpuKernels
+from ...kernels.memory import if_gpu_is_full, return_free_heap
 from ...kernels.streams import beside_the_engine
 from ..checkpoint import Checkpoint
-from ..config import DecoderConfig
+from ..decoder import Decoder
 from ..hf_config import HfConfig
+from ..hosted_weights import activation_dtype
 from ..loader import digest_encoder, open_weights
-from .threads import Threads
-
-
-class Site(NamedTuple):
-    """Where it computes."""
-
-    device: torch.device
-    dtype: torch.dtype
-    num_threads: int
+from .on_cpu import OnCpu
 
 
 class Encoder:
@@ -32,13 +26,12 @@ class Encoder:
 
     info: MediaInfo
 
-    def __init__(
-        self, checkpoint: Checkpoint, hf: HfConfig, config: DecoderConfig, site: Site, digest: bytes
-    ) -> None:
-        self._checkpoint, self._hf, self._config, self._digest = checkpoint, hf, config, digest
-        self._device = site.device
-        self._dtype = torch.float32 if site.device == CPU else site.dtype  # as activations are
-        self._threads = Threads(site.num_threads) if site.device == CPU else None
+    def __init__(self, checkpoint: Checkpoint, hf: HfConfig, decoder: Decoder) -> None:
+        self._checkpoint, self._hf, self._config = checkpoint, hf, decoder.config
+        self._digest = decoder.encoder_digest
+        kernels = decoder.kernels
+        self._device, self._dtype = kernels.device, activation_dtype(kernels, decoder.dtype)
+        self._native = OnCpu(kernels, decoder.dtype) if isinstance(kernels, CpuKernels) else None
         self._module: nn.Module | None = None
         try:
             self.info = self._describe()
@@ -61,15 +54,20 @@ class Encoder:
                 for parameter in module.parameters():  # tables of angles stay float32
                     parameter.data = parameter.data.to(self._dtype)
                 self._module = module.to(self._device)
-            if self._threads is not None:
-                self._threads.take_over(module)
+            if self._native is not None:
+                self._native.take_over(module)
+                return_free_heap()
         return self._module
 
     def encode(self, media: Media) -> NDArray[np.float32]:
         """`[position, hidden size]`, of one that is valid."""
         module = self.load()
-        with torch.inference_mode(), beside_the_engine(self._device):
-            return self._encode(module, media).float().cpu().numpy()
+        try:
+            with torch.inference_mode(), beside_the_engine(self._device):
+                return self._encode(module, media).float().cpu().numpy().copy()
+        finally:
+            if self._native is not None:
+                self._native.free_memory()
 
     def _floats(self, values: Any) -> Tensor:
         return torch.tensor(np.asarray(values), dtype=self._dtype, device=self._device)

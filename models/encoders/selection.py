@@ -8,7 +8,7 @@ from ..checkpoint import Checkpoint
 from ..decoder import Decoder
 from ..loader import read_config
 from ..model import Model
-from .encoder import Encoder, Site
+from .encoder import Encoder
 from .images import PatchTower, TileTower
 from .sequences import SpeechEncoder, TextEncoder
 
@@ -20,11 +20,11 @@ _KINDS: dict[str, type[Encoder]] = {
 }
 
 
-def open_encoder(checkpoint: Checkpoint, model: Model, num_threads: int) -> Encoder | None:
+def open_encoder(checkpoint: Checkpoint, model: Model) -> Encoder | None:
     """It has read no weights yet."""
     if not isinstance(model, Decoder) or not model.config.encoder_weights:
         return None
     if model.config.cross is None and importlib.util.find_spec("PIL") is None:
         raise SetupError(f"{checkpoint.name} takes images, which need Pillow. {HOW_TO_INSTALL}")
-    hf, site = read_config(checkpoint), Site(model.kernels.device, model.dtype, num_threads)
-    return _KINDS[hf.model_type](checkpoint, hf, model.config, site, model.encoder_digest)
+    hf = read_config(checkpoint)
+    return _KINDS[hf.model_type](checkpoint, hf, model)

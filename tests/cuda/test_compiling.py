@@ -31,13 +31,14 @@ CHIPS = {
 DESKTOP = 89  # with 99 KiB
 INT8 = "Llama-3-8B:bfloat16:int8"
 WINDOWED = f"{INT8}@4096,4"
-PLAIN = [f"{model}:bfloat16" for model in SHAPES]
+PLAIN = [f"{model}:bfloat16" for model in (*SHAPES, "T5")]
 MIXTURES = ["DeepSeek-V3 FP8:bfloat16", "Qwen3-30B-A3B GPTQ:bfloat16"]
 OTHERS = [
     "Gemma-2-9B:bfloat16@4096,0",  # with its window in every layer
     "Phi-3.5-mini AWQ:bfloat16",
     "Phi-4-mini FP8:bfloat16",
     "GPT-2:bfloat16",
+    "Whisper:bfloat16:int8",
     "Mixtral-8x7B:bfloat16:int8",
     "DeepSeek-V2-Lite:bfloat16",
 ]
@@ -105,6 +106,11 @@ def test_no_step_after_the_warm_up_waits_for_the_compiler(compiled, capability):
 def test_the_warm_up_compiles_each_int8_tile(compiled, capability):
     kernels = [k for k in compiled[capability] if k["case"].startswith("Llama-3-8B:bfloat16:")]
     assert [kernel["rows"] for kernel in kernels if kernel["name"] == "_matmul"] == [16, 64, 128]
+
+
+def test_an_encoders_output_is_multiplied_in_the_models_dtype(compiled):
+    products = [k for k in compiled[90] if k["name"] == "_matmul" and "Whisper" in k["case"]]
+    assert {kernel["dtype"] for kernel in products} == {"torch.bfloat16"}
 
 
 def test_a_window_recompiles_only_attention(compiled):

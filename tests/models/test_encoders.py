@@ -42,10 +42,10 @@ def folders(tmp_path_factory):
 
 
 class Served:
-    def __init__(self, folder, *sets, num_threads=1, **options):
+    def __init__(self, folder, *sets, **options):
         checkpoint, model = find_checkpoint(str(folder)), load(folder, **options)
         self.engine = make_engine(model, *sets)
-        self.encoder = open_encoder(checkpoint, model, num_threads)
+        self.encoder = open_encoder(checkpoint, model)
         self.info = describe_model(checkpoint, model)
         self.info.media.CopyFrom(self.encoder.info)
         self.info.max_beam_width = 4
@@ -181,7 +181,7 @@ def test_beams_share_the_blocks_of_cross_attention(folders):
 
 def test_the_digest_covers_the_encoder_and_late_loading_checks_it(folders, tmp_path):
     before = load(media.write_t5(tmp_path))
-    encoder = open_encoder(find_checkpoint(str(tmp_path)), before, 1)
+    encoder = open_encoder(find_checkpoint(str(tmp_path)), before)
     model = transformers.T5ForConditionalGeneration.from_pretrained(folders["t5"])
     model.encoder.final_layer_norm.weight.data += 1
     model.save_pretrained(tmp_path)

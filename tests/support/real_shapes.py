@@ -8,7 +8,7 @@ import torch
 from shapes import SHAPES, RandomWeights
 
 from splitserve.kernels.interface import LinearStack
-from splitserve.models.config import Experts, Latent, Names, Rope
+from splitserve.models.config import CrossConfig, Experts, Latent, Names, Rope
 from splitserve.models.loader import build_decoder
 from splitserve.models.packer import Packer
 from splitserve.models.packing import Packing
@@ -46,6 +46,20 @@ MODELS = SHAPES | {
         activation="gelu_tanh",
         is_gated=False,
         **dict.fromkeys(("has_layer_norm", "has_qkv_bias", "has_output_bias"), True),
+    ),
+    "T5": like_llama(
+        *(32128, 512, 1024, (6, 6, 64)),
+        rope=None,
+        activation="relu",
+        cross=CrossConfig("cross_norm", tuple("qkvo"), "bias", num_buckets=32, max_distance=128),
+    ),
+    "Whisper": like_llama(
+        *(51865, 384, 1536, (6, 6, 64)),
+        rope=None,
+        names=Names(positions="positions", gate_up=("fc1",)),
+        activation="gelu",
+        is_gated=False,
+        cross=CrossConfig("cross_norm", tuple("qkvo"), fixed_length=1500),
     ),
     "Mixtral-8x7B": like_llama(
         32000, 4096, 14336, (32, 8, 128), experts=Experts((0, 1), 8, 14336, 2)
