@@ -12,7 +12,7 @@ from ..core.json_text import parse_object
 from ..core.limits import MAX_MESSAGES
 from ..core.validation.checks import check_count
 from .calls.format import Json
-from .calls.history import fit_ids, spell_out
+from .calls.history import fit_ids, spell_out, with_calls_as_text
 from .image_parts import marked_text, with_parts
 from .tokenizer import Tokenizer
 from .tools import offered_tools
@@ -37,10 +37,13 @@ def render_messages(request: Request, tokenizer: Tokenizer) -> str:
     template, form = tokenizer.chat_template(bool(tools)), tokenizer.call_format
     fit_ids(messages, form)
 
-    def render(messages: list[Json], may_add_system: bool) -> str:
+    def render(messages: list[Json], is_plainest: bool) -> str:
         listed = tools
         if not _READS_TOOLS.search(template):
-            messages, listed = spell_out(messages, tools, form, template, may_add_system), []
+            messages, listed = spell_out(messages, tools, form, template, not is_plainest), []
+        elif "tool_calls" not in template:  # as SmolLM3's, which would drop them
+            messages = [with_calls_as_text(message, form) for message in messages]
+        messages = _join_runs(messages) if is_plainest else messages
         messages = list(map(with_parts, messages)) if tokenizer.takes_images else messages
         opens = opens_turn and not continues
         prompt = tokenizer.render_chat(messages, opens, continues, variables, listed)
@@ -48,8 +51,8 @@ def render_messages(request: Request, tokenizer: Tokenizer) -> str:
 
     # Some templates take only one system message or none, or insist that turns alternate.
     with contextlib.suppress(RequestError):
-        return render(messages, may_add_system=True)
-    return render(_join_runs(messages), may_add_system=False)
+        return render(messages, is_plainest=False)
+    return render(messages, is_plainest=True)
 
 
 def _effort_variables(effort: str) -> Json:

@@ -61,7 +61,7 @@ class SequenceText:
         self._parser = None
         if tools.may_call(request):
             schemas = {tool.name: tool.parameters for tool in request.tools}
-            self._parser = CallParser(tokenizer.call_format, schemas)
+            self._parser = CallParser(tokenizer.call_format, schemas, tools.strict_names(request))
         self._has_one_call = bool(self._parser) and not tools.may_call_many(request, tokenizer)
         self._ends_at_call = self._has_one_call and not tools.must_call(request)
         self._num_calls = 0

@@ -32,6 +32,11 @@ def is_enforced(request: Request) -> bool:
     return must_call(request) or (may_call(request) and bool(has_rules))
 
 
+def strict_names(request: Request) -> set[str]:
+    """The tools whose arguments that grammar holds to their schemas."""
+    return {tool.name for tool in request.tools if tool.strict or must_call(request)}
+
+
 def may_call_many(request: Request, tokenizer: Tokenizer) -> bool:
     choice = request.tool_choice
     is_allowed = choice.parallel_tool_calls or not choice.HasField("parallel_tool_calls")
@@ -75,7 +80,7 @@ def enforce_choice(request: Request, tokenizer: Tokenizer) -> None:
         if not functions:
             raise invalid("tool_choice", f"names {choice.name[:128]!r}, which is not in tools")
     if is_enforced(request):
-        strict = {tool.name for tool in request.tools if tool.strict or must_call(request)}
+        strict = strict_names(request)
         schemas = {f["name"]: f["parameters"] if f["name"] in strict else {} for f in functions}
         terms = may_call_many(request, tokenizer), tokenizer.added_token_id, otherwise
         request.guided_decoding_params.ebnf = call_grammar(tokenizer.call_format, schemas, *terms)

@@ -19,6 +19,8 @@ _FORMATS = "wav,w64,aiff,caf,au,flac,mp3,aac,ogg,mp4,matroska,amr"
 _OPTIONS = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
 _SEARCHED_SHARE = 1 / 6  # of a window, from its end
 _PAUSE_S = 0.2
+_MOST_BAD_SHARE = 0.05  # of its packets
+_LOUDEST = 2**15  # some programs write floats on the scale of 16-bit samples
 
 
 def read_audio(data: bytes, param: str, rate: int, most_s: float, limit: str) -> Samples:
@@ -35,7 +37,7 @@ def read_audio(data: bytes, param: str, rate: int, most_s: float, limit: str) ->
                 raise invalid(param, "has no sound track")
             if (file.duration or 0) / av.time_base > 1.5 * most_s:  # it may be only an estimate
                 raise too_long
-            for piece in _resampled(file.decode(audio=0), rate):
+            for piece in _resampled(_frames(file), rate):
                 pieces.append(piece)
                 if (count := count + len(piece)) > most_s * rate:
                     raise too_long
@@ -46,7 +48,22 @@ def read_audio(data: bytes, param: str, rate: int, most_s: float, limit: str) ->
         raise invalid(param, f"is damaged, or is not audio in one of {formats}") from None
     if not count:
         raise invalid(param, "has no sound in it")
-    return np.nan_to_num(np.concatenate(pieces), copy=False, posinf=1, neginf=-1)
+    return np.nan_to_num(np.concatenate(pieces).clip(-_LOUDEST, _LOUDEST), copy=False)
+
+
+def _frames(file: Any) -> Any:
+    """A few packets that are no sound are usual: tags, padding, or the seam of joined files."""
+    from av.error import InvalidDataError
+
+    num_packets = num_bad = 0
+    for packet in file.demux(audio=0):
+        num_packets += packet.size > 0
+        try:
+            yield from packet.decode()
+        except InvalidDataError:
+            num_bad += 1
+    if num_bad > _MOST_BAD_SHARE * num_packets:
+        raise ValueError("Too much of it cannot be decoded.")
 
 
 def _resampled(frames: Any, rate: int) -> Any:

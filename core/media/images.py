@@ -1,5 +1,6 @@
 """An image file, as a viewer would show it."""
 
+import contextlib
 import io
 from typing import TYPE_CHECKING
 
@@ -10,12 +11,22 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # none of which runs a program
+# By EXIF's orientation. Pillow's own function writes all tags back, and fails on a mistyped one.
+_TURNS = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
 
 
 def read_image(data: bytes, param: str = "media", max_pixels: int | None = None) -> "Image":
     """Upright, in RGB, and on white. Of an animation it is the first frame."""
     with importing_extra():
-        from PIL import Image, ImageOps
+        from PIL import ExifTags, Image
 
     too_large = f"more than media_config.max_image_pixels ({max_pixels})"
     try:
@@ -23,7 +34,10 @@ def read_image(data: bytes, param: str = "media", max_pixels: int | None = None)
         if max_pixels and image.width * image.height > max_pixels:  # by its header alone
             raise invalid(param, f"has {image.width} by {image.height} pixels, {too_large}")
         image.load()
-        ImageOps.exif_transpose(image, in_place=True)
+        with contextlib.suppress(Exception):  # a viewer shows it, whatever is wrong with its tags
+            image = image.transpose(
+                Image.Transpose[_TURNS[image.getexif()[ExifTags.Base.Orientation]]]
+            )
         if image.mode.startswith("I;16"):  # which `convert` would clip
             image = image.convert("I").point(lambda level: level / 257).convert("L")
         if image.has_transparency_data:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,9 +62,13 @@ class CallFormat:
         found = re.finditer(f"{_STRING}|{re.escape(self.closing)}", text, re.DOTALL)
         return next((match.end() for match in found if match[0] == self.closing), None)
 
-    def read(self, group: str, schemas: Mapping[str, str]) -> list[Call]:
+    def read(self, group: str) -> list[Call]:
         """Without its opening. If it is malformed, any of `MALFORMED` may be raised."""
         raise NotImplementedError
+
+    def typed(self, arguments: Json, schema: str, is_enforced: bool) -> Json:
+        """For a format whose text alone does not tell the types."""
+        return arguments
 
 
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RecursionError)

@@ -37,7 +37,7 @@ def spell_out(
             texts = (f"<tool_response>\n{each['content']}\n</tool_response>" for each in run)
             plain.append({"role": "user", "content": "\n".join(texts)})
         else:
-            plain += (_with_calls_as_text(message, form) for message in run)
+            plain += (with_calls_as_text(message, form) for message in run)
     if not tools:
         return plain
     listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
@@ -52,7 +52,7 @@ def spell_out(
     return [plain[0] | {"content": f"{instructions}\n\n{plain[0]['content']}"}, *plain[1:]]
 
 
-def _with_calls_as_text(message: Json, form: CallFormat) -> Json:
+def with_calls_as_text(message: Json, form: CallFormat) -> Json:
     functions = [call["function"] for call in message.get("tool_calls", ())]
     calls = form.write([(function["name"], function["arguments"]) for function in functions])
     others = {key: value for key, value in message.items() if key != "tool_calls"}

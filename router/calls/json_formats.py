@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Mapping
 from dataclasses import replace
 
 from .format import NAME, Call, CallFormat, Json, end_of_json, parse_json
@@ -20,7 +19,7 @@ def _call_in(value: Json) -> Call:
 
 
 class _Hermes(CallFormat):
-    def read(self, group: str, schemas: Mapping[str, str]) -> list[Call]:
+    def read(self, group: str) -> list[Call]:
         return [_call_in(parse_json(group.removesuffix(self.closing)))]
 
 
@@ -35,7 +34,7 @@ class _Llama(_Bracketed):
     def find_end(self, text: str) -> int | None:
         return end_of_json(text, 0)
 
-    def read(self, group: str, schemas: Mapping[str, str]) -> list[Call]:
+    def read(self, group: str) -> list[Call]:
         value = parse_json(group)
         # An answer in JSON may well have a name.
         return [_call_in(value)] if value.keys() & {"parameters", "arguments"} else []
@@ -50,7 +49,7 @@ class _Mistral(_Bracketed):
         is_list = text[len(self.opening) : start].strip() == "["
         return end_of_json(text, text.rindex("[", 0, start) if is_list else start)
 
-    def read(self, group: str, schemas: Mapping[str, str]) -> list[Call]:
+    def read(self, group: str) -> list[Call]:
         if named := re.match(r"\s*([\w.-]+)(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?", group):
             return [(named[1], parse_json(group[named.end() :]))]
         return list(map(_call_in, parse_json(group)))
@@ -64,7 +63,7 @@ class _DeepSeek(CallFormat):
     )
     _TAIL = re.compile(rf"\s*(?:```)?\s*{_CALL_END}\s*")
 
-    def read(self, group: str, schemas: Mapping[str, str]) -> list[Call]:
+    def read(self, group: str) -> list[Call]:
         calls, end = list[Call](), 0
         while head := self._HEAD.match(group, end):
             arguments, end = json.JSONDecoder(strict=False).raw_decode(group, head.end())

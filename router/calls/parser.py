@@ -2,19 +2,22 @@
 
 import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from ..stop_strings import start_of_partial_match
-from .format import MALFORMED, CallFormat
+from .format import MALFORMED, CallFormat, Json
 
 
 class CallParser:
-    def __init__(self, form: CallFormat, schemas: Mapping[str, str]) -> None:
-        """`schemas` has each tool's `parameters`, by its name."""
+    def __init__(
+        self, form: CallFormat, schemas: Mapping[str, str], enforced: Container[str] = ()
+    ) -> None:
+        """`schemas` has each tool's `parameters`, by its name. Some may be `enforced`."""
         self.calls: list[tuple[str, str]] = []
         """Each whole call's name and arguments."""
         self._form = form
         self._schemas = schemas
+        self._enforced = enforced
         self._held = ""  # white space, which belongs to a call that it touches, and then a group
         self._has_passed = False
 
@@ -52,12 +55,12 @@ class CallParser:
 
     def _read(self, group: str) -> list[tuple[str, str]]:
         with contextlib.suppress(*MALFORMED):
-            calls = self._form.read(group, self._schemas)
+            calls = self._form.read(group)
             if all(name in self._schemas and isinstance(own, dict) for name, own in calls):
-                return [(name, _as_text(arguments)) for name, arguments in calls]
+                return [(name, self._as_text(name, arguments)) for name, arguments in calls]
         return []
 
-
-def _as_text(arguments: object) -> str:
-    text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-    return text.encode(errors="backslashreplace").decode()  # JSON may hold half a character
+    def _as_text(self, name: str, arguments: Json) -> str:
+        typed = self._form.typed(arguments, self._schemas[name], name in self._enforced)
+        text = json.dumps(typed, ensure_ascii=False, allow_nan=False)
+        return text.encode(errors="backslashreplace").decode()  # JSON may hold half a character

@@ -12,7 +12,6 @@
 import contextlib
 import json
 import re
-from collections.abc import Mapping
 from typing import Any
 
 from ...core.errors import invalid
@@ -75,15 +74,21 @@ class _Qwen3Coder(CallFormat):
             is_in_value = match[0] != _END
         return None
 
-    def read(self, group: str, schemas: Mapping[str, str]) -> list[Call]:
+    def read(self, group: str) -> list[Call]:
         if not (function := _FUNCTION.fullmatch(group.removesuffix(self.closing))):
             return []
-        schema, body, arguments, end = json.loads(schemas[function[1]] or "{}"), function[2], {}, 0
+        body, arguments, end = function[2], {}, 0
         while parameter := _PARAMETER.match(body, end):
-            own = schema.get("properties", {}).get(parameter[1])
-            arguments[parameter[1]] = _typed(parameter[2], own if isinstance(own, dict) else {})
-            end = parameter.end()
+            arguments[parameter[1]], end = parameter[2], parameter.end()
         return [(function[1], arguments)] if end == len(body) else []
+
+    def typed(self, arguments: Json, schema: str, is_enforced: bool) -> Json:
+        root = json.loads(schema or "{}")
+        properties = root.get("properties", {})
+        return {
+            key: _typed(text, properties.get(key), root, is_enforced and key in properties)
+            for key, text in arguments.items()
+        }
 
 
 def _is_bare(schema: Json) -> bool:
@@ -97,25 +102,32 @@ def _words(schema: Json) -> list[str]:
     return values if is_words and values else []
 
 
-def _typed(text: str, schema: Json) -> Any:
-    """What does not read as a value that the schema could take is a string."""
+def _typed(text: str, schema: Any, root: Json, is_enforced: bool) -> Any:
+    """Text that is no other value that the schema takes is a string. Only a grammar quotes one."""
+    schema = schema if isinstance(schema, dict) else {}
     if not _is_bare(schema) and not _words(schema):
         with contextlib.suppress(ValueError):
             value = _PYTHON_WORDS[text] if text in _PYTHON_WORDS else parse_json(text)
-            if (allowed := _types(schema)) is None or allowed & _TYPE_NAMES[type(value)]:
+            if is_enforced or _types(schema, root) & _TYPE_NAMES[type(value)] - {"string"}:
                 return value
     return text
 
 
-def _types(schema: Json) -> set[str] | None:
-    """None if it does not say."""
-    if (kind := schema.get("type")) is not None:
-        kinds = {kind} if isinstance(kind, str) else set(kind)
-        return kinds | {"number"} if "integer" in kinds else kinds  # which may be written 1.0
-    each = [
-        _types(option) for option in schema.get("anyOf") or schema.get("oneOf") or [{}] if option
-    ]
-    return None if not each or None in each else set().union(*filter(None, each))
+def _types(schema: Any, root: Json, depth: int = 4) -> set[str]:
+    """All of them, if it does not say."""
+    match schema if depth else None:
+        case {"type": kind}:
+            kinds = {kind} if isinstance(kind, str) else set(kind)
+            return kinds | {"number"} if "integer" in kinds else kinds  # which may be written 1.0
+        case {"const": value}:
+            return _TYPE_NAMES[type(value)]
+        case {"enum": values}:
+            return {kind for value in values for kind in _TYPE_NAMES[type(value)]}
+        case {"$ref": str(path)} if named := re.fullmatch(r"#/([^/]+)/([^/]+)", path):
+            return _types(root.get(named[1], {}).get(named[2]), root, depth - 1)
+        case {"anyOf": options} | {"oneOf": options} | {"allOf": [_] as options}:
+            return {kind for option in options for kind in _types(option, root, depth - 1)}
+    return set().union(*_TYPE_NAMES.values())
 
 
 QWEN3_CODER = _Qwen3Coder(

@@ -28,12 +28,13 @@ class Block:
 
 
 class BlockWriter:
-    """A `Writer`. A whole reply is made by the same steps as a stream, so the two agree."""
+    """A `Writer`. A whole reply is a stream of one result, so all its text is before its calls."""
 
     def __init__(self, request: Request) -> None:
         self.request = request
         self.blocks: list[Block] = []
         self.last: Result | None = None
+        self.hides_reasoning = False
         self._has_begun = False
         self._open: Block | None = None
 
@@ -76,7 +77,8 @@ class BlockWriter:
         if not self._has_begun:
             self._has_begun = True
             yield from self.begin()
-        pieces = [Block(0, "reasoning", ToolCall(), result.reasoning)] * bool(result.reasoning)
+        shown = "" if self.hides_reasoning else result.reasoning
+        pieces = [Block(0, "reasoning", ToolCall(), shown)] * bool(shown)
         pieces += [Block(0, "text", ToolCall(), result.text)] * bool(result.text)
         pieces += (Block(0, "call", call, call.arguments) for call in result.tool_calls)
         for piece in pieces:

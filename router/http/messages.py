@@ -6,6 +6,7 @@ from pydantic import Field
 
 from splitserve.v1.inference_pb2 import Request
 
+from ...core.errors import invalid
 from ...core.limits import MAX_MESSAGES, MAX_TOOLS
 from ..membership import ServedModel
 from ..pipeline import Router
@@ -53,6 +54,7 @@ class MessagesTool(Part):
     name: str | None = None
     description: str | None = None
     input_schema: Json | None = None
+    allowed_callers: List[str] | None = None
     strict: bool | None = None
 
 
@@ -64,7 +66,8 @@ class Choice(Part):
 
 class Thinking(Part):
     type: Literal["enabled", "adaptive", "disabled"]
-    budget_tokens: Int32 | None = None
+    budget_tokens: Annotated[Int32, Field(ge=0)] | None = None
+    display: Literal["summarized", "omitted"] | None = None
 
 
 class OutputFormat(JsonSchema):
@@ -103,12 +106,14 @@ def messages_request(body: MessagesBody, model: ServedModel) -> Request:
     config, choice = body.output_config or OutputConfig(), body.tool_choice or Choice(type="auto")
     if form := config.format or body.output_format:
         required("output_config.format.schema", form.definition)
+    paths = [f"tools[{index}]" for index in range(len(body.tools or ()))]
+    transcript.note_tools(paths, "input_schema")
     last = transcript.messages[-1] if transcript.messages else None
     return transcript.request(
         _thinking_variables(body.thinking),
         max_tokens=body.max_tokens,
         stop=body.stop_sequences,
-        tools=[_tool(tool, f"tools[{index}]") for index, tool in enumerate(body.tools or ())],
+        tools=list(map(_tool, body.tools or (), paths)),
         tool_choice=_CHOICES.get(choice.type)
         or _function(required("tool_choice.name", choice.name)),
         parallel_tool_calls=not choice.disable_parallel_tool_use,
@@ -138,6 +143,8 @@ def _add_turn(transcript: Transcript, turn: Turn, path: str) -> None:
     if isinstance(turn.content, str):
         transcript.say(turn.role, [transcript.text(turn.content, path)])
         return
+    if not turn.content and turn.role == "user":
+        raise invalid(path, "is empty")
     parts = []
     for index, block in enumerate(turn.content):
         own = f"{path}[{index}]"
@@ -182,6 +189,8 @@ def _part(transcript: Transcript, block: ContentBlock, path: str) -> ContentPart
 def _tool(tool: MessagesTool, path: str) -> Tool:
     if tool.type not in (None, "custom"):  # Anthropic's own, whose schemas only its models know
         raise unsupported(f"{path}.type", tool.type)
+    if "direct" not in (tool.allowed_callers or ["direct"]):
+        raise unsupported(f"{path}.allowed_callers", tool.allowed_callers)
     name, schema = (
         required(f"{path}.{key}", getattr(tool, key)) for key in ("name", "input_schema")
     )
@@ -205,6 +214,7 @@ async def _answer(router: Router, request_id: int, body: MessagesBody) -> Answer
     required("max_tokens", body.max_tokens)
     model = router.members.model
     writer = MessageWriter(messages_request(body, model), request_id, body.model or model.name)
+    writer.hides_reasoning = body.thinking is not None and body.thinking.display == "omitted"
     return await writer.answer(router, request_id)
 
 

@@ -8,6 +8,7 @@ from pydantic import Field
 from splitserve.v1.inference_pb2 import Request
 
 from ...core.errors import invalid
+from ...core.json_text import parse_object
 from ...core.limits import MAX_MESSAGES, MAX_TOOLS
 from ..membership import ServedModel
 from ..pipeline import Router
@@ -16,6 +17,7 @@ from .endpoint import Answer, Route
 from .parsing import Int32, Json, List, Part
 from .response_events import NAMESPACE_MARK, ResponseWriter
 from .transcript import AgentBody, Transcript, required, unsupported
+from .writing import to_json
 
 logger = logging.getLogger(__name__)
 
@@ -99,9 +101,10 @@ def responses_request(body: ResponsesBody, model: ServedModel) -> Request:
     for index, item in enumerate(items):
         _add_item(transcript, item, f"input[{index}]")
     tools, choice = _choose(_functions(body.tools or [], "tools"), body.tool_choice)
+    transcript.note_tools(tools, "parameters")
     return transcript.request(
         max_tokens=body.max_output_tokens,
-        tools=tools,
+        tools=list(tools.values()),
         tool_choice=choice,
         parallel_tool_calls=body.parallel_tool_calls,
         response_format=body.text and body.text.format and _format(body.text.format),
@@ -136,7 +139,9 @@ def _add_item(transcript: Transcript, item: Item, path: str) -> None:
             )
         case "function_call":
             name = _full_name(item.namespace, required(f"{path}.name", item.name))
-            transcript.call(item.call_id, name, item.arguments)
+            transcript.call(
+                item.call_id, name, parse_object(f"{path}.arguments", item.arguments or "")
+            )
         case "function_call_output":
             call_id = required(f"{path}.call_id", item.call_id)
             transcript.answer(call_id, _parts(transcript, item.output, f"{path}.output"))
@@ -161,16 +166,19 @@ def _parts(transcript: Transcript, given: str | list[Piece] | None, path: str) -
     return parts
 
 
-def _functions(tools: list[ResponseTool], path: str, namespace: str | None = None) -> list[Tool]:
-    found = []
+def _functions(
+    tools: list[ResponseTool], path: str, namespace: str | None = None
+) -> dict[str, Tool]:
+    """By their paths."""
+    found = {}
     for index, tool in enumerate(tools):
         own = f"{path}[{index}]"
         if tool.type == "function":
             name = _full_name(namespace, required(f"{own}.name", tool.name))
             function = Function(name=name, **tool.given("description", "parameters", "strict"))
-            found.append(Tool(type="function", function=function))
+            found[own] = Tool(type="function", function=function)
         elif tool.type == "namespace" and namespace is None:
-            found += _functions(
+            found |= _functions(
                 tool.tools or [], f"{own}.tools", required(f"{own}.name", tool.name)
             )
         elif (kind := next(filter(tool.type.startswith, _HOSTED_TOOLS), None)) is None:
@@ -181,14 +189,13 @@ def _functions(tools: list[ResponseTool], path: str, namespace: str | None = Non
     return found
 
 
-def _choose(tools: list[Tool], choice: Choice | str | None) -> tuple[list[Tool], Any]:
+def _choose(tools: dict[str, Tool], choice: Choice | str | None) -> tuple[dict[str, Tool], Any]:
     if not isinstance(choice, Choice):
         return tools, choice
     if choice.type == "allowed_tools":
-        allowed = {
-            tool.function.name for tool in _functions(choice.tools or [], "tool_choice.tools")
-        }
-        return [tool for tool in tools if tool.function.name in allowed], choice.mode
+        listed = _functions(choice.tools or [], "tool_choice.tools").values()
+        allowed = {tool.function.name for tool in listed}
+        return {path: t for path, t in tools.items() if t.function.name in allowed}, choice.mode
     if choice.type != "function":
         raise unsupported("tool_choice.type", choice.type)
     name = required("tool_choice.name", choice.name)
@@ -211,6 +218,11 @@ async def _answer(router: Router, request_id: int, body: ResponsesBody) -> Answe
     tools = [tool for tool in body.tools or () if not tool.type.startswith(skipped)]
     echoed = body.model_copy(update={"tools": tools, "model": body.model or model.name})
     settings = echoed.model_dump(include=ResponseWriter.ECHOED, by_alias=True, exclude_none=True)
+    for name, value in settings.items():
+        try:
+            to_json(value)
+        except ValueError:
+            raise invalid(name, "has a number that is not finite") from None
     return await ResponseWriter(request, request_id, settings).answer(router, request_id)
 
 

@@ -1,5 +1,7 @@
 """What the Responses and Messages APIs share on their way in: each builds a chat's body."""
 
+import itertools
+from collections.abc import Iterable
 from typing import Any
 
 from pydantic import PrivateAttr
@@ -28,14 +30,14 @@ class AgentBody(Generation):
     cache_salt: str | None = None
     rid: str | None = None
     chat_template_kwargs: Json | None = None
-    _image_paths: list[str] = PrivateAttr(default_factory=list)
+    _paths: dict[str, str] = PrivateAttr(default_factory=dict)
 
     def names(self, conversation: str, guide: str) -> dict[str, str]:
         """What it calls the `Request` fields that errors name."""
         names = generation_names(self) | {"label": "rid"}
         names |= dict.fromkeys(("messages", "prompt", "input_token_ids", "media"), conversation)
         names |= {field.name: guide for field in GuidedDecodingParams.DESCRIPTOR.fields}
-        return names | {f"media[{index}]": path for index, path in enumerate(self._image_paths)}
+        return names | self._paths
 
 
 def unsupported(path: str, what: object = None) -> RequestError:
@@ -54,6 +56,7 @@ class Transcript:
         self.messages: list[Message] = []
         self._body = body
         self._model = model
+        self._image_numbers = itertools.count()
 
     def text(self, text: str | None, path: str) -> ContentPart:
         return ContentPart(type="text", text=required(f"{path}.text", text))
@@ -61,7 +64,7 @@ class Transcript:
     def image(self, url: str, detail: str | None, path: str) -> ContentPart:
         if not self._model.tokenizer.takes_images:
             raise invalid(path, "is an image, but the model is not served with a vision tower")
-        self._body._image_paths.append(path)
+        self._body._paths[f"media[{next(self._image_numbers)}]"] = path
         own = ImageUrl(url=url, detail="low" if detail == "low" else None)
         return ContentPart(type="image_url", image_url=own)
 
@@ -82,6 +85,12 @@ class Transcript:
     def answer(self, call_id: str, parts: list[ContentPart]) -> None:
         self.say("tool", parts)
         self.messages[-1].tool_call_id = call_id
+
+    def note_tools(self, paths: Iterable[str], schema_key: str) -> None:
+        """Where the body has each of the tools that are offered."""
+        for index, path in enumerate(paths):
+            self._body._paths[f"tools[{index}].name"] = f"{path}.name"
+            self._body._paths[f"tools[{index}].parameters"] = f"{path}.{schema_key}"
 
     def request(self, variables: Json | None = None, **fields: Any) -> Request:
         """`variables` are for the chat template, and `fields` are those of a chat's body."""

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import http.server
+import io
+import struct
 import threading
 import time
 
@@ -11,7 +13,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageOps
 
 from splitserve.core.errors import RequestError
 from splitserve.core.media.audio import cut_into_windows, read_audio
@@ -53,6 +55,25 @@ def test_an_image_is_read_as_a_viewer_shows_it(data, shown):
     image = read_image(data)
     assert (image.mode, image.size) == ("RGB", shown.size)
     assert np.abs(np.asarray(image, float) - np.asarray(shown.convert("RGB"))).mean() < 8
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "TIFF", "WEBP"])
+@pytest.mark.parametrize("orientation", range(10))
+def test_each_orientation_is_pillows(kind, orientation):
+    (exif := Image.Exif())[0x0112] = orientation
+    data = media.file_of(PICTURE, kind, exif=exif)
+    assert (
+        read_image(data).tobytes()
+        == ImageOps.exif_transpose(Image.open(io.BytesIO(data))).tobytes()
+    )
+
+
+def test_a_mistyped_tag_does_not_keep_an_image_from_being_turned():
+    tags = struct.pack("<HHHII", 2, 0x0112, 3, 1, 6) + struct.pack(
+        "<HHI4sI", 0x011A, 2, 3, b"72", 0
+    )
+    data = media.file_of(PICTURE, "JPEG", exif=b"Exif\0\0II*\0\x08\0\0\0" + tags)
+    assert read_image(data).size == PICTURE.size[::-1]
 
 
 def test_what_is_transparent_is_white():
@@ -134,6 +155,20 @@ def test_audio_is_read_in_any_common_format_rate_and_layout(kind, codec, rate, l
     assert abs(len(samples) - len(expected)) < 0.1 * media.RATE
     ours, theirs = (np.abs(np.fft.rfft(each, 40000)) for each in (samples, expected))
     assert np.abs(ours - theirs).max() < 0.1 * theirs.max()
+
+
+def test_an_mp3_may_be_joined_padded_or_tagged_but_not_largely_damaged():
+    mp3 = media.sound_file(media.tune(2), "mp3", "mp3")
+    for more, seconds in ((mp3, 4), (bytes(2000), 2), (b"LYRICSBEGIN" + b"la " * 200, 2)):
+        assert len(read(mp3 + more)) == pytest.approx(seconds * media.RATE, rel=0.1)
+    aac = bytearray(media.sound_file(media.tune(2), "mp4", "aac"))
+    aac[500:4500] = np.random.default_rng(0).bytes(4000)
+    with pytest.raises(RequestError, match="is damaged"):
+        read(bytes(aac))
+
+
+def test_samples_that_would_overflow_are_clipped():
+    assert np.abs(read(media.sound_file(media.tune(1) * 1e30))).max() == 2**15
 
 
 def test_bad_audio_is_refused_and_a_playlist_opens_nothing(tmp_path):

@@ -355,6 +355,8 @@ def test_a_messages_events_are_typed_and_in_order(thinker):
         )
         assert thought.signature == whole.content[0].signature != ""
         assert [each.input for each in calls] == [{"city": "Paris"}, {"city": "Rome"}]
+    own["thinking"]["display"] = "omitted"
+    assert thinker.anthropic.messages.create(**own | RECITE).content[0].text == "Looking."
 
 
 @pytest.mark.parametrize(
@@ -439,6 +441,11 @@ def test_a_failure_in_midstream_is_each_apis_own_event(thinker):
             "input[0].content[0]",
         ),
         ({"input": []}, "input"),
+        (
+            {"input": [{"type": "function_call", "name": "f", "arguments": "{"}]},
+            "input[0].arguments",
+        ),
+        ({"tools": [{"type": "web_search"}, {"type": "function", "name": "a b"}]}, "tools[1].name"),
         ({"input": "x" * 5000}, "input"),
         ({"reasoning": {"effort": "some"}}, "reasoning.effort"),
         ({"max_output_tokens": -1}, "max_output_tokens"),
@@ -477,6 +484,13 @@ def blocks(*content):
             400,
             "context_management.edits[0]",
         ),
+        (blocks(), 400, "messages[0].content is empty"),
+        (
+            {"tools": [{"name": "f", "input_schema": {"type": "array"}}]},
+            400,
+            "tools[0].input_schema",
+        ),
+        ({"tools": [{"name": "f", "allowed_callers": ["code"]}]}, 400, "tools[0].allowed_callers"),
         ({"max_tokens": None}, 400, "max_tokens is required"),
         ({"messages": 1}, 400, "messages is not valid"),
         ({"model": "claude"}, 404, "The model 'claude' is not served"),
@@ -496,6 +510,17 @@ def test_messages_refuses_by_name_in_its_own_shape(thinker, fields, status, star
     )
     assert body["error"]["message"].startswith(start)
     assert refusal.value.request_id
+
+
+def test_an_infinity_and_a_negative_token_are_refused(thinker):
+    body = {"input": "Hi", "reasoning": {"x": float("inf")}}
+    assert send(thinker, "/v1/responses", body, x_api_key=KEY)[0] == 400
+    body = {
+        "messages": QUESTION,
+        "prompt_token_ids": [-1],
+        "response_format": {"type": "json_object"},
+    }
+    assert send(thinker, "/v1/chat/completions", body, x_api_key=KEY)[0] == 400
 
 
 def test_a_wrong_key_is_refused_and_either_header_will_do(thinker):

@@ -113,7 +113,10 @@ def test_malformed_output_is_content(name):
     ("schema", "text", "value"),
     [
         ({"type": "string"}, '"a"', '"a"'),
-        ({"type": "string", "pattern": "a"}, '"a"', "a"),
+        ({"type": "string", "pattern": "a"}, '"a"', '"a"'),
+        ({"anyOf": [{"enum": ["1", "2"]}, {"type": "null"}]}, "1", "1"),
+        ({"$ref": "#/$defs/word"}, "12345", "12345"),
+        ({"$ref": "#/$defs/loop"}, "12345", 12345),
         ({"type": "string", "pattern": "1"}, "1", "1"),
         ({"enum": ["1", "null"]}, "null", "null"),
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "5", "5"),
@@ -124,7 +127,9 @@ def test_malformed_output_is_content(name):
     ],
 )
 def test_qwen3_coders_values_are_typed_by_the_schema(schema, text, value):
-    parser = CallParser(FORMATS["qwen3_coder"], {"f": json.dumps({"properties": {"a": schema}})})
+    shared = {"word": {"type": "string"}, "loop": {"$ref": "#/$defs/loop"}}
+    whole = json.dumps({"properties": {"a": schema}, "$defs": shared})
+    parser = CallParser(FORMATS["qwen3_coder"], {"f": whole})
     parser.add(FORMATS["qwen3_coder"].write([("f", {"a": text})]))
     assert json.loads(parser.calls[0][1]) == {"a": value}
 
@@ -251,6 +256,15 @@ def test_any_grammar_starts_where_the_reasoning_ends(tmp_path, tags_are, guide, 
     assert model.allows(fits) and not model.allows(f"<think>Well</think>{fits}")
 
 
+def test_under_a_grammar_qwen3_coder_quotes_a_constrained_string(tmp_path):
+    model = Model(tmp_path, "qwen3_coder", "added")
+    schema = {"properties": {"a": {"type": "string", "pattern": "^1+$"}}}
+    model.ask(tools=[{"name": "f", "parameters": schema, "strict": True}])
+    good, bad = (FORMATS["qwen3_coder"].write([("f", {"a": a})]) for a in ('"11"', '"12"'))
+    assert model.allows(good) and not model.allows(bad)
+    assert model.read(good)[2] == [("f", {"a": "11"})]
+
+
 def test_earlier_calls_take_the_form_that_a_template_needs(tiny_model):
     files = {path.name: path.read_bytes() for path in tiny_model.iterdir()}
     call = {"id": "call_1", "function": {"name": "f", "arguments": JSON}}
@@ -268,3 +282,11 @@ def test_earlier_calls_take_the_form_that_a_template_needs(tiny_model):
     prompt = render_messages(request, Tokenizer(files, lists_none))
     assert f"in this form:\n{BEGIN}function_name<｜tool▁sep｜>" in prompt
     assert prompt.endswith(f"(False {PUBLISHED['deepseek_v31']})(True 7)")
+
+    drops_calls = "{{ tools | length }}{% for m in messages %}({{ m.content }}){% endfor %}"
+    assert render_messages(request, Tokenizer(files, drops_calls)) == f"1({PUBLISHED['hermes']})(7)"
+
+    request.messages.add(role="user", content="Go on.")
+    alternates = "{% if messages | length > 2 %}{{ raise_exception('No') }}{% endif %}"
+    prompt = render_messages(request, Tokenizer(files, alternates + "{{ messages[1].content }}"))
+    assert prompt == "<tool_response>\n7\n</tool_response>\n\nGo on."
