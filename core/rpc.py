@@ -1,6 +1,7 @@
 """gRPC servers, set up the same way everywhere."""
 
 import functools
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any
 
@@ -37,6 +38,11 @@ _OPTIONS = [
 ]
 
 
+def _is_no_hang_up(record: logging.LogRecord) -> bool:
+    """gRPC logs an error if a caller hangs up just as its call's status is sent."""
+    return not record.getMessage().startswith("ExecuteBatchError raised in core")
+
+
 class RpcServer:
     """A server with reflection and health, which need no key. Add its services, then `start`."""
 
@@ -49,6 +55,7 @@ class RpcServer:
         silence_s: float = 60,
     ) -> None:
         """A caller that answers no ping for `silence_s` is dropped, which ends its calls."""
+        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_no_hang_up)
         guards = {f"splitserve.v1.{name}": guard for name, guard in services.items()}
         pings = ("keepalive_time_ms", "keepalive_timeout_ms", "http2.ping_timeout_ms")
         options = [*_OPTIONS, *((f"grpc.{name}", int(500 * silence_s)) for name in pings)]

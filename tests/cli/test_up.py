@@ -25,10 +25,11 @@ def is_gone(process):
 @pytest.mark.parametrize(
     ("asked", "counts"),
     [
-        ({}, (1, 1, 0)),
-        ({"mixed": 2}, (0, 0, 2)),
-        ({"context": 3}, (3, 1, 0)),
-        ({"mixed": 1, "generation": 2}, (1, 2, 1)),
+        ({}, (1, 1, 0, 0)),
+        ({"mixed": 2}, (0, 0, 2, 0)),
+        ({"context": 3}, (3, 1, 0, 0)),
+        ({"mixed": 1, "generation": 2}, (1, 2, 1, 0)),
+        ({"encoder": 2}, (1, 1, 0, 2)),
     ],
 )
 def test_how_many_workers_are_started(asked, counts):

@@ -28,7 +28,8 @@ def place(gpus, *sets):
 def test_cores_and_memory_are_shared_out_unless_the_user_chose(monkeypatch):
     monkeypatch.setattr(machine, "num_cores", lambda: 7)
     own = ["mixed_servers.num_threads=5", "mixed_servers.kv_cache_config.cpu_memory_fraction=0.5"]
-    shares = share_out(load_settings(sets=own), {"context": 1, "generation": 1, "mixed": 1}, [])
+    counts = {"context": 1, "generation": 1, "mixed": 1, "encoder": 0}
+    shares = share_out(load_settings(sets=own), counts, [])
     assert [worker.num_threads for _, worker, _ in shares] == [3, 2, 5]
     fractions = [worker.kv_cache_config.cpu_memory_fraction for _, worker, _ in shares]
     assert fractions == pytest.approx([0.1, 0.1, 0.5])

@@ -98,10 +98,10 @@ def test_set_wins_over_flags_which_win_over_the_file(load):
     def sizes(**layers):
         return [worker.max_batch_size for worker in load(text, **layers).workers.values()]
 
-    assert sizes(flags={"max_batch_size": None}) == [2, 1, 1]
-    assert sizes(flags={"max_batch_size": 3}) == [3, 3, 3]
+    assert sizes(flags={"max_batch_size": None}) == [2, 1, 1, 1]
+    assert sizes(flags={"max_batch_size": 3}) == [3, 3, 3, 3]
     sets = ["mixed_servers.max_batch_size=5", "max_batch_size=4"]
-    assert sizes(flags={"max_batch_size": 3}, sets=sets) == [4, 4, 5]
+    assert sizes(flags={"max_batch_size": 3}, sets=sets) == [4, 4, 5, 4]
     assert load(text, sets=sets).workers["context"].max_seq_len == 20
 
 
@@ -176,7 +176,7 @@ def test_gpu_settings_take_tensorrt_llms_forms(tmp_path):
           kv_cache_config: {free_gpu_memory_fraction: 0.5}
         """
     )
-    context, generation, _ = load_settings([path]).workers.values()
+    context, generation, *_ = load_settings([path]).workers.values()
     assert (context.cuda_graph_config, generation.cuda_graph_config.batch_sizes) == (None, (1, 8))
     fractions = [w.kv_cache_config.free_gpu_memory_fraction for w in (context, generation)]
     assert fractions == [0.5, 0.25]

@@ -85,5 +85,5 @@ def test_a_bad_collector_is_refused_by_name(endpoint):
 
 def test_up_gives_each_worker_a_metrics_port_of_its_own():
     settings = load_settings(sets=["metrics_port=9400", "mixed_servers.metrics_port=9500"])
-    workers = share_out(settings, {"context": 2, "generation": 1, "mixed": 1}, [])
+    workers = share_out(settings, {"context": 2, "generation": 1, "mixed": 1, "encoder": 0}, [])
     assert [worker.settings.metrics_port for worker in workers] == [9400, 9401, 9402, 9500]

@@ -308,7 +308,9 @@ def test_a_responses_events_are_typed_numbered_and_in_order(thinker):
         assert (thought.content[0].text, reply.output_text) == ("Hm, so.", "Looking.")
         assert [json.loads(each.arguments)["city"] for each in calls] == ["Paris", "Rome"]
     again = thinker.openai.responses.create(
-        **own | {"input": [*own["input"], *whole.output]}, max_output_tokens=1
+        **own | {"input": [*own["input"], *whole.output]},
+        max_output_tokens=1,
+        extra_body={"ignore_eos": True},
     )
     assert again.usage.input_tokens > whole.usage.input_tokens + len(SCRIPT) - 20
     assert (again.status, again.incomplete_details.reason) == ("incomplete", "max_output_tokens")

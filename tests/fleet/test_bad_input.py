@@ -158,7 +158,11 @@ def bystander(tiny_fleet, oracle):
         ({"messages": HELLO, "tools": [tool()], "tool_choice": tool("g")}, "tool_choice", "'g'"),
         ({"messages": HELLO, "tools": [tool(), tool()]}, "tools", "two that are named f"),
         ({"messages": HELLO, "tools": [tool('f"')]}, "tools[0].name", "letters"),
-        ({"messages": HELLO, "tools": [tool()], FORMAT: {"type": "json_object"}}, FORMAT, "tools"),
+        (
+            {"messages": HELLO, "tools": [tool()], FORMAT: {"type": "regex", "regex": "a"}},
+            FORMAT,
+            "with tools",
+        ),
         (
             {
                 "messages": HELLO,

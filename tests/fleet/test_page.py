@@ -78,7 +78,7 @@ def cluster(num_queued=0, **fleets):
             {"id": f"{role}-{index:08}"} | idle | own
             for index, own in enumerate(fleets.get(role, ()))
         ]
-        for role in ("context", "generation", "mixed")
+        for role in ("context", "generation", "mixed", "encoder")
     }
     state = {"is_ready": True, "num_queued": num_queued, "listing_problems": []}
     return 200, state | {"current_workers": workers}

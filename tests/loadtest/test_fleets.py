@@ -18,7 +18,7 @@ def test_a_spec_sets_counts_and_each_groups_own_settings():
     shared = ["context_servers.max_num_tokens=128"]
     split, mixed, tuned = (load_settings(sets=[*shared, *s.sets]) for s in parse_fleets(text))
     counts = [tuple(count_workers(settings).values()) for settings in (split, mixed, tuned)]
-    assert counts == [(1, 1, 0), (0, 0, 2), (2, 1, 0)]
+    assert counts == [(1, 1, 0, 0), (0, 0, 2, 0), (2, 1, 0, 0)]
     assert [worker.max_num_tokens for worker in tuned.workers.values()][:2] == [64, 512]
     assert tuned.workers["generation"].cuda_graph_config.batch_sizes == (1, 2)
 

@@ -203,7 +203,7 @@ def test_the_digest_follows_weights_config_and_dtype_but_not_sharding(tmp_path):
         ({"model_type": "mixtral", "num_experts_per_tok": 9}, "num_experts_per_tok is 9, of 8"),
         ({"model_type": "deepseek_v2", "norm_topk_prob": True}, "norm_topk_prob is True"),
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "bidirectional"),
-        ({"hidden_act": "gelu"}, "hidden_act is gelu"),
+        ({"hidden_act": "mish"}, "hidden_act is mish"),
         ({"hidden_size": "wide"}, "config.json .* is not valid"),
         ({"intermediate_size": 99}, r"gate_proj.* has shape \(100, 64\)"),
         ({"num_hidden_layers": 3}, "lack model.layers.2"),

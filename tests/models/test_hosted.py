@@ -162,7 +162,7 @@ def test_a_missing_or_misshapen_weight_is_never_made_up(weight, reason, tmp_path
     ("config", "reason"),
     [
         ({"architectures": ["OlmoForSequenceClassification"]}, "unsupported architecture"),
-        ({"model_type": "t5", "is_encoder_decoder": True}, "an encoder-decoder"),
+        ({"model_type": "bart", "is_encoder_decoder": True}, "an encoder-decoder"),
         ({"layer_types": ["full_attention", "conv"]}, "its conv layers keep state"),
         ({"quantization_config": {"quant_method": "awq"}}, "it is quantized"),
         ({"model_type": "own", "auto_map": {"AutoConfig": "a.B"}}, "own code .* is never run"),

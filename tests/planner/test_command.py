@@ -13,7 +13,7 @@ from splitserve.cli.main import app
 from splitserve.cluster.local import count_workers
 from splitserve.core.config import load_settings
 from splitserve.core.errors import SetupError
-from splitserve.core.settings import ROLES
+from splitserve.core.settings import DECODING_ROLES
 from splitserve.planner.costs.profile import read_profile, render_profile
 
 
@@ -38,7 +38,7 @@ def test_it_measures_real_workers_and_saves_what_it_found(tiny_model, tmp_path):
     winner = json.loads((tmp_path / "json").read_text())["winner"]
     with Router("up", "-c", tmp_path / "config") as fleet:
         assert len(fleet.ready().generate(make_request([1] * 20, 3)).output_token_ids) == 3
-        assert all(len(fleet.workers(role)) == winner[role] for role in ROLES)
+        assert all(len(fleet.workers(role)) == winner[role] for role in DECODING_ROLES)
 
 
 def test_a_plan_has_a_plot_and_a_config_with_the_users_own_settings(profile, tmp_path):
@@ -58,7 +58,7 @@ def test_a_plan_has_a_plot_and_a_config_with_the_users_own_settings(profile, tmp
     assert best["goodput"] > report["best_mixed"]["goodput"]
     assert [each["load"] for each in report["load_changes"]] == [0.7, 1, 1.3]
     settings = load_settings([tmp_path / "config"])
-    assert list(count_workers(settings).values()) == [int(won[1]), int(won[2]), 0]
+    assert list(count_workers(settings).values()) == [int(won[1]), int(won[2]), 0, 0]
     assert (settings.router.port, settings.fleets["context"].router.type) == (9000, "round_robin")
     assert settings.workers["generation"].model == "some/model"
     assert done.stdout.endswith((tmp_path / "config").read_text())
