@@ -21,9 +21,9 @@ from splitserve.planner.costs.model import Costs
 from splitserve.planner.problem import Problem
 from splitserve.planner.search import search
 
-_SETS = ["device=cpu", "num_threads=1", "max_num_tokens=32"]
-_LIMITS = Limits(ttft_ms=3000, itl_ms=400)
-_NUM_REQUESTS = 60
+_CHUNK = 32
+_SETS = ["device=cpu", "num_threads=1", f"max_num_tokens={_CHUNK}"]
+_NUM_REQUESTS = 120
 _WORKLOADS = {
     "Long prompts": synthetic_workload(_NUM_REQUESTS, (64, 192), (4, 12)),
     "Long answers": synthetic_workload(_NUM_REQUESTS, (16, 48), (32, 96)),
@@ -31,9 +31,15 @@ _WORKLOADS = {
 }
 
 
-def bench(name: str, workload: Workload, sets: list[str]) -> float:
+def limits_for(costs: Costs) -> Limits:
+    """They follow the machine. Fixed ones would let a fast one take all requests at once."""
+    chunk_ms = 1000 * costs.layouts[0].step_s(_CHUNK, 1, 0, 0)
+    return Limits(ttft_ms=round(15 * chunk_ms), itl_ms=round(2.5 * chunk_ms))
+
+
+def bench(name: str, workload: Workload, limits: Limits, sets: list[str]) -> float:
     """As `bench --goodput` does it, knowing nothing of the plan."""
-    experiment = Experiment(Plan(name, workload, (Search(None, 10, 0.05),), _LIMITS))
+    experiment = Experiment(Plan(name, workload, (Search(None, 10, 0.05),), limits))
     with start_fleet(name, None, sets) as fleet:
         experiment.measure(name, HttpTarget(fleet.url))
     goodput = experiment.findings.results[0].goodput
@@ -48,13 +54,13 @@ def compare(sets: list[str], is_steady: bool) -> int:
     measurer = Measurer(settings.workers["mixed"], (), sets, lambda what: None)
 
     def plan(workload: Workload, costs: Costs) -> dict[str, float]:
-        found = search(Problem(workload, _LIMITS, 2, costs, settings))
+        found = search(Problem(workload, limits, 2, costs, settings))
         return {candidate.name: candidate.goodput for candidate in found.candidates}
 
-    costs = measurer.measure(2)
+    print(limits := limits_for(costs := measurer.measure(2)))
     for title, workload in _WORKLOADS.items():
         for name in ("2M", "1P1D"):
-            planned, measured = plan(workload, costs)[name], bench(name, workload, sets)
+            planned, measured = plan(workload, costs)[name], bench(name, workload, limits, sets)
             what = f"{title}, {name}"
             print(f"{what}: {planned:.2f} requests/s planned, and {measured:.2f} measured.")
             if not is_steady:  # a second plan shows how far the machine's speed has drifted

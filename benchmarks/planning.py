@@ -35,7 +35,7 @@ _LLAMA_8B = {
 _NUM_WORKERS = 16
 _SETS = ["device=cpu", "num_threads=1", "max_num_tokens=128"]
 _SHAPES = [((300, 700), (10, 30)), ((20, 60), (150, 350))]  # tokens in, and out
-_NUM_PHASES, _PHASE_REQUESTS = 4, 1000
+_NUM_PHASES = 4
 
 
 def time_a_plan(model: Path, trace: Path, targets: Targets) -> None:
@@ -45,12 +45,12 @@ def time_a_plan(model: Path, trace: Path, targets: Targets) -> None:
     targets.at_most("Planning 1,000 GPUs", time.monotonic() - start, 60, "s")
 
 
-def swinging_workload() -> Workload:
+def swinging_workload(swing: int) -> Workload:
     jobs = list[Job]()
     for phase in range(_NUM_PHASES):
-        for job in synthetic_workload(_PHASE_REQUESTS, *_SHAPES[phase % 2], seed=phase).jobs:
+        for job in synthetic_workload(swing, *_SHAPES[phase % 2], seed=phase).jobs:
             prompt = MadeUpPrompt((Segment(str(len(jobs)), job.prompt.num_tokens or 0),))
-            jobs.append(Job(prompt, job.max_tokens, phase * _PHASE_REQUESTS + job.time_s))
+            jobs.append(Job(prompt, job.max_tokens, phase * swing + job.time_s))
     return Workload(tuple(jobs))
 
 
@@ -68,10 +68,10 @@ def make_trial(costs: WorkerCosts, num_contexts: int, workload: Workload, balanc
     return Trial(fleets, workload, limits, settings)
 
 
-def compare_balancing(targets: Targets) -> None:
+def compare_balancing(swing: int, targets: Targets) -> None:
     """With the costs of the default model on one of this machine's cores."""
     measurer = Measurer(load_settings(sets=_SETS).workers["mixed"], (), _SETS, lambda what: None)
-    (costs,), workload = measurer.measure(1).layouts, swinging_workload()
+    (costs,), workload = measurer.measure(1).layouts, swinging_workload(swing)
     guess = 0.4 * _NUM_WORKERS / costs.step_s(500, 1, 0, 0)
     best, best_count = 0.0, 0
     for count in sorted(range(1, _NUM_WORKERS), key=lambda count: abs(count - _NUM_WORKERS / 2)):
@@ -85,7 +85,7 @@ def compare_balancing(targets: Targets) -> None:
     changes = simulate(trial.fleets, workload.at_rate(rate), trial.settings).role_changes
     num_turns = sum(a != b for (_, a), (_, b) in itertools.pairwise(changes))
     print(
-        f"Balanced: {rate:.2f} requests/s, with a swing every {_PHASE_REQUESTS / rate:.0f} s. "
+        f"Balanced: {rate:.2f} requests/s, with a swing every {swing / rate:.0f} s. "
         f"In {_NUM_PHASES} phases it moved {len(changes)} workers, with {num_turns} turns."
     )
     targets.at_least("Simulated goodput, against the best fixed split's", rate / best, 1.3, "x")
@@ -94,13 +94,14 @@ def compare_balancing(targets: Targets) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trace", type=Path, help="Azure's. Without it, only balancing is tried.")
+    parser.add_argument("--swing", type=int, default=3000, help="The requests in each phase.")
     arguments, targets = parser.parse_args(), Targets()
     print(describe_machine())
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(_LLAMA_8B))
         if arguments.trace:
             time_a_plan(Path(folder), arguments.trace, targets)
-    compare_balancing(targets)
+    compare_balancing(arguments.swing, targets)
     return min(1, targets.num_missed)
 
 
