@@ -3,7 +3,7 @@
 import sys
 import time
 
-_STEP_S, _TOKEN_S = 0.02, 0.004  # near those of 135M on one slow core
+_STEP_S, _TOKEN_S = 0.01, 0.0005  # near those of 135M on one Zen 5 core
 
 if {"context", "generation", "mixed"} & set(sys.orig_argv):
     from splitserve.engine.plan import Forward, StepPlan
