@@ -130,7 +130,8 @@ class SequenceText:
     def _pass(self, text: str) -> str:
         if self._stops.match is not None:
             return ""
-        return self._sort(self._stops.add(text, may_stop=self._num_tokens > self._min_tokens))
+        text = self._stops.add(text, may_stop=self._num_tokens > self._min_tokens)
+        return self._sort(text) if self._reasoning or self._parser else text
 
     def _sort(self, text: str) -> str:
         """Returns what is neither reasoning nor a call."""
