@@ -1,14 +1,17 @@
 """A tiny Qwen2-VL through real processes: the hand-off, the caches and the encoder fleet."""
 
 import contextlib
+import copy
 import itertools
 import os
+import shutil
 import signal
 
 import anthropic
 import media
 import numpy as np
 import openai
+import peft
 import pytest
 import torch
 from fleets import TRANSPORT, Router, Worker, concurrently, wait_until
@@ -320,3 +323,25 @@ def test_a_pause_or_an_abort_while_the_media_are_awaited_frees_the_blocks(fleet,
             assert router.http("/admin/resume", named)[1]["ok"]
         check(model, images, kept)
         router.wait_until_clean()
+
+
+def test_a_lora_on_the_decoder_goes_with_images_and_one_on_the_tower_is_refused(
+    fleet, model, tmp_path
+):
+    def load(name, pattern):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(r=4, target_modules=pattern, init_lora_weights=False)
+        adapted = peft.get_peft_model(copy.deepcopy(media.oracle(model)), config)
+        adapted.save_pretrained(path := tmp_path / name)
+        body = {"lora_name": name, "lora_path": str(path)}
+        return adapted, fleet.http("/admin/load_lora_adapter", body)[1]
+
+    assert "on this model a LoRA may change" in str(load("tower", ".*visual.*qkv")[1])
+    adapted, reply = load("text", ".*language_model.*_proj")
+    assert reply["ok"]
+    adapted.merge_and_unload().save_pretrained(
+        merged := shutil.copytree(model, tmp_path / "merged")
+    )
+    chat = media.chat(TEXT, *(images := new_images()))
+    plain = check(model, images, ask(fleet, chat))
+    assert check(merged, images, ask(fleet, chat, adapter="text")).logprobs != plain.logprobs
