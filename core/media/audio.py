@@ -48,7 +48,7 @@ def read_audio(data: bytes, param: str, rate: int, most_s: float, limit: str) ->
         raise invalid(param, f"is damaged, or is not audio in one of {formats}") from None
     if not count:
         raise invalid(param, "has no sound in it")
-    return np.nan_to_num(np.concatenate(pieces).clip(-_LOUDEST, _LOUDEST), copy=False)
+    return np.nan_to_num(np.concatenate(pieces), posinf=1, neginf=-1).clip(-_LOUDEST, _LOUDEST)
 
 
 def _frames(file: Any) -> Any:
