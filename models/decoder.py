@@ -12,11 +12,10 @@ from splitserve.v1.kv_transfer_pb2 import KV_LAYOUT_TOKEN_MAJOR
 from ..core.errors import SetupError
 from ..core.layout import Shard
 from ..core.window import Window
-from ..kernels.interface import Kernels, Linear, PagedBatch
+from ..kernels.interface import Kernels, Linear, PagedBatch, activation_dtype
 from ..kernels.paged_kv import CacheGroup
 from ..kernels.quantization import KV_DTYPES
 from .config import DecoderConfig
-from .hosted_weights import activation_dtype
 from .lora import Site
 from .model import Dimensions, Inputs, Model, group_windows
 from .parameters import Parameters

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..core.errors import SetupError
 from ..core.settings import Quantization
 from ..core.window import Window
-from ..kernels.interface import Kernels
+from ..kernels.interface import Kernels, activation_dtype
 from ..kernels.memory import if_gpu_is_full
 from ..kernels.paged_kv import CacheGroup
 from ..kernels.quantization import KV_DTYPES
@@ -23,7 +23,7 @@ from .hosted_check import check_layer_types, does_not_fit
 from .hosted_module import Halves, Misfit, describe, read_module
 from .hosted_survey import Heads, check_positions, check_tokens_stay_apart, survey
 from .hosted_trial import LENGTHS, Trial
-from .hosted_weights import WeightUses, activation_dtype, pack_weights
+from .hosted_weights import WeightUses, pack_weights
 from .lora import Site
 from .model import Dimensions, Inputs, Model, group_windows
 from .parameters import Parameters

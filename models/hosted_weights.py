@@ -9,12 +9,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..core.settings import Quantization
-from ..kernels.interface import Kernels, Linear
+from ..kernels.interface import Kernels, Linear, activation_dtype
 from ..kernels.quantization import quantize_weight
-
-
-def activation_dtype(kernels: Kernels, dtype: torch.dtype) -> torch.dtype:
-    return dtype if kernels.name == "triton" else torch.float32
 
 
 class PackedWeight:

@@ -55,14 +55,17 @@ def render_messages(request: Request, tokenizer: Tokenizer) -> str:
     return render(messages, is_plainest=True)
 
 
-def _effort_variables(effort: str) -> Json:
+def thinking_switches(is_on: bool) -> Json:
     """Most templates have no effort, but only a switch, by one of two names."""
+    return dict.fromkeys(("enable_thinking", "thinking"), is_on)
+
+
+def _effort_variables(effort: str) -> Json:
     if not effort:
         return {}
     if effort not in EFFORTS:
         raise invalid("reasoning_effort", f"must be one of {', '.join(EFFORTS)}")
-    switches = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
-    return {"reasoning_effort": effort} | switches
+    return {"reasoning_effort": effort} | thinking_switches(effort != "none")
 
 
 def _join_runs(messages: list[Json]) -> list[Json]:

@@ -128,9 +128,6 @@ class Router:
             self._sessions.complete_prompt(request, tokenizer)
         await self._place_media(request)
         place_virtual_tokens(request, limits)
-        if requests.guide_of(request) and (reasoning := tokenizer.reasoning_for(request)):
-            guided = request.guided_decoding_params
-            guided.lead_in = guided.lead_in or reasoning.lead_in(tokenizer.added_token_id)
         if request.fit_max_tokens and request.max_tokens > 1:
             room = requests.room_for_output(request, limits)
             request.max_tokens = max(1, min(request.max_tokens, room))
@@ -139,6 +136,9 @@ class Router:
         except RequestError as error:
             let_go(request, self.members)
             raise tools.blame_tools(error, request) from None
+        if requests.guide_of(request) and (reasoning := tokenizer.reasoning_for(request)):
+            guided = request.guided_decoding_params
+            guided.lead_in = guided.lead_in or reasoning.lead_in(tokenizer.added_token_id)
         requests.fill_defaults(request, limits)
         if request.HasField(requests.PARAMS):
             vet_params(request, self.members)

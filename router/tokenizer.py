@@ -81,10 +81,10 @@ class Tokenizer:
         return TAGS[name] if name else tags_of(self._all_templates)
 
     def reasoning_for(self, request: Request) -> Reasoning | None:
-        """For one sequence, unless the prompt has closed it. Its ids may be unchecked."""
+        """For one of a valid request's sequences, unless its prompt has closed the reasoning."""
         if (tags := self.reasoning_tags) is None or not is_asked_for(request):
             return None
-        tail = self.decode([max(0, i) for i in request.input_token_ids[-PROMPT_TAIL:]]).rstrip()
+        tail = self.decode(request.input_token_ids[-PROMPT_TAIL:]).rstrip()
         return None if tail.endswith(tags.closing) else Reasoning(tags, tail.endswith(tags.opening))
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:

@@ -11,12 +11,12 @@ from splitserve.v1.media_pb2 import Media, MediaInfo
 
 from ...core.errors import SetupError, first_line
 from ...kernels.cpu import CpuKernels
+from ...kernels.interface import activation_dtype
 from ...kernels.memory import if_gpu_is_full, return_free_heap
 from ...kernels.streams import beside_the_engine
 from ..checkpoint import Checkpoint
 from ..decoder import Decoder
 from ..hf_config import HfConfig
-from ..hosted_weights import activation_dtype
 from ..loader import digest_encoder, open_weights
 from .on_cpu import OnCpu
 

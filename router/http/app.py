@@ -4,7 +4,6 @@ from importlib.metadata import version
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
-from grpc import StatusCode
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -22,7 +21,7 @@ from .completions import CHAT, COMPLETIONS
 from .configure_logging import CONFIGURE_LOGGING
 from .embeddings import EMBEDDINGS
 from .endpoint import Endpoint
-from .errors import anthropic_error, error_body, error_response, is_anthropics
+from .errors import anthropic_body, error_body, error_response, is_anthropics
 from .experts import EXPERT_ROUTES
 from .generate import GENERATE
 from .generation import adapter_named
@@ -111,10 +110,8 @@ def create_app(router: Router) -> ASGIApp:
     @app.exception_handler(HTTPException)
     async def refuse_route(request: Request, error: HTTPException) -> JSONResponse:
         message = f"{error.detail}: {request.method} {request.scope['path']}"
-        body = error_body(error.status_code, message)
-        if is_anthropics(request.scope["path"]):
-            body = anthropic_error(RequestError(StatusCode.NOT_FOUND, message), error.status_code)
-        return JSONResponse(body, error.status_code, error.headers)
+        shape = anthropic_body if is_anthropics(request.scope["path"]) else error_body
+        return JSONResponse(shape(error.status_code, message), error.status_code, error.headers)
 
     @app.exception_handler(Exception)
     async def fail(request: Request, error: Exception) -> JSONResponse:

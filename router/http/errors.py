@@ -53,12 +53,15 @@ def describe_error(error: RequestError) -> dict[str, Any]:
     return error_body(http_status(error), error.message, error.param, error.reason)
 
 
-def anthropic_error(error: RequestError, status: int | None = None) -> dict[str, Any]:
-    status = status or http_status(error)
+def anthropic_body(status: int, message: str) -> dict[str, Any]:
     kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+    return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+def anthropic_error(error: RequestError) -> dict[str, Any]:
     # Its clients know this error by these words, and then shorten the conversation.
     start = "prompt is too long: " * (error.reason == "context_length_exceeded")
-    return {"type": "error", "error": {"type": kind, "message": start + error.message}}
+    return anthropic_body(http_status(error), start + error.message)
 
 
 def is_anthropics(path: str) -> bool:

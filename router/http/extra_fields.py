@@ -4,7 +4,7 @@ import logging
 from collections.abc import Container
 from typing import Any
 
-from ...core.errors import invalid
+from ...core.errors import RequestError, invalid
 from .bodies import Generation
 from .parsing import Part
 
@@ -55,10 +55,22 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 _logged_names: set[str] = set()
 
 
+def unsupported(path: str, what: object = None) -> RequestError:
+    problem = "is" if what is None else f"is {str(what)[:64]!r}, which is"
+    return invalid(path, f"{problem} not supported here", reason="unsupported_parameter")
+
+
 def refuse_unsupported(part: Part, path: str = "", only: Container[str] = _UNSUPPORTED) -> None:
     for name, value in (part.model_extra or {}).items():
         if name in only and not _asks_for_nothing(value, _UNSUPPORTED[name]):
-            raise invalid(path + name, "is not supported here", reason="unsupported_parameter")
+            raise unsupported(path + name)
+
+
+def refuse_if_set(part: Part, *names: str) -> None:
+    """For fields that only one API has."""
+    for name, value in part.given(*names).items():
+        if value:
+            raise unsupported(name)
 
 
 def log_ignored(part: Part) -> None:

@@ -8,13 +8,15 @@ from splitserve.v1.inference_pb2 import Request
 
 from ...core.errors import invalid
 from ...core.limits import MAX_MESSAGES, MAX_TOOLS
+from ..chat import thinking_switches
 from ..membership import ServedModel
 from ..pipeline import Router
 from .bodies import MAX_CONTENT_PARTS, ContentPart, Function, JsonSchema, ResponseFormat, Tool
 from .endpoint import Answer, Route
+from .extra_fields import refuse_if_set, unsupported
 from .message_events import MessageWriter
 from .parsing import Int32, Json, List, Part
-from .transcript import AgentBody, Transcript, required, unsupported
+from .transcript import AgentBody, Transcript, required
 
 # Claude Code starts its system prompt with this. It differs each time, and would spoil reuse.
 _BILLING_LINE = "x-anthropic-billing-header:"
@@ -124,8 +126,7 @@ def messages_request(body: MessagesBody, model: ServedModel) -> Request:
 
 
 def _refuse_options(body: MessagesBody) -> None:
-    for name in (name for name, value in body.given("mcp_servers", "container").items() if value):
-        raise unsupported(name)
+    refuse_if_set(body, "mcp_servers", "container")
     for index, edit in enumerate((body.context_management or ContextManagement()).edits or ()):
         if edit.get("keep") not in ("all", {"type": "all"}):  # which asks for no change
             raise unsupported(f"context_management.edits[{index}]", edit.get("type"))
@@ -204,10 +205,8 @@ def _function(name: str, **fields: object) -> Tool:
 def _thinking_variables(thinking: Thinking | None) -> Json:
     if thinking is None:
         return {}
-    variables: Json = dict.fromkeys(("enable_thinking", "thinking"), thinking.type != "disabled")
-    return variables | (
-        {"thinking_budget": thinking.budget_tokens} if thinking.budget_tokens else {}
-    )
+    budget = {"thinking_budget": thinking.budget_tokens} if thinking.budget_tokens else {}
+    return thinking_switches(thinking.type != "disabled") | budget
 
 
 async def _answer(router: Router, request_id: int, body: MessagesBody) -> Answer:

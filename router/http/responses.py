@@ -14,9 +14,10 @@ from ..membership import ServedModel
 from ..pipeline import Router
 from .bodies import MAX_CONTENT_PARTS, ContentPart, Function, JsonSchema, ResponseFormat, Tool
 from .endpoint import Answer, Route
+from .extra_fields import refuse_if_set, unsupported
 from .parsing import Int32, Json, List, Part
 from .response_events import NAMESPACE_MARK, ResponseWriter
-from .transcript import AgentBody, Transcript, required, unsupported
+from .transcript import AgentBody, Transcript, required
 from .writing import to_json
 
 logger = logging.getLogger(__name__)
@@ -24,7 +25,6 @@ logger = logging.getLogger(__name__)
 _HOSTED_TOOLS = ("web_search", "file_search", "code_interpreter", "image_generation", "mcp")
 _HOSTED_TOOLS += ("tool_search", "programmatic_tool_calling", "clock", "video_read")
 _STATEFUL = ("previous_response_id", "conversation", "store", "background", "prompt")
-_OTHERS = ("context_management", "moderation", "top_logprobs")
 
 _warned_of: set[str] = set()
 
@@ -117,8 +117,7 @@ def _refuse_options(body: ResponsesBody) -> None:
         if value:
             problem = "cannot be used: nothing is stored here. Send the whole conversation as input"
             raise invalid(name, problem, reason="unsupported_parameter")
-    for name in (name for name, value in body.given(*_OTHERS).items() if value):
-        raise unsupported(name)
+    refuse_if_set(body, "context_management", "moderation", "top_logprobs")
     if body.truncation not in (None, "disabled"):
         raise unsupported("truncation", body.truncation)
     if body.text and body.text.verbosity not in (None, "medium"):
@@ -214,8 +213,8 @@ def _format(given: TextFormat) -> ResponseFormat:
 
 async def _answer(router: Router, request_id: int, body: ResponsesBody) -> Answer:
     model = router.members.model
-    request, skipped = responses_request(body, model), _HOSTED_TOOLS
-    tools = [tool for tool in body.tools or () if not tool.type.startswith(skipped)]
+    request = responses_request(body, model)
+    tools = [tool for tool in body.tools or () if not tool.type.startswith(_HOSTED_TOOLS)]
     echoed = body.model_copy(update={"tools": tools, "model": body.model or model.name})
     settings = echoed.model_dump(include=ResponseWriter.ECHOED, by_alias=True, exclude_none=True)
     for name, value in settings.items():

@@ -8,7 +8,7 @@ from pydantic import PrivateAttr
 
 from splitserve.v1.inference_pb2 import GuidedDecodingParams, Request
 
-from ...core.errors import RequestError, invalid
+from ...core.errors import invalid
 from ...core.limits import MAX_MESSAGES
 from ...core.requests import num_running
 from ...core.validation.checks import check_count
@@ -38,11 +38,6 @@ class AgentBody(Generation):
         names |= dict.fromkeys(("messages", "prompt", "input_token_ids", "media"), conversation)
         names |= {field.name: guide for field in GuidedDecodingParams.DESCRIPTOR.fields}
         return names | self._paths
-
-
-def unsupported(path: str, what: object = None) -> RequestError:
-    problem = "is" if what is None else f"is {str(what)[:64]!r}, which is"
-    return invalid(path, f"{problem} not supported here", reason="unsupported_parameter")
 
 
 def required(path: str, value: Any) -> Any:
@@ -78,7 +73,7 @@ class Transcript:
         turn = self._turn()
         turn.reasoning = (turn.reasoning or "") + text
 
-    def call(self, call_id: str | None, name: str, arguments: str | Json | None) -> None:
+    def call(self, call_id: str | None, name: str, arguments: Json | None) -> None:
         turn, function = self._turn(), FunctionCall(name=name, arguments=arguments)
         turn.tool_calls = [*(turn.tool_calls or ()), ToolCall(id=call_id, function=function)]
 

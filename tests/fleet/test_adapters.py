@@ -124,7 +124,9 @@ def test_a_name_that_is_loaded_again_never_hits_the_old_cache(fleet, base, folde
 
     params = generate(fleet, prompt, adapter="changing", request_type="context_only")
     for other in ({"adapter": "small"}, {}):
-        with pytest.raises(RequestError, match="was made for another prompt, salt, adapter or"):
+        with pytest.raises(
+            RequestError, match="was made for another prompt, salt, adapter or media"
+        ):
             generate(fleet, prompt, disaggregated_params=params.disaggregated_params, **other)
     generate(fleet, prompt, adapter="changing", disaggregated_params=params.disaggregated_params)
 
