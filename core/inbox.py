@@ -11,7 +11,7 @@ from .results import join_results
 
 MAX_BACKLOG_BYTES = 4 << 20
 _MOST_SHARES = 8
-_MESSAGE_BYTES = 1024  # about what one takes in memory, besides its content
+_MESSAGE_BYTES = 1024  # about what one takes once it is parsed, besides its content
 
 
 class Backlog:
@@ -26,7 +26,7 @@ class Inbox:
     """Whoever fills it never waits. They stop the request at its source once it `is_full`."""
 
     def __init__(self, backlog: Backlog) -> None:
-        self._mailbox = Mailbox[Response]()
+        self._mailbox = Mailbox[Response | bytes]()
         self._backlog = backlog
         self._own_bytes = 0
         self._is_awaited = False
@@ -39,12 +39,14 @@ class Inbox:
         return is_behind and self._backlog.size_bytes > self._backlog.max_bytes
 
     def put(self, response: Response) -> None:
-        if not self._is_awaited:  # a copy, or it would keep the whole message that it came in
-            data = response.SerializeToString()
-            self._count(len(data) + _MESSAGE_BYTES)
-            self._has_ended = response.result.is_final or response.HasField("error")
-            response = Response.FromString(data)
-        self._mailbox.put(response)
+        if self._is_awaited:
+            self._mailbox.put(response)
+            return
+        # Parsed, it is several times as large, and keeps the whole message that it came in.
+        data = response.SerializeToString()
+        self._count(len(data) + _MESSAGE_BYTES)
+        self._has_ended = response.result.is_final or response.HasField("error")
+        self._mailbox.put(data)
 
     def fail(self, failure: Exception) -> None:
         """Have the reader raise this after the results so far, unless they are all of them."""
@@ -56,7 +58,10 @@ class Inbox:
         parts = []
         while True:
             self._is_awaited = True
-            responses = await self._mailbox.take()
+            responses = [
+                Response.FromString(each) if isinstance(each, bytes) else each
+                for each in await self._mailbox.take()
+            ]
             self._is_awaited, failure = False, self._failure
             if self._own_bytes:
                 self._count(-self._own_bytes)
