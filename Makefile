@@ -105,7 +105,7 @@ ifeq ($(shell uname -s)$(GPU),Linux)
 endif
 	touch $@
 
-.venv/installed: .venv/has-torch pyproject.toml setup.py requirements.lock $(wildcard kernels/csrc/*)
+.venv/installed: .venv/has-torch pyproject.toml setup.py requirements.lock $(wildcard kernels/cpu/csrc/*)
 	$(INSTALL) --editable ".[media]"
 	touch $@
 
@@ -150,4 +150,4 @@ lock:
 	  $(PIP) freeze --exclude-editable | sed 's/+cpu$$//; /^cuda-/d'; } > requirements.lock
 
 clean:
-	rm -rf .venv $(PROTOC_ENV) .gpu-kit build dist *.egg-info kernels/*.so
+	rm -rf .venv $(PROTOC_ENV) .gpu-kit build dist *.egg-info kernels/cpu/*.so

@@ -1,11 +1,20 @@
-"""Builds the CPU kernels. Everything else about the package is in pyproject.toml."""
+"""Finds the packages and builds the CPU kernels. Everything else is in pyproject.toml."""
 
 import copy
 import platform
 from pathlib import Path
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_namespace_packages, setup
 from setuptools.command.build_ext import build_ext
+
+# The folders install under one namespace, because `kernels` and `proto` are other people's
+# import names. For the same reason neither has an __init__.py: it would shadow their packages.
+FOLDERS = ["kernels", *(path.parent.name for path in Path().glob("*/__init__.py"))]
+PACKAGE_DIR = {f"splitserve.{name}": name for name in FOLDERS}
+PACKAGE_DIR["splitserve.v1"] = "proto/splitserve/v1"
+SUB_PACKAGES = find_namespace_packages(
+    include=[f"{name}.*" for name in FOLDERS], exclude=["*.__pycache__", "*.csrc", "*.static"]
+)
 
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [f"-mavx512{part}" for part in ("f", "bw", "dq", "vl", "vnni", "bf16")]
@@ -18,7 +27,7 @@ if platform.machine() == "x86_64":
 
 
 def sources(pattern: str) -> list[str]:
-    return sorted(str(path) for path in Path("kernels/csrc").glob(pattern))
+    return sorted(str(path) for path in Path("kernels/cpu/csrc").glob(pattern))
 
 
 class BuildSideBySide(build_ext):
@@ -35,10 +44,12 @@ class BuildSideBySide(build_ext):
 
 
 setup(
+    packages=[*PACKAGE_DIR, *(f"splitserve.{name}" for name in SUB_PACKAGES)],
+    package_dir=PACKAGE_DIR,
     cmdclass={"build_ext": BuildSideBySide},
     ext_modules=[
         Extension(
-            f"splitserve.kernels._cpu_{name}",
+            f"splitserve.kernels.cpu._cpu_{name}",
             sources=sources("*.cpp"),
             depends=sources("*.h"),
             extra_compile_args=[*COMMON, *flags, "-pthread"],

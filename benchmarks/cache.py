@@ -18,7 +18,7 @@ from typing import NamedTuple
 import grpc
 from report import Targets, describe_machine
 
-from splitserve.core.settings import DEFAULT_MODEL
+from splitserve.core.config.settings import DEFAULT_MODEL
 from splitserve.loadtest.fleet import start_fleet
 from splitserve.v1.inference_pb2 import OutputConfig, PerfMetrics, Request
 from splitserve.v1.inference_pb2_grpc import InferenceStub

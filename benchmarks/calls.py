@@ -8,15 +8,15 @@ from typing import Any
 from report import Targets, describe_machine
 
 from splitserve.client.options import make_request
-from splitserve.core.settings import DEFAULT_MODEL, ToolParser
-from splitserve.models.checkpoint import find_checkpoint
-from splitserve.router.calls.selection import FORMATS
-from splitserve.router.http.bodies import ChatBody
-from splitserve.router.http.message_events import MessageWriter
-from splitserve.router.http.replies import Replies
-from splitserve.router.http.response_events import ResponseWriter
-from splitserve.router.sequence_text import SequenceText, TextRules
-from splitserve.router.tokenizer import Tokenizer
+from splitserve.core.config.settings import DEFAULT_MODEL, ToolParser
+from splitserve.models.config.checkpoint import find_checkpoint
+from splitserve.router.http.anthropic.message_events import MessageWriter
+from splitserve.router.http.common.bodies import ChatBody
+from splitserve.router.http.openai.replies import Replies
+from splitserve.router.http.openai.response_events import ResponseWriter
+from splitserve.router.text.sequence_text import SequenceText, TextRules
+from splitserve.router.text.tokenizer import Tokenizer
+from splitserve.router.text.tool_parsers.selection import FORMATS
 from splitserve.v1.inference_pb2 import END_ID, Request, Result
 
 NUM_CHARACTERS = 100_000

@@ -19,8 +19,8 @@ import psutil
 from footprint import call, exercise, fleet, pool_bytes
 from report import Targets, describe_machine
 
-from splitserve.core.settings import DEFAULT_MODEL
-from splitserve.models.checkpoint import find_checkpoint
+from splitserve.core.config.settings import DEFAULT_MODEL
+from splitserve.models.config.checkpoint import find_checkpoint
 
 NUM_ROUNDS = 3
 REQUEST = {"prompt": list(range(100)), "temperature": 0, "ignore_eos": True}

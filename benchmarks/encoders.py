@@ -20,7 +20,7 @@ from PIL import Image
 from report import Targets, describe_machine
 
 from splitserve.client import Client
-from splitserve.core import machine
+from splitserve.core.utils import machine
 from splitserve.loadtest.fleet import start_fleet
 from splitserve.v1.media_pb2 import Media
 

@@ -16,12 +16,12 @@ import torch
 import transformers
 from report import Targets, describe_machine
 
-from splitserve.core.settings import DEFAULT_MODEL, WorkerSettings
-from splitserve.engine.assembly import allocate_kv, build_engine
-from splitserve.engine.job import Job
+from splitserve.core.config.settings import DEFAULT_MODEL, WorkerSettings
+from splitserve.engine.build import allocate_kv, build_engine
+from splitserve.engine.types.request import Job
 from splitserve.kernels.selection import select_kernels
-from splitserve.models.checkpoint import Checkpoint, find_checkpoint
-from splitserve.models.loader import load_model
+from splitserve.models.config.checkpoint import Checkpoint, find_checkpoint
+from splitserve.models.loader.load import load_model
 
 PREFILL_TOKENS = 512
 DECODE_PROMPT_TOKENS = 32

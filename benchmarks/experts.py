@@ -12,7 +12,7 @@ from random_engine import SHORT_LLAMA, Stopwatch, medians, start
 from report import Targets
 from shapes import random_model
 
-from splitserve.models.config import DecoderConfig, Experts
+from splitserve.models.config.decoder_config import DecoderConfig, Experts
 
 COUNTS = [(8, 8), (8, 64), (4, 64), (16, 64), (64, 64)]  # active, and all
 

@@ -16,7 +16,7 @@ import uvloop
 from peers.rows import median_ratio
 from report import Targets, describe_machine
 
-from splitserve.core.settings import DEFAULT_MODEL
+from splitserve.core.config.settings import DEFAULT_MODEL
 from splitserve.loadtest.fleet import start_fleet
 
 NUM_STREAMS = 32

@@ -19,8 +19,8 @@ import grpc
 import psutil
 from report import Targets, describe_machine
 
-from splitserve.core.settings import DEFAULT_MODEL
-from splitserve.models.checkpoint import find_checkpoint
+from splitserve.core.config.settings import DEFAULT_MODEL
+from splitserve.models.config.checkpoint import find_checkpoint
 from splitserve.v1.worker_pb2 import GetInfoRequest
 from splitserve.v1.worker_pb2_grpc import WorkerStub
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from splitserve.core.settings import DEFAULT_MODEL
-from splitserve.models.checkpoint import find_checkpoint
+from splitserve.core.config.settings import DEFAULT_MODEL
+from splitserve.models.config.checkpoint import find_checkpoint
 
 # The tokenizer is SmolLM2's, whole. The model knows only its commonest tokens, since even to
 # write and scan logits for all of them would cost more than a token's way through the router.

@@ -12,7 +12,7 @@ from pathlib import Path
 from on_gpu.card import Card
 from report import Targets, describe_machine
 
-from splitserve.core.errors import SetupError
+from splitserve.core.utils.errors import SetupError
 
 PARTS = {
     "steps": "on_gpu.llama",

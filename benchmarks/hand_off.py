@@ -16,7 +16,7 @@ from dataclasses import dataclass
 import grpc
 from report import Targets, describe_machine
 
-from splitserve.core.settings import DEFAULT_MODEL
+from splitserve.core.config.settings import DEFAULT_MODEL
 from splitserve.kernels.memory import allocate
 from splitserve.loadtest.fleet import start_fleet
 from splitserve.v1.inference_pb2 import (

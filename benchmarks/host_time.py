@@ -17,10 +17,10 @@ from report import describe_machine
 from shapes import SHAPES, random_model
 from torch import Tensor
 
-from splitserve.core.settings import WorkerSettings
-from splitserve.engine.assembly import allocate_kv, build_engine, with_defaults_for
+from splitserve.core.config.settings import WorkerSettings
+from splitserve.engine.build import allocate_kv, build_engine, with_defaults_for
 from splitserve.engine.engine import Engine
-from splitserve.engine.job import Job, Sampling
+from splitserve.engine.types.request import Job, Sampling
 from splitserve.kernels.cuda.backend import TritonKernels
 from splitserve.kernels.interface import SamplingTable
 from splitserve.kernels.memory import CPU

@@ -18,16 +18,16 @@ from report import Targets, describe_machine
 
 from splitserve.cluster.lifeline import Lifeline
 from splitserve.cluster.process import SPLITSERVE
-from splitserve.core.config import load_settings
-from splitserve.core.network import Endpoint, available_port
+from splitserve.core.config.loading import load_settings
+from splitserve.core.utils.network import Endpoint, available_port
+from splitserve.entrypoints.worker.main import load_worker
 from splitserve.loadtest.chaos.tiny_model import write_tiny_model
 from splitserve.loadtest.fleet import child_process
-from splitserve.loadtest.http_target import HttpTarget
+from splitserve.loadtest.load.workload import synthetic_workload
 from splitserve.loadtest.runs import run_closed_loop
-from splitserve.loadtest.workload import synthetic_workload
-from splitserve.models.checkpoint import find_checkpoint
-from splitserve.worker.access import read_access
-from splitserve.worker.main import load_worker
+from splitserve.loadtest.targets.http_target import HttpTarget
+from splitserve.models.config.checkpoint import find_checkpoint
+from splitserve.worker.state.access import read_access
 
 _HOST = "127.0.0.1"
 _FLEET_SIZE, _NUM_REQUESTS, _IDLE_S = 128, 1024, 5

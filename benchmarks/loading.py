@@ -15,12 +15,12 @@ from pathlib import Path
 import torch
 from report import Targets, describe_machine
 
-from splitserve.core.errors import SetupError
-from splitserve.core.layout import Layout, Shard
-from splitserve.core.settings import DEFAULT_MODEL, Quantization
+from splitserve.core.config.parallel import Layout, Shard
+from splitserve.core.config.settings import DEFAULT_MODEL, Quantization
+from splitserve.core.utils.errors import SetupError
 from splitserve.kernels.selection import select_kernels
-from splitserve.models.checkpoint import find_checkpoint
-from splitserve.models.loader import check_layout, load_model
+from splitserve.models.config.checkpoint import find_checkpoint
+from splitserve.models.loader.load import check_layout, load_model
 
 MAX_SEQ_LEN = 1024
 LAYOUTS = {
@@ -81,7 +81,7 @@ def run(
     models: dict[str, str], small: str, quantization: Quantization | None, targets: Targets
 ) -> None:
     processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["splitserve.models.loader"])
+    processes.set_forkserver_preload(["splitserve.models.loader.load"])
     with processes.Pool(1, maxtasksperchild=1) as pool:
         for name, model in models.items():
             for label, layout in LAYOUTS.items():

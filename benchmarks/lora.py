@@ -6,15 +6,15 @@ import numpy as np
 from report import Targets, describe_machine
 from turns import Contender, make_engine, race
 
-from splitserve.core import machine
 from splitserve.core.adapters.adapter import Adapter
-from splitserve.core.tensors import to_tensor
-from splitserve.engine.job import Job
+from splitserve.core.utils import machine
+from splitserve.core.utils.tensors import to_tensor
+from splitserve.engine.types.request import Job
 from splitserve.kernels.selection import select_kernels
-from splitserve.models.checkpoint import find_checkpoint
-from splitserve.models.config import DecoderConfig
-from splitserve.models.loader import load_model
-from splitserve.models.lora import lora_targets
+from splitserve.models.config.checkpoint import find_checkpoint
+from splitserve.models.config.decoder_config import DecoderConfig
+from splitserve.models.loader.load import load_model
+from splitserve.models.weights.lora import lora_targets
 from splitserve.v1.adapters_pb2 import AdapterWeights
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"

@@ -24,12 +24,12 @@ from free_model import write_free_model
 from peers.rows import median_ratio
 from report import Targets, describe_machine
 
-from splitserve.core.settings import DEFAULT_MODEL
+from splitserve.core.config.settings import DEFAULT_MODEL
 from splitserve.loadtest.fleet import Fleet, start_fleet
-from splitserve.loadtest.http_target import HttpTarget
+from splitserve.loadtest.load.summary import summarize
+from splitserve.loadtest.load.workload import synthetic_workload
 from splitserve.loadtest.runs import run_closed_loop
-from splitserve.loadtest.summary import summarize
-from splitserve.loadtest.workload import synthetic_workload
+from splitserve.loadtest.targets.http_target import HttpTarget
 
 NUM_STREAMS = 32
 PROMPT_LENGTH = 16

@@ -18,12 +18,12 @@ from free_model import write_free_model
 from report import Targets, describe_machine
 
 from splitserve.loadtest.fleet import Fleet, start_fleet
-from splitserve.loadtest.grpc_target import GrpcTarget
-from splitserve.loadtest.http_target import HttpTarget
+from splitserve.loadtest.load.summary import summarize
+from splitserve.loadtest.load.workload import synthetic_workload
 from splitserve.loadtest.runs import run_closed_loop
-from splitserve.loadtest.summary import summarize
-from splitserve.loadtest.target import Target
-from splitserve.loadtest.workload import synthetic_workload
+from splitserve.loadtest.targets.grpc_target import GrpcTarget
+from splitserve.loadtest.targets.http_target import HttpTarget
+from splitserve.loadtest.targets.target import Target
 
 FLEETS = ("1P1D", "1M")
 NUM_STREAMS = 256

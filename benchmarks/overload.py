@@ -15,13 +15,13 @@ from pathlib import Path
 from free_model import write_free_model
 from report import Targets, describe_machine
 
-from splitserve.core.settings import DEFAULT_MODEL
+from splitserve.core.config.settings import DEFAULT_MODEL
 from splitserve.loadtest.fleet import start_fleet
-from splitserve.loadtest.http_target import HttpTarget
-from splitserve.loadtest.records import Run, percentile
+from splitserve.loadtest.load.records import Run, percentile
+from splitserve.loadtest.load.summary import summarize
+from splitserve.loadtest.load.workload import Workload, synthetic_workload
 from splitserve.loadtest.runs import run_closed_loop, run_open_loop
-from splitserve.loadtest.summary import summarize
-from splitserve.loadtest.workload import Workload, synthetic_workload
+from splitserve.loadtest.targets.http_target import HttpTarget
 
 BATCH_SIZE = 32
 PROMPT_LENGTH, OUTPUT_LENGTHS = 32, (16, 48)

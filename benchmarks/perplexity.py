@@ -15,14 +15,14 @@ from report import Targets
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from splitserve.core import machine
-from splitserve.core.settings import DEFAULT_MODEL, Quantization
+from splitserve.core.config.settings import DEFAULT_MODEL, Quantization
+from splitserve.core.utils import machine
 from splitserve.kernels.interface import PagedBatch
 from splitserve.kernels.paged_kv import PagedKv
 from splitserve.kernels.selection import select_kernels
-from splitserve.models.checkpoint import find_checkpoint
-from splitserve.models.loader import load_model
-from splitserve.models.model import Inputs, Model
+from splitserve.models.config.checkpoint import find_checkpoint
+from splitserve.models.layers.model import Inputs, Model
+from splitserve.models.loader.load import load_model
 
 WINDOW_TOKENS = 1024
 FORMATS: dict[str, tuple[Quantization | None, str]] = {

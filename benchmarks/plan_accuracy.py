@@ -8,14 +8,14 @@ from pathlib import Path
 
 from report import Targets, describe_machine
 
-from splitserve.core.config import load_settings
+from splitserve.core.config.loading import load_settings
 from splitserve.loadtest.chaos.tiny_model import write_tiny_model
 from splitserve.loadtest.experiment import Experiment
 from splitserve.loadtest.fleet import start_fleet
-from splitserve.loadtest.http_target import HttpTarget
-from splitserve.loadtest.limits import Limits
+from splitserve.loadtest.load.limits import Limits
+from splitserve.loadtest.load.workload import Workload, synthetic_workload
 from splitserve.loadtest.plan import Plan, Search
-from splitserve.loadtest.workload import Workload, synthetic_workload
+from splitserve.loadtest.targets.http_target import HttpTarget
 from splitserve.planner.costs.measure import Measurer
 from splitserve.planner.costs.model import Costs
 from splitserve.planner.problem import Problem

@@ -12,10 +12,10 @@ from pathlib import Path
 from report import Targets, describe_machine
 
 from splitserve.cluster.process import SPLITSERVE
-from splitserve.core.config import load_settings
-from splitserve.loadtest.limits import Limits
-from splitserve.loadtest.prompts import MadeUpPrompt, Segment
-from splitserve.loadtest.workload import Job, Workload, synthetic_workload
+from splitserve.core.config.loading import load_settings
+from splitserve.loadtest.load.limits import Limits
+from splitserve.loadtest.load.prompts import MadeUpPrompt, Segment
+from splitserve.loadtest.load.workload import Job, Workload, synthetic_workload
 from splitserve.planner.costs.measure import Measurer
 from splitserve.planner.costs.model import WorkerCosts
 from splitserve.planner.fleet import Fleet

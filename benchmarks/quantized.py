@@ -15,9 +15,9 @@ from shapes import RandomWeights
 from torch import Tensor
 
 from splitserve.kernels.interface import Kernels
-from splitserve.models.loader import build_decoder
-from splitserve.models.packing import Packing
-from splitserve.models.weights import STORED_DTYPES, Stored
+from splitserve.models.config.packing import Packing
+from splitserve.models.loader.load import build_decoder
+from splitserve.models.weights.reader import STORED_DTYPES, Stored
 
 PREFILL_TOKENS = 512
 CONFIG = replace(SHORT_LLAMA, hidden_size=2048, intermediate_size=8192, head_size=64)

@@ -12,12 +12,12 @@ from typing import TypeVar
 from report import describe_machine
 from shapes import SHAPES
 
-from splitserve.core.settings import WorkerSettings
-from splitserve.engine.assembly import allocate_kv, build_engine
-from splitserve.engine.job import Job
+from splitserve.core.config.settings import WorkerSettings
+from splitserve.engine.build import allocate_kv, build_engine
+from splitserve.engine.types.request import Job
 from splitserve.kernels.interface import Kernels
 from splitserve.kernels.selection import select_kernels
-from splitserve.models.model import Model
+from splitserve.models.layers.model import Model
 
 Key = TypeVar("Key")
 

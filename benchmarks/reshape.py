@@ -10,7 +10,7 @@ import sys
 from hand_off import PROMPT_LENGTH, measure_hand_off
 from report import Targets, describe_machine
 
-from splitserve.core.settings import DEFAULT_MODEL
+from splitserve.core.config.settings import DEFAULT_MODEL
 
 _ALIKE = "1P1D"
 _SPLITS = ("1P:tp3+1D", "1P+1D:tp3", "1P:pp2+1D:pp3", "1P:tp3+1D:pp2")

@@ -14,18 +14,18 @@ from pathlib import Path
 import grpc
 from report import Targets, describe_machine
 
-from splitserve.core.config import load_settings
-from splitserve.core.hashing import short_hashes
-from splitserve.core.tickets import Ticket
+from splitserve.core.config.loading import load_settings
+from splitserve.core.serving.request_context import Ticket
+from splitserve.core.utils.hashing import short_hashes
 from splitserve.loadtest.chaos.tiny_model import write_tiny_model
-from splitserve.loadtest.fitting import fit_to_context
 from splitserve.loadtest.fleet import start_fleet
 from splitserve.loadtest.inputs.traces import read_trace
-from splitserve.loadtest.workload import Job, Workload
-from splitserve.router.cache_index import Scheme
-from splitserve.router.dispatch import Dispatcher
-from splitserve.router.journey import Journey
-from splitserve.router.membership import Membership
+from splitserve.loadtest.load.fitting import fit_to_context
+from splitserve.loadtest.load.workload import Job, Workload
+from splitserve.router.dispatch.dispatcher import Dispatcher
+from splitserve.router.dispatch.routed_request import Journey
+from splitserve.router.registry.cache_index import Scheme
+from splitserve.router.registry.membership import Membership
 from splitserve.v1.cache_pb2 import BlocksStored, CacheEvent
 from splitserve.v1.inference_pb2 import OutputConfig, Request, Result
 from splitserve.v1.inference_pb2_grpc import InferenceStub

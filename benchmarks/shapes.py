@@ -6,12 +6,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from splitserve.core.settings import Quantization
+from splitserve.core.config.settings import Quantization
 from splitserve.kernels.interface import Kernels
-from splitserve.models.config import DecoderConfig, Rope
-from splitserve.models.decoder import Decoder
-from splitserve.models.loader import build_decoder
-from splitserve.models.weights import STORED_DTYPES, Stored
+from splitserve.models.config.decoder_config import DecoderConfig, Rope
+from splitserve.models.layers.decoder import Decoder
+from splitserve.models.loader.load import build_decoder
+from splitserve.models.weights.reader import STORED_DTYPES, Stored
 
 _LLAMA = DecoderConfig(
     vocab_size=128256,

@@ -13,11 +13,11 @@ from report import Targets, describe_machine
 from transformers import PreTrainedTokenizerFast
 from turns import Contender, make_engine, race
 
-from splitserve.core import machine
-from splitserve.engine.job import Job, Sampling
+from splitserve.core.utils import machine
+from splitserve.engine.types.request import Job, Sampling
 from splitserve.kernels.selection import select_kernels
-from splitserve.models.checkpoint import find_checkpoint
-from splitserve.models.loader import load_model
+from splitserve.models.config.checkpoint import find_checkpoint
+from splitserve.models.loader.load import load_model
 
 TARGET, DRAFT = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "135M"))
 

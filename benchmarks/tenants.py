@@ -21,16 +21,16 @@ from dataclasses import dataclass
 import uvloop
 from report import Targets, describe_machine
 
-from splitserve.core.descriptors import allow_many_connections
-from splitserve.core.settings import DEFAULT_MODEL
+from splitserve.core.config.settings import DEFAULT_MODEL
+from splitserve.core.utils.descriptors import allow_many_connections
 from splitserve.loadtest.chaos.fleet import memory_mb
 from splitserve.loadtest.chaos.greedy import LOADS, GreedyTenant, Load, Reach, at_once, connect
 from splitserve.loadtest.fleet import Fleet, start_fleet
-from splitserve.loadtest.http_target import HttpTarget
-from splitserve.loadtest.records import percentile
+from splitserve.loadtest.load.records import percentile
+from splitserve.loadtest.load.summary import summarize
+from splitserve.loadtest.load.workload import synthetic_workload
 from splitserve.loadtest.runs import run_closed_loop, run_open_loop
-from splitserve.loadtest.summary import summarize
-from splitserve.loadtest.workload import synthetic_workload
+from splitserve.loadtest.targets.http_target import HttpTarget
 
 SHORT, SHORT_PER_S = (16, 4), 3  # tokens of prompt and output
 ORDINARY, NUM_ORDINARY = (512, 64), 8

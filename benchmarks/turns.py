@@ -3,11 +3,11 @@
 import time
 from dataclasses import dataclass
 
-from splitserve.core.config import load_settings
-from splitserve.engine.assembly import allocate_kv, build_engine
+from splitserve.core.config.loading import load_settings
+from splitserve.engine.build import allocate_kv, build_engine
 from splitserve.engine.engine import Engine
-from splitserve.engine.job import Job
-from splitserve.models.model import Model
+from splitserve.engine.types.request import Job
+from splitserve.models.layers.model import Model
 
 
 def make_engine(model: Model, *sets: str) -> Engine:

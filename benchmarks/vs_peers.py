@@ -20,10 +20,10 @@ from peers.contenders import Servers
 from peers.rows import Row
 from report import Targets, describe_machine
 
-from splitserve.cli.bench_output import check_outputs
-from splitserve.core.errors import SetupError
-from splitserve.core.machine import usable_cpus
-from splitserve.models.checkpoint import find_checkpoint
+from splitserve.cli.bench.output import check_outputs
+from splitserve.core.utils.errors import SetupError
+from splitserve.core.utils.machine import usable_cpus
+from splitserve.models.config.checkpoint import find_checkpoint
 
 MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")]
 RACES = {

@@ -13,15 +13,15 @@ from pathlib import Path
 
 import uvloop
 
-from ..core.config import load_settings
-from ..core.descriptors import allow_many_connections
-from ..core.errors import SetupError
+from ..core.config.loading import load_settings
+from ..core.utils.descriptors import allow_many_connections
+from ..core.utils.errors import SetupError
 from ..loadtest.chaos.findings import Findings
 from ..loadtest.chaos.network import enter_own_network
 from ..loadtest.chaos.run import ChaosPlan, run_chaos
 from ..loadtest.chaos.tiny_model import write_tiny_model
 from ..loadtest.fleet import forget_keys
-from .gpu_room import check_room
+from .serve.gpu_room import check_room
 
 
 def chaos(

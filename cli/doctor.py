@@ -6,12 +6,12 @@ from importlib.metadata import version
 
 import torch
 
-from ..core import machine
-from ..core.gpus import visible_gpus
+from ..core.utils import machine
+from ..core.utils.gpus import visible_gpus
+from ..entrypoints.worker.trial_pull import run_trial_pulls
 from ..kernels.selection import HOW_TO_BUILD, select_kernels, why_no_gpu
 from ..kvtransfer.obstacles import wrong_build
-from ..worker.trial_pull import run_trial_pulls
-from .mends import advice_for_staging
+from .common.hints import advice_for_staging
 
 _MENDS = {
     "NIXL": (

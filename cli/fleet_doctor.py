@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from .http_client import call_router
-from .mends import advice_for_staging, mend_for_failure, mend_for_slow
+from .common.hints import advice_for_staging, mend_for_failure, mend_for_slow
+from .common.http_client import call_router
 
 
 def run_fleet_doctor(url: str) -> bool:

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from .bench_options import BenchOptions
-from .options import (
+from .bench.options import BenchOptions
+from .common.options import (
     DEFAULT_URL,
     OTLP_ENDPOINT,
     AutoBalance,
@@ -30,11 +30,11 @@ from .options import (
     Url,
     with_worker_flags,
 )
-from .plan_options import PlanOptions
-from .runtime import prepare_process, take_settings
+from .common.runtime import prepare_process, take_settings
+from .plan.options import PlanOptions
 
 if TYPE_CHECKING:
-    from ..core.settings import Role
+    from ..core.config.settings import Role
 
 app = typer.Typer(
     help="Serves language models with prefill and decode on separate fleets.",
@@ -88,7 +88,7 @@ def up(
 ) -> None:
     """Start a router and its workers, on this machine or on a Ray cluster."""
     from ..cluster.lifeline import Lifeline
-    from ..core.errors import SetupError
+    from ..core.utils.errors import SetupError
 
     Lifeline.inherit()  # a fleet that `bench` started ends with it
     flags |= _router_flags(host, port, grpc_port, served_model_name) | {"model": model}
@@ -99,13 +99,13 @@ def up(
         RayOptions(ray or "", ray_name, ray_timeout),
     )
     if ray is not None:
-        from .on_ray import run_ray_fleet
+        from .serve.on_ray import run_ray_fleet
 
         run_ray_fleet(settings, options, routers or 1, insecure)
     elif routers is not None or options != _RAY:
         raise SetupError("--routers, --ray-name and --ray-timeout need --ray.")
     else:
-        from .up import run_fleet
+        from .serve.up import run_fleet
 
         run_fleet(settings, insecure)
 
@@ -122,7 +122,7 @@ def scale(
     ray_timeout: RayTimeout = _RAY.timeout_s,
 ) -> None:
     """Resize a fleet that `up --ray` runs, while it serves, and print its sizes."""
-    from .on_ray import run_scale
+    from .serve.on_ray import run_scale
 
     sizes = {"context": context, "generation": generation, "mixed": mixed, "encoder": encoder}
     run_scale(RayOptions(ray or "", ray_name, ray_timeout), sizes | {"routers": routers})
@@ -136,7 +136,7 @@ def roll(
     ray_timeout: RayTimeout = _RAY.timeout_s,
 ) -> None:
     """Move a fleet that `up --ray` runs to another checkpoint, a worker at a time, as it serves."""
-    from .on_ray import run_roll
+    from .serve.on_ray import run_roll
 
     run_roll(RayOptions(ray or "", ray_name, ray_timeout), model)
 
@@ -171,8 +171,8 @@ def _add_worker_command(role: "Role", default_port: int, summary: str) -> None:
         files: Files = None,
         sets: Sets = None,
     ) -> None:
-        from ..core.network import Endpoint
-        from .worker import refuse_router_settings, run_worker
+        from ..core.utils.network import Endpoint
+        from .serve.worker import refuse_router_settings, run_worker
 
         refuse_router_settings(sets or ())
         flags |= {"model": model, "metrics_port": metrics_port}
@@ -208,7 +208,7 @@ def router(
 ) -> None:
     """Start one router, before or after its workers."""
     from ..cluster.lifeline import Lifeline
-    from .router import run_router
+    from .serve.router import run_router
 
     lifeline = Lifeline.inherit()
     flags = _router_flags(host, port, grpc_port, served_model_name)
@@ -243,7 +243,7 @@ def status(url: Url = DEFAULT_URL) -> None:
 
 def bench(flags: dict[str, Any], **options: Any) -> None:
     """Load-test a server, or compare fleets."""
-    from .bench import run_bench
+    from .bench.command import run_bench
 
     raise typer.Exit(run_bench(BenchOptions(**options), flags))
 
@@ -254,7 +254,7 @@ app.command()(with_worker_flags(bench))
 
 def plan(flags: dict[str, Any], **options: Any) -> None:
     """Find the best split, layout and chunk size for a workload, by simulating fleets."""
-    from .plan import run_plan
+    from .plan.command import run_plan
 
     raise typer.Exit(run_plan(PlanOptions(**options), flags))
 
@@ -329,7 +329,7 @@ def main() -> None:
     try:
         app(prog_name="splitserve")
     except Exception as error:
-        from ..core.errors import SetupError
+        from ..core.utils.errors import SetupError
 
         if not isinstance(error, SetupError):
             raise

@@ -1,6 +1,6 @@
 """The Python client, over gRPC. docs/python-client.md shows each way to use it."""
 
-from ..core.errors import RequestError
+from ..core.utils.errors import RequestError
 from .client import Client
 from .media import Encoded
 from .outputs import CompletionOutput, TokenLogProbs

@@ -11,10 +11,10 @@ from splitserve.v1.cache_pb2 import WatchCacheRequest
 from splitserve.v1.inference_pb2_grpc import InferenceStub
 from splitserve.v1.stats_pb2 import WatchIterationStatsRequest
 
-from ..core.channels import Dialer
-from ..core.keys import read_key
-from ..core.messages import fields_of
-from ..core.tls import File, client_tls_files
+from ..core.security.keys import read_key
+from ..core.security.tls import File, client_tls_files
+from ..core.serving.channels import Dialer
+from ..core.utils.messages import fields_of
 from .media import Encoded
 from .options import Prompt, make_request, prompt_fields
 from .outputs import Matrix

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from splitserve.v1.chat_pb2 import ContentPart
 from splitserve.v1.media_pb2 import Grid, Media
 
-from ..core.media.urls import image_at
-from ..core.tensors import as_tensor, from_tensor
+from ..core.multimodal.urls import image_at
+from ..core.utils.tensors import as_tensor, from_tensor
 
 
 class Encoded(NamedTuple):

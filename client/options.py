@@ -8,8 +8,8 @@ from typing import Any
 from splitserve.v1.chat_pb2 import ChatMessage, ChatOptions, ToolCall, ToolChoice
 from splitserve.v1.inference_pb2 import GuidedDecodingParams, OutputConfig, Request, SamplingConfig
 
-from ..core.requests import HIDDEN_STATES
-from ..core.tensors import as_tensor, to_tensor
+from ..core.protocol.requests import HIDDEN_STATES
+from ..core.utils.tensors import as_tensor, to_tensor
 from .media import as_media, as_part
 
 Prompt = str | Iterable[int] | Sequence[Mapping[str, Any]]

@@ -17,8 +17,8 @@ from splitserve.v1.inference_pb2 import (
 )
 from splitserve.v1.tensor_pb2 import Tensor
 
-from ..core.results import finish_name, stop_reason_of
-from ..core.tensors import from_tensor
+from ..core.protocol.results import finish_name, stop_reason_of
+from ..core.utils.tensors import from_tensor
 
 Matrix = NDArray[np.float32]
 

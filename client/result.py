@@ -7,8 +7,8 @@ from typing import Any, Self
 
 from splitserve.v1.inference_pb2 import Request, Result, Usage
 
-from ..core.media.outputs import join_entries
-from ..core.results import PROMPT_FIELDS, take_fields
+from ..core.multimodal.outputs import join_entries
+from ..core.protocol.results import PROMPT_FIELDS, take_fields
 from .media import Encoded
 from .outputs import CompletionOutput, Matrix, pair_up, stack
 from .stream import Stream

@@ -9,7 +9,7 @@ import grpc
 
 from splitserve.v1.inference_pb2 import Result
 
-from ..core.errors import RequestError
+from ..core.utils.errors import RequestError
 
 
 def as_request_error(error: grpc.RpcError) -> RequestError:

@@ -7,8 +7,8 @@ from typing import Any, Self
 
 import grpc
 
-from ..core.event_json import describe_events
-from ..core.iteration_stats import describe_steps
+from ..core.protocol.event_json import describe_events
+from ..core.protocol.iteration_stats import describe_steps
 from .stream import as_request_error
 
 

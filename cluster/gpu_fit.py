@@ -4,10 +4,10 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..core import gpus
-from ..core.errors import SetupError
-from ..core.gpus import Gpu
-from ..core.settings import ROLES, Role, Settings, WorkerSettings
+from ..core.config.settings import ROLES, Role, Settings, WorkerSettings
+from ..core.utils import gpus
+from ..core.utils.errors import SetupError
+from ..core.utils.gpus import Gpu
 from .local import Placement, count_workers, share_out
 
 logger = logging.getLogger(__name__)

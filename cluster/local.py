@@ -3,10 +3,10 @@
 import itertools
 from typing import NamedTuple
 
-from ..core import gpus, machine
-from ..core.errors import SetupError
-from ..core.settings import ROLES, Role, Settings, WorkerSettings
-from ..core.transports import TRANSPORTS_OF, check_encryption
+from ..core.config.settings import ROLES, Role, Settings, WorkerSettings
+from ..core.config.transports import TRANSPORTS_OF, check_encryption
+from ..core.utils import gpus, machine
+from ..core.utils.errors import SetupError
 from .process import WorkerProcess
 
 

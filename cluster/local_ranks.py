@@ -10,9 +10,9 @@ import sys
 from collections.abc import Sequence
 from typing import Self
 
-from ..core import gpus
-from ..core.errors import SetupError
-from ..core.settings import Role, WorkerSettings
+from ..core.config.settings import Role, WorkerSettings
+from ..core.utils import gpus
+from ..core.utils.errors import SetupError
 from . import lifeline
 from .process import SPLITSERVE, as_flags
 

@@ -11,9 +11,9 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..core.errors import SetupError
-from ..core.network import available_port, join_address
-from ..core.settings import Role, Section, WorkerSettings
+from ..core.config.settings import Role, Section, WorkerSettings
+from ..core.utils.errors import SetupError
+from ..core.utils.network import available_port, join_address
 from . import lifeline
 
 logger = logging.getLogger(__name__)

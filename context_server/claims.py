@@ -14,7 +14,7 @@ from splitserve.v1.kv_transfer_pb2 import (
     CommState,
 )
 
-from ..core.cache_state import find_mismatch, on_dp_rank
+from ..core.protocol.cache_state import find_mismatch, on_dp_rank
 from ..kvtransfer.transports import Transports
 from .early_leases import EarlyLeases
 from .leases import Lease, Leases

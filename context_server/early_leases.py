@@ -10,9 +10,9 @@ from collections import OrderedDict, defaultdict
 
 from grpc import StatusCode
 
-from ..core.errors import RequestError
-from ..core.requests import PARAMS
-from ..engine.cache.kv_source import BlockTables
+from ..core.protocol.requests import PARAMS
+from ..core.utils.errors import RequestError
+from ..engine.types.kv_connector import BlockTables
 from .leases import Lease, Leases
 
 _REMEMBERED = 4096

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 from splitserve.v1.inference_pb2 import ContextPhaseParams
 
-from ..core.shares import Shares
-from ..core.tenants import EVERYONE, Tenant
-from ..engine.cache.kv_source import NO_BLOCK, BlockTables
+from ..core.tenancy.shares import Shares
+from ..core.tenancy.tenants import EVERYONE, Tenant
+from ..engine.types.kv_connector import NO_BLOCK, BlockTables
 
 GRACE_S = 0.5  # to have a lease claimed, before it gives way to work that waits for blocks
 

@@ -8,16 +8,16 @@ from dataclasses import dataclass, field
 from splitserve.v1.inference_pb2 import CANCELLED, TIMED_OUT, ContextPhaseParams, Request, Result
 from splitserve.v1.kv_transfer_pb2 import CacheState, CommState, DataTransceiverState
 
-from ..core import requests
-from ..core.cache_state import on_dp_rank
-from ..core.errors import overloaded
-from ..core.messages import fields_of
-from ..core.shares import Shares
-from ..core.tenants import Tenant, tenant_of
-from ..engine.cache.kv_source import NO_BLOCK, BlockTables
-from ..engine.first_tokens import write_first_tokens
-from ..engine.job import Job
-from ..engine.sequence import Output
+from ..core.protocol import requests
+from ..core.protocol.cache_state import on_dp_rank
+from ..core.tenancy.shares import Shares
+from ..core.tenancy.tenants import Tenant, tenant_of
+from ..core.utils.errors import overloaded
+from ..core.utils.messages import fields_of
+from ..engine.types.kv_connector import NO_BLOCK, BlockTables
+from ..engine.types.request import Job
+from ..engine.types.sequence import Output
+from ..worker.requests.first_tokens import write_first_tokens
 from .early_leases import EarlyLeases
 from .leases import Lease, Leases
 

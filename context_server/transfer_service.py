@@ -14,11 +14,11 @@ from splitserve.v1.kv_transfer_pb2 import (
     UcxxRequest,
 )
 
-from ..kvtransfer.grpc_link import read_responses
-from ..kvtransfer.link import TransferError
-from ..kvtransfer.nixl_probe import offer_pool
+from ..kvtransfer.backends.grpc_transport import read_responses
+from ..kvtransfer.backends.nixl_probe import offer_pool
+from ..kvtransfer.backends.ucxx_transport import UcxxSender
+from ..kvtransfer.layout.transport import TransferError
 from ..kvtransfer.transports import Transports
-from ..kvtransfer.ucxx_link import UcxxSender
 from .claims import GONE, Claims
 from .early_leases import EarlyLeases
 from .leases import Leases

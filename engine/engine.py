@@ -4,11 +4,11 @@ import time
 from collections import deque
 from typing import Any
 
-from ..core.errors import SetupError
-from .dp_scheduler import AnyScheduler
+from ..core.utils.errors import SetupError
 from .isolation import log_failed_step, run_apart
-from .observer import StepObserver
-from .plan import Pending, StepPlan, StepRunner
+from .scheduler.data_parallel import AnyScheduler
+from .stats.observer import StepObserver
+from .types.scheduler_output import Pending, StepPlan, StepRunner
 
 
 class Engine:

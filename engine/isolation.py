@@ -3,11 +3,11 @@
 import logging
 from dataclasses import replace
 
-from ..core.errors import SetupError, internal
-from .dp_scheduler import AnyScheduler
-from .job import Job
-from .plan import LAST_SAMPLED, StepPlan, StepRunner
-from .sampled import Sampled
+from ..core.utils.errors import SetupError, internal
+from .scheduler.data_parallel import AnyScheduler
+from .types.request import Job
+from .types.sampler_output import Sampled
+from .types.scheduler_output import LAST_SAMPLED, StepPlan, StepRunner
 
 logger = logging.getLogger(__name__)
 

@@ -3,9 +3,9 @@
 from collections import deque
 from dataclasses import replace
 
-from .dp_scheduler import AnyScheduler
 from .engine import Engine
-from .plan import StepPlan, StepRunner
+from .scheduler.data_parallel import AnyScheduler
+from .types.scheduler_output import StepPlan, StepRunner
 
 
 class PipelineEngine(Engine):

@@ -10,14 +10,14 @@ from typing import TypeVar
 
 from splitserve.v1.worker_pb2 import Load
 
-from ..core.settings import WorkerSettings
-from .cache.entry import Changes
-from .cache.kv_source import BlockTables
+from ..core.config.settings import WorkerSettings
 from .engine import Engine
-from .job import Job
-from .observer import StepObserver
-from .sequence import Output
-from .step_log import Step, StepLog, take_steps
+from .kv_cache.blocks.entry import Changes
+from .stats.observer import StepObserver
+from .stats.step_log import Step, StepLog, take_steps
+from .types.kv_connector import BlockTables
+from .types.request import Job
+from .types.sequence import Output
 
 T = TypeVar("T")
 

@@ -16,7 +16,7 @@ from splitserve.v1.kv_transfer_pb2 import (
 )
 from splitserve.v1.kv_transfer_pb2_grpc import KvTransferStub
 
-from ..kvtransfer.link import TransferError
+from ..kvtransfer.layout.transport import TransferError
 
 T = TypeVar("T")
 

@@ -11,8 +11,8 @@ from splitserve.v1.kv_transfer_pb2_grpc import KvTransferStub
 from splitserve.v1.worker_pb2 import GetInfoRequest
 from splitserve.v1.worker_pb2_grpc import WorkerStub
 
-from ..core.heap import return_free_heap
-from ..core.requests import agent_of
+from ..core.protocol.requests import agent_of
+from ..core.utils.heap import return_free_heap
 from ..kvtransfer.route import Route
 from ..kvtransfer.transports import Transports
 from .reader import Followers, Reader

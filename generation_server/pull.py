@@ -11,11 +11,11 @@ from grpc.aio import AioRpcError
 from splitserve.v1.inference_pb2 import ContextPhaseParams
 from splitserve.v1.kv_transfer_pb2 import BlockRange, ClaimOpen, DataTransceiverState, Obstacle
 
-from ..core.errors import first_line
-from ..core.requests import owner_of
-from ..engine.cache.kv_source import NO_BLOCK, BlockTables, LoadState
-from ..kvtransfer.link import TransferError
-from ..kvtransfer.state import LocalPool
+from ..core.protocol.requests import owner_of
+from ..core.utils.errors import first_line
+from ..engine.types.kv_connector import NO_BLOCK, BlockTables, LoadState
+from ..kvtransfer.layout.state import LocalPool
+from ..kvtransfer.layout.transport import TransferError
 from .claim import Claim
 from .peers import Peer, Peers
 from .reader import Reader

@@ -11,11 +11,11 @@ from splitserve.v1.kv_transfer_pb2 import AgentState, BlockList, BlockRange, Obs
 from splitserve.v1.ranks_pb2 import CallOffRequest, FetchRequest, FetchResponse
 from splitserve.v1.ranks_pb2_grpc import FollowerStub
 
-from ..core.channels import Dialer
-from ..core.layout import Shard
-from ..core.transports import slowest
-from ..engine.cache.kv_source import BlockTables
-from ..kvtransfer.link import TransferError, all_ended
+from ..core.config.parallel import Shard
+from ..core.config.transports import slowest
+from ..core.serving.channels import Dialer
+from ..engine.types.kv_connector import BlockTables
+from ..kvtransfer.layout.transport import TransferError, all_ended
 from ..kvtransfer.route import Route
 
 T = TypeVar("T")

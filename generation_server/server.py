@@ -12,17 +12,17 @@ from splitserve.v1.inference_pb2 import ContextPhaseParams, Request, Result
 from splitserve.v1.kv_transfer_pb2 import DataTransceiverState
 from splitserve.v1.worker_pb2 import WorkerInfo
 
-from ..core import requests
-from ..core.cache_state import find_mismatch, is_either_updated
-from ..core.errors import RequestError, invalid
-from ..core.limits import Limits
-from ..core.requests import PARAMS
-from ..core.settings import WorkerSettings
+from ..core.config.limits import Limits
+from ..core.config.settings import WorkerSettings
+from ..core.protocol import requests
+from ..core.protocol.cache_state import find_mismatch, is_either_updated
+from ..core.protocol.requests import PARAMS
+from ..core.utils.errors import RequestError, invalid
 from ..core.validation.hand_off import check_first_tokens
-from ..engine.first_tokens import read_first_tokens
-from ..engine.job import Job
-from ..engine.sequence import Output
+from ..engine.types.request import Job
+from ..engine.types.sequence import Output
 from ..kvtransfer.transports import Transports
+from ..worker.requests.first_tokens import read_first_tokens
 from .peers import Peers
 from .pull import Pull, explain
 from .reader import Followers

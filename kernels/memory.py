@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..core.errors import SetupError
+from ..core.utils.errors import SetupError
 
 CPU = torch.device("cpu")
 

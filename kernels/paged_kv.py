@@ -25,7 +25,7 @@ from torch import Tensor
 
 from splitserve.v1.kv_transfer_pb2 import KV_LAYOUT_PACKED, KV_LAYOUT_TOKEN_MAJOR, KvLayout
 
-from ..core.window import NO_WINDOW, Window
+from ..core.config.window import NO_WINDOW, Window
 from .memory import CPU, allocate
 from .quantization import KV_SCALE_DTYPE, LARGEST, dequantize, quantize
 from .streams import wait_for_stream

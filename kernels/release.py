@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..core.heap import return_free_heap
+from ..core.utils.heap import return_free_heap
 
 
 class Released:

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import torch
 
-from ..core.errors import SetupError
-from ..core.gpus import OLDEST_CAPABILITY, visible_gpus
-from .cpu import CpuKernels
+from ..core.utils.errors import SetupError
+from ..core.utils.gpus import OLDEST_CAPABILITY, visible_gpus
+from .cpu.backend import CpuKernels
+from .cpu.native import usable_instruction_sets
 from .interface import Kernels
 from .memory import CPU
-from .native import usable_instruction_sets
 from .reference import ReferenceKernels
 
 logger = logging.getLogger(__name__)

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from splitserve.v1.kv_transfer_pb2 import GpuState, Obstacle
 
-from ..core.transports import NOT_ENCRYPTED, TRUST_THE_FABRIC
-from . import cuda_builds
-from .staging import BlockForm
+from ..core.config.transports import NOT_ENCRYPTED, TRUST_THE_FABRIC
+from .backends import cuda_builds
+from .layout.staging import BlockForm
 
 OWNERS_SIDE = "on the owner's side"
 

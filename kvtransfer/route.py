@@ -9,15 +9,15 @@ import grpc
 from splitserve.v1.kv_transfer_pb2 import AgentState, BlockRange, Obstacle
 from splitserve.v1.kv_transfer_pb2_grpc import KvTransferStub
 
-from ..core.cache_state import layout_of, on_dp_rank
-from ..core.layout import Shard
+from ..core.config.parallel import Shard
+from ..core.protocol.cache_state import layout_of, on_dp_rank
 from ..kernels.paged_kv import LAYOUTS
-from .link import Link, TransferError, all_ended
+from .backends.reshaped import ReshapedLink
+from .layout.plan import Blocks, plan_pull
+from .layout.reshape import plan_reshape
+from .layout.staging import BlockForm, StagedLink
+from .layout.transport import Link, TransferError, all_ended
 from .obstacles import explain_staging
-from .plan import Blocks, plan_pull
-from .reshape import plan_reshape
-from .reshaped_link import ReshapedLink
-from .staging import BlockForm, StagedLink
 from .transports import Transports
 
 

@@ -11,23 +11,24 @@ import torch
 from splitserve.v1.kv_transfer_pb2 import AgentState, GpuState, KvPath, NixlMemory, Obstacle
 from splitserve.v1.kv_transfer_pb2_grpc import KvTransferStub
 
-from ..core.cache_state import layout_of
-from ..core.channels import Dialer
-from ..core.errors import SetupError
-from ..core.network import split_address
-from ..core.settings import TransferBackend
-from ..core.transports import NOT_ENCRYPTED, TRANSPORTS_OF
-from . import obstacles, ucxx_socket
-from .grpc_link import GrpcLink
-from .link import Link, TransferError
-from .nixl_agent import NixlAgent
-from .nixl_link import NixlLink
-from .nixl_probe import ask_for_pool
+from ..core.config.settings import TransferBackend
+from ..core.config.transports import NOT_ENCRYPTED, TRANSPORTS_OF
+from ..core.protocol.cache_state import layout_of
+from ..core.serving.channels import Dialer
+from ..core.utils.errors import SetupError
+from ..core.utils.network import split_address
+from . import obstacles
+from .backends import ucxx_socket
+from .backends.grpc_transport import GrpcLink
+from .backends.nixl_agent import NixlAgent
+from .backends.nixl_probe import ask_for_pool
+from .backends.nixl_transport import NixlLink
+from .backends.striped import StripedLink
+from .backends.ucxx_transport import UcxxLink
+from .layout.plan import Region
+from .layout.state import LocalPool, rank_name
+from .layout.transport import Link, TransferError
 from .paths import Paths
-from .plan import Region
-from .state import LocalPool, rank_name
-from .striped_link import StripedLink
-from .ucxx_link import UcxxLink
 
 logger = logging.getLogger(__name__)
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from .axes import rounded
-from .goodput import Goodput
+from .load.goodput import Goodput
+from .load.records import Run
+from .load.summary import Summary
+from .load.workload import Workload
 from .plan import Search
-from .records import Run
-from .summary import Summary
-from .workload import Workload
 
 _LATE_MS = 50
 _FEWEST_REQUESTS = 30

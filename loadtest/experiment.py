@@ -5,18 +5,18 @@ import secrets
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from ..core.errors import SetupError
+from ..core.utils.errors import SetupError
 from .caveats import goodput_caveats, run_caveats
-from .fitting import fit_to_context
-from .goodput import Goodput, find_goodput
-from .limits import Limits
+from .load.fitting import fit_to_context
+from .load.goodput import Goodput, find_goodput
+from .load.limits import Limits
+from .load.prompts import GivenPrompt
+from .load.records import Record, Run
+from .load.summary import summarize
+from .load.workload import Workload, synthetic_workload
 from .plan import Findings, Load, Plan, Result, Search
-from .prompts import GivenPrompt
-from .records import Record, Run
 from .runs import OnRecord, run_closed_loop, run_open_loop
-from .summary import summarize
-from .target import Target
-from .workload import Workload, synthetic_workload
+from .targets.target import Target
 
 Stage = Callable[[str, int], OnRecord]
 """Told what begins, and how many requests it has. What it returns is told as each one ends."""

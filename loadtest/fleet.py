@@ -18,10 +18,10 @@ import psutil
 
 from ..cluster import lifeline
 from ..cluster.process import SPLITSERVE
-from ..core.errors import SetupError
-from ..core.keys import variable_of
-from ..core.logs import read_line
-from ..core.network import available_port, join_address
+from ..core.security.keys import variable_of
+from ..core.utils.errors import SetupError
+from ..core.utils.logs import read_line
+from ..core.utils.network import available_port, join_address
 from .fleet_spec import FleetSpec, parse_fleet
 
 _HOST = "127.0.0.1"

@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass
 
-from ..core.errors import SetupError
-from ..core.settings import ROLES, Role
+from ..core.config.settings import ROLES, Role
+from ..core.utils.errors import SetupError
 
 _ROLES: dict[str, Role] = {"P": "context", "D": "generation", "M": "mixed"}
 _PARALLELISM = {"tp": "tensor_parallel_size", "pp": "pipeline_parallel_size"}

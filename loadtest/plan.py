@@ -4,13 +4,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .axes import rounded
-from .fitting import TooLong
-from .goodput import Goodput
-from .limits import Limits
-from .records import Run
+from .load.fitting import TooLong
+from .load.goodput import Goodput
+from .load.limits import Limits
+from .load.records import Run
+from .load.summary import Summary
+from .load.workload import Workload
 from .runs import DEFAULT_TIMEOUT_S
-from .summary import Summary
-from .workload import Workload
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from collections.abc import Awaitable, Callable
 
 import uvloop
 
-from .limits import GOOD_SHARE, Limits
-from .records import Record, Run, Unserved
-from .target import Send, Target
-from .workload import Job, Workload
+from .load.limits import GOOD_SHARE, Limits
+from .load.records import Record, Run, Unserved
+from .load.workload import Job, Workload
+from .targets.target import Send, Target
 
 DEFAULT_TIMEOUT_S = 600.0
 

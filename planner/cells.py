@@ -6,8 +6,8 @@ searches independent, so every proportion between them follows without a simulat
 
 from dataclasses import dataclass, replace
 
-from ..core.settings import ConditionalDisaggConfig, Role, Settings, WorkerSettings
-from ..loadtest.limits import GOOD_SHARE
+from ..core.config.settings import ConditionalDisaggConfig, Role, Settings, WorkerSettings
+from ..loadtest.load.limits import GOOD_SHARE
 from .costs.model import Curve, WorkerCosts
 from .fleet import Fleet
 from .problem import Problem

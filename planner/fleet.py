@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from ..core.settings import Role, WorkerSettings
+from ..core.config.settings import Role, WorkerSettings
 from .costs.model import WorkerCosts
 
 _LETTERS: dict[Role, str] = {"context": "P", "generation": "D", "mixed": "M"}

@@ -7,9 +7,9 @@ import bisect
 import statistics
 from typing import NamedTuple, Self
 
-from ..loadtest.limits import Limits
-from ..loadtest.records import percentile
-from ..loadtest.workload import Workload
+from ..loadtest.load.limits import Limits
+from ..loadtest.load.records import percentile
+from ..loadtest.load.workload import Workload
 from .fleet import Fleet
 from .simulation.traffic import prompt_len
 

@@ -6,7 +6,7 @@ import signal
 import threading
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 
-from ..core import machine
+from ..core.utils import machine
 
 _LEAST_REQUESTS = 500  # fewer are simulated sooner than a process starts
 _MOST_PROCESSES = 6

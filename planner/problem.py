@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from ..core.settings import Settings
-from ..loadtest.limits import Limits
-from ..loadtest.workload import Workload
+from ..core.config.settings import Settings
+from ..loadtest.load.limits import Limits
+from ..loadtest.load.workload import Workload
 from .costs.model import Costs
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..core.settings import Role
+from ..core.config.settings import Role
 from .fleet import Fleet, name_of
 
 

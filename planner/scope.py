@@ -1,7 +1,7 @@
 """The settings that a plan cannot take account of."""
 
-from ..core.errors import SetupError
-from ..core.settings import Settings
+from ..core.config.settings import Settings
+from ..core.utils.errors import SetupError
 
 _NOT_SIMULATED = "is in the config, but its effect is not simulated."
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 
-from ..core.errors import SetupError
-from ..core.settings import Role
+from ..core.config.settings import Role
+from ..core.utils.errors import SetupError
 from .cells import Cell, join_phases
 from .parallel import make_executor
 from .problem import Problem

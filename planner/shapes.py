@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..core.settings import Role
+from ..core.config.settings import Role
 from .cells import Cell, make_cell
 from .costs.model import WorkerCosts
 from .fleet import Fleet

@@ -5,10 +5,10 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ..core.settings import Role, Settings
-from ..loadtest.limits import GOOD_SHARE, Limits
-from ..loadtest.records import percentile
-from ..loadtest.workload import Workload
+from ..core.config.settings import Role, Settings
+from ..loadtest.load.limits import GOOD_SHARE, Limits
+from ..loadtest.load.records import percentile
+from ..loadtest.load.workload import Workload
 from .fleet import Fleet
 from .result import Point, Usage
 from .simulation.run import Simulation, simulate

@@ -19,8 +19,8 @@ from fleets import Router, Worker
 from hypothesis import HealthCheck, settings
 from transformers import PreTrainedTokenizerFast
 
-from splitserve.core.settings import DEFAULT_MODEL
-from splitserve.models.checkpoint import find_checkpoint
+from splitserve.core.config.settings import DEFAULT_MODEL
+from splitserve.models.config.checkpoint import find_checkpoint
 
 settings.register_profile(
     "seeded",

@@ -49,11 +49,11 @@ def test_a_package_imports_only_those_below_it(package):
     ("module", "unwanted"),
     [
         ("splitserve.cli.main", {"torch", "grpc", "pydantic", "fastapi", "aiohttp"}),
-        ("splitserve.cli.up", {"torch"}),
-        ("splitserve.cli.worker", {"torch"}),
-        ("splitserve.cli.bench", {"torch", "transformers"}),
+        ("splitserve.cli.serve.up", {"torch"}),
+        ("splitserve.cli.serve.worker", {"torch"}),
+        ("splitserve.cli.bench.command", {"torch", "transformers"}),
         ("splitserve.client", {"torch", "transformers", "fastapi"}),
-        ("splitserve.engine.scheduler", {"torch"}),
+        ("splitserve.engine.scheduler.scheduler", {"torch"}),
     ],
 )
 def test_light_modules_stay_light(module, unwanted):

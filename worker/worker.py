@@ -25,36 +25,36 @@ from splitserve.v1.worker_pb2 import WORKER_STATE_STALLED, Load, WorkerInfo
 from ..context_server.early_leases import EarlyLeases
 from ..context_server.leases import GRACE_S, Leases
 from ..context_server.server import ContextServer
-from ..core import requests
 from ..core.adapters.embeddings import place_virtual_tokens
-from ..core.door import Door
-from ..core.errors import RequestError, invalid, overloaded, unavailable
-from ..core.inbox import Inbox
-from ..core.limits import Limits, limits_of
-from ..core.media.gathering import refuse_media
-from ..core.media.intake import MediaIntake
-from ..core.monitor import Monitor
-from ..core.results import never_started
-from ..core.settings import ROLES, WorkerSettings
-from ..core.tenants import tenant_asked_for
-from ..core.tickets import Ticket, Tickets
+from ..core.config.limits import Limits, limits_of
+from ..core.config.settings import ROLES, WorkerSettings
+from ..core.multimodal.gathering import refuse_media
+from ..core.multimodal.intake import MediaIntake
+from ..core.observability.monitor import Monitor
+from ..core.protocol import requests
+from ..core.protocol.results import never_started
+from ..core.serving.inflight_limiter import Door
+from ..core.serving.output_queue import Inbox
+from ..core.serving.request_context import Ticket, Tickets
+from ..core.tenancy.tenants import tenant_asked_for
+from ..core.utils.errors import RequestError, invalid, overloaded, unavailable
 from ..core.validation import validate_request
-from ..engine.shaping.plugins import Processor
+from ..engine.sampling.logits_processors.plugins import Processor
 from ..engine.thread import EngineThread
 from ..generation_server.reader import Followers
 from ..generation_server.server import GenerationServer
 from ..kvtransfer.transports import Transports
-from .adapters import AskRouter, WorkerAdapters
-from .cache_events import CacheEvents
-from .call import BothPhases, Call, Phase, Reply
-from .encoder_call import EncoderCall
-from .encoding import Encoding, Supply, own_supply
-from .grammars import Grammars
-from .health import Health
-from .jobs import make_job
-from .media import WorkerMedia
-from .pauses import Pauses
-from .rounds import Rounds
+from .requests.adapters import AskRouter, WorkerAdapters
+from .requests.coalescer import Rounds
+from .requests.encoder_handler import EncoderCall
+from .requests.encoding import Encoding, Supply, own_supply
+from .requests.engine_request import make_job
+from .requests.grammars import Grammars
+from .requests.handler import BothPhases, Call, Phase, Reply
+from .requests.media import WorkerMedia
+from .state.cache_events import CacheEvents
+from .state.health import Health
+from .state.pauses import Pauses
 
 
 class Worker:

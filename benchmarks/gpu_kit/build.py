@@ -64,7 +64,7 @@ def source_files() -> list[Path]:
 
 def _copy_kernels(folder: Path) -> None:
     """They use no Python headers, so those of this checkout's install serve any version."""
-    if not (libraries := list((ROOT / "kernels").glob("_cpu_*.so"))):
+    if not (libraries := list((ROOT / "kernels/cpu").glob("_cpu_*.so"))):
         raise KitError("The CPU kernels are not built. Install g++, and run `make clean gpu-kit`.")
     folder.mkdir()
     for library in libraries:

@@ -37,7 +37,7 @@ def install() -> None:
     _pip_install("--no-build-isolation", "--editable", str(ROOT), CC="false", CXX="false")
     are_stale = "the C++ kernels" in manifest.changed_sources(ROOT)
     for library in (KIT / "kernels").iterdir():
-        own = ROOT / "kernels" / library.name
+        own = ROOT / "kernels/cpu" / library.name
         if not own.exists() or not (are_stale or filecmp.cmp(library, own, shallow=False)):
             own.unlink(missing_ok=True)  # a running server may have it mapped
             shutil.copy(library, own)
@@ -56,7 +56,7 @@ def _pip_install(*arguments: str, **environment: str) -> None:
 def _describe_inputs() -> str:
     wheels = sorted(path.name for path in KIT.glob("wheels/*"))
     files = [path for path in (KIT / "manifest.json", ROOT / "pyproject.toml") if path.is_file()]
-    kernels = [(ROOT / "kernels" / path.name).exists() for path in KIT.glob("kernels/*")]
+    kernels = [(ROOT / "kernels/cpu" / path.name).exists() for path in KIT.glob("kernels/*")]
     return repr((sys.prefix, str(ROOT), wheels, kernels, [path.read_text() for path in files]))
 
 

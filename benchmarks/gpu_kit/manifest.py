@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Self
 
-_SOURCES = {"the C++ kernels": "kernels/csrc/*", "requirements.lock": "requirements.lock"}
+_SOURCES = {"the C++ kernels": "kernels/cpu/csrc/*", "requirements.lock": "requirements.lock"}
 
 
 class KitError(Exception):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from report import Targets
 
-from splitserve.core.gpus import visible_gpus
+from splitserve.core.utils.gpus import visible_gpus
 
 from .paths import ROOT, VENV
 

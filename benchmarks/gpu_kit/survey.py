@@ -31,7 +31,7 @@ def survey(targets: Targets, is_rehearsal: bool) -> None:
     import torch
     from on_gpu.card import Card
 
-    from splitserve.kernels.native import usable_instruction_sets
+    from splitserve.kernels.cpu.native import usable_instruction_sets
 
     with targets.attempt("The kit's CPU kernels, which need glibc 2.34"):
         targets.note("CPU kernels", usable_instruction_sets()[-1])

@@ -8,11 +8,11 @@ import torch
 from report import Targets
 from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
-from splitserve.core.settings import WorkerSettings
-from splitserve.engine.assembly import allocate_kv, build_engine, with_defaults_for
-from splitserve.engine.job import Job
-from splitserve.models.checkpoint import find_checkpoint
-from splitserve.models.loader import load_model
+from splitserve.core.config.settings import WorkerSettings
+from splitserve.engine.build import allocate_kv, build_engine, with_defaults_for
+from splitserve.engine.types.request import Job
+from splitserve.models.config.checkpoint import find_checkpoint
+from splitserve.models.loader.load import load_model
 
 from .card import Card
 from .checkpoint import random_checkpoint

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from shapes import RandomWeights
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from splitserve.models.config import DecoderConfig
+from splitserve.models.config.decoder_config import DecoderConfig
 
 from .card import Card
 from .llama import LLAMA, TOY_LLAMA

@@ -6,8 +6,8 @@ from report import Targets
 from shapes import SHAPES, random_model
 
 from splitserve.kernels.paged_kv import PagedKv
-from splitserve.models.config import DecoderConfig
-from splitserve.models.decoder import Decoder
+from splitserve.models.config.decoder_config import DecoderConfig
+from splitserve.models.layers.decoder import Decoder
 
 from .attention import BLOCK, Attention, random_pool
 from .card import Card, Limits

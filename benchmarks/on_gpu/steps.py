@@ -7,14 +7,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 from unittest import mock
 
-from splitserve.core.settings import WorkerSettings
-from splitserve.engine import describe
-from splitserve.engine.assembly import build_engine, with_defaults_for
-from splitserve.engine.job import Job, Sampling
-from splitserve.engine.speculation.drafter import Ask, Draft
-from splitserve.engine.speculation.ngram import NgramDrafter
+from splitserve.core.config.settings import WorkerSettings
+from splitserve.engine.build import build_engine, with_defaults_for
+from splitserve.engine.sampling import logprobs as describe
+from splitserve.engine.spec_decode.drafter import Ask, Draft
+from splitserve.engine.spec_decode.ngram import NgramDrafter
+from splitserve.engine.types.request import Job, Sampling
 from splitserve.kernels.paged_kv import PagedKv
-from splitserve.models.decoder import Decoder
+from splitserve.models.layers.decoder import Decoder
 
 
 class StepTime(NamedTuple):

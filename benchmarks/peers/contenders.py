@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Self, TypeVar
 
-from splitserve.core.errors import SetupError
+from splitserve.core.utils.errors import SetupError
 from splitserve.loadtest.fleet import start_fleet
-from splitserve.loadtest.http_target import HttpTarget
-from splitserve.loadtest.records import Run
+from splitserve.loadtest.load.records import Run
+from splitserve.loadtest.load.workload import synthetic_workload
 from splitserve.loadtest.runs import run_closed_loop
-from splitserve.loadtest.workload import synthetic_workload
-from splitserve.models.checkpoint import Checkpoint
+from splitserve.loadtest.targets.http_target import HttpTarget
+from splitserve.models.config.checkpoint import Checkpoint
 
 from . import openvino_peer
 

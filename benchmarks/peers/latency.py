@@ -9,12 +9,12 @@ from dataclasses import replace
 
 from report import Targets
 
-from splitserve.loadtest.goodput import Goodput, find_goodput
-from splitserve.loadtest.http_target import HttpTarget
-from splitserve.loadtest.limits import GOOD_SHARE, Limits
+from splitserve.loadtest.load.goodput import Goodput, find_goodput
+from splitserve.loadtest.load.limits import GOOD_SHARE, Limits
+from splitserve.loadtest.load.summary import Spread, spread
+from splitserve.loadtest.load.workload import synthetic_workload
 from splitserve.loadtest.runs import run_closed_loop, run_open_loop
-from splitserve.loadtest.summary import Spread, spread
-from splitserve.loadtest.workload import synthetic_workload
+from splitserve.loadtest.targets.http_target import HttpTarget
 
 from .contenders import MIXED, OPENVINO, SPLIT, Contender, Servers, run_clients
 from .rows import Row, median_ratio, show_rounds

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Self
 
 from splitserve.kernels.memory import allocate
-from splitserve.models.checkpoint import Checkpoint
+from splitserve.models.config.checkpoint import Checkpoint
 
 _PASSES = 50
 _ROUNDS = 20_000_000

@@ -13,9 +13,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from splitserve.core.errors import SetupError
-from splitserve.loadtest.http_target import HttpTarget
-from splitserve.models.checkpoint import Checkpoint
+from splitserve.core.utils.errors import SetupError
+from splitserve.loadtest.targets.http_target import HttpTarget
+from splitserve.models.config.checkpoint import Checkpoint
 
 VERSION = "2026.4.1.0"
 FOLDER = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "splitserve-openvino")

@@ -5,9 +5,9 @@ import statistics
 
 from report import Targets
 
-from splitserve.core.machine import usable_cpus
-from splitserve.loadtest.http_target import HttpTarget
-from splitserve.loadtest.summary import summarize
+from splitserve.core.utils.machine import usable_cpus
+from splitserve.loadtest.load.summary import summarize
+from splitserve.loadtest.targets.http_target import HttpTarget
 
 from .contenders import MIXED, MIXED_PAIR, OPENVINO, SPLIT, Contender, Servers, run_clients
 from .limits import MachineLimits, ModelCosts

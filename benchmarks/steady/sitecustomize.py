@@ -6,8 +6,8 @@ import time
 _STEP_S, _TOKEN_S = 0.01, 0.0005  # near those of 135M on one Zen 5 core
 
 if {"context", "generation", "mixed"} & set(sys.orig_argv):
-    from splitserve.engine.plan import Forward, StepPlan
-    from splitserve.engine.runner import Runner
+    from splitserve.engine.runner.model_runner import Runner
+    from splitserve.engine.types.scheduler_output import Forward, StepPlan
 
     _forward = Runner.forward
 

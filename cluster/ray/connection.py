@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from importlib.util import find_spec
 
-from ...core.errors import SetupError
-from ...core.network import split_address
+from ...core.utils.errors import SetupError
+from ...core.utils.network import split_address
 
 _NAMESPACE = "splitserve"
 _RETRY_S = 0.25

@@ -9,7 +9,7 @@ import ray
 from ray.exceptions import RayActorError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from ...core.errors import SetupError
+from ...core.utils.errors import SetupError
 
 Sizes = dict[str, int]
 """How many servers, by role, or for `routers`."""

@@ -8,8 +8,8 @@ from typing import Any
 
 import ray
 
-from ...core.errors import SetupError
-from ...core.settings import ROLES, Role, Settings
+from ...core.config.settings import ROLES, Role, Settings
+from ...core.utils.errors import SetupError
 from .resources import Shape, describe_shortage, shape_fleets
 from .routers import RouterServer, Urls
 from .server import Server, Surroundings

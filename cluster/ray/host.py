@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import ray
 
-from ...core.network import available_port
+from ...core.utils.network import available_port
 from ..process import SPLITSERVE, Child, News
 
 _MOST_UNREAD = 100_000  # lines and news. Beyond it, as while `up` is frozen, lines are dropped.

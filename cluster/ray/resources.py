@@ -5,8 +5,14 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ...core.errors import SetupError
-from ...core.settings import DEFAULT_GRPC_PORT, Role, RouterSettings, Settings, WorkerSettings
+from ...core.config.settings import (
+    DEFAULT_GRPC_PORT,
+    Role,
+    RouterSettings,
+    Settings,
+    WorkerSettings,
+)
+from ...core.utils.errors import SetupError
 
 Resources = dict[str, float]
 """Amounts by Ray's names, of one node or one bundle."""

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import ray
 
-from ...core.network import is_wildcard, join_address
-from ...core.settings import ROLES, Role, RouterSettings, Settings
+from ...core.config.settings import ROLES, Role, RouterSettings, Settings
+from ...core.utils.network import is_wildcard, join_address
 from ..process import News, as_flags
 from .host import Node
 from .resources import Resources, router_ports

@@ -5,9 +5,9 @@ import secrets
 from pathlib import Path
 from typing import get_args
 
-from ...core.errors import SetupError
-from ...core.keys import Kind, read_key, variable_of
-from ...core.settings import Settings
+from ...core.config.settings import Settings
+from ...core.security.keys import Kind, read_key, variable_of
+from ...core.utils.errors import SetupError
 
 Variables = dict[str, str | None]
 """None removes one that a node has."""

@@ -12,7 +12,7 @@ import ray
 from ray.exceptions import RayActorError, RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from ...core.errors import SetupError
+from ...core.utils.errors import SetupError
 from ..process import News, Relay, RestartDelay, describe_end
 from .host import Host, Launch, Node
 from .resources import Resources

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import ray
 
-from ...core.network import join_address
-from ...core.settings import Role
+from ...core.config.settings import Role
+from ...core.utils.network import join_address
 from ..process import News, as_flags
 from .host import Node
 from .resources import Resources, Shape, on_node

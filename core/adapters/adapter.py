@@ -14,11 +14,11 @@ from splitserve.v1.adapters_pb2 import (
     LowRankUpdate,
 )
 
-from ..errors import RequestError, invalid
-from ..limits import Limits
-from ..tensors import elements_of, with_elements
-from ..validation.checks import check_finite
-from ..weight_calls import PIECE_BYTES
+from ..config.limits import Limits
+from ..protocol.checks import check_finite
+from ..protocol.weight_calls import PIECE_BYTES
+from ..utils.errors import RequestError, invalid
+from ..utils.tensors import elements_of, with_elements
 
 
 class Adapter:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from splitserve.v1.adapters_pb2 import AdapterEntry
 
-from ..errors import invalid
-from ..limits import MAX_ADAPTER_NAME_LENGTH, MAX_ADAPTER_NAMES
+from ..config.limits import MAX_ADAPTER_NAME_LENGTH, MAX_ADAPTER_NAMES
+from ..utils.errors import invalid
 
 Key = str | tuple[str, int]
 """An operator's name, or a tenant's name and one of its task ids."""

@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 
 from splitserve.v1.inference_pb2 import Request
 
-from ..errors import invalid
-from ..hashing import hash_block, short_hash, with_content
-from ..limits import Limits
-from ..requests import count_virtual_tokens, table_of
-from ..tensors import from_tensor
-from ..validation.checks import check_finite, check_size, refuse_beside
+from ..config.limits import Limits
+from ..protocol.checks import check_finite, check_size, refuse_beside
+from ..protocol.requests import count_virtual_tokens, table_of
+from ..utils.errors import invalid
+from ..utils.hashing import hash_block, short_hash, with_content
+from ..utils.tensors import from_tensor
 from .adapter import check_takes_embeddings
 
 _TABLE = "prompt_tuning_config.embedding_table"

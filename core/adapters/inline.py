@@ -2,10 +2,10 @@
 
 from splitserve.v1 import adapters_pb2 as pb
 
-from ..errors import invalid
-from ..limits import Limits
-from ..tensors import elements_of, with_elements
-from ..validation.checks import check_size, check_tensor
+from ..config.limits import Limits
+from ..protocol.checks import check_size, check_tensor
+from ..utils.errors import invalid
+from ..utils.tensors import elements_of, with_elements
 from .adapter import Adapter, find_target, make_adapter, split_update
 
 _WEIGHTS, _CONFIG = "lora_config.weights", "lora_config.config"

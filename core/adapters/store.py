@@ -7,12 +7,12 @@ from collections.abc import Callable
 from splitserve.v1.adapters_pb2 import AdapterEntry
 from splitserve.v1.inference_pb2 import Request
 
-from ..errors import RequestError, invalid
-from ..limits import Limits
-from ..settings import LoraConfig
-from ..shares import Shares
-from ..tenants import EVERYONE, Tenant
-from ..validation.checks import refuse_unknown_fields
+from ..config.limits import Limits
+from ..config.settings import LoraConfig
+from ..protocol.checks import refuse_unknown_fields
+from ..tenancy.shares import Shares
+from ..tenancy.tenants import EVERYONE, Tenant
+from ..utils.errors import RequestError, invalid
 from .adapter import Adapter, check_fits_cache, not_found
 from .catalog import Catalog, Key, key_of
 from .inline import read_inline

@@ -2,19 +2,19 @@
 
 from splitserve.v1.inference_pb2 import Request, RequestType
 
-from ..errors import invalid
-from ..limits import MAX_STRING_LENGTH, Limits
-from ..tenants import LEAST_WEIGHT, MOST_WEIGHT
+from ..config.limits import MAX_STRING_LENGTH, Limits
+from ..protocol.checks import check_range, check_size, refuse_unknown_fields
+from ..tenancy.tenants import LEAST_WEIGHT, MOST_WEIGHT
+from ..utils.errors import invalid
 from .caching import check_caching
-from .checks import check_range, check_size, refuse_unknown_fields
 from .drafts import check_drafts
 from .hand_off import check_hand_off
 from .lengths import check_lengths
+from .logits import check_shaping
 from .media import check_media
 from .outputs import check_outputs
 from .resume import check_resume
 from .sampling import check_sampling, check_sequences
-from .shaping import check_shaping
 
 LARGEST_PRIORITY = 1e9
 

@@ -5,9 +5,9 @@ import itertools
 from splitserve.v1.cache_pb2 import TokenRangeRetentionConfig
 from splitserve.v1.inference_pb2 import Request
 
-from ..errors import invalid
-from ..limits import MAX_RETENTION_PRIORITY, MAX_RETENTION_RANGES, MAX_STRING_LENGTH
-from .checks import check_count, check_range
+from ..config.limits import MAX_RETENTION_PRIORITY, MAX_RETENTION_RANGES, MAX_STRING_LENGTH
+from ..protocol.checks import check_count, check_range
+from ..utils.errors import invalid
 
 _CONFIG = "kv_cache_retention_config"
 _RANGES = f"{_CONFIG}.token_range_retention_configs"

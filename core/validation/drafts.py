@@ -4,12 +4,12 @@ import numpy as np
 
 from splitserve.v1.inference_pb2 import Request
 
-from ..errors import invalid
-from ..limits import Limits
-from ..requests import beam_widths
-from ..settings import MAX_DRAFT_TOKENS
-from ..tensors import from_tensor
-from .checks import check_count, check_size, check_tensor, check_token_ids
+from ..config.limits import Limits
+from ..config.settings import MAX_DRAFT_TOKENS
+from ..protocol.checks import check_count, check_size, check_tensor, check_token_ids
+from ..protocol.requests import beam_widths
+from ..utils.errors import invalid
+from ..utils.tensors import from_tensor
 
 _CONFIG = "external_draft_tokens_config"
 

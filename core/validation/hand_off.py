@@ -4,15 +4,15 @@ import math
 
 from splitserve.v1.inference_pb2 import ContextPhaseParams, Request
 
-from .. import requests
-from ..errors import invalid
-from ..limits import Limits
-from ..messages import fields_of
-from ..network import split_address
-from ..requests import PARAMS
-from ..settings import MAX_DRAFT_TOKENS
-from ..tensors import has_shape
-from .checks import check_count, check_token_ids
+from ..config.limits import Limits
+from ..config.settings import MAX_DRAFT_TOKENS
+from ..protocol import requests
+from ..protocol.checks import check_count, check_token_ids
+from ..protocol.requests import PARAMS
+from ..utils.errors import invalid
+from ..utils.messages import fields_of
+from ..utils.network import split_address
+from ..utils.tensors import has_shape
 
 _MAX_STATE_BYTES = 1 << 20
 _ASK_BOTH = "send the same request in both phases"

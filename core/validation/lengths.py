@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from splitserve.v1.inference_pb2 import Request
 
-from ..errors import invalid
-from ..limits import Limits
-from ..requests import count_virtual_tokens, has_media, max_tokens_of, room_for_output
-from .checks import check_range, check_token_ids, too_long
+from ..config.limits import Limits
+from ..protocol.checks import check_range, check_token_ids, too_long
+from ..protocol.requests import count_virtual_tokens, has_media, max_tokens_of, room_for_output
+from ..utils.errors import invalid
 
 
 def check_lengths(request: Request, limits: Limits) -> None:

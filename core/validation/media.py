@@ -3,14 +3,14 @@
 from splitserve.v1.inference_pb2 import Request
 from splitserve.v1.media_pb2 import MediaInfo
 
-from .. import requests
-from ..errors import invalid
-from ..limits import Limits
-from ..media.grids import count_rows
-from ..media.spans import Span, position_delta, spans_of
-from ..settings import MAX_MEDIA
-from ..tensors import FLOAT_TYPES, elements_of
-from .checks import check_tensor, refuse_beside
+from ..config.limits import Limits
+from ..config.settings import MAX_MEDIA
+from ..multimodal.grids import count_rows
+from ..protocol import requests
+from ..protocol.checks import check_tensor, refuse_beside
+from ..protocol.media_spans import Span, position_delta, spans_of
+from ..utils.errors import invalid
+from ..utils.tensors import FLOAT_TYPES, elements_of
 
 _INPUT, _MASK = "multimodal_input", "cross_attention_mask"
 _HASH_BYTES = 32

@@ -2,11 +2,11 @@
 
 from splitserve.v1.inference_pb2 import Pooling, Request
 
-from ..cost import price
-from ..errors import invalid
-from ..limits import MAX_NAMED_TOKENS, MAX_TOP_LOG_PROBS, Limits
-from ..requests import HIDDEN_STATES
-from .checks import check_count, check_range, check_token_ids, refuse_beside
+from ..config.limits import MAX_NAMED_TOKENS, MAX_TOP_LOG_PROBS, Limits
+from ..protocol.checks import check_count, check_range, check_token_ids, refuse_beside
+from ..protocol.cost import price
+from ..protocol.requests import HIDDEN_STATES
+from ..utils.errors import invalid
 
 
 def check_outputs(request: Request, limits: Limits) -> None:

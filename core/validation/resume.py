@@ -4,10 +4,10 @@ import math
 
 from splitserve.v1.inference_pb2 import Request
 
-from .. import requests
-from ..errors import invalid
-from ..limits import Limits
-from .checks import check_token_ids, refuse_beside
+from ..config.limits import Limits
+from ..protocol import requests
+from ..protocol.checks import check_token_ids, refuse_beside
+from ..utils.errors import invalid
 
 
 def check_resume(request: Request, limits: Limits) -> None:

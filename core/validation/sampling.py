@@ -4,10 +4,10 @@ import math
 
 from splitserve.v1.inference_pb2 import Request, SamplingConfig
 
-from ..errors import invalid
-from ..limits import MAX_BIAS, MAX_NGRAM_SIZE, MAX_SEQUENCES, MAX_WORDS, Limits
-from ..requests import beam_widths, num_returned
-from .checks import check_count, check_range, check_token_ids, refuse_beside
+from ..config.limits import MAX_BIAS, MAX_NGRAM_SIZE, MAX_SEQUENCES, MAX_WORDS, Limits
+from ..protocol.checks import check_count, check_range, check_token_ids, refuse_beside
+from ..protocol.requests import beam_widths, num_returned
+from ..utils.errors import invalid
 
 _RANGES = {
     "top_p": (0, 1),

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from splitserve.v1.kv_transfer_pb2 import KV_LAYOUT_TOKEN_MAJOR, KvLayout
 
-from ...core.errors import SetupError
+from ...core.utils.errors import SetupError
 from ..interface import (
     Activation,
     HeadNorm,
@@ -26,19 +26,22 @@ from ..low_rank import LowRankBatch
 from ..paged_kv import CacheGroup, PagedKv
 from ..quantization import QuantizedMatrix
 from ..reference import ReferenceKernels
-from . import elementwise, packing, rotary, sampling
+from . import sampling
+from .attention import rotary
+from .attention.decode import decode_attention
+from .attention.latent import latent_attention
+from .attention.latent_cache import latent_cache_write
+from .attention.ragged import ragged_attention
+from .attention.span import span_attention
 from .blocks import move_blocks
-from .chip import FIRST_WITH_FP8, Chip
-from .decode_attention import decode_attention
-from .experts import ExpertMixer
+from .common import elementwise
+from .common.chip import FIRST_WITH_FP8, Chip
+from .gemm import packing
+from .gemm.experts import ExpertMixer
+from .gemm.low_rank import add_low_rank
+from .gemm.matmul import Matmul
 from .graphs import GraphRecorder
-from .latent_attention import latent_attention
-from .latent_cache import latent_cache_write
-from .low_rank import add_low_rank
-from .matmul import Matmul
-from .ragged_attention import ragged_attention
 from .routing import route
-from .span_attention import span_attention
 
 MAX_HEAD_SIZE = 256
 MAX_LATENT_SIZE = 512 + 64

@@ -6,8 +6,8 @@ from torch import Tensor
 from splitserve.v1.kv_transfer_pb2 import KV_LAYOUT_PACKED, KvLayout
 
 from ..paged_kv import PagedKv, pack_factor
-from .launch import Value, ceil_div, jit, launch
-from .pool import half_stride
+from .common.launch import Value, ceil_div, jit, launch
+from .common.pool import half_stride
 
 _TILE = 8192
 _MOST_PROGRAMS = 16  # enough to fill the bus, and few enough to leave the chip to the engine

@@ -5,8 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ..interface import PADDING, Routing
-from .elementwise import sigmoid
-from .launch import Value, jit, launch, padded
+from .common.elementwise import sigmoid
+from .common.launch import Value, jit, launch, padded
 
 _PADDING = tl.constexpr(PADDING)
 _LOWEST = tl.constexpr(-1e38)

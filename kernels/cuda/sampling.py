@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..interface import SamplingTable
-from .launch import Value, jit, launch, padded
+from .common.launch import Value, jit, launch, padded
 
 _LONGEST_TILE = 8192
 _KEY_BITS = {torch.bfloat16: 16, torch.float16: 19, torch.float32: 32}  # that differ, as float32

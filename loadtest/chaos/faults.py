@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ...core.errors import SetupError
+from ...core.utils.errors import SetupError
 from . import network
 from .fleet import COUNTS, NUM_WORKERS, ChaosFleet, Worker
 from .greedy import LOADS

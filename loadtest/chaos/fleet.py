@@ -13,10 +13,10 @@ import psutil
 
 from ...cluster.local import Placement
 from ...cluster.process import SPLITSERVE, Site, WorkerProcess
-from ...core.errors import SetupError
-from ...core.keys import variable_of
-from ...core.network import available_port, join_address
-from ...core.settings import ROLES, Role
+from ...core.config.settings import ROLES, Role
+from ...core.security.keys import variable_of
+from ...core.utils.errors import SetupError
+from ...core.utils.network import available_port, join_address
 from ..fleet import child_process
 from .greedy import Reach
 

@@ -17,7 +17,7 @@ from pydantic_core import from_json, to_json
 from splitserve.v1.inference_pb2 import GetModelInfoRequest, ModelInfo, Request
 from splitserve.v1.inference_pb2_grpc import InferenceStub
 
-from ...core.channels import Dialer
+from ...core.serving.channels import Dialer
 
 _COMPLETIONS = "/v1/completions"
 _PAUSE_S = 0.5  # before it sends the same again

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ...cluster.process import SPLITSERVE, Site
-from ...core.errors import SetupError
+from ...core.utils.errors import SetupError
 
 _OUTER = "SPLITSERVE_OUTER_NETWORK"
 _BRIDGE, _SUBNET, _PORT = "bridge0", "10.77.0", 8100

@@ -12,8 +12,8 @@ from pathlib import Path
 from splitserve.v1.inference_pb2 import Request
 
 from ...cluster.local import Placement
-from ...core.config import load_settings
-from ...core.settings import Role, Settings
+from ...core.config.loading import load_settings
+from ...core.config.settings import Role, Settings
 from ..fleet import start_fleet
 from . import greedy, network
 from .faults import ENDINGS, PARTITIONS, SURVIVORS, Fault, inflict, plan_faults, roll

@@ -14,8 +14,8 @@ import grpc
 from splitserve.v1.inference_pb2 import Request, Result
 from splitserve.v1.inference_pb2_grpc import InferenceStub
 
-from ...core.channels import Dialer
-from ...core.results import join_sequences
+from ...core.protocol.results import join_sequences
+from ...core.serving.channels import Dialer
 
 _RANDOM = {"temperature": 1.5}
 _KINDS: list[dict[str, Any]] = [

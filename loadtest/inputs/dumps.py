@@ -13,12 +13,12 @@ from pydantic import BaseModel, Field, ValidationError
 
 from splitserve.v1.inference_pb2 import Request
 
-from ...core.dumps import VERSION, VERSION_KEY
-from ...core.errors import SetupError, first_line
-from ...core.messages import fields_of
-from ...core.requests import guide_of, num_returned, num_running
-from ..prompts import RecordedPrompt
-from ..workload import Job, Workload
+from ...core.observability.dumps import VERSION, VERSION_KEY
+from ...core.protocol.requests import guide_of, num_returned, num_running
+from ...core.utils.errors import SetupError, first_line
+from ...core.utils.messages import fields_of
+from ..load.prompts import RecordedPrompt
+from ..load.workload import Job, Workload
 from .rows import Row, TornEnd, read_rows
 from .traces import Trace
 

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ...core.errors import SetupError
-from ..prompts import GivenPrompt, Prompt
-from ..workload import Job, Lengths, Workload, arrival_times, draw_lengths
+from ...core.utils.errors import SetupError
+from ..load.prompts import GivenPrompt, Prompt
+from ..load.workload import Job, Lengths, Workload, arrival_times, draw_lengths
 from .cells import read_counts
 from .rows import Row, read_rows
 

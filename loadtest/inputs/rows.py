@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...core.errors import SetupError
+from ...core.utils.errors import SetupError
 
 _MAX_TITLE_LINES = 50
 _DELIMITERS = ",;\t|"

@@ -10,9 +10,9 @@ from collections.abc import Iterator, Set
 from pathlib import Path
 from typing import NamedTuple
 
-from ...core.errors import SetupError
-from ..prompts import MadeUpPrompt, Segment
-from ..workload import Job, Workload
+from ...core.utils.errors import SetupError
+from ..load.prompts import MadeUpPrompt, Segment
+from ..load.workload import Job, Workload
 from .cells import read_counts, read_moments, read_offsets
 from .rows import Row, plain_name, read_rows
 

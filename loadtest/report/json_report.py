@@ -6,9 +6,9 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
 
-from ..goodput import Goodput
+from ..load.goodput import Goodput
+from ..load.records import Record
 from ..plan import Findings, Result
-from ..records import Record
 
 FORMAT_VERSION = 1  # goes up when a key is removed or changes its meaning
 

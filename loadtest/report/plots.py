@@ -4,10 +4,10 @@ import bisect
 from collections.abc import Callable, Iterable, Iterator
 
 from ..charts import Points, bar_chart, xy_chart
-from ..limits import GOOD_SHARE, Limits
+from ..load.limits import GOOD_SHARE, Limits
+from ..load.records import Record
+from ..load.summary import Spread
 from ..plan import Findings, Result
-from ..records import Record
-from ..summary import Spread
 
 _MAX_DOTS = 2000  # for each result
 _CURVE_POINTS = 200

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..axes import rounded
-from ..goodput import Goodput
+from ..load.goodput import Goodput
+from ..load.summary import Spread
 from ..plan import Findings, Result
-from ..summary import Spread
 
 _LATENCIES = {
     "ttft_ms": "First token",

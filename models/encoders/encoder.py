@@ -9,18 +9,18 @@ from torch import Tensor, nn
 
 from splitserve.v1.media_pb2 import Media, MediaInfo
 
-from ...core.errors import SetupError, first_line
-from ...core.heap import return_free_heap
-from ...core.settings import MediaConfig
-from ...kernels.cpu import CpuKernels
+from ...core.config.settings import MediaConfig
+from ...core.utils.errors import SetupError, first_line
+from ...core.utils.heap import return_free_heap
+from ...kernels.cpu.backend import CpuKernels
 from ...kernels.interface import activation_dtype
 from ...kernels.memory import if_gpu_is_full
 from ...kernels.streams import SideStream
-from ..checkpoint import Checkpoint
-from ..decoder import Decoder
-from ..hf_config import HfConfig
-from ..loader import digest_encoder, open_weights
-from ..unused_tensors import T5_COPIES, refuse_unused
+from ..config.checkpoint import Checkpoint
+from ..config.hf_config import HfConfig
+from ..layers.decoder import Decoder
+from ..loader.load import digest_encoder, open_weights
+from ..weights.unused_tensors import T5_COPIES, refuse_unused
 from .on_cpu import OnCpu
 
 

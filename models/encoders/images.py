@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from splitserve.v1.media_pb2 import Media, MediaInfo, Patching, Tiling
 
-from ...core.media.grids import edge_of, most_pixels
-from ...core.media.images import read_image
-from ...core.settings import MediaConfig
+from ...core.config.settings import MediaConfig
+from ...core.multimodal.grids import edge_of, most_pixels
+from ...core.multimodal.images import read_image
 from .encoder import Encoder
 
 

@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...kernels.cpu import CpuKernels
+from ...kernels.cpu.backend import CpuKernels
 from ...kernels.interface import BIAS_SLACK, Activation, KeySpans, PagedBatch
 from ...kernels.paged_kv import CacheGroup, PagedKv
-from ..hosted_weights import PackedWeight
+from ..transformers_backend.weights import PackedWeight
 
 _ATTENTION = "splitserve_whole"
 _TOKENS_PER_BLOCK = 32

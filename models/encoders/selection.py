@@ -2,12 +2,12 @@
 
 import importlib.util
 
-from ...core.errors import SetupError
-from ...core.media.extras import HOW_TO_INSTALL
-from ..checkpoint import Checkpoint
-from ..decoder import Decoder
-from ..loader import read_config
-from ..model import Model
+from ...core.multimodal.extras import HOW_TO_INSTALL
+from ...core.utils.errors import SetupError
+from ..config.checkpoint import Checkpoint
+from ..layers.decoder import Decoder
+from ..layers.model import Model
+from ..loader.load import read_config
 from .encoder import Encoder
 from .images import PatchTower, TileTower
 from .sequences import SpeechEncoder, TextEncoder

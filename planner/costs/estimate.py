@@ -3,15 +3,15 @@
 import contextlib
 from collections.abc import Iterator
 
-from ...core.errors import SetupError
-from ...core.layout import Layout
-from ...core.settings import WorkerSettings
-from ...engine.pool_size import MOST_GPU_BLOCKS
-from ...models.checkpoint import find_config
-from ...models.config import DecoderConfig
-from ...models.division import check_division
-from ...models.families import FAMILIES
-from ...models.loader import decoder_config, read_config
+from ...core.config.parallel import Layout
+from ...core.config.settings import WorkerSettings
+from ...core.utils.errors import SetupError
+from ...engine.runner.pool_size import MOST_GPU_BLOCKS
+from ...models.config.checkpoint import find_config
+from ...models.config.decoder_config import DecoderConfig
+from ...models.config.division import check_division
+from ...models.config.families import FAMILIES
+from ...models.loader.load import decoder_config, read_config
 from .hardware import GPUS_PER_HOST, Gpu
 from .model import Costs, Curve, WorkerCosts
 from .sizes import sizes_of

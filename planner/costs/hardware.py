@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ...core.errors import SetupError
+from ...core.utils.errors import SetupError
 
 GPUS_PER_HOST = 8
 

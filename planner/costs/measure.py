@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ...core import machine
-from ...core.config import as_sets
-from ...core.errors import SetupError
-from ...core.gpus import visible_gpus
-from ...core.settings import WorkerSettings
+from ...core.config.loading import as_sets
+from ...core.config.settings import WorkerSettings
+from ...core.utils import machine
+from ...core.utils.errors import SetupError
+from ...core.utils.gpus import visible_gpus
 from ...loadtest.fleet import start_fleet
-from ...loadtest.grpc_target import GrpcTarget
-from ...loadtest.http_target import HttpTarget
+from ...loadtest.targets.grpc_target import GrpcTarget
+from ...loadtest.targets.http_target import HttpTarget
 from .hardware import GPUS_PER_HOST
 from .model import CHUNK_SIZES, Costs, Curve, Device, WorkerCosts
 from .timing import Prober, time_hand_offs, time_steps

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from dataclasses import dataclass
 from typing import Literal
 
-from ...core.layout import Layout
+from ...core.config.parallel import Layout
 
 Source = Literal["measured", "profile", "estimate"]
 Device = Literal["cpu", "cuda"]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from ...core.errors import SetupError
+from ...core.utils.errors import SetupError
 from .model import Costs, Curve, WorkerCosts
 
 FORMAT_VERSION = 1

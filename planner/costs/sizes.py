@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ...models.config import DecoderConfig
+from ...models.config.decoder_config import DecoderConfig
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from ...core.errors import SetupError
-from ...loadtest.prompts import MadeUpPrompt, Segment
-from ...loadtest.records import Record
+from ...core.utils.errors import SetupError
+from ...loadtest.load.prompts import MadeUpPrompt, Segment
+from ...loadtest.load.records import Record
+from ...loadtest.load.workload import Job, Workload, synthetic_workload
 from ...loadtest.runs import run_closed_loop
-from ...loadtest.target import Target
-from ...loadtest.workload import Job, Workload, synthetic_workload
+from ...loadtest.targets.target import Target
 from .model import Curve, WorkerCosts
 
 _REPEATS = 3

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ...core.settings import Role
+from ...core.config.settings import Role
 from ..result import Candidate, Usage
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import yaml
 
-from ...core.settings import DECODING_ROLES, Settings
+from ...core.config.settings import DECODING_ROLES, Settings
 from ..costs.hardware import GPUS_PER_HOST
 from ..result import Candidate
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from ...core.settings import DECODING_ROLES
+from ...core.config.settings import DECODING_ROLES
 from ..problem import Problem
 from ..result import Candidate, SearchResult
 from .bottleneck import describe_bottleneck

@@ -3,15 +3,15 @@
 import math
 from collections.abc import Sequence
 
-from ...core.config import load_settings
-from ...core.settings import ROLES, Settings
-from ...engine.cache.block_pool import BlockPool
-from ...engine.cache.kv_cache import KvCache
-from ...engine.cache.tiers import Tiers
-from ...engine.scheduler import Scheduler
-from ...loadtest.workload import Workload
-from ...router.dispatch import Dispatcher
-from ...router.membership import Membership
+from ...core.config.loading import load_settings
+from ...core.config.settings import ROLES, Settings
+from ...engine.kv_cache.blocks.pool import BlockPool
+from ...engine.kv_cache.manager import KvCache
+from ...engine.kv_cache.offload.tiers import Tiers
+from ...engine.scheduler.scheduler import Scheduler
+from ...loadtest.load.workload import Workload
+from ...router.dispatch.dispatcher import Dispatcher
+from ...router.registry.membership import Membership
 from ..fleet import Fleet
 from .clock import VirtualLoop
 from .coasting import CoastingScheduler, can_coast

@@ -13,14 +13,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import cast
 
-from ...core.settings import WorkerSettings
-from ...engine.batch_tuner import BatchTuner
-from ...engine.cache.kv_cache import KvCache
-from ...engine.job import Job
-from ...engine.plan import StepPlan
-from ...engine.sampled import Sampled
-from ...engine.scheduler import Scheduler
-from ...engine.sequence import Sequence
+from ...core.config.settings import WorkerSettings
+from ...engine.kv_cache.manager import KvCache
+from ...engine.scheduler.batch_tuner import BatchTuner
+from ...engine.scheduler.scheduler import Scheduler
+from ...engine.types.request import Job
+from ...engine.types.sampler_output import Sampled
+from ...engine.types.scheduler_output import StepPlan
+from ...engine.types.sequence import Sequence
 from .traffic import TOKEN_ID, SimulatedJob
 
 SAMPLED = Sampled([TOKEN_ID])

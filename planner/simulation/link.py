@@ -11,14 +11,14 @@ from splitserve.v1.worker_pb2 import (
     WorkerInfo,
 )
 
-from ...core import requests
-from ...core.roles import PROTO_ROLES
-from ...core.settings import Role
-from ...engine.cache.entry import Changes
-from ...engine.sequence import Output
-from ...loadtest.records import Record
-from ...router.remote_worker import RemoteWorker
-from ...worker.cache_events import CacheEvents
+from ...core.config.roles import PROTO_ROLES
+from ...core.config.settings import Role
+from ...core.protocol import requests
+from ...engine.kv_cache.blocks.entry import Changes
+from ...engine.types.sequence import Output
+from ...loadtest.load.records import Record
+from ...router.registry.remote_worker import RemoteWorker
+from ...worker.state.cache_events import CacheEvents
 from .coasting import SAMPLED
 from .traffic import TOKEN_ID, SimulatedJob
 from .worker import Pull, SimulatedWorker

@@ -8,14 +8,14 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ...core.settings import AutoBalanceConfig, Role, Settings
-from ...core.tickets import Ticket
-from ...loadtest.limits import Limits
-from ...loadtest.records import Record, Run
-from ...loadtest.workload import Job, Workload
-from ...router.balancing.balancer import Balancer
-from ...router.balancing.demand import DemandMeter
-from ...router.journey import Journey
+from ...core.config.settings import AutoBalanceConfig, Role, Settings
+from ...core.serving.request_context import Ticket
+from ...loadtest.load.limits import Limits
+from ...loadtest.load.records import Record, Run
+from ...loadtest.load.workload import Job, Workload
+from ...router.admin.balancing.balancer import Balancer
+from ...router.admin.balancing.demand import DemandMeter
+from ...router.dispatch.routed_request import Journey
 from ..fleet import Fleet
 from .assembly import Deployment
 from .link import Flight

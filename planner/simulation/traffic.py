@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 from splitserve.v1.inference_pb2 import Request
 
-from ...core.errors import SetupError
-from ...engine.job import Job as EngineJob
-from ...loadtest.prompts import MadeUpPrompt, RecordedPrompt
-from ...loadtest.records import Record
-from ...loadtest.workload import Job, Workload
+from ...core.utils.errors import SetupError
+from ...engine.types.request import Job as EngineJob
+from ...loadtest.load.prompts import MadeUpPrompt, RecordedPrompt
+from ...loadtest.load.records import Record
+from ...loadtest.load.workload import Job, Workload
 
 TOKEN_ID = 1
 """What every step samples."""

@@ -9,11 +9,11 @@ from typing import Protocol, cast
 
 from splitserve.v1.worker_pb2 import Load
 
-from ...engine.cache.entry import Changes
-from ...engine.cache.kv_source import NO_BLOCK, BlockTables, LoadState
-from ...engine.plan import StepPlan
-from ...engine.scheduler import Scheduler
-from ...engine.sequence import Output
+from ...engine.kv_cache.blocks.entry import Changes
+from ...engine.scheduler.scheduler import Scheduler
+from ...engine.types.kv_connector import NO_BLOCK, BlockTables, LoadState
+from ...engine.types.scheduler_output import StepPlan
+from ...engine.types.sequence import Output
 from ..fleet import Fleet
 from .clock import VirtualLoop
 from .coasting import SAMPLED, CoastingScheduler, Lane

@@ -8,34 +8,34 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ...core.errors import RequestError, unavailable
-from ...core.logs import current_request_id
-from ...core.request_log import RequestLog
-from ...core.requests import new_request_id
-from ..pipeline import Router
-from .abort import ABORT
-from .admin import ADMIN_ROUTES
-from .audio import AUDIO_ROUTES
-from .cache_events import CACHE_EVENTS
-from .cluster_info import describe_cluster
-from .completions import CHAT, COMPLETIONS
-from .configure_logging import CONFIGURE_LOGGING
-from .embeddings import EMBEDDINGS
-from .endpoint import Endpoint
-from .errors import anthropic_body, error_body, error_response, is_anthropics
-from .experts import EXPERT_ROUTES
-from .generate import GENERATE
-from .generation import adapter_named
-from .guard import PROBES, with_keys
-from .iteration_stats import get_iteration_stats
-from .messages import MESSAGES_ROUTES
-from .monitoring import monitoring_routes
-from .page import page_route
-from .parsing import Json
-from .responses import RESPONSES
-from .sessions import CLOSE_SESSION, OPEN_SESSION
-from .tokens import DETOKENIZE, TOKENIZE
-from .tuning import TUNING_ROUTES
+from ...core.observability.request_log import RequestLog
+from ...core.protocol.requests import new_request_id
+from ...core.utils.errors import RequestError, unavailable
+from ...core.utils.logs import current_request_id
+from ..frontend.router import Router
+from .admin.cache_events import CACHE_EVENTS
+from .admin.cluster_info import describe_cluster
+from .admin.configure_logging import CONFIGURE_LOGGING
+from .admin.experts import EXPERT_ROUTES
+from .admin.iteration_stats import get_iteration_stats
+from .admin.routes import ADMIN_ROUTES
+from .admin.tuning import TUNING_ROUTES
+from .anthropic.messages import MESSAGES_ROUTES
+from .common.endpoint import Endpoint
+from .common.errors import anthropic_body, error_body, error_response, is_anthropics
+from .common.generation import adapter_named
+from .common.guard import PROBES, with_keys
+from .common.parsing import Json
+from .dashboard.monitoring import monitoring_routes
+from .dashboard.page import page_route
+from .openai.audio import AUDIO_ROUTES
+from .openai.completions import CHAT, COMPLETIONS
+from .openai.embeddings import EMBEDDINGS
+from .openai.responses import RESPONSES
+from .openai.tokens import DETOKENIZE, TOKENIZE
+from .sglang.abort import ABORT
+from .sglang.generate import GENERATE
+from .sglang.sessions import CLOSE_SESSION, OPEN_SESSION
 
 _POST_ROUTES = {
     "/v1/completions": COMPLETIONS,

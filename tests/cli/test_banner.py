@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from splitserve.cli.banner import announce
-from splitserve.core.config import load_settings
+from splitserve.cli.common.banner import announce
+from splitserve.core.config.loading import load_settings
 
 
 @pytest.mark.parametrize(

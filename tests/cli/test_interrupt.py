@@ -34,7 +34,9 @@ def run(start, module, *arguments, handler="default_int_handler"):
 
 
 @pytest.mark.parametrize("start", STARTS)
-@pytest.mark.parametrize("module", ["typer", "splitserve.cli.runtime", "splitserve.cli.up"])
+@pytest.mark.parametrize(
+    "module", ["typer", "splitserve.cli.common.runtime", "splitserve.cli.serve.up"]
+)
 def test_it_exits_with_130_and_says_nothing(start, module):
     done = run(start, module, "up", "--context=0")
     assert (done.returncode, done.stderr.strip()) == (128 + signal.SIGINT, "")

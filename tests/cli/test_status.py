@@ -6,9 +6,9 @@ import json
 from types import SimpleNamespace
 
 from splitserve.cli import status
-from splitserve.router.cache_index import CacheIndex, CacheView
-from splitserve.router.http.cluster_info import describe_cluster
-from splitserve.router.remote_worker import RemoteWorker
+from splitserve.router.http.admin.cluster_info import describe_cluster
+from splitserve.router.registry.cache_index import CacheIndex, CacheView
+from splitserve.router.registry.remote_worker import RemoteWorker
 from splitserve.v1.kv_transfer_pb2 import KvPath
 from splitserve.v1.worker_pb2 import Load, TierLoad
 

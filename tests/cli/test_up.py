@@ -9,7 +9,7 @@ import tiny
 from fleets import HOST, TRANSPORT, Router, answer, make_request, run_command, wait_until
 
 from splitserve.cluster.local import count_workers
-from splitserve.core.config import load_settings
+from splitserve.core.config.loading import load_settings
 
 BACKEND = "cache_transceiver_config.backend"
 FREE_PORTS = ["--port", 0, "--grpc-port", 0]

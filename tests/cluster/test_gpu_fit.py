@@ -9,12 +9,15 @@ import pytest
 import stub_driver
 from fleets import run_command
 
-from splitserve.cli import bench, chaos, gpu_room, plan
-from splitserve.cli.bench_options import BenchOptions
+from splitserve.cli import chaos
+from splitserve.cli.bench import command as bench
+from splitserve.cli.bench.options import BenchOptions
+from splitserve.cli.plan import command as plan
+from splitserve.cli.serve import gpu_room
 from splitserve.cluster.gpu_fit import place_fleet
-from splitserve.core.config import load_settings
-from splitserve.core.errors import SetupError
-from splitserve.core.gpus import Gpu
+from splitserve.core.config.loading import load_settings
+from splitserve.core.utils.errors import SetupError
+from splitserve.core.utils.gpus import Gpu
 from splitserve.loadtest.chaos.run import ChaosPlan
 from splitserve.loadtest.fleet_spec import parse_fleet
 
@@ -161,7 +164,9 @@ def test_the_driver_gives_each_cards_memory(driver, tmp_path, cuda, variables, i
     (tmp_path / "torch" / "__init__.py").write_text("raise ImportError('it takes seconds')")
     (tmp_path / "torch" / "version.py").write_text(f"cuda = {cuda!r}")
     env = os.environ | driver | variables | {"PYTHONPATH": str(tmp_path)}
-    code = "import json, splitserve.core.gpus as gpus; print(json.dumps(gpus.describe_gpus()))"
+    code = (
+        "import json, splitserve.core.utils.gpus as gpus; print(json.dumps(gpus.describe_gpus()))"
+    )
     found = json.loads(subprocess.check_output([sys.executable, "-P", "-c", code], env=env))
     assert found == [["0", 80 * GB, is_usable], ["1", 24 * GB, is_usable]]
 

@@ -10,11 +10,11 @@ import pytest
 
 from splitserve.cluster.local import count_workers, share_out
 from splitserve.cluster.process import WorkerProcess
-from splitserve.core import machine
-from splitserve.core.config import load_settings
-from splitserve.core.errors import SetupError
-from splitserve.engine.assembly import with_defaults_for
-from splitserve.worker.parts import count_threads
+from splitserve.core.config.loading import load_settings
+from splitserve.core.utils import machine
+from splitserve.core.utils.errors import SetupError
+from splitserve.engine.build import with_defaults_for
+from splitserve.entrypoints.worker.parts import count_threads
 
 
 def place(gpus, *sets):
@@ -86,7 +86,7 @@ def test_gpus_are_counted_by_the_driver(tmp_path, variable, names):
     build = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "libcuda.so.1"]
     subprocess.run(build, input=source, text=True, check=True)
     env = os.environ | {"LD_LIBRARY_PATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": variable}
-    code = "from splitserve.core.gpus import visible_gpus; print(*visible_gpus())"
+    code = "from splitserve.core.utils.gpus import visible_gpus; print(*visible_gpus())"
     env = {key: value for key, value in env.items() if value is not None}
     assert subprocess.check_output([sys.executable, "-c", code], env=env, text=True) == f"{names}\n"
 

@@ -14,7 +14,7 @@ from traffic import check_answers
 
 from splitserve.cluster.ray.resources import router_ports, shape_fleets
 from splitserve.cluster.ray.routers import settings_of
-from splitserve.core.config import load_settings
+from splitserve.core.config.loading import load_settings
 
 COUNTS = {"context": 1, "generation": 1, "mixed": 0}
 

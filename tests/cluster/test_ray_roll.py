@@ -9,8 +9,8 @@ import pytest
 from splitserve.cluster.ray import fleet
 from splitserve.cluster.ray.routers import Sighting
 from splitserve.cluster.ray.server import Surroundings
-from splitserve.core.config import load_settings
-from splitserve.core.errors import SetupError
+from splitserve.core.config.loading import load_settings
+from splitserve.core.utils.errors import SetupError
 
 NODE = {"CPU": 8}
 

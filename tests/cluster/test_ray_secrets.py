@@ -3,10 +3,10 @@
 import pytest
 
 from splitserve.cluster.ray.secrets import gather_secrets
-from splitserve.core.config import load_settings
-from splitserve.core.errors import SetupError
-from splitserve.core.keys import read_key
-from splitserve.core.tenants import Tenant
+from splitserve.core.config.loading import load_settings
+from splitserve.core.security.keys import read_key
+from splitserve.core.tenancy.tenants import Tenant
+from splitserve.core.utils.errors import SetupError
 
 API, ADMIN, CLUSTER = (f"SPLITSERVE_{kind}_KEY" for kind in ("API", "ADMIN", "CLUSTER"))
 KEYS = "a-5ecret tenant=ann weight=2\nb-5ecret tenant=bob\n"

@@ -9,11 +9,11 @@ import variants
 from engines import load, worker_settings
 from published import quantize
 
-from splitserve.core.errors import SetupError
+from splitserve.core.utils.errors import SetupError
 from splitserve.kernels.low_rank import padded_row
-from splitserve.models.checkpoint import find_checkpoint
+from splitserve.models.config.checkpoint import find_checkpoint
+from splitserve.models.config.weight_sizes import weight_bytes_by_rank
 from splitserve.models.encoders.selection import open_encoder
-from splitserve.models.weight_sizes import weight_bytes_by_rank
 
 pytest.importorskip("triton", reason="Triton is for Linux only")
 

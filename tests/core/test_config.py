@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from splitserve.core import settings as models
-from splitserve.core.config import load_settings
-from splitserve.core.errors import SetupError
+from splitserve.core.config import settings as models
+from splitserve.core.config.loading import load_settings
+from splitserve.core.utils.errors import SetupError
 
 TENSORRT_LLM = """
 hostname: localhost

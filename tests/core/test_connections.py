@@ -12,11 +12,11 @@ import pytest
 import trustme
 import uvloop
 
-from splitserve.core import connections
-from splitserve.core.errors import RequestError
-from splitserve.core.http_server import IS_EXEMPT, HttpServer
-from splitserve.core.network import listen
-from splitserve.core.tenants import Tenant, current_tenant
+from splitserve.core.serving import connections
+from splitserve.core.serving.http_server import IS_EXEMPT, HttpServer
+from splitserve.core.tenancy.tenants import Tenant, current_tenant
+from splitserve.core.utils.errors import RequestError
+from splitserve.core.utils.network import listen
 
 HOST, CAPACITY, LARGE_BYTES = "127.0.0.1", 32, 12 << 20
 TENANTS = {b"a": Tenant("a"), b"b": Tenant("b"), b"heavy": Tenant("heavy", 3)}
@@ -240,7 +240,7 @@ def test_the_soft_limit_is_raised_to_the_hard_one_and_divided():
     hard = min(4096, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
     script = f"""if True:
         import resource
-        from splitserve.core.descriptors import HTTP_FRACTION, count_descriptors
+        from splitserve.core.utils.descriptors import HTTP_FRACTION, count_descriptors
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, {hard}))
         print(count_descriptors(HTTP_FRACTION), *resource.getrlimit(resource.RLIMIT_NOFILE))
     """

@@ -9,20 +9,20 @@ from types import SimpleNamespace
 import grpc
 import pytest
 
-from splitserve.core.backend import run_list, start
-from splitserve.core.collector import Collector
-from splitserve.core.cost import price
-from splitserve.core.door import Door
-from splitserve.core.embedding import embed
-from splitserve.core.errors import RequestError
-from splitserve.core.heap import Sweeper
-from splitserve.core.inbox import Backlog, Inbox
-from splitserve.core.limits import Limits
-from splitserve.core.reply_budget import current_reply
-from splitserve.core.results import MAX_RESULT_BYTES, join_results, join_sequences
-from splitserve.core.tenants import Tenant, current_tenant
-from splitserve.core.tensors import to_tensor
-from splitserve.core.tickets import Ticket, Tickets
+from splitserve.core.config.limits import Limits
+from splitserve.core.protocol.collector import Collector
+from splitserve.core.protocol.cost import price
+from splitserve.core.protocol.results import MAX_RESULT_BYTES, join_results, join_sequences
+from splitserve.core.serving.backend import run_list, start
+from splitserve.core.serving.embedding import embed
+from splitserve.core.serving.inflight_limiter import Door
+from splitserve.core.serving.output_queue import Backlog, Inbox
+from splitserve.core.serving.reply_budget import current_reply
+from splitserve.core.serving.request_context import Ticket, Tickets
+from splitserve.core.tenancy.tenants import Tenant, current_tenant
+from splitserve.core.utils.errors import RequestError
+from splitserve.core.utils.heap import Sweeper
+from splitserve.core.utils.tensors import to_tensor
 from splitserve.v1 import inference_pb2 as pb
 
 MIB = 1 << 20

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from splitserve.core.config import load_settings
-from splitserve.core.errors import SetupError
+from splitserve.core.config.loading import load_settings
+from splitserve.core.utils.errors import SetupError
 
 DEFAULTS = """
 checkpoint_format: HF

@@ -9,11 +9,12 @@ from unittest import mock
 import pytest
 from fleets import wait_until
 
-from splitserve.core import dumps, errors, logs
-from splitserve.core.errors import SetupError
-from splitserve.core.records import Record
-from splitserve.core.request_log import RequestLog
-from splitserve.core.settings import ServerSettings
+from splitserve.core.config.settings import ServerSettings
+from splitserve.core.observability import dumps
+from splitserve.core.observability.records import Record
+from splitserve.core.observability.request_log import RequestLog
+from splitserve.core.utils import errors, logs
+from splitserve.core.utils.errors import SetupError
 from splitserve.v1.inference_pb2 import PerfMetrics, Request
 from splitserve.v1.logging_pb2 import ConfigureLoggingRequest
 

@@ -20,12 +20,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
-from splitserve.core.errors import RequestError
-from splitserve.core.media.audio import cut_into_windows, read_audio
-from splitserve.core.media.grids import grid_for
-from splitserve.core.media.images import read_image
-from splitserve.core.media.urls import read_url
-from splitserve.core.settings import MediaConfig
+from splitserve.core.config.settings import MediaConfig
+from splitserve.core.multimodal.audio import cut_into_windows, read_audio
+from splitserve.core.multimodal.grids import grid_for
+from splitserve.core.multimodal.images import read_image
+from splitserve.core.multimodal.urls import read_url
+from splitserve.core.utils.errors import RequestError
 from splitserve.v1.media_pb2 import Media, MediaInfo, Speech
 
 PICTURE = media.picture(48, 32)

@@ -9,14 +9,14 @@ import time
 import pytest
 
 from splitserve.cluster.local import share_out
-from splitserve.core.config import load_settings
-from splitserve.core.errors import SetupError
-from splitserve.core.exposition import write_metrics
-from splitserve.core.metrics import Histogram
-from splitserve.core.monitor import Monitor
-from splitserve.core.records import Record
-from splitserve.core.settings import OtlpConfig, ServerSettings
-from splitserve.core.tracing import make_tracer
+from splitserve.core.config.loading import load_settings
+from splitserve.core.config.settings import OtlpConfig, ServerSettings
+from splitserve.core.observability.exposition import write_metrics
+from splitserve.core.observability.metrics import Histogram
+from splitserve.core.observability.monitor import Monitor
+from splitserve.core.observability.records import Record
+from splitserve.core.observability.tracing import make_tracer
+from splitserve.core.utils.errors import SetupError
 from splitserve.v1.inference_pb2 import PerfMetrics, Request
 from splitserve.v1.metrics_pb2 import Origin
 
@@ -70,7 +70,7 @@ def test_a_dead_collector_gets_one_line_in_the_log(url, monkeypatch, caplog):
 
 
 def test_tracing_without_its_extra_says_what_to_install(monkeypatch):
-    monkeypatch.delitem(sys.modules, "splitserve.core.tracer", raising=False)
+    monkeypatch.delitem(sys.modules, "splitserve.core.observability.tracer", raising=False)
     monkeypatch.setitem(sys.modules, "opentelemetry.sdk.trace", None)
     assert make_tracer(OtlpConfig(), "router") is None
     with pytest.raises(SetupError, match=r"pip install .*\[otlp\]"):

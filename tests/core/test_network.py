@@ -1,6 +1,6 @@
 import socket
 
-from splitserve.core.network import available_port, listen
+from splitserve.core.utils.network import available_port, listen
 
 FIRST_EPHEMERAL_PORT = 32768  # Linux's default; other systems start higher
 

@@ -2,10 +2,10 @@ import asyncio
 
 import pytest
 
-from splitserve.core.errors import RequestError, invalid, unavailable
-from splitserve.core.inbox import Backlog, Inbox
-from splitserve.core.results import MAX_RESULT_BYTES, join_results, split_result
-from splitserve.core.tensors import to_tensor
+from splitserve.core.protocol.results import MAX_RESULT_BYTES, join_results, split_result
+from splitserve.core.serving.output_queue import Backlog, Inbox
+from splitserve.core.utils.errors import RequestError, invalid, unavailable
+from splitserve.core.utils.tensors import to_tensor
 from splitserve.v1.inference_pb2 import Response, Result
 
 

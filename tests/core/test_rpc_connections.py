@@ -11,11 +11,11 @@ import pytest
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
 from google.protobuf.descriptor_pool import DescriptorPool
 
-from splitserve.core import rpc
-from splitserve.core.channels import Dialer
-from splitserve.core.door import Door
-from splitserve.core.network import join_address
-from splitserve.core.tenants import Tenant, current_tenant
+from splitserve.core.serving import rpc
+from splitserve.core.serving.channels import Dialer
+from splitserve.core.serving.inflight_limiter import Door
+from splitserve.core.tenancy.tenants import Tenant, current_tenant
+from splitserve.core.utils.network import join_address
 
 CAPACITY, NUM_KEPT, MOST_BUSY = 64, 48, 40
 

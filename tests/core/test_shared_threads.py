@@ -9,16 +9,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from splitserve.core import shared_threads
-from splitserve.core.errors import RequestError
-from splitserve.core.media.intake import MediaIntake
-from splitserve.core.settings import MediaConfig
-from splitserve.core.shared_threads import SharedThreads, on_cancel, stop_if_cancelled
-from splitserve.core.tenant_cache import TenantCache
-from splitserve.core.tenants import Tenant, current_tenant
-from splitserve.router.text_threads import TextThreads
+from splitserve.core.config.settings import MediaConfig
+from splitserve.core.multimodal.intake import MediaIntake
+from splitserve.core.tenancy import shared_threads
+from splitserve.core.tenancy.shared_threads import SharedThreads, on_cancel, stop_if_cancelled
+from splitserve.core.tenancy.tenant_cache import TenantCache
+from splitserve.core.tenancy.tenants import Tenant, current_tenant
+from splitserve.core.utils.errors import RequestError
+from splitserve.router.text.text_threads import TextThreads
 from splitserve.v1.inference_pb2 import Request
-from splitserve.worker.encoding import Encoding, own_supply
+from splitserve.worker.requests.encoding import Encoding, own_supply
 
 A, B, C = map(Tenant, "abc")
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from splitserve.core.errors import RequestError, SetupError
-from splitserve.core.keys import read_key
-from splitserve.core.shares import Shares
-from splitserve.core.tenants import EVERYONE, Tenant, salt_of
+from splitserve.core.security.keys import read_key
+from splitserve.core.tenancy.shares import Shares
+from splitserve.core.tenancy.tenants import EVERYONE, Tenant, salt_of
+from splitserve.core.utils.errors import RequestError, SetupError
 from splitserve.v1.inference_pb2 import Request
 
 A, B = Tenant("a"), Tenant("b")

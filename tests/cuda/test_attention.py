@@ -21,7 +21,7 @@ from gpu import (
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from splitserve.core.window import NO_WINDOW, Window
+from splitserve.core.config.window import NO_WINDOW, Window
 from splitserve.kernels.interface import PADDING, HeadNorm, PagedBatch
 from splitserve.kernels.memory import allocate_staging
 from splitserve.kernels.paged_kv import CacheGroup, PagedKv

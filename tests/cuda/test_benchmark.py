@@ -16,7 +16,7 @@ from on_gpu.llama import TOY_LLAMA
 from report import Targets
 from shapes import random_model
 
-from splitserve.engine.speculation.drafter import Draft
+from splitserve.engine.spec_decode.drafter import Draft
 from splitserve.kernels.cuda.backend import TritonKernels
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="`make bench-gpu` runs it for real")

@@ -20,9 +20,9 @@ from shapes import SHAPES
 from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 
-from splitserve.core.errors import SetupError
+from splitserve.core.utils.errors import SetupError
 from splitserve.kernels.cuda.backend import TritonKernels
-from splitserve.kernels.cuda.chip import Chip
+from splitserve.kernels.cuda.common.chip import Chip
 from splitserve.kernels.paged_kv import CacheGroup
 
 ROOT = Path(__file__).parents[2]
@@ -70,7 +70,7 @@ import compile_for_chip
 import torch
 import triton.language as tl
 
-from splitserve.kernels.cuda.launch import jit, launch
+from splitserve.kernels.cuda.common.launch import jit, launch
 
 
 @jit

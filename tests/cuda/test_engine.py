@@ -8,16 +8,16 @@ from gpu import DTYPES, HAS_FP8, ON_GPU, ints, triton_kernels
 from transformers import AutoModelForCausalLM
 
 from splitserve.client.options import make_request
-from splitserve.core.errors import SetupError
-from splitserve.engine.job import Job, Sampling
+from splitserve.core.utils.errors import SetupError
+from splitserve.engine.types.request import Job, Sampling
 from splitserve.kernels.interface import PagedBatch
 from splitserve.kernels.paged_kv import PagedKv
 from splitserve.kernels.selection import select_kernels
-from splitserve.models.checkpoint import find_checkpoint
-from splitserve.models.loader import load_model
-from splitserve.models.model import Inputs
+from splitserve.models.config.checkpoint import find_checkpoint
+from splitserve.models.layers.model import Inputs
+from splitserve.models.loader.load import load_model
 from splitserve.v1.inference_pb2 import ModelInfo
-from splitserve.worker.jobs import make_job
+from splitserve.worker.requests.engine_request import make_job
 
 NUM_TOKENS = 40 if ON_GPU else 5
 OVERLAP = "disable_overlap_scheduler=no"

@@ -5,7 +5,7 @@ import torch
 from gpu import DEVICE, DTYPES, REFERENCE, assert_close, ints, randn, triton_kernels
 from gpu_matrices import QUANTIZED, expected_product, kernels_for, pack_both
 
-from splitserve.kernels.cuda import experts
+from splitserve.kernels.cuda.gemm import experts
 from splitserve.kernels.interface import PADDING, Routing
 
 HALF = DTYPES[-1]

@@ -21,7 +21,7 @@ from gpu import DEVICE, ON_GPU
 from tiny import random_prompt
 from transformers import AutoModelForCausalLM
 
-from splitserve.kvtransfer import ucxx_socket
+from splitserve.kvtransfer.backends import ucxx_socket
 from splitserve.v1.inference_pb2 import SamplingConfig
 
 TRITON = ["kernels=triton", f"device={DEVICE}", "deterministic=true"]

@@ -10,7 +10,7 @@ import torch
 from checked_start import around_launches, checkpoint, kernels_in_the_source, start
 from gpu import HAS_FP8, ON_GPU
 
-from splitserve.core.errors import SetupError
+from splitserve.core.utils.errors import SetupError
 from splitserve.kernels.cuda.backend import TritonKernels
 from splitserve.worker.kernel_check.run import check_kernels
 

@@ -21,19 +21,19 @@ from triton.runtime.jit import create_function_from_signature
 
 from splitserve.client.options import make_request
 from splitserve.core.adapters.adapter import Adapter
-from splitserve.engine.assembly import allocate_pool, build_engine
-from splitserve.engine.job import Job, Sampling
-from splitserve.engine.plan import Chunk, NewRow, StepPlan, rows_of
-from splitserve.kernels.cuda.tile_shapes import TileChooser, tiles_for
+from splitserve.distributed.collectives import Group
+from splitserve.distributed.runners import RankRunner
+from splitserve.engine.build import allocate_pool, build_engine
+from splitserve.engine.types.request import Job, Sampling
+from splitserve.engine.types.scheduler_output import Chunk, NewRow, StepPlan, rows_of
+from splitserve.entrypoints.worker import parts
+from splitserve.kernels.cuda.gemm.tile_shapes import TileChooser, tiles_for
 from splitserve.kernels.memory import allocate_staging
 from splitserve.kernels.paged_kv import LAYOUTS
-from splitserve.models.hosted_trial import Trial
-from splitserve.ranks.group import Group
-from splitserve.ranks.runners import RankRunner
+from splitserve.models.transformers_backend.trial import Trial
 from splitserve.v1.inference_pb2 import ModelInfo
-from splitserve.worker import parts
-from splitserve.worker.jobs import make_job
 from splitserve.worker.kernel_check import trial
+from splitserve.worker.requests.engine_request import make_job
 
 INT8, LORA, DETERMINISTIC = "quantization=int8", "enable_lora=true", "deterministic=true"
 SINKS = "kv_cache_config={max_attention_window: [48, 64], sink_token_length: 4, dtype: int8}"
@@ -122,7 +122,7 @@ def every_tile(chooser, x, layer):
 @mock.patch.object(TileChooser, "not_yet_compiled", every_tile)
 def serve(model, settings):
     pools = allocate_pool(model, settings, 64)
-    with mock.patch("splitserve.engine.assembly.check_graphs"):
+    with mock.patch("splitserve.engine.build.check_graphs"):
         engine = build_engine(model, pools, settings)
     for index, length in enumerate(min(n, model.max_seq_len - 4) for n in LENGTHS):
         job = Job([index] * length, 2, Sampling(0.7, 20, 0.9), wants_log_probs=True)

@@ -13,10 +13,10 @@ from gpu import HAS_FP8, ON_GPU
 from published import FORMATS
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from splitserve.core.errors import SetupError
-from splitserve.core.settings import DEFAULT_MODEL, WorkerSettings
-from splitserve.kernels.cuda import packing
+from splitserve.core.config.settings import DEFAULT_MODEL, WorkerSettings
+from splitserve.core.utils.errors import SetupError
 from splitserve.kernels.cuda.backend import TritonKernels
+from splitserve.kernels.cuda.gemm import packing
 from splitserve.kernels.interface import Linear
 from splitserve.kernels.memory import CPU
 from splitserve.kernels.quantization import KV_SCALE_DTYPE, QuantizedMatrix, dequantize, quantize

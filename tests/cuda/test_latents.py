@@ -6,7 +6,7 @@ import pytest
 import torch
 from gpu import DEVICE, DTYPES, REFERENCE, assert_close, each_dtype, ints, randn, triton_kernels
 
-from splitserve.core.errors import SetupError
+from splitserve.core.utils.errors import SetupError
 from splitserve.kernels.interface import PADDING, LatentRotary, PagedBatch
 from splitserve.kernels.paged_kv import CacheGroup, PagedKv
 from splitserve.v1.kv_transfer_pb2 import KV_LAYOUT_TOKEN_MAJOR

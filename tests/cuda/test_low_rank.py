@@ -7,7 +7,7 @@ from engines import load, make_engine, run_jobs
 from gpu import DEVICE, REFERENCE, assert_close, each_dtype, ints, randn, triton_kernels
 
 from splitserve.core.adapters.embeddings import Embeddings
-from splitserve.engine.job import Job
+from splitserve.engine.types.request import Job
 from splitserve.kernels.low_rank import NO_SLOT, LowRank, LowRankBatch, LowRankSlots
 
 

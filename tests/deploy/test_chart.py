@@ -17,8 +17,8 @@ from namespaces import skip_unless_hosts_can_be_made
 from rolls import check_roll, write_next_checkpoints
 from traffic import check_answers
 
-from splitserve.core.config import load_settings
-from splitserve.core.settings import DEFAULT_MODEL
+from splitserve.core.config.loading import load_settings
+from splitserve.core.config.settings import DEFAULT_MODEL
 
 HELM = Path(__file__).parents[2] / "deploy" / "helm"
 CHART = HELM / "splitserve"

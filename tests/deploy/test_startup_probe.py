@@ -10,7 +10,7 @@ from inner_fleet import InnerFleet
 from ports import free_port
 from rolls import write_next_checkpoints
 
-from splitserve.worker.startup_probe import open_once_accepted
+from splitserve.worker.rpc.startup_probe import open_once_accepted
 
 
 def test_it_opens_only_for_a_worker_that_routers_would_send_requests_to(tiny_model, tmp_path):

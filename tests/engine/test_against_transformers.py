@@ -8,10 +8,10 @@ import transformers
 from engines import NATIVE_KERNELS, load, make_engine
 
 from splitserve.client.options import make_request
-from splitserve.core.tensors import from_tensor
-from splitserve.engine import prompt_reader
+from splitserve.core.utils.tensors import from_tensor
+from splitserve.engine.sampling import prompt_reader
 from splitserve.v1 import inference_pb2 as pb
-from splitserve.worker.jobs import make_job
+from splitserve.worker.requests.engine_request import make_job
 
 PROMPT = tiny.random_prompt(45, seed=3)
 LENGTH = 24

@@ -4,8 +4,8 @@ import pytest
 from engines import worker_settings
 from fake_model import FakeEngine, expected_output
 
-from splitserve.engine.beams import BeamSearch
-from splitserve.engine.job import Job
+from splitserve.engine.scheduler.beam_search import BeamSearch
+from splitserve.engine.types.request import Job
 
 DYNAMIC = "scheduler_config.dynamic_batch_config"
 SIZE = f"{DYNAMIC}.enable_batch_size_tuning=true"

@@ -6,10 +6,10 @@ import time
 import pytest
 from fake_model import BLOCK, FakeEngine, FakeSource, expected_output, first_tokens
 
-from splitserve.core.window import NO_WINDOW, Window
-from splitserve.engine.cache.kv_source import NO_BLOCK
-from splitserve.engine.cache.retention import Priority, Retention, Span
-from splitserve.engine.job import Job
+from splitserve.core.config.window import NO_WINDOW, Window
+from splitserve.engine.types.kv_connector import NO_BLOCK
+from splitserve.engine.types.request import Job
+from splitserve.engine.types.retention import Priority, Retention, Span
 
 WHOLE_BLOCKS = "kv_cache_config.enable_partial_reuse=false"
 each_depth = pytest.mark.parametrize("overlaps", [False, True])

@@ -16,11 +16,11 @@ from engines import NATIVE_KERNELS, load, make_engine, run_jobs
 from fleets import wait_until
 from tiny import random_prompt
 
-from splitserve.core.errors import RequestError, SetupError
-from splitserve.engine.cache import disk_thread
-from splitserve.engine.cache.block_file import BlockFiles
-from splitserve.engine.cache.tier import Key
-from splitserve.engine.job import Job
+from splitserve.core.utils.errors import RequestError, SetupError
+from splitserve.engine.kv_cache.offload import disk_thread
+from splitserve.engine.kv_cache.offload.block_file import BlockFiles
+from splitserve.engine.kv_cache.offload.tier import Key
+from splitserve.engine.types.request import Job
 
 PROMPT = random_prompt(256, seed=1)
 FILE_BYTES = 12288  # a block of 8,192 bytes and its header, in pages

@@ -9,12 +9,12 @@ from fake_model import BLOCK, FakeEngine, expected_output
 from hypothesis import given
 from hypothesis import strategies as st
 
-from splitserve.core.tenants import Tenant
-from splitserve.engine.cache import eviction
-from splitserve.engine.cache.entry import Entry
-from splitserve.engine.cache.retention import Priority, Retention, Span
-from splitserve.engine.job import Job
-from splitserve.engine.step_log import take_steps
+from splitserve.core.tenancy.tenants import Tenant
+from splitserve.engine.kv_cache.blocks import eviction
+from splitserve.engine.kv_cache.blocks.entry import Entry
+from splitserve.engine.stats.step_log import take_steps
+from splitserve.engine.types.request import Job
+from splitserve.engine.types.retention import Priority, Retention, Span
 
 A, B = Tenant("a"), Tenant("b")
 each_depth = pytest.mark.parametrize("overlaps", [False, True])

@@ -7,11 +7,11 @@ import pytest
 import tiny
 from engines import load, make_engine, run_jobs
 
-from splitserve.core.settings import CudaGraphConfig
-from splitserve.core.stop_words import StopWords
-from splitserve.engine import assembly
-from splitserve.engine.job import Job, Sampling
-from splitserve.engine.recorded_sizes import RecordedSizes
+from splitserve.core.config.settings import CudaGraphConfig
+from splitserve.core.utils.stop_words import StopWords
+from splitserve.engine import build as assembly
+from splitserve.engine.runner.graphs import RecordedSizes
+from splitserve.engine.types.request import Job, Sampling
 
 
 def make_jobs(stop_ids=()):

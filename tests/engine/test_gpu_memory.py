@@ -4,9 +4,9 @@ import pytest
 import torch
 from engines import load, worker_settings
 
-from splitserve.core.errors import SetupError
-from splitserve.engine import assembly
-from splitserve.engine.pool_size import blocks_on_gpu
+from splitserve.core.utils.errors import SetupError
+from splitserve.engine import build as assembly
+from splitserve.engine.runner.pool_size import blocks_on_gpu
 from splitserve.kernels.paged_kv import PagedKv
 from splitserve.kernels.reference import ReferenceKernels
 

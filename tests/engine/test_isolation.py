@@ -4,10 +4,10 @@ import pytest
 from engines import load, make_engine, run_jobs
 from tiny import VOCAB_SIZE, random_prompt
 
-from splitserve.engine.job import Job, Sampling
-from splitserve.engine.prompt_outputs import PromptOutputs
-from splitserve.engine.sampled import Wanted
-from splitserve.engine.shaping.shaper import Shaper
+from splitserve.engine.types.logits_processor import Shaper
+from splitserve.engine.types.prompt_outputs import PromptOutputs
+from splitserve.engine.types.request import Job, Sampling
+from splitserve.engine.types.sampler_output import Wanted
 
 
 class Buggy(Shaper):

@@ -8,14 +8,14 @@ from fake_model import BLOCK, FakeRunner, expected_output
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from splitserve.core.window import NO_WINDOW, Window
-from splitserve.engine.cache.block_pool import BlockPool
-from splitserve.engine.cache.kv_cache import KvCache
-from splitserve.engine.cache.tiers import Tiers
-from splitserve.engine.dp_scheduler import DpScheduler
-from splitserve.engine.job import Job
+from splitserve.core.config.window import NO_WINDOW, Window
+from splitserve.engine.kv_cache.blocks.pool import BlockPool
+from splitserve.engine.kv_cache.manager import KvCache
+from splitserve.engine.kv_cache.offload.tiers import Tiers
 from splitserve.engine.pipeline import PipelineEngine
-from splitserve.engine.plan import LAST_SAMPLED
+from splitserve.engine.scheduler.data_parallel import DpScheduler
+from splitserve.engine.types.request import Job
+from splitserve.engine.types.scheduler_output import LAST_SAMPLED
 
 BATCH_SIZE = 6
 

@@ -6,9 +6,9 @@ from engines import load, make_engine, run_jobs
 from profiles import events_in, marks_in, steps_in
 from tiny import random_prompt
 
-from splitserve.engine import profile as profile_module
-from splitserve.engine.job import Job, Sampling
-from splitserve.engine.profile import Profile, ProfileOptions, prepare_profiler
+from splitserve.engine.stats import profile as profile_module
+from splitserve.engine.stats.profile import Profile, ProfileOptions, prepare_profiler
+from splitserve.engine.types.request import Job, Sampling
 
 
 def jobs():

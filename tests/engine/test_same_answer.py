@@ -5,8 +5,8 @@ import pytest
 import tiny
 from engines import NATIVE_KERNELS, load, make_engine, run_jobs
 
-from splitserve.core.errors import SetupError
-from splitserve.engine.job import Job, Sampling
+from splitserve.core.utils.errors import SetupError
+from splitserve.engine.types.request import Job, Sampling
 
 LENGTHS = [1, 31, 32, 33, 64, 255, 300, 520]
 

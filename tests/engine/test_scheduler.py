@@ -6,11 +6,11 @@ from fake_model import BLOCK, FakeEngine, FakeSource, expected_output, first_tok
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from splitserve.core.settings import CapacityPolicy, ChunkingPolicy
-from splitserve.core.stop_words import StopWords
-from splitserve.engine.beams import BeamSearch
-from splitserve.engine.cache.kv_source import NO_BLOCK, LoadState
-from splitserve.engine.job import Job
+from splitserve.core.config.settings import CapacityPolicy, ChunkingPolicy
+from splitserve.core.utils.stop_words import StopWords
+from splitserve.engine.scheduler.beam_search import BeamSearch
+from splitserve.engine.types.kv_connector import NO_BLOCK, LoadState
+from splitserve.engine.types.request import Job
 from splitserve.v1.inference_pb2 import END_ID, LENGTH, NOT_FINISHED, STOP_WORDS
 
 each_depth = pytest.mark.parametrize("overlaps", [False, True])

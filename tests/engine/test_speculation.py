@@ -13,15 +13,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from splitserve.client.options import make_request
-from splitserve.engine.job import Job, Sampling
-from splitserve.engine.sequence import Sequence
-from splitserve.engine.speculation.costs import Curve, StepCosts
-from splitserve.engine.speculation.drafter import Ask, Draft, Drafter
-from splitserve.engine.speculation.lengths import AdaptiveLengths, FixedLengths
-from splitserve.engine.speculation.ngram import NgramDrafter, longest_match
-from splitserve.engine.speculation.speculator import DraftingSpeculator
+from splitserve.engine.spec_decode.costs import Curve, StepCosts
+from splitserve.engine.spec_decode.drafter import Ask, Draft, Drafter
+from splitserve.engine.spec_decode.lengths import AdaptiveLengths, FixedLengths
+from splitserve.engine.spec_decode.ngram import NgramDrafter, longest_match
+from splitserve.engine.spec_decode.speculator import DraftingSpeculator
+from splitserve.engine.types.request import Job, Sampling
+from splitserve.engine.types.sequence import Sequence
 from splitserve.v1.inference_pb2 import ModelInfo
-from splitserve.worker.jobs import make_job
+from splitserve.worker.requests.engine_request import make_job
 
 VOCAB_SIZE = 12  # so that every token has been seen before
 BLOCKS = "kv_cache_config.tokens_per_block=16"

@@ -22,14 +22,14 @@ from hypothesis.stateful import (
 )
 
 from splitserve.context_server.leases import Lease
-from splitserve.core.live_settings import with_changes
-from splitserve.core.settings import CapacityPolicy, ChunkingPolicy
-from splitserve.core.tenants import EVERYONE, Tenant
-from splitserve.core.window import NO_WINDOW, Window
-from splitserve.engine.beams import BeamSearch
-from splitserve.engine.cache.kv_source import NO_BLOCK, LoadState
-from splitserve.engine.cache.retention import Priority, Retention, Span
-from splitserve.engine.job import Job
+from splitserve.core.config.live_settings import with_changes
+from splitserve.core.config.settings import CapacityPolicy, ChunkingPolicy
+from splitserve.core.config.window import NO_WINDOW, Window
+from splitserve.core.tenancy.tenants import EVERYONE, Tenant
+from splitserve.engine.scheduler.beam_search import BeamSearch
+from splitserve.engine.types.kv_connector import NO_BLOCK, LoadState
+from splitserve.engine.types.request import Job
+from splitserve.engine.types.retention import Priority, Retention, Span
 
 WINDOWS = [
     *[[NO_WINDOW], [NO_WINDOW] * 2] * 2,

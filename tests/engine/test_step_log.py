@@ -3,11 +3,11 @@ import logging
 import pytest
 from fake_model import BLOCK, FakeEngine, FakeSource, first_tokens
 
-from splitserve.core.iteration_stats import MAX_KEPT_STEPS, describe_steps
-from splitserve.engine import request_stages, step_log
-from splitserve.engine.beams import BeamSearch
-from splitserve.engine.job import Job
-from splitserve.engine.step_log import StepLog, take_steps
+from splitserve.core.protocol.iteration_stats import MAX_KEPT_STEPS, describe_steps
+from splitserve.engine.scheduler.beam_search import BeamSearch
+from splitserve.engine.stats import request_stages, step_log
+from splitserve.engine.stats.step_log import StepLog, take_steps
+from splitserve.engine.types.request import Job
 from splitserve.v1.stats_pb2 import WatchIterationStatsResponse
 
 

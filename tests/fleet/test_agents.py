@@ -14,7 +14,7 @@ import pytest
 from fleets import Router, in_whole_blocks
 from openai.types.responses import Response, ResponseStreamEvent
 
-from splitserve.core.settings import DEFAULT_MODEL
+from splitserve.core.config.settings import DEFAULT_MODEL
 
 os.environ["LANGSMITH_TRACING"] = "false"
 

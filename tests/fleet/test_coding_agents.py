@@ -9,10 +9,10 @@ import pytest
 from openai.types.responses import ResponseStreamEvent
 from templates import TEMPLATES, model_with
 
-from splitserve.router.chat import render_messages
-from splitserve.router.http.messages import MessagesBody, messages_request
-from splitserve.router.http.parsing import parse_body
-from splitserve.router.http.responses import ResponsesBody, responses_request
+from splitserve.router.http.anthropic.messages import MessagesBody, messages_request
+from splitserve.router.http.common.parsing import parse_body
+from splitserve.router.http.openai.responses import ResponsesBody, responses_request
+from splitserve.router.text.chat import render_messages
 
 NUM_TURNS = 10
 RULES = "Work in small steps, and check each one. " * 30

@@ -34,8 +34,8 @@ from ports import free_port
 from safetensors.torch import load_file, save
 from tiny import random_prompt
 
-from splitserve.core.results import join_sequences
-from splitserve.engine.job import Job
+from splitserve.core.protocol.results import join_sequences
+from splitserve.engine.types.request import Job
 from splitserve.v1 import admin_pb2
 from splitserve.v1 import inference_pb2 as pb
 from splitserve.v1.admin_pb2_grpc import AdminStub

@@ -6,7 +6,7 @@ from fleets import TRANSPORT, Router, concurrently, context_only, generation_onl
 from grpc import RpcError
 from tiny import random_prompt
 
-from splitserve.engine.job import Job
+from splitserve.engine.types.request import Job
 
 
 @pytest.fixture(scope="module")

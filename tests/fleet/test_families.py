@@ -14,7 +14,7 @@ from ports import free_port
 from prompts import LICENSE
 from tokenizers import Tokenizer
 
-from splitserve.models.checkpoint import find_checkpoint
+from splitserve.models.config.checkpoint import find_checkpoint
 from splitserve.v1.inference_pb2_grpc import InferenceStub
 
 GPT2 = "openai-community/gpt2"

@@ -25,7 +25,7 @@ from ports import free_port
 from tiny import random_prompt
 
 from splitserve.client.options import make_request
-from splitserve.core.results import join_sequences
+from splitserve.core.protocol.results import join_sequences
 from splitserve.v1 import inference_pb2 as pb
 
 FREEZE = "freeze_timeout_s=2"

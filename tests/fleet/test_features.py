@@ -8,7 +8,7 @@ from fleets import TRANSPORT, concurrently, context_only, generation_only
 from tiny import VOCAB_SIZE, random_prompt
 
 from splitserve.client.options import make_request
-from splitserve.core.results import PROMPT_FIELDS, join_sequences, take_fields
+from splitserve.core.protocol.results import PROMPT_FIELDS, join_sequences, take_fields
 from splitserve.v1 import inference_pb2 as pb
 
 PROMPT = random_prompt(70, seed=5)

@@ -33,7 +33,7 @@ from mutations import mutate_bytes, mutate_json, mutate_message
 from tiny import random_prompt
 
 from splitserve.router.http.app import _POST_ROUTES
-from splitserve.router.http.phases import params_to_json
+from splitserve.router.http.handoff.tensorrt_llm import params_to_json
 from splitserve.v1 import inference_pb2 as pb
 from splitserve.v1.kv_transfer_pb2 import DataTransceiverState
 

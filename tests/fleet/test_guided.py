@@ -9,7 +9,7 @@ import pytest
 from fleets import TRANSPORT
 
 from splitserve.client import RequestError
-from splitserve.core.settings import DEFAULT_MODEL
+from splitserve.core.config.settings import DEFAULT_MODEL
 
 
 class Weather(pydantic.BaseModel, extra="forbid"):

@@ -22,7 +22,7 @@ from fleets import (
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tiny import random_prompt
 
-from splitserve.core.hashing import hash_prompt
+from splitserve.core.utils.hashing import hash_prompt
 from splitserve.v1 import inference_pb2 as pb
 from splitserve.v1 import kv_transfer_pb2 as kv
 from splitserve.v1.kv_transfer_pb2_grpc import KvTransferStub

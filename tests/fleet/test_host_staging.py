@@ -90,7 +90,7 @@ _AS_IF_ON_A_GPU = """
 import sys
 if "resource_tracker" not in sys.orig_argv[-1]:  # which would only waste seconds
     import torch
-    from splitserve.kvtransfer.state import LocalPool
+    from splitserve.kvtransfer.layout.state import LocalPool
     sys.modules["nixl_cu13"], torch.version.cuda = None, "13.0"
     LocalPool.is_on_host = property(lambda pool: False, lambda pool, value: None)
 """

@@ -14,8 +14,8 @@ import pytest
 import tiny
 from fleets import HOST, Router, make_request, wait_until
 
-from splitserve.core.channels import Dialer
-from splitserve.core.descriptors import count_descriptors
+from splitserve.core.serving.channels import Dialer
+from splitserve.core.utils.descriptors import count_descriptors
 from splitserve.v1.inference_pb2_grpc import InferenceStub
 
 pytestmark = pytest.mark.release

@@ -7,7 +7,7 @@ import psutil
 import pytest
 from fleets import TRANSPORT, in_whole_blocks, run_command
 
-from splitserve.core.settings import DEFAULT_MODEL
+from splitserve.core.config.settings import DEFAULT_MODEL
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 COUNTING = "one, two, three, four,"

@@ -14,7 +14,7 @@ from fleets import HOST, Router, Worker, context_only, generation_only, make_req
 from tiny import random_prompt
 
 from splitserve.client import RequestError
-from splitserve.core.results import join_sequences
+from splitserve.core.protocol.results import join_sequences
 from splitserve.v1 import inference_pb2 as pb
 from splitserve.v1.inference_pb2_grpc import InferenceStub
 

@@ -13,8 +13,8 @@ import transformers
 from fleets import TRANSPORT, Router
 
 from splitserve.client import RequestError
-from splitserve.core.media.audio import cut_into_windows
-from splitserve.models.checkpoint import find_checkpoint
+from splitserve.core.multimodal.audio import cut_into_windows
+from splitserve.models.config.checkpoint import find_checkpoint
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 T5 = "google/flan-t5-small"

@@ -14,8 +14,8 @@ from openai.types import Completion, CreateEmbeddingResponse, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 
-from splitserve.router.http.message_events import MessageWriter
-from splitserve.router.http.response_events import ResponseWriter
+from splitserve.router.http.anthropic.message_events import MessageWriter
+from splitserve.router.http.openai.response_events import ResponseWriter
 from splitserve.v1.inference_pb2 import END_ID, Request, Result
 
 ARGUMENTS = {"path": "a.txt", "text": " ".join("ab" for _ in range(40))}

@@ -8,7 +8,7 @@ import pytest
 from fleets import HOST, TRANSPORT, answer, concurrently, make_request, wait_until
 from tiny import random_prompt
 
-from splitserve.core.results import join_results
+from splitserve.core.protocol.results import join_results
 from splitserve.v1 import inference_pb2 as pb
 from splitserve.v1.worker_pb2 import ExchangeRequest, Submission
 from splitserve.v1.worker_pb2_grpc import WorkerStub

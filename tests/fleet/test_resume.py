@@ -5,7 +5,7 @@ import pytest
 from tiny import EOS, random_prompt
 
 from splitserve.client.options import make_request
-from splitserve.core.results import join_sequences
+from splitserve.core.protocol.results import join_sequences
 from splitserve.v1 import inference_pb2 as pb
 
 OPTIONS = {"max_tokens": 40, "ignore_eos": True, "temperature": 1, "seed": 3, "streaming": True}

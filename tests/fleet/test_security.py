@@ -16,7 +16,7 @@ from fleets import HOST, Router, answer, make_request, run_command, wait_until
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from splitserve.client import Client, RequestError
-from splitserve.core.channels import Dialer
+from splitserve.core.serving.channels import Dialer
 from splitserve.v1 import admin_pb2, kv_transfer_pb2, worker_pb2
 from splitserve.v1.admin_pb2_grpc import AdminStub
 from splitserve.v1.inference_pb2_grpc import InferenceStub

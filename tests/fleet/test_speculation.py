@@ -19,7 +19,7 @@ from fleets import (
 )
 
 from splitserve.client import RequestError
-from splitserve.core.results import join_results
+from splitserve.core.protocol.results import join_results
 from splitserve.v1 import inference_pb2 as pb
 
 FIXED = "speculative_config.adaptive_draft_len=false"

@@ -10,12 +10,12 @@ import pytest
 from fleets import HOST, Router, answer, make_request, wait_until
 from inner_fleet import PROMPT
 
-from splitserve.core.channels import Dialer
-from splitserve.core.errors import RequestError, SetupError
-from splitserve.core.settings import WorkerSettings
-from splitserve.router import state_file
+from splitserve.core.config.settings import WorkerSettings
+from splitserve.core.serving.channels import Dialer
+from splitserve.core.utils.errors import RequestError, SetupError
+from splitserve.router.registry import state_file
 from splitserve.v1 import admin_pb2 as pb
-from splitserve.worker.weight_sources import WeightSources
+from splitserve.worker.admin.weights.sources import WeightSources
 
 POET = {"lora_config": {"name": "poet"}}
 

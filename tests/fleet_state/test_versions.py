@@ -4,9 +4,9 @@ import pytest
 from fleets import answer, context_only, generation_only, make_request, wait_until
 from inner_fleet import LONG, PROMPT
 
-from splitserve.core.backend import run_list
-from splitserve.core.results import join_sequences
-from splitserve.router.interruption import Cause
+from splitserve.core.protocol.results import join_sequences
+from splitserve.core.serving.backend import run_list
+from splitserve.router.registry.interruption import Cause
 
 NARROW = "max_batch_size=1"
 

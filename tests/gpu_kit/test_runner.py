@@ -142,12 +142,12 @@ class TestTheCommand:
     @pytest.fixture
     def tree(self, tmp_path):
         """As much of a source tree as the runner reads, with a kit for another Python."""
-        for folder in (".gpu-kit", "kernels/csrc", "benchmarks"):
+        for folder in (".gpu-kit", "kernels/cpu/csrc", "benchmarks"):
             (tmp_path / folder).mkdir(parents=True)
         shutil.copytree(BENCHMARKS / "gpu_kit", tmp_path / "benchmarks/gpu_kit")
         shutil.copy(BENCHMARKS / "report.py", tmp_path / "benchmarks")
         shutil.copy(BENCHMARKS / "gpu_kit/run", tmp_path / ".gpu-kit")
-        for name in ("requirements.lock", "kernels/csrc/tile.h"):
+        for name in ("requirements.lock", "kernels/cpu/csrc/tile.h"):
             (tmp_path / name).write_text("as it was")
         Manifest.of(tmp_path, "3.99", 13).write(tmp_path / ".gpu-kit")
         return tmp_path
@@ -179,7 +179,10 @@ class TestTheCommand:
 
     @pytest.mark.parametrize(
         ("changed", "words"),
-        [("requirements.lock", "requirements.lock"), ("kernels/csrc/tile.h", "the C++ kernels")],
+        [
+            ("requirements.lock", "requirements.lock"),
+            ("kernels/cpu/csrc/tile.h", "the C++ kernels"),
+        ],
     )
     def test_a_stale_kit_says_so(self, tree, changed, words):
         (tree / changed).write_text("changed")

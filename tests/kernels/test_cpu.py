@@ -19,9 +19,9 @@ from native_ops import (
     seeds,
 )
 
-from splitserve.core.errors import SetupError
-from splitserve.kernels import native
-from splitserve.kernels.activations import Activations
+from splitserve.core.utils.errors import SetupError
+from splitserve.kernels.cpu import native
+from splitserve.kernels.cpu.activations import Activations
 from splitserve.kernels.interface import HeadNorm, PagedBatch
 from splitserve.kernels.paged_kv import CacheGroup, PagedKv
 from splitserve.kernels.quantization import dequantize, quantize_weight

@@ -5,8 +5,8 @@ import torch
 from engines import NATIVE_KERNELS
 from native_ops import REFERENCE, assert_close, each_path, in_chunks, ints, random_angles
 
-from splitserve.core.errors import SetupError
-from splitserve.core.window import Window
+from splitserve.core.config.window import Window
+from splitserve.core.utils.errors import SetupError
 from splitserve.kernels.interface import PADDING, LatentRotary, PagedBatch
 from splitserve.kernels.paged_kv import CacheGroup, PagedKv
 from splitserve.kernels.selection import select_kernels

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from native_ops import assert_close, each_path, random_quantized, row_by_row, seeds
 
-from splitserve.core.errors import SetupError
+from splitserve.core.utils.errors import SetupError
 from splitserve.kernels.quantization import QuantizedMatrix
 from splitserve.kernels.selection import select_kernels
 

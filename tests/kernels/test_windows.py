@@ -8,7 +8,7 @@ import torch
 from engines import NATIVE_KERNELS
 from native_ops import TOLERANCES, ints
 
-from splitserve.core.window import NO_WINDOW, Window
+from splitserve.core.config.window import NO_WINDOW, Window
 from splitserve.kernels.interface import PADDING, PagedBatch
 from splitserve.kernels.paged_kv import CacheGroup, PagedKv
 from splitserve.kernels.reference import ReferenceKernels

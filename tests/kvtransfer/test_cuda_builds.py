@@ -9,7 +9,7 @@ import stub_driver
 import torch
 from fleets import HAS_NIXL
 
-from splitserve.kvtransfer import cuda_builds
+from splitserve.kvtransfer.backends import cuda_builds
 
 pytestmark = pytest.mark.skipif(not HAS_NIXL, reason="NIXL is for Linux only")
 

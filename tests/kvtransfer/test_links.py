@@ -11,14 +11,14 @@ from fleets import HAS_NIXL, HOST
 
 from splitserve.context_server.leases import Lease, Leases
 from splitserve.context_server.transfer_service import KvTransferService
-from splitserve.core.channels import Dialer
-from splitserve.core.rpc import RpcServer
+from splitserve.core.serving.channels import Dialer
+from splitserve.core.serving.rpc import RpcServer
 from splitserve.kernels.paged_kv import CacheGroup, PagedKv
 from splitserve.kernels.reference import ReferenceKernels
-from splitserve.kvtransfer.nixl_link import NixlLink
-from splitserve.kvtransfer.plan import Blocks, Piece, plan_pull
-from splitserve.kvtransfer.staging import StagedLink
-from splitserve.kvtransfer.state import LocalPool
+from splitserve.kvtransfer.backends.nixl_transport import NixlLink
+from splitserve.kvtransfer.layout.plan import Blocks, Piece, plan_pull
+from splitserve.kvtransfer.layout.staging import StagedLink
+from splitserve.kvtransfer.layout.state import LocalPool
 from splitserve.kvtransfer.transports import Transports
 from splitserve.v1.kv_transfer_pb2 import KV_LAYOUT_PACKED, KV_LAYOUT_TOKEN_MAJOR, AgentState
 from splitserve.v1.kv_transfer_pb2_grpc import KvTransferStub, add_KvTransferServicer_to_server

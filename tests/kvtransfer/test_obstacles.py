@@ -6,14 +6,14 @@ import pytest
 import torch
 from fleets import HAS_NIXL
 
-from splitserve.core.channels import Dialer
-from splitserve.core.errors import SetupError
+from splitserve.core.serving.channels import Dialer
+from splitserve.core.utils.errors import SetupError
 from splitserve.kernels.paged_kv import CacheGroup, PagedKv
 from splitserve.kernels.reference import ReferenceKernels
 from splitserve.kvtransfer import obstacles, transports
-from splitserve.kvtransfer.link import TransferError
-from splitserve.kvtransfer.staging import BlockForm
-from splitserve.kvtransfer.state import LocalPool
+from splitserve.kvtransfer.layout.staging import BlockForm
+from splitserve.kvtransfer.layout.state import LocalPool
+from splitserve.kvtransfer.layout.transport import TransferError
 from splitserve.v1.kv_transfer_pb2 import KV_LAYOUT_PACKED, KV_LAYOUT_TOKEN_MAJOR
 
 pytestmark = pytest.mark.skipif(not HAS_NIXL, reason="NIXL is for Linux only")

@@ -11,13 +11,13 @@ from fleets import HAS_NIXL, HOST
 from splitserve.context_server.early_leases import EarlyLeases
 from splitserve.context_server.leases import Lease, Leases
 from splitserve.context_server.transfer_service import KvTransferService
-from splitserve.core.channels import Dialer
-from splitserve.core.rpc import RpcServer
+from splitserve.core.serving.channels import Dialer
+from splitserve.core.serving.rpc import RpcServer
 from splitserve.generation_server.peers import Peers
 from splitserve.generation_server.pull import Pull
 from splitserve.kernels.paged_kv import CacheGroup, PagedKv
 from splitserve.kernels.reference import ReferenceKernels
-from splitserve.kvtransfer.state import LocalPool
+from splitserve.kvtransfer.layout.state import LocalPool
 from splitserve.kvtransfer.transports import Transports
 from splitserve.v1.inference_pb2 import ContextPhaseParams
 from splitserve.v1.kv_transfer_pb2 import (

@@ -13,22 +13,22 @@ from fleets import HAS_NIXL, HOST
 from splitserve.context_server.leases import Lease, Leases
 from splitserve.context_server.permits import LeaseKeeper, ask_leader
 from splitserve.context_server.transfer_service import KvTransferService, PoolService
-from splitserve.core.channels import Dialer
-from splitserve.core.layout import Layout
-from splitserve.core.rpc import RpcServer
-from splitserve.core.waiting import until
-from splitserve.core.window import NO_WINDOW
-from splitserve.engine.cache.kv_source import LoadState
+from splitserve.core.config.parallel import Layout
+from splitserve.core.config.window import NO_WINDOW
+from splitserve.core.serving.channels import Dialer
+from splitserve.core.serving.rpc import RpcServer
+from splitserve.core.utils.waiting import until
+from splitserve.engine.types.kv_connector import LoadState
 from splitserve.generation_server.fetch_service import FetchService
 from splitserve.generation_server.peers import Peers
 from splitserve.generation_server.pull import Pull
 from splitserve.generation_server.reader import Follower
 from splitserve.kernels.paged_kv import CacheGroup, PagedKv
 from splitserve.kernels.reference import ReferenceKernels
+from splitserve.kvtransfer.layout.state import LocalPool
 from splitserve.kvtransfer.route import Route
-from splitserve.kvtransfer.state import LocalPool
 from splitserve.kvtransfer.transports import Transports
-from splitserve.models.model import Dimensions
+from splitserve.models.layers.model import Dimensions
 from splitserve.v1 import kv_transfer_pb2 as pb
 from splitserve.v1 import kv_transfer_pb2_grpc, ranks_pb2_grpc
 

@@ -10,9 +10,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from splitserve.kvtransfer.plan import Blocks, plan_pull
-from splitserve.kvtransfer.reshape import Run, plan_reshape
-from splitserve.kvtransfer.reshaped_link import ReshapedLink
+from splitserve.kvtransfer.backends.reshaped import ReshapedLink
+from splitserve.kvtransfer.layout.plan import Blocks, plan_pull
+from splitserve.kvtransfer.layout.reshape import Run, plan_reshape
 from splitserve.v1.kv_transfer_pb2 import CacheState
 
 

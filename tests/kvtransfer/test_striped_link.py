@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from splitserve.kvtransfer.link import TransferError
-from splitserve.kvtransfer.striped_link import StripedLink
+from splitserve.kvtransfer.backends.striped import StripedLink
+from splitserve.kvtransfer.layout.transport import TransferError
 
 
 class FakeLink:

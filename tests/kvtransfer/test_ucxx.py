@@ -13,17 +13,17 @@ from fleets import HAS_NIXL, HOST
 
 from splitserve.context_server.leases import Lease, Leases
 from splitserve.context_server.transfer_service import KvTransferService
-from splitserve.core.channels import Dialer
-from splitserve.core.rpc import RpcServer
+from splitserve.core.serving.channels import Dialer
+from splitserve.core.serving.rpc import RpcServer
 from splitserve.kernels.paged_kv import CacheGroup, PagedKv
 from splitserve.kernels.reference import ReferenceKernels
-from splitserve.kvtransfer import ucxx_link
-from splitserve.kvtransfer.interfaces import listening_sockets, own_ip
-from splitserve.kvtransfer.link import TransferError
-from splitserve.kvtransfer.plan import Piece
-from splitserve.kvtransfer.state import LocalPool
+from splitserve.kvtransfer.backends import ucxx_transport as ucxx_link
+from splitserve.kvtransfer.backends.interfaces import listening_sockets, own_ip
+from splitserve.kvtransfer.backends.ucxx_socket import UcxxSocket
+from splitserve.kvtransfer.layout.plan import Piece
+from splitserve.kvtransfer.layout.state import LocalPool
+from splitserve.kvtransfer.layout.transport import TransferError
 from splitserve.kvtransfer.transports import Transports
-from splitserve.kvtransfer.ucxx_socket import UcxxSocket
 from splitserve.v1.kv_transfer_pb2 import AgentState
 from splitserve.v1.kv_transfer_pb2_grpc import KvTransferStub, add_KvTransferServicer_to_server
 

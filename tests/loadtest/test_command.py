@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from splitserve.cli.main import app
-from splitserve.core.errors import SetupError
+from splitserve.core.utils.errors import SetupError
 from splitserve.loadtest.charts import bar_chart, xy_chart
 
 

@@ -7,7 +7,7 @@ from foreign_server import answer_plainly, refusal
 from typer.testing import CliRunner
 
 from splitserve.cli.main import app
-from splitserve.core.errors import SetupError
+from splitserve.core.utils.errors import SetupError
 from splitserve.loadtest.inputs.dumps import read_dump
 
 

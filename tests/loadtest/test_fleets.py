@@ -7,8 +7,8 @@ import pytest
 from fleets import SPLITSERVE, TRANSPORT, wait_until
 
 from splitserve.cluster.local import count_workers
-from splitserve.core.config import load_settings
-from splitserve.core.errors import SetupError
+from splitserve.core.config.loading import load_settings
+from splitserve.core.utils.errors import SetupError
 from splitserve.loadtest.fleet import start_fleet
 from splitserve.loadtest.fleet_spec import parse_fleet, parse_fleets
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from splitserve.core.errors import SetupError
+from splitserve.core.utils.errors import SetupError
 from splitserve.loadtest.inputs.prompt_files import read_prompts
 from splitserve.loadtest.inputs.traces import read_trace
 

@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from splitserve.loadtest.caveats import goodput_caveats
-from splitserve.loadtest.goodput import find_goodput
-from splitserve.loadtest.limits import Limits
-from splitserve.loadtest.openai_stream import StreamReader
+from splitserve.loadtest.load.goodput import find_goodput
+from splitserve.loadtest.load.limits import Limits
+from splitserve.loadtest.load.records import Record, Run, Unserved
+from splitserve.loadtest.load.summary import summarize
 from splitserve.loadtest.plan import Search
-from splitserve.loadtest.records import Record, Run, Unserved
-from splitserve.loadtest.summary import summarize
+from splitserve.loadtest.targets.openai_stream import StreamReader
 
 
 def read(*pieces):

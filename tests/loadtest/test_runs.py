@@ -7,13 +7,13 @@ from fleets import HOST, TRANSPORT
 from foreign_server import ForeignServer, answer_plainly, begin_stream, chunk, refusal, sse
 from ports import free_port
 
-from splitserve.core.errors import SetupError
-from splitserve.loadtest.grpc_target import GrpcTarget
-from splitserve.loadtest.http_target import HttpTarget, api_base
-from splitserve.loadtest.limits import Limits
+from splitserve.core.utils.errors import SetupError
+from splitserve.loadtest.load.limits import Limits
+from splitserve.loadtest.load.summary import summarize
+from splitserve.loadtest.load.workload import synthetic_workload
 from splitserve.loadtest.runs import run_closed_loop, run_open_loop
-from splitserve.loadtest.summary import summarize
-from splitserve.loadtest.workload import synthetic_workload
+from splitserve.loadtest.targets.grpc_target import GrpcTarget
+from splitserve.loadtest.targets.http_target import HttpTarget, api_base
 
 TARGETS = {
     "http": lambda fleet: HttpTarget(fleet.url),

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from splitserve.core.errors import SetupError
-from splitserve.loadtest.fitting import fit_to_context
-from splitserve.loadtest.prompts import GivenPrompt
-from splitserve.loadtest.workload import arrival_times, synthetic_workload
+from splitserve.core.utils.errors import SetupError
+from splitserve.loadtest.load.fitting import fit_to_context
+from splitserve.loadtest.load.prompts import GivenPrompt
+from splitserve.loadtest.load.workload import arrival_times, synthetic_workload
 
 
 def prompts(workload, as_text=False):

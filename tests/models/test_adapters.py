@@ -14,13 +14,13 @@ from adapters import job_with, read
 from engines import NATIVE_KERNELS, load, make_engine, run_jobs, worker_settings
 from safetensors.torch import load_file, save_file
 
-from splitserve.core.errors import SetupError
-from splitserve.core.settings import LoraConfig
-from splitserve.engine.job import Wanted
-from splitserve.engine.prompt_outputs import PromptOutputs
-from splitserve.models.checkpoint import Checkpoint
-from splitserve.models.loader import decoder_config, read_config
-from splitserve.models.peft import read_adapter
+from splitserve.core.config.settings import LoraConfig
+from splitserve.core.utils.errors import SetupError
+from splitserve.engine.types.prompt_outputs import PromptOutputs
+from splitserve.engine.types.request import Wanted
+from splitserve.models.config.checkpoint import Checkpoint
+from splitserve.models.loader.load import decoder_config, read_config
+from splitserve.models.loader.peft import read_adapter
 
 
 @pytest.fixture(scope="module")

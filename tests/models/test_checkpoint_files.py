@@ -18,17 +18,17 @@ from fleets import Router, Worker
 from safetensors.torch import load_file, save_file
 from shards import Ranks
 
-from splitserve.core.embedding import embed
-from splitserve.core.errors import RequestError, SetupError
-from splitserve.core.layout import Layout
-from splitserve.models import generation_config
-from splitserve.models.checkpoint import Checkpoint, find_checkpoint
+from splitserve.core.config.parallel import Layout
+from splitserve.core.serving.embedding import embed
+from splitserve.core.utils.errors import RequestError, SetupError
+from splitserve.models.config import generation_config
+from splitserve.models.config.checkpoint import Checkpoint, find_checkpoint
+from splitserve.models.config.pooling import read_pooling
 from splitserve.models.encoders.selection import open_encoder
-from splitserve.models.new_weights import NewWeights
-from splitserve.models.pooling import read_pooling
-from splitserve.router.transcription import Transcription
+from splitserve.models.loader.new_weights import NewWeights
+from splitserve.router.frontend.transcription import Transcription
 from splitserve.v1.inference_pb2 import POOLING_LAST, POOLING_MEAN, EmbedRequest, Request
-from splitserve.worker.info import describe_model
+from splitserve.worker.state.info import describe_model
 
 LAYER = "model.layers.1"
 

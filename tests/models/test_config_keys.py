@@ -21,12 +21,12 @@ from engines import load, logits_after
 from transformers import AutoModelForCausalLM, cache_utils, masking_utils, modeling_rope_utils
 from transformers.initialization import no_init_weights
 
-from splitserve.core.errors import RequestError, SetupError
-from splitserve.engine.recorded_sizes import RecordedSizes
-from splitserve.engine.runner import Runner
-from splitserve.models.checkpoint import Checkpoint, find_checkpoint
-from splitserve.models.families import FAMILIES
-from splitserve.models.loader import decoder_config, read_config
+from splitserve.core.utils.errors import RequestError, SetupError
+from splitserve.engine.runner.graphs import RecordedSizes
+from splitserve.engine.runner.model_runner import Runner
+from splitserve.models.config.checkpoint import Checkpoint, find_checkpoint
+from splitserve.models.config.families import FAMILIES
+from splitserve.models.loader.load import decoder_config, read_config
 
 PROMPT = tiny.random_prompt(variants.WINDOW + 8, seed=0)
 WRITERS = {

@@ -9,11 +9,11 @@ import transformers
 from encoder_engines import IMAGES, Served, cases_for
 from engines import NATIVE_KERNELS, load
 
-from splitserve.core.errors import SetupError
-from splitserve.core.layout import Layout
-from splitserve.models.checkpoint import find_checkpoint
+from splitserve.core.config.parallel import Layout
+from splitserve.core.utils.errors import SetupError
+from splitserve.models.config.checkpoint import find_checkpoint
 from splitserve.models.encoders.selection import open_encoder
-from splitserve.models.loader import check_layout
+from splitserve.models.loader.load import check_layout
 
 WRITERS = {
     "idefics3": media.write_idefics3,

@@ -12,11 +12,11 @@ from safetensors.torch import load_file, save_file
 from tiny import edit_config
 from variants import LLAMA3_ROPE, STRETCHED, rope
 
-from splitserve.core.errors import SetupError
-from splitserve.core.window import NO_WINDOW, Window
-from splitserve.engine.job import Job
-from splitserve.engine.recorded_sizes import RecordedSizes
-from splitserve.models.loader import DTYPES
+from splitserve.core.config.window import NO_WINDOW, Window
+from splitserve.core.utils.errors import SetupError
+from splitserve.engine.runner.graphs import RecordedSizes
+from splitserve.engine.types.request import Job
+from splitserve.models.loader.load import DTYPES
 
 PROMPT = tuple(tiny.random_prompt(300, seed=0))
 NUM_LAST = 12

@@ -12,10 +12,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 from transformers.models.olmo import modeling_olmo
 
-from splitserve.core.errors import SetupError
-from splitserve.engine.job import Job
-from splitserve.models.checkpoint import find_checkpoint
-from splitserve.models.hosted import HostedModel
+from splitserve.core.utils.errors import SetupError
+from splitserve.engine.types.request import Job
+from splitserve.models.config.checkpoint import find_checkpoint
+from splitserve.models.transformers_backend.model import HostedModel
 from splitserve.v1 import admin_pb2
 from splitserve.v1.admin_pb2_grpc import AdminStub
 

@@ -7,11 +7,11 @@ import variants
 from engines import NATIVE_KERNELS, load, logits_after
 from safetensors.torch import load_file
 
-from splitserve.core.errors import SetupError
+from splitserve.core.utils.errors import SetupError
 from splitserve.kernels.quantization import dequantize
 from splitserve.kernels.release import Released, Shelf
-from splitserve.models.checkpoint import find_checkpoint
-from splitserve.models.new_weights import NewWeights, find_name
+from splitserve.models.config.checkpoint import find_checkpoint
+from splitserve.models.loader.new_weights import NewWeights, find_name
 
 PROMPT = tiny.random_prompt(20, 0)
 # Odd sizes, so that a weight starts and ends inside a packed panel.

@@ -12,13 +12,13 @@ from published import FORMATS
 from safetensors.torch import load_file, save_file
 from shards import Ranks
 
-from splitserve.core.errors import SetupError
-from splitserve.core.layout import Layout
+from splitserve.core.config.parallel import Layout
+from splitserve.core.utils.errors import SetupError
 from splitserve.kernels.release import Released, Shelf
-from splitserve.models.checkpoint import find_checkpoint
-from splitserve.models.families import check_supported
-from splitserve.models.loader import check_layout
-from splitserve.models.new_weights import NewWeights, find_name
+from splitserve.models.config.checkpoint import find_checkpoint
+from splitserve.models.config.families import check_supported
+from splitserve.models.loader.load import check_layout
+from splitserve.models.loader.new_weights import NewWeights, find_name
 
 PROMPT = tiny.random_prompt(70, seed=0)
 # Some matrices end inside a group, and some ranks' slices start inside one.

@@ -7,8 +7,8 @@ from engines import load, make_engine
 from hypothesis import given
 from hypothesis import strategies as st
 
-from splitserve.core.errors import SetupError
-from splitserve.core.settings import DEFAULT_MODEL
+from splitserve.core.config.settings import DEFAULT_MODEL
+from splitserve.core.utils.errors import SetupError
 from splitserve.kernels.quantization import KV_SCALE_DTYPE, dequantize, quantize
 
 

@@ -9,7 +9,7 @@ from fleets import TRANSPORT, Router, concurrently, make_request
 from prompts import varied_prompts
 from transformers import AutoModelForCausalLM
 
-from splitserve.core.settings import DEFAULT_MODEL
+from splitserve.core.config.settings import DEFAULT_MODEL
 
 NUM_NEW_TOKENS = 16
 # Beside other tests, two threads would spin waiting for each other.

@@ -10,17 +10,17 @@ import variants
 from engines import load
 from shards import Ranks
 
-from splitserve.core.errors import SetupError
-from splitserve.core.layout import Layout, Shard, Split
+from splitserve.core.config.parallel import Layout, Shard, Split
+from splitserve.core.utils.errors import SetupError
 from splitserve.kernels.low_rank import LowRankBatch
-from splitserve.models.checkpoint import find_checkpoint
-from splitserve.models.division import inner_run
-from splitserve.models.loader import check_layout
-from splitserve.models.model import Inputs
-from splitserve.models.new_weights import NewWeights
-from splitserve.models.parallel import InSlices
-from splitserve.models.parts import Step
-from splitserve.models.weights import Weights
+from splitserve.models.config.checkpoint import find_checkpoint
+from splitserve.models.config.division import inner_run
+from splitserve.models.layers.model import Inputs
+from splitserve.models.layers.parallel import InSlices
+from splitserve.models.layers.parts import Step
+from splitserve.models.loader.load import check_layout
+from splitserve.models.loader.new_weights import NewWeights
+from splitserve.models.weights.reader import Weights
 
 PROMPTS = [tiny.random_prompt(length, length) for length in (70, 9)]
 SPLITS = [

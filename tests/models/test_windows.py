@@ -6,11 +6,11 @@ import torch
 from engines import NATIVE_KERNELS, load
 from transformers import AutoModelForCausalLM
 
-from splitserve.core.window import NO_WINDOW, Window
-from splitserve.engine.job import Sampling
-from splitserve.engine.plan import Chunk, NewRow, StepPlan, TableUpdate
-from splitserve.engine.recorded_sizes import CPU_SIZES
-from splitserve.engine.runner import Runner
+from splitserve.core.config.window import NO_WINDOW, Window
+from splitserve.engine.runner.graphs import CPU_SIZES
+from splitserve.engine.runner.model_runner import Runner
+from splitserve.engine.types.request import Sampling
+from splitserve.engine.types.scheduler_output import Chunk, NewRow, StepPlan, TableUpdate
 from splitserve.kernels.paged_kv import PagedKv
 
 PROMPT = tiny.random_prompt(300, seed=0)

@@ -11,9 +11,9 @@ from typer.testing import CliRunner
 
 from splitserve.cli.main import app
 from splitserve.cluster.local import count_workers
-from splitserve.core.config import load_settings
-from splitserve.core.errors import SetupError
-from splitserve.core.settings import DECODING_ROLES
+from splitserve.core.config.loading import load_settings
+from splitserve.core.config.settings import DECODING_ROLES
+from splitserve.core.utils.errors import SetupError
 from splitserve.planner.costs.profile import read_profile, render_profile
 
 

@@ -8,10 +8,10 @@ import torch
 import transformers
 from made_up_costs import COSTS
 
-from splitserve.core.errors import SetupError
-from splitserve.core.settings import WorkerSettings
-from splitserve.models.checkpoint import Checkpoint
-from splitserve.models.loader import decoder_config
+from splitserve.core.config.settings import WorkerSettings
+from splitserve.core.utils.errors import SetupError
+from splitserve.models.config.checkpoint import Checkpoint
+from splitserve.models.loader.load import decoder_config
 from splitserve.planner.costs.estimate import estimate_costs
 from splitserve.planner.costs.hardware import GPUS
 from splitserve.planner.costs.profile import read_profile, render_profile

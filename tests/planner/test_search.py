@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 from made_up_costs import COSTS, STEP_S, TOKEN_S, WORKER
 
-from splitserve.core.config import load_settings
-from splitserve.loadtest.limits import Limits
-from splitserve.loadtest.workload import synthetic_workload
+from splitserve.core.config.loading import load_settings
+from splitserve.loadtest.load.limits import Limits
+from splitserve.loadtest.load.workload import synthetic_workload
 from splitserve.planner.costs.model import Curve
 from splitserve.planner.problem import Problem
 from splitserve.planner.report.bottleneck import describe_bottleneck

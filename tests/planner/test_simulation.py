@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from made_up_costs import PULL_S, STEP_S, TOKEN_S, fleets_of
 
-from splitserve.loadtest.limits import Limits
-from splitserve.loadtest.workload import Job, Workload, synthetic_workload
+from splitserve.loadtest.load.limits import Limits
+from splitserve.loadtest.load.workload import Job, Workload, synthetic_workload
 from splitserve.planner.simulation.run import simulate
 
 

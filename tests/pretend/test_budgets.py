@@ -7,10 +7,10 @@ import pytest
 from pretend_cuda.engines import start_at_real_shapes
 from pretend_cuda.install import pretend_cuda
 
-from splitserve.engine import runner
-from splitserve.engine.job import Job
-from splitserve.engine.sampled import Wanted
-from splitserve.engine.warm_up import _AllowAll
+from splitserve.engine.runner import model_runner as runner
+from splitserve.engine.runner.warm_up import _AllowAll
+from splitserve.engine.types.request import Job
+from splitserve.engine.types.sampler_output import Wanted
 
 SETS = (
     "cuda_graph_config.batch_sizes=[32]",

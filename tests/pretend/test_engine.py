@@ -16,13 +16,13 @@ from pretend_cuda.install import pretend_cuda
 from published import quantize
 
 from splitserve.client.options import make_request
-from splitserve.core.errors import SetupError
-from splitserve.engine.job import Job
-from splitserve.engine.job_media import JobMedia
+from splitserve.core.utils.errors import SetupError
+from splitserve.engine.types.multimodal import JobMedia
+from splitserve.engine.types.request import Job
 from splitserve.kernels.cuda import backend
 from splitserve.v1.inference_pb2 import ModelInfo, Request
 from splitserve.v1.media_pb2 import MediaInfo
-from splitserve.worker.jobs import make_job
+from splitserve.worker.requests.engine_request import make_job
 
 ONE_LORA = "lora_config={max_loras: 1, max_lora_rank: 4}"
 

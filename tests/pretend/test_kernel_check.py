@@ -11,10 +11,10 @@ from engines import worker_settings
 from fleets import run_command
 from pretend_cuda.card import NAME
 
-from splitserve.core.errors import SetupError
-from splitserve.kernels.cuda import elementwise
-from splitserve.models.checkpoint import find_checkpoint
-from splitserve.worker.parts import load_shard, take_kernels
+from splitserve.core.utils.errors import SetupError
+from splitserve.entrypoints.worker.parts import load_shard, take_kernels
+from splitserve.kernels.cuda.common import elementwise
+from splitserve.models.config.checkpoint import find_checkpoint
 
 SUPPORT = Path(__file__).parents[1] / "support"
 WORDS = f"The kernel for activations is wrong on this {NAME}: it is "

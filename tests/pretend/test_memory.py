@@ -10,12 +10,12 @@ from pretend_cuda.engines import load, start, start_at_real_shapes
 from pretend_cuda.install import pretend_cuda
 
 from splitserve.core.adapters.embeddings import Embeddings
-from splitserve.core.errors import SetupError
-from splitserve.core.tensors import to_tensor, with_elements
-from splitserve.engine import warm_up
-from splitserve.engine.job import Job
-from splitserve.engine.sampled import Wanted
-from splitserve.models.checkpoint import find_checkpoint
+from splitserve.core.utils.errors import SetupError
+from splitserve.core.utils.tensors import to_tensor, with_elements
+from splitserve.engine.runner import warm_up
+from splitserve.engine.types.request import Job
+from splitserve.engine.types.sampler_output import Wanted
+from splitserve.models.config.checkpoint import find_checkpoint
 from splitserve.models.encoders.selection import open_encoder
 from splitserve.v1.media_pb2 import Media
 
@@ -103,7 +103,7 @@ def with_encoder(folder, *sets):
 @pytest.mark.parametrize("name", ["idefics3", "qwen2_vl", "t5", "whisper"])
 def test_the_pool_leaves_the_encoder_what_its_largest_input_takes(tmp_path, monkeypatch, name):
     """A tiny encoder's needs would hide in the allowances, so there are none."""
-    monkeypatch.setattr("splitserve.engine.assembly.later_bytes", lambda *_: 0)
+    monkeypatch.setattr("splitserve.engine.build.later_bytes", lambda *_: 0)
     folder = getattr(media, f"write_{name}")(tmp_path)
     whole = "kv_cache_config={free_gpu_memory_fraction: 1, max_tokens: 10000000}"
     with pretend_cuda(GB, has_data=False) as card:

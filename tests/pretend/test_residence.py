@@ -8,10 +8,10 @@ import torch
 from pretend_cuda import clocks
 from pretend_cuda.engines import load, start
 
-from splitserve.core.errors import RequestError
+from splitserve.core.utils.errors import RequestError
 from splitserve.v1.admin_pb2 import InitWeightsUpdateGroupRequest, TensorHeader
-from splitserve.worker import residence as module
-from splitserve.worker import trainer_group
+from splitserve.worker.admin.weights import manager as module
+from splitserve.worker.admin.weights import trainer_group
 
 
 @pytest.fixture

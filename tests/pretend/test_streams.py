@@ -13,17 +13,17 @@ from pretend_cuda.engines import load
 
 from splitserve.context_server.leases import Lease, Leases
 from splitserve.context_server.transfer_service import KvTransferService
-from splitserve.core.channels import Dialer
-from splitserve.core.rpc import RpcServer
-from splitserve.core.tensors import with_elements
-from splitserve.engine.cache.assembly import _Memory
+from splitserve.core.serving.channels import Dialer
+from splitserve.core.serving.rpc import RpcServer
+from splitserve.core.utils.tensors import with_elements
+from splitserve.engine.kv_cache.build import _Memory
 from splitserve.generation_server.peers import Peers
 from splitserve.generation_server.pull import Pull
 from splitserve.kernels.paged_kv import CacheGroup, PagedKv
 from splitserve.kernels.selection import select_kernels
-from splitserve.kvtransfer.state import LocalPool
+from splitserve.kvtransfer.layout.state import LocalPool
 from splitserve.kvtransfer.transports import Transports
-from splitserve.models.checkpoint import find_checkpoint
+from splitserve.models.config.checkpoint import find_checkpoint
 from splitserve.models.encoders.selection import open_encoder
 from splitserve.v1.kv_transfer_pb2 import DataTransceiverState
 from splitserve.v1.kv_transfer_pb2_grpc import add_KvTransferServicer_to_server

@@ -3,11 +3,11 @@ import trustme
 from grpc import StatusCode
 
 from splitserve.cluster.local import check_transports, count_workers
-from splitserve.core.config import load_settings
-from splitserve.core.errors import RequestError, SetupError
-from splitserve.core.keys import read_key
-from splitserve.router.access import RouterAccess, check_closed
-from splitserve.worker.access import read_access
+from splitserve.core.config.loading import load_settings
+from splitserve.core.security.keys import read_key
+from splitserve.core.utils.errors import RequestError, SetupError
+from splitserve.router.frontend.access import RouterAccess, check_closed
+from splitserve.worker.state.access import read_access
 
 
 def router_access(*sets):

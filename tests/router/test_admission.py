@@ -5,13 +5,13 @@ import itertools
 
 import pytest
 
-from splitserve.core.config import load_settings
-from splitserve.core.errors import RequestError
-from splitserve.core.tenants import Tenant, current_tenant
-from splitserve.core.tickets import Ticket
-from splitserve.router.dispatch import Dispatcher
-from splitserve.router.journey import Journey
-from splitserve.router.membership import Membership
+from splitserve.core.config.loading import load_settings
+from splitserve.core.serving.request_context import Ticket
+from splitserve.core.tenancy.tenants import Tenant, current_tenant
+from splitserve.core.utils.errors import RequestError
+from splitserve.router.dispatch.dispatcher import Dispatcher
+from splitserve.router.dispatch.routed_request import Journey
+from splitserve.router.registry.membership import Membership
 from splitserve.v1.inference_pb2 import Request
 from splitserve.v1.worker_pb2 import ExchangeResponse, Load, WorkerInfo
 

@@ -7,12 +7,12 @@ import pytest
 import tiny
 from templates import TEMPLATES, model_with
 
-from splitserve.core.errors import RequestError
-from splitserve.router.chat import render_messages
-from splitserve.router.http.custom_tools import InputStream, input_of
-from splitserve.router.http.messages import MessagesBody, messages_request
-from splitserve.router.http.parsing import parse_body
-from splitserve.router.http.responses import ResponsesBody, responses_request
+from splitserve.core.utils.errors import RequestError
+from splitserve.router.http.anthropic.messages import MessagesBody, messages_request
+from splitserve.router.http.common.parsing import parse_body
+from splitserve.router.http.openai.custom_tools import InputStream, input_of
+from splitserve.router.http.openai.responses import ResponsesBody, responses_request
+from splitserve.router.text.chat import render_messages
 
 HI = {"role": "user", "content": "Hi"}
 SAVE = {"name": "save", "input_schema": {"type": "object"}}

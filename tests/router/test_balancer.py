@@ -2,9 +2,9 @@
 
 from types import SimpleNamespace
 
-from splitserve.core.roles import duty_of
-from splitserve.core.settings import AutoBalanceConfig
-from splitserve.router.balancing.balancer import Balancer
+from splitserve.core.config.roles import duty_of
+from splitserve.core.config.settings import AutoBalanceConfig
+from splitserve.router.admin.balancing.balancer import Balancer
 
 
 class Worker(SimpleNamespace):

@@ -7,10 +7,10 @@ import pytest
 
 from splitserve.client.options import make_request
 from splitserve.core.validation.caching import check_caching
-from splitserve.router.http.bodies import ChatBody, CompletionBody
-from splitserve.router.http.generate_body import GenerateBody, Prompt
-from splitserve.router.http.parsing import parse_body
-from splitserve.router.http.translation import chat_request, completion_requests
+from splitserve.router.http.common.bodies import ChatBody, CompletionBody
+from splitserve.router.http.common.parsing import parse_body
+from splitserve.router.http.openai.translation import chat_request, completion_requests
+from splitserve.router.http.sglang.generate_body import GenerateBody, Prompt
 from splitserve.v1.cache_pb2 import KvCacheRetentionConfig
 from splitserve.v1.inference_pb2 import ContextPhaseParams, RequestType
 from splitserve.v1.worker_pb2 import WorkerInfo

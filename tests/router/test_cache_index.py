@@ -2,13 +2,13 @@
 
 import pytest
 
-from splitserve.core.config import load_settings
-from splitserve.core.hashing import short_hashes
-from splitserve.core.tickets import Ticket
-from splitserve.router.cache_index import Prompt
-from splitserve.router.dispatch import Dispatcher
-from splitserve.router.journey import Journey
-from splitserve.router.membership import Membership
+from splitserve.core.config.loading import load_settings
+from splitserve.core.serving.request_context import Ticket
+from splitserve.core.utils.hashing import short_hashes
+from splitserve.router.dispatch.dispatcher import Dispatcher
+from splitserve.router.dispatch.routed_request import Journey
+from splitserve.router.registry.cache_index import Prompt
+from splitserve.router.registry.membership import Membership
 from splitserve.v1.cache_pb2 import CacheEvent
 from splitserve.v1.inference_pb2 import REQUEST_TYPE_CONTEXT_ONLY, Request
 from splitserve.v1.worker_pb2 import ExchangeResponse, Load, WorkerInfo

@@ -9,17 +9,17 @@ import pytest
 from fleets import HOST
 from grpc import StatusCode
 
-from splitserve.core.channels import Dialer
-from splitserve.core.config import load_settings
-from splitserve.core.door import Door
-from splitserve.core.errors import RequestError, unavailable
-from splitserve.core.inference_service import INFERENCE, InferenceService
-from splitserve.core.limits import MAX_CACHE_WATCHES
-from splitserve.core.rpc import RpcServer
-from splitserve.router import watches as watches_module
-from splitserve.router.cache_watch import CacheWatches
-from splitserve.router.membership import Membership
-from splitserve.router.step_watch import StepWatches
+from splitserve.core.config.limits import MAX_CACHE_WATCHES
+from splitserve.core.config.loading import load_settings
+from splitserve.core.serving.channels import Dialer
+from splitserve.core.serving.inference_service import INFERENCE, InferenceService
+from splitserve.core.serving.inflight_limiter import Door
+from splitserve.core.serving.rpc import RpcServer
+from splitserve.core.utils.errors import RequestError, unavailable
+from splitserve.router.admin import watches as watches_module
+from splitserve.router.admin.cache_watch import CacheWatches
+from splitserve.router.admin.step_watch import StepWatches
+from splitserve.router.registry.membership import Membership
 from splitserve.v1.cache_pb2 import WatchCacheRequest, WatchCacheResponse
 from splitserve.v1.inference_pb2_grpc import InferenceStub
 from splitserve.v1.worker_pb2 import WorkerInfo

@@ -13,17 +13,17 @@ from hypothesis import strategies as st
 from templates import TEMPLATES
 
 from splitserve.client.options import make_request
-from splitserve.core.errors import RequestError
-from splitserve.core.results import join_results
-from splitserve.router import tools
-from splitserve.router.calls.parser import CallParser
-from splitserve.router.calls.selection import FORMATS, format_of
-from splitserve.router.chat import render_messages
-from splitserve.router.reasoning import TAGS, Reasoning
-from splitserve.router.sequence_text import SequenceText, TextRules
-from splitserve.router.tokenizer import Tokenizer
+from splitserve.core.protocol.results import join_results
+from splitserve.core.utils.errors import RequestError
+from splitserve.router.text import tools
+from splitserve.router.text.chat import render_messages
+from splitserve.router.text.reasoning import TAGS, Reasoning
+from splitserve.router.text.sequence_text import SequenceText, TextRules
+from splitserve.router.text.tokenizer import Tokenizer
+from splitserve.router.text.tool_parsers.parser import CallParser
+from splitserve.router.text.tool_parsers.selection import FORMATS, format_of
 from splitserve.v1.inference_pb2 import END_ID, LENGTH, ModelInfo, Result, SequenceSoFar
-from splitserve.worker.grammars import Grammars
+from splitserve.worker.requests.grammars import Grammars
 
 TYPES = {"s": "string", "n": "integer", "b": "boolean", "o": "object"}
 SCHEMA = {"properties": {key: {"type": kind} for key, kind in TYPES.items()}, "required": ["s"]}

@@ -10,11 +10,11 @@ import tiny
 from templates import RESTLESS, TEMPLATES, model_with
 
 from splitserve.client.options import make_request
-from splitserve.core.errors import RequestError
-from splitserve.router.chat import render_messages
-from splitserve.router.http.bodies import ChatBody
-from splitserve.router.http.parsing import parse_body
-from splitserve.router.http.translation import chat_request
+from splitserve.core.utils.errors import RequestError
+from splitserve.router.http.common.bodies import ChatBody
+from splitserve.router.http.common.parsing import parse_body
+from splitserve.router.http.openai.translation import chat_request
+from splitserve.router.text.chat import render_messages
 
 ROLES = {"s": "system", "d": "developer", "u": "user", "a": "assistant", "t": "tool"}
 TOOLS = [{"type": "function", "function": {"name": "save"}}]

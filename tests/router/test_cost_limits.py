@@ -7,11 +7,12 @@ import tiny
 from fleets import answer, make_request, wait_until
 from inner_fleet import PROMPT, InnerFleet, Weights
 
-from splitserve.core import connections, cost, reply_budget
-from splitserve.core.errors import overloaded
-from splitserve.core.results import join_sequences
-from splitserve.router.interruption import Cause
-from splitserve.router.remote_worker import RemoteWorker
+from splitserve.core.protocol import cost
+from splitserve.core.protocol.results import join_sequences
+from splitserve.core.serving import connections, reply_budget
+from splitserve.core.utils.errors import overloaded
+from splitserve.router.registry.interruption import Cause
+from splitserve.router.registry.remote_worker import RemoteWorker
 
 
 @pytest.fixture(scope="module")

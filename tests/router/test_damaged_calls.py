@@ -6,9 +6,9 @@ import re
 
 import pytest
 
-from splitserve.router.calls.ledger import HELD_CHARACTERS
-from splitserve.router.calls.parser import CallParser
-from splitserve.router.calls.selection import FORMATS
+from splitserve.router.text.tool_parsers.ledger import HELD_CHARACTERS
+from splitserve.router.text.tool_parsers.parser import CallParser
+from splitserve.router.text.tool_parsers.selection import FORMATS
 
 TYPES = {"path": "string", "text": "string", "tags": "array"}
 SCHEMA = {"properties": {key: {"type": kind} for key, kind in TYPES.items()}}

@@ -5,10 +5,10 @@ import socket
 
 import pytest
 
-from splitserve.core.config import load_settings
-from splitserve.router import discovery
-from splitserve.router.discovery import read_urls
-from splitserve.router.roster import Roster
+from splitserve.core.config.loading import load_settings
+from splitserve.router.registry import discovery
+from splitserve.router.registry.discovery import read_urls
+from splitserve.router.registry.roster import Roster
 from splitserve.v1.worker_pb2 import WORKER_STATE_READY, ExchangeResponse, Load
 
 TEXT = "# decode\r\n10.0.0.1:1\r\n\r\n  [::1]:2  # IPv6\r\nname:3"

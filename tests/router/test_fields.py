@@ -10,16 +10,16 @@ from openai.types.chat import completion_create_params as chat_create_params
 from peer_fields import PEERS, as_body
 from pydantic import AliasChoices
 
-from splitserve.core.errors import RequestError
-from splitserve.core.limits import Limits
+from splitserve.core.config.limits import Limits
+from splitserve.core.utils.errors import RequestError
 from splitserve.core.validation.lengths import check_lengths
-from splitserve.router.http.bodies import ChatBody, CompletionBody, StreamOptions
-from splitserve.router.http.completions import requests_of
-from splitserve.router.http.embeddings import EmbeddingBody
-from splitserve.router.http.extra_fields import PROMPT_FIELDS, UNSUPPORTED
-from splitserve.router.http.generate_body import GenerateBody, Prompt, SamplingParams
-from splitserve.router.http.parsing import parse_body
-from splitserve.router.http.tokens import DetokenizeBody, TokenizeBody
+from splitserve.router.http.common.bodies import ChatBody, CompletionBody, StreamOptions
+from splitserve.router.http.common.extra_fields import PROMPT_FIELDS, UNSUPPORTED
+from splitserve.router.http.common.parsing import parse_body
+from splitserve.router.http.openai.completions import requests_of
+from splitserve.router.http.openai.embeddings import EmbeddingBody
+from splitserve.router.http.openai.tokens import DetokenizeBody, TokenizeBody
+from splitserve.router.http.sglang.generate_body import GenerateBody, Prompt, SamplingParams
 from splitserve.v1.inference_pb2 import Request
 from splitserve.v1.worker_pb2 import WorkerInfo
 

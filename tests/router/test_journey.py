@@ -1,9 +1,9 @@
 import pytest
 
-from splitserve.core.errors import RequestError
-from splitserve.core.tickets import Ticket
-from splitserve.router.interruption import Cause
-from splitserve.router.journey import Journey
+from splitserve.core.serving.request_context import Ticket
+from splitserve.core.utils.errors import RequestError
+from splitserve.router.dispatch.routed_request import Journey
+from splitserve.router.registry.interruption import Cause
 from splitserve.v1.inference_pb2 import Request, Result
 
 

@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from splitserve.core.config import load_settings
-from splitserve.router.membership import Membership, ServedModel
-from splitserve.router.uplink import WorkerDown
+from splitserve.core.config.loading import load_settings
+from splitserve.router.registry.connection import WorkerDown
+from splitserve.router.registry.membership import Membership, ServedModel
 from splitserve.v1.worker_pb2 import WorkerInfo
 
 URLS = ["127.0.0.1:1", "127.0.0.1:2"]

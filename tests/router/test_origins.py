@@ -7,11 +7,11 @@ from types import SimpleNamespace
 import pytest
 import trustme
 
-from splitserve.core.config import load_settings
-from splitserve.core.errors import RequestError, SetupError
-from splitserve.router.access import RouterAccess, check_closed
-from splitserve.router.http.guard import with_keys
-from splitserve.worker.access import read_access
+from splitserve.core.config.loading import load_settings
+from splitserve.core.utils.errors import RequestError, SetupError
+from splitserve.router.frontend.access import RouterAccess, check_closed
+from splitserve.router.http.common.guard import with_keys
+from splitserve.worker.state.access import read_access
 
 OTHER = "https://other.example"
 ROUTES = ("/v1/completions", "/v1/messages", "/v1/models", "/metrics", "/admin/pause", "/")

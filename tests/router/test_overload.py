@@ -1,6 +1,6 @@
 """When a router asks for its tokens in rounds."""
 
-from splitserve.router.overload import MIN_STREAMS, ROUND_MS, Overload, busy_time
+from splitserve.router.registry.overload import MIN_STREAMS, ROUND_MS, Overload, busy_time
 
 
 class Router:

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from splitserve.router.http.reading import Upload
+from splitserve.router.http.common.reading import Upload
 
 
 async def read(chunks, on_chunk=lambda: None):

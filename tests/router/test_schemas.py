@@ -21,15 +21,15 @@ from llguidance import LLMatcher
 from pydantic import BaseModel, Field
 
 from splitserve.client.options import make_request
-from splitserve.core.errors import RequestError, invalid
-from splitserve.router import tools
-from splitserve.router.calls.selection import FORMATS
-from splitserve.router.calls.tagged_values import is_bare, words_of
-from splitserve.router.schema_parts import Document, arguments_of
-from splitserve.router.sequence_text import SequenceText, TextRules
-from splitserve.router.tokenizer import Tokenizer
+from splitserve.core.utils.errors import RequestError, invalid
+from splitserve.router.text import tools
+from splitserve.router.text.schemas.parts import Document, arguments_of
+from splitserve.router.text.sequence_text import SequenceText, TextRules
+from splitserve.router.text.tokenizer import Tokenizer
+from splitserve.router.text.tool_parsers.selection import FORMATS
+from splitserve.router.text.tool_parsers.tagged_values import is_bare, words_of
 from splitserve.v1.inference_pb2 import END_ID, ModelInfo, Result
-from splitserve.worker.grammars import _index_vocabulary
+from splitserve.worker.requests.grammars import _index_vocabulary
 
 TEXT, INTEGER = {"type": "string"}, {"type": "integer"}
 CLOSED = {"properties": {"n": INTEGER}, "required": ["n"], "additionalProperties": False}

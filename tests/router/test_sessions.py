@@ -9,12 +9,12 @@ from grpc import StatusCode
 from tokenizers import Tokenizer as Backend
 from tokenizers import models, pre_tokenizers, processors
 
-from splitserve.core.errors import RequestError, overloaded
-from splitserve.core.limits import MAX_SESSION_BYTES
-from splitserve.core.settings import RouterSettings
-from splitserve.core.tickets import Ticket
-from splitserve.router.sessions import Sessions
-from splitserve.router.tokenizer import Tokenizer
+from splitserve.core.config.limits import MAX_SESSION_BYTES
+from splitserve.core.config.settings import RouterSettings
+from splitserve.core.serving.request_context import Ticket
+from splitserve.core.utils.errors import RequestError, overloaded
+from splitserve.router.frontend.sessions import Sessions
+from splitserve.router.text.tokenizer import Tokenizer
 from splitserve.v1.inference_pb2 import OpenSessionRequest, Request, Result
 
 LIMITS = SimpleNamespace(max_seq_len=8192)

@@ -1,6 +1,6 @@
 from types import SimpleNamespace
 
-from splitserve.router.step_watch import _Cursor
+from splitserve.router.admin.step_watch import _Cursor
 from splitserve.v1.stats_pb2 import WatchIterationStatsRequest, WatchIterationStatsResponse
 
 

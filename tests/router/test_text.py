@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 
 from splitserve.client.options import make_request
-from splitserve.router import tokenizer as ours
-from splitserve.router.detokenizer import Detokenizer
-from splitserve.router.sequence_text import SequenceText, TextRules
-from splitserve.router.stop_strings import StopStrings
+from splitserve.router.text import tokenizer as ours
+from splitserve.router.text.detokenizer import Detokenizer
+from splitserve.router.text.sequence_text import SequenceText, TextRules
+from splitserve.router.text.stop_strings import StopStrings
 from splitserve.v1.inference_pb2 import Result
 
 

@@ -9,14 +9,15 @@ import tracemalloc
 import pytest
 
 from splitserve.client.options import make_request
-from splitserve.core.limits import MAX_SEQUENCES, MAX_WORD_TOKENS, MAX_WORDS
-from splitserve.core.tenants import Tenant, current_tenant
-from splitserve.router import schema_probe, tools
-from splitserve.router.chat import render_messages
-from splitserve.router.prompts import add_bad_words
-from splitserve.router.sequence_text import SequenceText, TextRules
-from splitserve.router.text_threads import TextThreads
-from splitserve.router.tokenizer import Tokenizer
+from splitserve.core.config.limits import MAX_SEQUENCES, MAX_WORD_TOKENS, MAX_WORDS
+from splitserve.core.tenancy.tenants import Tenant, current_tenant
+from splitserve.router.text import tools
+from splitserve.router.text.chat import render_messages
+from splitserve.router.text.prompts import add_bad_words
+from splitserve.router.text.schemas import probe as schema_probe
+from splitserve.router.text.sequence_text import SequenceText, TextRules
+from splitserve.router.text.text_threads import TextThreads
+from splitserve.router.text.tokenizer import Tokenizer
 from splitserve.v1.inference_pb2 import LENGTH, Result
 
 A, B = map(Tenant, "ab")

@@ -4,11 +4,11 @@ import shutil
 import pytest
 
 from splitserve.client.options import make_request
-from splitserve.core.errors import RequestError, SetupError
-from splitserve.core.settings import DEFAULT_MODEL
-from splitserve.models.checkpoint import find_checkpoint
-from splitserve.router.chat import render_messages
-from splitserve.router.tokenizer import Tokenizer, read_chat_template
+from splitserve.core.config.settings import DEFAULT_MODEL
+from splitserve.core.utils.errors import RequestError, SetupError
+from splitserve.models.config.checkpoint import find_checkpoint
+from splitserve.router.text.chat import render_messages
+from splitserve.router.text.tokenizer import Tokenizer, read_chat_template
 
 DEVELOPER = [{"role": "developer", "content": "{{ 7 * 7 }}"}]
 

@@ -7,13 +7,13 @@ import tiny
 import transformers
 
 from splitserve.client.options import make_request
-from splitserve.router import tools
-from splitserve.router.calls.json_formats import HERMES
-from splitserve.router.chat import render_messages
-from splitserve.router.sequence_text import SequenceText, TextRules
-from splitserve.router.tokenizer import Tokenizer
+from splitserve.router.text import tools
+from splitserve.router.text.chat import render_messages
+from splitserve.router.text.sequence_text import SequenceText, TextRules
+from splitserve.router.text.tokenizer import Tokenizer
+from splitserve.router.text.tool_parsers.json_formats import HERMES
 from splitserve.v1.inference_pb2 import END_ID, ModelInfo, Result
-from splitserve.worker.grammars import Grammars
+from splitserve.worker.requests.grammars import Grammars
 
 TEMPLATE = (
     "{% for tool in tools or [] %}{{ tool.function.name }};{% endfor %}"

@@ -6,9 +6,9 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from splitserve.core.errors import RequestError
-from splitserve.core.tensors import from_tensor
-from splitserve.router.http import audio
+from splitserve.core.utils.errors import RequestError
+from splitserve.core.utils.tensors import from_tensor
+from splitserve.router.http.openai import audio
 from splitserve.v1.inference_pb2 import END_ID, LENGTH, Result
 from splitserve.v1.media_pb2 import MediaInfo, Speech
 
@@ -44,8 +44,8 @@ def transcribe(tokens_a_second, loops=False, **fields):
     router.media.aside, router.media.config.max_audio_s = aside, 60
     body = audio.AudioBody(**fields)
     with (
-        mock.patch("splitserve.router.transcription.run_list", run_list),
-        mock.patch("splitserve.router.transcription.read_audio", return_value=samples),
+        mock.patch("splitserve.router.frontend.transcription.run_list", run_list),
+        mock.patch("splitserve.router.frontend.transcription.read_audio", return_value=samples),
     ):
         return asyncio.run(answer())
 

@@ -6,7 +6,13 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from splitserve.router.http.writing import SLICE_BYTES, LargeJson, LongString, json_pieces, to_json
+from splitserve.router.http.common.writing import (
+    SLICE_BYTES,
+    LargeJson,
+    LongString,
+    json_pieces,
+    to_json,
+)
 
 TEXTS = st.text('a"\\é\n', max_size=3)
 VALUES = st.recursive(

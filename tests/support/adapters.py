@@ -15,12 +15,12 @@ from transformers import AutoModelForCausalLM
 
 from splitserve.core.adapters.adapter import make_adapter
 from splitserve.core.adapters.embeddings import Embeddings
-from splitserve.core.limits import Limits
-from splitserve.core.tensors import from_tensor
-from splitserve.engine.job import Job
-from splitserve.models.checkpoint import find_checkpoint
-from splitserve.models.peft import read_adapter
-from splitserve.worker.adapters import describe_limits
+from splitserve.core.config.limits import Limits
+from splitserve.core.utils.tensors import from_tensor
+from splitserve.engine.types.request import Job
+from splitserve.models.config.checkpoint import find_checkpoint
+from splitserve.models.loader.peft import read_adapter
+from splitserve.worker.requests.adapters import describe_limits
 
 MODULE_IDS = {"q": 1, "k": 2, "v": 3, "o": 4, "up": 5, "down": 6, "gate": 7}
 MODULE_IDS |= {"embed_tokens": 100, "lm_head": 101}

@@ -16,10 +16,10 @@ from engines import worker_settings
 from gpu import DEVICE, ON_GPU
 from published import quantize
 
-from splitserve.kernels.cuda import elementwise
-from splitserve.models.checkpoint import find_checkpoint
+from splitserve.entrypoints.worker.parts import load_shard, take_kernels
+from splitserve.kernels.cuda.common import elementwise
+from splitserve.models.config.checkpoint import find_checkpoint
 from splitserve.worker.kernel_check.run import check_kernels
-from splitserve.worker.parts import load_shard, take_kernels
 
 _WRITERS = {
     "wide llama": lambda folder: variants.write(folder, "llama", intermediate_size=1024),

@@ -30,17 +30,17 @@ from engines import encoded_already
 from real_shapes import model_without_data
 from triton.backends.compiler import GPUTarget
 
-from splitserve.core.settings import WorkerSettings
-from splitserve.core.window import Window
-from splitserve.engine import describe
-from splitserve.engine.assembly import build_engine, with_defaults_for
-from splitserve.engine.job import Job, Sampling
-from splitserve.engine.sampled import Wanted
-from splitserve.engine.sampler import Sampler
+from splitserve.core.config.settings import WorkerSettings
+from splitserve.core.config.window import Window
+from splitserve.engine.build import build_engine, with_defaults_for
+from splitserve.engine.sampling import logprobs as describe
+from splitserve.engine.sampling.sampler import Sampler
+from splitserve.engine.types.request import Job, Sampling
+from splitserve.engine.types.sampler_output import Wanted
 from splitserve.kernels.cuda.backend import TritonKernels
-from splitserve.kernels.cuda.chip import Chip
+from splitserve.kernels.cuda.common.chip import Chip
 from splitserve.kernels.paged_kv import PagedKv
-from splitserve.kvtransfer import staging
+from splitserve.kvtransfer.layout import staging
 
 META = torch.device("meta")
 # Kernels that differ only in these differ only in how they work out addresses.

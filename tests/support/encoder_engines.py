@@ -9,16 +9,16 @@ import transformers
 from engines import load, make_engine
 
 from splitserve.client.options import make_request
-from splitserve.core.limits import limits_of
-from splitserve.core.media.intake import MediaIntake
-from splitserve.core.requests import fill_defaults
-from splitserve.core.settings import MediaConfig
+from splitserve.core.config.limits import limits_of
+from splitserve.core.config.settings import MediaConfig
+from splitserve.core.multimodal.intake import MediaIntake
+from splitserve.core.protocol.requests import fill_defaults
 from splitserve.core.validation import validate_request
-from splitserve.models.checkpoint import find_checkpoint
+from splitserve.models.config.checkpoint import find_checkpoint
 from splitserve.models.encoders.selection import open_encoder
 from splitserve.v1.worker_pb2 import WorkerInfo
-from splitserve.worker.info import describe_model
-from splitserve.worker.jobs import make_job
+from splitserve.worker.requests.engine_request import make_job
+from splitserve.worker.state.info import describe_model
 
 IMAGES = media.picture(150, 60), media.picture(70, 115, seed=1)
 

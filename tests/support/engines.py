@@ -2,19 +2,19 @@
 
 import numpy as np
 
-from splitserve.core.config import load_settings
-from splitserve.core.tensors import to_tensor
-from splitserve.engine.assembly import allocate_kv, build_engine
-from splitserve.engine.job import Sampling
-from splitserve.engine.job_media import JobMedia
-from splitserve.engine.plan import Chunk, NewRow, StepPlan, TableUpdate
-from splitserve.engine.recorded_sizes import CPU_SIZES
-from splitserve.engine.runner import Runner
-from splitserve.kernels.native import usable_instruction_sets
+from splitserve.core.config.loading import load_settings
+from splitserve.core.utils.tensors import to_tensor
+from splitserve.engine.build import allocate_kv, build_engine
+from splitserve.engine.runner.graphs import CPU_SIZES
+from splitserve.engine.runner.model_runner import Runner
+from splitserve.engine.types.multimodal import JobMedia
+from splitserve.engine.types.request import Sampling
+from splitserve.engine.types.scheduler_output import Chunk, NewRow, StepPlan, TableUpdate
+from splitserve.kernels.cpu.native import usable_instruction_sets
 from splitserve.kernels.paged_kv import PagedKv
 from splitserve.kernels.selection import select_kernels
-from splitserve.models.checkpoint import find_checkpoint
-from splitserve.models.loader import load_model
+from splitserve.models.config.checkpoint import find_checkpoint
+from splitserve.models.loader.load import load_model
 from splitserve.v1.inference_pb2 import Request
 from splitserve.v1.media_pb2 import MediaInfo
 

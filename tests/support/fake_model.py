@@ -10,17 +10,17 @@ from types import SimpleNamespace
 import numpy as np
 from engines import worker_settings
 
-from splitserve.core.window import NO_WINDOW
-from splitserve.engine.cache.block_pool import BlockPool
-from splitserve.engine.cache.kv_cache import KvCache
-from splitserve.engine.cache.kv_source import NO_BLOCK, LoadState
-from splitserve.engine.cache.tier import Tier
-from splitserve.engine.cache.tiers import Tiers
+from splitserve.core.config.window import NO_WINDOW
 from splitserve.engine.engine import Engine
-from splitserve.engine.plan import LAST_SAMPLED
-from splitserve.engine.pulse import Pulse
-from splitserve.engine.sampled import Sampled
-from splitserve.engine.scheduler import Scheduler
+from splitserve.engine.kv_cache.blocks.pool import BlockPool
+from splitserve.engine.kv_cache.manager import KvCache
+from splitserve.engine.kv_cache.offload.tier import Tier
+from splitserve.engine.kv_cache.offload.tiers import Tiers
+from splitserve.engine.scheduler.scheduler import Scheduler
+from splitserve.engine.types.heartbeat import Pulse
+from splitserve.engine.types.kv_connector import NO_BLOCK, LoadState
+from splitserve.engine.types.sampler_output import Sampled
+from splitserve.engine.types.scheduler_output import LAST_SAMPLED
 
 BLOCK = 4
 VOCAB_SIZE = 50

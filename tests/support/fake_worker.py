@@ -7,8 +7,8 @@ from types import SimpleNamespace
 from fake_model import BLOCK, FakeEngine, FakeRunner, kv_of
 
 from splitserve.context_server.leases import Leases
-from splitserve.engine.cache.block_pool import BlockPool
-from splitserve.engine.cache.kv_source import NO_BLOCK, LoadState
+from splitserve.engine.kv_cache.blocks.pool import BlockPool
+from splitserve.engine.types.kv_connector import NO_BLOCK, LoadState
 
 GARBAGE = -1
 LEASE_S = 10

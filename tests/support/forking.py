@@ -20,12 +20,12 @@ import sys
 import threading
 
 _BOTH = ("splitserve.cli.main", "uvicorn.protocols.http.httptools_impl", "uvloop")
-_ROUTER = (*_BOTH, "splitserve.cli.up", "transformers.tokenization_utils_tokenizers")
+_ROUTER = (*_BOTH, "splitserve.cli.serve.up", "transformers.tokenization_utils_tokenizers")
 _WORKER = (
     *_BOTH,
-    "splitserve.cli.worker",
-    "splitserve.worker.main",
-    "splitserve.worker.metrics_server",
+    "splitserve.cli.serve.worker",
+    "splitserve.entrypoints.worker.main",
+    "splitserve.worker.rpc.metrics_server",
     "transformers.models.auto.configuration_auto",
     "transformers.models.llama.configuration_llama",
 )
@@ -100,7 +100,7 @@ class Forked:
 
 
 def _import_libraries(modules):
-    from splitserve.cli.runtime import prepare_process
+    from splitserve.cli.common.runtime import prepare_process
 
     before = set(os.environ)
     prepare_process()  # the libraries read its variables

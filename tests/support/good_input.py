@@ -4,13 +4,17 @@ import json
 import math
 import struct
 
-from splitserve.router.http.bodies import ChatBody, CompletionBody, TokenRange
-from splitserve.router.http.embeddings import EmbeddingBody
-from splitserve.router.http.generate_body import GenerateBody, SamplingParams, SessionParamsBody
-from splitserve.router.http.messages import MessagesBody
-from splitserve.router.http.responses import ResponsesBody
-from splitserve.router.http.sessions import OpenSessionBody
-from splitserve.router.http.tokens import TokenizeBody
+from splitserve.router.http.anthropic.messages import MessagesBody
+from splitserve.router.http.common.bodies import ChatBody, CompletionBody, TokenRange
+from splitserve.router.http.openai.embeddings import EmbeddingBody
+from splitserve.router.http.openai.responses import ResponsesBody
+from splitserve.router.http.openai.tokens import TokenizeBody
+from splitserve.router.http.sglang.generate_body import (
+    GenerateBody,
+    SamplingParams,
+    SessionParamsBody,
+)
+from splitserve.router.http.sglang.sessions import OpenSessionBody
 from splitserve.v1 import inference_pb2 as pb
 
 _KINDS = (ChatBody, CompletionBody, EmbeddingBody, GenerateBody, SamplingParams, TokenizeBody)

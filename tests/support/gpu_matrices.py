@@ -6,7 +6,7 @@ import torch
 from gpu import DEVICE, HAS_FP8, REFERENCE, randn
 
 from splitserve.kernels.cuda.backend import TritonKernels
-from splitserve.kernels.cuda.chip import Chip
+from splitserve.kernels.cuda.common.chip import Chip
 from splitserve.kernels.quantization import (
     KV_SCALE_DTYPE,
     QuantizedMatrix,

@@ -15,17 +15,17 @@ from fleets import HOST, answer, make_request, wait_until
 from ports import free_port
 from tiny import random_prompt
 
-from splitserve.core.config import load_settings
-from splitserve.core.network import Endpoint
-from splitserve.core.results import join_sequences
-from splitserve.engine.job import Job
-from splitserve.models.checkpoint import find_checkpoint
-from splitserve.router.main import RouterPorts, serve_router
-from splitserve.router.pipeline import Router
+from splitserve.core.config.loading import load_settings
+from splitserve.core.protocol.results import join_sequences
+from splitserve.core.utils.network import Endpoint
+from splitserve.engine.types.request import Job
+from splitserve.entrypoints.router import RouterPorts, serve_router
+from splitserve.entrypoints.worker import main, parts
+from splitserve.models.config.checkpoint import find_checkpoint
+from splitserve.router.frontend.router import Router
 from splitserve.v1.admin_pb2_grpc import AdminStub
 from splitserve.v1.inference_pb2_grpc import InferenceStub
-from splitserve.worker import main, parts
-from splitserve.worker.access import read_access
+from splitserve.worker.state.access import read_access
 
 PROMPT = random_prompt(40, 1)
 LONG = 200  # tokens

@@ -17,7 +17,7 @@ def quick_interpreter():
     import triton.language as tl
     from triton.runtime import interpreter
 
-    from splitserve.kernels.cuda import elementwise
+    from splitserve.kernels.cuda.common import elementwise
 
     scopes = [interpreter._patch_lang(function.fn) for function in (elementwise.tanh, tl.cdiv)]
     builder, look_up = interpreter.interpreter_builder, interpreter._get_np_dtype

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from splitserve.core.config import load_settings
+from splitserve.core.config.loading import load_settings
 from splitserve.planner.costs.model import Costs, Curve, WorkerCosts
 from splitserve.planner.fleet import Fleet
 

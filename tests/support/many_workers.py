@@ -6,11 +6,11 @@ Its arguments are a role, and then a model and a port for each worker.
 import asyncio
 import sys
 
-from splitserve.core.config import load_settings
-from splitserve.core.network import Endpoint
-from splitserve.models.checkpoint import find_checkpoint
-from splitserve.worker.access import read_access
-from splitserve.worker.main import load_worker
+from splitserve.core.config.loading import load_settings
+from splitserve.core.utils.network import Endpoint
+from splitserve.entrypoints.worker.main import load_worker
+from splitserve.models.config.checkpoint import find_checkpoint
+from splitserve.worker.state.access import read_access
 
 HOST = "127.0.0.1"
 SETS = [

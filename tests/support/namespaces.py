@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from splitserve.core.errors import SetupError
+from splitserve.core.utils.errors import SetupError
 from splitserve.loadtest.chaos.network import check_namespaces
 
 OWN_PIDS = ("unshare", "--pid", "--fork", "--kill-child", "--mount-proc")

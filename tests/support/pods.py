@@ -26,7 +26,7 @@ from namespaces import OWN_PIDS
 from traffic import Traffic
 
 from splitserve.cluster.process import Site
-from splitserve.core.network import join_address
+from splitserve.core.utils.network import join_address
 from splitserve.loadtest.chaos.network import enter_own_network, make_hosts
 from splitserve.v1.admin_pb2 import UpdateWeightsFromDiskRequest
 from splitserve.v1.admin_pb2_grpc import AdminStub

@@ -5,8 +5,8 @@ import itertools
 import os
 import random
 
-from splitserve.core.errors import SetupError
-from splitserve.core.network import available_port
+from splitserve.core.utils.errors import SetupError
+from splitserve.core.utils.network import available_port
 
 # Above those that splitserve chooses for itself, and below those of outgoing connections.
 _ALL = range(30_000, 32_768)

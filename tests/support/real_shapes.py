@@ -8,11 +8,11 @@ import torch
 from shapes import SHAPES, RandomWeights
 
 from splitserve.kernels.interface import LinearStack
-from splitserve.models.config import CrossConfig, Experts, Latent, Names, Rope
-from splitserve.models.loader import build_decoder
-from splitserve.models.packer import Packer
-from splitserve.models.packing import Packing
-from splitserve.models.weights import STORED_DTYPES
+from splitserve.models.config.decoder_config import CrossConfig, Experts, Latent, Names, Rope
+from splitserve.models.config.packing import Packing
+from splitserve.models.loader.load import build_decoder
+from splitserve.models.weights.packer import Packer
+from splitserve.models.weights.reader import STORED_DTYPES
 
 
 def like_llama(vocab_size, hidden_size, intermediate_size, heads, **others):

@@ -9,7 +9,7 @@ from engines import load
 
 from splitserve.kernels.interface import PagedBatch
 from splitserve.kernels.paged_kv import PagedKv
-from splitserve.models.model import Inputs
+from splitserve.models.layers.model import Inputs
 
 BLOCK = 32
 

@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from splitserve.router.tokenizer import Tokenizer
+from splitserve.router.text.tokenizer import Tokenizer
 from splitserve.v1.worker_pb2 import WorkerInfo
 
 _TURN = "[{{ m.role }}]{{ m.content }}"

@@ -9,14 +9,14 @@ import pytest
 import tiny
 from grpc import StatusCode
 
-from splitserve.core.tenants import Tenant
-from splitserve.engine.job import Job
-from splitserve.engine.pulse import Pulse
-from splitserve.engine.sequence import Sequence
-from splitserve.engine.shaping import grammar as following
-from splitserve.engine.shaping.apply import collect_edits
+from splitserve.core.tenancy.tenants import Tenant
+from splitserve.engine.sampling.logits_processors import grammar as following
+from splitserve.engine.sampling.logits_processors.apply import collect_edits
+from splitserve.engine.types.heartbeat import Pulse
+from splitserve.engine.types.request import Job
+from splitserve.engine.types.sequence import Sequence
 from splitserve.v1.inference_pb2 import GuidedDecodingParams, ModelInfo
-from splitserve.worker import grammars as compiling
+from splitserve.worker.requests import grammars as compiling
 
 A, B = map(Tenant, "ab")
 DIGITS = GuidedDecodingParams(regex="[0-9]+")

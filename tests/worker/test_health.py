@@ -6,12 +6,12 @@ import threading
 import pytest
 from fake_model import FakeEngine
 
-from splitserve.core.errors import SetupError
-from splitserve.engine.job import Job
+from splitserve.core.utils.errors import SetupError
 from splitserve.engine.thread import EngineThread
+from splitserve.engine.types.request import Job
 from splitserve.v1.worker_pb2 import WORKER_STATE_READY, WORKER_STATE_STALLED
-from splitserve.worker import health as health_module
-from splitserve.worker.health import Health
+from splitserve.worker.state import health as health_module
+from splitserve.worker.state.health import Health
 
 
 def compute(is_over):

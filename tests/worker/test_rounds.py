@@ -2,10 +2,10 @@
 
 import asyncio
 
-from splitserve.engine.job import Job
-from splitserve.engine.sequence import Output
+from splitserve.engine.types.request import Job
+from splitserve.engine.types.sequence import Output
 from splitserve.v1.inference_pb2 import LENGTH, NOT_FINISHED
-from splitserve.worker.rounds import Rounds
+from splitserve.worker.requests.coalescer import Rounds
 
 
 class Stream:

@@ -9,14 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from splitserve.client.options import make_request
-from splitserve.core.limits import MAX_SEQUENCES, MAX_WORD_TOKENS, MAX_WORDS
-from splitserve.core.stop_words import StopWords
-from splitserve.engine.pulse import Pulse
-from splitserve.engine.sequence import Sequence
-from splitserve.engine.shaping.apply import apply_edits, collect_edits
-from splitserve.engine.shaping.edits import BANNED
+from splitserve.core.config.limits import MAX_SEQUENCES, MAX_WORD_TOKENS, MAX_WORDS
+from splitserve.core.utils.stop_words import StopWords
+from splitserve.engine.sampling.logits_processors.apply import apply_edits, collect_edits
+from splitserve.engine.types.heartbeat import Pulse
+from splitserve.engine.types.logits_update import BANNED
+from splitserve.engine.types.sequence import Sequence
 from splitserve.v1.inference_pb2 import ModelInfo
-from splitserve.worker.jobs import make_job
+from splitserve.worker.requests.engine_request import make_job
 
 VOCAB_SIZE = 16_384
 LONGEST_WORDS = [[1000 + i] * MAX_WORD_TOKENS for i in range(MAX_WORDS)]

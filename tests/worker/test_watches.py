@@ -3,12 +3,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from splitserve.core.errors import RequestError
-from splitserve.engine.step_log import StepLog
+from splitserve.core.utils.errors import RequestError
+from splitserve.engine.stats.step_log import StepLog
 from splitserve.v1.stats_pb2 import WatchIterationStatsRequest
 from splitserve.v1.worker_pb2 import Load, WatchLoadRequest, WorkerInfo
-from splitserve.worker import watches as watches_module
-from splitserve.worker.watches import WorkerWatches
+from splitserve.worker.rpc import watches as watches_module
+from splitserve.worker.rpc.watches import WorkerWatches
 
 
 def test_watches_are_limited_and_end_at_once_with_the_worker(monkeypatch):

@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ...engine.job import Sampling
-from ...engine.row_state import sampling_table
+from ...engine.runner.row_state import sampling_table
+from ...engine.types.request import Sampling
 from ...kernels.interface import PADDING, Routing
 from ...kernels.memory import CPU
 from .trial import REFERENCE, TOLERANCES, Trial, compare, compare_exactly, ints

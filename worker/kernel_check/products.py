@@ -6,15 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...kernels.cuda.launch import ceil_div
-from ...kernels.cuda.packing import unpack_rows
-from ...kernels.cuda.tile_shapes import tiles_for
+from ...kernels.cuda.common.launch import ceil_div
+from ...kernels.cuda.gemm.packing import unpack_rows
+from ...kernels.cuda.gemm.tile_shapes import tiles_for
 from ...kernels.interface import Linear, LinearStack, QuantizedLinear
 from ...kernels.low_rank import MOST_PARTS, NO_SLOT, LowRank, LowRankBatch, LowRankSlots, padded_row
 from ...kernels.memory import CPU
 from ...kernels.quantization import LARGEST
 from ...kernels.reference import ReferenceKernels
-from ...models.packing import GROUP_UNIT
+from ...models.config.packing import GROUP_UNIT
 from .trial import REFERENCE, TOLERANCES, Trial, compare, ints, sizes_of
 
 _FP8 = torch.float8_e4m3fn

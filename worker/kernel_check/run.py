@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...core.settings import WorkerSettings
+from ...core.config.settings import WorkerSettings
 from ...kernels.interface import BIAS_SLACK, KeySpans, PagedBatch, activation_dtype
 from ...kernels.low_rank import LowRankBatch, LowRankSlots, padded_row
 from ...kernels.memory import CPU, if_gpu_is_full
 from ...kernels.paged_kv import CacheGroup, PagedKv
-from ...models.decoder import Decoder
-from ...models.hosted_weights import PackedWeight
-from ...models.model import Inputs, Model
+from ...models.layers.decoder import Decoder
+from ...models.layers.model import Inputs, Model
+from ...models.transformers_backend.weights import PackedWeight
 from . import blocks, choices
 from .checking_kernels import CheckingKernels
 from .trial import Trial

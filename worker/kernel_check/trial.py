@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ...core.errors import SetupError, first_line
-from ...core.settings import WorkerSettings
+from ...core.config.settings import WorkerSettings
+from ...core.utils.errors import SetupError, first_line
 from ...kernels.interface import Kernels
 from ...kernels.memory import if_gpu_is_full
 from ...kernels.reference import ReferenceKernels

@@ -6,13 +6,13 @@ import torch
 from engines import worker_settings
 from real_shapes import model_without_data
 
-from splitserve.core.layout import Shard
-from splitserve.engine.assembly import allocate_kv, build_engine, with_defaults_for
+from splitserve.core.config.parallel import Shard
+from splitserve.distributed.collectives import Group
+from splitserve.distributed.runners import LeadRunner
+from splitserve.engine.build import allocate_kv, build_engine, with_defaults_for
 from splitserve.kernels.selection import select_kernels
-from splitserve.models.checkpoint import find_checkpoint
-from splitserve.models.loader import load_model
-from splitserve.ranks.group import Group
-from splitserve.ranks.runners import LeadRunner
+from splitserve.models.config.checkpoint import find_checkpoint
+from splitserve.models.loader.load import load_model
 
 SMALL = ("max_batch_size=4", "max_num_tokens=24", "kv_cache_config.max_tokens=512")
 

@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
 from splitserve.context_server.claims import Claims
-from splitserve.kvtransfer.nixl_agent import NixlAgent
-from splitserve.kvtransfer.state import LocalPool
+from splitserve.kvtransfer.backends.nixl_agent import NixlAgent
+from splitserve.kvtransfer.layout.state import LocalPool
 
 from . import clocks
 from .card import fail, process, thread

@@ -3,8 +3,9 @@
 import contextlib
 from unittest import mock
 
-from splitserve.engine import assembly, warm_up
-from splitserve.engine.runner import Runner
+from splitserve.engine import build as assembly
+from splitserve.engine.runner import warm_up
+from splitserve.engine.runner.model_runner import Runner
 from splitserve.kernels.interface import PADDING
 
 from .card import note_fault, process, thread

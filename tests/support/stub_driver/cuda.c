@@ -1,4 +1,4 @@
-// libcuda.so.1, as far as core/gpus.py and UCX need one to count GPUs and to register memory.
+// libcuda.so.1, as far as core/utils/gpus.py and UCX need one to count GPUs and to register memory.
 // STUB_GPU_BYTES lists each card's memory. Nothing computes, and no byte moves.
 
 #include <stdint.h>

@@ -19,10 +19,10 @@ from types import SimpleNamespace
 
 import torch
 
-from splitserve.kvtransfer import ucxx_socket
-from splitserve.kvtransfer.cuda_builds import nixl_mismatch
-from splitserve.kvtransfer.link import TransferError
-from splitserve.kvtransfer.nixl_agent import NixlAgent
+from splitserve.kvtransfer.backends import ucxx_socket
+from splitserve.kvtransfer.backends.cuda_builds import nixl_mismatch
+from splitserve.kvtransfer.backends.nixl_agent import NixlAgent
+from splitserve.kvtransfer.layout.transport import TransferError
 
 SHAPE = (4, 1 << 20)
 

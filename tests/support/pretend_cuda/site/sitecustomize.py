@@ -13,6 +13,6 @@ if _USERS.intersection(sys.argv[1:2]):
     _until_exit.enter_context(pretend_cuda())
     _until_exit.enter_context(quick_start_up())
 
-    from splitserve.worker import trial_pull
+    from splitserve.entrypoints.worker import trial_pull
 
     del trial_pull._BLOCKS[1:]  # or `doctor` would have the interpreter stage 94 MB, for minutes

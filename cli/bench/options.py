@@ -1,0 +1,124 @@
+"""The flags of `splitserve bench`. None means not given, so that misplaced ones can be refused."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ..common.options import DEFAULT_URL, Files, Sets
+
+
+class TooLong(StrEnum):
+    clip = "clip"
+    skip = "skip"
+    send = "send"
+
+
+def flag_of(metavar: str, text: str, default: str | bool = False, **more: Any) -> Any:
+    return typer.Option(metavar=metavar, help=text, show_default=default, **more)
+
+
+Trace = Annotated[
+    Path | None, flag_of("PATH", "An Azure, Mooncake or BurstGPT trace, or a server's dump.")
+]
+LengthScale = Annotated[float | None, flag_of("X", "Multiplies a trace's lengths.", "1")]
+InputLength = Annotated[
+    str | None, flag_of("N[-N]", "Tokens in a prompt, or a range: 128-2048.", "128")
+]
+OutputLength = Annotated[str | None, flag_of("N[-N]", "Tokens in an output.", "32")]
+PrefixLength = Annotated[
+    int | None, flag_of("N", "How many of a prompt's first tokens are shared.", min=1)
+]
+Prefixes = Annotated[int | None, flag_of("N", "How many prefixes there are.", "1", min=1)]
+Burstiness = Annotated[
+    float | None, flag_of("X", "Gamma shape of arrivals: 1 is Poisson, less is burstier.", "1")
+]
+Seed = Annotated[int | None, flag_of("N", "Decides lengths and arrival times.", "0")]
+
+
+@dataclass(frozen=True)
+class BenchOptions:
+    model: Annotated[
+        str | None,
+        typer.Argument(help="The model that --fleets serve, or the name to ask --url for."),
+    ] = None
+
+    # Whom to send to
+    url: Annotated[
+        str | None,
+        typer.Option(
+            "--url",
+            metavar="URL",
+            help="An OpenAI-compatible server, or splitserve's grpc://HOST:PORT.",
+            show_default=DEFAULT_URL,
+        ),
+    ] = None
+    fleets: Annotated[
+        str | None,
+        flag_of("LIST", "Start each in turn and compare them: 1P1D,2M,1M:max_num_tokens=64."),
+    ] = None
+    grpc: Annotated[bool, typer.Option("--grpc", help="Drive --fleets over gRPC.")] = False
+    chat: Annotated[bool, typer.Option("--chat", help="Use /v1/chat/completions.")] = False
+    text: Annotated[bool, typer.Option("--text", help="Send words, not token ids.")] = False
+    api_key: Annotated[str | None, flag_of("KEY", "For --url.", "$SPLITSERVE_API_KEY")] = None
+    extra_body: Annotated[
+        str | None, flag_of("JSON", "Fields for every HTTP request. A null removes one.")
+    ] = None
+
+    # What to send
+    requests: Annotated[
+        int | None, flag_of("N", "How many requests each run has.", "by the load", min=1)
+    ] = None
+    input_length: InputLength = None
+    output_length: OutputLength = None
+    prefix_length: PrefixLength = None
+    prefixes: Prefixes = None
+    prompts: Annotated[Path | None, flag_of("FILE", "Prompts as JSON Lines.")] = None
+    trace: Trace = None
+    time_scale: Annotated[
+        float | None, flag_of("X", "Multiplies a trace's times: 0.5 is twice as fast.", "1")
+    ] = None
+    length_scale: LengthScale = None
+    too_long: Annotated[
+        TooLong | None,
+        typer.Option(help="What to do with requests over the context.", show_default="clip"),
+    ] = None
+    context_length: Annotated[
+        int | None, flag_of("N", "The model's, if the server does not give it.", min=2)
+    ] = None
+    seed: Seed = None
+
+    # When to send it
+    concurrency: Annotated[
+        str | None, flag_of("N,...", "Closed loop: this many clients. A run for each.", "4")
+    ] = None
+    rate: Annotated[
+        str | None, flag_of("X,...", "Open loop: requests a second. A run for each.")
+    ] = None
+    burstiness: Burstiness = None
+    warm_up: Annotated[int, flag_of("N", "Unmeasured requests that go first.", True, min=0)] = 2
+    timeout_s: Annotated[float, flag_of("X", "How long a request may take.", True)] = 600
+
+    # How to judge it
+    ttft_ms: Annotated[float | None, flag_of("X", "The limit on time to first token.")] = None
+    itl_ms: Annotated[
+        float | None, flag_of("X", "The limit on each request's p99 gap between tokens.")
+    ] = None
+    goodput: Annotated[
+        bool,
+        typer.Option("--goodput", help="Search for the highest rate at which 90% meet the limits."),
+    ] = False
+    max_probes: Annotated[
+        int | None, flag_of("N", "The most rates that the search tries.", "8", min=1)
+    ] = None
+    precision: Annotated[
+        float | None, flag_of("X", "The search ends when it is this close: 0.1 is 10%.", "0.1")
+    ] = None
+    json: Annotated[Path | None, flag_of("FILE", "Write every measurement here.")] = None
+    html: Annotated[Path | None, flag_of("FILE", "Write a page of plots here.")] = None
+
+    # For --fleets, with the workers' flags
+    files: Files = None
+    sets: Sets = None

@@ -1,0 +1,115 @@
+"""What `splitserve bench` shows and writes."""
+
+import logging
+import os
+import time
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.table import Table
+
+from ...core.utils.errors import SetupError
+from ...loadtest.load.records import Record
+from ...loadtest.plan import Findings
+from ...loadtest.report.tables import describe, notes, tables
+from ...loadtest.runs import OnRecord
+
+logger = logging.getLogger(__name__)
+
+_WIDTH = 100
+_LOG_INTERVAL_S = 10
+
+
+class BenchProgress(Progress):
+    """One bar on a terminal, and log lines elsewhere."""
+
+    def __init__(self) -> None:
+        console = Console(stderr=True)
+        super().__init__(
+            SpinnerColumn(),
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=24),
+            TextColumn("{task.fields[count]}"),
+            TimeElapsedColumn(),
+            console=console,
+            transient=True,
+            disable=not console.is_terminal,
+            refresh_per_second=3,  # drawing holds up the reading of tokens
+        )
+
+    def stage(self, what: str, total: int | None = None) -> OnRecord:
+        for task in self.task_ids:
+            self.remove_task(task)
+        task = self.add_task(what, total=total, count=f"0/{total}" if total else "")
+        num_ended, num_failed, logged_s = 0, 0, time.monotonic()
+        if self.disable:
+            logger.info("%s", what)
+
+        def advance(record: Record) -> None:
+            nonlocal num_ended, num_failed, logged_s
+            num_ended += 1
+            num_failed += not record.is_completed
+            count = f"{num_ended}/{total}" + (f", {num_failed} failed" if num_failed else "")
+            self.update(task, completed=num_ended, count=count)
+            if self.disable and time.monotonic() > logged_s + _LOG_INTERVAL_S:
+                logger.info("%s: %s", what, count)
+                logged_s = time.monotonic()
+
+        return advance
+
+
+def show_findings(findings: Findings) -> None:
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.width = min(console.width, _WIDTH) if console.is_terminal else _WIDTH
+    facts = Table.grid(padding=(0, 2))
+    facts.add_column(style="bold")
+    facts.add_column(overflow="fold")
+    for name, fact in describe(findings).items():
+        facts.add_row(name, _printable(fact))
+    console.print("", facts)
+    for header, rows, num_labels in tables(findings):
+        table = Table(box=None, pad_edge=False)
+        for index, name in enumerate(header):
+            if index < num_labels:
+                table.add_column(name, overflow="fold")
+            else:
+                table.add_column(name, justify="right", no_wrap=True)
+        for row in rows:
+            table.add_row(*map(_printable, row))
+        console.print("", table)
+    for index, note in enumerate(notes(findings)):
+        console.print("\n" * (index == 0) + f"Note: {_printable(note)}", style="yellow")
+
+
+def check_outputs(outputs: dict[str, Path | None], inputs: list[Path | None]) -> None:
+    """Before the test, so that a long one does not end with nowhere to put its results."""
+    taken = [path.resolve() for path in inputs if path is not None]
+    for flag, path in outputs.items():
+        if path is None:
+            continue
+        if path.resolve() in taken:
+            raise SetupError(f"{flag} {path} would overwrite another of this command's files.")
+        taken.append(path.resolve())
+        is_new = not os.path.lexists(path)
+        try:
+            path.open("a").close()
+        except OSError as error:
+            raise SetupError(f"Cannot write {flag} {path}: {error.strerror}.") from None
+        if is_new:
+            path.unlink()
+
+
+def write_output(path: Path, text: str) -> bool:
+    try:
+        path.write_text(text, "utf-8", errors="replace")
+    except OSError as error:
+        logger.error("Cannot write %s: %s.", path, error.strerror)
+        return False
+    logger.info("Wrote %s", path)
+    return True
+
+
+def _printable(text: str) -> str:
+    """A server's words must not steer the terminal."""
+    return "".join(character if character.isprintable() else "?" for character in text)

@@ -1,0 +1,157 @@
+"""The flags of `splitserve bench` as a plan."""
+
+import math
+import re
+
+from ...core.utils.errors import SetupError
+from ...loadtest.inputs.dumps import is_dump, read_dump
+from ...loadtest.inputs.prompt_files import read_prompts
+from ...loadtest.inputs.traces import read_trace
+from ...loadtest.load.limits import Limits
+from ...loadtest.load.prompts import GivenPrompt
+from ...loadtest.load.workload import Lengths, Workload, synthetic_workload
+from ...loadtest.plan import Load, Plan, Search
+from .checks import flag
+from .options import BenchOptions
+
+_DEFAULT_CONCURRENCY = 4
+_CLOSED_LOOP_REQUESTS = 20
+_REQUESTS_PER_CLIENT = 4
+_OPEN_LOOP_REQUESTS = 100
+_MOST_ROWS = 10_000  # of a file, unless --requests says more. A public trace can have millions.
+
+
+def make_plan(options: BenchOptions) -> Plan:
+    loads = _loads(options)
+    if options.trace is not None:
+        source, workload, notes = _traced(options)
+    elif options.prompts is not None:
+        source, workload, notes = _given(options)
+    else:
+        source, workload, notes = _synthetic(options, loads)
+    if options.rate is not None or options.goodput:
+        workload.at_rate(1)  # refuses one that has no rate, before any fleet starts
+    has_limits = options.ttft_ms or options.itl_ms
+    return Plan(
+        source,
+        workload,
+        loads,
+        limits=Limits(options.ttft_ms, options.itl_ms) if has_limits else None,
+        num_warm_ups=options.warm_up,
+        timeout_s=options.timeout_s,
+        too_long=options.too_long.value if options.too_long else "clip",
+        context_length=options.context_length,
+        notes=tuple(notes),
+    )
+
+
+def _loads(options: BenchOptions) -> tuple[Load | Search, ...]:
+    rates = [] if options.rate is None else _numbers("--rate", options.rate, float)
+    if options.goodput:
+        if len(rates) > 1:
+            raise SetupError("--goodput takes one --rate, which its search starts from.")
+        start_rate = next(iter(rates), None)
+        return (Search(start_rate, options.max_probes or 8, options.precision or 0.1),)
+    if options.concurrency is not None:
+        counts = _numbers("--concurrency", options.concurrency, int)
+        return tuple(Load(concurrency=int(count)) for count in counts)
+    if rates:
+        return tuple(map(Load, rates))
+    return (Load() if options.trace else Load(concurrency=_DEFAULT_CONCURRENCY),)
+
+
+def _traced(options: BenchOptions) -> tuple[str, Workload, list[str]]:
+    assert options.trace is not None
+    if is_dump(options.trace):
+        for name in ("length_scale", "chat", "text"):
+            if getattr(options, name):
+                raise SetupError(f"{flag(name)} cannot be used with a dump, which has its prompts.")
+        trace = read_dump(options.trace, options.requests or _MOST_ROWS)
+    else:
+        trace = read_trace(options.trace, options.requests or _MOST_ROWS, options.length_scale or 1)
+    workload, notes = trace.workload, trace.notes
+    if options.requests is None and trace.has_more:
+        notes.append(f"Only the trace's first {_MOST_ROWS:,} requests are used. See --requests.")
+    if len(workload) < (options.requests or 0):
+        notes.append(f"The trace has only {len(workload):,} of {options.requests:,} requests.")
+    source = f"from the {trace.format} trace {options.trace.name}"
+    if options.length_scale is not None:
+        source += f", lengths x {options.length_scale:g}"
+    if options.time_scale is not None:
+        source += f", times x {options.time_scale:g}"
+        workload = workload.with_time_scale(options.time_scale)
+    return source, workload, notes
+
+
+def _given(options: BenchOptions) -> tuple[str, Workload, list[str]]:
+    assert options.prompts is not None
+    workload = read_prompts(
+        options.prompts,
+        options.requests or _MOST_ROWS,
+        _lengths("--output-length", options.output_length, 32),
+        repeat=options.requests is not None,
+        burstiness=options.burstiness or 1,
+        seed=options.seed or 0,
+    )
+    prompts = [job.prompt.content for job in workload.jobs if isinstance(job.prompt, GivenPrompt)]
+    if not options.chat and any(isinstance(prompt[0], dict) for prompt in prompts):
+        raise SetupError(f"{options.prompts} has messages, which need --chat.")
+    if options.chat and any(isinstance(prompt[0], int) for prompt in prompts):
+        raise SetupError(f"{options.prompts} has token ids, which --chat cannot send.")
+    notes = []
+    if options.requests is None and len(workload) == _MOST_ROWS:
+        notes.append(f"At most {_MOST_ROWS:,} of the file's prompts are used. See --requests.")
+    return f"from {options.prompts.name}{_arrivals(options)}", workload, notes
+
+
+def _synthetic(
+    options: BenchOptions, loads: tuple[Load | Search, ...]
+) -> tuple[str, Workload, list[str]]:
+    inputs = _lengths("--input-length", options.input_length, 128)
+    source = f"synthetic with seed {options.seed or 0}{_arrivals(options)}"
+    if options.prefix_length:
+        shortest = inputs if isinstance(inputs, int) else inputs[0]
+        if options.prefix_length > shortest:
+            raise SetupError(
+                f"--prefix-length {options.prefix_length} is more than the shortest prompt's "
+                f"{shortest} tokens. --input-length includes the prefix."
+            )
+        which = f"one of {options.prefixes} prefixes" if options.prefixes else "the same prefix"
+        source += f", each starting with {which} of {options.prefix_length:,} tokens"
+    num_clients = max((load.concurrency or 0) if isinstance(load, Load) else 0 for load in loads)
+    closed_loop_requests = max(_CLOSED_LOOP_REQUESTS, _REQUESTS_PER_CLIENT * num_clients)
+    workload = synthetic_workload(
+        options.requests or (closed_loop_requests if num_clients else _OPEN_LOOP_REQUESTS),
+        inputs,
+        _lengths("--output-length", options.output_length, 32),
+        prefix_length=options.prefix_length or 0,
+        num_prefixes=options.prefixes or 1,
+        burstiness=options.burstiness or 1,
+        seed=options.seed or 0,
+    )
+    return source, workload, []
+
+
+def _arrivals(options: BenchOptions) -> str:
+    if options.burstiness is not None:
+        return f", arriving with burstiness {options.burstiness:g}"
+    return ", Poisson arrivals" if options.rate or options.goodput else ""
+
+
+def _lengths(name: str, text: str | None, default: int) -> Lengths:
+    if text is None:
+        return default
+    match = re.fullmatch(r"\s*([0-9]{1,8})(?:\s*(?:-|:|\.\.)\s*([0-9]{1,8}))?\s*", text)
+    if match is None or not 0 < int(match[1]) <= int(match[2] or match[1]):
+        raise SetupError(f"{name} takes tokens, as in 256 or 128-2048, and not {text!r}.")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def _numbers(name: str, text: str, kind: type[int | float]) -> list[float]:
+    try:
+        numbers = [kind(part) for part in text.split(",")]
+    except ValueError:
+        numbers = []
+    if not numbers or not all(0 < number < math.inf for number in numbers):
+        raise SetupError(f"{name} takes numbers above 0, as in 4 or 1,8,32, and not {text!r}.")
+    return list(dict.fromkeys(numbers))

@@ -1,0 +1,70 @@
+"""What `up` prints once its fleet is ready."""
+
+import json
+import logging
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from ...core.config.settings import RouterSettings
+from ...core.security.keys import read_key, variable_of
+from .options import DEFAULT_URL
+
+_ready_logger = logging.getLogger("splitserve.ready")
+_ready_logger.setLevel(logging.INFO)  # scripts wait for its line, at any `log_level`
+
+_HELLO = {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
+_EXAMPLES: dict[str, tuple[str, dict[str, Any]]] = {
+    "chat": ("chat/completions", _HELLO),
+    "text": ("completions", {"prompt": "The capital of France is"}),
+    "tokens": ("completions", {"prompt": [1, 2, 3]}),
+    "speech": ("audio/transcriptions", {}),
+}
+
+
+class Front(Protocol):
+    """Where clients reach a router."""
+
+    @property
+    def url(self) -> str: ...
+    @property
+    def grpc_address(self) -> str: ...
+
+
+def announce(
+    settings: RouterSettings, model_name: str, usual_input: str, fronts: Sequence[Front]
+) -> None:
+    news, url = f"splitserve is ready, serving {model_name}", fronts[0].url
+    if settings.log_format == "json":  # with no banner, which `2>&1` would mix in
+        first, *others = ({"url": each.url, "grpc_address": each.grpc_address} for each in fronts)
+        fields = first | ({"other_routers": others} if others else {})
+        _ready_logger.info("%s", news, extra={"fields": fields})
+        return
+    route, body = _EXAMPLES[usual_input]
+    data = f"-d {shlex.quote(json.dumps(body))}" if body else "-F file=@speech.mp3"
+    script = Path(sys.executable).with_name("splitserve")  # `make run` leaves it off the PATH
+    program = "splitserve" if shutil.which("splitserve") else shlex.quote(str(script))
+    url_flag = "" if url == DEFAULT_URL else f" --url {url}"
+    advice = f"Try `{program} chat{url_flag}`, or" if usual_input == "chat" else "Try"
+    print(
+        f"\n{news}\n\n"
+        f"  Page  {url}/\n"
+        f"  HTTP  {'  '.join(f'{front.url}/v1' for front in fronts)}\n"
+        f"  gRPC  {'  '.join(front.grpc_address for front in fronts)}\n\n"
+        f"{advice}:\n\n"
+        f"  curl {url}/v1/{route}{_key_flag()} {data}\n",
+        flush=True,
+    )
+
+
+def _key_flag() -> str:
+    """The variable can stand for a key only if that is all that it holds."""
+    if not (key := read_key("API")):
+        return ""
+    name = variable_of("API")
+    shown = f"${name}" if os.environ.get(name) == key.first else "YOUR_KEY"
+    return f' -H "authorization: Bearer {shown}"'

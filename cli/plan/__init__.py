@@ -1,0 +1,1 @@
+"""`splitserve plan`."""

@@ -1,0 +1,62 @@
+"""The flags of `splitserve plan`. Those of the workload are `bench`'s, and mean the same."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..bench.options import (
+    Burstiness,
+    InputLength,
+    LengthScale,
+    OutputLength,
+    Prefixes,
+    PrefixLength,
+    Seed,
+    Trace,
+    flag_of,
+)
+from ..common.options import Files, Model, Sets
+
+
+@dataclass(frozen=True)
+class PlanOptions:
+    model: Model = None
+    devices: Annotated[
+        int | None,
+        flag_of("N", "The budget: GPUs, or else CPU cores.", "this machine's", min=1, max=100_000),
+    ] = None
+    ttft_ms: Annotated[float, flag_of("X", "The limit on time to first token.", True)] = 2000
+    itl_ms: Annotated[
+        float, flag_of("X", "The limit on each request's p99 gap between tokens.", True)
+    ] = 100
+
+    # The workload
+    trace: Trace = None
+    length_scale: LengthScale = None
+    requests: Annotated[
+        int | None, flag_of("N", "How many requests to simulate.", "2000", min=20, max=1_000_000)
+    ] = None
+    input_length: InputLength = None
+    output_length: OutputLength = None
+    prefix_length: PrefixLength = None
+    prefixes: Prefixes = None
+    burstiness: Burstiness = None
+    seed: Seed = None
+
+    # The costs. With neither of the first two, they are measured here.
+    hardware: Annotated[
+        str | None, flag_of("GPU", "Estimate costs from its data sheet: h100-sxm, a100-sxm...")
+    ] = None
+    profile: Annotated[Path | None, flag_of("FILE", "Read costs that were saved before.")] = None
+    save_profile: Annotated[Path | None, flag_of("FILE", "Save the costs here.")] = None
+
+    output: Annotated[
+        Path | None,
+        typer.Option("-o", "--output", metavar="FILE", help="Write the winner's config here."),
+    ] = None
+    plot: Annotated[Path | None, flag_of("FILE", "Write the plot here, as SVG.")] = None
+    json: Annotated[Path | None, flag_of("FILE", "Write what was found here, for programs.")] = None
+    files: Files = None
+    sets: Sets = None

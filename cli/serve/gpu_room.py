@@ -1,0 +1,24 @@
+"""For the commands that start workers here: their weights, against this machine's GPUs."""
+
+from ...cluster import gpu_fit
+from ...cluster.local import Placement
+from ...core.config.settings import Role, Settings, WorkerSettings
+from ...core.utils.gpus import describe_gpus
+
+
+def place_fleet(settings: Settings) -> list[Placement]:
+    return gpu_fit.place_fleet(settings, describe_gpus(), weigh)
+
+
+def check_room(settings: Settings, counts: dict[Role, int], advice: str) -> list[Placement]:
+    return gpu_fit.check_room(settings, counts, describe_gpus(), weigh, advice)
+
+
+def weigh(worker: WorkerSettings) -> list[int]:
+    """It downloads the model if it must."""
+    from ...models.config.weight_sizes import (
+        weight_bytes_by_rank,  # only a machine with GPUs needs these
+    )
+    from .worker import checkpoint_for
+
+    return weight_bytes_by_rank(checkpoint_for(worker), worker)

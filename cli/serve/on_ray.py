@@ -1,0 +1,125 @@
+"""`splitserve up --ray`, `scale` and `roll`. Ray is imported once it is known to be there."""
+
+import functools
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ...cluster.local import check_transports, count_workers
+from ...cluster.ray.connection import joined
+from ...cluster.ray.secrets import gather_secrets
+from ...core.config.settings import ROLES, Role, Settings
+from ..common.banner import announce
+from ..common.log_output import relay_line
+from ..common.options import RayOptions
+from ..common.progress import LoadProgress
+from ..common.runtime import run_until_signal
+
+if TYPE_CHECKING:
+    from ...cluster.ray.desk import Desk, Order, Sizes
+    from ...cluster.ray.fleet import RayFleet
+
+logger = logging.getLogger(__name__)
+
+
+def run_ray_fleet(
+    settings: Settings, options: RayOptions, num_routers: int, insecure: bool
+) -> None:
+    from ...router.frontend.access import check_closed
+
+    _check(settings, counts := count_workers(settings))
+    check_closed(settings.router, insecure)
+    if any(fleet.lists_workers for fleet in settings.fleets.values()):
+        logger.warning("`up` starts workers of its own, and does not use `urls` or `urls_file`.")
+    settings, variables = _with_whole_paths(settings), gather_secrets(settings, insecure)
+    router = settings.router.with_defaults(fleet_name=f"ray/{options.name}")
+    settings = settings.model_copy(update={"router": router})
+    with joined(options.address, options.timeout_s):
+        from ...cluster.ray.desk import Desk
+        from ...cluster.ray.fleet import RayFleet
+        from ...cluster.ray.server import Surroundings
+
+        around = Surroundings(variables, str(Path.cwd()), relay_line, options.timeout_s, insecure)
+        fleet, desk = RayFleet(settings, counts, around), Desk(options.name)
+        run_until_signal(_serve(fleet, desk, settings, counts, num_routers), drain=fleet.drain)
+
+
+def run_scale(options: RayOptions, asked: dict[str, int | None]) -> None:
+    with joined(options.address, options.timeout_s):
+        from ...cluster.ray.desk import Order, ask
+
+        sizes = {name: count for name, count in asked.items() if count is not None}
+        print(_describe(ask(options.name, Order(sizes))))
+
+
+def run_roll(options: RayOptions, model: str) -> None:
+    with joined(options.address, options.timeout_s):
+        from ...cluster.ray.desk import Order, ask
+
+        print(f"Rolling to {model}. The log of `up` shows each step.", flush=True)
+        ask(options.name, Order({}, _whole_path(model)))
+        print(f"Every worker has started on {model}.")
+
+
+async def _serve(
+    fleet: "RayFleet", desk: "Desk", settings: Settings, counts: dict[Role, int], num_routers: int
+) -> None:
+    try:
+        with LoadProgress() as progress:
+            await fleet.scale(counts, 1, progress.add_worker)
+        # The others may have no state file, so they come once the workers have been restored.
+        await fleet.scale(fleet.counts(), num_routers, _untracked)
+        first = fleet.routers[0]
+        announce(settings.router, first.model_name, first.usual_input, fleet.routers)
+        await desk.serve(functools.partial(_carry_out, fleet, settings))
+    finally:
+        await fleet.stop()
+
+
+async def _carry_out(fleet: "RayFleet", settings: Settings, order: "Order") -> "Sizes":
+    def sizes() -> "Sizes":
+        return {**fleet.counts(), "routers": len(fleet.routers)}
+
+    if order.model is not None:
+        logger.info("Rolling to %s.", order.model)
+        await fleet.roll(order.model, _untracked)
+    if order.sizes:
+        wanted = sizes() | order.sizes
+        _check(settings, counts := {role: wanted[role] for role in ROLES})
+        logger.info("Scaling to %s.", _describe(wanted))
+        await fleet.scale(counts, wanted["routers"], _untracked)
+    return sizes()
+
+
+def _untracked(description: str) -> Callable[[float], None]:
+    return lambda fraction: None
+
+
+def _check(settings: Settings, counts: dict[Role, int]) -> None:
+    from ...entrypoints.router import check_fleets  # slow to import, and `scale` has no use for it
+
+    check_fleets(counts)
+    check_transports(settings, counts)
+
+
+def _describe(sizes: "Sizes") -> str:
+    return ", ".join(
+        f"{name} {count}" for name, count in sizes.items() if count or name != "encoder"
+    )
+
+
+def _with_whole_paths(settings: Settings) -> Settings:
+    """The model keeps the name that it was given, also on a router that starts after a roll."""
+    router, workers = settings.router, dict(settings.workers)
+    for role, count in count_workers(settings).items():
+        model = workers[role].model
+        workers[role] = workers[role].model_copy(update={"model": _whole_path(model)})
+        router = router.with_defaults(served_model_name=model) if count else router
+    return settings.model_copy(update={"router": router, "workers": workers})
+
+
+def _whole_path(model: str) -> str:
+    """A node that lacks the folder `a/b` would download the model of that name."""
+    folder = Path(model).expanduser()
+    return str(folder.absolute()) if folder.is_dir() else model

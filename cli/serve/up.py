@@ -1,0 +1,62 @@
+"""`splitserve up`: this process is the router, and each worker is a child of it."""
+
+import asyncio
+import logging
+import os
+import secrets
+
+from ...cluster.local import check_transports, count_workers, with_addresses
+from ...cluster.process import WorkerProcess
+from ...core.config.settings import Settings
+from ...core.security.keys import read_key, variable_of
+from ...core.utils.errors import SetupError
+from ...distributed.hosts import spans_hosts
+from ...entrypoints.router import RouterPorts, check_fleets, serve_router
+from ...router.frontend.router import Router
+from ..common.banner import announce
+from ..common.log_output import relay_line
+from ..common.progress import LoadProgress
+from ..common.runtime import run_until_signal
+from .gpu_room import place_fleet
+from .worker import checkpoint_for
+
+logger = logging.getLogger(__name__)
+
+
+def run_fleet(settings: Settings, insecure: bool) -> None:
+    counts = count_workers(settings)
+    check_fleets(counts)
+    check_transports(settings, counts)
+    if any(count and spans_hosts(settings.workers[role]) for role, count in counts.items()):
+        raise SetupError("`up` starts all ranks on this machine. Remove ranks_per_host.")
+    if any(fleet.lists_workers for fleet in settings.fleets.values()):
+        logger.warning("`up` starts workers of its own on free ports, and does not use `urls`.")
+    ports = RouterPorts(settings, insecure)
+    if (read_key("API") or read_key("admin")) and not read_key("cluster"):
+        os.environ[variable_of("cluster")] = secrets.token_urlsafe()  # or workers would be open
+    workers = place_fleet(settings)
+    for worker in workers:
+        checkpoint_for(worker.settings)  # one download, and one message if it fails
+    processes = [WorkerProcess(*worker, relay=relay_line) for worker in workers]
+    router = Router(with_addresses(settings, processes), start_up_s=None)
+    with LoadProgress() as progress:
+        runs = [p.run(progress.add_worker(f"Loading the {p.role} server")) for p in processes]
+        run_until_signal(
+            serve_router(router, ports),
+            _announce(router, ports, progress),
+            *runs,
+            drain=router.drain,
+        )
+
+
+async def _announce(router: Router, ports: RouterPorts, progress: LoadProgress) -> None:
+    members, changed = router.members, asyncio.Event()
+    members.watchers.append(changed.set)
+    while not all(worker.is_ready for worker in members.workers):
+        await changed.wait()
+        changed.clear()
+    members.watchers.remove(changed.set)
+    progress.stop()
+
+    model = members.model
+    announce(router.settings, model.name, model.usual_input, [ports])

@@ -1,0 +1,1 @@
+"""Other servers' settings, a table for each."""

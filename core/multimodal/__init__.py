@@ -1,0 +1,1 @@
+"""Reading images and audio, and placing them in a prompt."""

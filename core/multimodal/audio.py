@@ -1,0 +1,93 @@
+"""An audio file as samples, and those in windows that a model can take."""
+
+import io
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from splitserve.v1.media_pb2 import Speech
+
+from ..utils.errors import RequestError, invalid
+from .extras import importing_extra
+from .lost_sound import track_of
+
+Samples = NDArray[np.float32]
+
+_FORMATS = "wav,w64,aiff,caf,au,flac,mp3,aac,ogg,mp4,matroska,amr"
+# A playlist is a format too, and would have FFmpeg open whatever it names.
+_OPTIONS = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
+_SEARCHED_SHARE = 1 / 6  # of a window, from its end
+_PAUSE_S = 0.2
+_LEAST_KEPT_SHARE = 0.5  # of the channels' energy in their sum. Unrelated ones keep all of it.
+_LOUDEST = 2**15  # some programs write floats on the scale of 16-bit samples
+
+
+def read_audio(data: bytes, param: str, rate: int, most_s: float, limit: str) -> Samples:
+    """Its first track, with the channels mixed. `limit` says what `most_s` is."""
+    with importing_extra():
+        import av
+        from av.error import FFmpegError
+
+    too_long = invalid(param, f"is longer than {most_s:g} s, which is {limit}")
+    pieces, count = list[Samples](), 0
+    try:
+        with av.open(io.BytesIO(data), "r", options=_OPTIONS, metadata_errors="ignore") as file:
+            if not file.streams.audio:
+                raise invalid(param, "has no sound track")
+            # It may be only an estimate, or in an AIFF that was written as a stream, a placeholder.
+            if (file.duration or 0) / av.time_base > 1.5 * most_s and file.format.name != "aiff":
+                raise too_long
+            track = track_of(file, data)
+            for piece in _resampled(track.frames(), rate):
+                pieces.append(piece)
+                if (count := count + len(piece)) > most_s * rate:
+                    raise too_long
+            if count and (loss := track.loss()):
+                raise invalid(param, f"is damaged or cut short: {loss}")
+    except RequestError:
+        raise
+    except (FFmpegError, EOFError, OSError, ValueError):
+        formats = _FORMATS.replace(",", ", ")
+        raise invalid(param, f"is damaged, or is not audio in one of {formats}") from None
+    if not count:
+        raise invalid(param, "has no sound in it")
+    return np.nan_to_num(np.concatenate(pieces), posinf=1, neginf=-1).clip(-_LOUDEST, _LOUDEST)
+
+
+def _resampled(frames: Any, rate: int) -> Iterator[Samples]:
+    """A file that was joined from two may change its rate or its channels midway."""
+    import av
+
+    for _, run in itertools.groupby(frames, lambda f: (f.rate, f.layout.name, f.format.name)):
+        resampler = av.AudioResampler("fltp", rate=rate, frame_size=rate)  # a second at a time
+        for frame in itertools.chain(run, [None]):
+            for each in resampler.resample(frame):
+                planes: Any = each.planes
+                channels = [np.frombuffer(plane, np.float32, each.samples) for plane in planes]
+                yield _mixed(np.stack(channels))
+
+
+def _mixed(channels: Samples) -> Samples:
+    """Their mean. If they cancel, as a swapped wire makes them, they are first put in phase."""
+    wide = np.nan_to_num(channels, posinf=1, neginf=-1).astype(np.float64)
+    energies = np.square(wide).sum(axis=1)
+    if np.square(wide.sum(axis=0)).sum() < _LEAST_KEPT_SHARE * energies.sum():
+        signs = np.copysign(1, (wide * wide[energies.argmax()]).sum(axis=1))
+        channels = channels * (signs * signs[0]).astype(np.float32)[:, None]
+    return channels.mean(axis=0)
+
+
+def cut_into_windows(samples: Samples, speech: Speech, most: int = 0) -> list[Samples]:
+    """Each ends at the quietest moment of its last part, so that hardly any word is cut."""
+    windows, most = [], most or speech.window_samples
+    searched = int(most * _SEARCHED_SHARE)
+    pause = min(int(_PAUSE_S * speech.sampling_rate), searched // 2)
+    while len(samples) > most:
+        energy = np.square(samples[most - searched : most], dtype=np.float64).cumsum()
+        end = most - searched + int(np.argmin(energy[pause:] - energy[:-pause])) + pause // 2
+        windows.append(samples[:end])
+        samples = samples[end:]
+    return [*windows, samples]

@@ -1,0 +1,167 @@
+"""Reading and checking a request's media, and giving them their place in its prompt."""
+
+import hashlib
+from collections.abc import Callable
+from typing import TypeVar
+
+from splitserve.v1.inference_pb2 import Request
+from splitserve.v1.media_pb2 import Media, MediaInfo
+
+from ..config.limits import MAX_REQUEST_BYTES, Limits
+from ..config.settings import MediaConfig
+from ..protocol.checks import (
+    check_finite,
+    check_range,
+    check_tensor,
+    check_token_ids,
+    refuse_beside,
+    refuse_unknown_fields,
+    too_long,
+)
+from ..protocol.requests import has_media
+from ..tenancy.shared_threads import SharedThreads
+from ..tenancy.tenant_cache import TenantCache
+from ..tenancy.tenants import current_tenant, salt_of
+from ..utils.errors import RequestError, invalid, rename_param
+from ..utils.tensors import elements_of, to_tensor
+from .audio import read_audio
+from .gathering import gather_media, refuse_media
+from .grids import Encode, count_rows, grid_for
+from .images import read_image
+from .placing import place_images, place_sequence
+from .urls import over_the_limit, read_url
+
+T = TypeVar("T")
+
+_SOURCES = {
+    "tiling": ("data", "url", "embedding"),
+    "patching": ("data", "url", "embedding"),
+    "text": ("token_ids", "embedding"),
+    "speech": ("data", "url", "samples", "features", "embedding"),
+}
+_INPUTS = {"text": "text", "speech": "sound"}
+_REMEMBERED_SIZES = 4096
+
+
+class MediaIntake:
+    def __init__(self, config: MediaConfig) -> None:
+        self.config = config
+        self._threads = SharedThreads(2, "media")  # which bounds the memory of decoded files
+        self._sizes = TenantCache[tuple[int, int]](_REMEMBERED_SIZES)  # of images that were read
+
+    async def aside(self, work: Callable[[], T]) -> T:
+        return await self._threads.run(current_tenant.get(), work)
+
+    async def prepare(self, request: Request, limits: Limits, encode: Encode) -> None:
+        """Its prompt must be tokens by now. Afterwards `media` has one for each span, or none."""
+        if (info := limits.media) is None:
+            refuse_media(request)
+            return
+        if not (field := gather_media(request, info, limits)):
+            if info.decoder_start_ids and not has_media(request):
+                what = "prompt" if info.HasField("text") else "media"
+                raise invalid(what, f"is required: the model takes {_input_of(info)}")
+            return
+        self._check_whole(request, field, info)
+        num_spare_bytes, hashes, lengths = MAX_REQUEST_BYTES, [], []
+        for index, media in enumerate(request.media):
+            try:
+                await self._fetch(media, info, num_spare_bytes)
+                num_spare_bytes -= media.ByteSize()
+                digest, length = await self._read(media, salt_of(request), limits, info)
+            except RequestError as error:
+                has_many = field in ("media", "multimodal_embedding")
+                name = f"{field}[{index}]" if has_many else field
+                raise rename_param(error, {"media": name}) from None
+            hashes.append(digest)
+            lengths.append(length)
+        if sum(lengths) >= limits.max_seq_len:
+            raise too_long(field, f"would take {sum(lengths)} tokens", limits.max_seq_len)
+        request.ClearField("multimodal_input")
+        request.multimodal_input.multimodal_hashes.extend(hashes)
+        if info.decoder_start_ids:
+            place_sequence(request, lengths[0], info)
+        else:
+            place_images(request, field, info, encode)
+
+    def _check_whole(self, request: Request, field: str, info: MediaInfo) -> None:
+        if (count := len(request.media)) > (
+            most := 1 if info.decoder_start_ids else self.config.max_images
+        ):
+            setting = "" if info.decoder_start_ids else " (media_config.max_images)"
+            raise invalid(field, f"has {count} inputs, and the limit is {most}{setting}")
+        refuse_beside(
+            f"an encoder's input ({field})",
+            session_params=request.HasField("session_params"),
+            position_ids=request.position_ids,
+            truncate_prompt_tokens=request.truncate_prompt_tokens and field != "input_token_ids",
+        )
+
+    async def _fetch(self, media: Media, info: MediaInfo, most_bytes: int) -> None:
+        refuse_unknown_fields(media, "media")
+        if (source := media.WhichOneof("source")) is None:
+            raise invalid("media", "is empty")
+        if source not in _SOURCES[info.WhichOneof("input") or ""]:
+            raise invalid("media", f"cannot be {source}, because the model takes {_input_of(info)}")
+        if source == "url":
+            media.data = await read_url(media.url, "media", self.config, most_bytes, self.aside)
+        if media.ByteSize() > most_bytes:
+            raise over_the_limit("media")
+
+    async def _read(
+        self, media: Media, salt: str, limits: Limits, info: MediaInfo
+    ) -> tuple[bytes, int]:
+        """Leaves it as an encoder takes it. Returns its hash, and the rows of its embedding."""
+        if info.HasField("text") and media.HasField("token_ids"):  # which is quick
+            check_tensor("media", media.token_ids, None, dtypes=["int32"])
+            check_token_ids("media", elements_of(media.token_ids).tolist(), limits)
+            return _hash(media), media.token_ids.shape[0]
+        if media.HasField("embedding"):
+            return await self.aside(lambda: _read_embedding(media, limits, info))
+        if info.HasField("speech"):
+            return await self.aside(lambda: _read_sound(media, info))
+        check_range("longest_edge", media.longest_edge, 0)
+        asked = (media.longest_edge, self.config.longest_edge)
+        media.longest_edge = min(filter(None, asked), default=0)
+        media.ClearField("grid")
+        key = salt, (digest := await self.aside(lambda: _hash(media)))
+        if (size := self._sizes.get(tenant := current_tenant.get(), key)) is None:
+            most = self.config.max_image_pixels
+            size = await self.aside(lambda: read_image(media.data, "media", most).size)
+            self._sizes.put(tenant, key, size)
+        media.grid.CopyFrom(grid_for(*size, media, info, "media"))
+        return digest, count_rows(media.grid, info)
+
+
+def _read_embedding(media: Media, limits: Limits, info: MediaInfo) -> tuple[bytes, int]:
+    num_rows = info.speech.num_positions or None
+    if not info.decoder_start_ids:
+        if min(media.grid.rows, media.grid.columns) < 1:
+            raise invalid("media", "needs the grid that came with its embedding")
+        num_rows = count_rows(media.grid, info)
+    check_finite("media", media.embedding, num_rows, limits.hidden_size)
+    return _hash(media), media.embedding.shape[0]
+
+
+def _read_sound(media: Media, info: MediaInfo) -> tuple[bytes, int]:
+    speech = info.speech
+    window_s = speech.window_samples / speech.sampling_rate
+    limit = "the model's window. /v1/audio/transcriptions takes more"
+    if media.HasField("features"):
+        check_finite("media", media.features, speech.num_mel_bins, speech.num_frames)
+    elif media.HasField("samples"):
+        check_finite("media", media.samples, None)
+        if media.samples.shape[0] > speech.window_samples:
+            raise invalid("media", f"is longer than {window_s:g} s, which is {limit}")
+    else:
+        samples = read_audio(media.data, "media", speech.sampling_rate, window_s, limit)
+        media.samples.CopyFrom(to_tensor(samples))
+    return _hash(media), speech.num_positions
+
+
+def _hash(media: Media) -> bytes:
+    return hashlib.sha256(media.SerializeToString(deterministic=True)).digest()
+
+
+def _input_of(info: MediaInfo) -> str:
+    return _INPUTS.get(info.WhichOneof("input") or "", "images")

@@ -1,0 +1,115 @@
+"""An `llm_request` span for each request. It has numbers and names, and none of a user's text."""
+
+import functools
+import os
+import threading
+from importlib.metadata import version
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+from opentelemetry.util.types import AttributeValue
+
+from splitserve.v1.metrics_pb2 import Origin
+
+from ..protocol import requests
+from .otlp import make_exporter, quieten_sdk
+from .records import Observer, Record
+
+_LAST_SPANS_S = 2.0  # a dead collector must not hold up an exit
+_W3C = TraceContextTextMapPropagator()
+
+
+class Tracer:
+    def __init__(self, endpoint: str, role: str) -> None:
+        quieten_sdk()
+        name = os.environ.get("OTEL_SERVICE_NAME") or f"splitserve-{role}"
+        service = {"service.name": name, "service.version": version("splitserve")}
+        resource = Resource.create(service | {"splitserve.role": role})
+        self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+        self._provider.add_span_processor(BatchSpanProcessor(make_exporter(endpoint)))
+        self._tracer = self._provider.get_tracer("splitserve")
+
+    def start_span(
+        self, origin: Origin, start_time: float, model_name: str
+    ) -> tuple[Origin, Observer]:
+        """The origin of this span's children, and what ends it."""
+        parent = Context()
+        if origin.traceparent:
+            headers = {"traceparent": origin.traceparent, "tracestate": origin.tracestate}
+            parent = _W3C.extract(headers)
+        span = self._tracer.start_span(
+            "llm_request", parent, trace.SpanKind.SERVER, start_time=_ns(start_time)
+        )
+        own: dict[str, str] = {}
+        _W3C.inject(own, trace.set_span_in_context(span))
+        childrens = Origin(
+            request_id=origin.request_id,
+            prompt_index=origin.prompt_index,
+            traceparent=own.get("traceparent"),
+            tracestate=own.get("tracestate"),
+        )
+        return childrens, functools.partial(_end_span, span, model_name)
+
+    def close(self) -> None:
+        thread = threading.Thread(target=self._provider.shutdown, daemon=True)
+        thread.start()
+        thread.join(_LAST_SPANS_S)
+
+
+def _end_span(span: trace.Span, model_name: str, record: Record) -> None:
+    if not span.is_recording():
+        return
+    metrics = record.metrics
+    attributes = _describe(record, model_name)
+    span.set_attributes({name: value for name, value in attributes.items() if value is not None})
+    if record.transfer_s is not None:
+        span.add_event("kv_cache_transfer_start", timestamp=_ns(metrics.kv_cache_transfer_start))
+        size = {"kv_cache_size": metrics.kv_cache_size}
+        span.add_event("kv_cache_transfer_end", size, _ns(metrics.kv_cache_transfer_end))
+    if record.error:
+        span.set_attribute("error.type", record.error.status.name)
+        span.set_status(trace.StatusCode.ERROR)
+    span.end(_ns(metrics.last_token_time))
+
+
+def _describe(record: Record, model_name: str) -> dict[str, AttributeValue | None]:
+    """vLLM and TensorRT-LLM name the token counts one way, and OpenTelemetry another."""
+    request, metrics, sampling = record.request, record.metrics, record.request.sampling_config
+    given = (name for name in ("temperature", "top_p", "top_k") if sampling.HasField(name))
+    return {
+        "gen_ai.operation.name": _operation(record),
+        "gen_ai.request.id": str(record.request_id),
+        "gen_ai.request.model": model_name,
+        "gen_ai.request.max_tokens": request.max_tokens,
+        "gen_ai.request.n": requests.num_returned(request),
+        **{f"gen_ai.request.{name}": getattr(sampling, name) for name in given},
+        "gen_ai.response.finish_reasons": (record.outcome,),
+        "gen_ai.usage.prompt_tokens": len(request.input_token_ids),
+        "gen_ai.usage.input_tokens": len(request.input_token_ids),
+        "gen_ai.usage.completion_tokens": record.num_output_tokens,
+        "gen_ai.usage.output_tokens": record.num_output_tokens,
+        "gen_ai.usage.cache_read.input_tokens": record.cached_tokens,
+        "gen_ai.latency.time_in_queue": record.queue_s,
+        "gen_ai.latency.time_to_first_token": record.first_token_s,
+        "gen_ai.latency.kv_cache_transfer_time": record.transfer_s,
+        "gen_ai.latency.e2e": record.duration_s,
+        "splitserve.context_server": metrics.context_server or None,
+        "splitserve.generation_server": metrics.generation_server or None,
+        "splitserve.transport": metrics.transport or None,
+        "splitserve.migrations": metrics.migrations or None,
+        "splitserve.preemptions": metrics.num_preemptions or None,
+    }
+
+
+def _operation(record: Record) -> str:
+    if record.request.output_config.HasField("pooling"):
+        return "embeddings"
+    return "chat" if record.request.messages else "text_completion"
+
+
+def _ns(time_s: float) -> int:
+    return int(time_s * 1e9)

@@ -1,0 +1,52 @@
+"""What tracing needs even while it is off. The rest is in tracer.py, which needs an extra."""
+
+from collections.abc import Iterable
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
+
+from splitserve.v1.metrics_pb2 import Origin
+
+from ..config.settings import OtlpConfig
+from ..utils.errors import SetupError
+
+if TYPE_CHECKING:
+    from .tracer import Tracer
+
+_NAMES = {key: name for name in ("traceparent", "tracestate") for key in (name, name.encode())}
+_LONGEST = 1024  # characters
+
+_callers_headers = ContextVar[dict[str, str]]("callers_headers")
+
+
+def make_tracer(config: OtlpConfig, role: str) -> "Tracer | None":
+    if config.otlp_traces_endpoint is None:
+        return None
+    try:
+        from .tracer import Tracer
+
+        return Tracer(config.otlp_traces_endpoint, role)
+    except ImportError as error:
+        raise SetupError(
+            f"otlp_config.otlp_traces_endpoint needs {error.name or 'OpenTelemetry'}. Install it "
+            "with `pip install 'splitserve[otlp]'`."
+        ) from None
+
+
+def note_caller(headers: Iterable[tuple[str | bytes, str | bytes]]) -> None:
+    """Have the requests of this task, and of those that it starts, continue its caller's trace."""
+    found: dict[str, str] = {}
+    for key, value in headers:
+        if name := _NAMES.get(key):
+            text = value if isinstance(value, str) else value.decode("latin-1")
+            found[name] = f"{found[name]},{text}" if name in found else text
+    _callers_headers.set({name: text for name, text in found.items() if len(text) <= _LONGEST})
+
+
+def origin_of(request_id: int, prompt_index: int) -> Origin:
+    headers = _callers_headers.get({})
+    return Origin(
+        request_id=request_id,
+        prompt_index=prompt_index,
+        traceparent=headers.get("traceparent"),
+        tracestate=headers.get("tracestate"),
+    )

@@ -1,0 +1,1 @@
+"""Reading and checking the protobuf messages that routers and workers share."""

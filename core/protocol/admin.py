@@ -1,0 +1,57 @@
+"""What the `Admin` services of a router and of a worker share."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from grpc import StatusCode
+
+from splitserve.v1 import admin_pb2
+from splitserve.v1.worker_pb2 import WorkerState
+
+from ..utils.errors import RequestError, invalid
+
+Tag = Literal["weights", "kv_cache"]
+TAGS: tuple[Tag, ...] = ("weights", "kv_cache")
+
+BUSY = "It is busy with an update, or with its memory. Try again after that."
+
+ADMIN = admin_pb2.DESCRIPTOR.services_by_name["Admin"]
+
+
+def state_name(state: WorkerState) -> str:
+    return WorkerState.Name(state).removeprefix("WORKER_STATE_").lower()
+
+
+def check_mode(mode: admin_pb2.PauseMode) -> None:
+    if mode not in admin_pb2.PauseMode.values():
+        raise invalid("mode", f"is {mode}, unknown to this server")
+
+
+def waits_for_requests(mode: admin_pb2.PauseMode) -> bool:
+    """Of an update, which does unless it is told otherwise."""
+    return mode in (admin_pb2.PAUSE_MODE_UNSPECIFIED, admin_pb2.PAUSE_MODE_WAIT)
+
+
+def check_recording(action: admin_pb2.ExpertRecording) -> None:
+    if action not in admin_pb2.ExpertRecording.values():
+        raise invalid("action", f"is {action}, unknown to this server")
+
+
+def outlasted(timeout_s: float) -> RequestError:
+    message = f"Requests that outlasted drain_timeout_s ({timeout_s:g}) were kept."
+    return RequestError(StatusCode.DEADLINE_EXCEEDED, message)
+
+
+def not_applied(reason: str) -> RequestError:
+    return RequestError(StatusCode.ABORTED, f"The update was not applied: {reason}.")
+
+
+def outlasted_update() -> RequestError:
+    """To go on would break the promise of `wait`, that each answer is from one version."""
+    return not_applied("requests were still running after drain_timeout_s")
+
+
+def tags_of(given: Sequence[str]) -> list[Tag]:
+    if unknown := [tag for tag in given if tag not in TAGS]:
+        raise invalid("tags", f"has {unknown[0][:50]!r}, which is neither weights nor kv_cache")
+    return [tag for tag in TAGS if tag in given or not given]

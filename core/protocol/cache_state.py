@@ -1,0 +1,60 @@
+"""Whether one worker's KV is of use to another."""
+
+from splitserve.v1.kv_transfer_pb2 import CacheState
+
+from ..config.parallel import Layout
+
+
+def layout_of(state: CacheState) -> Layout:
+    """As far as it shapes the KV."""
+    return Layout(
+        tensor_size=state.tensor_parallel_size or 1,
+        pipeline_size=state.pipeline_parallel_size or 1,
+        has_attention_dp=state.attention_dp_size > 1,
+        layers_per_stage=tuple(state.layers_per_stage),
+    )
+
+
+def find_mismatch(a: CacheState, b: CacheState, allows_versions: bool = False) -> str | None:
+    """What keeps the two from exchanging KV, as a phrase. None if nothing does.
+
+    With `allows_versions` it passes over other weights of the same model.
+    """
+    for ours, theirs in zip(a.groups, b.groups, strict=False):
+        if ours.dtype != theirs.dtype and not ours.is_draft:
+            return f"different dtypes ({ours.dtype} and {theirs.dtype})"
+    is_one_model = a.config_digest == b.config_digest
+    if a.weights_digest != b.weights_digest and not (is_one_model and allows_versions):
+        if is_one_model and (a.is_updated or b.is_updated):
+            return "different versions of the weights"
+        return "different models (the weights, config, dtype or quantization differ)"
+    if a.draft_digest != b.draft_digest:
+        return "different draft models (speculative_config.speculative_model)"
+    if _windows(a) != _windows(b):
+        return "different kv_cache_config.max_attention_window or sink_token_length"
+    return None if _shapes(a) == _shapes(b) else "different KV shapes"
+
+
+def on_dp_rank(state: CacheState, dp_rank: int) -> CacheState:
+    """A copy that describes a lease of that rank's."""
+    copy = CacheState()
+    copy.CopyFrom(state)
+    copy.attention_dp_rank = dp_rank
+    return copy
+
+
+def is_either_updated(a: CacheState, b: CacheState) -> bool:
+    """From the other's weights, and in `keep` mode, so that an answer may have tokens of both."""
+    return a.weights_digest in b.kept_digests or b.weights_digest in a.kept_digests
+
+
+def _windows(state: CacheState) -> list[object]:
+    return [(group.window, group.num_sink_tokens) for group in state.groups]
+
+
+def _shapes(state: CacheState) -> list[object]:
+    """Not the layout, the block size or the ranks, all of which a reader converts."""
+    return [
+        (g.layers[:], g.num_kv_heads_per_layer[:], g.size_per_head, g.kv_factor)
+        for g in state.groups
+    ]

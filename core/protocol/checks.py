@@ -1,0 +1,107 @@
+"""The small checks that the rules are made of."""
+
+import math
+from collections.abc import Collection, Iterable, Mapping, Sized
+
+import numpy as np
+from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.message import Message
+from google.protobuf.unknown_fields import UnknownFieldSet
+
+from splitserve.v1.tensor_pb2 import Tensor
+
+from ..config.limits import MAX_PARTS, MAX_REQUEST_BYTES, MAX_VALUES, Limits
+from ..utils.errors import RequestError, invalid
+from ..utils.tensors import ELEMENT_TYPES, FLOAT_TYPES, from_tensor
+
+_PART_TYPES = (FieldDescriptor.TYPE_MESSAGE, FieldDescriptor.TYPE_STRING)
+
+
+def too_long(param: str, problem: str, max_len: int, remark: str = "") -> RequestError:
+    """In OpenAI's words, by which LiteLLM and others tell this error from the rest."""
+    context = f"This model's maximum context length is {max_len} tokens{remark}."
+    return invalid(param, f"{problem}. {context}", reason="context_length_exceeded")
+
+
+def check_range(param: str, value: float, least: float, most: float = math.inf) -> None:
+    if not least <= value <= most:
+        allowed = f"at least {least:g}" if most == math.inf else f"from {least:g} to {most:g}"
+        raise invalid(param, f"must be {allowed}, not {value:.7g}")
+
+
+def check_count(param: str, entries: Sized, most: int) -> None:
+    if len(entries) > most:
+        raise invalid(param, f"has {len(entries)} entries, and the limit is {most}")
+
+
+def check_token_ids(param: str, token_ids: Collection[int], limits: Limits) -> None:
+    for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
+        if not 0 <= token_id < limits.vocab_size:
+            vocabulary = f"0 to {limits.vocab_size - 1}"
+            raise invalid(param, f"has token id {token_id}, outside the vocabulary ({vocabulary})")
+
+
+def check_tensor(
+    param: str, tensor: Tensor, *shape: int | None, dtypes: Collection[str] = FLOAT_TYPES
+) -> None:
+    """An axis that is None may have any length but 0."""
+    if tensor.dtype not in dtypes:
+        raise invalid(param, f"has dtype {tensor.dtype[:20]!r}, and must be {' or '.join(dtypes)}")
+    if len(tensor.shape) != len(shape) or not all(
+        length > 0 and wanted in (None, length)
+        for length, wanted in zip(tensor.shape, shape, strict=True)
+    ):
+        wanted = ", ".join(str(length or "n") for length in shape)
+        raise invalid(param, f"has shape {tensor.shape[:8]}, and must be [{wanted}]")
+    size_bytes = math.prod(tensor.shape) * ELEMENT_TYPES[tensor.dtype].itemsize
+    if (num_given := len(tensor.data)) != size_bytes:
+        raise invalid(param, f"has {num_given} bytes, but its shape and dtype take {size_bytes}")
+
+
+def check_finite(param: str, tensor: Tensor, *shape: int | None) -> None:
+    check_tensor(param, tensor, *shape)
+    if not np.isfinite(from_tensor(tensor)).all():
+        raise invalid(param, "cannot have NaN or infinity")
+
+
+def check_size(param: str, message: Message) -> None:
+    if (size_bytes := message.ByteSize()) > MAX_REQUEST_BYTES:
+        limit = f"the limit of {MAX_REQUEST_BYTES >> 20} MiB"
+        raise invalid(param, f"is over {limit}: it has {size_bytes / 2**20:.1f}")
+
+
+def refuse_beside(other: str, **fields: object) -> None:
+    """Refuse the first of these fields that is true, because of `other`."""
+    for param, is_set in fields.items():
+        if is_set:
+            raise invalid(param, f"cannot be used with {other}")
+
+
+def check_bulk(message: Message) -> None:
+    """Refuse a message with more in it than any other check could get through quickly."""
+    unvisited, num_values, num_parts = [message], 0, 0
+    while unvisited:
+        for field, value in unvisited.pop().ListFields():
+            if isinstance(value, Message):
+                unvisited.append(value)
+            elif isinstance(value, Collection) and not isinstance(value, str | bytes):
+                is_map = isinstance(value, Mapping)
+                num_values += len(value)
+                num_parts += len(value) * (field.type in _PART_TYPES and not is_map)
+                for count, most in ((num_parts, MAX_PARTS), (num_values, MAX_VALUES)):
+                    if count > most:
+                        problem = f"has {len(value)} entries, and the limit is {most} in all"
+                        raise invalid(field.name, problem)
+                if field.message_type is not None and not is_map:
+                    unvisited += value
+
+
+def refuse_unknown_fields(message: Message, path: str) -> None:
+    unknown = UnknownFieldSet(message)
+    if len(unknown):
+        raise invalid(path, f"has field number {unknown[0].field_number}, unknown to this server")
+    for field, value in message.ListFields():
+        if field.message_type is not None and not field.message_type.GetOptions().map_entry:
+            children: Iterable[Message] = [value] if isinstance(value, Message) else value
+            for child in children:
+                refuse_unknown_fields(child, field.name)

@@ -1,0 +1,82 @@
+"""What calls for a whole fleet have changed. Servers that merge each other's come to agree."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from splitserve.v1.worker_pb2 import FleetState, LoadedAdapter, WeightsVersion
+
+from ..config.live_settings import from_value, to_struct
+
+# The prefixes of `FleetState.changes`.
+STOPS, SETTINGS, LOGGING = "stops/", "settings/", "logging/"
+PAUSE = "pause"
+"""A stop. The others are the tags of released memory."""
+
+_MOST_UNLOADED = 256
+_NEVER = (0, b"")
+
+
+def is_later(a: WeightsVersion, b: WeightsVersion) -> bool:
+    """Two routers may have given out one number. Then the digests decide."""
+    return (a.number, a.weights_digest) > (b.number, b.weights_digest)
+
+
+def next_stamp(state: FleetState) -> int:
+    """Later than any so far, whatever the clocks of the servers that made those."""
+    return max([time.time_ns(), *(change.stamp + 2 for change in state.changes.values())])
+
+
+def make_changes(prefix: str, values: Mapping[str, Any], stamp: int) -> FleetState:
+    state = FleetState()
+    for name, value in to_struct(values).fields.items():
+        state.changes[prefix + name].stamp = stamp
+        state.changes[prefix + name].value.CopyFrom(value)
+    return state
+
+
+def values_under(prefix: str, state: FleetState) -> dict[str, Any]:
+    return {
+        name.removeprefix(prefix): from_value(change.value)
+        for name, change in state.changes.items()
+        if name.startswith(prefix)
+    }
+
+
+def news_in(state: FleetState, known: FleetState) -> FleetState:
+    news = FleetState()
+    if is_later(state.weights, known.weights):
+        news.weights.CopyFrom(state.weights)
+    orders = {each.entry.name: _order(each) for each in known.adapters}
+    unloaded = [_order(each) for each in known.adapters if not each.entry.digest]
+    dropped_before = min(unloaded) if len(unloaded) == _MOST_UNLOADED else _NEVER
+    for each in state.adapters:
+        default = _NEVER if each.entry.digest else dropped_before
+        if _order(each) > orders.get(each.entry.name, default):
+            news.adapters.append(each)
+    for name, change in state.changes.items():
+        if name not in known.changes or change.stamp > known.changes[name].stamp:
+            news.changes[name].CopyFrom(change)
+    return news
+
+
+def merge(state: FleetState, other: FleetState) -> FleetState:
+    """Take into the first whatever is later in the other. Returns that."""
+    news = news_in(other, state)
+    if news.HasField("weights"):
+        state.weights.CopyFrom(news.weights)
+    for name, change in news.changes.items():
+        state.changes[name].CopyFrom(change)
+    if news.adapters:
+        by_name = {each.entry.name: each for each in (*state.adapters, *news.adapters)}
+        unloaded = sorted((each for each in by_name.values() if not each.entry.digest), key=_order)
+        for each in unloaded[:-_MOST_UNLOADED]:
+            del by_name[each.entry.name]
+        merged = FleetState(adapters=[by_name[name] for name in sorted(by_name)])
+        del state.adapters[:]
+        state.MergeFrom(merged)
+    return news
+
+
+def _order(adapter: LoadedAdapter) -> tuple[int, bytes]:
+    return adapter.entry.version, adapter.entry.digest

@@ -1,0 +1,65 @@
+"""The runs of a prompt that its media take, and what those do to hashes and positions."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from splitserve.v1.inference_pb2 import Request
+from splitserve.v1.media_pb2 import Grid
+
+from ..utils.hashing import hash_block, pack_tokens, short_hash, with_content
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+    grid: Grid
+    content: bytes
+    """A digest of all that shapes its KV, besides the tokens."""
+
+
+def spans_of(request: Request) -> list[Span]:
+    """Of a valid request."""
+    given, mask, spans = request.multimodal_input, request.cross_attention_mask, []
+    columns = given.multimodal_hashes, given.multimodal_positions, given.multimodal_lengths
+    for digest, start, length, grid in itertools.zip_longest(*columns, given.grids):
+        grid = grid or Grid()
+        content = with_content(digest, pack_tokens([start, length, grid.rows, grid.columns]))
+        content = with_content(content, mask.dtype.encode() + mask.data)
+        spans.append(Span(start, start + length, grid, content))
+    return spans
+
+
+def mix_into(parent: bytes, spans: Sequence[Span], start: int, end: int) -> bytes:
+    """The hash that a block is chained to. The chain carries a span on to its later blocks."""
+    return with_content(parent, b"".join(s.content for s in spans if start <= s.start < end))
+
+
+def short_hashes_with(
+    spans: Sequence[Span], root: bytes, token_ids: list[int], tokens_per_block: int
+) -> list[int]:
+    """As `hashing.short_hashes`."""
+    hashes = []
+    for start, end in itertools.pairwise(range(0, len(token_ids) + 1, tokens_per_block)):
+        root = hash_block(mix_into(root, spans, start, end), token_ids[start:end])
+        hashes.append(short_hash(root))
+    return hashes
+
+
+def position_delta(spans: Sequence[Span]) -> int:
+    """Under M-RoPE an image takes only as many positions as its longer side has tokens."""
+    return sum(max(s.grid.rows, s.grid.columns) - (s.end - s.start) for s in spans)
+
+
+def grid_positions(spans: Sequence[Span], length: int) -> NDArray[np.int32]:
+    """Under M-RoPE, each prompt token's time, row and column. Those of text are all alike."""
+    positions, delta = np.arange(length, dtype=np.int32).repeat(3).reshape(length, 3), 0
+    for span in spans:
+        rows, columns = np.divmod(np.arange(span.end - span.start), span.grid.columns)
+        positions[span.start : span.end] = span.start + delta + np.c_[0 * rows, rows, columns]
+        delta += (own := position_delta([span]))
+        positions[span.end :] += own
+    return positions

@@ -1,0 +1,1 @@
+"""What routers and workers share as servers: ports, limits on calls, and output queues."""

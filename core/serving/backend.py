@@ -1,0 +1,171 @@
+"""What a front end needs of a router or a worker, and running lists of requests on it."""
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import AsyncGenerator, Sequence
+from typing import Protocol
+
+from splitserve.v1.cache_pb2 import WatchCacheRequest, WatchCacheResponse
+from splitserve.v1.inference_pb2 import (
+    AbortRequest,
+    ModelInfo,
+    OpenSessionRequest,
+    Request,
+    Response,
+    Result,
+)
+
+from ..config.limits import MAX_PROMPTS, Limits
+from ..observability.monitor import Monitor
+from ..protocol.cost import price
+from ..protocol.requests import num_running, reads_prompt
+from ..protocol.results import is_unstarted
+from ..utils.errors import invalid
+from .inflight_limiter import Door
+from .output_queue import Backlog
+from .reply_budget import OpenReply, current_reply
+from .request_context import Ticket, Tickets
+
+
+class Backend(Protocol):
+    tickets: Tickets
+    monitor: Monitor
+    door: Door
+
+    @property
+    def max_queued(self) -> int:
+        """How many requests may wait."""
+        ...
+
+    async def prepare(self, request: Request) -> None:
+        """Tokenize and validate it, and fill in its defaults, in place."""
+        ...
+
+    def run(self, ticket: Ticket, request: Request) -> AsyncGenerator[Result]:
+        """The results of a prepared request. Closing the stream frees it."""
+        ...
+
+    def abort(self, request: AbortRequest) -> int: ...
+
+    def limits(self) -> Limits: ...
+
+    def model_info(self) -> ModelInfo: ...
+
+    async def tokenize(self, request: Request) -> None:
+        """Fill in `input_token_ids` from its text, even if the model could not take so many."""
+        ...
+
+    def detokenize(self, token_ids: list[int]) -> str: ...
+
+    def open_session(self, request: OpenSessionRequest) -> str:
+        """Returns its id."""
+        ...
+
+    def close_session(self, session_id: str) -> None: ...
+
+    def watch_cache(self, request: WatchCacheRequest) -> AsyncGenerator[WatchCacheResponse]:
+        """Without `once` it has no end of its own, so no drain waits for it."""
+        ...
+
+
+async def run_list(
+    backend: Backend, first_id: int, requests: Sequence[Request], is_kept: bool = False
+) -> AsyncGenerator[tuple[int, Result]]:
+    """Each result, with its request's index. None starts unless all are valid.
+
+    The first failure ends them all, and so does closing the stream. See `start` for the rest.
+    """
+    if len(requests) > 1 and (count := sum(map(num_running, requests))) > MAX_PROMPTS:
+        raise invalid("prompt", f"asks for {count} sequences, and the limit is {MAX_PROMPTS}")
+    async with contextlib.AsyncExitStack() as stack:
+        with backend.door.preparing(len(requests), backend.max_queued):
+            issue = backend.tickets.issue
+            tickets = [stack.enter_context(issue(first_id, r, i)) for i, r in enumerate(requests)]
+            for request in requests:
+                await backend.prepare(request)
+                if len(requests) > 1:
+                    await asyncio.sleep(0)  # a long list must not hold up the streams
+        streams = [
+            await stack.enter_async_context(contextlib.aclosing(stream))
+            for stream in start(backend, tickets, requests, is_kept)
+        ]
+        if len(streams) == 1:
+            async for result in streams[0]:
+                yield 0, result
+        else:
+            async for item in await stack.enter_async_context(contextlib.aclosing(_merge(streams))):
+                yield item
+
+
+def start(
+    backend: Backend, tickets: Sequence[Ticket], requests: Sequence[Request], is_kept: bool = False
+) -> list[AsyncGenerator[Result]]:
+    """Every client's prepared requests pass here, to be priced and let in as one.
+
+    Large outputs for a prompt come in parts, before the first result: see `is_part`.
+    """
+    cost, reply = price(requests, backend.limits(), is_kept), current_reply.get() or OpenReply()
+    reply.admit(cost, is_streamed=requests[0].streaming)
+    streams = []
+    sizes = cost.prompt_bytes, cost.token_bytes
+    for ticket, request, prompt_bytes, token_bytes in zip(tickets, requests, *sizes, strict=True):
+        ticket.backlog = backlog = Backlog(reply, token_bytes)
+        results = backend.run(ticket, request)
+        if prompt_bytes or reads_prompt(request.output_config):
+            backlog.prompt_parts = deque()
+            results = _with_prompt_parts(results, request, backlog, prompt_bytes)
+        streams.append(results)
+    return streams
+
+
+async def _with_prompt_parts(
+    results: AsyncGenerator[Result], request: Request, backlog: Backlog, reserved_bytes: int
+) -> AsyncGenerator[Result]:
+    async with contextlib.aclosing(results), contextlib.AsyncExitStack() as stack:
+        stack.callback(backlog.drop_prompt_parts)  # at once, though the ticket may linger
+        first = await anext(results)
+        if is_unstarted(first):
+            backlog.drop_prompt_parts()
+        held_bytes = sum(map(len, backlog.prompt_parts or ()))
+        while backlog.prompt_parts:
+            part = Response.FromString(backlog.prompt_parts.popleft()).result
+            part.sequence_index = first.sequence_index
+            yield part
+            await asyncio.sleep(0)
+        yield first
+        del first
+        if not backlog.reply.is_kept:
+            backlog.reply.reserve(-reserved_bytes)
+            # Over HTTP, a sequence's last event may have the prompt's log-probs.
+            if not request.output_config.HasField("prompt_top_log_probs"):
+                backlog.reply.hold(-held_bytes)
+        async for result in results:
+            yield result
+
+
+async def _merge(streams: list[AsyncGenerator[Result]]) -> AsyncGenerator[tuple[int, Result]]:
+    arrivals = asyncio.Queue[tuple[int, Result] | Exception | None]()
+    room = asyncio.Semaphore(len(streams))  # a slow reader holds up the streams, which are bounded
+
+    async def pump(index: int) -> None:
+        try:
+            async for result in streams[index]:
+                await room.acquire()
+                arrivals.put_nowait((index, result))
+            arrivals.put_nowait(None)
+        except Exception as error:
+            arrivals.put_nowait(error)
+
+    tasks = [asyncio.create_task(pump(index)) for index in range(len(streams))]
+    try:
+        for _ in tasks:
+            while (arrival := await arrivals.get()) is not None:
+                if isinstance(arrival, Exception):
+                    raise arrival
+                room.release()
+                yield arrival
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)

@@ -1,0 +1,47 @@
+"""Over gRPC, an `Admin` call in which a worker failed does not end as OK."""
+
+import functools
+from collections.abc import Awaitable, Callable
+from types import SimpleNamespace
+from typing import Any
+
+from grpc import StatusCode
+from grpc.aio import ServicerContext
+
+from ..protocol.admin import ADMIN
+
+_Call = Callable[[Any, ServicerContext], Awaitable[Any]]
+
+RESPONSE_KEY = "splitserve-response-bin"
+READS_OUTCOME = ("splitserve-reads-outcome", "1")
+"""The header with which a router has a worker's response as it is."""
+_MOST_BYTES = 3000  # for the message and for the response. Clients take 8 KiB of trailers.
+
+
+def failing_with_workers(*servicers: object) -> list[object]:
+    """The same `Admin` servicers, for an `RpcServer`."""
+
+    def checked(servicer: object) -> object:
+        calls = {name: getattr(servicer, name, None) for name in ADMIN.methods_by_name}
+        own = {name: functools.partial(_check, call) for name, call in calls.items() if call}
+        return SimpleNamespace(**own)
+
+    return list(map(checked, servicers))
+
+
+async def _check(call: _Call, request: Any, context: ServicerContext) -> Any:
+    response = await call(request, context)
+    failed = [each for each in response.workers if each.HasField("error")]
+    if failed and READS_OUTCOME not in tuple(context.invocation_metadata() or ()):
+        errors = " ".join(f"{each.address}: {each.error.message}" for each in failed)
+        message = f"{len(failed)} of {len(response.workers)} workers failed. {errors}"
+        data = response.SerializeToString()
+        trailers = ((RESPONSE_KEY, data),) if len(data) <= _MOST_BYTES else ()
+        await context.abort(StatusCode.ABORTED, _cut(message), trailers)
+    return response
+
+
+def _cut(message: str) -> str:
+    """On the wire, each byte that is not ASCII takes three."""
+    size_bytes = _MOST_BYTES if message.isascii() else _MOST_BYTES // 3
+    return message.encode()[:size_bytes].decode(errors="ignore")

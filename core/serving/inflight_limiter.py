@@ -1,0 +1,74 @@
+"""The calls that a server has let in: how much memory they hold, and whether any are left."""
+
+import asyncio
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+
+from ..config.limits import MAX_PROMPTS
+from ..tenancy.shares import Shares
+from ..tenancy.tenants import current_tenant
+from ..utils.errors import overloaded
+from ..utils.heap import Sweeper
+from .reply_budget import OpenReply, ReplyBudget, current_reply
+
+_SMALL_BYTES = 4096  # such a call always gets in, since it may be an abort that makes room
+_LARGE_BYTES = 1 << 20
+
+
+class Door:
+    def __init__(self, max_bytes: float = math.inf, max_reply_bytes: float = math.inf) -> None:
+        self.num_inside = 0
+        self.replies = ReplyBudget(max_reply_bytes)
+        self._max_bytes = max_bytes
+        self._bodies = Shares()  # in bytes
+        self._preparing = Shares()  # in prompts
+        self._sweeper = Sweeper()
+
+    async def wait_until_empty(self) -> None:
+        while self.num_inside:  # noqa: ASYNC110 (it happens once, at the end)
+            await asyncio.sleep(0.02)
+
+    @contextlib.contextmanager
+    def preparing(self, num_prompts: int, max_queued: int) -> Iterator[None]:
+        """Count a list until it joins the queue. As there, one with any room gets in whole."""
+        if num_prompts == 1:
+            yield
+            return
+        tenant, most = current_tenant.get(), max(max_queued, MAX_PROMPTS)
+        if not self._preparing.has_room(tenant, most):
+            raise overloaded(f"Lists with {most} prompts in all are on their way to the queue.")
+        self._preparing.add(tenant, num_prompts)
+        try:
+            yield
+        finally:
+            self._preparing.remove(tenant, num_prompts)
+
+    @contextlib.contextmanager
+    def enter(self, is_endless: bool = False) -> Iterator[Callable[[int], None]]:
+        """For the length of a call. Gives a function that counts its bytes as they arrive.
+
+        Its reply counts until the call ends, so that should wait for the client to read it.
+        An endless call does not count as inside, since a drain would wait for it in vain.
+        """
+        tenant, bodies, own_bytes = current_tenant.get(), self._bodies, 0
+
+        def count_bytes(size_bytes: int) -> None:
+            nonlocal own_bytes
+            is_let_in = own_bytes + size_bytes <= _SMALL_BYTES or own_bytes == bodies.total
+            if not is_let_in and not bodies.has_room(tenant, self._max_bytes, size_bytes):
+                limit = f"max_open_request_bytes ({self._max_bytes})"
+                raise overloaded(f"The open requests' bodies are at {limit}.")
+            own_bytes += size_bytes
+            bodies.add(tenant, size_bytes)
+
+        current_reply.set(reply := OpenReply(self.replies))
+        self.num_inside += not is_endless
+        try:
+            yield count_bytes
+        finally:
+            self.num_inside -= not is_endless
+            bodies.remove(tenant, own_bytes)
+            reply.close()
+            if (size_bytes := own_bytes + reply.peak_bytes) >= _LARGE_BYTES:
+                self._sweeper.add(size_bytes)

@@ -1,0 +1,166 @@
+"""One request's responses, on their way to a reader that may be slow."""
+
+import itertools
+from collections import deque
+from collections.abc import AsyncGenerator, Iterable, Iterator
+
+from splitserve.v1.inference_pb2 import Response, Result
+
+from ..protocol.results import is_part, is_unstarted, join_results
+from ..utils.errors import RequestError
+from ..utils.mailbox import Mailbox
+from .reply_budget import OpenReply
+
+_MESSAGE_BYTES = 1024  # about what one takes once it is parsed, besides its content
+_JOINED_BYTES = 64 << 10  # that are parsed at once, for a reader that has fallen behind
+
+
+class Backlog:
+    """What a client has yet to read of one request. Those of a list have one `reply`."""
+
+    def __init__(self, reply: OpenReply | None = None, token_bytes: int = 0) -> None:
+        self.reply = reply or OpenReply()
+        self.token_bytes = token_bytes
+        """What each token adds to a reply that is kept."""
+        self.prompt_parts: deque[bytes] | None = None
+        """If it is set, the responses that only tell of the prompt wait here for the front end.
+
+        They may be huge, and nothing in between has a use for them.
+        """
+
+    def drop_prompt_parts(self) -> None:
+        while self.prompt_parts:
+            self.reply.hold(-len(self.prompt_parts.pop()))
+
+
+class Inbox:
+    """Whoever fills it never waits. They stop the request at its source once it `is_full`."""
+
+    def __init__(self, backlog: Backlog) -> None:
+        self._mailbox = Mailbox[Response | bytes]()
+        self._backlog = backlog
+        self._reply = backlog.reply
+        self._own_bytes = self._held_bytes = 0  # of the reply's backlog, and of what it holds
+        self._is_closed = False
+        self._is_awaited = False
+        self._has_parts = False
+        self._has_ended = False
+        self._failure: Exception | None = None
+
+    @property
+    def is_full(self) -> bool:
+        return self._own_bytes > 0 and not self._has_ended and self._reply.is_behind
+
+    @property
+    def must_wait(self) -> bool:
+        """Whether a router should set its request aside. See `OpenReply.must_wait`."""
+        return not self._has_ended and self._reply.must_wait
+
+    def put(self, response: Response) -> None:
+        if self._is_closed:
+            return
+        reply, parts = self._reply, self._backlog.prompt_parts
+        if token_bytes := self._backlog.token_bytes:
+            reply.grow(token_bytes * len(response.result.output_token_ids))
+        if self._is_awaited and reply.is_ordinary and not reply.is_kept and parts is None:
+            self._mailbox.put(response)
+            return
+        # Parsed, it is several times as large, and keeps the whole message that it came in.
+        data, has_failed = response.SerializeToString(), response.HasField("error")
+        if parts is not None and not has_failed and is_part(response.result):
+            if not self._has_parts:  # those of an earlier leg
+                self._has_parts = True
+                self._backlog.drop_prompt_parts()
+            reply.hold(len(data))
+            parts.append(data)
+        else:
+            self._hold(len(data))
+            if not self._is_awaited:
+                self._count(len(data) + _MESSAGE_BYTES)
+            self._has_ended = response.result.is_final or has_failed
+            self._mailbox.put(data)
+
+    def fail(self, failure: Exception) -> None:
+        """Have the reader raise this after the results so far, unless they are all of them."""
+        self._failure = self._failure or failure
+        self._mailbox.ring()
+
+    def close(self) -> None:
+        """Give back what is unread. The end of `results` does so too, if they have begun."""
+        self._is_closed = True
+        self._count(-self._own_bytes)
+        self._hold(-self._held_bytes)
+        self._mailbox = Mailbox()
+
+    async def results(self) -> AsyncGenerator[Result]:
+        """Each has tokens or ends a sequence: parts that only tell of the prompt join the next."""
+        parts = []
+        try:
+            while True:
+                self._is_awaited = True
+                arrivals = await self._mailbox.take()
+                self._is_awaited, failure = False, self._failure
+                is_counted = self._own_bytes > 0  # they came while the reader was away
+                for responses, size_bytes in _in_batches(arrivals):
+                    if is_counted:
+                        self._count(-size_bytes - len(responses) * _MESSAGE_BYTES)
+                    if responses[-1].HasField("error"):
+                        failure = RequestError.from_proto(responses.pop().error)
+                    joined = [responses[0].result] if len(responses) == 1 else _join(responses)
+                    for result in joined:
+                        if is_part(result):
+                            parts.append(result)
+                            continue
+                        if parts:
+                            result, parts = _after(parts, result), []
+                        is_final = result.is_final
+                        yield result
+                        if is_final:
+                            return
+                    if size_bytes:
+                        self._hold(-size_bytes)
+                if failure is not None:
+                    raise failure
+        finally:
+            self.close()
+
+    def _hold(self, size_bytes: int) -> None:
+        self._held_bytes += size_bytes
+        self._reply.hold(size_bytes)
+
+    def _count(self, size_bytes: int) -> None:
+        self._own_bytes += size_bytes
+        self._reply.backlog_bytes += size_bytes
+
+
+def _in_batches(arrivals: list[Response | bytes]) -> Iterable[tuple[list[Response], int]]:
+    """With the bytes that each was parsed from. It empties the list as it goes."""
+    if len(arrivals) == 1 and not isinstance(arrivals[0], bytes):
+        return [([arrivals[0]], 0)]
+    arrivals.reverse()
+    return iter(lambda: _next_batch(arrivals), ([], 0))
+
+
+def _next_batch(stack: list[Response | bytes]) -> tuple[list[Response], int]:
+    responses, size_bytes = [], 0
+    while stack and size_bytes < _JOINED_BYTES:
+        if isinstance(each := stack.pop(), bytes):
+            size_bytes += len(each)
+            each = Response.FromString(each)
+        responses.append(each)
+    return responses, size_bytes
+
+
+def _join(responses: list[Response]) -> Iterator[Result]:
+    """Parts stay apart, since they may yet be dropped."""
+    results = (response.result for response in responses)
+    for _, run in itertools.groupby(results, lambda each: (each.sequence_index, is_part(each))):
+        yield join_results(list(run))
+
+
+def _after(parts: list[Result], result: Result) -> Result:
+    if is_unstarted(result):
+        return result
+    joined = join_results([*parts, result])
+    joined.sequence_index = result.sequence_index
+    return joined

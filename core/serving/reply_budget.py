@@ -1,0 +1,120 @@
+"""The bytes of the replies under way on one server, and each call's part of them."""
+
+import math
+from contextvars import ContextVar
+
+from ..config.limits import LEAST_BACKLOG_BYTES, MAX_BACKLOG_BYTES, ORDINARY_REPLY_BYTES
+from ..protocol.cost import Cost
+from ..tenancy.shares import Shares
+from ..tenancy.tenants import Tenant, current_tenant
+from ..utils.errors import overloaded
+
+_MOST_BACKLOGS = 8  # for a list
+
+
+class ReplyBudget:
+    def __init__(self, max_bytes: float = math.inf) -> None:
+        self.max_bytes = max_bytes
+        self.shares = Shares()  # in bytes
+        self.large: set[OpenReply] = set()  # those that are not ordinary, and now take much
+        self.growing: dict[Tenant, dict[OpenReply, None]] = {}
+        """Those that may pile up much more than they have reserved. A tenant's oldest is first."""
+
+
+class OpenReply:
+    """What one call holds for its client. An ordinary one counts too, but is never refused."""
+
+    def __init__(self, budget: ReplyBudget | None = None) -> None:
+        self.is_ordinary = True
+        self.is_kept = False
+        self.backlog_bytes = 0
+        """Of results that its reader has yet to ask for."""
+        self.peak_bytes = 0
+        self._budget = budget or ReplyBudget()
+        self._tenant = current_tenant.get()
+        self._max_backlog_bytes: float = MAX_BACKLOG_BYTES
+        self._reserved_bytes = self._held_bytes = self._charged_bytes = 0
+        self._grown_bytes = self._most_grown_bytes = 0
+        self._num_users = 1
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether its stream should stop until the client has caught up.
+
+        Backlogs give way at half of the budget, to leave room for replies that are being read.
+        """
+        if self.backlog_bytes <= LEAST_BACKLOG_BYTES or self._max_backlog_bytes == math.inf:
+            return False
+        is_short = not self.is_ordinary and not self._has_room(0, self._budget.max_bytes / 2)
+        return is_short or self.backlog_bytes > self._max_backlog_bytes
+
+    @property
+    def must_wait(self) -> bool:
+        """Whether it has piled up so much that it should stop until the budget has room.
+
+        A tenant's oldest always goes on, so that each ends in its turn and none is refused late.
+        """
+        if self._grown_bytes <= ORDINARY_REPLY_BYTES or self._has_room(0, self._budget.max_bytes):
+            return False
+        return next(iter(self._budget.growing.get(self._tenant, ())), self) is not self
+
+    def admit(self, cost: Cost, is_streamed: bool) -> None:
+        """Raises if there is no room. Unless it is streamed, its reader is the server itself."""
+        if not cost.is_ordinary:
+            if not self._has_room(cost.reserved_bytes, self._budget.max_bytes):
+                limit = f"max_open_reply_bytes ({self._budget.max_bytes})"
+                raise overloaded(f"The replies under way would pass {limit}.")
+            self.is_ordinary = False
+        self._most_grown_bytes += cost.growth_bytes
+        # With no users, its client has just hung up.
+        if self._num_users and self._most_grown_bytes > ORDINARY_REPLY_BYTES:
+            self._budget.growing.setdefault(self._tenant, {})[self] = None
+        self.is_kept = cost.is_kept
+        num_backlogs = min(len(cost.prompt_bytes), _MOST_BACKLOGS) if is_streamed else math.inf
+        self._max_backlog_bytes = MAX_BACKLOG_BYTES * num_backlogs
+        self.reserve(cost.reserved_bytes)
+
+    def reserve(self, size_bytes: int) -> None:
+        """Below 0, this and `hold` give bytes back."""
+        self._reserved_bytes += size_bytes
+        self._charge()
+
+    def hold(self, size_bytes: int) -> None:
+        """What it holds comes out of what it has reserved, as far as that goes."""
+        self._held_bytes += size_bytes
+        self._charge()
+
+    def grow(self, size_bytes: int) -> None:
+        """Count what it keeps until its end, and has not reserved."""
+        self._grown_bytes = min(self._grown_bytes + size_bytes, self._most_grown_bytes)
+        self._charge()
+
+    def retain(self) -> None:
+        """Have it count until one more `close`."""
+        self._num_users += 1
+
+    def close(self) -> None:
+        self._num_users -= 1
+        if not self._num_users:
+            (growing := self._budget.growing.get(self._tenant, {})).pop(self, None)
+            if not growing:
+                self._budget.growing.pop(self._tenant, None)
+            self._charge()
+
+    def _has_room(self, size_bytes: int, max_bytes: float) -> bool:
+        is_alone = len(self._budget.large) == (self in self._budget.large)
+        return is_alone or self._budget.shares.has_room(self._tenant, max_bytes, size_bytes)
+
+    def _charge(self) -> None:
+        size_bytes = max(self._reserved_bytes, self._held_bytes) + self._grown_bytes
+        size_bytes = size_bytes if self._num_users else 0
+        if size_bytes > ORDINARY_REPLY_BYTES and not self.is_ordinary:
+            self._budget.large.add(self)
+        else:
+            self._budget.large.discard(self)
+        self._budget.shares.add(self._tenant, size_bytes - self._charged_bytes)
+        self._charged_bytes, self.peak_bytes = size_bytes, max(size_bytes, self.peak_bytes)
+
+
+current_reply = ContextVar[OpenReply | None]("current_reply", default=None)
+"""That of the call which has come through the `Door`."""

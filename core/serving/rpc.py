@@ -1,0 +1,220 @@
+"""gRPC servers, set up the same way everywhere."""
+
+import asyncio
+import functools
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import grpc
+from google.protobuf.descriptor import ServiceDescriptor
+from google.protobuf.message import DecodeError, Message
+from google.protobuf.message_factory import GetMessageClass
+from grpc.aio import ServicerContext
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from ..config.limits import MAX_PARTS
+from ..protocol.checks import check_bulk
+from ..protocol.requests import new_request_id
+from ..tenancy.tenants import Tenant, current_tenant
+from ..utils.descriptors import GRPC_FRACTION, count_descriptors
+from ..utils.errors import RETRY_AFTER_S, RequestError, SetupError, internal, invalid
+from ..utils.logs import current_request_id
+from ..utils.network import join_address
+from .channels import SIZE_OPTIONS
+from .connections import HEADERS_S, KEEP_ALIVE_S
+from .inflight_limiter import Door
+from .rpc_connections import RpcConnections
+
+Guard = Callable[[bytes], object]
+"""Takes a call's `authorization`, and raises a `RequestError` to refuse it."""
+
+
+class OnRefusal(Protocol):
+    def __call__(self, error: RequestError, *, route: str) -> None: ...
+
+
+_ENDLESS_METHODS = ("WatchCache", "WatchIterationStats")
+_FREEING = ("Abort", "CloseSession", "Admin", "Weights")  # methods and services that make room
+_HANDLERS: dict[tuple[bool, bool], Callable[..., grpc.RpcMethodHandler]] = {
+    (False, False): grpc.unary_unary_rpc_method_handler,
+    (False, True): grpc.unary_stream_rpc_method_handler,
+    (True, False): grpc.stream_unary_rpc_method_handler,
+    (True, True): grpc.stream_stream_rpc_method_handler,
+}
+_NO_LIMIT = 2**31 - 1
+_MOST_RUNNING = 1024  # of one connection's calls, when the rest fill the queue
+_OPTIONS = [
+    *SIZE_OPTIONS,
+    ("grpc.so_reuseport", 0),  # or a second server would silently share the port
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+    # gRPC cancels the calls that Python has yet to take, from 1,000 of them on, or after 30 s.
+    ("grpc.server.max_pending_requests", _NO_LIMIT),
+    ("grpc.server.max_pending_requests_hard_limit", _NO_LIMIT),
+    ("grpc.server_max_unrequested_time_in_server", 24 * 3600),
+    ("grpc.http.overload_protection", 0),  # or calls that have just ended get new ones refused
+    ("grpc.server_handshake_timeout_ms", 1000 * HEADERS_S),
+    ("grpc.max_connection_idle_ms", 1000 * KEEP_ALIVE_S),
+]
+
+
+def _is_no_hang_up(record: logging.LogRecord) -> bool:
+    """gRPC logs an error if a caller hangs up just as its call's status is sent."""
+    return not record.getMessage().startswith("ExecuteBatchError raised in core")
+
+
+class RpcServer:
+    """A server with reflection and health, which need no key. Add its services, then `start`."""
+
+    def __init__(
+        self,
+        host: str,
+        port: int,
+        services: Mapping[str, Guard],
+        credentials: grpc.ServerCredentials | None = None,
+        silence_s: float = 60,
+        on_refusal: OnRefusal = lambda error, route: None,
+        max_queued: int = 1024,
+    ) -> None:
+        """`services` may name a method too, as `Service/Method`, to give it a guard of its own.
+
+        A caller that answers no ping for `silence_s` is dropped, which ends its calls.
+        A channel may have more calls open than `max_queued`, so that it learns when the queue is
+        full. Yet more wait in its client, where they cost nothing and are ahead of nobody.
+        """
+        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_no_hang_up)
+        guards = {f"splitserve.v1.{name}": guard for name, guard in services.items()}
+        pings = ("keepalive_time_ms", "keepalive_timeout_ms", "http2.ping_timeout_ms")
+        options = [*_OPTIONS, *((f"grpc.{name}", int(500 * silence_s)) for name in pings)]
+        options.append(("grpc.http2.max_pings_without_data", 0))
+        options.append(("grpc.max_concurrent_streams", min(max_queued + _MOST_RUNNING, _NO_LIMIT)))
+        self.connections = RpcConnections(count_descriptors(GRPC_FRACTION))
+        options.append(("grpc.max_allowed_incoming_connections", self.connections.capacity))
+        self._keeping_room: asyncio.Task[None] | None = None
+        self._refuse = functools.partial(_refuse, on_refusal)
+        self.grpc = grpc.aio.server(interceptors=[_Gate(guards, self._refuse)], options=options)
+        self._services = [name for name in guards if "/" not in name]
+        self._health = health.aio.HealthServicer()  # pyright: ignore[reportAttributeAccessIssue]
+        self._is_serving: bool | None = None
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
+        names = [*self._services, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(names, self.grpc)
+        address = join_address(host, port)
+        try:
+            if credentials is None:
+                self.port = self.grpc.add_insecure_port(address)
+            else:
+                self.port = self.grpc.add_secure_port(address, credentials)
+        except RuntimeError:
+            raise SetupError(f"Cannot listen on {address}.") from None
+
+    def add(self, service: ServiceDescriptor, door: Door, *servicers: object) -> None:
+        """Each call goes to the one servicer that has its name, and may raise `RequestError`."""
+        handlers = {}
+        for method in service.methods:
+            (call,) = filter(None, (getattr(each, method.name, None) for each in servicers))
+            kind, is_endless = GetMessageClass(method.input_type), method.name in _ENDLESS_METHODS
+            refuse = functools.partial(self._refuse, f"/{service.full_name}/{method.name}")
+            is_exempt = method.name in _FREEING or service.name in _FREEING
+            count_call = functools.partial(self.connections.call, is_exempt=is_exempt)
+            handlers[method.name] = _HANDLERS[method.client_streaming, method.server_streaming](
+                functools.partial(_handle, count_call, door, is_endless, kind, call, refuse),
+                response_serializer=GetMessageClass(method.output_type).SerializeToString,
+            )
+        handler = grpc.method_handlers_generic_handler(service.full_name, handlers)
+        self.grpc.add_generic_rpc_handlers([handler])
+
+    async def start(self, is_serving: bool = True) -> None:
+        await self.set_serving(is_serving)
+        await self.grpc.start()
+        self._keeping_room = asyncio.create_task(self.connections.keep_room(self.port))
+
+    async def set_serving(self, is_serving: bool) -> None:
+        if is_serving != self._is_serving:
+            self._is_serving, states = is_serving, health_pb2.HealthCheckResponse
+            for name in ("", *self._services):
+                await self._health.set(name, states.SERVING if is_serving else states.NOT_SERVING)
+
+    async def stop(self, grace_s: float | None = None) -> None:
+        if self._keeping_room is not None:
+            self._keeping_room.cancel()
+        await self.grpc.stop(grace_s)
+
+
+class _Gate(grpc.aio.ServerInterceptor):
+    """Refuses a call by its headers, before any message is read."""
+
+    def __init__(self, guards: Mapping[str, Guard], refuse: Callable[..., Awaitable[None]]) -> None:
+        self._guards = guards
+        self._refuse = refuse
+
+    async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+        method, handler = handler_call_details.method, await continuation(handler_call_details)
+        try:
+            name = method.lstrip("/")
+            if guard := self._guards.get(name) or self._guards.get(name.rpartition("/")[0]):
+                headers = dict(handler_call_details.invocation_metadata or ())
+                guard(headers.get("authorization", "").encode(errors="replace"))
+            if handler is None:
+                raise RequestError(grpc.StatusCode.UNIMPLEMENTED, "There is no such method.")
+        except RequestError as error:
+            refuse = functools.partial(self._refuse, method if handler else "", error)
+            return grpc.stream_stream_rpc_method_handler(refuse)
+        return handler
+
+
+async def _handle(
+    count_call: Callable[[str, Tenant], AbstractContextManager[None]],
+    door: Door,
+    is_endless: bool,
+    kind: type[Message],
+    call: Callable[[Any, ServicerContext], Awaitable[Message | None]],
+    refuse: Callable[[RequestError, object, ServicerContext], Awaitable[None]],
+    data: bytes | AsyncIterator[bytes],
+    context: ServicerContext,
+) -> Message | None:
+    """Requests arrive as bytes: gRPC's own parsing answers a malformed one with UNKNOWN."""
+    try:
+        with (
+            count_call(context.peer(), current_tenant.get()),
+            door.enter(is_endless) as count_bytes,
+        ):
+            if not isinstance(data, bytes):  # a stream keeps to limits of its own
+                return await call(_read_all(kind, context), context)
+            count_bytes(len(data))
+            return await call(_parse(kind, data), context)
+    except RequestError as error:
+        await refuse(error, data, context)
+    except Exception as error:
+        if not context.done() and not context.cancelled():  # or else it was a write that failed
+            await refuse(internal(error), data, context)
+
+
+async def _read_all(kind: type[Message], context: ServicerContext) -> AsyncIterator[Message]:
+    while isinstance(data := await context.read(), bytes):
+        yield _parse(kind, data)
+
+
+def _parse(kind: type[Message], data: bytes) -> Message:
+    try:
+        message = kind.FromString(data)
+    except DecodeError as error:
+        raise invalid("request", f"is malformed: {error}") from None
+    if len(data) > MAX_PARTS:
+        check_bulk(message)
+    return message
+
+
+async def _refuse(
+    on_refusal: OnRefusal, route: str, error: RequestError, _: object, context: ServicerContext
+) -> None:
+    current_request_id.set(request_id := current_request_id.get() or new_request_id())
+    on_refusal(error, route=route)
+    trailers = [("x-request-id", str(request_id))]
+    if error.status == grpc.StatusCode.RESOURCE_EXHAUSTED:
+        pushback_ms = str(1000 * RETRY_AFTER_S)
+        trailers += ("retry-after", str(RETRY_AFTER_S)), ("grpc-retry-pushback-ms", pushback_ms)
+    await context.abort(error.status, error.message, tuple(trailers))

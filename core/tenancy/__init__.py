@@ -1,0 +1,1 @@
+"""Tenants, and dividing scarce things fairly among them."""

@@ -1,0 +1,51 @@
+"""Whose a call is. The key check says so once, and all that the call goes on to do can ask."""
+
+from contextvars import ContextVar
+from typing import NamedTuple
+
+from splitserve.v1.cache_pb2 import WatchCacheRequest
+from splitserve.v1.inference_pb2 import Request
+from splitserve.v1.stats_pb2 import WatchIterationStatsRequest
+
+from ..utils.errors import invalid
+
+LEAST_WEIGHT, MOST_WEIGHT = 0.001, 1000
+
+
+class Tenant(NamedTuple):
+    name: str = ""
+    weight: float = 1.0
+
+
+EVERYONE = Tenant()
+"""The one tenant of a server with no API key."""
+
+current_tenant = ContextVar("current_tenant", default=EVERYONE)
+visible_tenant = ContextVar[str | None]("visible_tenant", default=None)
+"""The name of the one tenant that this call may be told about. None if it sees them all."""
+
+
+def tenant_of(request: Request) -> Tenant:
+    """Of a prepared request, on a router or a worker."""
+    if not request.HasField("tenant"):
+        return EVERYONE
+    return Tenant(request.tenant.name, request.tenant.weight)
+
+
+def is_visible(name: str) -> bool:
+    return visible_tenant.get() in (None, name)
+
+
+def tenant_asked_for(request: WatchCacheRequest | WatchIterationStatsRequest) -> str | None:
+    """The name of the one tenant that a watch is about. None if it is about all."""
+    named, own = request.tenant if request.HasField("tenant") else None, visible_tenant.get()
+    if None not in (named, own) and named != own:
+        raise invalid("tenant", "must be the API key's own. The admin key may name any")
+    return named if own is None else own
+
+
+def salt_of(request: Request) -> str:
+    """What keeps a prepared request's cache entries apart: its tenant and its `cache_salt`."""
+    name, salt = request.tenant.name, request.cache_salt
+    could_pose = salt.startswith("\0")
+    return f"\0{name}\0{salt}" if name or could_pose else salt

@@ -1,0 +1,71 @@
+"""Another rank's view of its rank 0: orders come in, and beats and replies go out."""
+
+import asyncio
+import contextlib
+import queue
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+
+from ..core.utils.errors import SetupError, first_line
+from ..engine.types.heartbeat import Pulse
+from .connection import BEAT_S, DISMISSAL, Message, Wire
+
+_CAUSE_S = 0.3  # if another rank's death made this one fail, rank 0 should hear of that first
+
+
+class Member:
+    def __init__(self, wire: Wire, freeze_timeout_s: float) -> None:
+        self._wire = wire
+        self._pulse = Pulse()
+        self._orders = queue.SimpleQueue[Message]()
+        self._end = Future[None]()
+        if sys.platform == "linux":  # a host that is cut off acknowledges no beat
+            timeout_ms = int(2000 * freeze_timeout_s)
+            wire.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout_ms)
+        for work in (self._listen, self._beat):
+            threading.Thread(target=work, daemon=True).start()
+
+    async def obey(self, prepare: Callable[[], object]) -> None:
+        """Raises `SetupError`, unless rank 0 ends in good order.
+
+        What `prepare` returns has a method for each order. A result other than None is the reply.
+        All of that runs on a thread of its own.
+        """
+        threading.Thread(target=self._work, args=(prepare,), daemon=True).start()
+        await asyncio.wrap_future(self._end)
+
+    def _listen(self) -> None:
+        with contextlib.suppress(OSError, InvalidStateError):
+            while (order := self._wire.receive()) != DISMISSAL:
+                self._orders.put(order)
+            self._end.set_result(None)
+        self._stop("Rank 0 has ended, and so does this rank.")
+
+    def _beat(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                self._wire.send(cpu_s=self._pulse.cpu_clock())
+                time.sleep(BEAT_S)
+
+    def _work(self, prepare: Callable[[], object]) -> None:
+        self._pulse.attach()
+        try:
+            duties = prepare()
+            while True:
+                ((name, arguments),) = self._orders.get().items()
+                if (reply := getattr(duties, name)(*arguments)) is not None:
+                    self._wire.send(reply=reply)
+        except Exception as error:
+            problem = f"{first_line(error).rstrip('.')}."
+        time.sleep(_CAUSE_S)
+        with contextlib.suppress(OSError):
+            self._wire.send(problem=problem)
+        self._stop(problem)
+
+    def _stop(self, cause: str) -> None:
+        with contextlib.suppress(InvalidStateError):
+            self._end.set_exception(SetupError(cause))

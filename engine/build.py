@@ -1,0 +1,162 @@
+"""Putting an engine together around a model."""
+
+import gc
+from dataclasses import replace
+from typing import Protocol
+
+import torch
+
+from ..core.config.settings import LoraConfig, Role, WorkerSettings
+from ..kernels.interface import Kernels
+from ..kernels.memory import CPU, if_gpu_is_full
+from ..kernels.paged_kv import CacheGroup, PagedKv
+from ..models.encoders.encoder import Encoder
+from ..models.layers.model import Model
+from .engine import Engine
+from .kv_cache.build import build_cache
+from .pipeline import PipelineEngine
+from .runner.graph_check import check_graphs
+from .runner.graphs import CPU_SIZES, RecordedSizes
+from .runner.model_runner import Runner
+from .runner.pool_size import blocks_on_cpu, blocks_on_gpu, later_bytes
+from .runner.warm_up import warm_up
+from .scheduler.data_parallel import DpScheduler
+from .scheduler.scheduler import Scheduler
+from .spec_decode.build import build_speculator
+from .types.scheduler_output import StepRunner
+
+_GPU_DEFAULTS = {"max_num_tokens": 8192, "disable_overlap_scheduler": False}
+_LOWER_THE_POOL = "Lower kv_cache_config.free_gpu_memory_fraction or kv_cache_config.max_tokens."
+
+
+def with_defaults_for(kernels: Kernels, settings: WorkerSettings) -> WorkerSettings:
+    if kernels.name != "triton":
+        return settings
+    # A GPU sets the LoRAs' memory aside at once, so it does only if it is told of them.
+    has_lora = "lora_config" in settings.model_fields_set
+    return settings.with_defaults(**_GPU_DEFAULTS, enable_lora=has_lora)
+
+
+def lora_config_for(kv: list[PagedKv], settings: WorkerSettings) -> LoraConfig | None:
+    """For the runner of this KV. A draft model takes no LoRA."""
+    return settings.lora_config if settings.enable_lora and not kv[0].group.is_draft else None
+
+
+def with_their_kv(model: Model, kv: list[PagedKv]) -> list[tuple[Model, list[PagedKv]]]:
+    """The model, and any draft model. The first has all groups, since it copies their blocks."""
+    own = [each for each in kv if each.group.is_draft]
+    return [(model, kv), (model.draft, own)] if model.draft else [(model, kv)]
+
+
+class Followers(Protocol):
+    """A worker's other ranks, as rank 0 puts its engine together."""
+
+    def count_blocks(self) -> list[int]:
+        """How many each has room for."""
+        ...
+
+    def lead(self, kv: list[PagedKv]) -> list[StepRunner]:
+        """Each makes a pool of this size, and joins the steps of the model and its draft."""
+        ...
+
+
+def allocate_kv(
+    model: Model,
+    settings: WorkerSettings,
+    followers: Followers | None = None,
+    encoder: Encoder | None = None,
+) -> list[PagedKv]:
+    trial = None
+    if model.kernels.device != CPU:
+        torch.cuda.empty_cache()  # what loading left behind
+        mend = "Lower max_num_tokens, max_batch_size or cuda_graph_config.max_batch_size."
+        with if_gpu_is_full("trying the fullest step", mend):
+            trial = _warm_runners(model, allocate_pool(model, settings, 1), settings, followers)
+        if encoder is not None:  # on its own stream, it can reuse none of the engine's memory
+            encoder.warm_up(settings.media_config)
+    counts = [count_blocks(model, settings), *(followers.count_blocks() if followers else ())]
+    del trial
+    return allocate_pool(model, settings, min(counts))
+
+
+def count_blocks(model: Model, settings: WorkerSettings) -> int:
+    """On a GPU, call it while the memory of the fullest step is held."""
+    block_size_bytes = sum(group.block_size_bytes for group in _groups(model, settings))
+    if model.kernels.device == CPU:
+        return blocks_on_cpu(settings.kv_cache_config, block_size_bytes, model.max_seq_len)
+    return blocks_on_gpu(settings, block_size_bytes, later_bytes(settings, block_size_bytes))
+
+
+def allocate_pool(model: Model, settings: WorkerSettings, num_blocks: int) -> list[PagedKv]:
+    if (device := model.kernels.device) != CPU:
+        gc.collect()
+        torch.cuda.empty_cache()
+    with if_gpu_is_full("allocating the KV pool", _LOWER_THE_POOL):
+        return [PagedKv.allocate(group, num_blocks, device) for group in _groups(model, settings)]
+
+
+def build_engine(
+    model: Model,
+    kv: list[PagedKv],
+    settings: WorkerSettings,
+    role: Role = "mixed",
+    followers: Followers | None = None,
+) -> Engine:
+    layout = settings.layout
+    caches = [build_cache(model, kv, settings, role) for _ in range(layout.num_dp_ranks)]
+    with if_gpu_is_full("warming up beside the KV pool", _LOWER_THE_POOL):
+        runner, *drafts = runners = _warm_runners(model, kv, settings, followers)
+        if model.kernels.device.type == "cuda":
+            for each, (own, _) in zip(runners, with_their_kv(model, kv), strict=True):
+                check_graphs(each, own)
+        speculator = build_speculator(model, kv, settings, runners)
+    if caches[1:]:
+        scheduler = DpScheduler(settings, caches, speculator)
+    else:
+        scheduler = Scheduler(settings, caches[0], speculator)
+    if layout.pipeline_size > 1:
+        return PipelineEngine(scheduler, runner, layout.pipeline_size)
+    # A draft follows from the last step's tokens, so it cannot be made while that step runs.
+    overlaps = not settings.disable_overlap_scheduler and not speculator.has_drafter
+    return Engine(scheduler, runner, overlaps, *drafts)
+
+
+def _warm_runners(
+    model: Model, kv: list[PagedKv], settings: WorkerSettings, followers: Followers | None
+) -> list[StepRunner]:
+    pairs = with_their_kv(model, kv)
+    runners = followers.lead(kv) if followers else [_make_runner(*pair, settings) for pair in pairs]
+    if model.kernels.device != CPU:
+        warm_up(runners, [each for each, _ in pairs], settings)
+    return runners
+
+
+def _make_runner(model: Model, kv: list[PagedKv], settings: WorkerSettings) -> StepRunner:
+    limits, sizes = (
+        (settings.max_batch_size, settings.max_num_tokens),
+        recorded_sizes(model, settings),
+    )
+    return Runner(model, kv, *limits, sizes, lora=lora_config_for(kv, settings))
+
+
+def _groups(model: Model, settings: WorkerSettings) -> list[CacheGroup]:
+    config = settings.kv_cache_config
+    groups = model.cache_groups(config.tokens_per_block, config.dtype)
+    if model.draft is not None:
+        own = model.draft.cache_groups(config.tokens_per_block, config.dtype)
+        groups += (replace(group, is_draft=True) for group in own)
+    for group in groups:
+        model.kernels.check_cache(group)
+    return groups
+
+
+def recorded_sizes(model: Model, settings: WorkerSettings) -> RecordedSizes:
+    layout = settings.layout
+    # A graph can hold NCCL's sums, but a tape cannot hold gloo's.
+    sums_on_cpu = layout.tensor_size > 1 and model.kernels.device == CPU
+    if not model.can_be_recorded or sums_on_cpu or layout.has_attention_dp:
+        return RecordedSizes()
+    if model.kernels.name == "triton":
+        largest_batch = min(settings.max_batch_size, settings.max_num_tokens)
+        return RecordedSizes.of(settings.cuda_graph_config, largest_batch)
+    return CPU_SIZES if model.kernels.device == CPU else RecordedSizes()

@@ -1,0 +1,1 @@
+"""Accounting for KV blocks: who holds them, and which can be reused."""

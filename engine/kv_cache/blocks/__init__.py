@@ -1,0 +1,1 @@
+"""One pool of blocks, and the order in which it evicts them."""

@@ -1,0 +1,126 @@
+"""Putting a cache together around a pool's memory."""
+
+import errno
+import hashlib
+import logging
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ...core.config.settings import KvCacheConfig, WorkerSettings
+from ...core.utils import machine
+from ...core.utils.errors import SetupError
+from ...kernels.paged_kv import PagedKv
+from ...kernels.selection import describe_arithmetic
+from ...kernels.streams import SideStream
+from ...models.layers.model import Model
+from .blocks.pool import BlockPool
+from .manager import KvCache
+from .offload.block_file import FORMAT_VERSION
+from .offload.disk_tier import DiskTier
+from .offload.tier import Data, Tier
+from .offload.tiers import Tiers
+
+logger = logging.getLogger(__name__)
+
+_DEFAULT_DISK_BYTES = 10 << 30
+
+
+def build_cache(model: Model, kv: list[PagedKv], settings: WorkerSettings, name: str) -> KvCache:
+    """`name` is for its folder on disk."""
+    config = settings.kv_cache_config
+    root_hash = _root_hash(model, config)
+    pools = [
+        # What lags may have to be computed behind the window, so it keeps all of its blocks.
+        BlockPool(len(each.blocks), may_lag=True)
+        if each.group.is_draft
+        else BlockPool(len(each.blocks), each.group.window)
+        for each in kv
+    ]
+
+    tiers = _build_tiers(model, kv, config, root_hash, name)
+    behind = Tiers(tiers, _Memory(kv), config.secondary_offload_min_priority)
+    return KvCache(pools, behind, config.tokens_per_block, root_hash, settings)
+
+
+def follow_weights(cache: KvCache, model: Model, kv: list[PagedKv], config: KvCacheConfig) -> None:
+    """They have changed. Forget all KV, and name blocks as a worker that loaded them would."""
+    cache.flush()
+    cache.reuse.root_hash = root_hash = _root_hash(model, config)
+    for tier in cache.tiers.all:
+        if isinstance(tier, DiskTier):
+            tier.set_fingerprint(_fingerprint(model, kv, root_hash))
+
+
+def _root_hash(model: Model, config: KvCacheConfig) -> bytes:
+    shaping = config.dtype
+    if config.max_attention_window:
+        shaping += "".join(f" {window.size}/{window.num_sinks}" for window in model.windows)
+    draft = model.draft.parameters.config_digest if model.draft else b""
+    return hashlib.sha256(model.digest + draft + shaping.encode()).digest()
+
+
+def _fingerprint(model: Model, kv: list[PagedKv], root_hash: bytes) -> bytes:
+    sizes = [each.group.block_size_bytes for each in kv]
+    form = (FORMAT_VERSION, describe_arithmetic(model.kernels), kv[0].group.layout, *sizes)
+    return hashlib.sha256(root_hash + " ".join(map(str, form)).encode()).digest()
+
+
+def _build_tiers(
+    model: Model, kv: list[PagedKv], config: KvCacheConfig, root_hash: bytes, name: str
+) -> list[Tier]:
+    if not config.enable_block_reuse:
+        if config.host_cache_size or config.disk_cache_dir:
+            logger.warning("With enable_block_reuse off, there is no host or disk cache.")
+        return []
+    sizes = [each.group.block_size_bytes for each in kv]
+    tiers = [_host_tier(config, sizes)] if config.host_cache_size else []
+    if config.disk_cache_dir is not None and config.disk_cache_size != 0:
+        fingerprint = _fingerprint(model, kv, root_hash)
+        capacity_bytes = config.disk_cache_size or _DEFAULT_DISK_BYTES
+        root = Path(config.disk_cache_dir).expanduser()
+        try:
+            tiers.append(DiskTier(root, name, capacity_bytes, fingerprint, sizes))
+        except OSError as error:
+            problem = f"kv_cache_config.disk_cache_dir: cannot use {root}: {error.strerror}."
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise SetupError(problem) from None
+            logger.warning("%s There is no disk cache.", problem)
+    for tier in tiers:
+        if tier.capacity_blocks == 0:
+            raise SetupError(
+                f"kv_cache_config.{tier.level.name.lower()}_cache_size is {tier.capacity_bytes} "
+                f"bytes, and one block takes {sum(sizes)}. It also takes a unit, as in 4GiB."
+            )
+    return tiers
+
+
+def _host_tier(config: KvCacheConfig, block_sizes: list[int]) -> Tier:
+    if config.host_cache_size > machine.memory_bytes():
+        raise SetupError(
+            f"kv_cache_config.host_cache_size is {config.host_cache_size / 1e9:.1f} GB. "
+            f"This machine has {machine.memory_bytes() / 1e9:.1f} GB."
+        )
+    return Tier(config.host_cache_size, block_sizes)
+
+
+class _Memory:
+    """On the CPU it copies with numpy, as torch would start threads of its own."""
+
+    def __init__(self, kv: list[PagedKv]) -> None:
+        self._kv, device = kv, kv[0].blocks.device
+        self._saves, self._fetches = (SideStream(device, is_for_copies=True) for _ in range(2))
+
+    def read(self, group: int, block: int) -> Data:
+        source = self._kv[group].blocks[block]
+        with self._saves.synchronized():
+            return source.cpu().numpy() if source.is_cuda else source.numpy().copy()
+
+    def write(self, group: int, block: int, data: Data) -> None:
+        destination = self._kv[group].blocks[block]
+        with self._fetches.synchronized():
+            if destination.is_cuda:
+                destination.copy_(torch.from_numpy(data))
+            else:
+                np.copyto(destination.numpy(), data)

@@ -1,0 +1,1 @@
+"""Evicted blocks in host memory and on disk."""

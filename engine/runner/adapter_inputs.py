@@ -1,0 +1,105 @@
+"""What LoRAs and virtual tokens add to a step's inputs."""
+
+import math
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from splitserve.v1.adapters_pb2 import LORA_MODULE_EMBEDDING, AdapterWeights
+
+from ...core.config.settings import LoraConfig
+from ...kernels.interface import activation_dtype
+from ...kernels.low_rank import NO_SLOT, LowRank, LowRankBatch, LowRankSlots, padded_row
+from ...kernels.memory import CPU, allocate, if_gpu_is_full
+from ...kernels.streams import InputBuffer, for_device, to_device
+from ...models.layers.model import Model
+from ...models.weights.lora import share_of
+from ..types.scheduler_output import Chunk, LoraLoad
+
+
+class LoraTokens:
+    """The matrices A of LoRAs on the embedding, in which each token looks its row up.
+
+    That row is the input of an ordinary LoRA, whose own A is the identity.
+    """
+
+    def __init__(self, model: Model, config: LoraConfig, num_tokens: int) -> None:
+        self.width, self._vocab_size = padded_row(config.max_lora_rank), model.dimensions.vocab_size
+        dtype, device = activation_dtype(model.kernels, model.dtype), model.kernels.device
+        shape = config.max_loras * self._vocab_size, self.width
+        if device == CPU:
+            self._table = allocate(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
+        else:
+            self._table = torch.zeros(shape, dtype=dtype, device=device)
+        self._indices = InputBuffer(num_tokens, device)
+
+    def load(self, slot: int, lora: LowRank) -> LowRank:
+        """Returns what is left for the slot itself."""
+        rows = F.pad(lora.down.T, (0, self.width - len(lora.down))).to(self._table.dtype)
+        self._table[slot * self._vocab_size :][: self._vocab_size].copy_(rows)
+        return lora._replace(down=torch.eye(len(lora.down), self.width))
+
+    def rows(self, slots: list[int], token_ids: Tensor) -> tuple[Tensor, Tensor]:
+        starts = [max(slot, 0) * self._vocab_size for slot in slots]
+        return self._table, self._indices.fill(starts).add_(token_ids)
+
+
+class LoraInputs:
+    def __init__(self, model: Model, config: LoraConfig, num_tokens: int, num_wanted: int) -> None:
+        self._sites, device = model.lora_sites, model.kernels.device
+        self._tokens: dict[int, LoraTokens] = {}  # by the embedding's site, on the first stage
+        with if_gpu_is_full(
+            "making room for LoRAs", "Lower lora_config.max_loras or max_lora_rank."
+        ):
+            width = 0
+            for index, site in enumerate(self._sites):
+                if LORA_MODULE_EMBEDDING in site.outputs:
+                    self._tokens[index] = tokens = LoraTokens(model, config, num_tokens)
+                    site = site._replace(inputs=range(tokens.width))
+                width += site.width
+            shape = len(self._sites), config.max_loras, width
+            self._slots = LowRankSlots(shape, config.max_lora_rank, model.dtype, device)
+        self._buffers = [InputBuffer(size, device) for size in (num_tokens, num_wanted, num_wanted)]
+
+    def load(self, loads: list[LoraLoad]) -> None:
+        for slot, data in loads:
+            share = share_of(AdapterWeights.FromString(data), self._sites)
+            for site, tokens in self._tokens.items():
+                share[site] = [tokens.load(slot, lora) for lora in share[site]]
+            self._slots.fill(slot, share)
+
+    def batches(self, slots: list[int], wanted: list[int]) -> tuple[LowRankBatch, LowRankBatch]:
+        """As `Inputs.loras`, at fixed addresses."""
+        of_all, of_wanted, _ = self._buffers
+        return (
+            LowRankBatch(self._slots, of_all.fill(slots)),
+            LowRankBatch(self._slots, of_wanted.fill(wanted)),
+        )
+
+    def rows(self, slots: list[int], token_ids: Tensor) -> tuple[Tensor, Tensor] | None:
+        """As `Inputs.lora_rows`, likewise."""
+        return next((tokens.rows(slots, token_ids) for tokens in self._tokens.values()), None)
+
+    def for_head(self, slots: list[int]) -> LowRankBatch:
+        return LowRankBatch(self._slots, self._buffers[2].fill(slots))
+
+
+def slots_of_tokens(chunks: list[Chunk]) -> list[int]:
+    slots = list[int]()
+    for chunk in chunks:
+        slots += [NO_SLOT if chunk.lora_slot is None else chunk.lora_slot] * len(chunk.token_ids)
+    return slots
+
+
+def gather_embeddings(
+    chunks: list[Chunk], starts: list[int], device: torch.device
+) -> tuple[Tensor, Tensor] | None:
+    """As `Inputs.embeddings`. Each chunk starts at its entry of `starts`."""
+    found = [(c.virtual, start) for c, start in zip(chunks, starts, strict=False) if c.virtual]
+    if not found:
+        return None
+    indices = [start + offset for virtual, start in found for offset in virtual.offsets]
+    rows = np.concatenate([virtual.rows for virtual, _ in found])
+    return to_device(indices, np.int32, device), for_device(rows, np.float32, device)

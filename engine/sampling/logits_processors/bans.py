@@ -1,0 +1,80 @@
+"""Shapers that rule tokens out."""
+
+import copy
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
+
+from ....core.utils.stop_words import TOKEN_BYTES, Word, pack
+from ...types.logits_processor import Shaper
+from ...types.logits_update import Edits
+
+
+@dataclass
+class MinTokens(Shaper):
+    min_len: int  # prompt included
+    ending_ids: frozenset[int]
+
+    def edit(self, token_ids: list[int], edits: Edits) -> None:
+        if len(token_ids) < self.min_len:
+            edits.ban(self.ending_ids)
+
+
+@dataclass
+class Suppressed(Shaper):
+    """The model's own bans, from its generation_config.json."""
+
+    prompt_len: int
+    always: list[int]
+    at_first: list[int]
+
+    def edit(self, token_ids: list[int], edits: Edits) -> None:
+        edits.ban(self.always)
+        if len(token_ids) == self.prompt_len:
+            edits.ban(self.at_first)
+
+
+class BadWords(Shaper):
+    def __init__(self, words: Iterable[Word]) -> None:
+        self._endings: dict[bytes, bytes] = {}
+        for word in map(pack, words):
+            opening = word[:-TOKEN_BYTES]
+            self._endings[opening] = self._endings.get(opening, b"") + word[-TOKEN_BYTES:]
+        self._sizes = sorted({len(opening) for opening in self._endings})
+
+    def edit(self, token_ids: list[int], edits: Edits) -> None:
+        tail = _ending_at(token_ids, len(token_ids), self._sizes[-1] // TOKEN_BYTES)
+        openings = (tail[len(tail) - size :] for size in self._sizes if size <= len(tail))
+        edits.ban_packed(b"".join(self._endings.get(opening, b"") for opening in openings))
+
+
+class NoRepeatNgrams(Shaper):
+    """It keeps the tokens that have followed each run. Forks share those of the prompt."""
+
+    def __init__(self, size: int, prompt: list[int]) -> None:
+        self._length = size - 1
+        self._in_prompt: dict[bytes, bytearray] = {}
+        self._in_output: dict[bytes, bytes] = {}
+        packed, size_bytes = pack(prompt), size * TOKEN_BYTES
+        starts = range(0, len(packed) - size_bytes + 1, TOKEN_BYTES)
+        for ngram in {packed[start : start + size_bytes] for start in starts}:
+            followers = self._in_prompt.setdefault(ngram[:-TOKEN_BYTES], bytearray())
+            followers += ngram[-TOKEN_BYTES:]
+
+    def observe(self, token_ids: list[int], index: int) -> None:
+        if index >= self._length:
+            opening = _ending_at(token_ids, index, self._length)
+            self._in_output[opening] = self._in_output.get(opening, b"") + pack([token_ids[index]])
+
+    def edit(self, token_ids: list[int], edits: Edits) -> None:
+        opening = _ending_at(token_ids, len(token_ids), self._length)
+        edits.ban_packed(self._in_output.get(opening, b"") + self._in_prompt.get(opening, b""))
+
+    def fork(self) -> Self:
+        fork = copy.copy(self)
+        fork._in_output = dict(self._in_output)
+        return fork
+
+
+def _ending_at(token_ids: list[int], end: int, length: int) -> bytes:
+    return pack(token_ids[max(0, end - length) : end])

@@ -1,0 +1,96 @@
+"""Shapers that make tokens more or less likely."""
+
+import copy
+from collections import Counter
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...types.logits_processor import Shaper
+from ...types.logits_update import Adjustment, Edits
+
+_DENSE_FRACTION = 1 / 16  # of the vocabulary, over which a whole line is quicker than its cells
+_LEAST_DENSE = 1024
+
+
+class Bias(Shaper):
+    def __init__(self, biases: NDArray[np.float32]) -> None:
+        """`biases` has an entry for each token of the vocabulary."""
+        is_dense = np.count_nonzero(biases) > max(_LEAST_DENSE, len(biases) * _DENSE_FRACTION)
+        self._token_ids = None if is_dense else np.flatnonzero(biases)
+        self._offsets = biases if is_dense else biases[self._token_ids]
+
+    def edit(self, token_ids: list[int], edits: Edits) -> None:
+        if self._token_ids is None:
+            edits.dense_biases[edits.line] = self._offsets
+        else:
+            edits.biases.append(Adjustment(edits.line, self._token_ids, self._offsets))
+
+
+class Penalties(Shaper):
+    """Repetition, presence and frequency. A step costs the same however long the output is."""
+
+    def __init__(
+        self, repetition: float, presence: float, frequency: float, seen: list[int], counts: bool
+    ) -> None:
+        """The tokens already `seen` are repetitions. With `counts`, the other two see them too."""
+        self._repetition, self._presence, self._frequency = repetition, presence, frequency
+        distinct = dict.fromkeys(seen if counts or repetition != 1 else ())
+        # Forks share these two, and copy only what the output adds.
+        self._seen_counts = Counter(seen if counts else ())
+        self._seen_slots = {token_id: slot for slot, token_id in enumerate(distinct)}
+        self._counts: dict[int, int] = {}
+        self._slots: dict[int, int] = {}
+        self._token_ids = np.array(list(distinct), np.int64)  # both have room to spare at the end
+        self._offsets = np.array([self._offset(self._seen_counts[i]) for i in distinct], np.float32)
+
+    def observe(self, token_ids: list[int], index: int) -> None:
+        token_id = token_ids[index]
+        if (slot := self._seen_slots.get(token_id)) is None:
+            slot = self._slots.setdefault(token_id, self._size)
+        if slot == len(self._token_ids):
+            more = 0, len(self._slots) + 64
+            self._token_ids = np.pad(self._token_ids, more)
+            self._offsets = np.pad(self._offsets, more)
+        count = self._counts[token_id] = self._counts.get(token_id, self._seen_counts[token_id]) + 1
+        self._token_ids[slot], self._offsets[slot] = token_id, self._offset(count)
+
+    def edit(self, token_ids: list[int], edits: Edits) -> None:
+        size = self._size
+        edits.penalties.append(
+            Adjustment(edits.line, self._token_ids[:size], self._offsets[:size], self._repetition)
+        )
+
+    def fork(self) -> Self:
+        fork = copy.copy(self)
+        fork._counts, fork._slots = self._counts.copy(), self._slots.copy()
+        fork._token_ids, fork._offsets = self._token_ids.copy(), self._offsets.copy()
+        return fork
+
+    @property
+    def _size(self) -> int:
+        return len(self._seen_slots) + len(self._slots)
+
+    def _offset(self, count: int) -> float:
+        return -(self._presence + self._frequency * count) if count else 0.0
+
+
+@dataclass
+class TopPDecay(Shaper):
+    first: float
+    decay: float
+    floor: float
+    reset_ids: frozenset[int]
+    top_p: float
+
+    def observe(self, token_ids: list[int], index: int) -> None:
+        decayed = max(self.top_p * self.decay, self.floor)
+        self.top_p = self.first if token_ids[index] in self.reset_ids else decayed
+
+    def edit(self, token_ids: list[int], edits: Edits) -> None:
+        edits.top_p[edits.line] = self.top_p
+
+    def fork(self) -> Self:
+        return copy.copy(self)

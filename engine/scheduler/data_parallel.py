@@ -1,0 +1,168 @@
+"""Attention data parallelism: a scheduler and a pool for each rank, whose steps run as one."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+
+from google.protobuf.message import Message
+
+from splitserve.v1.worker_pb2 import Load
+
+from ...core.config.settings import WorkerSettings
+from ..kv_cache.blocks.entry import Change, Changes, Level
+from ..kv_cache.manager import KvCache
+from ..spec_decode.speculator import Speculator
+from ..types.request import Job
+from ..types.sampler_output import Sampled
+from ..types.scheduler_output import StepPlan, rows_of
+from ..types.sequence import Output, Sequence
+from .scheduler import Scheduler
+
+_SUMMED = (
+    "num_tokens",
+    "max_num_tokens",
+    "num_copied_tokens",
+    "num_context_chunks",
+    "num_drafts",
+    "num_draft_tokens",
+    "num_preemptions",
+    "num_empty_slots",
+    "num_new_jobs",
+    "queue_s",
+)
+_SPARE_SEQUENCES = 2  # by which a rank may be busier than the idlest, and still win by its cache
+
+
+class DpScheduler:
+    """It stands in for a `Scheduler`. A job stays on the rank that it is given."""
+
+    def __init__(
+        self, settings: WorkerSettings, caches: list[KvCache], speculator: Speculator | None = None
+    ) -> None:
+        self._num_rows = settings.max_batch_size
+        self._ranks, first = list[Scheduler](), None
+        for index, cache in enumerate(caches):
+            rows = rows_of(index, self._num_rows)
+            self._ranks.append(Scheduler(settings, cache, speculator, rows, first))
+            first = self._ranks[0]
+        self.caches = caches
+        first = self._ranks[0]  # for what all have in common
+        self.totals, self.speculator = first.totals, first.speculator
+        self.cache, self.tuner = first.cache, first.tuner
+        self.is_static, self.reserves_output = first.is_static, first.reserves_output
+        self.is_paused = False
+        self._holders = defaultdict[tuple[Level, bytes], set[int]](set)
+
+    def configure(self, settings: WorkerSettings) -> None:
+        for rank in self._ranks:
+            rank.configure(settings)
+
+    def add(self, job: Job) -> None:
+        if job.inherited_blocks is None:
+            job.dp_rank = self._choose(job)
+        self._ranks[job.dp_rank].add(job)
+
+    def abort(self, job: Job) -> None:
+        self._ranks[job.dp_rank].abort(job)
+
+    def drop_sequence(self, job: Job, index: int) -> None:
+        self._ranks[job.dp_rank].drop_sequence(job, index)
+
+    def schedule(self) -> StepPlan | None:
+        whole = StepPlan()
+        for index, rank in enumerate(self._ranks):
+            rank.is_paused = self.is_paused
+            if part := rank.schedule():
+                _append(whole, part, index)
+        return whole if whole.chunks else None
+
+    def update(self, plan: StepPlan, samples: list[Sampled]) -> None:
+        parts, rest = [StepPlan() for _ in self._ranks], iter(samples)
+        for chunk in plan.chunks:
+            parts[chunk.row // self._num_rows].chunks.append(chunk)
+        for copy in plan.block_copies:
+            parts[copy.dp_rank].block_copies.append(copy)
+        for rank, part in zip(self._ranks, parts, strict=True):
+            rank.update(part, [next(rest) for chunk in part.chunks if chunk.samples])
+
+    def clear_batch(self) -> None:
+        for rank in self._ranks:
+            rank.clear_batch()
+
+    def owner_of(self, row: int) -> Sequence:
+        return self._ranks[row // self._num_rows].owner_of(row)
+
+    def sequences(self) -> Iterator[Sequence]:
+        return itertools.chain.from_iterable(rank.sequences() for rank in self._ranks)
+
+    def take_outputs(self) -> list[Output]:
+        return [output for rank in self._ranks for output in rank.take_outputs()]
+
+    def take_changes(self) -> Changes:
+        """The worker has a block for as long as any rank does."""
+        changes: Changes = []
+        for index, cache in enumerate(self.caches):
+            own = cache.take_changes()
+            if None in own:  # all ranks are flushed together, and what came before is void
+                own = own[len(own) - own[::-1].index(None) :]
+                if index == 0:
+                    self._holders.clear()
+                    changes.append(None)
+            changes += (change for change in own if change and self._is_news(change, index))
+        return changes
+
+    def load(self) -> Load:
+        total = Load()
+        for load in (rank.load() for rank in self._ranks):
+            _add_up(total, load)
+        total.num_computed_prompt_tokens = self.totals.num_prompt_tokens
+        return total
+
+    def _is_news(self, change: Change, dp_rank: int) -> bool:
+        holders = self._holders[key := (change.level, change.entry.hash)]
+        if change.is_present:
+            holders.add(dp_rank)
+            return True
+        holders.discard(dp_rank)
+        if not holders:
+            del self._holders[key]
+        return not holders
+
+    def _choose(self, job: Job) -> int:
+        """One with room. Of those about as idle as any, the one that has most of the prompt."""
+        counts = [sum(1 for _ in rank.sequences()) for rank in self._ranks]
+        probe, most = Sequence.root(job), min(counts) + _SPARE_SEQUENCES
+
+        def merit(index: int) -> tuple[int, ...]:
+            cache = self.caches[index]
+            num_cached = cache.reuse.match(probe, may_copy=False).num_tokens
+            has_room = cache.num_available >= cache.most_blocks(len(job.prompt) - num_cached)
+            return has_room, counts[index] <= most, num_cached, -counts[index], cache.num_available
+
+        return max(range(len(counts)), key=merit)
+
+
+AnyScheduler = Scheduler | DpScheduler
+
+
+def _append(whole: StepPlan, part: StepPlan, dp_rank: int) -> None:
+    shift = len(whole.chunks)
+    whole.chunks += part.chunks
+    whole.new_rows += part.new_rows
+    whole.table_updates += part.table_updates
+    whole.block_copies += (copy._replace(dp_rank=dp_rank) for copy in part.block_copies)
+    whole.lora_loads += part.lora_loads
+    whole.wants_log_probs |= part.wants_log_probs
+    whole.special |= {shift + index: each for index, each in part.special.items()}
+    whole.position_ids |= {shift + index: each for index, each in part.position_ids.items()}
+    whole.prompt_reads += (r._replace(chunk_index=shift + r.chunk_index) for r in part.prompt_reads)
+    for name in _SUMMED:
+        setattr(whole, name, getattr(whole, name) + getattr(part, name))
+
+
+def _add_up(total: Message, part: Message) -> None:
+    for field, value in part.ListFields():
+        if isinstance(value, Message):
+            _add_up(getattr(total, field.name), value)
+        else:
+            setattr(total, field.name, getattr(total, field.name) + value)

@@ -1,1 +1,0 @@
-"""What changes a sequence's logits before it samples. Each kind is a `Shaper`."""

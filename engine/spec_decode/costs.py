@@ -1,0 +1,81 @@
+"""How a step's time grows with its tokens, timed at start-up. Only ratios are ever used."""
+
+import bisect
+import itertools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ...core.config.settings import WorkerSettings
+from ..types.request import Sampling
+from ..types.scheduler_output import MOST_DRAFT_TOKENS, Chunk, NewRow, StepPlan, StepRunner, rows_of
+
+_COUNTS = (1, 2, 3, 4, 6, 7, 8, 12, 16, 24, 32, 64, 128, MOST_DRAFT_TOKENS)
+_NUM_ROUNDS = 3
+_LINEAR_FROM = 4  # times the first step. By then arithmetic sets the pace, and not memory.
+_LEAST_SLOPE = 0.001  # of the first step, for each token
+
+
+@dataclass(frozen=True)
+class Curve:
+    counts: list[int]
+    times_s: list[float]
+
+    def __call__(self, count: int) -> float:
+        if (last := len(self.counts) - 1) == 0:
+            return count * self.times_s[0]
+        high = min(max(1, bisect.bisect_left(self.counts, count)), last)
+        slope = self._slope(high - 1, high)
+        if count > self.counts[last]:  # neighbours differ by how well they fill their tiles
+            slope = max(slope, self._slope(max(0, last - 2), last))
+        return self.times_s[high] + slope * (count - self.counts[high])
+
+    def _slope(self, low: int, high: int) -> float:
+        return (self.times_s[high] - self.times_s[low]) / (self.counts[high] - self.counts[low])
+
+
+@dataclass(frozen=True)
+class StepCosts:
+    plain_s: Callable[[int], float]
+    """Of a step with so many tokens, and no draft."""
+    checking_s: Callable[[int], float]
+    """Of one in which some are drafts."""
+
+
+def time_steps(
+    runner: StepRunner, settings: WorkerSettings, max_seq_len: int, has_graphs: bool
+) -> StepCosts:
+    """They write to block 0, so they must come before any request. No graph has drafts."""
+
+    def run(lengths: list[int]) -> float:
+        plan = StepPlan()
+        for dp_rank in range(settings.layout.num_dp_ranks):
+            rows = rows_of(dp_rank, settings.max_batch_size)
+            for row, length in zip(rows, lengths, strict=False):
+                plan.new_rows.append(NewRow(row, Sampling(), 0))
+                plan.chunks.append(Chunk(row, 0, [0] * length, True, num_drafted=length - 1))
+        start = time.perf_counter()
+        runner.sample(plan, runner.forward(plan)).wait()
+        return time.perf_counter() - start
+
+    most = settings.max_num_tokens
+    checking = _time(lambda count: run([count]), min(most, max_seq_len))
+    if not has_graphs:
+        return StepCosts(checking, checking)
+    return StepCosts(_time(lambda n: run([1] * n), min(most, settings.max_batch_size)), checking)
+
+
+def _time(run: Callable[[int], float], most: int) -> Curve:
+    """The best of a few rounds, since other work can only slow a step down."""
+    run(1)
+    best = {1: run(1)}
+    for count in itertools.takewhile(most.__ge__, _COUNTS[1:]):
+        best[count] = run(count)
+        if count >= 12 and best[count] > _LINEAR_FROM * best[1]:
+            break
+    for _ in range(_NUM_ROUNDS - 1):
+        best = {count: min(time_s, run(count)) for count, time_s in best.items()}
+    times_s = [best[1]]
+    for fewer, count in itertools.pairwise(best):
+        times_s.append(max(best[count], times_s[-1] + _LEAST_SLOPE * best[1] * (count - fewer)))
+    return Curve(list(best), times_s)

@@ -1,1 +1,0 @@
-"""Guessing a sequence's next tokens, and checking the guesses in one step."""

@@ -1,0 +1,183 @@
+"""The latest steps, as tuples. Most are never asked for, so they become messages only then."""
+
+import itertools
+import logging
+import time
+from collections import deque
+from typing import NamedTuple
+
+from splitserve.v1.stats_pb2 import IterationStats, KvCacheStats
+from splitserve.v1.worker_pb2 import Load
+
+from ...core.protocol.iteration_stats import MAX_KEPT_STEPS
+from ..engine import Engine
+from ..types.sequence import Output
+from .request_stages import Standing, list_requests
+
+logger = logging.getLogger(__name__)
+
+_MOST_KEPT_REQUESTS = 1 << 16  # in all steps together
+_MOST_ENTRIES = 256  # steps and requests, after which a message takes no further step
+
+
+class Step(NamedTuple):
+    number: int
+    end_time: float
+    latency_s: float
+    load: Load
+    num_tokens: int
+    num_chunks: int
+    num_context_chunks: int
+    num_drafts: int
+    num_draft_tokens: int
+    num_accepted_tokens: int
+    num_preemptions: int
+    num_new_jobs: int
+    queue_s: float
+    num_completed: int
+    batch_size: int
+    budget: int
+    num_reused_blocks: int
+    num_missed_blocks: int
+    num_empty_slots: int
+    requests: list[Standing]
+    num_unlisted: int
+
+    @property
+    def num_decode_tokens(self) -> int:
+        return self.num_chunks - self.num_context_chunks + self.num_draft_tokens
+
+
+def take_steps(engine: Engine, outputs: list[Output], load: Load, lists: bool) -> list[Step]:
+    """On the engine's thread: those that have just ended, with these outputs and this load."""
+    scheduler, totals, steps = engine.scheduler, engine.scheduler.totals, list[Step]()
+    while engine.finished:
+        number, plan, latency_s = engine.finished.popleft()
+        finals = [o for o in outputs if o.is_final and not engine.finished]  # not counted twice
+        requests, num_unlisted = list_requests(number, finals, scheduler) if lists else ([], 0)
+        step = Step(
+            number,
+            time.time(),
+            latency_s,
+            load,
+            plan.num_tokens + plan.num_copied_tokens,
+            len(plan.chunks),
+            plan.num_context_chunks,
+            plan.num_drafts,
+            plan.num_draft_tokens,
+            plan.num_accepted_tokens,
+            plan.num_preemptions,
+            plan.num_new_jobs,
+            plan.queue_s,
+            len(finals),
+            scheduler.tuner.batch_size,
+            plan.max_num_tokens,
+            totals.num_reused_blocks,
+            totals.num_missed_blocks,
+            plan.num_empty_slots,
+            requests,
+            num_unlisted,
+        )
+        steps.append(step)
+    return steps
+
+
+class StepLog:
+    """For the event loop."""
+
+    def __init__(self, tokens_per_block: int, is_static: bool) -> None:
+        self.last_iter = 0
+        self.always_lists_requests = self.prints = False
+        self.num_askers = 0
+        """Watches that want requests listed."""
+        self._tokens_per_block = tokens_per_block
+        self._is_static = is_static
+        self._steps = deque[Step]()
+        self._num_requests = 0
+
+    @property
+    def lists_requests(self) -> bool:
+        return self.always_lists_requests or self.num_askers > 0
+
+    def extend(self, steps: list[Step]) -> None:
+        for step in steps:
+            self._steps.append(step)
+            self._num_requests += len(step.requests)
+            self.last_iter = step.number
+            if self.prints:
+                _print(step)
+        while len(self._steps) > MAX_KEPT_STEPS or self._num_requests > _MOST_KEPT_REQUESTS:
+            self._num_requests -= len(self._steps.popleft().requests)
+
+    def after(self, number: int, tenant: str | None = None) -> list[IterationStats]:
+        """A small message's worth of the steps after that one, or else after those it has lost.
+
+        With a tenant's name, they list only that one's requests.
+        """
+        first = max(0, len(self._steps) - (self.last_iter - number))
+        messages, num_entries = [], 0
+        for step in itertools.islice(self._steps, first, None):
+            messages.append(self._write(step, tenant))
+            if (num_entries := num_entries + 1 + len(step.requests)) >= _MOST_ENTRIES:
+                break
+        return messages
+
+    def _write(self, step: Step, tenant: str | None) -> IterationStats:
+        stats = IterationStats(
+            iter=step.number,
+            timestamp=step.end_time,
+            iter_latency_ms=1000 * step.latency_s,
+            num_active_requests=step.load.num_running,
+            num_queued_requests=step.load.num_waiting,
+            num_new_active_requests=step.num_new_jobs,
+            new_active_requests_queue_latency_ms=1000 * step.queue_s,
+            num_completed_requests=step.num_completed,
+            max_batch_size_runtime=step.batch_size,
+            max_num_tokens_runtime=step.budget,
+            kv_cache_stats=self._write_pool(step),
+            request_stats=[x._asdict() for x in step.requests if tenant in (None, x.tenant)],
+            num_unlisted_requests=step.num_unlisted,
+        )
+        if step.num_drafts:
+            drafts = stats.spec_decoding_stats
+            drafts.num_draft_tokens = step.num_draft_tokens
+            drafts.num_accepted_tokens = step.num_accepted_tokens
+            drafts.num_requests_with_draft_tokens = step.num_drafts
+            drafts.acceptance_length = 1 + step.num_accepted_tokens / step.num_drafts
+        if self._is_static:
+            batch = stats.static_batching_stats
+            batch.num_gen_tokens = step.num_decode_tokens
+            batch.empty_gen_slots = step.num_empty_slots
+        else:
+            batch = stats.inflight_batching_stats
+            batch.num_gen_requests = step.num_chunks - step.num_context_chunks
+            batch.num_paused_requests = step.num_preemptions
+        batch.num_scheduled_requests = step.num_chunks
+        batch.num_context_requests = step.num_context_chunks
+        batch.num_ctx_tokens = step.num_tokens - step.num_decode_tokens
+        return stats
+
+    def _write_pool(self, step: Step) -> KvCacheStats:
+        blocks, num_looked_up = step.load.blocks, step.num_reused_blocks + step.num_missed_blocks
+        return KvCacheStats(
+            max_num_blocks=blocks.total,
+            free_num_blocks=blocks.free + blocks.cached,
+            used_num_blocks=blocks.in_use + blocks.leased,
+            cached_num_blocks=blocks.cached,
+            leased_num_blocks=blocks.leased,
+            tokens_per_block=self._tokens_per_block,
+            reused_blocks=step.num_reused_blocks,
+            missed_blocks=step.num_missed_blocks,
+            cache_hit_rate=step.num_reused_blocks / max(1, num_looked_up),
+        )
+
+
+def _print(step: Step) -> None:
+    load, num_decoded = step.load, step.num_decode_tokens
+    logger.info(
+        "Step %d took %.1f ms, for %d context and %d generation tokens. "
+        "%d running, %d waiting, %d of %d blocks used.",
+        *(step.number, 1000 * step.latency_s, step.num_tokens - num_decoded, num_decoded),
+        *(load.num_running, load.num_waiting),
+        *(load.blocks.in_use + load.blocks.leased, load.blocks.total),
+    )

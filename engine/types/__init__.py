@@ -1,0 +1,1 @@
+"""The data that the engine's parts share."""

@@ -1,0 +1,77 @@
+"""A job's media. The encoder runs only for those whose KV is neither cached nor pulled."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from splitserve.v1.inference_pb2 import Request
+from splitserve.v1.media_pb2 import MediaInfo
+
+from ...core.protocol.media_spans import grid_positions, position_delta, spans_of
+from ...core.protocol.requests import has_begun, is_encoder_only
+from ...core.utils.tensors import elements_of
+from .kv_connector import Fetch, LoadState
+from .scheduler_output import Chunk, Encoded, StepPlan, VirtualTokens
+
+
+class JobMedia:
+    def __init__(self, request: Request, info: MediaInfo) -> None:
+        self.spans = spans = spans_of(request)
+        self.rows: dict[int, NDArray[np.float32]] = {}
+        """The embeddings so far, by the span's index. Whoever adds one wakes the engine."""
+        self.ask_for: Callable[[list[int]], object] = lambda indices: None
+        """Called on the engine's thread."""
+        self.is_called_off: Callable[[], bool] = lambda: False
+        is_asked = request.output_config.return_encoder_output and not has_begun(request)
+        self.is_returned = is_asked or is_encoder_only(request)
+
+        prompt = np.array(request.input_token_ids[:])
+        is_placeholder = prompt == info.placeholder_id
+        self.places = [s.start + np.flatnonzero(is_placeholder[s.start : s.end]) for s in spans]
+        """For each span, the position of each row of its embedding."""
+        self._grid = grid_positions(spans, len(prompt)) if info.HasField("patching") else None
+        self._delta = position_delta(spans)
+        self._encoded = None
+        if info.decoder_start_ids:
+            has_mask = request.HasField("cross_attention_mask")
+            mask = elements_of(request.cross_attention_mask) != 0 if has_mask else None
+            self._encoded = Encoded(spans[0].end, mask)
+
+    def fetch(self, num_stored: int) -> list[Fetch]:
+        """What a sequence must wait for, if it is to go on after so many tokens."""
+        first = 0 if self.is_returned else num_stored
+        needed = (index for index, places in enumerate(self.places) if places[-1] >= first)
+        if lacking := [index for index in needed if index not in self.rows]:
+            self.ask_for(lacking)
+        return [_Encoding(self, lacking)] if lacking else []
+
+    def add_to(self, plan: StepPlan, chunk: Chunk) -> None:
+        """For the chunk that the plan is about to get."""
+        start, end = chunk.position, chunk.position + len(chunk.token_ids)
+        chunk.encoded = self._encoded
+        if self._grid is not None:
+            after = range(max(start, len(self._grid)) + self._delta, end + self._delta)
+            plan.position_ids[len(plan.chunks)] = [*self._grid[start:end, 0].tolist(), *after]
+        if start >= self.spans[-1].end:
+            return
+        cuts = [slice(*places.searchsorted([start, end])) for places in self.places]
+        if own := [(index, cut) for index, cut in enumerate(cuts) if cut.start < cut.stop]:
+            places = np.concatenate([self.places[index][cut] for index, cut in own])
+            rows = np.concatenate([self.rows[index][cut] for index, cut in own])
+            grid = None if self._grid is None else self._grid[places].tolist()
+            chunk.virtual = VirtualTokens((places - start).tolist(), rows, grid)
+            for offset in chunk.virtual.offsets:
+                chunk.token_ids[offset] = 0
+
+
+@dataclass(frozen=True)
+class _Encoding:
+    media: JobMedia
+    indices: list[int]
+
+    def poll(self) -> LoadState:
+        if all(index in self.media.rows for index in self.indices):
+            return LoadState.DONE
+        return LoadState.FAILED if self.media.is_called_off() else LoadState.RUNNING

@@ -1,0 +1,1 @@
+"""Assembling each kind of process from the packages below."""

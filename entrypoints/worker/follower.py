@@ -1,0 +1,149 @@
+"""Any rank but the first. It has a shard of the model and of the KV, and does as it is told."""
+
+import asyncio
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+from splitserve.v1.kv_transfer_pb2_grpc import add_KvTransferServicer_to_server
+from splitserve.v1.ranks_pb2_grpc import LeaderStub, add_FollowerServicer_to_server
+
+from ...context_server.permits import ask_leader
+from ...context_server.transfer_service import PoolService
+from ...core.config.parallel import Shard
+from ...core.config.settings import WorkerSettings
+from ...core.serving.rpc import RpcServer
+from ...core.utils.network import Endpoint, split_address
+from ...distributed import rendezvous
+from ...distributed.collectives import Group, find_store
+from ...distributed.commands import read_plan
+from ...distributed.follower import Member
+from ...distributed.hosts import ranks_beside
+from ...distributed.runners import RankRunner
+from ...engine import build
+from ...generation_server.fetch_service import FetchService
+from ...generation_server.peers import Peers
+from ...kernels.paged_kv import PagedKv
+from ...kvtransfer.transports import Transports
+from ...models.config.checkpoint import Checkpoint
+from ...models.layers.model import Model
+from ...worker.state.access import WorkerAccess
+from .parts import end_start_up, load_shard, open_pool, pin_threads, read_loads, take_kernels
+
+
+class Duties:
+    """A method for each of rank 0's orders."""
+
+    def __init__(
+        self, model: Model, settings: WorkerSettings, group: Group, open_server: Callable[..., str]
+    ) -> None:
+        self._model = model
+        self._settings = settings
+        self._group = group
+        self._open_server = open_server
+        self._kv: list[PagedKv] = []
+        self._runners: list[RankRunner] = []  # the model's, and its draft's
+        self._pieces: list[str] = []
+
+    def digests(self) -> tuple[str, dict[str, str]]:
+        parameters = self._model.parameters
+        digests = {name: digest.hex() for name, digest in parameters.digests.items()}
+        return parameters.config_digest.hex(), digests
+
+    def count_blocks(self) -> int:
+        return build.count_blocks(self._model, self._settings)
+
+    def allocate(self, num_blocks: int) -> bool:
+        self._kv, self._runners = [], []  # those of a GPU's trial step
+        self._kv = build.allocate_pool(self._model, self._settings, num_blocks)
+        for model, kv in build.with_their_kv(self._model, self._kv):
+            self._runners.append(RankRunner(model, kv, self._settings, self._group))
+        return True
+
+    def serve(self, worker_id: str, leader: str) -> tuple[str, int]:
+        address = self._open_server(self._kv, worker_id, leader)
+        pin_threads(self._model.kernels, self._settings)
+        end_start_up(self._model)
+        return address, os.getpid()
+
+    def piece(self, data: str) -> None:
+        self._pieces.append(data)
+
+    def step(self, *plan: list[Any]) -> None:
+        self._runners[0].follow(read_plan(self._pieces, *plan))
+
+    def draft_step(self, *plan: list[Any]) -> None:
+        self._runners[1].follow(read_plan(self._pieces, *plan))
+
+    def logits(self, num_lines: int, dtype_name: str, slots: list[int], is_draft: bool) -> None:
+        self._runners[is_draft].help_with_logits(num_lines, dtype_name, slots)
+
+    def expert_loads(self) -> list[tuple[int, list[int]]]:
+        return read_loads(self._model)
+
+
+class FollowerServer:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        settings: WorkerSettings,
+        endpoint: Endpoint,
+        access: WorkerAccess,
+        rank: int,
+        leader: str,
+    ) -> None:
+        """Returns once it has joined rank 0."""
+        self._kernels, self._settings = kernels, settings = take_kernels(settings, rank)
+        terms = rendezvous.terms_of(settings, kernels.name, checkpoint)
+        wire, self._welcome = rendezvous.join(leader, rank, terms, access.cluster_key)
+        self._member = Member(wire, settings.freeze_timeout_s)
+        self._shard = Shard(settings.layout, rank)
+        self._leader_host = split_address(leader)[0]
+        is_with_leader = 0 in ranks_beside(settings, rank)
+        self._own_ip = self._welcome["leader_ip"] if is_with_leader else wire.own_ip
+        self._checkpoint = checkpoint
+        self._endpoint = endpoint
+        self._access = access
+        self._server: RpcServer | None = None
+
+    async def serve(self) -> None:
+        """Until rank 0 is gone, or an order fails."""
+        loop = asyncio.get_running_loop()
+
+        def load() -> Duties:
+            group = self._join_group()
+            model = load_shard(self._checkpoint, self._kernels, self._settings, group)
+
+            def open_server(kv: list[PagedKv], worker_id: str, leader: str) -> str:
+                place = self._settings, self._shard, self._endpoint.host, self._access
+                transports = open_pool(worker_id, model, kv, *place)  # it waits for the device
+                asyncio.run_coroutine_threadsafe(self._listen(transports, leader), loop).result()
+                return self._endpoint.address
+
+            return Duties(model, self._settings, group, open_server)
+
+        await self._member.obey(load)
+
+    async def drain(self) -> None:
+        """For SIGTERM. Rank 0 needs this rank until it has drained, and then ends it."""
+        await asyncio.Future()
+
+    def _join_group(self) -> Group:
+        store = find_store(self._leader_host, self._welcome["store_port"])
+        place = (self._shard, store, self._welcome["secret"], self._own_ip)
+        return Group(*place, self._kernels.device, self._settings.deterministic)
+
+    async def _listen(self, transports: Transports, leader: str) -> None:
+        settings, shard, access = self._settings, self._shard, self._access
+        host, port, _ = self._endpoint
+        guards = {"KvTransfer": access.cluster_key.check, "Follower": access.cluster_key.check}
+        silence_s = 2 * settings.freeze_timeout_s
+        self._server = server = RpcServer(host, port, guards, access.credentials, silence_s)
+        permit = functools.partial(
+            ask_leader, LeaderStub(access.dialer.open(leader)), shard.dp_rank
+        )
+        add_KvTransferServicer_to_server(PoolService(permit, transports), server.grpc)
+        fetches = FetchService(Peers(transports, settings.freeze_timeout_s))
+        add_FollowerServicer_to_server(fetches, server.grpc)
+        await server.start()

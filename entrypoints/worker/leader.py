@@ -1,0 +1,80 @@
+"""Rank 0 of several, as it brings the others up beside itself."""
+
+import secrets
+
+from splitserve.v1.worker_pb2 import WorkerInfo
+
+from ...core.config.parallel import Shard
+from ...core.config.settings import WorkerSettings
+from ...core.utils.errors import SetupError
+from ...core.utils.network import listen
+from ...distributed import rendezvous
+from ...distributed.collectives import Group, host_store
+from ...distributed.connection import encode
+from ...distributed.rank_group import Team
+from ...distributed.rendezvous import MeetingPlace
+from ...distributed.runners import LeadRunner
+from ...engine.build import with_their_kv
+from ...engine.types.scheduler_output import StepRunner
+from ...generation_server.reader import Follower
+from ...kernels.interface import Kernels
+from ...kernels.paged_kv import PagedKv
+from ...models.config.checkpoint import Checkpoint
+from ...models.layers.model import Model
+from ...worker.state.access import WorkerAccess
+
+
+class Leader:
+    """The engine's `Followers`."""
+
+    _model: Model
+
+    def __init__(
+        self,
+        place: MeetingPlace,
+        checkpoint: Checkpoint,
+        settings: WorkerSettings,
+        kernels: Kernels,
+        access: WorkerAccess,
+    ) -> None:
+        """Returns once all ranks have joined."""
+        shard, terms = (
+            Shard(settings.layout),
+            rendezvous.terms_of(settings, kernels.name, checkpoint),
+        )
+        with place.listener as listener:
+            num_ranks, key = shard.layout.num_ranks, access.cluster_key
+            wires = rendezvous.gather(listener, num_ranks, terms, key, place.check)
+            store = host_store(listen(listener.getsockname()[0], 0, "--leader"))
+        self.team = Team(wires, settings.freeze_timeout_s, place.abandon)
+        # On this host its own name may mean loopback, so the address is the one that others reach.
+        secret, own_ip = secrets.token_hex(16), wires[-1].own_ip
+        self.team.tell(encode(store_port=store.port, secret=secret, leader_ip=own_ip))
+        self.group = Group(shard, store, secret, own_ip, kernels.device, settings.deterministic)
+        self._settings = settings
+        self._access = access
+
+    def complete(self, model: Model) -> None:
+        """Wait until the others have loaded their shards, and add their weights to its digest."""
+        self._model, parameters = model, model.parameters
+        for rank, (config_digest, digests) in enumerate(self.team.ask(digests=()), start=1):
+            if config_digest != parameters.config_digest.hex():
+                raise SetupError(f"Rank {rank} has loaded another model than rank 0.")
+            parameters.digests |= {name: bytes.fromhex(each) for name, each in digests.items()}
+
+    def count_blocks(self) -> list[int]:
+        return self.team.ask(count_blocks=())
+
+    def lead(self, kv: list[PagedKv]) -> list[StepRunner]:
+        self.team.ask(allocate=[len(kv[0].blocks)])
+        rest = self._settings, self.group, self.team
+        return [LeadRunner(*pair, *rest) for pair in with_their_kv(self._model, kv)]
+
+    def open_pools(self, info: WorkerInfo, address: str) -> list[Follower]:
+        """Have the others serve their shares of the KV, and add them to `info`."""
+        addresses, pids = zip(*self.team.ask(serve=(info.id, address)), strict=True)
+        info.rank_pids.extend(pids)
+        return [
+            Follower(shard, each, self._access.dialer, self.team.give_up)
+            for shard, each in zip(self._settings.layout.shards()[1:], addresses, strict=True)
+        ]

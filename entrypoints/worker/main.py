@@ -1,0 +1,79 @@
+"""Putting a worker together."""
+
+import secrets
+from collections.abc import Callable
+
+from ...core.config.parallel import Shard
+from ...core.config.settings import Role, WorkerSettings
+from ...core.utils.network import Endpoint
+from ...distributed.rendezvous import MeetingPlace
+from ...engine.build import allocate_kv, build_engine
+from ...engine.sampling.logits_processors.plugins import load_processors
+from ...engine.thread import EngineThread
+from ...models.config.checkpoint import Checkpoint
+from ...models.loader.load import check_layout
+from ...worker.admin.weights.manager import Residence
+from ...worker.requests.adapters import WorkerAdapters, describe_limits
+from ...worker.requests.encoding import Encoding
+from ...worker.requests.grammars import Grammars
+from ...worker.rpc.server import WorkerServer
+from ...worker.state.access import WorkerAccess
+from ...worker.state.cache_events import CacheEvents
+from ...worker.state.info import describe_cache, describe_model, describe_worker, warn_of_small_pool
+from ...worker.worker import Worker
+from .leader import Leader
+from .parts import end_start_up, load_encoder, load_shard, open_pool, pin_threads, take_kernels
+
+
+def load_worker(
+    role: Role,
+    checkpoint: Checkpoint,
+    settings: WorkerSettings,
+    endpoint: Endpoint,
+    access: WorkerAccess,
+    report_progress: Callable[[float], None],
+    place: MeetingPlace | None = None,
+) -> WorkerServer:
+    """Blocks until its model and pool are in memory. With several ranks, it meets the others."""
+    processors, (kernels, settings) = load_processors(), take_kernels(settings, rank=0)
+    check_layout(checkpoint, settings.layout)
+    leader = place and Leader(place, checkpoint, settings, kernels, access)
+    model = load_shard(checkpoint, kernels, settings, leader and leader.group, report_progress)
+    if leader is not None:
+        leader.complete(model)
+    encoder = load_encoder(role, checkpoint, model, settings)
+    if role == "encoder":  # it decodes nothing
+        cache = settings.kv_cache_config.with_defaults(max_tokens=1)
+        settings = settings.model_copy(update={"kv_cache_config": cache})
+    kv = allocate_kv(model, settings, leader, encoder)
+    engine = build_engine(model, kv, settings, role, leader)
+
+    worker_id, shard = f"{role}-{secrets.token_hex(4)}", Shard(settings.layout)
+    transports = open_pool(worker_id, model, kv, settings, shard, endpoint.host, access)
+    info = describe_worker(describe_model(checkpoint, model), engine, transports.pool, settings)
+    if role != "encoder":
+        warn_of_small_pool(info)
+    if encoder is not None:
+        info.model.media.CopyFrom(encoder.info)
+    info.model.max_beam_width = settings.max_beam_width
+    info.model.logits_post_processor_names.extend(sorted(processors))
+    info.model.adapter_limits.CopyFrom(describe_limits(model, settings))
+    info.kernels = kernels.name
+    followers = leader.open_pools(info, endpoint.address) if leader else []
+    addresses = [endpoint.address, *(follower.address for follower in followers)]
+    info.comm_state.CopyFrom(transports.pool.comm_state(*addresses))
+
+    thread = EngineThread(engine)
+    thread.call(lambda: pin_threads(kernels, settings))
+    grammars = Grammars(tokenizer_file := checkpoint.folder / "tokenizer.json", info.model)
+    events = CacheEvents(describe_cache(engine), settings.kv_cache_config.event_buffer_max_size)
+    thread.on_cache_changes = events.take_in
+    adapters = WorkerAdapters(info, checkpoint, model, settings)
+    encoding = encoder and Encoding(encoder, settings.media_config.cache_size, tokenizer_file)
+    parts = grammars, processors, adapters, followers, encoding
+    worker = Worker(info, thread, events, transports, settings, *parts)
+    residence = Residence(worker, engine, model, kv, settings)
+    end_start_up(model)
+    return WorkerServer(
+        worker, residence, checkpoint, endpoint, settings, access, leader and leader.team
+    )

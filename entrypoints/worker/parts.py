@@ -1,0 +1,161 @@
+"""What every rank puts together for itself."""
+
+import gc
+import hashlib
+from collections.abc import Callable
+
+from ...core.config.parallel import WHOLE, Shard
+from ...core.config.settings import Role, WorkerSettings
+from ...core.utils import machine
+from ...core.utils.errors import SetupError
+from ...core.utils.heap import return_free_heap
+from ...core.utils.network import is_loopback
+from ...distributed.collectives import Group
+from ...distributed.hosts import share_of_host
+from ...engine.build import with_defaults_for
+from ...kernels.cpu.backend import CpuKernels
+from ...kernels.interface import Kernels
+from ...kernels.memory import CPU
+from ...kernels.paged_kv import PagedKv
+from ...kernels.selection import select_kernels
+from ...kvtransfer.backends.nixl_agent import keep_ucx_on_loopback
+from ...kvtransfer.layout.state import LocalPool
+from ...kvtransfer.transports import Transports
+from ...models.config.checkpoint import Checkpoint
+from ...models.config.draft import find_draft
+from ...models.config.families import FAMILIES
+from ...models.encoders.encoder import Encoder
+from ...models.encoders.selection import open_encoder
+from ...models.layers.model import Model
+from ...models.loader.load import load_model
+from ...worker.state.access import WorkerAccess
+
+
+def take_kernels(settings: WorkerSettings, rank: int) -> tuple[Kernels, WorkerSettings]:
+    """Also returns the settings as they hold for this rank, on that backend."""
+    count_threads(settings)  # as they were given
+    settings = share_of_host(settings, rank)
+    num_threads = count_threads(settings)
+    kernels = select_kernels(settings.kernels, num_threads, settings.device, settings.deterministic)
+    return kernels, with_defaults_for(kernels, settings)
+
+
+def count_threads(settings: WorkerSettings) -> int:
+    pinned, usable = settings.pinned_cores, machine.usable_cpus()
+    if not pinned:
+        return settings.num_threads or machine.num_cores()
+    if len(set(pinned) & set(usable)) < len(pinned):
+        raise SetupError(f"pinned_cores is {list(pinned)}, but must be distinct ones of {usable}.")
+    if settings.num_threads not in (None, len(pinned)):
+        raise SetupError(
+            f"num_threads is {settings.num_threads}, but pinned_cores has {len(pinned)}. "
+            "Each thread gets one core."
+        )
+    return len(pinned)
+
+
+def pin_threads(kernels: Kernels, settings: WorkerSettings) -> None:
+    """Call on the thread that will compute."""
+    if isinstance(kernels, CpuKernels):
+        kernels.pin_threads(settings.pinned_cores)
+
+
+def load_shard(
+    checkpoint: Checkpoint,
+    kernels: Kernels,
+    settings: WorkerSettings,
+    group: Group | None,
+    report_progress: Callable[[float], None] = lambda fraction: None,
+) -> Model:
+    """With any draft model. On a GPU, it also checks the kernels that they will launch."""
+    model = _load_with_draft(checkpoint, kernels, settings, group, report_progress)
+    if kernels.name == "triton" and kernels.device.type == "cuda":
+        from ...worker.kernel_check.run import check_kernels  # it imports Triton
+
+        check_kernels(model, settings)
+    return model
+
+
+def _load_with_draft(
+    checkpoint: Checkpoint,
+    kernels: Kernels,
+    settings: WorkerSettings,
+    group: Group | None,
+    report_progress: Callable[[float], None],
+) -> Model:
+    if settings.deterministic and checkpoint.read_json("config.json")["model_type"] not in FAMILIES:
+        raise SetupError(
+            f"deterministic: true needs a native family, and {checkpoint.name} runs through "
+            "transformers."
+        )
+
+    def load(files: Checkpoint, max_seq_len: int | None, report: Callable[[float], None]) -> Model:
+        place = (group.shard, group.sum) if group else (WHOLE, None)
+        options = settings.dtype, max_seq_len, report, settings.quantization
+        return load_model(files, kernels, *options, *place)
+
+    model = load(checkpoint, settings.max_seq_len, report_progress)
+    model = model.with_windows(settings.kv_cache_config.window_of)
+    if (files := find_draft(checkpoint, settings)) is None:
+        return model
+    if all(window.size for window in model.windows):
+        raise SetupError(
+            "DraftTarget cannot be used when every layer has an attention window, of the model's "
+            "own or by kv_cache_config.max_attention_window. NGram can."
+        )
+    try:
+        draft = load(files, model.max_seq_len, lambda fraction: None)
+    except SetupError as error:
+        raise SetupError(f"speculative_model cannot be used. {error}") from None
+    # A sample of its weights names it well enough, since no answer depends on its KV.
+    own = draft.parameters
+    own.config_digest = hashlib.sha256(own.config_digest + files.sample().encode()).digest()
+    model.parameters.held += own.tensors()
+    return model.with_draft(draft)
+
+
+def load_encoder(
+    role: Role, checkpoint: Checkpoint, model: Model, settings: WorkerSettings
+) -> Encoder | None:
+    """A generation server on a CPU reads the weights only if it ever has to recompute."""
+    encoder = open_encoder(checkpoint, model)
+    if encoder is None:
+        if role == "encoder":
+            raise SetupError(f"{checkpoint.name} has no encoder, so it needs no encoder server.")
+    elif model.draft is not None:
+        raise SetupError("DraftTarget cannot be used with a model that has an encoder. NGram can.")
+    elif role != "generation" or model.kernels.device != CPU:
+        encoder.load()
+    return encoder
+
+
+def open_pool(
+    worker_id: str,
+    model: Model,
+    kv: list[PagedKv],
+    settings: WorkerSettings,
+    shard: Shard,
+    host: str,
+    access: WorkerAccess,
+) -> Transports:
+    if is_loopback(host):
+        keep_ucx_on_loopback()
+    transfer, config_digest = settings.cache_transceiver_config, model.parameters.config_digest
+    num_staged = transfer.max_tokens_in_buffer
+    pool = LocalPool(worker_id, kv, model.kernels, model.digest, num_staged, config_digest)
+    pool.place(shard, model)
+    return Transports(pool, transfer.backend, access.dialer, host)
+
+
+def read_loads(model: Model) -> list[tuple[int, list[int]]]:
+    """On its experts, by layer. Call between steps."""
+    return [(layer, load.tolist()) for layer, load in model.expert_loads.items()]
+
+
+def end_start_up(model: Model) -> None:
+    for load in model.expert_loads.values():  # those of the warm-up's made-up tokens
+        load.zero_()
+    gc.collect()
+    return_free_heap()
+    gc.freeze()  # a full collection over torch's objects would stall every stream
+    gc.collect()  # or it would still count them, and let ended jobs pile up to a quarter as many

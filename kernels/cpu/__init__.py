@@ -1,0 +1,1 @@
+"""The native CPU backend. The arithmetic is C++, in csrc/."""

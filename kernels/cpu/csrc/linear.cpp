@@ -1,0 +1,138 @@
+// Linear layers: preparing the rows, and sharing out the panels between the threads.
+#include "panels.h"
+#include "graph.h"
+#include "threads.h"
+
+namespace {
+
+constexpr int64_t kRowBlock = 32 * kTileRows;  // rows that reuse a slice of the weights
+
+Dtype tile_dtype(const Matrix& m) {
+  return m.group_size == 0 || (m.dtype == Dtype::kBFloat16 && kTakesGroups<BFloat16>) ? m.dtype : Dtype::kFloat32;
+}
+
+// With room for its rows, which belongs to this thread.
+template <class T>
+Product<T> product_of(const Job& job) {
+  thread_local Scratch scratch[2];
+  const Matrix& m = *job.matrix;
+  const int64_t num_pieces = ceil_div(m.depth, kDepthBlock<T>) * job.num_rows;
+  return {m, scratch[0].get<Left<T>>(num_pieces * kLeftStride<T>), scratch[1].get<float>(num_pieces),
+          job.out, job.out_stride, job.num_rows, round_up(m.depth, m.group_size ? 2 : kPack<T>)};
+}
+
+template <class T>
+void prepare_row(const Product<T>& p, const Job& job, int64_t row) {
+  const int64_t depth = p.m.depth;
+  const float* x = job.x + (job.rows ? job.rows[row] : row) * job.x_stride;
+  if (p.m.input_order) {
+    thread_local Scratch scratch;
+    float* ordered = scratch.get<float>(depth);
+    for (int64_t k = 0; k < depth; ++k) ordered[k] = x[p.m.input_order[k]];
+    x = ordered;
+  }
+  for (int64_t k = 0; k < depth; k += kDepthBlock<T>) {
+    const int64_t piece = p.piece(row, k);
+    p.x_scales[piece] = copy_left(p.x + piece * kLeftStride<T>, x + k, std::min(kDepthBlock<T>, depth - k));
+  }
+}
+
+// Panels from `first` to `last`. Runs get shorter, so that the threads end together.
+struct Run {
+  int64_t first, last;
+
+  Run(const Matrix& m, int64_t index, int64_t num_runs) {
+    const int64_t count = ceil_div(m.num_columns, kPanelColumns);
+    const auto start = [&](int64_t left) { return count - count * left * left / (num_runs * num_runs); };
+    first = start(num_runs - index), last = start(num_runs - index - 1);
+  }
+};
+
+template <class T>
+void multiply_run(const Product<T>& p, Run run, int64_t first_row, int64_t last_row) {
+  if constexpr (kTakesGroups<T>)
+    if (p.m.group_size) return multiply_grouped(p, run.first, run.last, first_row, last_row);
+  if (last_row - first_row <= kTileRows) return stream_panels(p, run.first, run.last, first_row, last_row);
+  for (int64_t panel = run.first; panel < run.last; ++panel) multiply_panel(p, panel, first_row, last_row);
+}
+
+template <class T>
+void multiply_one(const Job& job) {
+  const Product<T> p = product_of<T>(job);
+  parallel_rows(job.num_rows, p.depth, [&](int64_t row) { prepare_row(p, job, row); });
+  const int64_t num_runs = num_threads() == 1 ? 1 : (job.num_rows <= kTileRows ? 2 : 4) * num_threads();
+  parallel_for(ceil_div(job.num_rows, kRowBlock) * num_runs, [&](int64_t task) {
+    const int64_t row = task / num_runs * kRowBlock;
+    multiply_run(p, Run(p.m, task % num_runs, num_runs), row, std::min(job.num_rows, row + kRowBlock));
+  });
+}
+
+}  // namespace
+
+// A task prepares its own rows, since all jobs' rows together could take gigabytes.
+void multiply_each(const std::vector<Job>& jobs) {
+  std::vector<Job> blocks;
+  for (const Job& job : jobs)
+    for (int64_t row = 0; row < job.num_rows; row += kRowBlock) {
+      Job& block = blocks.emplace_back(job);
+      block.num_rows = std::min(kRowBlock, job.num_rows - row);
+      block.out += row * job.out_stride;
+      if (job.rows) block.rows += row;
+      else block.x += row * job.x_stride;
+    }
+  const int64_t num_blocks = blocks.size();
+  if (num_blocks == 0) return;
+  const int64_t num_runs = num_threads() == 1 ? 1 : ceil_div(6 * num_threads(), num_blocks);
+  parallel_for(num_blocks * num_runs, [&](int64_t task) {
+    const Job& job = blocks[task % num_blocks];
+    const Run run(*job.matrix, task / num_blocks, num_runs);
+    if (run.first == run.last) return;
+    with_dtype(tile_dtype(*job.matrix), [&](auto type) {
+      const auto p = product_of<decltype(type)>(job);
+      for (int64_t row = 0; row < job.num_rows; ++row) prepare_row(p, job, row);
+      multiply_run(p, run, 0, job.num_rows);
+    });
+  });
+}
+
+EXPORT int64_t panel_columns() { return kPanelColumns; }
+EXPORT int64_t vector_lanes() { return kLanes; }
+
+// The arguments from `weights` on are a `Matrix`.
+EXPORT void linear(const float* x, float* out, int64_t num_rows, const void* weights, const float* scales,
+                   const float* bias, const uint8_t* zeros, const int32_t* input_order, int64_t num_columns,
+                   int64_t depth, int64_t group_size, Dtype dtype) {
+  const Matrix m{weights, scales, bias, zeros, input_order, num_columns, depth, group_size, dtype};
+  const Job job{&m, x, depth, nullptr, num_rows, out, num_columns};
+  with_dtype(tile_dtype(m), [&](auto type) { multiply_one<decltype(type)>(job); });
+}
+RECORDABLE(linear)
+
+// A row of `x` has `num_heads` heads of `head_size`, and each has its own matrix.
+EXPORT void linear_by_head(const float* x, const Matrix* matrices, float* out, int64_t num_rows,
+                           int64_t num_heads, int64_t head_size) {
+  const int64_t width = matrices->num_columns;
+  std::vector<Job> jobs;
+  for (int64_t h = 0; h < num_heads; ++h)
+    jobs.push_back({matrices + h, x + h * head_size, num_heads * head_size, nullptr, num_rows, out + h * width,
+                    num_heads * width});
+  multiply_each(jobs);
+}
+RECORDABLE(linear_by_head)
+
+// Unpacks the rows of W that `token_ids` names.
+EXPORT void embed(const int32_t* token_ids, const void* weights, const float* scales, float* out,
+                  int64_t num_rows, int64_t depth, Dtype dtype) {
+  with_dtype(dtype, [&](auto type) {
+    using T = decltype(type);
+    const auto* table = static_cast<const T*>(weights);
+    parallel_rows(num_rows, depth, [&](int64_t row) {
+      const int64_t panel = token_ids[row] / kPanelColumns, column = token_ids[row] % kPanelColumns;
+      const T* from = table + panel * round_up(depth, kPack<T>) * kPanelColumns + column * kPack<T>;
+      const float scale = scales ? scales[token_ids[row]] : 1;
+      for (int64_t k = 0; k < depth; ++k)
+        out[row * depth + k] = scale * widen_one(from[(k - k % kPack<T>) * kPanelColumns + k % kPack<T>]);
+    });
+  });
+}
+RECORDABLE(embed)

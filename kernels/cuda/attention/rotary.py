@@ -1,0 +1,158 @@
+"""Head norms, rotary embedding and the cache write, in one kernel.
+
+A head is held as two tiles, a and b, whose matching elements turn together.
+"""
+
+import triton.language as tl
+from torch import Tensor
+
+from ...interface import HeadNorm, PagedBatch
+from ..common.eight_bits import narrow, scale_for
+from ..common.launch import Value, jit, launch, padded
+from ..common.pool import PER_TOKEN, key_offsets, shape_of
+
+
+@jit
+def _pair_up(dims: Value, HALF: tl.constexpr, TURNED: tl.constexpr) -> Value:
+    """Where in a head a and b lie. The pairs after the first TURNED share out the rest of it."""
+    a_at, b_at = dims, HALF + dims
+    if TURNED > 0 and TURNED < HALF:
+        a_at = tl.where(dims < TURNED, dims, TURNED + dims)
+        b_at = tl.where(dims < TURNED, TURNED + dims, b_at)
+    return a_at, b_at, dims < HALF
+
+
+@jit
+def load_pairs(heads: Value, exists: Value, pairs: Value) -> Value:
+    """Of a column of heads, each given by where it starts."""
+    a_at, b_at, is_pair = pairs
+    a, b = tl.load(heads + a_at, exists & is_pair, 0), tl.load(heads + b_at, exists & is_pair, 0)
+    return a.to(tl.float32), b.to(tl.float32)
+
+
+@jit
+def store_pairs(
+    heads: Value, scales: Value, a: Value, b: Value, exists: Value, pairs: Value
+) -> None:
+    """Heads of eight bits are quantized, and only they write to `scales`."""
+    a_at, b_at, is_pair = pairs
+    dtype = heads.dtype.element_ty
+    if dtype.primitive_bitwidth == 8:
+        scale = scale_for(tl.max(tl.maximum(tl.abs(a), tl.abs(b)), 1)[:, None], dtype)
+        tl.store(scales.to(tl.pointer_type(tl.bfloat16)), scale, exists)
+        a, b = narrow(a, scale, dtype), narrow(b, scale, dtype)
+    tl.store(heads + a_at, a, exists & is_pair)
+    tl.store(heads + b_at, b, exists & is_pair)
+
+
+@jit
+def turn(a: Value, b: Value, angles: Value, TURNED: tl.constexpr) -> Value:
+    """The first TURNED pairs, by one line of angles."""
+    if TURNED > 0:
+        dims = tl.arange(0, a.shape[1])[None, :]
+        cos = tl.load(angles + dims, dims < TURNED, 1)
+        sin = tl.load(angles + TURNED + dims, dims < TURNED, 0)
+        a, b = a * cos - b * sin, b * cos + a * sin
+    return a, b
+
+
+@jit
+def _load_normed(
+    heads: Value,
+    exists: Value,
+    pairs: Value,
+    weight: Value,
+    eps: Value,
+    offset: Value,
+    HEAD_SIZE: tl.constexpr,
+) -> Value:
+    a, b = load_pairs(heads, exists, pairs)
+    if weight is not None:
+        scale = tl.rsqrt(tl.sum(a * a + b * b, 1) / HEAD_SIZE + eps)[:, None]
+        a_weight, b_weight = load_pairs(weight, True, pairs)
+        a, b = a * scale * (a_weight + offset), b * scale * (b_weight + offset)
+    return a, b
+
+
+@jit(do_not_specialize_on_alignment=PER_TOKEN)
+def _rotary_cache_write(
+    qkv: Value,
+    angles: Value,
+    query_norm: Value,
+    key_norm: Value,
+    eps: Value,
+    offset: Value,
+    layer: Value,
+    block_tables: Value,
+    positions: Value,
+    rotations: Value,
+    token_rows: Value,
+    NUM_HEADS: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    TOKENS_PER_BLOCK: tl.constexpr,
+    HALF_STRIDE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
+    TABLE_STRIDE: tl.constexpr,
+    HEADS_TILE: tl.constexpr,
+    KV_HEADS_TILE: tl.constexpr,
+    HALF_TILE: tl.constexpr,
+    TURNED: tl.constexpr,
+) -> None:
+    token = tl.program_id(0)
+    position = tl.load(positions + token)
+    if position < 0:  # padding
+        return
+    qkv += token.to(tl.int64) * (NUM_HEADS + 2 * NUM_KV_HEADS) * HEAD_SIZE
+    if TURNED > 0:
+        angles += tl.load(rotations + token).to(tl.int64) * 2 * TURNED
+    pairs = _pair_up(tl.arange(0, HALF_TILE)[None, :], HEAD_SIZE // 2, TURNED)
+    if TURNED > 0 or query_norm is not None:
+        heads = tl.arange(0, HEADS_TILE)[:, None]
+        queries = qkv + heads * HEAD_SIZE
+        a, b = _load_normed(queries, heads < NUM_HEADS, pairs, query_norm, eps, offset, HEAD_SIZE)
+        a, b = turn(a, b, angles, TURNED)
+        tl.debug_barrier()  # in a small tile, several threads read each element that one overwrites
+        store_pairs(queries, None, a, b, heads < NUM_HEADS, pairs)
+
+    table = block_tables + tl.load(token_rows + token).to(tl.int64) * TABLE_STRIDE
+    block = tl.load(table + position // TOKENS_PER_BLOCK)
+    kv_heads = tl.arange(0, KV_HEADS_TILE)[:, None]
+    exists = kv_heads < NUM_KV_HEADS
+    offsets, scale_offsets = key_offsets(
+        block, kv_heads, position, HEAD_SIZE, TOKENS_PER_BLOCK, HEAD_STRIDE, BLOCK_STRIDE
+    )
+    slots, scales = layer + offsets, layer + scale_offsets
+    keys = qkv + (NUM_HEADS + kv_heads) * HEAD_SIZE
+    a, b = _load_normed(keys, exists, pairs, key_norm, eps, offset, HEAD_SIZE)
+    a, b = turn(a, b, angles, TURNED)
+    store_pairs(slots, scales, a, b, exists, pairs)
+    a, b = load_pairs(keys + NUM_KV_HEADS * HEAD_SIZE, exists, pairs)
+    store_pairs(slots + HALF_STRIDE, scales + HALF_STRIDE, a, b, exists, pairs)
+
+
+def rotary_cache_write(
+    qkv: Tensor, angles: Tensor, norm: HeadNorm | None, batch: PagedBatch, layer: int
+) -> None:
+    shape = shape_of(qkv, batch)
+    norms = (None,) * 4
+    if norm is not None:
+        norms = (norm.query_weight, norm.key_weight, norm.eps, float(norm.offset))
+    launch(
+        _rotary_cache_write,
+        (len(qkv),),
+        qkv,
+        angles if angles.shape[1] else None,
+        *norms,
+        batch.kv.layers[layer],
+        batch.block_tables,
+        batch.positions,
+        batch.rotations,
+        batch.token_rows,
+        **shape,
+        HEADS_TILE=padded(shape["NUM_HEADS"]),
+        KV_HEADS_TILE=padded(shape["NUM_KV_HEADS"]),
+        HALF_TILE=padded(shape["HEAD_SIZE"] // 2),
+        TURNED=angles.shape[1] // 2,
+    )

@@ -1,0 +1,1 @@
+"""Matrix products in Triton: quantized, by expert, and for LoRAs."""

@@ -1,0 +1,1 @@
+"""The transports that move the bytes: NIXL, UCXX and gRPC."""

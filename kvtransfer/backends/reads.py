@@ -1,0 +1,46 @@
+"""What the two-sided backends share: how a reader asks for pieces, and the owner finds them."""
+
+import itertools
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+
+import numpy as np
+from torch import Tensor
+
+from splitserve.v1.kv_transfer_pb2 import BlockPiece, ReadRequest
+
+from ..layout.plan import Piece
+from ..layout.state import LocalPool
+
+
+def read_request(lease_id: bytes, pieces: Sequence[Piece]) -> ReadRequest:
+    request = ReadRequest(lease_id=lease_id)
+    for piece in pieces:
+        request.pieces.add(
+            group=piece.group,
+            block_id=piece.source_block,
+            offset_bytes=piece.source_offset,
+            size_bytes=piece.size_bytes,
+        )
+    return request
+
+
+async def bytes_of(pool: LocalPool, pieces: Sequence[BlockPiece]) -> AsyncGenerator[np.ndarray]:
+    """Each piece in host memory. That may be the pool itself, so send it while the lease holds."""
+    for group, run in itertools.groupby(pieces, key=lambda piece: piece.group):
+        by_block = [list(each) for _, each in itertools.groupby(run, lambda piece: piece.block_id)]
+        blocks = _blocks(pool, group, [wanted[0].block_id for wanted in by_block])
+        async with aclosing(blocks):
+            for wanted in by_block:
+                block = (await anext(blocks)).numpy()
+                for piece in wanted:
+                    yield block[piece.offset_bytes :][: piece.size_bytes]
+
+
+async def _blocks(pool: LocalPool, group: int, block_ids: list[int]) -> AsyncGenerator[Tensor]:
+    if pool.is_on_host:
+        for block_id in block_ids:
+            yield pool.regions[group][block_id]
+    else:
+        async for block in pool.staging.export(group, block_ids):
+            yield block

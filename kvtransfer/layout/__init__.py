@@ -1,0 +1,1 @@
+"""Which bytes a pull moves, and where to."""

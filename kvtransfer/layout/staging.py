@@ -1,0 +1,175 @@
+"""Host buffers for the blocks that a transport cannot move straight from pool to pool.
+
+That is a GPU's blocks over gRPC, and any block whose layout or size must change on the way.
+"""
+
+import asyncio
+import itertools
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from splitserve.v1.kv_transfer_pb2 import KvLayout
+
+from ...kernels.interface import Kernels
+from ...kernels.memory import allocate_staging, if_gpu_is_full
+from ...kernels.paged_kv import LAYOUTS, CacheGroup, PagedKv
+from ...kernels.streams import SideStream, to_device
+from .plan import Piece, Region
+from .transport import Link, TransferError, outlast
+
+# Lane 0 sends, and the others receive. If they shared, two workers that pull from each other could
+# each fill all lanes and wait for the other to send.
+_NUM_LANES = 4
+
+
+class BlockForm(NamedTuple):
+    """All that may differ between two workers' blocks of one group."""
+
+    layout: KvLayout
+    tokens_per_block: int
+
+
+class Staging:
+    """Holds `max_tokens` in all, but at least a block in each lane."""
+
+    def __init__(self, kv: list[PagedKv], kernels: Kernels, max_tokens: int) -> None:
+        self._kv = kv
+        self._kernels = kernels
+        self.lane_blocks = max(1, max_tokens // kv[0].group.tokens_per_block // _NUM_LANES)
+        num_blocks = _NUM_LANES * self.lane_blocks
+        sizes = [num_blocks * group.group.block_size_bytes for group in kv]
+        mend = "Lower cache_transceiver_config.max_tokens_in_buffer."
+        with if_gpu_is_full("pinning host memory for staging", mend):
+            self.regions: list[Region] = [
+                allocate_staging(size, kernels.device).view(num_blocks, -1) for size in sizes
+            ]
+        self._free_lanes = asyncio.Queue[int]()
+        for lane in range(1, _NUM_LANES):
+            self._free_lanes.put_nowait(lane)
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="staging")
+        self._stream = SideStream(kernels.device, is_for_copies=True)
+        self._is_closed = False
+        if kernels.device.type != "cpu":
+            self._warm_up()
+
+    async def set_closed(self, is_closed: bool) -> None:
+        """While the pool has no memory, a reader that has fallen behind must not touch it."""
+        self._is_closed = is_closed
+        await asyncio.wrap_future(self._thread.submit(lambda: None))
+
+    async def export(self, group: int, block_ids: Sequence[int]) -> AsyncGenerator[Tensor]:
+        """Each block's bytes. They are copied out of the lane, which no slow reader can hold up."""
+        for start in range(0, len(block_ids), self.lane_blocks):
+            if self._is_closed:
+                raise TransferError("the owner's pool is released")
+            batch = block_ids[start : start + self.lane_blocks]
+            for block in await asyncio.wrap_future(self._thread.submit(self._gather, group, batch)):
+                yield block
+
+    def batches(self, pieces: list[Piece], form: BlockForm) -> Iterator[list[Piece]]:
+        """Pieces of one group, by as many of the owner's blocks as fit in a lane, or by one."""
+        lane_tokens = self.lane_blocks * self._kv[0].group.tokens_per_block
+        by_block = (list(run) for _, run in itertools.groupby(pieces, lambda p: p.source_block))
+        while runs := list(
+            itertools.islice(by_block, max(1, lane_tokens // form.tokens_per_block))
+        ):
+            yield list(itertools.chain(*runs))
+
+    async def receive(
+        self, link: Link, lease_id: bytes, batch: list[Piece], form: BlockForm
+    ) -> None:
+        """Over a link into `regions`, and from there into the pool."""
+        lane = await self._free_lanes.get()
+        try:
+            first = lane * self.lane_blocks
+            if form.tokens_per_block != self._kv[0].group.tokens_per_block:
+                await self._receive_resized(link, lease_id, batch, form, first)
+                return
+            staged = [piece._replace(destination_block=first + i) for i, piece in enumerate(batch)]
+            await link.read(lease_id, staged)
+            await outlast(self._thread.submit(self._scatter, first, batch, form.layout))
+        finally:
+            self._free_lanes.put_nowait(lane)
+
+    async def _receive_resized(
+        self, link: Link, lease_id: bytes, batch: list[Piece], form: BlockForm, first: int
+    ) -> None:
+        """The owner's blocks move whole, since a token's bytes lie all over its block."""
+        group, block_ids = batch[0].group, list(dict.fromkeys(p.source_block for p in batch))
+        theirs = replace(self._kv[group].group, **form._asdict())
+        lane, size = (
+            self.regions[group][first:][: self.lane_blocks].view(-1),
+            theirs.block_size_bytes,
+        )
+        if size <= len(lane):
+            wholes = [Piece(group, b, 0, first, i * size, size) for i, b in enumerate(block_ids)]
+            await link.read(lease_id, wholes)
+            data = lane[: len(block_ids) * size]
+        else:
+            data = torch.empty(size, dtype=torch.uint8)
+            for start in range(0, size, len(lane)):
+                part = data[start:][: len(lane)]
+                await link.read(lease_id, [Piece(group, block_ids[0], start, first, 0, len(part))])
+                part.copy_(lane[: len(part)])
+        await outlast(self._thread.submit(self._resize, theirs, data, block_ids, batch))
+
+    def _resize(
+        self, theirs: CacheGroup, data: Tensor, block_ids: list[int], batch: list[Piece]
+    ) -> None:
+        pool, device = self._kv[batch[0].group], self._kernels.device
+        token_bytes = theirs.block_size_bytes // theirs.tokens_per_block
+        with self._stream.synchronized():
+            staged = PagedKv(theirs, data.to(device).view(len(block_ids), -1))
+            for piece in batch:
+                start = piece.destination_offset // token_bytes
+                tokens = slice(start, start + piece.size_bytes // token_bytes)
+                source = (block_ids.index(piece.source_block), piece.source_offset // token_bytes)
+                pool.copy_tokens(piece.destination_block, tokens, staged, *source)
+
+    def _warm_up(self) -> None:
+        """Compile the kernels now, on a block that nothing uses yet, and not under load."""
+        for group in range(len(self._kv)):
+            self._gather(group, [0])
+            for layout in LAYOUTS:
+                self._scatter(0, [Piece(group, 0, 0, 0, 0, 0)], layout)
+
+    def _gather(self, group: int, block_ids: Sequence[int]) -> Tensor:
+        lane, device = self.regions[group][: len(block_ids)], self._kernels.device
+        with self._stream.synchronized():
+            ids = to_device(block_ids, np.int32, device)
+            self._kernels.gather_blocks(self._kv[group], ids, lane)
+        return lane.clone()
+
+    def _scatter(self, first: int, pieces: list[Piece], layout: KvLayout) -> None:
+        group, device = pieces[0].group, self._kernels.device
+        lane = self.regions[group][first : first + len(pieces)]
+        with self._stream.synchronized():
+            ids = to_device([piece.destination_block for piece in pieces], np.int32, device)
+            self._kernels.scatter_blocks(self._kv[group], ids, lane, layout)
+
+
+class StagedLink:
+    """A link whose bytes land in staging, and go from there into the pool."""
+
+    def __init__(self, link: Link, staging: Staging, owner_forms: Sequence[BlockForm]) -> None:
+        self.name = link.name
+        self._link = link
+        self._staging = staging
+        self._forms = owner_forms
+        self._one_lane = asyncio.Lock()  # so that a frozen owner leaves lanes for the others
+
+    async def read(self, lease_id: bytes, pieces: list[Piece]) -> None:
+        staging = self._staging
+        for group, run in itertools.groupby(pieces, key=lambda piece: piece.group):
+            for batch in staging.batches(list(run), self._forms[group]):
+                async with self._one_lane:
+                    await staging.receive(self._link, lease_id, batch, self._forms[group])
+
+    async def close(self) -> None:
+        await self._link.close()

@@ -1,0 +1,116 @@
+"""What to send, and when."""
+
+import itertools
+import math
+import random
+import secrets
+from dataclasses import dataclass, replace
+from typing import Self
+
+from splitserve.v1.inference_pb2 import Request
+
+from ...core.utils.errors import SetupError
+from .prompts import GivenPrompt, MadeUpPrompt, RecordedPrompt, Segment
+
+Lengths = int | tuple[int, int]
+"""A number of tokens, or the two ends of a uniform range."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """One request to make."""
+
+    prompt: MadeUpPrompt | GivenPrompt | RecordedPrompt
+    max_tokens: int
+    time_s: float = 0.0  # when an open loop sends it
+
+    def settings(self, content_seed: int) -> Request | None:
+        """Those of a dumped request. Any other is greedy."""
+        if not isinstance(self.prompt, RecordedPrompt):
+            return None
+        settings = Request(cache_salt=f"bench/{content_seed}/{self.prompt.cache_scope}")
+        settings.MergeFrom(self.prompt.settings)
+        if settings.sampling_config.min_tokens > self.max_tokens:
+            settings.sampling_config.min_tokens = self.max_tokens
+        return settings
+
+
+@dataclass(frozen=True)
+class Workload:
+    jobs: tuple[Job, ...]  # in order of time
+    content_seed: int = 0
+
+    def __len__(self) -> int:
+        return len(self.jobs)
+
+    @property
+    def rate(self) -> float | None:
+        """Requests a second, on average. None if they all come at once."""
+        span_s = self.jobs[-1].time_s - self.jobs[0].time_s
+        return (len(self) - 1) / span_s if span_s else None
+
+    def at_rate(self, rate: float) -> Self:
+        """The same pattern of arrivals, stretched to this many requests a second."""
+        if self.rate is None and len(self) > 1:
+            raise SetupError(
+                f"All {len(self)} requests come at the same moment, so they have no rate to "
+                "change. Take more of the trace with --requests."
+            )
+        return self.with_time_scale((self.rate or rate) / rate)
+
+    def with_time_scale(self, scale: float) -> Self:
+        return replace(self, jobs=tuple(replace(j, time_s=j.time_s * scale) for j in self.jobs))
+
+    def with_new_content(self, content_seed: int | None = None) -> Self:
+        """Other tokens, but the same lengths, times and shared prefixes. Random, by default."""
+        seed = secrets.randbits(48) if content_seed is None else content_seed
+        return replace(self, content_seed=seed)
+
+    def first(self, num_requests: int) -> Self:
+        return replace(self, jobs=self.jobs[:num_requests])
+
+
+def synthetic_workload(
+    num_requests: int,
+    input_length: Lengths,
+    output_length: Lengths,
+    *,
+    prefix_length: int = 0,
+    num_prefixes: int = 1,
+    burstiness: float = 1.0,
+    seed: int = 0,
+) -> Workload:
+    """Made-up prompts, at one request a second. `input_length` includes the shared prefix.
+
+    The content follows from the seed, so call `with_new_content` before a server sees it again.
+    """
+    inputs = draw_lengths(input_length, num_requests, f"{seed}/inputs")
+    outputs = draw_lengths(output_length, num_requests, f"{seed}/outputs")
+    prefixes = random.Random(f"{seed}/prefixes")
+    jobs = []
+    for index, time_s in enumerate(arrival_times(num_requests, burstiness, seed)):
+        shared = Segment(f"prefix {prefixes.randrange(num_prefixes)}", prefix_length)
+        prompt = MadeUpPrompt((shared, Segment(f"request {index}", inputs[index])))
+        jobs.append(Job(prompt.clipped(inputs[index]), outputs[index], time_s))
+    return Workload(tuple(jobs), seed)
+
+
+def draw_lengths(lengths: Lengths, count: int, seed: str) -> list[int]:
+    low, high = (lengths, lengths) if isinstance(lengths, int) else lengths
+    generator = random.Random(seed)
+    return [generator.randint(low, high) for _ in range(count)]
+
+
+def arrival_times(count: int, burstiness: float, seed: int) -> list[float]:
+    """From 0, and exactly a second apart on average, so that a short run has the rate it claims.
+
+    `burstiness` is the shape of the intervals' gamma distribution: 1 is Poisson, less is
+    burstier, and infinity is even.
+    """
+    generator = random.Random(f"{seed}/arrivals")
+    intervals = [
+        1.0 if math.isinf(burstiness) else generator.gammavariate(burstiness, 1) or math.ulp(1)
+        for _ in range(count - 1)
+    ]
+    total = sum(intervals)
+    return [0.0, *(time * (count - 1) / total for time in itertools.accumulate(intervals))]

@@ -1,0 +1,1 @@
+"""Describing a model from its files. Nothing here imports torch."""

@@ -1,0 +1,96 @@
+"""Which layouts divide a model, and where an MLP is cut. Imports no torch."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+
+from ...core.config.parallel import Layout, Split
+from ...core.utils.errors import SetupError
+from .decoder_config import DecoderConfig
+from .packing import GROUP_UNIT
+
+_LARGEST_LISTED = 64
+_MOST_UNEVEN = 1.1  # the largest part sets the pace, and the size of every rank's pool
+
+
+def inner_run(config: DecoderConfig, size: int, split: Split) -> range:
+    """A rank's part of an MLP's inner elements, in the largest units that go round evenly enough.
+
+    A cut inside a quantization group costs memory, for each part needs finer scales.
+    """
+    group_size = config.packing.group_size if config.packing else 0
+    units = [group_size, 2 * GROUP_UNIT, GROUP_UNIT] if group_size else [GROUP_UNIT, 1]
+    even = size / split.num_parts
+    fitting = (u for u in units if u <= even and math.ceil(even / u) * u <= _MOST_UNEVEN * even)
+    unit = next(fitting, units[-1])
+    run = split.of(-(-size // unit))
+    return range(run.start * unit, min(run.stop * unit, size))
+
+
+def check_division(config: DecoderConfig, layout: Layout) -> None:
+    layout.stages(config.num_layers)
+    if config.cross and layout.num_ranks > 1:
+        kind, size = "tensor", layout.tensor_size
+        kind, size = (kind, size) if size > 1 else ("pipeline", layout.pipeline_size)
+        raise SetupError(
+            f"{kind}_parallel_size is {size}, but an encoder-decoder runs on one rank."
+        )
+    _check_expert_size(config, layout)
+    if config.packing:
+        config.packing.check_settings(tensor_size=layout.tensor_size)
+    if not (problem := _why_not(config, layout)):
+        return
+    size = layout.tensor_size
+    candidates = range(layout.expert_size, max(size, _LARGEST_LISTED) + 1, layout.expert_size)
+    sizes = [n for n in candidates if not _why_not(config, replace(layout, tensor_size=n))]
+    mend = f"{_would_do(sizes)}." if sizes else "Set it, and moe_expert_parallel_size, to 1."
+    if not _why_not(config, replace(layout, has_attention_dp=True)):
+        mend += f" So would {size} with enable_attention_dp."
+    raise SetupError(f"tensor_parallel_size is {size}, but {problem}. {mend}")
+
+
+def _check_expert_size(config: DecoderConfig, layout: Layout) -> None:
+    given = f"moe_expert_parallel_size is {layout.expert_size}"
+    if config.experts is None:
+        if layout.expert_size > 1:
+            raise SetupError(f"{given}, but the model has no experts. Only 1 would do.")
+        return
+    count, size = config.experts.num_experts, layout.tensor_size
+    sizes = [n for n in range(1, size + 1) if count % n == size % n == 0]
+    if layout.expert_size not in sizes:
+        raise SetupError(
+            f"{given}, but must divide both the model's {count} experts and "
+            f"tensor_parallel_size, which is {size}. {_would_do(sizes)}."
+        )
+
+
+def _why_not(config: DecoderConfig, layout: Layout) -> str:
+    c, size = config, layout.tensor_size
+    if size == 1:
+        return ""
+    unit = GROUP_UNIT if c.packing and c.packing.group_size else 1
+    if not layout.has_attention_dp:
+        if c.num_heads % size:
+            return f"must divide the model's {c.num_heads} attention heads"
+        if c.num_kv_heads % size and size % c.num_kv_heads:
+            return f"must divide the model's {c.num_kv_heads} KV heads, or be a multiple of that"
+        width = c.num_heads // size * (c.latent.value_size if c.latent else c.head_size)
+        if width % unit:
+            return f"a rank's heads have {width} elements, and quantized ones come in {unit}s"
+    cuts = []
+    if c.experts is None or len(c.experts.layers) < c.num_layers:
+        cuts.append(("an MLP", c.intermediate_size, size))
+    if c.experts is not None:
+        cuts.append(("an expert", c.experts.intermediate_size, size // layout.expert_size))
+        cuts.append(("the shared experts", c.experts.shared_size, size))
+    for what, width, num_parts in cuts:
+        if 0 < -(-width // unit) < num_parts:
+            return f"the {width} inner elements of {what} do not make {num_parts} parts"
+    return f"the vocabulary has only {c.vocab_size} tokens" if c.vocab_size < size else ""
+
+
+def _would_do(sizes: Iterable[int]) -> str:
+    *others, last = sizes
+    return (
+        f"{', '.join(map(str, others))} or {last} would do" if others else f"Only {last} would do"
+    )

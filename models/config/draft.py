@@ -1,0 +1,41 @@
+"""Whether one checkpoint can draft for another. Imports no torch."""
+
+from typing import Any
+
+from ...core.config.settings import WorkerSettings
+from ...core.utils.errors import SetupError
+from .checkpoint import Checkpoint, find_checkpoint
+
+
+def find_draft(target: Checkpoint, settings: WorkerSettings) -> Checkpoint | None:
+    """The files of `speculative_model`, if there is one."""
+    if (name := settings.speculative_config.speculative_model) is None:
+        return None
+    draft = find_checkpoint(name, tensor_size=settings.tensor_parallel_size)
+    problem = f"speculative_model {name} has another vocabulary than {target.name}"
+    theirs, ours = _vocab_size(draft), _vocab_size(target)
+    if theirs != ours:
+        raise SetupError(f"{problem}: {theirs} tokens, and not {ours}.")
+    theirs, ours = _spellings(draft), _spellings(target)
+    for token_id in sorted(theirs.keys() & ours.keys()):
+        if theirs[token_id] != ours[token_id]:
+            spelt = f"{theirs[token_id]!r}, and not {ours[token_id]!r}"
+            raise SetupError(f"{problem}: its token {token_id} is {spelt}.")
+    return draft
+
+
+def _vocab_size(checkpoint: Checkpoint) -> Any:
+    config = checkpoint.read_json("config.json")
+    return (config.get("text_config") or config).get("vocab_size")
+
+
+def _spellings(checkpoint: Checkpoint) -> dict[int, str]:
+    """Not those of added tokens, which a model that was tuned further often renames."""
+    if not (checkpoint.folder / "tokenizer.json").is_file():
+        return {}
+    tokenizer = checkpoint.read_json("tokenizer.json")
+    vocab = tokenizer.get("model", {}).get("vocab", {})
+    if isinstance(vocab, list):  # a unigram model's pieces, with their scores
+        vocab = {piece: token_id for token_id, (piece, _) in enumerate(vocab)}
+    added = {token["id"] for token in tokenizer.get("added_tokens", ())}
+    return {token_id: text for text, token_id in vocab.items() if token_id not in added}

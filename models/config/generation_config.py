@@ -1,0 +1,77 @@
+"""What a checkpoint's files say about choosing tokens and ending a reply. Imports no torch."""
+
+from typing import Any
+
+from ...core.utils.errors import SetupError
+from .checkpoint import Checkpoint
+
+SAMPLING_KEYS = (
+    *("temperature", "top_k", "top_p", "min_p"),
+    *("repetition_penalty", "no_repeat_ngram_size"),
+)
+"""They are a request's defaults."""
+
+NEUTRAL_VALUES: dict[str, Any] = {
+    **dict.fromkeys(("encoder_repetition_penalty", "guidance_scale", "typical_p"), 1),
+    **dict.fromkeys(("bad_words_ids", "constraints", "force_words_ids", "sequence_bias")),
+    **dict.fromkeys(("begin_suppress_tokens", "suppress_tokens", "forced_bos_token_id")),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "top_h", "penalty_alpha", "dola_layers")),
+    **dict.fromkeys(("encoder_no_repeat_ngram_size", "exponential_decay_length_penalty")),
+    **dict.fromkeys(("stop_strings", "token_healing", "watermarking_config")),
+    **dict.fromkeys(("condition_on_prev_tokens", "no_speech_threshold")),
+    **dict.fromkeys(("compression_ratio_threshold", "logprob_threshold")),
+}
+"""With any other, transformers chooses other tokens. `None` stands for any empty value."""
+
+_FOLLOWED_FOR_SPEECH = ("begin_suppress_tokens", "suppress_tokens")
+
+
+def check_generation_config(checkpoint: Checkpoint) -> None:
+    is_speech = checkpoint.read_json("config.json").get("model_type") == "whisper"
+    for key, value in checkpoint.generation_config().items():
+        if key not in NEUTRAL_VALUES or (is_speech and key in _FOLLOWED_FOR_SPEECH):
+            continue
+        if key == "stop_strings" and None not in _stop_token_ids(checkpoint):
+            continue
+        is_set = value is not None if key.endswith("_id") else bool(value)
+        if is_set and value != NEUTRAL_VALUES[key]:
+            raise SetupError(
+                f"The generation config of {checkpoint.name} sets {key} to {value!r:.80}, which is "
+                "not supported as a default. To serve it without, delete the key in a copy."
+            )
+
+
+def end_token_ids(checkpoint: Checkpoint, vocab_size: int) -> list[int]:
+    """Those of the configs, and the tokenizer's, which is often the only one to end a chat turn."""
+    stated = checkpoint.generation_config()["eos_token_id"]
+    ids: list[int] = [stated] if isinstance(stated, int) else list(stated or ())
+    for other in (_tokenizers_eos(checkpoint), *_stop_token_ids(checkpoint)):
+        if other is not None and other not in ids and other < vocab_size:
+            ids.append(other)
+    return ids
+
+
+def _stop_token_ids(checkpoint: Checkpoint) -> list[int | None]:
+    """Some models name their end tokens in `stop_strings`. `None` stands for ordinary text."""
+    if not (given := checkpoint.generation_config().get("stop_strings")):
+        return []
+    added = _added_ids(checkpoint.read_json_if_any("tokenizer.json"))
+    return [added.get(str(text)) for text in (given if isinstance(given, list) else [given])]
+
+
+def _added_ids(tokenizer: dict[str, Any]) -> dict[str, int]:
+    return {each["content"]: each["id"] for each in tokenizer.get("added_tokens") or ()}
+
+
+def _tokenizers_eos(checkpoint: Checkpoint) -> int | None:
+    config = checkpoint.read_json_if_any("tokenizer_config.json")
+    if "added_tokens_decoder" not in config:  # transformers then lets the older file win
+        config |= checkpoint.read_json_if_any("special_tokens_map.json")
+    token = config.get("eos_token")
+    if not (text := token.get("content") if isinstance(token, dict) else token):
+        return None
+    tokenizer = checkpoint.read_json_if_any("tokenizer.json")
+    vocab = tokenizer.get("model", {}).get("vocab", {})
+    if isinstance(vocab, list):  # a unigram model's pieces, with their scores
+        vocab = {piece: token_id for token_id, (piece, _) in enumerate(vocab)}
+    return _added_ids(tokenizer).get(text, vocab.get(text))

@@ -1,0 +1,111 @@
+"""Reading the keys that most of transformers' configs share. Imports no torch."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from ...core.utils.errors import SetupError
+from .decoder_config import Activation, DecoderConfig, Rope
+
+HfConfig = Any  # transformers' config classes have no common set of typed fields
+
+_ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3", "proportional")
+_ACTIVATIONS: dict[str, Activation] = {
+    **dict.fromkeys(("silu", "swish"), "silu"),
+    **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "gelu_tanh"),
+    "gelu": "gelu",
+    "relu": "relu",
+}
+
+
+def like_llama(hf: HfConfig, **differences: Any) -> DecoderConfig:
+    if "rope" not in differences:
+        differences["rope"] = read_rope(hf, hf.rope_parameters)
+    if "activation" not in differences:
+        differences["activation"] = read_activation(hf, "hidden_act")
+    shared: dict[str, Any] = {
+        "vocab_size": hf.vocab_size,
+        "hidden_size": hf.hidden_size,
+        "intermediate_size": hf.intermediate_size,
+        "num_layers": hf.num_hidden_layers,
+        "num_heads": hf.num_attention_heads,
+        "num_kv_heads": hf.num_key_value_heads,
+        "head_size": getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads,
+        "max_positions": hf.max_position_embeddings,
+        "norm_eps": hf.rms_norm_eps,
+        "ties_embeddings": getattr(hf, "tie_word_embeddings", False),
+    }
+    return DecoderConfig(**shared | differences)
+
+
+def expect(hf: HfConfig, key: str, *allowed: Any) -> Any:
+    """The key's value. The first that is allowed stands in for a missing one."""
+    if (value := getattr(hf, key, None)) is None:
+        return allowed[0]
+    if value not in allowed:
+        supported = ", ".join(map(str, allowed))
+        raise SetupError(f"The model's {key} is {value}. Supported in its family: {supported}.")
+    return value
+
+
+def read_activation(hf: HfConfig, key: str) -> Activation:
+    return _ACTIVATIONS[expect(hf, key, *_ACTIVATIONS)]
+
+
+def read_windows(hf: HfConfig, may_differ: bool = True) -> tuple[int, ...]:
+    """With no layer_types, every layer has the sliding_window."""
+    sizes = {"full_attention": 0, "sliding_attention": hf.sliding_window or 0}
+    kinds = getattr(hf, "layer_types", None) or ["sliding_attention"]
+    if unknown := set(kinds) - set(sizes):
+        raise SetupError(f"The model's layer_types has {min(unknown)}, which is not supported.")
+    windows = tuple(sizes[kind] for kind in kinds)
+    if not may_differ and set(windows) != {sizes["sliding_attention"]}:
+        raise SetupError("The model has layer_types, but its family has one window for all layers.")
+    return windows if any(windows) else ()
+
+
+def read_rope(hf: HfConfig, given: dict[str, Any], may_be_partial: bool = False) -> Rope:
+    if (kind := given.get("rope_type", "default")) not in _ROPE_TYPES:
+        raise SetupError(f"The model's rope_type is {kind}. Supported: {', '.join(_ROPE_TYPES)}.")
+    is_partial = may_be_partial or kind == "proportional"
+    fraction = float(given.get("partial_rotary_factor", 1)) if is_partial else 1.0
+    rope = Rope(float(given["rope_theta"]), fraction, kind)
+    if kind == "default":
+        return rope
+    if not is_partial and (stated := given.get("partial_rotary_factor")) not in (None, 1):
+        raise SetupError(f"The model's partial_rotary_factor is {stated}. Its family has only 1.")
+    original = longest = hf.max_position_embeddings
+    if kind in ("llama3", "longrope", "yarn"):
+        original = given["original_max_position_embeddings"]
+    factor = float(given.get("factor") or longest / original)
+    rope = replace(rope, factor=factor, original_positions=original)
+    if kind == "llama3":
+        return replace(rope, blended_turns=(given["low_freq_factor"], given["high_freq_factor"]))
+    if kind == "yarn":
+        return _with_yarn(rope, given)
+    if kind == "longrope":
+        magnitude = math.sqrt(1 + math.log(max(factor, 1)) / math.log(original))
+        return replace(
+            rope,
+            magnitude=given.get("attention_factor") or magnitude,
+            short_factors=tuple(given["short_factor"]),
+            long_factors=tuple(given["long_factor"]),
+        )
+    return rope
+
+
+def yarn_magnitude(factor: float, strength: float = 1.0) -> float:
+    """Attention spreads over more keys once positions are stretched, and this sharpens it."""
+    return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+
+def _with_yarn(rope: Rope, given: dict[str, Any]) -> Rope:
+    magnitude = yarn_magnitude(rope.factor)
+    if (turned := given.get("mscale")) and (whole := given.get("mscale_all_dim")):
+        magnitude = yarn_magnitude(rope.factor, turned) / yarn_magnitude(rope.factor, whole)
+    return replace(
+        rope,
+        magnitude=given.get("attention_factor") or magnitude,
+        blended_turns=(given.get("beta_slow") or 1, given.get("beta_fast") or 32),
+        rounds_blend=given.get("truncate", True),
+    )

@@ -1,0 +1,164 @@
+"""How much GPU memory a worker's weights will take, from the files' headers. Imports no torch.
+
+It goes by the tensors' names, which is close enough to tell whether a model fits a card.
+"""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ...core.config.parallel import Layout
+from ...core.config.settings import WorkerSettings
+from ...core.utils.errors import SetupError, first_line
+from .checkpoint import Checkpoint
+from .draft import find_draft
+from .packing import Packing, read_packing
+
+_FLOAT32_BYTES = 4
+_LONGEST_HEADER_BYTES = 100_000_000  # as safetensors allows
+_LAYER = re.compile(r"(?:^|\.)(?:layers|h|block)\.(\d+)\.")
+_LAYER_COUNTS = ("num_decoder_layers", "decoder_layers", "num_hidden_layers", "n_layer")
+_ENCODER = re.compile(r"(model\.)?(encoder|vision_model|connector|visual)\.")
+_NOT_LOADED = re.compile(
+    r"(vision|audio)_tower\.|multi_modal_projector\.|\.attn\.(masked_)?bias$|inv_freq$"
+    r"|^(en|de)coder\.embed_tokens\.|_scale(_inv|_ub)?$|\.qzeros$"
+)
+_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|shared)\.weight$")
+_HEAD = re.compile(r"(^|\.)(lm_head|proj_out)\.")
+_POSITIONS = re.compile(r"(^|\.)(wpe|embed_positions)\.")
+_ROUTER = re.compile(r"\.gate\.weight$")
+_ATTENTION = re.compile(r"\.(self_)?attn\.")
+_ON_EVERY_RANK = re.compile(r"\.(q_a_proj|kv_a_proj_with_mqa|gate)\.")
+
+
+class _Stored(NamedTuple):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+
+def weight_bytes_by_rank(checkpoint: Checkpoint, settings: WorkerSettings) -> list[int]:
+    """With any encoder, draft model and slots for LoRAs."""
+    sizes = _Model(checkpoint, settings).bytes_by_rank(_lora_rank_in_all(settings))
+    if (draft := find_draft(checkpoint, settings)) is not None:
+        drafts = _Model(draft, settings).bytes_by_rank(0)
+        sizes = [own + theirs for own, theirs in zip(sizes, drafts, strict=True)]
+    return [math.ceil(size) for size in sizes]
+
+
+def _lora_rank_in_all(settings: WorkerSettings) -> int:
+    """A GPU has slots only if it is told of LoRAs."""
+    is_told = not settings.model_fields_set.isdisjoint(("enable_lora", "lora_config"))
+    config = settings.lora_config
+    return config.max_loras * config.max_lora_rank if is_told and settings.enable_lora else 0
+
+
+class _Model:
+    def __init__(self, checkpoint: Checkpoint, settings: WorkerSettings) -> None:
+        config = checkpoint.read_json("config.json")
+        self._config: dict[str, Any] = config | (config.get("text_config") or {})
+        self._tensors = [t for t in _read_headers(checkpoint) if not _NOT_LOADED.search(t.name)]
+        self._packing: Packing | None = read_packing(checkpoint.name, config)
+        self._is_int8 = settings.quantization is not None
+        self._layout: Layout = settings.layout
+        own = config.get("dtype") or config.get("torch_dtype")
+        dtype = own if settings.dtype == "auto" else settings.dtype
+        self._element_bytes = 2 if dtype in ("bfloat16", "float16") else _FLOAT32_BYTES
+
+    def bytes_by_rank(self, lora_rank: int) -> list[float]:
+        layout, num_layers = self._layout, self._count_layers()
+        stage_of = [stage for stage, own in enumerate(layout.stages(num_layers)) for _ in own]
+        stages, encoder, last = [0.0] * layout.pipeline_size, 0.0, layout.pipeline_size - 1
+        is_tied = self._is_tied()
+        for tensor in self._tensors:
+            is_encoders = _ENCODER.match(tensor.name)
+            if is_encoders or tensor.name == "shared.weight":  # T5's encoder has its own copy
+                encoder += math.prod(tensor.shape) * self._element_bytes
+            if is_encoders:
+                continue
+            num_parts = self._count_parts(tensor)
+            size = self._bytes_of(tensor) / num_parts
+            if layer := _LAYER.search(tensor.name):
+                if int(layer[1]) < num_layers:  # DeepSeek's file has one more, for drafting
+                    size += lora_rank * self._element_bytes * _lora_width(tensor, num_parts)
+                    stages[stage_of[int(layer[1])]] += size
+            elif _EMBEDDING.search(tensor.name):
+                (vocab_size, width), unit_bytes = tensor.shape, lora_rank * self._element_bytes
+                stages[0] += unit_bytes * (vocab_size + width)
+                stages[last] += unit_bytes * (vocab_size / num_parts + width)  # the head's
+                for stage in {0, last} if is_tied else {0}:
+                    stages[stage] += size
+            elif not (is_tied and _HEAD.search(tensor.name)):
+                stages[0 if _POSITIONS.search(tensor.name) else last] += size
+        return [stages[shard.stage] + encoder * (shard.rank == 0) for shard in layout.shards()]
+
+    def _count_layers(self) -> int:
+        if stated := next(filter(None, map(self._config.get, _LAYER_COUNTS)), None):
+            return int(stated)
+        layers = (_LAYER.search(t.name) for t in self._tensors if not _ENCODER.match(t.name))
+        return max((int(layer[1]) for layer in layers if layer), default=0) + 1
+
+    def _is_tied(self) -> bool:
+        """Whether one table is both the embedding and the head."""
+        has_embedding = any(_EMBEDDING.search(tensor.name) for tensor in self._tensors)
+        has_head = any(_HEAD.search(tensor.name) for tensor in self._tensors)
+        return has_embedding and (not has_head or bool(self._config.get("tie_word_embeddings")))
+
+    def _count_parts(self, tensor: _Stored) -> int:
+        """Into how many a stage's ranks cut it."""
+        name, size = tensor.name, self._layout.tensor_size
+        if len(tensor.shape) < 2 or _ON_EVERY_RANK.search(name) or _POSITIONS.search(name):
+            return 1
+        if self._layout.has_attention_dp and _ATTENTION.search(name):
+            return 1
+        if ".k_proj." in name or ".v_proj." in name:
+            return min(size, self._config.get("num_key_value_heads") or size)
+        return size
+
+    def _bytes_of(self, tensor: _Stored) -> float:
+        """In the forms that kernels/cuda/gemm/packing.py lists."""
+        (name, dtype, shape), packing = tensor, self._packing
+        count = math.prod(shape)
+        if packing and name.endswith(".g_idx"):
+            return 4 * count * packing.is_reordered
+        if ".kv_b_proj." in name:  # it is never kept quantized
+            per_element = {"qweight": 8, "scales": 0}.get(name.rpartition(".")[2], 1)
+            return per_element * count * self._element_bytes
+        if packing and name.endswith(".qweight"):
+            return 4 * count
+        if packing and name.endswith(".scales"):
+            return (_FLOAT32_BYTES + 1) * count  # with the zeros
+        if packing and dtype == "F8_E4M3" and len(shape) == 2:
+            num_groups = -(-shape[1] // (packing.group_size or shape[1]))
+            return count + _FLOAT32_BYTES * shape[0] * num_groups
+        if _ROUTER.search(name):
+            return _FLOAT32_BYTES * count
+        if self._is_int8 and len(shape) == 2 and not _POSITIONS.search(name):
+            return count + _FLOAT32_BYTES * shape[0]
+        return count * self._element_bytes
+
+
+def _lora_width(tensor: _Stored, num_parts: int) -> float:
+    """The elements of a LoRA on this matrix, for each unit of its rank."""
+    name, _, shape = tensor
+    if len(shape) != 2 or not name.endswith("weight") or re.search(r"experts\.|\.gate\.", name):
+        return 0
+    rows, columns = shape
+    if name.endswith(".qweight"):  # eight to a word, which makes that side the shorter
+        rows, columns = 8 * min(shape), max(shape)
+    return min(rows, columns) + max(rows, columns) / num_parts
+
+
+def _read_headers(checkpoint: Checkpoint) -> Iterator[_Stored]:
+    for path in checkpoint.weight_files():
+        try:
+            with path.open("rb") as file:
+                size_bytes = min(int.from_bytes(file.read(8), "little"), _LONGEST_HEADER_BYTES)
+                header = json.loads(file.read(size_bytes))
+            for name, entry in header.items():
+                if name != "__metadata__":
+                    yield _Stored(name, entry["dtype"], tuple(map(int, entry["shape"])))
+        except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:
+            raise SetupError(f"Cannot read {path}: {first_line(error)}") from None

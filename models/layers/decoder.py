@@ -1,0 +1,168 @@
+"""The forward pass."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from splitserve.v1.kv_transfer_pb2 import KV_LAYOUT_TOKEN_MAJOR
+
+from ...core.config.parallel import Shard
+from ...core.config.window import Window
+from ...core.utils.errors import SetupError
+from ...kernels.interface import Kernels, Linear, PagedBatch, activation_dtype
+from ...kernels.low_rank import LowRankBatch
+from ...kernels.paged_kv import CacheGroup
+from ...kernels.quantization import KV_DTYPES
+from ..config.decoder_config import DecoderConfig
+from ..weights.lora import Site
+from ..weights.parameters import Parameters
+from .model import Dimensions, Inputs, Model, group_windows
+from .parts import Embedding, Layer, Norm, Step
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """A `Model`. Only the first stage has an embedding, and only the last a final norm and head."""
+
+    config: DecoderConfig
+    shard: Shard
+    dtype: torch.dtype
+    parameters: Parameters
+    max_seq_len: int
+    kernels: Kernels
+    embedding: Embedding | None
+    layers: list[Layer]
+    final_norm: Norm | None
+    head: Linear | None
+    windows: list[Window]
+    expert_loads: dict[int, Tensor]
+    lora_sites: list[Site]
+    head_site: int | None
+    draft: Model | None = None
+    angles: Tensor | None = None  # its layers' table, if it has `rope_sections`
+    distance_bias: Tensor | None = None  # see `distance_table`
+    encoder_digest: bytes = b""
+
+    @property
+    def digest(self) -> bytes:
+        return self.parameters.digest()
+
+    @property
+    def dimensions(self) -> Dimensions:
+        c = self.config
+        return Dimensions(c.vocab_size, c.hidden_size, c.num_layers, c.num_kv_heads)
+
+    @property
+    def can_be_recorded(self) -> bool:
+        return True
+
+    @functools.cached_property
+    def cache_places(self) -> list[tuple[int, int]]:
+        """Each layer's cache group, and its index among this stage's layers of that group."""
+        groups, own = group_windows(self.windows), [self.windows[x.index] for x in self.layers]
+        return [(groups.index(window), own[:i].count(window)) for i, window in enumerate(own)]
+
+    def with_draft(self, draft: Model) -> "Decoder":
+        return replace(self, draft=draft)
+
+    def with_windows(self, window_of: Callable[[int], Window]) -> "Decoder":
+        layers = range(self.config.num_layers)
+        windows = [narrower(self.config.window_of(index), window_of(index)) for index in layers]
+        if (self.config.latent or self.config.cross) and any(window.size for window in windows):
+            kind = "cross-attention" if self.config.cross else "latent attention (MLA)"
+            raise SetupError(
+                f"kv_cache_config.max_attention_window is set, but the model has {kind}, which "
+                "takes no window."
+            )
+        return replace(self, windows=windows)
+
+    def cache_groups(self, tokens_per_block: int, dtype_name: str = "auto") -> list[CacheGroup]:
+        c, dtype = self.config, KV_DTYPES.get(dtype_name, self.dtype)
+        num_heads = len(self.shard.heads.of(c.num_kv_heads))
+        own = [self.windows[layer.index] for layer in self.layers]
+        group = CacheGroup(
+            len(own), num_heads, c.head_size, tokens_per_block, dtype, self.kernels.kv_layout
+        )
+        if c.latent is None:
+            windows = group_windows(self.windows)
+            return [replace(group, num_layers=own.count(w) or 1, window=w) for w in windows]
+        if group.is_quantized:
+            raise SetupError(
+                f"kv_cache_config.dtype is {dtype_name}, but the model has latent attention (MLA), "
+                "whose cache cannot have eight bits. Set it to auto."
+            )
+        size = c.latent.rank + c.latent.rotary_size
+        return [replace(group, head_size=size, layout=KV_LAYOUT_TOKEN_MAJOR, kv_factor=1)]
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        kernels, residual, x = self.kernels, self._first_residual(inputs), None
+        last = self.layers[-1] if self.final_norm else None
+        loras, wanted_loras = inputs.loras or (None, None)
+
+        def only_wanted(*tensors: Tensor) -> list[Tensor]:
+            return [kernels.take_rows(tensor, inputs.wanted) for tensor in tensors]
+
+        for layer, (group, cache_layer) in zip(self.layers, self.cache_places, strict=True):
+            step = Step(inputs, inputs.batches[group], cache_layer, loras)
+            x = layer.attention_norm(kernels, residual, x)  # apart, so that the last x is freed
+            x = layer.attention(kernels, x, step)
+            if layer.cross is not None:
+                x = layer.cross(kernels, layer.cross.norm(kernels, residual, x), step)
+            # After the last attention no token reads another, but experts' loads count them all.
+            if layer is last and layer.index not in self.expert_loads:
+                x, residual = only_wanted(x, residual)
+                step = step._replace(loras=wanted_loras)
+            x = layer.mlp_norm(kernels, residual, x)
+            x = layer.mlp(kernels, x, step)
+            if layer is last and layer.index in self.expert_loads:
+                x, residual = only_wanted(x, residual)
+        if self.final_norm is not None:
+            return self.final_norm(kernels, residual, x)
+        assert x is not None
+        kernels.add(residual, x)
+        return residual
+
+    def logits(self, hidden_states: Tensor, loras: LowRankBatch | None = None) -> Tensor:
+        assert self.head is not None
+        logits = self.kernels.linear(hidden_states, self.head)
+        if loras is not None and self.head_site is not None:
+            self.kernels.add_low_rank(logits, hidden_states, loras, self.head_site)
+        if self.config.logit_soft_cap or self.config.logit_scale != 1:
+            self.kernels.rescale(logits, self.config.logit_scale, self.config.logit_soft_cap)
+        return logits
+
+    def store_encoded(self, encoded: Tensor, batch: PagedBatch) -> None:
+        """Make cross-attention's KV of these rows of an encoder's output."""
+        encoded = encoded.to(activation_dtype(self.kernels, self.dtype))
+        for layer in self.layers:
+            assert layer.cross is not None
+            layer.cross.store(self.kernels, encoded, batch, layer.index)
+
+    def angles_at(self, positions: Tensor) -> Tensor:
+        """As `Inputs.angles`, from each token's time, row and column."""
+        assert self.angles is not None
+        sections = enumerate(self.config.rope_sections)
+        axes = [index % 3 for index, size in sections for _ in range(size)]
+        return self.angles.gather(0, positions[:, axes * 2])
+
+    def _first_residual(self, inputs: Inputs) -> Tensor:
+        if self.embedding is not None:
+            return self.embedding(self.kernels, inputs)
+        assert inputs.residual is not None
+        # A copy, since the layers add to it, and recording a step may run it once more.
+        count = len(inputs.residual)
+        all_rows = _count_to(1 << count.bit_length(), self.kernels.device)[:count]
+        return self.kernels.take_rows(inputs.residual, all_rows)
+
+
+def narrower(own: Window, asked: Window) -> Window:
+    """A layer with a window of its own gets no sinks: it never learned to see that far back."""
+    return Window(min(own.size, asked.size or own.size)) if own.size else asked
+
+
+@functools.cache  # recordings hold its address
+def _count_to(end: int, device: torch.device) -> Tensor:
+    return torch.arange(end, dtype=torch.int32, device=device)

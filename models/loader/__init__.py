@@ -1,0 +1,1 @@
+"""Building a model, its adapters and its new weights from files."""

@@ -1,0 +1,1 @@
+"""Running transformers' own decoders on our paged cache."""

@@ -1,0 +1,189 @@
+"""A decoder of no native family, run by transformers' own code on our paged cache."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from ...core.config.settings import Quantization
+from ...core.config.window import Window
+from ...core.utils.errors import SetupError
+from ...kernels.interface import Kernels, activation_dtype
+from ...kernels.low_rank import LowRankBatch
+from ...kernels.memory import if_gpu_is_full
+from ...kernels.paged_kv import CacheGroup
+from ...kernels.quantization import KV_DTYPES
+from ...kernels.reference import ReferenceKernels
+from ..config.checkpoint import Checkpoint
+from ..config.transformers_check import check_layer_types, does_not_fit
+from ..layers.decoder import narrower
+from ..layers.model import Dimensions, Inputs, Model, group_windows
+from ..weights.lora import Site
+from ..weights.parameters import Parameters
+from ..weights.reader import digest_of
+from .module import Halves, Misfit, describe, read_module
+from .survey import Heads, check_positions, check_tokens_stay_apart, survey
+from .trial import LENGTHS, Trial
+from .weights import WeightUses, pack_weights
+
+_LENGTH_IF_UNSTATED = 2048
+
+
+@dataclass(frozen=True)
+class HostedModel:
+    """A step is one sequence to transformers, `[1, token]`. Only attention knows better."""
+
+    halves: Halves
+    kernels: Kernels
+    dtype: torch.dtype
+    max_seq_len: int
+    dimensions: Dimensions
+    parameters: Parameters
+    heads: Heads
+    windows: list[Window]
+    lora_sites: tuple[Site, ...] = ()
+    draft: Model | None = None
+
+    @property
+    def digest(self) -> bytes:
+        return self.parameters.digest()
+
+    @property
+    def can_be_recorded(self) -> bool:
+        return False
+
+    @property
+    def expert_loads(self) -> dict[int, Tensor]:
+        return {}
+
+    def with_draft(self, draft: Model) -> Self:
+        return replace(self, draft=draft)
+
+    def with_windows(self, window_of: Callable[[int], Window]) -> Self:
+        windows = [narrower(own, window_of(index)) for index, own in enumerate(self.windows)]
+        return replace(self, windows=windows)
+
+    def cache_groups(self, tokens_per_block: int, dtype_name: str = "auto") -> list[CacheGroup]:
+        (count, size), dtype = self.heads, KV_DTYPES.get(dtype_name, self.dtype)
+        shape = (count, size, tokens_per_block, dtype)
+        return [
+            CacheGroup(self.windows.count(window), *shape, self.kernels.kv_layout, window)
+            for window in group_windows(self.windows)
+        ]
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        kernels, dtype = self.kernels, activation_dtype(self.kernels, self.dtype)
+        places = iter(self._cache_places)
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any) -> Tensor:
+            group, layer = next(places)
+            batch, size = inputs.batches[group], self.heads.head_size
+            qkv = torch.cat([x[0].transpose(0, 1) for x in (query, key, value)], dim=1)
+            qkv = qkv.flatten(1).to(dtype).contiguous()
+            kernels.rotary_cache_write(qkv, self._no_angles, None, batch, layer)
+            scale, soft_cap = options.get("scaling") or size**-0.5, options.get("softcap") or 0.0
+            mixed = kernels.attention(qkv, batch, layer, scale, soft_cap)
+            return mixed.view(1, len(qkv), -1, size).to(value.dtype)
+
+        position_ids = inputs.position_ids.clamp(min=0)  # padding would miss a table of positions
+        hidden_states = self.halves.body(inputs.token_ids, position_ids, attend)
+        if next(places, None) is not None:
+            raise RuntimeError("The model skipped a layer's attention, so its KV is incomplete.")
+        return hidden_states[inputs.wanted]
+
+    def logits(self, hidden_states: Tensor, loras: LowRankBatch | None = None) -> Tensor:
+        dtype = activation_dtype(self.kernels, self.dtype)
+        if not len(hidden_states):
+            return hidden_states.new_empty((0, self.dimensions.vocab_size), dtype=dtype)
+        return self.halves.head(hidden_states).to(dtype).contiguous()
+
+    @cached_property
+    def _cache_places(self) -> list[tuple[int, int]]:
+        """Each layer's cache group, and its index within that."""
+        groups = group_windows(self.windows)
+        return [(groups.index(w), self.windows[:i].count(w)) for i, w in enumerate(self.windows)]
+
+    @cached_property
+    def _no_angles(self) -> Tensor:
+        """The model has rotated its queries and keys already."""
+        return torch.empty(self.max_seq_len, 0, device=self.kernels.device)
+
+
+def load_hosted(
+    checkpoint: Checkpoint,
+    kernels: Kernels,
+    dtype: torch.dtype,
+    max_seq_len: int | None = None,
+    report_progress: Callable[[float], None] = lambda fraction: None,
+    quantization: Quantization | None = None,
+) -> Model:
+    """Raises a `SetupError`, with the reason, unless running the model shows that it fits."""
+    try:
+        with if_gpu_is_full(f"loading {checkpoint.name}", "Use a smaller model or dtype."):
+            module = read_module(checkpoint, dtype)
+            max_seq_len = _check_length(checkpoint.name, module, max_seq_len)
+            parameters = Parameters(kernels, dtype, _describe(checkpoint, dtype, quantization))
+            parameters.digests = {k: digest_of(x.flatten()) for k, x in module.state_dict().items()}
+            parameters.refusal = "it runs through transformers, which renames and merges them"
+            module.to(kernels.device)
+            trial = Trial(module, dtype, kernels.device)
+            with WeightUses() as uses:
+                model = _try_out(module, kernels, parameters, max_seq_len, trial.sequences[0])
+                logits = trial.run(model)
+            reference = ReferenceKernels(kernels.device)
+            trial.check(logits, replace(model, kernels=reference, dtype=torch.float32))
+            config: Any = module.config  # config.json may only imply its layer types
+            check_layer_types(checkpoint.name, config.get_text_config().to_dict())
+            parameters.held = pack_weights(
+                module, kernels, uses.unpackable, quantization, report_progress
+            )
+            trial.run(model)  # so that code which cannot take packed weights fails now
+            return model
+    except SetupError:
+        raise
+    except Misfit as misfit:
+        raise does_not_fit(checkpoint.name, str(misfit)) from None
+    except Exception as error:  # the model's code may raise anything
+        raise does_not_fit(checkpoint.name, f"a trial run fails with {describe(error)}") from None
+
+
+def _try_out(
+    module: Any, kernels: Kernels, parameters: Parameters, max_seq_len: int, token_ids: Tensor
+) -> HostedModel:
+    length = max(max_seq_len, *LENGTHS)
+    found = survey(module, token_ids, length)
+    kernels.check_model(parameters.dtype, found.heads.head_size)
+    check_tokens_stay_apart(found.halves, token_ids)
+    check_positions(found.halves, token_ids, length)
+    sizes = (found.vocab_size, found.hidden_size, len(found.windows), found.heads.num_kv_heads)
+    return HostedModel(
+        found.halves,
+        kernels,
+        parameters.dtype,
+        max_seq_len,
+        Dimensions(*sizes),
+        parameters,
+        found.heads,
+        found.windows,
+    )
+
+
+def _check_length(name: str, module: nn.Module, max_seq_len: int | None) -> int:
+    config: Any = module.config
+    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
+    if not isinstance(limit, int) or limit <= 0:
+        return max_seq_len or _LENGTH_IF_UNSTATED
+    if max_seq_len and max_seq_len > limit:
+        raise SetupError(f"max_seq_len is {max_seq_len}, but {name} has only {limit} positions.")
+    return max_seq_len or limit
+
+
+def _describe(checkpoint: Checkpoint, dtype: torch.dtype, quantization: Quantization | None) -> str:
+    """All but the weights that shapes its KV, which includes the code."""
+    config = json.dumps(checkpoint.read_json("config.json"), sort_keys=True)
+    return f"transformers {transformers.__version__} {config} {dtype} {quantization}"

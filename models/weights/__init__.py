@@ -1,0 +1,1 @@
+"""Reading weights from checkpoints, and packing them for the kernels."""

@@ -1,0 +1,99 @@
+"""The slices of stored matrices that a rank takes, and who hashes what they are cut from."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ...core.config.parallel import Split
+from .reader import STORED_DTYPES, Stored, WeightSource
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Some outputs and inputs of a module's matrix, whose shape is `[out, in]`."""
+
+    module: str
+    shape: tuple[int, int]
+    rows: range
+    columns: range
+
+    @classmethod
+    def of(
+        cls, module: str, *shape: int, rows: range | None = None, columns: range | None = None
+    ) -> "Cut":
+        num_rows, num_columns = shape
+        rows, columns = rows or range(num_rows), columns or range(num_columns)
+        return cls(module, (num_rows, num_columns), rows, columns)
+
+
+def side_by_side(
+    modules: Sequence[str], outputs: Sequence[tuple[int, range]], num_inputs: int
+) -> list[Cut]:
+    """For matrices with the same input, each given as its size and the rows to take of it.
+
+    Either each is a module, or one module has them end to end.
+    """
+    if len(modules) == len(outputs):
+        pairs = zip(modules, outputs, strict=True)
+        return [Cut.of(module, size, num_inputs, rows=rows) for module, (size, rows) in pairs]
+    whole, start, cuts = Cut.of(modules[0], sum(size for size, _ in outputs), num_inputs), 0, []
+    for size, rows in outputs:
+        cuts.append(replace(whole, rows=shifted(rows, start)))
+        start += size
+    return [whole] if sum(len(cut.rows) for cut in cuts) == start else cuts
+
+
+def scaled(run: range, factor: int) -> range:
+    return range(run.start * factor, run.stop * factor)
+
+
+def shifted(run: range, offset: int) -> range:
+    return range(run.start + offset, run.stop + offset)
+
+
+def covering(run: range, unit: int) -> range:
+    """The units that have some of it."""
+    return range(run.start // unit, -(-run.stop // unit))
+
+
+class Hashing:
+    """A `WeightSource` that notes the digest of each tensor that is read, unless another rank does.
+
+    All `readers` read the same tensors in the same order, so they agree on whose turn it is.
+    """
+
+    def __init__(self, weights: WeightSource, readers: Split, digests: dict[str, bytes]) -> None:
+        self._weights = weights
+        self._own_turn = readers.part
+        self._digests = digests
+        self._seen = set[str]()
+        self._elements_hashed = [0] * readers.num_parts
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._weights
+
+    def describe(self, name: str) -> Stored:
+        return self._weights.describe(name)
+
+    def digest(self, name: str) -> bytes:
+        return self._weights.digest(name)
+
+    def read(
+        self,
+        name: str,
+        *shape: int,
+        rows: range | None = None,
+        columns: range | None = None,
+        dtypes: Sequence[torch.dtype] = STORED_DTYPES,
+    ) -> Tensor:
+        tensor = self._weights.read(name, *shape, rows=rows, columns=columns, dtypes=dtypes)
+        if name not in self._seen:
+            self._seen.add(name)
+            turn = self._elements_hashed.index(min(self._elements_hashed))
+            self._elements_hashed[turn] += math.prod(shape)
+            if turn == self._own_turn:
+                self._digests[name] = self.digest(name)
+        return tensor

@@ -1,0 +1,185 @@
+"""Moving slices of stored tensors into the kernels' own forms.
+
+A plain matrix is packed blank and then written a few rows at a time, as an update writes it, so
+loading needs little memory beyond what stays.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ...core.config.settings import Quantization
+from ...core.utils.errors import SetupError
+from ...kernels.interface import Kernels, Linear, LinearStack
+from ...kernels.memory import CPU
+from ...kernels.quantization import quantize_weight
+from ..config.decoder_config import CrossConfig, DecoderConfig
+from .cuts import Cut, shifted
+from .distance_bias import distance_table
+from .parameters import Joined, Matrix, Parameters, Transposed, Value, Vector
+from .quantized import is_quantized, read_quantized
+from .reader import WeightSource
+
+_ROW_UNIT = 64  # no panel has more
+# Quantizing them takes several copies in float32, and each copy to a GPU has a fixed cost.
+_ELEMENTS_AT_ONCE_ON_CPU, _ELEMENTS_AT_ONCE_ON_GPU = 1 << 17, 1 << 25
+
+
+class Packer:
+    """All that it makes is entered in `parameters`."""
+
+    def __init__(
+        self,
+        config: DecoderConfig,
+        weights: WeightSource,
+        kernels: Kernels,
+        parameters: Parameters,
+        quantization: Quantization | None,
+    ) -> None:
+        self._packing = config.packing
+        self._names = config.names
+        self._weights = weights
+        self._kernels = kernels
+        self._parameters = parameters
+        self._dtype = parameters.dtype
+        self._matrix_dtype = torch.int8 if quantization else self._dtype
+
+    def vector(self, name: str, size: int) -> Tensor:
+        vector = self._kernels.pack_norm(self._convert(self._weights.read(name, size)))
+        self._parameters.places[name] = Vector(vector)
+        return vector
+
+    def float32_vector(self, name: str, size: int) -> Tensor:
+        vector = self._weights.read(name, size).to(self._kernels.device, torch.float32, copy=True)
+        self._parameters.places[name] = Vector(vector, keeps_float32=True)
+        return vector
+
+    def positions(self, name: str, num_rows: int, width: int, first: int = 0) -> Tensor:
+        """With a spare row before the first. The stored ones are for the positions from `first`."""
+        rows = self._convert(self._weights.read(name, num_rows - first, width))
+        table = self._kernels.pack_norm(torch.cat([rows[:1].expand(1 + first, -1), rows]))
+        self._parameters.held.append(table[: 1 + first])
+        self._parameters.places[name] = Vector(table[1 + first :])
+        return table[1:]
+
+    def by_distance(self, name: str, cross: CrossConfig, num_heads: int, length: int) -> Tensor:
+        by_bucket = self._weights.read(name, cross.num_buckets, num_heads).to(self._dtype)
+        return distance_table(by_bucket, cross.max_distance, length).to(self._kernels.device)
+
+    def table(self, cut: Cut) -> Linear:
+        """For `embed`, which takes no matrix that was published quantized."""
+        return self._fill(self._blank(len(cut.rows), len(cut.columns), self._matrix_dtype), [cut])
+
+    def router(self, cut: Cut) -> Linear:
+        """In float32, for a rounded score may choose another expert."""
+        return self._fill(self._start([cut], torch.float32), [cut])
+
+    def linear(self, *cuts: Cut, has_bias: bool = False, adds_bias: bool = True) -> Linear:
+        """One matrix out of the cuts' rows."""
+        bias = None
+        if has_bias:  # it is read even if another rank adds it, for that one may not hash it
+            biases = [self._read_bias(cut) for cut in cuts]
+            bias = torch.cat([self._convert(each) for each in biases]) if adds_bias else None
+        return self._fill(self._start(cuts, self._matrix_dtype, bias), cuts)
+
+    def stack(self, members: Sequence[Sequence[Cut]]) -> LinearStack:
+        self._is_quantized([cut for cuts in members for cut in cuts])  # it refuses a mix
+        stack = self._stack([self._start(cuts, self._matrix_dtype) for cuts in members])
+        for linear, cuts in zip(stack.members, members, strict=True):
+            self._fill(linear, cuts)
+        return stack
+
+    def by_head(self, cut: Cut, key_size: int, value_size: int) -> tuple[LinearStack, LinearStack]:
+        """Each head's rows for keys, transposed, and those for values. They are never quantized."""
+        if self._packing and self._is_quantized([cut]):
+            matrix = read_quantized(self._weights, self._packing, [cut]).dequantize()
+        else:
+            matrix = self._weights.read(f"{cut.module}.weight", *cut.shape, rows=cut.rows)
+        num_heads, rank = len(cut.rows) // (key_size + value_size), cut.shape[1]
+        keys, values = (
+            self._stack([self._blank(*shape, self._dtype) for _ in range(num_heads)])
+            for shape in ((rank, key_size), (value_size, rank))
+        )
+        places = []
+        for key, value in zip(keys.members, values.members, strict=True):
+            places += [Transposed(Matrix(key, range(rank))), Matrix(value, range(value_size))]
+            self._parameters.hold(key, value)
+        self._parameters.places[f"{cut.module}.weight"] = place = Joined(places)
+        place.write(self._kernels, Value(self._convert(matrix), None, b""))
+        return keys, values
+
+    def _read_bias(self, cut: Cut) -> Tensor:
+        if cut.module.endswith(self._names.without_bias):
+            return torch.zeros(len(cut.rows))
+        return self._weights.read(f"{cut.module}.bias", cut.shape[0], rows=cut.rows)
+
+    def _is_quantized(self, cuts: Sequence[Cut]) -> bool:
+        kinds = {is_quantized(self._weights, self._packing, cut.module): cut for cut in cuts}
+        if len(kinds) > 1:
+            raise SetupError(
+                f"{kinds[True].module} is quantized and {kinds[False].module} is not, "
+                "but they are multiplied as one."
+            )
+        return True in kinds
+
+    def _start(self, cuts: Sequence[Cut], dtype: torch.dtype, bias: Tensor | None = None) -> Linear:
+        """A quantized matrix, or a blank one for `_fill`."""
+        if self._packing and self._is_quantized(cuts):
+            matrix = read_quantized(self._weights, self._packing, cuts)
+            return self._kernels.pack_quantized(matrix, self._dtype, bias)
+        shape = sum(len(cut.rows) for cut in cuts), len(cuts[0].columns)
+        return self._blank(*shape, dtype, bias)
+
+    def _blank(
+        self, num_rows: int, num_columns: int, dtype: torch.dtype, bias: Tensor | None = None
+    ) -> Linear:
+        device = self._kernels.device
+        zeros = torch.zeros((), dtype=dtype, device=device).expand(num_rows, num_columns)
+        scales = torch.ones(num_rows, device=device) if dtype == torch.int8 else None
+        return self._kernels.pack(zeros, bias, scales)
+
+    def _stack(self, members: Sequence[Linear]) -> LinearStack:
+        stack = self._kernels.stack(members)
+        if stack.table is not None:
+            self._parameters.held.append(stack.table)
+        return stack
+
+    def _fill(self, linear: Linear, cuts: Sequence[Cut]) -> Linear:
+        self._parameters.hold(linear)
+        if self._is_quantized(cuts):
+            return linear
+        places, start = self._parameters.places, 0
+        for cut in cuts:
+            name, rows = f"{cut.module}.weight", range(start, start + len(cut.rows))
+            is_transposed = self._names.are_transposed and name.startswith(f"{self._names.layers}.")
+            self._write(matrix := Matrix(linear, rows), cut, is_transposed)
+            places[name] = Transposed(matrix) if is_transposed else matrix
+            if linear.bias is not None:
+                places[f"{cut.module}.bias"] = Vector(linear.bias[rows.start : rows.stop])
+            start = rows.stop
+        return linear
+
+    def _write(self, matrix: Matrix, cut: Cut, is_transposed: bool) -> None:
+        name, read, (_, width) = f"{cut.module}.weight", self._weights.read, cut.shape
+        # A row's scale is that of the whole row, so int8 weights are the same under every layout.
+        is_int8 = matrix.linear.scales is not None
+        columns = range(width) if is_int8 else cut.columns
+        most = _ELEMENTS_AT_ONCE_ON_CPU if self._kernels.device == CPU else _ELEMENTS_AT_ONCE_ON_GPU
+        count = -(-most // (_ROW_UNIT * len(columns))) * _ROW_UNIT
+        count = len(cut.rows) if is_transposed else count  # each would go through the whole file
+        for start in range(0, len(cut.rows), count):
+            rows = cut.rows[start : start + count]
+            if is_transposed:
+                stored = read(name, *cut.shape[::-1], rows=columns, columns=rows).T
+            else:
+                stored = read(name, *cut.shape, rows=rows, columns=columns)
+            elements, scales = self._convert(stored), None
+            if is_int8:
+                elements, scales = quantize_weight(elements)
+                elements = elements[:, cut.columns.start : cut.columns.stop]
+            own_rows = shifted(range(len(rows)), matrix.rows.start + start)
+            Matrix(matrix.linear, own_rows).write(self._kernels, Value(elements, scales, b""))
+
+    def _convert(self, stored: Tensor) -> Tensor:
+        return stored.to(self._kernels.device).to(self._dtype)

@@ -1,0 +1,171 @@
+"""Reading tensors, or slices of them, from safetensors files.
+
+No file is mapped, since a mapped page counts as resident even if most of it is another rank's.
+"""
+
+import contextlib
+import hashlib
+import json
+import math
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any, NamedTuple, Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ...core.utils.errors import SetupError, first_line
+from ..config.checkpoint import Checkpoint
+
+STORED_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+_BYTES_AT_ONCE = 512 << 10
+_DTYPES = {
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
+
+
+class WeightSource(Protocol):
+    def __contains__(self, name: str) -> bool: ...
+
+    def describe(self, name: str) -> "Stored": ...
+
+    def read(
+        self,
+        name: str,
+        *shape: int,
+        rows: range | None = None,
+        columns: range | None = None,
+        dtypes: Sequence[torch.dtype] = STORED_DTYPES,
+    ) -> Tensor:
+        """A copy of a tensor as it is stored, or of a slice. `shape` is that of the whole."""
+        ...
+
+    def digest(self, name: str) -> bytes:
+        """As `digest_of` gives for the whole tensor."""
+        ...
+
+
+class Stored(NamedTuple):
+    dtype: torch.dtype | str  # the file's word, if it is of no use here
+    shape: tuple[int, ...]
+    path: Path
+    span: range  # its bytes in that file
+
+
+class Weights:
+    def __init__(self, checkpoint: Checkpoint, respell: Callable[[str], str] = str) -> None:
+        self.model = checkpoint.name
+        self.used = set[str]()  # the names that have been read or hashed
+        self._stored = {
+            respell(name): stored
+            for path in checkpoint.weight_files()
+            for name, stored in _list_tensors(path)
+        }
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._stored
+
+    def names(self) -> list[str]:
+        return sorted(self._stored)
+
+    def rename(self, name: str, new_name: str) -> None:
+        self._stored[new_name] = self._stored.pop(name)
+
+    def describe(self, name: str) -> Stored:
+        if name not in self._stored:
+            raise SetupError(f"The weights of {self.model} lack {name}.")
+        return self._stored[name]
+
+    def read(
+        self,
+        name: str,
+        *shape: int,
+        rows: range | None = None,
+        columns: range | None = None,
+        dtypes: Sequence[torch.dtype] = STORED_DTYPES,
+    ) -> Tensor:
+        dtype, stored_shape, path, span = self.describe(name)
+        self.used.add(name)
+        if isinstance(dtype, str) or dtype not in dtypes:
+            stored = str(dtype).removeprefix("torch.")
+            raise SetupError(
+                f"{name} of {self.model} is stored as {stored}, which is not supported."
+            )
+        if stored_shape != shape:
+            raise SetupError(
+                f"{name} of {self.model} has shape {stored_shape}, "
+                f"but its config.json calls for {shape}."
+            )
+        row_bytes = math.prod(shape[1:]) * dtype.itemsize
+        with _open(path, span.start + (0 if rows is None else rows.start * row_bytes)) as file:
+            shape = shape if rows is None else (len(rows), *shape[1:])
+            if columns is None or len(columns) == shape[1]:
+                return _fill(torch.empty(shape, dtype=dtype), file)
+            tensor = torch.empty(shape[0], len(columns), dtype=dtype)
+            for part in tensor.split(_BYTES_AT_ONCE // row_bytes + 1):
+                whole_rows = _fill(torch.empty(len(part), shape[1], dtype=dtype), file)
+                part.copy_(whole_rows[:, columns.start : columns.stop])
+            return tensor
+
+    def digest(self, name: str) -> bytes:
+        dtype, _, path, span = self.describe(name)
+        self.used.add(name)
+        digest = hashlib.sha256(str(dtype).encode())
+        with _open(path, span.start) as file:
+            for start in span[::_BYTES_AT_ONCE]:
+                digest.update(file.read(min(_BYTES_AT_ONCE, span.stop - start)))
+        return digest.digest()
+
+    def is_zero(self, name: str) -> bool:
+        _, _, path, span = self.describe(name)
+        with _open(path, span.start) as file:
+            return not file.read(len(span)).strip(b"\0")
+
+
+def digest_of(tensor: Tensor) -> bytes:
+    digest = hashlib.sha256(str(tensor.dtype).encode())
+    digest.update(_bytes_of(tensor))
+    return digest.digest()
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.reshape(-1).view(torch.uint8).numpy().data
+
+
+def _fill(tensor: Tensor, file: Any) -> Tensor:
+    if file.readinto(_bytes_of(tensor)) != tensor.nbytes:
+        raise OSError("it has been cut short")
+    return tensor
+
+
+def _list_tensors(path: Path) -> Iterator[tuple[str, Stored]]:
+    with _open(path) as file, safe_open(path, framework="numpy") as checked:
+        names = checked.keys()
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start = file.tell()
+    for name in names:
+        dtype, shape = str(header[name]["dtype"]), tuple(header[name]["shape"])
+        span = range(*(start + offset for offset in header[name]["data_offsets"]))
+        yield name, Stored(_DTYPES.get(dtype, dtype), shape, path, span)
+
+
+@contextlib.contextmanager
+def _open(path: Path, offset: int = 0) -> Iterator[IO[bytes]]:
+    try:
+        with path.open("rb") as file:
+            file.seek(offset)
+            yield file
+    except (SafetensorError, OSError) as error:
+        raise SetupError(f"Cannot read {path}: {first_line(error)}") from None

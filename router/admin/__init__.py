@@ -1,0 +1,1 @@
+"""Control calls for a whole fleet."""

@@ -1,0 +1,1 @@
+"""Changing workers' roles as the load shifts."""

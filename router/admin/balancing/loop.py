@@ -1,0 +1,67 @@
+"""The balancer at work in a router. Other routers learn of its changes from the workers."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+
+from splitserve.v1.admin_pb2 import SetRoleRequest
+
+from ....core.config.roles import OTHER_PHASE, PROTO_ROLES, duty_of
+from ....core.config.settings import RouterSettings
+from ....core.utils.errors import SetupError
+from ...registry.membership import Membership
+from ..roles import FleetRoles
+from .balancer import Balancer, Change
+from .demand import Demand, DemandMeter
+
+logger = logging.getLogger(__name__)
+
+
+class Balancing:
+    def __init__(
+        self,
+        members: Membership,
+        roles: FleetRoles,
+        settings: RouterSettings,
+        count_queued: Callable[[], int],
+    ) -> None:
+        self._config = settings.auto_balance_config
+        if self._config.enable and not members.listed_roles.issuperset(OTHER_PHASE):
+            raise SetupError("--auto-balance needs context and generation servers to move between.")
+        self._members = members
+        self._roles = roles
+        self._count_queued = count_queued
+        self._last_problem = ""
+
+    @property
+    def is_in_charge(self) -> bool:
+        """Whether no worker knows of a router that has been a balancer for longer."""
+        known = {worker.balancer_id for worker in self._members.workers} - {0}
+        return self._config.enable and min(known, default=0) == self._members.balancer_id
+
+    async def run(self) -> None:
+        """Until cancelled. One that is not in charge measures too, to be ready to take over."""
+        members, meter, balancer = self._members, DemandMeter(self._config), Balancer(self._config)
+        while self._config.enable:
+            await asyncio.sleep(self._config.interval_s)
+            workers = [w for w in members.workers if w.is_ready and w.role in OTHER_PHASE]
+            workers = [worker for worker in workers if worker.balancer_id]  # it has told its work
+            demand = meter.measure(time.monotonic(), workers, self._count_queued())
+            if self.is_in_charge and members.is_in_service and not members.is_paused:
+                changes = balancer.decide(time.monotonic(), workers, demand)
+                await asyncio.gather(*(self._apply(change, demand) for change in changes))
+
+    async def _apply(self, change: Change, demand: Demand) -> None:
+        worker, role, is_lent = change
+        request = SetRoleRequest(role=PROTO_ROLES[role], is_lent=is_lent)
+        outcome = await self._roles.assign(worker, request)
+        if not outcome.HasField("error"):
+            logger.info(
+                "%s %s the %s fleet. Prefill could use %.1f workers, and decode %.1f.",
+                *(worker.info.id, "is lent to" if is_lent else "is now in", duty_of(role, is_lent)),
+                *(demand["context"], demand["generation"]),
+            )
+        elif outcome.error.message != self._last_problem:
+            self._last_problem = outcome.error.message
+            logger.warning("%s cannot change its role. %s", worker.info.id, self._last_problem)

@@ -1,0 +1,161 @@
+"""Pausing a fleet and releasing its memory, in the order that loses no request."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from typing import Any, TypeVar
+
+from grpc import StatusCode
+
+from splitserve.v1 import admin_pb2 as pb
+
+from ...core.protocol.admin import check_mode, outlasted, tags_of
+from ...core.protocol.fleet_state import PAUSE, STOPS, make_changes
+from ...core.serving.request_context import Tickets
+from ...core.utils.errors import RequestError
+from ...core.utils.waiting import to_the_end, until
+from ..dispatch.routed_request import Journey
+from ..registry.membership import Membership
+from ..registry.remote_worker import RemoteWorker
+from .fan_out import NEWS_S, FanOut, is_refused
+
+T = TypeVar("T")
+
+
+class FleetControl:
+    def __init__(
+        self,
+        members: Membership,
+        fan_out: FanOut,
+        tickets: Tickets,
+        journeys: Collection[Journey],
+        wait_timeout_s: float,
+    ) -> None:
+        self._members = members
+        self._barrier = members.barrier
+        self._fan_out = fan_out
+        self._tickets = tickets
+        self._journeys = journeys
+        self._wait_timeout_s = wait_timeout_s
+        self._num_resumes = 0
+
+    async def Pause(self, request: pb.PauseRequest, context: object = None) -> pb.PauseResponse:
+        return pb.PauseResponse(workers=await to_the_end(self._stop("Pause", request)))
+
+    async def Resume(self, request: pb.ResumeRequest, context: object = None) -> pb.ResumeResponse:
+        return pb.ResumeResponse(workers=await to_the_end(self._start("Resume", request)))
+
+    async def ReleaseMemory(
+        self, request: pb.ReleaseMemoryRequest, context: object = None
+    ) -> pb.ReleaseMemoryResponse:
+        tags_of(request.tags)
+        request.mode = request.mode or pb.PAUSE_MODE_WAIT  # since an update is likely to follow
+        outcomes = await to_the_end(self._stop("ReleaseMemory", request))
+        return pb.ReleaseMemoryResponse(workers=outcomes)
+
+    async def ResumeMemory(
+        self, request: pb.ResumeMemoryRequest, context: object = None
+    ) -> pb.ResumeMemoryResponse:
+        tags_of(request.tags)
+        outcomes = await to_the_end(self._start("ResumeMemory", request))
+        return pb.ResumeMemoryResponse(workers=outcomes)
+
+    async def settle_requests(self, mode: pb.PauseMode) -> bool:
+        """Do this router's part of a pause, behind the closed barrier. False if it waited in vain.
+
+        A request between two workers is in neither's care, so only its router can see to it.
+        """
+        workers, num_resumes = self._members.workers, self._num_resumes
+        if mode == pb.PAUSE_MODE_ABORT:
+            self._tickets.cancel_all()
+        if mode != pb.PAUSE_MODE_WAIT:
+            return True
+
+        def is_busy(worker: RemoteWorker) -> bool:
+            """With a request, or with one that is to come back to it, as a slow reader's is."""
+            pins = (journey.pin for journey in self._journeys if journey.is_pinned)
+            is_up = worker.state != "down"
+            return worker.has_requests or (is_up and any(map(worker.may_continue, pins)))
+
+        with self._barrier.letting_begun_pass():
+            return await until(
+                lambda: (
+                    num_resumes != self._num_resumes
+                    or not any(is_busy(worker) for worker in workers if not worker.is_paused)
+                ),
+                self._wait_timeout_s,
+            )
+
+    async def _stop(self, method: str, request: Any) -> list[pb.WorkerOutcome]:
+        workers, mode = self._fan_out.named_in(request), request.mode
+        check_mode(mode)
+        if request.HasField("worker"):
+            return await heard(workers, await self._fan_out.call(method, request))
+        num_resumes, stamp = self._num_resumes, self._members.known.next_stamp()
+
+        def is_called_off() -> bool:
+            return method == "Pause" and num_resumes != self._num_resumes
+
+        async def stop(worker: RemoteWorker) -> pb.WorkerOutcome:
+            if is_called_off():
+                return pb.WorkerOutcome()
+            return await self._fan_out.call_one(worker, method, request)
+
+        with self._barrier.closed():
+            if not await self.settle_requests(mode):
+                request.mode = pb.PAUSE_MODE_UNSPECIFIED  # which keeps them, but not to mix
+            outcomes = await in_stages(workers, stop)
+            if not is_called_off():
+                await heard(workers, outcomes)
+            if is_called_off():
+                raise RequestError(StatusCode.CANCELLED, "The fleet was resumed meanwhile.")
+            if method == "Pause" or not is_refused(outcomes):  # a pause that falls short holds
+                stops = dict.fromkeys(_stops_in(request), True)
+                await self._fan_out.record(make_changes(STOPS, stops, stamp), outcomes)
+        for worker, outcome in zip(workers, outcomes, strict=True):
+            is_short = method == "Pause" and request.mode != mode and worker.has_requests
+            if is_short and not outcome.HasField("error"):
+                outcome.error.CopyFrom(outlasted(self._wait_timeout_s).to_proto())
+        return outcomes
+
+    async def _start(self, method: str, request: Any) -> list[pb.WorkerOutcome]:
+        workers, barrier = self._fan_out.named_in(request), self._barrier
+        request.is_for_all, stamp = not request.HasField("worker"), self._members.known.next_stamp()
+        self._num_resumes += method == "Resume" and request.is_for_all
+        with barrier.closed() if barrier.is_closed else contextlib.nullcontext():
+            outcomes = await heard(workers, await self._fan_out.call(method, request))
+            if request.is_for_all and not is_refused(outcomes):
+                stops = dict.fromkeys(_stops_in(request), False)
+                await self._fan_out.record(make_changes(STOPS, stops, stamp), outcomes)
+        return outcomes
+
+
+def _stops_in(request: Any) -> Sequence[str]:
+    return tags_of(request.tags) if hasattr(request, "tags") else [PAUSE]
+
+
+async def in_stages(
+    workers: list[RemoteWorker],
+    call: Callable[[RemoteWorker], Awaitable[T]],
+    are_owners_first: bool = False,
+) -> list[T]:
+    """With readers first, pulls end before the leases that they read are void, so none fails."""
+    results: dict[RemoteWorker, T] = {}
+    for are_owners in (are_owners_first, not are_owners_first):
+        stage = [worker for worker in workers if (worker.duty == "context") == are_owners]
+        results.update(zip(stage, await asyncio.gather(*map(call, stage)), strict=True))
+    return [results[worker] for worker in workers]
+
+
+async def heard(
+    workers: Iterable[RemoteWorker], outcomes: list[pb.WorkerOutcome]
+) -> list[pb.WorkerOutcome]:
+    """Wait until the router knows as much as its caller is about to."""
+    pairs = [pair for pair in zip(workers, outcomes, strict=True) if not pair[1].HasField("error")]
+
+    def is_heard(worker: RemoteWorker, outcome: pb.WorkerOutcome) -> bool:
+        known = (worker.load.state, worker.info.cache_state.weights_digest)
+        return known == (outcome.state, outcome.weights_digest)
+
+    await until(lambda: all(is_heard(*pair) for pair in pairs), NEWS_S)
+    return outcomes

@@ -1,0 +1,128 @@
+"""A measured pull between each pair of workers, made of the two ordinary requests of a hand-off."""
+
+import asyncio
+import random
+from dataclasses import dataclass, field
+
+from splitserve.v1.inference_pb2 import (
+    REQUEST_TYPE_CONTEXT_ONLY,
+    REQUEST_TYPE_GENERATION_ONLY,
+    OutputConfig,
+    PerfMetrics,
+    Request,
+    Result,
+)
+from splitserve.v1.kv_transfer_pb2 import KvPath, Obstacle
+from splitserve.v1.metrics_pb2 import Origin
+
+from ...core.protocol.requests import new_request_id
+from ...core.serving.output_queue import Backlog, Inbox
+from ...core.utils.errors import RequestError
+from ..registry.interruption import Interruption
+from ..registry.membership import Membership
+from ..registry.remote_worker import RemoteWorker
+
+_MOST_TOKENS = 1024
+_MOST_OF_A_POOL = 1 / 8  # so that a serving worker loses little of its cache
+_TIMEOUT_S = 120  # longer than a pull's own default limit, whose failure says more
+
+
+@dataclass(frozen=True)
+class PullCheck:
+    owner: RemoteWorker
+    reader: RemoteWorker
+    transport: str = ""
+    reason: str = ""  # why reads are not one-sided
+    size_bytes: int = 0
+    duration_s: float = 0.0
+    problem: str = ""
+    host_staging: Obstacle = field(default_factory=Obstacle)
+
+
+class _Failed(Exception):
+    """Why a pair could not be measured."""
+
+
+class PullChecker:
+    def __init__(self, members: Membership) -> None:
+        self._members = members
+        self._turn = asyncio.Lock()  # pulls that overlapped would slow each other
+
+    async def check_all(self) -> list[PullCheck]:
+        """Draining and paused workers are left out, since they are to be sent nothing new."""
+        async with self._turn:
+            workers = [w for w in self._members.workers if w.state in ("ready", "down")]
+            workers = [worker for worker in workers if worker.role != "encoder"]
+            checks = []
+            for owner in (worker for worker in workers if worker.role != "generation"):
+                # One prompt for all of its readers: it computes that once, and none of them has it.
+                seed = random.SystemRandom().getrandbits(64)
+                for reader in workers:
+                    if reader.role != "context" and reader.address != owner.address:
+                        checks.append(await _check(owner, reader, seed))
+            return checks
+
+
+async def _check(owner: RemoteWorker, reader: RemoteWorker, seed: int) -> PullCheck:
+    try:
+        async with asyncio.timeout(_TIMEOUT_S):
+            metrics = await _hand_off(owner, reader, seed)
+    except TimeoutError:
+        return PullCheck(owner, reader, problem=f"it took over {_TIMEOUT_S} s")
+    except _Failed as failure:
+        return PullCheck(owner, reader, problem=str(failure))
+    path = next((p for p in reader.load.kv_paths if p.owner == owner.info.id), KvPath())
+    if metrics.transport == "recompute":
+        return PullCheck(owner, reader, problem=path.last_failure or "the prompt was recomputed")
+    duration_s = metrics.kv_cache_transfer_end - metrics.kv_cache_transfer_start
+    pulled = metrics.transport, path.reason, metrics.kv_cache_size, duration_s
+    return PullCheck(owner, reader, *pulled, host_staging=path.host_staging)
+
+
+async def _hand_off(owner: RemoteWorker, reader: RemoteWorker, seed: int) -> PerfMetrics:
+    _require_up(owner)
+    _require_up(reader)
+    token_ids = range(owner.info.model.vocab_size)
+    request = Request(
+        input_token_ids=random.Random(seed).choices(token_ids, k=_prompt_length(owner, reader)),
+        max_tokens=2,
+        ignore_eos=True,
+        output_config=OutputConfig(return_perf_metrics=True),
+        request_type=REQUEST_TYPE_CONTEXT_ONLY,
+    )
+    request_id = new_request_id()
+    try:
+        first = await _last_result(owner, request_id, request)
+        request.request_type = REQUEST_TYPE_GENERATION_ONLY
+        request.context_phase_params.CopyFrom(first.context_phase_params)
+        return (await _last_result(reader, request_id, request)).perf_metrics
+    finally:
+        reader.release(request_id, abort=True)
+        owner.release(request_id, abort=True)
+
+
+def _prompt_length(owner: RemoteWorker, reader: RemoteWorker) -> int:
+    num_blocks = min(
+        each.load.blocks.total // (each.info.cache_state.attention_dp_size or 1)
+        for each in (owner, reader)
+    )
+    pool_tokens = num_blocks * owner.info.cache_state.groups[0].tokens_per_block
+    longest = min(owner.info.max_prompt_len, owner.info.max_decode_len, reader.info.max_decode_len)
+    return max(1, min(_MOST_TOKENS, int(pool_tokens * _MOST_OF_A_POOL), longest - 2))
+
+
+async def _last_result(worker: RemoteWorker, request_id: int, request: Request) -> Result:
+    inbox = Inbox(Backlog())
+    try:
+        worker.submit(request_id, request, False, inbox, Origin(is_probe=True))
+        return [result async for result in inbox.results()][-1]
+    except RequestError as error:
+        raise _Failed(f"{worker.info.id} refused: {error.message.removesuffix('.')}") from None
+    except Interruption:
+        _require_up(worker)
+        raise _Failed(f"{worker.address} was lost for a moment") from None
+
+
+def _require_up(worker: RemoteWorker) -> None:
+    if worker.state == "down":
+        raise _Failed(f"{worker.address} is down: {worker.problem}")

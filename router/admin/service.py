@@ -1,0 +1,58 @@
+"""A fleet's `Admin` service, and those of its calls that the router only passes on."""
+
+from collections.abc import Collection
+
+from splitserve.v1 import admin_pb2 as pb
+
+from ...core.config.settings import RouterSettings
+from ...core.protocol.admin import check_recording
+from ...core.serving.request_context import Tickets
+from ...core.utils.errors import invalid
+from ..dispatch.routed_request import Journey
+from ..registry.membership import Membership
+from .adapters import FleetAdapters
+from .control import FleetControl
+from .fan_out import FanOut
+from .pull_check import PullChecker
+from .restore import Restore
+from .roles import FleetRoles
+from .weights import FleetWeights
+
+
+class FleetAdmin:
+    def __init__(
+        self,
+        members: Membership,
+        fan_out: FanOut,
+        tickets: Tickets,
+        journeys: Collection[Journey],
+        settings: RouterSettings,
+    ) -> None:
+        self.control = FleetControl(members, fan_out, tickets, journeys, settings.drain_timeout_s)
+        self.weights = FleetWeights(
+            members, fan_out, self.control, settings.max_weights_upload_bytes
+        )
+        self.roles = FleetRoles(members, fan_out)
+        self.adapters = FleetAdapters(members, fan_out)
+        self.pulls = PullChecker(members)
+        self._restore = Restore(members, fan_out)
+        self._call = fan_out.call
+
+    async def Drain(self, request: pb.DrainRequest, context: object = None) -> pb.DrainResponse:
+        if request.all == request.HasField("worker"):
+            problem = "cannot go with all" if request.all else "is required, or else all: true"
+            raise invalid("worker", problem)
+        request.ClearField("all")
+        return pb.DrainResponse(workers=await self._call("Drain", request))
+
+    async def FlushCache(
+        self, request: pb.FlushCacheRequest, context: object = None
+    ) -> pb.FlushCacheResponse:
+        return pb.FlushCacheResponse(workers=await self._call("FlushCache", request))
+
+    async def ExpertDistribution(
+        self, request: pb.ExpertDistributionRequest, context: object = None
+    ) -> pb.ExpertDistributionResponse:
+        check_recording(request.action)
+        workers = await self._call("ExpertDistribution", request)
+        return pb.ExpertDistributionResponse(workers=workers)

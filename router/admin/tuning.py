@@ -1,0 +1,125 @@
+"""A fleet's live settings and profiles."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from google.protobuf.struct_pb2 import Struct
+from grpc import StatusCode
+
+from splitserve.v1 import admin_pb2 as pb
+from splitserve.v1.tuning_pb2 import (
+    GetInternalStateRequest,
+    SetInternalStateRequest,
+    StartProfileRequest,
+    StopProfileRequest,
+)
+from splitserve.v1.worker_pb2 import FleetState
+
+from ...core.config import live_settings as live
+from ...core.config.settings import RouterSettings, WorkerSettings
+from ...core.protocol.fleet_state import SETTINGS, make_changes, values_under
+from ...core.protocol.profile_request import check_profile
+from ...core.utils.errors import RequestError, invalid
+from ...core.utils.waiting import to_the_end
+from ..registry.remote_worker import RemoteWorker
+from .fan_out import FanOut
+
+logger = logging.getLogger(__name__)
+
+
+class FleetTuning:
+    def __init__(
+        self, fan_out: FanOut, settings: RouterSettings, apply: Callable[[RouterSettings], None]
+    ) -> None:
+        self._fan_out = fan_out
+        self._settings = settings
+        self._apply = apply
+        self._changing = asyncio.Lock()  # or workers could take two changes in different orders
+        fan_out.known.followers.append(self._follow)
+
+    async def GetInternalState(
+        self, request: GetInternalStateRequest, context: object = None
+    ) -> pb.GetInternalStateResponse:
+        workers = await self._fan_out.call("GetInternalState", request)
+        return pb.GetInternalStateResponse(workers=workers, router=self._own_state(request))
+
+    async def SetInternalState(
+        self, request: SetInternalStateRequest, context: object = None
+    ) -> pb.SetInternalStateResponse:
+        """A caller that hangs up leaves no change half made."""
+        workers = await to_the_end(self._change(request, self._fan_out.named_in(request)))
+        return pb.SetInternalStateResponse(workers=workers, router=self._own_state(request))
+
+    async def StartProfile(
+        self, request: StartProfileRequest, context: object = None
+    ) -> pb.StartProfileResponse:
+        check_profile(request)
+        return pb.StartProfileResponse(workers=await self._fan_out.call("StartProfile", request))
+
+    async def StopProfile(
+        self, request: StopProfileRequest, context: object = None
+    ) -> pb.StopProfileResponse:
+        return pb.StopProfileResponse(workers=await self._fan_out.call("StopProfile", request))
+
+    async def _change(
+        self, request: SetInternalStateRequest, workers: list[RemoteWorker]
+    ) -> list[pb.WorkerOutcome]:
+        changes = live.read_changes(request.settings, live.ROUTER_SETTINGS + live.WORKER_SETTINGS)
+        own = {name: changes.pop(name) for name in live.ROUTER_SETTINGS if name in changes}
+        if own and request.HasField("worker"):
+            raise invalid("worker", f"cannot go with {next(iter(own))}, which is the router's")
+        live.with_changes(WorkerSettings(), changes)  # even if no worker is there to refuse it
+        live.with_changes(self._settings, own)
+        stamp = self._fan_out.known.next_stamp()
+        if not changes:  # and so no worker can hold it up
+            self._change_own(own, request.check_only)
+            read = GetInternalStateRequest()
+            outcomes = await self._fan_out.call("GetInternalState", read, workers)
+            return await self._record(request, own, outcomes, stamp)
+        async with self._changing:
+            theirs = SetInternalStateRequest(settings=live.to_struct(changes), check_only=True)
+            outcomes = await self._fan_out.call("SetInternalState", theirs, workers)
+            for outcome in outcomes:
+                error = RequestError.from_proto(outcome.error)
+                if error.status == StatusCode.INVALID_ARGUMENT:
+                    raise error
+            self._change_own(own, request.check_only)
+            if request.check_only:
+                return outcomes
+            theirs.check_only = False
+            outcomes = await self._fan_out.call("SetInternalState", theirs, workers)
+            return await self._record(request, own | changes, outcomes, stamp)
+
+    async def _record(
+        self,
+        request: SetInternalStateRequest,
+        changes: dict[str, object],
+        outcomes: list[pb.WorkerOutcome],
+        stamp: int,
+    ) -> list[pb.WorkerOutcome]:
+        if not request.check_only and not request.HasField("worker"):
+            await self._fan_out.record(make_changes(SETTINGS, changes, stamp), outcomes)
+        return outcomes
+
+    def _follow(self, news: FleetState) -> None:
+        """What was set through another router, or before this one started."""
+        values = values_under(SETTINGS, news)
+        if own := {name: values[name] for name in live.ROUTER_SETTINGS if name in values}:
+            try:
+                self._change_own(own, check_only=False)
+                logger.info("It has the fleet's settings: %s.", own)
+            except RequestError as error:
+                logger.warning("It cannot take the fleet's settings: %s.", error.message)
+
+    def _change_own(self, changes: dict[str, object], check_only: bool) -> None:
+        if changes and not check_only:
+            self._settings = live.with_changes(self._settings, changes)
+            self._apply(self._settings)
+
+    def _own_state(
+        self, request: GetInternalStateRequest | SetInternalStateRequest
+    ) -> Struct | None:
+        if request.HasField("worker"):
+            return None
+        return live.to_struct({"settings": live.values_of(self._settings, live.ROUTER_SETTINGS)})

@@ -1,0 +1,186 @@
+"""Updating a fleet's weights: every worker checks the update before any applies it."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from splitserve.v1 import admin_pb2 as pb
+from splitserve.v1.weights_pb2 import UpdateRequest
+from splitserve.v1.worker_pb2 import FleetState, WeightsVersion, WorkerInfo
+
+from ...core.protocol.admin import check_mode, not_applied, outlasted_update, waits_for_requests
+from ...core.protocol.weight_calls import (
+    PIECE_BYTES,
+    check_upload_size,
+    complete_group,
+    read_upload,
+)
+from ...core.utils.errors import RequestError, invalid
+from ...core.utils.waiting import to_the_end
+from ..registry.membership import Membership
+from ..registry.versions import Versions
+from .catch_up import CatchUp
+from .control import FleetControl, heard, in_stages
+from .fan_out import FanOut
+from .update_stream import UpdateStream
+
+_Source = Callable[[], Iterable[UpdateRequest]]
+
+
+class FleetWeights:
+    def __init__(
+        self, members: Membership, fan_out: FanOut, control: FleetControl, max_upload_bytes: int
+    ) -> None:
+        self.max_upload_bytes = max_upload_bytes
+        self._members = members
+        self._fan_out = fan_out
+        self._control = control
+        self._turn = asyncio.Lock()
+        self._catch_up = CatchUp(members, fan_out.dialer, self._turn)
+
+    async def UpdateWeightsFromDisk(
+        self, request: pb.UpdateWeightsFromDiskRequest, context: object = None
+    ) -> pb.UpdateWeightsFromDiskResponse:
+        if not request.model_path:
+            raise invalid("model_path", "is required")
+        steps = [UpdateRequest(model_path=request.model_path)]
+        outcomes = await self._update(request, lambda: steps, request.model_path)
+        return pb.UpdateWeightsFromDiskResponse(workers=outcomes)
+
+    async def UpdateWeightsFromTensor(
+        self, messages: AsyncIterator[pb.UpdateWeightsFromTensorRequest], context: object = None
+    ) -> pb.UpdateWeightsFromTensorResponse:
+        request, arriving = await read_upload(messages)
+        self._fan_out.named_in(request)
+        pieces, size_bytes = list[bytes](), 0
+        async for piece in arriving:
+            check_upload_size(size_bytes := size_bytes + len(piece), self.max_upload_bytes)
+            pieces.append(piece)
+        return await self.update_from_pieces(request, pieces)
+
+    async def update_from_pieces(
+        self, request: pb.UpdateWeightsFromTensorRequest, pieces: Sequence[bytes]
+    ) -> pb.UpdateWeightsFromTensorResponse:
+        if not any(pieces):
+            raise invalid("data", "is required: the bytes of a safetensors file")
+
+        def steps() -> Iterator[UpdateRequest]:
+            for piece in pieces:
+                for start in range(0, len(piece), PIECE_BYTES):
+                    yield UpdateRequest(data=piece[start : start + PIECE_BYTES])
+            yield UpdateRequest(data=b"")
+
+        return pb.UpdateWeightsFromTensorResponse(workers=await self._update(request, steps))
+
+    async def InitWeightsUpdateGroup(
+        self, request: pb.InitWeightsUpdateGroupRequest, context: object = None
+    ) -> pb.InitWeightsUpdateGroupResponse:
+        workers, calls = self._fan_out.named_in(request), []
+        complete_group(request, sum(worker.is_connected for worker in workers))
+        for worker in workers:
+            own = pb.InitWeightsUpdateGroupRequest.FromString(request.SerializeToString())
+            calls.append(self._fan_out.call_one(worker, "InitWeightsUpdateGroup", own))
+            request.rank_offset += worker.is_connected
+        return pb.InitWeightsUpdateGroupResponse(workers=await asyncio.gather(*calls))
+
+    async def UpdateWeightsFromDistributed(
+        self, request: pb.UpdateWeightsFromDistributedRequest, context: object = None
+    ) -> pb.UpdateWeightsFromDistributedResponse:
+        outcomes = await self._update(request, lambda: [UpdateRequest(broadcast=request)])
+        return pb.UpdateWeightsFromDistributedResponse(workers=outcomes)
+
+    async def GetWeightsByName(
+        self, request: pb.GetWeightsByNameRequest, context: object = None
+    ) -> pb.GetWeightsByNameResponse:
+        outcomes = await self._fan_out.call("GetWeightsByName", request)
+        return pb.GetWeightsByNameResponse(workers=outcomes)
+
+    async def _update(
+        self, request: Any, source: _Source, model_path: str = ""
+    ) -> list[pb.WorkerOutcome]:
+        workers, is_for_all = self._fan_out.named_in(request), not request.HasField("worker")
+        check_mode(request.mode)
+
+        async def update() -> list[pb.WorkerOutcome]:
+            if is_for_all:
+                await self._members.known.file.check()
+            async with self._turn:
+                streams = [UpdateStream(worker, self._fan_out.dialer) for worker in workers]
+                await asyncio.gather(*(stream.send(source()) for stream in streams))
+                barrier, version = self._members.barrier, None
+                with barrier.closed() if is_for_all else contextlib.nullcontext():
+                    try:
+                        version = self._next_version(streams, model_path) if is_for_all else None
+                        outcomes = await self._apply(streams, request.mode, version)
+                    except RequestError as error:
+                        outcomes = await asyncio.gather(*(s.end(error) for s in streams))
+                    await heard(workers, outcomes)
+                if version and any(not outcome.HasField("error") for outcome in outcomes):
+                    self._members.known.learn(FleetState(weights=version))
+                    await self._members.known.store()
+                return outcomes
+
+        return await to_the_end(update())
+
+    def _next_version(self, streams: list[UpdateStream], model_path: str) -> WeightsVersion:
+        """Raises if the update is not to be applied. Lost and outdated workers have no say."""
+        versions = self._members.versions
+        present = [stream for stream in streams if not stream.is_lost]
+        voters = [stream for stream in present if not stream.worker.is_outdated] or present
+        if not voters or any(stream.error for stream in voters):
+            raise not_applied("another worker could not take it")
+        first = max(voters, key=lambda stream: _closeness(versions, stream))
+        if not first.reply.is_whole:
+            _check_base(versions, [stream.worker.info for stream in voters])
+        elif len({stream.reply.weights_digest for stream in voters}) > 1:
+            raise not_applied("the workers found different weights in it")
+        infos = [stream.worker.info for stream in streams]
+        return versions.after_update(first.reply.weights_digest, model_path, infos)
+
+    async def _apply(
+        self, streams: list[UpdateStream], mode: pb.PauseMode, version: WeightsVersion | None
+    ) -> list[pb.WorkerOutcome]:
+        """With no version, the update is one worker's own. Raises if none has applied it."""
+        takers = {
+            stream.worker: stream
+            for stream in streams
+            if version is None or stream.reply.weights_digest == version.weights_digest
+        }
+        if version is not None:
+            if not await self._control.settle_requests(mode or pb.PAUSE_MODE_WAIT):
+                raise outlasted_update()
+        else:  # it has not missed the fleet's last update either, unless it had before
+            (worker, *_), versions = takers, self._members.versions
+            version = WeightsVersion() if worker.is_outdated else versions.current
+        # Owners go first if requests are to finish, so that other routers' hand-offs still can.
+        pause, waits = [UpdateRequest(pause=mode)], waits_for_requests(mode)
+        await in_stages(list(takers), lambda w: takers[w].send(pause), are_owners_first=waits)
+        if any(stream.error and not stream.is_lost for stream in takers.values()):
+            raise not_applied("another worker could not pause for it")
+        commit = [UpdateRequest(commit=version)]
+        await asyncio.gather(*(stream.send(commit) for stream in takers.values()))
+        behind = not_applied("it had other weights than the fleet. It will fetch the new ones")
+        return await asyncio.gather(
+            *(s.end(None if s.worker in takers else behind) for s in streams)
+        )
+
+
+def _check_base(versions: Versions, workers: list[WorkerInfo]) -> None:
+    """An update of some weights needs one version that is the fleet's to build on."""
+    bases = {
+        info.cache_state.weights_digest
+        for info in workers
+        if versions.has_current(info)
+        or not (info.cache_state.is_updated or versions.is_outdated(info))
+    }
+    if len(bases) > 1:
+        raise not_applied("the fleet is in a roll between checkpoints, so it must have all weights")
+    if versions.current.number and not bases:
+        raise not_applied("no worker has the current weights, so it must have them all")
+
+
+def _closeness(versions: Versions, stream: UpdateStream) -> tuple[bool, bool]:
+    """An update of some weights builds on the fleet's, and not on those of one worker."""
+    info = stream.worker.info
+    return versions.has_current(info), not info.cache_state.is_updated

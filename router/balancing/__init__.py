@@ -1,1 +1,0 @@
-"""Roles that follow the load: measure the demand, decide, and move workers."""

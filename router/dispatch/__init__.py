@@ -1,0 +1,1 @@
+"""Placing a request on workers, and moving it when one is lost."""

@@ -1,0 +1,1 @@
+"""The one path behind every protocol: tokenize, validate, dispatch, detokenize."""

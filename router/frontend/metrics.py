@@ -1,0 +1,61 @@
+"""The whole fleet's metrics: the router's own, and its workers' as they are at the scrape."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import get_args
+
+import grpc
+
+from splitserve.v1.metrics_pb2 import GetMetricsRequest, Metric
+from splitserve.v1.worker_pb2_grpc import WorkerStub
+
+from ...core.observability.exposition import Source, metrics_are_off, write_metrics
+from ...core.observability.metrics import counter, gauge
+from ...core.serving.channels import Dialer
+from ..registry.membership import Membership
+from ..registry.remote_worker import RemoteWorker, State
+from .router import Router
+
+_ANSWER_S = 2.0  # well inside Prometheus's default timeout
+
+
+async def scrape_workers(members: Membership) -> list[Source]:
+    return await asyncio.gather(*(_scrape(w, members.dialer) for w in members.workers))
+
+
+async def write_fleet_metrics(
+    router: Router, scrape: Callable[[], Awaitable[list[Source]]]
+) -> bytes:
+    """With those of the tenants that the caller may see."""
+    if (meters := router.monitor.meters) is None:
+        raise metrics_are_off()
+    workers = await scrape()
+    num_queued = sum(journey.worker is None for journey in router.journeys)
+    requests = {"queued": num_queued, "dispatched": len(router.journeys) - num_queued}
+    own = [
+        *meters.collect("splitserve"),
+        counter("splitserve_migrations_total", "Moves off a worker.", meters.num_migrations),
+        gauge("splitserve_open_requests", "Requests that have not ended.", ("state", requests)),
+        gauge("splitserve_ready", "Whether a request can be served.", router.is_ready),
+        *router.tenant_meters.collect(router.journeys, meters.refusals_by_tenant),
+    ]
+    return await asyncio.to_thread(write_metrics, [({}, own), *workers])
+
+
+async def _scrape(worker: RemoteWorker, dialer: Dialer) -> Source:
+    metrics = await _ask(worker, dialer) if worker.is_connected else None
+    states = {state: state == worker.state for state in get_args(State)}
+    return {"role": worker.role, "address": worker.address}, [
+        gauge("splitserve_worker_state", "1 for the state that it is in.", ("state", states)),
+        gauge("splitserve_worker_scraped", "Whether it answered in time.", metrics is not None),
+        *(metrics or ()),
+    ]
+
+
+async def _ask(worker: RemoteWorker, dialer: Dialer) -> list[Metric] | None:
+    try:
+        async with dialer.open(worker.address, worker.host_name) as channel:
+            response = await WorkerStub(channel).GetMetrics(GetMetricsRequest(), timeout=_ANSWER_S)
+    except grpc.aio.AioRpcError:
+        return None
+    return list(response.metrics)

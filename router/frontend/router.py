@@ -1,0 +1,285 @@
+"""The one path behind every front end: tokenize, validate, dispatch, detokenize."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator
+
+from splitserve.v1.cache_pb2 import WatchCacheRequest, WatchCacheResponse
+from splitserve.v1.inference_pb2 import (
+    REQUEST_TYPE_CONTEXT_ONLY,
+    AbortRequest,
+    ModelInfo,
+    OpenSessionRequest,
+    Request,
+    Result,
+)
+
+from ...core.adapters.embeddings import place_virtual_tokens
+from ...core.config.limits import MAX_DETOKENIZED, Limits
+from ...core.config.settings import RouterSettings, Settings
+from ...core.multimodal.intake import MediaIntake
+from ...core.observability.monitor import Monitor
+from ...core.observability.tracing import make_tracer
+from ...core.protocol import requests
+from ...core.protocol.checks import check_count, check_token_ids
+from ...core.serving.inflight_limiter import Door
+from ...core.serving.request_context import Ticket, Tickets
+from ...core.tenancy.tenants import EVERYONE, current_tenant, tenant_of
+from ...core.utils.errors import RequestError, as_request_error, invalid, unavailable
+from ...core.validation import validate_request
+from ..admin.balancing.loop import Balancing
+from ..admin.cache_watch import CacheWatches
+from ..admin.fan_out import FanOut
+from ..admin.logging import FleetLogging
+from ..admin.service import FleetAdmin
+from ..admin.step_watch import StepWatches
+from ..admin.tuning import FleetTuning
+from ..dispatch.dispatcher import Dispatcher
+from ..dispatch.params import are_from_before_update, let_go, vet_params
+from ..dispatch.routed_request import Journey
+from ..registry.membership import Membership
+from ..text import tools
+from ..text.image_parts import take_images
+from ..text.prompts import add_bad_words, settle_truncation, tokenize_prompt
+from ..text.text_threads import TextThreads
+from .access import RouterAccess
+from .best_of import keep_best
+from .output import OutputBuilder
+from .sessions import Sessions
+from .tenant_meters import TenantMeters
+
+
+class Router:
+    """A `Backend`."""
+
+    def __init__(self, settings: Settings, start_up_s: float | None) -> None:
+        """See `Membership` for `start_up_s`."""
+        self.settings = settings.router
+        self.access = RouterAccess(settings.router)
+        self.members = Membership(settings, start_up_s)
+        self.fan_out = FanOut(self.members, self.access.admin_key)
+        self.tickets = Tickets()
+        self.monitor = Monitor(settings.router, make_tracer(settings.router.otlp_config, "router"))
+        self.logging = FleetLogging(settings.router, self.fan_out)
+        self.monitor.observers.append(self.logging.log.observe)
+        self.tenant_meters = TenantMeters()
+        self.monitor.observers.append(self.tenant_meters.add)
+        self.journeys: set[Journey] = set()  # of clients' requests that have not ended
+        self.admin = FleetAdmin(
+            self.members, self.fan_out, self.tickets, self.journeys, settings.router
+        )
+        self.door = Door(self.settings.max_open_request_bytes, self.settings.max_open_reply_bytes)
+        self.media = MediaIntake(settings.router.media_config)
+        self.is_draining = False
+        self._text_threads = TextThreads(settings.router.max_queued_requests)
+        self._dispatcher = Dispatcher(self.members, settings)
+        self.balancing = Balancing(
+            self.members, self.admin.roles, settings.router, lambda: self.num_queued
+        )
+        self._sessions = Sessions(settings.router)
+        self._cache_watches = CacheWatches(self.members)
+        self.step_watches = StepWatches(self.members)
+        self.tuning = FleetTuning(self.fan_out, self.settings, self._configure)
+
+    async def keep_up(self) -> None:
+        """Stay in touch with the workers, until cancelled."""
+        mover = asyncio.create_task(self._dispatcher.move_off_draining_workers())
+        balancer = asyncio.create_task(self.balancing.run())
+        try:
+            await self.members.run()
+        finally:
+            mover.cancel()
+            balancer.cancel()
+            for watches in (self._cache_watches, self.step_watches):
+                watches.end_all(unavailable("The router has stopped."))
+
+    async def drain(self) -> None:
+        """Take no more requests, and return once those that were taken have been answered."""
+        self.is_draining = True
+        for watcher in self.members.watchers:
+            watcher()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self.settings.drain_timeout_s):
+                await self.door.wait_until_empty()
+
+    @property
+    def is_ready(self) -> bool:
+        return not self.is_draining and self.members.is_ready
+
+    @property
+    def is_holding_requests(self) -> bool:
+        """Until a pause ends."""
+        return not self.is_draining and not self.members.is_ready and self.members.is_paused
+
+    @property
+    def num_queued(self) -> int:
+        """Requests that wait here for room on a worker."""
+        return self._dispatcher.num_queued
+
+    @property
+    def max_queued(self) -> int:
+        return self.settings.max_queued_requests
+
+    def why_not_ready(self) -> str:
+        return "The router is shutting down." if self.is_draining else self.members.why_not_ready()
+
+    def check_room(self) -> None:
+        """Refuse a request to generate before it is even parsed, if the queue is full."""
+        self._dispatcher.decode_queue.check_room()
+
+    async def prepare(self, request: Request) -> None:
+        self._refuse_if_draining()
+        _set_tenant(request)
+        tokenizer, limits = self.members.model.tokenizer, self.members.limits()
+        if request.HasField("lora_config"):
+            await self.members.adapters.resolve(request, limits)
+        has_session = request.HasField("session_params")
+        take_images(request, tokenizer.takes_images)
+        settle_truncation(request, limits)
+        with self._sessions.preparing(request) if has_session else contextlib.nullcontext():
+            await tokenize_prompt(request, tokenizer, limits, self._text_threads)
+        await add_bad_words(request, tokenizer, self._text_threads)
+        await tools.enforce_choice_aside(request, tokenizer)
+        requests.drop_padding(request, limits)
+        if has_session:
+            self._sessions.complete_prompt(request, tokenizer)
+        await self._place_media(request)
+        place_virtual_tokens(request, limits)
+        if request.fit_max_tokens and request.max_tokens > 1:
+            room = requests.room_for_output(request, limits)
+            request.max_tokens = max(1, min(request.max_tokens, room))
+        try:
+            validate_request(request, limits)
+        except RequestError as error:
+            let_go(request, self.members)
+            raise tools.blame_tools(error, request) from None
+        if requests.guide_of(request) and (reasoning := tokenizer.reasoning_for(request)):
+            guided = request.guided_decoding_params
+            guided.lead_in = guided.lead_in or reasoning.lead_in(tokenizer.added_token_id)
+        requests.fill_defaults(request, limits)
+        if request.HasField(requests.PARAMS):
+            vet_params(request, self.members)
+        if self.settings.request_timeout_s is not None:
+            requests.limit_time(request, self.settings.request_timeout_s)
+
+    def run(self, ticket: Ticket, request: Request) -> AsyncGenerator[Result]:
+        results = self._start(ticket, request)
+        if request.HasField("session_params"):
+            return self._sessions.record(ticket, request, self.limits(), results)
+        return results
+
+    def abort(self, request: AbortRequest) -> int:
+        count = self.tickets.cancel(request)
+        if request.request_id and not count:  # it may be a context-only request's, with a lease
+            for worker in self.members.workers:
+                worker.end_lease(request.request_id, current_tenant.get())
+        return count
+
+    def limits(self) -> Limits:
+        return self.members.limits()
+
+    def model_info(self) -> ModelInfo:
+        model, limits, info = self.members.model, self.members.limits(), ModelInfo()
+        info.CopyFrom(model.first_worker.model)
+        info.name, info.max_seq_len = model.name, limits.max_seq_len
+        info.max_beam_width = limits.max_beam_width
+        info.logits_post_processor_names[:] = sorted(limits.processor_names)
+        info.adapter_limits.max_lora_rank = limits.max_lora_rank
+        info.adapter_names.extend(model.adapters.names())
+        return info
+
+    async def tokenize(self, request: Request) -> None:
+        if not request.messages and not request.HasField("prompt"):
+            raise invalid("prompt", "is required, or else messages")
+        _set_tenant(request)
+        tokenizer = self.members.model.tokenizer
+        take_images(request, tokenizer.takes_images)
+        if request.HasField("truncate_prompt_tokens"):
+            settle_truncation(request, self.limits())
+        await tokenize_prompt(request, tokenizer, None, self._text_threads)
+        if request.media:
+            await self._place_media(request)
+
+    def detokenize(self, token_ids: list[int]) -> str:
+        tokenizer = self.members.model.tokenizer
+        if tokenizer.backend is None:
+            raise invalid("token_ids", "have no text, because the model has no tokenizer")
+        check_count("token_ids", token_ids, MAX_DETOKENIZED)
+        check_token_ids("token_ids", token_ids, self.members.limits())
+        return tokenizer.decode(token_ids)
+
+    def open_session(self, request: OpenSessionRequest) -> str:
+        self._refuse_if_draining()
+        return self._sessions.open(request)
+
+    def close_session(self, session_id: str) -> None:
+        self._sessions.close(session_id)
+
+    def watch_cache(self, request: WatchCacheRequest) -> AsyncGenerator[WatchCacheResponse]:
+        self._refuse_if_draining()
+        return self._cache_watches.watch(request)
+
+    async def _place_media(self, request: Request) -> None:
+        tokenizer = self.members.model.tokenizer
+        await self.media.prepare(request, self.limits(), lambda text: tokenizer.encode(text, False))
+
+    def _configure(self, settings: RouterSettings) -> None:
+        self.settings = settings
+        self._dispatcher.configure(settings)
+
+    def _refuse_if_draining(self) -> None:
+        if self.is_draining:
+            raise unavailable(self.why_not_ready())
+
+    def _start(self, ticket: Ticket, request: Request) -> AsyncGenerator[Result]:
+        forwarded = requests.for_worker(request)
+        forwarded.output_config.return_perf_metrics = True  # they mark a worker's summary
+        if request.max_tokens == 0 and not requests.is_encoder_only(request):
+            forwarded.request_type = REQUEST_TYPE_CONTEXT_ONLY  # it needs no generation server
+        if request.best_of <= requests.num_returned(request) or requests.is_encoder_only(request):
+            return self._run(Journey(ticket, forwarded, request.media), request)
+        forwarded.sampling_config.num_return_sequences = request.best_of
+        forwarded.output_config.return_log_probs = True
+        results = self._run(Journey(ticket, forwarded, request.media), request)
+        return results if requests.is_context_only(request) else keep_best(results, request)
+
+    async def _run(self, journey: Journey, request: Request) -> AsyncGenerator[Result]:
+        model, ticket = self.members.model, journey.ticket
+        watch = self.monitor.watch(ticket.origin, ticket.arrival_time, model.name)
+        journey.origin = watch.origin
+        if are_from_before_update(journey, self.members):
+            journey.pin.since = 0.0
+        journey.adapter = self.members.adapters.get(requests.adapter_of(request))
+        output = OutputBuilder(request, model.tokenizer, journey, watch.clock)
+        last = failure = None
+        if not ticket.origin.is_probe:
+            self.journeys.add(journey)
+        try:
+            if request.resume:
+                await self._text_threads.run(request.ByteSize(), output.resume)
+            async with contextlib.aclosing(self._dispatcher.run(journey)) as results:
+                async for result in results:
+                    if not output.complete(result):
+                        continue
+                    if result.is_final:
+                        last = result
+                        break
+                    yield result
+        except Exception as error:
+            failure = tools.blame_tools(as_request_error(error), request)
+            raise failure from None
+        finally:
+            self.journeys.discard(journey)
+            journey.adapter, journey.media = None, ()  # it may have to wait for a collection
+            watch.end(output.record(failure))
+        assert last is not None
+        self.members.is_in_service = True
+        yield last  # only now, so that the workers are let go however slow the client is
+
+
+def _set_tenant(request: Request) -> None:
+    tenant = current_tenant.get()
+    if request.HasField("tenant") and tenant_of(request) != tenant:
+        raise invalid("tenant", "is for the router to set, from the API key")
+    if tenant != EVERYONE:
+        request.tenant.name, request.tenant.weight = tenant

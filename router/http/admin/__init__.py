@@ -1,0 +1,1 @@
+"""The routes that control and describe a fleet."""

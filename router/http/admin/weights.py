@@ -1,0 +1,141 @@
+"""The routes under `/admin` that update weights, and read them."""
+
+import base64
+import binascii
+from collections.abc import Iterable
+from typing import Annotated
+from urllib.parse import parse_qsl
+
+from pydantic import Field, PrivateAttr
+from starlette.types import Scope
+
+from splitserve.v1 import admin_pb2 as pb
+
+from ....core.protocol.weight_calls import check_upload_size
+from ....core.utils.errors import invalid
+from ....core.utils.tensors import from_tensor
+from ...frontend.router import Router
+from ..common.endpoint import Answer, CountBytes, Route
+from ..common.parsing import Json, List, Uint32, parse_body
+from ..common.reading import Upload, check_body_size
+from ..common.writing import to_json, write_aside
+from .common import WorkersBody, admin_route, describe_outcomes, failed, with_status
+from .control import PauseBody
+
+_LENGTH_BYTES = 8  # with which a safetensors file starts. Some are zero, as no byte of JSON is.
+
+
+class DiskBody(PauseBody):
+    model_path: str
+
+
+class TensorBody(PauseBody):
+    data: str | None = None
+    _pieces: list[bytes] = PrivateAttr(default_factory=list)
+
+
+class GroupBody(WorkersBody):
+    master_address: str
+    master_port: Uint32
+    rank_offset: Uint32 | None = None
+    world_size: Uint32 | None = None
+    group_name: str | None = None
+    backend: str | None = None
+    timeout_s: float | None = None
+
+
+class BroadcastBody(PauseBody):
+    names: List[str]
+    dtypes: List[str]
+    shapes: List[List[Annotated[int, Field(ge=0, lt=2**63)]]]
+    group_name: str | None = None
+
+
+class NameBody(WorkersBody):
+    name: str
+    truncate_size: Uint32 | None = None
+    offset: Uint32 | None = None
+
+
+async def _from_disk(router: Router, request_id: int, body: DiskBody) -> Json:
+    request = pb.UpdateWeightsFromDiskRequest(model_path=body.model_path, **body.pause())
+    return _describe((await router.admin.weights.UpdateWeightsFromDisk(request)).workers)
+
+
+async def _read_tensors(
+    router: Router, scope: Scope, upload: Upload, count_bytes: CountBytes
+) -> TensorBody:
+    """A safetensors file with the other fields in the query, or JSON that has one in base64."""
+    pieces, head, size_bytes = list[bytes](), b"", 0
+    max_bytes = router.admin.weights.max_upload_bytes
+    check_upload_size(upload.stated_bytes, max_bytes)
+    async for piece in upload.pieces():
+        pieces.append(piece)
+        head += piece[: _LENGTH_BYTES - len(head)]
+        check_upload_size(size_bytes := size_bytes + len(piece), max_bytes)
+        if b"\0" not in head:
+            check_body_size(size_bytes)
+    query = dict(parse_qsl(scope["query_string"].decode("latin-1"), keep_blank_values=True))
+    if b"\0" in head:
+        body = parse_body(PauseBody, to_json(query).encode())
+    else:
+        if query:
+            raise invalid(next(iter(query))[:50], "goes in the body, when that is JSON")
+        body = parse_body(TensorBody, b"".join(pieces) or b"{}")
+        try:
+            pieces = [base64.b64decode(body.data or "", validate=True)]
+        except (binascii.Error, ValueError):
+            raise invalid("data", "must be a safetensors file in base64") from None
+    tensors = TensorBody(worker=body.worker, mode=body.mode)
+    tensors._pieces = pieces
+    return tensors
+
+
+async def _from_tensor(router: Router, request_id: int, body: TensorBody) -> Json:
+    request = pb.UpdateWeightsFromTensorRequest(**body.pause())
+    return _describe((await router.admin.weights.update_from_pieces(request, body._pieces)).workers)
+
+
+async def _init_group(router: Router, request_id: int, body: GroupBody) -> Json:
+    request = pb.InitWeightsUpdateGroupRequest(**body.model_dump())
+    return describe_outcomes((await router.admin.weights.InitWeightsUpdateGroup(request)).workers)
+
+
+async def _from_distributed(router: Router, request_id: int, body: BroadcastBody) -> Json:
+    for param, entries in (("dtypes", body.dtypes), ("shapes", body.shapes)):
+        if len(entries) != len(body.names):
+            raise invalid(param, f"has {len(entries)} entries, and names has {len(body.names)}")
+    headers = [
+        pb.TensorHeader(name=name, dtype=dtype.removeprefix("torch."), shape=shape)
+        for name, dtype, shape in zip(body.names, body.dtypes, body.shapes, strict=True)
+    ]
+    request = pb.UpdateWeightsFromDistributedRequest(
+        group_name=body.group_name, tensors=headers, **body.pause()
+    )
+    return _describe((await router.admin.weights.UpdateWeightsFromDistributed(request)).workers)
+
+
+async def _get_by_name(router: Router, request_id: int, body: NameBody) -> Answer:
+    def weight_of(outcome: pb.WorkerOutcome) -> Json:
+        has_weight = outcome.HasField("weight")
+        return {"weight": from_tensor(outcome.weight).tolist() if has_weight else None}
+
+    request = pb.GetWeightsByNameRequest(**body.model_dump())
+    response = await router.admin.weights.GetWeightsByName(request)
+    data = await write_aside(lambda: describe_outcomes(response.workers, weight_of))
+    return failed(data) if any(each.HasField("error") for each in response.workers) else data
+
+
+def _describe(outcomes: Iterable[pb.WorkerOutcome]) -> Json:
+    return describe_outcomes(outcomes, lambda o: {"weights_digest": o.weights_digest.hex() or None})
+
+
+WEIGHT_ROUTES = {
+    "/admin/update_weights_from_disk": admin_route(DiskBody, _from_disk),
+    "/admin/update_weights_from_tensor": Route(
+        TensorBody, with_status(_from_tensor), lambda body: {}, read=_read_tensors
+    ),
+    "/admin/init_weights_update_group": admin_route(GroupBody, _init_group),
+    "/admin/update_weights_from_distributed": admin_route(BroadcastBody, _from_distributed),
+    "/admin/get_weights_by_name": admin_route(NameBody, _get_by_name),
+}

@@ -1,0 +1,1 @@
+"""Reading bodies and writing replies, for every API."""

@@ -1,0 +1,230 @@
+"""The JSON bodies of the completion routes. Ranges are checked later, on the `Request`."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, Field
+
+from ....core.config.limits import MAX_MESSAGES, MAX_PROMPTS, MAX_RETENTION_RANGES, MAX_WORDS
+from .parsing import ClosedPart, Int32, Json, List, Part, TokenIds, Uint32, Uint64
+from .tensor_fields import Matrix, TensorFields
+
+MAX_CONTENT_PARTS = 1_000
+
+Prompts = str | TokenIds | Annotated[List[str | TokenIds], Field(max_length=MAX_PROMPTS)]
+TruncationSide = Literal["left", "right"]
+Words = Field(max_length=MAX_WORDS)
+
+
+class StreamOptions(Part):
+    include_usage: bool | None = None
+
+
+class DisaggregatedParams(Part):
+    request_type: Literal[
+        "context_only", "generation_only", "context_and_generation", "encoder_only"
+    ]
+    first_gen_tokens: TokenIds | None = None
+    draft_tokens: TokenIds | None = None
+    ctx_request_id: Uint64 | None = None
+    encoded_opaque_state: str | None = None
+    encoded_first_gen_outputs: str | None = None
+    ctx_dp_rank: Int32 | None = None
+    disagg_id: Uint64 | None = None
+    disagg_info_endpoint: str | None = None
+
+
+class TokenRange(ClosedPart):
+    token_start: Int32 | None = None
+    token_end: Int32 | None = None
+    priority: Int32 | None = None
+    duration_ms: Uint32 | None = None
+
+
+class RetentionConfig(ClosedPart):
+    token_range_retention_configs: (
+        Annotated[List[TokenRange], Field(max_length=MAX_RETENTION_RANGES)] | None
+    ) = None
+    decode_retention_priority: Int32 | None = None
+    decode_duration_ms: Uint32 | None = None
+
+
+class JsonSchema(Part):
+    definition: Json | None = Field(None, alias="schema")
+
+
+class ResponseFormat(Part):
+    type: Literal["text", "json", "json_object", "json_schema", "regex", "ebnf"]
+    json_schema: JsonSchema | None = None
+    definition: Json | None = Field(default=None, alias="schema")  # where other servers have it
+    regex: str | None = None
+    ebnf: str | None = None
+
+
+class Generation(Part):
+    """What every route that generates takes."""
+
+    temperature: float | None = None
+    top_k: Int32 | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    top_p_decay: float | None = None
+    top_p_min: float | None = None
+    top_p_reset_ids: Int32 | TokenIds | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    min_tokens: Int32 | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    prompt_ignore_length: Int32 | None = None
+    no_repeat_ngram_size: Int32 | None = None
+
+    n: Int32 | None = None
+    num_return_sequences: Int32 | None = None
+    best_of: Int32 | None = None
+    use_beam_search: bool | None = None
+    beam_width: Int32 | None = None
+    beam_width_array: List[Int32] | None = None
+    beam_search_diversity_rate: float | None = None
+    length_penalty: float | None = None
+    early_stopping: bool | Int32 | Literal["never"] | None = None
+
+    stop: str | List[str] | None = None
+    stop_token_ids: Annotated[TokenIds, Words] | None = None
+    stop_words: Annotated[List[TokenIds], Words] | None = None
+    bad_words: Annotated[List[str | TokenIds], Words] | None = None
+    bad_token_ids: Annotated[TokenIds, Words] | None = None
+    end_id: Int32 | None = None
+    pad_id: Int32 | None = None
+    ignore_eos: bool | None = None
+    logit_bias: dict[str, float] | None = None
+    embedding_bias: List[float] | None = None
+    logits_post_processor_name: str | None = None
+    position_ids: List[Int32] | None = None
+
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: Int32 | None = None
+    truncation_side: TruncationSide | None = None
+    prompt_logprobs: Int32 | None = None
+    logprob_token_ids: TokenIds | None = None
+    priority: float | None = None
+    allotted_time_ms: Uint32 | None = None
+
+
+class Body(Generation, TensorFields):
+    """What both of OpenAI's routes take."""
+
+    model: str | None = None
+    max_tokens: Int32 | None = None
+    max_completion_tokens: Int32 | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    response_format: ResponseFormat | None = None
+    client_id: Uint64 | None = None
+    rid: str | None = None
+    return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
+    detokenize: bool | None = None
+    return_perf_metrics: bool | None = None
+    return_context_logits: bool | None = None
+    return_generation_logits: bool | None = None
+    return_hidden_states: bool | None = None
+    return_encoder_output: bool | None = None
+    return_all_generated_tokens: bool | None = None
+    disaggregated_params: DisaggregatedParams | None = None
+    cache_salt: str | None = None
+    kv_cache_retention_config: RetentionConfig | None = None
+
+
+class CompletionBody(Body):
+    prompt: Prompts | None = None
+    input_embeds: Matrix | None = None
+    logprobs: Int32 | Literal[False] | None = None
+    echo: bool | None = None
+
+
+class ImageUrl(Part):
+    url: str
+    detail: Literal["auto", "low", "high", "original"] | None = None
+
+
+class ContentPart(Part):
+    type: str
+    text: str | None = None
+    image_url: ImageUrl | str | None = None
+
+
+class FunctionCall(Part):
+    name: str
+    arguments: str | Json | None = None
+
+
+class CustomCall(Part):
+    name: str
+    input: str
+
+
+class ToolCall(Part):
+    id: str | None = None
+    function: FunctionCall | None = None
+    custom: CustomCall | None = None
+
+
+class Message(Part):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | Annotated[List[ContentPart], Field(max_length=MAX_CONTENT_PARTS)] | None = None
+    tool_calls: List[ToolCall] | None = None
+    function_call: FunctionCall | None = None
+    tool_call_id: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+
+
+class Function(Part):
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+
+
+class Tool(Part):
+    type: Literal["function"]
+    function: Function
+
+
+Messages = Annotated[List[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+
+
+class ReasoningOptions(Part):
+    effort: str | None = Field(None, validation_alias=AliasChoices("effort", "reasoning_effort"))
+    enabled: bool | None = Field(None, validation_alias=AliasChoices("enabled", "enable"))
+    exclude: bool | None = None
+
+
+class ThinkingOptions(Part):
+    type: Literal["enabled", "adaptive", "disabled"] | None = None
+    effort: str | None = None
+
+
+class Conversation(Part):
+    """All that shapes a chat's prompt, but for its messages."""
+
+    tools: List[Tool] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: str | None = None
+    reasoning: ReasoningOptions | None = None
+    thinking: ThinkingOptions | None = None
+
+
+class ChatBody(Body, Conversation):
+    messages: Messages
+    prompt_token_ids: TokenIds | None = None
+    tool_choice: Literal["none", "auto", "required"] | Tool | None = None
+    parallel_tool_calls: bool | None = None
+    logprobs: bool | None = None
+    top_logprobs: Int32 | None = None
+    include_reasoning: bool | None = None
+    separate_reasoning: bool | None = None

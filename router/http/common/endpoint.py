@@ -1,0 +1,117 @@
+"""One exchange with a client, start to end: its body in, and JSON or events out."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any, Generic
+
+from fastapi.responses import PlainTextResponse, Response, StreamingResponse
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from ....core.observability.tracing import note_caller
+from ....core.utils.errors import RequestError, as_request_error, rename_param
+from ...frontend.router import Router
+from .errors import describe_error
+from .parsing import AnyBody, Json, parse_body
+from .reading import Upload
+from .writing import event, to_json
+
+
+class PlainText(str):
+    """A whole reply that is not JSON."""
+
+
+Answer = Json | bytes | PlainText | Response | AsyncGenerator[str]
+"""An object, JSON that is written already, text, a reply with a status of its own, or events."""
+CountBytes = Callable[[int], None]
+
+
+@dataclass(frozen=True)
+class Route(Generic[AnyBody]):
+    kind: type[AnyBody]
+    answer: Callable[[Router, int, AnyBody], Awaitable[Answer]]
+    """Takes the request's id."""
+    names: Callable[[AnyBody], dict[str, str]]
+    """What a body calls the fields that errors name."""
+    generates: bool = False
+    default_body: bytes = b""
+    last_event: str = "data: [DONE]\n\n"
+    read: Callable[[Router, Scope, Upload, CountBytes], Awaitable[AnyBody]] | None = None
+    """For a body that is not JSON, and has limits of its own."""
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """Plain ASGI, so that it sees the client hang up at any point and frees the request."""
+
+    router: Router
+    route: Route[Any]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        upload = Upload(scope, receive)
+        note_caller(scope["headers"])
+        with self.router.door.enter() as count_bytes:
+            try:
+                if self.route.generates:
+                    self.router.check_room()
+                if self.route.read is None:
+                    data = await upload.read(count_bytes)
+                    body = parse_body(self.route.kind, data or self.route.default_body)
+                else:
+                    body = await self.route.read(self.router, scope, upload, count_bytes)
+                await self._serve(body, scope, receive, send)
+            except ClientDisconnect:
+                return
+            except Exception as error:
+                refusal = as_request_error(error)
+                self.router.monitor.count_refusal(refusal)
+                await upload.refuse(refusal, send)
+
+    async def _serve(self, body: Any, scope: Scope, receive: Receive, send: Send) -> None:
+        answer = asyncio.create_task(self._answer(body, scope, receive, send))
+        hang_up = asyncio.ensure_future(receive())  # all that can follow the body
+        try:
+            await asyncio.wait([answer, hang_up], return_when=asyncio.FIRST_COMPLETED)
+            if answer.done():
+                answer.result()
+        except RequestError as error:
+            raise rename_param(error, self.route.names(body)) from None
+        finally:
+            answer.cancel()
+            hang_up.cancel()
+
+    async def _answer(self, body: Any, scope: Scope, receive: Receive, send: Send) -> None:
+        answer = await self.route.answer(self.router, scope["request_id"], body)
+        if isinstance(answer, dict | bytes):
+            data = answer if isinstance(answer, bytes) else to_json(answer).encode()
+            await Response(data, media_type="application/json")(scope, receive, send)
+            return
+        if isinstance(answer, Response):
+            await answer(scope, receive, send)
+            return
+        if isinstance(answer, PlainText):
+            headers = {"x-content-type-options": "nosniff"}
+            await PlainTextResponse(answer, headers=headers)(scope, receive, send)
+            return
+        async with aclosing(answer) as events:
+            first = await anext(events)  # until then, a refusal can still be a status
+            response = StreamingResponse(
+                self._to_the_end(first, events, body),
+                media_type="text/event-stream",
+                headers={"cache-control": "no-cache", "x-accel-buffering": "no"},
+            )
+            await response.stream_response(send)
+
+    async def _to_the_end(
+        self, first: str, rest: AsyncIterator[str], body: Any
+    ) -> AsyncGenerator[str]:
+        yield first
+        try:
+            async for events in rest:
+                yield events
+        except Exception as error:
+            failure = rename_param(as_request_error(error), self.route.names(body))
+            yield event(describe_error(failure))
+        yield self.route.last_event

@@ -1,0 +1,92 @@
+"""Reading a JSON body into its model, with an error that names the field."""
+
+from typing import Annotated, Any, TypeVar
+
+from grpc import StatusCode
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from ....core.config.limits import MAX_PARTS, MAX_VALUES
+from ....core.utils.errors import RequestError, invalid
+
+Json = dict[str, Any]
+T = TypeVar("T")
+
+_BRANCHES = ("str", "int", "float", "bool")
+
+Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
+Uint32 = Annotated[int, Field(ge=0, lt=2**32)]
+Uint64 = Annotated[int, Field(ge=0, lt=2**64)]
+List = Annotated[list[T], Field(fail_fast=True)]
+TokenIds = List[Int32]
+
+
+class Part(BaseModel):
+    """Null is the same as leaving a field out."""
+
+    model_config = ConfigDict(strict=True, extra="allow")
+
+    def given(self, *names: str) -> Json:
+        """Those of these fields that the body has."""
+        return {name: value for name in names if (value := getattr(self, name, None)) is not None}
+
+
+class ClosedPart(Part):
+    """Refuses any other field, where a misspelt one would go unnoticed and do harm."""
+
+    model_config = ConfigDict(extra="forbid")
+
+
+AnyBody = TypeVar("AnyBody", bound=Part)
+
+
+def parse_body(kind: type[AnyBody], data: bytes) -> AnyBody:
+    _check_bulk(data)
+    try:
+        return kind.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
+    except ValidationError as error:
+        raise _explain(error) from None
+
+
+def parse_fields(kind: type[AnyBody], fields: Json) -> AnyBody:
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        raise _explain(error) from None
+
+
+def _check_bulk(data: bytes) -> None:
+    """By counts that take no parsing, since no stream moves during that."""
+    num_strings = (data.count(b'"') - data.count(b'\\"')) // 2
+    for name, count, most in (
+        ("values", data.count(b","), MAX_VALUES),
+        ("strings and keys", num_strings, MAX_PARTS),
+    ):
+        if count > most:
+            message = f"The body has about {count} {name}, and the limit is {most}."
+            raise RequestError(StatusCode.INVALID_ARGUMENT, message)
+
+
+def _explain(error: ValidationError) -> RequestError:
+    # Each branch of a union reports an error. The one that got furthest says the most.
+    problems = error.errors(include_url=False, include_input=False)
+    problem = max(problems, key=lambda p: (len(_path(p["loc"])), not p["type"].endswith("_type")))
+    path = _path(problem["loc"])
+    if not path:
+        message = f"The body must be a JSON object. {problem['msg']}"
+        return RequestError(StatusCode.INVALID_ARGUMENT, message)
+    if problem["type"] == "extra_forbidden":
+        return invalid(path, "is not a field of this route")
+    if problem["type"] == "missing":
+        return invalid(path, "is required")
+    return invalid(path, f"is not valid: {problem['msg']}")
+
+
+def _path(location: tuple[int | str, ...]) -> str:
+    """Pydantic's location, less the names of union branches: `messages[0].content`."""
+    path = ""
+    for part in location:
+        if isinstance(part, int):
+            path += f"[{part}]"
+        elif part not in _BRANCHES and part.isidentifier() and not part[0].isupper():
+            path += f".{part}"
+    return path.removeprefix(".")

@@ -1,0 +1,83 @@
+"""Reading a request's body within its limits, or refusing the request unread."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable
+
+from grpc import StatusCode
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from ....core.config.limits import MAX_BODY_BYTES
+from ....core.utils.errors import RequestError
+from .errors import error_response
+from .pacing import wait_for_turn
+
+_SILENCE_S = 30
+_LINGER_S = 2
+_BLOCK_BYTES = 64 << 10
+_LARGE_BYTES = 256 << 10
+
+
+class Upload:
+    def __init__(self, scope: Scope, receive: Receive) -> None:
+        self.stated_bytes = int(dict(scope["headers"]).get(b"content-length", 0))
+        self._scope = scope
+        self._receive = receive
+        self._has_more = True
+        self._size_bytes = 0
+
+    async def read(self, count_bytes: Callable[[int], None]) -> bytes:
+        """In blocks, since buffers that keep growing leave holes in the heap."""
+        blocks, last = list[bytes](), bytearray()
+        check_body_size(self.stated_bytes)
+        try:
+            async for chunk in self.pieces():
+                check_body_size(self._size_bytes)
+                count_bytes(len(chunk))
+                if len(last) + len(chunk) < _BLOCK_BYTES:
+                    last += chunk
+                else:
+                    blocks += [bytes(last), chunk]
+                    last.clear()
+            return b"".join([*blocks, last])
+        finally:
+            blocks.clear()  # an error's traceback would keep them
+
+    async def pieces(self) -> AsyncIterator[bytes]:
+        while self._has_more:
+            try:
+                async with asyncio.timeout(_SILENCE_S):
+                    chunk = await self._next_chunk()
+            except TimeoutError:
+                message = f"No more of the body came for {_SILENCE_S} s."
+                raise RequestError(StatusCode.DEADLINE_EXCEEDED, message) from None
+            yield chunk
+
+    async def refuse(self, error: RequestError, send: Send) -> None:
+        """At once. But to close on a client that still sends would reset what it has to read."""
+        reply = error_response(error, self._scope)
+        start = {"status": reply.status_code, "headers": reply.raw_headers}
+        await send({"type": "http.response.start"} | start)
+        await send({"type": "http.response.body", "body": reply.body, "more_body": True})
+        with contextlib.suppress(TimeoutError, ClientDisconnect):
+            async with asyncio.timeout(_LINGER_S):
+                while self._has_more:
+                    await self._next_chunk()
+        await send({"type": "http.response.body"})
+
+    async def _next_chunk(self) -> bytes:
+        if self._size_bytes > _LARGE_BYTES:  # the server reads on only once it is asked to
+            await wait_for_turn()
+        message = await self._receive()
+        self._has_more = message.get("more_body", False)
+        if message["type"] == "http.disconnect":
+            raise ClientDisconnect
+        self._size_bytes += len(chunk := message.get("body", b""))
+        return chunk
+
+
+def check_body_size(size_bytes: int, most_bytes: int = MAX_BODY_BYTES) -> None:
+    if size_bytes > most_bytes:
+        message = f"The body is over the limit of {most_bytes >> 20} MiB."
+        raise RequestError(StatusCode.OUT_OF_RANGE, message)

@@ -1,0 +1,151 @@
+"""Writing JSON.
+
+A large value is lazy, so that no more than a piece of it ever exists as objects or as text. Beside
+JSON's own types it may have an iterator of small items for a list, a `LongString`, and a function
+that makes a value.
+"""
+
+import asyncio
+import itertools
+import json
+import time
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any
+
+from fastapi.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from ....core.utils.errors import internal
+from .pacing import wait_for_turn
+
+SLICE_BYTES = 256 << 10
+_SLICE_S = 0.002
+_PIECE_BYTES = 8 << 10
+_FEW_ITEMS = 16
+
+
+@dataclass(frozen=True)
+class LongString:
+    pieces: Iterable[str]
+    """With nothing in them that JSON escapes."""
+
+
+def _evaluate(value: Any) -> Any:
+    if isinstance(value, LongString):
+        return "".join(value.pieces)
+    if isinstance(value, Iterator):
+        return list(value)
+    return value()
+
+
+to_json = json.JSONEncoder(
+    separators=(",", ":"), allow_nan=False, check_circular=False, default=_evaluate
+).encode
+
+
+def event(data: Any) -> str:
+    return f"data: {to_json(data)}\n\n"
+
+
+def event_pieces(data: Any) -> Iterator[str]:
+    return itertools.chain(["data: "], json_pieces(data), ["\n\n"])
+
+
+def json_pieces(value: Any) -> Iterator[str]:
+    """They join to `to_json`'s text, which for a large value would hold the GIL for seconds."""
+    if callable(value):
+        value = value()
+    if isinstance(value, dict):
+        yield "{"
+        for index, (key, item) in enumerate(value.items()):
+            yield f"{',' if index else ''}{to_json(str(key))}:"
+            yield from json_pieces(item)
+        yield "}"
+    elif isinstance(value, list) and any(map(_may_be_large, value[:2])):
+        for index, item in enumerate(value):
+            yield "," if index else "["
+            yield from json_pieces(item)
+        yield "]"
+    elif isinstance(value, list | Iterator):
+        yield from _small_items(iter(value))
+    elif isinstance(value, LongString):
+        yield from itertools.chain('"', value.pieces, '"')
+    else:
+        yield to_json(value)
+
+
+def _may_be_large(value: Any) -> bool:
+    return isinstance(value, dict | list | Iterator) or callable(value)
+
+
+def _small_items(items: Iterator[Any]) -> Iterator[str]:
+    count, before = 1, ""
+    yield "["
+    while batch := list(itertools.islice(items, count)):
+        text = to_json(batch)[1:-1]
+        yield before + text
+        count, before = max(1, min(_FEW_ITEMS * count, count * _PIECE_BYTES // len(text))), ","
+    yield "]"
+
+
+def in_pieces(value: Any) -> str:
+    """`to_json` for a thread."""
+    return "".join(json_pieces(value))
+
+
+async def write_aside(build: Callable[[], Any]) -> bytes:
+    """Build and write a large reply, while the event loop goes on with the streams."""
+    return await asyncio.to_thread(lambda: in_pieces(build()).encode())
+
+
+async def in_slices(pieces: Iterator[str], has_more: bool = True) -> AsyncGenerator[str]:
+    while has_more:
+        await wait_for_turn()
+        text, has_more = _next_slice(pieces)
+        yield text
+
+
+def _next_slice(pieces: Iterator[str]) -> tuple[str, bool]:
+    taken, size, deadline = [], 0, time.monotonic() + _SLICE_S
+    for piece in pieces:
+        taken.append(piece)
+        size += len(piece)
+        if size >= SLICE_BYTES or time.monotonic() > deadline:
+            return "".join(taken), True
+    return "".join(taken), False
+
+
+class LargeJson(Response):
+    """It is made as the client reads it. One that turns out small has a `content-length`."""
+
+    media_type = "application/json"
+
+    def __init__(self, value: Any) -> None:
+        self._pieces = json_pieces(value)
+        self.status_code = 200
+        self.init_headers()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        start, has_more = _next_slice(self._pieces)  # a small one waits for no turn
+        async with aclosing(in_slices(self._pieces, has_more)) as slices:
+            async for text in slices:
+                if len(start := start + text) >= SLICE_BYTES:
+                    break
+            else:
+                await Response(start, media_type=self.media_type)(scope, receive, send)
+                return
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            await _send_more(send, start)
+            try:
+                async for text in slices:
+                    await _send_more(send, text)
+            except Exception as error:  # it is too late for a status, so the body stays unfinished
+                internal(error)
+                return
+        await send({"type": "http.response.body"})
+
+
+async def _send_more(send: Send, text: str) -> None:
+    await send({"type": "http.response.body", "body": text.encode(), "more_body": True})

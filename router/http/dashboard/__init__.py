@@ -1,0 +1,1 @@
+"""The live page, health checks and metrics."""

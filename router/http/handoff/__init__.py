@@ -1,0 +1,1 @@
+"""Codecs for `ContextPhaseParams`, for clients that drive the two phases."""

@@ -1,0 +1,94 @@
+"""`/v1/completions` and `/v1/chat/completions`."""
+
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import aclosing
+from typing import Any, Protocol
+
+from splitserve.v1.inference_pb2 import Request, Result
+
+from ....core.protocol.collector import Collector
+from ....core.protocol.cost import is_bulky
+from ....core.protocol.results import PROMPT_FIELDS, is_part, take_fields
+from ....core.serving.backend import run_list
+from ...frontend.router import Router
+from ...registry.membership import ServedModel
+from ..common.bodies import ChatBody, CompletionBody
+from ..common.endpoint import Answer, Route
+from ..common.stacks import Stacks
+from ..common.writing import LargeJson, in_slices, to_json
+from .aliases import fold_aliases
+from .replies import Replies
+from .translation import chat_request, completion_requests, http_names
+
+_SMALL_BYTES = 16 << 10  # of serialized results, whose JSON is written at one go
+
+
+class Writer(Protocol):
+    """A route's replies. A prompt goes by its position in the list."""
+
+    def whole(self, by_prompt: list[Collector]) -> Any:
+        """JSON, which may be lazy."""
+        ...
+
+    def events(self, position: int, result: Result) -> str | Iterator[str]:
+        """In pieces, if they may be large."""
+        ...
+
+
+async def complete(
+    router: Router,
+    request_id: int,
+    requests: list[Request],
+    writer: Writer,
+    stacks: Sequence[Stacks] = (),
+    is_kept: bool = False,
+) -> Answer:
+    """The writer finds each prompt's tensors in its `stacks`. See `price` for `is_kept`."""
+    bulky = list(map(is_bulky, requests))
+
+    async def stream() -> AsyncGenerator[str]:
+        starts = {position: Result() for position, is_so in enumerate(bulky) if is_so}
+        async with aclosing(run_list(router, request_id, requests, is_kept)) as results:
+            async for position, result in results:
+                if bulky[position]:
+                    stacks[position].take_from(result)
+                    if position in starts:  # its first result may come in parts
+                        starts[position].MergeFrom(take_fields(result, PROMPT_FIELDS))
+                        if is_part(result):
+                            continue
+                        result.MergeFrom(starts.pop(position))
+                if not isinstance(events := writer.events(position, result), str):
+                    async for text in in_slices(events):
+                        yield text
+                elif events:
+                    yield events
+
+    if requests[0].streaming:
+        return stream()
+    by_prompt = list(map(Collector, bulky))
+    async with aclosing(run_list(router, request_id, requests)) as results:
+        async for position, result in results:
+            if bulky[position]:
+                stacks[position].take_from(result)
+            by_prompt[position].add(result)
+    if any(bulky) or sum(each.size_bytes for each in by_prompt) > _SMALL_BYTES:
+        return LargeJson(writer.whole(by_prompt))
+    return to_json(writer.whole(by_prompt)).encode()
+
+
+def requests_of(body: CompletionBody | ChatBody, model: ServedModel) -> list[Request]:
+    fold_aliases(body)
+    if isinstance(body, ChatBody):
+        return [chat_request(body, model)]
+    return completion_requests(body, model)
+
+
+async def _answer(router: Router, request_id: int, body: CompletionBody | ChatBody) -> Answer:
+    model = router.members.model
+    requests = requests_of(body, model)
+    replies = Replies(request_id, requests, body, model)
+    return await complete(router, request_id, requests, replies, replies.stacks)
+
+
+COMPLETIONS = Route(CompletionBody, _answer, http_names, generates=True)
+CHAT = Route(ChatBody, _answer, http_names, generates=True)

@@ -1,0 +1,75 @@
+"""`/v1/embeddings`."""
+
+import base64
+from typing import Literal
+
+from splitserve.v1.inference_pb2 import EmbedRequest, EmbedResponse, Request
+
+from ....core.serving.embedding import embed
+from ....core.utils.messages import fields_of
+from ....core.utils.tensors import to_tensor
+from ...frontend.router import Router
+from ..common.bodies import Prompts, TruncationSide
+from ..common.endpoint import Route
+from ..common.extra_fields import log_ignored, refuse_unsupported
+from ..common.generation import adapter_named, with_prompts
+from ..common.parsing import Int32, Json, Part
+from ..common.writing import LargeJson
+
+_SHARED = (
+    "normalize",
+    "dimensions",
+    "add_special_tokens",
+    "truncate_prompt_tokens",
+    "truncation_side",
+    "priority",
+    "cache_salt",
+)
+
+
+class EmbeddingBody(Part):
+    input: Prompts
+    model: str | None = None
+    encoding_format: Literal["float", "base64"] | None = None
+    pooling: Literal["last", "mean"] | None = None
+    normalize: bool | None = None
+    dimensions: Int32 | None = None
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: Int32 | None = None
+    truncation_side: TruncationSide | None = None
+    priority: float | None = None
+    cache_salt: str | None = None
+
+
+async def _answer(router: Router, request_id: int, body: EmbeddingBody) -> LargeJson:
+    model = router.members.model
+    adapter = adapter_named(body.model, model)
+    refuse_unsupported(body)
+    log_ignored(body)
+    request = EmbedRequest(
+        inputs=[fields_of(prompt) for prompt in with_prompts(Request(), body.input)],
+        pooling=f"POOLING_{(body.pooling or 'unspecified').upper()}",
+        lora_config=adapter,
+        **body.given(*_SHARED),
+    )
+    response = await embed(router, request_id, request)
+    return LargeJson(_reply(response, body, body.model or model.name))
+
+
+def _reply(response: EmbedResponse, body: EmbeddingBody, model_name: str) -> Json:
+    vectors = (embedding.values[:] for embedding in response.embeddings)
+    if body.encoding_format == "base64":
+        vectors = (base64.b64encode(to_tensor(vector).data).decode() for vector in vectors)
+    num_tokens = response.usage.prompt_tokens
+    return {
+        "object": "list",
+        "model": model_name,
+        "data": (
+            {"object": "embedding", "index": i, "embedding": v} for i, v in enumerate(vectors)
+        ),
+        "usage": {"prompt_tokens": num_tokens, "total_tokens": num_tokens},
+    }
+
+
+_NAMES: dict[str, str] = dict.fromkeys(("inputs", "prompt", "input_token_ids"), "input")
+EMBEDDINGS = Route(EmbeddingBody, _answer, lambda body: _NAMES)

@@ -1,0 +1,136 @@
+"""OpenAI's completions, whole or as server-sent events."""
+
+import functools
+import itertools
+import json
+import time
+from collections.abc import Iterator
+
+from splitserve.v1.inference_pb2 import Request, Result
+
+from ....core.observability.recent import describe_metrics
+from ....core.protocol.collector import Collector
+from ....core.protocol.requests import wants_details
+from ....core.protocol.results import SUMMARY_FIELDS, Accumulator
+from ....core.utils.messages import fields_of
+from ...registry.membership import ServedModel
+from ..common.bodies import Body, ChatBody
+from ..common.parsing import Json
+from ..common.writing import event, event_pieces
+from .choices import Choices
+
+_HOLE = "\0"  # where a chunk's text goes
+
+
+class Replies:
+    """The replies to one HTTP request, which may have a list of prompts."""
+
+    def __init__(
+        self, request_id: int, requests: list[Request], body: Body, model: ServedModel
+    ) -> None:
+        self._body = body
+        self._is_chat = isinstance(body, ChatBody)
+        self._prompts = [Choices(r, i, body, model.tokenizer) for i, r in enumerate(requests)]
+        self.stacks = [prompt.stacks for prompt in self._prompts]
+        self._wants_usage = bool(body.stream_options and body.stream_options.include_usage)
+        kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        self._head: Json = {
+            "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{request_id}",
+            "object": kind if self._is_chat else "text_completion",
+            "created": int(time.time()),
+            "model": body.model or model.name,
+        }
+        if body.client_id is not None:
+            self._head["client_id"] = body.client_id
+        self._lasts: dict[int, Result] = {}  # of each prompt that has ended
+        self._accumulators = [Accumulator() for _ in requests if body.return_all_generated_tokens]
+        self._is_plain = not (
+            wants_details(requests[0].output_config)
+            or body.return_generation_logits
+            or body.return_hidden_states
+            or body.return_all_generated_tokens
+        )
+        self._templates: dict[int, tuple[str, str, str]] = {}  # of each choice that has begun
+
+    def whole(self, by_prompt: list[Collector]) -> Json:
+        def choice(prompt: Choices, collector: Collector, index: int) -> Json:
+            choice = prompt.choice(collector.whole(index)) | prompt.hand_off(collector.summary)
+            if self._is_chat:
+                choice["message"] = {"role": "assistant", **choice.pop("delta"), "refusal": None}
+            if index == collector.indices[-1]:
+                prompt.forget_prompt()
+            return choice
+
+        self._lasts = {position: each.summary for position, each in enumerate(by_prompt)}
+        choices = [
+            functools.partial(choice, prompt, collector, index)
+            for prompt, collector in zip(self._prompts, by_prompt, strict=True)
+            for index in collector.indices
+        ]
+        return self._head | {"choices": choices, "usage": self._usage()} | self._summary()
+
+    def events(self, position: int, result: Result) -> str | Iterator[str]:
+        prompt = self._prompts[position]
+        index = prompt.first_index + result.sequence_index
+        if (template := self._templates.get(index)) is None:
+            return self._events(position, result, self._opening(index))
+        has_more = result.is_sequence_final or result.tool_call_deltas or result.reasoning
+        if has_more or not self._is_plain:
+            return self._events(position, result)
+        text = result.text
+        before_text, before_ids, rest = template
+        if self._body.return_token_ids:
+            ids = ",".join(map(str, result.output_token_ids[:]))
+            return f"{before_text}{json.dumps(text)}{before_ids}{ids}{rest}"
+        return text and before_text + json.dumps(text) + rest
+
+    def _opening(self, index: int) -> str:
+        """Most chunks differ only in their text and token ids, so the rest is formatted once."""
+        content = {"delta": {"content": _HOLE}} if self._is_chat else {"text": _HOLE}
+        choice: Json = {"index": index, **content, "logprobs": None, "finish_reason": None}
+        choice |= {"token_ids": []} if self._body.return_token_ids else {}
+        before_text, _, rest = event(self._chunk(choice)).rpartition(json.dumps(_HOLE))
+        cut = rest.find("[]") + 1  # between the brackets of `token_ids`, if it has those
+        self._templates[index] = (before_text, rest[:cut], rest[cut:])
+        if not self._is_chat:
+            return ""
+        return event(self._chunk(choice | {"delta": {"role": "assistant", "content": ""}}))
+
+    def _events(self, position: int, result: Result, opening: str = "") -> str | Iterator[str]:
+        prompt = self._prompts[position]
+        if self._accumulators:
+            result = self._accumulators[position](result)
+        is_large = prompt.is_large(result)
+        chunks = [self._chunk(prompt.choice(result) | prompt.hand_off(result))]
+        if result.is_final:
+            prompt.forget_prompt()
+            self._lasts[position] = Result(**fields_of(result, SUMMARY_FIELDS))
+            if len(self._lasts) == len(self._prompts):
+                if self._wants_usage:
+                    chunks.append(self._head | {"choices": [], "usage": self._usage()})
+                chunks[-1] |= self._summary()
+        if is_large:
+            return itertools.chain([opening], *map(event_pieces, chunks))
+        return opening + "".join(map(event, chunks))
+
+    def _chunk(self, choice: Json) -> Json:
+        return self._head | {"choices": [choice]} | ({"usage": None} if self._wants_usage else {})
+
+    def _usage(self) -> Json:
+        lasts = self._lasts.values()
+        names = ("prompt_tokens", "completion_tokens", "total_tokens")
+        usage: Json = {name: sum(getattr(last.usage, name) for last in lasts) for name in names}
+        cached_tokens = sum(last.cached_tokens for last in lasts)
+        if num_reasoning_tokens := sum(last.usage.reasoning_tokens for last in lasts):
+            usage["completion_tokens_details"] = {"reasoning_tokens": num_reasoning_tokens}
+        return usage | {"prompt_tokens_details": {"cached_tokens": cached_tokens}}
+
+    def _summary(self) -> Json:
+        """For a list of prompts, each field is a list."""
+        columns: dict[str, list] = {}
+        if self._body.return_token_ids or self._lasts[0].HasField("context_phase_params"):
+            columns["prompt_token_ids"] = [iter(p.request.input_token_ids) for p in self._prompts]
+        if self._body.return_perf_metrics:
+            lasts = [self._lasts[position] for position in range(len(self._prompts))]
+            columns["perf_metrics"] = [describe_metrics(last.perf_metrics) for last in lasts]
+        return {name: each if len(each) > 1 else each[0] for name, each in columns.items()}

@@ -1,0 +1,1 @@
+"""Which workers there are, what they hold, and the connection to each."""

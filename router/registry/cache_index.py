@@ -1,0 +1,172 @@
+"""Which workers have which blocks, as their cache events tell. It only ever guides a choice."""
+
+import functools
+import itertools
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from splitserve.v1.cache_pb2 import CacheEvent
+from splitserve.v1.inference_pb2 import Request
+from splitserve.v1.worker_pb2 import WorkerInfo
+
+from ...core.adapters.embeddings import Embeddings
+from ...core.config.window import NO_WINDOW, Window
+from ...core.protocol.media_spans import short_hashes_with, spans_of
+from ...core.protocol.requests import adapter_of, has_begun, has_media, reads_prompt
+from ...core.tenancy.tenants import salt_of
+from ...core.utils.hashing import salted, short_hashes
+
+
+class Scheme(NamedTuple):
+    """How a worker names blocks. It says so itself, so a router has no setting for it."""
+
+    root_hash: bytes
+    tokens_per_block: int
+    vocab_size: int = 0
+
+
+class Prompt:
+    """A request's prompt, hashed at most once for each scheme."""
+
+    def __init__(self, request: Request) -> None:
+        self.length = len(request.input_token_ids)
+        self.adapter_digest = adapter_of(request)
+        self._request = request
+        self._hashes: dict[Scheme, list[int]] = {}
+
+    def hashes(self, scheme: Scheme) -> list[int]:
+        """No hashes if the cache would be of little use to it."""
+        if scheme not in self._hashes:
+            request, (root, size, vocab_size) = self._request, scheme
+            is_read = reads_prompt(request.output_config) and not has_begun(request)
+            token_ids = [] if is_read or request.position_ids else request.input_token_ids[:]
+            root = salted(root, salt_of(request), self.adapter_digest)
+            embeddings = Embeddings.of(request, vocab_size)
+            hash_all = short_hashes if embeddings is None else embeddings.short_hashes
+            if has_media(request):
+                hash_all = functools.partial(short_hashes_with, spans_of(request))
+            self._hashes[scheme] = hash_all(root, token_ids, size)
+        return self._hashes[scheme]
+
+
+class CacheIndex:
+    """One look-up for each block answers for all workers, however many there are."""
+
+    def __init__(self) -> None:
+        self.holders: dict[int, int] = {}  # by a block's hash, a bit for each view that has it
+        self.views: list[CacheView] = []  # by number. A closed one stays until that is reused.
+        self.free_numbers: list[int] = []
+        self.schemes: set[Scheme] = set()
+
+    def match(self, prompt: Prompt) -> list[int]:
+        """For each view, by its number, the tokens up to the last block that it has or expects.
+
+        That is a guess, since some before it may be gone. Under a window most need not be there.
+        """
+        matched, holders_of = [0] * len(self.views), self.holders.get
+        for scheme in self.schemes:
+            hashes, seen = prompt.hashes(scheme), 0
+            for count in range(len(hashes), 0, -1):
+                if (bits := holders_of(hashes[count - 1])) and (bits := bits & ~seen):
+                    seen |= bits
+                    _fill(matched, bits, count * scheme.tokens_per_block)
+        return matched
+
+
+class CacheView:
+    """One worker's part of an index."""
+
+    def __init__(self, index: CacheIndex) -> None:
+        self.number = index.free_numbers.pop() if index.free_numbers else len(index.views)
+        self.is_watched = False  # or else it stays empty, and costs nothing
+        index.views[self.number : self.number + 1] = [self]
+        self._index = index
+        self._bit = 1 << self.number
+        self._scheme: Scheme | None = None
+        self._window = NO_WINDOW
+        self._blocks: set[int] = set()
+        self._expected: dict[int, list[int]] = {}  # by request
+
+    def meet(self, info: WorkerInfo) -> None:
+        """A new incarnation of the worker."""
+        self._scheme = None
+        if self.is_watched and info.cache_root_hash:
+            group = info.cache_state.groups[0]
+            self._scheme = Scheme(
+                info.cache_root_hash, group.tokens_per_block, info.model.vocab_size
+            )
+            self._window = Window(group.window, group.num_sink_tokens)
+        self._index.schemes = {view._scheme for view in self._index.views if view._scheme}
+
+    def close(self) -> None:
+        """The worker has left for good."""
+        self.clear()
+        for request_id in list(self._expected):
+            self.stop_expecting(request_id)
+        self.is_watched = False
+        self.meet(WorkerInfo())
+        self._index.free_numbers.append(self.number)
+
+    def take_in(self, events: Iterable[CacheEvent]) -> None:
+        for event in events:
+            match event.WhichOneof("data"):
+                case "created":
+                    self.clear()
+                case "stored":
+                    self._blocks.update(hashes := event.stored.block_hashes[:])
+                    self._mark(hashes)
+                case "removed":
+                    self._blocks.difference_update(hashes := event.removed.block_hashes[:])
+                    self._unmark(hashes)
+
+    def clear(self) -> None:
+        self._unmark(self._blocks)
+        self._blocks = set()
+
+    def count_stored(self, prompt: Prompt) -> int:
+        """The tokens that it can skip, since it has every block of theirs that is still seen."""
+        if self._scheme is None:
+            return 0
+        hashes, size = prompt.hashes(self._scheme), self._scheme.tokens_per_block
+        count = len(list(itertools.takewhile(self._blocks.__contains__, hashes)))
+        first_gap = last_gap = count
+        for index in range(count + 1, len(hashes) if self._window.size else 0):
+            hidden = self._window.hidden_blocks((index + 1) * size, size)
+            if hashes[index] not in self._blocks:
+                last_gap = index
+            elif first_gap in hidden and last_gap in hidden:
+                count = index + 1
+        return count * size
+
+    def expect(self, request_id: int, prompt: Prompt, num_stored: int) -> None:
+        """It is about to compute the rest, so that a burst of like prompts can follow this one."""
+        if self._scheme is not None:
+            hashes = prompt.hashes(self._scheme)[num_stored // self._scheme.tokens_per_block :]
+            self._expected[request_id] = hashes
+            self._mark(hashes)
+
+    def stop_expecting(self, request_id: int) -> None:
+        if hashes := self._expected.pop(request_id, None):
+            self._unmark(each for each in hashes if each not in self._blocks)
+
+    def _mark(self, hashes: Iterable[int]) -> None:
+        holders, bit = self._index.holders, self._bit
+        for each in hashes:
+            if (bits := holders.setdefault(each, bit)) != bit:  # most share the one int
+                holders[each] = bits | bit
+
+    def _unmark(self, hashes: Iterable[int]) -> None:
+        holders, others = self._index.holders, ~self._bit
+        for each in hashes:
+            if bits := holders.pop(each, 0) & others:
+                holders[each] = bits
+
+
+def _fill(values: list[int], bits: int, value: int) -> None:
+    """Set the places whose bits are set. Digits are quicker to go through than a long int."""
+    if bits.bit_count() == 1:
+        values[bits.bit_length() - 1] = value
+        return
+    for number, digit in enumerate(reversed(f"{bits:b}")):
+        if digit == "1":
+            values[number] = value

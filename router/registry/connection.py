@@ -1,0 +1,165 @@
+"""The connection to one worker: one stream for all requests, watched for silence, and redialled."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+
+import grpc
+from grpc import StatusCode
+
+from splitserve.v1.worker_pb2 import (
+    WORKER_STATE_STALLED,
+    Cancellation,
+    ExchangeRequest,
+    ExchangeResponse,
+    GetInfoRequest,
+    LeaseRelease,
+    MediaPiece,
+    WorkerInfo,
+)
+from splitserve.v1.worker_pb2_grpc import WorkerStub
+
+from ...core.config.limits import MAX_MESSAGE_BYTES
+from ...core.security.keys import variable_of
+from ...core.serving.channels import Dialer
+from .interruption import Cause
+from .overload import Overload
+from .remote_worker import RemoteWorker
+
+Vet = Callable[[RemoteWorker, WorkerInfo, WorkerStub], Awaitable[None]]
+
+_RETRY_S = 0.5
+_TICK_S = 0.25
+_QUIET_S = 0.75
+_TLS_WORDS = ("ssl", "tls", "certificate", "peer name", "hostname verification")
+
+
+class WorkerDown(Exception):
+    """Why the worker cannot serve."""
+
+
+class Uplink:
+    def __init__(
+        self,
+        worker: RemoteWorker,
+        dialer: Dialer,
+        overload: Overload,
+        freeze_timeout_s: float,
+        meet: Callable[[RemoteWorker, WorkerInfo], None],
+        balancer_id: int,
+    ) -> None:
+        """`meet` is told who the worker is, and again whenever that changes."""
+        self._meet = meet
+        self._balancer_id = balancer_id
+        self._worker = worker
+        self._dialer = dialer
+        self._overload = overload
+        self._timeout_s = freeze_timeout_s
+        self._round_ms, self._is_accepted = 0, False  # as the worker is told
+        self._has_heard = False
+
+    async def run(self, vet: Vet) -> None:
+        """Until cancelled. `vet` may raise `WorkerDown` for each incarnation."""
+        worker = self._worker
+        while True:
+            try:  # on a new connection: after a partition, TCP would long keep the old one waiting
+                async with self._dialer.open(worker.address, worker.host_name) as channel:
+                    await self._exchange(WorkerStub(channel), vet)
+            except grpc.aio.AioRpcError as error:
+                worker.go_down(self._explain(error))
+            except WorkerDown as problem:
+                worker.go_down(str(problem))
+            await asyncio.sleep(_RETRY_S)
+
+    async def _exchange(self, stub: WorkerStub, vet: Vet) -> None:
+        info = await stub.GetInfo(GetInfoRequest(), timeout=self._timeout_s)
+        await vet(self._worker, info, stub)
+        call, self._round_ms, self._is_accepted = stub.Exchange(), 0, False
+        jobs = (self._read(call, info.id), self._write(call), self._watch())
+        tasks = [asyncio.create_task(job) for job in jobs]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
+            for task in done:
+                task.result()
+        finally:
+            for task in tasks:
+                task.cancel()
+                task.add_done_callback(lambda task: task.cancelled() or task.exception())
+
+    async def _read(self, call: grpc.aio.StreamStreamCall, vetted_id: str) -> None:
+        worker = self._worker
+        while isinstance(news := await call.read(), ExchangeResponse):
+            self._has_heard = True
+            if news.HasField("load") and news.load.state == WORKER_STATE_STALLED:
+                raise WorkerDown("its engine makes no progress")
+            if news.HasField("info"):
+                if news.info.id != vetted_id:  # the channel has reconnected since
+                    raise WorkerDown("it has restarted")
+                self._meet(worker, WorkerInfo.FromString(news.info.SerializeToString()))
+            worker.take_in(news)
+            for request_id in news.returned_request_ids:
+                worker.interrupt(request_id, Cause.MOVED)
+            terms = self._overload.round_ms(), self._is_accepted or worker.is_accepted
+            if terms != (self._round_ms, self._is_accepted):
+                self._round_ms, self._is_accepted = terms
+                worker.outbox.ring()
+        raise WorkerDown("it has stopped")
+
+    async def _write(self, call: grpc.aio.StreamStreamCall) -> None:
+        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            await self._write_orders(call)  # if the call has ended, reading tells why
+
+    async def _write_orders(self, call: grpc.aio.StreamStreamCall) -> None:
+        is_watched = self._worker.cache.is_watched
+        await call.write(ExchangeRequest(watches_cache=is_watched, balancer_id=self._balancer_id))
+        while True:
+            orders = await self._worker.outbox.take()
+            message, size_bytes = ExchangeRequest(round_ms=self._round_ms), 0
+            for order in orders:
+                if size_bytes > MAX_MESSAGE_BYTES // 4:
+                    await call.write(message)
+                    message, size_bytes = ExchangeRequest(round_ms=self._round_ms), 0
+                if isinstance(order, int):
+                    message.abort_request_ids.append(order)
+                elif isinstance(order, Cancellation):
+                    message.cancellations.append(order)
+                elif isinstance(order, LeaseRelease):
+                    message.lease_releases.append(order)
+                elif isinstance(order, MediaPiece):
+                    message.media_pieces.append(order)
+                    size_bytes += len(order.data)
+                else:
+                    message.submissions.append(order)
+                    size_bytes += order.ByteSize()
+            message.watches_cache = self._worker.cache.is_watched  # that may have begun since
+            message.is_accepted = self._is_accepted
+            await call.write(message)
+
+    async def _watch(self) -> None:
+        """Counts ticks and not the clock, so a router that was itself held up blames nobody."""
+        silent_s = 0.0
+        while silent_s < self._timeout_s:
+            self._has_heard = False
+            await asyncio.sleep(_TICK_S)
+            silent_s = 0.0 if self._has_heard else silent_s + _TICK_S
+            self._worker.set_quiet(silent_s >= _QUIET_S)
+        raise WorkerDown(self._silence())
+
+    def _silence(self) -> str:
+        return f"it has been silent for freeze_timeout_s ({self._timeout_s:g})"
+
+    def _explain(self, error: grpc.aio.AioRpcError) -> str:
+        code, details = error.code(), (error.details() or "").lower()
+        if code == StatusCode.UNIMPLEMENTED:
+            return "it is not a worker"
+        if code == StatusCode.UNAUTHENTICATED:
+            return f"it wants another {variable_of('cluster')}"
+        if code == StatusCode.DEADLINE_EXCEEDED:
+            return self._silence()
+        if self._worker.is_connected:
+            return "the connection was lost"
+        if any(word in details for word in _TLS_WORDS):
+            return "the TLS handshake failed. Compare its cluster_tls with the router's"
+        if "socket closed" in details and not self._worker.info.id:
+            return "it hangs up. Compare its cluster_tls with the router's"
+        return self._worker.problem

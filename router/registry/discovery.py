@@ -1,0 +1,133 @@
+"""Where a fleet's workers are: at fixed addresses, behind names, or listed in a file."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from ...core.config.settings import FleetSettings, Role
+from ...core.utils.network import is_name, join_address, split_address
+
+logger = logging.getLogger(__name__)
+
+_BETWEEN_READS_S = 0.5
+_BETWEEN_LOOKUPS_S = 1.0
+_MOST_LOOKUPS_PER_S = 16
+_MOST_FILE_BYTES = 1 << 20
+
+
+class Listing(NamedTuple):
+    """One worker of a fleet."""
+
+    role: Role
+    address: str
+    url: str  # as the user wrote it, which may be a name for many
+
+
+class Discovery:
+    """Of one fleet. A name or a file that fails says nothing, so what it last said stands."""
+
+    def __init__(self, role: Role, fleet: FleetSettings, on_change: Callable[[], None]) -> None:
+        """`on_change` is called after each look, whatever that found."""
+        self.problems: dict[str, str] = {}
+        """By url or path."""
+        self._role: Role = role
+        self._fleet = fleet
+        self._on_change = on_change
+        self._addresses: dict[str, list[str]] = {}  # by url
+        self._lookups: dict[str, asyncio.Task[None]] = {}
+        self._take_urls([])
+
+    def listings(self) -> list[Listing]:
+        urls = {each: url for url, addresses in self._addresses.items() for each in addresses}
+        return [Listing(self._role, address, url) for address, url in urls.items()]
+
+    def doubts(self, listing: Listing) -> bool:
+        """Whether it is listed only because its name has not resolved since."""
+        return listing.url in self.problems
+
+    async def run(self) -> None:
+        """Until cancelled, or at once if nothing can change."""
+        try:
+            while self._fleet.urls_file is not None:
+                await self._read(Path(self._fleet.urls_file))
+                self._start_lookups()
+                self._on_change()
+                await asyncio.sleep(_BETWEEN_READS_S)
+            self._start_lookups()
+            await asyncio.gather(*self._lookups.values())
+        finally:
+            for lookup in self._lookups.values():
+                lookup.cancel()
+
+    def _take_urls(self, from_file: list[str]) -> None:
+        known = self._addresses
+        self._addresses = {
+            url: known.get(url, []) if is_name(split_address(url)[0]) else [url]
+            for url in (*self._fleet.urls, *from_file)
+        }
+        for url in known.keys() - self._addresses.keys():
+            self.problems.pop(url, None)
+            if lookup := self._lookups.pop(url, None):
+                lookup.cancel()
+
+    def _start_lookups(self) -> None:
+        for url in self._addresses.keys() - self._lookups.keys():
+            if is_name(split_address(url)[0]):
+                self._lookups[url] = asyncio.create_task(self._follow_name(url))
+
+    async def _read(self, path: Path) -> None:
+        try:
+            self._take_urls(await asyncio.to_thread(read_urls, path))
+        except OSError as error:
+            self._report(str(path), f"Cannot read {path}: {error.strerror}.")
+        except ValueError as error:
+            self._report(str(path), f"{path} is left unread: {error}.")
+        else:
+            self.problems.pop(str(path), None)
+
+    async def _follow_name(self, url: str) -> None:
+        host, port = split_address(url)
+        while True:
+            try:
+                self._addresses[url] = [join_address(ip, port) for ip in await resolve(host)]
+            except (OSError, UnicodeError) as error:
+                cause = error.strerror if isinstance(error, OSError) else "it is not a valid name"
+                self._report(url, f"{host} does not resolve: {cause}.")
+            else:
+                self.problems.pop(url, None)
+            self._on_change()
+            await asyncio.sleep(max(_BETWEEN_LOOKUPS_S, len(self._lookups) / _MOST_LOOKUPS_PER_S))
+
+    def _report(self, source: str, problem: str) -> None:
+        if self.problems.get(source) != problem:
+            self.problems[source] = problem
+            logger.warning("For the %s servers: %s", self._role, problem)
+
+
+async def resolve(host: str) -> list[str]:
+    """Its IPv4 addresses, or else its IPv6 ones: a host that has both would count twice."""
+    found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    of_ipv4 = [each for each in found if each[0] == socket.AF_INET]
+    return sorted({str(address[0]) for *_, address in of_ipv4 or found})
+
+
+def read_urls(path: Path) -> list[str]:
+    """One HOST:PORT a line. Blank lines, and whatever follows a `#`, are skipped."""
+    with path.open("rb") as file:
+        data = file.read(_MOST_FILE_BYTES + 1)
+    if len(data) > _MOST_FILE_BYTES:
+        raise ValueError(f"it is over {_MOST_FILE_BYTES >> 20} MiB")
+    is_utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))  # as PowerShell writes it
+    lines = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace").splitlines()
+    urls = []
+    for number, line in enumerate(lines, start=1):
+        if url := line.partition("#")[0].strip():
+            try:
+                split_address(url)
+            except ValueError:
+                raise ValueError(f"line {number} is not HOST:PORT") from None
+            urls.append(url)
+    return urls

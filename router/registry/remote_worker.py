@@ -1,0 +1,352 @@
+"""The router's view of one worker: its state, its room, and the requests that it has."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Literal
+
+from grpc import StatusCode
+
+from splitserve.v1.inference_pb2 import Request
+from splitserve.v1.metrics_pb2 import Origin
+from splitserve.v1.worker_pb2 import (
+    WORKER_STATE_DRAINING,
+    WORKER_STATE_PAUSED,
+    WORKER_STATE_SLEEPING,
+    Cancellation,
+    ExchangeResponse,
+    LeaseRelease,
+    Load,
+    MediaKey,
+    MediaPiece,
+    Submission,
+    Work,
+    WorkerInfo,
+)
+
+from ...core.config.roles import duty_of, role_of
+from ...core.config.settings import Role
+from ...core.protocol.requests import agent_of, is_context_only, is_encoder_only, num_running
+from ...core.serving.output_queue import Inbox
+from ...core.serving.request_context import VersionPin
+from ...core.tenancy.tenants import Tenant
+from ...core.utils.errors import RequestError
+from ...core.utils.mailbox import Mailbox
+from ...core.utils.network import split_address
+from .cache_index import CacheView
+from .interruption import Cause, Interruption
+
+logger = logging.getLogger(__name__)
+
+State = Literal["ready", "draining", "paused", "sleeping", "down"]
+_STATES: dict[int, State] = {
+    WORKER_STATE_DRAINING: "draining",
+    WORKER_STATE_PAUSED: "paused",
+    WORKER_STATE_SLEEPING: "sleeping",
+}
+_ENCODER_DEPTH = 2  # one input to work on, and the next on its way
+Order = Submission | Cancellation | LeaseRelease | MediaPiece | int
+"""An int is a request to abort."""
+
+
+class RemoteWorker:
+    def __init__(
+        self,
+        role: Role,
+        address: str,
+        cache: CacheView,
+        on_change: Callable[[], None],
+        url: str = "",
+    ) -> None:
+        """`url` is how its fleet lists it, which may be a name for many."""
+        self.listed_role: Role = role
+        self.role: Role = role  # which `SetRole` may change
+        self.duty: Role = role  # the other phase, while it is lent
+        self.address = address
+        self.url = url or address
+        self.host_name = None if self.url == address else split_address(url)[0]
+        self.unlisted_since: float | None = None
+        self.vetted_id = ""  # while there is a stream to it
+        self.was_tried = False  # it has answered, or failed to
+        self.state: State = "down"
+        self.problem = "it has not answered yet"  # why it gets no requests
+        self.info = WorkerInfo()  # of the last incarnation that was let in
+        self.weights_digest = b""  # from that, which is slow to read for every request
+        self.adapter_digests = frozenset[bytes]()  # likewise
+        self.load = Load()
+        self.work = Work()  # only for a router that balances
+        self.balancer_id = 0  # of the router that it takes for the balancer
+        self.cache = cache
+        self.num_requests = 0  # by its last report, and those that were promised since
+        self.is_quiet = False  # it has missed some heartbeats, but is not down yet
+        self.outbox = Mailbox[Order]()
+        self.on_state: Callable[[], None] = lambda: None
+        self.on_role: Callable[[], None] = lambda: None
+        self.on_adapter_wanted: Callable[[bytes], None] = lambda digest: None
+        self.on_media_wanted: Callable[[MediaKey], None] = lambda key: None
+        self._on_change = on_change
+        self._why_outdated = self._why_unrestored = ""
+        self._kept_at: dict[bytes, float] = {}  # when an update in `keep` mode replaced each
+        self._inboxes: dict[int, Inbox] = {}
+        self._streams: set[int] = set()  # those of the inboxes that go on after a first token
+        # Blocks for each request that is bound here, but that `load` does not include yet.
+        self._promises: dict[int, int] = {}
+        self._num_promised_blocks = 0
+        self._unseen: deque[int] = deque()
+        self._num_seen = 0
+
+    @property
+    def is_ready(self) -> bool:
+        return self.state == "ready"
+
+    @property
+    def is_paused(self) -> bool:
+        return self.state in ("paused", "sleeping")
+
+    @property
+    def is_lent(self) -> bool:
+        return self.duty != self.role
+
+    @property
+    def is_outdated(self) -> bool:
+        return bool(self._why_outdated)
+
+    @property
+    def is_unrestored(self) -> bool:
+        """Whether it has joined without all of the fleet's state."""
+        return bool(self._why_unrestored)
+
+    @property
+    def has_requests(self) -> bool:
+        """Of this router's, or soon will."""
+        return bool(self._inboxes or self._promises)
+
+    @property
+    def is_connected(self) -> bool:
+        """Whether it answers, even if it is down for its old weights."""
+        return bool(self.load.state)
+
+    @property
+    def is_accepted(self) -> bool:
+        """Whether nothing keeps it from serving but a pause or a drain."""
+        return self.is_connected and not self.problem
+
+    @property
+    def own_address(self) -> str | None:
+        """Where other workers find it, once it has been seen."""
+        return agent_of(self.info.comm_state).connection_info if self.info.id else None
+
+    @property
+    def num_streams(self) -> int:
+        """This router's requests that it decodes."""
+        return len(self._streams)
+
+    def may_continue(self, pin: VersionPin) -> bool:
+        """Whether it has those weights, or had them until a `keep` update while the reply ran."""
+        digest = pin.weights_digest
+        if digest == self.weights_digest:
+            return True
+        return digest in self._kept_at and pin.since <= self._kept_at[digest]
+
+    def has_room(self, request: Request) -> bool:
+        """By its last report, less what was promised since. An idle worker always has room."""
+        if is_encoder_only(request):
+            return self.duty != "encoder" or self.num_requests < _ENCODER_DEPTH
+        return self.num_requests == 0 or (
+            self.load.num_spare_sequences > len(self._promises)
+            and self.load.num_spare_blocks - self._num_promised_blocks >= self.blocks_for(request)
+        )
+
+    def promise(self, request_id: int, request: Request) -> None:
+        """Count a request against this worker's room, until the worker does or it is released."""
+        if request_id not in self._promises:
+            self._promises[request_id] = self.blocks_for(request)
+            self._num_promised_blocks += self._promises[request_id]
+            self.num_requests += 1
+
+    def submit(
+        self, request_id: int, request: Request, is_accepted: bool, inbox: Inbox, origin: Origin
+    ) -> None:
+        if self.state not in ("ready", "draining"):
+            raise Interruption(Cause.MOVED)
+        self.promise(request_id, request)
+        self._unseen.append(request_id)
+        self.outbox.put(
+            Submission(
+                request_id=request_id, request=request, is_accepted=is_accepted, origin=origin
+            )
+        )
+        self._inboxes[request_id] = inbox
+        if not is_context_only(request) and not is_encoder_only(request):
+            self._streams.add(request_id)
+
+    def has(self, request_id: int) -> bool:
+        return request_id in self._inboxes
+
+    def cancel(self, request_id: int, sequence_index: int | None = None) -> None:
+        """Have a request end with its tokens so far, or have one of its sequences dropped."""
+        if self.has(request_id):
+            self.outbox.put(Cancellation(request_id=request_id, sequence_index=sequence_index))
+
+    def interrupt(self, request_id: int, cause: Cause) -> None:
+        """Abort a request here. Its reader gets what has arrived, and then an `Interruption`."""
+        if inbox := self._take_inbox(request_id):
+            inbox.fail(Interruption(cause))
+            self.outbox.put(request_id)
+
+    def end_lease(self, request_id: int, tenant: Tenant) -> None:
+        """Of a request that was released without an abort, if it was this tenant's."""
+        if self.is_connected and not self.has(request_id):
+            self.outbox.put(LeaseRelease(request_id=request_id, tenant=tenant.name))
+
+    def release(self, request_id: int, abort: bool) -> None:
+        """Forget a request, or only its promise. Aborting one that is here drops its lease too."""
+        self._drop_promise(request_id)
+        self.cache.stop_expecting(request_id)
+        if self._take_inbox(request_id) and abort:
+            self.outbox.put(request_id)
+        self._on_change()
+
+    def take_in(self, news: ExchangeResponse) -> None:
+        if self.cache.is_watched:
+            self.cache.take_in(news.cache_events)
+        for response in news.responses:
+            if inbox := self._inboxes.get(request_id := response.request_id):
+                inbox.put(response)
+                if inbox.is_full or inbox.must_wait:
+                    self.interrupt(request_id, Cause.SET_ASIDE)
+        for digest in news.wanted_adapters:
+            self.on_adapter_wanted(digest)
+        for key in news.wanted_media:
+            self.on_media_wanted(key)
+        if news.balancer_id:
+            self.work, self.balancer_id = news.work, news.balancer_id
+        if news.HasField("load"):
+            self._take_in_load(news)
+
+    def meet(self, info: WorkerInfo) -> None:
+        """A new incarnation, or the same with other weights, adapters, role or pool."""
+        earlier = self.weights_digest
+        self.info, self.weights_digest = info, info.cache_state.weights_digest
+        kept, now = info.cache_state.kept_digests, time.monotonic()
+        self._kept_at = {d: now if d == earlier else self._kept_at.get(d, 0.0) for d in kept}
+        if earlier not in (self.weights_digest, *kept):  # these were meant for those weights
+            for request_id in self._unseen:
+                self.interrupt(request_id, Cause.MOVED)
+        self.adapter_digests = frozenset(info.adapter_digests)
+        self.cache.meet(info)
+        role = role_of(info.role) or self.listed_role
+        if (role, duty := duty_of(role, info.is_lent)) != (self.role, self.duty):
+            self.role, self.duty = role, duty
+            self.on_role()
+
+    def set_listed(self, is_listed: bool) -> None:
+        """One that its fleet no longer lists counts as draining."""
+        if is_listed != (self.unlisted_since is None):
+            self.unlisted_since = None if is_listed else time.monotonic()
+            if self.is_connected:
+                self._update_state()
+                self._on_change()
+
+    def forget(self) -> None:
+        self.go_down("it has left the fleet", is_news=False)
+        self.cache.close()
+
+    def set_outdated(self, why: str) -> None:
+        """It is down for as long as there is a reason."""
+        self._set_reasons(why, self._why_unrestored)
+
+    def set_unrestored(self, why: str) -> None:
+        """Likewise."""
+        self._set_reasons(self._why_outdated, why)
+
+    def _set_reasons(self, outdated: str, unrestored: str) -> None:
+        if (outdated, unrestored) != (self._why_outdated, self._why_unrestored):
+            self._why_outdated, self._why_unrestored = outdated, unrestored
+            if self.is_connected:
+                self._update_state()
+                self._on_change()
+
+    def set_quiet(self, is_quiet: bool) -> None:
+        if is_quiet != self.is_quiet:
+            self.is_quiet = is_quiet
+            self._on_change()
+
+    def go_down(self, problem: str, is_news: bool = True) -> None:
+        was_draining = self.state == "draining"
+        if is_news and problem != self.problem:
+            level = logging.INFO if was_draining else logging.WARNING
+            logger.log(level, "The %s server at %s is down: %s.", self.role, self.address, problem)
+        for request_id in list(self._inboxes):
+            self.interrupt(request_id, Cause.MOVED if was_draining else Cause.LOST)
+        self.state, self.problem, self.outbox = "down", problem, Mailbox()
+        self.vetted_id, self.balancer_id, self.was_tried = "", 0, True
+        self.on_state()
+        self._set_load(Load())
+        self.cache.clear()
+        self._unseen.clear()
+        self._num_seen, self.is_quiet = 0, False
+        self._on_change()
+
+    def _take_in_load(self, news: ExchangeResponse) -> None:
+        self._set_load(news.load)
+        self._update_state()
+        for _ in range(news.num_submissions_seen - self._num_seen):
+            self._drop_promise(self._unseen.popleft())
+        self._num_seen = news.num_submissions_seen
+        self._on_change()
+
+    def _update_state(self) -> None:
+        state = _STATES.get(self.load.state, "ready")
+        problem = self._why_unrestored or self._why_outdated
+        if state == "ready" and self.unlisted_since is not None:
+            state = "draining"
+        if problem and state in ("ready", "draining"):
+            state = "down"
+        if state != self.state or problem != self.problem:
+            self.state, self.problem = state, problem
+            self.on_state()
+            why = problem and f": {problem.removesuffix('.')}"
+            level = logging.WARNING if state == "down" else logging.INFO
+            logger.log(level, "%s at %s is %s%s.", self.info.id, self.address, state, why)
+
+    def _set_load(self, load: Load) -> None:
+        self.load = load
+        self.num_requests = load.num_running + load.num_waiting + len(self._promises)
+
+    def blocks_for(self, request: Request) -> int:
+        size = self.info.cache_state.groups[0].tokens_per_block
+        num_shared, num_left = divmod(len(request.input_token_ids), size)
+        if self.info.reserves_output:
+            num_left += request.max_tokens
+        else:
+            num_left += 1 + max((len(s.output_token_ids) for s in request.resume), default=0)
+        count = num_running(request)
+        num_blocks = num_shared + count * -(-num_left // size)
+        return min(num_blocks, count * self.info.max_window_blocks or num_blocks)
+
+    def _take_inbox(self, request_id: int) -> Inbox | None:
+        self._streams.discard(request_id)
+        return self._inboxes.pop(request_id, None)
+
+    def _drop_promise(self, request_id: int) -> None:
+        if request_id in self._promises:
+            self._num_promised_blocks -= self._promises.pop(request_id)
+            self.num_requests -= 1
+
+
+def lively(workers: list[RemoteWorker]) -> list[RemoteWorker]:
+    """Less those that may be frozen, unless all may be."""
+    return [worker for worker in workers if not worker.is_quiet] or workers
+
+
+def workers_named(workers: list[RemoteWorker], request: Any) -> list[RemoteWorker]:
+    """All, unless the request has a `worker`. Raises if that is none of them."""
+    if not request.HasField("worker"):
+        return workers
+    name = request.worker
+    if named := [w for w in workers if name and name in (w.info.id, w.address, w.url)]:
+        return named
+    message = f"worker is {name[:100]!r}, which is no id or address in /cluster_info"
+    raise RequestError(StatusCode.NOT_FOUND, message, "worker")

@@ -1,0 +1,115 @@
+"""A conversation into a prompt."""
+
+from collections.abc import Iterator
+
+from splitserve.v1.chat_pb2 import ChatMessage
+from splitserve.v1.inference_pb2 import Request
+
+from ...core.config.limits import MAX_MESSAGES
+from ...core.protocol.checks import check_count
+from ...core.utils.errors import RequestError, invalid
+from ...core.utils.json_text import encodable, parse_object
+from .chat_template import ChatTemplate, shape_of, template_of
+from .image_parts import marked_text
+from .message_fitting import as_one_message, fit
+from .tokenizer import Tokenizer
+from .tool_parsers.format import Json
+from .tool_parsers.history import fit_ids, spell_out
+from .tools import offered_tools
+
+ROLES = ("system", "developer", "user", "assistant", "tool")
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+
+
+def render_messages(request: Request, tokenizer: Tokenizer) -> str:
+    options = request.chat_options
+    continues = options.continue_final_message
+    if continues and options.add_generation_prompt:
+        raise invalid("continue_final_message", "cannot be used with add_generation_prompt")
+    opens = options.add_generation_prompt or not options.HasField("add_generation_prompt")
+    check_count("messages", request.messages, MAX_MESSAGES)
+    messages = [_for_template(m, f"messages[{i}]") for i, m in enumerate(request.messages)]
+    variables = _effort_variables(options.reasoning_effort)
+    variables |= parse_object("chat_template_kwargs", options.chat_template_kwargs)
+    fit_ids(messages, tokenizer.call_format)
+    described = {tool.name for tool in request.tools if tool.is_described_in_messages}
+    listed = [tool for tool in offered_tools(request) if tool["function"]["name"] not in described]
+    refusal = None
+    for template, fitted, tools in _versions(messages, listed, tokenizer, continues):
+        shape = shape_of(fitted)
+        shape = f"{shape[:-1]}a" if continues and shape.endswith("e") else shape
+        # A template that raises nothing may still lose text. Some cannot be tried at all.
+        if template.takes("u") and not template.takes(shape):
+            continue
+        try:
+            prompt = template.render(fitted, tools, variables, opens and not continues, continues)
+        except RequestError as error:
+            refusal = refusal or error
+            continue
+        return encodable(prompt)
+    raise refusal or invalid("messages", "do not fit the chat template, which would drop text")
+
+
+def _versions(
+    messages: list[Json], tools: list[Json], tokenizer: Tokenizer, continues: bool
+) -> Iterator[tuple[ChatTemplate, list[Json], list[Json]]]:
+    """Of a conversation and its tools, each plainer than the last. The first nearly always does."""
+    form, with_tools = tokenizer.call_format, template_of(tokenizer, True)
+
+    def fitted(messages: list[Json], template: ChatTemplate, has_tools: bool) -> list[Json]:
+        if not template.knows_developer:
+            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+        if not template.takes("u"):
+            return messages
+        return fit(messages, template.takes, form, has_tools, continues)
+
+    if with_tools.lists_tools:
+        template = template_of(tokenizer, bool(tools))
+        yield template, fitted(messages, template, bool(tools)), tools
+    template = template_of(tokenizer, False)
+    messages = spell_out(messages, tools, form, template.source)
+    yield template, fitted(messages, template, False), []
+    messages = fit(messages, lambda shape: False, form, False, continues)
+    yield template, messages, []
+    if len(messages) > (num_open := int(continues)):
+        cut = len(messages) - num_open
+        yield template, [as_one_message(messages[:cut]), *messages[cut:]], []
+
+
+def thinking_switches(is_on: bool) -> Json:
+    """Most templates have no effort, but only a switch, by one of two names."""
+    return dict.fromkeys(("enable_thinking", "thinking"), is_on)
+
+
+def _effort_variables(effort: str) -> Json:
+    if not effort:
+        return {}
+    if effort not in EFFORTS:
+        raise invalid("reasoning_effort", f"must be one of {', '.join(EFFORTS)}")
+    return {"reasoning_effort": effort} | thinking_switches(effort != "none")
+
+
+def _for_template(message: ChatMessage, path: str) -> Json:
+    if message.role not in ROLES:
+        raise invalid(f"{path}.role", f"must be one of {', '.join(ROLES)}")
+    plain = parse_object(f"{path}.other_fields", message.other_fields)
+    plain.pop("tool_calls", None)
+    plain |= {"role": message.role, "content": marked_text(message)}
+    if reasoning := message.reasoning or plain.get("reasoning") or plain.get("reasoning_content"):
+        plain |= dict.fromkeys(("reasoning", "reasoning_content"), reasoning)
+    if message.tool_call_id:
+        plain["tool_call_id"] = message.tool_call_id
+    for call in message.tool_calls:
+        function = {"name": call.name, "arguments": _arguments(call.arguments)}
+        plain.setdefault("tool_calls", []).append(
+            {"id": call.id, "type": "function", "function": function}
+        )
+    return plain
+
+
+def _arguments(text: str) -> Json:
+    """Templates need an object, and a call that was cut short stays in its conversation."""
+    try:
+        return parse_object("arguments", text)
+    except RequestError:
+        return {"unparsed_arguments": text}

@@ -1,0 +1,55 @@
+"""The images in a conversation: out of its messages, and into the form that its template takes."""
+
+import itertools
+import secrets
+from typing import Any
+
+from splitserve.v1.chat_pb2 import ChatMessage
+from splitserve.v1.inference_pb2 import Request
+
+from ...core.utils.errors import invalid
+
+# An image is text until the last moment, for the code that rewrites messages. No user can type it.
+_MARK = secrets.token_hex(16)
+
+
+def take_images(request: Request, takes_images: bool) -> None:
+    """Move them to `media`. Each leaves an empty part behind."""
+    images, has_own = [], bool(request.media)
+    for index, message in enumerate(request.messages):
+        if message.parts and message.content:
+            raise invalid(f"messages[{index}].parts", "cannot be given along with content")
+        for number, part in enumerate(message.parts):
+            if part.HasField("image") and not takes_images:
+                problem = "is an image, but the model is not served with a vision tower"
+                raise invalid(f"messages[{index}].content[{number}]", problem)
+            if part.image.WhichOneof("source"):
+                images.append(part.image)
+    parts = (part for message in request.messages for part in message.parts)
+    has_any = images or has_own or request.multimodal_embedding
+    if not has_any and any(part.HasField("image") for part in parts):
+        raise invalid("messages", "has an image part that needs multimodal_embedding or media")
+    if images and has_own:
+        raise invalid("media", "cannot be given along with images in the messages")
+    for image in images:
+        request.media.append(image)
+        image.Clear()
+
+
+def marked_text(message: ChatMessage) -> str:
+    """Text parts that follow one another get a line each."""
+    if not message.parts:
+        return message.content
+    runs = itertools.groupby(message.parts, lambda part: part.HasField("image"))
+    return "".join(
+        _MARK * len(list(run)) if are_images else "\n".join(part.text for part in run if part.text)
+        for are_images, run in runs
+    )
+
+
+def with_parts(message: dict[str, Any]) -> dict[str, Any]:
+    """As a vision model's template takes it. Some of those take no plain text."""
+    parts = []
+    for index, text in enumerate(message["content"].split(_MARK)):
+        parts += [{"type": "image"}] * bool(index) + [{"type": "text", "text": text}] * bool(text)
+    return message | {"content": parts or [{"type": "text", "text": ""}]}

@@ -1,0 +1,126 @@
+"""A reply's reasoning: which tags a model puts around it, and splitting it from the rest."""
+
+from typing import NamedTuple
+
+from splitserve.v1.inference_pb2 import Request
+
+from ...core.config.settings import ReasoningParser
+from .stop_strings import start_of_partial_match
+from .tool_parsers.grammar import TEXT, TokenOf, spelled, text_up_to
+
+PROMPT_TAIL = 24  # tokens that are enough for a tag, even at one for each letter
+
+
+class Tags(NamedTuple):
+    opening: str
+    closing: str
+
+
+_THINK, _MISTRAL = Tags("<think>", "</think>"), Tags("[THINK]", "[/THINK]")
+TAGS: dict[ReasoningParser, Tags | None] = {
+    "deepseek-r1": _THINK,
+    "qwen3": _THINK,
+    "mistral": _MISTRAL,
+    "none": None,
+}
+
+
+def tags_of(template: str) -> Tags | None:
+    return next((tags for tags in (_THINK, _MISTRAL) if any(tag in template for tag in tags)), None)
+
+
+def is_asked_for(request: Request) -> bool:
+    config = request.output_config
+    return config.split_reasoning if config.HasField("split_reasoning") else bool(request.messages)
+
+
+def stays_in_text(request: Request) -> bool:
+    """Whether it is a chat that asks for no split. Its thoughts are still no calls."""
+    is_chat = bool(request.messages) or request.output_config.starts_text
+    return is_chat and not is_asked_for(request)
+
+
+class Reasoning:
+    """Only at a reply's start is there any. The line breaks beside its tags are nobody's."""
+
+    def __init__(self, tags: Tags, is_open: bool) -> None:
+        """`is_open` if the prompt has the opening tag."""
+        self.tags = tags
+        self.is_open = is_open
+        self._read = self._read_start
+        self._held = self._found = ""
+        self._is_at_edge = True  # no text has followed the last tag
+
+    def lead_in(self, token_of: TokenOf) -> str:
+        """As `GuidedDecodingParams.lead_in`."""
+        rule = r"thought /\n{0,2}/"
+        if not self.is_open:
+            rule = f"({spelled(self.tags.opening, self.tags, token_of)} {rule})?"
+        return f"lead_in: {rule}\n{text_up_to('thought', self.tags.closing, token_of)}\n{TEXT}"
+
+    def add(self, text: str) -> str:
+        """Returns what is known by now to be no reasoning."""
+        self._held += text
+        return self._read()
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        self._found += (
+            held.strip("\n") if self.is_open and self._is_at_edge else held * self.is_open
+        )
+        return "" if self.is_open else held
+
+    def take(self) -> str:
+        """The reasoning since the last call."""
+        found, self._found = self._found, ""
+        return found
+
+    def _read_start(self) -> str:
+        start = self._held.lstrip()
+        if start.startswith(self.tags.opening):
+            self._held, self.is_open = start.removeprefix(self.tags.opening), True
+        elif self.tags.opening.startswith(start):
+            return ""
+        self._is_at_edge = self.is_open
+        self._read = self._read_reasoning if self.is_open else self._read_rest
+        return self._read()
+
+    def _read_reasoning(self) -> str:
+        self._skip_line_breaks()
+        inside, is_closed, rest = self._held.partition(self.tags.closing)
+        if not is_closed:
+            inside = inside[: start_of_partial_match(inside, self.tags.closing)]
+        self._found += (inside := inside.rstrip("\n"))
+        if not is_closed:
+            self._held = self._held[len(inside) :]
+            return ""
+        self._held, self._read, self.is_open, self._is_at_edge = rest, self._read_rest, False, True
+        return self._read()
+
+    def _read_rest(self) -> str:
+        self._skip_line_breaks()
+        held, self._held = self._held, ""
+        return held
+
+    def _skip_line_breaks(self) -> None:
+        if self._is_at_edge:
+            self._held = self._held.lstrip("\n")
+            self._is_at_edge = not self._held
+
+
+class VerbatimReasoning(Reasoning):
+    """It loses no text: the tags are part of the reasoning, and no line break is dropped."""
+
+    def add(self, text: str) -> str:
+        found, unread = self._found, self._held + text
+        rest = super().add(text)
+        self._found = found + unread[: len(unread) - len(self._held) - len(rest)]
+        return rest
+
+    def flush(self) -> str:
+        self._is_at_edge = False
+        return super().flush()
+
+    def _read_rest(self) -> str:
+        self._is_at_edge = False
+        return super()._read_rest()

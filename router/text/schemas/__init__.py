@@ -1,0 +1,1 @@
+"""JSON schemas of tools, as grammars can enforce them."""

@@ -1,0 +1,177 @@
+"""One sequence's tokens into its text: stop words cut, stop strings found, the rest sorted."""
+
+from collections.abc import Sequence
+
+from splitserve.v1.inference_pb2 import (
+    END_ID,
+    NOT_FINISHED,
+    STOP_WORDS,
+    FinishReason,
+    Request,
+    Result,
+    SequenceSoFar,
+)
+
+from ...core.protocol.requests import has_media
+from ...core.protocol.results import delete_tokens
+from ...core.utils.stop_words import StopWords
+from . import tools
+from .detokenizer import Detokenizer
+from .reasoning import is_asked_for, stays_in_text
+from .sequence_calls import CallRules, SequenceCalls
+from .stop_strings import StopStrings
+from .tokenizer import Tokenizer
+
+
+def skipped_ids(request: Request, tokenizer: Tokenizer) -> frozenset[int]:
+    """The tokens that have no text in this request's output."""
+    config = request.output_config
+    if config.HasField("skip_special_tokens") and not config.skip_special_tokens:
+        return frozenset()
+    tags = tokenizer.call_format.tags if tools.may_call(request) else ()
+    if tokenizer.reasoning_tags and (is_asked_for(request) or stays_in_text(request)):
+        tags += tokenizer.reasoning_tags
+    ids = tokenizer.special_ids
+    return ids.difference(map(tokenizer.added_token_id, tags)) if tags else ids
+
+
+def _text_before(request: Request, tokenizer: Tokenizer) -> Sequence[int]:
+    """A chat's reply, or an encoder-decoder's output, starts a text of its own with no space."""
+    is_reply = request.messages and not request.chat_options.continue_final_message
+    if is_reply or request.output_config.starts_text:
+        return ()
+    if not has_media(request) or request.multimodal_input.grids:
+        return request.input_token_ids
+    own = request.input_token_ids[request.multimodal_input.multimodal_lengths[0] :]
+    return [token_id for token_id in own if token_id not in tokenizer.special_ids]
+
+
+class TextRules:
+    """What is made of a request's settings, once for all of its sequences."""
+
+    def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
+        self.request, self.tokenizer = request, tokenizer
+        self.skipped_ids = skipped_ids(request, tokenizer)
+        self.text_before = _text_before(request, tokenizer)
+        self.stops = request.stop[:]
+        long_words = [word.token_ids for word in request.stop_words if len(word.token_ids) > 1]
+        is_cut = long_words and not request.output_config.include_stop_str_in_output
+        self.long_words = StopWords(long_words) if is_cut else None
+        self.calls = CallRules(request, tokenizer) if tools.may_call(request) else None
+
+
+class SequenceText:
+    """Works token by token, so the outcome does not depend on how results were batched."""
+
+    def __init__(self, rules: TextRules, name: str) -> None:
+        request, tokenizer = rules.request, rules.tokenizer
+        self.has_ended = False
+        self.num_reasoning_tokens = 0
+        self._decode = tokenizer.decode
+        self._skipped_ids = rules.skipped_ids
+        self._keeps_stop = request.output_config.include_stop_str_in_output
+        self._min_tokens = request.sampling_config.min_tokens
+        self._detokenizer = Detokenizer(tokenizer.decode, rules.text_before)
+        self._stops = StopStrings(rules.stops, self._keeps_stop)
+        self._long_words = rules.long_words
+        self._held_ids: list[int] = []  # they may be the start of a stop word
+        verbatim = tokenizer.verbatim_reasoning_for(request)
+        self._reasoning = verbatim or tokenizer.reasoning_for(request)
+        self._keeps_reasoning_in_text = verbatim is not None
+        self._calls = rules.calls and SequenceCalls(rules.calls, name)
+        self._num_tokens = 0
+        self._cum_log_prob = 0.0
+
+    def resume(self, earlier: SequenceSoFar) -> None:
+        """Take in what the client has already. Text that was held back then is held back now."""
+        self.complete(Result(output_token_ids=earlier.output_token_ids))
+        self._cum_log_prob = earlier.cum_log_prob
+
+    def complete(self, result: Result) -> None:
+        """Add the text, in place. If that ends the sequence sooner, cut its tokens there."""
+        token_ids, reason = result.output_token_ids[:], result.finish_reason
+        num_cut = 0
+        if not self._keeps_stop and reason in (END_ID, STOP_WORDS):
+            num_cut = len(result.stop_reason.tokens.token_ids) or 1
+        text = ""
+        if self.has_ended:  # among the tokens that it was resumed from
+            delete_tokens(result, slice(None))
+            token_ids = []
+        for count, token_id in enumerate(token_ids, start=1):
+            self._num_tokens += 1
+            if num_cut and count == len(token_ids):
+                self._held_ids = [*self._held_ids, token_id][:-num_cut]
+                continue
+            text += self._add_token(token_id)
+            if self._is_stopped():
+                delete_tokens(result, slice(count, None))
+                break
+        if not self.has_ended and (reason != NOT_FINISHED or self._is_stopped()):
+            text += self._flush(reason)
+        if self._reasoning is not None:
+            result.reasoning = self._reasoning.take()
+        if self._calls is not None:
+            self._calls.add_to(result)
+        if self._keeps_reasoning_in_text:
+            text, result.reasoning = result.reasoning + text, ""
+        if self._is_stopped():
+            result.is_sequence_final, result.finish_reason = True, STOP_WORDS
+            result.ClearField("stop_reason")
+            if self._stops.match is not None:
+                result.stop_reason.text = self._stops.match
+        self.has_ended = result.is_sequence_final
+        result.text = text
+        if result.HasField("cum_log_prob"):
+            for log_prob in result.log_probs:
+                self._cum_log_prob += log_prob
+            result.cum_log_prob = self._cum_log_prob
+
+    def _is_stopped(self) -> bool:
+        return self._stops.match is not None or (self._calls is not None and self._calls.is_full)
+
+    def _add_token(self, token_id: int) -> str:
+        if self._long_words is None:
+            return self._spell(token_id)
+        held = [*self._held_ids, token_id]
+        num_settled = self._long_words.num_settled(held)
+        self._held_ids = held[num_settled:]
+        return "".join(map(self._spell, held[:num_settled]))
+
+    def _spell(self, token_id: int) -> str:
+        if self._stops.match is not None:
+            return ""
+        if token_id not in self._skipped_ids:
+            return self._sort(self._detokenizer.add(token_id))
+        if self._reasoning is not None and self._reasoning.is_open:
+            return ""
+        may_stop = self._num_tokens > self._min_tokens
+        return self._find_calls(self._stops.add_hidden(self._decode([token_id]), may_stop))
+
+    def _sort(self, text: str) -> str:
+        """Returns what is neither reasoning nor a call. Stop strings apply after the reasoning."""
+        if (reasoning := self._reasoning) is not None:
+            was_open, text = reasoning.is_open, reasoning.add(text)
+            if was_open or reasoning.is_open:
+                self.num_reasoning_tokens = self._num_tokens
+                if self._calls is not None and not reasoning.is_open:
+                    self._calls.close_reasoning()
+        return self._find_stops_and_calls(text)
+
+    def _find_stops_and_calls(self, text: str) -> str:
+        if self._stops.match is not None:
+            return ""
+        return self._find_calls(self._stops.add(text, self._num_tokens > self._min_tokens))
+
+    def _find_calls(self, text: str) -> str:
+        return text if self._calls is None else self._calls.add(text)
+
+    def _flush(self, reason: FinishReason) -> str:
+        text = ""
+        if not self._is_stopped():
+            text = "".join(map(self._spell, self._held_ids)) + self._sort(self._detokenizer.flush())
+            if self._reasoning is not None:
+                text += self._find_stops_and_calls(self._reasoning.flush())
+            text += self._find_calls(self._stops.flush())
+        if self._calls is not None:
+            text += self._calls.flush(reason in (END_ID, STOP_WORDS), self._stops.match)
+        return text

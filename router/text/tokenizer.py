@@ -1,0 +1,257 @@
+"""The model's tokenizer and chat template, from the files that a worker sent."""
+
+import functools
+import inspect
+import json
+import logging
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import tokenizers
+
+from splitserve.v1.inference_pb2 import Request
+
+from ...core.config.settings import ReasoningParser, ToolParser
+from ...core.utils.errors import SetupError, first_line, invalid
+from .reasoning import (
+    PROMPT_TAIL,
+    TAGS,
+    Reasoning,
+    Tags,
+    VerbatimReasoning,
+    is_asked_for,
+    stays_in_text,
+    tags_of,
+)
+from .tool_parsers.format import CallFormat
+from .tool_parsers.selection import FORMATS, format_of
+
+logger = logging.getLogger(__name__)
+
+# Byte-level BPE spells a printable byte as itself, and the others as the characters from U+0100.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
+
+
+class Tokenizer:
+    """A model with no usable tokenizer is served in token ids, and its text is empty."""
+
+    def __init__(
+        self,
+        files: dict[str, bytes],
+        chat_template: str | None,
+        takes_images: bool = False,
+        tool_parser: ToolParser | None = None,
+        reasoning_parser: ReasoningParser | None = None,
+    ) -> None:
+        self.takes_images = takes_images
+        self._chat_template = chat_template
+        self._parsers = tool_parser, reasoning_parser
+        self._hf: Any = None
+        self.backend: tokenizers.Tokenizer | None = None
+        self.special_ids: frozenset[int] = frozenset()
+        self._added_ids: dict[str, int] = {}
+        self.max_token_length = 0  # in characters
+        self.token_bytes = functools.cache(self._token_bytes)
+        self.token_name = functools.cache(self._token_name)
+        try:
+            self._hf = _load(files)
+            self.backend = backend = self._hf.backend_tokenizer
+        except Exception as error:  # transformers has no one type for bad files
+            if "tokenizer.json" in files:
+                raise SetupError(f"Cannot read the tokenizer: {first_line(error)}") from None
+            logger.warning("No tokenizer, so prompts must be token ids: %s", first_line(error))
+            return
+        # Older processors saved theirs here. The tokenizer's own may know nothing of images.
+        is_unsure = takes_images and "chat_template.jinja" not in files
+        if "chat_template.json" in files and (is_unsure or not self._hf.chat_template):
+            self._hf.chat_template = _template_in(files["chat_template.json"])
+        self._check_chat_template()
+        backend.no_truncation()
+        backend.no_padding()
+        added = backend.get_added_tokens_decoder()
+        self._added_ids = {token.content: id_ for id_, token in added.items()}
+        self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
+        self.max_token_length = max(map(len, backend.get_vocab()))
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self.backend is not None and bool(self._chat_template or self._hf.chat_template)
+
+    @functools.cached_property
+    def call_format(self) -> CallFormat:
+        name, _ = self._parsers
+        return FORMATS[name] if name else format_of(self._all_templates)
+
+    @property
+    def guesses_call_format(self) -> bool:
+        """Hermes's is what is left when the template has no mark of another."""
+        return self._parsers[0] is None and self.call_format is FORMATS["hermes"]
+
+    @functools.cached_property
+    def reasoning_tags(self) -> Tags | None:
+        _, name = self._parsers
+        return TAGS[name] if name else tags_of(self._all_templates)
+
+    def find_mismatch(self, other: "Tokenizer") -> str | None:
+        """Why the two would make different prompts of one request, as a phrase."""
+        if self.backend is None or other.backend is None:  # which makes none
+            return None
+        ours, theirs = (json.loads(each.to_str()) for each in (self.backend, other.backend))
+        if part := next((name for name in ours if ours[name] != theirs.get(name)), None):
+            return f"different tokenizers ({part} in tokenizer.json)"
+        if self._all_templates != other._all_templates:
+            return "different chat templates"
+        for name in ("bos_token", "eos_token"):  # which templates write
+            if getattr(self._hf, name) != getattr(other._hf, name):
+                return f"different tokenizers ({name} in tokenizer_config.json)"
+        return None
+
+    def reasoning_for(self, request: Request) -> Reasoning | None:
+        """For one of a valid request's sequences, unless its prompt has closed the reasoning."""
+        return self._reasoning(request, Reasoning) if is_asked_for(request) else None
+
+    def verbatim_reasoning_for(self, request: Request) -> Reasoning | None:
+        """The same where it stays in the text. A grammar then does not wait for it to close."""
+        reasoning = self._reasoning(request, VerbatimReasoning) if stays_in_text(request) else None
+        has_guide = request.guided_decoding_params.WhichOneof("guide")
+        return None if reasoning and reasoning.is_open and has_guide else reasoning
+
+    def _reasoning(self, request: Request, kind: type[Reasoning]) -> Reasoning | None:
+        if (tags := self.reasoning_tags) is None:
+            return None
+        tail = self.decode(request.input_token_ids[-PROMPT_TAIL:]).rstrip()
+        return None if tail.endswith(tags.closing) else kind(tags, tail.endswith(tags.opening))
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Releases the GIL."""
+        if self.backend is None:
+            raise invalid("prompt", "must be token ids, because the model has no tokenizer")
+        return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def decode(self, token_ids: list[int]) -> str:
+        return self.backend.decode(token_ids, skip_special_tokens=False) if self.backend else ""
+
+    def added_token_id(self, text: str) -> int | None:
+        return self._added_ids.get(text)
+
+    def chat_template(self, has_tools: bool) -> str:
+        """A model may have one of its own for conversations with tools."""
+        if not self.has_chat_template:
+            problem = "cannot be used: the model has no chat template. Set chat_template"
+            raise invalid("messages", f"{problem}, or use /v1/completions")
+        try:
+            return self._hf.get_chat_template(self._chat_template, [{}] if has_tools else None)
+        except ValueError as error:
+            raise invalid("messages", f"cannot be used: {first_line(error)}") from None
+
+    def render_chat(
+        self,
+        messages: list[dict[str, Any]],
+        add_generation_prompt: bool,
+        continue_final_message: bool,
+        variables: dict[str, Any],
+        tools: list[dict[str, Any]] | None = None,
+    ) -> str:
+        template = self.chat_template(bool(tools))
+        if clashes := sorted(self._reserved_variables & variables.keys()):
+            raise invalid("chat_template_kwargs", f"cannot set {clashes[0]}")
+        try:
+            return self._hf.apply_chat_template(  # in Jinja's sandbox
+                messages,
+                chat_template=template,
+                tools=tools or None,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                tokenize=False,
+                **variables,
+            )
+        except Exception as error:  # a template can raise anything
+            raise invalid(
+                "messages", f"do not fit the chat template: {first_line(error)}"
+            ) from None
+
+    @functools.cached_property
+    def _reserved_variables(self) -> set[str]:
+        return {"self", "messages", *inspect.signature(self._hf.apply_chat_template).parameters}
+
+    @property
+    def _all_templates(self) -> str:
+        own = self._chat_template or (self.backend and self._hf.chat_template) or ""
+        return "\n".join(own.values()) if isinstance(own, dict) else own
+
+    def _token_bytes(self, token_id: int) -> bytes:
+        """What the token adds in the middle of a text. That may be part of a character."""
+        if self.backend is None or (piece := self.backend.id_to_token(token_id)) is None:
+            return b""
+        if byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):
+            return bytes.fromhex(byte[1])
+        once, twice = self.decode([token_id]), self.decode([token_id] * 2)
+        if "\ufffd" in once and all(letter in _BYTE_OF_LETTER for letter in piece):
+            return bytes(_BYTE_OF_LETTER[letter] for letter in piece)
+        return twice.removeprefix(once).encode()  # a decoder may drop the first token's space
+
+    def _token_name(self, token_id: int) -> str:
+        """Its text. One that has none of its own gets a name that no other has."""
+        try:
+            return self.token_bytes(token_id).decode() or f"token_id:{token_id}"
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.token_bytes(token_id))
+
+    def _check_chat_template(self) -> None:
+        """Only its syntax: a template may rightly refuse the conversation that it is tried on."""
+        trial = [{"role": "user", "content": ""}]
+        try:
+            self._hf.apply_chat_template(trial, chat_template=self._chat_template, tokenize=False)
+        except Exception as error:
+            if self._chat_template and isinstance(error, jinja2.TemplateSyntaxError):
+                problem = f"{error.message}, on line {error.lineno}"
+                raise SetupError(f"The chat_template is not valid Jinja: {problem}.") from None
+
+
+def read_chat_template(setting: str | None) -> str | None:
+    """The `chat_template` setting is a Jinja template, or the path of one."""
+    if setting is None or "{{" in setting or "{%" in setting:
+        return setting
+    try:
+        return Path(setting).read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise SetupError(f"Cannot read the chat_template: {first_line(error)}") from None
+
+
+def _template_in(chat_template_json: bytes) -> str:
+    try:
+        template = json.loads(chat_template_json)["chat_template"]
+    except (ValueError, LookupError, TypeError):
+        template = None
+    if not isinstance(template, str):
+        raise SetupError("chat_template.json is not a JSON object with a chat_template string.")
+    return template
+
+
+def _load(files: dict[str, bytes]) -> Any:
+    import transformers  # a second that only the first worker's arrival should wait for
+
+    if not files.keys() & {"tokenizer.json", "tokenizer.model", "vocab.json"}:
+        raise FileNotFoundError("the model has no tokenizer files")
+    with tempfile.TemporaryDirectory() as folder:
+        (named_templates := Path(folder, "additional_chat_templates")).mkdir()
+        for name, content in files.items():
+            is_named = name.endswith(".jinja") and name != "chat_template.jinja"
+            # With config.json, transformers would import torch to read it.
+            if name != "config.json" or "tokenizer.json" not in files:
+                Path(named_templates if is_named else folder, Path(name).name).write_bytes(content)
+        # The first follows tokenizer.json to the letter. AutoTokenizer rebuilds some pipelines.
+        if "tokenizer.json" in files:
+            tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+            # DeepSeek's asks for its first token only here, which transformers no longer reads.
+            asks = json.loads(files.get("tokenizer_config.json", b"{}")).get("add_bos_token")
+            if asks and tokenizer.bos_token and not tokenizer.encode(""):
+                tokenizer.add_bos_token = True
+            return tokenizer
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

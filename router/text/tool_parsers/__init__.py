@@ -1,0 +1,1 @@
+"""Each model family's format of tool calls."""

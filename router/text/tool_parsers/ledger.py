@@ -1,0 +1,118 @@
+"""A reply's calls: those that are whole, and the one that is being written."""
+
+import json
+import re
+from collections.abc import Callable, Container, Mapping
+from typing import Any
+
+from splitserve.v1.chat_pb2 import ToolCallDelta
+
+from ..schemas.parts import Arguments, Document, arguments_of
+from .cursor import MalformedError
+
+HELD_CHARACTERS = 64
+"""A call streams once its arguments are longer. Until then it can still turn out to be text."""
+
+
+class Schemas(dict[str, str]):
+    """Each tool's `parameters` by its name, and what ledgers that share this have made of them."""
+
+    def __init__(self, texts: Mapping[str, str]) -> None:
+        super().__init__(texts)
+        self.parsed: dict[str, dict[str, Any]] = {}
+        self.parameters: dict[str, Arguments] = {}
+
+
+class Ledger:
+    """Readers write an object but for its last brace, so only a whole call is ever valid JSON."""
+
+    def __init__(
+        self, schemas: Mapping[str, str], enforced: Container[str], on_call: Callable[[], None]
+    ) -> None:
+        self.calls: list[tuple[str, str]] = []
+        self.name = ""
+        """Of the open call. Empty if that is nobody's."""
+        self.may_stream = True
+        self._schemas = schemas = schemas if isinstance(schemas, Schemas) else Schemas(schemas)
+        self._enforced = enforced
+        self._on_call = on_call
+        self._parsed, self._parameters = schemas.parsed, schemas.parameters
+        self._deltas: list[ToolCallDelta] = []
+        self._pieces: list[str] = []
+        self._num_sent = 0  # of the pieces
+        self._size = 0
+
+    @property
+    def is_enforced(self) -> bool:
+        return self.name in self._enforced
+
+    @property
+    def schema(self) -> dict[str, Any]:
+        if self.name not in self._parsed:
+            self._parsed[self.name] = json.loads(self._schemas.get(self.name) or "{}")
+        return self._parsed[self.name]
+
+    @property
+    def properties(self) -> dict[str, Any]:
+        return self.parameters.schemas
+
+    @property
+    def parameters(self) -> Arguments:
+        if self.name not in self._parameters:
+            self._parameters[self.name] = arguments_of(Document(self.schema))
+        return self._parameters[self.name]
+
+    @property
+    def arguments(self) -> str:
+        return "".join(self._pieces)
+
+    def open(self, name: str, is_bare: bool) -> None:
+        """A call with no opening tag has escaped the grammar, so it cannot be a strict tool's."""
+        is_allowed = name in self._schemas and not (is_bare and name in self._enforced)
+        self.name = name if is_allowed else ""
+
+    def write(self, text: str) -> None:
+        if text:
+            self._pieces.append(text)
+            self._size += len(text)
+
+    def close(self) -> None:
+        if not self.name:
+            raise MalformedError
+        self.write("}")
+        self._send(is_complete=True)
+        self.calls.append((self.name, self.arguments))
+        self._reset()
+        self._on_call()
+
+    def drop(self) -> None:
+        """A reader may go on to the call's end, so as not to find others in its values."""
+        if self._num_sent:
+            ending = _past_repair("".join(self._pieces[: self._num_sent]))
+            delta = ToolCallDelta(index=len(self.calls), arguments=ending, is_dropped=True)
+            self._deltas.append(delta)
+        self._reset()
+
+    def take_deltas(self) -> list[ToolCallDelta]:
+        is_due = self.name and self.may_stream and self._size > HELD_CHARACTERS
+        if is_due and self._num_sent < len(self._pieces):
+            self._send(is_complete=False)
+        deltas, self._deltas = self._deltas, []
+        return deltas
+
+    def _send(self, is_complete: bool) -> None:
+        delta = ToolCallDelta(index=len(self.calls), name="" if self._num_sent else self.name)
+        delta.arguments, delta.is_complete = "".join(self._pieces[self._num_sent :]), is_complete
+        self._deltas.append(delta)
+        self._num_sent = len(self._pieces)
+
+    def _reset(self) -> None:
+        self.name, self.may_stream = "", True
+        self._pieces, self._num_sent, self._size = [], 0, 0
+
+
+def _past_repair(sent: str) -> str:
+    """Some clients, such as LangChain, close unfinished JSON and run it. A stray `]` stops them."""
+    parts = re.sub(r"\\.", "", sent).split('"')
+    outside = "".join(parts[::2])
+    return '"' * (len(parts) % 2 == 0) + "]" * (outside.count("[") - outside.count("]") + 1)

@@ -1,0 +1,55 @@
+"""A worker's `ExpertDistribution`. Its layers always count, so a recording is two readings."""
+
+import asyncio
+
+import numpy as np
+from grpc import StatusCode
+from numpy.typing import NDArray
+
+from splitserve.v1 import admin_pb2 as pb
+
+from ...core.protocol.admin import check_recording
+from ...core.utils.errors import RequestError, SetupError, unavailable
+from ...distributed.rank_group import Team
+from ...entrypoints.worker.parts import read_loads
+from ...models.layers.model import Model
+from ..worker import Worker
+from .outcome import check_call, outcome_of
+
+Loads = dict[int, NDArray[np.int64]]
+
+
+class ExpertRecorder:
+    def __init__(self, worker: Worker, model: Model, team: Team | None) -> None:
+        self._worker = worker
+        self._model = model
+        self._team = team
+        self._at_start: Loads = {}
+        self._at_stop: Loads | None = None
+
+    async def ExpertDistribution(
+        self, request: pb.ExpertDistributionRequest, context: object
+    ) -> pb.ExpertDistributionResponse:
+        check_call(self._worker, request)
+        check_recording(request.action)
+        if not (now := await self._read()):
+            raise RequestError(StatusCode.FAILED_PRECONDITION, "The model has no experts.")
+        if request.action == pb.EXPERT_RECORDING_START:
+            self._at_start, self._at_stop = now, None
+        elif request.action == pb.EXPERT_RECORDING_STOP:
+            self._at_stop = self._at_stop or now
+        loads = [
+            pb.ExpertLoad(layer=layer, num_tokens=(load - self._at_start.get(layer, 0)).tolist())
+            for layer, load in sorted((self._at_stop or now).items())
+        ]
+        return pb.ExpertDistributionResponse(workers=[outcome_of(self._worker, expert_loads=loads)])
+
+    async def _read(self) -> Loads:
+        """Every rank of a stage routes all tokens, so any one has the stage's counts."""
+        replies = [await self._worker.engine.ask(lambda: read_loads(self._model))]
+        if self._team is not None:
+            try:
+                replies += await asyncio.to_thread(self._team.ask, expert_loads=())
+            except SetupError as error:
+                raise unavailable(str(error)) from None
+        return {layer: np.array(load) for reply in replies for layer, load in reply}

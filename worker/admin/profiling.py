@@ -1,0 +1,81 @@
+"""A worker's `StartProfile` and `StopProfile`."""
+
+import asyncio
+import itertools
+import time
+
+from grpc import StatusCode
+
+from splitserve.v1.admin_pb2 import StartProfileResponse, StopProfileResponse
+from splitserve.v1.tuning_pb2 import StartProfileRequest, StopProfileRequest
+
+from ...core.protocol.profile_request import check_profile
+from ...core.utils.errors import RequestError, first_line, invalid
+from ...core.utils.output_dir import make_folder
+from ...engine.stats.observer import StepObserver
+from ...engine.stats.profile import Profile, ProfileOptions, prepare_profiler
+from ..worker import Worker
+from .outcome import check_call, outcome_of
+
+
+class WorkerProfiling:
+    def __init__(self, worker: Worker, output_dir: str) -> None:
+        self._worker = worker
+        self._output_dir = output_dir
+        self._numbers = itertools.count(1)
+        self._profile: Profile | None = None  # the last, which may have ended by itself
+
+    async def StartProfile(
+        self, request: StartProfileRequest, context: object
+    ) -> StartProfileResponse:
+        worker, engine = self._worker, self._worker.engine
+        check_call(worker, request)
+        check_profile(request)
+        if self._profile is not None and not self._profile.is_over:
+            error = _not_now("A profile is running already. Stop it first.")
+            return StartProfileResponse(workers=[outcome_of(worker, error)])
+        options = self._options(request)
+        try:
+            prepare_profiler()
+        except Exception as error:
+            raise _not_now(f"torch's profiler does not start: {first_line(error)}") from None
+        profile = self._profile = Profile(options, engine.totals, engine.pulse)
+        engine.set_observer(profile)
+        return StartProfileResponse(workers=[outcome_of(worker, files=map(str, profile.paths))])
+
+    async def StopProfile(
+        self, request: StopProfileRequest, context: object
+    ) -> StopProfileResponse:
+        """Of one that has ended by itself, it tells how that went."""
+        worker, profile = self._worker, self._profile
+        check_call(worker, request)
+        if profile is None:
+            error = _not_now("No profile has been started.")
+            return StopProfileResponse(workers=[outcome_of(worker, error)])
+        await worker.engine.ask(profile.stop)
+        if self._profile is profile:
+            worker.engine.set_observer(StepObserver())
+        files = map(str, await asyncio.to_thread(profile.wait_for_files))
+        return StopProfileResponse(workers=[outcome_of(worker, profile.error, files=files)])
+
+    def _options(self, request: StartProfileRequest) -> ProfileOptions:
+        has_gpu = not self._worker.engine.pulse.model_runs_on_cpu
+        activities = set(request.activities or ("CPU", "GPU"))
+        if activities == {"GPU"} and not has_gpu:
+            raise invalid("activities", "has only the GPU, and this worker runs on the CPU")
+        folder = make_folder(self._output_dir, request.output_dir, "output_dir")
+        when = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+        return ProfileOptions(
+            stem=folder / f"{when}-{self._worker.info.id}-{next(self._numbers)}",
+            start_step=request.start_step,
+            num_steps=request.num_steps or None,
+            by_stage=request.profile_by_stage,
+            with_gpu=has_gpu and "GPU" in activities,
+            with_memory="MEM" in activities,
+            with_stack=request.with_stack,
+            record_shapes=request.record_shapes,
+        )
+
+
+def _not_now(message: str) -> RequestError:
+    return RequestError(StatusCode.FAILED_PRECONDITION, message)

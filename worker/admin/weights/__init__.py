@@ -1,0 +1,1 @@
+"""Updating a worker's weights, and releasing its memory."""

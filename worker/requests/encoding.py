@@ -1,0 +1,90 @@
+"""A worker's encoder: on a thread beside the engine's, one input at a time, behind a cache."""
+
+import functools
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import tokenizers
+from grpc import StatusCode
+from numpy.typing import NDArray
+
+from splitserve.v1.inference_pb2 import Request
+from splitserve.v1.media_pb2 import Media
+
+from ...core.multimodal.pieces import media_needed
+from ...core.tenancy.shared_threads import SharedThreads
+from ...core.tenancy.tenant_cache import TenantCache
+from ...core.tenancy.tenants import Tenant, salt_of, tenant_of
+from ...core.utils.errors import RequestError, SetupError, invalid
+from ...core.utils.tensors import from_tensor
+from ...engine.types.multimodal import JobMedia
+
+if TYPE_CHECKING:
+    from ...models.encoders.encoder import Encoder
+
+Rows = NDArray[np.float32]
+Supply = Callable[[int], Awaitable[Media]]
+"""One of a request's media, by its index."""
+
+_Key = tuple[str, bytes]  # a salt and a hash
+
+
+class Encoding:
+    def __init__(self, encoder: "Encoder", capacity_bytes: int, tokenizer_file: Path) -> None:
+        self.num_encoded = 0
+        self._encoder = encoder
+        self._tokenizer_file = tokenizer_file
+        # An encoder runs one input at a time, and memory is set aside for only one.
+        self._thread = SharedThreads(1, "encoding", has_spare=False)
+        self._cache = TenantCache[Rows](capacity_bytes)
+
+    async def fill(self, media: JobMedia, index: int, request: Request, supply: Supply) -> None:
+        """Give a job one of its embeddings. `supply` is asked only if that is not cached."""
+        key = salt_of(request), request.multimodal_input.multimodal_hashes[index]
+        if (rows := self._cache.get(tenant := tenant_of(request), key)) is None:
+            if (given := await supply(index)).HasField("embedding"):
+                self._keep(tenant, key, rows := from_tensor(given.embedding))
+            else:
+                rows = await self._thread.run(tenant, lambda: self._encode(tenant, key, given))
+        if len(rows) != (num_places := len(media.places[index])):
+            problem = f"has {num_places} placeholders for an embedding of {len(rows)} rows"
+            raise invalid("multimodal_input", problem)
+        media.rows[index] = rows
+
+    def flush(self) -> None:
+        self._cache.clear()
+
+    def tokenize(self, text: str) -> list[int]:
+        """For the marks between an image's tiles, where no router has put them in."""
+        return self._tokenizer.encode(text, add_special_tokens=False).ids
+
+    @functools.cached_property
+    def _tokenizer(self) -> tokenizers.Tokenizer:
+        if not self._tokenizer_file.is_file():
+            raise invalid("media", "cannot be used, because the model has no tokenizer.json")
+        return tokenizers.Tokenizer.from_file(str(self._tokenizer_file))
+
+    def _encode(self, tenant: Tenant, key: _Key, media: Media) -> Rows:
+        if (rows := self._cache.get(tenant, key)) is None:  # the same may have been ahead in line
+            try:
+                self._keep(tenant, key, rows := self._encoder.encode(media))
+            except SetupError as error:
+                raise RequestError(StatusCode.FAILED_PRECONDITION, str(error)) from None
+            self.num_encoded += 1
+        return rows
+
+    def _keep(self, tenant: Tenant, key: _Key, rows: Rows) -> None:
+        self._cache.put(tenant, key, rows, max(1, rows.nbytes))
+
+
+def own_supply(request: Request) -> Supply:
+    """For a request that came from no router."""
+
+    async def supply(index: int) -> Media:
+        if not request.media:
+            raise media_needed()
+        return request.media[index]
+
+    return supply

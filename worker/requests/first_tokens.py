@@ -1,0 +1,32 @@
+"""A job's first tokens, as `ContextPhaseParams` carry them from one engine to another."""
+
+from splitserve.v1.inference_pb2 import ContextPhaseParams
+
+from ...engine.types.sampler_output import Details, Sampled, Wanted
+
+
+def write_first_tokens(first: Sampled, params: ContextPhaseParams) -> None:
+    params.first_gen_tokens.extend(first.token_ids)
+    params.first_gen_log_probs.extend(first.log_probs)
+    params.first_gen_scores.extend(first.scores)
+    params.first_gen_log_prob_details.extend(d.log_probs for d in first.details if d.log_probs)
+    for _, logits, hidden_state in first.details[:1]:  # all come from the same ones
+        if logits is not None:
+            params.first_gen_logits.CopyFrom(logits)
+        if hidden_state is not None:
+            params.first_gen_hidden_state.CopyFrom(hidden_state)
+
+
+def read_first_tokens(params: ContextPhaseParams, wanted: Wanted | None) -> Sampled:
+    token_ids = params.first_gen_tokens[:]
+    first = Sampled(token_ids, params.first_gen_log_probs[:], scores=params.first_gen_scores[:])
+    if wanted is not None:
+        first.details = [
+            Details(
+                None if wanted.num_top is None else params.first_gen_log_prob_details[index],
+                params.first_gen_logits if wanted.logits else None,
+                params.first_gen_hidden_state if wanted.hidden_state else None,
+            )
+            for index in range(len(token_ids))
+        ]
+    return first

@@ -1,0 +1,153 @@
+"""Compiling grammars, away from the engine's thread and from the event loop."""
+
+import functools
+import json
+import logging
+import re
+import subprocess
+import sys
+import weakref
+from pathlib import Path
+
+import llguidance
+from llguidance import LLMatcher
+
+from splitserve.v1.inference_pb2 import GuidedDecodingParams, ModelInfo
+
+from ...core.tenancy.deep_threads import start_deep_threads
+from ...core.tenancy.shared_threads import on_cancel, stop_if_cancelled
+from ...core.tenancy.tenant_cache import TenantCache
+from ...core.tenancy.tenants import EVERYONE, Tenant
+from ...core.utils.errors import first_line, invalid
+from ...core.utils.json_text import JSON_STYLE
+from ...engine.sampling.logits_processors.grammar import Grammar, TimeBudget, usual_time_s
+from ...engine.types.logits_processor import Shaping
+from ...engine.types.request import Job
+
+logger = logging.getLogger(__name__)
+
+_NUM_CACHED = 32
+_CATCH_UP_TOKENS = 64  # at a time, between which a hang-up ends it
+_LARK = re.compile(r"^[ \t]*(%llguidance\b|start[ \t]*:(?!:=))", re.MULTILINE)
+_GBNF_TIMEOUT_S = 10
+_GBNF_TO_LARK = """
+import sys
+from llguidance.gbnf_to_lark import gbnf_to_lark
+try:
+    print(gbnf_to_lark(sys.stdin.read()))
+except Exception as error:
+    sys.exit(str(error))
+"""
+_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+
+
+class Grammars:
+    def __init__(self, tokenizer_file: Path, model: ModelInfo) -> None:
+        """Indexing the vocabulary holds the GIL, so it is done now, before there are streams."""
+        self._tokenizer: llguidance.LLTokenizer | None = None
+        self._why_not = "it has no tokenizer.json"
+        self._threads = start_deep_threads()
+        self._compiled = TenantCache[LLMatcher](_NUM_CACHED)
+        self._budgets = weakref.WeakValueDictionary[Tenant, TimeBudget]()
+        self._usual_s = usual_time_s(model.vocab_size)
+        if tokenizer_file.is_file() and model.eos_token_ids:
+            try:
+                self._tokenizer = _index_vocabulary(tokenizer_file, model)
+            except ValueError as error:
+                self._why_not = f"llguidance cannot read its tokenizer ({first_line(error)})"
+                logger.warning("This model cannot follow grammars: %s.", self._why_not)
+
+    async def compile(
+        self, kind: str, params: GuidedDecodingParams, tenant: Tenant = EVERYONE, salt: str = ""
+    ) -> Grammar:
+        """For one request. Only the same tenant's with the same salt can spare it the work."""
+        text = '{"type": "object"}' if kind == "json_object" else getattr(params, kind)
+        lead_in, cache = params.lead_in, self._compiled
+        key = salt, kind, text, lead_in
+
+        def work() -> LLMatcher:  # it may have been compiled while this waited
+            known = cache.get(tenant, key)
+            return known or cache.put(tenant, key, self._compile(kind, text, lead_in))
+
+        matcher = cache.get(tenant, key) or await self._threads.run(tenant, work)
+        return Grammar(kind, matcher, self._usual_s, self._budgets.setdefault(tenant, TimeBudget()))
+
+    async def add_to(self, job: Job, kind: str, params: GuidedDecodingParams) -> None:
+        """Compile it, and follow it through what the job resumes from."""
+        job.shapers.append(await self.compile(kind, params, job.tenant, job.cache_salt))
+        for index, output in job.resumed.items():
+            work = functools.partial(_catch_up, job, output)
+            job.caught_up[index] = await self._threads.run(job.tenant, work)
+
+    def _compile(self, kind: str, text: str, lead_in: str) -> LLMatcher:
+        """The result is only ever copied."""
+        if self._tokenizer is None:
+            raise invalid(kind, f"cannot be used with this model: {self._why_not}")
+        try:
+            grammar = _after(lead_in, _define(kind, text))
+            matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+            matcher.compute_bitmask()  # the first is the slowest, and some grammars fail only here
+            if matcher.is_error():
+                raise ValueError(matcher.get_error())
+        except (ValueError, RecursionError) as error:
+            raise invalid(kind, f"is not valid: {' '.join(str(error).split())[:300]}") from None
+        return matcher
+
+
+def _catch_up(job: Job, output: list[int]) -> Shaping:
+    shaping, token_ids = Shaping(job.shapers, len(job.prompt)).fork(), list(job.prompt)
+    for start in range(0, len(output), _CATCH_UP_TOKENS):
+        stop_if_cancelled()
+        token_ids += output[start : start + _CATCH_UP_TOKENS]
+        shaping.catch_up(token_ids)
+    return shaping
+
+
+def _index_vocabulary(path: Path, model: ModelInfo) -> llguidance.LLTokenizer:
+    """A model may have more tokens than its tokenizer, or fewer."""
+    definition = json.loads(path.read_bytes()) | {"truncation": None, "padding": None}
+    index = functools.partial(
+        llguidance.LLTokenizer, json.dumps(definition), eos_token=model.eos_token_ids[:]
+    )
+    try:
+        return index(n_vocab=model.vocab_size)
+    except ValueError:
+        return index()
+
+
+def _define(kind: str, text: str) -> str:
+    if kind == "regex":
+        return LLMatcher.grammar_from_regex(text)
+    text = text.removeprefix("\ufeff")  # it was read from a file
+    if kind == "ebnf":
+        return LLMatcher.grammar_from_lark(text if _LARK.search(text) else _to_lark(text))
+    schema = json.loads(text)
+    if schema is not True and not isinstance(schema, dict):
+        raise ValueError("a schema is a JSON object")
+    return LLMatcher.grammar_from_json_schema({} if schema is True else schema, JSON_STYLE)  # pyright: ignore[reportArgumentType]
+
+
+def _after(lead_in: str, grammar: str) -> str:
+    """llguidance takes a list of grammars, of which the first may name the others."""
+    if not lead_in:
+        return grammar
+    (own,) = (
+        json.loads(grammar)["grammars"] if grammar.startswith("{") else [{"lark_grammar": grammar}]
+    )
+    first = {"lark_grammar": f"start: lead_in @guide\n{lead_in}"}
+    return json.dumps({"grammars": [first, own | {"name": "guide"}]})
+
+
+def _to_lark(gbnf: str) -> str:
+    """In a process of its own: this converter is Python, and would take the engine's GIL."""
+    command, pipe = [sys.executable, "-P", "-X", "utf8", "-c", _GBNF_TO_LARK], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, encoding="utf-8") as child:
+        on_cancel(child.kill)
+        try:
+            lark, problem = child.communicate(gbnf, _GBNF_TIMEOUT_S)
+        except subprocess.TimeoutExpired:
+            child.kill()
+            raise ValueError(f"reading it took over the limit of {_GBNF_TIMEOUT_S} s") from None
+    if child.returncode:
+        raise ValueError(problem)
+    return lark

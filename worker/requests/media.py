@@ -1,0 +1,46 @@
+"""Requests with media on a worker: a job's embeddings as it needs them, or those alone."""
+
+import asyncio
+import functools
+from collections.abc import Callable
+
+from splitserve.v1.inference_pb2 import Request
+
+from ...engine.types.multimodal import JobMedia
+from .encoder_handler import EncoderCall
+from .encoding import Encoding, Supply
+from .handler import Call
+
+
+class WorkerMedia:
+    def __init__(
+        self, encoding: Encoding, wake: Callable[[], None], is_paused: Callable[[], bool]
+    ) -> None:
+        self.encoding = encoding
+        self.encoder_calls: set[EncoderCall] = set()  # that are running
+        self._wake = wake
+        self._is_paused = is_paused
+
+    def serve(self, call: Call, media: JobMedia, request: Request, supply: Supply) -> None:
+        """A pause takes a sequence's blocks, and the encoder goes on meanwhile."""
+        loop, begun = asyncio.get_running_loop(), set[int]()
+
+        def begin(indices: list[int]) -> None:
+            for index in (index for index in indices if index not in begun):
+                begun.add(index)
+                call.run_beside(
+                    functools.partial(self.encoding.fill, media, index, request, supply)
+                )
+
+        media.ask_for = functools.partial(loop.call_soon_threadsafe, begin)
+        media.is_called_off = lambda: call.has_ended or self._is_paused()
+
+    def only_encode(
+        self, call: EncoderCall, media: JobMedia, request: Request, supply: Supply
+    ) -> None:
+        def on_end() -> None:
+            self.encoder_calls.remove(call)
+            self._wake()  # so that the load is reported
+
+        self.encoder_calls.add(call)
+        call.start(media, lambda index: self.encoding.fill(media, index, request, supply), on_end)

@@ -1,0 +1,157 @@
+"""A worker's gRPC server: who may call what, its health, and its end."""
+
+import asyncio
+import hashlib
+import logging
+from pathlib import Path
+
+from splitserve.v1 import fleet_pb2, weights_pb2
+from splitserve.v1.kv_transfer_pb2_grpc import add_KvTransferServicer_to_server
+from splitserve.v1.ranks_pb2_grpc import add_LeaderServicer_to_server
+from splitserve.v1.worker_pb2 import WORKER_STATE_READY
+from splitserve.v1.worker_pb2_grpc import add_WorkerServicer_to_server
+
+from ...context_server.permits import LeaseKeeper
+from ...context_server.transfer_service import KvTransferService
+from ...core.config.settings import WorkerSettings
+from ...core.protocol.admin import ADMIN
+from ...core.serving.failed_calls import failing_with_workers
+from ...core.serving.inference_service import INFERENCE, InferenceService
+from ...core.serving.inflight_limiter import Door
+from ...core.serving.rpc import RpcServer
+from ...core.utils.network import Endpoint
+from ...distributed.rank_group import Team
+from ...models.config.checkpoint import Checkpoint
+from ..admin.adapters import AdapterAdmin
+from ..admin.experts import ExpertRecorder
+from ..admin.fleet_service import FleetService
+from ..admin.live_settings import LiveSettings
+from ..admin.logging import WorkerLogging
+from ..admin.pause import PauseAdmin
+from ..admin.profiling import WorkerProfiling
+from ..admin.service import WorkerAdmin
+from ..admin.weights.kept_files import KeptFiles
+from ..admin.weights.manager import Residence
+from ..admin.weights.service import WeightsAdmin
+from ..admin.weights.sources import WeightSources
+from ..state.access import WorkerAccess
+from ..worker import Worker
+from .service import WorkerService
+
+logger = logging.getLogger(__name__)
+
+_WEIGHTS = weights_pb2.DESCRIPTOR.services_by_name["Weights"]
+_FLEET = fleet_pb2.DESCRIPTOR.services_by_name["Fleet"]
+_LAST_WORDS_S = 2.0  # for replies that are on their way out
+
+
+class WorkerServer:
+    def __init__(
+        self,
+        worker: Worker,
+        residence: Residence,
+        checkpoint: Checkpoint,
+        endpoint: Endpoint,
+        settings: WorkerSettings,
+        access: WorkerAccess,
+        team: Team | None = None,
+    ) -> None:
+        self.worker, tokenizer_files = worker, checkpoint.tokenizer_files()
+        worker.info.checkpoint_digest = worker.info.cache_state.weights_digest
+        worker.info.tokenizer_digest = _digest_of(tokenizer_files)
+        self._team = team
+        ranks = worker.info.comm_state if team else None
+        self._transfers = KvTransferService(
+            worker.leases, worker.transports, worker.early_leases, ranks
+        )
+        kept = KeptFiles(checkpoint, worker.info.model)
+        sources = WeightSources(residence.model, settings, access.dialer, endpoint.host, kept)
+        self._weights = WeightsAdmin(worker, residence, sources)
+        self._exchanges = WorkerService(worker, self._weights, tokenizer_files)
+        self._admin = WorkerAdmin(worker, settings.drain_timeout_s)
+        self._logging = WorkerLogging(worker, settings)
+        pauses, live_settings = PauseAdmin(worker, residence), LiveSettings(worker, settings)
+        self._fleet = FleetService(worker, pauses, live_settings, self._logging.log)
+        self._admins = (
+            self._admin,
+            self._weights,
+            AdapterAdmin(worker),
+            pauses,
+            self._logging,
+            live_settings,
+            ExpertRecorder(worker, residence.model, team),
+            WorkerProfiling(worker, settings.output_dir),
+        )
+        self._endpoint = endpoint
+        self._silence_s = 2 * settings.freeze_timeout_s
+        self._access = access
+
+    async def serve(self) -> None:
+        """Until it is cancelled, or has been drained and told to exit."""
+        worker, server = self.worker, self._build_server()
+        await server.start()
+        info, address = worker.info, self._endpoint.address
+        logger.info(
+            "%s serves %s at %s, on %s kernels, with %d KV blocks.",
+            *(info.id, info.model.name, address, info.kernels, worker.load.blocks.total),
+        )
+        jobs = [worker.engine.run(), worker.health.run(), self._report_health(server)]
+        if self._team is not None:
+            jobs.append(self._team.watch(worker.engine.pulse))
+        tasks = [asyncio.create_task(job) for job in (*jobs, self._end_after_drain(server))]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            done.pop().result()
+        except Exception as error:
+            if self._team is not None:  # so that the other ranks do not end as if all were well
+                self._team.give_up(str(error))
+            raise
+        finally:
+            await server.stop()
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+            if self._team is not None:
+                self._team.dismiss()
+
+    async def drain(self) -> None:
+        """For SIGTERM. It never returns: `serve` does."""
+        self._admin.drain(exits=True)
+        await asyncio.Future()
+
+    def _build_server(self) -> RpcServer:
+        worker, (host, port, _), access = self.worker, self._endpoint, self._access
+        services: list[str] = ["Inference", "KvTransfer", "Worker", *["Leader"] * bool(self._team)]
+        guards = dict.fromkeys(services, access.cluster_key.check)
+        guards["Admin"] = access.admin_key.check
+        # It can have the worker call any address with the cluster key, which must not leak so.
+        guards["Weights"] = guards["Fleet"] = (access.cluster_key or access.admin_key).check
+        note = self._logging.log.note_refusal
+        server = RpcServer(host, port, guards, access.credentials, self._silence_s, note)
+        server.add(INFERENCE, worker.door, InferenceService(worker), self._exchanges.watches)
+        server.add(ADMIN, Door(), *failing_with_workers(*self._admins))
+        server.add(_WEIGHTS, Door(), self._weights)
+        server.add(_FLEET, Door(), self._fleet)
+        add_WorkerServicer_to_server(self._exchanges, server.grpc)
+        add_KvTransferServicer_to_server(self._transfers, server.grpc)
+        if self._team is not None:
+            add_LeaderServicer_to_server(LeaseKeeper(worker.leases), server.grpc)
+        return server
+
+    async def _report_health(self, server: RpcServer) -> None:
+        beat = asyncio.Event()
+        self.worker.health.watchers.add(beat.set)
+        while True:
+            await beat.wait()
+            beat.clear()
+            await server.set_serving(self.worker.health.state == WORKER_STATE_READY)
+
+    async def _end_after_drain(self, server: RpcServer) -> None:
+        await self._admin.may_exit.wait()
+        self._exchanges.end()
+        await server.stop(_LAST_WORDS_S)
+
+
+def _digest_of(files: list[Path]) -> bytes:
+    parts = [(path.name, hashlib.sha256(path.read_bytes()).digest()) for path in files]
+    return hashlib.sha256(repr(parts).encode()).digest()
