@@ -8,8 +8,8 @@ PROTOC_ENV := .venv-protoc
 PROTOS := $(wildcard proto/splitserve/v1/*.proto)
 OLDEST_TRITON := .venv/oldest-triton
 
-.PHONY: run test test-system test-release test-gpu lint bench bench-peers bench-gpu gpu-kit \
-	rehearse-gpu-kit proto check-proto release-proto lock clean
+.PHONY: run test test-system test-release test-gpu lint check-imports bench bench-peers bench-gpu \
+	gpu-kit rehearse-gpu-kit proto check-proto release-proto lock clean
 
 run: .venv/installed
 	$(BIN)/splitserve up $(ARGS)
@@ -43,10 +43,15 @@ else
 	SPLITSERVE_TEST_GPU=1 $(BIN)/pytest tests/cuda $(ARGS)
 endif
 
-lint: .venv/installed-dev
+lint: .venv/installed-dev check-imports
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright
+
+# import-linter reads one folder that has the package's name, so it gets a link to this one.
+check-imports: .venv/installed-dev
+	tree=$$(mktemp -d) && trap 'rm -r $$tree' EXIT && ln -s "$$PWD" $$tree/splitserve \
+		&& PYTHONPATH=$$tree $(BIN)/lint-imports --no-cache --no-logo
 
 bench: .venv/installed-dev
 	$(BIN)/python benchmarks/engine_vs_transformers.py

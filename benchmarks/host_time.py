@@ -20,7 +20,7 @@ from torch import Tensor
 from splitserve.core.config.settings import WorkerSettings
 from splitserve.engine.build import allocate_kv, build_engine, with_defaults_for
 from splitserve.engine.engine import Engine
-from splitserve.engine.types.request import Job, Sampling
+from splitserve.engine.types.request import Job, SamplingParams
 from splitserve.kernels.cuda.backend import TritonKernels
 from splitserve.kernels.interface import SamplingTable
 from splitserve.kernels.memory import CPU
@@ -63,7 +63,7 @@ def main() -> None:
     settings = with_defaults_for(kernels, WorkerSettings.model_validate(given))
     engine = build_engine(model, allocate_kv(model, settings), settings)
     for seed in range(NUM_STREAMS):
-        engine.scheduler.add(Job([2], 3 * NUM_STEPS, Sampling(0.8, 0, 0.95, seed)))
+        engine.scheduler.add(Job([2], 3 * NUM_STEPS, SamplingParams(0.8, 0, 0.95, seed)))
     gc.freeze()  # as a worker does
     print(f"A decode step, replayed: {step_ms(engine, has_prompts=False):.2f} ms")
     print(f"With a prompt of {PROMPT_LENGTH} tokens: {step_ms(engine, has_prompts=True):.2f} ms")

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 from report import Targets, describe_machine
 
-from splitserve.core.config.parallel import Layout, Shard
+from splitserve.core.config.parallel import ParallelConfig, Shard
 from splitserve.core.config.settings import DEFAULT_MODEL, Quantization
 from splitserve.core.utils.errors import SetupError
 from splitserve.kernels.selection import select_kernels
@@ -24,12 +24,12 @@ from splitserve.models.loader.load import check_layout, load_model
 
 MAX_SEQ_LEN = 1024
 LAYOUTS = {
-    "whole": Layout(),
-    "TP3": Layout(3),
-    "TP4": Layout(4),
-    "PP4": Layout(pipeline_size=4),
-    "TP2 x PP2": Layout(2, 2),
-    "TP4, EP4": Layout(4, expert_size=4),
+    "whole": ParallelConfig(),
+    "TP3": ParallelConfig(3),
+    "TP4": ParallelConfig(4),
+    "PP4": ParallelConfig(pipeline_size=4),
+    "TP2 x PP2": ParallelConfig(2, 2),
+    "TP4, EP4": ParallelConfig(4, expert_size=4),
 }
 # Qwen3-30B-A3B's widths, with fewer layers, experts and tokens.
 MIXTURE = {

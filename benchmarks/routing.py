@@ -15,7 +15,7 @@ import grpc
 from report import Targets, describe_machine
 
 from splitserve.core.config.loading import load_settings
-from splitserve.core.serving.request_context import Ticket
+from splitserve.core.serving.request_context import RequestContext
 from splitserve.core.utils.hashing import short_hashes
 from splitserve.loadtest.chaos.tiny_model import write_tiny_model
 from splitserve.loadtest.fleet import start_fleet
@@ -23,7 +23,7 @@ from splitserve.loadtest.inputs.traces import read_trace
 from splitserve.loadtest.load.fitting import fit_to_context
 from splitserve.loadtest.load.workload import Job, Workload
 from splitserve.router.dispatch.dispatcher import Dispatcher
-from splitserve.router.dispatch.routed_request import Journey
+from splitserve.router.dispatch.routed_request import RoutedRequest
 from splitserve.router.registry.cache_index import Scheme
 from splitserve.router.registry.membership import Membership
 from splitserve.v1.cache_pb2 import BlocksStored, CacheEvent
@@ -115,7 +115,7 @@ def time_choices(targets: Targets) -> None:
             worker.take_in(ExchangeResponse(load=load, cache_events=events))
             if rng.random() < 0.2:
                 request = Request(input_token_ids=prompt, max_tokens=100)
-                journeys.append((worker, Journey(Ticket(len(journeys)), request)))
+                journeys.append((worker, RoutedRequest(RequestContext(len(journeys)), request)))
     rng.shuffle(journeys)
     hashing_s, choosing_s = [], []
     for owner, journey in journeys:

@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerFast
 from turns import Contender, make_engine, race
 
 from splitserve.core.utils import machine
-from splitserve.engine.types.request import Job, Sampling
+from splitserve.engine.types.request import Job, SamplingParams
 from splitserve.kernels.selection import select_kernels
 from splitserve.models.config.checkpoint import find_checkpoint
 from splitserve.models.loader.load import load_model
@@ -79,7 +79,9 @@ def main() -> int:
     def job(text: str, max_tokens: int, temperature: float) -> Job:
         messages = [{"role": "user", "content": text}]
         prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-        return Job(prompt, max_tokens, Sampling(temperature), frozenset([tokenizer.eos_token_id]))
+        return Job(
+            prompt, max_tokens, SamplingParams(temperature), frozenset([tokenizer.eos_token_id])
+        )
 
     targets = Targets()
 

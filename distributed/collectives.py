@@ -31,7 +31,7 @@ def find_store(host: str, port: int) -> TCPStore:
     return TCPStore(host, port, None, False, _TIMEOUT)
 
 
-class Group:
+class Collectives:
     """Every method but `send` and `receive` is for all ranks of a stage to call together."""
 
     def __init__(

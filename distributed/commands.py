@@ -11,7 +11,7 @@ from ..engine.types.scheduler_output import (
     Chunk,
     LoraLoad,
     PromptRead,
-    StepPlan,
+    SchedulerOutput,
     TableUpdate,
     VirtualTokens,
 )
@@ -20,7 +20,7 @@ from .connection import encode
 _PIECE_BYTES = 16 << 20
 
 
-def write_plan(plan: StepPlan, order: str = "step") -> bytes:
+def write_plan(plan: SchedulerOutput, order: str = "step") -> bytes:
     """Bytes go ahead of it, in orders of their own, and the plan says how many are whose."""
     attached = list[bytes]()
 
@@ -47,7 +47,7 @@ def write_plan(plan: StepPlan, order: str = "step") -> bytes:
     return b"".join([*attached, encode(**{order: step})])
 
 
-def read_plan(pieces: list[str], *step: list[Any]) -> StepPlan:
+def read_plan(pieces: list[str], *step: list[Any]) -> SchedulerOutput:
     """It takes its own out of `pieces`."""
 
     def detach(count: int) -> bytes:
@@ -55,7 +55,7 @@ def read_plan(pieces: list[str], *step: list[Any]) -> StepPlan:
 
     chunks, table_updates, block_copies, position_ids, reads, loads, virtual, is_eager = step
     no_job = cast(Job, None)  # only rank 0 reads a prompt's outputs
-    plan = StepPlan(
+    plan = SchedulerOutput(
         chunks=[Chunk(*each) for each in chunks],
         table_updates=[TableUpdate(*each) for each in table_updates],
         block_copies=[BlockCopy(*each) for each in block_copies],

@@ -13,7 +13,7 @@ DISMISSAL: Message = {"dismissed": True}
 _LONGEST_LINE_BYTES = 256 << 20
 
 
-class Wire:
+class RankConnection:
     """Any thread may send, and one may receive. Both raise `OSError` once it is broken."""
 
     def __init__(self, connection: socket.socket) -> None:

@@ -11,16 +11,16 @@ from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 
 from ..core.utils.errors import SetupError, first_line
-from ..engine.types.heartbeat import Pulse
-from .connection import BEAT_S, DISMISSAL, Message, Wire
+from ..engine.types.heartbeat import Heartbeat
+from .connection import BEAT_S, DISMISSAL, Message, RankConnection
 
 _CAUSE_S = 0.3  # if another rank's death made this one fail, rank 0 should hear of that first
 
 
-class Member:
-    def __init__(self, wire: Wire, freeze_timeout_s: float) -> None:
+class LeaderConnection:
+    def __init__(self, wire: RankConnection, freeze_timeout_s: float) -> None:
         self._wire = wire
-        self._pulse = Pulse()
+        self._pulse = Heartbeat()
         self._orders = queue.SimpleQueue[Message]()
         self._end = Future[None]()
         if sys.platform == "linux":  # a host that is cut off acknowledges no beat

@@ -53,11 +53,13 @@ def check_place(
         raise SetupError(f"kv_cache_config.{name} cannot be used on a worker with several ranks.")
 
 
-def open_door(settings: WorkerSettings, host: str, leader: str | None) -> tuple[socket.socket, str]:
+def open_rendezvous(
+    settings: WorkerSettings, host: str, leader: str | None
+) -> tuple[socket.socket, str]:
     """Where rank 0 waits for the others, and the address. On one host, that is loopback."""
     if leader is None:
-        door = listen(_LOOPBACK, 0, "--leader")
-        return door, join_address(_LOOPBACK, door.getsockname()[1])
+        listener = listen(_LOOPBACK, 0, "--leader")
+        return listener, join_address(_LOOPBACK, listener.getsockname()[1])
     if is_loopback(host) and not is_loopback(split_address(leader)[0]):
         raise SetupError(f"Other hosts cannot reach a rank 0 on {host}. Set --host.")
     return listen(host, split_address(leader)[1], "--leader"), leader

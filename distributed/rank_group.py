@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ..core.utils.errors import SetupError, first_line
-from ..engine.types.heartbeat import Pulse
-from .connection import BEAT_S, DISMISSAL, Message, Wire, encode
+from ..engine.types.heartbeat import Heartbeat
+from .connection import BEAT_S, DISMISSAL, Message, RankConnection, encode
 
 _CAUSE_S = 1.0  # for the news of a death, which its effects on a step may outrun
 _START_UP_PATIENCE = 6  # timeouts, since loading and compiling can hold the interpreter
@@ -17,7 +17,7 @@ _LAST_WORDS_S = 3.0  # for the thread that is starting up to notice by itself
 
 
 class _Member:
-    def __init__(self, rank: int, wire: Wire) -> None:
+    def __init__(self, rank: int, wire: RankConnection) -> None:
         self.rank = rank
         self.wire = wire
         self.replies = queue.SimpleQueue[Any]()
@@ -25,11 +25,11 @@ class _Member:
         self.silence_s = 0.0
 
 
-class Team:
+class RankGroup:
     """Its methods raise `SetupError` once a rank is lost."""
 
     def __init__(
-        self, wires: list[Wire], freeze_timeout_s: float, abandon: Callable[[str], None]
+        self, wires: list[RankConnection], freeze_timeout_s: float, abandon: Callable[[str], None]
     ) -> None:
         """Until `watch` runs, this thread may get stuck behind a lost rank. `abandon` ends it."""
         self._members = {rank: _Member(rank, wire) for rank, wire in enumerate(wires, start=1)}
@@ -79,7 +79,7 @@ class Team:
             self.give_up(f"Rank 0 failed: {first_line(error).rstrip('.')}.")
             self.check()
 
-    async def watch(self, pulse: Pulse) -> None:
+    async def watch(self, pulse: Heartbeat) -> None:
         """Until a rank is lost."""
         self._is_serving.set()
         for member in self._members.values():

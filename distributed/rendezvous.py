@@ -14,7 +14,7 @@ from ..core.security.keys import Key, variable_of
 from ..core.utils.errors import SetupError
 from ..core.utils.network import split_address
 from ..models.config.checkpoint import Checkpoint
-from .connection import Message, Wire, prove
+from .connection import Message, RankConnection, prove
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ _ALIKE = """
 """.split()  # noqa: SIM905
 
 
-class MeetingPlace(NamedTuple):
+class Rendezvous(NamedTuple):
     listener: socket.socket
     check: Callable[[], None]
     """Raises if a rank that was started on this host has ended."""
@@ -53,9 +53,9 @@ def terms_of(settings: WorkerSettings, kernels: str, checkpoint: Checkpoint) -> 
 
 def gather(
     listener: socket.socket, num_ranks: int, terms: Message, key: Key, check: Callable[[], None]
-) -> list[Wire]:
+) -> list[RankConnection]:
     """Rank 0's side: a wire to each other rank, in order. `check` raises if one cannot come."""
-    wires: dict[int, Wire] = {}
+    wires: dict[int, RankConnection] = {}
     start = reminded = time.monotonic()
     listener.settimeout(0.2)
     while missing := [rank for rank in range(1, num_ranks) if rank not in wires]:
@@ -66,13 +66,13 @@ def gather(
             logger.info("Waiting for ranks %s to join.", missing)
             reminded = now
         with contextlib.suppress(TimeoutError):
-            wire = Wire(listener.accept()[0])
+            wire = RankConnection(listener.accept()[0])
             if (rank := _greet(wire, missing, terms, key)) is not None:
                 wires[rank] = wire
     return [wires[rank] for rank in sorted(wires)]
 
 
-def _greet(wire: Wire, missing: list[int], terms: Message, key: Key) -> int | None:
+def _greet(wire: RankConnection, missing: list[int], terms: Message, key: Key) -> int | None:
     """A caller that does not belong is turned away, and the others wait on."""
     with contextlib.suppress(OSError):
         wire.socket.settimeout(_GREETING_S)
@@ -99,9 +99,9 @@ def _find_problem(hello: Message, nonce: str, missing: list[int], terms: Message
     return ""
 
 
-def join(leader: str, rank: int, terms: Message, key: Key) -> tuple[Wire, Message]:
+def join(leader: str, rank: int, terms: Message, key: Key) -> tuple[RankConnection, Message]:
     """Another rank's side. Returns once all have come, with what rank 0 then says."""
-    wire = Wire(_connect(leader))
+    wire = RankConnection(_connect(leader))
     try:
         nonce = str(wire.receive(_LONGEST_GREETING_BYTES).get("nonce"))
         wire.send(rank=rank, terms=terms, proof=prove(key.first or "", nonce))

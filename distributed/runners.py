@@ -8,19 +8,19 @@ from torch import Tensor
 
 from ..core.config.settings import WorkerSettings
 from ..engine.build import lora_config_for, recorded_sizes
-from ..engine.runner.model_runner import Runner
-from ..engine.types.scheduler_output import Forward, StepPlan
+from ..engine.runner.model_runner import ModelRunner
+from ..engine.types.scheduler_output import Forward, SchedulerOutput
 from ..kernels.paged_kv import PagedKv
 from ..models.layers.model import Model
-from .collectives import Group
+from .collectives import Collectives
 from .commands import write_plan
 from .connection import encode
-from .rank_group import Team
+from .rank_group import RankGroup
 
 
-class RankRunner(Runner):
+class RankRunner(ModelRunner):
     def __init__(
-        self, model: Model, kv: list[PagedKv], settings: WorkerSettings, group: Group
+        self, model: Model, kv: list[PagedKv], settings: WorkerSettings, group: Collectives
     ) -> None:
         shard, layout = group.shard, group.shard.layout
         limits = (settings.max_batch_size, settings.max_num_tokens)
@@ -36,7 +36,7 @@ class RankRunner(Runner):
             shape = (settings.max_num_tokens * layout.num_dp_ranks, model.dimensions.hidden_size)
             self._residuals = torch.zeros(shape, device=model.kernels.device)
 
-    def follow(self, plan: StepPlan) -> None:
+    def follow(self, plan: SchedulerOutput) -> None:
         if plan.chunks:
             self._compute(plan)
         else:
@@ -72,7 +72,12 @@ class LeadRunner(RankRunner):
     """Ranks that a failure has left out of step cannot go on, so any ends the worker."""
 
     def __init__(
-        self, model: Model, kv: list[PagedKv], settings: WorkerSettings, group: Group, team: Team
+        self,
+        model: Model,
+        kv: list[PagedKv],
+        settings: WorkerSettings,
+        group: Collectives,
+        team: RankGroup,
     ) -> None:
         super().__init__(model, kv, settings, group)
         self._team = team
@@ -83,16 +88,16 @@ class LeadRunner(RankRunner):
         self._is_draft = kv[0].group.is_draft
         self._step_order = "draft_step" if self._is_draft else "step"
 
-    def announce(self, plan: StepPlan) -> None:
+    def announce(self, plan: SchedulerOutput) -> None:
         self._num_announced += 1
         if self._earlier_stages:
             self._team.tell(write_plan(plan, self._step_order), self._earlier_stages)
 
-    def prepare(self, plan: StepPlan) -> None:
+    def prepare(self, plan: SchedulerOutput) -> None:
         self._team.tell(write_plan(replace(plan, chunks=[]), self._step_order))
         super().prepare(plan)
 
-    def forward(self, plan: StepPlan) -> Forward:
+    def forward(self, plan: SchedulerOutput) -> Forward:
         """Its own stage hears of a plan only now, and so is free to help with any logits."""
         if not self._num_announced:
             self.announce(plan)

@@ -16,11 +16,11 @@ from .engine import Engine
 from .kv_cache.build import build_cache
 from .pipeline import PipelineEngine
 from .runner.graph_check import check_graphs
-from .runner.graphs import CPU_SIZES, RecordedSizes
-from .runner.model_runner import Runner
+from .runner.graphs import CPU_SIZES, GraphSizes
+from .runner.model_runner import ModelRunner
 from .runner.pool_size import blocks_on_cpu, blocks_on_gpu, later_bytes
 from .runner.warm_up import warm_up
-from .scheduler.data_parallel import DpScheduler
+from .scheduler.data_parallel import DataParallelScheduler
 from .scheduler.scheduler import Scheduler
 from .spec_decode.build import build_speculator
 from .types.scheduler_output import StepRunner
@@ -111,7 +111,7 @@ def build_engine(
                 check_graphs(each, own)
         speculator = build_speculator(model, kv, settings, runners)
     if caches[1:]:
-        scheduler = DpScheduler(settings, caches, speculator)
+        scheduler = DataParallelScheduler(settings, caches, speculator)
     else:
         scheduler = Scheduler(settings, caches[0], speculator)
     if layout.pipeline_size > 1:
@@ -136,7 +136,7 @@ def _make_runner(model: Model, kv: list[PagedKv], settings: WorkerSettings) -> S
         (settings.max_batch_size, settings.max_num_tokens),
         recorded_sizes(model, settings),
     )
-    return Runner(model, kv, *limits, sizes, lora=lora_config_for(kv, settings))
+    return ModelRunner(model, kv, *limits, sizes, lora=lora_config_for(kv, settings))
 
 
 def _groups(model: Model, settings: WorkerSettings) -> list[CacheGroup]:
@@ -150,13 +150,13 @@ def _groups(model: Model, settings: WorkerSettings) -> list[CacheGroup]:
     return groups
 
 
-def recorded_sizes(model: Model, settings: WorkerSettings) -> RecordedSizes:
+def recorded_sizes(model: Model, settings: WorkerSettings) -> GraphSizes:
     layout = settings.layout
     # A graph can hold NCCL's sums, but a tape cannot hold gloo's.
     sums_on_cpu = layout.tensor_size > 1 and model.kernels.device == CPU
-    if not model.can_be_recorded or sums_on_cpu or layout.has_attention_dp:
-        return RecordedSizes()
+    if not model.can_be_captured or sums_on_cpu or layout.has_attention_dp:
+        return GraphSizes()
     if model.kernels.name == "triton":
         largest_batch = min(settings.max_batch_size, settings.max_num_tokens)
-        return RecordedSizes.of(settings.cuda_graph_config, largest_batch)
-    return CPU_SIZES if model.kernels.device == CPU else RecordedSizes()
+        return GraphSizes.of(settings.cuda_graph_config, largest_batch)
+    return CPU_SIZES if model.kernels.device == CPU else GraphSizes()

@@ -8,7 +8,7 @@ from ..core.utils.errors import SetupError
 from .isolation import log_failed_step, run_apart
 from .scheduler.data_parallel import AnyScheduler
 from .stats.observer import StepObserver
-from .types.scheduler_output import Pending, StepPlan, StepRunner
+from .types.scheduler_output import Pending, SchedulerOutput, StepRunner
 
 
 class Engine:
@@ -26,12 +26,12 @@ class Engine:
         self.runner = runner
         self._runners = [runner, draft_runner] if draft_runner else [runner]
         self.observer = StepObserver()
-        self.finished = deque[tuple[int, StepPlan, float]](maxlen=1024)
+        self.finished = deque[tuple[int, SchedulerOutput, float]](maxlen=1024)
         """The steps that the last `step` ended, to be taken: number, plan and latency in s."""
         self._overlaps = overlaps
         self._busy_since = 0.0
         self._num_accepted = 0
-        self._in_flight: tuple[StepPlan, Pending] | None = None
+        self._in_flight: tuple[SchedulerOutput, Pending] | None = None
 
     def step(self) -> bool:
         """Returns False if there was nothing to do."""
@@ -45,24 +45,24 @@ class Engine:
             self._run(plan)
         return True
 
-    def forget_recordings(self) -> None:
+    def forget_graphs(self) -> None:
         """Before memory moves, since they hold addresses."""
         for runner in self._runners:
-            runner.forget_recordings()
+            runner.forget_graphs()
 
-    def record_graphs(self) -> None:
+    def capture_graphs(self) -> None:
         """Once it has all of its memory again, and before its next step."""
         with self.pulse.excused():
             for runner in self._runners:
-                runner.record_graphs()
+                runner.capture_graphs()
 
-    def _next_plan(self) -> StepPlan | None:
+    def _next_plan(self) -> SchedulerOutput | None:
         if plan := self.scheduler.schedule():
             self.pulse.num_tokens += plan.num_tokens
             self.scheduler.totals.num_planned_steps += 1
         return plan
 
-    def _run(self, plan: StepPlan) -> None:
+    def _run(self, plan: SchedulerOutput) -> None:
         self._count_begun(plan)
         forward = self._forward(plan)
         self._finish_step()  # before sampling, so that whatever shapes logits has seen token N
@@ -71,11 +71,11 @@ class Engine:
         elif not self._overlaps:
             self._finish_step()
 
-    def _run_apart(self, plan: StepPlan) -> None:
+    def _run_apart(self, plan: SchedulerOutput) -> None:
         run_apart(plan, self.scheduler, self.runner)
         self._count_finished(plan)
 
-    def _forward(self, plan: StepPlan) -> Any | None:
+    def _forward(self, plan: SchedulerOutput) -> Any | None:
         self.pulse.is_in_model = True
         try:
             with self.observer.mark("forward"):
@@ -88,7 +88,7 @@ class Engine:
         finally:
             self.pulse.is_in_model = False
 
-    def _sample(self, plan: StepPlan, forward: Any) -> bool:
+    def _sample(self, plan: SchedulerOutput, forward: Any) -> bool:
         try:
             with self.observer.mark("sample"):
                 self._in_flight = (plan, self.runner.sample(plan, forward))
@@ -106,11 +106,11 @@ class Engine:
         self._count_finished(plan)
         return True
 
-    def _count_begun(self, plan: StepPlan) -> None:
+    def _count_begun(self, plan: SchedulerOutput) -> None:
         self.scheduler.totals.num_steps += 1
         self.scheduler.totals.num_tokens += plan.num_tokens
 
-    def _count_finished(self, plan: StepPlan) -> None:
+    def _count_finished(self, plan: SchedulerOutput) -> None:
         totals = self.scheduler.totals
         self.pulse.num_tokens -= plan.num_tokens
         totals.num_finished_steps += 1

@@ -6,8 +6,8 @@ from dataclasses import replace
 from ..core.utils.errors import SetupError, internal
 from .scheduler.data_parallel import AnyScheduler
 from .types.request import Job
-from .types.sampler_output import Sampled
-from .types.scheduler_output import LAST_SAMPLED, StepPlan, StepRunner
+from .types.sampler_output import SamplerOutput
+from .types.scheduler_output import LAST_SAMPLED, SchedulerOutput, StepRunner
 
 logger = logging.getLogger(__name__)
 
@@ -17,7 +17,7 @@ def log_failed_step(error: Exception) -> None:
     logger.warning("A step failed with %s, so its requests are run one at a time.", kind)
 
 
-def run_apart(plan: StepPlan, scheduler: AnyScheduler, runner: StepRunner) -> None:
+def run_apart(plan: SchedulerOutput, scheduler: AnyScheduler, runner: StepRunner) -> None:
     """No other step may be in flight. Raises if the fault is the device's, and no job's."""
     pulse = runner.pulse
     runner.prepare(plan)
@@ -34,16 +34,16 @@ def run_apart(plan: StepPlan, scheduler: AnyScheduler, runner: StepRunner) -> No
             pulse.is_in_model = False
             runner.check_device()
             job.failure = internal(error, job.request_id)
-            samples = [Sampled([]) for chunk in part.chunks if chunk.samples]
+            samples = [SamplerOutput([]) for chunk in part.chunks if chunk.samples]
         scheduler.update(part, samples)
-    scheduler.update(StepPlan(block_copies=plan.block_copies), [])
+    scheduler.update(SchedulerOutput(block_copies=plan.block_copies), [])
 
 
-def _divide(plan: StepPlan, scheduler: AnyScheduler) -> dict[Job, StepPlan]:
-    parts: dict[Job, StepPlan] = {}
+def _divide(plan: SchedulerOutput, scheduler: AnyScheduler) -> dict[Job, SchedulerOutput]:
+    parts: dict[Job, SchedulerOutput] = {}
     for index, chunk in enumerate(plan.chunks):
         sequence = scheduler.owner_of(chunk.row)
-        part = parts.setdefault(sequence.job, StepPlan(wants_log_probs=plan.wants_log_probs))
+        part = parts.setdefault(sequence.job, SchedulerOutput(wants_log_probs=plan.wants_log_probs))
         new_index = len(part.chunks)
         if chunk.token_ids == [LAST_SAMPLED]:  # known by now, unless the sequence has ended
             chunk = replace(chunk, token_ids=sequence.token_ids[-1:])

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from .engine import Engine
 from .scheduler.data_parallel import AnyScheduler
-from .types.scheduler_output import StepPlan, StepRunner
+from .types.scheduler_output import SchedulerOutput, StepRunner
 
 
 class PipelineEngine(Engine):
@@ -14,15 +14,15 @@ class PipelineEngine(Engine):
     def __init__(self, scheduler: AnyScheduler, runner: StepRunner, num_stages: int) -> None:
         super().__init__(scheduler, runner, overlaps=False)
         self._num_stages = num_stages
-        self._announced = deque[StepPlan]()
+        self._announced = deque[SchedulerOutput]()
 
-    def _next_plan(self) -> StepPlan | None:
+    def _next_plan(self) -> SchedulerOutput | None:
         while len(self._announced) < self._num_stages and (plan := super()._next_plan()):
             self.runner.announce(plan)
             self._announced.append(plan)
         return self._announced.popleft() if self._announced else None
 
-    def _run_apart(self, plan: StepPlan) -> None:
+    def _run_apart(self, plan: SchedulerOutput) -> None:
         """The batches behind it must leave the stages first. They are then run again too."""
         later, self._announced = self._announced, deque()
         for each in later:

@@ -64,7 +64,7 @@ async def serve_router(router: Router, ports: RouterPorts) -> None:
     note = router.logging.log.note_refusal
     options = {"on_refusal": note, "max_queued": router.settings.max_queued_requests}
     rpc = RpcServer(ports.host, ports.grpc_port, guards, access.credentials, **options)
-    rpc.add(INFERENCE, router.door, InferenceService(router), router.step_watches)
+    rpc.add(INFERENCE, router.limiter, InferenceService(router), router.step_watches)
     admin = router.admin
     parts = (
         admin.control,
@@ -74,7 +74,7 @@ async def serve_router(router: Router, ports: RouterPorts) -> None:
         router.logging,
         router.tuning,
     )
-    rpc.add(ADMIN, router.door, *failing_with_workers(admin, *parts))
+    rpc.add(ADMIN, router.limiter, *failing_with_workers(admin, *parts))
     await rpc.start(is_serving=False)
     http = HttpServer(create_app(router), tls.cert_file, tls.key_file, tls.client_ca_file)
     http_task = asyncio.create_task(http.serve([ports.http_socket]))

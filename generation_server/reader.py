@@ -98,7 +98,7 @@ class Reader:
         first_token: int,
         dp_rank: int,
     ) -> int:
-        """Returns the bytes that all ranks have read. It ends as `Link.read` does."""
+        """Returns the bytes that all ranks have read. It ends as `Transport.read` does."""
 
         async def read_theirs(follower: Follower) -> int:
             request = FetchRequest(

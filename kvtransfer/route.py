@@ -12,11 +12,11 @@ from splitserve.v1.kv_transfer_pb2_grpc import KvTransferStub
 from ..core.config.parallel import Shard
 from ..core.protocol.cache_state import layout_of, on_dp_rank
 from ..kernels.paged_kv import LAYOUTS
-from .backends.reshaped import ReshapedLink
+from .backends.reshaped import ReshapedTransport
 from .layout.plan import Blocks, plan_pull
 from .layout.reshape import plan_reshape
-from .layout.staging import BlockForm, StagedLink
-from .layout.transport import Link, TransferError, all_ended
+from .layout.staging import BlockForm, StagedTransport
+from .layout.transport import TransferError, Transport, all_ended
 from .obstacles import explain_staging
 from .transports import Transports
 
@@ -44,8 +44,8 @@ class Route:
                 agent = offer.comm_state.ranks[rank].agent_state
                 self._channels.append(transports.dialer.open(agent.connection_info))
                 self._sources[rank] = agent, KvTransferStub(self._channels[-1])
-        self._links: dict[int, Link] = {}
-        self._link: Link | None = None
+        self._links: dict[int, Transport] = {}
+        self._link: Transport | None = None
         self._owners_gpu = offer.gpu_state if offer.HasField("gpu_state") else None
         self.host_staging: Obstacle | None = None
         """Once it is open: why bytes go through host memory, if both pools are on GPUs."""
@@ -60,9 +60,9 @@ class Route:
             replace(group, num_layers=1, num_kv_heads=1, **form._asdict()).block_size_bytes
             for group, form in zip(pool.groups, self._forms, strict=True)
         ]
-        self._link = ReshapedLink(self._links, self._runs, cell_sizes)
+        self._link = ReshapedTransport(self._links, self._runs, cell_sizes)
         if True in staged:
-            self._link = StagedLink(self._link, pool.staging, self._forms)
+            self._link = StagedTransport(self._link, pool.staging, self._forms)
             self.host_staging = self._explain_staging()
         return self._link.name
 

@@ -19,15 +19,15 @@ from ..core.utils.errors import SetupError
 from ..core.utils.network import split_address
 from . import obstacles
 from .backends import ucxx_socket
-from .backends.grpc_transport import GrpcLink
+from .backends.grpc_transport import GrpcTransport
 from .backends.nixl_agent import NixlAgent
 from .backends.nixl_probe import ask_for_pool
-from .backends.nixl_transport import NixlLink
-from .backends.striped import StripedLink
-from .backends.ucxx_transport import UcxxLink
+from .backends.nixl_transport import NixlTransport
+from .backends.striped import StripedTransport
+from .backends.ucxx_transport import UcxxTransport
 from .layout.plan import Region
 from .layout.state import LocalPool, rank_name
-from .layout.transport import Link, TransferError
+from .layout.transport import TransferError, Transport
 from .paths import Paths
 
 logger = logging.getLogger(__name__)
@@ -89,7 +89,7 @@ class Transports:
 
     async def open_link(
         self, owner: AgentState, stub: KvTransferStub, is_staged: bool = False
-    ) -> tuple[Link, bool]:
+    ) -> tuple[Transport, bool]:
         """The first transport that is safe, installed and allowed, to one of an owner's ranks.
 
         Also returns whether it reads into staging, as it may have to even if that is not asked.
@@ -158,7 +158,7 @@ class Transports:
 
     async def _open_two_sided(
         self, owner: AgentState, stub: KvTransferStub, regions: list[Region], why_no_nixl: str
-    ) -> tuple[Link, str]:
+    ) -> tuple[Transport, str]:
         """The link, and why it is not a faster one."""
         try:
             return await self._open_ucxx(owner, stub, regions), why_no_nixl
@@ -166,32 +166,32 @@ class Transports:
             reasons = [why_no_nixl, str(error)]
         if not self.allows_grpc:
             raise TransferError(_join([why for why in reasons if why != self._excluded]))
-        return GrpcLink(self.dialer.open(owner.connection_info), regions), _join(reasons)
+        return GrpcTransport(self.dialer.open(owner.connection_info), regions), _join(reasons)
 
     async def _open_ucxx(
         self, owner: AgentState, stub: KvTransferStub, regions: list[Region]
-    ) -> Link:
+    ) -> Transport:
         if self.why_no_ucxx:
             raise TransferError(self.why_no_ucxx)
-        link = UcxxLink(stub, self.host, split_address(owner.connection_info)[0], regions)
+        link = UcxxTransport(stub, self.host, split_address(owner.connection_info)[0], regions)
         with _owners_refusal():
             await link.open()
         return link
 
-    async def _open_nixl(self, stub: KvTransferStub, destinations: list[Region]) -> Link:
+    async def _open_nixl(self, stub: KvTransferStub, destinations: list[Region]) -> Transport:
         if self.nixl is None:
             raise TransferError(self.why_no_nixl)
         memory = await _probe(stub, destinations[0].device)
-        links: list[Link] = []
+        links: list[Transport] = []
         try:
             for reader in self._readers:
                 remote = await asyncio.to_thread(reader.connect, memory)
-                links.append(NixlLink(reader, remote, destinations))
+                links.append(NixlTransport(reader, remote, destinations))
         except TransferError as error:  # it may pass, so it must not settle the pair on GRPC
             for link in links:
                 await link.close()
             raise ConnectionError(str(error)) from None
-        return StripedLink(links)
+        return StripedTransport(links)
 
 
 async def _probe(stub: KvTransferStub, device: torch.device) -> NixlMemory:

@@ -33,9 +33,9 @@ from ..core.multimodal.intake import MediaIntake
 from ..core.observability.monitor import Monitor
 from ..core.protocol import requests
 from ..core.protocol.results import never_started
-from ..core.serving.inflight_limiter import Door
-from ..core.serving.output_queue import Inbox
-from ..core.serving.request_context import Ticket, Tickets
+from ..core.serving.inflight_limiter import InflightLimiter
+from ..core.serving.output_queue import OutputQueue
+from ..core.serving.request_context import RequestContext, RequestContexts
 from ..core.tenancy.tenants import tenant_asked_for
 from ..core.utils.errors import RequestError, invalid, overloaded, unavailable
 from ..core.validation import validate_request
@@ -45,12 +45,12 @@ from ..generation_server.reader import Followers
 from ..generation_server.server import GenerationServer
 from ..kvtransfer.transports import Transports
 from .requests.adapters import AskRouter, WorkerAdapters
-from .requests.coalescer import Rounds
-from .requests.encoder_handler import EncoderCall
+from .requests.coalescer import OutputCoalescer
+from .requests.encoder_handler import EncoderHandler
 from .requests.encoding import Encoding, Supply, own_supply
 from .requests.engine_request import make_job
 from .requests.grammars import Grammars
-from .requests.handler import BothPhases, Call, Phase, Reply
+from .requests.handler import BothPhases, Phase, Reply, RequestHandler
 from .requests.media import WorkerMedia
 from .state.cache_events import CacheEvents
 from .state.health import Health
@@ -85,8 +85,10 @@ class Worker:
         self._next_look: asyncio.TimerHandle | None = None
         engine.watchers.add(self._free_leased_blocks)
         self.health = Health(engine.pulse, settings.freeze_timeout_s)
-        self.door = Door(settings.max_open_request_bytes, settings.max_open_reply_bytes)
-        self.tickets = Tickets()
+        self.limiter = InflightLimiter(
+            settings.max_open_request_bytes, settings.max_open_reply_bytes
+        )
+        self.request_contexts = RequestContexts()
         self.monitor = Monitor(settings)
         self._context = ContextServer(
             self.leases,
@@ -112,7 +114,7 @@ class Worker:
         )
         self.num_info_changes = 0
         self._intake = MediaIntake(settings.media_config)
-        self._calls = weakref.WeakSet[Call | EncoderCall]()
+        self._calls = weakref.WeakSet[RequestHandler | EncoderHandler]()
         self.max_queued = settings.max_open_requests
         self._grammars = grammars
         self._processors = processors
@@ -131,7 +133,7 @@ class Worker:
     @property
     def is_empty(self) -> bool:
         num_calls = self.engine.num_jobs + self._num_encoder_calls
-        return not (num_calls or self.door.num_inside or len(self.leases))
+        return not (num_calls or self.limiter.num_inside or len(self.leases))
 
     @property
     def _num_encoder_calls(self) -> int:
@@ -175,19 +177,19 @@ class Worker:
         request: Request,
         reply: Reply,
         origin: Origin,
-        rounds: Rounds | None = None,
+        rounds: OutputCoalescer | None = None,
         ask_router: AskRouter | None = None,
         supply: Supply | None = None,
-    ) -> Call | EncoderCall:
+    ) -> RequestHandler | EncoderHandler:
         """Of a checked request. Raises `RequestError` if its params do not fit this worker."""
         job = make_job(request, self.info.model, self._processors)
         job.request_id = origin.request_id
         watch = self.monitor.watch(origin, time.time(), self.info.model.name)
         if self.media and job.media and requests.is_encoder_only(request):
-            self._calls.add(own := EncoderCall(request_id, request, reply, watch, self.info.id))
+            self._calls.add(own := EncoderHandler(request_id, request, reply, watch, self.info.id))
             self.media.only_encode(own, job.media, request, supply or own_supply(request))
             return own
-        call = Call(request_id, request, job, reply, self.engine, self.info, watch)
+        call = RequestHandler(request_id, request, job, reply, self.engine, self.info, watch)
         phase = self._begin(request_id, request, call)
         if self.media and job.media:
             self.media.serve(call, job.media, request, supply or own_supply(request))
@@ -217,36 +219,38 @@ class Worker:
             await self._intake.prepare(request, self.limits(), self.media.encoding.tokenize)
         self.check(request)
 
-    async def run(self, ticket: Ticket, request: Request) -> AsyncGenerator[Result]:
-        if self.pauses.reasons and not await self.pauses.hold(ticket, request):
+    async def run(
+        self, request_context: RequestContext, request: Request
+    ) -> AsyncGenerator[Result]:
+        if self.pauses.reasons and not await self.pauses.hold(request_context, request):
             self._let_go(request)
             self._check_service()
-            for result in never_started(request, CANCELLED if ticket.is_cancelled else TIMED_OUT):
+            for result in never_started(
+                request, CANCELLED if request_context.is_cancelled else TIMED_OUT
+            ):
                 yield result
             return
-        inbox = Inbox(ticket.backlog)
+        output_queue = OutputQueue(request_context.backlog)
 
         def reply(response: Response) -> None:
-            inbox.put(response)
-            if inbox.is_full:
+            output_queue.put(response)
+            if output_queue.is_full:
                 call.close()
-                behind = (
-                    f"The client fell over {ticket.backlog.reply.backlog_bytes >> 20} MiB behind."
-                )
+                behind = f"The client fell over {request_context.backlog.reply.backlog_bytes >> 20} MiB behind."
                 mend = "Send the request again with `resume`."
-                inbox.fail(RequestError(StatusCode.RESOURCE_EXHAUSTED, f"{behind} {mend}"))
+                output_queue.fail(RequestError(StatusCode.RESOURCE_EXHAUSTED, f"{behind} {mend}"))
 
-        call = self.start(ticket.request_id, request, reply, ticket.origin)
+        call = self.start(request_context.request_id, request, reply, request_context.origin)
         try:
-            ticket.on_cancel(lambda: call.cut_short(CANCELLED))
-            async for result in inbox.results():
+            request_context.on_cancel(lambda: call.cut_short(CANCELLED))
+            async for result in output_queue.results():
                 yield result
         finally:
             call.close()
 
     def abort(self, request: AbortRequest) -> int:
         self.leases.end_for_request(request.request_id)
-        return self.tickets.cancel(request)
+        return self.request_contexts.cancel(request)
 
     def limits(self) -> Limits:
         return self._limits["mixed"]
@@ -301,7 +305,7 @@ class Worker:
                 self._next_look = asyncio.get_running_loop().call_later(GRACE_S, self.engine.wake)
 
     def _abort_all(self) -> None:
-        self.tickets.cancel_all()
+        self.request_contexts.cancel_all()
         for call in list(self._calls):
             call.cut_short(CANCELLED)
 
@@ -326,7 +330,7 @@ class Worker:
             if requests.is_generation_only(request) and requests.is_for_prompt(request):
                 self.generation.let_go(request.context_phase_params)
 
-    def _begin(self, request_id: int, request: Request, call: Call) -> Phase:
+    def _begin(self, request_id: int, request: Request, call: RequestHandler) -> Phase:
         if requests.is_context_only(request):
             return self._context.begin(request_id, request, call.job)
         if requests.is_generation_only(request):

@@ -12,7 +12,7 @@ from splitserve.engine.build import build_engine, with_defaults_for
 from splitserve.engine.sampling import logprobs as describe
 from splitserve.engine.spec_decode.drafter import Ask, Draft
 from splitserve.engine.spec_decode.ngram import NgramDrafter
-from splitserve.engine.types.request import Job, Sampling
+from splitserve.engine.types.request import Job, SamplingParams
 from splitserve.kernels.paged_kv import PagedKv
 from splitserve.models.layers.decoder import Decoder
 
@@ -53,7 +53,9 @@ class Steps:
         """With a `chunk_length`, a new prompt of so many tokens joins every step."""
         scheduler, waited_s, to_host = self._engine.scheduler, 0.0, describe.to_host
         jobs = [
-            Job(self._prompt(length), self._max_seq_len - length, Sampling(0.8, 0, 0.95, seed))
+            Job(
+                self._prompt(length), self._max_seq_len - length, SamplingParams(0.8, 0, 0.95, seed)
+            )
             for seed in range(num_sequences)
         ]
         chunk = self._prompt(chunk_length)

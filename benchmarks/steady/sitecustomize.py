@@ -6,15 +6,15 @@ import time
 _STEP_S, _TOKEN_S = 0.01, 0.0005  # near those of 135M on one Zen 5 core
 
 if {"context", "generation", "mixed"} & set(sys.orig_argv):
-    from splitserve.engine.runner.model_runner import Runner
-    from splitserve.engine.types.scheduler_output import Forward, StepPlan
+    from splitserve.engine.runner.model_runner import ModelRunner
+    from splitserve.engine.types.scheduler_output import Forward, SchedulerOutput
 
-    _forward = Runner.forward
+    _forward = ModelRunner.forward
 
-    def forward(self: Runner, plan: StepPlan) -> Forward:
+    def forward(self: ModelRunner, plan: SchedulerOutput) -> Forward:
         end = time.monotonic() + _STEP_S + _TOKEN_S * plan.num_tokens
         result = _forward(self, plan)
         time.sleep(max(0.0, end - time.monotonic()))
         return result
 
-    Runner.forward = forward
+    ModelRunner.forward = forward

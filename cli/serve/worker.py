@@ -18,7 +18,7 @@ from ...core.observability.tracing import make_tracer
 from ...core.utils.errors import SetupError
 from ...core.utils.network import Endpoint, available_port, is_host, listen
 from ...distributed import hosts
-from ...distributed.rendezvous import MeetingPlace
+from ...distributed.rendezvous import Rendezvous
 from ...models.config.checkpoint import Checkpoint, find_checkpoint
 from ...models.config.draft import find_draft
 from ...worker.state.access import WorkerAccess, read_access
@@ -113,9 +113,9 @@ def _lead(launch: _Launch, leader: str | None, probe_port: int | None) -> None:
     with contextlib.ExitStack() as stack:
         place = None
         if settings.layout.num_ranks > 1:
-            door, leader = hosts.open_door(settings, endpoint.host, leader)
+            listener, leader = hosts.open_rendezvous(settings, endpoint.host, leader)
             ranks = stack.enter_context(launch.start_ranks_beside(0, leader))
-            place = MeetingPlace(door, ranks.check, functools.partial(launch.abandon, ranks))
+            place = Rendezvous(listener, ranks.check, functools.partial(launch.abandon, ranks))
         with _progress(lifeline, f"Loading {checkpoint.name}") as report:
             gc.disable()  # collecting all through these imports would cost a second
             from ...entrypoints.worker.main import (

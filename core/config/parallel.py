@@ -20,7 +20,7 @@ class Split(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class ParallelConfig:
     """Stages of layers, each on `tensor_size` ranks."""
 
     tensor_size: int = 1
@@ -64,7 +64,7 @@ class Layout:
 class Shard:
     """One rank's part. Rank 0 samples, so the last stage has the first ranks."""
 
-    layout: Layout = Layout()
+    layout: ParallelConfig = ParallelConfig()
     rank: int = 0
 
     @property

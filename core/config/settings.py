@@ -19,7 +19,7 @@ from pydantic import (
 )
 
 from ..utils.network import collector_url, is_name, split_address
-from .parallel import Layout
+from .parallel import ParallelConfig
 from .window import Window
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -327,9 +327,9 @@ class WorkerSettings(ServerSettings):
         return min(self.ranks_per_host or self.layout.num_ranks, self.layout.num_ranks)
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> ParallelConfig:
         size = self.tensor_parallel_size
-        return Layout(
+        return ParallelConfig(
             tensor_size=size,
             pipeline_size=self.pipeline_parallel_size,
             expert_size=self.moe_expert_parallel_size

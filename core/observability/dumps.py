@@ -19,7 +19,7 @@ from splitserve.v1.inference_pb2 import Request
 from ..tenancy.tenants import salt_of
 from ..utils.errors import first_line
 from ..utils.messages import fields_of
-from .records import Record
+from .records import RequestRecord
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class Dump:
         self._num_files = self._num_in_file = self._written_bytes = 0
         self._given_bytes = self._taken_bytes = 0  # each is changed by one thread
 
-    def add(self, record: Record) -> None:
+    def add(self, record: RequestRecord) -> None:
         if self.problem:
             return
         request = record.request.SerializeToString()

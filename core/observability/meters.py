@@ -10,7 +10,7 @@ from splitserve.v1.metrics_pb2 import Metric
 from ..tenancy.tenants import current_tenant
 from ..utils.errors import RequestError
 from .metrics import Histogram, counter, decades
-from .records import OUTCOMES, Record
+from .records import OUTCOMES, RequestRecord
 
 _FINE, _COARSE = (1, 1.5, 2, 3, 5, 7), (1, 2, 5)
 _TRANSPORTS: tuple[str, ...] = ("nixl", "ucxx", "grpc", "local", "recompute")
@@ -48,7 +48,7 @@ class Meters:
             self._refusals[reason] += 1
             self.refusals_by_tenant[current_tenant.get().name, reason] += 1
 
-    def add(self, record: Record) -> None:
+    def add(self, record: RequestRecord) -> None:
         metrics = record.metrics
         self._outcomes[record.outcome] += 1
         self._duration_s.observe(record.duration_s)

@@ -12,7 +12,7 @@ from ..config.settings import ServerSettings
 from ..utils.errors import RequestError
 from .meters import Meters, TokenClock
 from .recent import RecentRequests
-from .records import Observer, Record
+from .records import Observer, RequestRecord
 
 if TYPE_CHECKING:
     from .tracer import Tracer
@@ -60,14 +60,14 @@ class Monitor:
 
 @dataclass(slots=True)
 class Watch:
-    """One request, from its start to its `Record`."""
+    """One request, from its start to its `RequestRecord`."""
 
     origin: Origin
     """For the servers that it goes to next."""
     clock: TokenClock | None
     observers: Sequence[Observer]
 
-    def end(self, record: Record) -> None:
+    def end(self, record: RequestRecord) -> None:
         for observe in self.observers:
             try:
                 observe(record)

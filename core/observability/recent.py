@@ -12,7 +12,7 @@ from splitserve.v1.inference_pb2 import PerfMetrics
 from ..tenancy.shares import Shares
 from ..tenancy.tenants import Tenant, is_visible, tenant_of
 from ..utils.errors import invalid
-from .records import Record
+from .records import RequestRecord
 
 _AT_A_STRETCH = 50  # about a millisecond's writing
 _LONGEST_ERROR = 500  # characters
@@ -25,7 +25,7 @@ class RecentRequests:
         self._shares = Shares()
         self._numbers = itertools.count()
 
-    def add(self, record: Record) -> None:
+    def add(self, record: RequestRecord) -> None:
         """It takes the place of the oldest of the tenant that has most."""
         tenant = tenant_of(record.request)
         self._entries[tenant].append(_Entry(next(self._numbers), record))
@@ -54,7 +54,7 @@ class _Entry:
 
     __slots__ = ("_data", "_fields", "number")
 
-    def __init__(self, number: int, record: Record) -> None:
+    def __init__(self, number: int, record: RequestRecord) -> None:
         self.number = number
         self._data = record.metrics.SerializeToString()  # and once it is written, the JSON
         self._fields: dict[str, Any] | None = {

@@ -19,7 +19,7 @@ _BY_PRECEDENCE = (
 
 
 @dataclass(slots=True)
-class Record:
+class RequestRecord:
     request_id: int
     """As the client knows it, on a worker too."""
     request: Request
@@ -57,7 +57,7 @@ class Record:
         return max(0.0, end_time - getattr(self.metrics, start)) if end_time else None
 
 
-Observer = Callable[[Record], None]
+Observer = Callable[[RequestRecord], None]
 """Called on the event loop, so it must be quick."""
 
 

@@ -19,7 +19,7 @@ from ..utils.errors import RequestError, SetupError, invalid
 from ..utils.messages import fields_of
 from ..utils.output_dir import make_folder
 from .dumps import Dump
-from .records import Record
+from .records import RequestRecord
 
 logger = logging.getLogger(__name__)
 _request_logger = logging.getLogger("splitserve.requests")
@@ -44,7 +44,7 @@ class RequestLog:
         except RequestError as error:
             raise SetupError(error.message) from None
 
-    def observe(self, record: Record, is_dumped_elsewhere: bool = False) -> None:
+    def observe(self, record: RequestRecord, is_dumped_elsewhere: bool = False) -> None:
         """An `Observer`."""
         if self._now.log_requests:
             fields = {"server": self._server} | _describe(record, self._now.log_requests_level)
@@ -120,7 +120,7 @@ def check_logging(request: ConfigureLoggingRequest) -> None:
         check_range("dump_requests_threshold", request.dump_requests_threshold, 1, 2**31 - 1)
 
 
-def _describe(record: Record, level: int) -> dict[str, Any]:
+def _describe(record: RequestRecord, level: int) -> dict[str, Any]:
     request, metrics = record.request, record.metrics
     fields: dict[str, Any] = {
         "outcome": record.outcome,

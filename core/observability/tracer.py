@@ -17,7 +17,7 @@ from splitserve.v1.metrics_pb2 import Origin
 
 from ..protocol import requests
 from .otlp import make_exporter, quieten_sdk
-from .records import Observer, Record
+from .records import Observer, RequestRecord
 
 _LAST_SPANS_S = 2.0  # a dead collector must not hold up an exit
 _W3C = TraceContextTextMapPropagator()
@@ -60,7 +60,7 @@ class Tracer:
         thread.join(_LAST_SPANS_S)
 
 
-def _end_span(span: trace.Span, model_name: str, record: Record) -> None:
+def _end_span(span: trace.Span, model_name: str, record: RequestRecord) -> None:
     if not span.is_recording():
         return
     metrics = record.metrics
@@ -76,7 +76,7 @@ def _end_span(span: trace.Span, model_name: str, record: Record) -> None:
     span.end(_ns(metrics.last_token_time))
 
 
-def _describe(record: Record, model_name: str) -> dict[str, AttributeValue | None]:
+def _describe(record: RequestRecord, model_name: str) -> dict[str, AttributeValue | None]:
     """vLLM and TensorRT-LLM name the token counts one way, and OpenTelemetry another."""
     request, metrics, sampling = record.request, record.metrics, record.request.sampling_config
     given = (name for name in ("temperature", "top_p", "top_k") if sampling.HasField(name))
@@ -105,7 +105,7 @@ def _describe(record: Record, model_name: str) -> dict[str, AttributeValue | Non
     }
 
 
-def _operation(record: Record) -> str:
+def _operation(record: RequestRecord) -> str:
     if record.request.output_config.HasField("pooling"):
         return "embeddings"
     return "chat" if record.request.messages else "text_completion"

@@ -2,12 +2,12 @@
 
 from splitserve.v1.kv_transfer_pb2 import CacheState
 
-from ..config.parallel import Layout
+from ..config.parallel import ParallelConfig
 
 
-def layout_of(state: CacheState) -> Layout:
+def layout_of(state: CacheState) -> ParallelConfig:
     """As far as it shapes the KV."""
-    return Layout(
+    return ParallelConfig(
         tensor_size=state.tensor_parallel_size or 1,
         pipeline_size=state.pipeline_parallel_size or 1,
         has_attention_dp=state.attention_dp_size > 1,

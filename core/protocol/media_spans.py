@@ -13,7 +13,7 @@ from splitserve.v1.media_pb2 import Grid
 from ..utils.hashing import hash_block, pack_tokens, short_hash, with_content
 
 
-class Span(NamedTuple):
+class MediaSpan(NamedTuple):
     start: int
     end: int
     grid: Grid
@@ -21,7 +21,7 @@ class Span(NamedTuple):
     """A digest of all that shapes its KV, besides the tokens."""
 
 
-def spans_of(request: Request) -> list[Span]:
+def spans_of(request: Request) -> list[MediaSpan]:
     """Of a valid request."""
     given, mask, spans = request.multimodal_input, request.cross_attention_mask, []
     columns = given.multimodal_hashes, given.multimodal_positions, given.multimodal_lengths
@@ -29,17 +29,17 @@ def spans_of(request: Request) -> list[Span]:
         grid = grid or Grid()
         content = with_content(digest, pack_tokens([start, length, grid.rows, grid.columns]))
         content = with_content(content, mask.dtype.encode() + mask.data)
-        spans.append(Span(start, start + length, grid, content))
+        spans.append(MediaSpan(start, start + length, grid, content))
     return spans
 
 
-def mix_into(parent: bytes, spans: Sequence[Span], start: int, end: int) -> bytes:
+def mix_into(parent: bytes, spans: Sequence[MediaSpan], start: int, end: int) -> bytes:
     """The hash that a block is chained to. The chain carries a span on to its later blocks."""
     return with_content(parent, b"".join(s.content for s in spans if start <= s.start < end))
 
 
 def short_hashes_with(
-    spans: Sequence[Span], root: bytes, token_ids: list[int], tokens_per_block: int
+    spans: Sequence[MediaSpan], root: bytes, token_ids: list[int], tokens_per_block: int
 ) -> list[int]:
     """As `hashing.short_hashes`."""
     hashes = []
@@ -49,12 +49,12 @@ def short_hashes_with(
     return hashes
 
 
-def position_delta(spans: Sequence[Span]) -> int:
+def position_delta(spans: Sequence[MediaSpan]) -> int:
     """Under M-RoPE an image takes only as many positions as its longer side has tokens."""
     return sum(max(s.grid.rows, s.grid.columns) - (s.end - s.start) for s in spans)
 
 
-def grid_positions(spans: Sequence[Span], length: int) -> NDArray[np.int32]:
+def grid_positions(spans: Sequence[MediaSpan], length: int) -> NDArray[np.int32]:
     """Under M-RoPE, each prompt token's time, row and column. Those of text are all alike."""
     positions, delta = np.arange(length, dtype=np.int32).repeat(3).reshape(length, 3), 0
     for span in spans:

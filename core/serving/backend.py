@@ -22,16 +22,16 @@ from ..protocol.cost import price
 from ..protocol.requests import num_running, reads_prompt
 from ..protocol.results import is_unstarted
 from ..utils.errors import invalid
-from .inflight_limiter import Door
+from .inflight_limiter import InflightLimiter
 from .output_queue import Backlog
 from .reply_budget import OpenReply, current_reply
-from .request_context import Ticket, Tickets
+from .request_context import RequestContext, RequestContexts
 
 
 class Backend(Protocol):
-    tickets: Tickets
+    request_contexts: RequestContexts
     monitor: Monitor
-    door: Door
+    limiter: InflightLimiter
 
     @property
     def max_queued(self) -> int:
@@ -42,7 +42,7 @@ class Backend(Protocol):
         """Tokenize and validate it, and fill in its defaults, in place."""
         ...
 
-    def run(self, ticket: Ticket, request: Request) -> AsyncGenerator[Result]:
+    def run(self, request_context: RequestContext, request: Request) -> AsyncGenerator[Result]:
         """The results of a prepared request. Closing the stream frees it."""
         ...
 
@@ -79,16 +79,18 @@ async def run_list(
     if len(requests) > 1 and (count := sum(map(num_running, requests))) > MAX_PROMPTS:
         raise invalid("prompt", f"asks for {count} sequences, and the limit is {MAX_PROMPTS}")
     async with contextlib.AsyncExitStack() as stack:
-        with backend.door.preparing(len(requests), backend.max_queued):
-            issue = backend.tickets.issue
-            tickets = [stack.enter_context(issue(first_id, r, i)) for i, r in enumerate(requests)]
+        with backend.limiter.preparing(len(requests), backend.max_queued):
+            issue = backend.request_contexts.issue
+            request_contexts = [
+                stack.enter_context(issue(first_id, r, i)) for i, r in enumerate(requests)
+            ]
             for request in requests:
                 await backend.prepare(request)
                 if len(requests) > 1:
                     await asyncio.sleep(0)  # a long list must not hold up the streams
         streams = [
             await stack.enter_async_context(contextlib.aclosing(stream))
-            for stream in start(backend, tickets, requests, is_kept)
+            for stream in start(backend, request_contexts, requests, is_kept)
         ]
         if len(streams) == 1:
             async for result in streams[0]:
@@ -99,7 +101,10 @@ async def run_list(
 
 
 def start(
-    backend: Backend, tickets: Sequence[Ticket], requests: Sequence[Request], is_kept: bool = False
+    backend: Backend,
+    request_contexts: Sequence[RequestContext],
+    requests: Sequence[Request],
+    is_kept: bool = False,
 ) -> list[AsyncGenerator[Result]]:
     """Every client's prepared requests pass here, to be priced and let in as one.
 
@@ -109,9 +114,11 @@ def start(
     reply.admit(cost, is_streamed=requests[0].streaming)
     streams = []
     sizes = cost.prompt_bytes, cost.token_bytes
-    for ticket, request, prompt_bytes, token_bytes in zip(tickets, requests, *sizes, strict=True):
-        ticket.backlog = backlog = Backlog(reply, token_bytes)
-        results = backend.run(ticket, request)
+    for request_context, request, prompt_bytes, token_bytes in zip(
+        request_contexts, requests, *sizes, strict=True
+    ):
+        request_context.backlog = backlog = Backlog(reply, token_bytes)
+        results = backend.run(request_context, request)
         if prompt_bytes or reads_prompt(request.output_config):
             backlog.prompt_parts = deque()
             results = _with_prompt_parts(results, request, backlog, prompt_bytes)

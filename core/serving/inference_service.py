@@ -37,10 +37,10 @@ class InferenceService:
         _meet_deadline(request, context.time_remaining())
         note_caller(context.invocation_metadata() or ())
         try:
-            with backend.tickets.issue(request_id, request) as ticket:
+            with backend.request_contexts.issue(request_id, request) as request_context:
                 await context.send_initial_metadata((("x-request-id", str(request_id)),))
                 await backend.prepare(request)
-                (results,) = start(backend, [ticket], [request])
+                (results,) = start(backend, [request_context], [request])
                 writer = _Writer(request_id, request, context)
                 await writer.write_all(results, request.streaming)
         except RequestError as error:

@@ -16,7 +16,7 @@ _SMALL_BYTES = 4096  # such a call always gets in, since it may be an abort that
 _LARGE_BYTES = 1 << 20
 
 
-class Door:
+class InflightLimiter:
     def __init__(self, max_bytes: float = math.inf, max_reply_bytes: float = math.inf) -> None:
         self.num_inside = 0
         self.replies = ReplyBudget(max_reply_bytes)

@@ -33,7 +33,7 @@ class Backlog:
             self.reply.hold(-len(self.prompt_parts.pop()))
 
 
-class Inbox:
+class OutputQueue:
     """Whoever fills it never waits. They stop the request at its source once it `is_full`."""
 
     def __init__(self, backlog: Backlog) -> None:

@@ -117,4 +117,4 @@ class OpenReply:
 
 
 current_reply = ContextVar[OpenReply | None]("current_reply", default=None)
-"""That of the call which has come through the `Door`."""
+"""That of the call which has come through the `InflightLimiter`."""

@@ -27,7 +27,7 @@ class VersionPin:
     is_shared: bool = False
 
 
-class Ticket:
+class RequestContext:
     """One request's id, its clock, and the way to cancel it."""
 
     def __init__(
@@ -60,48 +60,54 @@ class Ticket:
         self._on_cancel()
 
 
-class Tickets:
+class RequestContexts:
     def __init__(self) -> None:
-        self._by_key: dict[_Key, set[Ticket]] = {}
+        self._by_key: dict[_Key, set[RequestContext]] = {}
 
     def __contains__(self, request_id: int) -> bool:
         return _key("request_id", request_id) in self._by_key
 
     @contextlib.contextmanager
-    def issue(self, first_id: int, request: Request, index: int = 0) -> Iterator[Ticket]:
+    def issue(self, first_id: int, request: Request, index: int = 0) -> Iterator[RequestContext]:
         """For the `index`-th request of a list, which an abort of `first_id` ends as a whole."""
-        ticket = Ticket(first_id + index, index == 0, origin_of(first_id, index))
+        request_context = RequestContext(first_id + index, index == 0, origin_of(first_id, index))
         keys = [_key("request_id", first_id)]
         if index:
-            ticket.pin = next(iter(self._by_key[keys[0]])).pin
-            ticket.pin.is_shared = True
+            request_context.pin = next(iter(self._by_key[keys[0]])).pin
+            request_context.pin.is_shared = True
         if request.HasField("client_id"):
             keys.append(_key("client_id", request.client_id))
         if request.label:
             keys.append(_key("label", request.label))
         for key in keys:
-            self._by_key.setdefault(key, set()).add(ticket)
+            self._by_key.setdefault(key, set()).add(request_context)
         try:
-            yield ticket
+            yield request_context
         finally:
             for key in keys:
-                self._by_key[key].remove(ticket)
+                self._by_key[key].remove(request_context)
                 if not self._by_key[key]:
                     del self._by_key[key]
 
     def cancel_all(self) -> None:
-        for ticket in {ticket for tickets in self._by_key.values() for ticket in tickets}:
-            if not ticket.is_cancelled:
-                ticket.cancel()
+        for request_context in {
+            request_context
+            for request_contexts in self._by_key.values()
+            for request_context in request_contexts
+        }:
+            if not request_context.is_cancelled:
+                request_context.cancel()
 
     def cancel(self, request: AbortRequest) -> int:
         """Returns how many there were that had not been cancelled yet, of the caller's own."""
         name = request.WhichOneof("key") or ""
         found = self._by_key.get(_key(name, getattr(request, name, "")), ())
-        tickets = [ticket for ticket in found if not ticket.is_cancelled]
-        for ticket in tickets:
-            ticket.cancel()
-        return len(tickets)
+        request_contexts = [
+            request_context for request_context in found if not request_context.is_cancelled
+        ]
+        for request_context in request_contexts:
+            request_context.cancel()
+        return len(request_contexts)
 
 
 def _key(name: str, value: int | str) -> _Key:

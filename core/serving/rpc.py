@@ -25,7 +25,7 @@ from ..utils.logs import current_request_id
 from ..utils.network import join_address
 from .channels import SIZE_OPTIONS
 from .connections import HEADERS_S, KEEP_ALIVE_S
-from .inflight_limiter import Door
+from .inflight_limiter import InflightLimiter
 from .rpc_connections import RpcConnections
 
 Guard = Callable[[bytes], object]
@@ -111,7 +111,7 @@ class RpcServer:
         except RuntimeError:
             raise SetupError(f"Cannot listen on {address}.") from None
 
-    def add(self, service: ServiceDescriptor, door: Door, *servicers: object) -> None:
+    def add(self, service: ServiceDescriptor, limiter: InflightLimiter, *servicers: object) -> None:
         """Each call goes to the one servicer that has its name, and may raise `RequestError`."""
         handlers = {}
         for method in service.methods:
@@ -121,7 +121,7 @@ class RpcServer:
             is_exempt = method.name in _FREEING or service.name in _FREEING
             count_call = functools.partial(self.connections.call, is_exempt=is_exempt)
             handlers[method.name] = _HANDLERS[method.client_streaming, method.server_streaming](
-                functools.partial(_handle, count_call, door, is_endless, kind, call, refuse),
+                functools.partial(_handle, count_call, limiter, is_endless, kind, call, refuse),
                 response_serializer=GetMessageClass(method.output_type).SerializeToString,
             )
         handler = grpc.method_handlers_generic_handler(service.full_name, handlers)
@@ -168,7 +168,7 @@ class _Gate(grpc.aio.ServerInterceptor):
 
 async def _handle(
     count_call: Callable[[str, Tenant], AbstractContextManager[None]],
-    door: Door,
+    limiter: InflightLimiter,
     is_endless: bool,
     kind: type[Message],
     call: Callable[[Any, ServicerContext], Awaitable[Message | None]],
@@ -180,7 +180,7 @@ async def _handle(
     try:
         with (
             count_call(context.peer(), current_tenant.get()),
-            door.enter(is_endless) as count_bytes,
+            limiter.enter(is_endless) as count_bytes,
         ):
             if not isinstance(data, bytes):  # a stream keeps to limits of its own
                 return await call(_read_all(kind, context), context)

@@ -8,7 +8,7 @@ from ..config.settings import MAX_MEDIA
 from ..multimodal.grids import count_rows
 from ..protocol import requests
 from ..protocol.checks import check_tensor, refuse_beside
-from ..protocol.media_spans import Span, position_delta, spans_of
+from ..protocol.media_spans import MediaSpan, position_delta, spans_of
 from ..utils.errors import invalid
 from ..utils.tensors import FLOAT_TYPES, elements_of
 
@@ -45,7 +45,7 @@ def check_media(request: Request, limits: Limits) -> None:
         refuse_beside("images, which are not cross-attended to", **others)
 
 
-def _check_spans(request: Request, info: MediaInfo) -> list[Span]:
+def _check_spans(request: Request, info: MediaInfo) -> list[MediaSpan]:
     given, prompt = request.multimodal_input, request.input_token_ids[:]
     count, is_cross = len(given.multimodal_hashes), bool(info.decoder_start_ids)
     counts = len(given.multimodal_positions), len(given.multimodal_lengths), len(given.grids)

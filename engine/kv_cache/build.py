@@ -16,7 +16,7 @@ from ...kernels.selection import describe_arithmetic
 from ...kernels.streams import SideStream
 from ...models.layers.model import Model
 from .blocks.pool import BlockPool
-from .manager import KvCache
+from .manager import KvCacheManager
 from .offload.block_file import FORMAT_VERSION
 from .offload.disk_tier import DiskTier
 from .offload.tier import Data, Tier
@@ -27,7 +27,9 @@ logger = logging.getLogger(__name__)
 _DEFAULT_DISK_BYTES = 10 << 30
 
 
-def build_cache(model: Model, kv: list[PagedKv], settings: WorkerSettings, name: str) -> KvCache:
+def build_cache(
+    model: Model, kv: list[PagedKv], settings: WorkerSettings, name: str
+) -> KvCacheManager:
     """`name` is for its folder on disk."""
     config = settings.kv_cache_config
     root_hash = _root_hash(model, config)
@@ -41,10 +43,12 @@ def build_cache(model: Model, kv: list[PagedKv], settings: WorkerSettings, name:
 
     tiers = _build_tiers(model, kv, config, root_hash, name)
     behind = Tiers(tiers, _Memory(kv), config.secondary_offload_min_priority)
-    return KvCache(pools, behind, config.tokens_per_block, root_hash, settings)
+    return KvCacheManager(pools, behind, config.tokens_per_block, root_hash, settings)
 
 
-def follow_weights(cache: KvCache, model: Model, kv: list[PagedKv], config: KvCacheConfig) -> None:
+def follow_weights(
+    cache: KvCacheManager, model: Model, kv: list[PagedKv], config: KvCacheConfig
+) -> None:
     """They have changed. Forget all KV, and name blocks as a worker that loaded them would."""
     cache.flush()
     cache.reuse.root_hash = root_hash = _root_hash(model, config)

@@ -8,7 +8,7 @@ from ..types.sequence import Sequence
 from .blocks.pool import BlockPool
 from .offload.tier import Key
 from .offload.tiers import TierFetch, Tiers
-from .prefix_cache import Reuse
+from .prefix_cache import PrefixCache
 
 
 @dataclass(eq=False)
@@ -31,7 +31,7 @@ class _Load:
 class Loads:
     """Each load has its own hold on its blocks, so none is reused while bytes can still arrive."""
 
-    def __init__(self, pools: list[BlockPool], tiers: Tiers, reuse: Reuse) -> None:
+    def __init__(self, pools: list[BlockPool], tiers: Tiers, reuse: PrefixCache) -> None:
         self._pools = pools
         self._tiers = tiers
         self._reuse = reuse

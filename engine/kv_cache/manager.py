@@ -14,17 +14,17 @@ from .blocks.entry import Changes
 from .blocks.pool import BlockPool
 from .loads import Loads
 from .offload.tiers import Tiers
-from .prefix_cache import Prefix, Reuse
+from .prefix_cache import Prefix, PrefixCache
 
 
-class Room(enum.Enum):
+class AllocStatus(enum.Enum):
     FOUND = enum.auto()
     SOON = enum.auto()
     """There is, once the tiers have saved what is to be evicted. They then wake the engine."""
     NONE = enum.auto()
 
 
-class KvCache:
+class KvCacheManager:
     """The pools are of one size, and the first has the widest window."""
 
     def __init__(
@@ -38,7 +38,9 @@ class KvCache:
         self.pools = pools
         self.tiers = tiers
         self.tokens_per_block = tokens_per_block
-        self.reuse = Reuse(pools, tiers, tokens_per_block, root_hash, settings.kv_cache_config)
+        self.reuse = PrefixCache(
+            pools, tiers, tokens_per_block, root_hash, settings.kv_cache_config
+        )
         self.loads = Loads(pools, tiers, self.reuse)
         pools[0].changes = self._changes = tiers.changes
         self._kept: dict[Sequence, Prefix] = {}  # held for sequences that are not in the batch
@@ -90,7 +92,7 @@ class KvCache:
 
     def admit(
         self, sequence: Sequence, num_offered: int, num_wanted: int, copies: list[BlockCopy]
-    ) -> Room:
+    ) -> AllocStatus:
         """Give a sequence its blocks, kept or cached ones first, and start to fill the others.
 
         Its job's source has `num_offered` tokens. It gets nothing unless it could have
@@ -105,14 +107,14 @@ class KvCache:
             prefix = self.reuse.look_up(sequence, num_offered)
         copied = self._groups_to_copy(prefix, is_kept=kept is not None)
         if not self._fits(prefix, copied, num_wanted):
-            return Room.NONE
+            return AllocStatus.NONE
 
         missing, tables = self.reuse.missing(prefix), self.hold(prefix.tables)
         num_new = self._blocks_in_reach(sequence, prefix.num_tokens) - len(tables[0])
         places = [group for group, _ in missing] + copied
         if not self._is_saved([num_new + places.count(group) for group in range(len(tables))]):
             self.release(tables)
-            return Room.SOON
+            return AllocStatus.SOON
         self.forget(sequence)
         for group in copied:
             pool, table = self.pools[group], tables[group]
@@ -133,17 +135,17 @@ class KvCache:
             sequence.job.stats.tokens_per_block = size
         source = sequence.job.source if num_offered else None
         self.loads.start(sequence, missing, prefix.num_tokens, source, needs_source)
-        return Room.FOUND
+        return AllocStatus.FOUND
 
-    def grow(self, sequence: Sequence) -> Room:
+    def grow(self, sequence: Sequence) -> AllocStatus:
         """Make sure that the sequence has blocks for its next tokens, if there is room."""
         num_new = self._blocks_in_reach(sequence, sequence.num_computed) - sequence.num_blocks
         if num_new > self.num_available:
-            return Room.NONE
+            return AllocStatus.NONE
         if num_new > 0 and not self._is_saved([num_new] * len(self.pools)):
-            return Room.SOON
+            return AllocStatus.SOON
         self._extend(sequence, num_new)
-        return Room.FOUND
+        return AllocStatus.FOUND
 
     def stretch(self, sequence: Sequence, num_tokens: int) -> int:
         """Give it blocks for so many tokens, if they are to be had now. Returns how many fit."""

@@ -20,7 +20,7 @@ class Prefix(NamedTuple):
     num_tokens: int
 
 
-class Reuse:
+class PrefixCache:
     def __init__(
         self,
         pools: list[BlockPool],

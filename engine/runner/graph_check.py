@@ -15,7 +15,7 @@ from ...kernels.interface import PADDING
 from ...models.layers.decoder import Decoder
 from ...models.layers.model import Model
 from ...models.weights.lora import lora_targets
-from ..types.scheduler_output import Chunk, Encoded, LoraLoad, StepPlan, StepRunner
+from ..types.scheduler_output import Chunk, Encoded, LoraLoad, SchedulerOutput, StepRunner
 from . import warm_up
 
 logger = logging.getLogger(__name__)
@@ -28,16 +28,16 @@ _LEAST_SHARE_CLOSE = 0.9
 
 def check_graphs(runner: StepRunner, model: Model) -> None:
     """Raises a `SetupError` for the first that differs."""
-    start_s, graphs = time.monotonic(), runner.record_graphs()
+    start_s, graphs = time.monotonic(), runner.capture_graphs()
     if not graphs:
         return
     assert isinstance(model, Decoder)  # no other model can be recorded
     for slot in {slot for _, slot in graphs if slot is not None}:
-        runner.prepare(StepPlan(lora_loads=[LoraLoad(slot, _random_lora(model))]))
+        runner.prepare(SchedulerOutput(lora_loads=[LoraLoad(slot, _random_lora(model))]))
     for number, (size, slot) in enumerate(graphs, start=1):
         chunks = _chunks(model, range(number, number + size), slot)
         replayed, eager = (
-            warm_up.run_step(runner, StepPlan(chunks, is_eager=is_eager))
+            warm_up.run_step(runner, SchedulerOutput(chunks, is_eager=is_eager))
             .hidden_states.float()
             .cpu()
             for is_eager in (False, True)

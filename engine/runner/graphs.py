@@ -10,7 +10,7 @@ _LARGEST_BY_DEFAULT = 512
 
 
 @dataclass(frozen=True)
-class RecordedSizes:
+class GraphSizes:
     sizes: tuple[int, ...] = ()  # rising
     pads: bool = False
     records_others: bool = False  # every other step, to be played once
@@ -39,5 +39,5 @@ class RecordedSizes:
         return None
 
 
-CPU_SIZES = RecordedSizes(tuple(range(1, 33)), records_others=True)
+CPU_SIZES = GraphSizes(tuple(range(1, 33)), records_others=True)
 """Each size has its own, since a padded row would cost as much as a real one."""

@@ -19,31 +19,31 @@ from ...models.layers.model import Inputs, Model
 from ..sampling.prompt_reader import read_prompt
 from ..sampling.sampler import PendingSamples, Sampler
 from ..spec_decode.verify import verify
-from ..types.heartbeat import Pulse
+from ..types.heartbeat import Heartbeat
 from ..types.scheduler_output import (
     LAST_SAMPLED,
     MOST_DRAFT_TOKENS,
     Chunk,
     Forward,
-    StepPlan,
+    SchedulerOutput,
     rows_of,
 )
 from .adapter_inputs import LoraInputs, gather_embeddings, slots_of_tokens
 from .encoder_inputs import CrossInputs, grid_angles, has_masks
-from .graphs import RecordedSizes
+from .graphs import GraphSizes
 from .row_state import RowState
 
 _PADDING_CHUNK = Chunk(row=0, position=PADDING, token_ids=[0], samples=True)
 
 
-class Runner:
+class ModelRunner:
     def __init__(
         self,
         model: Model,
         kv: list[PagedKv],
         max_batch_size: int,
         max_num_tokens: int,
-        recorded_sizes: RecordedSizes,
+        recorded_sizes: GraphSizes,
         shard: Shard = WHOLE,
         lora: LoraConfig | None = None,
     ) -> None:
@@ -61,7 +61,7 @@ class Runner:
         device = model.kernels.device
         widths = [-(-model.max_seq_len // group.group.tokens_per_block) for group in kv]
         self._rows = RowState(max_batch_size, widths, device)
-        self.pulse = Pulse(model_runs_on_cpu=device.type == "cpu")
+        self.pulse = Heartbeat(model_runs_on_cpu=device.type == "cpu")
         self._sampler = Sampler(model.kernels, self._rows.sampling, self.pulse)
         self._token_ids = InputBuffer(max_num_tokens, device)
         self._positions = InputBuffer(max_num_tokens, device)
@@ -84,13 +84,13 @@ class Runner:
         self._sampled_positions = InputBuffer(max_batch_size, device)
         self._last_samples: tuple[Tensor, Tensor] | None = None  # the last step's rows and tokens
 
-    def announce(self, plan: StepPlan) -> None:
+    def announce(self, plan: SchedulerOutput) -> None:
         """It has no stages."""
 
-    def prepare(self, plan: StepPlan) -> None:
+    def prepare(self, plan: SchedulerOutput) -> None:
         self._apply(plan)
 
-    def forward(self, plan: StepPlan) -> Forward:
+    def forward(self, plan: SchedulerOutput) -> Forward:
         """Compute the plan's tokens. The result is good until the next call."""
         hidden_states = self._compute(plan)
         if plan.prompt_reads:  # their lines come last
@@ -105,7 +105,7 @@ class Runner:
         slots = self._wanted_slots and self._wanted_slots[: len(hidden_states)]
         return Forward(self._logits(hidden_states, slots), hidden_states)
 
-    def sample(self, plan: StepPlan, forward: Forward) -> PendingSamples:
+    def sample(self, plan: SchedulerOutput, forward: Forward) -> PendingSamples:
         if any(chunk.num_drafted for chunk in plan.chunks):
             rows, pending = verify(self._sampler, plan, forward)
             self._last_samples = (rows, pending.token_ids)
@@ -122,7 +122,7 @@ class Runner:
         self._last_samples = (rows, pending.token_ids)
         return pending
 
-    def record_graphs(self) -> list[tuple[int, int | None]]:
+    def capture_graphs(self) -> list[tuple[int, int | None]]:
         if self._model.kernels.device.type == "cpu":
             return []
         # The largest comes first, so that the others fit in the memory that it leaves.
@@ -130,10 +130,10 @@ class Runner:
         graphs = list(itertools.product(reversed(self._recorded_sizes.sizes), slots))
         for size, slot in graphs:
             if (size, 0, slot is not None) not in self._recordings:
-                self.forward(StepPlan([replace(_PADDING_CHUNK, lora_slot=slot)] * size))
+                self.forward(SchedulerOutput([replace(_PADDING_CHUNK, lora_slot=slot)] * size))
         return graphs
 
-    def forget_recordings(self) -> None:
+    def forget_graphs(self) -> None:
         self._recordings.clear()
 
     def check_device(self) -> None:
@@ -159,7 +159,7 @@ class Runner:
         slots = [] if chunk.lora_slot is None else [chunk.lora_slot] * len(hidden_states)
         return self._logits(hidden_states, slots)
 
-    def _apply(self, plan: StepPlan) -> None:
+    def _apply(self, plan: SchedulerOutput) -> None:
         self._rows.start_rows(plan.new_rows)
         self._rows.update_tables(plan.table_updates)
         if plan.lora_loads and self._loras is not None:
@@ -168,7 +168,7 @@ class Runner:
             if dp_rank == self._dp_rank:
                 self._kv[group].blocks[destination] = self._kv[group].blocks[source]
 
-    def _compute(self, plan: StepPlan) -> Tensor:
+    def _compute(self, plan: SchedulerOutput) -> Tensor:
         """The hidden states of the lines to sample from, and then of the positions read."""
         self._apply(plan)
         chunks, sizes = plan.chunks, self._recorded_sizes
@@ -201,7 +201,7 @@ class Runner:
         return hidden_states[: len(chunks)] if padding else hidden_states
 
     def _load_inputs(
-        self, plan: StepPlan, chunks: list[Chunk], has_loras: bool
+        self, plan: SchedulerOutput, chunks: list[Chunk], has_loras: bool
     ) -> Callable[[], Tensor]:
         """Fill the fixed buffers. Returns the forward pass over them."""
         ids, positions, rows, starts, wanted = [], [], [], [0], []

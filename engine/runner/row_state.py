@@ -7,7 +7,7 @@ import torch
 
 from ...kernels.interface import SamplingTable
 from ...kernels.streams import to_device
-from ..types.request import Sampling
+from ..types.request import SamplingParams
 from ..types.scheduler_output import NewRow, TableUpdate
 
 
@@ -21,7 +21,7 @@ class RowState:
         self._device = device
         self.block_tables = [zeros(torch.int32, width) for width in table_widths]
         self.last_sampled = zeros(torch.int32)
-        self.sampling = sampling_table([(Sampling(), 0)] * num_rows, device)
+        self.sampling = sampling_table([(SamplingParams(), 0)] * num_rows, device)
 
     def start_rows(self, new_rows: list[NewRow]) -> None:
         if not new_rows:
@@ -44,7 +44,7 @@ class RowState:
             tables.view(-1)[to_device(cells, np.int64, self._device)] = values
 
 
-def sampling_table(rows: list[tuple[Sampling, int]], device: torch.device) -> SamplingTable:
+def sampling_table(rows: list[tuple[SamplingParams, int]], device: torch.device) -> SamplingTable:
     """From each row's settings and the index of its sequence."""
     return SamplingTable(
         temperature=to_device([s.temperature for s, _ in rows], np.float32, device),

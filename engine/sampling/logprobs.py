@@ -12,7 +12,7 @@ from splitserve.v1.inference_pb2 import LogProbDetails
 from ...core.utils.tensors import to_tensor
 from ...kernels.interface import Kernels
 from ...kernels.streams import to_device, to_host
-from ..types.sampler_output import Details, Sampled, Wanted
+from ..types.sampler_output import OutputOptions, SamplerOutput, TokenLogprobs
 from ..types.scheduler_output import Forward
 
 
@@ -21,8 +21,8 @@ def describe(
     forward: Forward,
     token_ids: Tensor,
     wants_log_probs: bool,
-    wanted: Mapping[int, Wanted],
-) -> Callable[[], list[Sampled]]:
+    wanted: Mapping[int, OutputOptions],
+) -> Callable[[], list[SamplerOutput]]:
     """Start on each line's token. The result waits for the device, and returns one for each line.
 
     Only lines that want whole tensors wait for it now.
@@ -42,19 +42,19 @@ def describe(
         for line, each in wanted.items()
     }
 
-    def wait() -> list[Sampled]:
+    def wait() -> list[SamplerOutput]:
         ids, *log_probs = fetch()
         if log_probs:
-            samples = [Sampled([t], [p]) for t, p in zip(ids, log_probs[0], strict=True)]
+            samples = [SamplerOutput([t], [p]) for t, p in zip(ids, log_probs[0], strict=True)]
         else:
-            samples = [Sampled([token_id]) for token_id in ids]
+            samples = [SamplerOutput([token_id]) for token_id in ids]
         standings = fetch_ranked()
         for line, tensors in copies.items():
             details = None
             if line in standings:
                 log_prob, details = standings[line]
                 samples[line].log_probs = [log_prob]
-            samples[line].details = [Details(details, *tensors)]
+            samples[line].details = [TokenLogprobs(details, *tensors)]
         return samples
 
     return wait
@@ -65,7 +65,7 @@ def on_host(tensor: Tensor) -> NDArray[np.float32]:
 
 
 def _rank(
-    kernels: Kernels, logits: Tensor, token_ids: Tensor, wanted: Mapping[int, Wanted]
+    kernels: Kernels, logits: Tensor, token_ids: Tensor, wanted: Mapping[int, OutputOptions]
 ) -> Callable[[], dict[int, tuple[float, LogProbDetails]]]:
     """Start on the log-probs and details of these lines, which are in order."""
     if not wanted:

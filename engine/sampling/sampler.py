@@ -10,8 +10,8 @@ from torch import Tensor
 from ...kernels.interface import Kernels, SamplingTable
 from ...kernels.streams import to_device
 from ..runner.row_state import sampling_table
-from ..types.heartbeat import Pulse
-from ..types.sampler_output import Sampled
+from ..types.heartbeat import Heartbeat
+from ..types.sampler_output import SamplerOutput
 from ..types.scheduler_output import Forward
 from ..types.sequence import Sequence
 from .logits_processors.apply import apply_edits, collect_edits
@@ -23,11 +23,11 @@ class PendingSamples:
     """A step's tokens, on their way from the device."""
 
     token_ids: Tensor
-    wait: Callable[[], list[Sampled]]
+    wait: Callable[[], list[SamplerOutput]]
 
 
 class Sampler:
-    def __init__(self, kernels: Kernels, table: SamplingTable, pulse: Pulse) -> None:
+    def __init__(self, kernels: Kernels, table: SamplingTable, pulse: Heartbeat) -> None:
         self._pulse = pulse
         self._kernels = kernels
         self._table = table
@@ -83,21 +83,21 @@ class Sampler:
             self._table.top_p[rows[lines]] = values
         return logits
 
-    def _rivals(self, stem: Sequence, line: int, forward: Forward, shaped: Tensor) -> Sampled:
+    def _rivals(self, stem: Sequence, line: int, forward: Forward, shaped: Tensor) -> SamplerOutput:
         """A beam's best next tokens, or the first token of each of n sequences. It waits."""
         job, kernels, device = stem.job, self._kernels, shaped.device
         shaped, logits = shaped[line : line + 1], forward.logits[line : line + 1]
         if job.search is not None:
             count = min(job.search.num_rivals(stem), shaped.shape[1])
             ids = kernels.rank(shaped, to_device([0], np.int32, device), count)[1][0]
-            rivals = Sampled(ids.tolist(), scores=shaped[0, ids].tolist())
+            rivals = SamplerOutput(ids.tolist(), scores=shaped[0, ids].tolist())
         else:
             count = job.num_sequences
             table = sampling_table([(job.sampling, index) for index in range(count)], device)
             rows = torch.arange(count, dtype=torch.int32, device=device)
             positions = torch.full_like(rows, len(stem.token_ids))
             ids = kernels.sample(shaped.repeat(count, 1), table, rows, positions)
-            rivals = Sampled(ids.tolist())
+            rivals = SamplerOutput(ids.tolist())
         if job.wants_log_probs:
             rivals.log_probs = kernels.log_probs(logits, ids[None])[0].tolist()
         if job.wanted:

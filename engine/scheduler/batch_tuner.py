@@ -5,7 +5,7 @@ from collections import deque
 from typing import NamedTuple
 
 from ...core.config.settings import WorkerSettings
-from ..kv_cache.manager import KvCache
+from ..kv_cache.manager import KvCacheManager
 from ..types.kv_connector import NO_BLOCK
 from ..types.sequence import Sequence
 
@@ -28,7 +28,7 @@ class _Usage(NamedTuple):
 class BatchTuner:
     """It learns from the sequences that ended last. Any thread may read its numbers."""
 
-    def __init__(self, settings: WorkerSettings, cache: KvCache) -> None:
+    def __init__(self, settings: WorkerSettings, cache: KvCacheManager) -> None:
         self._cache = cache
         self._recent = deque[_Usage]()
         self._sum = _Usage(0, 0, 0)

@@ -8,7 +8,7 @@ from splitserve.v1.inference_pb2 import NOT_FINISHED, FinishReason
 
 from ..types.logits_update import BANNED
 from ..types.request import Job
-from ..types.sampler_output import Sampled
+from ..types.sampler_output import SamplerOutput
 from ..types.sequence import Output, Sequence
 
 _AT_ONCE, _NEVER = 1, 2  # `SamplingConfig.early_stopping`
@@ -22,7 +22,7 @@ class BeamSearch:
     length_penalty: float = 1.0
     early_stopping: int = 0
 
-    first_tokens: Sampled | None = None
+    first_tokens: SamplerOutput | None = None
     """Of the rivals for the first place, those that became a beam or a finished sequence."""
 
     # Both are replaced and never changed, so that another thread may read them.

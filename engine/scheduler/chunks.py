@@ -4,14 +4,16 @@ from ..types.scheduler_output import (
     LAST_SAMPLED,
     Chunk,
     PromptRead,
-    StepPlan,
+    SchedulerOutput,
     TableUpdate,
     VirtualTokens,
 )
 from ..types.sequence import Sequence
 
 
-def write_chunk(plan: StepPlan, sequence: Sequence, num_tokens: int, draft: list[int]) -> Chunk:
+def write_chunk(
+    plan: SchedulerOutput, sequence: Sequence, num_tokens: int, draft: list[int]
+) -> Chunk:
     """With the blocks that the runner has yet to hear of. The tokens are then in flight."""
     job, row, index = sequence.job, sequence.row, len(plan.chunks)
     assert row is not None

@@ -10,11 +10,11 @@ from splitserve.v1.worker_pb2 import Load
 
 from ...core.config.settings import WorkerSettings
 from ..kv_cache.blocks.entry import Change, Changes, Level
-from ..kv_cache.manager import KvCache
+from ..kv_cache.manager import KvCacheManager
 from ..spec_decode.speculator import Speculator
 from ..types.request import Job
-from ..types.sampler_output import Sampled
-from ..types.scheduler_output import StepPlan, rows_of
+from ..types.sampler_output import SamplerOutput
+from ..types.scheduler_output import SchedulerOutput, rows_of
 from ..types.sequence import Output, Sequence
 from .scheduler import Scheduler
 
@@ -33,11 +33,14 @@ _SUMMED = (
 _SPARE_SEQUENCES = 2  # by which a rank may be busier than the idlest, and still win by its cache
 
 
-class DpScheduler:
+class DataParallelScheduler:
     """It stands in for a `Scheduler`. A job stays on the rank that it is given."""
 
     def __init__(
-        self, settings: WorkerSettings, caches: list[KvCache], speculator: Speculator | None = None
+        self,
+        settings: WorkerSettings,
+        caches: list[KvCacheManager],
+        speculator: Speculator | None = None,
     ) -> None:
         self._num_rows = settings.max_batch_size
         self._ranks, first = list[Scheduler](), None
@@ -68,16 +71,16 @@ class DpScheduler:
     def drop_sequence(self, job: Job, index: int) -> None:
         self._ranks[job.dp_rank].drop_sequence(job, index)
 
-    def schedule(self) -> StepPlan | None:
-        whole = StepPlan()
+    def schedule(self) -> SchedulerOutput | None:
+        whole = SchedulerOutput()
         for index, rank in enumerate(self._ranks):
             rank.is_paused = self.is_paused
             if part := rank.schedule():
                 _append(whole, part, index)
         return whole if whole.chunks else None
 
-    def update(self, plan: StepPlan, samples: list[Sampled]) -> None:
-        parts, rest = [StepPlan() for _ in self._ranks], iter(samples)
+    def update(self, plan: SchedulerOutput, samples: list[SamplerOutput]) -> None:
+        parts, rest = [SchedulerOutput() for _ in self._ranks], iter(samples)
         for chunk in plan.chunks:
             parts[chunk.row // self._num_rows].chunks.append(chunk)
         for copy in plan.block_copies:
@@ -142,10 +145,10 @@ class DpScheduler:
         return max(range(len(counts)), key=merit)
 
 
-AnyScheduler = Scheduler | DpScheduler
+AnyScheduler = Scheduler | DataParallelScheduler
 
 
-def _append(whole: StepPlan, part: StepPlan, dp_rank: int) -> None:
+def _append(whole: SchedulerOutput, part: SchedulerOutput, dp_rank: int) -> None:
     shift = len(whole.chunks)
     whole.chunks += part.chunks
     whole.new_rows += part.new_rows

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from ...core.tenancy.shares import Shares
 from ...core.tenancy.tenants import Tenant
-from ..kv_cache.manager import KvCache
+from ..kv_cache.manager import KvCacheManager
 from ..types.sequence import Sequence
 
 Divide = Callable[[list[int], int], list[int]]
@@ -20,7 +20,7 @@ _LEAST_FILL = 0.5
 class FairShare:
     """For one step. A tenant's usage is the larger of its parts of the batch and of the pool."""
 
-    def __init__(self, running: list[Sequence], batch_size: int, cache: KvCache) -> None:
+    def __init__(self, running: list[Sequence], batch_size: int, cache: KvCacheManager) -> None:
         self._batch_size = batch_size
         self._cache = cache
         self._running = _by_tenant(running)

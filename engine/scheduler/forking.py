@@ -5,12 +5,12 @@ A split request and an unsplit one branch in the same way, from the same first t
 
 from splitserve.v1.inference_pb2 import NOT_FINISHED, FinishReason
 
-from ..kv_cache.manager import KvCache
+from ..kv_cache.manager import KvCacheManager
 from ..types.request import Job
 from ..types.sequence import Output, Sequence
 
 
-def branch(job: Job, cache: KvCache) -> tuple[list[Sequence], list[Output]]:
+def branch(job: Job, cache: KvCacheManager) -> tuple[list[Sequence], list[Output]]:
     """Returns the children that are to run, and what there is to report.
 
     Every stem must have its rivals, and the cache may keep its blocks.

@@ -1,7 +1,7 @@
 """Which LoRA is in which of the device's slots. Plain data: the runner has the memory."""
 
 from ...core.adapters.adapter import Adapter
-from ..types.scheduler_output import LoraLoad, StepPlan
+from ..types.scheduler_output import LoraLoad, SchedulerOutput
 
 
 class LoraSlots:
@@ -24,7 +24,7 @@ class LoraSlots:
         self._num_holders[slot] += 1
         return slot
 
-    def fill(self, slot: int, lora: Adapter, plan: StepPlan) -> None:
+    def fill(self, slot: int, lora: Adapter, plan: SchedulerOutput) -> None:
         """Have a plan that uses the slot load it, unless an earlier one has."""
         if slot in self._unfilled:
             self._unfilled.remove(slot)

@@ -12,11 +12,11 @@ from ...core.adapters.adapter import Adapter
 from ...core.config.settings import WorkerSettings
 from ...core.tenancy.tenants import Tenant
 from ..kv_cache.blocks.entry import Changes, Level
-from ..kv_cache.manager import KvCache, Room
+from ..kv_cache.manager import AllocStatus, KvCacheManager
 from ..spec_decode.speculator import Speculator
 from ..types.request import Job
-from ..types.sampler_output import Sampled
-from ..types.scheduler_output import NewRow, StepPlan
+from ..types.sampler_output import SamplerOutput
+from ..types.scheduler_output import NewRow, SchedulerOutput
 from ..types.sequence import Output, Sequence
 from .batch_tuner import BatchTuner
 from .chunking import equal_progress, first_come_first_served, short_of_the_tail, whole_prompts
@@ -36,7 +36,7 @@ class Scheduler:
     def __init__(
         self,
         settings: WorkerSettings,
-        cache: KvCache,
+        cache: KvCacheManager,
         speculator: Speculator | None = None,
         rows: range | None = None,
         first: "Scheduler | None" = None,
@@ -111,7 +111,7 @@ class Scheduler:
             if sequence.index == index and not sequence.is_stem:
                 self._abort(sequence)
 
-    def schedule(self) -> StepPlan | None:
+    def schedule(self) -> SchedulerOutput | None:
         """The next step, which may be scheduled while the one before it still runs."""
         self._take_in_loads()
         if self.is_paused:
@@ -119,7 +119,7 @@ class Scheduler:
             return None
         if self._is_shared:
             self._tenants = {sequence.job.tenant for sequence in self.sequences()}
-        plan = StepPlan()
+        plan = SchedulerOutput()
         stalled = self._grow(plan)
         self.tuner.tune_batch_size(self._running)
         lacks_blocks = not stalled and not self._admit(plan)
@@ -157,7 +157,7 @@ class Scheduler:
             plan.num_empty_slots = self._fullest - len(self._running)
         return plan if plan.chunks else None
 
-    def update(self, plan: StepPlan, samples: list[Sampled]) -> None:
+    def update(self, plan: SchedulerOutput, samples: list[SamplerOutput]) -> None:
         """Take in a step that has come back. `samples` has an entry for each chunk that samples."""
         for copy in plan.block_copies:
             self.cache.pools[copy.group].release([copy.source, copy.destination])
@@ -250,7 +250,7 @@ class Scheduler:
         for sequence in self._waiting:
             sequence.job.source, sequence.block_hashes = None, []
 
-    def _grow(self, plan: StepPlan) -> set[Sequence]:
+    def _grow(self, plan: SchedulerOutput) -> set[Sequence]:
         """Find a block for each sequence's next token, preempting the last in line if need be.
 
         Returns the sequences that must sit this step out, until blocks are given up or saved.
@@ -258,9 +258,9 @@ class Scheduler:
         stalled = set()
         for sequence in list(filter(self.cache.is_outgrown, self._running)):
             while self._is_runnable(sequence):
-                if (room := self.cache.grow(sequence)) is Room.FOUND:
+                if (room := self.cache.grow(sequence)) is AllocStatus.FOUND:
                     break
-                if room is Room.SOON or self._leaving:
+                if room is AllocStatus.SOON or self._leaving:
                     stalled.add(sequence)
                     break
                 self.totals.num_missing_blocks = 1
@@ -272,7 +272,7 @@ class Scheduler:
             return FairShare(self._running, self.tuner.batch_size, self.cache).last_in_line()
         return next(s for s in reversed(self._running) if not s.is_loading)
 
-    def _preempt(self, victims: list[Sequence], plan: StepPlan) -> bool:
+    def _preempt(self, victims: list[Sequence], plan: SchedulerOutput) -> bool:
         """Returns whether there were any, and all that they held is free already."""
         for victim in victims:
             victim.job.stats.num_preemptions += 1
@@ -286,7 +286,7 @@ class Scheduler:
             sequence.row is not None and sequence not in self._leaving and sequence.num_pending > 0
         )
 
-    def _admit(self, plan: StepPlan) -> bool:
+    def _admit(self, plan: SchedulerOutput) -> bool:
         """Start waiting sequences in order. Returns False if it is blocks that run out."""
         if not self._waiting or self._awaits_victim():
             return True
@@ -328,16 +328,16 @@ class Scheduler:
                 break
             num_wanted = num_reserved + self._num_blocks_for(sequence)
             terms = sequence, num_offered, num_wanted, plan.block_copies
-            while (room := cache.admit(*terms)) is Room.NONE:
+            while (room := cache.admit(*terms)) is AllocStatus.NONE:
                 missing = max(1, num_wanted - cache.num_available)
                 if not (rivals and self._make_way(rivals, sequence, missing, plan)):
                     self.totals.num_missing_blocks = missing
                     break
-            if room is Room.NONE:
+            if room is AllocStatus.NONE:
                 blocked.add(job.tenant)
                 if fair:
                     continue
-            if room is not Room.FOUND:
+            if room is not AllocStatus.FOUND:
                 break
             if self.reserves_output:
                 num_reserved = num_wanted - cache.num_held(sequence)
@@ -352,13 +352,13 @@ class Scheduler:
         return any(not sequence.has_ended for sequence in self._leaving)
 
     def _make_way(
-        self, fair: FairShare, sequence: Sequence, num_blocks: int, plan: StepPlan
+        self, fair: FairShare, sequence: Sequence, num_blocks: int, plan: SchedulerOutput
     ) -> bool:
         """Preempt other tenants for it, unless what is leaving anyway may be enough."""
         return not self._leaving and self._preempt(fair.victims_for(sequence, num_blocks), plan)
 
     def _find_slot(
-        self, rivals: FairShare | None, sequence: Sequence, lora: Adapter, plan: StepPlan
+        self, rivals: FairShare | None, sequence: Sequence, lora: Adapter, plan: SchedulerOutput
     ) -> bool:
         """Returns whether there is one now, after any preemption."""
         if self.lora_slots.has_room(lora):
@@ -408,7 +408,11 @@ class Scheduler:
         return sum(self._num_blocks_for(s) - self.cache.num_held(s) for s in self._running)
 
     def _add_chunk(
-        self, plan: StepPlan, sequence: Sequence, num_tokens: int, draft: list[int] | None = None
+        self,
+        plan: SchedulerOutput,
+        sequence: Sequence,
+        num_tokens: int,
+        draft: list[int] | None = None,
     ) -> None:
         job, chunk = sequence.job, write_chunk(plan, sequence, num_tokens, draft or [])
         if self._row_owners.get(chunk.row) is not sequence:
@@ -418,7 +422,7 @@ class Scheduler:
                 self.lora_slots.fill(sequence.lora_slot, job.lora, plan)
         self.totals.count_chunk(plan, sequence, chunk.position, num_tokens)
 
-    def _see_off(self, plan: StepPlan, samples: list[Sampled]) -> None:
+    def _see_off(self, plan: SchedulerOutput, samples: list[SamplerOutput]) -> None:
         sampled, steps = iter(samples), []
         for chunk in plan.chunks:
             sequence, sample = self._row_owners[chunk.row], next(sampled) if chunk.samples else None
@@ -426,7 +430,7 @@ class Scheduler:
                 steps.append((sequence, chunk.position + len(chunk.token_ids), sample))
         self.speculator.see_off(self.cache, steps)
 
-    def _accept_chain(self, sequence: Sequence, sampled: Sampled, num_drafted: int) -> None:
+    def _accept_chain(self, sequence: Sequence, sampled: SamplerOutput, num_drafted: int) -> None:
         """The KV of the draft tokens that were wrong is written over later."""
         length = len(sequence.token_ids)
         if not sequence.has_ended:
@@ -438,7 +442,7 @@ class Scheduler:
         sequence.num_computed = len(sequence.token_ids) - 1
         self.cache.advance(sequence)
 
-    def _accept(self, sequence: Sequence, sampled: Sampled) -> None:
+    def _accept(self, sequence: Sequence, sampled: SamplerOutput) -> None:
         if sequence.has_ended:  # aborted, or it ran one step past its end
             return
         if sequence.is_stem:
@@ -454,7 +458,7 @@ class Scheduler:
             sequence.has_ended = True
             self._outputs.append(sequence.unreported())
 
-    def _end_stem(self, stem: Sequence, rivals: Sampled | None) -> None:
+    def _end_stem(self, stem: Sequence, rivals: SamplerOutput | None) -> None:
         """A stem gives up its row at once. Its blocks are kept until every beam has got as far."""
         stem.has_ended, stem.rivals = True, rivals
         if stem.row is not None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from splitserve.v1.worker_pb2 import Work
 
-from ..types.scheduler_output import StepPlan
+from ..types.scheduler_output import SchedulerOutput
 from ..types.sequence import Sequence
 
 
@@ -31,7 +31,9 @@ class Totals:
     num_decode_steps: int = 0
     shortest_decode_s: float = math.inf
 
-    def count_chunk(self, plan: StepPlan, sequence: Sequence, start: int, num_tokens: int) -> None:
+    def count_chunk(
+        self, plan: SchedulerOutput, sequence: Sequence, start: int, num_tokens: int
+    ) -> None:
         """Here, in the plan and in the job. A draft is not among its tokens."""
         job, num_copied, sequence.num_copied = sequence.job, sequence.num_copied, 0
         if num_copied:
@@ -52,7 +54,7 @@ class Totals:
             if sequence.num_output_tokens or job.first_tokens or job.resumed:
                 job.stats.num_recomputed_prompt_tokens += num_prompt_tokens
 
-    def count_time(self, plan: StepPlan, duration_s: float) -> None:
+    def count_time(self, plan: SchedulerOutput, duration_s: float) -> None:
         if plan.num_context_chunks:
             self.prefill_s += duration_s
             self.num_prompts += plan.num_new_jobs

@@ -7,8 +7,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ...core.config.settings import WorkerSettings
-from ..types.request import Sampling
-from ..types.scheduler_output import MOST_DRAFT_TOKENS, Chunk, NewRow, StepPlan, StepRunner, rows_of
+from ..types.request import SamplingParams
+from ..types.scheduler_output import (
+    MOST_DRAFT_TOKENS,
+    Chunk,
+    NewRow,
+    SchedulerOutput,
+    StepRunner,
+    rows_of,
+)
 
 _COUNTS = (1, 2, 3, 4, 6, 7, 8, 12, 16, 24, 32, 64, 128, MOST_DRAFT_TOKENS)
 _NUM_ROUNDS = 3
@@ -48,11 +55,11 @@ def time_steps(
     """They write to block 0, so they must come before any request. No graph has drafts."""
 
     def run(lengths: list[int]) -> float:
-        plan = StepPlan()
+        plan = SchedulerOutput()
         for dp_rank in range(settings.layout.num_dp_ranks):
             rows = rows_of(dp_rank, settings.max_batch_size)
             for row, length in zip(rows, lengths, strict=False):
-                plan.new_rows.append(NewRow(row, Sampling(), 0))
+                plan.new_rows.append(NewRow(row, SamplingParams(), 0))
                 plan.chunks.append(Chunk(row, 0, [0] * length, True, num_drafted=length - 1))
         start = time.perf_counter()
         runner.sample(plan, runner.forward(plan)).wait()

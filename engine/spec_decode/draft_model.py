@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..types.kv_connector import BlockTables
-from ..types.scheduler_output import Chunk, NewRow, StepPlan, StepRunner, TableUpdate
+from ..types.scheduler_output import Chunk, NewRow, SchedulerOutput, StepRunner, TableUpdate
 from ..types.sequence import Sequence
 from .costs import StepCosts
-from .drafter import Ask, Draft, Drafter, Odds, outcomes
+from .drafter import AcceptanceRate, Ask, Draft, Drafter, outcomes
 
 _USUAL_CHANCE = 0.7
 # At each step. So a model that has done badly is tried again, but seldom.
@@ -20,7 +20,7 @@ _OWN_FADING, _SHARED_FADING = 0.98, 0.998
 
 @dataclass(slots=True)
 class _Notes:
-    odds: Odds = field(default_factory=Odds)
+    odds: AcceptanceRate = field(default_factory=AcceptanceRate)
     tables: BlockTables | None = None  # which are new at each admission
     num_sent_blocks: int = 0
     start: int = 0  # the position of the first guess
@@ -43,7 +43,7 @@ class ModelDrafter(Drafter):
         self._first_group = first_group
         self._vocab_size = vocab_size
         self._budget = budget
-        self._odds = Odds()
+        self._odds = AcceptanceRate()
 
     def outlook(self, sequence: Sequence) -> float:
         odds = self._review(sequence).odds
@@ -88,7 +88,7 @@ class ModelDrafter(Drafter):
             sequence.notes.guesses = guesses[sequence]
         return [Draft(own, [self._chance(s.notes.odds)] * len(own)) for s, own in guesses.items()]
 
-    def _chance(self, odds: Odds) -> float:
+    def _chance(self, odds: AcceptanceRate) -> float:
         return odds.chance(prior=self._odds.chance(_USUAL_CHANCE, weight=16), weight=8)
 
     def _review(self, sequence: Sequence) -> _Notes:
@@ -105,12 +105,12 @@ class ModelDrafter(Drafter):
 
     def _compute(self, runs: list[_Run], samples: bool) -> list[int]:
         """In as many steps as the budget calls for. With `samples`, the token after each run."""
-        plans = [StepPlan()]
+        plans = [SchedulerOutput()]
         for sequence, start, token_ids in runs:
             end = start + len(token_ids)
             while token_ids:
                 if plans[-1].num_tokens == self._budget:
-                    plans.append(StepPlan())
+                    plans.append(SchedulerOutput())
                 count = min(len(token_ids), self._budget - plans[-1].num_tokens)
                 is_last = samples and start + count == end
                 self._add_chunk(plans[-1], _Run(sequence, start, token_ids[:count]), is_last)
@@ -119,7 +119,7 @@ class ModelDrafter(Drafter):
         steps = (runner.sample(plan, runner.forward(plan)).wait() for plan in plans if plan.chunks)
         return [sampled.token_ids[0] for step in steps for sampled in step]
 
-    def _add_chunk(self, plan: StepPlan, run: _Run, samples: bool) -> None:
+    def _add_chunk(self, plan: SchedulerOutput, run: _Run, samples: bool) -> None:
         sequence, start, token_ids = run
         job, row, notes = sequence.job, sequence.row, self._review(sequence)
         assert row is not None

@@ -53,7 +53,7 @@ class Drafter:
 
 
 @dataclass(slots=True)
-class Odds:
+class AcceptanceRate:
     """How often guesses of one kind have been right lately."""
 
     num_right: float = 0.0

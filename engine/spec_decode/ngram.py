@@ -5,7 +5,7 @@ import sys
 from dataclasses import dataclass, field
 
 from ..types.sequence import Sequence
-from .drafter import Ask, Draft, Drafter, Odds, outcomes
+from .drafter import AcceptanceRate, Ask, Draft, Drafter, outcomes
 
 _LONGEST_MATCH = 32
 _BEST_CHANCE = 0.95
@@ -16,12 +16,12 @@ _FADING = 0.95
 class _Notes:
     text: str = ""
     """A character for each token. Python searches that so fast that no index need be kept."""
-    odds: dict[int, Odds] = field(default_factory=dict)  # by the bits in a match's length
+    odds: dict[int, AcceptanceRate] = field(default_factory=dict)  # by the bits in a match's length
     match_len: int = 0
     guesses: list[int] = field(default_factory=list)
 
-    def odds_after(self, match_len: int) -> Odds:
-        return self.odds.setdefault(min(match_len, _LONGEST_MATCH).bit_length(), Odds())
+    def odds_after(self, match_len: int) -> AcceptanceRate:
+        return self.odds.setdefault(min(match_len, _LONGEST_MATCH).bit_length(), AcceptanceRate())
 
     def chance_after(self, match_len: int) -> float:
         return self.odds_after(match_len).chance(prior=match_len / (match_len + 3), weight=4)

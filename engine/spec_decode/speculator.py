@@ -5,10 +5,10 @@ import logging
 from collections.abc import Callable
 
 from ...core.utils.errors import SetupError
-from ..kv_cache.manager import KvCache
-from ..types.heartbeat import Pulse
-from ..types.sampler_output import Sampled
-from ..types.scheduler_output import MOST_DRAFT_TOKENS, PromptRead, StepPlan
+from ..kv_cache.manager import KvCacheManager
+from ..types.heartbeat import Heartbeat
+from ..types.sampler_output import SamplerOutput
+from ..types.scheduler_output import MOST_DRAFT_TOKENS, PromptRead, SchedulerOutput
 from ..types.sequence import Sequence
 from .drafter import Ask, Drafter
 from .lengths import FixedLengths
@@ -28,7 +28,7 @@ class Speculator:
         return [s for s in decoding if not (s.num_awaited and s.job.expected and _expected(s)[1:])]
 
     def draft(
-        self, cache: KvCache, decoding: list[Sequence], num_tokens: int, num_spare: int
+        self, cache: KvCacheManager, decoding: list[Sequence], num_tokens: int, num_spare: int
     ) -> Drafts:
         """For a step of `num_tokens` that can take `num_spare` more. Each has its blocks."""
         drafts, num_spare = Drafts(), min(num_spare, MOST_DRAFT_TOKENS)
@@ -39,24 +39,28 @@ class Speculator:
                     drafts[sequence], num_spare = given[:length], num_spare - length
         return drafts
 
-    def ask_for_reads(self, plan: StepPlan, owner_of: Callable[[int], Sequence]) -> None:
+    def ask_for_reads(self, plan: SchedulerOutput, owner_of: Callable[[int], Sequence]) -> None:
         """Of a whole plan."""
 
-    def see_off(self, cache: KvCache, steps: list[tuple[Sequence, int, Sampled | None]]) -> None:
+    def see_off(
+        self, cache: KvCacheManager, steps: list[tuple[Sequence, int, SamplerOutput | None]]
+    ) -> None:
         """Before hand-offs take in a step: each, its tokens with KV now, and what it sampled."""
 
 
 class DraftingSpeculator(Speculator):
     has_drafter = True
 
-    def __init__(self, drafter: Drafter, lengths: FixedLengths, max_len: int, pulse: Pulse) -> None:
+    def __init__(
+        self, drafter: Drafter, lengths: FixedLengths, max_len: int, pulse: Heartbeat
+    ) -> None:
         self._drafter = drafter
         self._lengths = lengths
         self._max_len = max_len
         self._pulse = pulse
 
     def draft(
-        self, cache: KvCache, decoding: list[Sequence], num_tokens: int, num_spare: int
+        self, cache: KvCacheManager, decoding: list[Sequence], num_tokens: int, num_spare: int
     ) -> Drafts:
         given = super().draft(cache, decoding, num_tokens, num_spare)
         num_given = sum(map(len, given.values()))
@@ -69,14 +73,16 @@ class DraftingSpeculator(Speculator):
         others, length = self._lengths.choose(self._drafter, others, num_tokens, most)
         return given | self._propose(cache, {s: s.token_ids for s in others}, length, num_tokens)
 
-    def ask_for_reads(self, plan: StepPlan, owner_of: Callable[[int], Sequence]) -> None:
+    def ask_for_reads(self, plan: SchedulerOutput, owner_of: Callable[[int], Sequence]) -> None:
         for index, chunk in enumerate(plan.chunks if self._drafter.wants_hidden_states else ()):
             positions = range(chunk.position, chunk.position + len(chunk.token_ids))
             sequence = owner_of(chunk.row)
             take = functools.partial(self._drafter.take_hidden_states, sequence, positions)
             plan.prompt_reads.append(PromptRead(index, sequence.job, positions, take))
 
-    def see_off(self, cache: KvCache, steps: list[tuple[Sequence, int, Sampled | None]]) -> None:
+    def see_off(
+        self, cache: KvCacheManager, steps: list[tuple[Sequence, int, SamplerOutput | None]]
+    ) -> None:
         """The drafter's KV keeps pace with the prompt's, and the first token gets a draft."""
         steps = [step for step in steps if step[0].job.max_tokens > 1 and not step[0].has_ended]
         histories = {
@@ -93,7 +99,9 @@ class DraftingSpeculator(Speculator):
             for sequence, draft in self._propose(cache, histories, length or 1, count).items():
                 sequence.job.expected = histories[sequence][-1:] + draft
 
-    def _propose(self, cache: KvCache, histories: Drafts, length: int, num_tokens: int) -> Drafts:
+    def _propose(
+        self, cache: KvCacheManager, histories: Drafts, length: int, num_tokens: int
+    ) -> Drafts:
         asks = [
             Ask(sequence, token_ids, own)
             for sequence, token_ids in histories.items()
@@ -142,7 +150,7 @@ def _wants_first_draft(sequence: Sequence, first_tokens: list[int]) -> bool:
     return not has_own and not job.finish_reason(first_tokens, 1)
 
 
-def _make_room(cache: KvCache, sequence: Sequence, num_tokens: int, length: int) -> int:
+def _make_room(cache: KvCacheManager, sequence: Sequence, num_tokens: int, length: int) -> int:
     """The longest draft after so many tokens that the output and the pool have room for."""
     length = min(length, sequence.prompt_len + sequence.job.max_tokens - 1 - num_tokens)
     return max(0, cache.stretch(sequence, num_tokens + length) - num_tokens) if length > 0 else 0

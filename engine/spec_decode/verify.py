@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ...kernels.streams import to_device
 from ..sampling.sampler import PendingSamples, Sampler
-from ..types.sampler_output import Sampled
-from ..types.scheduler_output import Chunk, Forward, StepPlan
+from ..types.sampler_output import SamplerOutput
+from ..types.scheduler_output import Chunk, Forward, SchedulerOutput
 from ..types.sequence import Sequence
 
 
@@ -23,7 +23,7 @@ class _Chain:
     chunk: Chunk
     lines: range
     special: Sequence | None
-    kept: list[Sampled] = field(default_factory=list)
+    kept: list[SamplerOutput] = field(default_factory=list)
 
     @property
     def is_shaped(self) -> bool:
@@ -35,7 +35,9 @@ class _Chain:
         return count < len(self.lines) and self.kept[-1].token_ids == [self.chunk.token_ids[count]]
 
 
-def verify(sampler: Sampler, plan: StepPlan, forward: Forward) -> tuple[Tensor, PendingSamples]:
+def verify(
+    sampler: Sampler, plan: SchedulerOutput, forward: Forward
+) -> tuple[Tensor, PendingSamples]:
     """Returns each line's row too. It waits for the device."""
     chains, rows, positions, special = list[_Chain](), [], [], {}
     for index, chunk in enumerate(plan.chunks):
@@ -58,7 +60,7 @@ def verify(sampler: Sampler, plan: StepPlan, forward: Forward) -> tuple[Tensor, 
 
     shaped = {chain.special: chain for chain in chains if chain.special and chain.goes_on}
     _follow_shapers(sampler, shaped, [*forward, *where], plan.wants_log_probs)
-    results = [Sampled.join(chain.kept) for chain in chains]
+    results = [SamplerOutput.join(chain.kept) for chain in chains]
     return where[0], PendingSamples(pending.token_ids, lambda: results)
 
 

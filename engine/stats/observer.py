@@ -2,7 +2,7 @@
 
 from contextlib import AbstractContextManager, nullcontext
 
-from ..types.scheduler_output import StepPlan
+from ..types.scheduler_output import SchedulerOutput
 
 Span = AbstractContextManager[object]
 
@@ -15,7 +15,7 @@ class StepObserver:
     def scheduling(self) -> Span:
         return NO_SPAN
 
-    def running(self, plan: StepPlan | None) -> Span:
+    def running(self, plan: SchedulerOutput | None) -> Span:
         """Around all that follows. With no plan, the engine is about to go idle."""
         return NO_SPAN
 

@@ -20,8 +20,8 @@ from torch.autograd import profiler
 
 from ...core.utils.errors import RequestError, first_line
 from ..scheduler.totals import Totals
-from ..types.heartbeat import Pulse
-from ..types.scheduler_output import StepPlan
+from ..types.heartbeat import Heartbeat
+from ..types.scheduler_output import SchedulerOutput
 from .observer import NO_SPAN, Span, StepObserver
 from .trace_file import TraceFile
 
@@ -55,7 +55,7 @@ def prepare_profiler() -> None:
 class Profile(StepObserver):
     """Its methods are for the engine's thread. What fails in it ends only the profile."""
 
-    def __init__(self, options: ProfileOptions, totals: Totals, pulse: Pulse) -> None:
+    def __init__(self, options: ProfileOptions, totals: Totals, pulse: Heartbeat) -> None:
         phases = ("prefill", "decode") if options.by_stage else ("",)
         stems = {phase: f"{options.stem}-{phase}".removesuffix("-") for phase in phases}
         self._wanted = {p: TraceFile(Path(f"{stem}.trace.json.gz")) for p, stem in stems.items()}
@@ -94,14 +94,14 @@ class Profile(StepObserver):
             self._start_piece()
         return self.mark("schedule")
 
-    def running(self, plan: StepPlan | None) -> Span:
+    def running(self, plan: SchedulerOutput | None) -> Span:
         return NO_SPAN if self.is_over else self._running(plan)
 
     def mark(self, name: str) -> Span:
         return NO_SPAN if self._piece is None else self._mark(name)
 
     @contextlib.contextmanager
-    def _running(self, plan: StepPlan | None) -> Iterator[None]:
+    def _running(self, plan: SchedulerOutput | None) -> Iterator[None]:
         trace, span, phase = None, NO_SPAN, ""
         if plan is not None and self._is_due():
             phase = _phase_of(plan) if self._options.by_stage else ""
@@ -195,11 +195,11 @@ class Profile(StepObserver):
             self.error = RequestError(status, message)
 
 
-def _phase_of(plan: StepPlan) -> str:
+def _phase_of(plan: SchedulerOutput) -> str:
     return "prefill" if plan.num_context_chunks else "decode"
 
 
-def _title(number: int, plan: StepPlan) -> str:
+def _title(number: int, plan: SchedulerOutput) -> str:
     num_decoded = plan.num_decode_tokens
     prompts = f"{plan.num_tokens - num_decoded} tokens of {plan.num_context_chunks} prompts"
     return f"step {number} ({_phase_of(plan)}): {prompts}, {num_decoded} decoding"

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from splitserve.v1 import stats_pb2 as pb
 
-from ..kv_cache.manager import KvCache
+from ..kv_cache.manager import KvCacheManager
 from ..scheduler.data_parallel import AnyScheduler
 from ..types.request import Job
 from ..types.sequence import Output, Sequence
@@ -13,7 +13,7 @@ from ..types.sequence import Output, Sequence
 _MOST_LISTED = 1024
 
 
-class Standing(NamedTuple):
+class RequestStatus(NamedTuple):
     """The fields of `RequestStats`."""
 
     id: int
@@ -28,7 +28,7 @@ class Standing(NamedTuple):
 
 def list_requests(
     number: int, finals: list[Output], scheduler: AnyScheduler
-) -> tuple[list[Standing], int]:
+) -> tuple[list[RequestStatus], int]:
     """After the step of this number. Also returns how many are left out."""
     leaders: dict[Job, Sequence | Output] = {output.job: output for output in finals}
     for sequence in scheduler.sequences():
@@ -39,7 +39,7 @@ def list_requests(
     return listed, len(leaders) - len(listed)
 
 
-def _standing(number: int, leader: Sequence | Output, cache: KvCache) -> Standing:
+def _standing(number: int, leader: Sequence | Output, cache: KvCacheManager) -> RequestStatus:
     """A job is as far as its foremost sequence, or its last output."""
     job = leader.job
     stats, prompt_len = job.stats, len(job.prompt)
@@ -60,7 +60,7 @@ def _standing(number: int, leader: Sequence | Output, cache: KvCache) -> Standin
         )
         is_paused = leader.row is None and stats.first_scheduled_time is not None
     is_scheduled = stats.last_iter == number
-    return Standing(
+    return RequestStatus(
         job.request_id,
         job.client_id,
         stage,

@@ -12,7 +12,7 @@ from splitserve.v1.worker_pb2 import Load
 from ...core.protocol.iteration_stats import MAX_KEPT_STEPS
 from ..engine import Engine
 from ..types.sequence import Output
-from .request_stages import Standing, list_requests
+from .request_stages import RequestStatus, list_requests
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class Step(NamedTuple):
     num_reused_blocks: int
     num_missed_blocks: int
     num_empty_slots: int
-    requests: list[Standing]
+    requests: list[RequestStatus]
     num_unlisted: int
 
     @property

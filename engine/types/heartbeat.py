@@ -12,7 +12,7 @@ _GRACE_S_PER_TOKEN = 0.002  # a GPU shows no sign of life until its step has end
 
 
 @dataclass(slots=True)
-class Pulse:
+class Heartbeat:
     """The engine's thread writes it, and any other may read it."""
 
     model_runs_on_cpu: bool = True
@@ -39,10 +39,10 @@ class Pulse:
             self.is_busy = was_busy
 
 
-class StallWatch:
+class Watchdog:
     """Counts the time that it is told of, so a process that was suspended is not blamed for it."""
 
-    def __init__(self, pulse: Pulse) -> None:
+    def __init__(self, pulse: Heartbeat) -> None:
         self._pulse = pulse
         self._signs = (0, 0.0)
         self._still_s = 0.0

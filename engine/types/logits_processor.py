@@ -3,16 +3,16 @@
 from dataclasses import dataclass
 from typing import Self
 
-from .logits_update import Edits
+from .logits_update import LogitsUpdate
 
 
-class Shaper:
+class LogitsProcessor:
     """Its state derives from the tokens alone, so any worker can take a sequence up anywhere."""
 
     def observe(self, token_ids: list[int], index: int) -> None:
         """Take in the output token at this index. Each comes once, in order."""
 
-    def edit(self, token_ids: list[int], edits: Edits) -> None:
+    def edit(self, token_ids: list[int], edits: LogitsUpdate) -> None:
         """Say how the logits after these tokens change. A `RequestError` fails the request."""
         raise NotImplementedError
 
@@ -22,14 +22,14 @@ class Shaper:
 
 
 @dataclass
-class Shaping:
+class LogitsProcessorList:
     """One sequence's shapers."""
 
-    shapers: list[Shaper]
+    shapers: list[LogitsProcessor]
     num_seen: int
 
-    def fork(self) -> "Shaping":
-        return Shaping([shaper.fork() for shaper in self.shapers], self.num_seen)
+    def fork(self) -> "LogitsProcessorList":
+        return LogitsProcessorList([shaper.fork() for shaper in self.shapers], self.num_seen)
 
     def catch_up(self, token_ids: list[int]) -> None:
         for shaper in self.shapers:
@@ -37,7 +37,7 @@ class Shaping:
                 shaper.observe(token_ids, index)
         self.num_seen = len(token_ids)
 
-    def edit(self, token_ids: list[int], edits: Edits) -> None:
+    def edit(self, token_ids: list[int], edits: LogitsUpdate) -> None:
         self.catch_up(token_ids)
         for shaper in self.shapers:
             shaper.edit(token_ids, edits)

@@ -30,7 +30,7 @@ class Offer(NamedTuple):
 
 
 @dataclass
-class Edits:
+class LogitsUpdate:
     vocab_size: int
     line: int = 0  # of the sequence whose shapers are running
 

@@ -13,10 +13,10 @@ from ...core.protocol.media_spans import grid_positions, position_delta, spans_o
 from ...core.protocol.requests import has_begun, is_encoder_only
 from ...core.utils.tensors import elements_of
 from .kv_connector import Fetch, LoadState
-from .scheduler_output import Chunk, Encoded, StepPlan, VirtualTokens
+from .scheduler_output import Chunk, Encoded, SchedulerOutput, VirtualTokens
 
 
-class JobMedia:
+class MultimodalInput:
     def __init__(self, request: Request, info: MediaInfo) -> None:
         self.spans = spans = spans_of(request)
         self.rows: dict[int, NDArray[np.float32]] = {}
@@ -47,7 +47,7 @@ class JobMedia:
             self.ask_for(lacking)
         return [_Encoding(self, lacking)] if lacking else []
 
-    def add_to(self, plan: StepPlan, chunk: Chunk) -> None:
+    def add_to(self, plan: SchedulerOutput, chunk: Chunk) -> None:
         """For the chunk that the plan is about to get."""
         start, end = chunk.position, chunk.position + len(chunk.token_ids)
         chunk.encoded = self._encoded
@@ -68,7 +68,7 @@ class JobMedia:
 
 @dataclass(frozen=True)
 class _Encoding:
-    media: JobMedia
+    media: MultimodalInput
     indices: list[int]
 
     def poll(self) -> LoadState:

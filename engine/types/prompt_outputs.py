@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from splitserve.v1.inference_pb2 import POOLING_MEAN, Result
 
-from .sampler_output import Wanted
+from .sampler_output import OutputOptions
 
 _PART_BYTES = 512 << 10
 
@@ -16,7 +16,7 @@ _PART_BYTES = 512 << 10
 @dataclass(eq=False)
 class PromptOutputs:
     length: int  # the prompt's
-    scoring: Wanted | None = None
+    scoring: OutputOptions | None = None
     first_scored: int = 1  # a token's index
     logits: bool = False
     hidden_states: bool = False

@@ -13,19 +13,19 @@ from ...core.tenancy.tenants import EVERYONE, Tenant
 from ...core.utils.errors import RequestError
 from ...core.utils.stop_words import StopWords
 from .kv_connector import BlockTables, KvSource
-from .logits_processor import Shaper, Shaping
+from .logits_processor import LogitsProcessor, LogitsProcessorList
 from .prompt_outputs import PromptOutputs
 from .retention import NO_RETENTION, Retention
-from .sampler_output import Sampled, Wanted
+from .sampler_output import OutputOptions, SamplerOutput
 
 if TYPE_CHECKING:
     from ..scheduler.beam_search import BeamSearch
-    from .multimodal import JobMedia
+    from .multimodal import MultimodalInput
     from .sequence import Sequence
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     temperature: float = 0.0  # 0 is greedy
     top_k: int = 0
     top_p: float = 1.0
@@ -34,7 +34,7 @@ class Sampling:
 
 
 @dataclass
-class JobStats:
+class RequestStats:
     arrival_time: float = field(default_factory=time.time)
     first_scheduled_time: float | None = None
     first_iter: int = 0  # the numbers of steps, which count from 1
@@ -59,7 +59,7 @@ class JobStats:
 class Job:
     prompt: list[int]
     max_tokens: int
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: SamplingParams = field(default_factory=SamplingParams)
     end_ids: frozenset[int] = frozenset()
     stop_words: StopWords | None = None
     min_tokens: int = 0
@@ -68,7 +68,7 @@ class Job:
     tenant: Tenant = EVERYONE
     cache_salt: str = ""  # with its tenant's name in it
     retention: Retention = NO_RETENTION
-    shapers: list[Shaper] = field(default_factory=list)
+    shapers: list[LogitsProcessor] = field(default_factory=list)
     """As they are before the first token. Each sequence has copies of its own."""
     num_sequences: int = 1
     search: "BeamSearch | None" = None
@@ -80,12 +80,12 @@ class Job:
     """Set before it is ready. So is `embeddings`, if the adapter is a tuned prompt."""
     embeddings: Embeddings | None = None
     brings_embeddings: bool = False  # so that no digest names them
-    media: "JobMedia | None" = None
+    media: "MultimodalInput | None" = None
     expected: list[int] = field(default_factory=list)
     """A guess at how the output starts: its caller's, or for a hand-off, a context server's."""
 
     wants_log_probs: bool = False
-    wanted: Wanted | None = None
+    wanted: OutputOptions | None = None
     prompt_outputs: PromptOutputs | None = None
 
     hands_off: bool = False
@@ -95,11 +95,11 @@ class Job:
     them, and its admissions so far, each of which voids what it was told before."""
     awaits_first_tokens: bool = False
     """Its source sets them before it is done. If that fails, they are sampled here."""
-    first_tokens: Sampled | None = None
+    first_tokens: SamplerOutput | None = None
     """One for each sequence or beam. If they were sampled elsewhere, they are still reported."""
     resumed: dict[int, list[int]] = field(default_factory=dict)
     """By index, the output of sequences that began elsewhere. It is not reported again."""
-    caught_up: dict[int, Shaping] = field(default_factory=dict)
+    caught_up: dict[int, LogitsProcessorList] = field(default_factory=dict)
     """For those whose shapers were too slow to take that output in during a step."""
     source: KvSource | None = None
     """Where the prompt's KV can be had without computing it. It is tried once."""
@@ -116,7 +116,7 @@ class Job:
     dropped_indices: set[int] = field(default_factory=set)  # of sequences that nobody wants
     blocks_with_gaps: set[tuple[int, int]] = field(default_factory=set)  # see `KvSource.has_gaps`
     failure: RequestError | None = None
-    stats: JobStats = field(default_factory=JobStats)
+    stats: RequestStats = field(default_factory=RequestStats)
 
     @property
     def branches(self) -> bool:

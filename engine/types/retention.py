@@ -15,7 +15,7 @@ class Priority(NamedTuple):
 DEFAULT_PRIORITY = Priority()
 
 
-class Span(NamedTuple):
+class RetentionRange(NamedTuple):
     start: int
     end: float
     priority: Priority
@@ -27,7 +27,7 @@ class Retention:
     A span lifts all that comes before it. Tokens in no span sink with a low one before them.
     """
 
-    def __init__(self, spans: Iterable[Span] = ()) -> None:
+    def __init__(self, spans: Iterable[RetentionRange] = ()) -> None:
         steps, position, unnamed = list[tuple[int, Priority]](), 0, DEFAULT_PRIORITY
         for span in sorted(spans):
             if span.start > position:

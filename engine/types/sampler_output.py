@@ -8,7 +8,7 @@ from splitserve.v1.inference_pb2 import LogProbDetails
 from splitserve.v1.tensor_pb2 import Tensor
 
 
-class Wanted(NamedTuple):
+class OutputOptions(NamedTuple):
     """What to tell of each token, beyond its log-prob."""
 
     num_top: int | None = None  # None for no `LogProbDetails`
@@ -17,23 +17,23 @@ class Wanted(NamedTuple):
     hidden_state: bool = False
 
 
-class Details(NamedTuple):
+class TokenLogprobs(NamedTuple):
     log_probs: LogProbDetails | None
     logits: Tensor | None
     hidden_state: Tensor | None
 
 
 @dataclass(slots=True)
-class Sampled:
+class SamplerOutput:
     """What a step gave one chunk: its next tokens, or for a stem, the rivals for one place."""
 
     token_ids: list[int]
     log_probs: Sequence[float] = ()  # this and the rest are empty unless they are wanted
-    details: Sequence[Details] = ()
+    details: Sequence[TokenLogprobs] = ()
     scores: Sequence[float] = ()  # for a beam: log-probs after shaping
 
     @classmethod
-    def join(cls, parts: Sequence["Sampled"]) -> "Sampled":
+    def join(cls, parts: Sequence["SamplerOutput"]) -> "SamplerOutput":
         """One sequence's tokens, in order."""
         if len(parts) == 1:
             return parts[0]
@@ -43,9 +43,9 @@ class Sampled:
             [details for part in parts for details in part.details],
         )
 
-    def pick(self, *indices: int) -> "Sampled":
+    def pick(self, *indices: int) -> "SamplerOutput":
         fields = (self.token_ids, self.log_probs, self.details, self.scores)
         token_ids, log_probs, details, scores = (
             [f[i] for i in indices if i < len(f)] for f in fields
         )
-        return Sampled(token_ids, log_probs, details, scores)  # pyright: ignore[reportArgumentType]
+        return SamplerOutput(token_ids, log_probs, details, scores)  # pyright: ignore[reportArgumentType]

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from .heartbeat import Pulse
-from .request import Job, Sampling
-from .sampler_output import Sampled
+from .heartbeat import Heartbeat
+from .request import Job, SamplingParams
+from .sampler_output import SamplerOutput
 from .sequence import Sequence
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ class Chunk:
 
 class NewRow(NamedTuple):
     row: int
-    sampling: Sampling
+    sampling: SamplingParams
     sequence_index: int
 
 
@@ -90,7 +90,7 @@ def rows_of(dp_rank: int, max_batch_size: int) -> range:
 
 
 @dataclass
-class StepPlan:
+class SchedulerOutput:
     chunks: list[Chunk] = field(default_factory=list)
     new_rows: list[NewRow] = field(default_factory=list)
     table_updates: list[TableUpdate] = field(default_factory=list)
@@ -130,35 +130,35 @@ class Forward(NamedTuple):
 
 
 class Pending(Protocol):
-    def wait(self) -> list[Sampled]: ...
+    def wait(self) -> list[SamplerOutput]: ...
 
 
 class StepRunner(Protocol):
-    pulse: Pulse
+    pulse: Heartbeat
 
-    def announce(self, plan: StepPlan) -> None:
+    def announce(self, plan: SchedulerOutput) -> None:
         """Let earlier pipeline stages start on it. Plans are then run in that order."""
         ...
 
-    def prepare(self, plan: StepPlan) -> None:
+    def prepare(self, plan: SchedulerOutput) -> None:
         """Start its rows, update their tables, copy its blocks and load its LoRAs.
 
         `forward` does this too.
         """
         ...
 
-    def forward(self, plan: StepPlan) -> Any: ...
+    def forward(self, plan: SchedulerOutput) -> Any: ...
 
-    def sample(self, plan: StepPlan, forward: Any) -> Pending: ...
+    def sample(self, plan: SchedulerOutput, forward: Any) -> Pending: ...
 
-    def record_graphs(self) -> list[tuple[int, int | None]]:
+    def capture_graphs(self) -> list[tuple[int, int | None]]:
         """Record each of a GPU's graphs that it lacks. Returns their sizes and LoRA slots.
 
         It changes no KV. A CPU's tapes are cheap, so there a step records the one that it needs.
         """
         ...
 
-    def forget_recordings(self) -> None: ...
+    def forget_graphs(self) -> None: ...
 
     def check_device(self) -> None:
         """Raise if it can compute nothing more."""

@@ -7,9 +7,9 @@ from splitserve.v1.inference_pb2 import LENGTH, NOT_FINISHED, STOP_WORDS, Finish
 
 from ...core.utils.stop_words import Word
 from .kv_connector import BlockTables
-from .logits_processor import Shaping
+from .logits_processor import LogitsProcessorList
 from .request import Job
-from .sampler_output import Details, Sampled
+from .sampler_output import SamplerOutput, TokenLogprobs
 
 
 @dataclass(slots=True)
@@ -23,7 +23,7 @@ class Output:
     log_probs: list[float]
     finish_reason: FinishReason
     is_last: bool  # of its sequence
-    details: list[Details] = field(default_factory=list)
+    details: list[TokenLogprobs] = field(default_factory=list)
     stop_word: Word = ()
     beam_score: float | None = None
     is_final: bool = False  # the job's last
@@ -54,10 +54,10 @@ class Sequence:
     is_stem: bool = False
     """It samples once, and leaves its blocks to children. Every beam is one."""
     log_probs: list[float] = field(default_factory=list)
-    details: list[Details] = field(default_factory=list)  # of the tokens not yet reported
-    shaping: Shaping | None = None
+    details: list[TokenLogprobs] = field(default_factory=list)  # of the tokens not yet reported
+    shaping: LogitsProcessorList | None = None
     score: float = 0.0  # a beam's
-    rivals: Sampled | None = None  # what a stem sampled
+    rivals: SamplerOutput | None = None  # what a stem sampled
     finish_reason: FinishReason = NOT_FINISHED
     has_ended: bool = False  # finished, branched, handed off or aborted
 
@@ -112,7 +112,7 @@ class Sequence:
         num_pending = length - self.num_computed - self.num_in_flight
         return num_pending if num_pending > 0 else 0  # a draft in flight goes beyond the length
 
-    def child(self, index: int, sampled: Sampled) -> "Sequence":
+    def child(self, index: int, sampled: SamplerOutput) -> "Sequence":
         """A sequence that goes on from this one with these tokens. It has no blocks yet."""
         child = Sequence(
             self.job,
@@ -130,7 +130,7 @@ class Sequence:
             child.max_len = len(child.token_ids) + 1
         return child
 
-    def append(self, sampled: Sampled) -> None:
+    def append(self, sampled: SamplerOutput) -> None:
         """Add output, up to the token that ends it."""
         job = self.job
         if job.max_tokens == 0:

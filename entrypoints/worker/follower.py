@@ -16,9 +16,9 @@ from ...core.config.settings import WorkerSettings
 from ...core.serving.rpc import RpcServer
 from ...core.utils.network import Endpoint, split_address
 from ...distributed import rendezvous
-from ...distributed.collectives import Group, find_store
+from ...distributed.collectives import Collectives, find_store
 from ...distributed.commands import read_plan
-from ...distributed.follower import Member
+from ...distributed.follower import LeaderConnection
 from ...distributed.hosts import ranks_beside
 from ...distributed.runners import RankRunner
 from ...engine import build
@@ -36,7 +36,11 @@ class Duties:
     """A method for each of rank 0's orders."""
 
     def __init__(
-        self, model: Model, settings: WorkerSettings, group: Group, open_server: Callable[..., str]
+        self,
+        model: Model,
+        settings: WorkerSettings,
+        group: Collectives,
+        open_server: Callable[..., str],
     ) -> None:
         self._model = model
         self._settings = settings
@@ -97,7 +101,7 @@ class FollowerServer:
         self._kernels, self._settings = kernels, settings = take_kernels(settings, rank)
         terms = rendezvous.terms_of(settings, kernels.name, checkpoint)
         wire, self._welcome = rendezvous.join(leader, rank, terms, access.cluster_key)
-        self._member = Member(wire, settings.freeze_timeout_s)
+        self._member = LeaderConnection(wire, settings.freeze_timeout_s)
         self._shard = Shard(settings.layout, rank)
         self._leader_host = split_address(leader)[0]
         is_with_leader = 0 in ranks_beside(settings, rank)
@@ -129,10 +133,10 @@ class FollowerServer:
         """For SIGTERM. Rank 0 needs this rank until it has drained, and then ends it."""
         await asyncio.Future()
 
-    def _join_group(self) -> Group:
+    def _join_group(self) -> Collectives:
         store = find_store(self._leader_host, self._welcome["store_port"])
         place = (self._shard, store, self._welcome["secret"], self._own_ip)
-        return Group(*place, self._kernels.device, self._settings.deterministic)
+        return Collectives(*place, self._kernels.device, self._settings.deterministic)
 
     async def _listen(self, transports: Transports, leader: str) -> None:
         settings, shard, access = self._settings, self._shard, self._access

@@ -9,10 +9,10 @@ from ...core.config.settings import WorkerSettings
 from ...core.utils.errors import SetupError
 from ...core.utils.network import listen
 from ...distributed import rendezvous
-from ...distributed.collectives import Group, host_store
+from ...distributed.collectives import Collectives, host_store
 from ...distributed.connection import encode
-from ...distributed.rank_group import Team
-from ...distributed.rendezvous import MeetingPlace
+from ...distributed.rank_group import RankGroup
+from ...distributed.rendezvous import Rendezvous
 from ...distributed.runners import LeadRunner
 from ...engine.build import with_their_kv
 from ...engine.types.scheduler_output import StepRunner
@@ -31,7 +31,7 @@ class Leader:
 
     def __init__(
         self,
-        place: MeetingPlace,
+        place: Rendezvous,
         checkpoint: Checkpoint,
         settings: WorkerSettings,
         kernels: Kernels,
@@ -46,11 +46,13 @@ class Leader:
             num_ranks, key = shard.layout.num_ranks, access.cluster_key
             wires = rendezvous.gather(listener, num_ranks, terms, key, place.check)
             store = host_store(listen(listener.getsockname()[0], 0, "--leader"))
-        self.team = Team(wires, settings.freeze_timeout_s, place.abandon)
+        self.team = RankGroup(wires, settings.freeze_timeout_s, place.abandon)
         # On this host its own name may mean loopback, so the address is the one that others reach.
         secret, own_ip = secrets.token_hex(16), wires[-1].own_ip
         self.team.tell(encode(store_port=store.port, secret=secret, leader_ip=own_ip))
-        self.group = Group(shard, store, secret, own_ip, kernels.device, settings.deterministic)
+        self.group = Collectives(
+            shard, store, secret, own_ip, kernels.device, settings.deterministic
+        )
         self._settings = settings
         self._access = access
 

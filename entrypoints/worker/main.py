@@ -6,13 +6,13 @@ from collections.abc import Callable
 from ...core.config.parallel import Shard
 from ...core.config.settings import Role, WorkerSettings
 from ...core.utils.network import Endpoint
-from ...distributed.rendezvous import MeetingPlace
+from ...distributed.rendezvous import Rendezvous
 from ...engine.build import allocate_kv, build_engine
 from ...engine.sampling.logits_processors.plugins import load_processors
 from ...engine.thread import EngineThread
 from ...models.config.checkpoint import Checkpoint
 from ...models.loader.load import check_layout
-from ...worker.admin.weights.manager import Residence
+from ...worker.admin.weights.manager import WeightManager
 from ...worker.requests.adapters import WorkerAdapters, describe_limits
 from ...worker.requests.encoding import Encoding
 from ...worker.requests.grammars import Grammars
@@ -32,7 +32,7 @@ def load_worker(
     endpoint: Endpoint,
     access: WorkerAccess,
     report_progress: Callable[[float], None],
-    place: MeetingPlace | None = None,
+    place: Rendezvous | None = None,
 ) -> WorkerServer:
     """Blocks until its model and pool are in memory. With several ranks, it meets the others."""
     processors, (kernels, settings) = load_processors(), take_kernels(settings, rank=0)
@@ -72,7 +72,7 @@ def load_worker(
     encoding = encoder and Encoding(encoder, settings.media_config.cache_size, tokenizer_file)
     parts = grammars, processors, adapters, followers, encoding
     worker = Worker(info, thread, events, transports, settings, *parts)
-    residence = Residence(worker, engine, model, kv, settings)
+    residence = WeightManager(worker, engine, model, kv, settings)
     end_start_up(model)
     return WorkerServer(
         worker, residence, checkpoint, endpoint, settings, access, leader and leader.team

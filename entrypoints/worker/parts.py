@@ -10,7 +10,7 @@ from ...core.utils import machine
 from ...core.utils.errors import SetupError
 from ...core.utils.heap import return_free_heap
 from ...core.utils.network import is_loopback
-from ...distributed.collectives import Group
+from ...distributed.collectives import Collectives
 from ...distributed.hosts import share_of_host
 from ...engine.build import with_defaults_for
 from ...kernels.cpu.backend import CpuKernels
@@ -64,7 +64,7 @@ def load_shard(
     checkpoint: Checkpoint,
     kernels: Kernels,
     settings: WorkerSettings,
-    group: Group | None,
+    group: Collectives | None,
     report_progress: Callable[[float], None] = lambda fraction: None,
 ) -> Model:
     """With any draft model. On a GPU, it also checks the kernels that they will launch."""
@@ -80,7 +80,7 @@ def _load_with_draft(
     checkpoint: Checkpoint,
     kernels: Kernels,
     settings: WorkerSettings,
-    group: Group | None,
+    group: Collectives | None,
     report_progress: Callable[[float], None],
 ) -> Model:
     if settings.deterministic and checkpoint.read_json("config.json")["model_type"] not in FAMILIES:

@@ -27,7 +27,7 @@ from ..memory import CPU
 from ..paged_kv import CacheGroup, PagedKv
 from ..quantization import QuantizedMatrix
 from .activations import Activations
-from .graph import Tape
+from .graph import CpuGraph
 from .logits import CpuLogits
 from .native import (
     ACTIVATION_CODES,
@@ -52,7 +52,9 @@ class CpuKernels(CpuLogits):
         self._library.set_num_threads(num_threads)
         self._num_threads = num_threads
         self._packer = Packer(self._library.panel_columns(), self._library.vector_lanes())
-        self._native: ctypes.CDLL | Tape = self._library  # these two are a tape's while it records
+        self._native: ctypes.CDLL | CpuGraph = (
+            self._library
+        )  # these two are a tape's while it records
         self._empty: Callable[[int, int], Tensor] = Activations().empty
         self._tapes_memory = Activations()  # apart, since playing one overwrites all that is spare
         self._structs = WeakKeyDictionary[PagedBatch, PagedBatchStruct]()
@@ -260,7 +262,7 @@ class CpuKernels(CpuLogits):
         return out
 
     def record(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        tape = Tape(self._library, inputs=function)
+        tape = CpuGraph(self._library, inputs=function)
         own_empty, self._native, self._empty = self._empty, tape, self._tapes_memory.empty
         try:
             out = function()
@@ -285,6 +287,8 @@ class CpuKernels(CpuLogits):
         """The address of the batch as a C struct, which lasts as long as the batch does."""
         if batch not in self._structs:
             self._structs[batch] = describe_batch(batch)
-            if isinstance(self._native, Tape):  # the function that it records may have made this
+            if isinstance(
+                self._native, CpuGraph
+            ):  # the function that it records may have made this
                 self._native.inputs.append(batch)
         return ctypes.addressof(self._structs[batch])

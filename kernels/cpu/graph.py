@@ -15,7 +15,7 @@ _CALL_BYTES = 16 * 8  # `Call` in csrc/tape.h
 _FORMATS = str.maketrans("pif", "Qqd")
 
 
-class Tape:
+class CpuGraph:
     """Stands in for a library. It notes each call, and makes none until it is played."""
 
     def __init__(self, library: ctypes.CDLL, inputs: object) -> None:

@@ -17,7 +17,7 @@ from .reads import bytes_of, read_request
 _MESSAGE_BYTES = 1 << 20
 
 
-class GrpcLink:
+class GrpcTransport:
     name = "grpc"
 
     def __init__(self, channel: grpc.aio.Channel, regions: list[Region]) -> None:

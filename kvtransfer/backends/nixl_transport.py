@@ -12,7 +12,7 @@ from .nixl_agent import NixlAgent, Remote
 _LONGEST_POLL_S = 0.005
 
 
-class NixlLink:
+class NixlTransport:
     name = "nixl"
 
     def __init__(self, agent: NixlAgent, remote: Remote, destinations: list[Region]) -> None:

@@ -8,12 +8,15 @@ from collections.abc import Mapping, Sequence
 from ...core.config.transports import slowest
 from ..layout.plan import Piece
 from ..layout.reshape import Run
-from ..layout.transport import Link, all_ended
+from ..layout.transport import Transport, all_ended
 
 
-class ReshapedLink:
+class ReshapedTransport:
     def __init__(
-        self, links: Mapping[int, Link], runs: Sequence[Sequence[Run]], cell_sizes: Sequence[int]
+        self,
+        links: Mapping[int, Transport],
+        runs: Sequence[Sequence[Run]],
+        cell_sizes: Sequence[int],
     ) -> None:
         """`links` are by rank. A group has its runs, and the size of one of the owner's cells."""
         self.name = slowest(link.name for link in links.values())

@@ -3,13 +3,13 @@
 import asyncio
 
 from ..layout.plan import Piece
-from ..layout.transport import Link, all_ended
+from ..layout.transport import Transport, all_ended
 
 
-class StripedLink:
+class StripedTransport:
     """Gives each link a run of the pieces, to copy side by side."""
 
-    def __init__(self, links: list[Link]) -> None:
+    def __init__(self, links: list[Transport]) -> None:
         self.name = links[0].name
         self._links = links
 

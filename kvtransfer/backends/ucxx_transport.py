@@ -41,7 +41,7 @@ def _nod() -> list[np.ndarray]:
     return [np.zeros(1, np.uint8)]
 
 
-class UcxxLink:
+class UcxxTransport:
     """Reads take turns. One that fails or is cancelled takes the connection with it, which is what
     stops its bytes, and the next makes a new one."""
 

@@ -21,7 +21,7 @@ from ...kernels.memory import allocate_staging, if_gpu_is_full
 from ...kernels.paged_kv import LAYOUTS, CacheGroup, PagedKv
 from ...kernels.streams import SideStream, to_device
 from .plan import Piece, Region
-from .transport import Link, TransferError, outlast
+from .transport import TransferError, Transport, outlast
 
 # Lane 0 sends, and the others receive. If they shared, two workers that pull from each other could
 # each fill all lanes and wait for the other to send.
@@ -82,7 +82,7 @@ class Staging:
             yield list(itertools.chain(*runs))
 
     async def receive(
-        self, link: Link, lease_id: bytes, batch: list[Piece], form: BlockForm
+        self, link: Transport, lease_id: bytes, batch: list[Piece], form: BlockForm
     ) -> None:
         """Over a link into `regions`, and from there into the pool."""
         lane = await self._free_lanes.get()
@@ -98,7 +98,7 @@ class Staging:
             self._free_lanes.put_nowait(lane)
 
     async def _receive_resized(
-        self, link: Link, lease_id: bytes, batch: list[Piece], form: BlockForm, first: int
+        self, link: Transport, lease_id: bytes, batch: list[Piece], form: BlockForm, first: int
     ) -> None:
         """The owner's blocks move whole, since a token's bytes lie all over its block."""
         group, block_ids = batch[0].group, list(dict.fromkeys(p.source_block for p in batch))
@@ -154,10 +154,10 @@ class Staging:
             self._kernels.scatter_blocks(self._kv[group], ids, lane, layout)
 
 
-class StagedLink:
+class StagedTransport:
     """A link whose bytes land in staging, and go from there into the pool."""
 
-    def __init__(self, link: Link, staging: Staging, owner_forms: Sequence[BlockForm]) -> None:
+    def __init__(self, link: Transport, staging: Staging, owner_forms: Sequence[BlockForm]) -> None:
         self.name = link.name
         self._link = link
         self._staging = staging

@@ -15,7 +15,7 @@ class TransferError(Exception):
     """KV could not be moved."""
 
 
-class Link(Protocol):
+class Transport(Protocol):
     """A reader's way into one owner's pool."""
 
     name: str

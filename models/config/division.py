@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 
-from ...core.config.parallel import Layout, Split
+from ...core.config.parallel import ParallelConfig, Split
 from ...core.utils.errors import SetupError
 from .decoder_config import DecoderConfig
 from .packing import GROUP_UNIT
@@ -27,7 +27,7 @@ def inner_run(config: DecoderConfig, size: int, split: Split) -> range:
     return range(run.start * unit, min(run.stop * unit, size))
 
 
-def check_division(config: DecoderConfig, layout: Layout) -> None:
+def check_division(config: DecoderConfig, layout: ParallelConfig) -> None:
     layout.stages(config.num_layers)
     if config.cross and layout.num_ranks > 1:
         kind, size = "tensor", layout.tensor_size
@@ -49,7 +49,7 @@ def check_division(config: DecoderConfig, layout: Layout) -> None:
     raise SetupError(f"tensor_parallel_size is {size}, but {problem}. {mend}")
 
 
-def _check_expert_size(config: DecoderConfig, layout: Layout) -> None:
+def _check_expert_size(config: DecoderConfig, layout: ParallelConfig) -> None:
     given = f"moe_expert_parallel_size is {layout.expert_size}"
     if config.experts is None:
         if layout.expert_size > 1:
@@ -64,7 +64,7 @@ def _check_expert_size(config: DecoderConfig, layout: Layout) -> None:
         )
 
 
-def _why_not(config: DecoderConfig, layout: Layout) -> str:
+def _why_not(config: DecoderConfig, layout: ParallelConfig) -> str:
     c, size = config, layout.tensor_size
     if size == 1:
         return ""

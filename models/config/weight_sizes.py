@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ...core.config.parallel import Layout
+from ...core.config.parallel import ParallelConfig
 from ...core.config.settings import WorkerSettings
 from ...core.utils.errors import SetupError, first_line
 from .checkpoint import Checkpoint
@@ -62,7 +62,7 @@ class _Model:
         self._tensors = [t for t in _read_headers(checkpoint) if not _NOT_LOADED.search(t.name)]
         self._packing: Packing | None = read_packing(checkpoint.name, config)
         self._is_int8 = settings.quantization is not None
-        self._layout: Layout = settings.layout
+        self._layout: ParallelConfig = settings.layout
         own = config.get("dtype") or config.get("torch_dtype")
         dtype = own if settings.dtype == "auto" else settings.dtype
         self._element_bytes = 2 if dtype in ("bfloat16", "float16") else _FLOAT32_BYTES

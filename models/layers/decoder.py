@@ -56,7 +56,7 @@ class Decoder:
         return Dimensions(c.vocab_size, c.hidden_size, c.num_layers, c.num_kv_heads)
 
     @property
-    def can_be_recorded(self) -> bool:
+    def can_be_captured(self) -> bool:
         return True
 
     @functools.cached_property

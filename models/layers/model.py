@@ -75,7 +75,7 @@ class Model(Protocol):
         ...
 
     @property
-    def can_be_recorded(self) -> bool:
+    def can_be_captured(self) -> bool:
         """Whether `forward` suits `Kernels.record`, apart from its sums over ranks."""
         ...
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 from transformers import AutoConfig
 
-from ...core.config.parallel import WHOLE, Layout, Shard
+from ...core.config.parallel import WHOLE, ParallelConfig, Shard
 from ...core.config.settings import Quantization
 from ...core.utils.errors import SetupError, first_line
 from ...kernels.interface import Kernels
@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
-def check_layout(checkpoint: Checkpoint, layout: Layout) -> None:
+def check_layout(checkpoint: Checkpoint, layout: ParallelConfig) -> None:
     """Raise a `SetupError` unless it divides the model. This reads only the config."""
     if (hf := read_config(checkpoint)).model_type in FAMILIES:
         check_division(decoder_config(checkpoint, hf), layout)

@@ -54,7 +54,7 @@ class HostedModel:
         return self.parameters.digest()
 
     @property
-    def can_be_recorded(self) -> bool:
+    def can_be_captured(self) -> bool:
         return False
 
     @property

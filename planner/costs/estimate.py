@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from ...core.config.parallel import Layout
+from ...core.config.parallel import ParallelConfig
 from ...core.config.settings import WorkerSettings
 from ...core.utils.errors import SetupError
 from ...engine.runner.pool_size import MOST_GPU_BLOCKS
@@ -53,22 +53,22 @@ def estimate_costs(settings: WorkerSettings, gpu: Gpu, num_devices: int) -> Cost
     return Costs(settings.model, gpu.title, "cuda", "estimate", layouts, (note,))
 
 
-def _layouts(config: DecoderConfig, num_devices: int) -> Iterator[Layout]:
+def _layouts(config: DecoderConfig, num_devices: int) -> Iterator[ParallelConfig]:
     """Tensor parallelism within a host, and then stages of the widest that divides the model."""
-    widest = Layout()
+    widest = ParallelConfig()
     for size in (1, 2, 4, GPUS_PER_HOST):
         with contextlib.suppress(SetupError):
             if size <= num_devices:
-                check_division(config, Layout(size))
-                yield (widest := Layout(size))
+                check_division(config, ParallelConfig(size))
+                yield (widest := ParallelConfig(size))
     for num_stages in (2, 4):
         if widest.tensor_size * num_stages <= num_devices and num_stages <= config.num_layers:
-            yield Layout(widest.tensor_size, num_stages)
+            yield ParallelConfig(widest.tensor_size, num_stages)
 
 
 class _Estimate:
     def __init__(
-        self, config: DecoderConfig, settings: WorkerSettings, gpu: Gpu, layout: Layout
+        self, config: DecoderConfig, settings: WorkerSettings, gpu: Gpu, layout: ParallelConfig
     ) -> None:
         self._config, self._settings, self._gpu, self._layout = config, settings, gpu, layout
         self._sizes = sizes = sizes_of(config)

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from dataclasses import dataclass
 from typing import Literal
 
-from ...core.config.parallel import Layout
+from ...core.config.parallel import ParallelConfig
 
 Source = Literal["measured", "profile", "estimate"]
 Device = Literal["cpu", "cuda"]
@@ -65,8 +65,8 @@ class WorkerCosts:
     """The share of the layers that see only the last `window` keys."""
 
     @property
-    def layout(self) -> Layout:
-        return Layout(self.tensor_parallel_size, self.pipeline_parallel_size)
+    def layout(self) -> ParallelConfig:
+        return ParallelConfig(self.tensor_parallel_size, self.pipeline_parallel_size)
 
     @property
     def num_devices(self) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ...core.config.loading import load_settings
 from ...core.config.settings import ROLES, Settings
 from ...engine.kv_cache.blocks.pool import BlockPool
-from ...engine.kv_cache.manager import KvCache
+from ...engine.kv_cache.manager import KvCacheManager
 from ...engine.kv_cache.offload.tiers import Tiers
 from ...engine.scheduler.scheduler import Scheduler
 from ...loadtest.load.workload import Workload
@@ -49,12 +49,12 @@ class Deployment:
                 worker = SimulatedWorker(fleet, scheduler, self.loop)
                 self.links.append(Link(remote, worker, self.flights))
 
-    def _make_cache(self, fleet: Fleet, block_size: int, num_blocks: int) -> KvCache:
+    def _make_cache(self, fleet: Fleet, block_size: int, num_blocks: int) -> KvCacheManager:
         settings = fleet.settings
         if not self.needs_content:
             config = settings.kv_cache_config.model_copy(update={"enable_block_reuse": False})
             settings = settings.model_copy(update={"kv_cache_config": config})
-        return KvCache([BlockPool(num_blocks)], Tiers(), block_size, b"simulated", settings)
+        return KvCacheManager([BlockPool(num_blocks)], Tiers(), block_size, b"simulated", settings)
 
 
 def _router_settings(fleets: Sequence[Fleet], given: Settings) -> Settings:

@@ -14,16 +14,16 @@ from dataclasses import dataclass
 from typing import cast
 
 from ...core.config.settings import WorkerSettings
-from ...engine.kv_cache.manager import KvCache
+from ...engine.kv_cache.manager import KvCacheManager
 from ...engine.scheduler.batch_tuner import BatchTuner
 from ...engine.scheduler.scheduler import Scheduler
 from ...engine.types.request import Job
-from ...engine.types.sampler_output import Sampled
-from ...engine.types.scheduler_output import StepPlan
+from ...engine.types.sampler_output import SamplerOutput
+from ...engine.types.scheduler_output import SchedulerOutput
 from ...engine.types.sequence import Sequence
 from .traffic import TOKEN_ID, SimulatedJob
 
-SAMPLED = Sampled([TOKEN_ID])
+SAMPLED = SamplerOutput([TOKEN_ID])
 
 
 class Lane:
@@ -34,7 +34,7 @@ class Lane:
         self.num_keys = 0.0  # that they read there
         self.num_more_keys = 0.0  # in each step than in the one before
         self.num_planned = 0
-        self.in_flight = deque[StepPlan]()
+        self.in_flight = deque[SchedulerOutput]()
         self.end_times_s: list[float] = []
         # By the number of a step.
         self.growing = defaultdict[int, list[_Coaster]](list)
@@ -70,7 +70,7 @@ def can_coast(settings: WorkerSettings) -> bool:
 
 class CoastingScheduler(Scheduler):
     def __init__(
-        self, settings: WorkerSettings, cache: KvCache, keys_at: Callable[[int], float]
+        self, settings: WorkerSettings, cache: KvCacheManager, keys_at: Callable[[int], float]
     ) -> None:
         super().__init__(settings, cache)
         self.tuner = self._tuner = _Tuner(settings, cache)
@@ -81,7 +81,7 @@ class CoastingScheduler(Scheduler):
         self._admissions = itertools.count()
         self._turns: dict[Job, int] = {}
 
-    def schedule_in(self, lane: Lane) -> tuple[StepPlan, int, float] | None:
+    def schedule_in(self, lane: Lane) -> tuple[SchedulerOutput, int, float] | None:
         """The plan of those that are awake, how many coast beside them, and the keys they read."""
         step = lane.num_planned
         if growing := lane.growing.pop(step, None):
@@ -187,7 +187,7 @@ class CoastingScheduler(Scheduler):
         self.cache.advance(sequence)
         for index, plan in enumerate(list(lane.in_flight)):
             if coaster.first_step <= num_ended + index <= coaster.last_step:
-                lane.in_flight[index] = plan = StepPlan() if plan is _NO_CHUNKS else plan
+                lane.in_flight[index] = plan = SchedulerOutput() if plan is _NO_CHUNKS else plan
                 self._add_chunk(plan, sequence, 1)
 
     def _count_out(self, coaster: _Coaster) -> None:
@@ -211,4 +211,4 @@ class CoastingScheduler(Scheduler):
         return sequence
 
 
-_NO_CHUNKS = StepPlan()
+_NO_CHUNKS = SchedulerOutput()

@@ -9,13 +9,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ...core.config.settings import AutoBalanceConfig, Role, Settings
-from ...core.serving.request_context import Ticket
+from ...core.serving.request_context import RequestContext
 from ...loadtest.load.limits import Limits
 from ...loadtest.load.records import Record, Run
 from ...loadtest.load.workload import Job, Workload
 from ...router.admin.balancing.balancer import Balancer
 from ...router.admin.balancing.demand import DemandMeter
-from ...router.dispatch.routed_request import Journey
+from ...router.dispatch.routed_request import RoutedRequest
 from ..fleet import Fleet
 from .assembly import Deployment
 from .link import Flight
@@ -89,7 +89,7 @@ class _Driver:
         record = SimulatedRecord(job.time_s, job.max_tokens, len(prompt), sent_s=job.time_s)
         self._records.append(record)
         deployment.flights[number] = Flight(prompt, record)
-        async for _ in deployment.dispatcher.run(Journey(Ticket(number), request)):
+        async for _ in deployment.dispatcher.run(RoutedRequest(RequestContext(number), request)):
             pass
         del deployment.flights[number]
         record.outcome, record.ended_s = "completed", self._loop.now_s

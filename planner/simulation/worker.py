@@ -12,7 +12,7 @@ from splitserve.v1.worker_pb2 import Load
 from ...engine.kv_cache.blocks.entry import Changes
 from ...engine.scheduler.scheduler import Scheduler
 from ...engine.types.kv_connector import NO_BLOCK, BlockTables, LoadState
-from ...engine.types.scheduler_output import StepPlan
+from ...engine.types.scheduler_output import SchedulerOutput
 from ...engine.types.sequence import Output
 from ..fleet import Fleet
 from .clock import VirtualLoop
@@ -51,7 +51,7 @@ class SimulatedWorker:
         num_stages = fleet.costs.pipeline_parallel_size
         self._stages_free_s = [0.0] * num_stages
         self._idle_lanes = deque(Lane() for _ in range(num_stages))
-        self._in_flight = deque[tuple[Lane, StepPlan, float, float]]()  # its length, its end
+        self._in_flight = deque[tuple[Lane, SchedulerOutput, float, float]]()  # its length, its end
         self._orders: list[Callable[[], None]] = []
         self._is_busy = False
         self._load, self._num_seen, self._num_told = Load(), 0, 0
@@ -139,7 +139,7 @@ class SimulatedWorker:
                 end_s = free_s[stage] = max(end_s, free_s[stage]) + stage_s
             self._in_flight.append((lane, planned[0], stage_s, end_s))
 
-    def _step_s(self, plan: StepPlan, num_coasters: int, num_keys: float) -> float:
+    def _step_s(self, plan: SchedulerOutput, num_coasters: int, num_keys: float) -> float:
         costs, num_pairs = self._costs, 0.0
         num_tokens, num_sampled = plan.num_tokens + num_coasters, num_coasters
         for chunk in plan.chunks:

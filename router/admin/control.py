@@ -11,10 +11,10 @@ from splitserve.v1 import admin_pb2 as pb
 
 from ...core.protocol.admin import check_mode, outlasted, tags_of
 from ...core.protocol.fleet_state import PAUSE, STOPS, make_changes
-from ...core.serving.request_context import Tickets
+from ...core.serving.request_context import RequestContexts
 from ...core.utils.errors import RequestError
 from ...core.utils.waiting import to_the_end, until
-from ..dispatch.routed_request import Journey
+from ..dispatch.routed_request import RoutedRequest
 from ..registry.membership import Membership
 from ..registry.remote_worker import RemoteWorker
 from .fan_out import NEWS_S, FanOut, is_refused
@@ -27,14 +27,14 @@ class FleetControl:
         self,
         members: Membership,
         fan_out: FanOut,
-        tickets: Tickets,
-        journeys: Collection[Journey],
+        request_contexts: RequestContexts,
+        journeys: Collection[RoutedRequest],
         wait_timeout_s: float,
     ) -> None:
         self._members = members
         self._barrier = members.barrier
         self._fan_out = fan_out
-        self._tickets = tickets
+        self._request_contexts = request_contexts
         self._journeys = journeys
         self._wait_timeout_s = wait_timeout_s
         self._num_resumes = 0
@@ -67,7 +67,7 @@ class FleetControl:
         """
         workers, num_resumes = self._members.workers, self._num_resumes
         if mode == pb.PAUSE_MODE_ABORT:
-            self._tickets.cancel_all()
+            self._request_contexts.cancel_all()
         if mode != pb.PAUSE_MODE_WAIT:
             return True
 

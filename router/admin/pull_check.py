@@ -16,7 +16,7 @@ from splitserve.v1.kv_transfer_pb2 import KvPath, Obstacle
 from splitserve.v1.metrics_pb2 import Origin
 
 from ...core.protocol.requests import new_request_id
-from ...core.serving.output_queue import Backlog, Inbox
+from ...core.serving.output_queue import Backlog, OutputQueue
 from ...core.utils.errors import RequestError
 from ..registry.interruption import Interruption
 from ..registry.membership import Membership
@@ -112,10 +112,10 @@ def _prompt_length(owner: RemoteWorker, reader: RemoteWorker) -> int:
 
 
 async def _last_result(worker: RemoteWorker, request_id: int, request: Request) -> Result:
-    inbox = Inbox(Backlog())
+    output_queue = OutputQueue(Backlog())
     try:
-        worker.submit(request_id, request, False, inbox, Origin(is_probe=True))
-        return [result async for result in inbox.results()][-1]
+        worker.submit(request_id, request, False, output_queue, Origin(is_probe=True))
+        return [result async for result in output_queue.results()][-1]
     except RequestError as error:
         raise _Failed(f"{worker.info.id} refused: {error.message.removesuffix('.')}") from None
     except Interruption:

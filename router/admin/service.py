@@ -6,9 +6,9 @@ from splitserve.v1 import admin_pb2 as pb
 
 from ...core.config.settings import RouterSettings
 from ...core.protocol.admin import check_recording
-from ...core.serving.request_context import Tickets
+from ...core.serving.request_context import RequestContexts
 from ...core.utils.errors import invalid
-from ..dispatch.routed_request import Journey
+from ..dispatch.routed_request import RoutedRequest
 from ..registry.membership import Membership
 from .adapters import FleetAdapters
 from .control import FleetControl
@@ -24,11 +24,13 @@ class FleetAdmin:
         self,
         members: Membership,
         fan_out: FanOut,
-        tickets: Tickets,
-        journeys: Collection[Journey],
+        request_contexts: RequestContexts,
+        journeys: Collection[RoutedRequest],
         settings: RouterSettings,
     ) -> None:
-        self.control = FleetControl(members, fan_out, tickets, journeys, settings.drain_timeout_s)
+        self.control = FleetControl(
+            members, fan_out, request_contexts, journeys, settings.drain_timeout_s
+        )
         self.weights = FleetWeights(
             members, fan_out, self.control, settings.max_weights_upload_bytes
         )

@@ -16,7 +16,7 @@ from ...core.utils.errors import RequestError, overloaded, unavailable
 from ..registry.membership import Membership
 from ..registry.remote_worker import RemoteWorker
 from .placement import Placement
-from .routed_request import Journey
+from .routed_request import RoutedRequest
 
 _WHOLE_WORKER = 1_000_000
 _BETWEEN_LOOKS_S = 0.25  # at the budget for replies
@@ -30,7 +30,7 @@ class _Place(NamedTuple):
     arrival: int
     leg_id: int
     tenant: Tenant
-    journey: Journey
+    journey: RoutedRequest
     turn: asyncio.Future[RemoteWorker | None]
 
 
@@ -47,7 +47,7 @@ class Admission:
         self._places: dict[int, _Place] = {}  # by leg
         self._queues: dict[Tenant, SortedList] = {}  # the one that was served last is last
         self._waiting, self._admitted = Shares(), Shares()
-        self._sizes: dict[Journey, tuple[Tenant, int]] = {}  # of the admitted
+        self._sizes: dict[RoutedRequest, tuple[Tenant, int]] = {}  # of the admitted
         self._arrivals = itertools.count()
         members.watchers.append(self._serve_queues)
 
@@ -60,18 +60,20 @@ class Admission:
         if not self._waiting.has_room(current_tenant.get(), max(1, self.max_queued)):
             raise self._full()
 
-    def could_start(self, journey: Journey) -> bool:
+    def could_start(self, journey: RoutedRequest) -> bool:
         """Whether a ready worker has room for it, with nobody else waiting for that."""
         return not self._places and self.placement.has_room(journey)
 
-    async def reserve(self, journey: Journey) -> RemoteWorker | None:
+    async def reserve(self, journey: RoutedRequest) -> RemoteWorker | None:
         """A worker on which its leg has been promised room. The caller must release it."""
         leg_id, request, is_new = journey.leg_id, journey.request, journey.is_new
-        is_refusable = is_new and journey.ticket.is_first
+        is_refusable = is_new and journey.request_context.is_first
         if is_refusable and not self.placement.candidates() and not self._members.is_paused:
             raise unavailable(self._members.why_not_ready())
         self.leave(journey)
-        while journey.ticket.backlog.reply.must_wait:  # outside the queue, where it blocks nobody
+        while (
+            journey.request_context.backlog.reply.must_wait
+        ):  # outside the queue, where it blocks nobody
             await asyncio.sleep(_BETWEEN_LOOKS_S)
             if journey.is_over:
                 return None
@@ -99,7 +101,7 @@ class Admission:
                 place.turn.set_result(None)
         self._serve_queues()
 
-    def leave(self, journey: Journey) -> None:
+    def leave(self, journey: RoutedRequest) -> None:
         """It is on no worker any more, and so counts against its tenant no more."""
         if size := self._sizes.pop(journey, None):
             self._admitted.remove(*size)
@@ -160,7 +162,7 @@ class Admission:
         return overloaded(f"The router's queue is at max_queued_requests ({self.max_queued}).")
 
 
-def _size_on(worker: RemoteWorker, journey: Journey) -> int:
+def _size_on(worker: RemoteWorker, journey: RoutedRequest) -> int:
     """Its part of the worker's batch or of its pool, whichever is larger."""
     load, request = worker.load, journey.request
     batch_size = load.num_running + load.num_waiting + load.num_spare_sequences

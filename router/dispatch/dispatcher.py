@@ -26,7 +26,7 @@ from .media_supply import MediaSupply
 from .params import name_owner
 from .placement import Placement
 from .policies import LoadBalancing, choose, choose_policies, watch_caches
-from .routed_request import Journey
+from .routed_request import RoutedRequest
 from .waiting_lists import WaitingLists
 
 # After a hand-off the generation server lets the lease go itself. If an abort reached the context
@@ -37,14 +37,14 @@ _BETWEEN_MOVES_S, _BETWEEN_LOOKS_S = 0.01, 0.2
 # Workers that fail together are noticed one by one. This lets the rest be, before they too count.
 _AFTER_LOSSES_S = 0.6
 
-_Leg = Callable[[Journey, RemoteWorker], AsyncGenerator[Result]]
+_Leg = Callable[[RoutedRequest, RemoteWorker], AsyncGenerator[Result]]
 
 
 class Dispatcher:
     def __init__(self, members: Membership, settings: Settings) -> None:
         self._members = members
         self._settings = settings
-        self._journeys: dict[Journey, None] = {}  # the oldest first
+        self._journeys: dict[RoutedRequest, None] = {}  # the oldest first
         max_queued = settings.router.max_queued_requests
         self._context_policy, decode_policy = choose_policies(members, settings)
         placements = (
@@ -78,7 +78,7 @@ class Dispatcher:
     def _max_local_length(self) -> int:
         return self._settings.router.conditional_disagg_config.max_local_prefill_length
 
-    def run(self, journey: Journey) -> AsyncGenerator[Result]:
+    def run(self, journey: RoutedRequest) -> AsyncGenerator[Result]:
         """Results with no token lost or twice. Closing the stream frees the request everywhere."""
         if requests.is_context_only(journey.request):
             return self._carry(journey, self._prefill_queue, self._run_context_phase)
@@ -99,13 +99,15 @@ class Dispatcher:
         if journey := next((j for j in self._journeys if j.leg_id == key.request_id), None):
             self._media_supply.answer(worker, key, journey)
 
-    def _should_move(self, journey: Journey) -> bool:
+    def _should_move(self, journey: RoutedRequest) -> bool:
         worker = journey.worker
         if worker is None or worker.state != "draining" or not worker.has(journey.leg_id):
             return False
         return not journey.is_all_or_nothing and self.decode_queue.could_start(journey)
 
-    async def _carry(self, journey: Journey, queue: Admission, leg: _Leg) -> AsyncGenerator[Result]:
+    async def _carry(
+        self, journey: RoutedRequest, queue: Admission, leg: _Leg
+    ) -> AsyncGenerator[Result]:
         self._journeys[journey] = None
         try:
             while (worker := await _wait_for_room(journey, queue, self._waiting_lists)) is not None:
@@ -130,7 +132,7 @@ class Dispatcher:
                 journey.errands.pop().cancel()
 
     async def _run_to_the_end(
-        self, journey: Journey, decoder: RemoteWorker
+        self, journey: RoutedRequest, decoder: RemoteWorker
     ) -> AsyncGenerator[Result]:
         leg_id, request = journey.leg_id, journey.request
         context, grace_s = None, 0.0
@@ -141,12 +143,12 @@ class Dispatcher:
                     yield result
                 return
 
-            inbox, style = None, self._settings.router.schedule_style
+            output_queue, style = None, self._settings.router.schedule_style
             if style == "generation_first" and request.max_tokens > 1:
                 request.request_type = REQUEST_TYPE_GENERATION_ONLY
                 request.context_phase_params.disagg_id = secrets.randbits(64)
                 name_owner(request, context)
-                inbox, grace_s = journey.send(decoder), _HAND_OFF_GRACE_S
+                output_queue, grace_s = journey.send(decoder), _HAND_OFF_GRACE_S
                 request.context_phase_params.ClearField("opaque_state")
             request.request_type = REQUEST_TYPE_CONTEXT_ONLY
             firsts = [result async for result in journey.submit(context)]
@@ -159,8 +161,8 @@ class Dispatcher:
                 return
 
             # Before a slow client can delay it.
-            results = journey.follow(decoder, inbox or journey.send(decoder))
-            if inbox is not None and not journey.is_beam_search:
+            results = journey.follow(decoder, output_queue or journey.send(decoder))
+            if output_queue is not None and not journey.is_beam_search:
                 results = _starting_with(request.context_phase_params.first_gen_tokens[:], results)
             grace_s = _HAND_OFF_GRACE_S
             if journey.is_beam_search:  # a beam's first token may not last, so it is not sent
@@ -183,7 +185,7 @@ class Dispatcher:
             if context is not None:
                 asyncio.get_running_loop().call_later(grace_s, context.release, leg_id, True)
 
-    def _choose_context(self, journey: Journey, decoder: RemoteWorker) -> RemoteWorker | None:
+    def _choose_context(self, journey: RoutedRequest, decoder: RemoteWorker) -> RemoteWorker | None:
         """None if the decoder is to take the request as it is."""
         request, prompt = journey.request, journey.prompt
         contexts = self._members.ready("context") if decoder.duty == "generation" else []
@@ -201,7 +203,7 @@ class Dispatcher:
         return context
 
     async def _run_context_phase(
-        self, journey: Journey, worker: RemoteWorker
+        self, journey: RoutedRequest, worker: RemoteWorker
     ) -> AsyncGenerator[Result]:
         leg_id, ends = journey.leg_id, list[Result]()
         try:
@@ -228,13 +230,13 @@ def _sparing_streams(contexts: list[RemoteWorker], num_queued: int) -> list[Remo
 
 
 async def _wait_for_room(
-    journey: Journey, queue: Admission, lists: WaitingLists
+    journey: RoutedRequest, queue: Admission, lists: WaitingLists
 ) -> RemoteWorker | None:
     """None if the request was cancelled, or its time ran out."""
     if journey.is_over:
         return None
     withdraw = functools.partial(queue.withdraw, journey.leg_id)
-    journey.ticket.on_cancel(withdraw)
+    journey.request_context.on_cancel(withdraw)
     loop, time_left_ms = asyncio.get_running_loop(), journey.time_left_ms
     timer = None if time_left_ms is None else loop.call_later(time_left_ms / 1000, withdraw)
     try:

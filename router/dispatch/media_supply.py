@@ -11,32 +11,34 @@ from splitserve.v1.worker_pb2 import MediaKey, MediaPiece
 from ...core.multimodal.outputs import join_entries
 from ...core.multimodal.pieces import in_pieces, media_needed
 from ...core.protocol.requests import is_encoder_only, new_request_id
-from ...core.serving.request_context import Ticket
+from ...core.serving.request_context import RequestContext
 from ...core.utils.errors import as_request_error
 from ...core.utils.messages import fields_of
 from ..registry.remote_worker import RemoteWorker
 from ..registry.roster import Roster
-from .routed_request import Journey
+from .routed_request import RoutedRequest
 
 
 class MediaSupply:
-    def __init__(self, members: Roster, run: Callable[[Journey], AsyncGenerator[Result]]) -> None:
+    def __init__(
+        self, members: Roster, run: Callable[[RoutedRequest], AsyncGenerator[Result]]
+    ) -> None:
         self._members = members
         self._run = run
 
-    def answer(self, worker: RemoteWorker, key: MediaKey, journey: Journey) -> None:
+    def answer(self, worker: RemoteWorker, key: MediaKey, journey: RoutedRequest) -> None:
         journey.errands.append(asyncio.create_task(self._answer(worker, key, journey)))
 
-    async def _answer(self, worker: RemoteWorker, key: MediaKey, journey: Journey) -> None:
+    async def _answer(self, worker: RemoteWorker, key: MediaKey, journey: RoutedRequest) -> None:
         try:
             pieces = in_pieces(key, await self._find(journey, key.index, worker))
         except Exception as error:
-            failure = as_request_error(error, journey.ticket.request_id)
+            failure = as_request_error(error, journey.request_context.request_id)
             pieces = [MediaPiece(key=key, is_last=True, error=failure.to_proto())]
         for piece in pieces if worker.has(key.request_id) else ():
             worker.outbox.put(piece)
 
-    async def _find(self, journey: Journey, index: int, worker: RemoteWorker) -> Media:
+    async def _find(self, journey: RoutedRequest, index: int, worker: RemoteWorker) -> Media:
         if not journey.media:
             raise media_needed()
         media = journey.media[index]
@@ -44,8 +46,10 @@ class MediaSupply:
         versions = {encoder.weights_digest for encoder in self._members.ready("encoder")}
         if is_last_stop or versions != {worker.weights_digest}:  # in a roll it encodes for itself
             return media
-        ticket = Ticket(journey.ticket.request_id, is_first=False, origin=journey.origin)
-        errand = Journey(ticket, _encoder_request(journey.request, index), [media])
+        request_context = RequestContext(
+            journey.request_context.request_id, is_first=False, origin=journey.origin
+        )
+        errand = RoutedRequest(request_context, _encoder_request(journey.request, index), [media])
         errand.leg_id = new_request_id()  # so that it passes as one that has begun
         async with aclosing(self._run(errand)) as results:
             entries = [entry async for result in results for entry in result.encoder_output]

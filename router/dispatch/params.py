@@ -9,7 +9,7 @@ from ...core.tenancy.tenants import tenant_of
 from ...core.utils.errors import RequestError, invalid
 from ..registry.membership import Membership
 from ..registry.remote_worker import RemoteWorker
-from .routed_request import Journey
+from .routed_request import RoutedRequest
 
 
 def vet_params(request: Request, members: Membership) -> None:
@@ -26,7 +26,7 @@ def vet_params(request: Request, members: Membership) -> None:
     params.opaque_state = state.SerializeToString()
 
 
-def are_from_before_update(journey: Journey, members: Membership) -> bool:
+def are_from_before_update(journey: RoutedRequest, members: Membership) -> bool:
     """Whether a request has params, and the worker that made them has other weights by now."""
     with contextlib.suppress(RequestError):
         if requests.is_generation_only(journey.request):

@@ -17,7 +17,7 @@ from ...core.utils.errors import RequestError, invalid, unavailable
 from ..registry.membership import Membership
 from ..registry.remote_worker import RemoteWorker, lively
 from .policies import Policy, choose
-from .routed_request import Journey
+from .routed_request import RoutedRequest
 
 _VERSION_GONE = "weights_version_gone"
 
@@ -30,12 +30,12 @@ class Placement:
         self.policy = policy
         self._members = members
 
-    def has_room(self, journey: Journey) -> bool:
+    def has_room(self, journey: RoutedRequest) -> bool:
         """Whether a ready worker has, that it could move to with its tokens so far."""
         request, workers = journey.request, lively(_of_its_version(self.candidates(), journey))
         return any(_fits(worker, request) and worker.has_room(request) for worker in workers)
 
-    def choose(self, journey: Journey, needs_room: bool = True) -> RemoteWorker | None:
+    def choose(self, journey: RoutedRequest, needs_room: bool = True) -> RemoteWorker | None:
         """Promise its leg room on a worker. None if it must wait. Raises if that is in vain.
 
         Unless it `needs_room`, a full worker will do, which then preempts others for it.
@@ -46,7 +46,7 @@ class Placement:
             worker.promise(journey.leg_id, journey.request)
         return worker
 
-    def _best(self, journey: Journey, needs_room: bool) -> RemoteWorker | None:
+    def _best(self, journey: RoutedRequest, needs_room: bool) -> RemoteWorker | None:
         """A draining worker is better than none."""
         if self._members.barrier.holds(journey.is_new):
             return None
@@ -71,13 +71,15 @@ class Placement:
         return self._best_of(workers, journey, needs_room)
 
     def _best_of(
-        self, workers: list[RemoteWorker], journey: Journey, needs_room: bool
+        self, workers: list[RemoteWorker], journey: RoutedRequest, needs_room: bool
     ) -> RemoteWorker | None:
         roomy = [worker for worker in lively(workers) if worker.has_room(journey.request)]
         workers = roomy if roomy or needs_room else lively(workers)
         return choose(self.policy, workers, journey.prompt) if workers else None
 
-    def _in_version(self, journey: Journey, candidates: list[RemoteWorker]) -> list[RemoteWorker]:
+    def _in_version(
+        self, journey: RoutedRequest, candidates: list[RemoteWorker]
+    ) -> list[RemoteWorker]:
         for group in (candidates, self._members.stand_ins(), self._members.draining()):
             if workers := [w for w in _of_its_version(group, journey) if _fits(w, journey.request)]:
                 return workers
@@ -103,11 +105,11 @@ class Placement:
         return None
 
 
-def _of_its_version(workers: list[RemoteWorker], journey: Journey) -> list[RemoteWorker]:
+def _of_its_version(workers: list[RemoteWorker], journey: RoutedRequest) -> list[RemoteWorker]:
     return [worker for worker in workers if worker.may_continue(journey.pin)]
 
 
-def _have_its_version(workers: list[RemoteWorker], journey: Journey) -> bool:
+def _have_its_version(workers: list[RemoteWorker], journey: RoutedRequest) -> bool:
     """Whether all do, and the request fits one of them."""
     are_all = all(worker.may_continue(journey.pin) for worker in workers)
     return are_all and any(_fits(worker, journey.request) for worker in workers)

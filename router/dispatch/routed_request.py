@@ -16,8 +16,8 @@ from splitserve.v1.media_pb2 import Media
 
 from ...core.adapters.adapter import Adapter
 from ...core.protocol import requests
-from ...core.serving.output_queue import Inbox
-from ...core.serving.request_context import Ticket, VersionPin
+from ...core.serving.output_queue import OutputQueue
+from ...core.serving.request_context import RequestContext, VersionPin
 from ...core.utils.errors import RequestError
 from ..registry.cache_index import Prompt
 from ..registry.interruption import Cause, Interruption
@@ -27,31 +27,33 @@ from .progress import Progress
 _ANSWER_S = 1.0  # how long a worker has to end a request that was aborted or ran out of time
 
 
-class Journey:
-    def __init__(self, ticket: Ticket, request: Request, media: Sequence[Media] = ()) -> None:
+class RoutedRequest:
+    def __init__(
+        self, request_context: RequestContext, request: Request, media: Sequence[Media] = ()
+    ) -> None:
         """The request must be valid, be fit for a worker, and be the journey's to change."""
-        self.ticket = ticket
+        self.request_context = request_context
         self.request = request
         self.media = media
         """For any worker that asks."""
         self.errands: list[asyncio.Task[None]] = []  # which end with it
-        self.origin = ticket.origin
+        self.origin = request_context.origin
         """What workers are told of where it came from."""
         self.prompt = Prompt(request)
         self.adapter: Adapter | None = None
         """The router's copy, held so that any later worker can be given it."""
         self.progress = Progress(request)
-        self.leg_id = ticket.request_id
+        self.leg_id = request_context.request_id
         """What workers know it by. Each leg has its own, so no late message meets the wrong one."""
         self.worker: RemoteWorker | None = None
         self.num_migrations = 0
         self._type = request.request_type
         self._allotted_time_ms = request.allotted_time_ms
         self._timers: list[asyncio.TimerHandle] = []
-        self._inboxes: list[Inbox] = []  # of this leg
+        self._inboxes: list[OutputQueue] = []  # of this leg
         self.num_losses = 0  # with no new token between
         self._num_tokens_at_loss = self.progress.num_tokens
-        self.pin = ticket.pin
+        self.pin = request_context.pin
         if digest := _weights_in_params(request):  # its client has run the context phase
             self.pin = VersionPin(digest, time.monotonic(), has_output=True)
         self._pinned_since = self.pin.since  # as it was when its latest leg was placed
@@ -64,7 +66,7 @@ class Journey:
 
     @property
     def is_new(self) -> bool:
-        return self.leg_id == self.ticket.request_id and not self.is_urgent
+        return self.leg_id == self.request_context.request_id and not self.is_urgent
 
     @property
     def is_pinned(self) -> bool:
@@ -83,11 +85,15 @@ class Journey:
 
     @property
     def time_left_ms(self) -> int | None:
-        return self.ticket.time_left_ms(self._allotted_time_ms) if self._allotted_time_ms else None
+        return (
+            self.request_context.time_left_ms(self._allotted_time_ms)
+            if self._allotted_time_ms
+            else None
+        )
 
     @property
     def is_over(self) -> bool:
-        return self.ticket.is_cancelled or self.time_left_ms == 0
+        return self.request_context.is_cancelled or self.time_left_ms == 0
 
     def place_on(self, worker: RemoteWorker) -> None:
         """Its next leg is to have that worker's weights, and so is the rest of its list."""
@@ -99,17 +105,17 @@ class Journey:
     def submit(self, worker: RemoteWorker, is_accepted: bool = True) -> AsyncGenerator[Result]:
         return self.follow(worker, self.send(worker, is_accepted))
 
-    def send(self, worker: RemoteWorker, is_accepted: bool = True) -> Inbox:
+    def send(self, worker: RemoteWorker, is_accepted: bool = True) -> OutputQueue:
         """Send it now, with the time that it has left. The caller must release it there."""
         if self.weights_digest and not worker.may_continue(self.pin):
             raise Interruption(Cause.MOVED)  # it has been updated or replaced since it was chosen
         if (time_left_ms := self.time_left_ms) is not None:
             self.request.allotted_time_ms = max(1, time_left_ms)
-        self._inboxes.append(inbox := Inbox(self.ticket.backlog))
-        worker.submit(self.leg_id, self.request, is_accepted, inbox, self.origin)
-        return inbox
+        self._inboxes.append(output_queue := OutputQueue(self.request_context.backlog))
+        worker.submit(self.leg_id, self.request, is_accepted, output_queue, self.origin)
+        return output_queue
 
-    def follow(self, worker: RemoteWorker, inbox: Inbox) -> AsyncGenerator[Result]:
+    def follow(self, worker: RemoteWorker, output_queue: OutputQueue) -> AsyncGenerator[Result]:
         """Its results there. From now on, that is the worker which an abort goes to."""
         self.stop_timers()
         leg_id, time_left_ms, self.worker = self.leg_id, self.time_left_ms, worker
@@ -124,8 +130,12 @@ class Journey:
 
         if time_left_ms is not None:
             give_up_after(time_left_ms / 1000 + _ANSWER_S)
-        self.ticket.on_cancel(cancel)
-        return _all_at_once(inbox.results()) if self.is_all_or_nothing else inbox.results()
+        self.request_context.on_cancel(cancel)
+        return (
+            _all_at_once(output_queue.results())
+            if self.is_all_or_nothing
+            else output_queue.results()
+        )
 
     def add(self, result: Result, worker: RemoteWorker) -> None:
         """It follows its worker through updates in `keep` mode."""
@@ -170,7 +180,9 @@ class Journey:
 
     def last_results(self) -> list[Result]:
         """Of a request that `is_over` while no worker has it."""
-        return self.progress.cut_short(CANCELLED if self.ticket.is_cancelled else TIMED_OUT)
+        return self.progress.cut_short(
+            CANCELLED if self.request_context.is_cancelled else TIMED_OUT
+        )
 
     def _count_loss(self, num_tokens: int, max_retries: int) -> None:
         if num_tokens > self._num_tokens_at_loss:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from ...core.serving.request_context import VersionPin
 from ..registry.membership import Membership
-from .routed_request import Journey
+from .routed_request import RoutedRequest
 
 
 class WaitingLists:
@@ -13,11 +13,11 @@ class WaitingLists:
 
     def __init__(self, members: Membership) -> None:
         self._members = members
-        self._lists: dict[VersionPin, dict[Journey, Callable[[], None]]] = {}
+        self._lists: dict[VersionPin, dict[RoutedRequest, Callable[[], None]]] = {}
         members.watchers.append(self._look)
 
     @contextlib.contextmanager
-    def watching(self, journey: Journey, withdraw: Callable[[], None]) -> Iterator[None]:
+    def watching(self, journey: RoutedRequest, withdraw: Callable[[], None]) -> Iterator[None]:
         """If it can wait no longer, it becomes `is_urgent` and is withdrawn from its queue."""
         if not journey.is_new or not journey.pin.is_shared:
             yield

@@ -6,11 +6,11 @@ import time
 from splitserve.v1.inference_pb2 import FinishReason, PerfMetrics, Request, Result
 
 from ...core.observability.meters import TokenClock
-from ...core.observability.records import Record, outcome_of
+from ...core.observability.records import RequestRecord, outcome_of
 from ...core.protocol import requests
 from ...core.protocol.results import DraftTally, count_usage
 from ...core.utils.errors import RequestError
-from ..dispatch.routed_request import Journey
+from ..dispatch.routed_request import RoutedRequest
 from ..text.prompts import continues_session, prompt_text
 from ..text.sequence_text import SequenceText, TextRules
 from ..text.tokenizer import Tokenizer
@@ -18,7 +18,11 @@ from ..text.tokenizer import Tokenizer
 
 class OutputBuilder:
     def __init__(
-        self, request: Request, tokenizer: Tokenizer, journey: Journey, clock: TokenClock | None
+        self,
+        request: Request,
+        tokenizer: Tokenizer,
+        journey: RoutedRequest,
+        clock: TokenClock | None,
     ) -> None:
         config = request.output_config
         self._request = request
@@ -82,14 +86,14 @@ class OutputBuilder:
             self._add_summary(result)
         return True
 
-    def record(self, error: RequestError | None) -> Record:
+    def record(self, error: RequestError | None) -> RequestRecord:
         """With no error and no final result, the client has hung up."""
         outcome = outcome_of(self._finish_reasons)
         if not self._has_ended:
             self._stop_clock()
             outcome = "error" if error else "cancelled"
         origin = self._journey.origin
-        return Record(
+        return RequestRecord(
             origin.request_id,
             self._request,
             self._metrics,
@@ -106,7 +110,7 @@ class OutputBuilder:
         return TextRules(self._request, self._tokenizer)
 
     def _new_text(self, index: int) -> SequenceText:
-        name = f"{self._journey.ticket.request_id}_{index}"
+        name = f"{self._journey.request_context.request_id}_{index}"
         return SequenceText(self._rules, name)
 
     def _add_prompt(self, result: Result) -> None:
@@ -140,7 +144,7 @@ class OutputBuilder:
         metrics = self._metrics
         self._drafts.sum_up(metrics)
         metrics.migrations = self._journey.num_migrations
-        metrics.arrival_time = self._journey.ticket.arrival_time
+        metrics.arrival_time = self._journey.request_context.arrival_time
         if self._num_tokens and self._first_token_time:
             metrics.first_token_time = self._first_token_time
         else:

@@ -7,7 +7,7 @@ from splitserve.v1.inference_pb2 import LENGTH, OutputConfig, PerfMetrics, Reque
 from splitserve.v1.metrics_pb2 import Origin
 
 from ...core.protocol.requests import new_request_id
-from ...core.serving.request_context import Ticket
+from ...core.serving.request_context import RequestContext
 from ...core.tenancy.tenants import EVERYONE, current_tenant
 from ...core.utils.errors import RequestError, unavailable
 from ...core.utils.tensors import to_tensor
@@ -31,11 +31,13 @@ async def probe_fleet(router: Router) -> PerfMetrics:
         request.media.add(samples=to_tensor([0.0]))
     request_id, timeout_s = new_request_id(), router.settings.health_generate_timeout_s
     # As if it were a list's later prompt, which a full queue does not refuse.
-    ticket = Ticket(request_id, is_first=False, origin=Origin(request_id=request_id, is_probe=True))
+    request_context = RequestContext(
+        request_id, is_first=False, origin=Origin(request_id=request_id, is_probe=True)
+    )
     try:
         async with asyncio.timeout(timeout_s):
             await router.prepare(request)
-            async with aclosing(router.run(ticket, request)) as results:
+            async with aclosing(router.run(request_context, request)) as results:
                 last = [result async for result in results][-1]
     except TimeoutError:
         limit = f"health_generate_timeout_s ({timeout_s:g})"

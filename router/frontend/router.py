@@ -22,8 +22,8 @@ from ...core.observability.monitor import Monitor
 from ...core.observability.tracing import make_tracer
 from ...core.protocol import requests
 from ...core.protocol.checks import check_count, check_token_ids
-from ...core.serving.inflight_limiter import Door
-from ...core.serving.request_context import Ticket, Tickets
+from ...core.serving.inflight_limiter import InflightLimiter
+from ...core.serving.request_context import RequestContext, RequestContexts
 from ...core.tenancy.tenants import EVERYONE, current_tenant, tenant_of
 from ...core.utils.errors import RequestError, as_request_error, invalid, unavailable
 from ...core.validation import validate_request
@@ -36,7 +36,7 @@ from ..admin.step_watch import StepWatches
 from ..admin.tuning import FleetTuning
 from ..dispatch.dispatcher import Dispatcher
 from ..dispatch.params import are_from_before_update, let_go, vet_params
-from ..dispatch.routed_request import Journey
+from ..dispatch.routed_request import RoutedRequest
 from ..registry.membership import Membership
 from ..text import tools
 from ..text.image_parts import take_images
@@ -58,17 +58,19 @@ class Router:
         self.access = RouterAccess(settings.router)
         self.members = Membership(settings, start_up_s)
         self.fan_out = FanOut(self.members, self.access.admin_key)
-        self.tickets = Tickets()
+        self.request_contexts = RequestContexts()
         self.monitor = Monitor(settings.router, make_tracer(settings.router.otlp_config, "router"))
         self.logging = FleetLogging(settings.router, self.fan_out)
         self.monitor.observers.append(self.logging.log.observe)
         self.tenant_meters = TenantMeters()
         self.monitor.observers.append(self.tenant_meters.add)
-        self.journeys: set[Journey] = set()  # of clients' requests that have not ended
+        self.journeys: set[RoutedRequest] = set()  # of clients' requests that have not ended
         self.admin = FleetAdmin(
-            self.members, self.fan_out, self.tickets, self.journeys, settings.router
+            self.members, self.fan_out, self.request_contexts, self.journeys, settings.router
         )
-        self.door = Door(self.settings.max_open_request_bytes, self.settings.max_open_reply_bytes)
+        self.limiter = InflightLimiter(
+            self.settings.max_open_request_bytes, self.settings.max_open_reply_bytes
+        )
         self.media = MediaIntake(settings.router.media_config)
         self.is_draining = False
         self._text_threads = TextThreads(settings.router.max_queued_requests)
@@ -100,7 +102,7 @@ class Router:
             watcher()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self.settings.drain_timeout_s):
-                await self.door.wait_until_empty()
+                await self.limiter.wait_until_empty()
 
     @property
     def is_ready(self) -> bool:
@@ -162,14 +164,14 @@ class Router:
         if self.settings.request_timeout_s is not None:
             requests.limit_time(request, self.settings.request_timeout_s)
 
-    def run(self, ticket: Ticket, request: Request) -> AsyncGenerator[Result]:
-        results = self._start(ticket, request)
+    def run(self, request_context: RequestContext, request: Request) -> AsyncGenerator[Result]:
+        results = self._start(request_context, request)
         if request.HasField("session_params"):
-            return self._sessions.record(ticket, request, self.limits(), results)
+            return self._sessions.record(request_context, request, self.limits(), results)
         return results
 
     def abort(self, request: AbortRequest) -> int:
-        count = self.tickets.cancel(request)
+        count = self.request_contexts.cancel(request)
         if request.request_id and not count:  # it may be a context-only request's, with a lease
             for worker in self.members.workers:
                 worker.end_lease(request.request_id, current_tenant.get())
@@ -231,28 +233,28 @@ class Router:
         if self.is_draining:
             raise unavailable(self.why_not_ready())
 
-    def _start(self, ticket: Ticket, request: Request) -> AsyncGenerator[Result]:
+    def _start(self, request_context: RequestContext, request: Request) -> AsyncGenerator[Result]:
         forwarded = requests.for_worker(request)
         forwarded.output_config.return_perf_metrics = True  # they mark a worker's summary
         if request.max_tokens == 0 and not requests.is_encoder_only(request):
             forwarded.request_type = REQUEST_TYPE_CONTEXT_ONLY  # it needs no generation server
         if request.best_of <= requests.num_returned(request) or requests.is_encoder_only(request):
-            return self._run(Journey(ticket, forwarded, request.media), request)
+            return self._run(RoutedRequest(request_context, forwarded, request.media), request)
         forwarded.sampling_config.num_return_sequences = request.best_of
         forwarded.output_config.return_log_probs = True
-        results = self._run(Journey(ticket, forwarded, request.media), request)
+        results = self._run(RoutedRequest(request_context, forwarded, request.media), request)
         return results if requests.is_context_only(request) else keep_best(results, request)
 
-    async def _run(self, journey: Journey, request: Request) -> AsyncGenerator[Result]:
-        model, ticket = self.members.model, journey.ticket
-        watch = self.monitor.watch(ticket.origin, ticket.arrival_time, model.name)
+    async def _run(self, journey: RoutedRequest, request: Request) -> AsyncGenerator[Result]:
+        model, request_context = self.members.model, journey.request_context
+        watch = self.monitor.watch(request_context.origin, request_context.arrival_time, model.name)
         journey.origin = watch.origin
         if are_from_before_update(journey, self.members):
             journey.pin.since = 0.0
         journey.adapter = self.members.adapters.get(requests.adapter_of(request))
         output = OutputBuilder(request, model.tokenizer, journey, watch.clock)
         last = failure = None
-        if not ticket.origin.is_probe:
+        if not request_context.origin.is_probe:
             self.journeys.add(journey)
         try:
             if request.resume:

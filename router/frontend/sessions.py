@@ -14,7 +14,7 @@ from ...core.config.limits import MAX_SESSION_BYTES, SESSION_CONTEXTS, Limits
 from ...core.config.settings import RouterSettings
 from ...core.protocol.checks import refuse_beside
 from ...core.protocol.requests import phases_of
-from ...core.serving.request_context import Ticket
+from ...core.serving.request_context import RequestContext
 from ...core.tenancy.shares import Shares
 from ...core.tenancy.tenants import Tenant, current_tenant
 from ...core.utils.errors import RequestError, invalid, overloaded
@@ -107,12 +107,19 @@ class Sessions:
             put_before_prompt(request, earlier[: params.offset or None].tolist(), tokenizer)
 
     async def record(
-        self, ticket: Ticket, request: Request, limits: Limits, results: AsyncGenerator[Result]
+        self,
+        request_context: RequestContext,
+        request: Request,
+        limits: Limits,
+        results: AsyncGenerator[Result],
     ) -> AsyncGenerator[Result]:
         """Make a prepared request a turn of its session, and pass its results on."""
         async with contextlib.aclosing(results):
-            session, name = self._session_of(request), request.label or str(ticket.request_id)
-            turn = Turn(name, request, _parent_of(request, session), ticket.cancel)
+            session, name = (
+                self._session_of(request),
+                request.label or str(request_context.request_id),
+            )
+            turn = Turn(name, request, _parent_of(request, session), request_context.cancel)
             max_bytes = max(MAX_SESSION_BYTES, SESSION_CONTEXTS * TOKEN_BYTES * limits.max_seq_len)
             session.turns.add(turn, request.session_params.replace, max_bytes)
             was_answered = False

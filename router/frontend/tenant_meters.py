@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 
 from splitserve.v1.metrics_pb2 import METRIC_TYPE_COUNTER, METRIC_TYPE_GAUGE, Metric, MetricType
 
-from ...core.observability.records import Record
+from ...core.observability.records import RequestRecord
 from ...core.tenancy.tenants import is_visible
-from ..dispatch.routed_request import Journey
+from ..dispatch.routed_request import RoutedRequest
 
 _Counts = Mapping[tuple[str, str], int]
 """By a tenant's name, and the value of one more label."""
@@ -18,7 +18,7 @@ class TenantMeters:
         self._requests = Counter[tuple[str, str]]()
         self._tokens = Counter[tuple[str, str]]()
 
-    def add(self, record: Record) -> None:
+    def add(self, record: RequestRecord) -> None:
         """An `Observer`."""
         if name := record.request.tenant.name:
             self._requests[name, record.outcome] += 1
@@ -26,7 +26,7 @@ class TenantMeters:
             self._tokens[name, "cached"] += record.cached_tokens
             self._tokens[name, "output"] += record.num_output_tokens
 
-    def collect(self, journeys: Iterable[Journey], refusals: _Counts) -> list[Metric]:
+    def collect(self, journeys: Iterable[RoutedRequest], refusals: _Counts) -> list[Metric]:
         states = Counter(
             (each.request.tenant.name, "dispatched" if each.worker else "queued")
             for each in journeys

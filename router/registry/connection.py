@@ -38,7 +38,7 @@ class WorkerDown(Exception):
     """Why the worker cannot serve."""
 
 
-class Uplink:
+class WorkerConnection:
     def __init__(
         self,
         worker: RemoteWorker,

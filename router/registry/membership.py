@@ -18,7 +18,7 @@ from ...core.serving.channels import Dialer
 from ...core.utils.errors import SetupError, unavailable
 from ...core.utils.waiting import until
 from .barrier import Barrier
-from .connection import Uplink, WorkerDown
+from .connection import WorkerConnection, WorkerDown
 from .fleet_state import KnownState
 from .overload import Overload
 from .remote_worker import RemoteWorker
@@ -130,7 +130,7 @@ class Membership(Roster):
         terms = (self.dialer, overload, self._settings.freeze_timeout_s, self._meet)
 
         def keep_in_touch(worker: RemoteWorker) -> Coroutine[None, None, None]:
-            return Uplink(worker, *terms, self.balancer_id).run(self._vet)
+            return WorkerConnection(worker, *terms, self.balancer_id).run(self._vet)
 
         tasks = [asyncio.create_task(self.discover())]
         tasks.append(asyncio.create_task(self.for_each_worker(keep_in_touch)))

@@ -28,7 +28,7 @@ from splitserve.v1.worker_pb2 import (
 from ...core.config.roles import duty_of, role_of
 from ...core.config.settings import Role
 from ...core.protocol.requests import agent_of, is_context_only, is_encoder_only, num_running
-from ...core.serving.output_queue import Inbox
+from ...core.serving.output_queue import OutputQueue
 from ...core.serving.request_context import VersionPin
 from ...core.tenancy.tenants import Tenant
 from ...core.utils.errors import RequestError
@@ -88,7 +88,7 @@ class RemoteWorker:
         self._on_change = on_change
         self._why_outdated = self._why_unrestored = ""
         self._kept_at: dict[bytes, float] = {}  # when an update in `keep` mode replaced each
-        self._inboxes: dict[int, Inbox] = {}
+        self._inboxes: dict[int, OutputQueue] = {}
         self._streams: set[int] = set()  # those of the inboxes that go on after a first token
         # Blocks for each request that is bound here, but that `load` does not include yet.
         self._promises: dict[int, int] = {}
@@ -166,7 +166,12 @@ class RemoteWorker:
             self.num_requests += 1
 
     def submit(
-        self, request_id: int, request: Request, is_accepted: bool, inbox: Inbox, origin: Origin
+        self,
+        request_id: int,
+        request: Request,
+        is_accepted: bool,
+        output_queue: OutputQueue,
+        origin: Origin,
     ) -> None:
         if self.state not in ("ready", "draining"):
             raise Interruption(Cause.MOVED)
@@ -177,7 +182,7 @@ class RemoteWorker:
                 request_id=request_id, request=request, is_accepted=is_accepted, origin=origin
             )
         )
-        self._inboxes[request_id] = inbox
+        self._inboxes[request_id] = output_queue
         if not is_context_only(request) and not is_encoder_only(request):
             self._streams.add(request_id)
 
@@ -191,8 +196,8 @@ class RemoteWorker:
 
     def interrupt(self, request_id: int, cause: Cause) -> None:
         """Abort a request here. Its reader gets what has arrived, and then an `Interruption`."""
-        if inbox := self._take_inbox(request_id):
-            inbox.fail(Interruption(cause))
+        if output_queue := self._take_inbox(request_id):
+            output_queue.fail(Interruption(cause))
             self.outbox.put(request_id)
 
     def end_lease(self, request_id: int, tenant: Tenant) -> None:
@@ -212,9 +217,9 @@ class RemoteWorker:
         if self.cache.is_watched:
             self.cache.take_in(news.cache_events)
         for response in news.responses:
-            if inbox := self._inboxes.get(request_id := response.request_id):
-                inbox.put(response)
-                if inbox.is_full or inbox.must_wait:
+            if output_queue := self._inboxes.get(request_id := response.request_id):
+                output_queue.put(response)
+                if output_queue.is_full or output_queue.must_wait:
                     self.interrupt(request_id, Cause.SET_ASIDE)
         for digest in news.wanted_adapters:
             self.on_adapter_wanted(digest)
@@ -326,7 +331,7 @@ class RemoteWorker:
         num_blocks = num_shared + count * -(-num_left // size)
         return min(num_blocks, count * self.info.max_window_blocks or num_blocks)
 
-    def _take_inbox(self, request_id: int) -> Inbox | None:
+    def _take_inbox(self, request_id: int) -> OutputQueue | None:
         self._streams.discard(request_id)
         return self._inboxes.pop(request_id, None)
 

@@ -15,10 +15,10 @@ from splitserve.core.protocol.cost import price
 from splitserve.core.protocol.results import MAX_RESULT_BYTES, join_results, join_sequences
 from splitserve.core.serving.backend import run_list, start
 from splitserve.core.serving.embedding import embed
-from splitserve.core.serving.inflight_limiter import Door
-from splitserve.core.serving.output_queue import Backlog, Inbox
+from splitserve.core.serving.inflight_limiter import InflightLimiter
+from splitserve.core.serving.output_queue import Backlog, OutputQueue
 from splitserve.core.serving.reply_budget import current_reply
-from splitserve.core.serving.request_context import Ticket, Tickets
+from splitserve.core.serving.request_context import RequestContext, RequestContexts
 from splitserve.core.tenancy.tenants import Tenant, current_tenant
 from splitserve.core.utils.errors import RequestError
 from splitserve.core.utils.heap import Sweeper
@@ -52,30 +52,34 @@ def logits(size_mib):
 
 
 @contextlib.contextmanager
-def inside(door, tenant):
+def inside(limiter, tenant):
     """A call's reply, and the function that counts its body."""
     token = current_tenant.set(tenant)
     with contextlib.ExitStack() as stack:
         stack.callback(current_reply.set, None)
-        count_bytes = stack.enter_context(door.enter())
+        count_bytes = stack.enter_context(limiter.enter())
         current_tenant.reset(token)
         yield current_reply.get(), count_bytes
 
 
 @pytest.fixture
-def door(monkeypatch):
+def limiter(monkeypatch):
     monkeypatch.setattr(Sweeper, "add", lambda *_: None)  # it needs an event loop
-    door = Door(384 * MIB, 256 * MIB)
-    yield door
-    assert (door.replies.shares.total, door.replies.large, door.replies.growing) == (0, set(), {})
+    limiter = InflightLimiter(384 * MIB, 256 * MIB)
+    yield limiter
+    assert (limiter.replies.shares.total, limiter.replies.large, limiter.replies.growing) == (
+        0,
+        set(),
+        {},
+    )
 
 
 @pytest.fixture
-def admit(door):
+def admit(limiter):
     """Gives a reply that stays open until the test ends."""
 
     def admit(tenant, *requests):
-        reply, _ = stack.enter_context(inside(door, tenant))
+        reply, _ = stack.enter_context(inside(limiter, tenant))
         reply.admit(price(requests, LLAMA_70B), requests[0].streaming)
         return reply
 
@@ -129,14 +133,14 @@ def test_a_refusal_says_when_no_max_tokens_is_the_cause():
         pytest.param([request(8, 0, pooling=pb.POOLING_MEAN)] * 2048, 4, id="embeddings"),
     ],
 )
-def test_real_use_is_let_in(door, admit, requests, num_at_once):
+def test_real_use_is_let_in(limiter, admit, requests, num_at_once):
     replies = [admit(A, *requests) for _ in range(num_at_once)]
-    assert door.num_inside == len(replies)
-    assert door.replies.shares.total <= door.replies.max_bytes
+    assert limiter.num_inside == len(replies)
+    assert limiter.replies.shares.total <= limiter.replies.max_bytes
 
 
-def test_the_excess_is_refused_until_a_reply_has_gone(door, admit):
-    with inside(door, B) as (reply, _):
+def test_the_excess_is_refused_until_a_reply_has_gone(limiter, admit):
+    with inside(limiter, B) as (reply, _):
         reply.admit(price([logits(200)], LLAMA_70B), False)
         with refused(r"max_open_reply_bytes \(268435456\)"):
             admit(B, logits(100))
@@ -166,8 +170,8 @@ def test_chats_that_are_priced_high_and_hold_little_leave_the_whole_budget(admit
     admit(B, logits(256))
 
 
-def test_a_reply_that_is_alone_may_be_larger_than_the_budget(door, admit):
-    door.replies.max_bytes = MIB
+def test_a_reply_that_is_alone_may_be_larger_than_the_budget(limiter, admit):
+    limiter.replies.max_bytes = MIB
     admit(B, logits(200))
     with refused("max_open_reply_bytes"):
         admit(B, logits(1))
@@ -189,58 +193,58 @@ def step(size_bytes):
 def test_an_unread_stream_stops_sooner_when_the_budget_is_short(admit, taken_mib, backlog_mib):
     admit(B, logits(taken_mib))
     reply = admit(B, request(1, 500, streaming=True, return_generation_logits=True))
-    inbox = Inbox(Backlog(reply))
-    while not inbox.is_full:
-        inbox.put(step(100_000))
+    output_queue = OutputQueue(Backlog(reply))
+    while not output_queue.is_full:
+        output_queue.put(step(100_000))
     assert reply.backlog_bytes // MIB == backlog_mib
 
 
 def test_results_that_a_reader_has_fetched_and_not_reached_still_count(admit):
     async def read_one():
-        async with contextlib.aclosing(inbox.results()) as results:
+        async with contextlib.aclosing(output_queue.results()) as results:
             await anext(results)
             assert reply.backlog_bytes // MIB == 2
 
     reply = admit(B, request(1, 500, streaming=True, return_generation_logits=True))
-    inbox = Inbox(Backlog(reply))
+    output_queue = OutputQueue(Backlog(reply))
     for _ in range(3):
-        inbox.put(step(MIB))
+        output_queue.put(step(MIB))
     asyncio.run(read_one())
 
 
 @pytest.mark.parametrize("is_read", [True, False])
-def test_an_inbox_that_is_closed_early_gives_its_bytes_back(door, admit, is_read):
+def test_an_inbox_that_is_closed_early_gives_its_bytes_back(limiter, admit, is_read):
     async def read_one():
-        async with contextlib.aclosing(inbox.results()) as results:
+        async with contextlib.aclosing(output_queue.results()) as results:
             await anext(results)
 
     reply = admit(B, *[request(streaming=True)] * 2)
-    inbox = Inbox(Backlog(reply))
+    output_queue = OutputQueue(Backlog(reply))
     for _ in range(1000):
-        inbox.put(step(1000))
-    asyncio.run(read_one()) if is_read else inbox.close()
-    inbox.put(step(1000))
-    assert (reply.backlog_bytes, door.replies.shares.total) == (0, 0)
+        output_queue.put(step(1000))
+    asyncio.run(read_one()) if is_read else output_queue.close()
+    output_queue.put(step(1000))
+    assert (reply.backlog_bytes, limiter.replies.shares.total) == (0, 0)
 
 
 @pytest.mark.parametrize(("ending", "expected"), [(pb.LENGTH, [3, 4]), (pb.CANCELLED, [])])
-def test_a_prompts_parts_are_only_those_of_the_leg_that_read_all_of_it(door, ending, expected):
-    async def run(ticket, _):
+def test_a_prompts_parts_are_only_those_of_the_leg_that_read_all_of_it(limiter, ending, expected):
+    async def run(request_context, _):
         for scores in ([1, 2], [3, 4]):  # the first leg's worker is lost
-            inbox = Inbox(ticket.backlog)
+            output_queue = OutputQueue(request_context.backlog)
             for score in scores:
-                inbox.put(pb.Response(result=pb.Result(prompt_log_probs=[score])))
+                output_queue.put(pb.Response(result=pb.Result(prompt_log_probs=[score])))
         last = pb.Result(is_sequence_final=True, is_final=True, finish_reason=ending)
-        inbox.put(pb.Response(result=last))
-        async for result in inbox.results():
+        output_queue.put(pb.Response(result=last))
+        async for result in output_queue.results():
             yield result
 
     async def read():
         backend = SimpleNamespace(run=run, limits=lambda: LLAMA_70B)
-        (results,) = start(backend, [Ticket(1)], [scored(3, 0)])
+        (results,) = start(backend, [RequestContext(1)], [scored(3, 0)])
         return [score async for result in results for score in result.prompt_log_probs]
 
-    with inside(door, A):
+    with inside(limiter, A):
         assert asyncio.run(read()) == expected
 
 
@@ -250,7 +254,7 @@ def test_what_large_calls_leave_in_cycles_is_collected():
             self.itself = self
 
     async def call():
-        with Door().enter() as count_bytes:
+        with InflightLimiter().enter() as count_bytes:
             count_bytes(100 * MIB)
             left = weakref.ref(Cycle())
         assert left() is not None
@@ -264,20 +268,23 @@ def test_what_large_calls_leave_in_cycles_is_collected():
         gc.enable()
 
 
-async def generate(door, tenant, stack, requests, num_tokens):
+async def generate(limiter, tenant, stack, requests, num_tokens):
     """The reply, once each request has so many tokens or must wait. It stays open."""
 
-    async def run(ticket, _):
-        inbox, result = Inbox(ticket.backlog), pb.Result(output_token_ids=[1] * 100)
-        async with contextlib.aclosing(inbox.results()) as results:
+    async def run(request_context, _):
+        output_queue, result = (
+            OutputQueue(request_context.backlog),
+            pb.Result(output_token_ids=[1] * 100),
+        )
+        async with contextlib.aclosing(output_queue.results()) as results:
             for _ in range(num_tokens // 100):
-                if not inbox.must_wait:
-                    inbox.put(pb.Response(request_id=10**15, result=result))
+                if not output_queue.must_wait:
+                    output_queue.put(pb.Response(request_id=10**15, result=result))
                     yield await anext(results)
 
-    reply, _ = stack.enter_context(inside(door, tenant))
+    reply, _ = stack.enter_context(inside(limiter, tenant))
     backend = SimpleNamespace(run=run, limits=lambda: LLAMA_70B)
-    streams = start(backend, [Ticket(1) for _ in requests], requests)
+    streams = start(backend, [RequestContext(1) for _ in requests], requests)
     yield reply
     for stream in streams:
         async for _ in stream:
@@ -285,11 +292,11 @@ async def generate(door, tenant, stack, requests, num_tokens):
     yield reply
 
 
-def pile_up(door, stack, tenant, count, requests, num_tokens):
+def pile_up(limiter, stack, tenant, count, requests, num_tokens):
     """So many calls are let in together, and then generate one after another."""
 
     async def run():
-        calls = [generate(door, tenant, stack, requests, num_tokens) for _ in range(count)]
+        calls = [generate(limiter, tenant, stack, requests, num_tokens) for _ in range(count)]
         for _ in range(2):
             replies = [await anext(call) for call in calls]
         return replies
@@ -297,32 +304,37 @@ def pile_up(door, stack, tenant, count, requests, num_tokens):
     return asyncio.run(run())
 
 
-def test_a_kept_reply_takes_the_price_of_the_tokens_that_it_has(door):
+def test_a_kept_reply_takes_the_price_of_the_tokens_that_it_has(limiter):
     with contextlib.ExitStack() as stack:
-        pile_up(door, stack, A, 1, [request(1, 8000, return_log_probs=True)] * 16, 4000)
-        assert door.replies.shares[A] == 16 * 4000 * 8
+        pile_up(limiter, stack, A, 1, [request(1, 8000, return_log_probs=True)] * 16, 4000)
+        assert limiter.replies.shares[A] == 16 * 4000 * 8
 
 
-def test_unread_log_probs_stay_near_the_budget_and_only_new_requests_are_refused(door):
+def test_unread_log_probs_stay_near_the_budget_and_only_new_requests_are_refused(limiter):
     wide = [request(1, 8000, top_log_probs=20, log_prob_token_ids=range(128))]  # 18 MiB
     with contextlib.ExitStack() as stack:
-        replies = pile_up(door, stack, B, 200, wide, 8000)
-        assert door.replies.shares.total < 256 * MIB + 200 * MIB // 2
+        replies = pile_up(limiter, stack, B, 200, wide, 8000)
+        assert limiter.replies.shares.total < 256 * MIB + 200 * MIB // 2
         assert (replies[0].must_wait, replies[-1].must_wait) == (False, True)
         with refused("max_open_reply_bytes"):
-            pile_up(door, stack, B, 1, wide, 8000)
-        assert not any(each.must_wait for each in pile_up(door, stack, A, 2, wide, 8000))
+            pile_up(limiter, stack, B, 1, wide, 8000)
+        assert not any(each.must_wait for each in pile_up(limiter, stack, A, 2, wide, 8000))
 
 
-def listing_backend(door, prepare):
+def listing_backend(limiter, prepare):
     async def run(*_):
         yield pb.Result(is_final=True)
 
-    parts = {"door": door, "max_queued": 1024, "tickets": Tickets(), "limits": lambda: LLAMA_70B}
+    parts = {
+        "limiter": limiter,
+        "max_queued": 1024,
+        "request_contexts": RequestContexts(),
+        "limits": lambda: LLAMA_70B,
+    }
     return SimpleNamespace(prepare=prepare, run=run, **parts)
 
 
-def test_a_tenants_lists_count_while_they_are_prepared(door):
+def test_a_tenants_lists_count_while_they_are_prepared(limiter):
     async def prepare(_):
         prepared.append(current_tenant.get())
 
@@ -335,25 +347,25 @@ def test_a_tenants_lists_count_while_they_are_prepared(door):
         outcomes = await asyncio.gather(*calls, return_exceptions=True)
         return [getattr(each, "status", each) for each in outcomes], await send(B, 2)
 
-    prepared, backend = [], listing_backend(door, prepare)
+    prepared, backend = [], listing_backend(limiter, prepare)
     full = grpc.StatusCode.RESOURCE_EXHAUSTED
     assert asyncio.run(run()) == ([2048, full, full, 1, 2], 2)
     assert prepared.count(B) == 2048 + 1 + 2
 
 
-def test_inputs_to_embed_get_no_copies_of_a_huge_field(door):
+def test_inputs_to_embed_get_no_copies_of_a_huge_field(limiter):
     inputs = pb.EmbedRequest(inputs=[{"prompt": "a"}] * 2048, cache_salt="x" * 100_000, pooling=1)
     with pytest.raises(RequestError, match=r"inputs has 2048 entries.* 64 MiB"):
-        asyncio.run(embed(listing_backend(door, None), 1, inputs))
+        asyncio.run(embed(listing_backend(limiter, None), 1, inputs))
 
 
-def test_bodies_that_fill_the_door_leave_another_tenant_its_share(door):
+def test_bodies_that_fill_the_door_leave_another_tenant_its_share(limiter):
     with contextlib.ExitStack() as stack:
         for _ in range(24):
-            stack.enter_context(inside(door, B))[1](16 * MIB)
-        with inside(door, B) as (_, count_bytes), refused("max_open_request_bytes"):
+            stack.enter_context(inside(limiter, B))[1](16 * MIB)
+        with inside(limiter, B) as (_, count_bytes), refused("max_open_request_bytes"):
             count_bytes(5000)
-        with inside(door, A) as (_, count_bytes):
+        with inside(limiter, A) as (_, count_bytes):
             count_bytes(192 * MIB)
             with refused("max_open_request_bytes"):
                 count_bytes(1)

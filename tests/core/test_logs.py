@@ -11,7 +11,7 @@ from fleets import wait_until
 
 from splitserve.core.config.settings import ServerSettings
 from splitserve.core.observability import dumps
-from splitserve.core.observability.records import Record
+from splitserve.core.observability.records import RequestRecord
 from splitserve.core.observability.request_log import RequestLog
 from splitserve.core.utils import errors, logs
 from splitserve.core.utils.errors import SetupError
@@ -19,7 +19,9 @@ from splitserve.v1.inference_pb2 import PerfMetrics, Request
 from splitserve.v1.logging_pb2 import ConfigureLoggingRequest
 
 HOSTILE = 'a\n12:00:00 ERROR b\r\x1b[2J\x85\u2028"\ud800 é'
-RECORD = Record(7, Request(input_token_ids=[1] * 100), PerfMetrics(arrival_time=1), 5, 0, "stop")
+RECORD = RequestRecord(
+    7, Request(input_token_ids=[1] * 100), PerfMetrics(arrival_time=1), 5, 0, "stop"
+)
 
 
 @pytest.mark.parametrize("formatter", [logs.PlainFormatter(), logs.JsonFormatter("router")])

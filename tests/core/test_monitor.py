@@ -14,7 +14,7 @@ from splitserve.core.config.settings import OtlpConfig, ServerSettings
 from splitserve.core.observability.exposition import write_metrics
 from splitserve.core.observability.metrics import Histogram
 from splitserve.core.observability.monitor import Monitor
-from splitserve.core.observability.records import Record
+from splitserve.core.observability.records import RequestRecord
 from splitserve.core.observability.tracing import make_tracer
 from splitserve.core.utils.errors import SetupError
 from splitserve.v1.inference_pb2 import PerfMetrics, Request
@@ -24,7 +24,7 @@ from splitserve.v1.metrics_pb2 import Origin
 def serve(monitor, request_id):
     metrics = PerfMetrics(arrival_time=time.time(), last_token_time=time.time())
     watch = monitor.watch(Origin(request_id=request_id), metrics.arrival_time, "model")
-    watch.end(Record(request_id, Request(), metrics, 0, 0, "stop"))
+    watch.end(RequestRecord(request_id, Request(), metrics, 0, 0, "stop"))
 
 
 def test_a_bucket_includes_its_bound_and_tokens_share_a_gap():

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from splitserve.core.protocol.results import MAX_RESULT_BYTES, join_results, split_result
-from splitserve.core.serving.output_queue import Backlog, Inbox
+from splitserve.core.serving.output_queue import Backlog, OutputQueue
 from splitserve.core.utils.errors import RequestError, invalid, unavailable
 from splitserve.core.utils.tensors import to_tensor
 from splitserve.v1.inference_pb2 import Response, Result
@@ -11,11 +11,11 @@ from splitserve.v1.inference_pb2 import Response, Result
 
 def test_tokens_come_before_an_error_and_the_first_error_is_the_cause():
     async def read():
-        inbox = Inbox(Backlog())
-        inbox.put(Response(result=Result(output_token_ids=[7])))
-        inbox.put(Response(error=invalid("top_p", "is wrong").to_proto()))
-        inbox.fail(unavailable("lost"))
-        results = inbox.results()
+        output_queue = OutputQueue(Backlog())
+        output_queue.put(Response(result=Result(output_token_ids=[7])))
+        output_queue.put(Response(error=invalid("top_p", "is wrong").to_proto()))
+        output_queue.fail(unavailable("lost"))
+        results = output_queue.results()
         assert (await anext(results)).output_token_ids == [7]
         with pytest.raises(RequestError, match="top_p is wrong"):
             await anext(results)

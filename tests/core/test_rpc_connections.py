@@ -13,7 +13,7 @@ from google.protobuf.descriptor_pool import DescriptorPool
 
 from splitserve.core.serving import rpc
 from splitserve.core.serving.channels import Dialer
-from splitserve.core.serving.inflight_limiter import Door
+from splitserve.core.serving.inflight_limiter import InflightLimiter
 from splitserve.core.tenancy.tenants import Tenant, current_tenant
 from splitserve.core.utils.network import join_address
 
@@ -33,7 +33,7 @@ class Port:
     def __init__(self, host, client_host, **options):
         guards = {"Port": lambda key: current_tenant.set(Tenant(key.decode()))}
         self.server = rpc.RpcServer(host, 0, guards, **options)
-        self.server.add(describe_service(), Door(), self)
+        self.server.add(describe_service(), InflightLimiter(), self)
         self.address, self.closing = (client_host, self.server.port), contextlib.AsyncExitStack()
         self.may_answer, self.peers = asyncio.Event(), []
 

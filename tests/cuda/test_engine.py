@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from splitserve.client.options import make_request
 from splitserve.core.utils.errors import SetupError
-from splitserve.engine.types.request import Job, Sampling
+from splitserve.engine.types.request import Job, SamplingParams
 from splitserve.kernels.interface import PagedBatch
 from splitserve.kernels.paged_kv import PagedKv
 from splitserve.kernels.selection import select_kernels
@@ -97,7 +97,7 @@ def test_graphs_padding_overlap_chunks_and_preemption_change_no_deterministic_bi
             Job(
                 tiny.random_prompt(n, 0),
                 NUM_TOKENS,
-                Sampling(n % 2, 50, 0.9, n),
+                SamplingParams(n % 2, 50, 0.9, n),
                 wants_log_probs=True,
             )
             for n in (13, 14, 30)

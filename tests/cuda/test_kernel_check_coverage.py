@@ -21,11 +21,11 @@ from triton.runtime.jit import create_function_from_signature
 
 from splitserve.client.options import make_request
 from splitserve.core.adapters.adapter import Adapter
-from splitserve.distributed.collectives import Group
+from splitserve.distributed.collectives import Collectives
 from splitserve.distributed.runners import RankRunner
 from splitserve.engine.build import allocate_pool, build_engine
-from splitserve.engine.types.request import Job, Sampling
-from splitserve.engine.types.scheduler_output import Chunk, NewRow, StepPlan, rows_of
+from splitserve.engine.types.request import Job, SamplingParams
+from splitserve.engine.types.scheduler_output import Chunk, NewRow, SchedulerOutput, rows_of
 from splitserve.entrypoints.worker import parts
 from splitserve.kernels.cuda.gemm.tile_shapes import TileChooser, tiles_for
 from splitserve.kernels.memory import allocate_staging
@@ -125,7 +125,7 @@ def serve(model, settings):
     with mock.patch("splitserve.engine.build.check_graphs"):
         engine = build_engine(model, pools, settings)
     for index, length in enumerate(min(n, model.max_seq_len - 4) for n in LENGTHS):
-        job = Job([index] * length, 2, Sampling(0.7, 20, 0.9), wants_log_probs=True)
+        job = Job([index] * length, 2, SamplingParams(0.7, 20, 0.9), wants_log_probs=True)
         job.lora = Adapter(b"") if settings.enable_lora else None
         if hasattr(model, "config") and model.config.cross and index:
             job.media = encoded_already(length - 1, model.config.hidden_size, has_mask=index == 1)
@@ -179,7 +179,7 @@ def test_it_launches_what_a_draft_model_does():
 def test_each_rank_launches_what_it_will_serve_with_and_waits_for_no_other(name, sets):
     sets = [*SMALL, *sets, "max_num_tokens=401"]  # so that a slice of the tokens is unaligned
     for shard in worker_settings(*sets).layout.shards():
-        group = mock.Mock(Group, shard=shard, **{"sum.side_effect": lambda x: x})
+        group = mock.Mock(Collectives, shard=shard, **{"sum.side_effect": lambda x: x})
         model, settings, checked = checked_at_start(checkpoint(name), *sets, group=group)
         assert not group.mock_calls
         pools = allocate_pool(model, settings, 1)
@@ -188,7 +188,9 @@ def test_each_rank_launches_what_it_will_serve_with_and_waits_for_no_other(name,
         with noting_launches() as served:
             for length in LENGTHS:
                 chunks = [Chunk(row, 0, [0] * length, True, lora_slot=0) for row in rows]
-                runner.follow(StepPlan(chunks, [NewRow(row, Sampling(), 0) for row in rows]))
+                runner.follow(
+                    SchedulerOutput(chunks, [NewRow(row, SamplingParams(), 0) for row in rows])
+                )
             if model.head is not None:
                 runner.help_with_logits(1, "float16", [0])
             move_blocks(model.kernels, pools)

@@ -14,16 +14,16 @@ from splitserve.core.utils.errors import SetupError
 from splitserve.distributed import hosts
 from splitserve.distributed import rank_group as team
 from splitserve.distributed import rendezvous as meeting
-from splitserve.distributed.connection import Wire
+from splitserve.distributed.connection import RankConnection
 
 KEY, TERMS = Key("cluster", ("new", "old")), {"dtype": "auto"}
 
 
 def test_only_a_missing_rank_with_the_key_and_the_same_settings_is_let_in():
-    door, address = hosts.open_door(worker_settings(), HOST, None)
-    with door, ThreadPoolExecutor() as threads:
-        gathering = threads.submit(meeting.gather, door, 2, TERMS, KEY, lambda: None)
-        with socket.create_connection(door.getsockname()) as stray:
+    limiter, address = hosts.open_rendezvous(worker_settings(), HOST, None)
+    with limiter, ThreadPoolExecutor() as threads:
+        gathering = threads.submit(meeting.gather, limiter, 2, TERMS, KEY, lambda: None)
+        with socket.create_connection(limiter.getsockname()) as stray:
             stray.sendall(b"GET / HTTP/1.1\r\n\r\n")
         for rank, terms, key, problem in (
             (1, TERMS, Key("cluster"), "does not have rank 0's SPLITSERVE_CLUSTER_KEY"),
@@ -67,10 +67,10 @@ def test_a_start_that_is_stuck_behind_a_lost_rank_is_abandoned(monkeypatch, dies
         threading.Event().wait()  # the real one never returns
 
     with (
-        socket.create_server((HOST, 0)) as door,
-        socket.create_connection(door.getsockname()) as far,
+        socket.create_server((HOST, 0)) as limiter,
+        socket.create_connection(limiter.getsockname()) as far,
     ):
-        team.Team([Wire(door.accept()[0])], freeze_timeout_s=0.1, abandon=abandon)
+        team.RankGroup([RankConnection(limiter.accept()[0])], freeze_timeout_s=0.1, abandon=abandon)
         if dies:
             far.close()
         assert causes.get(timeout=20).startswith(f"Rank 1 {cause}")

@@ -9,7 +9,7 @@ from fake_model import BLOCK, FakeEngine, FakeSource, expected_output, first_tok
 from splitserve.core.config.window import NO_WINDOW, Window
 from splitserve.engine.types.kv_connector import NO_BLOCK
 from splitserve.engine.types.request import Job
-from splitserve.engine.types.retention import Priority, Retention, Span
+from splitserve.engine.types.retention import Priority, Retention, RetentionRange
 
 WHOLE_BLOCKS = "kv_cache_config.enable_partial_reuse=false"
 each_depth = pytest.mark.parametrize("overlaps", [False, True])
@@ -20,7 +20,7 @@ def prompt(length, start=100):
 
 
 def kept(value, duration_s=math.inf, start=0, end=math.inf):
-    return Retention([Span(start, end, Priority(value, duration_s))])
+    return Retention([RetentionRange(start, end, Priority(value, duration_s))])
 
 
 def cached(engine, tokens, max_tokens=1, **fields):
@@ -111,7 +111,9 @@ def test_a_block_has_the_highest_priority_of_the_requests_that_used_it():
     ],
 )
 def test_priorities_never_rise_along_a_sequence(spans, values):
-    retention = Retention(Span(start, end, Priority(value)) for start, end, value in spans)
+    retention = Retention(
+        RetentionRange(start, end, Priority(value)) for start, end, value in spans
+    )
     assert [retention.at(position).value for position in (0, 10, 20, 30)] == values
 
 

@@ -14,7 +14,7 @@ from splitserve.engine.kv_cache.blocks import eviction
 from splitserve.engine.kv_cache.blocks.entry import Entry
 from splitserve.engine.stats.step_log import take_steps
 from splitserve.engine.types.request import Job
-from splitserve.engine.types.retention import Priority, Retention, Span
+from splitserve.engine.types.retention import Priority, Retention, RetentionRange
 
 A, B = Tenant("a"), Tenant("b")
 each_depth = pytest.mark.parametrize("overlaps", [False, True])
@@ -156,7 +156,10 @@ def num_cached(engine, own):
 
 @pytest.mark.parametrize(("num_blocks", "host"), [(32, 0), (8, 32)], ids=["pool", "tier"])
 def test_retention_orders_blocks_only_within_a_tenants_share(num_blocks, host):
-    engine, for_ever = FakeEngine(num_blocks=num_blocks, host=host), Span(0, 99, Priority(100))
+    engine, for_ever = (
+        FakeEngine(num_blocks=num_blocks, host=host),
+        RetentionRange(0, 99, Priority(100)),
+    )
     for index in range(17):
         num_cached(engine, job(B, 4 * BLOCK + 1, 1, index, retention=Retention([for_ever])))
     lengths = [num_cached(engine, job(A, 4 * BLOCK + 1, 1, index)) for index in (50, 51, 52, 50)]

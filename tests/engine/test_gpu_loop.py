@@ -10,8 +10,8 @@ from engines import load, make_engine, run_jobs
 from splitserve.core.config.settings import CudaGraphConfig
 from splitserve.core.utils.stop_words import StopWords
 from splitserve.engine import build as assembly
-from splitserve.engine.runner.graphs import RecordedSizes
-from splitserve.engine.types.request import Job, Sampling
+from splitserve.engine.runner.graphs import GraphSizes
+from splitserve.engine.types.request import Job, SamplingParams
 
 
 def make_jobs(stop_ids=()):
@@ -19,7 +19,7 @@ def make_jobs(stop_ids=()):
         Job(
             tiny.random_prompt(10 + 9 * index, seed=index),
             max_tokens=20 + 5 * index,
-            sampling=Sampling(0.9, 50, 0.95, seed=index) if index % 2 else Sampling(),
+            sampling=SamplingParams(0.9, 50, 0.95, seed=index) if index % 2 else SamplingParams(),
             stop_words=StopWords([token_id] for token_id in stop_ids),
             wants_log_probs=True,
         )
@@ -31,7 +31,7 @@ def make_jobs(stop_ids=()):
 @pytest.mark.parametrize("pool_tokens", [4096, 384], ids=["roomy", "preempting"])
 def test_padding_replay_and_overlap_change_no_bit(tiny_model, monkeypatch, dtype, pool_tokens):
     model = load(tiny_model, dtype=dtype, num_threads=2)
-    monkeypatch.setattr(assembly, "CPU_SIZES", RecordedSizes())
+    monkeypatch.setattr(assembly, "CPU_SIZES", GraphSizes())
     stop_ids = [ids[12] for ids, _ in run_jobs(make_engine(model), make_jobs())[2:4]]
     expected = [run_jobs(make_engine(model), [job])[0] for job in make_jobs(stop_ids)]
     assert expected[3][0][-1] in stop_ids
@@ -43,7 +43,7 @@ def test_padding_replay_and_overlap_change_no_bit(tiny_model, monkeypatch, dtype
         return lambda: played.append(len(out := play())) or out
 
     monkeypatch.setattr(model.kernels, "record", record_and_count)
-    monkeypatch.setattr(assembly, "CPU_SIZES", RecordedSizes((4, 16), pads=True))
+    monkeypatch.setattr(assembly, "CPU_SIZES", GraphSizes((4, 16), pads=True))
     sets = [f"kv_cache_config.max_tokens={pool_tokens}", "kv_cache_config.tokens_per_block=16"]
     engine, jobs = make_engine(model, "disable_overlap_scheduler=no", *sets), make_jobs(stop_ids)
     for job in jobs:
@@ -76,5 +76,5 @@ def test_padding_replay_and_overlap_change_no_bit(tiny_model, monkeypatch, dtype
     ],
 )
 def test_cuda_graph_config_chooses_the_sizes(config, largest_batch, served):
-    sizes = RecordedSizes.of(None if config is None else CudaGraphConfig(**config), largest_batch)
+    sizes = GraphSizes.of(None if config is None else CudaGraphConfig(**config), largest_batch)
     assert {count: sizes.size_for(count) for count in served} == served

@@ -4,18 +4,18 @@ import pytest
 from engines import load, make_engine, run_jobs
 from tiny import VOCAB_SIZE, random_prompt
 
-from splitserve.engine.types.logits_processor import Shaper
+from splitserve.engine.types.logits_processor import LogitsProcessor
 from splitserve.engine.types.prompt_outputs import PromptOutputs
-from splitserve.engine.types.request import Job, Sampling
-from splitserve.engine.types.sampler_output import Wanted
+from splitserve.engine.types.request import Job, SamplingParams
+from splitserve.engine.types.sampler_output import OutputOptions
 
 
-class Buggy(Shaper):
+class Buggy(LogitsProcessor):
     def edit(self, token_ids, edits):
         raise KeyError(token_ids)
 
 
-class OutOfRange(Shaper):
+class OutOfRange(LogitsProcessor):
     """Its edit fails only when the whole batch's are made."""
 
     def edit(self, token_ids, edits):
@@ -25,8 +25,8 @@ class OutOfRange(Shaper):
 
 def bystanders():
     return [
-        Job(random_prompt(40, 0), 8, Sampling(1.0, seed=1), wants_log_probs=True),
-        Job(random_prompt(150, 1), 8, prompt_outputs=PromptOutputs(150, scoring=Wanted(1))),
+        Job(random_prompt(40, 0), 8, SamplingParams(1.0, seed=1), wants_log_probs=True),
+        Job(random_prompt(150, 1), 8, prompt_outputs=PromptOutputs(150, scoring=OutputOptions(1))),
     ]
 
 

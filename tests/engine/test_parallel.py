@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from splitserve.core.config.window import NO_WINDOW, Window
 from splitserve.engine.kv_cache.blocks.pool import BlockPool
-from splitserve.engine.kv_cache.manager import KvCache
+from splitserve.engine.kv_cache.manager import KvCacheManager
 from splitserve.engine.kv_cache.offload.tiers import Tiers
 from splitserve.engine.pipeline import PipelineEngine
-from splitserve.engine.scheduler.data_parallel import DpScheduler
+from splitserve.engine.scheduler.data_parallel import DataParallelScheduler
 from splitserve.engine.types.request import Job
 from splitserve.engine.types.scheduler_output import LAST_SAMPLED
 
@@ -53,10 +53,12 @@ def make_engine(num_stages, num_dp_ranks, num_blocks=100, budget=64, window=NO_W
     sets = (f"pipeline_parallel_size={num_stages}", f"max_num_tokens={budget}")
     config = worker_settings(*sets, f"max_batch_size={BATCH_SIZE}")
     caches = [
-        KvCache([BlockPool(num_blocks, window)], Tiers(), BLOCK, b"root", config)
+        KvCacheManager([BlockPool(num_blocks, window)], Tiers(), BLOCK, b"root", config)
         for _ in range(num_dp_ranks)
     ]
-    return PipelineEngine(DpScheduler(config, caches), Stages([window], num_dp_ranks), num_stages)
+    return PipelineEngine(
+        DataParallelScheduler(config, caches), Stages([window], num_dp_ranks), num_stages
+    )
 
 
 def run(engine, *jobs):

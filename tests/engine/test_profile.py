@@ -8,12 +8,12 @@ from tiny import random_prompt
 
 from splitserve.engine.stats import profile as profile_module
 from splitserve.engine.stats.profile import Profile, ProfileOptions, prepare_profiler
-from splitserve.engine.types.request import Job, Sampling
+from splitserve.engine.types.request import Job, SamplingParams
 
 
 def jobs():
     """Three steps of prompt, and five that decode."""
-    return [Job(random_prompt(40, 0), 6, Sampling(1.0, seed=1), wants_log_probs=True)]
+    return [Job(random_prompt(40, 0), 6, SamplingParams(1.0, seed=1), wants_log_probs=True)]
 
 
 @pytest.fixture(scope="module")

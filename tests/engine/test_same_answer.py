@@ -6,7 +6,7 @@ import tiny
 from engines import NATIVE_KERNELS, load, make_engine, run_jobs
 
 from splitserve.core.utils.errors import SetupError
-from splitserve.engine.types.request import Job, Sampling
+from splitserve.engine.types.request import Job, SamplingParams
 
 LENGTHS = [1, 31, 32, 33, 64, 255, 300, 520]
 
@@ -16,7 +16,7 @@ def make_jobs():
         Job(
             tiny.random_prompt(length, seed=0),  # each is a prefix of the next
             max_tokens=40,
-            sampling=Sampling(0.9, 50, 0.95, seed=length) if index % 2 else Sampling(),
+            sampling=SamplingParams(0.9, 50, 0.95, seed=length) if index % 2 else SamplingParams(),
             wants_log_probs=True,
         )
         for index, length in enumerate(LENGTHS)
@@ -53,7 +53,9 @@ def test_batch_chunks_threads_blocks_cache_overlap_and_preemption_change_no_bit(
 
 
 def test_seeds_give_different_answers(tiny_model):
-    jobs = [Job([1, 2, 3], 20, Sampling(temperature=1.0, seed=seed)) for seed in (0, 1, 2**64 - 1)]
+    jobs = [
+        Job([1, 2, 3], 20, SamplingParams(temperature=1.0, seed=seed)) for seed in (0, 1, 2**64 - 1)
+    ]
     assert len({tuple(ids) for ids, _ in run_jobs(make_engine(load(tiny_model)), jobs)}) == 3
 
 

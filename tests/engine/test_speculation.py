@@ -18,7 +18,7 @@ from splitserve.engine.spec_decode.drafter import Ask, Draft, Drafter
 from splitserve.engine.spec_decode.lengths import AdaptiveLengths, FixedLengths
 from splitserve.engine.spec_decode.ngram import NgramDrafter, longest_match
 from splitserve.engine.spec_decode.speculator import DraftingSpeculator
-from splitserve.engine.types.request import Job, Sampling
+from splitserve.engine.types.request import Job, SamplingParams
 from splitserve.engine.types.sequence import Sequence
 from splitserve.v1.inference_pb2 import ModelInfo
 from splitserve.worker.requests.engine_request import make_job
@@ -148,7 +148,7 @@ def test_a_model_that_drafts_for_itself_is_never_wrong_however_its_kv_lags(model
     for _ in range(8):
         for _ in range(2):  # each goes on from part of an earlier one, answer included
             tokens = rng.choice(texts)[: rng.randint(0, 70)] + prompt(rng.randint(1, 20), seed)
-            job = Job(tokens, rng.randint(2, 40), Sampling(1.0, seed=rng.getrandbits(9)))
+            job = Job(tokens, rng.randint(2, 40), SamplingParams(1.0, seed=rng.getrandbits(9)))
             job.num_sequences = rng.choice([1, 1, 2])
             engine.scheduler.add(job)
         while any(not sequence.has_ended for sequence in engine.scheduler.sequences()):

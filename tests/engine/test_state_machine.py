@@ -29,7 +29,7 @@ from splitserve.core.tenancy.tenants import EVERYONE, Tenant
 from splitserve.engine.scheduler.beam_search import BeamSearch
 from splitserve.engine.types.kv_connector import NO_BLOCK, LoadState
 from splitserve.engine.types.request import Job
-from splitserve.engine.types.retention import Priority, Retention, Span
+from splitserve.engine.types.retention import Priority, Retention, RetentionRange
 
 WINDOWS = [
     *[[NO_WINDOW], [NO_WINDOW] * 2] * 2,
@@ -363,7 +363,7 @@ class Workers(RuleBasedStateMachine):
     # What the worker's event loop does
 
     def submit(self, rng, worker, spec, most_steps=3, **fields):
-        kept = Span(0, rng.randint(1, 20), Priority(rng.choice([0, 35, 35, 90])))
+        kept = RetentionRange(0, rng.randint(1, 20), Priority(rng.choice([0, 35, 35, 90])))
         fields["tenant"] = rng.choice(self.tenants)
         job = spec.job(priority=rng.choice([0, 0, 1]), retention=Retention([kept]), **fields)
         tokens = [list(job.resumed.get(index, ())) for index in range(spec.count)]

@@ -15,9 +15,9 @@ from splitserve.core.serving.channels import Dialer
 from splitserve.core.serving.rpc import RpcServer
 from splitserve.kernels.paged_kv import CacheGroup, PagedKv
 from splitserve.kernels.reference import ReferenceKernels
-from splitserve.kvtransfer.backends.nixl_transport import NixlLink
+from splitserve.kvtransfer.backends.nixl_transport import NixlTransport
 from splitserve.kvtransfer.layout.plan import Blocks, Piece, plan_pull
-from splitserve.kvtransfer.layout.staging import StagedLink
+from splitserve.kvtransfer.layout.staging import StagedTransport
 from splitserve.kvtransfer.layout.state import LocalPool
 from splitserve.kvtransfer.transports import Transports
 from splitserve.v1.kv_transfer_pb2 import KV_LAYOUT_PACKED, KV_LAYOUT_TOKEN_MAJOR, AgentState
@@ -52,7 +52,7 @@ async def move(backend, source, destination, pieces):
         forms = owner.pool.forms
         opening = reader.open_link(address, KvTransferStub(channel), forms != reader.pool.forms)
         link, is_staged = await opening
-        link = StagedLink(link, reader.pool.staging, forms) if is_staged else link
+        link = StagedTransport(link, reader.pool.staging, forms) if is_staged else link
         assert link.name == backend.lower()
         await link.read(lease.id, pieces)
         await link.close()
@@ -108,7 +108,7 @@ def test_a_cancelled_nixl_read_ends_only_when_no_more_bytes_can_arrive():
     )
 
     async def cancel_both():
-        link = NixlLink(agent, SimpleNamespace(name="owner"), [None])
+        link = NixlTransport(agent, SimpleNamespace(name="owner"), [None])
         begun, queued = (
             asyncio.create_task(link.read(b"", [Piece(0, i, 0, i, 0, 1)])) for i in range(2)
         )

@@ -13,7 +13,7 @@ from fleets import HAS_NIXL, HOST
 from splitserve.context_server.leases import Lease, Leases
 from splitserve.context_server.permits import LeaseKeeper, ask_leader
 from splitserve.context_server.transfer_service import KvTransferService, PoolService
-from splitserve.core.config.parallel import Layout
+from splitserve.core.config.parallel import ParallelConfig
 from splitserve.core.config.window import NO_WINDOW
 from splitserve.core.serving.channels import Dialer
 from splitserve.core.serving.rpc import RpcServer
@@ -113,8 +113,8 @@ def ranks(name, layout, *form):
 )
 def test_each_rank_gets_its_heads_and_layers(backend, theirs, ours, dtype, order):
     async def pull():
-        owners = ranks("owner", Layout(tensor_size=2), backend, theirs, dtype, order)
-        readers = ranks("reader", Layout(pipeline_size=2), backend, ours, dtype)
+        owners = ranks("owner", ParallelConfig(tensor_size=2), backend, theirs, dtype, order)
+        readers = ranks("reader", ParallelConfig(pipeline_size=2), backend, ours, dtype)
         async with hand_off(owners, readers) as world:
             await world.run()
         assert (world.errors, world.pull.transport) == ([], backend.lower())
@@ -135,9 +135,9 @@ def test_rank_0_speaks_for_any_rank_that_stages_between_gpus(
     caplog, owner, last_backend, is_staged
 ):
     async def pull():
-        first, last = Layout(tensor_size=2).shards()
+        first, last = ParallelConfig(tensor_size=2).shards()
         readers = [Rank("gpu", first, "DEFAULT", 32), Rank("gpu", last, last_backend, 32)]
-        async with hand_off(ranks(owner, Layout(), "DEFAULT", 32), readers) as world:
+        async with hand_off(ranks(owner, ParallelConfig(), "DEFAULT", 32), readers) as world:
             await world.run()
         assert world.errors == []
         return world.pull, *readers[0].transports.reports()
@@ -160,8 +160,10 @@ def test_a_rank_sends_only_blocks_of_a_claimed_lease_of_its_own():
             return await call.code()
 
     async def try_all():
-        owners = ranks("owner", Layout(tensor_size=3, has_attention_dp=True), "GRPC", 32)
-        async with hand_off(owners, ranks("reader", Layout(), "GRPC", 32), dp_rank=1) as world:
+        owners = ranks("owner", ParallelConfig(tensor_size=3, has_attention_dp=True), "GRPC", 32)
+        async with hand_off(
+            owners, ranks("reader", ParallelConfig(), "GRPC", 32), dp_rank=1
+        ) as world:
             lease, codes = world.lease, grpc.StatusCode
             assert await read(owners[1], lease, 0) == codes.NOT_FOUND
             lease.is_claimed = True
@@ -186,8 +188,8 @@ def test_blocks_stay_in_quarantine_while_another_rank_may_write(monkeypatch):
             await has_ended.wait()
 
     async def pull():
-        readers = ranks("reader", Layout(tensor_size=2), "GRPC", 32)
-        async with hand_off(ranks("owner", Layout(), "GRPC", 32), readers) as world:
+        readers = ranks("reader", ParallelConfig(tensor_size=2), "GRPC", 32)
+        async with hand_off(ranks("owner", ParallelConfig(), "GRPC", 32), readers) as world:
             running = asyncio.create_task(world.run(timeout_s=1))
             await until(lambda: world.errors)
             await asyncio.sleep(0.2)

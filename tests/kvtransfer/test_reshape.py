@@ -10,7 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from splitserve.kvtransfer.backends.reshaped import ReshapedLink
+from splitserve.kvtransfer.backends.reshaped import ReshapedTransport
 from splitserve.kvtransfer.layout.plan import Blocks, plan_pull
 from splitserve.kvtransfer.layout.reshape import Run, plan_reshape
 from splitserve.v1.kv_transfer_pb2 import CacheState
@@ -117,7 +117,7 @@ def test_every_element_is_written_once_from_the_right_source(pair, theirs, ours,
             width = len(cells) * theirs
             staging, num_writes = np.zeros((2, len(tables[0]), width), np.int64)
             links = {r: Copier(each, staging, num_writes) for r, each in sources.items()}
-            link = ReshapedLink(links, [plan[rank][index]], [theirs])
+            link = ReshapedTransport(links, [plan[rank][index]], [theirs])
             region = torch.empty(0, len(cells) * ours)
             ends = Blocks(tables[:1], theirs), Blocks(tables[1:], ours)
             pieces = plan_pull(*ends, range(num_tokens), [region])

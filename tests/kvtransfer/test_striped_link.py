@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from splitserve.kvtransfer.backends.striped import StripedLink
+from splitserve.kvtransfer.backends.striped import StripedTransport
 from splitserve.kvtransfer.layout.transport import TransferError
 
 
@@ -36,7 +36,7 @@ def test_each_piece_is_read_once(count, shares):
         links = [FakeLink(), FakeLink()]
         for link in links:
             link.may_end.set_result(None)
-        await StripedLink(links).read(b"", list(range(count)))
+        await StripedTransport(links).read(b"", list(range(count)))
         assert [len(link.pieces) for link in links] == shares
         assert links[0].pieces + links[1].pieces == list(range(count))
 
@@ -47,7 +47,7 @@ def test_each_piece_is_read_once(count, shares):
 def test_a_failed_or_cancelled_read_outlasts_the_link_that_still_writes(ending):
     async def run():
         quick, slow = FakeLink(TransferError("the owner died")), FakeLink()
-        read = asyncio.create_task(StripedLink([quick, slow]).read(b"", [0, 1]))
+        read = asyncio.create_task(StripedTransport([quick, slow]).read(b"", [0, 1]))
         quick.may_end.set_result(None)
         await settle()
         if ending is asyncio.CancelledError:

@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 from splitserve.core.config.settings import LoraConfig
 from splitserve.core.utils.errors import SetupError
 from splitserve.engine.types.prompt_outputs import PromptOutputs
-from splitserve.engine.types.request import Wanted
+from splitserve.engine.types.request import OutputOptions
 from splitserve.models.config.checkpoint import Checkpoint
 from splitserve.models.loader.load import decoder_config, read_config
 from splitserve.models.loader.peft import read_adapter
@@ -152,7 +152,7 @@ def test_a_lora_on_the_head_also_scores_the_prompt_and_checks_drafts(base, mixtu
     assert engine.scheduler.totals.num_accepted_tokens
 
     scored = job_with(base, model, lora, prompt + token_ids, max_tokens=1)
-    scored.prompt_outputs = PromptOutputs(len(scored.prompt), Wanted(), len(prompt))
+    scored.prompt_outputs = PromptOutputs(len(scored.prompt), OutputOptions(), len(prompt))
     run_jobs(make_engine(model), [job_with(base, model, None, prompt), scored])
     assert scored.prompt_outputs.result.prompt_log_probs == pytest.approx(log_probs, abs=1e-5)
 

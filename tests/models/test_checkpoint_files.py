@@ -18,7 +18,7 @@ from fleets import Router, Worker
 from safetensors.torch import load_file, save_file
 from shards import Ranks
 
-from splitserve.core.config.parallel import Layout
+from splitserve.core.config.parallel import ParallelConfig
 from splitserve.core.serving.embedding import embed
 from splitserve.core.utils.errors import RequestError, SetupError
 from splitserve.models.config import generation_config
@@ -95,7 +95,7 @@ def test_ranks_and_new_weights_refuse_an_unused_tensor_too(tmp_path):
     model = load(variants.write(tmp_path, "mixtral"))
     store(tmp_path, {name: torch.ones(1)})
     with pytest.raises(SetupError, match=name):
-        Ranks(tmp_path, Layout(2, 2))
+        Ranks(tmp_path, ParallelConfig(2, 2))
     with pytest.raises(SetupError, match=name):
         NewWeights(model).add_checkpoint(find_checkpoint(str(tmp_path)))
 

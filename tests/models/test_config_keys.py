@@ -22,8 +22,8 @@ from transformers import AutoModelForCausalLM, cache_utils, masking_utils, model
 from transformers.initialization import no_init_weights
 
 from splitserve.core.utils.errors import RequestError, SetupError
-from splitserve.engine.runner.graphs import RecordedSizes
-from splitserve.engine.runner.model_runner import Runner
+from splitserve.engine.runner.graphs import GraphSizes
+from splitserve.engine.runner.model_runner import ModelRunner
 from splitserve.models.config.checkpoint import Checkpoint, find_checkpoint
 from splitserve.models.config.families import FAMILIES
 from splitserve.models.loader.load import decoder_config, read_config
@@ -166,7 +166,7 @@ class Walk:
             served.encoder.load()
             job = served.job(self._prompt, 1, **self._options)
             with mock.patch.object(
-                Runner, "sample", autospec=True, side_effect=Runner.sample
+                ModelRunner, "sample", autospec=True, side_effect=ModelRunner.sample
             ) as spy:
                 served.run(job)
             return spy.call_args.args[2].logits[0]
@@ -175,7 +175,7 @@ class Walk:
         config = decoder_config(checkpoint, hf) if hf.model_type in FAMILIES else repr(hf)
         if config not in self._answers:
             model = load(self.folder, dtype="float32", max_seq_len=len(PROMPT))
-            (self._answers[config],) = logits_after(model, PROMPT, 1, RecordedSizes((1,)))
+            (self._answers[config],) = logits_after(model, PROMPT, 1, GraphSizes((1,)))
         return self._answers[config]
 
     @torch.inference_mode()

@@ -9,7 +9,7 @@ import transformers
 from encoder_engines import IMAGES, Served, cases_for
 from engines import NATIVE_KERNELS, load
 
-from splitserve.core.config.parallel import Layout
+from splitserve.core.config.parallel import ParallelConfig
 from splitserve.core.utils.errors import SetupError
 from splitserve.models.config.checkpoint import find_checkpoint
 from splitserve.models.encoders.selection import open_encoder
@@ -121,7 +121,7 @@ def test_the_digest_covers_the_encoder_and_late_loading_checks_it(folders, tmp_p
 
 def test_what_an_encoder_decoder_cannot_do_is_refused_by_name(folders):
     with pytest.raises(SetupError, match="tensor_parallel_size is 2, but an encoder-decoder"):
-        check_layout(find_checkpoint(str(folders["t5"])), Layout(tensor_size=2))
+        check_layout(find_checkpoint(str(folders["t5"])), ParallelConfig(tensor_size=2))
     with pytest.raises(SetupError, match=r"max_attention_window .* cross-attention"):
         Served(folders["t5"], "kv_cache_config.max_attention_window=8")
     with pytest.raises(SetupError, match=r"max_seq_len is 50, but the encoder .* takes 50"):

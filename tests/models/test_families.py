@@ -14,7 +14,7 @@ from variants import LLAMA3_ROPE, STRETCHED, rope
 
 from splitserve.core.config.window import NO_WINDOW, Window
 from splitserve.core.utils.errors import SetupError
-from splitserve.engine.runner.graphs import RecordedSizes
+from splitserve.engine.runner.graphs import GraphSizes
 from splitserve.engine.types.request import Job
 from splitserve.models.loader.load import DTYPES
 
@@ -94,7 +94,7 @@ def test_batches_chunks_and_cache_hits_change_no_bit(family):
 def test_padding_changes_neither_logits_nor_the_load_on_experts(family):
     plain, padded = (load(variants.folder_of(family)) for _ in range(2))
     expected = logits_after(plain, list(PROMPT[:9]), 3)
-    logits = logits_after(padded, list(PROMPT[:9]), 3, RecordedSizes((4,), pads=True))
+    logits = logits_after(padded, list(PROMPT[:9]), 3, GraphSizes((4,), pads=True))
     assert torch.equal(torch.stack(logits), torch.stack(expected))
     assert all(map(torch.equal, padded.expert_loads.values(), plain.expert_loads.values()))
 

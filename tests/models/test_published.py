@@ -12,7 +12,7 @@ from published import FORMATS
 from safetensors.torch import load_file, save_file
 from shards import Ranks
 
-from splitserve.core.config.parallel import Layout
+from splitserve.core.config.parallel import ParallelConfig
 from splitserve.core.utils.errors import SetupError
 from splitserve.kernels.release import Released, Shelf
 from splitserve.models.config.checkpoint import find_checkpoint
@@ -69,11 +69,11 @@ def test_a_checkpoint_matches_its_dequantized_weights(folders, family, form, ker
 @pytest.mark.parametrize(
     ("family", "form", "layout"),
     [
-        *(("llama", form, Layout(4)) for form in FORMATS if form != "gptq, desc_act"),
-        ("llama", "gptq, desc_act", Layout(pipeline_size=2)),
-        ("phi3", "gptq", Layout(2)),
-        ("mixtral", "awq", Layout(2)),
-        ("deepseek_v3", "fp8, by block", Layout(2, expert_size=2)),
+        *(("llama", form, ParallelConfig(4)) for form in FORMATS if form != "gptq, desc_act"),
+        ("llama", "gptq, desc_act", ParallelConfig(pipeline_size=2)),
+        ("phi3", "gptq", ParallelConfig(2)),
+        ("mixtral", "awq", ParallelConfig(2)),
+        ("deepseek_v3", "fp8, by block", ParallelConfig(2, expert_size=2)),
     ],
     ids=str,
 )
@@ -86,7 +86,7 @@ def test_so_do_its_shards(folders, family, form, layout):
 
 @pytest.mark.parametrize(("form", "most_bits"), [("fp8, by block", 9), ("awq", 5)])
 def test_experts_stay_quantized_in_a_shard(folders, form, most_bits):
-    model = Ranks(folders("mixtral", form)[0], Layout(2, expert_size=2)).models[0]
+    model = Ranks(folders("mixtral", form)[0], ParallelConfig(2, expert_size=2)).models[0]
     members = model.layers[0].mlp.part.gate_up.members
     tensors = [x for each in members for x in (each.weight, each.scales, each.zeros)]
     num_weights = 2 * 2 * 96 * 64  # two of the experts, with their gates
@@ -154,9 +154,9 @@ def test_settings_are_refused_before_a_download(folders, monkeypatch, settings, 
 def test_what_does_not_go_with_a_quantized_checkpoint_is_refused_by_name(folders):
     packed, plain = folders("llama", "gptq, desc_act")
     with pytest.raises(SetupError, match=r"tensor_parallel_size is 2, .* desc_act.* Only 1 would"):
-        check_layout(find_checkpoint(str(packed)), Layout(2))
+        check_layout(find_checkpoint(str(packed)), ParallelConfig(2))
     with pytest.raises(SetupError, match=r"heads have 16 elements.* 1 or 2 would do"):
-        check_layout(find_checkpoint(str(folders("phi3", "gptq")[0])), Layout(4))
+        check_layout(find_checkpoint(str(folders("phi3", "gptq")[0])), ParallelConfig(4))
     with pytest.raises(SetupError, match=r"quantization is int8, .* quantized already"):
         load(packed, quantization="int8")
     model = load(packed)

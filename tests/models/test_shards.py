@@ -10,7 +10,7 @@ import variants
 from engines import load
 from shards import Ranks
 
-from splitserve.core.config.parallel import Layout, Shard, Split
+from splitserve.core.config.parallel import ParallelConfig, Shard, Split
 from splitserve.core.utils.errors import SetupError
 from splitserve.kernels.low_rank import LowRankBatch
 from splitserve.models.config.checkpoint import find_checkpoint
@@ -24,19 +24,19 @@ from splitserve.models.weights.reader import Weights
 
 PROMPTS = [tiny.random_prompt(length, length) for length in (70, 9)]
 SPLITS = [
-    *((family, Layout(2, 2)) for family in variants.FAMILIES),
-    *((family, Layout(4)) for family in ("llama", "phi3", "deepseek_v2")),
-    *((family, Layout(3, has_attention_dp=True)) for family in ("llama", "gemma2", "gpt2")),
-    ("llama", Layout(7, has_attention_dp=True)),  # which divides nothing
-    ("mixtral", Layout(4, expert_size=4)),
-    ("qwen3_moe", Layout(4, expert_size=2)),
-    ("deepseek_v3", Layout(2, 2, expert_size=2, has_attention_dp=True)),
+    *((family, ParallelConfig(2, 2)) for family in variants.FAMILIES),
+    *((family, ParallelConfig(4)) for family in ("llama", "phi3", "deepseek_v2")),
+    *((family, ParallelConfig(3, has_attention_dp=True)) for family in ("llama", "gemma2", "gpt2")),
+    ("llama", ParallelConfig(7, has_attention_dp=True)),  # which divides nothing
+    ("mixtral", ParallelConfig(4, expert_size=4)),
+    ("qwen3_moe", ParallelConfig(4, expert_size=2)),
+    ("deepseek_v3", ParallelConfig(2, 2, expert_size=2, has_attention_dp=True)),
 ]
 
 
 @functools.cache
 def whole(family, quantization=None):
-    ranks = Ranks(variants.folder_of(family), Layout(), quantization=quantization)
+    ranks = Ranks(variants.folder_of(family), ParallelConfig(), quantization=quantization)
     return ranks, ranks.logits(PROMPTS)
 
 
@@ -53,12 +53,12 @@ def test_shards_add_up_to_the_whole_model(family, layout):
     ("family", "stages"), [("gpt2", (1, 1)), ("gemma3_text", (1, 2, 1)), ("deepseek_v3", (1, 2))]
 )
 def test_stages_change_no_bit(family, stages):
-    layout = Layout(pipeline_size=len(stages), layers_per_stage=stages)
+    layout = ParallelConfig(pipeline_size=len(stages), layers_per_stage=stages)
     assert torch.equal(Ranks(variants.folder_of(family), layout).logits(PROMPTS), whole(family)[1])
 
 
 def test_mlps_in_slices_change_no_bit_and_no_experts_load():
-    layout = Layout(2, expert_size=2, has_attention_dp=True)
+    layout = ParallelConfig(2, expert_size=2, has_attention_dp=True)
     at_once, in_slices = (Ranks(variants.folder_of("deepseek_v3"), layout) for _ in range(2))
     in_slices.most_mlp_tokens = 30
     assert torch.equal(in_slices.logits(PROMPTS), at_once.logits(PROMPTS))
@@ -76,7 +76,10 @@ def test_each_slice_of_an_mlp_gets_its_own_tokens_positions_and_loras():
 
 
 def test_a_rank_caches_its_own_heads_of_its_own_layers():
-    ranks, (one, _) = Ranks(variants.folder_of("gemma3_text"), Layout(4, 2)), whole("gemma3_text")
+    ranks, (one, _) = (
+        Ranks(variants.folder_of("gemma3_text"), ParallelConfig(4, 2)),
+        whole("gemma3_text"),
+    )
     ranks.logits(PROMPTS)
     (everything,), blocks = one.pools.values(), torch.arange(2)
     for shard, (wide, windowed) in ranks.pools.items():
@@ -88,15 +91,17 @@ def test_a_rank_caches_its_own_heads_of_its_own_layers():
 
 
 def test_int8_weights_are_the_same_under_every_layout():
-    ranks = Ranks(variants.folder_of("mixtral"), Layout(2), "reference", quantization="int8")
-    one = Ranks(variants.folder_of("mixtral"), Layout(), "reference", quantization="int8")
+    ranks = Ranks(
+        variants.folder_of("mixtral"), ParallelConfig(2), "reference", quantization="int8"
+    )
+    one = Ranks(variants.folder_of("mixtral"), ParallelConfig(), "reference", quantization="int8")
     torch.testing.assert_close(ranks.logits(PROMPTS), one.logits(PROMPTS), atol=3e-5, rtol=0)
     assert ranks.digest == one.digest != whole("mixtral")[0].digest
 
 
 def test_ranks_share_the_memory_and_the_hashing():
     folder = variants.folder_of("mixtral")
-    ranks = Ranks(folder, Layout(2, 2, expert_size=2), "reference")
+    ranks = Ranks(folder, ParallelConfig(2, 2, expert_size=2), "reference")
     weights, everything = Weights(find_checkpoint(str(folder))), whole("mixtral")[0].models[0]
 
     def size_of(names):
@@ -112,11 +117,19 @@ def test_ranks_share_the_memory_and_the_hashing():
 @pytest.mark.parametrize(
     ("family", "layout", "message"),
     [
-        ("llama", Layout(3), "size is 3, .* 4 attention heads. 1, 2 or 4 would do.*attention_dp"),
-        ("llama", Layout(pipeline_size=3), "pipeline_parallel_size is 3, .* from 1 to 2"),
-        ("llama", Layout(2, expert_size=2), "moe_expert_parallel_size is 2, .* no experts"),
-        ("mixtral", Layout(6, expert_size=3), "moe_expert_parallel_size is 3, .* 1 or 2 would do"),
-        ("qwen3_moe", Layout(25, has_attention_dp=True), "24 inner elements of an expert"),
+        (
+            "llama",
+            ParallelConfig(3),
+            "size is 3, .* 4 attention heads. 1, 2 or 4 would do.*attention_dp",
+        ),
+        ("llama", ParallelConfig(pipeline_size=3), "pipeline_parallel_size is 3, .* from 1 to 2"),
+        ("llama", ParallelConfig(2, expert_size=2), "moe_expert_parallel_size is 2, .* no experts"),
+        (
+            "mixtral",
+            ParallelConfig(6, expert_size=3),
+            "moe_expert_parallel_size is 3, .* 1 or 2 would do",
+        ),
+        ("qwen3_moe", ParallelConfig(25, has_attention_dp=True), "24 inner elements of an expert"),
     ],
 )
 def test_a_layout_that_does_not_divide_the_model_is_refused(family, layout, message):
@@ -127,16 +140,16 @@ def test_a_layout_that_does_not_divide_the_model_is_refused(family, layout, mess
 def test_ranks_must_divide_the_kv_heads_or_share_them_evenly(tmp_path):
     sizes = {"num_attention_heads": 12, "num_key_value_heads": 3, "hidden_size": 48}
     with pytest.raises(SetupError, match=r"3 KV heads.* 1, 3, 6 or 12 would do"):
-        check_layout(find_checkpoint(str(tiny.write_model(tmp_path, **sizes))), Layout(2))
+        check_layout(find_checkpoint(str(tiny.write_model(tmp_path, **sizes))), ParallelConfig(2))
 
 
 def test_a_model_of_no_native_family_has_one_rank(tmp_path):
     with pytest.raises(SetupError, match=r"pipeline_parallel_size is 2, .* no native family"):
-        check_layout(find_checkpoint(str(tiny.write_model(tmp_path, "olmo"))), Layout(1, 2))
+        check_layout(find_checkpoint(str(tiny.write_model(tmp_path, "olmo"))), ParallelConfig(1, 2))
 
 
 def test_a_shard_takes_no_new_weights():
-    model = load(variants.folder_of("llama"), shard=Shard(Layout(pipeline_size=2)))
+    model = load(variants.folder_of("llama"), shard=Shard(ParallelConfig(pipeline_size=2)))
     with pytest.raises(SetupError, match="divided among several ranks"):
         NewWeights(model).add("model.norm.weight", torch.ones(64))
 

@@ -8,9 +8,9 @@ from transformers import AutoModelForCausalLM
 
 from splitserve.core.config.window import NO_WINDOW, Window
 from splitserve.engine.runner.graphs import CPU_SIZES
-from splitserve.engine.runner.model_runner import Runner
-from splitserve.engine.types.request import Sampling
-from splitserve.engine.types.scheduler_output import Chunk, NewRow, StepPlan, TableUpdate
+from splitserve.engine.runner.model_runner import ModelRunner
+from splitserve.engine.types.request import SamplingParams
+from splitserve.engine.types.scheduler_output import Chunk, NewRow, SchedulerOutput, TableUpdate
 from splitserve.kernels.paged_kv import PagedKv
 
 PROMPT = tiny.random_prompt(300, seed=0)
@@ -30,14 +30,16 @@ def our_logits(model):
     """At the end of each chunk. Blocks turn to NaN once they are hidden."""
     blocks = list(range(len(PROMPT) // TOKENS_PER_BLOCK + 1))
     pools = [PagedKv.allocate(group, len(blocks)) for group in model.cache_groups(TOKENS_PER_BLOCK)]
-    runner = Runner(model, pools, 1, len(PROMPT), CPU_SIZES)
+    runner = ModelRunner(model, pools, 1, len(PROMPT), CPU_SIZES)
     tables = [TableUpdate(group, 0, 0, blocks) for group in range(len(pools))]
-    runner.prepare(StepPlan([], new_rows=[NewRow(0, Sampling(), 0)], table_updates=tables))
+    runner.prepare(
+        SchedulerOutput([], new_rows=[NewRow(0, SamplingParams(), 0)], table_updates=tables)
+    )
     logits = []
     for start, end in zip([0, *CHUNK_ENDS], CHUNK_ENDS, strict=False):
         for kv in pools:
             kv.blocks[list(kv.group.window.hidden_blocks(start, TOKENS_PER_BLOCK))] = 0xFF
-        step = StepPlan([Chunk(0, start, PROMPT[start:end], True)])
+        step = SchedulerOutput([Chunk(0, start, PROMPT[start:end], True)])
         logits.append(runner.forward(step).logits[0].clone())
     return torch.stack(logits)
 

@@ -10,7 +10,7 @@ from pretend_cuda.install import pretend_cuda
 from splitserve.engine.runner import model_runner as runner
 from splitserve.engine.runner.warm_up import _AllowAll
 from splitserve.engine.types.request import Job
-from splitserve.engine.types.sampler_output import Wanted
+from splitserve.engine.types.sampler_output import OutputOptions
 
 SETS = (
     "cuda_graph_config.batch_sizes=[32]",
@@ -29,7 +29,7 @@ def counts_of_steps(name, num_layers, kinds):
             if kind == "drafts":
                 streams[0].expected = [0] * 20
             if kind == "masked and ranked":
-                streams[0].shapers, streams[0].wanted = [_AllowAll()], Wanted(num_top=5)
+                streams[0].shapers, streams[0].wanted = [_AllowAll()], OutputOptions(num_top=5)
             prompts = [Job([2] * 3000, 1)] if kind == "mixed" else []
             for job in streams:
                 engine.scheduler.add(job)
@@ -70,12 +70,12 @@ def test_two_layers_of_other_models(name, in_decode, in_mixed):
 
 
 def test_a_stray_wait_breaks_the_budget(monkeypatch):
-    insert = runner.Runner._insert_last_samples
+    insert = runner.ModelRunner._insert_last_samples
 
     def insert_and_look(own, token_ids, token_rows):
         insert(own, token_ids, token_rows)
         assert token_ids.min() >= 0
 
-    monkeypatch.setattr(runner.Runner, "_insert_last_samples", insert_and_look)
+    monkeypatch.setattr(runner.ModelRunner, "_insert_last_samples", insert_and_look)
     *_, num_waits = counts_of_steps("Llama-3-8B", 2, ["decode"])["decode"]
     assert num_waits == LLAMA["decode"][-1] + 1

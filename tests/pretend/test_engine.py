@@ -17,7 +17,7 @@ from published import quantize
 
 from splitserve.client.options import make_request
 from splitserve.core.utils.errors import SetupError
-from splitserve.engine.types.multimodal import JobMedia
+from splitserve.engine.types.multimodal import MultimodalInput
 from splitserve.engine.types.request import Job
 from splitserve.kernels.cuda import backend
 from splitserve.v1.inference_pb2 import ModelInfo, Request
@@ -153,7 +153,7 @@ def test_an_encoder_decoder_gives_what_the_cpu_does_through_replays(card, tmp_pa
         request.multimodal_input.multimodal_lengths.append(3)
         request.multimodal_input.multimodal_hashes.append(bytes(32))
         job = Job(request.input_token_ids[:], 3, wants_log_probs=True)
-        job.media = JobMedia(request, MediaInfo(placeholder_id=1, decoder_start_ids=[0]))
+        job.media = MultimodalInput(request, MediaInfo(placeholder_id=1, decoder_start_ids=[0]))
         job.media.rows[0] = np.random.default_rng(0).standard_normal((3, 48), np.float32)
         return [job]
 

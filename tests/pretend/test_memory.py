@@ -14,7 +14,7 @@ from splitserve.core.utils.errors import SetupError
 from splitserve.core.utils.tensors import to_tensor, with_elements
 from splitserve.engine.runner import warm_up
 from splitserve.engine.types.request import Job
-from splitserve.engine.types.sampler_output import Wanted
+from splitserve.engine.types.sampler_output import OutputOptions
 from splitserve.models.config.checkpoint import find_checkpoint
 from splitserve.models.encoders.selection import open_encoder
 from splitserve.v1.media_pb2 import Media
@@ -36,7 +36,7 @@ def card_with(spare_gb):
 
 def heavy_traffic(engine, vocab_size, hidden_size):
     """A full batch with drafts, masks and ranks, beside n = 128 and long prompts of embeddings."""
-    shaper, wanted = warm_up._AllowAll(), Wanted(num_top=20)
+    shaper, wanted = warm_up._AllowAll(), OutputOptions(num_top=20)
     streams = [Job([index], 16, wanted=wanted, expected=[0] * 16) for index in range(250)]
     streams[0].shapers, streams[0].wanted = [shaper], None
     embeddings = Embeddings(vocab_size, np.zeros((4000, hidden_size), np.float32))

@@ -18,7 +18,7 @@ from splitserve.worker.admin.weights import trainer_group
 def residence(card, llama):
     model, settings = load(llama, "max_batch_size=2")
     worker = mock.Mock(**{"engine.ask": asyncio.to_thread})
-    made = module.Residence(worker, start(model, settings), model, [], settings)
+    made = module.WeightManager(worker, start(model, settings), model, [], settings)
     card.counts.clear()
     return made
 

@@ -6,11 +6,11 @@ import itertools
 import pytest
 
 from splitserve.core.config.loading import load_settings
-from splitserve.core.serving.request_context import Ticket
+from splitserve.core.serving.request_context import RequestContext
 from splitserve.core.tenancy.tenants import Tenant, current_tenant
 from splitserve.core.utils.errors import RequestError
 from splitserve.router.dispatch.dispatcher import Dispatcher
-from splitserve.router.dispatch.routed_request import Journey
+from splitserve.router.dispatch.routed_request import RoutedRequest
 from splitserve.router.registry.membership import Membership
 from splitserve.v1.inference_pb2 import Request
 from splitserve.v1.worker_pb2 import ExchangeResponse, Load, WorkerInfo
@@ -39,8 +39,10 @@ class Rig:
 
         for index in range(count):
             request = Request(input_token_ids=[1], priority=priority, tenant=tenant._asdict())
-            ticket = Ticket(next(self._ids), is_first=not (is_list and index))
-            self._tasks.append(asyncio.create_task(reserve(Journey(ticket, request))))
+            request_context = RequestContext(next(self._ids), is_first=not (is_list and index))
+            self._tasks.append(
+                asyncio.create_task(reserve(RoutedRequest(request_context, request)))
+            )
         await asyncio.sleep(0)
         await asyncio.sleep(0)
 

@@ -3,10 +3,10 @@
 import pytest
 
 from splitserve.core.config.loading import load_settings
-from splitserve.core.serving.request_context import Ticket
+from splitserve.core.serving.request_context import RequestContext
 from splitserve.core.utils.hashing import short_hashes
 from splitserve.router.dispatch.dispatcher import Dispatcher
-from splitserve.router.dispatch.routed_request import Journey
+from splitserve.router.dispatch.routed_request import RoutedRequest
 from splitserve.router.registry.cache_index import Prompt
 from splitserve.router.registry.membership import Membership
 from splitserve.v1.cache_pb2 import CacheEvent
@@ -42,7 +42,9 @@ def stored(indices):
 
 
 def choose(queue, **fields):
-    journey = Journey(Ticket(1), Request(input_token_ids=TOKENS, max_tokens=1, **fields))
+    journey = RoutedRequest(
+        RequestContext(1), Request(input_token_ids=TOKENS, max_tokens=1, **fields)
+    )
     if worker := queue.choose(journey):
         worker.release(journey.leg_id, abort=False)
     return worker

@@ -13,7 +13,7 @@ from splitserve.core.config.limits import MAX_CACHE_WATCHES
 from splitserve.core.config.loading import load_settings
 from splitserve.core.serving.channels import Dialer
 from splitserve.core.serving.inference_service import INFERENCE, InferenceService
-from splitserve.core.serving.inflight_limiter import Door
+from splitserve.core.serving.inflight_limiter import InflightLimiter
 from splitserve.core.serving.rpc import RpcServer
 from splitserve.core.utils.errors import RequestError, unavailable
 from splitserve.router.admin import watches as watches_module
@@ -156,14 +156,14 @@ def test_watches_are_limited_and_a_closed_one_makes_room():
 
 def test_no_drain_waits_for_a_watch():
     async def test(watches):
-        door, server = Door(), RpcServer(HOST, 0, {})
+        limiter, server = InflightLimiter(), RpcServer(HOST, 0, {})
         service = InferenceService(SimpleNamespace(watch_cache=watches.watch))
-        server.add(INFERENCE, door, service, StepWatches(None))
+        server.add(INFERENCE, limiter, service, StepWatches(None))
         await server.start()
         async with Dialer().open(f"{HOST}:{server.port}") as channel:
             call = InferenceStub(channel).WatchCache(WatchCacheRequest())
             assert brief(await call.read()) == ("w", 1)
-            await door.wait_until_empty()
+            await limiter.wait_until_empty()
         await server.stop()
 
     with_watches([ScriptedWorker("w", [1, FREEZE])], test)

@@ -52,7 +52,7 @@ def test_replies_that_outgrow_the_budget_wait_and_lose_nothing(router, monkeypat
         real(worker, request_id, cause)
 
     expected = [answers(router.inference.Generate(request(seed))) for seed in range(3)]
-    causes, real, budget = [], RemoteWorker.interrupt, router.router.door.replies
+    causes, real, budget = [], RemoteWorker.interrupt, router.router.limiter.replies
     monkeypatch.setattr(RemoteWorker, "interrupt", interrupt)
     monkeypatch.setattr(budget, "max_bytes", 400)  # each reply comes to 1,920
     for module in (cost, reply_budget):

@@ -1,14 +1,14 @@
 import pytest
 
-from splitserve.core.serving.request_context import Ticket
+from splitserve.core.serving.request_context import RequestContext
 from splitserve.core.utils.errors import RequestError
-from splitserve.router.dispatch.routed_request import Journey
+from splitserve.router.dispatch.routed_request import RoutedRequest
 from splitserve.router.registry.interruption import Cause
 from splitserve.v1.inference_pb2 import Request, Result
 
 
 def test_only_losses_count_and_a_new_token_starts_the_count_again():
-    journey = Journey(Ticket(1), Request(input_token_ids=[1], max_tokens=9))
+    journey = RoutedRequest(RequestContext(1), Request(input_token_ids=[1], max_tokens=9))
     for offset in range(3):
         journey.progress.add(Result(output_token_ids=[7], output_offset=offset))
         for cause in (Cause.LOST, Cause.MOVED, Cause.SET_ASIDE, Cause.LOST, Cause.MOVED):

@@ -11,7 +11,7 @@ from tokenizers import models, pre_tokenizers, processors
 
 from splitserve.core.config.limits import MAX_SESSION_BYTES
 from splitserve.core.config.settings import RouterSettings
-from splitserve.core.serving.request_context import Ticket
+from splitserve.core.serving.request_context import RequestContext
 from splitserve.core.utils.errors import RequestError, overloaded
 from splitserve.router.frontend.sessions import Sessions
 from splitserve.router.text.tokenizer import Tokenizer
@@ -40,7 +40,7 @@ async def say(sessions, name, token_ids, results=None, tokenizer=NO_TOKENIZER, *
     place = {"id": "s"} | place
     request = Request(input_token_ids=token_ids, max_tokens=1, label=name, session_params=place)
     sessions.complete_prompt(request, tokenizer)
-    async for _ in sessions.record(Ticket(1), request, LIMITS, results or one_token()):
+    async for _ in sessions.record(RequestContext(1), request, LIMITS, results or one_token()):
         pass
     return request.input_token_ids[:]
 

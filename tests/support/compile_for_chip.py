@@ -35,8 +35,8 @@ from splitserve.core.config.window import Window
 from splitserve.engine.build import build_engine, with_defaults_for
 from splitserve.engine.sampling import logprobs as describe
 from splitserve.engine.sampling.sampler import Sampler
-from splitserve.engine.types.request import Job, Sampling
-from splitserve.engine.types.sampler_output import Wanted
+from splitserve.engine.types.request import Job, SamplingParams
+from splitserve.engine.types.sampler_output import OutputOptions
 from splitserve.kernels.cuda.backend import TritonKernels
 from splitserve.kernels.cuda.common.chip import Chip
 from splitserve.kernels.paged_kv import PagedKv
@@ -132,14 +132,14 @@ for case in sys.argv[1:]:
 
         stage["when"] = "serving"
         for index, length in enumerate([1, 16, 17, 5000, 5000, *[40] * 30]):
-            sampling = Sampling(0.7, 20, 0.9) if index % 2 else Sampling()
+            sampling = SamplingParams(0.7, 20, 0.9) if index % 2 else SamplingParams()
             job = Job(
                 [index] * length,
                 2 + (index if has_graphs else index // 4),
                 sampling,
                 wants_log_probs=True,
             )
-            job.wanted = Wanted(num_top=index) if index in (3, 15) else None
+            job.wanted = OutputOptions(num_top=index) if index in (3, 15) else None
             if model.config.cross and length > 1:
                 job.media = encoded_already(length - 1, model.config.hidden_size, index == 2)
             engine.scheduler.add(job)

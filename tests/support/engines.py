@@ -6,10 +6,10 @@ from splitserve.core.config.loading import load_settings
 from splitserve.core.utils.tensors import to_tensor
 from splitserve.engine.build import allocate_kv, build_engine
 from splitserve.engine.runner.graphs import CPU_SIZES
-from splitserve.engine.runner.model_runner import Runner
-from splitserve.engine.types.multimodal import JobMedia
-from splitserve.engine.types.request import Sampling
-from splitserve.engine.types.scheduler_output import Chunk, NewRow, StepPlan, TableUpdate
+from splitserve.engine.runner.model_runner import ModelRunner
+from splitserve.engine.types.multimodal import MultimodalInput
+from splitserve.engine.types.request import SamplingParams
+from splitserve.engine.types.scheduler_output import Chunk, NewRow, SchedulerOutput, TableUpdate
 from splitserve.kernels.cpu.native import usable_instruction_sets
 from splitserve.kernels.paged_kv import PagedKv
 from splitserve.kernels.selection import select_kernels
@@ -46,7 +46,7 @@ def encoded_already(length, hidden_size, has_mask):
     request.multimodal_input.multimodal_hashes.append(b"%32d" % length)
     if has_mask:
         request.cross_attention_mask.CopyFrom(to_tensor(np.ones((1, length), np.int32)))
-    media = JobMedia(request, MediaInfo(placeholder_id=1, decoder_start_ids=[0]))
+    media = MultimodalInput(request, MediaInfo(placeholder_id=1, decoder_start_ids=[0]))
     media.rows[0] = np.zeros((length, hidden_size), np.float32)
     return media
 
@@ -67,12 +67,14 @@ def logits_after(model, token_ids, num_last, sizes=CPU_SIZES):
     num_blocks = -(-len(token_ids) // 32)
     groups, blocks = model.cache_groups(32), list(reversed(range(num_blocks)))
     pools = [PagedKv.allocate(group, num_blocks, model.kernels.device) for group in groups]
-    runner = Runner(model, pools, max(sizes.sizes), len(token_ids), sizes)
+    runner = ModelRunner(model, pools, max(sizes.sizes), len(token_ids), sizes)
     split = len(token_ids) - num_last + 1
-    plan = StepPlan(
+    plan = SchedulerOutput(
         chunks=[Chunk(0, 0, token_ids[:split], True)],
-        new_rows=[NewRow(0, Sampling(), 0)],
+        new_rows=[NewRow(0, SamplingParams(), 0)],
         table_updates=[TableUpdate(group, 0, 0, blocks) for group in range(len(pools))],
     )
-    steps = [StepPlan([Chunk(0, i, [token_ids[i]], True)]) for i in range(split, len(token_ids))]
+    steps = [
+        SchedulerOutput([Chunk(0, i, [token_ids[i]], True)]) for i in range(split, len(token_ids))
+    ]
     return [runner.forward(step).logits[0].float().cpu() for step in (plan, *steps)]

@@ -13,13 +13,13 @@ from engines import worker_settings
 from splitserve.core.config.window import NO_WINDOW
 from splitserve.engine.engine import Engine
 from splitserve.engine.kv_cache.blocks.pool import BlockPool
-from splitserve.engine.kv_cache.manager import KvCache
+from splitserve.engine.kv_cache.manager import KvCacheManager
 from splitserve.engine.kv_cache.offload.tier import Tier
 from splitserve.engine.kv_cache.offload.tiers import Tiers
 from splitserve.engine.scheduler.scheduler import Scheduler
-from splitserve.engine.types.heartbeat import Pulse
+from splitserve.engine.types.heartbeat import Heartbeat
 from splitserve.engine.types.kv_connector import NO_BLOCK, LoadState
-from splitserve.engine.types.sampler_output import Sampled
+from splitserve.engine.types.sampler_output import SamplerOutput
 from splitserve.engine.types.scheduler_output import LAST_SAMPLED
 
 BLOCK = 4
@@ -48,14 +48,14 @@ def expected_output(prompt, count, index=0):
 
 
 def first_tokens(prompt, count=1):
-    return Sampled([next_token(kv_of(prompt), index) for index in range(count)])
+    return SamplerOutput([next_token(kv_of(prompt), index) for index in range(count)])
 
 
 def best_rivals(kv, count):
     """A beam's next tokens, with made-up scores."""
     scores = {token: -(hash((*kv, token)) % 9973) / 1000 for token in range(VOCAB_SIZE)}
     best = sorted(scores, key=scores.get, reverse=True)[:count]
-    return Sampled(best, scores=[scores[token] for token in best])
+    return SamplerOutput(best, scores=[scores[token] for token in best])
 
 
 class FakeRunner:
@@ -63,7 +63,7 @@ class FakeRunner:
         self.windows, num_groups = windows, len(windows)
         self.memory = [{} for _ in range(num_groups)]  # (block, offset) -> KV
         self.tables = [{} for _ in range(num_groups)]  # (row, index) -> block
-        self.pulse = Pulse()
+        self.pulse = Heartbeat()
         self.indices, self.last_sampled, self.plans = {}, {}, []
 
     def check_device(self):
@@ -96,11 +96,13 @@ class FakeRunner:
             self.last_sampled[chunk.row] = next_token(kv, self.indices[chunk.row])
             stem = plan.special.get(index)
             if stem is None or not stem.is_stem:
-                samples.append(Sampled([self.last_sampled[chunk.row]]))
+                samples.append(SamplerOutput([self.last_sampled[chunk.row]]))
             elif stem.job.search:
                 samples.append(best_rivals(kv, stem.job.search.num_rivals(stem)))
             else:
-                samples.append(Sampled([next_token(kv, i) for i in range(stem.job.num_sequences)]))
+                samples.append(
+                    SamplerOutput([next_token(kv, i) for i in range(stem.job.num_sequences)])
+                )
         return SimpleNamespace(wait=lambda: samples)
 
     def _compute(self, group, chunk):
@@ -158,7 +160,7 @@ class FakeEngine(Engine):
         least = settings.kv_cache_config.secondary_offload_min_priority
         tiers = Tiers(behind, FakeMemory(self.runner), least)
         tiers.saver = tiers.fetcher = self.copier
-        self.cache = KvCache(pools, tiers, BLOCK, b"root", settings)
+        self.cache = KvCacheManager(pools, tiers, BLOCK, b"root", settings)
         super().__init__(Scheduler(settings, self.cache), self.runner, overlaps)
 
     def add(self, *jobs):

@@ -12,7 +12,7 @@ from grpc import StatusCode
 from splitserve.core.tenancy.tenants import Tenant
 from splitserve.engine.sampling.logits_processors import grammar as following
 from splitserve.engine.sampling.logits_processors.apply import collect_edits
-from splitserve.engine.types.heartbeat import Pulse
+from splitserve.engine.types.heartbeat import Heartbeat
 from splitserve.engine.types.request import Job
 from splitserve.engine.types.sequence import Sequence
 from splitserve.v1.inference_pb2 import GuidedDecodingParams, ModelInfo
@@ -90,7 +90,7 @@ class Steps:
         longest_s = 0.0
         for _ in range(count):
             running, start = [s for s in self._sequences if not s.job.failure], self.now_s
-            edits = collect_edits(dict(enumerate(running)), tiny.VOCAB_SIZE, Pulse())
+            edits = collect_edits(dict(enumerate(running)), tiny.VOCAB_SIZE, Heartbeat())
             for line, mask in edits.masks.items():
                 bits = int.from_bytes(mask, "little")
                 running[line].token_ids.append((bits & -bits).bit_length() - 1)

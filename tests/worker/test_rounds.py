@@ -5,7 +5,7 @@ import asyncio
 from splitserve.engine.types.request import Job
 from splitserve.engine.types.sequence import Output
 from splitserve.v1.inference_pb2 import LENGTH, NOT_FINISHED
-from splitserve.worker.requests.coalescer import Rounds
+from splitserve.worker.requests.coalescer import OutputCoalescer
 
 
 class Stream:
@@ -30,14 +30,14 @@ class Stream:
 
 
 def test_nothing_waits_unless_the_router_asks():
-    stream = Stream(Rounds())
+    stream = Stream(OutputCoalescer())
     stream.step(3)
     assert stream.received == [[0], [1], [2]]
 
 
 def test_a_round_joins_tokens_but_holds_neither_the_first_nor_the_last():
     async def run():
-        rounds = Rounds()
+        rounds = OutputCoalescer()
         rounds.round_ms = 1
         short, long = Stream(rounds, max_tokens=4), Stream(rounds)
         short.step(4)

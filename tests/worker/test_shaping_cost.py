@@ -12,7 +12,7 @@ from splitserve.client.options import make_request
 from splitserve.core.config.limits import MAX_SEQUENCES, MAX_WORD_TOKENS, MAX_WORDS
 from splitserve.core.utils.stop_words import StopWords
 from splitserve.engine.sampling.logits_processors.apply import apply_edits, collect_edits
-from splitserve.engine.types.heartbeat import Pulse
+from splitserve.engine.types.heartbeat import Heartbeat
 from splitserve.engine.types.logits_update import BANNED
 from splitserve.engine.types.sequence import Sequence
 from splitserve.v1.inference_pb2 import ModelInfo
@@ -34,7 +34,9 @@ def shaped(job, outputs, vocab_size):
     """Logits that were all 1, after each output."""
     sequences = {i: Sequence(job, i, job.prompt + output) for i, output in enumerate(outputs)}
     logits = torch.ones(len(outputs), vocab_size)
-    apply_edits(None, logits, collect_edits(sequences, vocab_size, Pulse()), sequences, Pulse())
+    apply_edits(
+        None, logits, collect_edits(sequences, vocab_size, Heartbeat()), sequences, Heartbeat()
+    )
     assert job.failure is None
     return logits
 
@@ -59,9 +61,9 @@ def test_a_step_of_the_most_sequences_takes_little_memory(options, most_mib):
         job = make_job(request, ModelInfo(vocab_size=VOCAB_SIZE), {})
         job.prompt = PROMPT  # it is not the settings' cost
         sequences = {i: Sequence(job, i, token_ids) for i in range(MAX_SEQUENCES)}
-        edits = collect_edits(sequences, VOCAB_SIZE, Pulse())
+        edits = collect_edits(sequences, VOCAB_SIZE, Heartbeat())
         if not edits.penalties:
-            apply_edits(None, logits, edits, sequences, Pulse())
+            apply_edits(None, logits, edits, sequences, Heartbeat())
         _, peak_bytes = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

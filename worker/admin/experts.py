@@ -10,7 +10,7 @@ from splitserve.v1 import admin_pb2 as pb
 
 from ...core.protocol.admin import check_recording
 from ...core.utils.errors import RequestError, SetupError, unavailable
-from ...distributed.rank_group import Team
+from ...distributed.rank_group import RankGroup
 from ...entrypoints.worker.parts import read_loads
 from ...models.layers.model import Model
 from ..worker import Worker
@@ -20,7 +20,7 @@ Loads = dict[int, NDArray[np.int64]]
 
 
 class ExpertRecorder:
-    def __init__(self, worker: Worker, model: Model, team: Team | None) -> None:
+    def __init__(self, worker: Worker, model: Model, team: RankGroup | None) -> None:
         self._worker = worker
         self._model = model
         self._team = team

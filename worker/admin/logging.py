@@ -4,7 +4,7 @@ from splitserve.v1.admin_pb2 import ConfigureLoggingResponse
 from splitserve.v1.logging_pb2 import ConfigureLoggingRequest
 
 from ...core.config.settings import WorkerSettings
-from ...core.observability.records import Record
+from ...core.observability.records import RequestRecord
 from ...core.observability.request_log import RequestLog
 from ..worker import Worker
 from .outcome import check_call, outcome_of
@@ -23,6 +23,8 @@ class WorkerLogging:
         state = await self.log.configure(request)
         return ConfigureLoggingResponse(workers=[outcome_of(self._worker, logging=state)])
 
-    def _observe(self, record: Record) -> None:
+    def _observe(self, record: RequestRecord) -> None:
         """A request is dumped once, by the server that its client called, which has its ticket."""
-        self.log.observe(record, is_dumped_elsewhere=record.request_id not in self._worker.tickets)
+        self.log.observe(
+            record, is_dumped_elsewhere=record.request_id not in self._worker.request_contexts
+        )

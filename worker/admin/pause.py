@@ -10,11 +10,11 @@ from ...core.utils.waiting import to_the_end
 from ..worker import Worker
 from .carried_state import leave_stops
 from .outcome import check_call, check_pausing_call, outcome_of
-from .weights.manager import Residence
+from .weights.manager import WeightManager
 
 
 class PauseAdmin:
-    def __init__(self, worker: Worker, residence: Residence) -> None:
+    def __init__(self, worker: Worker, residence: WeightManager) -> None:
         self._worker = worker
         self._pauses = worker.pauses
         self._residence = residence

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...engine.runner.row_state import sampling_table
-from ...engine.types.request import Sampling
+from ...engine.types.request import SamplingParams
 from ...kernels.interface import PADDING, Routing
 from ...kernels.memory import CPU
 from .trial import REFERENCE, TOLERANCES, Trial, compare, compare_exactly, ints
@@ -15,12 +15,12 @@ _NEAR = 1e-3  # between two logits: far more than float32's rounding moves them
 _NUM_LIKELY = 24
 # Each filter keeps about three of the likely tokens, and no cut falls near a token's edge.
 _SAMPLINGS = (
-    Sampling(0.0),
-    Sampling(1.0),
-    Sampling(0.7, top_k=3),
-    Sampling(1.0, top_p=0.25),
-    Sampling(1.0, min_p=0.85),
-    Sampling(2.0, top_k=16, top_p=0.2),
+    SamplingParams(0.0),
+    SamplingParams(1.0),
+    SamplingParams(0.7, top_k=3),
+    SamplingParams(1.0, top_p=0.25),
+    SamplingParams(1.0, min_p=0.85),
+    SamplingParams(2.0, top_k=16, top_p=0.2),
 )
 
 

@@ -12,7 +12,7 @@ from ...engine.types.sequence import Output
 Receive = Callable[[Output], None]
 
 
-class Rounds:
+class OutputCoalescer:
     def __init__(self) -> None:
         self.round_ms = 0  # 0 passes everything on at once
         self._held: dict[tuple[Job, int], tuple[Receive, Output]] = {}

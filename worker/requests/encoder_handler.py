@@ -14,16 +14,16 @@ from splitserve.v1.inference_pb2 import (
 )
 
 from ...core.observability.monitor import Watch
-from ...core.observability.records import Record, outcome_of
+from ...core.observability.records import RequestRecord, outcome_of
 from ...core.protocol.results import never_started, split_result
 from ...core.utils.errors import RequestError, as_request_error
-from ...engine.types.multimodal import JobMedia
+from ...engine.types.multimodal import MultimodalInput
 from .handler import Reply
 from .output_processor import add_encoder_output
 
 
-class EncoderCall:
-    """It has the methods of a `Call` that others use."""
+class EncoderHandler:
+    """It has the methods of a `RequestHandler` that others use."""
 
     def __init__(
         self, request_id: int, request: Request, reply: Reply, watch: Watch, worker_id: str
@@ -37,7 +37,10 @@ class EncoderCall:
         self._on_end: Callable[[], object] | None = None  # while it runs
 
     def start(
-        self, media: JobMedia, fill: Callable[[int], Awaitable[None]], on_end: Callable[[], object]
+        self,
+        media: MultimodalInput,
+        fill: Callable[[int], Awaitable[None]],
+        on_end: Callable[[], object],
     ) -> None:
         async def encode_all() -> None:
             try:
@@ -68,7 +71,7 @@ class EncoderCall:
     def close(self) -> None:
         self._end("cancelled")
 
-    def _finish(self, reason: FinishReason, media: JobMedia | None) -> None:
+    def _finish(self, reason: FinishReason, media: MultimodalInput | None) -> None:
         self._end(outcome_of([reason]))
         result = never_started(self._request, reason)[-1]
         result.sequence_index = 0
@@ -88,4 +91,4 @@ class EncoderCall:
             wait.cancel()
         self._metrics.last_token_time = time.time()
         own = self._request, self._metrics, 0, 0, outcome
-        self._watch.end(Record(origin.request_id, *own, origin.prompt_index, error))
+        self._watch.end(RequestRecord(origin.request_id, *own, origin.prompt_index, error))

@@ -19,7 +19,7 @@ from ...core.tenancy.tenant_cache import TenantCache
 from ...core.tenancy.tenants import Tenant, salt_of, tenant_of
 from ...core.utils.errors import RequestError, SetupError, invalid
 from ...core.utils.tensors import from_tensor
-from ...engine.types.multimodal import JobMedia
+from ...engine.types.multimodal import MultimodalInput
 
 if TYPE_CHECKING:
     from ...models.encoders.encoder import Encoder
@@ -40,7 +40,9 @@ class Encoding:
         self._thread = SharedThreads(1, "encoding", has_spare=False)
         self._cache = TenantCache[Rows](capacity_bytes)
 
-    async def fill(self, media: JobMedia, index: int, request: Request, supply: Supply) -> None:
+    async def fill(
+        self, media: MultimodalInput, index: int, request: Request, supply: Supply
+    ) -> None:
         """Give a job one of its embeddings. `supply` is asked only if that is not cached."""
         key = salt_of(request), request.multimodal_input.multimodal_hashes[index]
         if (rows := self._cache.get(tenant := tenant_of(request), key)) is None:

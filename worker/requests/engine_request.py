@@ -13,7 +13,7 @@ from ...core.tenancy.tenants import salt_of, tenant_of
 from ...core.utils.messages import fields_of
 from ...core.utils.stop_words import StopWords
 from ...core.utils.tensors import from_tensor
-from ...engine.sampling.logits_processors.acceptance_threshold import Lenience
+from ...engine.sampling.logits_processors.acceptance_threshold import AcceptanceThreshold
 from ...engine.sampling.logits_processors.bans import (
     BadWords,
     MinTokens,
@@ -23,12 +23,18 @@ from ...engine.sampling.logits_processors.bans import (
 from ...engine.sampling.logits_processors.penalties import Bias, Penalties, TopPDecay
 from ...engine.sampling.logits_processors.plugins import Plugin, Processor
 from ...engine.scheduler.beam_search import BeamSearch
-from ...engine.types.logits_processor import Shaper
-from ...engine.types.multimodal import JobMedia
+from ...engine.types.logits_processor import LogitsProcessor
+from ...engine.types.multimodal import MultimodalInput
 from ...engine.types.prompt_outputs import PromptOutputs
-from ...engine.types.request import Job, Sampling
-from ...engine.types.retention import DEFAULT_PRIORITY, NO_RETENTION, Priority, Retention, Span
-from ...engine.types.sampler_output import Wanted
+from ...engine.types.request import Job, SamplingParams
+from ...engine.types.retention import (
+    DEFAULT_PRIORITY,
+    NO_RETENTION,
+    Priority,
+    Retention,
+    RetentionRange,
+)
+from ...engine.types.sampler_output import OutputOptions
 
 _LOWEST_TOP_P = 1e-6
 
@@ -52,7 +58,7 @@ def make_job(request: Request, model: ModelInfo, processors: Mapping[str, Proces
         adapter_digest=requests.adapter_of(request),
         embeddings=(embeddings := Embeddings.of(request, model.vocab_size)),
         brings_embeddings=embeddings is not None,
-        media=JobMedia(request, model.media) if requests.has_media(request) else None,
+        media=MultimodalInput(request, model.media) if requests.has_media(request) else None,
         expected=request.external_draft_tokens_config.tokens[:],
         retention=_retention(request),
         wants_log_probs=requests.wants_log_probs(request.output_config),
@@ -83,7 +89,7 @@ def make_job(request: Request, model: ModelInfo, processors: Mapping[str, Proces
     if (draft := request.external_draft_tokens_config).HasField("acceptance_threshold"):
         logits = from_tensor(draft.logits) if draft.HasField("logits") else None
         terms = draft.acceptance_threshold, job.sampling.temperature or 1.0
-        job.shapers.append(Lenience.of(len(job.prompt), job.expected, logits, *terms))
+        job.shapers.append(AcceptanceThreshold.of(len(job.prompt), job.expected, logits, *terms))
     return job
 
 
@@ -91,10 +97,10 @@ def _get(config: SamplingConfig, name: str, default: float) -> float:
     return getattr(config, name) if config.HasField(name) else default  # pyright: ignore[reportArgumentType]
 
 
-def _sampling(config: SamplingConfig) -> Sampling:
+def _sampling(config: SamplingConfig) -> SamplingParams:
     is_random = any(map(config.HasField, ("top_k", "top_p", "min_p")))
     top_p = _get(config, "top_p", 1.0)  # 0 leaves only the likeliest token
-    return Sampling(
+    return SamplingParams(
         temperature=_get(config, "temperature", float(is_random)) if top_p else 0.0,
         top_k=config.top_k,
         top_p=top_p or 1.0,
@@ -112,10 +118,10 @@ def _retention(request: Request) -> Retention:
         end = min(fields.get("token_end", prompt_len), prompt_len)
         if each.token_start < end:
             priority = _priority(fields.get("priority"), fields.get("duration_ms"))
-            spans.append(Span(each.token_start, end, priority))
+            spans.append(RetentionRange(each.token_start, end, priority))
     if (value := fields_of(config).get("decode_retention_priority")) is not None:
         priority = _priority(value, fields_of(config).get("decode_duration_ms"))
-        spans.append(Span(prompt_len, math.inf, priority))
+        spans.append(RetentionRange(prompt_len, math.inf, priority))
     return Retention(spans)
 
 
@@ -125,7 +131,7 @@ def _priority(value: int | None, duration_ms: int | None) -> Priority:
     return Priority(value, math.inf if duration_ms is None else duration_ms / 1000)
 
 
-def _weights(request: Request, job: Job, vocab_size: int) -> Iterator[Shaper]:
+def _weights(request: Request, job: Job, vocab_size: int) -> Iterator[LogitsProcessor]:
     config = request.sampling_config
     if request.logit_bias or request.HasField("embedding_bias"):
         biases = np.zeros(vocab_size, np.float32)
@@ -147,7 +153,7 @@ def _weights(request: Request, job: Job, vocab_size: int) -> Iterator[Shaper]:
         yield TopPDecay(top_p, decay, floor, reset_ids, top_p)
 
 
-def _bans(request: Request, job: Job) -> Iterator[Shaper]:
+def _bans(request: Request, job: Job) -> Iterator[LogitsProcessor]:
     if job.min_tokens:
         single = {word.token_ids[0] for word in request.stop_words if len(word.token_ids) == 1}
         yield MinTokens(len(job.prompt) + job.min_tokens, job.end_ids | single)
@@ -157,22 +163,22 @@ def _bans(request: Request, job: Job) -> Iterator[Shaper]:
         yield NoRepeatNgrams(size, job.prompt)
 
 
-def _wanted(request: Request) -> Wanted | None:
+def _wanted(request: Request) -> OutputOptions | None:
     config = request.output_config
-    wanted = Wanted(
+    wanted = OutputOptions(
         num_top=config.top_log_probs if requests.wants_details(config) else None,
         named_ids=tuple(config.log_prob_token_ids),
         logits=config.return_generation_logits,
         hidden_state=bool(config.additional_model_outputs),
     )
-    return None if wanted == Wanted() else wanted
+    return None if wanted == OutputOptions() else wanted
 
 
 def _prompt_outputs(request: Request) -> PromptOutputs | None:
     config = request.output_config
     if not requests.reads_prompt(config) or requests.has_begun(request):
         return None
-    scoring = Wanted(config.prompt_top_log_probs, tuple(config.log_prob_token_ids))
+    scoring = OutputOptions(config.prompt_top_log_probs, tuple(config.log_prob_token_ids))
     return PromptOutputs(
         length=len(request.input_token_ids),
         scoring=scoring if config.HasField("prompt_top_log_probs") else None,

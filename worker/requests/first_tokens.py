@@ -2,10 +2,10 @@
 
 from splitserve.v1.inference_pb2 import ContextPhaseParams
 
-from ...engine.types.sampler_output import Details, Sampled, Wanted
+from ...engine.types.sampler_output import OutputOptions, SamplerOutput, TokenLogprobs
 
 
-def write_first_tokens(first: Sampled, params: ContextPhaseParams) -> None:
+def write_first_tokens(first: SamplerOutput, params: ContextPhaseParams) -> None:
     params.first_gen_tokens.extend(first.token_ids)
     params.first_gen_log_probs.extend(first.log_probs)
     params.first_gen_scores.extend(first.scores)
@@ -17,12 +17,14 @@ def write_first_tokens(first: Sampled, params: ContextPhaseParams) -> None:
             params.first_gen_hidden_state.CopyFrom(hidden_state)
 
 
-def read_first_tokens(params: ContextPhaseParams, wanted: Wanted | None) -> Sampled:
+def read_first_tokens(params: ContextPhaseParams, wanted: OutputOptions | None) -> SamplerOutput:
     token_ids = params.first_gen_tokens[:]
-    first = Sampled(token_ids, params.first_gen_log_probs[:], scores=params.first_gen_scores[:])
+    first = SamplerOutput(
+        token_ids, params.first_gen_log_probs[:], scores=params.first_gen_scores[:]
+    )
     if wanted is not None:
         first.details = [
-            Details(
+            TokenLogprobs(
                 None if wanted.num_top is None else params.first_gen_log_prob_details[index],
                 params.first_gen_logits if wanted.logits else None,
                 params.first_gen_hidden_state if wanted.hidden_state else None,

@@ -21,7 +21,7 @@ from ...core.tenancy.tenants import EVERYONE, Tenant
 from ...core.utils.errors import first_line, invalid
 from ...core.utils.json_text import JSON_STYLE
 from ...engine.sampling.logits_processors.grammar import Grammar, TimeBudget, usual_time_s
-from ...engine.types.logits_processor import Shaping
+from ...engine.types.logits_processor import LogitsProcessorList
 from ...engine.types.request import Job
 
 logger = logging.getLogger(__name__)
@@ -94,8 +94,8 @@ class Grammars:
         return matcher
 
 
-def _catch_up(job: Job, output: list[int]) -> Shaping:
-    shaping, token_ids = Shaping(job.shapers, len(job.prompt)).fork(), list(job.prompt)
+def _catch_up(job: Job, output: list[int]) -> LogitsProcessorList:
+    shaping, token_ids = LogitsProcessorList(job.shapers, len(job.prompt)).fork(), list(job.prompt)
     for start in range(0, len(output), _CATCH_UP_TOKENS):
         stop_if_cancelled()
         token_ids += output[start : start + _CATCH_UP_TOKENS]

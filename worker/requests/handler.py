@@ -17,7 +17,7 @@ from splitserve.v1.inference_pb2 import (
 from splitserve.v1.worker_pb2 import WorkerInfo
 
 from ...core.observability.monitor import Watch
-from ...core.observability.records import Record, outcome_of
+from ...core.observability.records import RequestRecord, outcome_of
 from ...core.protocol.cost import is_bulky
 from ...core.protocol.results import MAX_RESULT_BYTES, split_result
 from ...core.utils.errors import RequestError, as_request_error
@@ -25,8 +25,8 @@ from ...engine.scheduler.forking import cut_short
 from ...engine.thread import EngineThread
 from ...engine.types.request import Job
 from ...engine.types.sequence import Output
-from .coalescer import Rounds
-from .output_processor import Reporter
+from .coalescer import OutputCoalescer
+from .output_processor import OutputProcessor
 
 Reply = Callable[[Response], None]
 
@@ -51,7 +51,7 @@ class BothPhases:
         pass
 
 
-class Call:
+class RequestHandler:
     """Replies until the request ends or is closed, and never after."""
 
     def __init__(
@@ -73,9 +73,9 @@ class Call:
         self._error: RequestError | None = None
         self._reply = reply
         self._engine = engine
-        self._reporter = Reporter(job, info, request, watch.clock)
+        self._reporter = OutputProcessor(job, info, request, watch.clock)
         self._phase: Phase | None = None  # while it runs
-        self._rounds: Rounds | None = None
+        self._rounds: OutputCoalescer | None = None
         self._waits: list[asyncio.Task[None] | asyncio.TimerHandle] = []
         self._num_unready = 0
         self._is_bulky = is_bulky(request)
@@ -108,7 +108,7 @@ class Call:
         if not self.has_ended:
             self._waits.append(asyncio.create_task(run()))
 
-    def start(self, phase: Phase, rounds: Rounds | None) -> None:
+    def start(self, phase: Phase, rounds: OutputCoalescer | None) -> None:
         self._phase, self._rounds = phase, rounds
         if self._allotted_s:
             loop = asyncio.get_running_loop()
@@ -163,11 +163,11 @@ class Call:
             self.close()
             self._reply(Response(request_id=self._request_id, error=error.to_proto()))
 
-    def _record(self, phase: Phase) -> Record:
+    def _record(self, phase: Phase) -> RequestRecord:
         summary, origin = Result(), self._watch.origin
         self._reporter.summarize(summary, with_metrics=True)
         phase.annotate(Output(self.job, 0, 0, [], [], NOT_FINISHED, is_last=False), summary)
-        return Record(
+        return RequestRecord(
             origin.request_id,
             self._request,
             summary.perf_metrics,

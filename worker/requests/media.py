@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 from splitserve.v1.inference_pb2 import Request
 
-from ...engine.types.multimodal import JobMedia
-from .encoder_handler import EncoderCall
+from ...engine.types.multimodal import MultimodalInput
+from .encoder_handler import EncoderHandler
 from .encoding import Encoding, Supply
-from .handler import Call
+from .handler import RequestHandler
 
 
 class WorkerMedia:
@@ -17,11 +17,13 @@ class WorkerMedia:
         self, encoding: Encoding, wake: Callable[[], None], is_paused: Callable[[], bool]
     ) -> None:
         self.encoding = encoding
-        self.encoder_calls: set[EncoderCall] = set()  # that are running
+        self.encoder_calls: set[EncoderHandler] = set()  # that are running
         self._wake = wake
         self._is_paused = is_paused
 
-    def serve(self, call: Call, media: JobMedia, request: Request, supply: Supply) -> None:
+    def serve(
+        self, call: RequestHandler, media: MultimodalInput, request: Request, supply: Supply
+    ) -> None:
         """A pause takes a sequence's blocks, and the encoder goes on meanwhile."""
         loop, begun = asyncio.get_running_loop(), set[int]()
 
@@ -36,7 +38,7 @@ class WorkerMedia:
         media.is_called_off = lambda: call.has_ended or self._is_paused()
 
     def only_encode(
-        self, call: EncoderCall, media: JobMedia, request: Request, supply: Supply
+        self, call: EncoderHandler, media: MultimodalInput, request: Request, supply: Supply
     ) -> None:
         def on_end() -> None:
             self.encoder_calls.remove(call)

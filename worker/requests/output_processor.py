@@ -16,12 +16,12 @@ from splitserve.v1.worker_pb2 import WorkerInfo
 from ...core.multimodal.outputs import in_entries
 from ...core.observability.meters import TokenClock
 from ...core.protocol.results import DraftTally, count_usage
-from ...engine.types.multimodal import JobMedia
+from ...engine.types.multimodal import MultimodalInput
 from ...engine.types.request import Job
 from ...engine.types.sequence import Output
 
 
-class Reporter:
+class OutputProcessor:
     def __init__(
         self, job: Job, info: WorkerInfo, request: Request, clock: TokenClock | None
     ) -> None:
@@ -134,6 +134,6 @@ class Reporter:
         metrics.first_iter, metrics.last_iter = stats.first_iter, stats.last_iter
 
 
-def add_encoder_output(media: JobMedia, result: Result) -> None:
+def add_encoder_output(media: MultimodalInput, result: Result) -> None:
     for index, rows in sorted(media.rows.items()):
         result.encoder_output.extend(in_entries(index, rows, media.spans[index].grid))

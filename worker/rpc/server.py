@@ -17,10 +17,10 @@ from ...core.config.settings import WorkerSettings
 from ...core.protocol.admin import ADMIN
 from ...core.serving.failed_calls import failing_with_workers
 from ...core.serving.inference_service import INFERENCE, InferenceService
-from ...core.serving.inflight_limiter import Door
+from ...core.serving.inflight_limiter import InflightLimiter
 from ...core.serving.rpc import RpcServer
 from ...core.utils.network import Endpoint
-from ...distributed.rank_group import Team
+from ...distributed.rank_group import RankGroup
 from ...models.config.checkpoint import Checkpoint
 from ..admin.adapters import AdapterAdmin
 from ..admin.experts import ExpertRecorder
@@ -31,7 +31,7 @@ from ..admin.pause import PauseAdmin
 from ..admin.profiling import WorkerProfiling
 from ..admin.service import WorkerAdmin
 from ..admin.weights.kept_files import KeptFiles
-from ..admin.weights.manager import Residence
+from ..admin.weights.manager import WeightManager
 from ..admin.weights.service import WeightsAdmin
 from ..admin.weights.sources import WeightSources
 from ..state.access import WorkerAccess
@@ -49,12 +49,12 @@ class WorkerServer:
     def __init__(
         self,
         worker: Worker,
-        residence: Residence,
+        residence: WeightManager,
         checkpoint: Checkpoint,
         endpoint: Endpoint,
         settings: WorkerSettings,
         access: WorkerAccess,
-        team: Team | None = None,
+        team: RankGroup | None = None,
     ) -> None:
         self.worker, tokenizer_files = worker, checkpoint.tokenizer_files()
         worker.info.checkpoint_digest = worker.info.cache_state.weights_digest
@@ -128,10 +128,10 @@ class WorkerServer:
         guards["Weights"] = guards["Fleet"] = (access.cluster_key or access.admin_key).check
         note = self._logging.log.note_refusal
         server = RpcServer(host, port, guards, access.credentials, self._silence_s, note)
-        server.add(INFERENCE, worker.door, InferenceService(worker), self._exchanges.watches)
-        server.add(ADMIN, Door(), *failing_with_workers(*self._admins))
-        server.add(_WEIGHTS, Door(), self._weights)
-        server.add(_FLEET, Door(), self._fleet)
+        server.add(INFERENCE, worker.limiter, InferenceService(worker), self._exchanges.watches)
+        server.add(ADMIN, InflightLimiter(), *failing_with_workers(*self._admins))
+        server.add(_WEIGHTS, InflightLimiter(), self._weights)
+        server.add(_FLEET, InflightLimiter(), self._fleet)
         add_WorkerServicer_to_server(self._exchanges, server.grpc)
         add_KvTransferServicer_to_server(self._transfers, server.grpc)
         if self._team is not None:

@@ -37,9 +37,9 @@ from ...core.utils.errors import RequestError, as_request_error, internal
 from ...core.utils.logs import about_request
 from ...core.utils.mailbox import Mailbox
 from ..admin.weights.service import WeightsAdmin
-from ..requests.coalescer import Rounds
-from ..requests.encoder_handler import EncoderCall
-from ..requests.handler import Call
+from ..requests.coalescer import OutputCoalescer
+from ..requests.encoder_handler import EncoderHandler
+from ..requests.handler import RequestHandler
 from ..state.cache_events import in_batches
 from ..worker import Worker
 from .bulk_queue import BulkQueue
@@ -160,10 +160,10 @@ class _Exchange:
         self.balancer_id = 0
         self._all = all_exchanges
         self._worker = worker
-        self._calls: dict[int, Call | EncoderCall] = {}
+        self._calls: dict[int, RequestHandler | EncoderHandler] = {}
         self._outbox = Mailbox[Response]()
         self._bulk = BulkQueue(self._hold_back)
-        self._rounds = Rounds()
+        self._rounds = OutputCoalescer()
         self._num_seen = 0
         self._returned: list[int] = []
         self._wanted_adapters: list[bytes] = []

@@ -12,7 +12,7 @@ from splitserve.v1.inference_pb2 import Request
 
 from ...context_server.leases import Leases
 from ...core.protocol.admin import outlasted
-from ...core.serving.request_context import Ticket
+from ...core.serving.request_context import RequestContext
 from ...core.utils.errors import RequestError
 from ...core.utils.waiting import until
 from ...engine.thread import EngineThread
@@ -87,23 +87,27 @@ class Pauses:
         for bell in self.held:
             bell.set()
 
-    async def hold(self, ticket: Ticket, request: Request) -> bool:
+    async def hold(self, request_context: RequestContext, request: Request) -> bool:
         """Until it may start, with the time that it has left then. False if it never will."""
         allotted_time_ms = request.allotted_time_ms
-        time_left_s = ticket.time_left_ms(allotted_time_ms) / 1000 if allotted_time_ms else None
+        time_left_s = (
+            request_context.time_left_ms(allotted_time_ms) / 1000 if allotted_time_ms else None
+        )
         self.held.add(bell := asyncio.Event())
-        ticket.on_cancel(bell.set)
+        request_context.on_cancel(bell.set)
         try:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(time_left_s):
-                    while self.reasons and not (ticket.is_cancelled or self._health.is_draining):
+                    while self.reasons and not (
+                        request_context.is_cancelled or self._health.is_draining
+                    ):
                         await bell.wait()
                         bell.clear()
         finally:
             self.held.remove(bell)
         if allotted_time_ms:
-            request.allotted_time_ms = max(1, ticket.time_left_ms(allotted_time_ms))
-        return not self.reasons and not ticket.is_cancelled
+            request.allotted_time_ms = max(1, request_context.time_left_ms(allotted_time_ms))
+        return not self.reasons and not request_context.is_cancelled
 
     async def _come_to_rest(self, is_called_off: Callable[[], bool]) -> None:
         engine, self.is_engine_paused = self._engine, True

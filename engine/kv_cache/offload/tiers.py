@@ -13,7 +13,7 @@ from typing import Protocol, TypeVar
 
 from ....core.utils.errors import first_line
 from ...types.kv_connector import LoadState
-from ...types.request import JobStats
+from ...types.request import RequestStats
 from ...types.retention import Priority
 from ..blocks.entry import Changes, Entry, Level
 from ..blocks.pool import BlockPool
@@ -46,7 +46,7 @@ class _Save:
 @dataclass(eq=False)
 class TierFetch:
     sources: dict[Key, Tier]
-    stats: JobStats
+    stats: RequestStats
     damaged: Future[list[Key]] = field(init=False)
     state: LoadState = LoadState.RUNNING
     is_called_off: bool = False
@@ -115,7 +115,7 @@ class Tiers:
             self._saves[group] = _Save(pool, wanted, group, copies)
         return all(b in pool.offered and b not in under_way for b, _ in pool.victims(count))
 
-    def fetch(self, blocks: dict[Key, int], stats: JobStats) -> TierFetch:
+    def fetch(self, blocks: dict[Key, int], stats: RequestStats) -> TierFetch:
         """Start to copy these into their blocks, which the caller holds."""
         sources = {key: next(tier for tier in self.all if key in tier) for key in blocks}
         readers = {key: tier.reader(key) for key, tier in sources.items()}

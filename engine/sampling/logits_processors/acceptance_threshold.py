@@ -10,12 +10,12 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ...types.logits_processor import Shaper
-from ...types.logits_update import Edits, Offer
+from ...types.logits_processor import LogitsProcessor
+from ...types.logits_update import LogitsUpdate, Offer
 
 
 @dataclass
-class Lenience(Shaper):
+class AcceptanceThreshold(LogitsProcessor):
     prompt_len: int
     token_ids: list[int]
     offers: list[Offer]
@@ -36,7 +36,7 @@ class Lenience(Shaper):
         offers = [Offer(t, x, temperature) for t, x in zip(token_ids, least.tolist(), strict=True)]
         return cls(prompt_len, token_ids, offers)
 
-    def edit(self, token_ids: list[int], edits: Edits) -> None:
+    def edit(self, token_ids: list[int], edits: LogitsUpdate) -> None:
         count = len(token_ids) - self.prompt_len
         if count < len(self.offers) and token_ids[self.prompt_len :] == self.token_ids[:count]:
             edits.offers[edits.line] = self.offers[count]

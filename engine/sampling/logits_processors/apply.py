@@ -9,15 +9,17 @@ from ....core.utils.errors import RequestError, as_request_error
 from ....core.utils.logs import about_request
 from ....kernels.interface import Kernels
 from ....kernels.streams import to_device
-from ...types.heartbeat import Pulse
-from ...types.logits_processor import Shaping
-from ...types.logits_update import BANNED, Adjustment, Edits, Offer
+from ...types.heartbeat import Heartbeat
+from ...types.logits_processor import LogitsProcessorList
+from ...types.logits_update import BANNED, Adjustment, LogitsUpdate, Offer
 from ...types.sequence import Sequence
 
 
-def collect_edits(sequences: dict[int, Sequence], vocab_size: int, pulse: Pulse) -> Edits:
+def collect_edits(
+    sequences: dict[int, Sequence], vocab_size: int, pulse: Heartbeat
+) -> LogitsUpdate:
     """`sequences` are by line. A shaper that fails takes only its own job with it."""
-    edits = Edits(vocab_size)
+    edits = LogitsUpdate(vocab_size)
     for line, sequence in sequences.items():
         edits.line, job = line, sequence.job
         if job.failure:
@@ -26,7 +28,9 @@ def collect_edits(sequences: dict[int, Sequence], vocab_size: int, pulse: Pulse)
         try:
             if sequence.shaping is None:
                 ready = None if sequence.is_stem else job.caught_up.pop(sequence.index, None)
-                sequence.shaping = ready or Shaping(job.shapers, sequence.prompt_len).fork()
+                sequence.shaping = (
+                    ready or LogitsProcessorList(job.shapers, sequence.prompt_len).fork()
+                )
             sequence.shaping.edit(sequence.token_ids, edits)
         except Exception as error:
             job.failure = as_request_error(error, job.request_id)
@@ -34,7 +38,11 @@ def collect_edits(sequences: dict[int, Sequence], vocab_size: int, pulse: Pulse)
 
 
 def apply_edits(
-    kernels: Kernels, logits: Tensor, edits: Edits, sequences: dict[int, Sequence], pulse: Pulse
+    kernels: Kernels,
+    logits: Tensor,
+    edits: LogitsUpdate,
+    sequences: dict[int, Sequence],
+    pulse: Heartbeat,
 ) -> None:
     """In place, on float32. Every op is exact or works element by element."""
     device = logits.device

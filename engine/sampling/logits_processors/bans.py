@@ -6,35 +6,35 @@ from dataclasses import dataclass
 from typing import Self
 
 from ....core.utils.stop_words import TOKEN_BYTES, Word, pack
-from ...types.logits_processor import Shaper
-from ...types.logits_update import Edits
+from ...types.logits_processor import LogitsProcessor
+from ...types.logits_update import LogitsUpdate
 
 
 @dataclass
-class MinTokens(Shaper):
+class MinTokens(LogitsProcessor):
     min_len: int  # prompt included
     ending_ids: frozenset[int]
 
-    def edit(self, token_ids: list[int], edits: Edits) -> None:
+    def edit(self, token_ids: list[int], edits: LogitsUpdate) -> None:
         if len(token_ids) < self.min_len:
             edits.ban(self.ending_ids)
 
 
 @dataclass
-class Suppressed(Shaper):
+class Suppressed(LogitsProcessor):
     """The model's own bans, from its generation_config.json."""
 
     prompt_len: int
     always: list[int]
     at_first: list[int]
 
-    def edit(self, token_ids: list[int], edits: Edits) -> None:
+    def edit(self, token_ids: list[int], edits: LogitsUpdate) -> None:
         edits.ban(self.always)
         if len(token_ids) == self.prompt_len:
             edits.ban(self.at_first)
 
 
-class BadWords(Shaper):
+class BadWords(LogitsProcessor):
     def __init__(self, words: Iterable[Word]) -> None:
         self._endings: dict[bytes, bytes] = {}
         for word in map(pack, words):
@@ -42,13 +42,13 @@ class BadWords(Shaper):
             self._endings[opening] = self._endings.get(opening, b"") + word[-TOKEN_BYTES:]
         self._sizes = sorted({len(opening) for opening in self._endings})
 
-    def edit(self, token_ids: list[int], edits: Edits) -> None:
+    def edit(self, token_ids: list[int], edits: LogitsUpdate) -> None:
         tail = _ending_at(token_ids, len(token_ids), self._sizes[-1] // TOKEN_BYTES)
         openings = (tail[len(tail) - size :] for size in self._sizes if size <= len(tail))
         edits.ban_packed(b"".join(self._endings.get(opening, b"") for opening in openings))
 
 
-class NoRepeatNgrams(Shaper):
+class NoRepeatNgrams(LogitsProcessor):
     """It keeps the tokens that have followed each run. Forks share those of the prompt."""
 
     def __init__(self, size: int, prompt: list[int]) -> None:
@@ -66,7 +66,7 @@ class NoRepeatNgrams(Shaper):
             opening = _ending_at(token_ids, index, self._length)
             self._in_output[opening] = self._in_output.get(opening, b"") + pack([token_ids[index]])
 
-    def edit(self, token_ids: list[int], edits: Edits) -> None:
+    def edit(self, token_ids: list[int], edits: LogitsUpdate) -> None:
         opening = _ending_at(token_ids, len(token_ids), self._length)
         edits.ban_packed(self._in_output.get(opening, b"") + self._in_prompt.get(opening, b""))
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Self
 
 from ....core.utils.errors import RequestError, invalid, overloaded
-from ...types.logits_processor import Shaper
-from ...types.logits_update import Edits
+from ...types.logits_processor import LogitsProcessor
+from ...types.logits_update import LogitsUpdate
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -33,7 +33,7 @@ class TimeBudget:
     def spend(self, time_s: float) -> None:
         self.left_s = min(self.left_s - time_s, _SECONDS_TO_START)
 
-    def top_up(self, edits: Edits) -> None:
+    def top_up(self, edits: LogitsUpdate) -> None:
         """Once for each step, however many sequences share it."""
         if self not in edits.topped_up:
             edits.topped_up.add(self)
@@ -42,7 +42,7 @@ class TimeBudget:
 
 
 @dataclass
-class Grammar(Shaper):
+class Grammar(LogitsProcessor):
     """Its forks, which are a request's sequences and beams, share its budgets."""
 
     param: str  # the field that it came in
@@ -58,7 +58,7 @@ class Grammar(Shaper):
         self.observed_s = time.thread_time() - start
         self._spend(self.observed_s - self.usual_s)
 
-    def edit(self, token_ids: list[int], edits: Edits) -> None:
+    def edit(self, token_ids: list[int], edits: LogitsUpdate) -> None:
         shared = self.tenants_budget
         self.budget.top_up(edits)
         shared.top_up(edits)

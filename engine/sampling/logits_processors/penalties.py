@@ -8,28 +8,28 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ...types.logits_processor import Shaper
-from ...types.logits_update import Adjustment, Edits
+from ...types.logits_processor import LogitsProcessor
+from ...types.logits_update import Adjustment, LogitsUpdate
 
 _DENSE_FRACTION = 1 / 16  # of the vocabulary, over which a whole line is quicker than its cells
 _LEAST_DENSE = 1024
 
 
-class Bias(Shaper):
+class Bias(LogitsProcessor):
     def __init__(self, biases: NDArray[np.float32]) -> None:
         """`biases` has an entry for each token of the vocabulary."""
         is_dense = np.count_nonzero(biases) > max(_LEAST_DENSE, len(biases) * _DENSE_FRACTION)
         self._token_ids = None if is_dense else np.flatnonzero(biases)
         self._offsets = biases if is_dense else biases[self._token_ids]
 
-    def edit(self, token_ids: list[int], edits: Edits) -> None:
+    def edit(self, token_ids: list[int], edits: LogitsUpdate) -> None:
         if self._token_ids is None:
             edits.dense_biases[edits.line] = self._offsets
         else:
             edits.biases.append(Adjustment(edits.line, self._token_ids, self._offsets))
 
 
-class Penalties(Shaper):
+class Penalties(LogitsProcessor):
     """Repetition, presence and frequency. A step costs the same however long the output is."""
 
     def __init__(
@@ -57,7 +57,7 @@ class Penalties(Shaper):
         count = self._counts[token_id] = self._counts.get(token_id, self._seen_counts[token_id]) + 1
         self._token_ids[slot], self._offsets[slot] = token_id, self._offset(count)
 
-    def edit(self, token_ids: list[int], edits: Edits) -> None:
+    def edit(self, token_ids: list[int], edits: LogitsUpdate) -> None:
         size = self._size
         edits.penalties.append(
             Adjustment(edits.line, self._token_ids[:size], self._offsets[:size], self._repetition)
@@ -78,7 +78,7 @@ class Penalties(Shaper):
 
 
 @dataclass
-class TopPDecay(Shaper):
+class TopPDecay(LogitsProcessor):
     first: float
     decay: float
     floor: float
@@ -89,7 +89,7 @@ class TopPDecay(Shaper):
         decayed = max(self.top_p * self.decay, self.floor)
         self.top_p = self.first if token_ids[index] in self.reset_ids else decayed
 
-    def edit(self, token_ids: list[int], edits: Edits) -> None:
+    def edit(self, token_ids: list[int], edits: LogitsUpdate) -> None:
         edits.top_p[edits.line] = self.top_p
 
     def fork(self) -> Self:

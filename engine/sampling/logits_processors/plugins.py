@@ -9,8 +9,8 @@ from typing import Any
 from grpc import StatusCode
 
 from ....core.utils.errors import RequestError, SetupError, first_line
-from ...types.logits_processor import Shaper
-from ...types.logits_update import Edits
+from ...types.logits_processor import LogitsProcessor
+from ...types.logits_update import LogitsUpdate
 
 logger = logging.getLogger(__name__)
 
@@ -32,12 +32,12 @@ def load_processors() -> dict[str, Processor]:
 
 
 @dataclass
-class Plugin(Shaper):
+class Plugin(LogitsProcessor):
     name: str
     process: Processor
     prompt_len: int
 
-    def edit(self, token_ids: list[int], edits: Edits) -> None:
+    def edit(self, token_ids: list[int], edits: LogitsUpdate) -> None:
         prompt, output = token_ids[: self.prompt_len], token_ids[self.prompt_len :]
 
         def run(logits: Any) -> None:

@@ -52,7 +52,7 @@ class Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         upload = Upload(scope, receive)
         note_caller(scope["headers"])
-        with self.router.door.enter() as count_bytes:
+        with self.router.limiter.enter() as count_bytes:
             try:
                 if self.route.generates:
                     self.router.check_room()

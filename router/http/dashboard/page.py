@@ -14,7 +14,7 @@ _SCRIPTS = ("dom", "api", "fleets", "plots", "requests", "prompt", "main")
 
 def page_route() -> Route:
     def read(name: str) -> str:
-        return (files(__package__) / "static" / name).read_text("utf-8")
+        return (files("splitserve.router.http.dashboard") / "static" / name).read_text("utf-8")
 
     style, script = read("page.css"), "\n".join(read(f"{name}.js") for name in _SCRIPTS)
     html = read("page.html").replace("/* style */", style).replace("/* script */", script)

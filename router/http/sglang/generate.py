@@ -187,7 +187,7 @@ async def _prompts_of(router: Router, body: GenerateBody) -> list[Prompt]:
     if len(bodies) == 1:
         return [Prompt(bodies[0], model)]
     prompts, size_bytes, start = list[Prompt](), 0, time.monotonic()
-    with router.door.preparing(len(bodies), router.max_queued):
+    with router.limiter.preparing(len(bodies), router.max_queued):
         for each in bodies:
             prompts.append(prompt := Prompt(each, model))
             size_bytes += size_in_memory(prompt.request)

@@ -7,7 +7,7 @@ from engines import worker_settings
 from real_shapes import model_without_data
 
 from splitserve.core.config.parallel import Shard
-from splitserve.distributed.collectives import Group
+from splitserve.distributed.collectives import Collectives
 from splitserve.distributed.runners import LeadRunner
 from splitserve.engine.build import allocate_kv, build_engine, with_defaults_for
 from splitserve.kernels.selection import select_kernels
@@ -45,7 +45,7 @@ def start_at_real_shapes(name, *sets, draft=None, num_layers=2):
     if settings.layout.num_ranks > 1:
         place = Shard(settings.layout), torch.distributed.HashStore(), "", "127.0.0.1"
         with mock.patch("torch.distributed.init_process_group"), mock.patch.dict("os.environ"):
-            group = Group(*place, kernels.device, is_deterministic=False)
+            group = Collectives(*place, kernels.device, is_deterministic=False)
         rank = {"shard": group.shard, "sum_over_ranks": group.sum}
         followers = mock.Mock(
             count_blocks=list,

@@ -5,7 +5,7 @@ from unittest import mock
 
 from splitserve.engine import build as assembly
 from splitserve.engine.runner import warm_up
-from splitserve.engine.runner.model_runner import Runner
+from splitserve.engine.runner.model_runner import ModelRunner
 from splitserve.kernels.interface import PADDING
 
 from .card import note_fault, process, thread
@@ -29,7 +29,7 @@ def quick_start_up():
     What their kernels would write stays zeros. Every step of a request is interpreted, and none
     may capture a graph.
     """
-    warm_runners, step, forward = assembly._warm_runners, warm_up.run_step, Runner.forward
+    warm_runners, step, forward = assembly._warm_runners, warm_up.run_step, ModelRunner.forward
 
     def warm_any_runners(model, kv, *others):
         with _skipping_kernels(len(kv[0].blocks) == 1):  # the trial, before the pool is sized
@@ -51,6 +51,6 @@ def quick_start_up():
     with (
         mock.patch.object(assembly, "_warm_runners", warm_any_runners),
         mock.patch.object(warm_up, "run_step", made_up_step),
-        mock.patch.object(Runner, "forward", any_forward),
+        mock.patch.object(ModelRunner, "forward", any_forward),
     ):
         yield

@@ -33,7 +33,7 @@ T = TypeVar("T")
 _MOST_KEPT = 16  # every hand-off carries them
 
 
-class Residence:
+class WeightManager:
     """The worker must be at rest for each change."""
 
     def __init__(
@@ -120,7 +120,7 @@ class Residence:
 
     async def release(self, tags: Collection[Tag]) -> None:
         self._has_graphs = False
-        await self._worker.engine.ask(self._engine.forget_recordings)
+        await self._worker.engine.ask(self._engine.forget_graphs)
         try:
             if "weights" in tags and "weights" not in self._released:
                 await self._release_weights()
@@ -141,7 +141,7 @@ class Residence:
                 agent_of(self._worker.info.comm_state).incarnation += 1
                 self._worker.announce_info()
             if not self._released:
-                await self._worker.engine.ask(self._engine.record_graphs)
+                await self._worker.engine.ask(self._engine.capture_graphs)
                 self._has_graphs = True
         except (OSError, RuntimeError) as error:
             raise _cannot(f"Its memory could not be taken again: {first_line(error)}") from None

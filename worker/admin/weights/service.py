@@ -20,7 +20,7 @@ from ....kernels.quantization import dequantize
 from ....models.loader.new_weights import NewWeights, find_name
 from ...worker import Worker
 from ..outcome import check_call, check_pausing_call, outcome_of
-from .manager import Residence
+from .manager import WeightManager
 from .sources import WeightSources, as_refusal, serve_weight
 
 _DEFAULT_NUM_ROWS = 100
@@ -30,7 +30,7 @@ _MOST_ELEMENTS = 1 << 21
 class WeightsAdmin:
     """Part of `Admin`, all of `Weights`, and `Worker.ReadWeights`."""
 
-    def __init__(self, worker: Worker, residence: Residence, sources: WeightSources) -> None:
+    def __init__(self, worker: Worker, residence: WeightManager, sources: WeightSources) -> None:
         self._worker = worker
         self._pauses = worker.pauses
         self._residence = residence
