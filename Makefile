@@ -20,7 +20,7 @@ FOR_TESTS := .venv/installed-dev $(OLDEST_TRITON)/installed
 # Tests often wait, so it takes three processes to fill two cores.
 IN_PARALLEL := $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 # These count on two-second leases, so no other test runs beside them.
-ALONE := tests/fleet/test_hand_off.py
+ALONE := tests/fleet/kv_cache/test_hand_off.py
 
 test: $(FOR_TESTS)
 ifdef ARGS

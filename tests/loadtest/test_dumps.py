@@ -1,4 +1,4 @@
-"""Reading a server's dump. tests/fleet/test_logging.py replays a real one."""
+"""Reading a server's dump. tests/fleet/observability/test_logging.py replays a real one."""
 
 import json
 

@@ -14,8 +14,8 @@ _PATHS = {
     "integration": "cuda engine kvtransfer models planner pretend",
     "e2e": "cuda/test_fleet.py planner/test_command.py pretend/test_fleet.py",
     "system": """
-        cuda/test_compiling.py deploy fleet/test_page.py
-        fleet/test_real_encoders.py fleet/test_two_hosts.py
+        cuda/test_compiling.py deploy fleet/observability/test_page.py
+        fleet/models/test_real_encoders.py fleet/kv_cache/test_two_hosts.py
         models/test_real_model.py test_packaging.py
     """,
 }

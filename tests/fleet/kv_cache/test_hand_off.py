@@ -84,7 +84,7 @@ def assert_refused(call, code, words):
 
 
 def test_a_stock_client_drives_both_phases_through_reflection(context, generation, oracle):
-    example = Path(__file__).parents[2] / "docs" / "examples" / "two_phases.py"
+    example = Path(__file__).parents[3] / "docs" / "examples" / "two_phases.py"
     assert "import splitserve" not in example.read_text()
     assert "from splitserve" not in example.read_text()
     command = [sys.executable, example, context.address, generation.address]

@@ -20,7 +20,7 @@ from ports import free_port
 from prometheus_client.parser import text_string_to_metric_families
 from tiny import random_prompt
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 DEPLOY = ROOT / "deploy"
 RULES = [
     rule

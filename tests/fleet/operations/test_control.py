@@ -498,7 +498,7 @@ def test_a_trainer_swaps_weights_under_load_and_restarted_workers_fetch_them(rig
     styles = ({}, {"streaming": True, "logits_post_processor_name": "unhurried"})
     clients = itertools.product((rig.router, rig.other_router), styles)
     loads = [rig.beside.submit(load_with, *client) for client in clients]
-    trainer = Path(__file__).parents[2] / "docs/examples/trainer.py"
+    trainer = Path(__file__).parents[3] / "docs/examples/trainer.py"
     try:
         command = [sys.executable, trainer, old.folder, "--url", rig.router.url, "--save", tmp_path]
         subprocess.run(command, check=True, timeout=300)

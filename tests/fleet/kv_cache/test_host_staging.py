@@ -17,7 +17,7 @@ from splitserve.cli.status import show_status
 
 pytestmark = pytest.mark.skipif(not HAS_NIXL, reason="NIXL and Triton are for Linux only")
 
-ALERTS = Path(__file__).parents[2] / "deploy" / "alerts.yml"
+ALERTS = Path(__file__).parents[3] / "deploy" / "alerts.yml"
 METRIC = "splitserve_worker_host_staged_pulls_total"
 CAUSE = "the owner's blocks have 32 tokens and the reader's 16"
 MEND = "Give both workers the same kv_cache_config.tokens_per_block."
