@@ -25,7 +25,6 @@ from splitserve.v1.worker_pb2 import WORKER_STATE_STALLED, Load, WorkerInfo
 from ..context_server.early_leases import EarlyLeases
 from ..context_server.leases import GRACE_S, Leases
 from ..context_server.server import ContextServer
-from ..core.adapters.embeddings import place_virtual_tokens
 from ..core.config.limits import Limits, limits_of
 from ..core.config.settings import ROLES, WorkerSettings
 from ..core.multimodal.gathering import refuse_media
@@ -38,7 +37,7 @@ from ..core.serving.output_queue import OutputQueue
 from ..core.serving.request_context import RequestContext, RequestContexts
 from ..core.tenancy.tenants import tenant_asked_for
 from ..core.utils.errors import RequestError, invalid, overloaded, unavailable
-from ..core.validation import validate_request
+from ..core.validation.preprocess import preprocess_request
 from ..engine.sampling.logits_processors.plugins import Processor
 from ..engine.thread import EngineThread
 from ..generation_server.reader import Followers
@@ -162,12 +161,10 @@ class Worker:
             if request.HasField("lora_config") and not requests.adapter_of(request):
                 raise invalid("lora_config.entry", "is required of a router")
             requests.drop_padding(request, limits)
-            place_virtual_tokens(request, limits)
-            validate_request(request, limits)
+            preprocess_request(request, limits)
         except RequestError:
             self._let_go(request)
             raise
-        requests.fill_defaults(request, limits)
         if not is_accepted:
             self._check_room(request)
 

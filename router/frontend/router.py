@@ -14,7 +14,6 @@ from splitserve.v1.inference_pb2 import (
     Result,
 )
 
-from ...core.adapters.embeddings import place_virtual_tokens
 from ...core.config.limits import MAX_DETOKENIZED, Limits
 from ...core.config.settings import RouterSettings, Settings
 from ...core.multimodal.intake import MediaIntake
@@ -26,7 +25,7 @@ from ...core.serving.inflight_limiter import InflightLimiter
 from ...core.serving.request_context import RequestContext, RequestContexts
 from ...core.tenancy.tenants import EVERYONE, current_tenant, tenant_of
 from ...core.utils.errors import RequestError, as_request_error, invalid, unavailable
-from ...core.validation import validate_request
+from ...core.validation.preprocess import preprocess_request
 from ..admin.balancing.loop import Balancing
 from ..admin.cache_watch import CacheWatches
 from ..admin.fan_out import FanOut
@@ -146,19 +145,14 @@ class Router:
         if has_session:
             self._sessions.complete_prompt(request, tokenizer)
         await self._place_media(request)
-        place_virtual_tokens(request, limits)
-        if request.fit_max_tokens and request.max_tokens > 1:
-            room = requests.room_for_output(request, limits)
-            request.max_tokens = max(1, min(request.max_tokens, room))
         try:
-            validate_request(request, limits)
+            preprocess_request(request, limits)
         except RequestError as error:
             let_go(request, self.members)
             raise tools.blame_tools(error, request) from None
         if requests.guide_of(request) and (reasoning := tokenizer.reasoning_for(request)):
             guided = request.guided_decoding_params
             guided.lead_in = guided.lead_in or reasoning.lead_in(tokenizer.added_token_id)
-        requests.fill_defaults(request, limits)
         if request.HasField(requests.PARAMS):
             vet_params(request, self.members)
         if self.settings.request_timeout_s is not None:
