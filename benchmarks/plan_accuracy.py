@@ -12,7 +12,7 @@ from splitserve.core.config.loading import load_settings
 from splitserve.loadtest.chaos.tiny_model import write_tiny_model
 from splitserve.loadtest.experiment import Experiment
 from splitserve.loadtest.fleet import start_fleet
-from splitserve.loadtest.load.limits import Limits
+from splitserve.loadtest.load.limits import Slo
 from splitserve.loadtest.load.workload import Workload, synthetic_workload
 from splitserve.loadtest.plan import Plan, Search
 from splitserve.loadtest.targets.http_target import HttpTarget
@@ -31,13 +31,13 @@ _WORKLOADS = {
 }
 
 
-def limits_for(costs: Costs) -> Limits:
+def limits_for(costs: Costs) -> Slo:
     """They follow the machine. Fixed ones would let a fast one take all requests at once."""
     chunk_ms = 1000 * costs.layouts[0].step_s(_CHUNK, 1, 0, 0)
-    return Limits(ttft_ms=round(15 * chunk_ms), itl_ms=round(2.5 * chunk_ms))
+    return Slo(ttft_ms=round(15 * chunk_ms), itl_ms=round(2.5 * chunk_ms))
 
 
-def bench(name: str, workload: Workload, limits: Limits, sets: list[str]) -> float:
+def bench(name: str, workload: Workload, limits: Slo, sets: list[str]) -> float:
     """As `bench --goodput` does it, knowing nothing of the plan."""
     experiment = Experiment(Plan(name, workload, (Search(None, 10, 0.05),), limits))
     with start_fleet(name, None, sets) as fleet:

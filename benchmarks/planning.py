@@ -13,9 +13,9 @@ from report import Targets, describe_machine
 
 from splitserve.cluster.process import SPLITSERVE
 from splitserve.core.config.loading import load_settings
-from splitserve.loadtest.load.limits import Limits
+from splitserve.loadtest.load.limits import Slo
 from splitserve.loadtest.load.prompts import MadeUpPrompt, Segment
-from splitserve.loadtest.load.workload import Job, Workload, synthetic_workload
+from splitserve.loadtest.load.workload import RequestSpec, Workload, synthetic_workload
 from splitserve.planner.costs.measure import Measurer
 from splitserve.planner.costs.model import WorkerCosts
 from splitserve.planner.fleet import Fleet
@@ -46,18 +46,18 @@ def time_a_plan(model: Path, trace: Path, targets: Targets) -> None:
 
 
 def swinging_workload(swing: int) -> Workload:
-    jobs = list[Job]()
+    requests = list[RequestSpec]()
     for phase in range(_NUM_PHASES):
-        for job in synthetic_workload(swing, *_SHAPES[phase % 2], seed=phase).jobs:
-            prompt = MadeUpPrompt((Segment(str(len(jobs)), job.prompt.num_tokens or 0),))
-            jobs.append(Job(prompt, job.max_tokens, phase * swing + job.time_s))
-    return Workload(tuple(jobs))
+        for spec in synthetic_workload(swing, *_SHAPES[phase % 2], seed=phase).requests:
+            prompt = MadeUpPrompt((Segment(str(len(requests)), spec.prompt.num_tokens or 0),))
+            requests.append(RequestSpec(prompt, spec.max_tokens, phase * swing + spec.time_s))
+    return Workload(tuple(requests))
 
 
 def make_trial(costs: WorkerCosts, num_contexts: int, workload: Workload, balances: bool) -> Trial:
     """The limits are five times a lone long prompt's time, and twelve times a lone stream's gap."""
     prompt_s, step_s = costs.step_s(500, 1, 0, costs.pairs(0, 500)), costs.step_s(1, 1, 0, 0)
-    limits = Limits(ttft_ms=5 * 1000 * prompt_s, itl_ms=12 * 1000 * step_s)
+    limits = Slo(ttft_ms=5 * 1000 * prompt_s, itl_ms=12 * 1000 * step_s)
     balance = {"enable": balances, "ttft_ms": limits.ttft_ms, "itl_ms": limits.itl_ms}
     settings = load_settings(flags={"auto_balance_config": balance})
     given = settings.workers["mixed"]

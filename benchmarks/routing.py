@@ -21,7 +21,7 @@ from splitserve.loadtest.chaos.tiny_model import write_tiny_model
 from splitserve.loadtest.fleet import start_fleet
 from splitserve.loadtest.inputs.traces import read_trace
 from splitserve.loadtest.load.fitting import fit_to_context
-from splitserve.loadtest.load.workload import Job, Workload
+from splitserve.loadtest.load.workload import RequestSpec, Workload
 from splitserve.router.dispatch.dispatcher import Dispatcher
 from splitserve.router.dispatch.routed_request import RoutedRequest
 from splitserve.router.registry.cache_index import Scheme
@@ -45,7 +45,7 @@ class Replay:
 
 def replay(workload: Workload, model: Path, num_contexts: int, policy: str) -> Replay:
     """On real processes, with pools that never evict."""
-    num_tokens = sum(job.prompt.num_tokens or 0 for job in workload.jobs)
+    num_tokens = sum(spec.prompt.num_tokens or 0 for spec in workload.requests)
     sets = [
         f"context_servers.router.type={policy}",
         f"context_servers.kv_cache_config.max_tokens={num_tokens // min(num_contexts, 2)}",
@@ -62,22 +62,22 @@ def replay(workload: Workload, model: Path, num_contexts: int, policy: str) -> R
 
 
 async def _send_all(address: str, workload: Workload) -> list[Result]:
-    async def send(job: Job) -> Result:
-        await asyncio.sleep(job.time_s)
+    async def send(spec: RequestSpec) -> Result:
+        await asyncio.sleep(spec.time_s)
         request = Request(
-            input_token_ids=job.prompt.render(workload.content_seed, as_text=False),
-            max_tokens=job.max_tokens,
+            input_token_ids=spec.prompt.render(workload.content_seed, as_text=False),
+            max_tokens=spec.max_tokens,
             ignore_eos=True,
             output_config=OutputConfig(return_perf_metrics=True),
         )
         return (await InferenceStub(channel).Generate(request).read()).result
 
     async with grpc.aio.insecure_channel(address) as channel:
-        return await asyncio.gather(*map(send, workload.jobs))
+        return await asyncio.gather(*map(send, workload.requests))
 
 
 def compare_policies(workload: Workload, targets: Targets) -> None:
-    num_tokens = sum(job.prompt.num_tokens or 0 for job in workload.jobs)
+    num_tokens = sum(spec.prompt.num_tokens or 0 for spec in workload.requests)
     with tempfile.TemporaryDirectory() as folder:
         model = write_tiny_model(Path(folder), _MAX_POSITIONS)
         shared = replay(workload, model, 1, "round_robin").num_cached_tokens

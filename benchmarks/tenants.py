@@ -44,10 +44,10 @@ async def send_ordinary(tenant: GreedyTenant) -> None:
 
 
 async def send_ordinary_at(rate: float, tenant: GreedyTenant) -> None:
-    async with asyncio.TaskGroup() as requests:
+    async with asyncio.TaskGroup() as tasks:
         next_s = time.monotonic()
         while True:
-            requests.create_task(send_ordinary(tenant))
+            tasks.create_task(send_ordinary(tenant))
             await asyncio.sleep((next_s := next_s + 1 / rate) - time.monotonic())
 
 
@@ -116,7 +116,7 @@ class Rig:
         workload = synthetic_workload(int(SHORT_PER_S * self.duration_s), *SHORT)
         workload = workload.with_new_content().at_rate(SHORT_PER_S)
         with peak_of(self.memory_mb) as peak_mb:
-            sending_s = workload.jobs[-1].time_s + 1
+            sending_s = workload.requests[-1].time_s + 1
             sending = self.other_process.submit(send_for, self.greedy, load, sending_s)
             records = run_open_loop(self.short_target, workload).records
             statuses, failures = sending.result()

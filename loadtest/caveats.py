@@ -25,7 +25,7 @@ def run_caveats(run: Run, summary: Summary, workload: Workload) -> Iterator[str]
             f"{num_short} of {len(done)} outputs ended before max_tokens, so the load was lighter "
             "than planned. The server may not honour ignore_eos."
         )
-    planned = sum(job.prompt.num_tokens or 0 for job in workload.jobs)
+    planned = sum(spec.prompt.num_tokens or 0 for spec in workload.requests)
     if planned and len(done) == len(workload) and abs(summary.prompt_tokens / planned - 1) > 0.1:
         yield (
             f"The server counted {summary.prompt_tokens:,} prompt tokens where {planned:,} were "

@@ -9,9 +9,9 @@ from ..core.utils.errors import SetupError
 from .caveats import goodput_caveats, run_caveats
 from .load.fitting import fit_to_context
 from .load.goodput import Goodput, find_goodput
-from .load.limits import Limits
+from .load.limits import Slo
 from .load.prompts import GivenPrompt
-from .load.records import Record, Run
+from .load.records import RequestRecord, Run
 from .load.summary import summarize
 from .load.workload import Workload, synthetic_workload
 from .plan import Findings, Load, Plan, Result, Search
@@ -37,7 +37,7 @@ class Experiment:
 
     def measure(self, server: str, target: Target) -> None:
         """Every server is sent the same requests, fitted to the first one's context."""
-        if settings := [s for job in self._plan.workload.jobs if (s := job.settings(0))]:
+        if settings := [s for spec in self._plan.workload.requests if (s := spec.settings(0))]:
             target.try_settings(settings)
         if not self._is_fitted:
             self._fit(target)
@@ -54,7 +54,7 @@ class Experiment:
     def _fit(self, target: Target) -> None:
         plan, findings = self._plan, self.findings
         self._is_fitted = True
-        if isinstance(plan.workload.jobs[0].prompt, GivenPrompt):
+        if isinstance(plan.workload.requests[0].prompt, GivenPrompt):
             return
         if lengths := list(filter(None, (plan.context_length, target.context_length))):
             room = min(lengths)
@@ -73,13 +73,13 @@ class _Trial:
         self._stage, self._server, self._target, self._seeds = stage, server, target, seeds
 
     def warm_up(self) -> None:
-        jobs = self._workload.jobs[: self._plan.num_warm_ups]
-        short = tuple(replace(j, max_tokens=min(j.max_tokens, _WARM_UP_TOKENS)) for j in jobs)
+        requests = self._workload.requests[: self._plan.num_warm_ups]
+        short = tuple(replace(j, max_tokens=min(j.max_tokens, _WARM_UP_TOKENS)) for j in requests)
         if short:
             self._run("warming up", Workload(short), Load(concurrency=len(short)))
 
     def apply(self, load: Load) -> None:
-        ended: list[Record] = []
+        ended: list[RequestRecord] = []
         try:
             self._keep(load, self._run(str(load), self._workload, load, ended=ended))
         except KeyboardInterrupt:
@@ -123,14 +123,14 @@ class _Trial:
         what: str,
         workload: Workload,
         load: Load,
-        give_up_on: Limits | None = None,
-        ended: list[Record] | None = None,
+        give_up_on: Slo | None = None,
+        ended: list[RequestRecord] | None = None,
     ) -> Run:
         target, timeout_s = self._target, self._plan.timeout_s
         workload = workload.with_new_content(next(self._seeds))
         advance = self._stage(f"{self._server}: {what}", len(workload))
 
-        def on_record(record: Record) -> None:
+        def on_record(record: RequestRecord) -> None:
             advance(record)
             if ended is not None:
                 ended.append(record)

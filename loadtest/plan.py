@@ -6,7 +6,7 @@ from typing import Any
 from .axes import rounded
 from .load.fitting import TooLong
 from .load.goodput import Goodput
-from .load.limits import Limits
+from .load.limits import Slo
 from .load.records import Run
 from .load.summary import Summary
 from .load.workload import Workload
@@ -40,7 +40,7 @@ class Plan:
     source: str  # of the workload, in words
     workload: Workload
     loads: tuple[Load | Search, ...]
-    limits: Limits | None = None
+    limits: Slo | None = None
     num_warm_ups: int = 2
     timeout_s: float = DEFAULT_TIMEOUT_S
     too_long: TooLong = "clip"

@@ -7,16 +7,16 @@ from collections.abc import Awaitable, Callable
 
 import uvloop
 
-from .load.limits import GOOD_SHARE, Limits
-from .load.records import Record, Run, Unserved
-from .load.workload import Job, Workload
+from .load.limits import GOOD_SHARE, Slo
+from .load.records import RequestRecord, Run, Unserved
+from .load.workload import RequestSpec, Workload
 from .targets.target import Send, Target
 
 DEFAULT_TIMEOUT_S = 600.0
 
 _WATCH_INTERVAL_S = 0.1
 
-OnRecord = Callable[[Record], None]
+OnRecord = Callable[[RequestRecord], None]
 
 
 def run_open_loop(
@@ -24,7 +24,7 @@ def run_open_loop(
     workload: Workload,
     *,
     timeout_s: float = DEFAULT_TIMEOUT_S,
-    give_up_on: Limits | None = None,
+    give_up_on: Slo | None = None,
     skips_idle_time: bool = False,
     on_record: OnRecord | None = None,
 ) -> Run:
@@ -38,10 +38,10 @@ def run_open_loop(
     driver = _Driver(target, workload, timeout_s, give_up_on, on_record)
 
     async def dispatch(send: Send) -> None:
-        async with asyncio.TaskGroup() as requests:
-            for job, body in driver.requests:
-                await driver.wait_until(job.time_s, skips_idle_time)
-                requests.create_task(driver.request(send, job, body, job.time_s))
+        async with asyncio.TaskGroup() as tasks:
+            for spec, body in driver.encoded:
+                await driver.wait_until(spec.time_s, skips_idle_time)
+                tasks.create_task(driver.request(send, spec, body, spec.time_s))
 
     return uvloop.run(driver.run(dispatch))
 
@@ -56,11 +56,11 @@ def run_closed_loop(
 ) -> Run:
     """Each of `concurrency` clients takes the next job when its last has ended."""
     driver = _Driver(target, workload, timeout_s, None, on_record)
-    unsent = iter(driver.requests)
+    unsent = iter(driver.encoded)
 
     async def client(send: Send) -> None:
-        for job, body in unsent:
-            await driver.request(send, job, body, driver.clock())
+        for spec, body in unsent:
+            await driver.request(send, spec, body, driver.clock())
 
     async def dispatch(send: Send) -> None:
         await asyncio.gather(*(client(send) for _ in range(min(concurrency, len(workload)))))
@@ -76,20 +76,20 @@ class _Driver:
         target: Target,
         workload: Workload,
         timeout_s: float,
-        give_up_on: Limits | None,
+        give_up_on: Slo | None,
         on_record: OnRecord | None,
     ) -> None:
         seed, as_text = workload.content_seed, target.needs_text
-        self.requests = [
+        self.encoded = [
             (j, target.encode(j.prompt.render(seed, as_text), j.max_tokens, j.settings(seed)))
-            for j in workload.jobs
+            for j in workload.requests
         ]
         self._target = target
         self._timeout_s = timeout_s
         self._limits = give_up_on
         self._on_record = on_record
-        self._records: list[Record] = []
-        self._running: dict[int, Record] = {}
+        self._records: list[RequestRecord] = []
+        self._running: dict[int, RequestRecord] = {}
         self._num_missed = 0  # of those that have ended
         self._start_s = 0.0
 
@@ -115,10 +115,12 @@ class _Driver:
                 sending.cancel()
                 with contextlib.suppress(asyncio.CancelledError):
                     await sending
-        return Run(self._records, len(self.requests), duration_s)
+        return Run(self._records, len(self.encoded), duration_s)
 
-    async def request(self, send: Send, job: Job, body: bytes, scheduled_s: float) -> None:
-        record = Record(scheduled_s, job.max_tokens, job.prompt.num_tokens, sent_s=self.clock())
+    async def request(self, send: Send, spec: RequestSpec, body: bytes, scheduled_s: float) -> None:
+        record = RequestRecord(
+            scheduled_s, spec.max_tokens, spec.prompt.num_tokens, sent_s=self.clock()
+        )
         self._records.append(record)
         self._running[id(record)] = record
         try:
@@ -140,6 +142,6 @@ class _Driver:
     def _is_hopeless(self) -> bool:
         if self._limits is None:
             return False
-        now_s, num_planned = self.clock(), len(self.requests)
+        now_s, num_planned = self.clock(), len(self.encoded)
         num_overdue = sum(self._limits.is_overdue(r, now_s) for r in self._running.values())
         return (num_planned - self._num_missed - num_overdue) / num_planned < GOOD_SHARE

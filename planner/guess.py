@@ -7,7 +7,7 @@ import bisect
 import statistics
 from typing import NamedTuple, Self
 
-from ..loadtest.load.limits import Limits
+from ..loadtest.load.limits import Slo
 from ..loadtest.load.records import percentile
 from ..loadtest.load.workload import Workload
 from .fleet import Fleet
@@ -29,8 +29,8 @@ class Shape(NamedTuple):
 
     @classmethod
     def of(cls, workload: Workload) -> Self:
-        prompts = [prompt_len(job) for job in workload.jobs]
-        outputs = [job.max_tokens for job in workload.jobs]
+        prompts = [prompt_len(spec) for spec in workload.requests]
+        outputs = [spec.max_tokens for spec in workload.requests]
         contexts = [prompt + output / 2 for prompt, output in zip(prompts, outputs, strict=True)]
         mean, long_prompt = statistics.fmean, int(percentile(sorted(prompts), 90))
         shows_hand_off = percentile(sorted(outputs), 5) <= _MOST_GAPS_ALL_COUNTED
@@ -39,7 +39,7 @@ class Shape(NamedTuple):
         )
 
 
-def guess_rate(fleet: Fleet, shape: Shape, limits: Limits) -> float:
+def guess_rate(fleet: Fleet, shape: Shape, limits: Slo) -> float:
     """For each worker. It is never 0, since prefix hits or luck may yet meet the limits."""
     rate = (
         _prefill_rate(fleet, shape)
@@ -66,7 +66,7 @@ def _prefill_rate(fleet: Fleet, shape: Shape) -> float:
     )
 
 
-def _decode_rate(fleet: Fleet, shape: Shape, limits: Limits) -> float:
+def _decode_rate(fleet: Fleet, shape: Shape, limits: Slo) -> float:
     """With the largest batch that fits, and whose longest step is within the limit."""
     costs, chunk = fleet.costs, fleet.settings.max_num_tokens
     num_stages, is_mixed = costs.pipeline_parallel_size, fleet.role == "mixed"

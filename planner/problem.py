@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..core.config.settings import Settings
-from ..loadtest.load.limits import Limits
+from ..loadtest.load.limits import Slo
 from ..loadtest.load.workload import Workload
 from .costs.model import Costs
 
@@ -12,7 +12,7 @@ from .costs.model import Costs
 class Problem:
     workload: Workload
     """It must fit the model's context. Its pattern of arrivals is stretched to each rate."""
-    limits: Limits
+    limits: Slo
     num_devices: int
     costs: Costs
     settings: Settings

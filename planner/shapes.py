@@ -54,7 +54,7 @@ def likeliest_shapes(problem: Problem, role: Role, budget: int) -> list[ShapeSea
 def _layouts(problem: Problem, role: Role, budget: int) -> Iterator[WorkerCosts]:
     given = problem.settings.workers[role]
     fixed = [key for key in _LAYOUT_KEYS if key in given.model_fields_set]
-    longest = max(prompt_len(job) + job.max_tokens for job in problem.workload.jobs)
+    longest = max(prompt_len(spec) + spec.max_tokens for spec in problem.workload.requests)
     for costs in problem.costs.layouts:
         is_allowed = all(getattr(costs, key) in (getattr(given, key), None) for key in fixed)
         holds_all = Fleet(role, 1, costs, given).kv_tokens >= longest

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..core.config.settings import Role, Settings
-from ..loadtest.load.limits import GOOD_SHARE, Limits
+from ..loadtest.load.limits import GOOD_SHARE, Slo
 from ..loadtest.load.records import percentile
 from ..loadtest.load.workload import Workload
 from .fleet import Fleet
@@ -22,7 +22,7 @@ _WIDEST = 100  # the search ends this many times above or below where it began
 class Trial:
     fleets: Sequence[Fleet]
     workload: Workload
-    limits: Limits
+    limits: Slo
     settings: Settings
     good_share: float = GOOD_SHARE
     must_keep_up: bool = False
@@ -66,7 +66,7 @@ class Trial:
         give_up = (self.limits, 1 - self.good_share) if may_give_up else None
         simulation = simulate(self.fleets, self.workload.at_rate(rate), self.settings, give_up)
         records = [record for record in simulation.run.records if record.is_completed]
-        starts, gaps = Limits(ttft_ms=self.limits.ttft_ms), Limits(itl_ms=self.limits.itl_ms)
+        starts, gaps = Slo(ttft_ms=self.limits.ttft_ms), Slo(itl_ms=self.limits.itl_ms)
         share_met = self.limits.share_met(simulation.run)
         span_s = min(simulation.run.duration_s, len(self.workload) / rate)
         usage: dict[Role, Usage] = {

@@ -10,7 +10,7 @@ from dataclasses import replace
 from report import Targets
 
 from splitserve.loadtest.load.goodput import Goodput, find_goodput
-from splitserve.loadtest.load.limits import GOOD_SHARE, Limits
+from splitserve.loadtest.load.limits import GOOD_SHARE, Slo
 from splitserve.loadtest.load.summary import Spread, spread
 from splitserve.loadtest.load.workload import synthetic_workload
 from splitserve.loadtest.runs import run_closed_loop, run_open_loop
@@ -33,12 +33,14 @@ class GoodputRace:
         self._machine = ThreadPoolExecutor(1)  # its queue is what makes them take turns
         self._shares_met: dict[tuple[Contender, float], float] = {}
         # The peer's unloaded figures are those of the median prompt, alone, in large chunks.
-        length = round(statistics.median(job.prompt.num_tokens or 0 for job in self._workload.jobs))
+        length = round(
+            statistics.median(spec.prompt.num_tokens or 0 for spec in self._workload.requests)
+        )
         alone = run_clients(servers.target(OPENVINO), 1, 3, length, 128).records
         servers.stop()
         self.ttft_s = statistics.median(record.ttft_s for record in alone)
         gap_s = statistics.median(record.p99_gap_s for record in alone)
-        self._limits = Limits(ttft_ms=5000 * self.ttft_s, itl_ms=3000 * gap_s)
+        self._limits = Slo(ttft_ms=5000 * self.ttft_s, itl_ms=3000 * gap_s)
         self._start_rate = 1 / statistics.median(r.ended_s - r.scheduled_s for r in alone)
         print(f"\nUnloaded, OpenVINO takes {self.ttft_s:.2f} s for a prompt of {length}", end="")
         print(f", and its p99 gap is {1000 * gap_s:.1f} ms.", flush=True)

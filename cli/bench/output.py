@@ -10,7 +10,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeEl
 from rich.table import Table
 
 from ...core.utils.errors import SetupError
-from ...loadtest.load.records import Record
+from ...loadtest.load.records import RequestRecord
 from ...loadtest.plan import Findings
 from ...loadtest.report.tables import describe, notes, tables
 from ...loadtest.runs import OnRecord
@@ -46,7 +46,7 @@ class BenchProgress(Progress):
         if self.disable:
             logger.info("%s", what)
 
-        def advance(record: Record) -> None:
+        def advance(record: RequestRecord) -> None:
             nonlocal num_ended, num_failed, logged_s
             num_ended += 1
             num_failed += not record.is_completed

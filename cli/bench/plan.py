@@ -7,7 +7,7 @@ from ...core.utils.errors import SetupError
 from ...loadtest.inputs.dumps import is_dump, read_dump
 from ...loadtest.inputs.prompt_files import read_prompts
 from ...loadtest.inputs.traces import read_trace
-from ...loadtest.load.limits import Limits
+from ...loadtest.load.limits import Slo
 from ...loadtest.load.prompts import GivenPrompt
 from ...loadtest.load.workload import Lengths, Workload, synthetic_workload
 from ...loadtest.plan import Load, Plan, Search
@@ -36,7 +36,7 @@ def make_plan(options: BenchOptions) -> Plan:
         source,
         workload,
         loads,
-        limits=Limits(options.ttft_ms, options.itl_ms) if has_limits else None,
+        limits=Slo(options.ttft_ms, options.itl_ms) if has_limits else None,
         num_warm_ups=options.warm_up,
         timeout_s=options.timeout_s,
         too_long=options.too_long.value if options.too_long else "clip",
@@ -93,7 +93,9 @@ def _given(options: BenchOptions) -> tuple[str, Workload, list[str]]:
         burstiness=options.burstiness or 1,
         seed=options.seed or 0,
     )
-    prompts = [job.prompt.content for job in workload.jobs if isinstance(job.prompt, GivenPrompt)]
+    prompts = [
+        spec.prompt.content for spec in workload.requests if isinstance(spec.prompt, GivenPrompt)
+    ]
     if not options.chat and any(isinstance(prompt[0], dict) for prompt in prompts):
         raise SetupError(f"{options.prompts} has messages, which need --chat.")
     if options.chat and any(isinstance(prompt[0], int) for prompt in prompts):

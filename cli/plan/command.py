@@ -8,7 +8,7 @@ from ...core.config.settings import ROLES, Role, Settings, WorkerSettings
 from ...core.utils.errors import SetupError
 from ...core.utils.gpus import visible_gpus
 from ...loadtest.load.fitting import fit_to_context
-from ...loadtest.load.limits import Limits
+from ...loadtest.load.limits import Slo
 from ...loadtest.plan import Plan
 from ...planner.costs.hardware import GPUS_PER_HOST, find_gpu
 from ...planner.costs.measure import Measurer
@@ -49,7 +49,7 @@ def run_plan(options: PlanOptions, worker_flags: dict[str, Any]) -> int:
         room = _longest_request(costs, settings, num_devices)
         workload, fitting = fit_to_context(plan.workload, room, "clip", "--length-scale")
         notes += fitting
-        limits = Limits(options.ttft_ms, options.itl_ms)
+        limits = Slo(options.ttft_ms, options.itl_ms)
         problem = Problem(workload, limits, num_devices, costs, settings)
         progress.stage("Simulating")
         result = search(problem)

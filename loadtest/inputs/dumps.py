@@ -18,7 +18,7 @@ from ...core.protocol.requests import guide_of, num_returned, num_running
 from ...core.utils.errors import SetupError, first_line
 from ...core.utils.messages import fields_of
 from ..load.prompts import RecordedPrompt
-from ..load.workload import Job, Workload
+from ..load.workload import RequestSpec, Workload
 from .rows import Row, TornEnd, read_rows
 from .traces import Trace
 
@@ -69,15 +69,15 @@ def read_dump(path: Path, max_requests: int) -> Trace:
     if not found:
         only = f", only lines {' or '.join(left_out)}" if left_out else ""
         raise SetupError(f"{path} has no dumped request to send{only}.")
-    jobs, num_branching = [], 0
+    requests, num_branching = [], 0
     for line, row in found[:max_requests]:
         settings = _settings(line, row)
         num_branching += num_running(settings) > 1
-        jobs.append(_job(line, settings, line.arrival_time - found[0][0].arrival_time))
+        requests.append(_spec(line, settings, line.arrival_time - found[0][0].arrival_time))
     notes = [f"Left out lines {reason}: {count:,}." for reason, count in left_out.items()]
     if num_branching:
         notes.append(f"Requests for several sequences or beams, sent for one: {num_branching:,}.")
-    return Trace("splitserve", Workload(tuple(jobs)), notes, len(found) > max_requests)
+    return Trace("splitserve", Workload(tuple(requests)), notes, len(found) > max_requests)
 
 
 def _replayable(path: Path, left_out: Counter[str]) -> Iterator[tuple[_Line, Row]]:
@@ -117,11 +117,11 @@ def _settings(line: _Line, row: Row) -> Request:
         raise row.error(f"settings is not valid ({first_line(error)[:200]})") from None
 
 
-def _job(line: _Line, dumped: Request, time_s: float) -> Job:
+def _spec(line: _Line, dumped: Request, time_s: float) -> RequestSpec:
     """Its length is fixed at what it was, so nothing else that could end it is sent."""
     length = math.ceil(line.output_tokens / max(1, dumped.best_of, num_returned(dumped)))
     settings = Request(ignore_eos=guide_of(dumped) is None, **fields_of(dumped, _SHAPING))
     for name in _SEVERAL_SEQUENCES:
         settings.sampling_config.ClearField(name)
     prompt = RecordedPrompt(line.input_token_ids, line.cache_scope or "", settings)
-    return Job(prompt, length, time_s)
+    return RequestSpec(prompt, length, time_s)

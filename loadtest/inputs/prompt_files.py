@@ -9,7 +9,7 @@ from typing import Any
 
 from ...core.utils.errors import SetupError
 from ..load.prompts import GivenPrompt, Prompt
-from ..load.workload import Job, Lengths, Workload, arrival_times, draw_lengths
+from ..load.workload import Lengths, RequestSpec, Workload, arrival_times, draw_lengths
 from .cells import read_counts
 from .rows import Row, read_rows
 
@@ -36,12 +36,12 @@ def read_prompts(
     lines = [(_prompt(row), _max_tokens(row)) for row in rows]
     count = num_requests if repeat else len(lines)
     outputs = draw_lengths(output_length, count, f"{seed}/outputs")
-    jobs = []
+    requests = []
     for index, time_s in enumerate(arrival_times(count, burstiness, seed)):
         lap, line = divmod(index, len(lines))
         prompt, max_tokens = lines[line]
-        jobs.append(Job(GivenPrompt(prompt, lap), max_tokens or outputs[index], time_s))
-    return Workload(tuple(jobs), seed)
+        requests.append(RequestSpec(GivenPrompt(prompt, lap), max_tokens or outputs[index], time_s))
+    return Workload(tuple(requests), seed)
 
 
 def _prompt(row: Row) -> Prompt:

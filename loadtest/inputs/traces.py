@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ...core.utils.errors import SetupError
 from ..load.prompts import MadeUpPrompt, Segment
-from ..load.workload import Job, Workload
+from ..load.workload import RequestSpec, Workload
 from .cells import read_counts, read_moments, read_offsets
 from .rows import Row, plain_name, read_rows
 
@@ -73,13 +73,13 @@ def read_trace(path: Path, max_requests: int, length_scale: float = 1.0) -> Trac
         unit_s = _TIME_UNITS_S.get(rows[0].remark_on(form.time_column), form.time_unit_s)
         times_s = [time * unit_s for time in read_offsets(rows, form.time_column)]
     inputs, outputs = read_counts(rows, form.input_column), read_counts(rows, form.output_column)
-    jobs, num_misfits = [], 0
+    requests, num_misfits = [], 0
     for index, row in enumerate(rows):
         hash_ids = _hash_ids(row)
         num_blocks = math.ceil(inputs[index] / MOONCAKE_BLOCK_LENGTH)
         num_misfits += bool(hash_ids) and not num_blocks - 1 <= len(hash_ids) <= num_blocks
         prompt = _prompt(index, hash_ids, inputs[index], length_scale)
-        jobs.append(Job(prompt, _scaled(outputs[index], length_scale), times_s[index]))
+        requests.append(RequestSpec(prompt, _scaled(outputs[index], length_scale), times_s[index]))
 
     notes = [f"Left out rows {reason}: {count:,}." for reason, count in left_out.items()]
     if times_s != sorted(times_s):
@@ -89,7 +89,7 @@ def read_trace(path: Path, max_requests: int, length_scale: float = 1.0) -> Trac
             f"Rows whose hash_ids are not one for every {MOONCAKE_BLOCK_LENGTH} tokens: "
             f"{num_misfits}. Each id was still taken to stand for that many."
         )
-    workload = Workload(tuple(sorted(jobs, key=lambda job: job.time_s)))
+    workload = Workload(tuple(sorted(requests, key=lambda spec: spec.time_s)))
     return Trace(form.name, workload, notes, has_more)
 
 

@@ -18,7 +18,7 @@ class Unserved(Exception):
 
 
 @dataclass(slots=True)
-class Record:
+class RequestRecord:
     scheduled_s: float
     max_tokens: int
     num_prompt_tokens: int | None = None  # the server's count, or else the workload's
@@ -58,7 +58,9 @@ class Record:
 
 @dataclass(frozen=True)
 class Run:
-    records: list[Record] = field(repr=False)  # of the requests that were sent, in that order
+    records: list[RequestRecord] = field(
+        repr=False
+    )  # of the requests that were sent, in that order
     num_planned: int
     duration_s: float
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from .limits import Limits
+from .limits import Slo
 from .records import Run, percentile
 
 
@@ -37,7 +37,7 @@ class Summary:
     cached_tokens: int | None
     ttft_ms: Spread | None
     gap_ms: Spread | None  # every gap of every request
-    request_p99_gap_ms: Spread | None  # one value a request: what `Limits.itl_ms` bounds
+    request_p99_gap_ms: Spread | None  # one value a request: what `Slo.itl_ms` bounds
     hand_off_gap_ms: Spread | None
     latency_ms: Spread | None  # to the stream's end
     transfer_ms: Spread | None
@@ -46,7 +46,7 @@ class Summary:
     send_delay_ms: Spread | None  # how late the client itself was
 
 
-def summarize(run: Run, limits: Limits | None = None) -> Summary:
+def summarize(run: Run, limits: Slo | None = None) -> Summary:
     done = [record for record in run.records if record.is_completed]
     gaps_s = [gaps for record in done if (gaps := record.gaps_s)]
     outcomes = Counter(record.outcome for record in run.records)

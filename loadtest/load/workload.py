@@ -17,7 +17,7 @@ Lengths = int | tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Job:
+class RequestSpec:
     """One request to make."""
 
     prompt: MadeUpPrompt | GivenPrompt | RecordedPrompt
@@ -37,16 +37,16 @@ class Job:
 
 @dataclass(frozen=True)
 class Workload:
-    jobs: tuple[Job, ...]  # in order of time
+    requests: tuple[RequestSpec, ...]  # in order of time
     content_seed: int = 0
 
     def __len__(self) -> int:
-        return len(self.jobs)
+        return len(self.requests)
 
     @property
     def rate(self) -> float | None:
         """Requests a second, on average. None if they all come at once."""
-        span_s = self.jobs[-1].time_s - self.jobs[0].time_s
+        span_s = self.requests[-1].time_s - self.requests[0].time_s
         return (len(self) - 1) / span_s if span_s else None
 
     def at_rate(self, rate: float) -> Self:
@@ -59,7 +59,9 @@ class Workload:
         return self.with_time_scale((self.rate or rate) / rate)
 
     def with_time_scale(self, scale: float) -> Self:
-        return replace(self, jobs=tuple(replace(j, time_s=j.time_s * scale) for j in self.jobs))
+        return replace(
+            self, requests=tuple(replace(j, time_s=j.time_s * scale) for j in self.requests)
+        )
 
     def with_new_content(self, content_seed: int | None = None) -> Self:
         """Other tokens, but the same lengths, times and shared prefixes. Random, by default."""
@@ -67,7 +69,7 @@ class Workload:
         return replace(self, content_seed=seed)
 
     def first(self, num_requests: int) -> Self:
-        return replace(self, jobs=self.jobs[:num_requests])
+        return replace(self, requests=self.requests[:num_requests])
 
 
 def synthetic_workload(
@@ -87,12 +89,12 @@ def synthetic_workload(
     inputs = draw_lengths(input_length, num_requests, f"{seed}/inputs")
     outputs = draw_lengths(output_length, num_requests, f"{seed}/outputs")
     prefixes = random.Random(f"{seed}/prefixes")
-    jobs = []
+    requests = []
     for index, time_s in enumerate(arrival_times(num_requests, burstiness, seed)):
         shared = Segment(f"prefix {prefixes.randrange(num_prefixes)}", prefix_length)
         prompt = MadeUpPrompt((shared, Segment(f"request {index}", inputs[index])))
-        jobs.append(Job(prompt.clipped(inputs[index]), outputs[index], time_s))
-    return Workload(tuple(jobs), seed)
+        requests.append(RequestSpec(prompt.clipped(inputs[index]), outputs[index], time_s))
+    return Workload(tuple(requests), seed)
 
 
 def draw_lengths(lengths: Lengths, count: int, seed: str) -> list[int]:

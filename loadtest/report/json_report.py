@@ -7,7 +7,7 @@ from importlib.metadata import version
 from typing import Any
 
 from ..load.goodput import Goodput
-from ..load.records import Record
+from ..load.records import RequestRecord
 from ..plan import Findings, Result
 
 FORMAT_VERSION = 1  # goes up when a key is removed or changes its meaning
@@ -55,6 +55,6 @@ def _goodput(goodput: Goodput) -> Json:
     return {"rate": goodput.rate, "bad_rate": goodput.bad_rate, "probes": probes}
 
 
-def _request(record: Record) -> Json:
+def _request(record: RequestRecord) -> Json:
     fields = {name: getattr(record, name) for name in record.__slots__}
     return fields | {"token_times_s": [round(time_s, 6) for time_s in record.token_times_s]}

@@ -4,8 +4,8 @@ import bisect
 from collections.abc import Callable, Iterable, Iterator
 
 from ..charts import Points, bar_chart, xy_chart
-from ..load.limits import GOOD_SHARE, Limits
-from ..load.records import Record
+from ..load.limits import GOOD_SHARE, Slo
+from ..load.records import RequestRecord
 from ..load.summary import Spread
 from ..plan import Findings, Result
 
@@ -17,7 +17,7 @@ _PERCENTILES = ("p50", "p90", "p99", "max")
 
 def plots(findings: Findings) -> Iterator[str]:
     results = {findings.label(result): result for result in findings.results}
-    limits = findings.plan.limits or Limits()
+    limits = findings.plan.limits or Slo()
     if any(result.goodput for result in results.values()):
         yield from _goodput_plots(results)
     done = {name: [r for r in x.run.records if r.is_completed] for name, x in results.items()}
@@ -30,12 +30,14 @@ def plots(findings: Findings) -> Iterator[str]:
             bars = {n: [s and getattr(s, p) for p in _PERCENTILES] for n, s in spreads.items()}
             yield bar_chart(title, _PERCENTILES, bars, unit="ms")
 
-    def shares(title: str, of: Callable[[Record], Iterable[float]], limit: float | None) -> str:
+    def shares(
+        title: str, of: Callable[[RequestRecord], Iterable[float]], limit: float | None
+    ) -> str:
         curves = {n: _cumulative(t for r in records for t in of(r)) for n, records in done.items()}
         unit = "% that are within"
         return xy_chart(title, curves, x_label="ms", unit=unit, log="x", x_limit=limit)
 
-    def by_request(title: str, of: Callable[[Record], float], limit: float | None) -> str:
+    def by_request(title: str, of: Callable[[RequestRecord], float], limit: float | None) -> str:
         dots = {
             name: [(r.scheduled_s, 1000 * of(r)) for r in records[:: 1 + len(records) // _MAX_DOTS]]
             for name, records in done.items()

@@ -28,9 +28,9 @@ class Table(NamedTuple):
 
 def describe(findings: Findings) -> dict[str, str]:
     """What was done."""
-    plan, jobs = findings.plan, findings.workload.jobs
-    lengths = f"{_lengths([job.max_tokens for job in jobs])} out"
-    if inputs := [job.prompt.num_tokens for job in jobs if job.prompt.num_tokens]:
+    plan, requests = findings.plan, findings.workload.requests
+    lengths = f"{_lengths([spec.max_tokens for spec in requests])} out"
+    if inputs := [spec.prompt.num_tokens for spec in requests if spec.prompt.num_tokens]:
         lengths = f"{_lengths(inputs)} in, {lengths}"
     loads = (
         "a search for goodput. Other figures are from the best probe"
@@ -40,13 +40,13 @@ def describe(findings: Findings) -> dict[str, str]:
     )
     facts = {
         "Model": ", ".join(dict.fromkeys(r.model for r in findings.results if r.model)),
-        "Requests": f"{len(jobs):,}, {plan.source}",
+        "Requests": f"{len(requests):,}, {plan.source}",
         "Tokens": lengths,
         "Load": "; ".join(dict.fromkeys(loads)),
     }
     if plan.limits:
         bounds = {"first token": plan.limits.ttft_ms, "each request's p99 gap": plan.limits.itl_ms}
-        facts["Limits"] = ", ".join(f"{k} within {ms:g} ms" for k, ms in bounds.items() if ms)
+        facts["Slo"] = ", ".join(f"{k} within {ms:g} ms" for k, ms in bounds.items() if ms)
     return {name: fact for name, fact in facts.items() if fact}
 
 

@@ -18,7 +18,7 @@ from ...core.utils.errors import SetupError
 from ...core.utils.messages import fields_of
 from ...core.utils.network import split_address
 from ..load.prompts import Prompt
-from ..load.records import Record, Unserved
+from ..load.records import RequestRecord, Unserved
 from .target import Clock, Send, cut_short
 
 SCHEMES = ("grpc://", "grpcs://")
@@ -77,7 +77,7 @@ class GrpcTarget:
                 ) from None
 
 
-async def _send(generate: Any, body: bytes, record: Record, clock: Clock) -> None:
+async def _send(generate: Any, body: bytes, record: RequestRecord, clock: Clock) -> None:
     call, result = generate(body), Result()
     try:
         async for response in call:

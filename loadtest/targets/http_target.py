@@ -16,7 +16,7 @@ from splitserve.v1.inference_pb2 import Request
 from ...core.security.tls import client_context, client_tls_files
 from ...core.utils.errors import SetupError, first_line
 from ..load.prompts import MadeUpPrompt, Prompt, Segment
-from ..load.records import Record, Unserved
+from ..load.records import RequestRecord, Unserved
 from .dialect import WORDING_STATUSES, Dialect, negotiate
 from .openai_stream import StreamReader, error_message
 from .replay_body import body_fields
@@ -104,7 +104,7 @@ class HttpTarget:
         )
 
     async def _send(
-        self, session: aiohttp.ClientSession, body: bytes, record: Record, clock: Clock
+        self, session: aiohttp.ClientSession, body: bytes, record: RequestRecord, clock: Clock
     ) -> None:
         try:
             async with session.post(self._url, data=body) as response:
@@ -126,7 +126,7 @@ class HttpTarget:
     async def _greet(self, chat: bool, text: bool, extra_body: Mapping[str, Any]) -> Dialect:
         async def attempt(dialect: Dialect) -> None:
             prompt = _TRIAL_PROMPT.render(0, dialect.needs_text)
-            await self._send(session, to_json(dialect.body(prompt, 2)), Record(0, 2), float)
+            await self._send(session, to_json(dialect.body(prompt, 2)), RequestRecord(0, 2), float)
 
         try:
             async with asyncio.timeout(_GREETING_TIMEOUT_S), self._open_session() as session:
@@ -156,7 +156,7 @@ class HttpTarget:
                 body = to_json(self._dialect.body(prompt, 2, {name: value}))
                 try:
                     async with asyncio.timeout(_GREETING_TIMEOUT_S):
-                        await self._send(session, body, Record(0, 2), float)
+                        await self._send(session, body, RequestRecord(0, 2), float)
                 except Unserved as refusal:
                     refused += [name] * (refusal.status in WORDING_STATUSES)
                 except TimeoutError:

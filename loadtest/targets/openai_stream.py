@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from ..load.records import Record, Unserved
+from ..load.records import RequestRecord, Unserved
 from .target import cut_short
 
 _BAD_ENDINGS = ("abort", "error", "cancelled", "timeout")
@@ -14,7 +14,7 @@ _MAX_MESSAGE_LENGTH = 300
 class StreamReader:
     """A chunk counts as its `token_ids`, or else as one token if it has text."""
 
-    def __init__(self, record: Record) -> None:
+    def __init__(self, record: RequestRecord) -> None:
         self._record = record
         self._unfinished = b""
         self._finish_reason: str | None = None

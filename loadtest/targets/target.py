@@ -7,10 +7,10 @@ from typing import Protocol
 from splitserve.v1.inference_pb2 import Request
 
 from ..load.prompts import Prompt
-from ..load.records import Record, Unserved
+from ..load.records import RequestRecord, Unserved
 
 Clock = Callable[[], float]
-Send = Callable[[bytes, Record, Clock], Awaitable[None]]
+Send = Callable[[bytes, RequestRecord, Clock], Awaitable[None]]
 """Makes one encoded request and fills in its record as tokens come. Raises `Unserved`."""
 
 
@@ -33,6 +33,6 @@ class Target(Protocol):
         ...
 
 
-def cut_short(record: Record) -> Unserved:
+def cut_short(record: RequestRecord) -> Unserved:
     count = f"{len(record.token_times_s)} of {record.max_tokens} tokens"
     return Unserved("cut_short", f"The stream ended after {count}, with no finish reason.")

@@ -9,8 +9,8 @@ from dataclasses import replace
 
 from ...core.utils.errors import SetupError
 from ...loadtest.load.prompts import MadeUpPrompt, Segment
-from ...loadtest.load.records import Record
-from ...loadtest.load.workload import Job, Workload, synthetic_workload
+from ...loadtest.load.records import RequestRecord
+from ...loadtest.load.workload import RequestSpec, Workload, synthetic_workload
 from ...loadtest.runs import run_closed_loop
 from ...loadtest.targets.target import Target
 from .model import Curve, WorkerCosts
@@ -28,7 +28,7 @@ class Prober:
     def __init__(self, targets: Sequence[Target]) -> None:
         self._targets = targets
 
-    def send(self, workload: Workload, concurrency: int) -> list[Record]:
+    def send(self, workload: Workload, concurrency: int) -> list[RequestRecord]:
         with ThreadPoolExecutor(len(self._targets)) as threads:
             runs = threads.map(lambda t: run_closed_loop(t, workload, concurrency), self._targets)
             records = [record for run in runs for record in run.records]
@@ -38,8 +38,11 @@ class Prober:
 
     def prefills_s(self, workload: Workload) -> dict[int, float]:
         """By the prompts' lengths."""
-        jobs, samples = (replace(job, max_tokens=1) for job in workload.jobs), defaultdict(list)
-        for record in self.send(replace(workload, jobs=tuple(jobs)), 1):
+        requests, samples = (
+            (replace(spec, max_tokens=1) for spec in workload.requests),
+            defaultdict(list),
+        )
+        for record in self.send(replace(workload, requests=tuple(requests)), 1):
             samples[record.num_prompt_tokens].append(_prefill_s_of(record))
         return {length: statistics.median(each) for length, each in samples.items()}
 
@@ -96,11 +99,11 @@ def made_up(count: int, num_prompt_tokens: int, num_output_tokens: int) -> Workl
     return synthetic_workload(count, num_prompt_tokens, num_output_tokens).with_new_content()
 
 
-def _prefill_s_of(record: Record) -> float:
+def _prefill_s_of(record: RequestRecord) -> float:
     return record.perf_metrics["first_token_time"] - record.perf_metrics["first_scheduled_time"]
 
 
-def _step_s_of(record: Record) -> float:
+def _step_s_of(record: RequestRecord) -> float:
     metrics = record.perf_metrics
     return (metrics["last_token_time"] - metrics["first_token_time"]) / (record.max_tokens - 1)
 
@@ -110,22 +113,24 @@ def _in_turns(lengths: list[int]) -> Workload:
     prompts = (
         MadeUpPrompt((Segment(f"{n} {turn}", n),)) for turn in range(_REPEATS) for n in lengths
     )
-    return Workload(tuple(Job(prompt, 1) for prompt in prompts)).with_new_content()
+    return Workload(tuple(RequestSpec(prompt, 1) for prompt in prompts)).with_new_content()
 
 
 def _pair_s(prober: Prober, costs: WorkerCosts, cached: Workload, count: int) -> float:
     """The same number of tokens take longer after a long start, by their further pairs."""
-    jobs, start = [], 0
-    for turn, job in enumerate(cached.jobs):
-        assert isinstance(job.prompt, MadeUpPrompt)
-        own, start = Segment(f"more {turn}", count), job.prompt.num_tokens
-        jobs += [Job(MadeUpPrompt(each), 1) for each in ((own,), (*job.prompt.segments, own))]
-    times_s = prober.prefills_s(replace(cached, jobs=tuple(jobs)))
+    requests, start = [], 0
+    for turn, spec in enumerate(cached.requests):
+        assert isinstance(spec.prompt, MadeUpPrompt)
+        own, start = Segment(f"more {turn}", count), spec.prompt.num_tokens
+        requests += [
+            RequestSpec(MadeUpPrompt(each), 1) for each in ((own,), (*spec.prompt.segments, own))
+        ]
+    times_s = prober.prefills_s(replace(cached, requests=tuple(requests)))
     num_further = costs.pairs(start, count) - costs.pairs(0, count)
     return max(0.0, times_s[start + count] - times_s[count]) / num_further
 
 
-def _jitters_s(record: Record) -> tuple[float, ...]:
+def _jitters_s(record: RequestRecord) -> tuple[float, ...]:
     """Less the trend, which is that of the growing context."""
     gaps_s = record.gaps_s
     slope, start = statistics.linear_regression(range(len(gaps_s)), gaps_s)

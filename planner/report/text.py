@@ -25,7 +25,7 @@ def render_text(problem: Problem, result: SearchResult, source: str, notes: Sequ
     lines = [
         *_fact("Model", costs.model),
         *_fact("Workload", f"{len(problem.workload):,} requests, {source}"),
-        *_fact("Limits", f"first token {limits.ttft_ms:g} ms, p99 gap {limits.itl_ms:g} ms"),
+        *_fact("Slo", f"first token {limits.ttft_ms:g} ms, p99 gap {limits.itl_ms:g} ms"),
         *_fact("Budget", f"{problem.num_devices:,} {unit}{'s' * (problem.num_devices > 1)}"),
         *_fact("Costs", _SOURCES[costs.source].format(costs.hardware)),
         "",

@@ -16,7 +16,7 @@ from ...core.config.settings import Role
 from ...core.protocol import requests
 from ...engine.kv_cache.blocks.entry import Changes
 from ...engine.types.sequence import Output
-from ...loadtest.load.records import Record
+from ...loadtest.load.records import RequestRecord
 from ...router.registry.remote_worker import RemoteWorker
 from ...worker.state.cache_events import CacheEvents
 from .coasting import SAMPLED
@@ -29,7 +29,7 @@ class Flight:
     """What the workers need to know of a request that a real one would carry."""
 
     prompt: list[int]
-    record: Record
+    record: RequestRecord
     lease: tuple[SimulatedWorker, Output] | None = None
 
 

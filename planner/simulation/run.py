@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 from ...core.config.settings import AutoBalanceConfig, Role, Settings
 from ...core.serving.request_context import RequestContext
-from ...loadtest.load.limits import Limits
-from ...loadtest.load.records import Record, Run
-from ...loadtest.load.workload import Job, Workload
+from ...loadtest.load.limits import Slo
+from ...loadtest.load.records import RequestRecord, Run
+from ...loadtest.load.workload import RequestSpec, Workload
 from ...router.admin.balancing.balancer import Balancer
 from ...router.admin.balancing.demand import DemandMeter
 from ...router.dispatch.routed_request import RoutedRequest
@@ -36,7 +36,7 @@ def simulate(
     fleets: Sequence[Fleet],
     workload: Workload,
     settings: Settings,
-    give_up: tuple[Limits, float] | None = None,
+    give_up: tuple[Slo, float] | None = None,
     is_exact: bool = False,
 ) -> Simulation:
     """`settings` are for the router. Every request must fit every worker.
@@ -51,20 +51,20 @@ def simulate(
 
 class _Driver:
     def __init__(
-        self, deployment: Deployment, workload: Workload, give_up: tuple[Limits, float] | None
+        self, deployment: Deployment, workload: Workload, give_up: tuple[Slo, float] | None
     ) -> None:
         self._deployment, self._loop, self._workload = deployment, deployment.loop, workload
-        self._limits, share = give_up or (Limits(), 1)
+        self._limits, share = give_up or (Slo(), 1)
         self._num_misses_left = int(share * len(workload) + 1e-9)
         self._num_left = len(workload)
-        self._records: list[Record] = []
+        self._records: list[RequestRecord] = []
         self._tasks: set[asyncio.Task[None]] = set()
         self._role_changes: list[tuple[float, Role]] = []
 
     def run(self, balance: AutoBalanceConfig) -> Simulation:
         loop, links = self._loop, self._deployment.links
         delay_s = links[0].worker.fleet.costs.request_s
-        for number, job in enumerate(self._workload.jobs, start=1):
+        for number, job in enumerate(self._workload.requests, start=1):
             loop.at(job.time_s + delay_s, functools.partial(self._arrive, number, job))
         self._tasks.update(loop.create_task(link.pass_orders_on()) for link in links)
         if balance.enable:
@@ -80,10 +80,10 @@ class _Driver:
         run = Run(self._records, len(self._workload), duration_s)
         return Simulation(run, [link.worker for link in links], self._role_changes)
 
-    def _arrive(self, number: int, job: Job) -> None:
+    def _arrive(self, number: int, job: RequestSpec) -> None:
         self._tasks.add(self._loop.create_task(self._send(number, job)))
 
-    async def _send(self, number: int, job: Job) -> None:
+    async def _send(self, number: int, job: RequestSpec) -> None:
         deployment, seed = self._deployment, self._workload.content_seed
         request, prompt = render(job, seed) if deployment.needs_content else render_blank(job)
         record = SimulatedRecord(job.time_s, job.max_tokens, len(prompt), sent_s=job.time_s)

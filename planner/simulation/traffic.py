@@ -8,8 +8,8 @@ from splitserve.v1.inference_pb2 import Request
 from ...core.utils.errors import SetupError
 from ...engine.types.request import Job as EngineJob
 from ...loadtest.load.prompts import MadeUpPrompt, RecordedPrompt
-from ...loadtest.load.records import Record
-from ...loadtest.load.workload import Job, Workload
+from ...loadtest.load.records import RequestRecord
+from ...loadtest.load.workload import RequestSpec, Workload
 
 TOKEN_ID = 1
 """What every step samples."""
@@ -20,7 +20,7 @@ _LEAST_BLOCKS_PER_POOL = 128
 _LARGEST_BLOCK = 512
 
 
-class SimulatedRecord(Record):
+class SimulatedRecord(RequestRecord):
     @functools.cached_property
     def p99_gap_s(self) -> float:  # pyright: ignore[reportIncompatibleMethodOverride]
         """Read it only once the request has ended."""
@@ -32,10 +32,10 @@ class SimulatedJob(EngineJob):
     """A worker writes its tokens' times into the record, and tells the router only of its end."""
 
     leg_id: int = 0
-    record: Record = field(kw_only=True)
+    record: RequestRecord = field(kw_only=True)
 
 
-def prompt_len(job: Job) -> int:
+def prompt_len(job: RequestSpec) -> int:
     if job.prompt.num_tokens is None:
         raise SetupError(
             "A simulation needs each prompt's length in tokens, which a prompt file does not give. "
@@ -46,7 +46,7 @@ def prompt_len(job: Job) -> int:
 
 def shares_prefixes(workload: Workload) -> bool:
     starts = set[object]()
-    for job in workload.jobs:
+    for job in workload.requests:
         prompt, start = job.prompt, None
         if isinstance(prompt, MadeUpPrompt):
             start = next((key for key, length in prompt.segments if length), None)
@@ -58,7 +58,7 @@ def shares_prefixes(workload: Workload) -> bool:
     return False
 
 
-def render(job: Job, content_seed: int) -> tuple[Request, list[int]]:
+def render(job: RequestSpec, content_seed: int) -> tuple[Request, list[int]]:
     """With its prompt as a list, which is slow to read back from a message."""
     token_ids: list[int] = job.prompt.render(content_seed, as_text=False)  # pyright: ignore[reportAssignmentType]
     request = Request(input_token_ids=token_ids, max_tokens=job.max_tokens)
@@ -67,7 +67,7 @@ def render(job: Job, content_seed: int) -> tuple[Request, list[int]]:
     return request, token_ids
 
 
-def render_blank(job: Job) -> tuple[Request, list[int]]:
+def render_blank(job: RequestSpec) -> tuple[Request, list[int]]:
     """Quicker, where content does not matter."""
     length = prompt_len(job)
     request = Request()
@@ -88,7 +88,7 @@ def enlarge_blocks(workload: Workload, size: int, least_kv_tokens: int) -> tuple
     """
     lengths = [  # as they are over the time that each request decodes
         (prompt_len(job) + job.max_tokens * eighth // 8, job.max_tokens)
-        for job in workload.jobs[:: 1 + len(workload) // 500]
+        for job in workload.requests[:: 1 + len(workload) // 500]
         for eighth in (1, 3, 5, 7)
     ]
     mean = sum(length for length, _ in lengths) / len(lengths)

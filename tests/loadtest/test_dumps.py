@@ -27,7 +27,7 @@ def test_a_folder_s_first_arrivals_are_taken_whatever_order_they_ended_in(tmp_pa
     (tmp_path / "c.jsonl").write_text(line(7, output_tokens=0))
     (tmp_path / "d.jsonl").touch()
     trace = read_dump(tmp_path, 3)
-    assert [(j.time_s, j.max_tokens) for j in trace.workload.jobs] == [(0, 6), (1.5, 6), (2, 2)]
+    assert [(j.time_s, j.max_tokens) for j in trace.workload.requests] == [(0, 6), (1.5, 6), (2, 2)]
     assert trace.has_more
     assert [note[-3:] for note in trace.notes] == [" 1."] * 4
 

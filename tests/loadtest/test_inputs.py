@@ -29,8 +29,10 @@ def mooncake(*rows):
     return lines(*(dict(zip(keys, row, strict=False)) for row in rows))
 
 
-def requests(trace):
-    return [(job.time_s, job.prompt.num_tokens, job.max_tokens) for job in trace.workload.jobs]
+def rows_of(trace):
+    return [
+        (spec.time_s, spec.prompt.num_tokens, spec.max_tokens) for spec in trace.workload.requests
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +55,7 @@ def saved(tmp_path_factory):
 )
 def test_the_format_is_known_by_its_content(saved, name, content):
     trace = read_trace(saved(content), 10)
-    assert (trace.format, requests(trace), trace.notes) == (name, REQUESTS, [])
+    assert (trace.format, rows_of(trace), trace.notes) == (name, REQUESTS, [])
 
 
 SEMICOLONS = AZURE.replace(",", ";")
@@ -82,18 +84,18 @@ RESAVED = {
 
 @pytest.mark.parametrize("form", RESAVED)
 def test_a_trace_that_a_spreadsheet_saved_reads_the_same(saved, form):
-    assert requests(read_trace(saved(RESAVED[form]), 10)) == REQUESTS
+    assert rows_of(read_trace(saved(RESAVED[form]), 10)) == REQUESTS
 
 
 @pytest.mark.parametrize(("heading", "time_s"), [("", 1500), (" (ms)", 1.5), (" [UTC]", 1500)])
 def test_a_unit_in_the_heading_of_the_times_is_honoured(saved, heading, time_s):
     path = saved(f"Timestamp{heading},Request tokens,Response tokens\n0,5,5\n1500,5,5\n")
-    assert read_trace(path, 10).workload.jobs[1].time_s == time_s
+    assert read_trace(path, 10).workload.requests[1].time_s == time_s
 
 
 def test_a_spreadsheets_day_numbers_are_times(saved):
     trace = read_trace(saved(HEADER + "45246.5,1,1\n45246.75,1,1\n"), 10)
-    assert requests(trace)[1][0] == 6 * 3600
+    assert rows_of(trace)[1][0] == 6 * 3600
 
 
 @pytest.mark.parametrize(
@@ -126,7 +128,7 @@ def test_a_trace_that_cannot_be_read_names_the_line_and_the_cause(saved, content
 def test_failed_and_unordered_rows_are_reported_and_later_rows_are_not_read(saved):
     rows = "9,x,10,1,0,x\n10,x,20,0,0,x\n7,x,30,3,0,x\nbroken\n"
     trace = read_trace(saved(BURSTGPT + rows), 2)
-    assert requests(trace) == [(0, 30, 3), (2, 10, 1)] and trace.has_more
+    assert rows_of(trace) == [(0, 30, 3), (2, 10, 1)] and trace.has_more
     assert "length of 0" in trace.notes[0] and "sorted" in trace.notes[1]
 
 
@@ -135,8 +137,8 @@ def test_scaling_keeps_the_share_of_a_prompt_that_is_a_known_prefix(saved, scale
     length, own = 3 * 512 + tail, [0, 1, 2, 3]
     other = own[:num_shared] + [10, 11, 12, 13][num_shared:]
     path = saved(mooncake((0, length, 100, own), (5, length, 1, other)))
-    first, second = read_trace(path, 10, scale).workload.jobs
-    prompts = [job.prompt.render(0, as_text=False) for job in (first, second)]
+    first, second = read_trace(path, 10, scale).workload.requests
+    prompts = [spec.prompt.render(0, as_text=False) for spec in (first, second)]
     assert (len(prompts[0]), first.max_tokens) == (round(length * scale), round(100 * scale))
     assert second.max_tokens >= 1
     cut = round(num_shared * 512 * scale)
@@ -149,10 +151,16 @@ def test_prompts_come_from_json_lines_and_repeat_under_new_tags(saved):
     path = saved(
         lines({"prompt": "é\u2028", "max_tokens": 3}, {"prompt": [5]}, {"messages": messages})
     )
-    jobs = read_prompts(path, 10, 7).jobs
+    requests = read_prompts(path, 10, 7).requests
     expected = [("é\u2028", 3), ([5], 7), (messages, 7)]
-    assert [(job.prompt.content, job.max_tokens) for job in jobs] == expected
-    assert [job.prompt.lap for job in read_prompts(path, 5, 7, repeat=True).jobs] == [0, 0, 0, 1, 1]
+    assert [(spec.prompt.content, spec.max_tokens) for spec in requests] == expected
+    assert [spec.prompt.lap for spec in read_prompts(path, 5, 7, repeat=True).requests] == [
+        0,
+        0,
+        0,
+        1,
+        1,
+    ]
 
 
 @pytest.mark.parametrize(

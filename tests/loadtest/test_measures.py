@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from splitserve.loadtest.caveats import goodput_caveats
 from splitserve.loadtest.load.goodput import find_goodput
-from splitserve.loadtest.load.limits import Limits
-from splitserve.loadtest.load.records import Record, Run, Unserved
+from splitserve.loadtest.load.limits import Slo
+from splitserve.loadtest.load.records import RequestRecord, Run, Unserved
 from splitserve.loadtest.load.summary import summarize
 from splitserve.loadtest.plan import Search
 from splitserve.loadtest.targets.openai_stream import StreamReader
@@ -18,7 +18,7 @@ from splitserve.loadtest.targets.openai_stream import StreamReader
 
 def read(*pieces):
     """The nth piece arrives at n seconds."""
-    reader = StreamReader(record := Record(0, max_tokens=9))
+    reader = StreamReader(record := RequestRecord(0, max_tokens=9))
     for time_s, piece in enumerate(pieces, start=1):
         reader.feed(piece, time_s)
     reader.finish(99)
@@ -28,7 +28,7 @@ def read(*pieces):
 def served(ttft_s, gaps_s=(), scheduled_s=0.0, **fields):
     times_s = list(itertools.accumulate([scheduled_s + ttft_s, *gaps_s]))
     fields |= {"token_times_s": times_s, "ended_s": times_s[-1], "outcome": "completed"}
-    return Record(scheduled_s, len(times_s), num_output_tokens=len(times_s), **fields)
+    return RequestRecord(scheduled_s, len(times_s), num_output_tokens=len(times_s), **fields)
 
 
 def test_tokens_of_one_chunk_arrive_together_and_count_even_without_text():
@@ -77,7 +77,7 @@ def test_a_stream_that_does_not_finish_is_not_completed(ending, outcome, message
 
 
 def test_the_gap_limit_is_on_each_requests_own_99th_percentile():
-    limits = Limits(ttft_ms=500, itl_ms=300)
+    limits = Slo(ttft_ms=500, itl_ms=300)
     assert limits.are_met_by(served(0.5))
     assert not limits.are_met_by(served(0.501))
     assert limits.are_met_by(served(0.1, [0.25] * 99 + [5]))
@@ -89,10 +89,10 @@ def test_a_summary_can_be_checked_by_hand():
     records = [
         served(1, [3, 1], scheduled_s=1, sent_s=1.75, num_prompt_tokens=30, perf_metrics=pull),
         served(2, [1], num_prompt_tokens=10, cached_tokens=8),
-        Record(0, 5, token_times_s=[0.1], outcome="cut_short"),
-        Record(0, 5, outcome="refused"),
+        RequestRecord(0, 5, token_times_s=[0.1], outcome="cut_short"),
+        RequestRecord(0, 5, outcome="refused"),
     ]
-    summary = summarize(Run(records, 4, duration_s=10), Limits(ttft_ms=1500))
+    summary = summarize(Run(records, 4, duration_s=10), Slo(ttft_ms=1500))
     assert (summary.completed, summary.failed, summary.share_met) == (2, 2, 0.25)
     assert (summary.prompt_tokens_per_s, summary.output_tokens_per_s) == (4, 0.5)
     assert (summary.ttft_ms.p50, summary.ttft_ms.max) == (1000, 2000)  # the late send counts

@@ -8,7 +8,7 @@ from foreign_server import ForeignServer, answer_plainly, begin_stream, chunk, r
 from ports import free_port
 
 from splitserve.core.utils.errors import SetupError
-from splitserve.loadtest.load.limits import Limits
+from splitserve.loadtest.load.limits import Slo
 from splitserve.loadtest.load.summary import summarize
 from splitserve.loadtest.load.workload import synthetic_workload
 from splitserve.loadtest.runs import run_closed_loop, run_open_loop
@@ -46,7 +46,7 @@ def test_splitserves_refusals_are_misses_and_abandoned_requests_are_freed(tiny_f
     (record,) = run_open_loop(target, synthetic_workload(1, 4000, 100)).records
     assert record.outcome == "refused" and "maximum context length" in record.error
     long = synthetic_workload(4, 10, 4000).at_rate(1000)
-    run = run_open_loop(target, long, give_up_on=Limits(ttft_ms=1e-6))
+    run = run_open_loop(target, long, give_up_on=Slo(ttft_ms=1e-6))
     assert run.was_stopped and summarize(run).failed == 0
     tiny_fleet.wait_until_clean()
 
@@ -70,7 +70,7 @@ def test_an_open_loop_does_not_wait_for_answers_or_send_early(server):
 
     server.answer, workload = answer, synthetic_workload(120, 4, 2).at_rate(1000)
     records = run_open_loop(target, workload, timeout_s=30).records
-    assert [record.scheduled_s for record in records] == [job.time_s for job in workload.jobs]
+    assert [record.scheduled_s for record in records] == [spec.time_s for spec in workload.requests]
     assert all(r.is_completed and r.sent_s >= r.scheduled_s for r in records)
 
 
@@ -106,11 +106,11 @@ def test_every_way_to_fail_is_a_miss(server):
     outcomes = ["refused", "failed", "failed", "cut_short", "timed_out", "completed"]
     assert [record.outcome for record in run.records] == outcomes
     assert run.records[0].error == "HTTP 429: No."
-    assert Limits().share_met(run) == 1 / 6
+    assert Slo().share_met(run) == 1 / 6
 
 
 def test_a_probe_stops_when_it_can_no_longer_be_good_and_not_before(server):
-    target, limits = HttpTarget(server.url), Limits(ttft_ms=60_000)
+    target, limits = HttpTarget(server.url), Slo(ttft_ms=60_000)
     server.answer = lambda request, body: (
         asyncio.sleep(0, refusal(429, "No."))
         if len(server.bodies) == 1
@@ -121,7 +121,7 @@ def test_a_probe_stops_when_it_can_no_longer_be_good_and_not_before(server):
     assert not run.was_stopped and limits.share_met(run) == 0.9
 
     server.answer = never_answer  # so only the wait for a first token can show the misses
-    run = run_open_loop(target, synthetic_workload(10, 4, 2).at_rate(30), give_up_on=Limits(20))
+    run = run_open_loop(target, synthetic_workload(10, 4, 2).at_rate(30), give_up_on=Slo(20))
     assert run.was_stopped and {record.outcome for record in run.records} == {"abandoned"}
 
 

@@ -13,7 +13,7 @@ from splitserve.loadtest.load.workload import arrival_times, synthetic_workload
 
 
 def prompts(workload, as_text=False):
-    return [job.prompt.render(workload.content_seed, as_text) for job in workload.jobs]
+    return [spec.prompt.render(workload.content_seed, as_text) for spec in workload.requests]
 
 
 def test_a_seed_decides_the_workload():
@@ -21,7 +21,7 @@ def test_a_seed_decides_the_workload():
         return synthetic_workload(50, (10, 90), (1, 9), seed=seed)
 
     assert make(1) == make(1) != make(2)
-    assert {job.max_tokens for job in make(1).jobs} == set(range(1, 10))
+    assert {spec.max_tokens for spec in make(1).requests} == set(range(1, 10))
     assert all(10 <= len(prompt) <= 90 for prompt in prompts(make(1)))
 
 
@@ -39,7 +39,7 @@ def test_new_content_keeps_lengths_times_and_sharing_but_no_prefix():
         starts = [prompt[:40] for prompt in prompts(workload)]
         return [starts.index(start) for start in starts]
 
-    assert new.jobs == old.jobs
+    assert new.requests == old.requests
     assert groups(new) == groups(old) and len(set(groups(old))) == 3
     assert len({tuple(prompt[40:56]) for prompt in prompts(old)}) == 30
     assert all(a[:16] != b[:16] for a in prompts(old) for b in prompts(new))
@@ -65,7 +65,7 @@ def test_burstiness_is_the_gamma_shape(burstiness, variation):
 @given(st.integers(2, 50), st.floats(0.01, 1000), st.floats(0.001, 100), st.integers())
 def test_even_a_short_workload_has_exactly_its_rate(count, rate, burstiness, seed):
     workload = synthetic_workload(count, 1, 1, burstiness=burstiness, seed=seed).at_rate(rate)
-    times = [job.time_s for job in workload.jobs]
+    times = [spec.time_s for spec in workload.requests]
     assert times == sorted(times) and times[0] == 0
     assert times[-1] == pytest.approx((count - 1) / rate)
 
@@ -75,7 +75,7 @@ def test_clipping_fits_every_request_and_keeps_its_start(room, seed):
     workload = synthetic_workload(12, (1, 200), (1, 200), seed=seed)
     fitted, notes = fit_to_context(workload, room, "clip")
     assert bool(notes) == (fitted != workload)
-    pairs = zip(workload.jobs, fitted.jobs, prompts(workload), prompts(fitted), strict=True)
+    pairs = zip(workload.requests, fitted.requests, prompts(workload), prompts(fitted), strict=True)
     for old, new, old_prompt, new_prompt in pairs:
         assert new_prompt and new.max_tokens
         assert old_prompt[: len(new_prompt)] == new_prompt
@@ -84,9 +84,9 @@ def test_clipping_fits_every_request_and_keeps_its_start(room, seed):
 
 def test_requests_that_are_too_long_can_be_skipped_or_sent_and_both_are_reported():
     workload = synthetic_workload(20, (10, 100), 10)
-    short = [job.prompt for job in workload.jobs if job.prompt.num_tokens <= 50]
+    short = [spec.prompt for spec in workload.requests if spec.prompt.num_tokens <= 50]
     skipped, (note,) = fit_to_context(workload, 60, "skip")
-    assert [job.prompt for job in skipped.jobs] == short
+    assert [spec.prompt for spec in skipped.requests] == short
     assert note.startswith(f"{20 - len(short)} of 20 requests") and "left out" in note
     sent, (note,) = fit_to_context(workload, 60, "send")
     assert sent == workload and "sent as they are" in note

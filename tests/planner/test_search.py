@@ -6,7 +6,7 @@ import pytest
 from made_up_costs import COSTS, STEP_S, TOKEN_S, WORKER
 
 from splitserve.core.config.loading import load_settings
-from splitserve.loadtest.load.limits import Limits
+from splitserve.loadtest.load.limits import Slo
 from splitserve.loadtest.load.workload import synthetic_workload
 from splitserve.planner.costs.model import Curve
 from splitserve.planner.problem import Problem
@@ -21,7 +21,7 @@ def best(num_devices, limits, *sets, costs=COSTS, workload=WORKLOAD):
 
 
 def test_a_split_wins_when_no_chunk_fits_between_two_tokens():
-    result = best(100, Limits(2000, 30))
+    result = best(100, Slo(2000, 30))
     context, generation = result.winner.fleets
     assert context.num_workers + generation.num_workers == 100
     most = context.num_workers / (1000 * TOKEN_S)
@@ -32,7 +32,7 @@ def test_a_split_wins_when_no_chunk_fits_between_two_tokens():
 
 
 def test_mixed_wins_when_gaps_may_be_long_and_the_users_chunk_is_kept():
-    result = best(2, Limits(2000, 1000), "max_num_tokens=300")
+    result = best(2, Slo(2000, 1000), "max_num_tokens=300")
     assert [each.name for each in result.candidates] == ["2M", "1P1D"]
     assert {fleet.settings.max_num_tokens for c in result.candidates for fleet in c.fleets} == {300}
     assert not any(each.is_scaled for each in result.candidates)
@@ -41,13 +41,13 @@ def test_mixed_wins_when_gaps_may_be_long_and_the_users_chunk_is_kept():
 
 def test_a_layout_is_taken_only_for_the_phase_that_needs_it():
     wide = replace(WORKER, tensor_parallel_size=2, by_tokens=Curve.line(STEP_S / 2, 0.7 * TOKEN_S))
-    result = best(40, Limits(2000, 10), costs=replace(COSTS, layouts=(WORKER, wide)))
+    result = best(40, Slo(2000, 10), costs=replace(COSTS, layouts=(WORKER, wide)))
     assert [fleet.costs.tensor_parallel_size for fleet in result.winner.fleets] == [1, 2]
 
 
 def test_prefix_hits_raise_the_goodput():
     shared = synthetic_workload(100, (800, 1200), (110, 130), prefix_length=768)
-    cold, warm = (best(1, Limits(2000, 1000), workload=each) for each in (WORKLOAD, shared))
+    cold, warm = (best(1, Slo(2000, 1000), workload=each) for each in (WORKLOAD, shared))
     assert warm.winner.goodput > 2 * cold.winner.goodput
     assert warm.load_changes[1.0].cached_share == pytest.approx(0.76, abs=0.03)
 
@@ -55,9 +55,9 @@ def test_prefix_hits_raise_the_goodput():
 @pytest.mark.parametrize(
     ("limits", "sets", "words"),
     [
-        (Limits(2000, 1000), ["max_batch_size=2"], "max_batch_size on the mixed"),
-        (Limits(2000, 1000), ["kv_cache_config.max_tokens=2600"], "KV room"),
-        (Limits(50, 1000), [], "--ttft-ms is missed even"),
+        (Slo(2000, 1000), ["max_batch_size=2"], "max_batch_size on the mixed"),
+        (Slo(2000, 1000), ["kv_cache_config.max_tokens=2600"], "KV room"),
+        (Slo(50, 1000), [], "--ttft-ms is missed even"),
     ],
 )
 def test_the_bottleneck_is_named(limits, sets, words):

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from made_up_costs import PULL_S, STEP_S, TOKEN_S, fleets_of
 
-from splitserve.loadtest.load.limits import Limits
-from splitserve.loadtest.load.workload import Job, Workload, synthetic_workload
+from splitserve.loadtest.load.limits import Slo
+from splitserve.loadtest.load.workload import RequestSpec, Workload, synthetic_workload
 from splitserve.planner.simulation.run import simulate
 
 
@@ -25,8 +25,8 @@ def test_one_request_takes_what_its_steps_and_its_pull_cost():
 
 
 def test_a_prompt_holds_a_stream_up_only_on_a_mixed_worker():
-    first, second = synthetic_workload(2, 400, 50).jobs
-    workload = Workload((first, Job(second.prompt, 2, time_s=0.3)))
+    first, second = synthetic_workload(2, 400, 50).requests
+    workload = Workload((first, RequestSpec(second.prompt, 2, time_s=0.3)))
     mixed, split = (
         run(workload, **f).run.records[0] for f in ({"mixed": 1}, {"context": 1, "generation": 1})
     )
@@ -81,18 +81,18 @@ def test_all_shortcuts_together_change_latencies_little(num_stages):
 def test_a_run_that_cannot_be_good_stops_early():
     fleets, router = fleets_of(mixed=1)
     workload = synthetic_workload(200, 1000, 2).at_rate(20)
-    found = simulate(fleets, workload, router, give_up=(Limits(ttft_ms=500), 0.1))
+    found = simulate(fleets, workload, router, give_up=(Slo(ttft_ms=500), 0.1))
     assert 20 < sum(record.is_completed for record in found.run.records) < 40
 
 
 def swing(*shapes, rate):
     phases = [synthetic_workload(300, *shape, seed=index) for index, shape in enumerate(shapes)]
-    jobs = (
-        Job(j.prompt, j.max_tokens, 300 * i + j.time_s)
+    requests = (
+        RequestSpec(j.prompt, j.max_tokens, 300 * i + j.time_s)
         for i, p in enumerate(phases)
-        for j in p.jobs
+        for j in p.requests
     )
-    return Workload(tuple(jobs)).at_rate(rate)
+    return Workload(tuple(requests)).at_rate(rate)
 
 
 BALANCE = (
@@ -102,11 +102,11 @@ BALANCE = (
 
 
 def test_the_balancer_follows_a_swing_and_turns_once():
-    workload, limits = swing((1800, 10), (20, 700), rate=10), Limits(2000, 40)
+    workload, limits = swing((1800, 10), (20, 700), rate=10), Slo(2000, 40)
     fixed, balanced = (
         run(workload, *sets, context=3, generation=3) for sets in (BALANCE[1:], BALANCE)
     )
-    end_s = workload.jobs[-1].time_s  # after which loans go back
+    end_s = workload.requests[-1].time_s  # after which loans go back
     changes = (duty for time_s, duty in balanced.role_changes if time_s < end_s)
     duties = [duty for duty, _ in itertools.groupby(changes)]
     assert duties == ["context", "generation"]
