@@ -25,7 +25,7 @@ from splitserve.loadtest.load.workload import RequestSpec, Workload
 from splitserve.router.dispatch.dispatcher import Dispatcher
 from splitserve.router.dispatch.routed_request import RoutedRequest
 from splitserve.router.registry.cache_index import Scheme
-from splitserve.router.registry.membership import Membership
+from splitserve.router.registry.worker_registry import Membership
 from splitserve.v1.cache_pb2 import BlocksStored, CacheEvent
 from splitserve.v1.inference_pb2 import OutputConfig, Request, Result
 from splitserve.v1.inference_pb2_grpc import InferenceStub

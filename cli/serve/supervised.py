@@ -4,7 +4,7 @@ import asyncio
 
 from ...cluster.lifeline import Lifeline
 from ...router.frontend.router import Router
-from ...router.registry.membership import is_catching_up
+from ...router.registry.worker_registry import is_catching_up
 from ...router.registry.remote_worker import RemoteWorker
 
 _LOOK_S = 0.1  # `Membership.watchers` would call at every step of every worker

@@ -11,7 +11,7 @@ from ...engine.kv_cache.offload.tiers import Tiers
 from ...engine.scheduler.scheduler import Scheduler
 from ...loadtest.load.workload import Workload
 from ...router.dispatch.dispatcher import Dispatcher
-from ...router.registry.membership import Membership
+from ...router.registry.worker_registry import Membership
 from ..fleet import Fleet
 from .clock import VirtualLoop
 from .coasting import CoastingScheduler, can_coast

@@ -16,7 +16,7 @@ from ...core.adapters.adapter import Adapter, join_pieces
 from ...core.adapters.store import unknown_adapter
 from ...core.protocol.checks import refuse_unknown_fields
 from ...core.utils.errors import RequestError, unavailable
-from ..registry.membership import Membership
+from ..registry.worker_registry import Membership
 from ..registry.remote_worker import RemoteWorker
 from .fan_out import FanOut, unless_lost
 

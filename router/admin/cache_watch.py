@@ -6,7 +6,7 @@ from splitserve.v1.cache_pb2 import WatchCacheRequest, WatchCacheResponse
 from splitserve.v1.worker_pb2_grpc import WorkerStub
 
 from ...core.utils.messages import fields_of
-from ..registry.membership import Membership
+from ..registry.worker_registry import Membership
 from .watches import Watches
 
 

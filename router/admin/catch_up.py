@@ -10,7 +10,7 @@ from splitserve.v1.worker_pb2 import WeightsVersion
 from ...core.protocol.admin import BUSY
 from ...core.serving.channels import Dialer
 from ...core.utils.errors import RequestError, unavailable
-from ..registry.membership import Membership
+from ..registry.worker_registry import Membership
 from ..registry.remote_worker import RemoteWorker
 from .update_stream import UpdateStream
 

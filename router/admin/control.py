@@ -15,7 +15,7 @@ from ...core.serving.request_context import RequestContexts
 from ...core.utils.errors import RequestError
 from ...core.utils.waiting import to_the_end, until
 from ..dispatch.routed_request import RoutedRequest
-from ..registry.membership import Membership
+from ..registry.worker_registry import Membership
 from ..registry.remote_worker import RemoteWorker
 from .fan_out import NEWS_S, FanOut, is_refused
 

@@ -18,7 +18,7 @@ from ...core.protocol.checks import refuse_unknown_fields
 from ...core.security.keys import Key
 from ...core.serving.failed_calls import READS_OUTCOME
 from ...core.utils.errors import RequestError, unavailable
-from ..registry.membership import Membership
+from ..registry.worker_registry import Membership
 from ..registry.remote_worker import RemoteWorker, workers_named
 
 T = TypeVar("T")

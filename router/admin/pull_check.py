@@ -19,7 +19,7 @@ from ...core.protocol.requests import new_request_id
 from ...core.serving.output_queue import Backlog, OutputQueue
 from ...core.utils.errors import RequestError
 from ..registry.interruption import Interruption
-from ..registry.membership import Membership
+from ..registry.worker_registry import Membership
 from ..registry.remote_worker import RemoteWorker
 
 _MOST_TOKENS = 1024

@@ -6,7 +6,7 @@ from splitserve.v1.fleet_pb2 import SyncRequest
 
 from ...core.protocol.admin import BUSY
 from ...core.utils.errors import RequestError
-from ..registry.membership import Membership
+from ..registry.worker_registry import Membership
 from ..registry.remote_worker import RemoteWorker
 from .fan_out import FanOut
 

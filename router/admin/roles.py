@@ -9,7 +9,7 @@ from ...core.config.roles import check_role, duty_of
 from ...core.config.settings import Role
 from ...core.utils.errors import RequestError, invalid
 from ...core.utils.waiting import until
-from ..registry.membership import Membership
+from ..registry.worker_registry import Membership
 from ..registry.remote_worker import RemoteWorker
 from .fan_out import NEWS_S, FanOut, failure_of
 

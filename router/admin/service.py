@@ -9,7 +9,7 @@ from ...core.protocol.admin import check_recording
 from ...core.serving.request_context import RequestContexts
 from ...core.utils.errors import invalid
 from ..dispatch.routed_request import RoutedRequest
-from ..registry.membership import Membership
+from ..registry.worker_registry import Membership
 from .adapters import FleetAdapters
 from .control import FleetControl
 from .fan_out import FanOut

@@ -10,7 +10,7 @@ from splitserve.v1.worker_pb2_grpc import WorkerStub
 
 from ...core.protocol.iteration_stats import check_watch
 from ...core.utils.messages import fields_of
-from ..registry.membership import Membership
+from ..registry.worker_registry import Membership
 from .watches import Watches
 
 

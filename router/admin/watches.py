@@ -16,7 +16,7 @@ from ...core.serving.channels import Dialer
 from ...core.tenancy.shares import Shares
 from ...core.tenancy.tenants import current_tenant, tenant_asked_for
 from ...core.utils.errors import RequestError, overloaded, unavailable
-from ..registry.membership import Membership
+from ..registry.worker_registry import Membership
 from ..registry.remote_worker import RemoteWorker, workers_named
 
 _BETWEEN_LOOKS_S = 0.25  # `Membership.watchers` would call each watch at every step of every worker

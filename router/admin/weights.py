@@ -18,7 +18,7 @@ from ...core.protocol.weight_calls import (
 )
 from ...core.utils.errors import RequestError, invalid
 from ...core.utils.waiting import to_the_end
-from ..registry.membership import Membership
+from ..registry.worker_registry import Membership
 from ..registry.versions import Versions
 from .catch_up import CatchUp
 from .control import FleetControl, heard, in_stages

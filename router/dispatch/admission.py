@@ -13,7 +13,7 @@ from ...core.protocol.requests import num_running
 from ...core.tenancy.shares import Shares
 from ...core.tenancy.tenants import EVERYONE, Tenant, current_tenant, tenant_of
 from ...core.utils.errors import RequestError, overloaded, unavailable
-from ..registry.membership import Membership
+from ..registry.worker_registry import Membership
 from ..registry.remote_worker import RemoteWorker
 from .placement import Placement
 from .routed_request import RoutedRequest

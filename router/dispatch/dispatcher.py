@@ -19,7 +19,7 @@ from ...core.protocol import requests
 from ...core.protocol.results import PROMPT_FIELDS, take_fields
 from ...core.utils.errors import RequestError
 from ..registry.interruption import Cause, Interruption
-from ..registry.membership import Membership
+from ..registry.worker_registry import Membership
 from ..registry.remote_worker import RemoteWorker, lively
 from .admission import Admission
 from .media_supply import MediaSupply

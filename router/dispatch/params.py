@@ -7,7 +7,7 @@ from splitserve.v1.inference_pb2 import Request
 from ...core.protocol import requests
 from ...core.tenancy.tenants import tenant_of
 from ...core.utils.errors import RequestError, invalid
-from ..registry.membership import Membership
+from ..registry.worker_registry import Membership
 from ..registry.remote_worker import RemoteWorker
 from .routed_request import RoutedRequest
 

@@ -14,7 +14,7 @@ from ...core.protocol.requests import (
     is_generation_only,
 )
 from ...core.utils.errors import RequestError, invalid, unavailable
-from ..registry.membership import Membership
+from ..registry.worker_registry import Membership
 from ..registry.remote_worker import RemoteWorker, lively
 from .policies import Policy, choose
 from .routed_request import RoutedRequest

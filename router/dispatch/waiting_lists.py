@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 from ...core.serving.request_context import VersionPin
-from ..registry.membership import Membership
+from ..registry.worker_registry import Membership
 from .routed_request import RoutedRequest
 
 

@@ -12,7 +12,7 @@ from splitserve.v1.worker_pb2_grpc import WorkerStub
 from ...core.observability.exposition import Source, metrics_are_off, write_metrics
 from ...core.observability.metrics import counter, gauge
 from ...core.serving.channels import Dialer
-from ..registry.membership import Membership
+from ..registry.worker_registry import Membership
 from ..registry.remote_worker import RemoteWorker, State
 from .router import Router
 

@@ -36,7 +36,7 @@ from ..admin.tuning import FleetTuning
 from ..dispatch.dispatcher import Dispatcher
 from ..dispatch.params import are_from_before_update, let_go, vet_params
 from ..dispatch.routed_request import RoutedRequest
-from ..registry.membership import Membership
+from ..registry.worker_registry import Membership
 from ..text import tools
 from ..text.image_parts import take_images
 from ..text.prompts import add_bad_words, settle_truncation, tokenize_prompt

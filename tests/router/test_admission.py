@@ -11,7 +11,7 @@ from splitserve.core.tenancy.tenants import Tenant, current_tenant
 from splitserve.core.utils.errors import RequestError
 from splitserve.router.dispatch.dispatcher import Dispatcher
 from splitserve.router.dispatch.routed_request import RoutedRequest
-from splitserve.router.registry.membership import Membership
+from splitserve.router.registry.worker_registry import Membership
 from splitserve.v1.inference_pb2 import Request
 from splitserve.v1.worker_pb2 import ExchangeResponse, Load, WorkerInfo
 

@@ -8,7 +8,7 @@ from splitserve.core.utils.hashing import short_hashes
 from splitserve.router.dispatch.dispatcher import Dispatcher
 from splitserve.router.dispatch.routed_request import RoutedRequest
 from splitserve.router.registry.cache_index import Prompt
-from splitserve.router.registry.membership import Membership
+from splitserve.router.registry.worker_registry import Membership
 from splitserve.v1.cache_pb2 import CacheEvent
 from splitserve.v1.inference_pb2 import REQUEST_TYPE_CONTEXT_ONLY, Request
 from splitserve.v1.worker_pb2 import ExchangeResponse, Load, WorkerInfo

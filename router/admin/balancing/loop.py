@@ -10,7 +10,7 @@ from splitserve.v1.admin_pb2 import SetRoleRequest
 from ....core.config.roles import OTHER_PHASE, PROTO_ROLES, duty_of
 from ....core.config.settings import RouterSettings
 from ....core.utils.errors import SetupError
-from ...registry.membership import Membership
+from ...registry.worker_registry import Membership
 from ..roles import FleetRoles
 from .balancer import Balancer, Change
 from .demand import Demand, DemandMeter

@@ -13,7 +13,7 @@ from ....core.protocol.collector import Collector
 from ....core.protocol.requests import wants_details
 from ....core.protocol.results import SUMMARY_FIELDS, Accumulator
 from ....core.utils.messages import fields_of
-from ...registry.membership import ServedModel
+from ...registry.worker_registry import ServedModel
 from ..common.bodies import Body, ChatBody
 from ..common.parsing import Json
 from ..common.writing import event, event_pieces

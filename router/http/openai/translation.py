@@ -12,7 +12,7 @@ from ....core.protocol.requests import (
     reads_prompt,
 )
 from ....core.utils.errors import invalid
-from ...registry.membership import ServedModel
+from ...registry.worker_registry import ServedModel
 from ..common.bodies import Body, ChatBody, CompletionBody, ResponseFormat
 from ..common.extra_fields import log_ignored, refuse_unsupported
 from ..common.generation import (

@@ -6,7 +6,7 @@ import pytest
 
 from splitserve.core.config.loading import load_settings
 from splitserve.router.registry.connection import WorkerDown
-from splitserve.router.registry.membership import Membership, ServedModel
+from splitserve.router.registry.worker_registry import Membership, ServedModel
 from splitserve.v1.worker_pb2 import WorkerInfo
 
 URLS = ["127.0.0.1:1", "127.0.0.1:2"]
