@@ -25,7 +25,7 @@ from splitserve.loadtest.load.workload import RequestSpec, Workload
 from splitserve.router.dispatch.dispatcher import Dispatcher
 from splitserve.router.dispatch.routed_request import RoutedRequest
 from splitserve.router.registry.cache_index import Scheme
-from splitserve.router.registry.worker_registry import Membership
+from splitserve.router.registry.worker_registry import WorkerRegistry
 from splitserve.v1.cache_pb2 import BlocksStored, CacheEvent
 from splitserve.v1.inference_pb2 import OutputConfig, Request, Result
 from splitserve.v1.inference_pb2_grpc import InferenceStub
@@ -98,39 +98,41 @@ def time_choices(targets: Targets) -> None:
     """The router's own code, with made-up workers. All have the prompts' first 16 blocks."""
     urls = [f"127.0.0.1:{port + 1}" for port in range(_NUM_WORKERS)]
     settings = load_settings(flags={"mixed_servers.urls": urls})
-    members = Membership(settings, None)
-    queue = Dispatcher(members, settings).decode_queue.placement
-    rng, journeys = random.Random(0), []
+    registry = WorkerRegistry(settings, None)
+    queue = Dispatcher(registry, settings).decode_queue.placement
+    rng, routed_requests = random.Random(0), []
     start = rng.choices(range(50_000), k=16 * _SCHEME.tokens_per_block)
-    while len(members.cache_index.holders) < _NUM_BLOCKS:
-        for worker in members.workers:
+    while len(registry.cache_index.holders) < _NUM_BLOCKS:
+        for worker in registry.workers:
             worker.info = WorkerInfo(cache_root_hash=_SCHEME.root_hash, max_decode_len=1 << 20)
             worker.info.cache_state.groups.add(tokens_per_block=_SCHEME.tokens_per_block)
-            worker.cache.meet(worker.info)
+            worker.cache.set_info(worker.info)
             prompt = start + rng.choices(range(50_000), k=_PROMPT_LENGTH - len(start))
             hashes = short_hashes(_SCHEME.root_hash, prompt, _SCHEME.tokens_per_block)
             load = Load(num_running=rng.randint(20, 22), num_spare_sequences=9)
             load.num_spare_blocks = 9999
             events = [CacheEvent(stored=BlocksStored(block_hashes=hashes))]
-            worker.take_in(ExchangeResponse(load=load, cache_events=events))
+            worker.apply_update(ExchangeResponse(load=load, cache_events=events))
             if rng.random() < 0.2:
                 request = Request(input_token_ids=prompt, max_tokens=100)
-                journeys.append((worker, RoutedRequest(RequestContext(len(journeys)), request)))
-    rng.shuffle(journeys)
+                routed_requests.append(
+                    (worker, RoutedRequest(RequestContext(len(routed_requests)), request))
+                )
+    rng.shuffle(routed_requests)
     hashing_s, choosing_s = [], []
-    for owner, journey in journeys:
+    for owner, routed in routed_requests:
         times = [time.perf_counter()]
-        journey.prompt.hashes(_SCHEME)
+        routed.prompt.hashes(_SCHEME)
         times.append(time.perf_counter())
-        chosen = queue.choose(journey)
+        chosen = queue.choose(routed)
         times.append(time.perf_counter())
         assert chosen is owner
-        owner.release(journey.leg_id, abort=False)
+        owner.release(routed.attempt_id, abort=False)
         hashing_s.append(times[1] - times[0])
         choosing_s.append(times[2] - times[1])
     print(
-        f"{len(journeys)} choices among {_NUM_WORKERS} workers, with "
-        f"{len(members.cache_index.holders):,} blocks indexed: "
+        f"{len(routed_requests)} choices among {_NUM_WORKERS} workers, with "
+        f"{len(registry.cache_index.holders):,} blocks indexed: "
         f"p99 {1e6 * statistics.quantiles(choosing_s, n=100)[-1]:.0f} us, "
         f"and hashing takes {1e6 * statistics.median(hashing_s):.0f} us more."
     )

@@ -80,7 +80,7 @@ async def serve_router(router: Router, ports: RouterPorts) -> None:
     http_task = asyncio.create_task(http.serve([ports.http_socket]))
     health_task = asyncio.create_task(_report_health(router, rpc))
     try:
-        await router.keep_up()
+        await router.run_background_tasks()
     finally:  # every running request has been told by now
         health_task.cancel()
         http.should_exit = True
@@ -90,7 +90,7 @@ async def serve_router(router: Router, ports: RouterPorts) -> None:
 
 async def _report_health(router: Router, rpc: RpcServer) -> None:
     changed = asyncio.Event()
-    router.members.watchers.append(changed.set)
+    router.registry.watchers.append(changed.set)
     while True:
         await rpc.set_serving(router.is_ready)
         await changed.wait()

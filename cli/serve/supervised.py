@@ -4,22 +4,22 @@ import asyncio
 
 from ...cluster.lifeline import Lifeline
 from ...router.frontend.router import Router
-from ...router.registry.worker_registry import is_catching_up
 from ...router.registry.remote_worker import RemoteWorker
+from ...router.registry.worker_registry import is_catching_up
 
-_LOOK_S = 0.1  # `Membership.watchers` would call at every step of every worker
+_LOOK_S = 0.1  # `WorkerRegistry.watchers` would call at every step of every worker
 
 
 async def report_workers(router: Router, lifeline: Lifeline) -> None:
     """Whenever they change, until cancelled."""
     lifeline.send(has_loaded=True)
-    members, last = router.members, {}
+    registry, last = router.registry, {}
     while True:
-        workers = {worker.address: _sighting(worker) for worker in members.workers}
-        news = {"workers": workers, "is_ready": router.is_ready or members.is_paused}
+        workers = {worker.address: _sighting(worker) for worker in registry.workers}
+        news = {"workers": workers, "is_ready": router.is_ready or registry.is_paused}
         if router.is_ready:
-            news["model_name"] = members.model.name
-            news["usual_input"] = members.model.usual_input
+            news["model_name"] = registry.model.name
+            news["usual_input"] = registry.model.usual_input
         if news != last:
             lifeline.send(**(last := news))
         await asyncio.sleep(_LOOK_S)

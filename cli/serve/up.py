@@ -50,13 +50,13 @@ def run_fleet(settings: Settings, insecure: bool) -> None:
 
 
 async def _announce(router: Router, ports: RouterPorts, progress: LoadProgress) -> None:
-    members, changed = router.members, asyncio.Event()
-    members.watchers.append(changed.set)
-    while not all(worker.is_ready for worker in members.workers):
+    registry, changed = router.registry, asyncio.Event()
+    registry.watchers.append(changed.set)
+    while not all(worker.is_ready for worker in registry.workers):
         await changed.wait()
         changed.clear()
-    members.watchers.remove(changed.set)
+    registry.watchers.remove(changed.set)
     progress.stop()
 
-    model = members.model
+    model = registry.model
     announce(router.settings, model.name, model.usual_input, [ports])

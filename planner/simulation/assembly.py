@@ -11,7 +11,7 @@ from ...engine.kv_cache.offload.tiers import Tiers
 from ...engine.scheduler.scheduler import Scheduler
 from ...loadtest.load.workload import Workload
 from ...router.dispatch.dispatcher import Dispatcher
-from ...router.registry.worker_registry import Membership
+from ...router.registry.worker_registry import WorkerRegistry
 from ..fleet import Fleet
 from .clock import VirtualLoop
 from .coasting import CoastingScheduler, can_coast
@@ -33,14 +33,14 @@ class Deployment:
         self.needs_content = is_exact or shares_prefixes(workload)
         """If no two prompts start alike, nothing is hashed, and nothing is kept for reuse."""
         settings = _router_settings(fleets, settings)
-        self.members = Membership(settings, None)
-        self.dispatcher = Dispatcher(self.members, settings)
+        self.registry = WorkerRegistry(settings, None)
+        self.dispatcher = Dispatcher(self.registry, settings)
         self.links: list[Link] = []
         for fleet in fleets:
             size, growth = fleet.settings.kv_cache_config.tokens_per_block, 1.0
             if not is_exact:
                 size, growth = enlarge_blocks(workload, size, fleet.kv_tokens)
-            for remote in (w for w in self.members.workers if w.role == fleet.role):
+            for remote in (w for w in self.registry.workers if w.role == fleet.role):
                 cache = self._make_cache(fleet, size, math.ceil(fleet.kv_tokens * growth / size))
                 if is_exact or not can_coast(fleet.settings):
                     scheduler = Scheduler(fleet.settings, cache)

@@ -47,14 +47,14 @@ class Link:
         info.reserves_output = worker.scheduler.reserves_output
         info.cache_root_hash = cache.reuse.root_hash if cache.reuse.is_on else b""
         info.cache_state.groups.add(tokens_per_block=cache.tokens_per_block)
-        remote.meet(info)
+        remote.set_info(info)
         worker.listener = self
         worker.report()
 
     def set_role(self, role: Role, is_lent: bool) -> None:
         info = self.remote.info
         info.role, info.is_lent = PROTO_ROLES[role], is_lent
-        self.remote.meet(info)
+        self.remote.set_info(info)
 
     async def pass_orders_on(self) -> None:
         while True:
@@ -81,7 +81,7 @@ class Link:
                 job.record.cached_tokens = job.stats.num_tokens_in_cached_blocks
             if output.leased_blocks is not None:
                 self._flights[job.leg_id].lease = (self.worker, output)
-        self.remote.take_in(news)
+        self.remote.apply_update(news)
 
     def _job_of(self, order: Submission) -> SimulatedJob:
         request, flight = order.request, self._flights[order.request_id]

@@ -16,8 +16,8 @@ from ...core.adapters.adapter import Adapter, join_pieces
 from ...core.adapters.store import unknown_adapter
 from ...core.protocol.checks import refuse_unknown_fields
 from ...core.utils.errors import RequestError, unavailable
-from ..registry.worker_registry import Membership
 from ..registry.remote_worker import RemoteWorker
+from ..registry.worker_registry import WorkerRegistry
 from .fan_out import FanOut, unless_lost
 
 logger = logging.getLogger(__name__)
@@ -26,14 +26,14 @@ _GONE = "lora_config names an adapter that no server has any more. Send or load 
 
 
 class FleetAdapters:
-    def __init__(self, members: Membership, fan_out: FanOut) -> None:
-        self._members = members
-        self._store = members.adapters
+    def __init__(self, registry: WorkerRegistry, fan_out: FanOut) -> None:
+        self._registry = registry
+        self._store = registry.adapters
         self._fan_out = fan_out
         self._fetching = asyncio.Lock()
         self._tasks = set[asyncio.Task[object]]()
-        members.on_new_adapter = self._copy_soon
-        members.on_adapter_wanted = lambda worker, digest: self._start(self._give(worker, digest))
+        registry.on_new_adapter = self._copy_soon
+        registry.on_adapter_wanted = lambda worker, digest: self._start(self._give(worker, digest))
 
     async def LoadLoraAdapter(
         self, request: pb.LoadLoraAdapterRequest, context: object = None
@@ -41,15 +41,15 @@ class FleetAdapters:
         """It is enough that one worker can read it. The others are given it when they need it."""
         refuse_unknown_fields(request, "request")
         catalog = self._store.catalog
-        catalog.check_new_name(request.lora_name, self._members.model.name)
-        await self._members.known.file.check()
+        catalog.check_new_name(request.lora_name, self._registry.model.name)
+        await self._registry.fleet_state.file.check()
         request.version = catalog.next_version(request.lora_name)
-        outcomes = await self._fan_out.call("LoadLoraAdapter", request, self._members.workers)
+        outcomes = await self._fan_out.call("LoadLoraAdapter", request, self._registry.workers)
         entries = [each.adapter for each in outcomes if each.HasField("adapter")]
         if not entries:
             errors = [RequestError.from_proto(each.error) for each in outcomes]
             refusals = [error for error in errors if error.status != StatusCode.UNAVAILABLE]
-            raise refusals[0] if refusals else unavailable(self._members.why_not_ready())
+            raise refusals[0] if refusals else unavailable(self._registry.why_not_ready())
         self._store.note(entry := max(entries, key=lambda each: each.digest))  # as catalogs choose
         for each in outcomes:
             if each.HasField("adapter") and each.adapter.digest != entry.digest:
@@ -66,16 +66,16 @@ class FleetAdapters:
         name, catalog = request.lora_name, self._store.catalog
         if catalog.find(name) is None:
             raise unknown_adapter(name, catalog)
-        await self._members.known.file.check()
+        await self._registry.fleet_state.file.check()
         request.version = catalog.next_version(name)
         self._store.note(entry := AdapterEntry(name=name, version=request.version))
-        outcomes = await self._fan_out.call("UnloadLoraAdapter", request, self._members.workers)
+        outcomes = await self._fan_out.call("UnloadLoraAdapter", request, self._registry.workers)
         await self._store_state(LoadedAdapter(entry=entry))
         return pb.UnloadLoraAdapterResponse(workers=outcomes)
 
     async def _store_state(self, adapter: LoadedAdapter) -> None:
-        self._members.known.learn(FleetState(adapters=[adapter]))
-        await self._members.known.store()
+        self._registry.fleet_state.learn(FleetState(adapters=[adapter]))
+        await self._registry.fleet_state.store()
 
     def _copy_soon(self, entry: AdapterEntry) -> None:
         """So that it outlives the workers that have it."""
@@ -90,7 +90,7 @@ class FleetAdapters:
         adapter = await self._find(digest)
         pieces = adapter.pieces() if adapter else iter([AdapterPiece(digest=digest, problem=_GONE)])
         try:
-            async with self._members.dialer.open(worker.address, worker.host_name) as channel:
+            async with self._registry.dialer.open(worker.address, worker.host_name) as channel:
                 await unless_lost(worker, WorkerStub(channel).PutAdapter(pieces))
         except RequestError as error:
             logger.warning("%s could not be given an adapter: %s", worker.info.id, error.message)
@@ -102,7 +102,7 @@ class FleetAdapters:
         async with self._fetching:
             if (adapter := self._store.get(digest)) or (only_if_room and self._store.is_full):
                 return adapter
-            workers = [worker for worker in self._members.workers if worker.vetted_id]
+            workers = [worker for worker in self._registry.workers if worker.vetted_id]
             # One that has evicted it may still have a request that holds it, or its folder.
             for worker in sorted(workers, key=lambda each: digest not in each.adapter_digests):
                 with contextlib.suppress(RequestError):
@@ -112,7 +112,7 @@ class FleetAdapters:
         return None
 
     async def _fetch(self, worker: RemoteWorker, digest: bytes) -> Adapter:
-        async with self._members.dialer.open(worker.address, worker.host_name) as channel:
+        async with self._registry.dialer.open(worker.address, worker.host_name) as channel:
             pieces = WorkerStub(channel).GetAdapter(GetAdapterRequest(digest=digest))
             data = await join_pieces(pieces, self._store.most_bytes)
         return await asyncio.to_thread(Adapter, data)

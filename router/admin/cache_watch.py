@@ -6,13 +6,13 @@ from splitserve.v1.cache_pb2 import WatchCacheRequest, WatchCacheResponse
 from splitserve.v1.worker_pb2_grpc import WorkerStub
 
 from ...core.utils.messages import fields_of
-from ..registry.worker_registry import Membership
+from ..registry.worker_registry import WorkerRegistry
 from .watches import Watches
 
 
 class CacheWatches(Watches[WatchCacheRequest, WatchCacheResponse]):
-    def __init__(self, members: Membership) -> None:
-        super().__init__(members, "cache events", _Cursor)
+    def __init__(self, registry: WorkerRegistry) -> None:
+        super().__init__(registry, "cache events", _Cursor)
 
 
 class _Cursor:

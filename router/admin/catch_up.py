@@ -10,21 +10,21 @@ from splitserve.v1.worker_pb2 import WeightsVersion
 from ...core.protocol.admin import BUSY
 from ...core.serving.channels import Dialer
 from ...core.utils.errors import RequestError, unavailable
-from ..registry.worker_registry import Membership
 from ..registry.remote_worker import RemoteWorker
+from ..registry.worker_registry import WorkerRegistry
 from .update_stream import UpdateStream
 
 _FIRST_DELAY_S, _LONGEST_DELAY_S = 0.25, 10.0
 
 
 class CatchUp:
-    def __init__(self, members: Membership, dialer: Dialer, turn: asyncio.Lock) -> None:
+    def __init__(self, registry: WorkerRegistry, dialer: Dialer, turn: asyncio.Lock) -> None:
         """No update of this router's runs while it has `turn`."""
-        self._members = members
+        self._registry = registry
         self._dialer = dialer
         self._turn = turn
         self._task: asyncio.Task[None] | None = None
-        members.on_outdated = self._start
+        registry.on_outdated = self._start
 
     def _start(self) -> None:
         if self._task is None or self._task.done():
@@ -35,7 +35,7 @@ class CatchUp:
         while True:
             await asyncio.sleep(delay_s)
             async with self._turn:
-                workers = [w for w in self._members.workers if w.is_outdated and w.is_connected]
+                workers = [w for w in self._registry.workers if w.is_outdated and w.is_connected]
                 if not workers:
                     return
                 awake = [worker for worker in workers if worker.state != "sleeping"]
@@ -49,16 +49,19 @@ class CatchUp:
                 return
         if worker.is_outdated and error.message != BUSY:
             problem = f"it has old weights, and could not fetch the new. {error.message}"
-            file, mend = self._members.known.file, "Send an update that has all of the weights"
+            file, mend = (
+                self._registry.fleet_state.file,
+                "Send an update that has all of the weights",
+            )
             if file.was_taken:
                 mend += f", or stop the fleet and delete {file.path}"
             worker.set_outdated(f"{problem} {mend}")
 
     def _sources(self) -> list[UpdateRequest]:
         """A peer comes before the checkpoint, which may have been written over."""
-        versions = self._members.versions
+        versions = self._registry.versions
         peers = [
-            w for w in self._members.workers if w.is_connected and versions.has_current(w.info)
+            w for w in self._registry.workers if w.is_connected and versions.has_current(w.info)
         ]
         peers.sort(key=lambda peer: (peer.state == "sleeping", random.random()))
         sources = [UpdateRequest(peer=peer.own_address, is_catch_up=True) for peer in peers[:1]]
@@ -68,7 +71,7 @@ class CatchUp:
 
     async def _fetch(self, worker: RemoteWorker, source: UpdateRequest) -> RequestError | None:
         version, error = WeightsVersion(), None
-        version.CopyFrom(self._members.versions.current)  # which may change meanwhile
+        version.CopyFrom(self._registry.versions.current)  # which may change meanwhile
         stream = UpdateStream(worker, self._dialer)
         await stream.send([source])
         if stream.reply.weights_digest == version.weights_digest:

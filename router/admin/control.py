@@ -15,8 +15,8 @@ from ...core.serving.request_context import RequestContexts
 from ...core.utils.errors import RequestError
 from ...core.utils.waiting import to_the_end, until
 from ..dispatch.routed_request import RoutedRequest
-from ..registry.worker_registry import Membership
 from ..registry.remote_worker import RemoteWorker
+from ..registry.worker_registry import WorkerRegistry
 from .fan_out import NEWS_S, FanOut, is_refused
 
 T = TypeVar("T")
@@ -25,17 +25,17 @@ T = TypeVar("T")
 class FleetControl:
     def __init__(
         self,
-        members: Membership,
+        registry: WorkerRegistry,
         fan_out: FanOut,
         request_contexts: RequestContexts,
-        journeys: Collection[RoutedRequest],
+        routed_requests: Collection[RoutedRequest],
         wait_timeout_s: float,
     ) -> None:
-        self._members = members
-        self._barrier = members.barrier
+        self._registry = registry
+        self._barrier = registry.barrier
         self._fan_out = fan_out
         self._request_contexts = request_contexts
-        self._journeys = journeys
+        self._routed_requests = routed_requests
         self._wait_timeout_s = wait_timeout_s
         self._num_resumes = 0
 
@@ -65,7 +65,7 @@ class FleetControl:
 
         A request between two workers is in neither's care, so only its router can see to it.
         """
-        workers, num_resumes = self._members.workers, self._num_resumes
+        workers, num_resumes = self._registry.workers, self._num_resumes
         if mode == pb.PAUSE_MODE_ABORT:
             self._request_contexts.cancel_all()
         if mode != pb.PAUSE_MODE_WAIT:
@@ -73,7 +73,7 @@ class FleetControl:
 
         def is_busy(worker: RemoteWorker) -> bool:
             """With a request, or with one that is to come back to it, as a slow reader's is."""
-            pins = (journey.pin for journey in self._journeys if journey.is_pinned)
+            pins = (routed.pin for routed in self._routed_requests if routed.is_pinned)
             is_up = worker.state != "down"
             return worker.has_requests or (is_up and any(map(worker.may_continue, pins)))
 
@@ -91,7 +91,7 @@ class FleetControl:
         check_mode(mode)
         if request.HasField("worker"):
             return await heard(workers, await self._fan_out.call(method, request))
-        num_resumes, stamp = self._num_resumes, self._members.known.next_stamp()
+        num_resumes, stamp = self._num_resumes, self._registry.fleet_state.next_stamp()
 
         def is_called_off() -> bool:
             return method == "Pause" and num_resumes != self._num_resumes
@@ -120,7 +120,10 @@ class FleetControl:
 
     async def _start(self, method: str, request: Any) -> list[pb.WorkerOutcome]:
         workers, barrier = self._fan_out.named_in(request), self._barrier
-        request.is_for_all, stamp = not request.HasField("worker"), self._members.known.next_stamp()
+        request.is_for_all, stamp = (
+            not request.HasField("worker"),
+            self._registry.fleet_state.next_stamp(),
+        )
         self._num_resumes += method == "Resume" and request.is_for_all
         with barrier.closed() if barrier.is_closed else contextlib.nullcontext():
             outcomes = await heard(workers, await self._fan_out.call(method, request))

@@ -18,8 +18,8 @@ from ...core.protocol.checks import refuse_unknown_fields
 from ...core.security.keys import Key
 from ...core.serving.failed_calls import READS_OUTCOME
 from ...core.utils.errors import RequestError, unavailable
-from ..registry.worker_registry import Membership
 from ..registry.remote_worker import RemoteWorker, workers_named
+from ..registry.worker_registry import WorkerRegistry
 
 T = TypeVar("T")
 
@@ -28,15 +28,15 @@ _LOOK_S = 0.5
 
 
 class FanOut:
-    def __init__(self, members: Membership, admin_key: Key) -> None:
-        key = members.dialer.key or admin_key.first
-        self.dialer = replace(members.dialer, key=key, headers=(READS_OUTCOME,))
-        self.known = members.known
-        self._members = members
+    def __init__(self, registry: WorkerRegistry, admin_key: Key) -> None:
+        key = registry.dialer.key or admin_key.first
+        self.dialer = replace(registry.dialer, key=key, headers=(READS_OUTCOME,))
+        self.fleet_state = registry.fleet_state
+        self._registry = registry
 
     def named_in(self, request: Any) -> list[RemoteWorker]:
         refuse_unknown_fields(request, "request")
-        return workers_named(self._members.workers, request)
+        return workers_named(self._registry.workers, request)
 
     async def call(
         self, method: str, request: Any, workers: Iterable[RemoteWorker] | None = None
@@ -67,7 +67,7 @@ class FanOut:
 
     async def record(self, changes: FleetState, outcomes: Iterable[WorkerOutcome]) -> None:
         """Make what a call did the fleet's state, for other routers and for workers that join."""
-        if not self.known.learn(changes, is_own=True):
+        if not self.fleet_state.learn(changes, is_own=True):
             return
         refusers = {o.id for o in outcomes if o.HasField("error") and not is_absence(o)}
 
@@ -78,9 +78,9 @@ class FanOut:
                 if worker.is_connected:
                     await self.sync(worker, request)
             except RequestError:
-                self._members.check_state(worker)
+                self._registry.check_state(worker)
 
-        await asyncio.gather(*map(tell, self._members.workers))
+        await asyncio.gather(*map(tell, self._registry.workers))
 
 
 async def unless_lost(worker: RemoteWorker, call: Awaitable[T]) -> T:

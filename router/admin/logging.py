@@ -24,7 +24,7 @@ class FleetLogging:
         self.log = RequestLog(settings, "router")
         self._fan_out = fan_out
         self._tasks = set[asyncio.Task[None]]()
-        fan_out.known.followers.append(self._follow_soon)
+        fan_out.fleet_state.followers.append(self._follow_soon)
 
     async def ConfigureLogging(
         self, request: ConfigureLoggingRequest, context: object = None
@@ -32,7 +32,7 @@ class FleetLogging:
         return await to_the_end(self._configure(request))
 
     async def _configure(self, request: ConfigureLoggingRequest) -> ConfigureLoggingResponse:
-        workers, stamp = self._fan_out.named_in(request), self._fan_out.known.next_stamp()
+        workers, stamp = self._fan_out.named_in(request), self._fan_out.fleet_state.next_stamp()
         check_logging(request)
         own = None if request.HasField("worker") else await self.log.configure(request)
         outcomes = await self._fan_out.call("ConfigureLogging", request, workers)

@@ -19,8 +19,8 @@ from ...core.protocol.requests import new_request_id
 from ...core.serving.output_queue import Backlog, OutputQueue
 from ...core.utils.errors import RequestError
 from ..registry.interruption import Interruption
-from ..registry.worker_registry import Membership
 from ..registry.remote_worker import RemoteWorker
+from ..registry.worker_registry import WorkerRegistry
 
 _MOST_TOKENS = 1024
 _MOST_OF_A_POOL = 1 / 8  # so that a serving worker loses little of its cache
@@ -29,8 +29,8 @@ _TIMEOUT_S = 120  # longer than a pull's own default limit, whose failure says m
 
 @dataclass(frozen=True)
 class PullCheck:
-    owner: RemoteWorker
-    reader: RemoteWorker
+    source: RemoteWorker
+    destination: RemoteWorker
     transport: str = ""
     reason: str = ""  # why reads are not one-sided
     size_bytes: int = 0
@@ -44,47 +44,51 @@ class _Failed(Exception):
 
 
 class PullChecker:
-    def __init__(self, members: Membership) -> None:
-        self._members = members
+    def __init__(self, registry: WorkerRegistry) -> None:
+        self._registry = registry
         self._turn = asyncio.Lock()  # pulls that overlapped would slow each other
 
     async def check_all(self) -> list[PullCheck]:
         """Draining and paused workers are left out, since they are to be sent nothing new."""
         async with self._turn:
-            workers = [w for w in self._members.workers if w.state in ("ready", "down")]
+            workers = [w for w in self._registry.workers if w.state in ("ready", "down")]
             workers = [worker for worker in workers if worker.role != "encoder"]
             checks = []
-            for owner in (worker for worker in workers if worker.role != "generation"):
+            for source in (worker for worker in workers if worker.role != "generation"):
                 # One prompt for all of its readers: it computes that once, and none of them has it.
                 seed = random.SystemRandom().getrandbits(64)
-                for reader in workers:
-                    if reader.role != "context" and reader.address != owner.address:
-                        checks.append(await _check(owner, reader, seed))
+                for destination in workers:
+                    if destination.role != "context" and destination.address != source.address:
+                        checks.append(await _check(source, destination, seed))
             return checks
 
 
-async def _check(owner: RemoteWorker, reader: RemoteWorker, seed: int) -> PullCheck:
+async def _check(source: RemoteWorker, destination: RemoteWorker, seed: int) -> PullCheck:
     try:
         async with asyncio.timeout(_TIMEOUT_S):
-            metrics = await _hand_off(owner, reader, seed)
+            metrics = await _hand_off(source, destination, seed)
     except TimeoutError:
-        return PullCheck(owner, reader, problem=f"it took over {_TIMEOUT_S} s")
+        return PullCheck(source, destination, problem=f"it took over {_TIMEOUT_S} s")
     except _Failed as failure:
-        return PullCheck(owner, reader, problem=str(failure))
-    path = next((p for p in reader.load.kv_paths if p.owner == owner.info.id), KvPath())
+        return PullCheck(source, destination, problem=str(failure))
+    path = next((p for p in destination.load.kv_paths if p.owner == source.info.id), KvPath())
     if metrics.transport == "recompute":
-        return PullCheck(owner, reader, problem=path.last_failure or "the prompt was recomputed")
+        return PullCheck(
+            source, destination, problem=path.last_failure or "the prompt was recomputed"
+        )
     duration_s = metrics.kv_cache_transfer_end - metrics.kv_cache_transfer_start
     pulled = metrics.transport, path.reason, metrics.kv_cache_size, duration_s
-    return PullCheck(owner, reader, *pulled, host_staging=path.host_staging)
+    return PullCheck(source, destination, *pulled, host_staging=path.host_staging)
 
 
-async def _hand_off(owner: RemoteWorker, reader: RemoteWorker, seed: int) -> PerfMetrics:
-    _require_up(owner)
-    _require_up(reader)
-    token_ids = range(owner.info.model.vocab_size)
+async def _hand_off(source: RemoteWorker, destination: RemoteWorker, seed: int) -> PerfMetrics:
+    _require_up(source)
+    _require_up(destination)
+    token_ids = range(source.info.model.vocab_size)
     request = Request(
-        input_token_ids=random.Random(seed).choices(token_ids, k=_prompt_length(owner, reader)),
+        input_token_ids=random.Random(seed).choices(
+            token_ids, k=_prompt_length(source, destination)
+        ),
         max_tokens=2,
         ignore_eos=True,
         output_config=OutputConfig(return_perf_metrics=True),
@@ -92,22 +96,24 @@ async def _hand_off(owner: RemoteWorker, reader: RemoteWorker, seed: int) -> Per
     )
     request_id = new_request_id()
     try:
-        first = await _last_result(owner, request_id, request)
+        first = await _last_result(source, request_id, request)
         request.request_type = REQUEST_TYPE_GENERATION_ONLY
         request.context_phase_params.CopyFrom(first.context_phase_params)
-        return (await _last_result(reader, request_id, request)).perf_metrics
+        return (await _last_result(destination, request_id, request)).perf_metrics
     finally:
-        reader.release(request_id, abort=True)
-        owner.release(request_id, abort=True)
+        destination.release(request_id, abort=True)
+        source.release(request_id, abort=True)
 
 
-def _prompt_length(owner: RemoteWorker, reader: RemoteWorker) -> int:
+def _prompt_length(source: RemoteWorker, destination: RemoteWorker) -> int:
     num_blocks = min(
         each.load.blocks.total // (each.info.cache_state.attention_dp_size or 1)
-        for each in (owner, reader)
+        for each in (source, destination)
     )
-    pool_tokens = num_blocks * owner.info.cache_state.groups[0].tokens_per_block
-    longest = min(owner.info.max_prompt_len, owner.info.max_decode_len, reader.info.max_decode_len)
+    pool_tokens = num_blocks * source.info.cache_state.groups[0].tokens_per_block
+    longest = min(
+        source.info.max_prompt_len, source.info.max_decode_len, destination.info.max_decode_len
+    )
     return max(1, min(_MOST_TOKENS, int(pool_tokens * _MOST_OF_A_POOL), longest - 2))
 
 

@@ -6,19 +6,19 @@ from splitserve.v1.fleet_pb2 import SyncRequest
 
 from ...core.protocol.admin import BUSY
 from ...core.utils.errors import RequestError
-from ..registry.worker_registry import Membership
 from ..registry.remote_worker import RemoteWorker
+from ..registry.worker_registry import WorkerRegistry
 from .fan_out import FanOut
 
 _FIRST_DELAY_S, _LONGEST_DELAY_S = 0.25, 2.0
 
 
 class Restore:
-    def __init__(self, members: Membership, fan_out: FanOut) -> None:
-        self._members = members
+    def __init__(self, registry: WorkerRegistry, fan_out: FanOut) -> None:
+        self._registry = registry
         self._fan_out = fan_out
         self._tasks: dict[RemoteWorker, asyncio.Task[None]] = {}
-        members.on_unrestored = self._start
+        registry.on_unrestored = self._start
 
     def _start(self, worker: RemoteWorker) -> None:
         if worker not in self._tasks:
@@ -41,11 +41,11 @@ class Restore:
             del self._tasks[worker]
 
     def _request_for(self, worker: RemoteWorker) -> SyncRequest:
-        members = self._members
-        request = SyncRequest(state=members.known.missed_by(worker.info))
-        carriers = [each.info.fleet_state for each in members.workers if each.is_connected]
+        registry = self._registry
+        request = SyncRequest(state=registry.fleet_state.missed_by(worker.info))
+        carriers = [each.info.fleet_state for each in registry.workers if each.is_connected]
         carried = {adapter.entry.digest for state in carriers for adapter in state.adapters}
         for digest in {adapter.entry.digest for adapter in request.state.adapters} - carried:
-            if digest and members.adapters.get(digest) is None:
+            if digest and registry.adapters.get(digest) is None:
                 request.missing_adapters.append(digest)
         return request

@@ -9,14 +9,14 @@ from ...core.config.roles import check_role, duty_of
 from ...core.config.settings import Role
 from ...core.utils.errors import RequestError, invalid
 from ...core.utils.waiting import until
-from ..registry.worker_registry import Membership
 from ..registry.remote_worker import RemoteWorker
+from ..registry.worker_registry import WorkerRegistry
 from .fan_out import NEWS_S, FanOut, failure_of
 
 
 class FleetRoles:
-    def __init__(self, members: Membership, fan_out: FanOut) -> None:
-        self._members = members
+    def __init__(self, registry: WorkerRegistry, fan_out: FanOut) -> None:
+        self._registry = registry
         self._fan_out = fan_out
 
     async def SetRole(
@@ -34,7 +34,7 @@ class FleetRoles:
         role = check_role(request)
         duty = duty_of(role, request.is_lent)
         for each in (role, duty) if worker.is_connected else ():
-            if problem := why_unfit(worker, each, self._members.limits()):
+            if problem := why_unfit(worker, each, self._registry.limits()):
                 return failure_of(worker, RequestError(StatusCode.FAILED_PRECONDITION, problem))
         outcome = await self._fan_out.call_one(worker, "SetRole", request)
         if not outcome.HasField("error"):

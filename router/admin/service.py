@@ -9,7 +9,7 @@ from ...core.protocol.admin import check_recording
 from ...core.serving.request_context import RequestContexts
 from ...core.utils.errors import invalid
 from ..dispatch.routed_request import RoutedRequest
-from ..registry.worker_registry import Membership
+from ..registry.worker_registry import WorkerRegistry
 from .adapters import FleetAdapters
 from .control import FleetControl
 from .fan_out import FanOut
@@ -22,22 +22,22 @@ from .weights import FleetWeights
 class FleetAdmin:
     def __init__(
         self,
-        members: Membership,
+        registry: WorkerRegistry,
         fan_out: FanOut,
         request_contexts: RequestContexts,
-        journeys: Collection[RoutedRequest],
+        routed_requests: Collection[RoutedRequest],
         settings: RouterSettings,
     ) -> None:
         self.control = FleetControl(
-            members, fan_out, request_contexts, journeys, settings.drain_timeout_s
+            registry, fan_out, request_contexts, routed_requests, settings.drain_timeout_s
         )
         self.weights = FleetWeights(
-            members, fan_out, self.control, settings.max_weights_upload_bytes
+            registry, fan_out, self.control, settings.max_weights_upload_bytes
         )
-        self.roles = FleetRoles(members, fan_out)
-        self.adapters = FleetAdapters(members, fan_out)
-        self.pulls = PullChecker(members)
-        self._restore = Restore(members, fan_out)
+        self.roles = FleetRoles(registry, fan_out)
+        self.adapters = FleetAdapters(registry, fan_out)
+        self.pulls = PullChecker(registry)
+        self._restore = Restore(registry, fan_out)
         self._call = fan_out.call
 
     async def Drain(self, request: pb.DrainRequest, context: object = None) -> pb.DrainResponse:

@@ -10,13 +10,13 @@ from splitserve.v1.worker_pb2_grpc import WorkerStub
 
 from ...core.protocol.iteration_stats import check_watch
 from ...core.utils.messages import fields_of
-from ..registry.worker_registry import Membership
+from ..registry.worker_registry import WorkerRegistry
 from .watches import Watches
 
 
 class StepWatches(Watches[WatchIterationStatsRequest, WatchIterationStatsResponse]):
-    def __init__(self, members: Membership) -> None:
-        super().__init__(members, "iteration stats", _Cursor)
+    def __init__(self, registry: WorkerRegistry) -> None:
+        super().__init__(registry, "iteration stats", _Cursor)
 
     async def WatchIterationStats(
         self, request: WatchIterationStatsRequest, context: ServicerContext

@@ -36,7 +36,7 @@ class FleetTuning:
         self._settings = settings
         self._apply = apply
         self._changing = asyncio.Lock()  # or workers could take two changes in different orders
-        fan_out.known.followers.append(self._follow)
+        fan_out.fleet_state.followers.append(self._follow)
 
     async def GetInternalState(
         self, request: GetInternalStateRequest, context: object = None
@@ -71,7 +71,7 @@ class FleetTuning:
             raise invalid("worker", f"cannot go with {next(iter(own))}, which is the router's")
         live.with_changes(WorkerSettings(), changes)  # even if no worker is there to refuse it
         live.with_changes(self._settings, own)
-        stamp = self._fan_out.known.next_stamp()
+        stamp = self._fan_out.fleet_state.next_stamp()
         if not changes:  # and so no worker can hold it up
             self._change_own(own, request.check_only)
             read = GetInternalStateRequest()

@@ -16,10 +16,12 @@ from ...core.serving.channels import Dialer
 from ...core.tenancy.shares import Shares
 from ...core.tenancy.tenants import current_tenant, tenant_asked_for
 from ...core.utils.errors import RequestError, overloaded, unavailable
-from ..registry.worker_registry import Membership
 from ..registry.remote_worker import RemoteWorker, workers_named
+from ..registry.worker_registry import WorkerRegistry
 
-_BETWEEN_LOOKS_S = 0.25  # `Membership.watchers` would call each watch at every step of every worker
+_BETWEEN_LOOKS_S = (
+    0.25  # `WorkerRegistry.watchers` would call each watch at every step of every worker
+)
 _REFUSALS = (
     StatusCode.INVALID_ARGUMENT,
     StatusCode.FAILED_PRECONDITION,
@@ -46,8 +48,10 @@ class Cursor(Protocol[R]):
 
 
 class Watches(Generic[Q, R]):
-    def __init__(self, members: Membership, subject: str, start: Callable[[Q], Cursor[R]]) -> None:
-        self._members = members
+    def __init__(
+        self, registry: WorkerRegistry, subject: str, start: Callable[[Q], Cursor[R]]
+    ) -> None:
+        self._registry = registry
         self._subject = subject
         self._start = start
         self._watches: dict[_Arrivals[R], list[asyncio.Task[None]]] = {}
@@ -55,7 +59,7 @@ class Watches(Generic[Q, R]):
 
     async def watch(self, request: Q) -> AsyncGenerator[R]:
         """It holds a message or so for each worker. A slow reader holds up only its own calls."""
-        workers, dialer = workers_named(self._members.workers, request), self._members.dialer
+        workers, dialer = workers_named(self._registry.workers, request), self._registry.dialer
         if (name := tenant_asked_for(request)) is not None:
             request.tenant = name
         if not self._shares.has_room(tenant := current_tenant.get(), MAX_CACHE_WATCHES):
@@ -66,7 +70,7 @@ class Watches(Generic[Q, R]):
             return _Follower(worker, dialer, request, self._start(request), arrivals).run()
 
         is_open_ended = not request.once and not request.HasField("worker")
-        jobs = [self._members.for_each_worker(read)] if is_open_ended else map(read, workers)
+        jobs = [self._registry.for_each_worker(read)] if is_open_ended else map(read, workers)
         tasks = self._watches[arrivals] = [asyncio.create_task(job) for job in jobs]
         self._shares.add(tenant)
         try:

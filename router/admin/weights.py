@@ -18,8 +18,8 @@ from ...core.protocol.weight_calls import (
 )
 from ...core.utils.errors import RequestError, invalid
 from ...core.utils.waiting import to_the_end
-from ..registry.worker_registry import Membership
 from ..registry.versions import Versions
+from ..registry.worker_registry import WorkerRegistry
 from .catch_up import CatchUp
 from .control import FleetControl, heard, in_stages
 from .fan_out import FanOut
@@ -30,14 +30,18 @@ _Source = Callable[[], Iterable[UpdateRequest]]
 
 class FleetWeights:
     def __init__(
-        self, members: Membership, fan_out: FanOut, control: FleetControl, max_upload_bytes: int
+        self,
+        registry: WorkerRegistry,
+        fan_out: FanOut,
+        control: FleetControl,
+        max_upload_bytes: int,
     ) -> None:
         self.max_upload_bytes = max_upload_bytes
-        self._members = members
+        self._registry = registry
         self._fan_out = fan_out
         self._control = control
         self._turn = asyncio.Lock()
-        self._catch_up = CatchUp(members, fan_out.dialer, self._turn)
+        self._catch_up = CatchUp(registry, fan_out.dialer, self._turn)
 
     async def UpdateWeightsFromDisk(
         self, request: pb.UpdateWeightsFromDiskRequest, context: object = None
@@ -104,11 +108,11 @@ class FleetWeights:
 
         async def update() -> list[pb.WorkerOutcome]:
             if is_for_all:
-                await self._members.known.file.check()
+                await self._registry.fleet_state.file.check()
             async with self._turn:
                 streams = [UpdateStream(worker, self._fan_out.dialer) for worker in workers]
                 await asyncio.gather(*(stream.send(source()) for stream in streams))
-                barrier, version = self._members.barrier, None
+                barrier, version = self._registry.barrier, None
                 with barrier.closed() if is_for_all else contextlib.nullcontext():
                     try:
                         version = self._next_version(streams, model_path) if is_for_all else None
@@ -117,15 +121,15 @@ class FleetWeights:
                         outcomes = await asyncio.gather(*(s.end(error) for s in streams))
                     await heard(workers, outcomes)
                 if version and any(not outcome.HasField("error") for outcome in outcomes):
-                    self._members.known.learn(FleetState(weights=version))
-                    await self._members.known.store()
+                    self._registry.fleet_state.learn(FleetState(weights=version))
+                    await self._registry.fleet_state.store()
                 return outcomes
 
         return await to_the_end(update())
 
     def _next_version(self, streams: list[UpdateStream], model_path: str) -> WeightsVersion:
         """Raises if the update is not to be applied. Lost and outdated workers have no say."""
-        versions = self._members.versions
+        versions = self._registry.versions
         present = [stream for stream in streams if not stream.is_lost]
         voters = [stream for stream in present if not stream.worker.is_outdated] or present
         if not voters or any(stream.error for stream in voters):
@@ -151,7 +155,7 @@ class FleetWeights:
             if not await self._control.settle_requests(mode or pb.PAUSE_MODE_WAIT):
                 raise outlasted_update()
         else:  # it has not missed the fleet's last update either, unless it had before
-            (worker, *_), versions = takers, self._members.versions
+            (worker, *_), versions = takers, self._registry.versions
             version = WeightsVersion() if worker.is_outdated else versions.current
         # Owners go first if requests are to finish, so that other routers' hand-offs still can.
         pause, waits = [UpdateRequest(pause=mode)], waits_for_requests(mode)

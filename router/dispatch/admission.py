@@ -13,8 +13,8 @@ from ...core.protocol.requests import num_running
 from ...core.tenancy.shares import Shares
 from ...core.tenancy.tenants import EVERYONE, Tenant, current_tenant, tenant_of
 from ...core.utils.errors import RequestError, overloaded, unavailable
-from ..registry.worker_registry import Membership
 from ..registry.remote_worker import RemoteWorker
+from ..registry.worker_registry import WorkerRegistry
 from .placement import Placement
 from .routed_request import RoutedRequest
 
@@ -28,9 +28,9 @@ class _Place(NamedTuple):
     is_new: bool
     precedence: float
     arrival: int
-    leg_id: int
+    attempt_id: int
     tenant: Tenant
-    journey: RoutedRequest
+    routed: RoutedRequest
     turn: asyncio.Future[RemoteWorker | None]
 
 
@@ -40,16 +40,16 @@ class Admission:
     Of its requests, those that have begun go first, then the highest priority, then the oldest.
     """
 
-    def __init__(self, members: Membership, placement: Placement, max_queued: int) -> None:
+    def __init__(self, registry: WorkerRegistry, placement: Placement, max_queued: int) -> None:
         self.placement = placement
         self.max_queued = max_queued
-        self._members = members
+        self._registry = registry
         self._places: dict[int, _Place] = {}  # by leg
         self._queues: dict[Tenant, SortedList] = {}  # the one that was served last is last
         self._waiting, self._admitted = Shares(), Shares()
         self._sizes: dict[RoutedRequest, tuple[Tenant, int]] = {}  # of the admitted
         self._arrivals = itertools.count()
-        members.watchers.append(self._serve_queues)
+        registry.watchers.append(self._serve_queues)
 
     @property
     def num_waiting(self) -> int:
@@ -60,59 +60,59 @@ class Admission:
         if not self._waiting.has_room(current_tenant.get(), max(1, self.max_queued)):
             raise self._full()
 
-    def could_start(self, journey: RoutedRequest) -> bool:
+    def could_start(self, routed: RoutedRequest) -> bool:
         """Whether a ready worker has room for it, with nobody else waiting for that."""
-        return not self._places and self.placement.has_room(journey)
+        return not self._places and self.placement.has_room(routed)
 
-    async def reserve(self, journey: RoutedRequest) -> RemoteWorker | None:
+    async def reserve(self, routed: RoutedRequest) -> RemoteWorker | None:
         """A worker on which its leg has been promised room. The caller must release it."""
-        leg_id, request, is_new = journey.leg_id, journey.request, journey.is_new
-        is_refusable = is_new and journey.request_context.is_first
-        if is_refusable and not self.placement.candidates() and not self._members.is_paused:
-            raise unavailable(self._members.why_not_ready())
-        self.leave(journey)
+        attempt_id, request, is_new = routed.attempt_id, routed.request, routed.is_new
+        is_refusable = is_new and routed.request_context.is_first
+        if is_refusable and not self.placement.candidates() and not self._registry.is_paused:
+            raise unavailable(self._registry.why_not_ready())
+        self.leave(routed)
         while (
-            journey.request_context.backlog.reply.must_wait
+            routed.request_context.backlog.reply.must_wait
         ):  # outside the queue, where it blocks nobody
             await asyncio.sleep(_BETWEEN_LOOKS_S)
-            if journey.is_over:
+            if routed.is_over:
                 return None
         tenant, turn = tenant_of(request), asyncio.Future[RemoteWorker | None]()
         order = is_new, -request.priority, next(self._arrivals)
-        self._join(_Place(*order, leg_id, tenant, journey, turn))
+        self._join(_Place(*order, attempt_id, tenant, routed, turn))
         self._serve_queues()
         is_over = not turn.done() and not self._waiting.has_room(tenant, self.max_queued, 0)
         if is_refusable and is_over:
-            self.withdraw(leg_id)
+            self.withdraw(attempt_id)
             raise self._full()
         try:
             return await turn
         except asyncio.CancelledError:
             if not turn.cancelled() and turn.exception() is None and (worker := turn.result()):
-                worker.release(leg_id, abort=False)  # just as its turn came
-            self.withdraw(leg_id)
+                worker.release(attempt_id, abort=False)  # just as its turn came
+            self.withdraw(attempt_id)
             raise
 
-    def withdraw(self, leg_id: int) -> None:
+    def withdraw(self, attempt_id: int) -> None:
         """If the request still waits, have `reserve` return None."""
-        if place := self._places.get(leg_id):
+        if place := self._places.get(attempt_id):
             self._give_up(place)
             if not place.turn.done():
                 place.turn.set_result(None)
         self._serve_queues()
 
-    def leave(self, journey: RoutedRequest) -> None:
+    def leave(self, routed: RoutedRequest) -> None:
         """It is on no worker any more, and so counts against its tenant no more."""
-        if size := self._sizes.pop(journey, None):
+        if size := self._sizes.pop(routed, None):
             self._admitted.remove(*size)
 
     def _join(self, place: _Place) -> None:
-        self._places[place.leg_id] = place
+        self._places[place.attempt_id] = place
         self._queues.setdefault(place.tenant, SortedList()).add(place)
         self._waiting.add(place.tenant)
 
     def _give_up(self, place: _Place) -> None:
-        del self._places[place.leg_id]
+        del self._places[place.attempt_id]
         (queue := self._queues.pop(place.tenant)).remove(place)
         if queue:
             self._queues[place.tenant] = queue
@@ -122,7 +122,7 @@ class Admission:
         while self._queues:
             # Behind a barrier only those that have begun may pass, so they must not be overtaken.
             heads: list[_Place] = [queue[0] for queue in self._queues.values()]  # pyright: ignore[reportAssignmentType]
-            if self._members.barrier.is_closed:
+            if self._registry.barrier.is_closed:
                 heads = [head for head in heads if not head.is_new] or heads
             place = min(heads, key=lambda head: self._admitted.usage(head.tenant))
             if not self._serve(place):
@@ -131,16 +131,16 @@ class Admission:
 
     def _serve(self, place: _Place) -> bool:
         """Returns False if it must wait on."""
-        journey, turn = place.journey, place.turn
+        routed, turn = place.routed, place.turn
         if turn.cancelled():
             return True
         try:
-            worker = self.placement.choose(journey, needs_room=not self._is_owed_room(place))
+            worker = self.placement.choose(routed, needs_room=not self._is_owed_room(place))
         except RequestError as error:
             turn.set_exception(error)
             return True
         if worker is not None:
-            self._sizes[journey] = size = place.tenant, _size_on(worker, journey)
+            self._sizes[routed] = size = place.tenant, _size_on(worker, routed)
             self._admitted.add(*size)
             turn.set_result(worker)
         return turn.done()
@@ -153,7 +153,7 @@ class Admission:
         if (heaviest := admitted.heaviest()) == tenant:
             return False
         workers = self.placement.candidates()
-        size = _size_on(workers[0], place.journey) if workers else _WHOLE_WORKER
+        size = _size_on(workers[0], place.routed) if workers else _WHOLE_WORKER
         share = admitted.share_of(tenant, len(workers) * _WHOLE_WORKER)
         is_within = admitted[tenant] + size <= share
         return is_within and admitted.usage(tenant, size) < admitted.usage(heaviest)
@@ -162,9 +162,9 @@ class Admission:
         return overloaded(f"The router's queue is at max_queued_requests ({self.max_queued}).")
 
 
-def _size_on(worker: RemoteWorker, journey: RoutedRequest) -> int:
+def _size_on(worker: RemoteWorker, routed: RoutedRequest) -> int:
     """Its part of the worker's batch or of its pool, whichever is larger."""
-    load, request = worker.load, journey.request
+    load, request = worker.load, routed.request
     batch_size = load.num_running + load.num_waiting + load.num_spare_sequences
     of_batch = num_running(request) / max(1, batch_size)
     of_pool = worker.blocks_for(request) / max(1, load.blocks.total)

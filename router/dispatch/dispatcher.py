@@ -19,8 +19,8 @@ from ...core.protocol import requests
 from ...core.protocol.results import PROMPT_FIELDS, take_fields
 from ...core.utils.errors import RequestError
 from ..registry.interruption import Cause, Interruption
-from ..registry.worker_registry import Membership
 from ..registry.remote_worker import RemoteWorker, lively
+from ..registry.worker_registry import WorkerRegistry
 from .admission import Admission
 from .media_supply import MediaSupply
 from .params import name_owner
@@ -41,24 +41,24 @@ _Leg = Callable[[RoutedRequest, RemoteWorker], AsyncGenerator[Result]]
 
 
 class Dispatcher:
-    def __init__(self, members: Membership, settings: Settings) -> None:
-        self._members = members
+    def __init__(self, registry: WorkerRegistry, settings: Settings) -> None:
+        self._registry = registry
         self._settings = settings
-        self._journeys: dict[RoutedRequest, None] = {}  # the oldest first
+        self._routed_requests: dict[RoutedRequest, None] = {}  # the oldest first
         max_queued = settings.router.max_queued_requests
-        self._context_policy, decode_policy = choose_policies(members, settings)
+        self._context_policy, decode_policy = choose_policies(registry, settings)
         placements = (
-            Placement(members, members.prefillers, self._context_policy),
-            Placement(members, members.decoders, decode_policy),
-            Placement(members, members.encoders, LoadBalancing()),
+            Placement(registry, registry.prefillers, self._context_policy),
+            Placement(registry, registry.decoders, decode_policy),
+            Placement(registry, registry.encoders, LoadBalancing()),
         )
-        self._queues = [Admission(members, each, max_queued) for each in placements]
+        self._queues = [Admission(registry, each, max_queued) for each in placements]
         self._prefill_queue, self.decode_queue, self._encoder_queue = self._queues
-        self._waiting_lists = WaitingLists(members)
-        self._media_supply = MediaSupply(members, self.run)
-        members.on_media_wanted = self._supply_media
-        members.fleet_watchers.append(lambda: watch_caches(members, self._settings))
-        watch_caches(members, settings)
+        self._waiting_lists = WaitingLists(registry)
+        self._media_supply = MediaSupply(registry, self.run)
+        registry.on_media_wanted = self._supply_media
+        registry.fleet_watchers.append(lambda: watch_caches(registry, self._settings))
+        watch_caches(registry, settings)
 
     @property
     def num_queued(self) -> int:
@@ -71,75 +71,77 @@ class Dispatcher:
         for queue in self._queues:
             queue.max_queued = router.max_queued_requests
         if bool(self._max_local_length) != was_conditional:  # which changes what a cache is worth
-            _, self.decode_queue.placement.policy = choose_policies(self._members, self._settings)
-            watch_caches(self._members, self._settings)
+            _, self.decode_queue.placement.policy = choose_policies(self._registry, self._settings)
+            watch_caches(self._registry, self._settings)
 
     @property
     def _max_local_length(self) -> int:
         return self._settings.router.conditional_disagg_config.max_local_prefill_length
 
-    def run(self, journey: RoutedRequest) -> AsyncGenerator[Result]:
+    def run(self, routed: RoutedRequest) -> AsyncGenerator[Result]:
         """Results with no token lost or twice. Closing the stream frees the request everywhere."""
-        if requests.is_context_only(journey.request):
-            return self._carry(journey, self._prefill_queue, self._run_context_phase)
-        if requests.is_encoder_only(journey.request):
-            return self._carry(journey, self._encoder_queue, self._run_context_phase)
-        return self._carry(journey, self.decode_queue, self._run_to_the_end)
+        if requests.is_context_only(routed.request):
+            return self._carry(routed, self._prefill_queue, self._run_context_phase)
+        if requests.is_encoder_only(routed.request):
+            return self._carry(routed, self._encoder_queue, self._run_context_phase)
+        return self._carry(routed, self.decode_queue, self._run_to_the_end)
 
     async def move_off_draining_workers(self) -> None:
         """Until cancelled. A request that has no room elsewhere is better finished where it is."""
         while True:
-            journeys = self._journeys if self._members.draining() else ()
-            journey = next(filter(self._should_move, journeys), None)
-            if journey is not None and journey.worker is not None:
-                journey.worker.interrupt(journey.leg_id, Cause.MOVED)
-            await asyncio.sleep(_BETWEEN_LOOKS_S if journey is None else _BETWEEN_MOVES_S)
+            routed_requests = self._routed_requests if self._registry.draining() else ()
+            routed = next(filter(self._should_move, routed_requests), None)
+            if routed is not None and routed.worker is not None:
+                routed.worker.interrupt(routed.attempt_id, Cause.MOVED)
+            await asyncio.sleep(_BETWEEN_LOOKS_S if routed is None else _BETWEEN_MOVES_S)
 
     def _supply_media(self, worker: RemoteWorker, key: MediaKey) -> None:
-        if journey := next((j for j in self._journeys if j.leg_id == key.request_id), None):
-            self._media_supply.answer(worker, key, journey)
+        if routed := next(
+            (j for j in self._routed_requests if j.attempt_id == key.request_id), None
+        ):
+            self._media_supply.answer(worker, key, routed)
 
-    def _should_move(self, journey: RoutedRequest) -> bool:
-        worker = journey.worker
-        if worker is None or worker.state != "draining" or not worker.has(journey.leg_id):
+    def _should_move(self, routed: RoutedRequest) -> bool:
+        worker = routed.worker
+        if worker is None or worker.state != "draining" or not worker.has(routed.attempt_id):
             return False
-        return not journey.is_all_or_nothing and self.decode_queue.could_start(journey)
+        return not routed.is_all_or_nothing and self.decode_queue.could_start(routed)
 
     async def _carry(
-        self, journey: RoutedRequest, queue: Admission, leg: _Leg
+        self, routed: RoutedRequest, queue: Admission, leg: _Leg
     ) -> AsyncGenerator[Result]:
-        self._journeys[journey] = None
+        self._routed_requests[routed] = None
         try:
-            while (worker := await _wait_for_room(journey, queue, self._waiting_lists)) is not None:
+            while (worker := await _wait_for_room(routed, queue, self._waiting_lists)) is not None:
                 try:
-                    async with aclosing(leg(journey, worker)) as results:
+                    async with aclosing(leg(routed, worker)) as results:
                         async for result in results:
-                            journey.add(result, worker)
+                            routed.add(result, worker)
                             yield result
                     return
                 except Interruption as interruption:
-                    journey.start_next_leg(interruption.cause, self._settings.router.max_retries)
-                    if interruption.cause is Cause.LOST and journey.num_losses > 1:
+                    routed.start_next_attempt(interruption.cause, self._settings.router.max_retries)
+                    if interruption.cause is Cause.LOST and routed.num_losses > 1:
                         await asyncio.sleep(_AFTER_LOSSES_S)
-            for result in journey.last_results():
+            for result in routed.last_results():
                 yield result
         finally:
-            del self._journeys[journey]
-            queue.leave(journey)
-            journey.stop_timers()
-            journey.close_inboxes()
-            while journey.errands:
-                journey.errands.pop().cancel()
+            del self._routed_requests[routed]
+            queue.leave(routed)
+            routed.stop_timers()
+            routed.close_inboxes()
+            while routed.errands:
+                routed.errands.pop().cancel()
 
     async def _run_to_the_end(
-        self, journey: RoutedRequest, decoder: RemoteWorker
+        self, routed: RoutedRequest, decoder: RemoteWorker
     ) -> AsyncGenerator[Result]:
-        leg_id, request = journey.leg_id, journey.request
+        attempt_id, request = routed.attempt_id, routed.request
         context, grace_s = None, 0.0
         try:
-            context = self._choose_context(journey, decoder)
+            context = self._choose_context(routed, decoder)
             if context is None:
-                async for result in journey.submit(decoder):
+                async for result in routed.submit(decoder):
                     yield result
                 return
 
@@ -148,10 +150,10 @@ class Dispatcher:
                 request.request_type = REQUEST_TYPE_GENERATION_ONLY
                 request.context_phase_params.disagg_id = secrets.randbits(64)
                 name_owner(request, context)
-                output_queue, grace_s = journey.send(decoder), _HAND_OFF_GRACE_S
+                output_queue, grace_s = routed.send(decoder), _HAND_OFF_GRACE_S
                 request.context_phase_params.ClearField("opaque_state")
             request.request_type = REQUEST_TYPE_CONTEXT_ONLY
-            firsts = [result async for result in journey.submit(context)]
+            firsts = [result async for result in routed.submit(context)]
             request.request_type = REQUEST_TYPE_GENERATION_ONLY
             request.context_phase_params.CopyFrom(firsts[-1].context_phase_params)
             firsts[-1].ClearField("context_phase_params")
@@ -161,12 +163,12 @@ class Dispatcher:
                 return
 
             # Before a slow client can delay it.
-            results = journey.follow(decoder, output_queue or journey.send(decoder))
-            if output_queue is not None and not journey.is_beam_search:
+            results = routed.follow(decoder, output_queue or routed.send(decoder))
+            if output_queue is not None and not routed.is_beam_search:
                 results = _starting_with(request.context_phase_params.first_gen_tokens[:], results)
             grace_s = _HAND_OFF_GRACE_S
-            if journey.is_beam_search:  # a beam's first token may not last, so it is not sent
-                journey.progress.carry_over(firsts[-1].perf_metrics)
+            if routed.is_beam_search:  # a beam's first token may not last, so it is not sent
+                routed.progress.carry_over(firsts[-1].perf_metrics)
                 result = await anext(results)
                 result.MergeFrom(take_fields(firsts[0], PROMPT_FIELDS))
                 yield result
@@ -181,40 +183,40 @@ class Dispatcher:
             grace_s = 0.0
             raise
         finally:
-            decoder.release(leg_id, abort=True)
+            decoder.release(attempt_id, abort=True)
             if context is not None:
-                asyncio.get_running_loop().call_later(grace_s, context.release, leg_id, True)
+                asyncio.get_running_loop().call_later(grace_s, context.release, attempt_id, True)
 
-    def _choose_context(self, journey: RoutedRequest, decoder: RemoteWorker) -> RemoteWorker | None:
+    def _choose_context(self, routed: RoutedRequest, decoder: RemoteWorker) -> RemoteWorker | None:
         """None if the decoder is to take the request as it is."""
-        request, prompt = journey.request, journey.prompt
-        contexts = self._members.ready("context") if decoder.duty == "generation" else []
+        request, prompt = routed.request, routed.prompt
+        contexts = self._registry.ready("context") if decoder.duty == "generation" else []
         contexts = [c for c in contexts if c.weights_digest == decoder.weights_digest]
         if not contexts or request.resume or requests.is_generation_only(request):
             return None
-        limit = 0 if journey.origin.is_probe else self._max_local_length
+        limit = 0 if routed.origin.is_probe else self._max_local_length
         if limit and prompt.length - decoder.cache.count_stored(prompt) <= limit:
             return None
         contexts = _sparing_streams(contexts, self.num_queued)
         context = choose(self._context_policy, lively(contexts), prompt)
         if context is decoder:  # it is lent, and its own fleet has no other
             return None
-        self._context_policy.give(context, journey.leg_id, prompt)
+        self._context_policy.give(context, routed.attempt_id, prompt)
         return context
 
     async def _run_context_phase(
-        self, journey: RoutedRequest, worker: RemoteWorker
+        self, routed: RoutedRequest, worker: RemoteWorker
     ) -> AsyncGenerator[Result]:
-        leg_id, ends = journey.leg_id, list[Result]()
+        attempt_id, ends = routed.attempt_id, list[Result]()
         try:
-            async for result in journey.submit(worker, is_accepted=not journey.is_new):
+            async for result in routed.submit(worker, is_accepted=not routed.is_new):
                 if result.is_sequence_final:
                     ends.append(result)
                 yield result
         finally:
             # A client's own context-only request keeps its lease, unless stop strings ended it.
             keeps_lease = _goes_on(ends) and ends[-1].is_final
-            worker.release(leg_id, abort=not keeps_lease)
+            worker.release(attempt_id, abort=not keeps_lease)
 
 
 def _sparing_streams(contexts: list[RemoteWorker], num_queued: int) -> list[RemoteWorker]:
@@ -230,20 +232,20 @@ def _sparing_streams(contexts: list[RemoteWorker], num_queued: int) -> list[Remo
 
 
 async def _wait_for_room(
-    journey: RoutedRequest, queue: Admission, lists: WaitingLists
+    routed: RoutedRequest, queue: Admission, lists: WaitingLists
 ) -> RemoteWorker | None:
     """None if the request was cancelled, or its time ran out."""
-    if journey.is_over:
+    if routed.is_over:
         return None
-    withdraw = functools.partial(queue.withdraw, journey.leg_id)
-    journey.request_context.on_cancel(withdraw)
-    loop, time_left_ms = asyncio.get_running_loop(), journey.time_left_ms
+    withdraw = functools.partial(queue.withdraw, routed.attempt_id)
+    routed.request_context.on_cancel(withdraw)
+    loop, time_left_ms = asyncio.get_running_loop(), routed.time_left_ms
     timer = None if time_left_ms is None else loop.call_later(time_left_ms / 1000, withdraw)
     try:
-        with lists.watching(journey, withdraw):
-            worker = await queue.reserve(journey)
-        if worker is None and journey.is_urgent and not journey.is_over:
-            return queue.placement.choose(journey) or await queue.reserve(journey)
+        with lists.watching(routed, withdraw):
+            worker = await queue.reserve(routed)
+        if worker is None and routed.is_urgent and not routed.is_over:
+            return queue.placement.choose(routed) or await queue.reserve(routed)
         return worker
     finally:
         if timer is not None:

@@ -21,36 +21,36 @@ from .routed_request import RoutedRequest
 
 class MediaSupply:
     def __init__(
-        self, members: Roster, run: Callable[[RoutedRequest], AsyncGenerator[Result]]
+        self, registry: Roster, run: Callable[[RoutedRequest], AsyncGenerator[Result]]
     ) -> None:
-        self._members = members
+        self._registry = registry
         self._run = run
 
-    def answer(self, worker: RemoteWorker, key: MediaKey, journey: RoutedRequest) -> None:
-        journey.errands.append(asyncio.create_task(self._answer(worker, key, journey)))
+    def answer(self, worker: RemoteWorker, key: MediaKey, routed: RoutedRequest) -> None:
+        routed.errands.append(asyncio.create_task(self._answer(worker, key, routed)))
 
-    async def _answer(self, worker: RemoteWorker, key: MediaKey, journey: RoutedRequest) -> None:
+    async def _answer(self, worker: RemoteWorker, key: MediaKey, routed: RoutedRequest) -> None:
         try:
-            pieces = in_pieces(key, await self._find(journey, key.index, worker))
+            pieces = in_pieces(key, await self._find(routed, key.index, worker))
         except Exception as error:
-            failure = as_request_error(error, journey.request_context.request_id)
+            failure = as_request_error(error, routed.request_context.request_id)
             pieces = [MediaPiece(key=key, is_last=True, error=failure.to_proto())]
         for piece in pieces if worker.has(key.request_id) else ():
             worker.outbox.put(piece)
 
-    async def _find(self, journey: RoutedRequest, index: int, worker: RemoteWorker) -> Media:
-        if not journey.media:
+    async def _find(self, routed: RoutedRequest, index: int, worker: RemoteWorker) -> Media:
+        if not routed.media:
             raise media_needed()
-        media = journey.media[index]
-        is_last_stop = media.HasField("embedding") or is_encoder_only(journey.request)
-        versions = {encoder.weights_digest for encoder in self._members.ready("encoder")}
+        media = routed.media[index]
+        is_last_stop = media.HasField("embedding") or is_encoder_only(routed.request)
+        versions = {encoder.weights_digest for encoder in self._registry.ready("encoder")}
         if is_last_stop or versions != {worker.weights_digest}:  # in a roll it encodes for itself
             return media
         request_context = RequestContext(
-            journey.request_context.request_id, is_first=False, origin=journey.origin
+            routed.request_context.request_id, is_first=False, origin=routed.origin
         )
-        errand = RoutedRequest(request_context, _encoder_request(journey.request, index), [media])
-        errand.leg_id = new_request_id()  # so that it passes as one that has begun
+        errand = RoutedRequest(request_context, _encoder_request(routed.request, index), [media])
+        errand.attempt_id = new_request_id()  # so that it passes as one that has begun
         async with aclosing(self._run(errand)) as results:
             entries = [entry async for result in results for entry in result.encoder_output]
         return join_entries(entries)[0] if entries else media  # its worker's requests were aborted

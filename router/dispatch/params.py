@@ -7,14 +7,14 @@ from splitserve.v1.inference_pb2 import Request
 from ...core.protocol import requests
 from ...core.tenancy.tenants import tenant_of
 from ...core.utils.errors import RequestError, invalid
-from ..registry.worker_registry import Membership
 from ..registry.remote_worker import RemoteWorker
+from ..registry.worker_registry import WorkerRegistry
 from .routed_request import RoutedRequest
 
 
-def vet_params(request: Request, members: Membership) -> None:
+def vet_params(request: Request, registry: WorkerRegistry) -> None:
     """They must name one of our own workers. An earlier incarnation's lease is void."""
-    params, owner = request.context_phase_params, _owner(request, members)
+    params, owner = request.context_phase_params, _owner(request, registry)
     if requests.is_generation_first(request):
         if requests.is_generation_only(request):
             name_owner(request, owner)
@@ -26,11 +26,11 @@ def vet_params(request: Request, members: Membership) -> None:
     params.opaque_state = state.SerializeToString()
 
 
-def are_from_before_update(journey: RoutedRequest, members: Membership) -> bool:
+def are_from_before_update(routed: RoutedRequest, registry: WorkerRegistry) -> bool:
     """Whether a request has params, and the worker that made them has other weights by now."""
     with contextlib.suppress(RequestError):
-        if requests.is_generation_only(journey.request):
-            return _owner(journey.request, members).weights_digest != journey.weights_digest
+        if requests.is_generation_only(routed.request):
+            return _owner(routed.request, registry).weights_digest != routed.weights_digest
     return False
 
 
@@ -41,19 +41,19 @@ def name_owner(request: Request, owner: RemoteWorker) -> None:
     params.opaque_state = requests.early_state(request, owner.info).SerializeToString()
 
 
-def let_go(request: Request, members: Membership) -> None:
+def let_go(request: Request, registry: WorkerRegistry) -> None:
     """Nobody will pull a refused request's KV. Params of another prompt are left alone."""
     with contextlib.suppress(RequestError):
         if requests.is_generation_only(request) and requests.is_for_prompt(request):
             request_id = request.context_phase_params.req_id
-            _owner(request, members).end_lease(request_id, tenant_of(request))
+            _owner(request, registry).end_lease(request_id, tenant_of(request))
 
 
-def _owner(request: Request, members: Membership) -> RemoteWorker:
+def _owner(request: Request, registry: WorkerRegistry) -> RemoteWorker:
     params = request.context_phase_params
     address = params.disagg_info_endpoint
     if not requests.is_generation_first(request):
         address = requests.owner_of(requests.transceiver_state(params)).connection_info
-    if (worker := members.at(address)) is None or not worker.info.id:
+    if (worker := registry.at(address)) is None or not worker.info.id:
         raise invalid(requests.PARAMS, "names a context server that is not in this fleet")
     return worker

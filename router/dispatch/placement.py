@@ -14,8 +14,8 @@ from ...core.protocol.requests import (
     is_generation_only,
 )
 from ...core.utils.errors import RequestError, invalid, unavailable
-from ..registry.worker_registry import Membership
 from ..registry.remote_worker import RemoteWorker, lively
+from ..registry.worker_registry import WorkerRegistry
 from .policies import Policy, choose
 from .routed_request import RoutedRequest
 
@@ -24,73 +24,73 @@ _VERSION_GONE = "weights_version_gone"
 
 class Placement:
     def __init__(
-        self, members: Membership, candidates: Callable[[], list[RemoteWorker]], policy: Policy
+        self, registry: WorkerRegistry, candidates: Callable[[], list[RemoteWorker]], policy: Policy
     ) -> None:
         self.candidates = candidates
         self.policy = policy
-        self._members = members
+        self._registry = registry
 
-    def has_room(self, journey: RoutedRequest) -> bool:
+    def has_room(self, routed: RoutedRequest) -> bool:
         """Whether a ready worker has, that it could move to with its tokens so far."""
-        request, workers = journey.request, lively(_of_its_version(self.candidates(), journey))
+        request, workers = routed.request, lively(_of_its_version(self.candidates(), routed))
         return any(_fits(worker, request) and worker.has_room(request) for worker in workers)
 
-    def choose(self, journey: RoutedRequest, needs_room: bool = True) -> RemoteWorker | None:
+    def choose(self, routed: RoutedRequest, needs_room: bool = True) -> RemoteWorker | None:
         """Promise its leg room on a worker. None if it must wait. Raises if that is in vain.
 
         Unless it `needs_room`, a full worker will do, which then preempts others for it.
         """
-        if (worker := self._best(journey, needs_room)) is not None:
-            journey.place_on(worker)
-            self.policy.give(worker, journey.leg_id, journey.prompt)
-            worker.promise(journey.leg_id, journey.request)
+        if (worker := self._best(routed, needs_room)) is not None:
+            routed.place_on(worker)
+            self.policy.give(worker, routed.attempt_id, routed.prompt)
+            worker.reserve(routed.attempt_id, routed.request)
         return worker
 
-    def _best(self, journey: RoutedRequest, needs_room: bool) -> RemoteWorker | None:
+    def _best(self, routed: RoutedRequest, needs_room: bool) -> RemoteWorker | None:
         """A draining worker is better than none."""
-        if self._members.barrier.holds(journey.is_new):
+        if self._registry.barrier.holds(routed.is_new):
             return None
-        request, candidates = journey.request, self.candidates()
+        request, candidates = routed.request, self.candidates()
         if (named := self._named_in(request)) is not None:
             return named  # its room may all be taken by the requests that wait for this one
-        if journey.is_pinned and not _have_its_version(candidates, journey):
-            if workers := self._in_version(journey, candidates):
+        if routed.is_pinned and not _have_its_version(candidates, routed):
+            if workers := self._in_version(routed, candidates):
                 # One that has begun does not wait, or it would hold up those that any can serve.
-                waits = needs_room and journey.is_new and journey.pin.is_shared
-                return self._best_of(workers, journey, waits)
-            if journey.pin.has_output:
+                waits = needs_room and routed.is_new and routed.pin.is_shared
+                return self._best_of(workers, routed, waits)
+            if routed.pin.has_output:
                 return self._wait_or_refuse(request, candidates)
         if candidates:  # asking them all for room would take longer than choosing
-            best = choose(self.policy, lively(candidates), journey.prompt)
+            best = choose(self.policy, lively(candidates), routed.prompt)
             if _fits(best, request) and best.has_room(request):
                 return best
         workers = [worker for worker in candidates if _fits(worker, request)]
-        workers = workers or [w for w in self._members.draining() if _fits(w, request)]
-        if not workers and not self._members.is_paused:
-            raise unavailable(self._members.why_not_ready())
-        return self._best_of(workers, journey, needs_room)
+        workers = workers or [w for w in self._registry.draining() if _fits(w, request)]
+        if not workers and not self._registry.is_paused:
+            raise unavailable(self._registry.why_not_ready())
+        return self._best_of(workers, routed, needs_room)
 
     def _best_of(
-        self, workers: list[RemoteWorker], journey: RoutedRequest, needs_room: bool
+        self, workers: list[RemoteWorker], routed: RoutedRequest, needs_room: bool
     ) -> RemoteWorker | None:
-        roomy = [worker for worker in lively(workers) if worker.has_room(journey.request)]
+        roomy = [worker for worker in lively(workers) if worker.has_room(routed.request)]
         workers = roomy if roomy or needs_room else lively(workers)
-        return choose(self.policy, workers, journey.prompt) if workers else None
+        return choose(self.policy, workers, routed.prompt) if workers else None
 
     def _in_version(
-        self, journey: RoutedRequest, candidates: list[RemoteWorker]
+        self, routed: RoutedRequest, candidates: list[RemoteWorker]
     ) -> list[RemoteWorker]:
-        for group in (candidates, self._members.stand_ins(), self._members.draining()):
-            if workers := [w for w in _of_its_version(group, journey) if _fits(w, journey.request)]:
+        for group in (candidates, self._registry.stand_ins(), self._registry.draining()):
+            if workers := [w for w in _of_its_version(group, routed) if _fits(w, routed.request)]:
                 return workers
         return []
 
     def _wait_or_refuse(self, request: Request, candidates: list[RemoteWorker]) -> None:
         """For a request that no worker has the weights for."""
         if not any(_fits(worker, request) for worker in candidates):
-            if self._members.is_paused:
+            if self._registry.is_paused:
                 return
-            raise unavailable(self._members.why_not_ready())
+            raise unavailable(self._registry.why_not_ready())
         if is_generation_only(request):
             problem = "come from weights that no ready worker has. Run the context phase again"
             raise invalid(PARAMS, problem, reason=_VERSION_GONE)
@@ -100,19 +100,19 @@ class Placement:
     def _named_in(self, request: Request) -> RemoteWorker | None:
         """The context server that a client's generation-only request is waiting on."""
         if is_context_only(request) and is_generation_first(request):
-            worker = self._members.at(request.context_phase_params.disagg_info_endpoint)
+            worker = self._registry.at(request.context_phase_params.disagg_info_endpoint)
             return worker if worker is not None and worker.state in ("ready", "draining") else None
         return None
 
 
-def _of_its_version(workers: list[RemoteWorker], journey: RoutedRequest) -> list[RemoteWorker]:
-    return [worker for worker in workers if worker.may_continue(journey.pin)]
+def _of_its_version(workers: list[RemoteWorker], routed: RoutedRequest) -> list[RemoteWorker]:
+    return [worker for worker in workers if worker.may_continue(routed.pin)]
 
 
-def _have_its_version(workers: list[RemoteWorker], journey: RoutedRequest) -> bool:
+def _have_its_version(workers: list[RemoteWorker], routed: RoutedRequest) -> bool:
     """Whether all do, and the request fits one of them."""
-    are_all = all(worker.may_continue(journey.pin) for worker in workers)
-    return are_all and any(_fits(worker, journey.request) for worker in workers)
+    are_all = all(worker.may_continue(routed.pin) for worker in workers)
+    return are_all and any(_fits(worker, routed.request) for worker in workers)
 
 
 def _fits(worker: RemoteWorker, request: Request) -> bool:

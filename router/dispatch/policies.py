@@ -96,37 +96,37 @@ def choose(policy: Policy, workers: Sequence[RemoteWorker], prompt: Prompt) -> R
     return policy.best(workers, prompt)
 
 
-def choose_policies(members: Roster, settings: Settings) -> tuple[Policy, Policy]:
+def choose_policies(registry: Roster, settings: Settings) -> tuple[Policy, Policy]:
     """For the context phase, and for the rest."""
 
     def policy_for(role: Role) -> Policy:
-        name = _policy_name(members, settings, role)
+        name = _policy_name(registry, settings, role)
         if name == "kv_cache_aware":
-            return KvCacheAware(members.cache_index, _is_conditional(settings))
+            return KvCacheAware(registry.cache_index, _is_conditional(settings))
         return {"round_robin": RoundRobin, "load_balancing": LoadBalancing}[name]()
 
     return policy_for("context"), policy_for("generation")
 
 
-def watch_caches(members: Roster, settings: Settings) -> None:
+def watch_caches(registry: Roster, settings: Settings) -> None:
     """Only those that matter to a choice, as the fleets are now. Once watched, always."""
-    contexts = [worker for worker in members.workers if worker.duty == "context"]
-    decoders = [worker for worker in members.workers if worker.duty in ("generation", "mixed")]
+    contexts = [worker for worker in registry.workers if worker.duty == "context"]
+    decoders = [worker for worker in registry.workers if worker.duty in ("generation", "mixed")]
     wanted = [w for w in decoders if w.duty == "generation"] if _is_conditional(settings) else []
     rivals: dict[Role, list[RemoteWorker]] = {"context": contexts, "generation": decoders}
     for role, workers in rivals.items():
-        if len(workers) > 1 and _policy_name(members, settings, role) == "kv_cache_aware":
+        if len(workers) > 1 and _policy_name(registry, settings, role) == "kv_cache_aware":
             wanted += workers
     for worker in wanted:
         if not worker.cache.is_watched:
             worker.cache.is_watched = True
-            worker.cache.meet(worker.info)
+            worker.cache.set_info(worker.info)
             worker.outbox.ring()  # its next orders ask for events
 
 
-def _policy_name(members: Roster, settings: Settings, role: Role) -> RoutingPolicy:
+def _policy_name(registry: Roster, settings: Settings, role: Role) -> RoutingPolicy:
     """Mixed workers compete with a fleet for its requests, under that fleet's policy."""
-    return settings.fleets[role if role in members.listed_roles else "mixed"].router.type
+    return settings.fleets[role if role in registry.listed_roles else "mixed"].router.type
 
 
 def _is_conditional(settings: Settings) -> bool:

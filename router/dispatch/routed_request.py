@@ -43,7 +43,7 @@ class RoutedRequest:
         self.adapter: Adapter | None = None
         """The router's copy, held so that any later worker can be given it."""
         self.progress = Progress(request)
-        self.leg_id = request_context.request_id
+        self.attempt_id = request_context.request_id
         """What workers know it by. Each leg has its own, so no late message meets the wrong one."""
         self.worker: RemoteWorker | None = None
         self.num_migrations = 0
@@ -66,7 +66,7 @@ class RoutedRequest:
 
     @property
     def is_new(self) -> bool:
-        return self.leg_id == self.request_context.request_id and not self.is_urgent
+        return self.attempt_id == self.request_context.request_id and not self.is_urgent
 
     @property
     def is_pinned(self) -> bool:
@@ -112,20 +112,20 @@ class RoutedRequest:
         if (time_left_ms := self.time_left_ms) is not None:
             self.request.allotted_time_ms = max(1, time_left_ms)
         self._inboxes.append(output_queue := OutputQueue(self.request_context.backlog))
-        worker.submit(self.leg_id, self.request, is_accepted, output_queue, self.origin)
+        worker.submit(self.attempt_id, self.request, is_accepted, output_queue, self.origin)
         return output_queue
 
     def follow(self, worker: RemoteWorker, output_queue: OutputQueue) -> AsyncGenerator[Result]:
         """Its results there. From now on, that is the worker which an abort goes to."""
         self.stop_timers()
-        leg_id, time_left_ms, self.worker = self.leg_id, self.time_left_ms, worker
+        attempt_id, time_left_ms, self.worker = self.attempt_id, self.time_left_ms, worker
 
         def give_up_after(delay_s: float) -> None:
             call_later = asyncio.get_running_loop().call_later
-            self._timers.append(call_later(delay_s, worker.interrupt, leg_id, Cause.SET_ASIDE))
+            self._timers.append(call_later(delay_s, worker.interrupt, attempt_id, Cause.SET_ASIDE))
 
         def cancel() -> None:
-            worker.cancel(leg_id)
+            worker.cancel(attempt_id)
             give_up_after(_ANSWER_S)
 
         if time_left_ms is not None:
@@ -150,7 +150,7 @@ class RoutedRequest:
     def drop_sequence(self, index: int) -> None:
         self.progress.end(index)
         if self.worker is not None:
-            self.worker.cancel(self.leg_id, index)
+            self.worker.cancel(self.attempt_id, index)
 
     def stop_timers(self) -> None:
         while self._timers:
@@ -161,14 +161,14 @@ class RoutedRequest:
         while self._inboxes:
             self._inboxes.pop().close()
 
-    def start_next_leg(self, cause: Cause, max_retries: int) -> None:
+    def start_next_attempt(self, cause: Cause, max_retries: int) -> None:
         """Make the request one that goes on from its progress. Raises if it seems a killer."""
         num_tokens, request = self.progress.num_tokens, self.request
         if cause is Cause.LOST:
             self._count_loss(num_tokens, max_retries)
         self.close_inboxes()
         self.num_migrations += cause is not Cause.SET_ASIDE
-        self.leg_id, self.worker = requests.new_request_id(), None
+        self.attempt_id, self.worker = requests.new_request_id(), None
         request.request_type = self._type
         if num_tokens:
             for name in ("request_type", "resume", "return_all_generated_tokens"):

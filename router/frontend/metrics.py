@@ -12,15 +12,15 @@ from splitserve.v1.worker_pb2_grpc import WorkerStub
 from ...core.observability.exposition import Source, metrics_are_off, write_metrics
 from ...core.observability.metrics import counter, gauge
 from ...core.serving.channels import Dialer
-from ..registry.worker_registry import Membership
 from ..registry.remote_worker import RemoteWorker, State
+from ..registry.worker_registry import WorkerRegistry
 from .router import Router
 
 _ANSWER_S = 2.0  # well inside Prometheus's default timeout
 
 
-async def scrape_workers(members: Membership) -> list[Source]:
-    return await asyncio.gather(*(_scrape(w, members.dialer) for w in members.workers))
+async def scrape_workers(registry: WorkerRegistry) -> list[Source]:
+    return await asyncio.gather(*(_scrape(w, registry.dialer) for w in registry.workers))
 
 
 async def write_fleet_metrics(
@@ -30,14 +30,14 @@ async def write_fleet_metrics(
     if (meters := router.monitor.meters) is None:
         raise metrics_are_off()
     workers = await scrape()
-    num_queued = sum(journey.worker is None for journey in router.journeys)
-    requests = {"queued": num_queued, "dispatched": len(router.journeys) - num_queued}
+    num_queued = sum(routed.worker is None for routed in router.routed_requests)
+    requests = {"queued": num_queued, "dispatched": len(router.routed_requests) - num_queued}
     own = [
         *meters.collect("splitserve"),
         counter("splitserve_migrations_total", "Moves off a worker.", meters.num_migrations),
         gauge("splitserve_open_requests", "Requests that have not ended.", ("state", requests)),
         gauge("splitserve_ready", "Whether a request can be served.", router.is_ready),
-        *router.tenant_meters.collect(router.journeys, meters.refusals_by_tenant),
+        *router.tenant_meters.collect(router.routed_requests, meters.refusals_by_tenant),
     ]
     return await asyncio.to_thread(write_metrics, [({}, own), *workers])
 

@@ -21,18 +21,18 @@ class OutputBuilder:
         self,
         request: Request,
         tokenizer: Tokenizer,
-        journey: RoutedRequest,
+        routed: RoutedRequest,
         clock: TokenClock | None,
     ) -> None:
         config = request.output_config
         self._request = request
         self._tokenizer = tokenizer
-        self._journey = journey
+        self._journey = routed
         self._clock = clock
         self._sequences: dict[int, SequenceText] = {}
         self._resumed: dict[int, SequenceText] = {}
         self._is_whole = not requests.is_context_only(request)
-        self._num_open = requests.num_returned(journey.request)
+        self._num_open = requests.num_returned(routed.request)
         self._num_open -= sum(sequence.has_ended for sequence in request.resume)
         self._echo = prompt_text(request, tokenizer) if config.include_input_in_output else ""
         is_needed = requests.is_context_only(request) or config.HasField("prompt_top_log_probs")

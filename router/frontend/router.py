@@ -36,7 +36,7 @@ from ..admin.tuning import FleetTuning
 from ..dispatch.dispatcher import Dispatcher
 from ..dispatch.params import are_from_before_update, let_go, vet_params
 from ..dispatch.routed_request import RoutedRequest
-from ..registry.worker_registry import Membership
+from ..registry.worker_registry import WorkerRegistry
 from ..text import tools
 from ..text.image_parts import take_images
 from ..text.prompts import add_bad_words, settle_truncation, tokenize_prompt
@@ -52,20 +52,24 @@ class Router:
     """A `Backend`."""
 
     def __init__(self, settings: Settings, start_up_s: float | None) -> None:
-        """See `Membership` for `start_up_s`."""
+        """See `WorkerRegistry` for `start_up_s`."""
         self.settings = settings.router
         self.access = RouterAccess(settings.router)
-        self.members = Membership(settings, start_up_s)
-        self.fan_out = FanOut(self.members, self.access.admin_key)
+        self.registry = WorkerRegistry(settings, start_up_s)
+        self.fan_out = FanOut(self.registry, self.access.admin_key)
         self.request_contexts = RequestContexts()
         self.monitor = Monitor(settings.router, make_tracer(settings.router.otlp_config, "router"))
         self.logging = FleetLogging(settings.router, self.fan_out)
         self.monitor.observers.append(self.logging.log.observe)
         self.tenant_meters = TenantMeters()
         self.monitor.observers.append(self.tenant_meters.add)
-        self.journeys: set[RoutedRequest] = set()  # of clients' requests that have not ended
+        self.routed_requests: set[RoutedRequest] = set()  # of clients' requests that have not ended
         self.admin = FleetAdmin(
-            self.members, self.fan_out, self.request_contexts, self.journeys, settings.router
+            self.registry,
+            self.fan_out,
+            self.request_contexts,
+            self.routed_requests,
+            settings.router,
         )
         self.limiter = InflightLimiter(
             self.settings.max_open_request_bytes, self.settings.max_open_reply_bytes
@@ -73,21 +77,21 @@ class Router:
         self.media = MediaIntake(settings.router.media_config)
         self.is_draining = False
         self._text_threads = TextThreads(settings.router.max_queued_requests)
-        self._dispatcher = Dispatcher(self.members, settings)
+        self._dispatcher = Dispatcher(self.registry, settings)
         self.balancing = Balancing(
-            self.members, self.admin.roles, settings.router, lambda: self.num_queued
+            self.registry, self.admin.roles, settings.router, lambda: self.num_queued
         )
         self._sessions = Sessions(settings.router)
-        self._cache_watches = CacheWatches(self.members)
-        self.step_watches = StepWatches(self.members)
+        self._cache_watches = CacheWatches(self.registry)
+        self.step_watches = StepWatches(self.registry)
         self.tuning = FleetTuning(self.fan_out, self.settings, self._configure)
 
-    async def keep_up(self) -> None:
+    async def run_background_tasks(self) -> None:
         """Stay in touch with the workers, until cancelled."""
         mover = asyncio.create_task(self._dispatcher.move_off_draining_workers())
         balancer = asyncio.create_task(self.balancing.run())
         try:
-            await self.members.run()
+            await self.registry.run()
         finally:
             mover.cancel()
             balancer.cancel()
@@ -97,7 +101,7 @@ class Router:
     async def drain(self) -> None:
         """Take no more requests, and return once those that were taken have been answered."""
         self.is_draining = True
-        for watcher in self.members.watchers:
+        for watcher in self.registry.watchers:
             watcher()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self.settings.drain_timeout_s):
@@ -105,12 +109,12 @@ class Router:
 
     @property
     def is_ready(self) -> bool:
-        return not self.is_draining and self.members.is_ready
+        return not self.is_draining and self.registry.is_ready
 
     @property
     def is_holding_requests(self) -> bool:
         """Until a pause ends."""
-        return not self.is_draining and not self.members.is_ready and self.members.is_paused
+        return not self.is_draining and not self.registry.is_ready and self.registry.is_paused
 
     @property
     def num_queued(self) -> int:
@@ -122,7 +126,7 @@ class Router:
         return self.settings.max_queued_requests
 
     def why_not_ready(self) -> str:
-        return "The router is shutting down." if self.is_draining else self.members.why_not_ready()
+        return "The router is shutting down." if self.is_draining else self.registry.why_not_ready()
 
     def check_room(self) -> None:
         """Refuse a request to generate before it is even parsed, if the queue is full."""
@@ -131,9 +135,9 @@ class Router:
     async def prepare(self, request: Request) -> None:
         self._refuse_if_draining()
         _set_tenant(request)
-        tokenizer, limits = self.members.model.tokenizer, self.members.limits()
+        tokenizer, limits = self.registry.model.tokenizer, self.registry.limits()
         if request.HasField("lora_config"):
-            await self.members.adapters.resolve(request, limits)
+            await self.registry.adapters.resolve(request, limits)
         has_session = request.HasField("session_params")
         take_images(request, tokenizer.takes_images)
         settle_truncation(request, limits)
@@ -148,13 +152,13 @@ class Router:
         try:
             preprocess_request(request, limits)
         except RequestError as error:
-            let_go(request, self.members)
+            let_go(request, self.registry)
             raise tools.blame_tools(error, request) from None
         if requests.guide_of(request) and (reasoning := tokenizer.reasoning_for(request)):
             guided = request.guided_decoding_params
             guided.lead_in = guided.lead_in or reasoning.lead_in(tokenizer.added_token_id)
         if request.HasField(requests.PARAMS):
-            vet_params(request, self.members)
+            vet_params(request, self.registry)
         if self.settings.request_timeout_s is not None:
             requests.limit_time(request, self.settings.request_timeout_s)
 
@@ -167,15 +171,15 @@ class Router:
     def abort(self, request: AbortRequest) -> int:
         count = self.request_contexts.cancel(request)
         if request.request_id and not count:  # it may be a context-only request's, with a lease
-            for worker in self.members.workers:
+            for worker in self.registry.workers:
                 worker.end_lease(request.request_id, current_tenant.get())
         return count
 
     def limits(self) -> Limits:
-        return self.members.limits()
+        return self.registry.limits()
 
     def model_info(self) -> ModelInfo:
-        model, limits, info = self.members.model, self.members.limits(), ModelInfo()
+        model, limits, info = self.registry.model, self.registry.limits(), ModelInfo()
         info.CopyFrom(model.first_worker.model)
         info.name, info.max_seq_len = model.name, limits.max_seq_len
         info.max_beam_width = limits.max_beam_width
@@ -188,7 +192,7 @@ class Router:
         if not request.messages and not request.HasField("prompt"):
             raise invalid("prompt", "is required, or else messages")
         _set_tenant(request)
-        tokenizer = self.members.model.tokenizer
+        tokenizer = self.registry.model.tokenizer
         take_images(request, tokenizer.takes_images)
         if request.HasField("truncate_prompt_tokens"):
             settle_truncation(request, self.limits())
@@ -197,11 +201,11 @@ class Router:
             await self._place_media(request)
 
     def detokenize(self, token_ids: list[int]) -> str:
-        tokenizer = self.members.model.tokenizer
+        tokenizer = self.registry.model.tokenizer
         if tokenizer.backend is None:
             raise invalid("token_ids", "have no text, because the model has no tokenizer")
         check_count("token_ids", token_ids, MAX_DETOKENIZED)
-        check_token_ids("token_ids", token_ids, self.members.limits())
+        check_token_ids("token_ids", token_ids, self.registry.limits())
         return tokenizer.decode(token_ids)
 
     def open_session(self, request: OpenSessionRequest) -> str:
@@ -216,7 +220,7 @@ class Router:
         return self._cache_watches.watch(request)
 
     async def _place_media(self, request: Request) -> None:
-        tokenizer = self.members.model.tokenizer
+        tokenizer = self.registry.model.tokenizer
         await self.media.prepare(request, self.limits(), lambda text: tokenizer.encode(text, False))
 
     def _configure(self, settings: RouterSettings) -> None:
@@ -239,21 +243,21 @@ class Router:
         results = self._run(RoutedRequest(request_context, forwarded, request.media), request)
         return results if requests.is_context_only(request) else keep_best(results, request)
 
-    async def _run(self, journey: RoutedRequest, request: Request) -> AsyncGenerator[Result]:
-        model, request_context = self.members.model, journey.request_context
+    async def _run(self, routed: RoutedRequest, request: Request) -> AsyncGenerator[Result]:
+        model, request_context = self.registry.model, routed.request_context
         watch = self.monitor.watch(request_context.origin, request_context.arrival_time, model.name)
-        journey.origin = watch.origin
-        if are_from_before_update(journey, self.members):
-            journey.pin.since = 0.0
-        journey.adapter = self.members.adapters.get(requests.adapter_of(request))
-        output = OutputBuilder(request, model.tokenizer, journey, watch.clock)
+        routed.origin = watch.origin
+        if are_from_before_update(routed, self.registry):
+            routed.pin.since = 0.0
+        routed.adapter = self.registry.adapters.get(requests.adapter_of(request))
+        output = OutputBuilder(request, model.tokenizer, routed, watch.clock)
         last = failure = None
         if not request_context.origin.is_probe:
-            self.journeys.add(journey)
+            self.routed_requests.add(routed)
         try:
             if request.resume:
                 await self._text_threads.run(request.ByteSize(), output.resume)
-            async with contextlib.aclosing(self._dispatcher.run(journey)) as results:
+            async with contextlib.aclosing(self._dispatcher.run(routed)) as results:
                 async for result in results:
                     if not output.complete(result):
                         continue
@@ -265,11 +269,11 @@ class Router:
             failure = tools.blame_tools(as_request_error(error), request)
             raise failure from None
         finally:
-            self.journeys.discard(journey)
-            journey.adapter, journey.media = None, ()  # it may have to wait for a collection
+            self.routed_requests.discard(routed)
+            routed.adapter, routed.media = None, ()  # it may have to wait for a collection
             watch.end(output.record(failure))
         assert last is not None
-        self.members.is_in_service = True
+        self.registry.is_in_service = True
         yield last  # only now, so that the workers are let go however slow the client is
 
 

@@ -26,10 +26,10 @@ class TenantMeters:
             self._tokens[name, "cached"] += record.cached_tokens
             self._tokens[name, "output"] += record.num_output_tokens
 
-    def collect(self, journeys: Iterable[RoutedRequest], refusals: _Counts) -> list[Metric]:
+    def collect(self, routed_requests: Iterable[RoutedRequest], refusals: _Counts) -> list[Metric]:
         states = Counter(
             (each.request.tenant.name, "dispatched" if each.worker else "queued")
-            for each in journeys
+            for each in routed_requests
         )
         metrics = [
             _metric("requests_total", "Its requests that have ended.", "outcome", self._requests),

@@ -26,7 +26,7 @@ class Transcription:
     def __init__(self, router: Router, request_id: int) -> None:
         info = router.limits().media
         if info is None or not info.HasField("speech"):
-            raise invalid("model", f"is {router.members.model.name}, which takes no sound")
+            raise invalid("model", f"is {router.registry.model.name}, which takes no sound")
         self.windows: list[Samples] = []
         self.rate = info.speech.sampling_rate
         self._router = router
@@ -152,7 +152,7 @@ class Transcription:
         """It may have up to half of the decoder's positions, as in training."""
         if not prompt.strip():
             return []
-        speech, tokenizer = self._info.speech, self._router.members.model.tokenizer
+        speech, tokenizer = self._info.speech, self._router.registry.model.tokenizer
         if not speech.HasField("previous_text_id"):
             raise invalid("prompt", "cannot be used with this model")
         encoded = tokenizer.encode(f" {prompt.strip()[-_MOST_PROMPT_CHARACTERS:]}", False)

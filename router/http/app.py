@@ -59,7 +59,7 @@ _POST_ROUTES = {
 
 
 def create_app(router: Router) -> ASGIApp:
-    members = router.members
+    registry = router.registry
     app = FastAPI(
         openapi_url=None,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
@@ -71,19 +71,19 @@ def create_app(router: Router) -> ASGIApp:
 
     @app.get("/v1/models")
     async def list_models() -> Json:
-        names = members.model.name, *members.model.adapters.names()
+        names = registry.model.name, *registry.model.adapters.names()
         return {"object": "list", "data": [await get_model(name) for name in names]}
 
     @app.get("/v1/models/{name:path}")
     async def get_model(name: str) -> Json:
-        is_adapter = adapter_named(name, members.model) is not None
+        is_adapter = adapter_named(name, registry.model) is not None
         return {
             "id": name,
             "object": "model",
-            "created": members.model.created,
+            "created": registry.model.created,
             "owned_by": "splitserve",
-            "parent": members.model.name if is_adapter else None,
-            "max_model_len": members.limits().max_seq_len,
+            "parent": registry.model.name if is_adapter else None,
+            "max_model_len": registry.limits().max_seq_len,
         }
 
     @app.get("/health")

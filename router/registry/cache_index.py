@@ -87,7 +87,7 @@ class CacheView:
         self._blocks: set[int] = set()
         self._expected: dict[int, list[int]] = {}  # by request
 
-    def meet(self, info: WorkerInfo) -> None:
+    def set_info(self, info: WorkerInfo) -> None:
         """A new incarnation of the worker."""
         self._scheme = None
         if self.is_watched and info.cache_root_hash:
@@ -104,10 +104,10 @@ class CacheView:
         for request_id in list(self._expected):
             self.stop_expecting(request_id)
         self.is_watched = False
-        self.meet(WorkerInfo())
+        self.set_info(WorkerInfo())
         self._index.free_numbers.append(self.number)
 
-    def take_in(self, events: Iterable[CacheEvent]) -> None:
+    def apply_update(self, events: Iterable[CacheEvent]) -> None:
         for event in events:
             match event.WhichOneof("data"):
                 case "created":

@@ -23,7 +23,7 @@ from ...core.config.limits import MAX_MESSAGE_BYTES
 from ...core.security.keys import variable_of
 from ...core.serving.channels import Dialer
 from .interruption import Cause
-from .overload import Overload
+from .overload import OverloadDetector
 from .remote_worker import RemoteWorker
 
 Vet = Callable[[RemoteWorker, WorkerInfo, WorkerStub], Awaitable[None]]
@@ -43,13 +43,13 @@ class WorkerConnection:
         self,
         worker: RemoteWorker,
         dialer: Dialer,
-        overload: Overload,
+        overload: OverloadDetector,
         freeze_timeout_s: float,
-        meet: Callable[[RemoteWorker, WorkerInfo], None],
+        set_info: Callable[[RemoteWorker, WorkerInfo], None],
         balancer_id: int,
     ) -> None:
-        """`meet` is told who the worker is, and again whenever that changes."""
-        self._meet = meet
+        """`set_info` is told who the worker is, and again whenever that changes."""
+        self._meet = set_info
         self._balancer_id = balancer_id
         self._worker = worker
         self._dialer = dialer
@@ -66,9 +66,9 @@ class WorkerConnection:
                 async with self._dialer.open(worker.address, worker.host_name) as channel:
                     await self._exchange(WorkerStub(channel), vet)
             except grpc.aio.AioRpcError as error:
-                worker.go_down(self._explain(error))
+                worker.mark_down(self._explain(error))
             except WorkerDown as problem:
-                worker.go_down(str(problem))
+                worker.mark_down(str(problem))
             await asyncio.sleep(_RETRY_S)
 
     async def _exchange(self, stub: WorkerStub, vet: Vet) -> None:
@@ -96,7 +96,7 @@ class WorkerConnection:
                 if news.info.id != vetted_id:  # the channel has reconnected since
                     raise WorkerDown("it has restarted")
                 self._meet(worker, WorkerInfo.FromString(news.info.SerializeToString()))
-            worker.take_in(news)
+            worker.apply_update(news)
             for request_id in news.returned_request_ids:
                 worker.interrupt(request_id, Cause.MOVED)
             terms = self._overload.round_ms(), self._is_accepted or worker.is_accepted

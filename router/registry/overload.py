@@ -27,7 +27,7 @@ def busy_time() -> float:
     return time.thread_time() + waited_ns / 1e9
 
 
-class Overload:
+class OverloadDetector:
     """Watches how much of its time the event loop has work to do."""
 
     def __init__(

@@ -158,7 +158,7 @@ class RemoteWorker:
             and self.load.num_spare_blocks - self._num_promised_blocks >= self.blocks_for(request)
         )
 
-    def promise(self, request_id: int, request: Request) -> None:
+    def reserve(self, request_id: int, request: Request) -> None:
         """Count a request against this worker's room, until the worker does or it is released."""
         if request_id not in self._promises:
             self._promises[request_id] = self.blocks_for(request)
@@ -175,7 +175,7 @@ class RemoteWorker:
     ) -> None:
         if self.state not in ("ready", "draining"):
             raise Interruption(Cause.MOVED)
-        self.promise(request_id, request)
+        self.reserve(request_id, request)
         self._unseen.append(request_id)
         self.outbox.put(
             Submission(
@@ -213,9 +213,9 @@ class RemoteWorker:
             self.outbox.put(request_id)
         self._on_change()
 
-    def take_in(self, news: ExchangeResponse) -> None:
+    def apply_update(self, news: ExchangeResponse) -> None:
         if self.cache.is_watched:
-            self.cache.take_in(news.cache_events)
+            self.cache.apply_update(news.cache_events)
         for response in news.responses:
             if output_queue := self._inboxes.get(request_id := response.request_id):
                 output_queue.put(response)
@@ -230,7 +230,7 @@ class RemoteWorker:
         if news.HasField("load"):
             self._take_in_load(news)
 
-    def meet(self, info: WorkerInfo) -> None:
+    def set_info(self, info: WorkerInfo) -> None:
         """A new incarnation, or the same with other weights, adapters, role or pool."""
         earlier = self.weights_digest
         self.info, self.weights_digest = info, info.cache_state.weights_digest
@@ -240,7 +240,7 @@ class RemoteWorker:
             for request_id in self._unseen:
                 self.interrupt(request_id, Cause.MOVED)
         self.adapter_digests = frozenset(info.adapter_digests)
-        self.cache.meet(info)
+        self.cache.set_info(info)
         role = role_of(info.role) or self.listed_role
         if (role, duty := duty_of(role, info.is_lent)) != (self.role, self.duty):
             self.role, self.duty = role, duty
@@ -255,7 +255,7 @@ class RemoteWorker:
                 self._on_change()
 
     def forget(self) -> None:
-        self.go_down("it has left the fleet", is_news=False)
+        self.mark_down("it has left the fleet", is_news=False)
         self.cache.close()
 
     def set_outdated(self, why: str) -> None:
@@ -278,7 +278,7 @@ class RemoteWorker:
             self.is_quiet = is_quiet
             self._on_change()
 
-    def go_down(self, problem: str, is_news: bool = True) -> None:
+    def mark_down(self, problem: str, is_news: bool = True) -> None:
         was_draining = self.state == "draining"
         if is_news and problem != self.problem:
             level = logging.INFO if was_draining else logging.WARNING

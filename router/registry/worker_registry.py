@@ -20,7 +20,7 @@ from ...core.utils.waiting import until
 from .barrier import Barrier
 from .connection import WorkerConnection, WorkerDown
 from .fleet_state import KnownState
-from .overload import Overload
+from .overload import OverloadDetector
 from .remote_worker import RemoteWorker
 from .roster import Roster
 from .served_model import ModelReader, ServedModel
@@ -34,17 +34,17 @@ _RESTORING = "it is taking on the fleet's state"
 _OLDER = "it is from an older release of splitserve. Upgrade it"
 
 
-class Membership(Roster):
+class WorkerRegistry(Roster):
     def __init__(self, settings: Settings, start_up_s: float | None) -> None:
         """A fleet that has not been seen `start_up_s` after the first worker counts as gone."""
         super().__init__(settings)
         self._settings = settings.router
         self._reader = ModelReader(settings.router)
         self.dialer = Dialer.for_cluster(settings.router.cluster_tls)
-        self.known = KnownState(StateFile(settings, start_up_s is None), lambda: self.workers)
-        self.known.watchers.append(self._take_news)
-        self.barrier = Barrier(self.known, lambda: self.workers, self._changed)
-        self.versions = Versions(self.known.state)
+        self.fleet_state = KnownState(StateFile(settings, start_up_s is None), lambda: self.workers)
+        self.fleet_state.watchers.append(self._take_news)
+        self.barrier = Barrier(self.fleet_state, lambda: self.workers, self._changed)
+        self.versions = Versions(self.fleet_state.state)
         self.on_unrestored: Callable[[RemoteWorker], None] = lambda worker: None
         self.on_outdated: Callable[[], None] = lambda: None
         self.adapters = AdapterStore(settings.router.lora_config)
@@ -118,7 +118,7 @@ class Membership(Roster):
 
         Not for one that a call is still on its way to, which does the same in a better order.
         """
-        is_behind = self.known.missed_by(worker.info) is not None
+        is_behind = self.fleet_state.missed_by(worker.info) is not None
         if is_behind != worker.is_unrestored:
             worker.set_unrestored(_RESTORING if is_behind else "")
         if is_behind:
@@ -126,7 +126,7 @@ class Membership(Roster):
 
     async def run(self) -> None:
         """Until cancelled. Raises `SetupError` if the workers disagree from the start."""
-        overload = Overload(lambda: sum(worker.num_streams for worker in self.workers))
+        overload = OverloadDetector(lambda: sum(worker.num_streams for worker in self.workers))
         terms = (self.dialer, overload, self._settings.freeze_timeout_s, self._meet)
 
         def keep_in_touch(worker: RemoteWorker) -> Coroutine[None, None, None]:
@@ -141,7 +141,7 @@ class Membership(Roster):
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
             for worker in self.workers:
-                worker.go_down("the router has stopped", is_news=False)
+                worker.mark_down("the router has stopped", is_news=False)
 
     async def _vet(self, worker: RemoteWorker, info: WorkerInfo, stub: WorkerStub) -> None:
         if not info.checkpoint_digest:  # it would refuse every request that has a tenant
@@ -169,11 +169,13 @@ class Membership(Roster):
             timeout_s = self._settings.freeze_timeout_s
             await until(lambda: all(each.was_tried for each in self.workers), timeout_s)
         accepted_s = max((each.accepted_s for each in self._admitted.values()), default=0.0)
-        for state in self.known.file.take(info, self.known.state, was_in_service, accepted_s):
+        for state in self.fleet_state.file.take(
+            info, self.fleet_state.state, was_in_service, accepted_s
+        ):
             self._learn(state)
 
     def _learn(self, state: FleetState) -> None:
-        if self.known.learn(state):
+        if self.fleet_state.learn(state):
             for worker in self.workers:  # which may have been let in without that
                 self.check_state(worker)
 
@@ -209,14 +211,14 @@ class Membership(Roster):
 
     def _meet(self, worker: RemoteWorker, info: WorkerInfo) -> None:
         is_joining = not worker.is_connected
-        worker.meet(info)
+        worker.set_info(info)
         for entry in filter(self.adapters.note, info.adapter_entries):
             self.on_new_adapter(entry)
-        self.known.learn(info.fleet_state)
+        self.fleet_state.learn(info.fleet_state)
         if is_joining:
             worker.set_outdated("")  # what its last incarnation could not do
             worker.set_unrestored("")
-            self.known.store_soon()  # it may be on a new checkpoint
+            self.fleet_state.store_soon()  # it may be on a new checkpoint
         self._check_version(worker)
         if is_joining or worker.is_unrestored:
             self.check_state(worker)

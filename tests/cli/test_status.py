@@ -21,9 +21,9 @@ def test_status_names_a_tiers_problem_but_no_path_to_a_worker_that_has_gone(monk
         disk_cache=TierLoad(problem="the disk is full"),
         kv_paths=[KvPath(owner="gone", transport="grpc", reason="it was far away")],
     )
-    members = SimpleNamespace(workers=[worker], listing_problems=lambda: ["x does not resolve."])
+    registry = SimpleNamespace(workers=[worker], listing_problems=lambda: ["x does not resolve."])
     balancing = SimpleNamespace(is_in_charge=False)
-    router = SimpleNamespace(members=members, balancing=balancing, is_ready=True, num_queued=0)
+    router = SimpleNamespace(registry=registry, balancing=balancing, is_ready=True, num_queued=0)
     info = describe_cluster(router)
     (described,) = info["current_workers"]["mixed_servers"]
     host_cache = {"num_blocks": 2, "size_bytes": 64, "num_hits": 1, "problem": None}

@@ -11,7 +11,7 @@ from splitserve.core.tenancy.tenants import Tenant, current_tenant
 from splitserve.core.utils.errors import RequestError
 from splitserve.router.dispatch.dispatcher import Dispatcher
 from splitserve.router.dispatch.routed_request import RoutedRequest
-from splitserve.router.registry.worker_registry import Membership
+from splitserve.router.registry.worker_registry import WorkerRegistry
 from splitserve.v1.inference_pb2 import Request
 from splitserve.v1.worker_pb2 import ExchangeResponse, Load, WorkerInfo
 
@@ -21,19 +21,19 @@ A, B = Tenant("a"), Tenant("b")
 class Rig:
     def __init__(self, batch_size, max_queued=1024):
         flags = {"mixed_servers.urls": ["127.0.0.1:1"], "max_queued_requests": max_queued}
-        members = Membership(settings := load_settings(flags=flags), None)
-        self.queue, (self.worker,) = Dispatcher(members, settings).decode_queue, members.workers
+        registry = WorkerRegistry(settings := load_settings(flags=flags), None)
+        self.queue, (self.worker,) = Dispatcher(registry, settings).decode_queue, registry.workers
         self.worker.info = WorkerInfo(id="worker", max_decode_len=999, max_prompt_len=999)
         self.worker.info.cache_state.groups.add(tokens_per_block=16)
         load = Load(num_spare_sequences=batch_size, num_spare_blocks=9999, blocks={"total": 9999})
-        self.worker.take_in(ExchangeResponse(load=load))
+        self.worker.apply_update(ExchangeResponse(load=load))
         self.admitted, self.refused, self._ids, self._tasks = [], [], itertools.count(1), []
 
     async def send(self, tenant, count=1, is_list=False, priority=0):
-        async def reserve(journey):
+        async def reserve(routed):
             try:
-                await self.queue.reserve(journey)
-                self.admitted.append(journey)
+                await self.queue.reserve(routed)
+                self.admitted.append(routed)
             except RequestError:
                 self.refused.append(tenant)
 
@@ -46,14 +46,14 @@ class Rig:
         await asyncio.sleep(0)
         await asyncio.sleep(0)
 
-    async def finish(self, journey):
-        self.admitted.remove(journey)
-        self.queue.leave(journey)
-        self.worker.release(journey.leg_id, abort=False)
+    async def finish(self, routed):
+        self.admitted.remove(routed)
+        self.queue.leave(routed)
+        self.worker.release(routed.attempt_id, abort=False)
         await asyncio.sleep(0)
 
     def count(self, tenant):
-        return sum(journey.request.tenant.name == tenant.name for journey in self.admitted)
+        return sum(routed.request.tenant.name == tenant.name for routed in self.admitted)
 
 
 @pytest.mark.parametrize("is_list", [True, False])
@@ -90,7 +90,7 @@ def test_places_in_the_queue_and_on_the_worker_go_by_weight():
 def test_a_tenant_gets_in_when_another_has_filled_the_worker_through_another_router():
     async def run():
         rig = Rig(batch_size=0)
-        rig.worker.take_in(ExchangeResponse(load=Load(num_running=8, blocks={"total": 9999})))
+        rig.worker.apply_update(ExchangeResponse(load=Load(num_running=8, blocks={"total": 9999})))
         await rig.send(A, 3)
         assert (rig.count(A), rig.queue.num_waiting) == (1, 2)
 

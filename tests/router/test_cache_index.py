@@ -8,7 +8,7 @@ from splitserve.core.utils.hashing import short_hashes
 from splitserve.router.dispatch.dispatcher import Dispatcher
 from splitserve.router.dispatch.routed_request import RoutedRequest
 from splitserve.router.registry.cache_index import Prompt
-from splitserve.router.registry.worker_registry import Membership
+from splitserve.router.registry.worker_registry import WorkerRegistry
 from splitserve.v1.cache_pb2 import CacheEvent
 from splitserve.v1.inference_pb2 import REQUEST_TYPE_CONTEXT_ONLY, Request
 from splitserve.v1.worker_pb2 import ExchangeResponse, Load, WorkerInfo
@@ -20,21 +20,21 @@ HASHES = short_hashes(b"root", TOKENS, 16)
 def fleet(count=2, **group):
     urls = [f"127.0.0.1:{port + 1}" for port in range(count)]
     settings = load_settings(flags={"mixed_servers.urls": urls})
-    members = Membership(settings, None)
-    dispatcher = Dispatcher(members, settings)
-    for worker in members.workers:
+    registry = WorkerRegistry(settings, None)
+    dispatcher = Dispatcher(registry, settings)
+    for worker in registry.workers:
         limits = {"max_decode_len": 999, "max_prompt_len": 999}
         worker.info = WorkerInfo(id=worker.address, cache_root_hash=b"root", **limits)
         worker.info.cache_state.groups.add(tokens_per_block=16, **group)
         worker.info.comm_state.ranks.add().agent_state.connection_info = worker.address
-        worker.cache.meet(worker.info)
+        worker.cache.set_info(worker.info)
         tell(worker)
-    return members, dispatcher
+    return registry, dispatcher
 
 
 def tell(worker, *events, num_running=0, room=999):
     load = Load(num_running=num_running, num_spare_sequences=room, num_spare_blocks=room)
-    worker.take_in(ExchangeResponse(load=load, cache_events=events))
+    worker.apply_update(ExchangeResponse(load=load, cache_events=events))
 
 
 def stored(indices):
@@ -42,11 +42,11 @@ def stored(indices):
 
 
 def choose(queue, **fields):
-    journey = RoutedRequest(
+    routed = RoutedRequest(
         RequestContext(1), Request(input_token_ids=TOKENS, max_tokens=1, **fields)
     )
-    if worker := queue.choose(journey):
-        worker.release(journey.leg_id, abort=False)
+    if worker := queue.choose(routed):
+        worker.release(routed.attempt_id, abort=False)
     return worker
 
 
@@ -69,32 +69,32 @@ def test_a_prefix_is_stored_only_with_every_block_that_is_still_seen(window, ind
 
 
 def test_the_longest_prefix_wins_until_its_worker_is_busy_or_full():
-    members, dispatcher = fleet(3)
-    _, near, best = members.workers
+    registry, dispatcher = fleet(3)
+    _, near, best = registry.workers
     tell(near, stored(range(5)))
     tell(best, stored(range(10)), num_running=1)
     assert choose(dispatcher.decode_queue.placement) is best
-    assert choose(dispatcher.decode_queue.placement, cache_salt="other") is members.workers[0]
+    assert choose(dispatcher.decode_queue.placement, cache_salt="other") is registry.workers[0]
     for load in ({"num_running": 3}, {"num_running": 1, "room": 0}):
         tell(best, **load)
         assert choose(dispatcher.decode_queue.placement) is near
 
 
 def test_the_index_forgets_what_is_removed_flushed_lost_or_never_came():
-    members, dispatcher = fleet(3)
-    for worker in members.workers:
+    registry, dispatcher = fleet(3)
+    for worker in registry.workers:
         tell(worker, stored(range(4)))
     choose(dispatcher.decode_queue.placement)
-    tell(members.workers[0], CacheEvent(removed={"block_hashes": HASHES[:4]}))
-    tell(members.workers[1], CacheEvent(created={}))
-    assert members.cache_index.match(Prompt(Request(input_token_ids=TOKENS))) == [0, 0, 64]
-    members.workers[2].go_down("it was killed")
-    assert members.cache_index.holders == {}
+    tell(registry.workers[0], CacheEvent(removed={"block_hashes": HASHES[:4]}))
+    tell(registry.workers[1], CacheEvent(created={}))
+    assert registry.cache_index.match(Prompt(Request(input_token_ids=TOKENS))) == [0, 0, 64]
+    registry.workers[2].mark_down("it was killed")
+    assert registry.cache_index.holders == {}
 
 
 def test_a_context_phase_that_others_wait_for_is_not_held_back_for_room():
-    members, dispatcher = fleet()
-    tell(members.workers[1], num_running=2, room=0)
-    params = {"disagg_id": 1, "disagg_info_endpoint": members.workers[1].address}
+    registry, dispatcher = fleet()
+    tell(registry.workers[1], num_running=2, room=0)
+    params = {"disagg_id": 1, "disagg_info_endpoint": registry.workers[1].address}
     fields = {"request_type": REQUEST_TYPE_CONTEXT_ONLY, "context_phase_params": params}
-    assert choose(dispatcher._prefill_queue.placement, **fields) is members.workers[1]
+    assert choose(dispatcher._prefill_queue.placement, **fields) is registry.workers[1]

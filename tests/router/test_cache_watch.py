@@ -19,7 +19,7 @@ from splitserve.core.utils.errors import RequestError, unavailable
 from splitserve.router.admin import watches as watches_module
 from splitserve.router.admin.cache_watch import CacheWatches
 from splitserve.router.admin.step_watch import StepWatches
-from splitserve.router.registry.worker_registry import Membership
+from splitserve.router.registry.worker_registry import WorkerRegistry
 from splitserve.v1.cache_pb2 import WatchCacheRequest, WatchCacheResponse
 from splitserve.v1.inference_pb2_grpc import InferenceStub
 from splitserve.v1.worker_pb2 import WorkerInfo
@@ -64,9 +64,9 @@ def with_watches(workers, test):
                 worker.address = f"{HOST}:{server.add_insecure_port(f'{HOST}:0')}"
                 await server.start()
                 stack.push_async_callback(server.stop, None)
-            members = Membership(load_settings(), None)
-            members.workers = workers
-            await test(CacheWatches(members))
+            registry = WorkerRegistry(load_settings(), None)
+            registry.workers = workers
+            await test(CacheWatches(registry))
 
     asyncio.run(main())
 

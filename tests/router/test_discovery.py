@@ -53,7 +53,7 @@ def test_a_name_that_stops_resolving_keeps_the_workers_that_answer(monkeypatch):
         task = asyncio.create_task(roster.discover())
         await until(*found)
         assert roster.workers[0].host_name == "fleet"
-        roster.workers[0].take_in(ExchangeResponse(load=Load(state=WORKER_STATE_READY)))
+        roster.workers[0].apply_update(ExchangeResponse(load=Load(state=WORKER_STATE_READY)))
         found.clear()
         await until("10.0.0.1")
         assert roster.listing_problems() == ["fleet does not resolve: no answer."]

@@ -1,12 +1,14 @@
 """When a router asks for its tokens in rounds."""
 
-from splitserve.router.registry.overload import MIN_STREAMS, ROUND_MS, Overload, busy_time
+from splitserve.router.registry.overload import MIN_STREAMS, ROUND_MS, OverloadDetector, busy_time
 
 
 class Router:
     def __init__(self, num_streams):
         self.num_streams, self.wall_s, self.busy_s = num_streams, 0.0, 0.0
-        self.overload = Overload(lambda: self.num_streams, lambda: self.wall_s, lambda: self.busy_s)
+        self.overload = OverloadDetector(
+            lambda: self.num_streams, lambda: self.wall_s, lambda: self.busy_s
+        )
 
     def after(self, wall_s, busy_share):
         self.wall_s += wall_s

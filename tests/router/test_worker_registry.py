@@ -6,7 +6,7 @@ import pytest
 
 from splitserve.core.config.loading import load_settings
 from splitserve.router.registry.connection import WorkerDown
-from splitserve.router.registry.worker_registry import Membership, ServedModel
+from splitserve.router.registry.worker_registry import ServedModel, WorkerRegistry
 from splitserve.v1.worker_pb2 import WorkerInfo
 
 URLS = ["127.0.0.1:1", "127.0.0.1:2"]
@@ -28,14 +28,14 @@ def info_of(kv_dtype, version):
 
 def test_a_refused_worker_with_later_weights_does_not_outdate_the_fleet():
     flags = {"mixed_servers.urls": URLS, "store_fleet_state": False}
-    members = Membership(load_settings(flags=flags), None)
-    ours, stray = members.workers
+    registry = WorkerRegistry(load_settings(flags=flags), None)
+    ours, stray = registry.workers
     ours.info = info_of("bfloat16", 1)
-    members._model = ServedModel("model", None, ours.info, 0)
-    members.is_in_service = True
+    registry._model = ServedModel("model", None, ours.info, 0)
+    registry.is_in_service = True
     with pytest.raises(WorkerDown, match="different dtypes"):
-        asyncio.run(members._vet(stray, info_of("int8", 2), None))
+        asyncio.run(registry._vet(stray, info_of("int8", 2), None))
     assert not ours.is_outdated
 
-    asyncio.run(members._vet(stray, info_of("bfloat16", 2), None))
+    asyncio.run(registry._vet(stray, info_of("bfloat16", 2), None))
     assert ours.is_outdated

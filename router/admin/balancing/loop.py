@@ -10,7 +10,7 @@ from splitserve.v1.admin_pb2 import SetRoleRequest
 from ....core.config.roles import OTHER_PHASE, PROTO_ROLES, duty_of
 from ....core.config.settings import RouterSettings
 from ....core.utils.errors import SetupError
-from ...registry.worker_registry import Membership
+from ...registry.worker_registry import WorkerRegistry
 from ..roles import FleetRoles
 from .balancer import Balancer, Change
 from .demand import Demand, DemandMeter
@@ -21,15 +21,15 @@ logger = logging.getLogger(__name__)
 class Balancing:
     def __init__(
         self,
-        members: Membership,
+        registry: WorkerRegistry,
         roles: FleetRoles,
         settings: RouterSettings,
         count_queued: Callable[[], int],
     ) -> None:
         self._config = settings.auto_balance_config
-        if self._config.enable and not members.listed_roles.issuperset(OTHER_PHASE):
+        if self._config.enable and not registry.listed_roles.issuperset(OTHER_PHASE):
             raise SetupError("--auto-balance needs context and generation servers to move between.")
-        self._members = members
+        self._registry = registry
         self._roles = roles
         self._count_queued = count_queued
         self._last_problem = ""
@@ -37,18 +37,22 @@ class Balancing:
     @property
     def is_in_charge(self) -> bool:
         """Whether no worker knows of a router that has been a balancer for longer."""
-        known = {worker.balancer_id for worker in self._members.workers} - {0}
-        return self._config.enable and min(known, default=0) == self._members.balancer_id
+        known = {worker.balancer_id for worker in self._registry.workers} - {0}
+        return self._config.enable and min(known, default=0) == self._registry.balancer_id
 
     async def run(self) -> None:
         """Until cancelled. One that is not in charge measures too, to be ready to take over."""
-        members, meter, balancer = self._members, DemandMeter(self._config), Balancer(self._config)
+        registry, meter, balancer = (
+            self._registry,
+            DemandMeter(self._config),
+            Balancer(self._config),
+        )
         while self._config.enable:
             await asyncio.sleep(self._config.interval_s)
-            workers = [w for w in members.workers if w.is_ready and w.role in OTHER_PHASE]
+            workers = [w for w in registry.workers if w.is_ready and w.role in OTHER_PHASE]
             workers = [worker for worker in workers if worker.balancer_id]  # it has told its work
             demand = meter.measure(time.monotonic(), workers, self._count_queued())
-            if self.is_in_charge and members.is_in_service and not members.is_paused:
+            if self.is_in_charge and registry.is_in_service and not registry.is_paused:
                 changes = balancer.decide(time.monotonic(), workers, demand)
                 await asyncio.gather(*(self._apply(change, demand) for change in changes))
 

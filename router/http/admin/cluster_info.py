@@ -13,7 +13,7 @@ from ..common.parsing import Json
 
 
 def describe_cluster(router: Router) -> Json:
-    workers = router.members.workers
+    workers = router.registry.workers
     fleets = {
         f"{role}_servers": [_describe(worker) for worker in workers if worker.role == role]
         for role in ROLES
@@ -22,7 +22,7 @@ def describe_cluster(router: Router) -> Json:
         "is_ready": router.is_ready,
         "problem": None if router.is_ready else router.why_not_ready(),
         "num_queued": router.num_queued,
-        "listing_problems": router.members.listing_problems(),
+        "listing_problems": router.registry.listing_problems(),
         "is_balancer": router.balancing.is_in_charge,
         "current_workers": fleets,
         "host_staging": _staged_pairs(workers),

@@ -42,8 +42,11 @@ async def _flush_cache(router: Router, request_id: int, body: WorkersBody) -> Js
 async def _check_pulls(router: Router, request_id: int, body: ClosedPart) -> Json:
     pairs = [
         {
-            "owner": {"id": check.owner.info.id or None, "address": check.owner.address},
-            "reader": {"id": check.reader.info.id or None, "address": check.reader.address},
+            "owner": {"id": check.source.info.id or None, "address": check.source.address},
+            "reader": {
+                "id": check.destination.info.id or None,
+                "address": check.destination.address,
+            },
             "transport": check.transport or None,
             "reason": check.reason or None,
             "size_bytes": check.size_bytes,

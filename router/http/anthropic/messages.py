@@ -343,14 +343,14 @@ def _thinking_variables(thinking: Thinking | None) -> Json:
 
 async def _answer(router: Router, request_id: int, body: MessagesBody) -> Answer:
     required("max_tokens", body.max_tokens)
-    model = router.members.model
+    model = router.registry.model
     writer = MessageWriter(messages_request(body, model), request_id, body.model or model.name)
     writer.hides_reasoning = body.thinking is not None and body.thinking.display == "omitted"
     return await writer.answer(router, request_id)
 
 
 async def _count(router: Router, request_id: int, body: MessagesBody) -> Answer:
-    await router.tokenize(request := messages_request(body, router.members.model))
+    await router.tokenize(request := messages_request(body, router.registry.model))
     return {"input_tokens": len(request.input_token_ids)}
 
 

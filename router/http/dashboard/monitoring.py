@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 def monitoring_routes(router: Router) -> APIRouter:
     routes = APIRouter()
-    scrape = _one_at_a_time(lambda: scrape_workers(router.members))
+    scrape = _one_at_a_time(lambda: scrape_workers(router.registry))
     probe = _one_at_a_time(lambda: probe_fleet(router))
 
     @routes.get("/metrics")

@@ -58,7 +58,7 @@ async def _read(router: Router, scope: Scope, upload: Upload, count_bytes: Count
 async def _answer(task: str, router: Router, request_id: int, body: AudioBody) -> Answer:
     work, prompt = Transcription(router, request_id), body.prompt or ""
     language = body.language and work.language_code(body.language)
-    adapter = adapter_named(body.model, router.members.model)
+    adapter = adapter_named(body.model, router.registry.model)
     refuse_unsupported(body)
     log_ignored(body)
     work.check(task, language)

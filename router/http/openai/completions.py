@@ -84,7 +84,7 @@ def requests_of(body: CompletionBody | ChatBody, model: ServedModel) -> list[Req
 
 
 async def _answer(router: Router, request_id: int, body: CompletionBody | ChatBody) -> Answer:
-    model = router.members.model
+    model = router.registry.model
     requests = requests_of(body, model)
     replies = Replies(request_id, requests, body, model)
     return await complete(router, request_id, requests, replies, replies.stacks)

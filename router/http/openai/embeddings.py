@@ -42,7 +42,7 @@ class EmbeddingBody(Part):
 
 
 async def _answer(router: Router, request_id: int, body: EmbeddingBody) -> LargeJson:
-    model = router.members.model
+    model = router.registry.model
     adapter = adapter_named(body.model, model)
     refuse_unsupported(body)
     log_ignored(body)

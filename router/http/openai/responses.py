@@ -300,7 +300,7 @@ def _format(given: TextFormat) -> ResponseFormat:
 
 
 async def _answer(router: Router, request_id: int, body: ResponsesBody) -> Answer:
-    model = router.members.model
+    model = router.registry.model
     request = responses_request(body, model)
     tools = [tool for tool in body.tools or () if not tool.type.startswith(_HOSTED_TOOLS)]
     echoed = body.model_copy(update={"tools": tools, "model": body.model or model.name})

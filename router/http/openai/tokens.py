@@ -36,7 +36,7 @@ class DetokenizeBody(Part):
 
 
 async def _tokenize(router: Router, request_id: int, body: TokenizeBody) -> LargeJson:
-    model = router.members.model
+    model = router.registry.model
     adapter_named(body.model, model)
     refuse_unsupported(body, only=PROMPT_FIELDS)
     request = Request(**body.given(*_TEXT_FIELDS))
@@ -46,7 +46,7 @@ async def _tokenize(router: Router, request_id: int, body: TokenizeBody) -> Larg
     if body.tool_choice == "none":
         request.tool_choice.mode = TOOL_MODE_NONE
     await router.tokenize(request)
-    backend, max_model_len = model.tokenizer.backend, router.members.limits().max_seq_len
+    backend, max_model_len = model.tokenizer.backend, router.registry.limits().max_seq_len
     spell = backend.id_to_token if backend and body.return_token_strs else None
     token_ids = request.input_token_ids
     reply = {"count": len(token_ids), "max_model_len": max_model_len, "tokens": iter(token_ids)}
@@ -54,7 +54,7 @@ async def _tokenize(router: Router, request_id: int, body: TokenizeBody) -> Larg
 
 
 async def _detokenize(router: Router, request_id: int, body: DetokenizeBody) -> Json:
-    model = router.members.model
+    model = router.registry.model
     adapter_named(body.model, model)
     skipped = model.tokenizer.special_ids if body.skip_special_tokens else ()
     return {"prompt": router.detokenize([id_ for id_ in body.tokens if id_ not in skipped])}

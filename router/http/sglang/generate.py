@@ -183,7 +183,7 @@ def _name_turns(request_id: int, requests: list[Request]) -> None:
 
 async def _prompts_of(router: Router, body: GenerateBody) -> list[Prompt]:
     """Any field may be each prompt's own, so a list's size is known only as it is built."""
-    model, bodies = router.members.model, body.split()
+    model, bodies = router.registry.model, body.split()
     if len(bodies) == 1:
         return [Prompt(bodies[0], model)]
     prompts, size_bytes, start = list[Prompt](), 0, time.monotonic()
@@ -199,7 +199,7 @@ async def _prompts_of(router: Router, body: GenerateBody) -> list[Prompt]:
 
 
 async def _answer(router: Router, request_id: int, body: GenerateBody) -> Answer:
-    model, prompts = router.members.model, await _prompts_of(router, body)
+    model, prompts = router.registry.model, await _prompts_of(router, body)
     requests = [prompt.request for prompt in prompts]
     _name_turns(request_id, requests)
     replies = _Replies(request_id, prompts, body.is_batch, model.tokenizer)

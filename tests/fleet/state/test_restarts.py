@@ -33,7 +33,7 @@ def restart_all(fleet, pair, weights, *sets):
 
 def file_of(fleet, router):
     """Once its writes in the background are over."""
-    fleet.run(router.router.members.known.store())
+    fleet.run(router.router.registry.fleet_state.store())
     (path,) = (fleet.folder / "fleet-state").glob("*.json")
     return path
 

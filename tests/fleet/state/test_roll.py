@@ -74,7 +74,7 @@ def test_beside_new_workers_old_ones_keep_their_hand_offs_and_finish_their_strea
         worker.terminate()
     wait_until(lambda: router.column("state")[2] == "draining")
     assert not router.router._dispatcher._should_move(
-        next(j for j in router.router.journeys if j.weights_digest.hex() == old.digest)
+        next(j for j in router.router.routed_requests if j.weights_digest.hex() == old.digest)
     )
     fleet.hurry.set()
     assert sorted(each.result() for each in streams) == sorted([old.answer(LONG), new.answer(LONG)])

@@ -34,7 +34,7 @@ def test_a_list_has_one_version_through_a_roll_and_an_update(fleet, old, new):
         """With a request ahead of its queued rest, which no worker has room for."""
         fleet.hurry.clear()
         answers = send_list(fleet, router)
-        wait_until(lambda: any(each.pin.has_output for each in list(router.router.journeys)))
+        wait_until(lambda: any(each.pin.has_output for each in list(router.router.routed_requests)))
         single = fleet.beside.submit(router.ask, priority=1)
         wait_until(lambda: router.router.num_queued == 4)
         return answers, single
@@ -50,7 +50,7 @@ def test_a_list_has_one_version_through_a_roll_and_an_update(fleet, old, new):
     answers, single = begin()
     body = {"model_path": str(old.folder), "mode": "wait"}
     update = fleet.beside.submit(router.admin, "update_weights_from_disk", body, 502)
-    wait_until(lambda: router.router.members.barrier.is_closed)
+    wait_until(lambda: router.router.registry.barrier.is_closed)
     fleet.hurry.set()
     assert (answers.result(), single.result()[0]) == ([new.answer()] * 4, old.answer())
     update.result()
@@ -62,7 +62,7 @@ def test_a_list_with_no_output_starts_again_on_another_version(fleet, old, new):
     router.admin("drain", worker=workers[1].address)
     workers[0].worker.engine.set_paused(True)
     answers = send_list(fleet, router)
-    wait_until(lambda: router.router.members.workers[0].has_requests)
+    wait_until(lambda: router.router.registry.workers[0].has_requests)
     router.admin("resume", worker=workers[1].address)
     fleet.hurry.set()
     workers[0].kill()
@@ -83,8 +83,8 @@ def test_a_keep_update_lets_no_later_answer_mix(fleet, pair, router, old, new):
     router.admin("drain", worker=pair[1].address)
     rest, stream = first_phase(), router.stream()
     router.admin("resume", worker=pair[1].address)
-    remote, (journey,) = router.router.members.workers[1], router.router.journeys
-    assert not remote.may_continue(journey.pin)
+    remote, (routed,) = router.router.registry.workers[1], router.router.routed_requests
+    assert not remote.may_continue(routed.pin)
     keep(pair[0])
     fleet.hurry.set()
     assert len(stream.result()[0]) == LONG
@@ -94,7 +94,7 @@ def test_a_keep_update_lets_no_later_answer_mix(fleet, pair, router, old, new):
 def test_an_update_waits_for_a_stream_that_is_set_aside(fleet, old, new):
     router = fleet.router([fleet.worker("mixed", old)]).wait_for("ready")
     request = make_request(PROMPT, 8, streaming=True, logits_post_processor_name="crawl")
-    stream, (worker,) = run_list(router.router, 1000, [request]), router.router.members.workers
+    stream, (worker,) = run_list(router.router, 1000, [request]), router.router.registry.workers
 
     async def fall_behind():
         _, first = await anext(stream)
@@ -108,7 +108,7 @@ def test_an_update_waits_for_a_stream_that_is_set_aside(fleet, old, new):
     fleet.hurry.set()
     wait_until(lambda: not worker.has_requests)
     update = fleet.beside.submit(router.admin, "update_weights_from_disk", body)
-    wait_until(lambda: router.router.members.barrier.is_closed or update.done())
+    wait_until(lambda: router.router.registry.barrier.is_closed or update.done())
     with pytest.raises(TimeoutError):
         update.result(0.2)
     (result,) = join_sequences([first, *fleet.run(read_on())])
