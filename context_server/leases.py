@@ -41,9 +41,16 @@ class Lease:
 class Leases:
     """Lives on the event loop, so leases expire on time whatever the engine is doing."""
 
-    def __init__(self, timeout_ms: int, release: Callable[[BlockTables, int], None]) -> None:
+    def __init__(
+        self,
+        timeout_ms: int,
+        release: Callable[[BlockTables, int], None],
+        get_clock: Callable[[], asyncio.AbstractEventLoop] = asyncio.get_running_loop,
+    ) -> None:
+        """Only the clock's `time` and `call_later` are used, so a test can give a virtual one."""
         self.timeout_ms = timeout_ms
         self._release = release
+        self._get_clock = get_clock
         self._by_id: dict[bytes, Lease] = {}
         self._by_request: dict[int, Lease] = {}
         self._timers: dict[Lease, asyncio.TimerHandle] = {}
@@ -68,8 +75,8 @@ class Leases:
     def renew(self, lease: Lease) -> None:
         self._stop_timer(lease)
         if not lease.num_unready:
-            loop = asyncio.get_running_loop()
-            self._timers[lease] = loop.call_later(self.timeout_ms / 1000, self.end, lease)
+            clock = self._get_clock()
+            self._timers[lease] = clock.call_later(self.timeout_ms / 1000, self.end, lease)
 
     def end(self, lease: Lease) -> None:
         """Give the blocks back. It does no harm to end a lease twice."""
@@ -84,7 +91,7 @@ class Leases:
         The oldest goes first, of the tenant that holds most. Returns whether some were too new.
         """
         leases, shares = self.unclaimed(), Shares()
-        last_deadline = asyncio.get_running_loop().time() + self.timeout_ms / 1000 - GRACE_S
+        last_deadline = self._get_clock().time() + self.timeout_ms / 1000 - GRACE_S
         old = [lease for lease in leases if self._timers[lease].when() <= last_deadline]
         for lease in old:
             shares.add(lease.tenant, len(lease.blocks[0]))
