@@ -19,7 +19,7 @@ from report import Targets, describe_machine
 from splitserve.cluster.lifeline import Lifeline
 from splitserve.cluster.process import SPLITSERVE
 from splitserve.core.config.loading import load_settings
-from splitserve.core.utils.network import Endpoint, available_port
+from splitserve.core.utils.network import ListenAddress, available_port
 from splitserve.entrypoints.worker.main import load_worker
 from splitserve.loadtest.chaos.tiny_model import write_tiny_model
 from splitserve.loadtest.fleet import child_process
@@ -42,7 +42,7 @@ def run_workers(role: Any, model: str, *ports: str) -> None:
     Lifeline.inherit()
     settings, checkpoint = load_settings(sets=_SETS).workers[role], find_checkpoint(model)
     access = read_access(settings, _HOST, insecure=False)
-    endpoints = [Endpoint(_HOST, int(port)) for port in ports]
+    endpoints = [ListenAddress(_HOST, int(port)) for port in ports]
     servers = [
         load_worker(role, checkpoint, settings, e, access, lambda _: None) for e in endpoints
     ]

@@ -171,13 +171,13 @@ def _add_worker_command(role: "Role", default_port: int, summary: str) -> None:
         files: Files = None,
         sets: Sets = None,
     ) -> None:
-        from ..core.utils.network import Endpoint
+        from ..core.utils.network import ListenAddress
         from .serve.worker import refuse_router_settings, run_worker
 
         refuse_router_settings(sets or ())
         flags |= {"model": model, "metrics_port": metrics_port}
         settings = take_settings(files, flags, sets, role)
-        endpoint = Endpoint(host, port, advertise_host)
+        endpoint = ListenAddress(host, port, advertise_host)
         run_worker(role, settings.workers[role], endpoint, insecure, rank, leader, probe_port)
 
 

@@ -13,7 +13,7 @@ from splitserve.v1.stats_pb2 import WatchIterationStatsRequest
 
 from ..core.security.keys import read_key
 from ..core.security.tls import File, client_tls_files
-from ..core.serving.channels import Dialer
+from ..core.serving.channels import ChannelFactory
 from ..core.utils.messages import fields_of
 from .media import Encoded
 from .options import Prompt, make_request, prompt_fields
@@ -46,7 +46,7 @@ class Client:
             ca, cert, key = client_tls_files()
             cert, key = (cert_file, key_file) if cert_file else (cert, key)
             files = (ca_file or ca, cert, key)
-        dialer = Dialer.for_client(api_key or read_key("API").first, files)
+        dialer = ChannelFactory.for_client(api_key or read_key("API").first, files)
         target = address.removeprefix("grpc://").removeprefix("grpcs://")
         self._channel = dialer.open_blocking(target)
         self._stub = InferenceStub(self._channel)

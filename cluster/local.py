@@ -93,7 +93,7 @@ def _share_gpus(workers: list[Placement], names: list[str]) -> list[Placement]:
     for index, own in owned.items():
         role, settings, _ = workers[index]
         settings = settings.with_defaults(gpu_memory_share=min(shares[card] for card in own))
-        placed[index] = Placement(role, settings, gpus.starting_at(names, own[0]))
+        placed[index] = Placement(role, settings, gpus.env_starting_at(names, own[0]))
     return placed
 
 

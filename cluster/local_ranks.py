@@ -44,7 +44,7 @@ class LocalRanks:
                 process = subprocess.Popen(
                     [*SPLITSERVE, role, *as_flags(settings), *flags, f"--rank={rank}", "--port=0"],
                     stdin=subprocess.DEVNULL,
-                    env=environment | (gpus.starting_at(names, index) if names else {}),
+                    env=environment | (gpus.env_starting_at(names, index) if names else {}),
                     pass_fds=[theirs.fileno()],
                     start_new_session=True,  # a signal is for the worker, which may want to drain
                 )

@@ -6,7 +6,7 @@ import socket
 
 from ..core.config.settings import DEFAULT_GRPC_PORT, Role, Settings
 from ..core.protocol.admin import ADMIN
-from ..core.serving.failed_calls import failing_with_workers
+from ..core.serving.failed_calls import abort_on_worker_errors
 from ..core.serving.http_server import HttpServer
 from ..core.serving.inference_service import INFERENCE, InferenceService
 from ..core.serving.rpc import RpcServer
@@ -61,7 +61,7 @@ async def serve_router(router: Router, ports: RouterPorts) -> None:
     guards = {"Inference": access.check_client, "Admin": access.check_admin}
     guards |= {f"Inference/Watch{x}": access.check_viewer for x in ("Cache", "IterationStats")}
     guards = {name: router.monitor.counting_refusals()(guard) for name, guard in guards.items()}
-    note = router.logging.log.note_refusal
+    note = router.logging.log.log_refusal
     options = {"on_refusal": note, "max_queued": router.settings.max_queued_requests}
     rpc = RpcServer(ports.host, ports.grpc_port, guards, access.credentials, **options)
     rpc.add(INFERENCE, router.limiter, InferenceService(router), router.step_watches)
@@ -74,7 +74,7 @@ async def serve_router(router: Router, ports: RouterPorts) -> None:
         router.logging,
         router.tuning,
     )
-    rpc.add(ADMIN, router.limiter, *failing_with_workers(admin, *parts))
+    rpc.add(ADMIN, router.limiter, *abort_on_worker_errors(admin, *parts))
     await rpc.start(is_serving=False)
     http = HttpServer(create_app(router), tls.cert_file, tls.key_file, tls.client_ca_file)
     http_task = asyncio.create_task(http.serve([ports.http_socket]))

@@ -11,7 +11,7 @@ from grpc.aio import AioRpcError
 from splitserve.v1.inference_pb2 import ContextPhaseParams
 from splitserve.v1.kv_transfer_pb2 import BlockRange, ClaimOpen, DataTransceiverState, Obstacle
 
-from ..core.protocol.requests import owner_of
+from ..core.protocol.requests import source_agent
 from ..core.utils.errors import first_line
 from ..engine.types.kv_connector import NO_BLOCK, BlockTables, LoadState
 from ..kvtransfer.layout.state import LocalPool
@@ -96,7 +96,7 @@ class Pull:
     async def run(
         self, peers: Peers, timeout_s: float, on_failure: Callable[[Exception], None]
     ) -> None:
-        owner = owner_of(self.state)
+        owner = source_agent(self.state)
         if not owner.name:
             await peers.identify(owner)
         async with peers.use(owner) as peer:

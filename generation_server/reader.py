@@ -13,7 +13,7 @@ from splitserve.v1.ranks_pb2_grpc import FollowerStub
 
 from ..core.config.parallel import Shard
 from ..core.config.transports import slowest
-from ..core.serving.channels import Dialer
+from ..core.serving.channels import ChannelFactory
 from ..engine.types.kv_connector import BlockTables
 from ..kvtransfer.layout.transport import TransferError, all_ended
 from ..kvtransfer.route import Route
@@ -27,7 +27,7 @@ class Follower:
     """One of the worker's other ranks."""
 
     def __init__(
-        self, shard: Shard, address: str, dialer: Dialer, give_up: Callable[[str], None]
+        self, shard: Shard, address: str, dialer: ChannelFactory, give_up: Callable[[str], None]
     ) -> None:
         """`give_up` ends the worker, with the reason."""
         self.shard = shard

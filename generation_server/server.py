@@ -79,7 +79,7 @@ class GenerationServer:
             elif not pull.abandoned.is_set() and not job.is_ended_by_first_tokens():
                 self.num_recomputes += 1
                 cause = self._explain(error)
-                self._paths.note_failure(requests.owner_of(state), cause)
+                self._paths.note_failure(requests.source_agent(state), cause)
                 logger.warning("Recomputing the prompt: %s.", cause)
 
         self._start(pull, on_failure)
@@ -143,7 +143,7 @@ class GenerationPhase:
         if not result.HasField("perf_metrics"):
             return
         metrics = result.perf_metrics
-        metrics.context_server = requests.owner_of(pull.state).name
+        metrics.context_server = requests.source_agent(pull.state).name
         if job.stats.first_scheduled_time is not None:  # or else the first token ended it
             metrics.generation_server = self.worker_id
             metrics.transport = pull.transport or "recompute"

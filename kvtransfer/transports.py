@@ -14,7 +14,7 @@ from splitserve.v1.kv_transfer_pb2_grpc import KvTransferStub
 from ..core.config.settings import TransferBackend
 from ..core.config.transports import NOT_ENCRYPTED, TRANSPORTS_OF
 from ..core.protocol.cache_state import layout_of
-from ..core.serving.channels import Dialer
+from ..core.serving.channels import ChannelFactory
 from ..core.utils.errors import SetupError
 from ..core.utils.network import split_address
 from . import obstacles
@@ -40,7 +40,11 @@ _NUM_HOST_READERS = 2
 
 class Transports:
     def __init__(
-        self, pool: LocalPool, backend: TransferBackend, dialer: Dialer, host: str = "127.0.0.1"
+        self,
+        pool: LocalPool,
+        backend: TransferBackend,
+        dialer: ChannelFactory,
+        host: str = "127.0.0.1",
     ) -> None:
         """`host` is where the worker listens."""
         self.dialer = dialer

@@ -28,7 +28,7 @@ from ..context_server.server import ContextServer
 from ..core.config.limits import Limits, limits_of
 from ..core.config.settings import ROLES, WorkerSettings
 from ..core.multimodal.gathering import refuse_media
-from ..core.multimodal.intake import MediaIntake
+from ..core.multimodal.intake import MediaProcessor
 from ..core.observability.monitor import Monitor
 from ..core.protocol import requests
 from ..core.protocol.results import never_started
@@ -112,7 +112,7 @@ class Worker:
             encoding, engine.wake, lambda: self.pauses.is_engine_paused
         )
         self.num_info_changes = 0
-        self._intake = MediaIntake(settings.media_config)
+        self._intake = MediaProcessor(settings.media_config)
         self._calls = weakref.WeakSet[RequestHandler | EncoderHandler]()
         self.max_queued = settings.max_open_requests
         self._grammars = grammars
@@ -132,7 +132,7 @@ class Worker:
     @property
     def is_empty(self) -> bool:
         num_calls = self.engine.num_jobs + self._num_encoder_calls
-        return not (num_calls or self.limiter.num_inside or len(self.leases))
+        return not (num_calls or self.limiter.num_inflight or len(self.leases))
 
     @property
     def _num_encoder_calls(self) -> int:
@@ -181,7 +181,7 @@ class Worker:
         """Of a checked request. Raises `RequestError` if its params do not fit this worker."""
         job = make_job(request, self.info.model, self._processors)
         job.request_id = origin.request_id
-        watch = self.monitor.watch(origin, time.time(), self.info.model.name)
+        watch = self.monitor.track(origin, time.time(), self.info.model.name)
         if self.media and job.media and requests.is_encoder_only(request):
             self._calls.add(own := EncoderHandler(request_id, request, reply, watch, self.info.id))
             self.media.only_encode(own, job.media, request, supply or own_supply(request))
@@ -190,7 +190,7 @@ class Worker:
         phase = self._begin(request_id, request, call)
         if self.media and job.media:
             self.media.serve(call, job.media, request, supply or own_supply(request))
-        if kind := requests.guide_of(request):
+        if kind := requests.grammar_kind(request):
             call.wait_for(lambda: self._grammars.add_to(job, kind, request.guided_decoding_params))
         entry, adapters = request.lora_config.entry, self.adapters
         if job.adapter_digest and not adapters.give_to(job, entry, None):
@@ -233,7 +233,8 @@ class Worker:
             output_queue.put(response)
             if output_queue.is_full:
                 call.close()
-                behind = f"The client fell over {request_context.backlog.reply.backlog_bytes >> 20} MiB behind."
+                behind_mib = request_context.backlog.reply.backlog_bytes >> 20
+                behind = f"The client fell over {behind_mib} MiB behind."
                 mend = "Send the request again with `resume`."
                 output_queue.fail(RequestError(StatusCode.RESOURCE_EXHAUSTED, f"{behind} {mend}"))
 

@@ -16,7 +16,7 @@ from ...cluster.local_ranks import LocalRanks, die_with_parent
 from ...core.config.settings import Role, RouterSettings, WorkerSettings
 from ...core.observability.tracing import make_tracer
 from ...core.utils.errors import SetupError
-from ...core.utils.network import Endpoint, available_port, is_host, listen
+from ...core.utils.network import ListenAddress, available_port, is_host, listen
 from ...distributed import hosts
 from ...distributed.rendezvous import Rendezvous
 from ...models.config.checkpoint import Checkpoint, find_checkpoint
@@ -47,7 +47,7 @@ def checkpoint_for(settings: WorkerSettings) -> Checkpoint:
 def run_worker(
     role: Role,
     settings: WorkerSettings,
-    endpoint: Endpoint,
+    endpoint: ListenAddress,
     insecure: bool,
     rank: int = 0,
     leader: str | None = None,
@@ -76,7 +76,7 @@ def run_worker(
 class _Launch(NamedTuple):
     role: Role
     settings: WorkerSettings
-    endpoint: Endpoint
+    endpoint: ListenAddress
     insecure: bool
     access: WorkerAccess
     lifeline: Lifeline | None
@@ -170,7 +170,7 @@ def _follow(launch: _Launch, rank: int, leader: str) -> None:
             _exit_soon()
 
 
-def _listen_for_scrapes(settings: WorkerSettings, endpoint: Endpoint) -> socket.socket | None:
+def _listen_for_scrapes(settings: WorkerSettings, endpoint: ListenAddress) -> socket.socket | None:
     if not settings.enable_metrics:
         return None
     if settings.metrics_port == endpoint.port:

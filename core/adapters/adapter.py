@@ -51,20 +51,20 @@ def check_adapter(adapter: Adapter, limits: Limits) -> None:
 
 
 async def join_pieces(
-    pieces: AsyncIterable[AdapterPiece], most_bytes: int, start: bytes = b""
+    pieces: AsyncIterable[AdapterPiece], max_bytes: int, start: bytes = b""
 ) -> bytes:
     data = bytearray(start)
     async for piece in pieces:
         data += piece.data
-        if len(data) > most_bytes:
+        if len(data) > max_bytes:
             break
-    check_fits_cache("lora_config", len(data), most_bytes)
+    check_fits_cache("lora_config", len(data), max_bytes)
     return bytes(data)
 
 
-def check_fits_cache(param: str, size_bytes: int, most_bytes: int) -> None:
-    if size_bytes > most_bytes:
-        raise invalid(param, f"has over {most_bytes} bytes, which is lora_config.host_cache_size")
+def check_fits_cache(param: str, size_bytes: int, max_bytes: int) -> None:
+    if size_bytes > max_bytes:
+        raise invalid(param, f"has over {max_bytes} bytes, which is lora_config.host_cache_size")
 
 
 def not_found(message: str) -> RequestError:

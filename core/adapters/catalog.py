@@ -42,7 +42,7 @@ class Catalog:
         """Later than the last, whatever the clock of the server that made that."""
         return max(time.time_ns(), self._entries.get(key, AdapterEntry()).version + 1)
 
-    def note(self, entry: AdapterEntry) -> bool:
+    def update(self, entry: AdapterEntry) -> bool:
         """Returns whether it was news."""
         known = self._entries.get(key := key_of(entry))
         if known is not None and (entry.version, entry.digest) <= (known.version, known.digest):

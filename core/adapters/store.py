@@ -27,7 +27,7 @@ class AdapterStore:
 
     def __init__(self, config: LoraConfig, on_change: Callable[[], None] = lambda: None) -> None:
         self.catalog = Catalog()
-        self.most_bytes: int = config.host_cache_size
+        self.max_bytes: int = config.host_cache_size
         self._most_adapters = config.max_cpu_loras
         self._on_change = on_change
         self._cached: dict[bytes, Adapter] = {}  # the least recently used first
@@ -35,7 +35,7 @@ class AdapterStore:
 
     @property
     def is_full(self) -> bool:
-        return len(self._cached) >= self._most_adapters or 2 * self._size_bytes > self.most_bytes
+        return len(self._cached) >= self._most_adapters or 2 * self._size_bytes > self.max_bytes
 
     def digests(self) -> list[bytes]:
         return list(self._cached)
@@ -55,10 +55,10 @@ class AdapterStore:
             self._on_change()
         return adapter
 
-    def note(self, entry: AdapterEntry) -> bool:
+    def update(self, entry: AdapterEntry) -> bool:
         """Returns whether it was news. What its key used to mean is let go."""
         old = self.catalog.find(key_of(entry))
-        if is_news := self.catalog.note(entry):
+        if is_news := self.catalog.update(entry):
             if old is not None and all(old.digest != each.digest for each in self.catalog):
                 self._cached.pop(old.digest, None)
             self._on_change()
@@ -88,18 +88,18 @@ class AdapterStore:
         return sum(len(adapter.data) for adapter in self._cached.values())
 
     def _add_task(self, tenant: str, task_id: int, adapter: Adapter) -> None:
-        check_fits_cache("lora_config.weights", len(adapter.data), self.most_bytes)
+        check_fits_cache("lora_config.weights", len(adapter.data), self.max_bytes)
         self.put(adapter)
         known = self.catalog.find((tenant, task_id))
         if known is None or known.digest != adapter.digest:
             version = self.catalog.next_version((tenant, task_id))
-            self.note(
+            self.update(
                 AdapterEntry(tenant=tenant, task_id=task_id, digest=adapter.digest, version=version)
             )
 
     def _make_room(self, size_bytes: int) -> None:
         while self._cached:
-            lacks_bytes = self._size_bytes + size_bytes > self.most_bytes
+            lacks_bytes = self._size_bytes + size_bytes > self.max_bytes
             if not lacks_bytes and len(self._cached) < self._most_adapters:
                 return
             del self._cached[self._next_to_go(lacks_bytes)]

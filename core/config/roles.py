@@ -19,7 +19,7 @@ def role_of(value: int) -> Role | None:
     return next((role for role, each in PROTO_ROLES.items() if each == value), None)
 
 
-def duty_of(role: Role, is_lent: bool) -> Role:
+def effective_role(role: Role, is_lent: bool) -> Role:
     """The fleet whose work it does."""
     return OTHER_PHASE.get(role, role) if is_lent else role
 

@@ -24,7 +24,7 @@ def edge_of(tiling: Tiling, media: Media) -> int:
     )
 
 
-def most_pixels(patching: Patching, media: Media) -> int:
+def max_pixels_for(patching: Patching, media: Media) -> int:
     asked = media.longest_edge**2 or patching.max_pixels
     return min(max(asked, patching.min_pixels), patching.max_pixels)
 
@@ -35,7 +35,7 @@ def grid_for(width: int, height: int, media: Media, info: MediaInfo, param: str)
         raise invalid(param, problem)
     if info.HasField("tiling"):
         return _tiles(width, height, edge_of(info.tiling, media), info.tiling.tile_edge)
-    return _patches(width, height, info.patching, most_pixels(info.patching, media))
+    return _patches(width, height, info.patching, max_pixels_for(info.patching, media))
 
 
 def count_rows(grid: Grid, info: MediaInfo) -> int:

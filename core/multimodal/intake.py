@@ -43,13 +43,13 @@ _INPUTS = {"text": "text", "speech": "sound"}
 _REMEMBERED_SIZES = 4096
 
 
-class MediaIntake:
+class MediaProcessor:
     def __init__(self, config: MediaConfig) -> None:
         self.config = config
         self._threads = SharedThreads(2, "media")  # which bounds the memory of decoded files
         self._sizes = TenantCache[tuple[int, int]](_REMEMBERED_SIZES)  # of images that were read
 
-    async def aside(self, work: Callable[[], T]) -> T:
+    async def run_in_thread(self, work: Callable[[], T]) -> T:
         return await self._threads.run(current_tenant.get(), work)
 
     async def prepare(self, request: Request, limits: Limits, encode: Encode) -> None:
@@ -104,7 +104,9 @@ class MediaIntake:
         if source not in _SOURCES[info.WhichOneof("input") or ""]:
             raise invalid("media", f"cannot be {source}, because the model takes {_input_of(info)}")
         if source == "url":
-            media.data = await read_url(media.url, "media", self.config, most_bytes, self.aside)
+            media.data = await read_url(
+                media.url, "media", self.config, most_bytes, self.run_in_thread
+            )
         if media.ByteSize() > most_bytes:
             raise over_the_limit("media")
 
@@ -117,17 +119,17 @@ class MediaIntake:
             check_token_ids("media", elements_of(media.token_ids).tolist(), limits)
             return _hash(media), media.token_ids.shape[0]
         if media.HasField("embedding"):
-            return await self.aside(lambda: _read_embedding(media, limits, info))
+            return await self.run_in_thread(lambda: _read_embedding(media, limits, info))
         if info.HasField("speech"):
-            return await self.aside(lambda: _read_sound(media, info))
+            return await self.run_in_thread(lambda: _read_sound(media, info))
         check_range("longest_edge", media.longest_edge, 0)
         asked = (media.longest_edge, self.config.longest_edge)
         media.longest_edge = min(filter(None, asked), default=0)
         media.ClearField("grid")
-        key = salt, (digest := await self.aside(lambda: _hash(media)))
+        key = salt, (digest := await self.run_in_thread(lambda: _hash(media)))
         if (size := self._sizes.get(tenant := current_tenant.get(), key)) is None:
             most = self.config.max_image_pixels
-            size = await self.aside(lambda: read_image(media.data, "media", most).size)
+            size = await self.run_in_thread(lambda: read_image(media.data, "media", most).size)
             self._sizes.put(tenant, key, size)
         media.grid.CopyFrom(grid_for(*size, media, info, "media"))
         return digest, count_rows(media.grid, info)

@@ -16,7 +16,9 @@ from ..utils.tensors import to_tensor
 _ENTRY_BYTES = 1 << 20
 
 
-def in_entries(index: int, rows: NDArray[np.float32], grid: Grid) -> Iterator[EncoderOutput]:
+def split_into_entries(
+    index: int, rows: NDArray[np.float32], grid: Grid
+) -> Iterator[EncoderOutput]:
     step = max(1, _ENTRY_BYTES // rows[0].nbytes)
     for start in range(0, len(rows), step):
         part = to_tensor(rows[start : start + step])

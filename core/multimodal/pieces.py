@@ -28,9 +28,9 @@ def in_pieces(key: MediaKey, media: Media) -> Iterator[MediaPiece]:
 class AwaitedMedia:
     """The worker's side."""
 
-    def __init__(self, ring: Callable[[], None]) -> None:
-        """`ring` has `take_wanted` called soon."""
-        self._ring = ring
+    def __init__(self, wake: Callable[[], None]) -> None:
+        """`wake` has `take_wanted` called soon."""
+        self._ring = wake
         self._wanted: list[MediaKey] = []
         self._awaited: dict[tuple[int, int], tuple[list[bytes], asyncio.Future[Media]]] = {}
 

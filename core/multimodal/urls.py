@@ -11,7 +11,7 @@ from ..config.limits import MAX_REQUEST_BYTES
 from ..config.settings import MediaConfig
 from ..utils.errors import RequestError, invalid
 
-Aside = Callable[[Callable[[], bytes]], Awaitable[bytes]]
+RunInThread = Callable[[Callable[[], bytes]], Awaitable[bytes]]
 """Runs work on a thread."""
 
 _LOW_DETAIL_EDGE = 512
@@ -26,10 +26,10 @@ def image_at(url: str, detail: str | None) -> Media:
 
 
 async def read_url(
-    url: str, param: str, config: MediaConfig, most_bytes: int, aside: Aside
+    url: str, param: str, config: MediaConfig, most_bytes: int, run_in_thread: RunInThread
 ) -> bytes:
     if url[:5].lower() == "data:":
-        return await aside(lambda: _decode(url, param))
+        return await run_in_thread(lambda: _decode(url, param))
     import aiohttp  # a tenth of a second that most servers are spared
 
     try:

@@ -90,7 +90,7 @@ class Meters:
         return metrics
 
 
-class TokenClock:
+class TokenTimer:
     """Times one request's tokens as they pass, so that a long stream shows before it ends."""
 
     __slots__ = ("_arrival_time", "_last_times", "_meters")

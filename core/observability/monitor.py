@@ -10,7 +10,7 @@ from splitserve.v1.metrics_pb2 import Origin
 
 from ..config.settings import ServerSettings
 from ..utils.errors import RequestError
-from .meters import Meters, TokenClock
+from .meters import Meters, TokenTimer
 from .recent import RecentRequests
 from .records import Observer, RequestRecord
 
@@ -31,14 +31,16 @@ class Monitor:
         if self.meters:
             self.observers.append(self.meters.add)
 
-    def watch(self, origin: Origin, arrival_time: float, model_name: str) -> "Watch":
+    def track(self, origin: Origin, arrival_time: float, model_name: str) -> "RequestTracker":
         if origin.is_probe:
-            return Watch(origin, None, ())
+            return RequestTracker(origin, None, ())
         observers = self.observers
         if self.tracer:
             origin, end_span = self.tracer.start_span(origin, arrival_time, model_name)
             observers = [*observers, end_span]
-        return Watch(origin, self.meters and TokenClock(self.meters, arrival_time), observers)
+        return RequestTracker(
+            origin, self.meters and TokenTimer(self.meters, arrival_time), observers
+        )
 
     def count_refusal(self, error: RequestError) -> None:
         if self.meters:
@@ -59,12 +61,12 @@ class Monitor:
 
 
 @dataclass(slots=True)
-class Watch:
+class RequestTracker:
     """One request, from its start to its `RequestRecord`."""
 
     origin: Origin
     """For the servers that it goes to next."""
-    clock: TokenClock | None
+    clock: TokenTimer | None
     observers: Sequence[Observer]
 
     def end(self, record: RequestRecord) -> None:

@@ -48,7 +48,7 @@ class RequestLog:
         """An `Observer`."""
         if self._now.log_requests:
             fields = {"server": self._server} | _describe(record, self._now.log_requests_level)
-            with logs.about_request(record.request_id):
+            with logs.request_log_context(record.request_id):
                 _request_logger.info("Ended.", extra={"fields": fields})
         if self._open_dump is None or is_dumped_elsewhere:
             return
@@ -56,7 +56,7 @@ class RequestLog:
         if not count_virtual_tokens(record.request) and not has_media(record.request):
             self._open_dump.add(record)
 
-    def note_refusal(self, error: RequestError | None, **fields: Any) -> None:
+    def log_refusal(self, error: RequestError | None, **fields: Any) -> None:
         """For a call that is answered with an error. Its message may quote the request."""
         if self._now.log_requests:
             if error is not None:

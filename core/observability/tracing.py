@@ -32,7 +32,7 @@ def make_tracer(config: OtlpConfig, role: str) -> "Tracer | None":
         ) from None
 
 
-def note_caller(headers: Iterable[tuple[str | bytes, str | bytes]]) -> None:
+def set_trace_context(headers: Iterable[tuple[str | bytes, str | bytes]]) -> None:
     """Have the requests of this task, and of those that it starts, continue its caller's trace."""
     found: dict[str, str] = {}
     for key, value in headers:

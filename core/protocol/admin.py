@@ -37,7 +37,7 @@ def check_recording(action: admin_pb2.ExpertRecording) -> None:
         raise invalid("action", f"is {action}, unknown to this server")
 
 
-def outlasted(timeout_s: float) -> RequestError:
+def drain_timed_out(timeout_s: float) -> RequestError:
     message = f"Requests that outlasted drain_timeout_s ({timeout_s:g}) were kept."
     return RequestError(StatusCode.DEADLINE_EXCEEDED, message)
 
@@ -46,7 +46,7 @@ def not_applied(reason: str) -> RequestError:
     return RequestError(StatusCode.ABORTED, f"The update was not applied: {reason}.")
 
 
-def outlasted_update() -> RequestError:
+def update_timed_out() -> RequestError:
     """To go on would break the promise of `wait`, that each answer is from one version."""
     return not_applied("requests were still running after drain_timeout_s")
 

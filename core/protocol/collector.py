@@ -17,17 +17,17 @@ from .results import (
 _MOST_PARSED = 16  # results of one sequence
 
 
-class Collector:
+class ResultCollector:
     """It keeps them serialized: parsed, each takes 1 KiB and the whole message that it came in.
 
     A sequence can be read once, which frees it.
     """
 
-    def __init__(self, is_bulky: bool) -> None:
+    def __init__(self, has_large_results: bool) -> None:
         self.summary = Result()
         """The last result's `SUMMARY_FIELDS`, which no sequence has any more."""
         self.size_bytes = 0
-        self._most_parsed = 1 if is_bulky else _MOST_PARSED
+        self._most_parsed = 1 if has_large_results else _MOST_PARSED
         self._parsed = defaultdict[int, list[Result]](list)
         self._serialized = defaultdict[int, deque[bytes]](deque)
 

@@ -35,7 +35,7 @@ _PROMPT_FIELDS = (
 _STEP_FIELDS = ("return_generation_logits", "additional_model_outputs")
 
 
-class Cost(NamedTuple):
+class ReplyCost(NamedTuple):
     """Of a request, or of a whole list."""
 
     reserved_bytes: int
@@ -52,7 +52,7 @@ class Cost(NamedTuple):
     """Its results pile up until its end."""
 
 
-def price(requests: Sequence[Request], limits: Limits, is_kept: bool = False) -> Cost:
+def estimate_cost(requests: Sequence[Request], limits: Limits, is_kept: bool = False) -> ReplyCost:
     """Raises if it is over the limit. `is_kept` is for a caller that keeps a stream's results."""
     total, prompt_bytes, step_bytes, token_bytes = Counter[str](), [], [], []
     for request in requests:
@@ -63,7 +63,7 @@ def price(requests: Sequence[Request], limits: Limits, is_kept: bool = False) ->
         rest_bytes = sum(sizes.values()) - prompt_bytes[-1] - step_bytes[-1]
         token_bytes.append(rest_bytes and rest_bytes // _num_outputs(request, limits))
     if not (size_bytes := total.total()):
-        return Cost(0, prompt_bytes, token_bytes, 0, is_ordinary=True, is_kept=False)
+        return ReplyCost(0, prompt_bytes, token_bytes, 0, is_ordinary=True, is_kept=False)
     if size_bytes > MAX_REPLY_BYTES:
         name = total.most_common()[0][0]
         has_limit = all(request.HasField("max_tokens") for request in requests)
@@ -82,10 +82,10 @@ def price(requests: Sequence[Request], limits: Limits, is_kept: bool = False) ->
     if not is_kept:
         token_bytes = [0] * len(requests)
     growth_bytes = size_bytes - reserved_bytes if is_kept else 0
-    return Cost(reserved_bytes, prompt_bytes, token_bytes, growth_bytes, is_ordinary, is_kept)
+    return ReplyCost(reserved_bytes, prompt_bytes, token_bytes, growth_bytes, is_ordinary, is_kept)
 
 
-def give_to_each(requests: Sequence[Request], shared: Request, param: str) -> None:
+def merge_shared_fields(requests: Sequence[Request], shared: Request, param: str) -> None:
     """Copy a list's shared fields into its requests, unless the copies would be too large."""
     if len(requests) > 1:
         check_list_size(param, len(requests), len(requests) * size_in_memory(shared))
@@ -107,12 +107,12 @@ def size_in_memory(request: Request) -> int:
             if isinstance(value, Message):
                 unvisited.append(value)
             elif isinstance(value, Sized) and not isinstance(value, str | bytes):
-                is_part = field.type in (field.TYPE_MESSAGE, field.TYPE_STRING)
-                size_bytes += len(value) * (_PART_BYTES if is_part else _TOKEN_BYTES)
+                is_prompt_part = field.type in (field.TYPE_MESSAGE, field.TYPE_STRING)
+                size_bytes += len(value) * (_PART_BYTES if is_prompt_part else _TOKEN_BYTES)
     return size_bytes
 
 
-def is_bulky(request: Request) -> bool:
+def has_large_results(request: Request) -> bool:
     """Whether a single one of its results may be large."""
     config = request.output_config
     return (

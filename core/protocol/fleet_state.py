@@ -43,7 +43,7 @@ def values_under(prefix: str, state: FleetState) -> dict[str, Any]:
     }
 
 
-def news_in(state: FleetState, known: FleetState) -> FleetState:
+def updates_in(state: FleetState, known: FleetState) -> FleetState:
     news = FleetState()
     if is_later(state.weights, known.weights):
         news.weights.CopyFrom(state.weights)
@@ -62,7 +62,7 @@ def news_in(state: FleetState, known: FleetState) -> FleetState:
 
 def merge(state: FleetState, other: FleetState) -> FleetState:
     """Take into the first whatever is later in the other. Returns that."""
-    news = news_in(other, state)
+    news = updates_in(other, state)
     if news.HasField("weights"):
         state.weights.CopyFrom(news.weights)
     for name, change in news.changes.items():

@@ -89,7 +89,7 @@ def num_running(request: Request) -> int:
     return max(beam_widths(request.sampling_config) or [request.best_of or num_returned(request)])
 
 
-def guide_of(request: Request) -> str | None:
+def grammar_kind(request: Request) -> str | None:
     """The name of the field that has its grammar, if it has one."""
     params = request.guided_decoding_params
     kind = params.WhichOneof("guide")
@@ -180,7 +180,7 @@ def refuse_router_fields(request: Request) -> None:
 def transceiver_state(params: ContextPhaseParams) -> DataTransceiverState:
     try:
         state = DataTransceiverState.FromString(params.opaque_state)
-        split_address(owner_of(state).connection_info)
+        split_address(source_agent(state).connection_info)
     except (DecodeError, IndexError, ValueError):
         problem = "is malformed: pass on what the context phase returned, unchanged"
         raise invalid(f"{PARAMS}.opaque_state", problem) from None
@@ -236,7 +236,7 @@ def count_virtual_tokens(request: Request) -> int:
     return request.lora_config.entry.num_virtual_tokens if request.HasField("lora_config") else 0
 
 
-def owner_of(state: DataTransceiverState) -> AgentState:
+def source_agent(state: DataTransceiverState) -> AgentState:
     return agent_of(state.comm_state)
 
 

@@ -64,7 +64,7 @@ def never_started(request: pb.Request, reason: pb.FinishReason) -> list[Result]:
     return results
 
 
-def is_part(result: Result) -> bool:
+def is_prompt_part(result: Result) -> bool:
     """Whether it only tells of the prompt, and so belongs to the next result."""
     return not (result.output_token_ids or result.is_sequence_final)
 
@@ -165,7 +165,7 @@ def _split_off(result: Result, names: Sequence[str], num_kept: int) -> Iterator[
         del field[:count]
 
 
-class DraftTally:
+class DraftStats:
     """Adds up what a request's results say of their drafts."""
 
     def __init__(self) -> None:
@@ -182,7 +182,7 @@ class DraftTally:
             last.decoding_iter = max(1, num_tokens - self._num_accepted[last.sequence_index])
             last.avg_decoded_tokens_per_iter = num_tokens / last.decoding_iter
 
-    def sum_up(self, metrics: pb.PerfMetrics) -> None:
+    def fill_metrics(self, metrics: pb.PerfMetrics) -> None:
         metrics.total_draft_tokens = self._num_checked
         metrics.total_accepted_draft_tokens = self._num_accepted.total()
 

@@ -18,12 +18,12 @@ from splitserve.v1.inference_pb2 import (
 
 from ..config.limits import MAX_PROMPTS, Limits
 from ..observability.monitor import Monitor
-from ..protocol.cost import price
+from ..protocol.cost import estimate_cost
 from ..protocol.requests import num_running, reads_prompt
 from ..protocol.results import is_unstarted
 from ..utils.errors import invalid
 from .inflight_limiter import InflightLimiter
-from .output_queue import Backlog
+from .output_queue import OutputBacklog
 from .reply_budget import OpenReply, current_reply
 from .request_context import RequestContext, RequestContexts
 
@@ -80,9 +80,9 @@ async def run_list(
         raise invalid("prompt", f"asks for {count} sequences, and the limit is {MAX_PROMPTS}")
     async with contextlib.AsyncExitStack() as stack:
         with backend.limiter.preparing(len(requests), backend.max_queued):
-            issue = backend.request_contexts.issue
+            register = backend.request_contexts.register
             request_contexts = [
-                stack.enter_context(issue(first_id, r, i)) for i, r in enumerate(requests)
+                stack.enter_context(register(first_id, r, i)) for i, r in enumerate(requests)
             ]
             for request in requests:
                 await backend.prepare(request)
@@ -108,16 +108,19 @@ def start(
 ) -> list[AsyncGenerator[Result]]:
     """Every client's prepared requests pass here, to be priced and let in as one.
 
-    Large outputs for a prompt come in parts, before the first result: see `is_part`.
+    Large outputs for a prompt come in parts, before the first result: see `is_prompt_part`.
     """
-    cost, reply = price(requests, backend.limits(), is_kept), current_reply.get() or OpenReply()
+    cost, reply = (
+        estimate_cost(requests, backend.limits(), is_kept),
+        current_reply.get() or OpenReply(),
+    )
     reply.admit(cost, is_streamed=requests[0].streaming)
     streams = []
     sizes = cost.prompt_bytes, cost.token_bytes
     for request_context, request, prompt_bytes, token_bytes in zip(
         request_contexts, requests, *sizes, strict=True
     ):
-        request_context.backlog = backlog = Backlog(reply, token_bytes)
+        request_context.backlog = backlog = OutputBacklog(reply, token_bytes)
         results = backend.run(request_context, request)
         if prompt_bytes or reads_prompt(request.output_config):
             backlog.prompt_parts = deque()
@@ -127,7 +130,7 @@ def start(
 
 
 async def _with_prompt_parts(
-    results: AsyncGenerator[Result], request: Request, backlog: Backlog, reserved_bytes: int
+    results: AsyncGenerator[Result], request: Request, backlog: OutputBacklog, reserved_bytes: int
 ) -> AsyncGenerator[Result]:
     async with contextlib.aclosing(results), contextlib.AsyncExitStack() as stack:
         stack.callback(backlog.drop_prompt_parts)  # at once, though the ticket may linger

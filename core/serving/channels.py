@@ -31,7 +31,7 @@ _OPTIONS = [
 
 
 @dataclass(frozen=True)
-class Dialer:
+class ChannelFactory:
     """Opens channels whose every call carries a key, over TLS if it has credentials."""
 
     key: str | None = field(default=None, repr=False)

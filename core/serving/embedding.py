@@ -16,7 +16,7 @@ from splitserve.v1.inference_pb2 import (
 
 from ..config.limits import MAX_PROMPTS
 from ..protocol.checks import check_count, check_range, refuse_unknown_fields
-from ..protocol.cost import give_to_each
+from ..protocol.cost import merge_shared_fields
 from ..protocol.results import count_usage
 from ..utils.errors import RequestError, invalid
 from ..utils.messages import fields_of
@@ -47,7 +47,7 @@ async def embed(backend: Backend, request_id: int, request: EmbedRequest) -> Emb
     config = OutputConfig(pooling=pooling)
     shared = Request(max_tokens=0, output_config=config, **fields_of(request, _SHARED_FIELDS))
     requests = [Request(**fields_of(entry)) for entry in request.inputs]
-    give_to_each(requests, shared, "inputs")
+    merge_shared_fields(requests, shared, "inputs")
 
     normalizes = request.normalize or not request.HasField("normalize")
     response = EmbedResponse(embeddings=[{}] * len(requests))

@@ -18,7 +18,7 @@ READS_OUTCOME = ("splitserve-reads-outcome", "1")
 _MOST_BYTES = 3000  # for the message and for the response. Clients take 8 KiB of trailers.
 
 
-def failing_with_workers(*servicers: object) -> list[object]:
+def abort_on_worker_errors(*servicers: object) -> list[object]:
     """The same `Admin` servicers, for an `RpcServer`."""
 
     def checked(servicer: object) -> object:

@@ -8,10 +8,10 @@ from grpc.aio import ServicerContext
 from splitserve.v1 import inference_pb2 as pb
 from splitserve.v1.cache_pb2 import WatchCacheRequest
 
-from ..observability.tracing import note_caller
+from ..observability.tracing import set_trace_context
 from ..protocol.checks import refuse_unknown_fields
-from ..protocol.collector import Collector
-from ..protocol.cost import is_bulky
+from ..protocol.collector import ResultCollector
+from ..protocol.cost import has_large_results
 from ..protocol.requests import limit_time, new_request_id
 from ..protocol.results import Accumulator, split_result
 from ..utils.errors import RequestError, invalid
@@ -35,9 +35,9 @@ class InferenceService:
         backend, request_id, writer = self._backend, new_request_id(), None
         current_request_id.set(request_id)
         _meet_deadline(request, context.time_remaining())
-        note_caller(context.invocation_metadata() or ())
+        set_trace_context(context.invocation_metadata() or ())
         try:
-            with backend.request_contexts.issue(request_id, request) as request_context:
+            with backend.request_contexts.register(request_id, request) as request_context:
                 await context.send_initial_metadata((("x-request-id", str(request_id)),))
                 await backend.prepare(request)
                 (results,) = start(backend, [request_context], [request])
@@ -50,7 +50,7 @@ class InferenceService:
 
     async def Embed(self, request: pb.EmbedRequest, context: ServicerContext) -> pb.EmbedResponse:
         current_request_id.set(request_id := new_request_id())
-        note_caller(context.invocation_metadata() or ())
+        set_trace_context(context.invocation_metadata() or ())
         with self._backend.monitor.counting_refusals():
             response = await embed(self._backend, request_id, request)
         if reply := current_reply.get():  # gRPC sends it only after this call has returned
@@ -104,7 +104,7 @@ class _Writer:
         self._request_id = request_id
         self._client_id = request.client_id if request.HasField("client_id") else None
         self._context = context
-        self._is_bulky = is_bulky(request)
+        self._is_bulky = has_large_results(request)
         repeats = request.return_all_generated_tokens and request.streaming
         self._accumulate = Accumulator() if repeats else None
         has_input = request.output_config.include_input_in_output
@@ -116,7 +116,7 @@ class _Writer:
                 async for result in results:
                     await self._write(result)
                 return
-            collector = Collector(self._is_bulky)
+            collector = ResultCollector(self._is_bulky)
             async for result in results:
                 collector.add(result)
         indices = collector.indices

@@ -9,7 +9,7 @@ from ..config.limits import MAX_PROMPTS
 from ..tenancy.shares import Shares
 from ..tenancy.tenants import current_tenant
 from ..utils.errors import overloaded
-from ..utils.heap import Sweeper
+from ..utils.heap import MemoryReclaimer
 from .reply_budget import OpenReply, ReplyBudget, current_reply
 
 _SMALL_BYTES = 4096  # such a call always gets in, since it may be an abort that makes room
@@ -18,15 +18,15 @@ _LARGE_BYTES = 1 << 20
 
 class InflightLimiter:
     def __init__(self, max_bytes: float = math.inf, max_reply_bytes: float = math.inf) -> None:
-        self.num_inside = 0
+        self.num_inflight = 0
         self.replies = ReplyBudget(max_reply_bytes)
         self._max_bytes = max_bytes
         self._bodies = Shares()  # in bytes
         self._preparing = Shares()  # in prompts
-        self._sweeper = Sweeper()
+        self._sweeper = MemoryReclaimer()
 
     async def wait_until_empty(self) -> None:
-        while self.num_inside:  # noqa: ASYNC110 (it happens once, at the end)
+        while self.num_inflight:  # noqa: ASYNC110 (it happens once, at the end)
             await asyncio.sleep(0.02)
 
     @contextlib.contextmanager
@@ -63,11 +63,11 @@ class InflightLimiter:
             bodies.add(tenant, size_bytes)
 
         current_reply.set(reply := OpenReply(self.replies))
-        self.num_inside += not is_endless
+        self.num_inflight += not is_endless
         try:
             yield count_bytes
         finally:
-            self.num_inside -= not is_endless
+            self.num_inflight -= not is_endless
             bodies.remove(tenant, own_bytes)
             reply.close()
             if (size_bytes := own_bytes + reply.peak_bytes) >= _LARGE_BYTES:

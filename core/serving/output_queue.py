@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Iterable, Iterator
 
 from splitserve.v1.inference_pb2 import Response, Result
 
-from ..protocol.results import is_part, is_unstarted, join_results
+from ..protocol.results import is_prompt_part, is_unstarted, join_results
 from ..utils.errors import RequestError
 from ..utils.mailbox import Mailbox
 from .reply_budget import OpenReply
@@ -15,7 +15,7 @@ _MESSAGE_BYTES = 1024  # about what one takes once it is parsed, besides its con
 _JOINED_BYTES = 64 << 10  # that are parsed at once, for a reader that has fallen behind
 
 
-class Backlog:
+class OutputBacklog:
     """What a client has yet to read of one request. Those of a list have one `reply`."""
 
     def __init__(self, reply: OpenReply | None = None, token_bytes: int = 0) -> None:
@@ -36,7 +36,7 @@ class Backlog:
 class OutputQueue:
     """Whoever fills it never waits. They stop the request at its source once it `is_full`."""
 
-    def __init__(self, backlog: Backlog) -> None:
+    def __init__(self, backlog: OutputBacklog) -> None:
         self._mailbox = Mailbox[Response | bytes]()
         self._backlog = backlog
         self._reply = backlog.reply
@@ -67,7 +67,7 @@ class OutputQueue:
             return
         # Parsed, it is several times as large, and keeps the whole message that it came in.
         data, has_failed = response.SerializeToString(), response.HasField("error")
-        if parts is not None and not has_failed and is_part(response.result):
+        if parts is not None and not has_failed and is_prompt_part(response.result):
             if not self._has_parts:  # those of an earlier leg
                 self._has_parts = True
                 self._backlog.drop_prompt_parts()
@@ -83,7 +83,7 @@ class OutputQueue:
     def fail(self, failure: Exception) -> None:
         """Have the reader raise this after the results so far, unless they are all of them."""
         self._failure = self._failure or failure
-        self._mailbox.ring()
+        self._mailbox.wake()
 
     def close(self) -> None:
         """Give back what is unread. The end of `results` does so too, if they have begun."""
@@ -108,7 +108,7 @@ class OutputQueue:
                         failure = RequestError.from_proto(responses.pop().error)
                     joined = [responses[0].result] if len(responses) == 1 else _join(responses)
                     for result in joined:
-                        if is_part(result):
+                        if is_prompt_part(result):
                             parts.append(result)
                             continue
                         if parts:
@@ -154,7 +154,9 @@ def _next_batch(stack: list[Response | bytes]) -> tuple[list[Response], int]:
 def _join(responses: list[Response]) -> Iterator[Result]:
     """Parts stay apart, since they may yet be dropped."""
     results = (response.result for response in responses)
-    for _, run in itertools.groupby(results, lambda each: (each.sequence_index, is_part(each))):
+    for _, run in itertools.groupby(
+        results, lambda each: (each.sequence_index, is_prompt_part(each))
+    ):
         yield join_results(list(run))
 
 

@@ -4,7 +4,7 @@ import math
 from contextvars import ContextVar
 
 from ..config.limits import LEAST_BACKLOG_BYTES, MAX_BACKLOG_BYTES, ORDINARY_REPLY_BYTES
-from ..protocol.cost import Cost
+from ..protocol.cost import ReplyCost
 from ..tenancy.shares import Shares
 from ..tenancy.tenants import Tenant, current_tenant
 from ..utils.errors import overloaded
@@ -58,7 +58,7 @@ class OpenReply:
             return False
         return next(iter(self._budget.growing.get(self._tenant, ())), self) is not self
 
-    def admit(self, cost: Cost, is_streamed: bool) -> None:
+    def admit(self, cost: ReplyCost, is_streamed: bool) -> None:
         """Raises if there is no room. Unless it is streamed, its reader is the server itself."""
         if not cost.is_ordinary:
             if not self._has_room(cost.reserved_bytes, self._budget.max_bytes):

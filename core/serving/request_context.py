@@ -11,7 +11,7 @@ from splitserve.v1.metrics_pb2 import Origin
 
 from ..observability.tracing import origin_of
 from ..tenancy.tenants import current_tenant
-from .output_queue import Backlog
+from .output_queue import OutputBacklog
 
 _Key = tuple[str, str, int | str]
 """A tenant's name, a field of `AbortRequest`, and its value."""
@@ -38,7 +38,7 @@ class RequestContext:
     ) -> None:
         self.request_id = request_id
         self.is_first = is_first  # of its list, which is let in or refused as a whole
-        self.backlog = Backlog()
+        self.backlog = OutputBacklog()
         self.pin = VersionPin()
         self.origin = origin or Origin(request_id=request_id)
         self.arrival_time = time.time()
@@ -68,7 +68,7 @@ class RequestContexts:
         return _key("request_id", request_id) in self._by_key
 
     @contextlib.contextmanager
-    def issue(self, first_id: int, request: Request, index: int = 0) -> Iterator[RequestContext]:
+    def register(self, first_id: int, request: Request, index: int = 0) -> Iterator[RequestContext]:
         """For the `index`-th request of a list, which an abort of `first_id` ends as a whole."""
         request_context = RequestContext(first_id + index, index == 0, origin_of(first_id, index))
         keys = [_key("request_id", first_id)]

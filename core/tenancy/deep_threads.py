@@ -6,5 +6,5 @@ _NUM_THREADS = 2
 _STACK_BYTES = 512 << 20
 
 
-def start_deep_threads() -> SharedThreads:
+def start_grammar_threads() -> SharedThreads:
     return SharedThreads(_NUM_THREADS, "grammar", _STACK_BYTES)

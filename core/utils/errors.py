@@ -8,7 +8,7 @@ from grpc import StatusCode
 
 from splitserve.v1.inference_pb2 import Error
 
-from .logs import about_request, current_request_id
+from .logs import current_request_id, request_log_context
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ def overloaded(message: str) -> RequestError:
 def internal(error: BaseException, request_id: int | None = None) -> RequestError:
     """Log a bug that one request ran into. Its text stays out, since it may quote a prompt."""
     kind, stack = type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
-    with about_request(request_id or current_request_id.get()):
+    with request_log_context(request_id or current_request_id.get()):
         logger.error("A request failed with %s, raised here:\n%s", kind, stack.rstrip())
     message = f"The server failed on this request, with {kind}. Its log says where."
     return RequestError(StatusCode.INTERNAL, message)

@@ -58,7 +58,7 @@ def describe_gpus() -> list[Gpu]:
     return found
 
 
-def starting_at(names: list[str], index: int) -> dict[str, str]:
+def env_starting_at(names: list[str], index: int) -> dict[str, str]:
     """The environment of a process that computes on this one, and can pull from any."""
     return {VARIABLE: ",".join(names[index:] + names[:index])}
 

@@ -17,7 +17,7 @@ def return_free_heap() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-class Sweeper:
+class MemoryReclaimer:
     """A call that fails leaves its buffers in reference cycles, through its error's traceback.
 
     Python collects those by a count of objects, however large they are. This goes by their bytes.

@@ -14,7 +14,7 @@ current_request_id = ContextVar[int | None]("current_request_id", default=None)
 
 
 @contextlib.contextmanager
-def about_request(request_id: int | None) -> Iterator[None]:
+def request_log_context(request_id: int | None) -> Iterator[None]:
     """For code that serves many requests in turn."""
     token = current_request_id.set(request_id)
     try:

@@ -16,9 +16,9 @@ class Mailbox(Generic[T]):
 
     def put(self, item: T) -> None:
         self._items.append(item)
-        self.ring()
+        self.wake()
 
-    def ring(self) -> None:
+    def wake(self) -> None:
         """Make `take` return, even with nothing."""
         self._has_rung = True
         if self._reader is not None and not self._reader.done():

@@ -20,7 +20,7 @@ _NUM_TRIES = 20
 _candidates = itertools.cycle(random.SystemRandom().sample(_QUIET_PORTS, 1000))  # none soon again
 
 
-class Endpoint(NamedTuple):
+class ListenAddress(NamedTuple):
     """Where a worker listens."""
 
     host: str

@@ -22,7 +22,7 @@ async def until(condition: Callable[[], object], timeout_s: float = math.inf) ->
     return True
 
 
-async def to_the_end(work: Coroutine[Any, Any, T]) -> T:
+async def run_shielded(work: Coroutine[Any, Any, T]) -> T:
     """For what must not be left half done when its caller hangs up."""
     _unwatched.add(task := asyncio.create_task(work))
     task.add_done_callback(_unwatched.discard)

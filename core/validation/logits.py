@@ -14,7 +14,7 @@ from ..config.limits import (
     Limits,
 )
 from ..protocol.checks import check_count, check_range, check_token_ids, refuse_beside
-from ..protocol.requests import guide_of
+from ..protocol.requests import grammar_kind
 from ..utils.errors import invalid
 from ..utils.tensors import from_tensor, has_shape
 
@@ -62,7 +62,7 @@ def _check_biases(request: Request, limits: Limits) -> None:
 
 def _check_grammar(request: Request, limits: Limits) -> None:
     params = request.guided_decoding_params
-    if (kind := guide_of(request)) is None:
+    if (kind := grammar_kind(request)) is None:
         return
     if params.ByteSize() > MAX_GRAMMAR_BYTES:
         raise invalid(kind, f"is over the limit of {MAX_GRAMMAR_BYTES >> 10} KiB")

@@ -4,7 +4,7 @@ from splitserve.v1.inference_pb2 import Pooling, Request
 
 from ..config.limits import MAX_NAMED_TOKENS, MAX_TOP_LOG_PROBS, Limits
 from ..protocol.checks import check_count, check_range, check_token_ids, refuse_beside
-from ..protocol.cost import price
+from ..protocol.cost import estimate_cost
 from ..protocol.requests import HIDDEN_STATES
 from ..utils.errors import invalid
 
@@ -33,4 +33,4 @@ def check_outputs(request: Request, limits: Limits) -> None:
             return_generation_logits=config.return_generation_logits,
             additional_model_outputs=config.additional_model_outputs,
         )
-    price([request], limits)
+    estimate_cost([request], limits)

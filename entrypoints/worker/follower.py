@@ -14,7 +14,7 @@ from ...context_server.transfer_service import PoolService
 from ...core.config.parallel import Shard
 from ...core.config.settings import WorkerSettings
 from ...core.serving.rpc import RpcServer
-from ...core.utils.network import Endpoint, split_address
+from ...core.utils.network import ListenAddress, split_address
 from ...distributed import rendezvous
 from ...distributed.collectives import Collectives, find_store
 from ...distributed.commands import read_plan
@@ -92,7 +92,7 @@ class FollowerServer:
         self,
         checkpoint: Checkpoint,
         settings: WorkerSettings,
-        endpoint: Endpoint,
+        endpoint: ListenAddress,
         access: WorkerAccess,
         rank: int,
         leader: str,

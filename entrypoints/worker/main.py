@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from ...core.config.parallel import Shard
 from ...core.config.settings import Role, WorkerSettings
-from ...core.utils.network import Endpoint
+from ...core.utils.network import ListenAddress
 from ...distributed.rendezvous import Rendezvous
 from ...engine.build import allocate_kv, build_engine
 from ...engine.sampling.logits_processors.plugins import load_processors
@@ -29,7 +29,7 @@ def load_worker(
     role: Role,
     checkpoint: Checkpoint,
     settings: WorkerSettings,
-    endpoint: Endpoint,
+    endpoint: ListenAddress,
     access: WorkerAccess,
     report_progress: Callable[[float], None],
     place: Rendezvous | None = None,

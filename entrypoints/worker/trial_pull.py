@@ -15,7 +15,7 @@ from splitserve.v1.kv_transfer_pb2_grpc import add_KvTransferServicer_to_server
 from ...context_server.leases import Lease, Leases
 from ...context_server.transfer_service import KvTransferService
 from ...core.config.settings import CacheTransceiverConfig, TransferBackend
-from ...core.serving.channels import Dialer
+from ...core.serving.channels import ChannelFactory
 from ...core.serving.rpc import RpcServer
 from ...core.utils.errors import SetupError, first_line
 from ...core.utils.network import join_address
@@ -77,7 +77,7 @@ def _own(connection: Connection) -> None:
     async def serve(pool: LocalPool) -> None:
         leases = Leases(2000 * _TIMEOUT_S, release=lambda *blocks: None)
         server = RpcServer(_HOST, 0, {})
-        service = KvTransferService(leases, Transports(pool, "DEFAULT", Dialer()))
+        service = KvTransferService(leases, Transports(pool, "DEFAULT", ChannelFactory()))
         add_KvTransferServicer_to_server(service, server.grpc)
         await server.start()
         comm_state = pool.comm_state(join_address(_HOST, server.port))
@@ -109,7 +109,7 @@ async def _pull(
     pool: LocalPool, backend: TransferBackend, state: DataTransceiverState
 ) -> tuple[Trial, Obstacle | None]:
     try:
-        transports = Transports(pool, backend, Dialer())
+        transports = Transports(pool, backend, ChannelFactory())
     except SetupError as error:
         cause = str(error).partition(", but ")[2].partition(". ")[0]
         return Trial(backend, cause.removesuffix(".")), None

@@ -17,7 +17,7 @@ from pydantic_core import from_json, to_json
 from splitserve.v1.inference_pb2 import GetModelInfoRequest, ModelInfo, Request
 from splitserve.v1.inference_pb2_grpc import InferenceStub
 
-from ...core.serving.channels import Dialer
+from ...core.serving.channels import ChannelFactory
 
 _COMPLETIONS = "/v1/completions"
 _PAUSE_S = 0.5  # before it sends the same again
@@ -129,7 +129,7 @@ class GreedyTenant:
                     pass
             self.statuses[(await stream.code()).name] += 1
 
-        async with Dialer(self.reach.key).open(self.reach.grpc_address) as channel:
+        async with ChannelFactory(self.reach.key).open(self.reach.grpc_address) as channel:
             stub = InferenceStub(channel)
             await at_once(call(stub) for _ in range(count))
 
@@ -145,7 +145,7 @@ Load = Callable[[GreedyTenant], Awaitable[None]]
 
 @contextlib.asynccontextmanager
 async def connect(reach: Reach, seed: int = 0) -> AsyncIterator[GreedyTenant]:
-    async with Dialer(reach.key).open(reach.grpc_address) as channel:
+    async with ChannelFactory(reach.key).open(reach.grpc_address) as channel:
         model = await InferenceStub(channel).GetModelInfo(GetModelInfoRequest())
     async with aiohttp.ClientSession(
         reach.url,

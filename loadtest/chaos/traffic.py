@@ -15,7 +15,7 @@ from splitserve.v1.inference_pb2 import Request, Result
 from splitserve.v1.inference_pb2_grpc import InferenceStub
 
 from ...core.protocol.results import join_sequences
-from ...core.serving.channels import Dialer
+from ...core.serving.channels import ChannelFactory
 
 _RANDOM = {"temperature": 1.5}
 _KINDS: list[dict[str, Any]] = [
@@ -72,7 +72,7 @@ async def send_all(
             outcomes.append(Outcome())
             await _send(stub, request, outcomes[-1])
 
-    async with Dialer(key).open(address) as channel:
+    async with ChannelFactory(key).open(address) as channel:
         await asyncio.gather(*(client(InferenceStub(channel)) for _ in range(concurrency)))
     return outcomes
 

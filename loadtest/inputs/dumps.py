@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field, ValidationError
 from splitserve.v1.inference_pb2 import Request
 
 from ...core.observability.dumps import VERSION, VERSION_KEY
-from ...core.protocol.requests import guide_of, num_returned, num_running
+from ...core.protocol.requests import grammar_kind, num_returned, num_running
 from ...core.utils.errors import SetupError, first_line
 from ...core.utils.messages import fields_of
 from ..load.prompts import RecordedPrompt
@@ -120,7 +120,7 @@ def _settings(line: _Line, row: Row) -> Request:
 def _spec(line: _Line, dumped: Request, time_s: float) -> RequestSpec:
     """Its length is fixed at what it was, so nothing else that could end it is sent."""
     length = math.ceil(line.output_tokens / max(1, dumped.best_of, num_returned(dumped)))
-    settings = Request(ignore_eos=guide_of(dumped) is None, **fields_of(dumped, _SHAPING))
+    settings = Request(ignore_eos=grammar_kind(dumped) is None, **fields_of(dumped, _SHAPING))
     for name in _SEVERAL_SEQUENCES:
         settings.sampling_config.ClearField(name)
     prompt = RecordedPrompt(line.input_token_ids, line.cache_scope or "", settings)

@@ -13,7 +13,7 @@ from splitserve.v1.inference_pb2 import GetModelInfoRequest, OutputConfig, Reque
 from splitserve.v1.inference_pb2_grpc import InferenceStub
 
 from ...core.security.tls import client_tls_files
-from ...core.serving.channels import Dialer
+from ...core.serving.channels import ChannelFactory
 from ...core.utils.errors import SetupError
 from ...core.utils.messages import fields_of
 from ...core.utils.network import split_address
@@ -34,7 +34,7 @@ class GrpcTarget:
     def __init__(self, address: str, *, text: bool = False, api_key: str | None = None) -> None:
         self._address = address.rpartition("://")[2].rstrip("/")
         tls_files = client_tls_files() if address.startswith("grpcs://") else None
-        self._dialer = Dialer.for_client(api_key, tls_files)
+        self._dialer = ChannelFactory.for_client(api_key, tls_files)
         try:
             split_address(self._address)
         except ValueError:

@@ -8,7 +8,7 @@ from google.protobuf.json_format import MessageToDict
 
 from splitserve.v1.inference_pb2 import Request
 
-from ...core.protocol.requests import guide_of
+from ...core.protocol.requests import grammar_kind
 from ...core.utils.messages import fields_of
 
 # What unset means in a `Request`. Left out of a body, these would be the model's defaults.
@@ -26,7 +26,7 @@ def body_fields(settings: Request) -> dict[str, Any]:
         body["logit_bias"] = {str(token_id): bias for token_id, bias in settings.logit_bias.items()}
     if settings.bad_words:
         body["bad_words"] = [word.token_ids[:] for word in settings.bad_words]
-    if kind := guide_of(settings):
+    if kind := grammar_kind(settings):
         body["response_format"] = _response_format(kind, settings)
     return body
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from splitserve.v1.media_pb2 import Media, MediaInfo, Patching, Tiling
 
 from ...core.config.settings import MediaConfig
-from ...core.multimodal.grids import edge_of, most_pixels
+from ...core.multimodal.grids import edge_of, max_pixels_for
 from ...core.multimodal.images import read_image
 from .encoder import Encoder
 
@@ -79,7 +79,7 @@ class PatchTower(Encoder):
 
     def _largest_input(self, config: MediaConfig) -> Media:
         media, patching = Media(longest_edge=config.longest_edge), self.info.patching
-        count = min(most_pixels(patching, media) // patching.token_edge**2, self._most_rows)
+        count = min(max_pixels_for(patching, media) // patching.token_edge**2, self._most_rows)
         side = math.isqrt(count)  # a square may fall short of the most tokens
         grid = max(((rows, count // rows) for rows in range(side, side // 8, -1)), key=math.prod)
         media.data = _blank_image(*(patching.token_edge * each for each in grid))
@@ -87,7 +87,10 @@ class PatchTower(Encoder):
 
     def _encode(self, module: Any, media: Media) -> Tensor:
         patching = self.info.patching
-        size = {"shortest_edge": patching.min_pixels, "longest_edge": most_pixels(patching, media)}
+        size = {
+            "shortest_edge": patching.min_pixels,
+            "longest_edge": max_pixels_for(patching, media),
+        }
         inputs = self._processor([read_image(media.data)], size=size)
         grid = torch.tensor(inputs["image_grid_thw"], device=self._device)
         return module(self._floats(inputs["pixel_values"]), grid, return_dict=True).pooler_output

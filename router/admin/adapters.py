@@ -50,7 +50,7 @@ class FleetAdapters:
             errors = [RequestError.from_proto(each.error) for each in outcomes]
             refusals = [error for error in errors if error.status != StatusCode.UNAVAILABLE]
             raise refusals[0] if refusals else unavailable(self._registry.why_not_ready())
-        self._store.note(entry := max(entries, key=lambda each: each.digest))  # as catalogs choose
+        self._store.update(entry := max(entries, key=lambda each: each.digest))  # as catalogs do
         for each in outcomes:
             if each.HasField("adapter") and each.adapter.digest != entry.digest:
                 message = "lora_path has other weights on its host. It is given those of another."
@@ -68,7 +68,7 @@ class FleetAdapters:
             raise unknown_adapter(name, catalog)
         await self._registry.fleet_state.file.check()
         request.version = catalog.next_version(name)
-        self._store.note(entry := AdapterEntry(name=name, version=request.version))
+        self._store.update(entry := AdapterEntry(name=name, version=request.version))
         outcomes = await self._fan_out.call("UnloadLoraAdapter", request, self._registry.workers)
         await self._store_state(LoadedAdapter(entry=entry))
         return pb.UnloadLoraAdapterResponse(workers=outcomes)
@@ -114,5 +114,5 @@ class FleetAdapters:
     async def _fetch(self, worker: RemoteWorker, digest: bytes) -> Adapter:
         async with self._registry.dialer.open(worker.address, worker.host_name) as channel:
             pieces = WorkerStub(channel).GetAdapter(GetAdapterRequest(digest=digest))
-            data = await join_pieces(pieces, self._store.most_bytes)
+            data = await join_pieces(pieces, self._store.max_bytes)
         return await asyncio.to_thread(Adapter, data)

@@ -8,7 +8,7 @@ from splitserve.v1.weights_pb2 import UpdateRequest
 from splitserve.v1.worker_pb2 import WeightsVersion
 
 from ...core.protocol.admin import BUSY
-from ...core.serving.channels import Dialer
+from ...core.serving.channels import ChannelFactory
 from ...core.utils.errors import RequestError, unavailable
 from ..registry.remote_worker import RemoteWorker
 from ..registry.worker_registry import WorkerRegistry
@@ -18,7 +18,9 @@ _FIRST_DELAY_S, _LONGEST_DELAY_S = 0.25, 10.0
 
 
 class CatchUp:
-    def __init__(self, registry: WorkerRegistry, dialer: Dialer, turn: asyncio.Lock) -> None:
+    def __init__(
+        self, registry: WorkerRegistry, dialer: ChannelFactory, turn: asyncio.Lock
+    ) -> None:
         """No update of this router's runs while it has `turn`."""
         self._registry = registry
         self._dialer = dialer

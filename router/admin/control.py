@@ -9,11 +9,11 @@ from grpc import StatusCode
 
 from splitserve.v1 import admin_pb2 as pb
 
-from ...core.protocol.admin import check_mode, outlasted, tags_of
+from ...core.protocol.admin import check_mode, drain_timed_out, tags_of
 from ...core.protocol.fleet_state import PAUSE, STOPS, make_changes
 from ...core.serving.request_context import RequestContexts
 from ...core.utils.errors import RequestError
-from ...core.utils.waiting import to_the_end, until
+from ...core.utils.waiting import run_shielded, until
 from ..dispatch.routed_request import RoutedRequest
 from ..registry.remote_worker import RemoteWorker
 from ..registry.worker_registry import WorkerRegistry
@@ -40,24 +40,24 @@ class FleetControl:
         self._num_resumes = 0
 
     async def Pause(self, request: pb.PauseRequest, context: object = None) -> pb.PauseResponse:
-        return pb.PauseResponse(workers=await to_the_end(self._stop("Pause", request)))
+        return pb.PauseResponse(workers=await run_shielded(self._stop("Pause", request)))
 
     async def Resume(self, request: pb.ResumeRequest, context: object = None) -> pb.ResumeResponse:
-        return pb.ResumeResponse(workers=await to_the_end(self._start("Resume", request)))
+        return pb.ResumeResponse(workers=await run_shielded(self._start("Resume", request)))
 
     async def ReleaseMemory(
         self, request: pb.ReleaseMemoryRequest, context: object = None
     ) -> pb.ReleaseMemoryResponse:
         tags_of(request.tags)
         request.mode = request.mode or pb.PAUSE_MODE_WAIT  # since an update is likely to follow
-        outcomes = await to_the_end(self._stop("ReleaseMemory", request))
+        outcomes = await run_shielded(self._stop("ReleaseMemory", request))
         return pb.ReleaseMemoryResponse(workers=outcomes)
 
     async def ResumeMemory(
         self, request: pb.ResumeMemoryRequest, context: object = None
     ) -> pb.ResumeMemoryResponse:
         tags_of(request.tags)
-        outcomes = await to_the_end(self._start("ResumeMemory", request))
+        outcomes = await run_shielded(self._start("ResumeMemory", request))
         return pb.ResumeMemoryResponse(workers=outcomes)
 
     async def settle_requests(self, mode: pb.PauseMode) -> bool:
@@ -115,7 +115,7 @@ class FleetControl:
         for worker, outcome in zip(workers, outcomes, strict=True):
             is_short = method == "Pause" and request.mode != mode and worker.has_requests
             if is_short and not outcome.HasField("error"):
-                outcome.error.CopyFrom(outlasted(self._wait_timeout_s).to_proto())
+                outcome.error.CopyFrom(drain_timed_out(self._wait_timeout_s).to_proto())
         return outcomes
 
     async def _start(self, method: str, request: Any) -> list[pb.WorkerOutcome]:

@@ -13,7 +13,7 @@ from ...core.observability.request_log import RequestLog, check_logging
 from ...core.protocol.fleet_state import LOGGING, make_changes, values_under
 from ...core.utils.errors import RequestError
 from ...core.utils.messages import fields_of
-from ...core.utils.waiting import to_the_end
+from ...core.utils.waiting import run_shielded
 from .fan_out import FanOut
 
 logger = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ class FleetLogging:
     async def ConfigureLogging(
         self, request: ConfigureLoggingRequest, context: object = None
     ) -> ConfigureLoggingResponse:
-        return await to_the_end(self._configure(request))
+        return await run_shielded(self._configure(request))
 
     async def _configure(self, request: ConfigureLoggingRequest) -> ConfigureLoggingResponse:
         workers, stamp = self._fan_out.named_in(request), self._fan_out.fleet_state.next_stamp()

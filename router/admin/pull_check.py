@@ -16,7 +16,7 @@ from splitserve.v1.kv_transfer_pb2 import KvPath, Obstacle
 from splitserve.v1.metrics_pb2 import Origin
 
 from ...core.protocol.requests import new_request_id
-from ...core.serving.output_queue import Backlog, OutputQueue
+from ...core.serving.output_queue import OutputBacklog, OutputQueue
 from ...core.utils.errors import RequestError
 from ..registry.interruption import Interruption
 from ..registry.remote_worker import RemoteWorker
@@ -118,7 +118,7 @@ def _prompt_length(source: RemoteWorker, destination: RemoteWorker) -> int:
 
 
 async def _last_result(worker: RemoteWorker, request_id: int, request: Request) -> Result:
-    output_queue = OutputQueue(Backlog())
+    output_queue = OutputQueue(OutputBacklog())
     try:
         worker.submit(request_id, request, False, output_queue, Origin(is_probe=True))
         return [result async for result in output_queue.results()][-1]

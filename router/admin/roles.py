@@ -5,7 +5,7 @@ from grpc import StatusCode
 from splitserve.v1 import admin_pb2 as pb
 
 from ...core.config.limits import Limits, limits_of
-from ...core.config.roles import check_role, duty_of
+from ...core.config.roles import check_role, effective_role
 from ...core.config.settings import Role
 from ...core.utils.errors import RequestError, invalid
 from ...core.utils.waiting import until
@@ -32,7 +32,7 @@ class FleetRoles:
     async def assign(self, worker: RemoteWorker, request: pb.SetRoleRequest) -> pb.WorkerOutcome:
         """Returns once this router sends it the requests of its new role."""
         role = check_role(request)
-        duty = duty_of(role, request.is_lent)
+        duty = effective_role(role, request.is_lent)
         for each in (role, duty) if worker.is_connected else ():
             if problem := why_unfit(worker, each, self._registry.limits()):
                 return failure_of(worker, RequestError(StatusCode.FAILED_PRECONDITION, problem))

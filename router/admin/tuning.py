@@ -21,7 +21,7 @@ from ...core.config.settings import RouterSettings, WorkerSettings
 from ...core.protocol.fleet_state import SETTINGS, make_changes, values_under
 from ...core.protocol.profile_request import check_profile
 from ...core.utils.errors import RequestError, invalid
-from ...core.utils.waiting import to_the_end
+from ...core.utils.waiting import run_shielded
 from ..registry.remote_worker import RemoteWorker
 from .fan_out import FanOut
 
@@ -48,7 +48,7 @@ class FleetTuning:
         self, request: SetInternalStateRequest, context: object = None
     ) -> pb.SetInternalStateResponse:
         """A caller that hangs up leaves no change half made."""
-        workers = await to_the_end(self._change(request, self._fan_out.named_in(request)))
+        workers = await run_shielded(self._change(request, self._fan_out.named_in(request)))
         return pb.SetInternalStateResponse(workers=workers, router=self._own_state(request))
 
     async def StartProfile(

@@ -11,7 +11,7 @@ from splitserve.v1.admin_pb2 import WorkerOutcome
 from splitserve.v1.weights_pb2 import UpdateRequest, UpdateResponse
 from splitserve.v1.weights_pb2_grpc import WeightsStub
 
-from ...core.serving.channels import Dialer
+from ...core.serving.channels import ChannelFactory
 from ...core.utils.errors import RequestError, unavailable
 from ..registry.remote_worker import RemoteWorker
 from .fan_out import failure_of, is_down, unless_lost
@@ -20,7 +20,7 @@ from .fan_out import failure_of, is_down, unless_lost
 class UpdateStream:
     """No method raises. After a failure, which is kept in `error`, they do nothing."""
 
-    def __init__(self, worker: RemoteWorker, dialer: Dialer) -> None:
+    def __init__(self, worker: RemoteWorker, dialer: ChannelFactory) -> None:
         self.worker = worker
         self.error = None if worker.is_connected else is_down(worker)
         self.reply = UpdateResponse()

@@ -12,7 +12,7 @@ from splitserve.v1.stats_pb2 import WatchIterationStatsRequest
 from splitserve.v1.worker_pb2_grpc import WorkerStub
 
 from ...core.config.limits import MAX_CACHE_WATCHES
-from ...core.serving.channels import Dialer
+from ...core.serving.channels import ChannelFactory
 from ...core.tenancy.shares import Shares
 from ...core.tenancy.tenants import current_tenant, tenant_asked_for
 from ...core.utils.errors import RequestError, overloaded, unavailable
@@ -100,7 +100,7 @@ class _Follower(Generic[R]):
     def __init__(
         self,
         worker: RemoteWorker,
-        dialer: Dialer,
+        dialer: ChannelFactory,
         request: _AnyRequest,
         cursor: Cursor[R],
         arrivals: _Arrivals[R],

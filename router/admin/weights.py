@@ -9,7 +9,7 @@ from splitserve.v1 import admin_pb2 as pb
 from splitserve.v1.weights_pb2 import UpdateRequest
 from splitserve.v1.worker_pb2 import FleetState, WeightsVersion, WorkerInfo
 
-from ...core.protocol.admin import check_mode, not_applied, outlasted_update, waits_for_requests
+from ...core.protocol.admin import check_mode, not_applied, update_timed_out, waits_for_requests
 from ...core.protocol.weight_calls import (
     PIECE_BYTES,
     check_upload_size,
@@ -17,7 +17,7 @@ from ...core.protocol.weight_calls import (
     read_upload,
 )
 from ...core.utils.errors import RequestError, invalid
-from ...core.utils.waiting import to_the_end
+from ...core.utils.waiting import run_shielded
 from ..registry.versions import Versions
 from ..registry.worker_registry import WorkerRegistry
 from .catch_up import CatchUp
@@ -125,7 +125,7 @@ class FleetWeights:
                     await self._registry.fleet_state.store()
                 return outcomes
 
-        return await to_the_end(update())
+        return await run_shielded(update())
 
     def _next_version(self, streams: list[UpdateStream], model_path: str) -> WeightsVersion:
         """Raises if the update is not to be applied. Lost and outdated workers have no say."""
@@ -153,7 +153,7 @@ class FleetWeights:
         }
         if version is not None:
             if not await self._control.settle_requests(mode or pb.PAUSE_MODE_WAIT):
-                raise outlasted_update()
+                raise update_timed_out()
         else:  # it has not missed the fleet's last update either, unless it had before
             (worker, *_), versions = takers, self._registry.versions
             version = WeightsVersion() if worker.is_outdated else versions.current

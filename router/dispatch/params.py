@@ -53,7 +53,7 @@ def _owner(request: Request, registry: WorkerRegistry) -> RemoteWorker:
     params = request.context_phase_params
     address = params.disagg_info_endpoint
     if not requests.is_generation_first(request):
-        address = requests.owner_of(requests.transceiver_state(params)).connection_info
+        address = requests.source_agent(requests.transceiver_state(params)).connection_info
     if (worker := registry.at(address)) is None or not worker.info.id:
         raise invalid(requests.PARAMS, "names a context server that is not in this fleet")
     return worker

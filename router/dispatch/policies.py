@@ -121,7 +121,7 @@ def watch_caches(registry: Roster, settings: Settings) -> None:
         if not worker.cache.is_watched:
             worker.cache.is_watched = True
             worker.cache.set_info(worker.info)
-            worker.outbox.ring()  # its next orders ask for events
+            worker.outbox.wake()  # its next orders ask for events
 
 
 def _policy_name(registry: Roster, settings: Settings, role: Role) -> RoutingPolicy:

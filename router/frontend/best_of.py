@@ -6,14 +6,14 @@ from contextlib import aclosing
 
 from splitserve.v1.inference_pb2 import Request, Result
 
-from ...core.protocol.collector import Collector
-from ...core.protocol.cost import is_bulky
+from ...core.protocol.collector import ResultCollector
+from ...core.protocol.cost import has_large_results
 from ...core.protocol.requests import num_returned, wants_log_probs
 from ...core.protocol.results import PROMPT_FIELDS, take_fields
 
 
 async def keep_best(results: AsyncGenerator[Result], request: Request) -> AsyncGenerator[Result]:
-    collector, prompt = Collector(is_bulky(request)), Result()
+    collector, prompt = ResultCollector(has_large_results(request)), Result()
     lengths, sums = Counter[int](), dict[int, float]()
     async with aclosing(results):
         async for result in results:

@@ -11,7 +11,7 @@ from splitserve.v1.worker_pb2_grpc import WorkerStub
 
 from ...core.observability.exposition import Source, metrics_are_off, write_metrics
 from ...core.observability.metrics import counter, gauge
-from ...core.serving.channels import Dialer
+from ...core.serving.channels import ChannelFactory
 from ..registry.remote_worker import RemoteWorker, State
 from ..registry.worker_registry import WorkerRegistry
 from .router import Router
@@ -42,7 +42,7 @@ async def write_fleet_metrics(
     return await asyncio.to_thread(write_metrics, [({}, own), *workers])
 
 
-async def _scrape(worker: RemoteWorker, dialer: Dialer) -> Source:
+async def _scrape(worker: RemoteWorker, dialer: ChannelFactory) -> Source:
     metrics = await _ask(worker, dialer) if worker.is_connected else None
     states = {state: state == worker.state for state in get_args(State)}
     return {"role": worker.role, "address": worker.address}, [
@@ -52,7 +52,7 @@ async def _scrape(worker: RemoteWorker, dialer: Dialer) -> Source:
     ]
 
 
-async def _ask(worker: RemoteWorker, dialer: Dialer) -> list[Metric] | None:
+async def _ask(worker: RemoteWorker, dialer: ChannelFactory) -> list[Metric] | None:
     try:
         async with dialer.open(worker.address, worker.host_name) as channel:
             response = await WorkerStub(channel).GetMetrics(GetMetricsRequest(), timeout=_ANSWER_S)

@@ -5,10 +5,10 @@ import time
 
 from splitserve.v1.inference_pb2 import FinishReason, PerfMetrics, Request, Result
 
-from ...core.observability.meters import TokenClock
+from ...core.observability.meters import TokenTimer
 from ...core.observability.records import RequestRecord, outcome_of
 from ...core.protocol import requests
-from ...core.protocol.results import DraftTally, count_usage
+from ...core.protocol.results import DraftStats, count_usage
 from ...core.utils.errors import RequestError
 from ..dispatch.routed_request import RoutedRequest
 from ..text.prompts import continues_session, prompt_text
@@ -22,7 +22,7 @@ class OutputBuilder:
         request: Request,
         tokenizer: Tokenizer,
         routed: RoutedRequest,
-        clock: TokenClock | None,
+        clock: TokenTimer | None,
     ) -> None:
         config = request.output_config
         self._request = request
@@ -40,7 +40,7 @@ class OutputBuilder:
         is_made_here = is_made_here or requests.has_media(request)
         self._owes_prompt_ids = is_needed and is_made_here
         self._metrics = PerfMetrics()
-        self._drafts = DraftTally()
+        self._drafts = DraftStats()
         self._finish_reasons: set[FinishReason] = set()
         self._has_ended = False
         self._first_token_time = 0.0
@@ -142,7 +142,7 @@ class OutputBuilder:
 
     def _stop_clock(self) -> None:
         metrics = self._metrics
-        self._drafts.sum_up(metrics)
+        self._drafts.fill_metrics(metrics)
         metrics.migrations = self._journey.num_migrations
         metrics.arrival_time = self._journey.request_context.arrival_time
         if self._num_tokens and self._first_token_time:

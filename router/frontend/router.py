@@ -16,7 +16,7 @@ from splitserve.v1.inference_pb2 import (
 
 from ...core.config.limits import MAX_DETOKENIZED, Limits
 from ...core.config.settings import RouterSettings, Settings
-from ...core.multimodal.intake import MediaIntake
+from ...core.multimodal.intake import MediaProcessor
 from ...core.observability.monitor import Monitor
 from ...core.observability.tracing import make_tracer
 from ...core.protocol import requests
@@ -74,7 +74,7 @@ class Router:
         self.limiter = InflightLimiter(
             self.settings.max_open_request_bytes, self.settings.max_open_reply_bytes
         )
-        self.media = MediaIntake(settings.router.media_config)
+        self.media = MediaProcessor(settings.router.media_config)
         self.is_draining = False
         self._text_threads = TextThreads(settings.router.max_queued_requests)
         self._dispatcher = Dispatcher(self.registry, settings)
@@ -154,7 +154,7 @@ class Router:
         except RequestError as error:
             let_go(request, self.registry)
             raise tools.blame_tools(error, request) from None
-        if requests.guide_of(request) and (reasoning := tokenizer.reasoning_for(request)):
+        if requests.grammar_kind(request) and (reasoning := tokenizer.reasoning_for(request)):
             guided = request.guided_decoding_params
             guided.lead_in = guided.lead_in or reasoning.lead_in(tokenizer.added_token_id)
         if request.HasField(requests.PARAMS):
@@ -245,7 +245,7 @@ class Router:
 
     async def _run(self, routed: RoutedRequest, request: Request) -> AsyncGenerator[Result]:
         model, request_context = self.registry.model, routed.request_context
-        watch = self.monitor.watch(request_context.origin, request_context.arrival_time, model.name)
+        watch = self.monitor.track(request_context.origin, request_context.arrival_time, model.name)
         routed.origin = watch.origin
         if are_from_before_update(routed, self.registry):
             routed.pin.since = 0.0

@@ -56,8 +56,10 @@ class Transcription:
     async def read(self, data: bytes) -> None:
         intake = self._router.media
         limit = intake.config.max_audio_s, "media_config.max_audio_s"
-        samples = await intake.aside(lambda: read_audio(data, "file", self.rate, *limit))
-        self.windows = await intake.aside(lambda: cut_into_windows(samples, self._info.speech))
+        samples = await intake.run_in_thread(lambda: read_audio(data, "file", self.rate, *limit))
+        self.windows = await intake.run_in_thread(
+            lambda: cut_into_windows(samples, self._info.speech)
+        )
 
     async def detect_language(self, shared: Request) -> str:
         """The checkpoint's own, or else by the first window, whose KV serves again for its text."""

@@ -21,7 +21,7 @@ from .admin.iteration_stats import get_iteration_stats
 from .admin.routes import ADMIN_ROUTES
 from .admin.tuning import TUNING_ROUTES
 from .anthropic.messages import MESSAGES_ROUTES
-from .common.endpoint import Endpoint
+from .common.endpoint import AsgiEndpoint
 from .common.errors import anthropic_body, error_body, error_response, is_anthropics
 from .common.generation import adapter_named
 from .common.guard import PROBES, with_keys
@@ -65,7 +65,7 @@ def create_app(router: Router) -> ASGIApp:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     for path, route in _POST_ROUTES.items():
-        app.router.add_route(path, Endpoint(router, route), ["POST"])  # pyright: ignore[reportArgumentType]
+        app.router.add_route(path, AsgiEndpoint(router, route), ["POST"])  # pyright: ignore[reportArgumentType]
     app.include_router(monitoring_routes(router))
     app.router.routes.append(page_route())
 
@@ -156,7 +156,7 @@ def _with_request_ids(app: ASGIApp, log: RequestLog) -> ASGIApp:
                 ]
                 if message["status"] >= 400 and scope["path"] not in PROBES:
                     refusal = scope.get("refusal")
-                    log.note_refusal(refusal, route=_route_of(scope), status=message["status"])
+                    log.log_refusal(refusal, route=_route_of(scope), status=message["status"])
             await send(message)
 
         await app(scope, receive, send_with_id)

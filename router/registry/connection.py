@@ -21,7 +21,7 @@ from splitserve.v1.worker_pb2_grpc import WorkerStub
 
 from ...core.config.limits import MAX_MESSAGE_BYTES
 from ...core.security.keys import variable_of
-from ...core.serving.channels import Dialer
+from ...core.serving.channels import ChannelFactory
 from .interruption import Cause
 from .overload import OverloadDetector
 from .remote_worker import RemoteWorker
@@ -42,7 +42,7 @@ class WorkerConnection:
     def __init__(
         self,
         worker: RemoteWorker,
-        dialer: Dialer,
+        dialer: ChannelFactory,
         overload: OverloadDetector,
         freeze_timeout_s: float,
         set_info: Callable[[RemoteWorker, WorkerInfo], None],
@@ -102,7 +102,7 @@ class WorkerConnection:
             terms = self._overload.round_ms(), self._is_accepted or worker.is_accepted
             if terms != (self._round_ms, self._is_accepted):
                 self._round_ms, self._is_accepted = terms
-                worker.outbox.ring()
+                worker.outbox.wake()
         raise WorkerDown("it has stopped")
 
     async def _write(self, call: grpc.aio.StreamStreamCall) -> None:

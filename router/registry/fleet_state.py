@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from splitserve.v1.worker_pb2 import FleetState, WorkerInfo
 
-from ...core.protocol.fleet_state import STOPS, merge, news_in, next_stamp, values_under
+from ...core.protocol.fleet_state import STOPS, merge, next_stamp, updates_in, values_under
 from ...core.utils.errors import RequestError
 from .remote_worker import RemoteWorker
 from .state_file import StateFile
@@ -44,7 +44,7 @@ class KnownState:
         return True
 
     def missed_by(self, info: WorkerInfo) -> FleetState | None:
-        news = news_in(self.state, info.fleet_state)
+        news = updates_in(self.state, info.fleet_state)
         return news if news.ListFields() else None
 
     async def store(self) -> None:

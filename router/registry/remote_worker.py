@@ -25,7 +25,7 @@ from splitserve.v1.worker_pb2 import (
     WorkerInfo,
 )
 
-from ...core.config.roles import duty_of, role_of
+from ...core.config.roles import effective_role, role_of
 from ...core.config.settings import Role
 from ...core.protocol.requests import agent_of, is_context_only, is_encoder_only, num_running
 from ...core.serving.output_queue import OutputQueue
@@ -242,7 +242,7 @@ class RemoteWorker:
         self.adapter_digests = frozenset(info.adapter_digests)
         self.cache.set_info(info)
         role = role_of(info.role) or self.listed_role
-        if (role, duty := duty_of(role, info.is_lent)) != (self.role, self.duty):
+        if (role, duty := effective_role(role, info.is_lent)) != (self.role, self.duty):
             self.role, self.duty = role, duty
             self.on_role()
 

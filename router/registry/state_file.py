@@ -17,7 +17,7 @@ from grpc import StatusCode
 from splitserve.v1.worker_pb2 import FleetState, WorkerInfo
 
 from ...core.config.settings import Settings
-from ...core.protocol.fleet_state import news_in
+from ...core.protocol.fleet_state import updates_in
 from ...core.utils.errors import RequestError, SetupError, first_line
 
 logger = logging.getLogger(__name__)
@@ -78,7 +78,7 @@ class StateFile:
             )
         for each in own[:]:
             has_served = is_in_service or _TOGETHER_S < accepted_s < time.time() - each.written_time
-            if has_served and news_in(each.state, known).ListFields():
+            if has_served and updates_in(each.state, known).ListFields():
                 own.remove(each)
                 _set_aside(each.path)
         carried = known.weights

@@ -14,7 +14,7 @@ from ...core.adapters.store import AdapterStore
 from ...core.config.limits import Limits, limits_of
 from ...core.config.settings import ROLES, Role, Settings
 from ...core.protocol.cache_state import find_mismatch
-from ...core.serving.channels import Dialer
+from ...core.serving.channels import ChannelFactory
 from ...core.utils.errors import SetupError, unavailable
 from ...core.utils.waiting import until
 from .barrier import Barrier
@@ -40,7 +40,7 @@ class WorkerRegistry(Roster):
         super().__init__(settings)
         self._settings = settings.router
         self._reader = ModelReader(settings.router)
-        self.dialer = Dialer.for_cluster(settings.router.cluster_tls)
+        self.dialer = ChannelFactory.for_cluster(settings.router.cluster_tls)
         self.fleet_state = KnownState(StateFile(settings, start_up_s is None), lambda: self.workers)
         self.fleet_state.watchers.append(self._take_news)
         self.barrier = Barrier(self.fleet_state, lambda: self.workers, self._changed)

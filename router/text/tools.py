@@ -7,8 +7,8 @@ from typing import Any
 from splitserve.v1.chat_pb2 import TOOL_MODE_NONE, TOOL_MODE_REQUIRED, ToolMode
 from splitserve.v1.inference_pb2 import Request
 
-from ...core.protocol.requests import guide_of
-from ...core.tenancy.deep_threads import start_deep_threads
+from ...core.protocol.requests import grammar_kind
+from ...core.tenancy.deep_threads import start_grammar_threads
 from ...core.tenancy.tenants import current_tenant
 from ...core.utils.errors import RequestError, invalid, rename_param
 from ...core.utils.json_text import parse_object
@@ -23,7 +23,7 @@ _MOST_SCHEMA_BYTES = 2 << 20  # of the enforced tools together, as they are sent
 _GRAMMAR_TEXT = re.compile(
     r"at \d+\(\d+\): | \d+ \| .*| <(state|non-verbose).*"
 )  # in llguidance's errors
-_threads = functools.cache(start_deep_threads)
+_threads = functools.cache(start_grammar_threads)
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
@@ -37,7 +37,7 @@ def must_call(request: Request) -> bool:
 
 def is_enforced(request: Request) -> bool:
     """Whether a grammar is made of its tools. That takes in any JSON schema for its answer."""
-    has_rules = guide_of(request) or any(tool.strict for tool in request.tools)
+    has_rules = grammar_kind(request) or any(tool.strict for tool in request.tools)
     return must_call(request) or (may_call(request) and bool(has_rules))
 
 
@@ -126,7 +126,7 @@ def _schemas(request: Request, parameters: dict[str, Any]) -> dict[str, ToolSche
 
 def _instead_of_calls(request: Request, tokenizer: Tokenizer) -> dict[str, Any] | str | None:
     """As `call_grammar` takes it. JSON can stand beside calls if a tag tells the two apart."""
-    kind = guide_of(request)
+    kind = grammar_kind(request)
     if kind in ("regex", "ebnf") or (kind and not tokenizer.call_format.opening):
         model = "" if kind in ("regex", "ebnf") else " with this model"
         raise invalid(kind, f"cannot be used with tools{model}, unless tool_choice is none")

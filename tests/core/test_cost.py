@@ -10,18 +10,18 @@ import grpc
 import pytest
 
 from splitserve.core.config.limits import Limits
-from splitserve.core.protocol.collector import Collector
-from splitserve.core.protocol.cost import price
+from splitserve.core.protocol.collector import ResultCollector
+from splitserve.core.protocol.cost import estimate_cost
 from splitserve.core.protocol.results import MAX_RESULT_BYTES, join_results, join_sequences
 from splitserve.core.serving.backend import run_list, start
 from splitserve.core.serving.embedding import embed
 from splitserve.core.serving.inflight_limiter import InflightLimiter
-from splitserve.core.serving.output_queue import Backlog, OutputQueue
+from splitserve.core.serving.output_queue import OutputBacklog, OutputQueue
 from splitserve.core.serving.reply_budget import current_reply
 from splitserve.core.serving.request_context import RequestContext, RequestContexts
 from splitserve.core.tenancy.tenants import Tenant, current_tenant
 from splitserve.core.utils.errors import RequestError
-from splitserve.core.utils.heap import Sweeper
+from splitserve.core.utils.heap import MemoryReclaimer
 from splitserve.core.utils.tensors import to_tensor
 from splitserve.v1 import inference_pb2 as pb
 
@@ -64,7 +64,7 @@ def inside(limiter, tenant):
 
 @pytest.fixture
 def limiter(monkeypatch):
-    monkeypatch.setattr(Sweeper, "add", lambda *_: None)  # it needs an event loop
+    monkeypatch.setattr(MemoryReclaimer, "add", lambda *_: None)  # it needs an event loop
     limiter = InflightLimiter(384 * MIB, 256 * MIB)
     yield limiter
     assert (limiter.replies.shares.total, limiter.replies.large, limiter.replies.growing) == (
@@ -80,7 +80,7 @@ def admit(limiter):
 
     def admit(tenant, *requests):
         reply, _ = stack.enter_context(inside(limiter, tenant))
-        reply.admit(price(requests, LLAMA_70B), requests[0].streaming)
+        reply.admit(estimate_cost(requests, LLAMA_70B), requests[0].streaming)
         return reply
 
     with contextlib.ExitStack() as stack:
@@ -112,13 +112,13 @@ def test_too_large_a_reply_is_refused_by_its_field_and_the_limit(requests, param
     with pytest.raises(
         RequestError, match=rf"{param} would return up to \d+ MiB.* is 256"
     ) as caught:
-        price(requests, LLAMA_70B)
+        estimate_cost(requests, LLAMA_70B)
     assert caught.value.status == grpc.StatusCode.INVALID_ARGUMENT
 
 
 def test_a_refusal_says_when_no_max_tokens_is_the_cause():
     with pytest.raises(RequestError, match="with no max_tokens"):
-        price([request(n=8, top_log_probs=20)], LLAMA_70B)
+        estimate_cost([request(n=8, top_log_probs=20)], LLAMA_70B)
 
 
 @pytest.mark.parametrize(
@@ -135,13 +135,13 @@ def test_a_refusal_says_when_no_max_tokens_is_the_cause():
 )
 def test_real_use_is_let_in(limiter, admit, requests, num_at_once):
     replies = [admit(A, *requests) for _ in range(num_at_once)]
-    assert limiter.num_inside == len(replies)
+    assert limiter.num_inflight == len(replies)
     assert limiter.replies.shares.total <= limiter.replies.max_bytes
 
 
 def test_the_excess_is_refused_until_a_reply_has_gone(limiter, admit):
     with inside(limiter, B) as (reply, _):
-        reply.admit(price([logits(200)], LLAMA_70B), False)
+        reply.admit(estimate_cost([logits(200)], LLAMA_70B), False)
         with refused(r"max_open_reply_bytes \(268435456\)"):
             admit(B, logits(100))
     admit(B, logits(100))
@@ -193,7 +193,7 @@ def step(size_bytes):
 def test_an_unread_stream_stops_sooner_when_the_budget_is_short(admit, taken_mib, backlog_mib):
     admit(B, logits(taken_mib))
     reply = admit(B, request(1, 500, streaming=True, return_generation_logits=True))
-    output_queue = OutputQueue(Backlog(reply))
+    output_queue = OutputQueue(OutputBacklog(reply))
     while not output_queue.is_full:
         output_queue.put(step(100_000))
     assert reply.backlog_bytes // MIB == backlog_mib
@@ -206,7 +206,7 @@ def test_results_that_a_reader_has_fetched_and_not_reached_still_count(admit):
             assert reply.backlog_bytes // MIB == 2
 
     reply = admit(B, request(1, 500, streaming=True, return_generation_logits=True))
-    output_queue = OutputQueue(Backlog(reply))
+    output_queue = OutputQueue(OutputBacklog(reply))
     for _ in range(3):
         output_queue.put(step(MIB))
     asyncio.run(read_one())
@@ -219,7 +219,7 @@ def test_an_inbox_that_is_closed_early_gives_its_bytes_back(limiter, admit, is_r
             await anext(results)
 
     reply = admit(B, *[request(streaming=True)] * 2)
-    output_queue = OutputQueue(Backlog(reply))
+    output_queue = OutputQueue(OutputBacklog(reply))
     for _ in range(1000):
         output_queue.put(step(1000))
     asyncio.run(read_one()) if is_read else output_queue.close()
@@ -384,7 +384,7 @@ def test_collected_results_come_back_whole_in_parts_that_a_grpc_client_takes(wid
                 result.cached_tokens = 32 * result.is_final
                 yield result
 
-    collector = Collector(is_bulky=width > 1)
+    collector = ResultCollector(has_large_results=width > 1)
     for result in results():
         collector.add(result)
     by_index = [list(collector.parts(index, is_last=index == 1)) for index in collector.indices]

@@ -30,7 +30,7 @@ def test_a_record_is_one_line_with_its_request_s_id(formatter):
     logger, handler = logging.Logger("test"), logging.StreamHandler(text := io.StringIO())
     handler.setFormatter(formatter)
     logger.addHandler(handler)
-    with logs.about_request(1234):
+    with logs.request_log_context(1234):
         logger.warning("%s", HOSTILE, extra={"fields": {"label": HOSTILE}})
     try:
         raise ValueError("5ecret")

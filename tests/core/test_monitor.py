@@ -23,7 +23,7 @@ from splitserve.v1.metrics_pb2 import Origin
 
 def serve(monitor, request_id):
     metrics = PerfMetrics(arrival_time=time.time(), last_token_time=time.time())
-    watch = monitor.watch(Origin(request_id=request_id), metrics.arrival_time, "model")
+    watch = monitor.track(Origin(request_id=request_id), metrics.arrival_time, "model")
     watch.end(RequestRecord(request_id, Request(), metrics, 0, 0, "stop"))
 
 

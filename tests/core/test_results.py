@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from splitserve.core.protocol.results import MAX_RESULT_BYTES, join_results, split_result
-from splitserve.core.serving.output_queue import Backlog, OutputQueue
+from splitserve.core.serving.output_queue import OutputBacklog, OutputQueue
 from splitserve.core.utils.errors import RequestError, invalid, unavailable
 from splitserve.core.utils.tensors import to_tensor
 from splitserve.v1.inference_pb2 import Response, Result
@@ -11,7 +11,7 @@ from splitserve.v1.inference_pb2 import Response, Result
 
 def test_tokens_come_before_an_error_and_the_first_error_is_the_cause():
     async def read():
-        output_queue = OutputQueue(Backlog())
+        output_queue = OutputQueue(OutputBacklog())
         output_queue.put(Response(result=Result(output_token_ids=[7])))
         output_queue.put(Response(error=invalid("top_p", "is wrong").to_proto()))
         output_queue.fail(unavailable("lost"))

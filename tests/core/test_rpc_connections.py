@@ -12,7 +12,7 @@ from google.protobuf.descriptor_pb2 import FileDescriptorProto
 from google.protobuf.descriptor_pool import DescriptorPool
 
 from splitserve.core.serving import rpc
-from splitserve.core.serving.channels import Dialer
+from splitserve.core.serving.channels import ChannelFactory
 from splitserve.core.serving.inflight_limiter import InflightLimiter
 from splitserve.core.tenancy.tenants import Tenant, current_tenant
 from splitserve.core.utils.network import join_address
@@ -49,7 +49,7 @@ class Port:
         return request
 
     def channel(self, key):
-        channel = Dialer(key).open(join_address(*self.address))
+        channel = ChannelFactory(key).open(join_address(*self.address))
         self.closing.push_async_callback(channel.close)
         return channel
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from splitserve.core.config.settings import MediaConfig
-from splitserve.core.multimodal.intake import MediaIntake
+from splitserve.core.multimodal.intake import MediaProcessor
 from splitserve.core.tenancy import shared_threads
 from splitserve.core.tenancy.shared_threads import SharedThreads, on_cancel, stop_if_cancelled
 from splitserve.core.tenancy.tenant_cache import TenantCache
@@ -67,7 +67,7 @@ def text_lane(num_characters):
     ("make", "num_threads"),
     [
         (lambda: SharedThreads(2, "test", 1 << 20).run, 2),
-        (lambda: as_tenant(MediaIntake(MediaConfig()).aside), 2),
+        (lambda: as_tenant(MediaProcessor(MediaConfig()).run_in_thread), 2),
         (lambda: text_lane(2000), 2),
         (lambda: text_lane(1 << 20), 1),
     ],

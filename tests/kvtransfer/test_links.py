@@ -11,7 +11,7 @@ from fleets import HAS_NIXL, HOST
 
 from splitserve.context_server.leases import Lease, Leases
 from splitserve.context_server.transfer_service import KvTransferService
-from splitserve.core.serving.channels import Dialer
+from splitserve.core.serving.channels import ChannelFactory
 from splitserve.core.serving.rpc import RpcServer
 from splitserve.kernels.paged_kv import CacheGroup, PagedKv
 from splitserve.kernels.reference import ReferenceKernels
@@ -39,7 +39,7 @@ async def move(backend, source, destination, pieces):
     def transports(name, kv):
         pool = LocalPool(name, kv, ReferenceKernels(), b"", max_tokens_in_buffer=1024)
         assert sum(len(region) for region in pool.staging.regions) == 2 * 1024 // 128
-        return Transports(pool, backend, Dialer())
+        return Transports(pool, backend, ChannelFactory())
 
     leases = Leases(60_000, release=lambda *blocks: None)
     leases.grant(lease := Lease(1, b"", 0, [list(range(6))] * 2, is_claimed=True))
@@ -47,7 +47,7 @@ async def move(backend, source, destination, pieces):
     add_KvTransferServicer_to_server(KvTransferService(leases, owner), server.grpc)
     await server.start()
     address = AgentState(name="owner", connection_info=f"{HOST}:{server.port}")
-    async with Dialer().open(address.connection_info) as channel:
+    async with ChannelFactory().open(address.connection_info) as channel:
         reader = transports("reader", destination)
         forms = owner.pool.forms
         opening = reader.open_link(address, KvTransferStub(channel), forms != reader.pool.forms)

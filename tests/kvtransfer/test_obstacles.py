@@ -6,7 +6,7 @@ import pytest
 import torch
 from fleets import HAS_NIXL
 
-from splitserve.core.serving.channels import Dialer
+from splitserve.core.serving.channels import ChannelFactory
 from splitserve.core.utils.errors import SetupError
 from splitserve.kernels.paged_kv import CacheGroup, PagedKv
 from splitserve.kernels.reference import ReferenceKernels
@@ -96,10 +96,10 @@ def test_a_gpu_worker_whose_nixl_cannot_register_says_how_to_mend_it(
     for major in hidden:
         monkeypatch.setitem(sys.modules, f"nixl_cu{major}", None)
 
-    owner = transports.Transports(pool, "DEFAULT", Dialer()).gpu_state
+    owner = transports.Transports(pool, "DEFAULT", ChannelFactory()).gpu_state
     why = obstacles.explain_staging(reader, owner, [(FORM, FORM)], "it refused")
     with pytest.raises(SetupError) as refusal:
-        transports.Transports(pool, "NIXL", Dialer())
+        transports.Transports(pool, "NIXL", ChannelFactory())
     assert why.cause.startswith("on the owner's side, NIXL")
     for text in (caplog.text, f"{why.cause} {why.mend}", str(refusal.value)):
         assert cause in text

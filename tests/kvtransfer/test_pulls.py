@@ -11,7 +11,7 @@ from fleets import HAS_NIXL, HOST
 from splitserve.context_server.early_leases import EarlyLeases
 from splitserve.context_server.leases import Lease, Leases
 from splitserve.context_server.transfer_service import KvTransferService
-from splitserve.core.serving.channels import Dialer
+from splitserve.core.serving.channels import ChannelFactory
 from splitserve.core.serving.rpc import RpcServer
 from splitserve.generation_server.peers import Peers
 from splitserve.generation_server.pull import Pull
@@ -53,7 +53,7 @@ def contents(kv, table):
 @contextlib.asynccontextmanager
 async def pulling(backend, source, destination, table, is_early):
     owner, reader = (
-        Transports(LocalPool(name, [kv], ReferenceKernels(), b"", 512), backend, Dialer())
+        Transports(LocalPool(name, [kv], ReferenceKernels(), b"", 512), backend, ChannelFactory())
         for name, kv in (("owner", source), ("reader", destination))
     )
     world = SimpleNamespace(released=[], errors=[], params=[])
@@ -139,10 +139,10 @@ def test_an_owner_refuses_a_transport_only_once_it_has_the_first_message(method,
     async def ask():
         pool = LocalPool("owner", [make_kv(32)[0]], ReferenceKernels(), b"", 512)
         leases, server = Leases(60_000, print), RpcServer(HOST, 0, {})
-        service = KvTransferService(leases, Transports(pool, "GRPC", Dialer()))
+        service = KvTransferService(leases, Transports(pool, "GRPC", ChannelFactory()))
         add_KvTransferServicer_to_server(service, server.grpc)
         await server.start()
-        async with Dialer().open(f"{HOST}:{server.port}") as channel:
+        async with ChannelFactory().open(f"{HOST}:{server.port}") as channel:
             await channel.channel_ready()
             call = getattr(KvTransferStub(channel), method)()
             await asyncio.sleep(0.2)

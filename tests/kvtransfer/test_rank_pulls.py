@@ -15,7 +15,7 @@ from splitserve.context_server.permits import LeaseKeeper, ask_leader
 from splitserve.context_server.transfer_service import KvTransferService, PoolService
 from splitserve.core.config.parallel import ParallelConfig
 from splitserve.core.config.window import NO_WINDOW
-from splitserve.core.serving.channels import Dialer
+from splitserve.core.serving.channels import ChannelFactory
 from splitserve.core.serving.rpc import RpcServer
 from splitserve.core.utils.waiting import until
 from splitserve.engine.types.kv_connector import LoadState
@@ -48,7 +48,7 @@ class Rank:
         pool = LocalPool(name, [self.kv], ReferenceKernels(), b"", 512)
         pool.place(shard, MODEL)
         pool.is_on_host = not name.startswith("gpu")
-        self.transports = Transports(pool, backend, Dialer())
+        self.transports = Transports(pool, backend, ChannelFactory())
         self.server = RpcServer(HOST, 0, {})
         self.address = f"{HOST}:{self.server.port}"
 
@@ -69,7 +69,7 @@ async def hand_off(owners, readers, dp_rank=0):
     leases.grant(lease := Lease(1, b"", NUM_TOKENS, [leader.table], dp_rank=dp_rank))
     comm_state = leader.transports.pool.comm_state(*(rank.address for rank in owners))
     ranks_pb2_grpc.add_LeaderServicer_to_server(LeaseKeeper(leases), leader.server.grpc)
-    stub = ranks_pb2_grpc.LeaderStub(Dialer().open(leader.address))
+    stub = ranks_pb2_grpc.LeaderStub(ChannelFactory().open(leader.address))
     for rank in owners:
         service = PoolService(
             functools.partial(ask_leader, stub, rank.shard.dp_rank), rank.transports
@@ -85,7 +85,9 @@ async def hand_off(owners, readers, dp_rank=0):
     servers = [rank.server for rank in owners + readers[1:]]
     await asyncio.gather(*(server.start() for server in servers))
 
-    followers = [Follower(rank.shard, rank.address, Dialer(), pytest.fail) for rank in readers[1:]]
+    followers = [
+        Follower(rank.shard, rank.address, ChannelFactory(), pytest.fail) for rank in readers[1:]
+    ]
     state, errors = pb.DataTransceiverState(comm_state=comm_state, lease_id=lease.id), []
     pull = Pull(state, readers[0].transports.pool, lambda: None)
     pull.start([readers[0].table])
@@ -153,7 +155,7 @@ def test_rank_0_speaks_for_any_rank_that_stages_between_gpus(
 def test_a_rank_sends_only_blocks_of_a_claimed_lease_of_its_own():
     async def read(rank, lease, block):
         request = pb.ReadRequest(lease_id=lease.id, pieces=[{"block_id": block, "size_bytes": 8}])
-        async with Dialer().open(rank.address) as channel:
+        async with ChannelFactory().open(rank.address) as channel:
             call = kv_transfer_pb2_grpc.KvTransferStub(channel).Read(request)
             with contextlib.suppress(grpc.RpcError):
                 return [len(response.data) async for response in call]

@@ -13,7 +13,7 @@ from fleets import HAS_NIXL, HOST
 
 from splitserve.context_server.leases import Lease, Leases
 from splitserve.context_server.transfer_service import KvTransferService
-from splitserve.core.serving.channels import Dialer
+from splitserve.core.serving.channels import ChannelFactory
 from splitserve.core.serving.rpc import RpcServer
 from splitserve.kernels.paged_kv import CacheGroup, PagedKv
 from splitserve.kernels.reference import ReferenceKernels
@@ -36,7 +36,7 @@ LEASED = list(range(8))
 def make_transports(name, backend, dialer=None):
     kv = [PagedKv.allocate(GROUP, len(LEASED) + 1)]
     pool = LocalPool(name, kv, ReferenceKernels(), b"", max_tokens_in_buffer=1)
-    return Transports(pool, backend, dialer or Dialer())
+    return Transports(pool, backend, dialer or ChannelFactory())
 
 
 @contextlib.asynccontextmanager
@@ -53,7 +53,7 @@ async def connected(owner_backend="UCXX", reader_backend="UCXX"):
     address = AgentState(name="owner", connection_info=f"{HOST}:{server.port}")
     before = listening_sockets()
     try:
-        async with Dialer().open(address.connection_info) as channel:
+        async with ChannelFactory().open(address.connection_info) as channel:
             link, _ = await reader.open_link(address, KvTransferStub(channel))
             pieces = [Piece(0, block, 0, block, 0, GROUP.block_size_bytes) for block in LEASED]
             yield SimpleNamespace(
@@ -202,9 +202,11 @@ def test_default_takes_grpc_if_nothing_crosses_ucx(monkeypatch):
 
 def test_under_tls_ucx_is_taken_only_on_a_trusted_fabric():
     credentials = grpc.ssl_channel_credentials()
-    closed = make_transports("a", "DEFAULT", Dialer(None, credentials))
+    closed = make_transports("a", "DEFAULT", ChannelFactory(None, credentials))
     assert closed.nixl is None
     assert "trusted_fabric" in closed.why_no_nixl
     assert "trusted_fabric" in closed.why_no_ucxx
-    trusted = make_transports("b", "DEFAULT", Dialer(None, credentials, has_trusted_fabric=True))
+    trusted = make_transports(
+        "b", "DEFAULT", ChannelFactory(None, credentials, has_trusted_fabric=True)
+    )
     assert (trusted.why_no_nixl, trusted.why_no_ucxx) == ("", "")

@@ -13,7 +13,7 @@ from pretend_cuda.engines import load
 
 from splitserve.context_server.leases import Lease, Leases
 from splitserve.context_server.transfer_service import KvTransferService
-from splitserve.core.serving.channels import Dialer
+from splitserve.core.serving.channels import ChannelFactory
 from splitserve.core.serving.rpc import RpcServer
 from splitserve.core.utils.tensors import with_elements
 from splitserve.engine.kv_cache.build import _Memory
@@ -39,7 +39,7 @@ class Side:
         self.table = list(range(NUM_TOKENS // tokens_per_block))
         self.kv = PagedKv.allocate(group, len(self.table), kernels.device)
         self.transports = Transports(
-            LocalPool(name, [self.kv], kernels, b"", 64), backend, Dialer()
+            LocalPool(name, [self.kv], kernels, b"", 64), backend, ChannelFactory()
         )
 
     def contents(self):

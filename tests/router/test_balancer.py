@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from splitserve.core.config.roles import duty_of
+from splitserve.core.config.roles import effective_role
 from splitserve.core.config.settings import AutoBalanceConfig
 from splitserve.router.admin.balancing.balancer import Balancer
 
@@ -10,7 +10,7 @@ from splitserve.router.admin.balancing.balancer import Balancer
 class Worker(SimpleNamespace):
     @property
     def duty(self):
-        return duty_of(self.role, self.is_lent)
+        return effective_role(self.role, self.is_lent)
 
 
 class Fleet:

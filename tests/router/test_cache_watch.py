@@ -11,7 +11,7 @@ from grpc import StatusCode
 
 from splitserve.core.config.limits import MAX_CACHE_WATCHES
 from splitserve.core.config.loading import load_settings
-from splitserve.core.serving.channels import Dialer
+from splitserve.core.serving.channels import ChannelFactory
 from splitserve.core.serving.inference_service import INFERENCE, InferenceService
 from splitserve.core.serving.inflight_limiter import InflightLimiter
 from splitserve.core.serving.rpc import RpcServer
@@ -160,7 +160,7 @@ def test_no_drain_waits_for_a_watch():
         service = InferenceService(SimpleNamespace(watch_cache=watches.watch))
         server.add(INFERENCE, limiter, service, StepWatches(None))
         await server.start()
-        async with Dialer().open(f"{HOST}:{server.port}") as channel:
+        async with ChannelFactory().open(f"{HOST}:{server.port}") as channel:
             call = InferenceStub(channel).WatchCache(WatchCacheRequest())
             assert brief(await call.read()) == ("w", 1)
             await limiter.wait_until_empty()

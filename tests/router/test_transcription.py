@@ -37,11 +37,11 @@ def transcribe(tokens_a_second, loops=False, **fields):
         reply = await audio._answer("transcribe", router, 1, body)
         return [each async for each in reply] if body.stream else reply["text"].split()
 
-    async def aside(work):
+    async def run_in_thread(work):
         return work()
 
     router = mock.Mock(**{"limits.return_value.media": MediaInfo(speech=SPEECH)})
-    router.media.aside, router.media.config.max_audio_s = aside, 60
+    router.media.run_in_thread, router.media.config.max_audio_s = run_in_thread, 60
     body = audio.AudioBody(**fields)
     with (
         mock.patch("splitserve.router.frontend.transcription.run_list", run_list),

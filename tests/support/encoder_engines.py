@@ -11,7 +11,7 @@ from engines import load, make_engine
 from splitserve.client.options import make_request
 from splitserve.core.config.limits import limits_of
 from splitserve.core.config.settings import MediaConfig
-from splitserve.core.multimodal.intake import MediaIntake
+from splitserve.core.multimodal.intake import MediaProcessor
 from splitserve.core.protocol.requests import fill_defaults
 from splitserve.core.validation import validate_request
 from splitserve.models.config.checkpoint import find_checkpoint
@@ -39,7 +39,7 @@ class Served:
         request = make_request(prompt, options)
         worker = WorkerInfo(model=self.info, max_prompt_len=4096, max_decode_len=4096)
         limits = limits_of((worker, "mixed"))
-        asyncio.run(MediaIntake(MediaConfig()).prepare(request, limits, self.tokenizer.encode))
+        asyncio.run(MediaProcessor(MediaConfig()).prepare(request, limits, self.tokenizer.encode))
         validate_request(request, limits)
         fill_defaults(request, limits)
         job = make_job(request, self.info, {})

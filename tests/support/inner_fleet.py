@@ -17,7 +17,7 @@ from tiny import random_prompt
 
 from splitserve.core.config.loading import load_settings
 from splitserve.core.protocol.results import join_sequences
-from splitserve.core.utils.network import Endpoint
+from splitserve.core.utils.network import ListenAddress
 from splitserve.engine.types.request import Job
 from splitserve.entrypoints.router import RouterPorts, serve_router
 from splitserve.entrypoints.worker import main, parts
@@ -83,7 +83,7 @@ class InnerWorker(_Server):
     def __init__(self, fleet, role, folder, port, sets):
         settings = fleet.settings({"model": str(folder)}, sets).workers[role]
         access, self.role, self.port = read_access(settings, HOST, False), role, port
-        arguments = find_checkpoint(str(folder)), settings, Endpoint(HOST, port), access
+        arguments = find_checkpoint(str(folder)), settings, ListenAddress(HOST, port), access
         self.server = main.load_worker(role, *arguments, lambda fraction: None)
         self.worker = self.server.worker
         super().__init__(fleet, self.server.serve, port)

@@ -7,7 +7,7 @@ import asyncio
 import sys
 
 from splitserve.core.config.loading import load_settings
-from splitserve.core.utils.network import Endpoint
+from splitserve.core.utils.network import ListenAddress
 from splitserve.entrypoints.worker.main import load_worker
 from splitserve.models.config.checkpoint import find_checkpoint
 from splitserve.worker.state.access import read_access
@@ -24,7 +24,7 @@ SETS = [
 
 def load(role, model, port):
     settings = load_settings(sets=SETS).workers[role]
-    place = Endpoint(HOST, int(port)), read_access(settings, HOST, insecure=False)
+    place = ListenAddress(HOST, int(port)), read_access(settings, HOST, insecure=False)
     return load_worker(role, find_checkpoint(model), settings, *place, lambda fraction: None)
 
 

@@ -10,8 +10,8 @@ from splitserve.v1.worker_pb2 import FleetState
 
 from ...core.observability.request_log import RequestLog
 from ...core.protocol.admin import TAGS
-from ...core.protocol.fleet_state import LOGGING, PAUSE, SETTINGS, STOPS, news_in, values_under
-from ...core.utils.waiting import to_the_end
+from ...core.protocol.fleet_state import LOGGING, PAUSE, SETTINGS, STOPS, updates_in, values_under
+from ...core.utils.waiting import run_shielded
 from ..worker import Worker
 from .carried_state import carry
 from .live_settings import LiveSettings
@@ -29,14 +29,14 @@ class FleetService:
         self._turn = asyncio.Lock()
 
     async def Sync(self, request: SyncRequest, context: object) -> SyncResponse:
-        await to_the_end(self._sync(request))
+        await run_shielded(self._sync(request))
         return SyncResponse()
 
     async def _sync(self, request: SyncRequest) -> None:
         """Each part is carried once it holds, so that none is done twice if a later one fails."""
         worker = self._worker
         async with self._turn:
-            news = news_in(request.state, worker.info.fleet_state)
+            news = updates_in(request.state, worker.info.fleet_state)
             if not request.only_carries:
                 for prefix, follow in (
                     (STOPS, self._follow_stops),

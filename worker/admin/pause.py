@@ -6,7 +6,7 @@ from splitserve.v1 import admin_pb2 as pb
 
 from ...core.protocol.admin import Tag, tags_of
 from ...core.utils.errors import RequestError
-from ...core.utils.waiting import to_the_end
+from ...core.utils.waiting import run_shielded
 from ..worker import Worker
 from .carried_state import leave_stops
 from .outcome import check_call, check_pausing_call, outcome_of
@@ -21,7 +21,7 @@ class PauseAdmin:
 
     async def Pause(self, request: pb.PauseRequest, context: object) -> pb.PauseResponse:
         check_pausing_call(self._worker, request)
-        error = await to_the_end(self._pauses.begin("paused", request.mode))
+        error = await run_shielded(self._pauses.begin("paused", request.mode))
         return pb.PauseResponse(workers=[outcome_of(self._worker, error)])
 
     async def ReleaseMemory(
@@ -30,7 +30,7 @@ class PauseAdmin:
         check_pausing_call(self._worker, request)
         tags = tags_of(request.tags)
         self._residence.check_release()
-        outcome = await to_the_end(self._in_turn(lambda: self._release(tags, request.mode)))
+        outcome = await run_shielded(self._in_turn(lambda: self._release(tags, request.mode)))
         return pb.ReleaseMemoryResponse(workers=[outcome])
 
     async def ResumeMemory(
@@ -40,7 +40,7 @@ class PauseAdmin:
         tags = tags_of(request.tags)
         if "sleeping" not in self._pauses.reasons:  # so an update under way is no reason to fail
             return pb.ResumeMemoryResponse(workers=[outcome_of(self._worker)])
-        outcome = await to_the_end(self._in_turn(lambda: self._residence.take_back(tags)))
+        outcome = await run_shielded(self._in_turn(lambda: self._residence.take_back(tags)))
         if not request.is_for_all and not outcome.HasField("error"):
             leave_stops(self._worker, tags)
         return pb.ResumeMemoryResponse(workers=[outcome])

@@ -75,7 +75,7 @@ class WorkerAdapters:
         catalog = self.store.catalog
         if not name or not (version or catalog.find(name)):
             raise unknown_adapter(name, catalog)
-        self.store.note(
+        self.store.update(
             entry := AdapterEntry(name=name, version=version or catalog.next_version(name))
         )
         return entry
@@ -92,13 +92,13 @@ class WorkerAdapters:
                 problem = f"The adapter {entry.name!r} cannot be read again: {cause}."
                 mend = "Put its folder back, load it anew, or unload it."
                 raise RequestError(error.status, f"{problem} {mend}") from None
-        self.store.note(entry)
+        self.store.update(entry)
         if entry.digest:
             self._paths[entry.digest] = loaded.path
 
     def give_to(self, job: Job, entry: AdapterEntry, adapter: Adapter | None) -> bool:
         """The one at hand, if there is no `adapter`. Returns whether the job has it now."""
-        self.store.note(entry)
+        self.store.update(entry)
         if (adapter := adapter or self.store.get(entry.digest)) is None:
             return False
         if entry.num_virtual_tokens:
@@ -133,7 +133,7 @@ class WorkerAdapters:
         try:
             if first.problem:
                 raise not_found(first.problem)
-            data = await join_pieces(pieces, self.store.most_bytes, first.data)
+            data = await join_pieces(pieces, self.store.max_bytes, first.data)
             outcome = self.store.put(await asyncio.to_thread(self._check, first.digest, data))
         except RequestError as error:
             outcome = error
@@ -206,7 +206,7 @@ class WorkerAdapters:
         return adapter
 
     def _add(self, adapter: Adapter, entry: AdapterEntry, path: str) -> None:
-        self.store.note(entry)
+        self.store.update(entry)
         self.store.put(adapter)
         named = self.store.catalog.named_digests()
         paths = self._paths | {adapter.digest: path}

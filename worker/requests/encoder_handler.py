@@ -13,7 +13,7 @@ from splitserve.v1.inference_pb2 import (
     Response,
 )
 
-from ...core.observability.monitor import Watch
+from ...core.observability.monitor import RequestTracker
 from ...core.observability.records import RequestRecord, outcome_of
 from ...core.protocol.results import never_started, split_result
 from ...core.utils.errors import RequestError, as_request_error
@@ -26,7 +26,7 @@ class EncoderHandler:
     """It has the methods of a `RequestHandler` that others use."""
 
     def __init__(
-        self, request_id: int, request: Request, reply: Reply, watch: Watch, worker_id: str
+        self, request_id: int, request: Request, reply: Reply, watch: RequestTracker, worker_id: str
     ) -> None:
         self._request_id = request_id
         self._request = request

@@ -14,7 +14,7 @@ from llguidance import LLMatcher
 
 from splitserve.v1.inference_pb2 import GuidedDecodingParams, ModelInfo
 
-from ...core.tenancy.deep_threads import start_deep_threads
+from ...core.tenancy.deep_threads import start_grammar_threads
 from ...core.tenancy.shared_threads import on_cancel, stop_if_cancelled
 from ...core.tenancy.tenant_cache import TenantCache
 from ...core.tenancy.tenants import EVERYONE, Tenant
@@ -46,7 +46,7 @@ class Grammars:
         """Indexing the vocabulary holds the GIL, so it is done now, before there are streams."""
         self._tokenizer: llguidance.LLTokenizer | None = None
         self._why_not = "it has no tokenizer.json"
-        self._threads = start_deep_threads()
+        self._threads = start_grammar_threads()
         self._compiled = TenantCache[LLMatcher](_NUM_CACHED)
         self._budgets = weakref.WeakValueDictionary[Tenant, TimeBudget]()
         self._usual_s = usual_time_s(model.vocab_size)

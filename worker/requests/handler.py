@@ -16,9 +16,9 @@ from splitserve.v1.inference_pb2 import (
 )
 from splitserve.v1.worker_pb2 import WorkerInfo
 
-from ...core.observability.monitor import Watch
+from ...core.observability.monitor import RequestTracker
 from ...core.observability.records import RequestRecord, outcome_of
-from ...core.protocol.cost import is_bulky
+from ...core.protocol.cost import has_large_results
 from ...core.protocol.results import MAX_RESULT_BYTES, split_result
 from ...core.utils.errors import RequestError, as_request_error
 from ...engine.scheduler.forking import cut_short
@@ -62,7 +62,7 @@ class RequestHandler:
         reply: Reply,
         engine: EngineThread,
         info: WorkerInfo,
-        watch: Watch,
+        watch: RequestTracker,
     ) -> None:
         self.job = job
         self.has_ended = False
@@ -78,7 +78,7 @@ class RequestHandler:
         self._rounds: OutputCoalescer | None = None
         self._waits: list[asyncio.Task[None] | asyncio.TimerHandle] = []
         self._num_unready = 0
-        self._is_bulky = is_bulky(request)
+        self._is_bulky = has_large_results(request)
         self._prompt_parts: deque[Result] | None = None  # that the engine's thread has handed over
         self._allotted_s = request.allotted_time_ms / 1000  # 0 is no limit
 

@@ -13,9 +13,9 @@ from splitserve.v1.inference_pb2 import (
 )
 from splitserve.v1.worker_pb2 import WorkerInfo
 
-from ...core.multimodal.outputs import in_entries
-from ...core.observability.meters import TokenClock
-from ...core.protocol.results import DraftTally, count_usage
+from ...core.multimodal.outputs import split_into_entries
+from ...core.observability.meters import TokenTimer
+from ...core.protocol.results import DraftStats, count_usage
 from ...engine.types.multimodal import MultimodalInput
 from ...engine.types.request import Job
 from ...engine.types.sequence import Output
@@ -23,7 +23,7 @@ from ...engine.types.sequence import Output
 
 class OutputProcessor:
     def __init__(
-        self, job: Job, info: WorkerInfo, request: Request, clock: TokenClock | None
+        self, job: Job, info: WorkerInfo, request: Request, clock: TokenTimer | None
     ) -> None:
         count = job.search.num_returned if job.search else job.num_sequences
         indices = [index for index in range(count) if index not in job.dropped_indices]
@@ -39,7 +39,7 @@ class OutputProcessor:
         self._media = job.media if job.media and job.media.is_returned else None  # likewise
         self._arrival_time = time.time()
         self._first_token_time = 0.0
-        self._drafts = DraftTally()
+        self._drafts = DraftStats()
         self._cum_log_probs = defaultdict[int, float](float)
         self._cum_log_probs.update(enumerate(s.cum_log_prob for s in request.resume))
         self.num_tokens = sum(len(sequence.output_token_ids) for sequence in request.resume)
@@ -130,10 +130,10 @@ class OutputProcessor:
         metrics.kv_cache_hit_rate = metrics.num_reused_blocks / num_prompt_blocks
         metrics.num_recomputed_prompt_tokens = stats.num_recomputed_prompt_tokens
         metrics.num_preemptions = stats.num_preemptions
-        self._drafts.sum_up(metrics)
+        self._drafts.fill_metrics(metrics)
         metrics.first_iter, metrics.last_iter = stats.first_iter, stats.last_iter
 
 
 def add_encoder_output(media: MultimodalInput, result: Result) -> None:
     for index, rows in sorted(media.rows.items()):
-        result.encoder_output.extend(in_entries(index, rows, media.spans[index].grid))
+        result.encoder_output.extend(split_into_entries(index, rows, media.spans[index].grid))

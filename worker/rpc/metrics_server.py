@@ -16,7 +16,7 @@ from ...core.security.keys import read_key
 from ...core.serving.http_server import HttpServer
 from ...core.tenancy.tenants import visible_tenant
 from ...core.utils.errors import RequestError
-from ...core.utils.network import Endpoint
+from ...core.utils.network import ListenAddress
 from ..state.access import WorkerAccess
 from ..worker import Worker
 from .metrics import collect_metrics
@@ -37,7 +37,7 @@ class MetricsServer:
         worker: Worker,
         role: Role,
         listener: socket.socket,
-        endpoint: Endpoint,
+        endpoint: ListenAddress,
         tls: ClusterTls,
         access: WorkerAccess,
     ) -> None:

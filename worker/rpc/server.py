@@ -15,11 +15,11 @@ from ...context_server.permits import LeaseKeeper
 from ...context_server.transfer_service import KvTransferService
 from ...core.config.settings import WorkerSettings
 from ...core.protocol.admin import ADMIN
-from ...core.serving.failed_calls import failing_with_workers
+from ...core.serving.failed_calls import abort_on_worker_errors
 from ...core.serving.inference_service import INFERENCE, InferenceService
 from ...core.serving.inflight_limiter import InflightLimiter
 from ...core.serving.rpc import RpcServer
-from ...core.utils.network import Endpoint
+from ...core.utils.network import ListenAddress
 from ...distributed.rank_group import RankGroup
 from ...models.config.checkpoint import Checkpoint
 from ..admin.adapters import AdapterAdmin
@@ -51,7 +51,7 @@ class WorkerServer:
         worker: Worker,
         residence: WeightManager,
         checkpoint: Checkpoint,
-        endpoint: Endpoint,
+        endpoint: ListenAddress,
         settings: WorkerSettings,
         access: WorkerAccess,
         team: RankGroup | None = None,
@@ -126,10 +126,10 @@ class WorkerServer:
         guards["Admin"] = access.admin_key.check
         # It can have the worker call any address with the cluster key, which must not leak so.
         guards["Weights"] = guards["Fleet"] = (access.cluster_key or access.admin_key).check
-        note = self._logging.log.note_refusal
+        note = self._logging.log.log_refusal
         server = RpcServer(host, port, guards, access.credentials, self._silence_s, note)
         server.add(INFERENCE, worker.limiter, InferenceService(worker), self._exchanges.watches)
-        server.add(ADMIN, InflightLimiter(), *failing_with_workers(*self._admins))
+        server.add(ADMIN, InflightLimiter(), *abort_on_worker_errors(*self._admins))
         server.add(_WEIGHTS, InflightLimiter(), self._weights)
         server.add(_FLEET, InflightLimiter(), self._fleet)
         add_WorkerServicer_to_server(self._exchanges, server.grpc)

@@ -32,9 +32,9 @@ from splitserve.v1.worker_pb2 import (
 from ...context_server.leases import Lease
 from ...core.config.limits import MAX_MESSAGE_BYTES
 from ...core.multimodal.pieces import AwaitedMedia
-from ...core.protocol.cost import is_bulky
+from ...core.protocol.cost import has_large_results
 from ...core.utils.errors import RequestError, as_request_error, internal
-from ...core.utils.logs import about_request
+from ...core.utils.logs import request_log_context
 from ...core.utils.mailbox import Mailbox
 from ..admin.weights.service import WeightsAdmin
 from ..requests.coalescer import OutputCoalescer
@@ -167,12 +167,12 @@ class _Exchange:
         self._num_seen = 0
         self._returned: list[int] = []
         self._wanted_adapters: list[bytes] = []
-        self._media = AwaitedMedia(self._outbox.ring)
+        self._media = AwaitedMedia(self._outbox.wake)
         self._last_event_id: int | None = None  # once the router watches the cache
         self._leases = weakref.WeakSet[Lease]()
         self._owes_beat = self._is_ending = False
-        self._outbox.ring()
-        worker.engine.watchers.add(self._outbox.ring)
+        self._outbox.wake()
+        worker.engine.watchers.add(self._outbox.wake)
         worker.health.watchers.add(self._beat)
 
     async def read_orders(self, orders: AsyncIterator[ExchangeRequest]) -> None:
@@ -215,14 +215,14 @@ class _Exchange:
             if not is_last:
                 break
         if self._bulk:
-            self._outbox.ring()
+            self._outbox.wake()
 
     def end(self) -> None:
         self._is_ending = True
-        self._outbox.ring()
+        self._outbox.wake()
 
     def close(self) -> None:
-        self._worker.engine.watchers.discard(self._outbox.ring)
+        self._worker.engine.watchers.discard(self._outbox.wake)
         self._worker.health.watchers.discard(self._beat)
         for call in self._calls.values():
             call.close()
@@ -243,13 +243,13 @@ class _Exchange:
     def _handle(self, request: ExchangeRequest) -> None:
         if request.watches_cache and self._last_event_id is None:
             self._last_event_id = 0
-            self._outbox.ring()
+            self._outbox.wake()
         if request.is_accepted:
             self._worker.health.set_accepted()
         self._rounds.round_ms = request.round_ms
         self.balancer_id = request.balancer_id or self.balancer_id
         for submission in request.submissions:
-            with about_request(submission.origin.request_id or submission.request_id):
+            with request_log_context(submission.origin.request_id or submission.request_id):
                 self._start(submission)
         for piece in request.media_pieces:
             self._media.put(piece)
@@ -273,13 +273,13 @@ class _Exchange:
                 self._bulk.drop(request_id)
                 self._returned.append(request_id)
         self._owes_beat = True
-        self._outbox.ring()
+        self._outbox.wake()
 
     def _start(self, submission: Submission) -> None:
         request_id = submission.request_id
         if self._worker.health.is_paused:  # the router has yet to hear of that
             self._returned.append(request_id)
-            self._outbox.ring()
+            self._outbox.wake()
             return
         try:
             if request_id in self._calls:
@@ -287,7 +287,7 @@ class _Exchange:
             submission.origin.request_id = submission.origin.request_id or request_id
             self._worker.check(submission.request, submission.is_accepted)
             supply = functools.partial(self._media.ask, request_id)
-            reply = self._reply_in_bulk if is_bulky(submission.request) else self._reply
+            reply = self._reply_in_bulk if has_large_results(submission.request) else self._reply
             own = reply, submission.origin, self._rounds, self._ask_for_adapter, supply
             self._calls[request_id] = self._worker.start(request_id, submission.request, *own)
         except Exception as error:
@@ -296,7 +296,7 @@ class _Exchange:
 
     def _ask_for_adapter(self, digest: bytes) -> None:
         self._wanted_adapters.append(digest)
-        self._outbox.ring()
+        self._outbox.wake()
 
     def _cancel(self, cancellation: Cancellation) -> None:
         if call := self._calls.get(cancellation.request_id):
@@ -314,7 +314,7 @@ class _Exchange:
         if response.HasField("error") or response.result.is_final:
             self._end_call(response.request_id)
         self._bulk.put(response)
-        self._outbox.ring()
+        self._outbox.wake()
 
     def _end_call(self, request_id: int) -> None:
         del self._calls[request_id]

@@ -9,7 +9,7 @@ from ...core.config.transports import check_encryption
 from ...core.security.keys import Key, read_key, variable_of
 from ...core.security.origins import OriginCheck
 from ...core.security.tls import server_credentials
-from ...core.serving.channels import Dialer
+from ...core.serving.channels import ChannelFactory
 from ...core.utils.errors import SetupError
 from ...core.utils.network import is_loopback
 
@@ -19,7 +19,7 @@ class WorkerAccess:
     cluster_key: Key
     admin_key: Key
     credentials: grpc.ServerCredentials | None
-    dialer: Dialer
+    dialer: ChannelFactory
     origins: OriginCheck
 
 
@@ -47,4 +47,4 @@ def read_access(
     admin_key = read_key("admin").including(key)  # a router passes admin calls on with its own
     is_mutual = tls.ca_file is not None and tls.mutual
     origins = OriginCheck([host, advertise_host or host], settings.allowed_hosts, is_mutual)
-    return WorkerAccess(key, admin_key, credentials, Dialer.for_cluster(tls), origins)
+    return WorkerAccess(key, admin_key, credentials, ChannelFactory.for_cluster(tls), origins)

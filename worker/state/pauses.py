@@ -11,7 +11,7 @@ from splitserve.v1.admin_pb2 import PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PAUSE_MOD
 from splitserve.v1.inference_pb2 import Request
 
 from ...context_server.leases import Leases
-from ...core.protocol.admin import outlasted
+from ...core.protocol.admin import drain_timed_out
 from ...core.serving.request_context import RequestContext
 from ...core.utils.errors import RequestError
 from ...core.utils.waiting import until
@@ -65,7 +65,7 @@ class Pauses:
             lambda: not engine.num_jobs or self.is_engine_paused or is_called_off(),
             self._wait_timeout_s,
         ):
-            error = outlasted(self._wait_timeout_s)
+            error = drain_timed_out(self._wait_timeout_s)
         if mode == PAUSE_MODE_WAIT and reason == "updating" and not self.is_engine_paused:
             # Each is a request with a first token, on its way to a generation server.
             await until(lambda: not self._leases.unclaimed(), self._health.freeze_timeout_s)

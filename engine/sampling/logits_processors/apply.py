@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ....core.utils.errors import RequestError, as_request_error
-from ....core.utils.logs import about_request
+from ....core.utils.logs import request_log_context
 from ....kernels.interface import Kernels
 from ....kernels.streams import to_device
 from ...types.heartbeat import Heartbeat
@@ -56,7 +56,7 @@ def apply_edits(
     for line, function in edits.functions.items():
         pulse.num_beats += 1
         try:
-            with about_request(sequences[line].job.request_id):
+            with request_log_context(sequences[line].job.request_id):
                 function(logits[line])
             logits[line].nan_to_num_(BANNED, -BANNED, BANNED)
         except RequestError as error:

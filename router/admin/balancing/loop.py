@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from splitserve.v1.admin_pb2 import SetRoleRequest
 
-from ....core.config.roles import OTHER_PHASE, PROTO_ROLES, duty_of
+from ....core.config.roles import OTHER_PHASE, PROTO_ROLES, effective_role
 from ....core.config.settings import RouterSettings
 from ....core.utils.errors import SetupError
 from ...registry.worker_registry import WorkerRegistry
@@ -63,7 +63,11 @@ class Balancing:
         if not outcome.HasField("error"):
             logger.info(
                 "%s %s the %s fleet. Prefill could use %.1f workers, and decode %.1f.",
-                *(worker.info.id, "is lent to" if is_lent else "is now in", duty_of(role, is_lent)),
+                *(
+                    worker.info.id,
+                    "is lent to" if is_lent else "is now in",
+                    effective_role(role, is_lent),
+                ),
                 *(demand["context"], demand["generation"]),
             )
         elif outcome.error.message != self._last_problem:

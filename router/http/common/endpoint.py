@@ -10,7 +10,7 @@ from fastapi.responses import PlainTextResponse, Response, StreamingResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from ....core.observability.tracing import note_caller
+from ....core.observability.tracing import set_trace_context
 from ....core.utils.errors import RequestError, as_request_error, rename_param
 from ...frontend.router import Router
 from .errors import describe_error
@@ -43,7 +43,7 @@ class Route(Generic[AnyBody]):
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class AsgiEndpoint:
     """Plain ASGI, so that it sees the client hang up at any point and frees the request."""
 
     router: Router
@@ -51,7 +51,7 @@ class Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         upload = Upload(scope, receive)
-        note_caller(scope["headers"])
+        set_trace_context(scope["headers"])
         with self.router.limiter.enter() as count_bytes:
             try:
                 if self.route.generates:

@@ -6,7 +6,7 @@ from splitserve.v1.adapters_pb2 import LoraConfig
 from splitserve.v1.cache_pb2 import KvCacheRetentionConfig
 from splitserve.v1.inference_pb2 import OutputConfig, Request, SamplingConfig
 
-from ....core.protocol.cost import give_to_each
+from ....core.protocol.cost import merge_shared_fields
 from ....core.protocol.requests import beam_widths
 from ....core.utils.errors import RequestError, invalid
 from ....core.utils.tensors import to_tensor
@@ -85,7 +85,7 @@ def with_prompts(
         Request(prompt=prompt) if isinstance(prompt, str) else Request(input_token_ids=prompt)  # pyright: ignore[reportArgumentType]
         for prompt in (prompts if is_list else [prompts])
     ]
-    give_to_each(requests, request, "prompt")
+    merge_shared_fields(requests, request, "prompt")
     return requests
 
 

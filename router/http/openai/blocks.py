@@ -9,7 +9,7 @@ from typing import Literal
 from splitserve.v1.chat_pb2 import ToolCallDelta
 from splitserve.v1.inference_pb2 import Request, Result
 
-from ....core.protocol.collector import Collector
+from ....core.protocol.collector import ResultCollector
 from ....core.protocol.results import as_delta, join_results
 from ....core.utils.errors import RequestError, as_request_error
 from ...frontend.router import Router
@@ -53,7 +53,7 @@ class BlockWriter:
         answer = await complete(router, request_id, [self.request], self, [Stacks()])
         return self._to_the_end(answer) if isinstance(answer, AsyncGenerator) else answer
 
-    def whole(self, by_prompt: list[Collector]) -> Json:
+    def whole(self, by_prompt: list[ResultCollector]) -> Json:
         (collector,) = by_prompt
         list(self._take_in(join_results([collector.whole(0), collector.summary])))
         return self.reply()

@@ -6,9 +6,9 @@ from typing import Any, Protocol
 
 from splitserve.v1.inference_pb2 import Request, Result
 
-from ....core.protocol.collector import Collector
-from ....core.protocol.cost import is_bulky
-from ....core.protocol.results import PROMPT_FIELDS, is_part, take_fields
+from ....core.protocol.collector import ResultCollector
+from ....core.protocol.cost import has_large_results
+from ....core.protocol.results import PROMPT_FIELDS, is_prompt_part, take_fields
 from ....core.serving.backend import run_list
 from ...frontend.router import Router
 from ...registry.worker_registry import ServedModel
@@ -26,7 +26,7 @@ _SMALL_BYTES = 16 << 10  # of serialized results, whose JSON is written at one g
 class Writer(Protocol):
     """A route's replies. A prompt goes by its position in the list."""
 
-    def whole(self, by_prompt: list[Collector]) -> Any:
+    def whole(self, by_prompt: list[ResultCollector]) -> Any:
         """JSON, which may be lazy."""
         ...
 
@@ -43,8 +43,8 @@ async def complete(
     stacks: Sequence[Stacks] = (),
     is_kept: bool = False,
 ) -> Answer:
-    """The writer finds each prompt's tensors in its `stacks`. See `price` for `is_kept`."""
-    bulky = list(map(is_bulky, requests))
+    """The writer finds each prompt's tensors in its `stacks`. See `estimate_cost` for `is_kept`."""
+    bulky = list(map(has_large_results, requests))
 
     async def stream() -> AsyncGenerator[str]:
         starts = {position: Result() for position, is_so in enumerate(bulky) if is_so}
@@ -54,7 +54,7 @@ async def complete(
                     stacks[position].take_from(result)
                     if position in starts:  # its first result may come in parts
                         starts[position].MergeFrom(take_fields(result, PROMPT_FIELDS))
-                        if is_part(result):
+                        if is_prompt_part(result):
                             continue
                         result.MergeFrom(starts.pop(position))
                 if not isinstance(events := writer.events(position, result), str):
@@ -65,7 +65,7 @@ async def complete(
 
     if requests[0].streaming:
         return stream()
-    by_prompt = list(map(Collector, bulky))
+    by_prompt = list(map(ResultCollector, bulky))
     async with aclosing(run_list(router, request_id, requests)) as results:
         async for position, result in results:
             if bulky[position]:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from splitserve.v1.inference_pb2 import Request, Result
 
 from ....core.observability.recent import describe_metrics
-from ....core.protocol.collector import Collector
+from ....core.protocol.collector import ResultCollector
 from ....core.protocol.requests import wants_details
 from ....core.protocol.results import SUMMARY_FIELDS, Accumulator
 from ....core.utils.messages import fields_of
@@ -52,8 +52,8 @@ class Replies:
         )
         self._templates: dict[int, tuple[str, str, str]] = {}  # of each choice that has begun
 
-    def whole(self, by_prompt: list[Collector]) -> Json:
-        def choice(prompt: Choices, collector: Collector, index: int) -> Json:
+    def whole(self, by_prompt: list[ResultCollector]) -> Json:
+        def choice(prompt: Choices, collector: ResultCollector, index: int) -> Json:
             choice = prompt.choice(collector.whole(index)) | prompt.hand_off(collector.summary)
             if self._is_chat:
                 choice["message"] = {"role": "assistant", **choice.pop("delta"), "refusal": None}

@@ -10,7 +10,7 @@ from typing import Any
 
 from splitserve.v1.inference_pb2 import CANCELLED, LENGTH, TIMED_OUT, Request, Result
 
-from ....core.protocol.collector import Collector
+from ....core.protocol.collector import ResultCollector
 from ....core.protocol.cost import check_list_size, size_in_memory
 from ....core.protocol.requests import num_returned, reads_prompt
 from ....core.protocol.results import PROMPT_FIELDS, join_results, stop_reason_of, take_fields
@@ -44,8 +44,8 @@ class _Replies:
         self._so_far: dict[int, Result] = {}
         self._start = time.monotonic()
 
-    def whole(self, by_prompt: list[Collector]) -> Any:
-        def reply(position: int, collector: Collector, index: int) -> Json:
+    def whole(self, by_prompt: list[ResultCollector]) -> Any:
+        def reply(position: int, collector: ResultCollector, index: int) -> Json:
             self._take_in(position, result := collector.whole(index))
             self._about_prompts[position].cached_tokens = collector.summary.cached_tokens
             reply = self._reply(position, result)

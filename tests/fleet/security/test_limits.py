@@ -14,7 +14,7 @@ import pytest
 import tiny
 from fleets import HOST, Router, make_request, wait_until
 
-from splitserve.core.serving.channels import Dialer
+from splitserve.core.serving.channels import ChannelFactory
 from splitserve.core.utils.descriptors import count_descriptors
 from splitserve.v1.inference_pb2_grpc import InferenceStub
 
@@ -53,7 +53,7 @@ def test_more_idle_connections_than_descriptors_shut_nobody_out(fleet, kind):
         for _ in range(1100):
             held.enter_context(socket.create_connection((HOST, port)))
         check_served(fleet.a)
-        channel = held.enter_context(Dialer("key-a").open_blocking(fleet.a.address))
+        channel = held.enter_context(ChannelFactory("key-a").open_blocking(fleet.a.address))
         calls = InferenceStub(channel).Generate(make_request([5], 1), wait_for_ready=True)
         assert len(next(calls).result.output_token_ids) == 1
         assert fleet.process.num_fds() > 192  # they have not merely met their deadline
@@ -99,7 +99,7 @@ def test_each_of_thousands_of_calls_on_one_channel_is_served_or_refused(fleet):
         return (await calling.code()).name
 
     async def main():
-        async with Dialer("key-b").open(fleet.b.address) as channel:
+        async with ChannelFactory("key-b").open(fleet.b.address) as channel:
             stub = InferenceStub(channel)
             calls = asyncio.gather(*(call(stub) for _ in range(3000)))
             await asyncio.to_thread(check_served, fleet.a)

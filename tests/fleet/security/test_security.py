@@ -16,7 +16,7 @@ from fleets import HOST, Router, answer, make_request, run_command, wait_until
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from splitserve.client import Client, RequestError
-from splitserve.core.serving.channels import Dialer
+from splitserve.core.serving.channels import ChannelFactory
 from splitserve.v1 import admin_pb2, kv_transfer_pb2, worker_pb2
 from splitserve.v1.admin_pb2_grpc import AdminStub
 from splitserve.v1.inference_pb2_grpc import InferenceStub
@@ -94,7 +94,7 @@ def status_of(call):
 
 def test_a_request_crosses_the_fleet_under_tls(fleet, oracle):
     request = make_request([1, 2, 3], 10)
-    with Dialer.for_client(API, fleet.front).open_blocking(fleet.router.address) as channel:
+    with ChannelFactory.for_client(API, fleet.front).open_blocking(fleet.router.address) as channel:
         (response,) = InferenceStub(channel).Generate(request)
     assert answer(response.result) == answer(oracle.generate(request))
     assert response.result.perf_metrics.transport == "grpc"
@@ -156,7 +156,7 @@ def test_metrics_take_a_key_and_a_certificate(fleet):
 def test_each_service_takes_its_own_key(fleet):
     def statuses(address, files, name, make_call):
         def status_with(key):
-            dialer = Dialer(key, Dialer.for_client(None, files).credentials, name)
+            dialer = ChannelFactory(key, ChannelFactory.for_client(None, files).credentials, name)
             with dialer.open_blocking(address) as channel:
                 return status_of(lambda: make_call(channel))
 
@@ -192,7 +192,7 @@ def test_a_client_needs_a_certificate_from_the_right_authority(fleet):
         (fleet.worker, CLUSTER, "workers.example", (cluster_ca, None, None)),
         (fleet.worker, CLUSTER, "workers.example", (cluster_ca, *fleet.front[1:])),
     ]:
-        dialer = Dialer(key, Dialer.for_client(None, files).credentials, name)
+        dialer = ChannelFactory(key, ChannelFactory.for_client(None, files).credentials, name)
         with dialer.open_blocking(address) as channel:
             stream = InferenceStub(channel).Generate(make_request([1], 1))
             assert status_of(stream.__next__) == Status.UNAVAILABLE

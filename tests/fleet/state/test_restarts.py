@@ -11,7 +11,7 @@ from fleets import HOST, Router, answer, make_request, wait_until
 from inner_fleet import PROMPT
 
 from splitserve.core.config.settings import WorkerSettings
-from splitserve.core.serving.channels import Dialer
+from splitserve.core.serving.channels import ChannelFactory
 from splitserve.core.utils.errors import RequestError, SetupError
 from splitserve.router.registry import state_file
 from splitserve.v1 import admin_pb2 as pb
@@ -245,7 +245,7 @@ def test_a_change_that_cannot_be_stored_is_refused(fleet, pair, old, new, poet, 
 
 
 def test_a_worker_with_cluster_tls_takes_no_weights_in_the_clear():
-    dialer = Dialer(credentials=grpc.ssl_channel_credentials())
+    dialer = ChannelFactory(credentials=grpc.ssl_channel_credentials())
     sources = WeightSources(None, WorkerSettings(), dialer, HOST, None)
     with pytest.raises(RequestError, match=r"not encrypted.*cluster_tls.trusted_fabric"):
         asyncio.run(sources.join(pb.InitWeightsUpdateGroupRequest()))

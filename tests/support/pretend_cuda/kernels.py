@@ -41,15 +41,15 @@ class Launch:
             return
         storages = {x.untyped_storage().data_ptr(): x for x in tensors}
         for is_write, lines in enumerate(self._run(args, constants)):
-            num_inside = 0
+            num_inflight = 0
             for address, tensor in storages.items():
                 end = address + tensor.untyped_storage().nbytes()
                 own = lines[slice(*np.searchsorted(lines, [address, end]))] - address
-                num_inside += len(own)
+                num_inflight += len(own)
                 if len(own) and (allocation := allocation_of(tensor)):
                     spans = Spans(own, own + (1 << _LINE_BITS))
                     allocation.touch(stream, spans, is_write, self.name)
-            if num_inside < len(lines):
+            if num_inflight < len(lines):
                 fail(f"{self.name} {'writes' if is_write else 'reads'} outside its arguments")
 
     def _run(self, args, constants):

@@ -15,7 +15,7 @@ from ....core.protocol.fleet_state import merge
 from ....core.protocol.requests import agent_of
 from ....core.utils.errors import RequestError, SetupError, first_line
 from ....core.utils.output_dir import make_folder
-from ....core.utils.waiting import to_the_end, until
+from ....core.utils.waiting import run_shielded, until
 from ....engine.engine import Engine
 from ....engine.kv_cache.build import follow_weights
 from ....kernels.paged_kv import PagedKv
@@ -72,7 +72,7 @@ class WeightManager:
                 self.check_weights()
                 return await asyncio.to_thread(self._reads.synchronized()(read_weights))
 
-        return await to_the_end(locked())
+        return await run_shielded(locked())
 
     def check_access(self) -> None:
         """To its weights, by name."""

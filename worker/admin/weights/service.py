@@ -10,12 +10,12 @@ from splitserve.v1 import admin_pb2 as pb
 from splitserve.v1.weights_pb2 import UpdateRequest, UpdateResponse
 from splitserve.v1.worker_pb2 import WeightsVersion
 
-from ....core.protocol.admin import not_applied, outlasted_update, waits_for_requests
+from ....core.protocol.admin import not_applied, update_timed_out, waits_for_requests
 from ....core.protocol.weight_calls import complete_group, read_upload
 from ....core.utils.errors import RequestError, invalid
 from ....core.utils.heap import return_free_heap
 from ....core.utils.tensors import to_tensor
-from ....core.utils.waiting import to_the_end
+from ....core.utils.waiting import run_shielded
 from ....kernels.quantization import dequantize
 from ....models.loader.new_weights import NewWeights, find_name
 from ...worker import Worker
@@ -41,7 +41,7 @@ class WeightsAdmin:
     ) -> pb.UpdateWeightsFromDiskResponse:
         check_pausing_call(self._worker, request)
         work = self._update(lambda: self._sources.from_disk(request.model_path), request.mode)
-        return pb.UpdateWeightsFromDiskResponse(workers=[await to_the_end(work)])
+        return pb.UpdateWeightsFromDiskResponse(workers=[await run_shielded(work)])
 
     async def UpdateWeightsFromTensor(
         self, messages: AsyncIterator[pb.UpdateWeightsFromTensorRequest], context: object
@@ -49,7 +49,7 @@ class WeightsAdmin:
         request, pieces = await read_upload(messages)
         check_pausing_call(self._worker, request)
         work = self._update(lambda: self._sources.from_bytes(pieces), request.mode)
-        return pb.UpdateWeightsFromTensorResponse(workers=[await to_the_end(work)])
+        return pb.UpdateWeightsFromTensorResponse(workers=[await run_shielded(work)])
 
     async def InitWeightsUpdateGroup(
         self, request: pb.InitWeightsUpdateGroupRequest, context: object
@@ -65,7 +65,7 @@ class WeightsAdmin:
     ) -> pb.UpdateWeightsFromDistributedResponse:
         check_pausing_call(self._worker, request)
         work = self._update(lambda: self._sources.from_broadcast(request), request.mode)
-        return pb.UpdateWeightsFromDistributedResponse(workers=[await to_the_end(work)])
+        return pb.UpdateWeightsFromDistributedResponse(workers=[await run_shielded(work)])
 
     async def GetWeightsByName(
         self, request: pb.GetWeightsByNameRequest, context: object
@@ -97,7 +97,7 @@ class WeightsAdmin:
                 await context.write(piece)
 
     async def Update(self, steps: AsyncIterator[UpdateRequest], context: ServicerContext) -> None:
-        await to_the_end(self._follow(steps, context))
+        await run_shielded(self._follow(steps, context))
 
     async def _follow(self, steps: AsyncIterator[UpdateRequest], context: ServicerContext) -> None:
         """A router's update. The pause ends with the stream, so it cannot outlive the router."""
@@ -160,7 +160,7 @@ class WeightsAdmin:
         """Returns whether requests are to go on with the new weights, which takes a `keep`."""
         pauses, waits = self._pauses, waits_for_requests(mode)
         if await pauses.begin("updating", pb.PAUSE_MODE_WAIT if waits else mode):
-            raise outlasted_update()
+            raise update_timed_out()
         if mode == pb.PAUSE_MODE_KEEP or (not mode and pauses.was_told_to_keep):
             return True
         if waits and self._worker.engine.num_jobs:

@@ -22,7 +22,7 @@ from splitserve.v1.worker_pb2_grpc import WorkerStub
 
 from ....core.config.settings import WorkerSettings
 from ....core.protocol.weight_calls import PIECE_BYTES, check_upload_size
-from ....core.serving.channels import Dialer
+from ....core.serving.channels import ChannelFactory
 from ....core.utils.errors import RequestError, SetupError, first_line, invalid
 from ....core.utils.output_dir import make_folder
 from ....models.config.checkpoint import find_checkpoint
@@ -40,7 +40,7 @@ class WeightSources:
         self,
         model: Model,
         settings: WorkerSettings,
-        dialer: Dialer,
+        dialer: ChannelFactory,
         host: str,
         kept: KeptFiles,
     ) -> None:
