@@ -22,7 +22,7 @@ import uvloop
 from report import Targets, describe_machine
 
 from splitserve.core.config.settings import DEFAULT_MODEL
-from splitserve.core.utils.descriptors import allow_many_connections
+from splitserve.core.utils.network import allow_many_connections
 from splitserve.loadtest.chaos.fleet import memory_mb
 from splitserve.loadtest.chaos.greedy import LOADS, GreedyTenant, Load, Reach, at_once, connect
 from splitserve.loadtest.fleet import Fleet, start_fleet

@@ -14,8 +14,8 @@ from pathlib import Path
 import uvloop
 
 from ..core.config.loading import load_settings
-from ..core.utils.descriptors import allow_many_connections
 from ..core.utils.errors import SetupError
+from ..core.utils.network import allow_many_connections
 from ..loadtest.chaos.findings import Findings
 from ..loadtest.chaos.network import enter_own_network
 from ..loadtest.chaos.run import ChaosPlan, run_chaos

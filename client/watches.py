@@ -7,8 +7,7 @@ from typing import Any, Self
 
 import grpc
 
-from ..core.protocol.event_json import describe_events
-from ..core.protocol.iteration_stats import describe_steps
+from ..core.protocol.watch_calls import describe_events, describe_steps
 from .stream import as_request_error
 
 

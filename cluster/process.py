@@ -11,7 +11,8 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..core.config.settings import Role, Section, WorkerSettings
+from ..core.config.fields import Section
+from ..core.config.settings import Role, WorkerSettings
 from ..core.utils.errors import SetupError
 from ..core.utils.network import available_port, join_address
 from . import lifeline

@@ -11,7 +11,7 @@ from splitserve.v1 import ranks_pb2_grpc
 from splitserve.v1.kv_transfer_pb2 import ReadRequest
 from splitserve.v1.ranks_pb2 import HoldRequest, HoldResponse
 
-from ..core.utils.waiting import until
+from ..core.utils.async_utils import until
 from .claims import GONE
 from .leases import Leases
 

@@ -6,7 +6,8 @@ from typing import Protocol
 
 import torch
 
-from ..core.config.settings import LoraConfig, Role, WorkerSettings
+from ..core.config.server import LoraConfig
+from ..core.config.settings import Role, WorkerSettings
 from ..kernels.interface import Kernels
 from ..kernels.memory import CPU, if_gpu_is_full
 from ..kernels.paged_kv import CacheGroup, PagedKv

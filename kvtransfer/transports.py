@@ -11,7 +11,7 @@ import torch
 from splitserve.v1.kv_transfer_pb2 import AgentState, GpuState, KvPath, NixlMemory, Obstacle
 from splitserve.v1.kv_transfer_pb2_grpc import KvTransferStub
 
-from ..core.config.settings import TransferBackend
+from ..core.config.engine import TransferBackend
 from ..core.config.transports import NOT_ENCRYPTED, TRANSPORTS_OF
 from ..core.protocol.cache_state import layout_of
 from ..core.serving.channels import ChannelFactory

@@ -27,8 +27,7 @@ from ..context_server.leases import GRACE_S, Leases
 from ..context_server.server import ContextServer
 from ..core.config.limits import Limits, limits_of
 from ..core.config.settings import ROLES, WorkerSettings
-from ..core.multimodal.gathering import refuse_media
-from ..core.multimodal.intake import MediaProcessor
+from ..core.multimodal.processor import MediaProcessor, refuse_media
 from ..core.observability.monitor import Monitor
 from ..core.protocol import requests
 from ..core.protocol.results import never_started

@@ -8,9 +8,9 @@ from typing import Any
 from ...cluster.local import check_transports, count_workers
 from ...core.config.loading import as_sets, load_settings
 from ...core.security.keys import read_key
-from ...core.utils.descriptors import allow_many_connections
 from ...core.utils.errors import SetupError
 from ...core.utils.logs import read_line
+from ...core.utils.network import allow_many_connections
 from ...loadtest.experiment import Experiment
 from ...loadtest.fleet import start_fleet
 from ...loadtest.fleet_spec import FleetSpec, parse_fleets

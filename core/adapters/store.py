@@ -8,7 +8,7 @@ from splitserve.v1.adapters_pb2 import AdapterEntry
 from splitserve.v1.inference_pb2 import Request
 
 from ..config.limits import Limits
-from ..config.settings import LoraConfig
+from ..config.server import LoraConfig
 from ..protocol.checks import refuse_unknown_fields
 from ..tenancy.shares import Shares
 from ..tenancy.tenants import EVERYONE, Tenant

@@ -8,7 +8,7 @@ from google.protobuf.struct_pb2 import Struct, Value
 from pydantic import TypeAdapter, ValidationError
 
 from ..utils.errors import invalid
-from .settings import Section
+from .fields import Section
 
 S = TypeVar("S", bound=Section)
 

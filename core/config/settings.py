@@ -1,6 +1,7 @@
-"""Every setting that works, with its default. docs/configuration.md explains them.
+"""The settings of routers, workers and fleets, with defaults. docs/configuration.md explains them.
 
-Three defaults differ on a GPU: see engine/build.py.
+Their nested sections are in engine.py and server.py. Three defaults differ on a GPU: see
+engine/build.py.
 """
 
 import re
@@ -8,31 +9,33 @@ from typing import Annotated, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
     ByteSize,
-    ConfigDict,
     Field,
     NonNegativeInt,
     PositiveInt,
     model_validator,
 )
 
-from ..utils.network import collector_url, is_name, split_address
+from ..utils.network import is_name, split_address
+from .engine import (
+    CacheTransceiverConfig,
+    CudaGraphConfig,
+    KvCacheConfig,
+    SchedulerConfig,
+    SpeculativeConfig,
+)
+from .fields import Bytes, Fraction, Port, Seconds, Section, Strings, as_strings
 from .parallel import ParallelConfig
-from .window import Window
+from .server import ClusterTls, LoraConfig, MediaConfig, OtlpConfig, RouterTls
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_GRPC_PORT = 8001
-MAX_DRAFT_TOKENS = 64
-MAX_MEDIA = 256
 
 Role = Literal["context", "generation", "mixed", "encoder"]
 DECODING_ROLES: tuple[Role, ...] = ("context", "generation", "mixed")  # which run the decoder
 ROLES: tuple[Role, ...] = (*DECODING_ROLES, "encoder")
 
-CapacityPolicy = Literal["MAX_UTILIZATION", "GUARANTEED_NO_EVICT", "STATIC_BATCH"]
-ChunkingPolicy = Literal["FIRST_COME_FIRST_SERVED", "EQUAL_PROGRESS"]
 KernelPath = Literal["auto", "reference", "triton", "cpu-avx512bf16", "cpu-avx2", "cpu-portable"]
 LogLevel = Literal["debug", "info", "warning", "error", "critical"]
 Quantization = Literal["int8"]
@@ -50,17 +53,11 @@ ToolParser = Literal[
     "deepseek_v3",
     "deepseek_v31",
 ]
-TransferBackend = Literal["DEFAULT", "UCX", "NIXL", "UCXX", "GRPC"]
 
 
 def _check_address(address: str) -> str:
     split_address(address)
     return address
-
-
-def _check_collector(endpoint: str) -> str:
-    collector_url(endpoint)
-    return endpoint
 
 
 def _check_origin(origin: str) -> str:
@@ -70,192 +67,14 @@ def _check_origin(origin: str) -> str:
     return origin.lower()
 
 
-def _check_block_size(size: int) -> int:
-    if size < 16 or size > 1024 or size.bit_count() != 1:
-        raise ValueError("must be a power of two from 16 to 1024")
-    return size
-
-
-def _as_list(value: object) -> object:
-    return [value] if isinstance(value, int) else value
-
-
-def _as_texts(value: object) -> object:
-    return [value] if isinstance(value, str) else value
-
-
 def _unless_automatic(size: object) -> object:
     return None if size == -1 else size  # as TensorRT-LLM spells it
 
 
-def _unit_needed(most_bytes: int) -> AfterValidator:
-    """No size up to this can hold anything, so it was meant in a larger unit. But 0 means none."""
-
-    def check(size: int) -> int:
-        if 0 < size <= most_bytes:
-            raise ValueError(
-                f"{size} bytes hold nothing. Give a unit, as in {size}MiB or {size}GiB"
-            )
-        return size
-
-    return AfterValidator(check)
-
-
 Address = Annotated[str, AfterValidator(_check_address)]
 Origin = Annotated[str, AfterValidator(_check_origin)]
-Port = Annotated[int, Field(ge=0, le=65535)]
-Seconds = Annotated[float, Field(gt=0, le=4_000_000)]  # fits 32 bits as milliseconds
-Fraction = Annotated[float, Field(gt=0, le=1)]
-Bytes = Annotated[ByteSize, Field(ge=0), _unit_needed(128)]  # less than any file, or line of one
-CacheBytes = Annotated[ByteSize, Field(ge=0), _unit_needed(1024)]  # than any adapter or embedding
-TierBytes = Annotated[ByteSize, Field(ge=0)]  # a worker checks that it holds a block
 Ranks = Annotated[int, Field(ge=1, le=1024)]
 MoeRanks = Annotated[Ranks | None, BeforeValidator(_unless_automatic)]
-Windows = Annotated[tuple[Annotated[int, Field(ge=1, lt=1 << 31)], ...], BeforeValidator(_as_list)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    def with_defaults(self, **values: object) -> Self:
-        """A copy that has these values wherever the user has set none."""
-        unset = {key: value for key, value in values.items() if key not in self.model_fields_set}
-        return self.model_copy(update=unset)
-
-
-class DynamicBatchConfig(Section):
-    enable_batch_size_tuning: bool = False
-    enable_max_num_tokens_tuning: bool = False
-    dynamic_batch_moving_average_window: Annotated[int, Field(ge=1, le=65536)] = 128
-
-
-class SchedulerConfig(Section):
-    capacity_scheduler_policy: CapacityPolicy = "MAX_UTILIZATION"
-    context_chunking_policy: ChunkingPolicy = "FIRST_COME_FIRST_SERVED"
-    dynamic_batch_config: DynamicBatchConfig = DynamicBatchConfig()
-
-
-class KvCacheConfig(Section):
-    tokens_per_block: Annotated[int, AfterValidator(_check_block_size)] = 32
-    dtype: Literal["auto", "int8", "fp8"] = "auto"
-    max_tokens: PositiveInt | None = None
-    cpu_memory_fraction: Fraction = 0.3
-    free_gpu_memory_fraction: Fraction = 0.9
-    enable_block_reuse: bool = True
-    enable_partial_reuse: bool = True
-    max_attention_window: Windows = ()
-    sink_token_length: NonNegativeInt = 0
-    host_cache_size: TierBytes = ByteSize(0)
-    disk_cache_dir: Annotated[str, Field(min_length=1)] | None = None
-    disk_cache_size: TierBytes | None = None
-    secondary_offload_min_priority: Annotated[int, Field(ge=0, le=100)] = 30
-    event_buffer_max_size: Annotated[int, Field(ge=0, le=1 << 24)] = 0
-
-    def window_of(self, layer: int) -> Window:
-        """A list of windows repeats over the layers."""
-        sizes = self.max_attention_window
-        return Window(sizes[layer % len(sizes)], self.sink_token_length) if sizes else Window()
-
-    @model_validator(mode="after")
-    def _check_whole(self) -> Self:
-        if self.sink_token_length and self.sink_token_length >= min(
-            self.max_attention_window, default=0
-        ):
-            raise ValueError("sink_token_length needs a larger max_attention_window")
-        if self.disk_cache_size and self.disk_cache_dir is None:
-            raise ValueError("disk_cache_size needs disk_cache_dir")
-        return self
-
-
-class CacheTransceiverConfig(Section):
-    backend: TransferBackend = "DEFAULT"
-    kv_transfer_timeout_ms: PositiveInt = 60_000
-    max_tokens_in_buffer: Annotated[int, Field(ge=1, le=1 << 20)] = 2048
-    max_unclaimed_leases: PositiveInt = 1024
-
-
-class CudaGraphConfig(Section):
-    batch_sizes: tuple[PositiveInt, ...] = ()
-    max_batch_size: Annotated[int, Field(ge=0)] = 0
-    enable_padding: bool = True
-
-
-class SpeculativeConfig(Section):
-    decoding_type: Literal["NGram", "DraftTarget"] | None = None
-    max_draft_len: Annotated[int, Field(ge=1, le=MAX_DRAFT_TOKENS)] = 16
-    speculative_model: Annotated[str, Field(min_length=1)] | None = None
-    adaptive_draft_len: bool = True
-
-    @model_validator(mode="after")
-    def _check_whole(self) -> Self:
-        if self.decoding_type is None and self.model_fields_set:
-            raise ValueError("it needs a decoding_type: NGram or DraftTarget")
-        if (self.decoding_type == "DraftTarget") != (self.speculative_model is not None):
-            raise ValueError("decoding_type: DraftTarget and speculative_model go together")
-        return self
-
-
-class LoraConfig(Section):
-    lora_dir: Annotated[tuple[str, ...], BeforeValidator(_as_texts)] = ()
-    max_lora_rank: Annotated[int, Field(ge=1, le=512)] = 64
-    max_loras: Annotated[int, Field(ge=1, le=256)] = 8
-    max_cpu_loras: Annotated[int, Field(ge=1, le=1024)] = 64
-    host_cache_size: Annotated[CacheBytes, Field(ge=1)] = ByteSize(2 << 30)
-    allow_other_base: bool = False
-
-
-class MediaConfig(Section):
-    allowed_hosts: Annotated[tuple[str, ...], BeforeValidator(_as_texts)] = ()
-    fetch_timeout_s: Seconds = 10
-    max_images: Annotated[int, Field(ge=1, le=MAX_MEDIA)] = 16
-    max_image_pixels: Annotated[int, Field(ge=1, le=89_000_000)] = 64_000_000  # as Pillow allows
-    longest_edge: Annotated[int, Field(ge=1, lt=1 << 31)] | None = None
-    max_audio_s: Annotated[Seconds, Field(le=36_000)] = 1800
-    cache_size: CacheBytes = ByteSize(256 << 20)
-
-
-class _Certificate(Section):
-    cert_file: str | None = None
-    key_file: str | None = None
-
-    @model_validator(mode="after")
-    def _check_pair(self) -> Self:
-        if (self.cert_file is None) != (self.key_file is None):
-            raise ValueError("cert_file and key_file go together")
-        return self
-
-
-class RouterTls(_Certificate):
-    """Between clients and the router."""
-
-    client_ca_file: str | None = None
-
-    @model_validator(mode="after")
-    def _check_whole(self) -> Self:
-        if self.client_ca_file is not None and self.cert_file is None:
-            raise ValueError("client_ca_file needs cert_file and key_file")
-        return self
-
-
-class ClusterTls(_Certificate):
-    """Between the router and the workers, and among the workers."""
-
-    ca_file: str | None = None
-    mutual: bool = True
-    server_name: str | None = None
-    trusted_fabric: bool = False
-
-    @model_validator(mode="after")
-    def _check_whole(self) -> Self:
-        if self.ca_file is None and self.model_fields_set:
-            raise ValueError("it needs ca_file, to check workers' certificates against")
-        if self.ca_file is not None and self.mutual and self.cert_file is None:
-            raise ValueError("it needs cert_file and key_file, unless mutual is false")
-        return self
-
-
-class OtlpConfig(Section):
-    otlp_traces_endpoint: Annotated[str, AfterValidator(_check_collector)] | None = None
 
 
 class ServerSettings(Section):
@@ -266,7 +85,7 @@ class ServerSettings(Section):
     max_open_request_bytes: Annotated[Bytes, Field(ge=1)] = ByteSize(384 << 20)
     max_open_reply_bytes: Annotated[Bytes, Field(ge=1)] = ByteSize(256 << 20)
     cluster_tls: ClusterTls = ClusterTls()
-    allowed_hosts: Annotated[tuple[str, ...], BeforeValidator(_as_texts)] = ()
+    allowed_hosts: Strings = ()
     output_dir: Annotated[str, Field(min_length=1)] = "splitserve-output"
     max_weights_upload_bytes: Bytes = ByteSize(4 << 30)
     log_format: Literal["plain", "json"] = "plain"
@@ -416,7 +235,7 @@ class RouterSettings(ServerSettings):
     chat_template: str | None = None
     tool_parser: ToolParser | None = None
     reasoning_parser: ReasoningParser | None = None
-    cors_origins: Annotated[tuple[Origin, ...], BeforeValidator(_as_texts)] = ()
+    cors_origins: Annotated[tuple[Origin, ...], BeforeValidator(as_strings)] = ()
     fleet_name: Annotated[str, Field(min_length=1)] | None = None
     store_fleet_state: bool = True
     max_retries: NonNegativeInt = 3

@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 
 from ..utils.errors import SetupError
-from .settings import TransferBackend, WorkerSettings
+from .engine import TransferBackend
+from .settings import WorkerSettings
 
 TRANSPORTS_OF: dict[TransferBackend, tuple[str, ...]] = {
     "DEFAULT": ("nixl", "ucxx", "grpc"),

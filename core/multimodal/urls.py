@@ -8,7 +8,7 @@ from urllib.parse import unquote_to_bytes
 from splitserve.v1.media_pb2 import Media
 
 from ..config.limits import MAX_REQUEST_BYTES
-from ..config.settings import MediaConfig
+from ..config.server import MediaConfig
 from ..utils.errors import RequestError, invalid
 
 RunInThread = Callable[[Callable[[], bytes]], Awaitable[bytes]]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from splitserve.v1.metrics_pb2 import Origin
 
-from ..config.settings import OtlpConfig
+from ..config.server import OtlpConfig
 from ..utils.errors import SetupError
 
 if TYPE_CHECKING:

@@ -1,11 +1,13 @@
 """What the `Admin` services of a router and of a worker share."""
 
 from collections.abc import Sequence
+from pathlib import PurePath
 from typing import Literal
 
 from grpc import StatusCode
 
 from splitserve.v1 import admin_pb2
+from splitserve.v1.tuning_pb2 import StartProfileRequest
 from splitserve.v1.worker_pb2 import WorkerState
 
 from ..utils.errors import RequestError, invalid
@@ -16,6 +18,7 @@ TAGS: tuple[Tag, ...] = ("weights", "kv_cache")
 BUSY = "It is busy with an update, or with its memory. Try again after that."
 
 ADMIN = admin_pb2.DESCRIPTOR.services_by_name["Admin"]
+_ACTIVITIES = ("CPU", "GPU", "MEM")
 
 
 def state_name(state: WorkerState) -> str:
@@ -55,3 +58,13 @@ def tags_of(given: Sequence[str]) -> list[Tag]:
     if unknown := [tag for tag in given if tag not in TAGS]:
         raise invalid("tags", f"has {unknown[0][:50]!r}, which is neither weights nor kv_cache")
     return [tag for tag in TAGS if tag in given or not given]
+
+
+def check_profile(request: StartProfileRequest) -> None:
+    if request.HasField("num_steps") and not request.num_steps:
+        raise invalid("num_steps", "is 0, but must be at least 1")
+    for name in request.activities:
+        if name not in _ACTIVITIES:
+            raise invalid("activities", f"has {name[:100]!r}, but takes {', '.join(_ACTIVITIES)}")
+    if ".." in PurePath(request.output_dir).parts:  # the rest only a worker can tell
+        raise invalid("output_dir", "has `..`, but must stay under the output_dir setting")

@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 import grpc
 
 from ..config.limits import MAX_MESSAGE_BYTES
-from ..config.settings import ClusterTls
+from ..config.server import ClusterTls
 from ..security.keys import is_well_formed, read_key
 from ..security.tls import TlsFiles, channel_credentials
 from ..utils.errors import SetupError

@@ -14,7 +14,7 @@ from starlette.types import Message, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from ..tenancy.tenants import EVERYONE, current_tenant, visible_tenant
-from ..utils.descriptors import HTTP_FRACTION, count_descriptors
+from ..utils.network import HTTP_FRACTION, count_descriptors
 from .connections import KEEP_ALIVE_S, NOBODY, Connection, Connections
 
 _LAST_WORDS_S = 2  # for replies that are on their way out

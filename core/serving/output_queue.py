@@ -7,8 +7,8 @@ from collections.abc import AsyncGenerator, Iterable, Iterator
 from splitserve.v1.inference_pb2 import Response, Result
 
 from ..protocol.results import is_prompt_part, is_unstarted, join_results
+from ..utils.async_utils import Mailbox
 from ..utils.errors import RequestError
-from ..utils.mailbox import Mailbox
 from .reply_budget import OpenReply
 
 _MESSAGE_BYTES = 1024  # about what one takes once it is parsed, besides its content

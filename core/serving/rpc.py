@@ -19,10 +19,9 @@ from ..config.limits import MAX_PARTS
 from ..protocol.checks import check_bulk
 from ..protocol.requests import new_request_id
 from ..tenancy.tenants import Tenant, current_tenant
-from ..utils.descriptors import GRPC_FRACTION, count_descriptors
 from ..utils.errors import RETRY_AFTER_S, RequestError, SetupError, internal, invalid
 from ..utils.logs import current_request_id
-from ..utils.network import join_address
+from ..utils.network import GRPC_FRACTION, count_descriptors, join_address
 from .channels import SIZE_OPTIONS
 from .connections import HEADERS_S, KEEP_ALIVE_S
 from .inflight_limiter import InflightLimiter

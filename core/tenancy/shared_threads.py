@@ -99,3 +99,8 @@ def on_cancel(stop: Callable[[], object]) -> None:
     """For work on such a thread that waits for something else, which `stop` ends."""
     if (outcome := _outcome.get()) is not None:
         outcome.add_done_callback(lambda _: outcome.cancelled() and stop())
+
+
+def start_grammar_threads() -> SharedThreads:
+    """For llguidance, which recurses along a chain of rules and takes kilobytes for each."""
+    return SharedThreads(2, "grammar", stack_bytes=512 << 20)

@@ -1,4 +1,4 @@
-"""Addresses and listening sockets."""
+"""Addresses, listening sockets, and how many file descriptors each port may use."""
 
 import contextlib
 import errno
@@ -6,6 +6,7 @@ import ipaddress
 import itertools
 import random
 import re
+import resource
 import socket
 from typing import NamedTuple
 from urllib.parse import SplitResult, urlsplit
@@ -18,6 +19,10 @@ _ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]+)):(\d{1,5})", re.ASCII)
 _QUIET_PORTS = range(10_000, 30_000)
 _NUM_TRIES = 20
 _candidates = itertools.cycle(random.SystemRandom().sample(_QUIET_PORTS, 1000))  # none soon again
+_MOST_DESCRIPTORS = 1 << 16  # which bounds the memory of connections, where the limit is vast
+
+HTTP_FRACTION, GRPC_FRACTION = 5 / 8, 1 / 4
+"""The rest is for the process's own files, and the connections that it opens."""
 
 
 class ListenAddress(NamedTuple):
@@ -105,3 +110,20 @@ def available_port(host: str, port: int = 0, flag: str = "--port") -> int:
                 return available_port(host, candidate)
     with listen(host, port, flag) as listener:
         return listener.getsockname()[1]
+
+
+def allow_many_connections() -> None:
+    """Raise the soft limit, which is often 1,024. Child processes inherit that."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MOST_DESCRIPTORS if hard == resource.RLIM_INFINITY else hard
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with contextlib.suppress(ValueError, OSError):  # macOS has a lower limit of its own
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def count_descriptors(fraction: float) -> int:
+    """Of all that the process may have, once it has raised its limit."""
+    allow_many_connections()
+    soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    is_vast = soft == resource.RLIM_INFINITY or soft > _MOST_DESCRIPTORS
+    return int(fraction * (_MOST_DESCRIPTORS if is_vast else soft))

@@ -4,8 +4,8 @@ import numpy as np
 
 from splitserve.v1.inference_pb2 import Request
 
+from ..config.engine import MAX_DRAFT_TOKENS
 from ..config.limits import Limits
-from ..config.settings import MAX_DRAFT_TOKENS
 from ..protocol.checks import check_count, check_size, check_tensor, check_token_ids
 from ..protocol.requests import beam_widths
 from ..utils.errors import invalid

@@ -4,8 +4,8 @@ import math
 
 from splitserve.v1.inference_pb2 import ContextPhaseParams, Request
 
+from ..config.engine import MAX_DRAFT_TOKENS
 from ..config.limits import Limits
-from ..config.settings import MAX_DRAFT_TOKENS
 from ..protocol import requests
 from ..protocol.checks import check_count, check_token_ids
 from ..protocol.requests import PARAMS

@@ -4,7 +4,7 @@ from splitserve.v1.inference_pb2 import Request
 from splitserve.v1.media_pb2 import MediaInfo
 
 from ..config.limits import Limits
-from ..config.settings import MAX_MEDIA
+from ..config.server import MAX_MEDIA
 from ..multimodal.grids import count_rows
 from ..protocol import requests
 from ..protocol.checks import check_tensor, refuse_beside

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ...core.config.settings import KvCacheConfig, WorkerSettings
+from ...core.config.engine import KvCacheConfig
+from ...core.config.settings import WorkerSettings
 from ...core.utils import machine
 from ...core.utils.errors import SetupError
 from ...kernels.paged_kv import PagedKv

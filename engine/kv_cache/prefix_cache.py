@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ...core.config.settings import KvCacheConfig
+from ...core.config.engine import KvCacheConfig
 from ...core.protocol.media_spans import mix_into
 from ...core.utils.hashing import hash_block, salted
 from ..types.kv_connector import NO_BLOCK, BlockTables

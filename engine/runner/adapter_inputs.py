@@ -9,7 +9,7 @@ from torch import Tensor
 
 from splitserve.v1.adapters_pb2 import LORA_MODULE_EMBEDDING, AdapterWeights
 
-from ...core.config.settings import LoraConfig
+from ...core.config.server import LoraConfig
 from ...kernels.interface import activation_dtype
 from ...kernels.low_rank import NO_SLOT, LowRank, LowRankBatch, LowRankSlots, padded_row
 from ...kernels.memory import CPU, allocate, if_gpu_is_full

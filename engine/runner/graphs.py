@@ -4,7 +4,7 @@ import bisect
 from dataclasses import dataclass
 from typing import Self
 
-from ...core.config.settings import CudaGraphConfig
+from ...core.config.engine import CudaGraphConfig
 
 _LARGEST_BY_DEFAULT = 512
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...core.config.parallel import WHOLE, Shard
-from ...core.config.settings import LoraConfig
+from ...core.config.server import LoraConfig
 from ...kernels.interface import PADDING, PagedBatch
 from ...kernels.paged_kv import PagedKv
 from ...kernels.streams import InputBuffer

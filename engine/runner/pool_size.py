@@ -2,7 +2,8 @@
 
 import torch
 
-from ...core.config.settings import KvCacheConfig, WorkerSettings
+from ...core.config.engine import KvCacheConfig
+from ...core.config.settings import WorkerSettings
 from ...core.utils import machine
 from ...core.utils.errors import SetupError
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from splitserve.v1.stats_pb2 import IterationStats, KvCacheStats
 from splitserve.v1.worker_pb2 import Load
 
-from ...core.protocol.iteration_stats import MAX_KEPT_STEPS
+from ...core.protocol.watch_calls import MAX_KEPT_STEPS
 from ..engine import Engine
 from ..types.sequence import Output
 from .request_stages import RequestStatus, list_requests

@@ -14,7 +14,7 @@ from splitserve.v1.kv_transfer_pb2_grpc import add_KvTransferServicer_to_server
 
 from ...context_server.leases import Lease, Leases
 from ...context_server.transfer_service import KvTransferService
-from ...core.config.settings import CacheTransceiverConfig, TransferBackend
+from ...core.config.engine import CacheTransceiverConfig, TransferBackend
 from ...core.serving.channels import ChannelFactory
 from ...core.serving.rpc import RpcServer
 from ...core.utils.errors import SetupError, first_line

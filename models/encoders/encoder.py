@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from splitserve.v1.media_pb2 import Media, MediaInfo
 
-from ...core.config.settings import MediaConfig
+from ...core.config.server import MediaConfig
 from ...core.utils.errors import SetupError, first_line
 from ...core.utils.heap import return_free_heap
 from ...kernels.cpu.backend import CpuKernels

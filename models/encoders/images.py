@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from splitserve.v1.media_pb2 import Media, MediaInfo, Patching, Tiling
 
-from ...core.config.settings import MediaConfig
+from ...core.config.server import MediaConfig
 from ...core.multimodal.grids import edge_of, max_pixels_for
 from ...core.multimodal.images import read_image
 from .encoder import Encoder

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from splitserve.v1.media_pb2 import Media, MediaInfo, SourceText, Speech
 
-from ...core.config.settings import MediaConfig
+from ...core.config.server import MediaConfig
 from ...core.utils.tensors import elements_of, from_tensor, to_tensor, with_elements
 from .encoder import Encoder
 

@@ -21,7 +21,7 @@ from splitserve.v1.adapters_pb2 import (
 from splitserve.v1.tensor_pb2 import Tensor as TensorMessage
 
 from ...core.adapters.adapter import split_update
-from ...core.config.settings import LoraConfig
+from ...core.config.server import LoraConfig
 from ...core.utils.errors import SetupError, first_line
 from ..config.checkpoint import Checkpoint, find_files
 from ..config.decoder_config import DecoderConfig

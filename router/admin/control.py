@@ -12,8 +12,8 @@ from splitserve.v1 import admin_pb2 as pb
 from ...core.protocol.admin import check_mode, drain_timed_out, tags_of
 from ...core.protocol.fleet_state import PAUSE, STOPS, make_changes
 from ...core.serving.request_context import RequestContexts
+from ...core.utils.async_utils import run_shielded, until
 from ...core.utils.errors import RequestError
-from ...core.utils.waiting import run_shielded, until
 from ..dispatch.routed_request import RoutedRequest
 from ..registry.remote_worker import RemoteWorker
 from ..registry.worker_registry import WorkerRegistry

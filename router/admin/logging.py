@@ -11,9 +11,9 @@ from splitserve.v1.worker_pb2 import FleetState
 from ...core.config.settings import RouterSettings
 from ...core.observability.request_log import RequestLog, check_logging
 from ...core.protocol.fleet_state import LOGGING, make_changes, values_under
+from ...core.utils.async_utils import run_shielded
 from ...core.utils.errors import RequestError
 from ...core.utils.messages import fields_of
-from ...core.utils.waiting import run_shielded
 from .fan_out import FanOut
 
 logger = logging.getLogger(__name__)

@@ -7,8 +7,8 @@ from splitserve.v1 import admin_pb2 as pb
 from ...core.config.limits import Limits, limits_of
 from ...core.config.roles import check_role, effective_role
 from ...core.config.settings import Role
+from ...core.utils.async_utils import until
 from ...core.utils.errors import RequestError, invalid
-from ...core.utils.waiting import until
 from ..registry.remote_worker import RemoteWorker
 from ..registry.worker_registry import WorkerRegistry
 from .fan_out import NEWS_S, FanOut, failure_of

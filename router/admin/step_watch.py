@@ -8,7 +8,7 @@ from grpc.aio import ServicerContext
 from splitserve.v1.stats_pb2 import WatchIterationStatsRequest, WatchIterationStatsResponse
 from splitserve.v1.worker_pb2_grpc import WorkerStub
 
-from ...core.protocol.iteration_stats import check_watch
+from ...core.protocol.watch_calls import check_watch
 from ...core.utils.messages import fields_of
 from ..registry.worker_registry import WorkerRegistry
 from .watches import Watches

@@ -18,10 +18,10 @@ from splitserve.v1.worker_pb2 import FleetState
 
 from ...core.config import live_settings as live
 from ...core.config.settings import RouterSettings, WorkerSettings
+from ...core.protocol.admin import check_profile
 from ...core.protocol.fleet_state import SETTINGS, make_changes, values_under
-from ...core.protocol.profile_request import check_profile
+from ...core.utils.async_utils import run_shielded
 from ...core.utils.errors import RequestError, invalid
-from ...core.utils.waiting import run_shielded
 from ..registry.remote_worker import RemoteWorker
 from .fan_out import FanOut
 

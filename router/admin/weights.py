@@ -16,8 +16,8 @@ from ...core.protocol.weight_calls import (
     complete_group,
     read_upload,
 )
+from ...core.utils.async_utils import run_shielded
 from ...core.utils.errors import RequestError, invalid
-from ...core.utils.waiting import run_shielded
 from ..registry.versions import Versions
 from ..registry.worker_registry import WorkerRegistry
 from .catch_up import CatchUp

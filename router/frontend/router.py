@@ -16,7 +16,7 @@ from splitserve.v1.inference_pb2 import (
 
 from ...core.config.limits import MAX_DETOKENIZED, Limits
 from ...core.config.settings import RouterSettings, Settings
-from ...core.multimodal.intake import MediaProcessor
+from ...core.multimodal.processor import MediaProcessor
 from ...core.observability.monitor import Monitor
 from ...core.observability.tracing import make_tracer
 from ...core.protocol import requests

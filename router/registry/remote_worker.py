@@ -31,8 +31,8 @@ from ...core.protocol.requests import agent_of, is_context_only, is_encoder_only
 from ...core.serving.output_queue import OutputQueue
 from ...core.serving.request_context import VersionPin
 from ...core.tenancy.tenants import Tenant
+from ...core.utils.async_utils import Mailbox
 from ...core.utils.errors import RequestError
-from ...core.utils.mailbox import Mailbox
 from ...core.utils.network import split_address
 from .cache_index import CacheView
 from .interruption import Cause, Interruption

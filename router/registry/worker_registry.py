@@ -15,8 +15,8 @@ from ...core.config.limits import Limits, limits_of
 from ...core.config.settings import ROLES, Role, Settings
 from ...core.protocol.cache_state import find_mismatch
 from ...core.serving.channels import ChannelFactory
+from ...core.utils.async_utils import until
 from ...core.utils.errors import SetupError, unavailable
-from ...core.utils.waiting import until
 from .barrier import Barrier
 from .connection import WorkerConnection, WorkerDown
 from .fleet_state import KnownState

@@ -8,7 +8,7 @@ from splitserve.v1.chat_pb2 import TOOL_MODE_NONE, TOOL_MODE_REQUIRED, ToolMode
 from splitserve.v1.inference_pb2 import Request
 
 from ...core.protocol.requests import grammar_kind
-from ...core.tenancy.deep_threads import start_grammar_threads
+from ...core.tenancy.shared_threads import start_grammar_threads
 from ...core.tenancy.tenants import current_tenant
 from ...core.utils.errors import RequestError, invalid, rename_param
 from ...core.utils.json_text import parse_object

@@ -240,7 +240,7 @@ def test_the_soft_limit_is_raised_to_the_hard_one_and_divided():
     hard = min(4096, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
     script = f"""if True:
         import resource
-        from splitserve.core.utils.descriptors import HTTP_FRACTION, count_descriptors
+        from splitserve.core.utils.network import HTTP_FRACTION, count_descriptors
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, {hard}))
         print(count_descriptors(HTTP_FRACTION), *resource.getrlimit(resource.RLIMIT_NOFILE))
     """

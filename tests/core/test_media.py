@@ -20,7 +20,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
-from splitserve.core.config.settings import MediaConfig
+from splitserve.core.config.server import MediaConfig
 from splitserve.core.multimodal.audio import cut_into_windows, read_audio
 from splitserve.core.multimodal.grids import grid_for
 from splitserve.core.multimodal.images import read_image

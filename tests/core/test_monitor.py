@@ -10,7 +10,8 @@ import pytest
 
 from splitserve.cluster.local import share_out
 from splitserve.core.config.loading import load_settings
-from splitserve.core.config.settings import OtlpConfig, ServerSettings
+from splitserve.core.config.server import OtlpConfig
+from splitserve.core.config.settings import ServerSettings
 from splitserve.core.observability.exposition import write_metrics
 from splitserve.core.observability.metrics import Histogram
 from splitserve.core.observability.monitor import Monitor

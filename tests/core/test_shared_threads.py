@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from splitserve.core.config.settings import MediaConfig
-from splitserve.core.multimodal.intake import MediaProcessor
+from splitserve.core.config.server import MediaConfig
+from splitserve.core.multimodal.processor import MediaProcessor
 from splitserve.core.tenancy import shared_threads
 from splitserve.core.tenancy.shared_threads import SharedThreads, on_cancel, stop_if_cancelled
 from splitserve.core.tenancy.tenant_cache import TenantCache

@@ -7,7 +7,7 @@ import pytest
 import tiny
 from engines import load, make_engine, run_jobs
 
-from splitserve.core.config.settings import CudaGraphConfig
+from splitserve.core.config.engine import CudaGraphConfig
 from splitserve.core.utils.stop_words import StopWords
 from splitserve.engine import build as assembly
 from splitserve.engine.runner.graphs import GraphSizes

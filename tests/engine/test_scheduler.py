@@ -6,7 +6,7 @@ from fake_model import BLOCK, FakeEngine, FakeSource, expected_output, first_tok
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from splitserve.core.config.settings import CapacityPolicy, ChunkingPolicy
+from splitserve.core.config.engine import CapacityPolicy, ChunkingPolicy
 from splitserve.core.utils.stop_words import StopWords
 from splitserve.engine.scheduler.beam_search import BeamSearch
 from splitserve.engine.types.kv_connector import NO_BLOCK, LoadState

@@ -22,8 +22,8 @@ from hypothesis.stateful import (
 )
 
 from splitserve.context_server.leases import Lease
+from splitserve.core.config.engine import CapacityPolicy, ChunkingPolicy
 from splitserve.core.config.live_settings import with_changes
-from splitserve.core.config.settings import CapacityPolicy, ChunkingPolicy
 from splitserve.core.config.window import NO_WINDOW, Window
 from splitserve.core.tenancy.tenants import EVERYONE, Tenant
 from splitserve.engine.scheduler.beam_search import BeamSearch

@@ -3,7 +3,7 @@ import logging
 import pytest
 from fake_model import BLOCK, FakeEngine, FakeSource, first_tokens
 
-from splitserve.core.protocol.iteration_stats import MAX_KEPT_STEPS, describe_steps
+from splitserve.core.protocol.watch_calls import MAX_KEPT_STEPS, describe_steps
 from splitserve.engine.scheduler.beam_search import BeamSearch
 from splitserve.engine.stats import request_stages, step_log
 from splitserve.engine.stats.step_log import StepLog, take_steps

@@ -17,7 +17,7 @@ from splitserve.core.config.parallel import ParallelConfig
 from splitserve.core.config.window import NO_WINDOW
 from splitserve.core.serving.channels import ChannelFactory
 from splitserve.core.serving.rpc import RpcServer
-from splitserve.core.utils.waiting import until
+from splitserve.core.utils.async_utils import until
 from splitserve.engine.types.kv_connector import LoadState
 from splitserve.generation_server.fetch_service import FetchService
 from splitserve.generation_server.peers import Peers

@@ -14,7 +14,7 @@ from adapters import job_with, read
 from engines import NATIVE_KERNELS, load, make_engine, run_jobs, worker_settings
 from safetensors.torch import load_file, save_file
 
-from splitserve.core.config.settings import LoraConfig
+from splitserve.core.config.server import LoraConfig
 from splitserve.core.utils.errors import SetupError
 from splitserve.engine.types.prompt_outputs import PromptOutputs
 from splitserve.engine.types.request import OutputOptions

@@ -10,8 +10,8 @@ from engines import load, make_engine
 
 from splitserve.client.options import make_request
 from splitserve.core.config.limits import limits_of
-from splitserve.core.config.settings import MediaConfig
-from splitserve.core.multimodal.intake import MediaProcessor
+from splitserve.core.config.server import MediaConfig
+from splitserve.core.multimodal.processor import MediaProcessor
 from splitserve.core.protocol.requests import fill_defaults
 from splitserve.core.validation import validate_request
 from splitserve.models.config.checkpoint import find_checkpoint

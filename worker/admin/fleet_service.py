@@ -11,7 +11,7 @@ from splitserve.v1.worker_pb2 import FleetState
 from ...core.observability.request_log import RequestLog
 from ...core.protocol.admin import TAGS
 from ...core.protocol.fleet_state import LOGGING, PAUSE, SETTINGS, STOPS, updates_in, values_under
-from ...core.utils.waiting import run_shielded
+from ...core.utils.async_utils import run_shielded
 from ..worker import Worker
 from .carried_state import carry
 from .live_settings import LiveSettings

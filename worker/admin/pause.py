@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable
 from splitserve.v1 import admin_pb2 as pb
 
 from ...core.protocol.admin import Tag, tags_of
+from ...core.utils.async_utils import run_shielded
 from ...core.utils.errors import RequestError
-from ...core.utils.waiting import run_shielded
 from ..worker import Worker
 from .carried_state import leave_stops
 from .outcome import check_call, check_pausing_call, outcome_of

@@ -9,7 +9,7 @@ from grpc import StatusCode
 from splitserve.v1.admin_pb2 import StartProfileResponse, StopProfileResponse
 from splitserve.v1.tuning_pb2 import StartProfileRequest, StopProfileRequest
 
-from ...core.protocol.profile_request import check_profile
+from ...core.protocol.admin import check_profile
 from ...core.utils.errors import RequestError, first_line, invalid
 from ...core.utils.output_dir import make_folder
 from ...engine.stats.observer import StepObserver

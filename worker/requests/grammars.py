@@ -14,8 +14,7 @@ from llguidance import LLMatcher
 
 from splitserve.v1.inference_pb2 import GuidedDecodingParams, ModelInfo
 
-from ...core.tenancy.deep_threads import start_grammar_threads
-from ...core.tenancy.shared_threads import on_cancel, stop_if_cancelled
+from ...core.tenancy.shared_threads import on_cancel, start_grammar_threads, stop_if_cancelled
 from ...core.tenancy.tenant_cache import TenantCache
 from ...core.tenancy.tenants import EVERYONE, Tenant
 from ...core.utils.errors import first_line, invalid

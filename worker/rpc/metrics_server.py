@@ -10,7 +10,8 @@ from urllib.parse import parse_qsl
 from grpc import StatusCode
 
 from ...core.config.roles import role_of
-from ...core.config.settings import ClusterTls, Role
+from ...core.config.server import ClusterTls
+from ...core.config.settings import Role
 from ...core.observability.exposition import CONTENT_TYPE, write_metrics
 from ...core.security.keys import read_key
 from ...core.serving.http_server import HttpServer

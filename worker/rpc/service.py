@@ -33,9 +33,9 @@ from ...context_server.leases import Lease
 from ...core.config.limits import MAX_MESSAGE_BYTES
 from ...core.multimodal.pieces import AwaitedMedia
 from ...core.protocol.cost import has_large_results
+from ...core.utils.async_utils import Mailbox
 from ...core.utils.errors import RequestError, as_request_error, internal
 from ...core.utils.logs import request_log_context
-from ...core.utils.mailbox import Mailbox
 from ..admin.weights.service import WeightsAdmin
 from ..requests.coalescer import OutputCoalescer
 from ..requests.encoder_handler import EncoderHandler

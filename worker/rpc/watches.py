@@ -13,7 +13,7 @@ from splitserve.v1.stats_pb2 import WatchIterationStatsRequest, WatchIterationSt
 from splitserve.v1.worker_pb2 import WatchLoadRequest
 
 from ...core.protocol.checks import refuse_unknown_fields
-from ...core.protocol.iteration_stats import check_watch
+from ...core.protocol.watch_calls import check_watch
 from ...core.tenancy.tenants import tenant_asked_for
 from ...core.utils.errors import invalid, overloaded, unavailable
 from ..worker import Worker

@@ -13,8 +13,8 @@ from splitserve.v1.inference_pb2 import Request
 from ...context_server.leases import Leases
 from ...core.protocol.admin import drain_timed_out
 from ...core.serving.request_context import RequestContext
+from ...core.utils.async_utils import until
 from ...core.utils.errors import RequestError
-from ...core.utils.waiting import until
 from ...engine.thread import EngineThread
 from ...generation_server.server import GenerationServer
 from .health import Health

@@ -9,7 +9,7 @@
 #include "tile.h"
 
 constexpr int64_t kSegment = 256;
-constexpr int64_t kSmallestBlock = 16;            // in tokens, as core/config/settings.py demands
+constexpr int64_t kSmallestBlock = 16;            // in tokens, as core/config/engine.py demands
 constexpr int64_t kRowsPerTask = 16 * kTileRows;  // queries that reuse a segment while it is cached
 
 // Softmax statistics, in powers of two: the weights are 2^(score - max) and add up to `sum`.

@@ -5,7 +5,7 @@ from contextlib import aclosing
 
 from splitserve.v1.cache_pb2 import WatchCacheRequest, WatchCacheResponse
 
-from ....core.protocol.event_json import describe_events
+from ....core.protocol.watch_calls import describe_events
 from ...frontend.router import Router
 from ..common.endpoint import Route
 from ..common.parsing import ClosedPart, Uint64

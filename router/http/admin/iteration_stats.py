@@ -6,7 +6,7 @@ from fastapi import Request, Response
 
 from splitserve.v1.stats_pb2 import WatchIterationStatsRequest
 
-from ....core.protocol.iteration_stats import MAX_KEPT_STEPS, check_watch, describe_steps
+from ....core.protocol.watch_calls import MAX_KEPT_STEPS, check_watch, describe_steps
 from ....core.utils.errors import invalid
 from ...frontend.router import Router
 from ..common.writing import write_aside

@@ -10,7 +10,7 @@ from tiny import random_prompt
 
 from splitserve.client import RequestError
 from splitserve.core.config.live_settings import to_struct
-from splitserve.core.protocol.iteration_stats import MAX_KEPT_STEPS
+from splitserve.core.protocol.watch_calls import MAX_KEPT_STEPS
 from splitserve.v1.admin_pb2_grpc import AdminStub
 from splitserve.v1.stats_pb2 import RequestStage, WatchIterationStatsRequest
 from splitserve.v1.tuning_pb2 import GetInternalStateRequest, SetInternalStateRequest

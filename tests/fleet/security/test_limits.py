@@ -15,7 +15,7 @@ import tiny
 from fleets import HOST, Router, make_request, wait_until
 
 from splitserve.core.serving.channels import ChannelFactory
-from splitserve.core.utils.descriptors import count_descriptors
+from splitserve.core.utils.network import count_descriptors
 from splitserve.v1.inference_pb2_grpc import InferenceStub
 
 pytestmark = pytest.mark.release

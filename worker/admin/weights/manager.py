@@ -13,9 +13,9 @@ from ....core.config.settings import WorkerSettings
 from ....core.protocol.admin import Tag
 from ....core.protocol.fleet_state import merge
 from ....core.protocol.requests import agent_of
+from ....core.utils.async_utils import run_shielded, until
 from ....core.utils.errors import RequestError, SetupError, first_line
 from ....core.utils.output_dir import make_folder
-from ....core.utils.waiting import run_shielded, until
 from ....engine.engine import Engine
 from ....engine.kv_cache.build import follow_weights
 from ....kernels.paged_kv import PagedKv

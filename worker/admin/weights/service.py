@@ -12,10 +12,10 @@ from splitserve.v1.worker_pb2 import WeightsVersion
 
 from ....core.protocol.admin import not_applied, update_timed_out, waits_for_requests
 from ....core.protocol.weight_calls import complete_group, read_upload
+from ....core.utils.async_utils import run_shielded
 from ....core.utils.errors import RequestError, invalid
 from ....core.utils.heap import return_free_heap
 from ....core.utils.tensors import to_tensor
-from ....core.utils.waiting import run_shielded
 from ....kernels.quantization import dequantize
 from ....models.loader.new_weights import NewWeights, find_name
 from ...worker import Worker

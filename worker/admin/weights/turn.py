@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator
 from grpc import StatusCode
 
 from ....core.protocol.admin import BUSY
+from ....core.utils.async_utils import until
 from ....core.utils.errors import RequestError
-from ....core.utils.waiting import until
 
 
 class Turn:

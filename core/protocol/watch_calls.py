@@ -1,10 +1,11 @@
-"""What a worker, a router and the client all know of iteration stats."""
+"""Iteration stats and cache events: checking a watch, and turning its responses into JSON."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from google.protobuf.message import Message
 
+from splitserve.v1.cache_pb2 import WatchCacheResponse
 from splitserve.v1.stats_pb2 import (
     RequestStage,
     WatchIterationStatsRequest,
@@ -49,3 +50,20 @@ def _describe(message: Message) -> dict[str, Any]:
             value = RequestStage.Name(value).removeprefix("REQUEST_STAGE_").lower()
         data[field.name] = value
     return data
+
+
+def describe_events(response: WatchCacheResponse) -> Iterator[dict[str, Any]]:
+    """`data` has every field of its message, even one that is 0."""
+    for event in response.events:
+        if (kind := event.WhichOneof("data")) is None:  # from a newer worker
+            continue
+        message, data = getattr(event, kind), dict[str, Any](type=kind)
+        for field in message.DESCRIPTOR.fields:
+            value = getattr(message, field.name)
+            data[field.name] = value[:] if field.is_repeated else value
+        yield {
+            "worker": response.worker_id,
+            "event_id": event.event_id,
+            "is_snapshot": event.is_snapshot,
+            "data": data,
+        }

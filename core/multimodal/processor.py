@@ -8,7 +8,7 @@ from splitserve.v1.inference_pb2 import Request
 from splitserve.v1.media_pb2 import Media, MediaInfo
 
 from ..config.limits import MAX_REQUEST_BYTES, Limits
-from ..config.settings import MediaConfig
+from ..config.server import MediaConfig
 from ..protocol.checks import (
     check_finite,
     check_range,
@@ -23,12 +23,12 @@ from ..tenancy.shared_threads import SharedThreads
 from ..tenancy.tenant_cache import TenantCache
 from ..tenancy.tenants import current_tenant, salt_of
 from ..utils.errors import RequestError, invalid, rename_param
-from ..utils.tensors import elements_of, to_tensor
+from ..utils.tensors import elements_of, to_tensor, with_elements
 from .audio import read_audio
-from .gathering import gather_media, refuse_media
 from .grids import Encode, count_rows, grid_for
 from .images import read_image
-from .placing import place_images, place_sequence
+from .outputs import join_entries
+from .placeholders import place_images, place_sequence
 from .urls import over_the_limit, read_url
 
 T = TypeVar("T")
@@ -41,6 +41,8 @@ _SOURCES = {
 }
 _INPUTS = {"text": "text", "speech": "sound"}
 _REMEMBERED_SIZES = 4096
+_BRINGERS = ("media", "multimodal_embedding", "encoder_input_token_ids", "encoder_input_features")
+_OTHERS = ("multimodal_input", "mrope_config", "encoder_output_length", "cross_attention_mask")
 
 
 class MediaProcessor:
@@ -167,3 +169,37 @@ def _hash(media: Media) -> bytes:
 
 def _input_of(info: MediaInfo) -> str:
     return _INPUTS.get(info.WhichOneof("input") or "", "images")
+
+
+def refuse_media(request: Request) -> None:
+    """For a model with no encoder."""
+    for field, _ in request.ListFields():
+        if field.name in _BRINGERS or field.name in _OTHERS:
+            raise invalid(field.name, "cannot be used, because the model takes only a prompt")
+
+
+def gather_media(request: Request, info: MediaInfo, limits: Limits) -> str:
+    """Returns the name of the field that brought them, or nothing if there are none."""
+    given = [field.name for field, _ in request.ListFields() if field.name in _BRINGERS]
+    if given[1:]:
+        refuse_beside(given[0], **{given[1]: True})
+    params = request.context_phase_params
+    if not given and not has_media(request) and params.HasField("multimodal_input"):
+        request.multimodal_input.CopyFrom(params.multimodal_input)
+        if params.HasField("mrope_config"):
+            request.mrope_config.CopyFrom(params.mrope_config)
+    match name := next(iter(given), ""):
+        case "multimodal_embedding":
+            request.media.extend(join_entries(request.multimodal_embedding, name))
+        case "encoder_input_features":
+            request.media.add(features=request.encoder_input_features)
+        case "encoder_input_token_ids":
+            request.media.add(token_ids=with_elements("int32", request.encoder_input_token_ids[:]))
+        case "" if info.HasField("text") and request.input_token_ids:
+            if has_media(request) and request.input_token_ids[0] == limits.vocab_size:
+                return ""  # it was prepared before
+            request.media.add(token_ids=with_elements("int32", request.input_token_ids[:]))
+            name = "input_token_ids"
+    if name not in ("", "media"):
+        request.ClearField(name)  # pyright: ignore[reportArgumentType]
+    return name

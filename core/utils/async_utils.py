@@ -1,0 +1,56 @@
+"""Small helpers for asyncio: a batching queue, polling, and shielding from cancellation."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+
+_POLL_S = 0.005
+_unwatched: set[asyncio.Task[Any]] = set()
+
+
+class Mailbox(Generic[T]):
+    """For one reader on one event loop."""
+
+    def __init__(self) -> None:
+        self._items: list[T] = []
+        self._has_rung = False
+        self._reader: asyncio.Future[None] | None = None  # an `asyncio.Event` costs twice as much
+
+    def put(self, item: T) -> None:
+        self._items.append(item)
+        self.wake()
+
+    def wake(self) -> None:
+        """Make `take` return, even with nothing."""
+        self._has_rung = True
+        if self._reader is not None and not self._reader.done():
+            self._reader.set_result(None)
+
+    async def take(self) -> list[T]:
+        if not self._has_rung:
+            self._reader = asyncio.Future()
+            await self._reader
+        items, self._items, self._has_rung = self._items, [], False
+        return items
+
+
+async def until(condition: Callable[[], object], timeout_s: float = math.inf) -> bool:
+    """False if the time ran out."""
+    deadline = time.monotonic() + timeout_s
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        await asyncio.sleep(_POLL_S)
+    return True
+
+
+async def run_shielded(work: Coroutine[Any, Any, T]) -> T:
+    """For what must not be left half done when its caller hangs up."""
+    _unwatched.add(task := asyncio.create_task(work))
+    task.add_done_callback(_unwatched.discard)
+    task.add_done_callback(lambda task: task.cancelled() or task.exception())
+    return await asyncio.shield(task)
