@@ -225,7 +225,7 @@ class WorkerRegistry(Roster):
 
     def _take_news(self, news: FleetState) -> None:
         for adapter in news.adapters:
-            if self.adapters.note(adapter.entry):
+            if self.adapters.update(adapter.entry):
                 self.on_new_adapter(adapter.entry)
         if news.HasField("weights"):
             for worker in self.workers:
