@@ -1,4 +1,4 @@
-"""The memory of one cache group, and the layouts inside its blocks.
+"""Cache specs and groups, the memory of a group, and the layouts inside its blocks.
 
 A block is contiguous: `[KV head][layer][keys, values]`. Heads come first because a model has far
 fewer of them, so any rank's share of a block is a few long runs.
@@ -17,13 +17,23 @@ Latent attention stores one vector for each token, as its key and its value. Tha
 every backend, and never has eight bits.
 """
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from functools import cached_property
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from splitserve.v1.kv_transfer_pb2 import KV_LAYOUT_PACKED, KV_LAYOUT_TOKEN_MAJOR, KvLayout
+from splitserve.v1.kv_transfer_pb2 import (
+    CACHE_KIND_FULL_ATTENTION,
+    CACHE_KIND_SLIDING_WINDOW,
+    KV_LAYOUT_PACKED,
+    KV_LAYOUT_TOKEN_MAJOR,
+    CacheKind,
+    KvLayout,
+)
 
 from ..core.config.window import NO_WINDOW, Window
 from .memory import CPU, allocate
@@ -38,28 +48,86 @@ def pack_factor(dtype: torch.dtype) -> int:
 
 
 @dataclass(frozen=True)
-class CacheGroup:
-    """Layers whose KV shares a block shape and a block table."""
+class CacheSpec:
+    """What one layer stores in the KV cache of one rank."""
 
-    num_layers: int
     num_kv_heads: int
     head_size: int
     tokens_per_block: int
     dtype: torch.dtype
     layout: KvLayout = KV_LAYOUT_PACKED
     window: Window = NO_WINDOW
-    kv_factor: int = 2  # 1 for a latent
-    is_draft: bool = False  # whether its layers are the draft model's
+    kv_factor: int = 2  # vectors for each token and head: a key and a value, or one latent
+    total_num_kv_heads: int | None = None  # over all ranks; None means `num_kv_heads`
+
+    @property
+    def kind(self) -> CacheKind:
+        return CACHE_KIND_SLIDING_WINDOW if self.window.size else CACHE_KIND_FULL_ATTENTION
 
     @property
     def is_quantized(self) -> bool:
         return self.dtype in LARGEST
 
     @property
-    def block_size_bytes(self) -> int:
+    def head_bytes(self) -> int:
+        """What one KV head of the layer takes in a block."""
         scale_bytes = KV_SCALE_DTYPE.itemsize if self.is_quantized else 0
-        num_vectors = self.num_layers * self.num_kv_heads * self.kv_factor * self.tokens_per_block
-        return num_vectors * (self.head_size * self.dtype.itemsize + scale_bytes)
+        vector_bytes = self.head_size * self.dtype.itemsize + scale_bytes
+        return self.kv_factor * self.tokens_per_block * vector_bytes
+
+
+@dataclass(frozen=True)
+class CacheGroup:
+    """The layers that have one spec. They share blocks, and a block table for each sequence."""
+
+    spec: CacheSpec
+    layers: Sequence[int] = (0,)  # their indices in the whole model
+    stage: range | None = None  # the layers of this rank's pipeline stage; None means all
+    is_draft: bool = False  # whether they are the draft model's
+
+    @cached_property
+    def local_layers(self) -> list[int]:
+        """Those that this rank stores, in their order within a block."""
+        return [layer for layer in self.layers if self.stage is None or layer in self.stage]
+
+    @property
+    def num_layers(self) -> int:
+        """In a block. A stage that has none of the layers still has room for one."""
+        return len(self.local_layers) or 1
+
+    @property
+    def tokens_per_block(self) -> int:
+        return self.spec.tokens_per_block
+
+    @property
+    def window(self) -> Window:
+        return self.spec.window
+
+    @property
+    def block_size_bytes(self) -> int:
+        return self.num_layers * self.spec.num_kv_heads * self.spec.head_bytes
+
+    def with_spec(self, **changes: Any) -> Self:
+        return replace(self, spec=replace(self.spec, **changes))
+
+
+def group_layers(specs: Sequence[CacheSpec], stage: range | None = None) -> list[CacheGroup]:
+    """The cache groups of a model whose layer i has `specs[i]`, the widest window first."""
+    layers = defaultdict[CacheSpec, list[int]](list)
+    for layer, spec in enumerate(specs):
+        layers[spec].append(layer)
+    groups = [CacheGroup(spec, tuple(indices), stage) for spec, indices in layers.items()]
+    return sorted(groups, key=lambda g: (g.window.size != 0, -g.window.size, g.window.num_sinks))
+
+
+def locate_layers(groups: Sequence[CacheGroup]) -> list[tuple[int, int]]:
+    """For each of this rank's layers in order: its group, and its index in that group's blocks."""
+    places = {
+        layer: (index, place)
+        for index, group in enumerate(groups)
+        for place, layer in enumerate(group.local_layers)
+    }
+    return [places[layer] for layer in sorted(places)]
 
 
 class PagedKv:
@@ -67,19 +135,20 @@ class PagedKv:
 
     def __init__(self, group: CacheGroup, blocks: Tensor) -> None:
         self.group = group
+        self.spec = spec = group.spec
         self.blocks = blocks
-        shape = (len(blocks), group.num_kv_heads, group.num_layers, group.kv_factor, -1)
-        heads = blocks.view(group.dtype).view(shape).transpose(1, 2)
+        shape = (len(blocks), spec.num_kv_heads, group.num_layers, spec.kv_factor, -1)
+        heads = blocks.view(spec.dtype).view(shape).transpose(1, 2)
         self.layers = heads.unbind(1)
 
         # Whatever the layout, keys are seen as [token][head_size / pack][pack] and values as
         # [token / pack][pack][head_size].
-        pack, size, length = pack_factor(group.dtype), group.head_size, group.tokens_per_block
+        pack, size, length = pack_factor(spec.dtype), spec.head_size, spec.tokens_per_block
         keys, values = (heads[:, :, :, half, : length * size] for half in (0, -1))
         self._scales = None  # or as [keys, values][token]
-        if group.is_quantized:
+        if spec.is_quantized:
             self._scales = heads[..., length * size :].view(KV_SCALE_DTYPE)
-        if group.layout == KV_LAYOUT_PACKED:
+        if spec.layout == KV_LAYOUT_PACKED:
             self._keys = keys.unflatten(-1, (size // pack, length, pack)).transpose(-3, -2)
             self._values = values.unflatten(-1, (length // pack, size, pack)).transpose(-2, -1)
         else:
@@ -107,7 +176,7 @@ class PagedKv:
         self, layer: int, blocks: Tensor, offsets: Tensor, keys: Tensor, values: Tensor
     ) -> None:
         """Store `[token, head, head_size]` keys and values at each token's block and offset."""
-        pack, dtype = self._pack, self.group.dtype
+        pack, dtype = self._pack, self.spec.dtype
         if self._scales is not None:
             (keys, values), scales = quantize(torch.stack([keys, values]), dtype, KV_SCALE_DTYPE)
             self._scales[:, layer][blocks, :, :, offsets] = scales.permute(1, 2, 0)
@@ -116,7 +185,7 @@ class PagedKv:
 
     def read(self, layer: int, blocks: Tensor) -> tuple[Tensor, Tensor]:
         """The keys and values of these blocks, each as float32 `[head, token, head_size]`."""
-        shape = (self.group.num_kv_heads, -1, self.group.head_size)
+        shape = (self.spec.num_kv_heads, -1, self.spec.head_size)
         keys, values = (x[blocks, layer].transpose(0, 1) for x in (self._keys, self._values))
         key_scales = value_scales = None
         if self._scales is not None:
@@ -139,7 +208,7 @@ class PagedKv:
         staging.copy_(self.blocks[block_ids])
 
     def scatter(self, block_ids: Tensor, staging: Tensor, layout: KvLayout) -> None:
-        staged = PagedKv(replace(self.group, layout=layout), staging.to(self.blocks.device))
+        staged = PagedKv(self.group.with_spec(layout=layout), staging.to(self.blocks.device))
         self._keys[block_ids], self._values[block_ids] = staged._keys, staged._values
         if self._scales is not None and staged._scales is not None:
             self._scales[block_ids] = staged._scales

@@ -157,7 +157,7 @@ class ReferenceKernels:
         self, queries: Tensor, spans: KeySpans, batch: PagedBatch, layer: int, scale: float
     ) -> Tensor:
         group = batch.kv.group
-        heads = queries.unflatten(1, (-1, group.head_size))[:, : group.num_kv_heads]
+        heads = queries.unflatten(1, (-1, group.spec.head_size))[:, : group.spec.num_kv_heads]
         out = queries.new_zeros(heads.shape)
         for token, (first, last) in enumerate(torch.stack([spans.firsts, spans.lasts], 1).tolist()):
             if last < first:
@@ -193,7 +193,7 @@ class ReferenceKernels:
     ) -> Tensor:
         absorbed, queries = (x.unflatten(1, (num_heads, -1)) for x in (absorbed, queries))
         rank = absorbed.shape[2]
-        whole = torch.cat([absorbed, queries[..., rank - batch.kv.group.head_size :]], dim=2)
+        whole = torch.cat([absorbed, queries[..., rank - batch.kv.spec.head_size :]], dim=2)
         return _attend(whole, batch, layer, scale)[..., :rank].flatten(1)
 
     def linear_by_head(self, x: Tensor, stack: LinearStack) -> Tensor:
@@ -313,7 +313,7 @@ def _rotate(heads: Tensor, angles: Tensor, is_interleaved: bool = False) -> None
 
 
 def _store(batch: PagedBatch, layer: int, keys: Tensor, values: Tensor) -> None:
-    length, is_real = batch.kv.group.tokens_per_block, batch.positions != PADDING
+    length, is_real = batch.kv.spec.tokens_per_block, batch.positions != PADDING
     rows, positions = batch.token_rows[is_real], batch.positions[is_real]
     blocks = batch.block_tables[rows, positions // length]
     batch.kv.write(layer, blocks, positions % length, keys[is_real], values[is_real])
@@ -323,7 +323,7 @@ def _attend(
     queries: Tensor, batch: PagedBatch, layer: int, scale: float, soft_cap: float = 0.0
 ) -> Tensor:
     """The queries and the result are `[token, head, head_size]`."""
-    window, out = batch.kv.group.window, queries.new_zeros(queries.shape)
+    window, out = batch.kv.spec.window, queries.new_zeros(queries.shape)
     for start, end in itertools.pairwise(batch.query_starts.tolist()):
         positions = batch.positions[start:end]
         if (num_keys := int(positions[-1]) + 1) == 0:
@@ -351,8 +351,8 @@ def _attend(
 
 def _split_heads(qkv: Tensor, batch: PagedBatch) -> tuple[Tensor, ...]:
     group = batch.kv.group
-    counts = [num_query_heads(qkv, batch), group.num_kv_heads, group.num_kv_heads]
-    return qkv.unflatten(1, (-1, group.head_size)).split(counts, dim=1)
+    counts = [num_query_heads(qkv, batch), group.spec.num_kv_heads, group.spec.num_kv_heads]
+    return qkv.unflatten(1, (-1, group.spec.head_size)).split(counts, dim=1)
 
 
 def _read_seen(
@@ -362,7 +362,7 @@ def _read_seen(
 
     The others are left out rather than masked, since a weight of 0 does not cancel a NaN.
     """
-    length, hidden = kv.group.tokens_per_block, kv.group.window.hidden(first_position)
+    length, hidden = kv.spec.tokens_per_block, kv.spec.window.hidden(first_position)
     runs = [(0, min(hidden.start, num_keys)), (min(hidden.stop, num_keys), num_keys)]
     seen = torch.cat([torch.arange(*run, device=table.device) for run in runs])
     entries, indices = (seen // length).unique_consecutive(return_inverse=True)

@@ -13,7 +13,7 @@ from ..core.config.parallel import Shard
 from ..core.protocol.cache_state import layout_of, on_dp_rank
 from ..kernels.paged_kv import LAYOUTS
 from .backends.reshaped import ReshapedTransport
-from .layout.plan import Blocks, plan_pull
+from .layout.plan import BlockTable, plan_pull
 from .layout.reshape import plan_reshape
 from .layout.staging import BlockForm, StagedTransport
 from .layout.transport import TransferError, Transport, all_ended
@@ -57,7 +57,7 @@ class Route:
             await self._close_links()
             await self._open_links(is_staged=True)
         cell_sizes = [
-            replace(group, num_layers=1, num_kv_heads=1, **form._asdict()).block_size_bytes
+            replace(group.spec, **form._asdict()).head_bytes
             for group, form in zip(pool.groups, self._forms, strict=True)
         ]
         self._link = ReshapedTransport(self._links, self._runs, cell_sizes)
@@ -71,9 +71,12 @@ class Route:
     ) -> int:
         """Fill these blocks, as far as they are on offer. Returns the bytes read."""
         assert self._link is not None
-        pool, groups = self._pool, offer.groups
-        source = Blocks([group.block_ids[:] for group in groups], groups[0].tokens_per_block)
-        destination = Blocks(tables, pool.groups[0].tokens_per_block)
+        pool = self._pool
+        source = [BlockTable(group.block_ids[:], group.tokens_per_block) for group in offer.groups]
+        destination = [
+            BlockTable(table, group.tokens_per_block)
+            for table, group in zip(tables, pool.groups, strict=True)
+        ]
         pieces = plan_pull(source, destination, range(first_token, offer.num_tokens), pool.regions)
         # A stage may have none of a group's layers.
         if pieces := [piece for piece in pieces if self._runs[piece.group]]:

@@ -74,7 +74,7 @@ class Attention:
         return self._time(*self._inputs(num_sequences, length, num_queries))
 
     def measure_prompts(self, targets: Targets, name: str, count: int, length: int) -> None:
-        card, size = self._card, self._kv.group.head_size
+        card, size = self._card, self._kv.spec.head_size
         qkv, batch = self._inputs(count, length, length)
         queries = qkv.view(count, length, -1, size)[:, :, : self._num_heads].transpose(1, 2)
         stored = zip(*(self._kv.read(0, table) for table in batch.block_tables), strict=True)
@@ -90,7 +90,7 @@ class Attention:
 
     def _inputs(self, count: int, length: int, num_queries: int) -> tuple[Tensor, PagedBatch]:
         group = self._kv.group
-        width = (self._num_heads + 2 * group.num_kv_heads) * group.head_size
+        width = (self._num_heads + 2 * group.spec.num_kv_heads) * group.spec.head_size
         batch = shuffled_batch(self._kv, count, length, num_queries)
         return self._card.random(count * num_queries, width), batch
 
@@ -99,7 +99,7 @@ class Attention:
 
         def attend() -> Tensor:
             for layer in range(group.num_layers):
-                out = kernels.attention(qkv, batch, layer, group.head_size**-0.5)
+                out = kernels.attention(qkv, batch, layer, group.spec.head_size**-0.5)
             return out
 
         return self._card.seconds(kernels.record(attend))

@@ -6,7 +6,7 @@ import torch
 from report import Targets
 from torch import Tensor
 
-from splitserve.kernels.paged_kv import CacheGroup
+from splitserve.kernels.paged_kv import CacheGroup, CacheSpec
 
 from .attention import BLOCK, random_pool, shuffled_batch, time_peers, torch_attention
 from .card import Card, compare
@@ -24,7 +24,7 @@ def measure_prompt(
 ) -> None:
     """Ours is timed with the products that absorb, and torch's without those that expand."""
     kernels, (num_heads, rank, size, tail) = card.kernels, shape
-    group = CacheGroup(1, 1, rank + tail, BLOCK, card.dtype, kernels.kv_layout, kv_factor=1)
+    group = CacheGroup(CacheSpec(1, rank + tail, BLOCK, card.dtype, kernels.kv_layout, kv_factor=1))
     kv = random_pool(card, group, length)
     batch = shuffled_batch(kv, 1, length, length)
     queries = card.random(length, num_heads * (size + tail))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from report import Targets
 
-from splitserve.kernels.paged_kv import CacheGroup
+from splitserve.kernels.paged_kv import CacheGroup, CacheSpec
 
 from . import latents
 from .attention import BLOCK, Attention, random_pool
@@ -58,7 +58,7 @@ def measure(card: Card, targets: Targets) -> None:
     with targets.attempt(name := f"{_DEEPSEEK}: experts"):
         _measure_experts(card, targets, name, sizes.deepseek_experts, sizes, limits)
     with targets.attempt(name := f"{_QWEN}: prompt attention"):
-        group = CacheGroup(1, *kv_heads, BLOCK, card.dtype, card.kernels.kv_layout)
+        group = CacheGroup(CacheSpec(*kv_heads, BLOCK, card.dtype, card.kernels.kv_layout))
         attention = Attention(card, random_pool(card, group, length), num_heads)
         attention.measure_prompts(targets, name, 1, length)
 

@@ -1,6 +1,11 @@
 """Whether one worker's KV is of use to another."""
 
-from splitserve.v1.kv_transfer_pb2 import CacheState
+from splitserve.v1.kv_transfer_pb2 import (
+    CACHE_KIND_FULL_ATTENTION,
+    CACHE_KIND_SLIDING_WINDOW,
+    CacheKind,
+    CacheState,
+)
 
 from ..config.parallel import ParallelConfig
 
@@ -32,6 +37,8 @@ def find_mismatch(a: CacheState, b: CacheState, allows_versions: bool = False) -
         return "different draft models (speculative_config.speculative_model)"
     if _windows(a) != _windows(b):
         return "different kv_cache_config.max_attention_window or sink_token_length"
+    if _kinds(a) != _kinds(b):
+        return "different kinds of KV cache"
     return None if _shapes(a) == _shapes(b) else "different KV shapes"
 
 
@@ -50,6 +57,14 @@ def is_either_updated(a: CacheState, b: CacheState) -> bool:
 
 def _windows(state: CacheState) -> list[object]:
     return [(group.window, group.num_sink_tokens) for group in state.groups]
+
+
+def _kinds(state: CacheState) -> list[CacheKind]:
+    """A worker that states no kind has only those that a group's window implies."""
+    return [
+        g.kind or (CACHE_KIND_SLIDING_WINDOW if g.window else CACHE_KIND_FULL_ATTENTION)
+        for g in state.groups
+    ]
 
 
 def _shapes(state: CacheState) -> list[object]:

@@ -68,7 +68,7 @@ def _root_hash(model: Model, config: KvCacheConfig) -> bytes:
 
 def _fingerprint(model: Model, kv: list[PagedKv], root_hash: bytes) -> bytes:
     sizes = [each.group.block_size_bytes for each in kv]
-    form = (FORMAT_VERSION, describe_arithmetic(model.kernels), kv[0].group.layout, *sizes)
+    form = (FORMAT_VERSION, describe_arithmetic(model.kernels), kv[0].group.spec.layout, *sizes)
     return hashlib.sha256(root_hash + " ".join(map(str, form)).encode()).digest()
 
 

@@ -140,10 +140,17 @@ def open_pool(
 ) -> Transports:
     if is_loopback(host):
         keep_ucx_on_loopback()
-    transfer, config_digest = settings.cache_transceiver_config, model.parameters.config_digest
-    num_staged = transfer.max_tokens_in_buffer
-    pool = LocalPool(worker_id, kv, model.kernels, model.digest, num_staged, config_digest)
-    pool.place(shard, model)
+    transfer = settings.cache_transceiver_config
+    pool = LocalPool(
+        worker_id,
+        kv,
+        model.kernels,
+        model.digest,
+        transfer.max_tokens_in_buffer,
+        config_digest=model.parameters.config_digest,
+        draft_digest=model.draft.parameters.config_digest if model.draft else b"",
+        shard=shard,
+    )
     return Transports(pool, transfer.backend, access.dialer, host)
 
 

@@ -21,13 +21,13 @@ from ...core.utils.errors import SetupError, first_line
 from ...core.utils.network import join_address
 from ...generation_server.peers import Peers
 from ...generation_server.pull import Pull
-from ...kernels.paged_kv import CacheGroup, PagedKv
+from ...kernels.paged_kv import CacheGroup, CacheSpec, PagedKv
 from ...kernels.selection import select_kernels
 from ...kvtransfer.backends.nixl_agent import keep_ucx_on_loopback
 from ...kvtransfer.layout.state import LocalPool
 from ...kvtransfer.transports import Transports
 
-_GROUP = CacheGroup(30, 3, 64, 32, torch.bfloat16)  # the default model's
+_GROUP = CacheGroup(CacheSpec(3, 64, 32, torch.bfloat16), range(30))  # the default model's
 _BLOCKS = list(range(128))
 _BACKENDS: tuple[TransferBackend, ...] = ("NIXL", "UCXX", "GRPC")
 _NUM_LEASES = len(_BACKENDS) + 1

@@ -75,9 +75,9 @@ class CpuKernels(CpuLogits):
         pass
 
     def check_cache(self, group: CacheGroup) -> None:
-        if group.kv_factor == 1 and (group.is_quantized or group.window.size):
+        if group.spec.kv_factor == 1 and (group.spec.is_quantized or group.window.size):
             raise SetupError("Latent attention works with neither eight-bit KV nor a window.")
-        if group.dtype not in DTYPE_CODES:
+        if group.spec.dtype not in DTYPE_CODES:
             raise SetupError("kv_cache_config.dtype: fp8 needs a GPU. On a CPU, use int8.")
 
     def pack(
@@ -175,7 +175,7 @@ class CpuKernels(CpuLogits):
         self, qkv: Tensor, batch: PagedBatch, layer: int, scale: float, soft_cap: float = 0.0
     ) -> Tensor:
         num_heads = num_query_heads(qkv, batch)
-        out = self._empty(qkv.shape[0], num_heads * batch.kv.group.head_size)
+        out = self._empty(qkv.shape[0], num_heads * batch.kv.spec.head_size)
         self._native.paged_attention(
             qkv.data_ptr(), out.data_ptr(), self._describe(batch), layer, num_heads, scale, soft_cap
         )
@@ -185,9 +185,9 @@ class CpuKernels(CpuLogits):
         self, queries: Tensor, spans: KeySpans, batch: PagedBatch, layer: int, scale: float
     ) -> Tensor:
         (num_rows, width), group = queries.shape, batch.kv.group
-        out = self._empty(num_rows, group.num_kv_heads * group.head_size)
+        out = self._empty(num_rows, group.spec.num_kv_heads * group.spec.head_size)
         own = map(address, (queries, out, spans.firsts, spans.lasts, spans.bias, spans.bias_starts))
-        sizes = layer, width // group.head_size, spans.bias_stride
+        sizes = layer, width // group.spec.head_size, spans.bias_stride
         self._native.span_attention(*own, self._describe(batch), *sizes, scale)
         return out
 

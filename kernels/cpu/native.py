@@ -78,12 +78,12 @@ def describe_batch(batch: PagedBatch) -> PagedBatchStruct:
     group = batch.kv.group
     return PagedBatchStruct(
         pool=batch.kv.blocks.data_ptr(),
-        dtype=DTYPE_CODES[group.dtype],
+        dtype=DTYPE_CODES[group.spec.dtype],
         num_layers=group.num_layers,
-        num_kv_heads=group.num_kv_heads,
-        head_size=group.head_size,
+        num_kv_heads=group.spec.num_kv_heads,
+        head_size=group.spec.head_size,
         tokens_per_block=group.tokens_per_block,
-        kv_factor=group.kv_factor,
+        kv_factor=group.spec.kv_factor,
         block_tables=batch.block_tables.data_ptr(),
         table_stride=batch.block_tables.stride(0),
         positions=batch.positions.data_ptr(),

@@ -80,14 +80,14 @@ class TritonKernels:
             raise SetupError("Triton's interpreter cannot multiply bfloat16. Set dtype to float16.")
 
     def check_cache(self, group: CacheGroup) -> None:
-        if group.dtype == torch.float8_e4m3fn and not self._chip.has_fp8:
+        if group.spec.dtype == torch.float8_e4m3fn and not self._chip.has_fp8:
             raise SetupError(
                 f"kv_cache_config.dtype: fp8 needs compute capability {FIRST_WITH_FP8 / 10}, and "
                 f"this GPU has {self._chip.capability / 10}. Use int8, which is as small."
             )
-        if group.kv_factor == 1 and group.head_size > MAX_LATENT_SIZE:
+        if group.spec.kv_factor == 1 and group.spec.head_size > MAX_LATENT_SIZE:
             raise SetupError(
-                f"The model's latents have {group.head_size} elements; "
+                f"The model's latents have {group.spec.head_size} elements; "
                 f"a GPU takes {MAX_LATENT_SIZE}."
             )
 
@@ -161,7 +161,7 @@ class TritonKernels:
     def attention(
         self, qkv: Tensor, batch: PagedBatch, layer: int, scale: float, soft_cap: float = 0.0
     ) -> Tensor:
-        out = qkv.new_empty(len(qkv), num_query_heads(qkv, batch) * batch.kv.group.head_size)
+        out = qkv.new_empty(len(qkv), num_query_heads(qkv, batch) * batch.kv.spec.head_size)
         arguments, num_decodes = (qkv, out, batch, layer, scale, soft_cap), self._num_split(batch)
         if num_decodes:
             decode_attention(*arguments, self._chip.num_multiprocessors)

@@ -63,20 +63,20 @@ def move_blocks(
 ) -> None:
     """`layout` is that of the bytes in `staging`, but a latent is token-major everywhere."""
     group = kv.group
-    is_packed = layout == KV_LAYOUT_PACKED and group.kv_factor == 2
-    block_stride = group.block_size_bytes // group.dtype.itemsize
+    is_packed = layout == KV_LAYOUT_PACKED and group.spec.kv_factor == 2
+    block_stride = group.block_size_bytes // group.spec.dtype.itemsize
     launch(
         _move_blocks,
         (min(_MOST_PROGRAMS, len(block_ids) * ceil_div(block_stride, _TILE)),),
-        kv.blocks.view(group.dtype),
+        kv.blocks.view(group.spec.dtype),
         block_ids,
-        staging.view(group.dtype),
+        staging.view(group.spec.dtype),
         len(block_ids),
         BLOCK_STRIDE=block_stride,
         HALF_STRIDE=half_stride(group),
-        HEAD_SIZE=group.head_size,
+        HEAD_SIZE=group.spec.head_size,
         TOKENS_PER_BLOCK=group.tokens_per_block,
-        PACK=pack_factor(group.dtype) if is_packed else 0,
+        PACK=pack_factor(group.spec.dtype) if is_packed else 0,
         IS_GATHER=is_gather,
         TILE=_TILE,
         num_warps=8,

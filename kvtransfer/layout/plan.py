@@ -25,30 +25,35 @@ class Piece(NamedTuple):
         return memory[self.destination_offset :][: self.size_bytes]
 
 
-class Blocks(NamedTuple):
-    """Where one worker keeps a prompt. A negative id is a block that it lacks, or does not want."""
+class BlockTable(NamedTuple):
+    """Where a worker keeps one group's KV of a prompt."""
 
-    tables: Sequence[Sequence[int]]
+    block_ids: Sequence[int]  # negative for a block that the worker lacks, or does not want
     tokens_per_block: int
 
-    def place(self, group: int, token: int, token_bytes: int) -> tuple[int, int]:
+    def locate(self, token: int, token_bytes: int) -> tuple[int, int]:
         index, offset = divmod(token, self.tokens_per_block)
-        return self.tables[group][index], offset * token_bytes
+        return self.block_ids[index], offset * token_bytes
 
 
 def plan_pull(
-    source: Blocks, destination: Blocks, tokens: range, regions: Sequence[Region]
+    source: Sequence[BlockTable],
+    destination: Sequence[BlockTable],
+    tokens: range,
+    regions: Sequence[Region],
 ) -> list[Piece]:
-    """A piece for each of the smaller blocks that has some of these tokens.
+    """For each group, a piece for each of the smaller blocks that has some of these tokens.
 
     Offsets count as if a block's tokens lay end to end. They do not, so between blocks of two
     sizes the pieces must go through staging.
     """
-    step, pieces = min(source.tokens_per_block, destination.tokens_per_block), []
+    pieces = []
     for group, region in enumerate(regions):
-        token_bytes = region.shape[1] // destination.tokens_per_block
+        tables = source[group], destination[group]
+        step = min(table.tokens_per_block for table in tables)
+        token_bytes = region.shape[1] // destination[group].tokens_per_block
         for token in range(tokens.start // step * step, tokens.stop if tokens else 0, step):
-            theirs, ours = (side.place(group, token, token_bytes) for side in (source, destination))
+            theirs, ours = (table.locate(token, token_bytes) for table in tables)
             if theirs[0] >= 0 and ours[0] >= 0:
                 pieces.append(Piece(group, *theirs, *ours, step * token_bytes))
     return pieces

@@ -7,7 +7,6 @@ import asyncio
 import itertools
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -41,13 +40,16 @@ class Staging:
     def __init__(self, kv: list[PagedKv], kernels: Kernels, max_tokens: int) -> None:
         self._kv = kv
         self._kernels = kernels
-        self.lane_blocks = max(1, max_tokens // kv[0].group.tokens_per_block // _NUM_LANES)
-        num_blocks = _NUM_LANES * self.lane_blocks
-        sizes = [num_blocks * group.group.block_size_bytes for group in kv]
+        self._lane_blocks = [
+            max(1, max_tokens // x.spec.tokens_per_block // _NUM_LANES) for x in kv
+        ]
         mend = "Lower cache_transceiver_config.max_tokens_in_buffer."
         with if_gpu_is_full("pinning host memory for staging", mend):
             self.regions: list[Region] = [
-                allocate_staging(size, kernels.device).view(num_blocks, -1) for size in sizes
+                allocate_staging(
+                    _NUM_LANES * count * x.group.block_size_bytes, kernels.device
+                ).view(_NUM_LANES * count, -1)
+                for x, count in zip(kv, self._lane_blocks, strict=True)
             ]
         self._free_lanes = asyncio.Queue[int]()
         for lane in range(1, _NUM_LANES):
@@ -65,16 +67,17 @@ class Staging:
 
     async def export(self, group: int, block_ids: Sequence[int]) -> AsyncGenerator[Tensor]:
         """Each block's bytes. They are copied out of the lane, which no slow reader can hold up."""
-        for start in range(0, len(block_ids), self.lane_blocks):
+        for start in range(0, len(block_ids), self._lane_blocks[group]):
             if self._is_closed:
                 raise TransferError("the owner's pool is released")
-            batch = block_ids[start : start + self.lane_blocks]
+            batch = block_ids[start : start + self._lane_blocks[group]]
             for block in await asyncio.wrap_future(self._thread.submit(self._gather, group, batch)):
                 yield block
 
     def batches(self, pieces: list[Piece], form: BlockForm) -> Iterator[list[Piece]]:
         """Pieces of one group, by as many of the owner's blocks as fit in a lane, or by one."""
-        lane_tokens = self.lane_blocks * self._kv[0].group.tokens_per_block
+        group = pieces[0].group
+        lane_tokens = self._lane_blocks[group] * self._kv[group].spec.tokens_per_block
         by_block = (list(run) for _, run in itertools.groupby(pieces, lambda p: p.source_block))
         while runs := list(
             itertools.islice(by_block, max(1, lane_tokens // form.tokens_per_block))
@@ -85,10 +88,10 @@ class Staging:
         self, link: Transport, lease_id: bytes, batch: list[Piece], form: BlockForm
     ) -> None:
         """Over a link into `regions`, and from there into the pool."""
-        lane = await self._free_lanes.get()
+        group, lane = batch[0].group, await self._free_lanes.get()
         try:
-            first = lane * self.lane_blocks
-            if form.tokens_per_block != self._kv[0].group.tokens_per_block:
+            first = lane * self._lane_blocks[group]
+            if form.tokens_per_block != self._kv[group].spec.tokens_per_block:
                 await self._receive_resized(link, lease_id, batch, form, first)
                 return
             staged = [piece._replace(destination_block=first + i) for i, piece in enumerate(batch)]
@@ -102,9 +105,9 @@ class Staging:
     ) -> None:
         """The owner's blocks move whole, since a token's bytes lie all over its block."""
         group, block_ids = batch[0].group, list(dict.fromkeys(p.source_block for p in batch))
-        theirs = replace(self._kv[group].group, **form._asdict())
+        theirs = self._kv[group].group.with_spec(**form._asdict())
         lane, size = (
-            self.regions[group][first:][: self.lane_blocks].view(-1),
+            self.regions[group][first:][: self._lane_blocks[group]].view(-1),
             theirs.block_size_bytes,
         )
         if size <= len(lane):

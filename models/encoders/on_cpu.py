@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ...kernels.cpu.backend import CpuKernels
 from ...kernels.interface import BIAS_SLACK, Activation, KeySpans, PagedBatch
-from ...kernels.paged_kv import CacheGroup, PagedKv
+from ...kernels.paged_kv import CacheGroup, CacheSpec, PagedKv
 from ..transformers_backend.weights import PackedWeight
 
 _ATTENTION = "splitserve_whole"
@@ -73,7 +73,7 @@ class OnCpu:
 
     def _make_batch(self, count: int, num_heads: int, size: int) -> PagedBatch:
         """One sequence, in row 0, with a pool of its own that each layer overwrites."""
-        group = CacheGroup(1, num_heads, size, _TOKENS_PER_BLOCK, self._dtype)
+        group = CacheGroup(CacheSpec(num_heads, size, _TOKENS_PER_BLOCK, self._dtype))
         kv = PagedKv.allocate(group, num_blocks := -(-count // _TOKENS_PER_BLOCK))
         positions, table = (torch.arange(n, dtype=torch.int32) for n in (count, num_blocks))
         ends = torch.tensor([0, count], dtype=torch.int32)

@@ -14,12 +14,12 @@ from ...core.config.window import Window
 from ...core.utils.errors import SetupError
 from ...kernels.interface import Kernels, Linear, PagedBatch, activation_dtype
 from ...kernels.low_rank import LowRankBatch
-from ...kernels.paged_kv import CacheGroup
+from ...kernels.paged_kv import CacheGroup, CacheSpec, group_layers, locate_layers
 from ...kernels.quantization import KV_DTYPES
 from ..config.decoder_config import DecoderConfig
 from ..weights.lora import Site
 from ..weights.parameters import Parameters
-from .model import Dimensions, Inputs, Model, group_windows
+from .model import Dimensions, Inputs, Model
 from .parts import Embedding, Layer, Norm, Step
 
 
@@ -62,8 +62,7 @@ class Decoder:
     @functools.cached_property
     def cache_places(self) -> list[tuple[int, int]]:
         """Each layer's cache group, and its index among this stage's layers of that group."""
-        groups, own = group_windows(self.windows), [self.windows[x.index] for x in self.layers]
-        return [(groups.index(window), own[:i].count(window)) for i, window in enumerate(own)]
+        return locate_layers(self.cache_groups(1))  # the same for any block size and dtype
 
     def with_draft(self, draft: Model) -> "Decoder":
         return replace(self, draft=draft)
@@ -80,22 +79,30 @@ class Decoder:
         return replace(self, windows=windows)
 
     def cache_groups(self, tokens_per_block: int, dtype_name: str = "auto") -> list[CacheGroup]:
-        c, dtype = self.config, KV_DTYPES.get(dtype_name, self.dtype)
-        num_heads = len(self.shard.heads.of(c.num_kv_heads))
-        own = [self.windows[layer.index] for layer in self.layers]
-        group = CacheGroup(
-            len(own), num_heads, c.head_size, tokens_per_block, dtype, self.kernels.kv_layout
-        )
-        if c.latent is None:
-            windows = group_windows(self.windows)
-            return [replace(group, num_layers=own.count(w) or 1, window=w) for w in windows]
-        if group.is_quantized:
+        dtype, layers = KV_DTYPES.get(dtype_name, self.dtype), range(self.config.num_layers)
+        specs = [self._cache_spec(layer, tokens_per_block, dtype) for layer in layers]
+        if self.config.latent and specs[0].is_quantized:
             raise SetupError(
                 f"kv_cache_config.dtype is {dtype_name}, but the model has latent attention (MLA), "
                 "whose cache cannot have eight bits. Set it to auto."
             )
+        return group_layers(specs, self.shard.layers(len(layers)))
+
+    def _cache_spec(self, layer: int, tokens_per_block: int, dtype: torch.dtype) -> CacheSpec:
+        c = self.config
+        spec = CacheSpec(
+            num_kv_heads=len(self.shard.heads.of(c.num_kv_heads)),
+            total_num_kv_heads=c.num_kv_heads,
+            head_size=c.head_size,
+            tokens_per_block=tokens_per_block,
+            dtype=dtype,
+            layout=self.kernels.kv_layout,
+            window=self.windows[layer],
+        )
+        if c.latent is None:
+            return spec
         size = c.latent.rank + c.latent.rotary_size
-        return [replace(group, head_size=size, layout=KV_LAYOUT_TOKEN_MAJOR, kv_factor=1)]
+        return replace(spec, head_size=size, layout=KV_LAYOUT_TOKEN_MAJOR, kv_factor=1)
 
     def forward(self, inputs: Inputs) -> Tensor:
         kernels, residual, x = self.kernels, self._first_residual(inputs), None

@@ -106,10 +106,7 @@ class Model(Protocol):
         ...
 
     def cache_groups(self, tokens_per_block: int, dtype_name: str = "auto") -> list[CacheGroup]:
-        """One for each of `group_windows`, with this shard's heads and layers.
-
-        A group of which this stage has no layer still gets room for one.
-        """
+        """The layers, grouped by the `CacheSpec` that each has on this rank."""
         ...
 
     def forward(self, inputs: Inputs) -> Tensor:
@@ -122,8 +119,3 @@ class Model(Protocol):
     def logits(self, hidden_states: Tensor, loras: LowRankBatch | None = None) -> Tensor:
         """Over this shard's part of the vocabulary."""
         ...
-
-
-def group_windows(windows: Sequence[Window]) -> list[Window]:
-    """The window of each cache group, the widest first."""
-    return sorted(set(windows), key=lambda w: (w.size != 0, -w.size, w.num_sinks))

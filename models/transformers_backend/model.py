@@ -16,13 +16,13 @@ from ...core.utils.errors import SetupError
 from ...kernels.interface import Kernels, activation_dtype
 from ...kernels.low_rank import LowRankBatch
 from ...kernels.memory import if_gpu_is_full
-from ...kernels.paged_kv import CacheGroup
+from ...kernels.paged_kv import CacheGroup, CacheSpec, group_layers, locate_layers
 from ...kernels.quantization import KV_DTYPES
 from ...kernels.reference import ReferenceKernels
 from ..config.checkpoint import Checkpoint
 from ..config.transformers_check import check_layer_types, does_not_fit
 from ..layers.decoder import narrower
-from ..layers.model import Dimensions, Inputs, Model, group_windows
+from ..layers.model import Dimensions, Inputs, Model
 from ..weights.lora import Site
 from ..weights.parameters import Parameters
 from ..weights.reader import digest_of
@@ -69,12 +69,9 @@ class HostedModel:
         return replace(self, windows=windows)
 
     def cache_groups(self, tokens_per_block: int, dtype_name: str = "auto") -> list[CacheGroup]:
-        (count, size), dtype = self.heads, KV_DTYPES.get(dtype_name, self.dtype)
-        shape = (count, size, tokens_per_block, dtype)
-        return [
-            CacheGroup(self.windows.count(window), *shape, self.kernels.kv_layout, window)
-            for window in group_windows(self.windows)
-        ]
+        dtype = KV_DTYPES.get(dtype_name, self.dtype)
+        spec = CacheSpec(*self.heads, tokens_per_block, dtype, self.kernels.kv_layout)
+        return group_layers([replace(spec, window=window) for window in self.windows])
 
     def forward(self, inputs: Inputs) -> Tensor:
         kernels, dtype = self.kernels, activation_dtype(self.kernels, self.dtype)
@@ -105,8 +102,7 @@ class HostedModel:
     @cached_property
     def _cache_places(self) -> list[tuple[int, int]]:
         """Each layer's cache group, and its index within that."""
-        groups = group_windows(self.windows)
-        return [(groups.index(w), self.windows[:i].count(w)) for i, w in enumerate(self.windows)]
+        return locate_layers(self.cache_groups(1))  # the same for any block size and dtype
 
     @cached_property
     def _no_angles(self) -> Tensor:

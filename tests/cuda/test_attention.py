@@ -24,7 +24,7 @@ from hypothesis import strategies as st
 from splitserve.core.config.window import NO_WINDOW, Window
 from splitserve.kernels.interface import PADDING, HeadNorm, PagedBatch
 from splitserve.kernels.memory import allocate_staging
-from splitserve.kernels.paged_kv import CacheGroup, PagedKv
+from splitserve.kernels.paged_kv import CacheGroup, CacheSpec, PagedKv
 from splitserve.kernels.quantization import KV_SCALE_DTYPE, LARGEST, dequantize, quantize
 from splitserve.kernels.selection import describe_arithmetic
 from splitserve.v1.kv_transfer_pb2 import KV_LAYOUT_TOKEN_MAJOR
@@ -71,7 +71,10 @@ class Scene:
         (num_heads, num_kv_heads), size = heads
         self.chunks, self.norm_offset, self.soft_cap = chunks, norm_offset, soft_cap
         self.group = CacheGroup(
-            2, num_kv_heads, size, block_size, kv_dtype or dtype, KV_LAYOUT_TOKEN_MAJOR, window
+            CacheSpec(
+                num_kv_heads, size, block_size, kv_dtype or dtype, KV_LAYOUT_TOKEN_MAJOR, window
+            ),
+            range(2),
         )
         longest = max(start + length for start, length in chunks) + 1
         width = longest // block_size + 1
@@ -98,7 +101,7 @@ class Scene:
         window, length = self.group.window, self.group.tokens_per_block
         table = self.tables[row].clone()
         if hidden := window.hidden(position):
-            shape = (len(hidden), self.group.num_kv_heads, self.group.head_size)
+            shape = (len(hidden), self.group.spec.num_kv_heads, self.group.spec.head_size)
             positions, nans = ints(hidden), torch.full(shape, torch.nan, device=DEVICE)
             kv.write(LAYER, table[positions // length], positions % length, nans, nans)
             table[list(window.hidden_blocks(position, length))] = 0
@@ -129,7 +132,7 @@ class Scene:
         is_skipped = (self.group.window.size or len(qkv) > 30) and not ON_GPU
         writer = REFERENCE if is_skipped else kernels
         writer.rotary_cache_write(qkv, self.angles, norm, batch, LAYER)
-        batch, scale = replace(batch, kv=stored or kv), self.group.head_size**-0.5
+        batch, scale = replace(batch, kv=stored or kv), self.group.spec.head_size**-0.5
         return kernels.attention(qkv, batch, LAYER, scale, self.soft_cap)
 
 

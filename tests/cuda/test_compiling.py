@@ -8,7 +8,6 @@ import os
 import re
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -23,7 +22,7 @@ from triton.compiler import make_backend
 from splitserve.core.utils.errors import SetupError
 from splitserve.kernels.cuda.backend import TritonKernels
 from splitserve.kernels.cuda.common.chip import Chip
-from splitserve.kernels.paged_kv import CacheGroup
+from splitserve.kernels.paged_kv import CacheGroup, CacheSpec
 
 ROOT = Path(__file__).parents[2]
 SUPPORT = ROOT / "tests" / "support"
@@ -179,7 +178,7 @@ def test_a_window_recompiles_only_attention():
 
 
 def test_fp8_is_refused_on_the_chips_for_which_triton_lacks_it():
-    group = CacheGroup(1, 1, 64, 16, torch.float8_e4m3fn)
+    group = CacheGroup(CacheSpec(1, 64, 16, torch.float8_e4m3fn))
     for capability in (80, 86, 89, 90):
         kernels = TritonKernels(torch.device("meta"), False, Chip(capability, 132))
         target = GPUTarget("cuda", capability, 32)
@@ -188,7 +187,7 @@ def test_fp8_is_refused_on_the_chips_for_which_triton_lacks_it():
         refusal = pytest.raises(SetupError, match=rf"fp8 needs .* has {capability / 10}. Use int8")
         with contextlib.nullcontext() if has_fp8 else refusal:
             kernels.check_cache(group)
-        kernels.check_cache(replace(group, dtype=torch.int8))
+        kernels.check_cache(group.with_spec(dtype=torch.int8))
 
 
 @pytest.mark.release

@@ -6,13 +6,13 @@ from gpu import DEVICE, ints, randn, triton_kernels
 from gpu_matrices import QUANTIZED, kernels_for, pack_both
 
 from splitserve.kernels.interface import LatentRotary, PagedBatch, Routing, SamplingTable
-from splitserve.kernels.paged_kv import CacheGroup, PagedKv
+from splitserve.kernels.paged_kv import CacheGroup, CacheSpec, PagedKv
 
 each_mode = pytest.mark.parametrize("is_deterministic", [False, True])
 
 
 def empty_batch(kernels, kv_factor):
-    group = CacheGroup(1, 1, 16, 16, torch.float32, kernels.kv_layout, kv_factor=kv_factor)
+    group = CacheGroup(CacheSpec(1, 16, 16, torch.float32, kernels.kv_layout, kv_factor=kv_factor))
     kv = PagedKv.allocate(group, 1, kernels.device)
     return PagedBatch(kv, ints([0])[None], ints([]), ints([]), query_starts=ints([0]))
 

@@ -8,7 +8,7 @@ from gpu import DEVICE, DTYPES, REFERENCE, assert_close, each_dtype, ints, randn
 
 from splitserve.core.utils.errors import SetupError
 from splitserve.kernels.interface import PADDING, LatentRotary, PagedBatch
-from splitserve.kernels.paged_kv import CacheGroup, PagedKv
+from splitserve.kernels.paged_kv import CacheGroup, CacheSpec, PagedKv
 from splitserve.v1.kv_transfer_pb2 import KV_LAYOUT_TOKEN_MAJOR
 
 LAYER, BLOCK, UNTURNED = 1, 16, 12
@@ -16,7 +16,9 @@ PAD = range(PADDING, 0)
 
 
 def latent_group(size, dtype):
-    return CacheGroup(3, 1, size, BLOCK, dtype, KV_LAYOUT_TOKEN_MAJOR, kv_factor=1)
+    return CacheGroup(
+        CacheSpec(1, size, BLOCK, dtype, KV_LAYOUT_TOKEN_MAJOR, kv_factor=1), range(3)
+    )
 
 
 class Scene:
@@ -60,7 +62,7 @@ class Scene:
         inputs = [torch.cat([each[row][part] for row, part in parts]) for each in self.inputs]
         absorbed, queries, latents = (x.float() if kernels is REFERENCE else x for x in inputs)
         kernels.latent_cache_write(queries, latents, self.rotary, batch, LAYER)
-        scale = self.group.head_size**-0.5
+        scale = self.group.spec.head_size**-0.5
         return kernels.latent_attention(
             absorbed, queries, self.rotary.num_heads, batch, LAYER, scale
         )

@@ -1,7 +1,5 @@
 """The kernels that treat each token alone, and those that move blocks, against the reference."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from gpu import (
@@ -18,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from splitserve.kernels.memory import allocate_staging
-from splitserve.kernels.paged_kv import CacheGroup, PagedKv
+from splitserve.kernels.paged_kv import CacheGroup, CacheSpec, PagedKv
 from splitserve.v1.kv_transfer_pb2 import KV_LAYOUT_PACKED, KV_LAYOUT_TOKEN_MAJOR
 
 few = settings(max_examples=10)
@@ -104,15 +102,17 @@ def test_blocks_scatter_from_either_layout_and_gather_back(
     dtype, layout, head_size, tokens_per_block, block_ids
 ):
     kernels, device = triton_kernels(), torch.device(DEVICE)
-    group = CacheGroup(2, 3, head_size, tokens_per_block, dtype, KV_LAYOUT_TOKEN_MAJOR)
+    group = CacheGroup(
+        CacheSpec(3, head_size, tokens_per_block, dtype, KV_LAYOUT_TOKEN_MAJOR), range(2)
+    )
     kv, count = PagedKv.allocate(group, 6, device), len(block_ids)
     staging = allocate_staging(count * group.block_size_bytes, device).view(count, -1)
     generator = torch.Generator().manual_seed(count)
-    if group.is_quantized:
+    if group.spec.is_quantized:
         staging.random_(0, 0x70, generator=generator)  # finite, as elements and as scales
     else:
         staging.view(dtype).normal_(generator=generator)
-    sent = PagedKv(replace(group, layout=layout), staging.clone())
+    sent = PagedKv(group.with_spec(layout=layout), staging.clone())
     kernels.scatter_blocks(kv, ints(block_ids), staging, layout)
     for layer in range(2):
         for ours, theirs in zip(
@@ -124,14 +124,16 @@ def test_blocks_scatter_from_either_layout_and_gather_back(
     kernels.gather_blocks(kv, ints(reversed(block_ids)), staging)
     expected = kv.blocks[block_ids[::-1]].cpu()  # on a GPU, this waits for the gather too
     assert torch.equal(staging, expected)
-    on_cpu = PagedKv.allocate(replace(group, layout=layout), count)
+    on_cpu = PagedKv.allocate(group.with_spec(layout=layout), count)
     on_cpu.scatter(torch.arange(count).flip(0), staging, KV_LAYOUT_TOKEN_MAJOR)
     assert torch.equal(on_cpu.blocks, sent.blocks)
 
 
 def test_latents_are_staged_as_they_are_whatever_the_senders_layout():
     kernels, device = triton_kernels(), torch.device(DEVICE)
-    group = CacheGroup(3, 1, 24, 16, torch.bfloat16, KV_LAYOUT_TOKEN_MAJOR, kv_factor=1)
+    group = CacheGroup(
+        CacheSpec(1, 24, 16, torch.bfloat16, KV_LAYOUT_TOKEN_MAJOR, kv_factor=1), range(3)
+    )
     kv = PagedKv.allocate(group, 3, device)
     staging = allocate_staging(2 * group.block_size_bytes, device).view(2, -1)
     sent = staging.random_(0, 0x70).clone()

@@ -23,7 +23,7 @@ from splitserve.core.utils.errors import SetupError
 from splitserve.kernels.cpu import native
 from splitserve.kernels.cpu.activations import Activations
 from splitserve.kernels.interface import HeadNorm, PagedBatch
-from splitserve.kernels.paged_kv import CacheGroup, PagedKv
+from splitserve.kernels.paged_kv import CacheGroup, CacheSpec, PagedKv
 from splitserve.kernels.quantization import dequantize, quantize_weight
 from splitserve.kernels.selection import select_kernels
 
@@ -84,7 +84,7 @@ def test_int8_sums_do_not_overflow_and_zeros_stay_zeros(name, depth):
 def attend(kernels, group, sequences, chunk_size, angles, norm, soft_cap):
     def step(qkv, batch):
         kernels.rotary_cache_write(qkv, angles, norm, batch, layer=1)
-        return kernels.attention(qkv, batch, 1, group.head_size**-0.5, soft_cap)
+        return kernels.attention(qkv, batch, 1, group.spec.head_size**-0.5, soft_cap)
 
     return in_chunks(step, group, sequences, chunk_size)
 
@@ -126,7 +126,10 @@ def test_attention_is_right_and_the_same_in_any_chunks(
     if norm_offset is not None:
         norm = HeadNorm(*(torch.rand(2, head_size) - norm_offset), 1e-6, norm_offset)
     options = angles, norm, soft_cap
-    groups = [CacheGroup(2, num_kv_heads, head_size, size, dtype) for size in block_sizes]
+    groups = [
+        CacheGroup(CacheSpec(num_kv_heads, head_size, size, dtype), range(2))
+        for size in block_sizes
+    ]
 
     whole = attend(select_kernels(name, 3), groups[0], sequences, 1000, *options)
     expected = attend(REFERENCE, groups[0], sequences, 1000, *options)
@@ -144,7 +147,7 @@ def test_the_cache_is_rounded_and_laid_out_as_the_reference_does(name, dtype):
     no_turn = torch.cat([torch.ones(32, 8), torch.zeros(32, 8)], dim=1)
     pools = []
     for kernels in (select_kernels(name, 1), REFERENCE):
-        kv = PagedKv.allocate(CacheGroup(1, 1, 16, 16, dtype), 2)
+        kv = PagedKv.allocate(CacheGroup(CacheSpec(1, 16, 16, dtype)), 2)
         batch = PagedBatch(kv, ints([1, 0])[None], ints(range(32)), ints([0] * 32), ints([0, 32]))
         kernels.rotary_cache_write(qkv.clone(), no_turn, None, batch, 0)
         pools.append(kv.blocks)
@@ -177,7 +180,7 @@ def test_a_recording_keeps_a_batch_that_it_was_the_last_to_see(name):
     kernels, qkv, batches = select_kernels(name, 1), torch.randn(1, 48), weakref.WeakSet()
 
     def compute():
-        kv = PagedKv.allocate(CacheGroup(1, 1, 16, 16, torch.float32), 1)
+        kv = PagedKv.allocate(CacheGroup(CacheSpec(1, 16, 16, torch.float32)), 1)
         batches.add(batch := PagedBatch(kv, ints([0])[None], ints([0]), ints([0]), ints([0, 1])))
         kernels.rotary_cache_write(qkv, angles, None, batch, 0)
         return kernels.attention(qkv, batch, 0, 1.0)
@@ -191,7 +194,7 @@ def test_a_recording_keeps_a_batch_that_it_was_the_last_to_see(name):
 @each_path
 def test_a_step_may_have_no_tokens(name):
     kernels, none = select_kernels(name, 2), ints([])
-    kv = PagedKv.allocate(CacheGroup(1, 1, 16, 16, torch.float32), 1)
+    kv = PagedKv.allocate(CacheGroup(CacheSpec(1, 16, 16, torch.float32)), 1)
     batch = PagedBatch(kv, ints([0])[None], none, none, ints([0]))
     table, norm, angles = kernels.pack(torch.ones(48, 48)), torch.ones(48), random_angles(1, 16)
 

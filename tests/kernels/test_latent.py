@@ -8,7 +8,7 @@ from native_ops import REFERENCE, assert_close, each_path, in_chunks, ints, rand
 from splitserve.core.config.window import Window
 from splitserve.core.utils.errors import SetupError
 from splitserve.kernels.interface import PADDING, LatentRotary, PagedBatch
-from splitserve.kernels.paged_kv import CacheGroup, PagedKv
+from splitserve.kernels.paged_kv import CacheGroup, CacheSpec, PagedKv
 from splitserve.kernels.selection import select_kernels
 from splitserve.v1.kv_transfer_pb2 import KV_LAYOUT_TOKEN_MAJOR
 
@@ -16,7 +16,10 @@ UNROTATED = 6  # the elements of a query head before its tail
 
 
 def latent_group(size, block_size, dtype, **options):
-    return CacheGroup(2, 1, size, block_size, dtype, KV_LAYOUT_TOKEN_MAJOR, kv_factor=1, **options)
+    return CacheGroup(
+        CacheSpec(1, size, block_size, dtype, KV_LAYOUT_TOKEN_MAJOR, kv_factor=1, **options),
+        range(2),
+    )
 
 
 class Layer:

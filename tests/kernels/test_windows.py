@@ -10,7 +10,7 @@ from native_ops import TOLERANCES, ints
 
 from splitserve.core.config.window import NO_WINDOW, Window
 from splitserve.kernels.interface import PADDING, PagedBatch
-from splitserve.kernels.paged_kv import CacheGroup, PagedKv
+from splitserve.kernels.paged_kv import CacheGroup, CacheSpec, PagedKv
 from splitserve.kernels.reference import ReferenceKernels
 from splitserve.kernels.selection import select_kernels
 
@@ -37,7 +37,9 @@ def random_qkv(queries_per_kv, head_size):
 def attend(kernels, qkv, window, dtype, block_size=32, ends=(LENGTH,), soft_cap=0.0):
     """In chunks with these ends, each beside padding, and after what it cannot see is spoiled."""
     size, width = qkv.shape[2], LENGTH // block_size + 1
-    kv = PagedKv.allocate(CacheGroup(1, 1, size, block_size, dtype, window=window), width + 1)
+    kv = PagedKv.allocate(
+        CacheGroup(CacheSpec(1, size, block_size, dtype, window=window)), width + 1
+    )
     kv.blocks.fill_(0xFF)  # NaN in every float type. Block 0 stays so.
     table = 1 + torch.randperm(width).int()
     no_turn = torch.cat([torch.ones(LENGTH, size // 2), torch.zeros(LENGTH, size // 2)], dim=1)

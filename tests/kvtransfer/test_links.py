@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -13,10 +12,10 @@ from splitserve.context_server.leases import Lease, Leases
 from splitserve.context_server.transfer_service import KvTransferService
 from splitserve.core.serving.channels import ChannelFactory
 from splitserve.core.serving.rpc import RpcServer
-from splitserve.kernels.paged_kv import CacheGroup, PagedKv
+from splitserve.kernels.paged_kv import CacheGroup, CacheSpec, PagedKv
 from splitserve.kernels.reference import ReferenceKernels
 from splitserve.kvtransfer.backends.nixl_transport import NixlTransport
-from splitserve.kvtransfer.layout.plan import Blocks, Piece, plan_pull
+from splitserve.kvtransfer.layout.plan import BlockTable, Piece, plan_pull
 from splitserve.kvtransfer.layout.staging import StagedTransport
 from splitserve.kvtransfer.layout.state import LocalPool
 from splitserve.kvtransfer.transports import Transports
@@ -24,14 +23,17 @@ from splitserve.v1.kv_transfer_pb2 import KV_LAYOUT_PACKED, KV_LAYOUT_TOKEN_MAJO
 from splitserve.v1.kv_transfer_pb2_grpc import KvTransferStub, add_KvTransferServicer_to_server
 
 # The first group's blocks take several gRPC messages.
-GROUPS = [CacheGroup(5, 4, 128, 128, torch.float32), CacheGroup(1, 1, 8, 128, torch.bfloat16)]
+GROUPS = [
+    CacheGroup(CacheSpec(4, 128, 128, torch.float32), range(5)),
+    CacheGroup(CacheSpec(1, 8, 128, torch.bfloat16)),
+]
 each_backend = pytest.mark.parametrize("backend", ["GRPC", *["NIXL", "UCXX"] * HAS_NIXL])
 
 
 def make_kv(is_random, layout=KV_LAYOUT_PACKED):
-    kv = [PagedKv.allocate(replace(group, layout=layout), 6) for group in GROUPS]
+    kv = [PagedKv.allocate(group.with_spec(layout=layout), 6) for group in GROUPS]
     for group in kv * is_random:
-        group.blocks.view(group.group.dtype).normal_()
+        group.blocks.view(group.group.spec.dtype).normal_()
     return kv
 
 
@@ -67,8 +69,8 @@ def test_a_link_moves_exactly_its_pieces(backend, is_whole):
     expected = [torch.zeros_like(region) for region in source]
     if is_whole:
         pieces = plan_pull(
-            Blocks([[1, 3, 0], [2, 5, 4]], 128),
-            Blocks([[-1, 2, 1], [-1, 0, 5]], 128),
+            [BlockTable(ids, 128) for ids in [[1, 3, 0], [2, 5, 4]]],
+            [BlockTable(ids, 128) for ids in [[-1, 2, 1], [-1, 0, 5]]],
             range(384),
             destination,
         )
@@ -86,8 +88,8 @@ def test_more_blocks_than_staging_holds_change_layout_on_the_way(backend):
     source, destination = make_kv(True, KV_LAYOUT_TOKEN_MAJOR), make_kv(False)
     theirs, ours = [4, 0, 2, 5, 1], [0, 1, 5, 4, 3]
     pieces = plan_pull(
-        Blocks([theirs] * 2, 128),
-        Blocks([ours] * 2, 128),
+        [BlockTable(ids, 128) for ids in [theirs] * 2],
+        [BlockTable(ids, 128) for ids in [ours] * 2],
         range(640),
         [group.blocks for group in destination],
     )

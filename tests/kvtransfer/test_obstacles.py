@@ -8,7 +8,7 @@ from fleets import HAS_NIXL
 
 from splitserve.core.serving.channels import ChannelFactory
 from splitserve.core.utils.errors import SetupError
-from splitserve.kernels.paged_kv import CacheGroup, PagedKv
+from splitserve.kernels.paged_kv import CacheGroup, CacheSpec, PagedKv
 from splitserve.kernels.reference import ReferenceKernels
 from splitserve.kvtransfer import obstacles, transports
 from splitserve.kvtransfer.layout.staging import BlockForm
@@ -87,7 +87,7 @@ def test_a_gpu_worker_whose_nixl_cannot_register_says_how_to_mend_it(
         raise TransferError("NIXL failed: NIXL_ERR_BACKEND")  # as under the stub driver
 
     reader = side()
-    kv = [PagedKv.allocate(CacheGroup(1, 1, 8, 16, torch.float32), 2)]
+    kv = [PagedKv.allocate(CacheGroup(CacheSpec(1, 8, 16, torch.float32)), 2)]
     pool = LocalPool("owner", kv, ReferenceKernels(), b"", 64)
     pool.is_on_host = False
     monkeypatch.setattr(transports, "NixlAgent", refuse)

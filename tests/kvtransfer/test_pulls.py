@@ -15,7 +15,7 @@ from splitserve.core.serving.channels import ChannelFactory
 from splitserve.core.serving.rpc import RpcServer
 from splitserve.generation_server.peers import Peers
 from splitserve.generation_server.pull import Pull
-from splitserve.kernels.paged_kv import CacheGroup, PagedKv
+from splitserve.kernels.paged_kv import CacheGroup, CacheSpec, PagedKv
 from splitserve.kernels.reference import ReferenceKernels
 from splitserve.kvtransfer.layout.state import LocalPool
 from splitserve.kvtransfer.transports import Transports
@@ -35,7 +35,7 @@ NUM_TOKENS = 300
 def make_kv(size, dtype=torch.bfloat16, layout=KV_LAYOUT_PACKED):
     """A pool, and a table that takes its blocks backwards."""
     count = -(-NUM_TOKENS // size)
-    kv = PagedKv.allocate(CacheGroup(2, 2, 8, size, dtype, layout), count)
+    kv = PagedKv.allocate(CacheGroup(CacheSpec(2, 8, size, dtype, layout), range(2)), count)
     return kv, list(reversed(range(count)))
 
 

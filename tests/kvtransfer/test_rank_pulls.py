@@ -14,7 +14,6 @@ from splitserve.context_server.leases import Lease, Leases
 from splitserve.context_server.permits import LeaseKeeper, ask_leader
 from splitserve.context_server.transfer_service import KvTransferService, PoolService
 from splitserve.core.config.parallel import ParallelConfig
-from splitserve.core.config.window import NO_WINDOW
 from splitserve.core.serving.channels import ChannelFactory
 from splitserve.core.serving.rpc import RpcServer
 from splitserve.core.utils.async_utils import until
@@ -23,19 +22,15 @@ from splitserve.generation_server.fetch_service import FetchService
 from splitserve.generation_server.peers import Peers
 from splitserve.generation_server.pull import Pull
 from splitserve.generation_server.reader import Follower
-from splitserve.kernels.paged_kv import CacheGroup, PagedKv
+from splitserve.kernels.paged_kv import CacheGroup, CacheSpec, PagedKv
 from splitserve.kernels.reference import ReferenceKernels
 from splitserve.kvtransfer.layout.state import LocalPool
 from splitserve.kvtransfer.route import Route
 from splitserve.kvtransfer.transports import Transports
-from splitserve.models.layers.model import Dimensions
 from splitserve.v1 import kv_transfer_pb2 as pb
 from splitserve.v1 import kv_transfer_pb2_grpc, ranks_pb2_grpc
 
 NUM_TOKENS, NUM_LAYERS, NUM_HEADS = 200, 3, 4
-MODEL = SimpleNamespace(
-    dimensions=Dimensions(0, 0, NUM_LAYERS, NUM_HEADS), windows=[NO_WINDOW] * NUM_LAYERS, draft=None
-)
 KV = torch.randn(NUM_LAYERS, 2, NUM_TOKENS, NUM_HEADS, 8, generator=torch.manual_seed(0))
 
 
@@ -43,10 +38,10 @@ class Rank:
     def __init__(self, name, shard, backend, size, dtype=torch.bfloat16, order=pb.KV_LAYOUT_PACKED):
         self.shard, self.table = shard, list(reversed(range(-(-NUM_TOKENS // size))))
         self._layers, self._heads = shard.layers(NUM_LAYERS), shard.heads.of(NUM_HEADS)
-        group = CacheGroup(len(self._layers), len(self._heads), 8, size, dtype, order)
+        spec = CacheSpec(len(self._heads), 8, size, dtype, order, total_num_kv_heads=NUM_HEADS)
+        group = CacheGroup(spec, range(NUM_LAYERS), self._layers)
         self.kv = PagedKv.allocate(group, len(self.table) + 1)
-        pool = LocalPool(name, [self.kv], ReferenceKernels(), b"", 512)
-        pool.place(shard, MODEL)
+        pool = LocalPool(name, [self.kv], ReferenceKernels(), b"", 512, shard=shard)
         pool.is_on_host = not name.startswith("gpu")
         self.transports = Transports(pool, backend, ChannelFactory())
         self.server = RpcServer(HOST, 0, {})

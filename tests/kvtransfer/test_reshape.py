@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from splitserve.kvtransfer.backends.reshaped import ReshapedTransport
-from splitserve.kvtransfer.layout.plan import Blocks, plan_pull
+from splitserve.kvtransfer.layout.plan import BlockTable, plan_pull
 from splitserve.kvtransfer.layout.reshape import Run, plan_reshape
 from splitserve.v1.kv_transfer_pb2 import CacheState
 
@@ -119,7 +119,7 @@ def test_every_element_is_written_once_from_the_right_source(pair, theirs, ours,
             links = {r: Copier(each, staging, num_writes) for r, each in sources.items()}
             link = ReshapedTransport(links, [plan[rank][index]], [theirs])
             region = torch.empty(0, len(cells) * ours)
-            ends = Blocks(tables[:1], theirs), Blocks(tables[1:], ours)
+            ends = [BlockTable(tables[0], theirs)], [BlockTable(tables[1], ours)]
             pieces = plan_pull(*ends, range(num_tokens), [region])
             staged = [
                 p._replace(destination_block=p.source_block, destination_offset=p.source_offset)
@@ -145,6 +145,14 @@ def test_reads_are_spread_evenly_over_replicas(owners, readers):
         for run in runs:
             num_read[run.source_rank] += run.num_cells
     assert num_read == dict.fromkeys(range(owners), 12 * readers // owners)
+
+
+def test_each_group_is_planned_with_its_own_block_sizes():
+    source = [BlockTable([5, 6], 16), BlockTable([7], 32)]
+    destination = [BlockTable([1], 32), BlockTable([2, 3, -1, 4], 8)]
+    pieces = plan_pull(source, destination, range(32), [torch.empty(0, 32), torch.empty(0, 16)])
+    assert pieces[:2] == [(0, 5, 0, 1, 0, 16), (0, 6, 0, 1, 16, 16)]
+    assert pieces[2:] == [(1, 7, 0, 2, 0, 16), (1, 7, 16, 3, 0, 16), (1, 7, 48, 4, 0, 16)]
 
 
 def test_between_tensor_sizes_a_block_is_one_run_from_each_rank():

@@ -15,7 +15,7 @@ from splitserve.context_server.leases import Lease, Leases
 from splitserve.context_server.transfer_service import KvTransferService
 from splitserve.core.serving.channels import ChannelFactory
 from splitserve.core.serving.rpc import RpcServer
-from splitserve.kernels.paged_kv import CacheGroup, PagedKv
+from splitserve.kernels.paged_kv import CacheGroup, CacheSpec, PagedKv
 from splitserve.kernels.reference import ReferenceKernels
 from splitserve.kvtransfer.backends import ucxx_transport as ucxx_link
 from splitserve.kvtransfer.backends.interfaces import listening_sockets, own_ip
@@ -29,7 +29,9 @@ from splitserve.v1.kv_transfer_pb2_grpc import KvTransferStub, add_KvTransferSer
 
 pytestmark = pytest.mark.skipif(not HAS_NIXL, reason="ucxx is for Linux only")
 
-GROUP = CacheGroup(8, 4, 128, 128, torch.float32)  # 4 MiB a block, so a pull outgrows any socket
+GROUP = CacheGroup(
+    CacheSpec(4, 128, 128, torch.float32), range(8)
+)  # 4 MiB a block, so a pull outgrows any socket
 LEASED = list(range(8))
 
 

@@ -19,7 +19,7 @@ from splitserve.core.utils.tensors import with_elements
 from splitserve.engine.kv_cache.build import _Memory
 from splitserve.generation_server.peers import Peers
 from splitserve.generation_server.pull import Pull
-from splitserve.kernels.paged_kv import CacheGroup, PagedKv
+from splitserve.kernels.paged_kv import CacheGroup, CacheSpec, PagedKv
 from splitserve.kernels.selection import select_kernels
 from splitserve.kvtransfer.layout.state import LocalPool
 from splitserve.kvtransfer.transports import Transports
@@ -35,7 +35,7 @@ NUM_TOKENS = 64
 class Side:
     def __init__(self, name, backend, tokens_per_block=16):
         kernels = select_kernels("triton", 1, "cuda")
-        group = CacheGroup(1, 1, 16, tokens_per_block, torch.float32, kernels.kv_layout)
+        group = CacheGroup(CacheSpec(1, 16, tokens_per_block, torch.float32, kernels.kv_layout))
         self.table = list(range(NUM_TOKENS // tokens_per_block))
         self.kv = PagedKv.allocate(group, len(self.table), kernels.device)
         self.transports = Transports(

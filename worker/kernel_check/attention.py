@@ -63,7 +63,7 @@ def attention(
     def attend(kernels: Kernels, batch: PagedBatch, layer: int, qkv: Tensor) -> Tensor:
         return kernels.attention(qkv, batch, layer, scale, soft_cap)
 
-    heads_per_key = num_query_heads(qkv, batch) // group.num_kv_heads
+    heads_per_key = num_query_heads(qkv, batch) // group.spec.num_kv_heads
     return _check_causal(trial, "attention", attend, [qkv], batch, heads_per_key)
 
 
@@ -114,7 +114,7 @@ def _check_write(
 ) -> None:
     """The reference stores float32, so a tie that eight bits round the other way is no error."""
     group, device = like.kv.group, trial.kernels.device
-    exact = _one_layer(replace(group, dtype=torch.float32))
+    exact = _one_layer(group.with_spec(dtype=torch.float32))
     theirs = _batch(trial, like, exact, [range(4, 5), _before(like, 66, 4), _PADDING_RUN])
     theirs = replace(theirs, position_ids=trial.randint(num_angles or 1, len(theirs.positions)))
     inputs = [_random_rows(trial, theirs, x) for x in activations]
@@ -126,13 +126,15 @@ def _check_write(
     getattr(REFERENCE, op)(*inputs, *others, theirs, 0)
 
     # Keys that follow the queries need not be rotated in place, nor padding at all.
-    width = queries.shape[1] - (0 if inputs[1:] else 2 * group.num_kv_heads * group.head_size)
+    width = queries.shape[1] - (
+        0 if inputs[1:] else 2 * group.spec.num_kv_heads * group.spec.head_size
+    )
     if width:
         compare(queries[:-1, :width], inputs[0][:-1, :width], TOLERANCES[queries.dtype])
     stored, blocks = _one_layer(group), torch.arange(len(exact.blocks))
     _bytes(stored).copy_(_bytes(pool))
     for a, b in zip(stored.read(0, blocks), exact.read(0, blocks), strict=True):
-        compare(a.flatten(0, 1), b.flatten(0, 1), TOLERANCES[group.dtype])
+        compare(a.flatten(0, 1), b.flatten(0, 1), TOLERANCES[group.spec.dtype])
     _bytes(pool).zero_()
     compare_exactly(pool.blocks.amax(1), torch.zeros_like(blocks).byte(), "blocks' other layers")
 
@@ -191,13 +193,13 @@ def _before(like: PagedBatch, end: int, length: int) -> range:
 def _one_layer(group: CacheGroup) -> PagedKv:
     """An empty pool on the host."""
     num_blocks = 1 + max(2, _POOL_TOKENS // group.tokens_per_block)
-    return PagedKv.allocate(replace(group, num_layers=1), num_blocks)
+    return PagedKv.allocate(CacheGroup(group.spec), num_blocks)
 
 
 def _random_pool(trial: Trial, group: CacheGroup) -> PagedKv:
     kv, length = _one_layer(group), group.tokens_per_block
     slots = torch.arange(length, len(kv.blocks) * length)
-    keys, values = trial.randn(2, len(slots), group.num_kv_heads, group.head_size)
+    keys, values = trial.randn(2, len(slots), group.spec.num_kv_heads, group.spec.head_size)
     kv.write(0, slots // length, slots % length, keys, values)
     kv.blocks[0] = _NAN_BYTE
     return kv
@@ -229,8 +231,8 @@ def _norm_weight(trial: Trial, like: Tensor) -> Tensor:
 
 
 def _scale_for(group: CacheGroup) -> float:
-    return _SCORE_DEVIATION / group.head_size**0.5
+    return _SCORE_DEVIATION / group.spec.head_size**0.5
 
 
 def without_eight_bits(group: CacheGroup) -> dict[str, object]:
-    return {"kv_cache_config.dtype": "auto"} if group.is_quantized else {}
+    return {"kv_cache_config.dtype": "auto"} if group.spec.is_quantized else {}

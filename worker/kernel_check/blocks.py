@@ -24,7 +24,7 @@ def move_blocks(trial: Trial, group: CacheGroup) -> None:
         kernels.gather_blocks(ours, trial.upload(sources), staging)
         compare_exactly(ours.blocks, theirs.blocks, "bytes")  # which also waits for the kernel
         compare_exactly(staging, theirs.blocks[sources], "bytes")
-    for layout in LAYOUTS if group.kv_factor == 2 else [group.layout]:
+    for layout in LAYOUTS if group.spec.kv_factor == 2 else [group.spec.layout]:
         name = "packed" if layout == KV_LAYOUT_PACKED else "token-major"
         with trial.of(f"moving {name} blocks from staging", mend):
             kernels.scatter_blocks(ours, trial.upload(destinations), staging, layout)

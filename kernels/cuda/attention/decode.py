@@ -97,7 +97,7 @@ def decode_attention(
     rows, dims = padded(num_heads // num_kv_heads, 16), padded(shape["HEAD_SIZE"], 16)
     keys = min(64, 16384 // (dims * qkv.element_size()))
     # Widening would take more registers than it needs, and leave room for a program less.
-    is_capped = batch.kv.group.is_quantized and rows * dims * qkv.element_size() <= 4096
+    is_capped = batch.kv.spec.is_quantized and rows * dims * qkv.element_size() <= 4096
     launch(
         _attend_to_split,
         (num_runs, splits.count),

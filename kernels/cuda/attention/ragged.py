@@ -141,7 +141,7 @@ def ragged_attention(
     """For the sequences from `first_sequence` on. Those before it must have one token each."""
     shape, num_sequences = shape_of(qkv, batch), len(batch.query_starts) - 1
     tiles = _choose_tiles(padded(shape["HEAD_SIZE"], 16), qkv.element_size(), is_invariant)
-    if batch.kv.group.is_quantized:  # scales and widened copies need the registers
+    if batch.kv.spec.is_quantized:  # scales and widened copies need the registers
         tiles["KEYS"] = min(tiles["KEYS"], 32)
     group = shape["NUM_HEADS"] // shape["NUM_KV_HEADS"]
     num_tiles = count_tiles(batch, first_sequence, group, tiles["ROWS"])

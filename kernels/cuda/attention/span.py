@@ -73,11 +73,11 @@ def span_attention(
 ) -> Tensor:
     group, shape = batch.kv.group, shape_of(queries, batch)
     del shape["NUM_HEADS"]
-    out = queries.new_empty(len(queries), group.num_kv_heads * group.head_size)
-    dims = padded(group.head_size, 16)
+    out = queries.new_empty(len(queries), group.spec.num_kv_heads * group.spec.head_size)
+    dims = padded(group.spec.head_size, 16)
     launch(
         _span_attention,
-        (len(queries), group.num_kv_heads),
+        (len(queries), group.spec.num_kv_heads),
         queries,
         out,
         batch.kv.layers[layer],

@@ -10,7 +10,7 @@ _BEYOND_ANY_POSITION = 1 << 30  # and small enough to round up in 32 bits
 
 def window_of(batch: PagedBatch) -> dict[str, int]:
     """The constants that attention is compiled for."""
-    window = batch.kv.group.window
+    window = batch.kv.spec.window
     return {"WINDOW": window.size, "NUM_SINKS": min(window.num_sinks, _BEYOND_ANY_POSITION)}
 
 

@@ -13,8 +13,7 @@ PER_TOKEN = ["positions", "rotations", "token_rows"]
 
 def half_stride(group: CacheGroup) -> int:
     """The elements from a head's keys to its values in one block, with any scales between."""
-    num_halves = group.num_layers * group.num_kv_heads * group.kv_factor
-    return group.block_size_bytes // group.dtype.itemsize // num_halves
+    return group.spec.head_bytes // group.spec.dtype.itemsize // group.spec.kv_factor
 
 
 def shape_of(qkv: Tensor, batch: PagedBatch) -> dict[str, int]:
@@ -22,12 +21,12 @@ def shape_of(qkv: Tensor, batch: PagedBatch) -> dict[str, int]:
     group = batch.kv.group
     return {
         "NUM_HEADS": num_query_heads(qkv, batch),
-        "NUM_KV_HEADS": group.num_kv_heads,
-        "HEAD_SIZE": group.head_size,
+        "NUM_KV_HEADS": group.spec.num_kv_heads,
+        "HEAD_SIZE": group.spec.head_size,
         "TOKENS_PER_BLOCK": group.tokens_per_block,
         "HALF_STRIDE": half_stride(group),
         "HEAD_STRIDE": half_stride(group) * 2 * group.num_layers,
-        "BLOCK_STRIDE": group.block_size_bytes // group.dtype.itemsize,
+        "BLOCK_STRIDE": group.block_size_bytes // group.spec.dtype.itemsize,
         "TABLE_STRIDE": batch.block_tables.stride(0),
     }
 
@@ -41,12 +40,12 @@ def latent_shape_of(
         "NUM_HEADS": num_heads,
         "QUERY_SIZE": queries.shape[1] // num_heads,
         "RANK": rank,
-        "TAIL": group.head_size - rank,
+        "TAIL": group.spec.head_size - rank,
         "TOKENS_PER_BLOCK": group.tokens_per_block,
-        "BLOCK_STRIDE": group.block_size_bytes // group.dtype.itemsize,
+        "BLOCK_STRIDE": group.block_size_bytes // group.spec.dtype.itemsize,
         "TABLE_STRIDE": batch.block_tables.stride(0),
         "RANK_TILE": padded(rank, 16),
-        "TAIL_TILE": padded(group.head_size - rank, 16),
+        "TAIL_TILE": padded(group.spec.head_size - rank, 16),
     }
 
 

@@ -8,6 +8,12 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class CacheKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    CACHE_KIND_UNSPECIFIED: _ClassVar[CacheKind]
+    CACHE_KIND_FULL_ATTENTION: _ClassVar[CacheKind]
+    CACHE_KIND_SLIDING_WINDOW: _ClassVar[CacheKind]
+
 class AttentionType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     ATTENTION_TYPE_UNSPECIFIED: _ClassVar[AttentionType]
@@ -26,6 +32,9 @@ class NixlProbeStep(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     NIXL_PROBE_STEP_START: _ClassVar[NixlProbeStep]
     NIXL_PROBE_STEP_WIRED: _ClassVar[NixlProbeStep]
     NIXL_PROBE_STEP_VERIFIED: _ClassVar[NixlProbeStep]
+CACHE_KIND_UNSPECIFIED: CacheKind
+CACHE_KIND_FULL_ATTENTION: CacheKind
+CACHE_KIND_SLIDING_WINDOW: CacheKind
 ATTENTION_TYPE_UNSPECIFIED: AttentionType
 ATTENTION_TYPE_DEFAULT: AttentionType
 ATTENTION_TYPE_MLA: AttentionType
@@ -112,7 +121,7 @@ class CacheState(_message.Message):
     def __init__(self, weights_digest: _Optional[bytes] = ..., groups: _Optional[_Iterable[_Union[CacheGroupState, _Mapping]]] = ..., config_digest: _Optional[bytes] = ..., is_updated: bool = ..., tensor_parallel_size: _Optional[int] = ..., pipeline_parallel_size: _Optional[int] = ..., layers_per_stage: _Optional[_Iterable[int]] = ..., attention_dp_size: _Optional[int] = ..., attention_dp_rank: _Optional[int] = ..., draft_digest: _Optional[bytes] = ..., kept_digests: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class CacheGroupState(_message.Message):
-    __slots__ = ("num_kv_heads_per_layer", "size_per_head", "tokens_per_block", "dtype", "layout", "kv_factor", "window", "num_sink_tokens", "layers", "attention_type", "is_draft")
+    __slots__ = ("num_kv_heads_per_layer", "size_per_head", "tokens_per_block", "dtype", "layout", "kv_factor", "window", "num_sink_tokens", "layers", "attention_type", "is_draft", "kind")
     NUM_KV_HEADS_PER_LAYER_FIELD_NUMBER: _ClassVar[int]
     SIZE_PER_HEAD_FIELD_NUMBER: _ClassVar[int]
     TOKENS_PER_BLOCK_FIELD_NUMBER: _ClassVar[int]
@@ -124,6 +133,7 @@ class CacheGroupState(_message.Message):
     LAYERS_FIELD_NUMBER: _ClassVar[int]
     ATTENTION_TYPE_FIELD_NUMBER: _ClassVar[int]
     IS_DRAFT_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
     num_kv_heads_per_layer: _containers.RepeatedScalarFieldContainer[int]
     size_per_head: int
     tokens_per_block: int
@@ -135,7 +145,8 @@ class CacheGroupState(_message.Message):
     layers: _containers.RepeatedScalarFieldContainer[int]
     attention_type: AttentionType
     is_draft: bool
-    def __init__(self, num_kv_heads_per_layer: _Optional[_Iterable[int]] = ..., size_per_head: _Optional[int] = ..., tokens_per_block: _Optional[int] = ..., dtype: _Optional[str] = ..., layout: _Optional[_Union[KvLayout, str]] = ..., kv_factor: _Optional[int] = ..., window: _Optional[int] = ..., num_sink_tokens: _Optional[int] = ..., layers: _Optional[_Iterable[int]] = ..., attention_type: _Optional[_Union[AttentionType, str]] = ..., is_draft: bool = ...) -> None: ...
+    kind: CacheKind
+    def __init__(self, num_kv_heads_per_layer: _Optional[_Iterable[int]] = ..., size_per_head: _Optional[int] = ..., tokens_per_block: _Optional[int] = ..., dtype: _Optional[str] = ..., layout: _Optional[_Union[KvLayout, str]] = ..., kv_factor: _Optional[int] = ..., window: _Optional[int] = ..., num_sink_tokens: _Optional[int] = ..., layers: _Optional[_Iterable[int]] = ..., attention_type: _Optional[_Union[AttentionType, str]] = ..., is_draft: bool = ..., kind: _Optional[_Union[CacheKind, str]] = ...) -> None: ...
 
 class ConnectRequest(_message.Message):
     __slots__ = ("nixl_step",)
