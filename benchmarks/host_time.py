@@ -30,7 +30,7 @@ TOY_WIDTHS = {"vocab_size": 16, "hidden_size": 4, "intermediate_size": 4, "head_
 
 
 class Stubbed(TritonKernels):
-    def record(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
         out = function()
         return lambda: out
 

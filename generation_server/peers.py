@@ -57,7 +57,7 @@ class Peer:
         await reader.open(offer)
         self._host_staging = self._host_staging or reader.host_staging
         if self._transports.pool.rank == 0:  # which speaks for the others
-            self._transports.paths.note_host_staging(self.owner, reader.name, self._host_staging)
+            self._transports.paths.record_host_staging(self.owner, reader.name, self._host_staging)
         return reader
 
 

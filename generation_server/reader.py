@@ -15,7 +15,7 @@ from ..core.config.parallel import Shard
 from ..core.config.transports import slowest
 from ..core.serving.channels import ChannelFactory
 from ..engine.types.kv_connector import BlockTables
-from ..kvtransfer.layout.transport import TransferError, all_ended
+from ..kvtransfer.layout.transport import TransferError, gather_all
 from ..kvtransfer.route import Route
 
 T = TypeVar("T")
@@ -82,7 +82,7 @@ class Reader:
             return await follower.fetch(FetchRequest(owner=self._owner, offer=offer))
 
         try:
-            ranks = await all_ended([open_own(), *map(open_theirs, self._followers)])
+            ranks = await gather_all([open_own(), *map(open_theirs, self._followers)])
         except BaseException:
             await self.close()
             raise
@@ -119,7 +119,7 @@ class Reader:
         reads = [read_theirs(each) for each in self._followers if each.shard.dp_rank == dp_rank]
         if self.route.dp_rank == dp_rank:
             reads.append(read_own())
-        return sum(await all_ended(reads))
+        return sum(await gather_all(reads))
 
     async def close(self) -> None:
         await self.route.close()

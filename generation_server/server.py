@@ -79,7 +79,7 @@ class GenerationServer:
             elif not pull.abandoned.is_set() and not job.is_ended_by_first_tokens():
                 self.num_recomputes += 1
                 cause = self._explain(error)
-                self._paths.note_failure(requests.source_agent(state), cause)
+                self._paths.record_failure(requests.source_agent(state), cause)
                 logger.warning("Recomputing the prompt: %s.", cause)
 
         self._start(pull, on_failure)

@@ -300,7 +300,7 @@ class Kernels(Protocol):
         """
         ...
 
-    def record(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """A faster way to call `function` again and again, as its inputs change in place.
 
         It may compute only with the ops above, and recording may run it. Playing any recording

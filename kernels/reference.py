@@ -241,7 +241,7 @@ class ReferenceKernels:
                 outputs[tokens, slots] = self.linear(inner, down.members[index])
         return (outputs * weights[..., None]).sum(dim=1)
 
-    def record(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
         return function
 
     def sample(

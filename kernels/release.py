@@ -14,8 +14,8 @@ from torch import Tensor
 from ..core.utils.heap import return_free_heap
 
 
-class Released:
-    """Until `take_back`, nothing may touch the tensors, or any that share their storage."""
+class ReleasedMemory:
+    """Until `reacquire`, nothing may touch the tensors, or any that share their storage."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         storages = {(s := tensor.untyped_storage()).data_ptr(): s for tensor in tensors}
@@ -27,7 +27,7 @@ class Released:
                 _drop_pages(storage.data_ptr(), size_bytes)
         _return_spare_memory()
 
-    def take_back(self) -> None:
+    def reacquire(self) -> None:
         """Their content is gone, and their addresses may be new. It takes back all or none."""
         resizable = [(storage, size) for storage, size in self._sizes if storage.resizable()]
         try:
@@ -40,7 +40,7 @@ class Released:
             raise
 
 
-class Shelf:
+class TensorBackup:
     """A copy of contiguous tensors: in host memory for a GPU's, and in a file for the host's.
 
     The file has no name, so it goes with the process. Making one raises `OSError`.
@@ -59,7 +59,7 @@ class Shelf:
         if hasattr(os, "posix_fadvise"):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
-    def put_back(self) -> None:
+    def restore(self) -> None:
         if self._file is None:
             for tensor, copy in zip(self._tensors, self._copies, strict=True):
                 tensor.copy_(copy)

@@ -18,14 +18,14 @@ class Paths:
         self.num_staged_pulls = Counter[tuple[str, str]]()
         """Between GPUs, by cause and mend."""
 
-    def note_choice(self, owner: AgentState, transport: str, reason: str) -> None:
+    def record_transport(self, owner: AgentState, transport: str, reason: str) -> None:
         path = self._path_to(owner)
         path.transport, path.reason = transport, reason[:_MAX_TEXT]
 
     def reason_for(self, owner: AgentState) -> str:
         return self._path_to(owner).reason
 
-    def note_host_staging(self, owner: AgentState, transport: str, why: Obstacle | None) -> None:
+    def record_host_staging(self, owner: AgentState, transport: str, why: Obstacle | None) -> None:
         """For all ranks of both workers. A pair is warned of once, unless its cause changes."""
         path = self._path_to(owner)
         path.transport = path.transport or transport  # this rank may read only the owner's others
@@ -42,7 +42,7 @@ class Paths:
         if len(counts) > _MAX_PATHS:
             del counts[next(iter(counts))]
 
-    def note_failure(self, owner: AgentState, cause: str) -> None:
+    def record_failure(self, owner: AgentState, cause: str) -> None:
         path = self._path_to(owner)
         path.num_failed_pulls += 1
         path.last_failure = cause[:_MAX_TEXT]

@@ -16,7 +16,7 @@ from .backends.reshaped import ReshapedTransport
 from .layout.plan import BlockTable, plan_pull
 from .layout.reshape import plan_reshape
 from .layout.staging import BlockForm, StagedTransport
-from .layout.transport import TransferError, Transport, all_ended
+from .layout.transport import TransferError, Transport, gather_all
 from .obstacles import explain_staging
 from .transports import Transports
 
@@ -101,7 +101,7 @@ class Route:
             self._links[rank], lands_in_staging = await opening
             return lands_in_staging
 
-        return await all_ended(map(open_one, self._sources))
+        return await gather_all(map(open_one, self._sources))
 
     async def _close_links(self) -> None:
         links, self._links = self._links, {}

@@ -109,7 +109,7 @@ class Transports:
             link, reason = await self._open_two_sided(owner, stub, regions, str(error))
             name = link.name.upper()
             logger.info("Pulling from %s over %s, because %s.", owner.name, name, reason)
-        self.paths.note_choice(owner, link.name, reason)
+        self.paths.record_transport(owner, link.name, reason)
         return link, is_staged
 
     def _start_nixl(self) -> str:

@@ -102,4 +102,4 @@ class Attention:
                 out = kernels.attention(qkv, batch, layer, group.spec.head_size**-0.5)
             return out
 
-        return self._card.seconds(kernels.record(attend))
+        return self._card.seconds(kernels.capture(attend))

@@ -75,7 +75,7 @@ class Experts:
     def measure_decode(self, targets: Targets, name: str, num_tokens: int, limits: Limits) -> None:
         # Several batches in turn, or the weights of a small one would stay in the L2 cache.
         batches = [self._batch(num_tokens) for _ in range(1 if self._card.is_toy else 16)]
-        recorded = self._card.kernels.record(lambda: [self._mix(*each) for each in batches][-1])
+        recorded = self._card.kernels.capture(lambda: [self._mix(*each) for each in batches][-1])
         num_read = sum(len(ids.unique()) for _, ids, _ in batches)
         expert_bytes = sum(stack.members[0].weight.nbytes for stack in (self._gate_up, self._down))
         share = num_read * expert_bytes / self._card.seconds(recorded) / limits.bytes_per_s

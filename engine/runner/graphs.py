@@ -13,7 +13,7 @@ _LARGEST_BY_DEFAULT = 512
 class GraphSizes:
     sizes: tuple[int, ...] = ()  # rising
     pads: bool = False
-    records_others: bool = False  # every other step, to be played once
+    captures_others: bool = False  # every other step, to be played once
 
     @classmethod
     def of(cls, config: CudaGraphConfig | None, largest_batch: int) -> Self:
@@ -31,7 +31,7 @@ class GraphSizes:
     def size_for(self, num_sequences: int, num_drafted: int = 0) -> int | None:
         """The recording that serves a decode step of this size, if one does."""
         if num_drafted:  # each count takes a recording of its own, and only a tape is that cheap
-            is_small = self.records_others and num_sequences + num_drafted <= self.sizes[-1]
+            is_small = self.captures_others and num_sequences + num_drafted <= self.sizes[-1]
             return num_sequences if is_small else None
         index = bisect.bisect_left(self.sizes, num_sequences)
         if index < len(self.sizes) and (self.pads or self.sizes[index] == num_sequences):
@@ -39,5 +39,5 @@ class GraphSizes:
         return None
 
 
-CPU_SIZES = GraphSizes(tuple(range(1, 33)), records_others=True)
+CPU_SIZES = GraphSizes(tuple(range(1, 33)), captures_others=True)
 """Each size has its own, since a padded row would cost as much as a real one."""

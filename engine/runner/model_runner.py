@@ -190,13 +190,13 @@ class ModelRunner:
         ):
             compute = self._load_inputs(plan, chunks, has_loras)
             return self._run(
-                self._model.kernels.record(compute) if sizes.records_others else compute
+                self._model.kernels.capture(compute) if sizes.captures_others else compute
             )
         padding = [_PADDING_CHUNK] * (size - len(chunks))
         compute = self._load_inputs(plan, chunks + padding, has_loras)
         # Without the logits, or each would hold on to its own.
         if (shape := (size, num_drafted, has_loras)) not in self._recordings:
-            self._recordings[shape] = self._model.kernels.record(compute)
+            self._recordings[shape] = self._model.kernels.capture(compute)
         hidden_states = self._run(self._recordings[shape])
         return hidden_states[: len(chunks)] if padding else hidden_states
 

@@ -261,7 +261,7 @@ class CpuKernels(CpuLogits):
         self._native.mix_experts(*pointers, *sizes, first_expert, len(down.members))
         return out
 
-    def record(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
         tape = CpuGraph(self._library, inputs=function)
         own_empty, self._native, self._empty = self._empty, tape, self._tapes_memory.empty
         try:

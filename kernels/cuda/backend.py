@@ -40,7 +40,7 @@ from .gemm import packing
 from .gemm.experts import ExpertMixer
 from .gemm.low_rank import add_low_rank
 from .gemm.matmul import Matmul
-from .graphs import GraphRecorder
+from .graphs import CudaGraphPool
 from .routing import route
 
 MAX_HEAD_SIZE = 256
@@ -64,7 +64,7 @@ class TritonKernels:
         self.device = device
         self.is_batch_invariant = is_batch_invariant
         self._chip = chip or Chip.of(device)
-        self._graphs = GraphRecorder() if device.type == "cuda" else None
+        self._graphs = CudaGraphPool() if device.type == "cuda" else None
         self._matmul = Matmul(self._chip, is_batch_invariant)
         self._mixer = ExpertMixer(self._chip, is_batch_invariant)
         self._torch = ReferenceKernels(
@@ -214,8 +214,8 @@ class TritonKernels:
     ) -> Tensor:
         return self._mixer(x, expert_ids, weights, gate_up, down, first_expert)
 
-    def record(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        return self._graphs.record(function) if self._graphs else function
+    def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        return self._graphs.capture(function) if self._graphs else function
 
     def sample(
         self, logits: Tensor, table: SamplingTable, rows: Tensor, positions: Tensor

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from ...core.config.transports import slowest
 from ..layout.plan import Piece
 from ..layout.reshape import Run
-from ..layout.transport import Transport, all_ended
+from ..layout.transport import Transport, gather_all
 
 
 class ReshapedTransport:
@@ -34,7 +34,7 @@ class ReshapedTransport:
                 by_rank[rank].append(
                     Piece(group, source, theirs, destination, offset + ours, length)
                 )
-        await all_ended(self._links[rank].read(lease_id, own) for rank, own in by_rank.items())
+        await gather_all(self._links[rank].read(lease_id, own) for rank, own in by_rank.items())
 
     async def close(self) -> None:
         await asyncio.gather(*(link.close() for link in self._links.values()))

@@ -3,7 +3,7 @@
 import asyncio
 
 from ..layout.plan import Piece
-from ..layout.transport import Transport, all_ended
+from ..layout.transport import Transport, gather_all
 
 
 class StripedTransport:
@@ -17,7 +17,7 @@ class StripedTransport:
         length = max(1, -(-len(pieces) // len(self._links)))
         runs = [pieces[start : start + length] for start in range(0, len(pieces), length)]
         reads = [link.read(lease_id, run) for link, run in zip(self._links, runs, strict=False)]
-        await all_ended(reads)
+        await gather_all(reads)
 
     async def close(self) -> None:
         await asyncio.gather(*(link.close() for link in self._links))

@@ -27,7 +27,7 @@ class Transport(Protocol):
     async def close(self) -> None: ...
 
 
-async def all_ended(reads: Iterable[Awaitable[T]]) -> list[T]:
+async def gather_all(reads: Iterable[Awaitable[T]]) -> list[T]:
     """It waits for all of them, even if one fails or it is cancelled: the others still write."""
     results = []
     for result in await asyncio.gather(*reads, return_exceptions=True):

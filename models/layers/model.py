@@ -76,7 +76,7 @@ class Model(Protocol):
 
     @property
     def can_be_captured(self) -> bool:
-        """Whether `forward` suits `Kernels.record`, apart from its sums over ranks."""
+        """Whether `forward` suits `Kernels.capture`, apart from its sums over ranks."""
         ...
 
     @property

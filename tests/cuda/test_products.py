@@ -10,7 +10,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from splitserve.kernels.quantization import QuantizedMatrix, quantize_weight
-from splitserve.kernels.release import Released, Shelf
+from splitserve.kernels.release import ReleasedMemory, TensorBackup
 
 HALF = DTYPES[-1]
 
@@ -161,9 +161,9 @@ def test_a_stack_follows_writes_to_its_members_and_outlives_a_release(tmp_path):
     kernels.panels(stack.members[1]).neg_()
     expected[:, 5:] *= -1
     tensors = [tensor for member in stack.members for tensor in tensors_of(member)]
-    shelf, released = Shelf(tensors, lambda: tmp_path), Released(tensors)
-    released.take_back()
-    shelf.put_back()
+    backup, released = TensorBackup(tensors, lambda: tmp_path), ReleasedMemory(tensors)
+    released.reacquire()
+    backup.restore()
     assert torch.equal(kernels.linear_by_head(x, stack), expected)
 
 

@@ -36,13 +36,13 @@ def test_padding_replay_and_overlap_change_no_bit(tiny_model, monkeypatch, dtype
     expected = [run_jobs(make_engine(model), [job])[0] for job in make_jobs(stop_ids)]
     assert expected[3][0][-1] in stop_ids
 
-    played, record = [], model.kernels.record
+    played, record = [], model.kernels.capture
 
     def record_and_count(function):
         play = record(function)
         return lambda: played.append(len(out := play())) or out
 
-    monkeypatch.setattr(model.kernels, "record", record_and_count)
+    monkeypatch.setattr(model.kernels, "capture", record_and_count)
     monkeypatch.setattr(assembly, "CPU_SIZES", GraphSizes((4, 16), pads=True))
     sets = [f"kv_cache_config.max_tokens={pool_tokens}", "kv_cache_config.tokens_per_block=16"]
     engine, jobs = make_engine(model, "disable_overlap_scheduler=no", *sets), make_jobs(stop_ids)

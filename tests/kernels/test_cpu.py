@@ -168,7 +168,7 @@ def test_a_recording_follows_its_inputs_and_reuses_only_dead_memory(name):
             addresses.add(x.data_ptr())
         return kernels.activate(kernels.take_rows(x, rows), "silu", True)
 
-    play = kernels.record(compute)
+    play = kernels.capture(compute)
     assert len(addresses) <= 3
     for values in ([1, 2, 3], [39, 0, 7]):
         token_ids.copy_(ints(values))
@@ -186,7 +186,7 @@ def test_a_recording_keeps_a_batch_that_it_was_the_last_to_see(name):
         return kernels.attention(qkv, batch, 0, 1.0)
 
     angles = random_angles(1, 0)
-    play = kernels.record(compute)
+    play = kernels.capture(compute)
     assert len(batches) == 1
     assert torch.equal(play(), qkv[:, 32:])
 
@@ -207,7 +207,7 @@ def test_a_step_may_have_no_tokens(name):
         mixed = kernels.take_rows(kernels.attention(qkv, batch, 0, 1.0), none)
         return kernels.activate(mixed, "gelu_tanh", True)
 
-    assert compute().shape == kernels.record(compute)().shape == (0, 8)
+    assert compute().shape == kernels.capture(compute)().shape == (0, 8)
     assert not kv.blocks.any()
 
 
@@ -231,7 +231,7 @@ def test_tapes_of_different_sizes_keep_their_memory(name):
         return lambda: kernels.linear(kernels.linear(kernels.embed(token_ids, table), table), table)
 
     computations = [computation(ints(range(size))) for size in (2, 40, 3)]
-    tapes = [kernels.record(compute) for compute in computations]
+    tapes = [kernels.capture(compute) for compute in computations]
     bystanders = [torch.zeros(96) for _ in range(100)]  # they would get memory that was freed
     for play, compute in zip(tapes * 2, computations * 2, strict=True):
         expected = compute()

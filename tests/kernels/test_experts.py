@@ -138,7 +138,7 @@ def test_a_recording_chooses_its_experts_anew(name, num_tokens):
         choices = kernels.route(kernels.linear(x, router), Routing(2), load, None)
         return kernels.mix_experts(x, *choices, *stacks, 0)
 
-    play = kernels.record(compute)
+    play = kernels.capture(compute)
     for _ in range(2):
         x.normal_()
         assert torch.equal(play(), compute())

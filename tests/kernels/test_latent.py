@@ -82,7 +82,7 @@ def test_a_recording_stores_what_the_reference_does_and_no_padding(name, positio
     def run(kernels):
         kv, inputs = PagedKv.allocate(latent_group(20, 16, torch.float32), 2), layer.split(tokens)
         batch = PagedBatch(kv, ints([1])[None], ints(positions), rows, ints(starts))
-        out = kernels.record(lambda: layer(kernels, *inputs, batch))()
+        out = kernels.capture(lambda: layer(kernels, *inputs, batch))()
         return out, kv.blocks.view(torch.float32)
 
     assert_close(run(select_kernels(name, 2)), run(REFERENCE))

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from splitserve.core.utils.errors import SetupError
 from splitserve.kernels.quantization import dequantize
-from splitserve.kernels.release import Released, Shelf
+from splitserve.kernels.release import ReleasedMemory, TensorBackup
 from splitserve.models.config.checkpoint import find_checkpoint
 from splitserve.models.loader.new_weights import NewWeights, find_name
 
@@ -74,9 +74,9 @@ def test_any_family_is_updated_released_and_read_by_its_own_names(tmp_path, fami
     assert update.is_whole
     model.parameters.write(update.values)
     tensors = model.parameters.tensors()
-    shelf, released = Shelf(tensors, lambda: tmp_path), Released(tensors)
-    released.take_back()
-    shelf.put_back()
+    backup, released = TensorBackup(tensors, lambda: tmp_path), ReleasedMemory(tensors)
+    released.reacquire()
+    backup.restore()
     assert model.digest == fresh.digest
     assert is_same(model, fresh)
     for name, tensor in stored.items():
@@ -138,12 +138,12 @@ def test_released_weights_come_back_from_the_shelf(folders, kernels, tmp_path):
     """The reference kernels' memory is torch's own, and goes the way that a GPU's does."""
     model, untouched = (load(folders["qwen2"][0], kernels, quantization="int8") for _ in range(2))
     tensors = model.parameters.tensors()
-    shelf, released = Shelf(tensors, lambda: tmp_path), Released(tensors)
+    backup, released = TensorBackup(tensors, lambda: tmp_path), ReleasedMemory(tensors)
     if kernels == "reference":
         assert not any(tensor.untyped_storage().nbytes() for tensor in tensors)
     else:
         assert not model.head.weight.any()
     assert not list(tmp_path.iterdir())
-    released.take_back()
-    shelf.put_back()
+    released.reacquire()
+    backup.restore()
     assert is_same(model, untouched)

@@ -14,7 +14,7 @@ from shards import Ranks
 
 from splitserve.core.config.parallel import ParallelConfig
 from splitserve.core.utils.errors import SetupError
-from splitserve.kernels.release import Released, Shelf
+from splitserve.kernels.release import ReleasedMemory, TensorBackup
 from splitserve.models.config.checkpoint import find_checkpoint
 from splitserve.models.config.families import check_supported
 from splitserve.models.loader.load import check_layout
@@ -98,9 +98,9 @@ def test_released_weights_come_back(folders, kernels, tmp_path):
     packed, plain = folders("mixtral", "gptq, desc_act")
     model = load(packed, kernels, "float32")
     tensors = model.parameters.tensors()
-    shelf, released = Shelf(tensors, lambda: tmp_path), Released(tensors)
-    released.take_back()
-    shelf.put_back()
+    backup, released = TensorBackup(tensors, lambda: tmp_path), ReleasedMemory(tensors)
+    released.reacquire()
+    backup.restore()
     assert_matches(torch.stack(logits_after(model, PROMPT, 1)), plain)
 
 

@@ -24,7 +24,7 @@ def residence(card, llama):
 
 
 def test_a_release_that_fails_records_them_again(card, residence, monkeypatch):
-    monkeypatch.setattr(module, "Shelf", mock.Mock(side_effect=OSError(28, "No space left")))
+    monkeypatch.setattr(module, "TensorBackup", mock.Mock(side_effect=OSError(28, "No space left")))
     with pytest.raises(RequestError, match="No space left"):
         asyncio.run(residence.release(["weights"]))
     assert (residence.is_whole, card.counts["captures"]) == (True, 2)

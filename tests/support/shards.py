@@ -83,7 +83,7 @@ class Ranks:
         with self._turn:
             if self.layout.tensor_size > 1:
                 return model.forward(inputs)
-            play = model.kernels.record(lambda: model.forward(inputs))
+            play = model.kernels.capture(lambda: model.forward(inputs))
             return play().clone()
 
     def _sum(self, shard, term):

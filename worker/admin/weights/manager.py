@@ -19,7 +19,7 @@ from ....core.utils.output_dir import make_folder
 from ....engine.engine import Engine
 from ....engine.kv_cache.build import follow_weights
 from ....kernels.paged_kv import PagedKv
-from ....kernels.release import Released, Shelf
+from ....kernels.release import ReleasedMemory, TensorBackup
 from ....kernels.streams import SideStream
 from ....models.layers.model import Model
 from ....models.loader.new_weights import NewWeights
@@ -51,8 +51,8 @@ class WeightManager:
         self._engine = engine
         self._kv = kv
         self._settings = settings
-        self._released: dict[Tag, Released] = {}
-        self._shelf: Shelf | None = None
+        self._released: dict[Tag, ReleasedMemory] = {}
+        self._shelf: TensorBackup | None = None
         self._reads = SideStream(model.kernels.device, is_for_copies=True)
         self._has_graphs = True
 
@@ -151,12 +151,12 @@ class WeightManager:
         async with self._lock:
             try:
                 self._shelf = await asyncio.to_thread(
-                    Shelf, tensors, lambda: make_folder(output_dir)
+                    TensorBackup, tensors, lambda: make_folder(output_dir)
                 )
             except OSError as error:
                 problem = f"cannot be set aside in output_dir ({output_dir}): {error.strerror}"
                 raise _cannot(f"Its weights {problem}.") from None
-            self._released["weights"] = await asyncio.to_thread(Released, tensors)
+            self._released["weights"] = await asyncio.to_thread(ReleasedMemory, tensors)
 
     async def _release_pool(self) -> None:
         worker, cache = self._worker, self._engine.scheduler.cache
@@ -168,16 +168,16 @@ class WeightManager:
         await worker.generation.close_links()
         await worker.transports.deregister()
         pool = worker.transports.pool
-        self._released["kv_cache"] = await asyncio.to_thread(Released, pool.regions)
+        self._released["kv_cache"] = await asyncio.to_thread(ReleasedMemory, pool.regions)
 
     def _take_back_weights(self) -> None:
         assert self._shelf is not None
-        self._released["weights"].take_back()
-        self._shelf.put_back()
+        self._released["weights"].reacquire()
+        self._shelf.restore()
         self._shelf = None
 
     def _take_back_pool(self) -> None:
-        self._released["kv_cache"].take_back()
+        self._released["kv_cache"].reacquire()
         for group in self._kv:
             group.clear()
 
