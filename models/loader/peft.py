@@ -1,9 +1,10 @@
 """Reading a LoRA or a tuned prompt, as PEFT saves them."""
 
+import contextlib
 import functools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,14 +48,15 @@ class SavedAdapter(NamedTuple):
 
 def read_adapter(
     path: str,
-    base: Checkpoint,
+    bases: Sequence[Checkpoint],
     config: DecoderConfig,
     settings: LoraConfig,
     is_served: bool = False,
 ) -> SavedAdapter:
-    """`path` is a folder or a Hugging Face name. Raises a `SetupError` unless it fits.
+    """Read from a folder or a Hugging Face name. Raises a `SetupError` unless it fits a base.
 
-    One that `is_served` already was compared with the weights that the fleet had at the time.
+    An adapter that `is_served` already is not compared with the bases: that was done when it was
+    loaded, with the weights that the fleet had at the time.
     """
     folder = find_files(path, [_CONFIG, _WEIGHTS], "adapter")
     options = Checkpoint(path, folder).read_json(_CONFIG)
@@ -62,11 +64,17 @@ def read_adapter(
         raise SetupError(f"{path} has no {_WEIGHTS}. Only safetensors weights are loaded.")
     try:
         if not (settings.allow_other_base or is_served):
-            _check_base(options.get("base_model_name_or_path"), base)
+            bases = _named_bases(options.get("base_model_name_or_path"), bases)
         if (kind := options.get("peft_type") or "LORA") not in ("LORA", *_PROMPT_TYPES):
             raise ValueError(f"its peft_type is {kind!r:.40}, not LORA, PROMPT_TUNING or P_TUNING")
         check_options(options)
-        tensors = _own_tensors(load_file(file), base, config, is_served)  # they map the file
+        stored = load_file(file)  # these tensors map the file
+        for base in bases[:-1]:
+            with contextlib.suppress(SetupError, ValueError):
+                tensors = _own_tensors(stored, base, config, is_served)
+                break
+        else:
+            tensors = _own_tensors(stored, bases[-1], config, is_served)
         if sum(tensor.nbytes for tensor in tensors.values()) > settings.host_cache_size:
             raise ValueError(f"it is over lora_config.host_cache_size ({settings.host_cache_size})")
         if kind == "LORA":
@@ -80,19 +88,25 @@ def read_adapter(
     return SavedAdapter(weights, max(0, changed_ns))
 
 
-def _check_base(named: object, base: Checkpoint) -> None:
+def _named_bases(named: object, bases: Sequence[Checkpoint]) -> list[Checkpoint]:
+    """The bases that `base_model_name_or_path` may mean. Raises a `ValueError` if there is none."""
+    if found := [base for base in bases if _may_name(named, base)]:
+        return found
+    raise ValueError(
+        f"it is for another base model, {named:.200}, not {bases[-1].name}. "
+        "To use it all the same, set lora_config.allow_other_base"
+    )
+
+
+def _may_name(named: object, base: Checkpoint) -> bool:
     """A folder's name says little, so where one is involved only its weights can tell."""
     if not isinstance(named, str) or not named or named == base.name:
-        return
+        return True
     theirs = Checkpoint(named, Path(named).expanduser())
     if all(file.is_file() for file in theirs.weight_files()):
-        is_other = theirs.sample() != base.sample()
-    else:
-        are_hub_names = _HUB_NAME.fullmatch(named) and not Path(base.name).expanduser().is_dir()
-        is_other = are_hub_names and Path(named).name.lower() != Path(base.name).name.lower()
-    if is_other:
-        mend = "To use it all the same, set lora_config.allow_other_base"
-        raise ValueError(f"it is for another base model, {named[:200]}, not {base.name}. {mend}")
+        return theirs.sample() == base.sample()
+    are_hub_names = _HUB_NAME.fullmatch(named) and not Path(base.name).expanduser().is_dir()
+    return not are_hub_names or Path(named).name.lower() == Path(base.name).name.lower()
 
 
 def _own_tensors(

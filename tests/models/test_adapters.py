@@ -118,7 +118,7 @@ def test_a_copy_that_a_trainer_rounded_and_widened_is_unchanged(base, plain_lora
     config = decoder_config(checkpoint, read_config(checkpoint))
 
     def read(lora):
-        return read_adapter(str(lora), checkpoint, config, LoraConfig()).weights
+        return read_adapter(str(lora), [checkpoint], config, LoraConfig()).weights
 
     head = load_file(base / "model.safetensors")["lm_head.weight"].float() * 1.01  # fits no half
     stored = load_file(base / "model.safetensors") | {"lm_head.weight": head}
@@ -131,7 +131,7 @@ def test_a_copy_that_a_trainer_rounded_and_widened_is_unchanged(base, plain_lora
     resave(lora, lambda t: t | {"base_model.model.lm_head.weight": copy})
     with pytest.raises(SetupError, match="differs from the base"):
         read(lora)
-    served = read_adapter(str(lora), checkpoint, config, LoraConfig(), is_served=True)
+    served = read_adapter(str(lora), [checkpoint], config, LoraConfig(), is_served=True)
     assert served.weights == read(plain_lora)  # as after a roll to other weights
 
 
@@ -256,14 +256,35 @@ def test_an_adapter_for_another_base_is_refused_even_if_its_shapes_fit(base, tmp
 
     adapters.edit_adapter(lora, base_model_name_or_path="them/Large")
     config = worker_settings().lora_config
-    assert read_adapter(str(lora), Checkpoint("us/large", base), model.config, config)
+    assert read_adapter(str(lora), [Checkpoint("us/large", base)], model.config, config)
     with pytest.raises(SetupError, match="them/Large, not us/small"):
-        read_adapter(str(lora), Checkpoint("us/small", base), model.config, config)
+        read_adapter(str(lora), [Checkpoint("us/small", base)], model.config, config)
 
     wider = tiny.write_model(tmp_path / "wider", hidden_size=96)
     lora = adapters.edit_adapter(adapters.write_lora(wider, lora), base_model_name_or_path=None)
     with pytest.raises(SetupError, match=r"has shape .* Is it for another base model"):
         read(base, model, lora)
+
+
+def test_an_adapter_may_be_for_any_of_the_bases_and_its_own_fault_is_named(base, tmp_path):
+    updated, third = (tiny.write_model(tmp_path / str(seed), seed=seed) for seed in (1, 2))
+    bases = [Checkpoint(str(folder), folder) for folder in (updated, base)]
+    config = decoder_config(bases[0], read_config(bases[0]))
+
+    def read(lora):
+        return read_adapter(str(lora), bases, config, LoraConfig()).weights
+
+    for folder in (updated, base):
+        lora = adapters.write_lora(folder, tmp_path / "lora", save_embedding_layers=True)
+        assert read(lora).updates
+        unnamed = shutil.copytree(lora, tmp_path / "unnamed", dirs_exist_ok=True)
+        adapters.edit_adapter(unnamed, base_model_name_or_path=None)
+        assert read(unnamed) == read(lora)  # its copy of the embedding tells the base
+        SPOILT["stored as int32"](adapters.write_lora(folder, lora))
+        with pytest.raises(SetupError, match="stored as int32"):
+            read(lora)
+    with pytest.raises(SetupError, match=f"for another base model, {third}, not {base}"):
+        read(adapters.write_lora(third, tmp_path / "lora"))
 
 
 def test_a_config_with_a_byte_order_mark_and_half_precision_weights_load(base, tmp_path):

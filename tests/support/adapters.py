@@ -76,7 +76,7 @@ def as_inline(folder, task_id):
 
 def read(base, model, folder, *sets):
     config = worker_settings(*sets).lora_config
-    return read_adapter(str(folder), find_checkpoint(str(base)), model.config, config).weights
+    return read_adapter(str(folder), [find_checkpoint(str(base))], model.config, config).weights
 
 
 def job_with(base, model, folder, prompt, max_tokens=6):

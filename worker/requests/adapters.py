@@ -18,10 +18,9 @@ from ...core.utils.errors import RequestError, SetupError, invalid, unavailable
 from ...core.utils.tensors import from_tensor
 from ...engine.types.request import Job
 from ...models.config.checkpoint import Checkpoint, find_checkpoint
-from ...models.config.decoder_config import DecoderConfig
 from ...models.layers.decoder import Decoder
 from ...models.layers.model import Model
-from ...models.loader.peft import SavedAdapter, read_adapter
+from ...models.loader.peft import read_adapter
 from ...models.weights.lora import lora_targets, vocabulary_targets
 
 logger = logging.getLogger(__name__)
@@ -172,7 +171,7 @@ class WorkerAdapters:
         if self._decoder_config.cross:
             raise invalid("lora_path", "cannot be used, because the model is an encoder-decoder")
         try:
-            saved = self._read_on_a_base(path, self._decoder_config, is_served)
+            saved = read_adapter(path, self._bases(), self._decoder_config, self._config, is_served)
         except SetupError as error:
             raise invalid("lora_path", f"is refused. {error}") from None
         adapter = make_adapter("lora_path", saved.weights, self._limits)
@@ -182,13 +181,12 @@ class WorkerAdapters:
         )
         return adapter, entry
 
-    def _read_on_a_base(self, path: str, config: DecoderConfig, is_served: bool) -> SavedAdapter:
-        """That is the checkpoint of the fleet's last update, or the one that it started on."""
+    def _bases(self) -> list[Checkpoint]:
+        """The checkpoint of the fleet's last update, if any, and the one that it started on."""
         if model_path := self._info.weights_version.model_path:
             with contextlib.suppress(SetupError):
-                updated = find_checkpoint(model_path, may_download=False)
-                return read_adapter(path, updated, config, self._config, is_served)
-        return read_adapter(path, self._checkpoint, config, self._config, is_served)
+                return [find_checkpoint(model_path, may_download=False), self._checkpoint]
+        return [self._checkpoint]
 
     async def _read_again(self, digest: bytes) -> None:
         async with self._reading:
