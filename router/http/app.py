@@ -13,48 +13,23 @@ from ...core.protocol.requests import new_request_id
 from ...core.utils.errors import RequestError, unavailable
 from ...core.utils.logs import current_request_id
 from ..frontend.router import Router
-from .admin.cache_events import CACHE_EVENTS
+from .admin import routes, tuning, watches, weights
 from .admin.cluster_info import describe_cluster
-from .admin.configure_logging import CONFIGURE_LOGGING
-from .admin.experts import EXPERT_ROUTES
-from .admin.iteration_stats import get_iteration_stats
-from .admin.routes import ADMIN_ROUTES
-from .admin.tuning import TUNING_ROUTES
-from .anthropic.messages import MESSAGES_ROUTES
+from .anthropic import messages
 from .common.endpoint import AsgiEndpoint
 from .common.errors import anthropic_body, error_body, error_response, is_anthropics
 from .common.generation import adapter_named
 from .common.guard import PROBES, with_keys
 from .common.parsing import Json
-from .dashboard.monitoring import monitoring_routes
-from .dashboard.page import page_route
-from .openai.audio import AUDIO_ROUTES
-from .openai.completions import CHAT, COMPLETIONS
-from .openai.embeddings import EMBEDDINGS
-from .openai.responses import RESPONSES
-from .openai.tokens import DETOKENIZE, TOKENIZE
-from .sglang.abort import ABORT
-from .sglang.generate import GENERATE
-from .sglang.sessions import CLOSE_SESSION, OPEN_SESSION
+from .dashboard.routes import monitoring_routes, page_route
+from .openai import audio, completions, embeddings, responses, tokens
+from .sglang import control, generate
 
+_API_MODULES = (completions, responses, embeddings, tokens, audio, messages, generate, control)
 _POST_ROUTES = {
-    "/v1/completions": COMPLETIONS,
-    "/v1/chat/completions": CHAT,
-    "/v1/responses": RESPONSES,
-    "/v1/embeddings": EMBEDDINGS,
-    "/generate": GENERATE,
-    "/tokenize": TOKENIZE,
-    "/detokenize": DETOKENIZE,
-    "/abort_request": ABORT,
-    "/open_session": OPEN_SESSION,
-    "/close_session": CLOSE_SESSION,
-    "/kv_cache_events": CACHE_EVENTS,
-    "/admin/configure_logging": CONFIGURE_LOGGING,
-    **MESSAGES_ROUTES,
-    **AUDIO_ROUTES,
-    **ADMIN_ROUTES,
-    **TUNING_ROUTES,
-    **EXPERT_ROUTES,
+    path: route
+    for module in (*_API_MODULES, routes, tuning, watches, weights)
+    for path, route in module.ROUTES.items()
 }
 
 
@@ -107,7 +82,7 @@ def create_app(router: Router) -> ASGIApp:
 
     @app.get("/iteration_stats")
     async def iteration_stats(request: Request) -> Response:
-        return await get_iteration_stats(router, request)
+        return await watches.get_iteration_stats(router, request)
 
     @app.exception_handler(RequestError)
     async def refuse(request: Request, error: RequestError) -> JSONResponse:

@@ -9,12 +9,12 @@ from splitserve.router.http.common.bodies import ChatBody, CompletionBody, Token
 from splitserve.router.http.openai.embeddings import EmbeddingBody
 from splitserve.router.http.openai.responses import ResponsesBody
 from splitserve.router.http.openai.tokens import TokenizeBody
+from splitserve.router.http.sglang.control import OpenSessionBody
 from splitserve.router.http.sglang.generate_body import (
     GenerateBody,
     SamplingParams,
     SessionParamsBody,
 )
-from splitserve.router.http.sglang.sessions import OpenSessionBody
 from splitserve.v1 import inference_pb2 as pb
 
 _KINDS = (ChatBody, CompletionBody, EmbeddingBody, GenerateBody, SamplingParams, TokenizeBody)

@@ -1,8 +1,10 @@
 """What the routes under `/admin` share."""
 
 from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, Literal
 
 from fastapi.responses import Response
+from google.protobuf.message import Message
 
 from splitserve.v1.admin_pb2 import WorkerOutcome
 
@@ -17,10 +19,23 @@ _Answerer = Callable[[Router, int, AnyBody], Awaitable[Answer]]
 _WORKER_FAILED = 502
 
 
-class WorkersBody(ClosedPart):
-    """Closed, or a misspelt `worker` would mean all of them."""
+class AdminBody(ClosedPart):
+    """Refuses unknown fields, since a misspelt `worker` would mean all workers."""
 
+    def to_fields(self) -> Json:
+        """Keyword arguments for the call's protobuf request, which takes None as unset."""
+        return self.model_dump()
+
+
+class WorkersBody(AdminBody):
     worker: str | None = None
+
+
+class PauseBody(WorkersBody):
+    mode: Literal["abort", "wait", "keep"] | None = None
+
+    def to_fields(self) -> Json:
+        return self.model_dump() | {"mode": self.mode and f"PAUSE_MODE_{self.mode.upper()}"}
 
 
 def describe_outcomes(
@@ -40,8 +55,23 @@ def describe_outcomes(
     return {"ok": all(worker["error"] is None for worker in workers), "workers": workers}
 
 
+def rpc_route(
+    kind: type[AdminBody],
+    request_type: type[Message],
+    method_of: Callable[[Router], Callable[[Any], Awaitable[Any]]],
+    more: Callable[[WorkerOutcome], Json] = lambda outcome: {},
+) -> Route[AdminBody]:
+    """A route that passes its body to an `Admin` method, and returns each worker's outcome."""
+
+    async def answer(router: Router, request_id: int, body: AdminBody) -> Json:
+        response = await method_of(router)(request_type(**body.to_fields()))
+        return describe_outcomes(response.workers, more)
+
+    return admin_route(kind, answer)
+
+
 def admin_route(kind: type[AnyBody], answer: _Answerer[AnyBody]) -> Route[AnyBody]:
-    return Route(kind, with_status(answer), lambda body: {}, default_body=b"{}")
+    return Route(kind, with_status(answer), default_body=b"{}")
 
 
 def with_status(answer: _Answerer[AnyBody]) -> _Answerer[AnyBody]:

@@ -20,7 +20,7 @@ from ....core.config.live_settings import from_struct, to_struct
 from ....core.utils.errors import invalid
 from ...frontend.router import Router
 from ..common.parsing import Json, List, Uint32, Uint64
-from .common import WorkersBody, admin_route, describe_outcomes
+from .common import WorkersBody, admin_route, describe_outcomes, rpc_route
 
 
 class SetBody(WorkersBody):
@@ -55,16 +55,6 @@ async def _set(router: Router, request_id: int, body: SetBody) -> Json:
     return _describe_state(await router.tuning.SetInternalState(request))
 
 
-async def _start_profile(router: Router, request_id: int, body: StartProfileBody) -> Json:
-    request = StartProfileRequest(**body.given(*StartProfileBody.model_fields))
-    return describe_outcomes((await router.tuning.StartProfile(request)).workers, _files)
-
-
-async def _stop_profile(router: Router, request_id: int, body: WorkersBody) -> Json:
-    request = StopProfileRequest(worker=body.worker)
-    return describe_outcomes((await router.tuning.StopProfile(request)).workers, _files)
-
-
 def _describe_state(response: GetInternalStateResponse | SetInternalStateResponse) -> Json:
     reply = describe_outcomes(response.workers, lambda each: from_struct(each.internal_state))
     return reply | {"router": from_struct(response.router) or None}
@@ -74,9 +64,13 @@ def _files(outcome: WorkerOutcome) -> Json:
     return {"files": outcome.files[:]}
 
 
-TUNING_ROUTES = {
+ROUTES = {
     "/admin/get_internal_state": admin_route(WorkersBody, _get),
     "/admin/set_internal_state": admin_route(SetBody, _set),
-    "/admin/start_profile": admin_route(StartProfileBody, _start_profile),
-    "/admin/stop_profile": admin_route(WorkersBody, _stop_profile),
+    "/admin/start_profile": rpc_route(
+        StartProfileBody, StartProfileRequest, lambda r: r.tuning.StartProfile, _files
+    ),
+    "/admin/stop_profile": rpc_route(
+        WorkersBody, StopProfileRequest, lambda r: r.tuning.StopProfile, _files
+    ),
 }

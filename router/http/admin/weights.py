@@ -1,8 +1,5 @@
 """The routes under `/admin` that update weights, and read them."""
 
-import base64
-import binascii
-from collections.abc import Iterable
 from typing import Annotated
 from urllib.parse import parse_qsl
 
@@ -15,12 +12,19 @@ from ....core.protocol.weight_calls import check_upload_size
 from ....core.utils.errors import invalid
 from ....core.utils.tensors import from_tensor
 from ...frontend.router import Router
-from ..common.endpoint import Answer, CountBytes, Route
-from ..common.parsing import Json, List, Uint32, parse_body
-from ..common.reading import Upload, check_body_size
+from ..common.endpoint import Answer, Route
+from ..common.parsing import Json, List, Uint32, decode_base64, parse_body
+from ..common.reading import CountBytes, Upload, check_body_size
 from ..common.writing import to_json, write_aside
-from .common import WorkersBody, admin_route, describe_outcomes, failed, with_status
-from .control import PauseBody
+from .common import (
+    PauseBody,
+    WorkersBody,
+    admin_route,
+    describe_outcomes,
+    failed,
+    rpc_route,
+    with_status,
+)
 
 _LENGTH_BYTES = 8  # with which a safetensors file starts. Some are zero, as no byte of JSON is.
 
@@ -30,7 +34,7 @@ class DiskBody(PauseBody):
 
 
 class TensorBody(PauseBody):
-    data: str | None = None
+    data: str | None = Field(default=None, exclude=True)
     _pieces: list[bytes] = PrivateAttr(default_factory=list)
 
 
@@ -45,9 +49,9 @@ class GroupBody(WorkersBody):
 
 
 class BroadcastBody(PauseBody):
-    names: List[str]
-    dtypes: List[str]
-    shapes: List[List[Annotated[int, Field(ge=0, lt=2**63)]]]
+    names: List[str] = Field(exclude=True)
+    dtypes: List[str] = Field(exclude=True)
+    shapes: List[List[Annotated[int, Field(ge=0, lt=2**63)]]] = Field(exclude=True)
     group_name: str | None = None
 
 
@@ -55,11 +59,6 @@ class NameBody(WorkersBody):
     name: str
     truncate_size: Uint32 | None = None
     offset: Uint32 | None = None
-
-
-async def _from_disk(router: Router, request_id: int, body: DiskBody) -> Json:
-    request = pb.UpdateWeightsFromDiskRequest(model_path=body.model_path, **body.pause())
-    return _describe((await router.admin.weights.UpdateWeightsFromDisk(request)).workers)
 
 
 async def _read_tensors(
@@ -82,23 +81,16 @@ async def _read_tensors(
         if query:
             raise invalid(next(iter(query))[:50], "goes in the body, when that is JSON")
         body = parse_body(TensorBody, b"".join(pieces) or b"{}")
-        try:
-            pieces = [base64.b64decode(body.data or "", validate=True)]
-        except (binascii.Error, ValueError):
-            raise invalid("data", "must be a safetensors file in base64") from None
+        pieces = [decode_base64("data", body.data, "must be a safetensors file in base64")]
     tensors = TensorBody(worker=body.worker, mode=body.mode)
     tensors._pieces = pieces
     return tensors
 
 
 async def _from_tensor(router: Router, request_id: int, body: TensorBody) -> Json:
-    request = pb.UpdateWeightsFromTensorRequest(**body.pause())
-    return _describe((await router.admin.weights.update_from_pieces(request, body._pieces)).workers)
-
-
-async def _init_group(router: Router, request_id: int, body: GroupBody) -> Json:
-    request = pb.InitWeightsUpdateGroupRequest(**body.model_dump())
-    return describe_outcomes((await router.admin.weights.InitWeightsUpdateGroup(request)).workers)
+    request = pb.UpdateWeightsFromTensorRequest(**body.to_fields())
+    response = await router.admin.weights.update_from_pieces(request, body._pieces)
+    return describe_outcomes(response.workers, _digest)
 
 
 async def _from_distributed(router: Router, request_id: int, body: BroadcastBody) -> Json:
@@ -109,10 +101,9 @@ async def _from_distributed(router: Router, request_id: int, body: BroadcastBody
         pb.TensorHeader(name=name, dtype=dtype.removeprefix("torch."), shape=shape)
         for name, dtype, shape in zip(body.names, body.dtypes, body.shapes, strict=True)
     ]
-    request = pb.UpdateWeightsFromDistributedRequest(
-        group_name=body.group_name, tensors=headers, **body.pause()
-    )
-    return _describe((await router.admin.weights.UpdateWeightsFromDistributed(request)).workers)
+    request = pb.UpdateWeightsFromDistributedRequest(tensors=headers, **body.to_fields())
+    response = await router.admin.weights.UpdateWeightsFromDistributed(request)
+    return describe_outcomes(response.workers, _digest)
 
 
 async def _get_by_name(router: Router, request_id: int, body: NameBody) -> Answer:
@@ -120,22 +111,31 @@ async def _get_by_name(router: Router, request_id: int, body: NameBody) -> Answe
         has_weight = outcome.HasField("weight")
         return {"weight": from_tensor(outcome.weight).tolist() if has_weight else None}
 
-    request = pb.GetWeightsByNameRequest(**body.model_dump())
+    request = pb.GetWeightsByNameRequest(**body.to_fields())
     response = await router.admin.weights.GetWeightsByName(request)
     data = await write_aside(lambda: describe_outcomes(response.workers, weight_of))
     return failed(data) if any(each.HasField("error") for each in response.workers) else data
 
 
-def _describe(outcomes: Iterable[pb.WorkerOutcome]) -> Json:
-    return describe_outcomes(outcomes, lambda o: {"weights_digest": o.weights_digest.hex() or None})
+def _digest(outcome: pb.WorkerOutcome) -> Json:
+    return {"weights_digest": outcome.weights_digest.hex() or None}
 
 
-WEIGHT_ROUTES = {
-    "/admin/update_weights_from_disk": admin_route(DiskBody, _from_disk),
-    "/admin/update_weights_from_tensor": Route(
-        TensorBody, with_status(_from_tensor), lambda body: {}, read=_read_tensors
+ROUTES = {
+    "/admin/update_weights_from_disk": rpc_route(
+        DiskBody,
+        pb.UpdateWeightsFromDiskRequest,
+        lambda r: r.admin.weights.UpdateWeightsFromDisk,
+        _digest,
     ),
-    "/admin/init_weights_update_group": admin_route(GroupBody, _init_group),
+    "/admin/update_weights_from_tensor": Route(
+        TensorBody, with_status(_from_tensor), read=_read_tensors
+    ),
+    "/admin/init_weights_update_group": rpc_route(
+        GroupBody,
+        pb.InitWeightsUpdateGroupRequest,
+        lambda r: r.admin.weights.InitWeightsUpdateGroup,
+    ),
     "/admin/update_weights_from_distributed": admin_route(BroadcastBody, _from_distributed),
     "/admin/get_weights_by_name": admin_route(NameBody, _get_by_name),
 }

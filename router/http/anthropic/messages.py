@@ -361,7 +361,7 @@ def _names(body: MessagesBody) -> dict[str, str]:
     }
 
 
-MESSAGES_ROUTES = {
+ROUTES = {
     "/v1/messages": Route(MessagesBody, _answer, _names, generates=True, last_event=""),
     "/v1/messages/count_tokens": Route(MessagesBody, _count, _names),
 }

@@ -6,7 +6,7 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any, Generic
 
-from fastapi.responses import PlainTextResponse, Response, StreamingResponse
+from fastapi.responses import Response, StreamingResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
@@ -15,17 +15,11 @@ from ....core.utils.errors import RequestError, as_request_error, rename_param
 from ...frontend.router import Router
 from .errors import describe_error
 from .parsing import AnyBody, Json, parse_body
-from .reading import Upload
+from .reading import CountBytes, Upload
 from .writing import event, to_json
 
-
-class PlainText(str):
-    """A whole reply that is not JSON."""
-
-
-Answer = Json | bytes | PlainText | Response | AsyncGenerator[str]
-"""An object, JSON that is written already, text, a reply with a status of its own, or events."""
-CountBytes = Callable[[int], None]
+Answer = Json | bytes | Response | AsyncGenerator[str]
+"""An object, serialized JSON, a ready response, or a stream of server-sent events."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +27,7 @@ class Route(Generic[AnyBody]):
     kind: type[AnyBody]
     answer: Callable[[Router, int, AnyBody], Awaitable[Answer]]
     """Takes the request's id."""
-    names: Callable[[AnyBody], dict[str, str]]
+    names: Callable[[AnyBody], dict[str, str]] = lambda body: {}
     """What a body calls the fields that errors name."""
     generates: bool = False
     default_body: bytes = b""
@@ -90,10 +84,6 @@ class AsgiEndpoint:
             return
         if isinstance(answer, Response):
             await answer(scope, receive, send)
-            return
-        if isinstance(answer, PlainText):
-            headers = {"x-content-type-options": "nosniff"}
-            await PlainTextResponse(answer, headers=headers)(scope, receive, send)
             return
         async with aclosing(answer) as events:
             first = await anext(events)  # until then, a refusal can still be a status

@@ -138,6 +138,12 @@ def log_ignored(part: Part) -> None:
             logger.info("Ignoring the request field %r.", name)
 
 
+def check_extra_fields(part: Part, path: str = "") -> None:
+    """Refuse the unknown fields that could change the answer, and log the others."""
+    refuse_unsupported(part, path)
+    log_ignored(part)
+
+
 def _asks_for_nothing(value: Any, neutral: tuple[Any, ...]) -> bool:
     """A list may have a value for each prompt of a batch."""
     is_batch = isinstance(value, list) and 0 < len(value) <= MAX_PROMPTS

@@ -1,5 +1,6 @@
 """Reading a JSON body into its model, with an error that names the field."""
 
+import base64
 from typing import Annotated, Any, TypeVar
 
 from grpc import StatusCode
@@ -52,6 +53,13 @@ def parse_fields(kind: type[AnyBody], fields: Json) -> AnyBody:
         return kind.model_validate(fields)
     except ValidationError as error:
         raise _explain(error) from None
+
+
+def decode_base64(param: str, text: str | None, problem: str = "is not base64") -> bytes:
+    try:
+        return base64.b64decode(text or "", validate=True)
+    except ValueError:
+        raise invalid(param, problem) from None
 
 
 def _check_bulk(data: bytes) -> None:

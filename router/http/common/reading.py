@@ -1,22 +1,28 @@
-"""Reading a request's body within its limits, or refusing the request unread."""
+"""Reading a request's body or multipart form within its limits, or refusing it unread."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 
 from grpc import StatusCode
+from starlette.datastructures import Headers
+from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from ....core.config.limits import MAX_BODY_BYTES
-from ....core.utils.errors import RequestError
+from ....core.config.limits import MAX_BODY_BYTES, MAX_REQUEST_BYTES
+from ....core.multimodal.extras import importing_extra
+from ....core.utils.errors import RequestError, first_line, invalid
 from .errors import error_response
-from .pacing import wait_for_turn
+from .writing import wait_for_turn
+
+CountBytes = Callable[[int], None]
 
 _SILENCE_S = 30
 _LINGER_S = 2
 _BLOCK_BYTES = 64 << 10
 _LARGE_BYTES = 256 << 10
+_MOST_FIELDS = 64
 
 
 class Upload:
@@ -27,7 +33,7 @@ class Upload:
         self._has_more = True
         self._size_bytes = 0
 
-    async def read(self, count_bytes: Callable[[int], None]) -> bytes:
+    async def read(self, count_bytes: CountBytes) -> bytes:
         """In blocks, since buffers that keep growing leave holes in the heap."""
         blocks, last = list[bytes](), bytearray()
         check_body_size(self.stated_bytes)
@@ -81,3 +87,41 @@ def check_body_size(size_bytes: int, most_bytes: int = MAX_BODY_BYTES) -> None:
     if size_bytes > most_bytes:
         message = f"The body is over the limit of {most_bytes >> 20} MiB."
         raise RequestError(StatusCode.OUT_OF_RANGE, message)
+
+
+async def read_form(
+    scope: Scope, upload: Upload, count_bytes: CountBytes, file_field: str
+) -> tuple[dict[str, list[str]], bytes]:
+    """The values of each other field, and the file."""
+    with importing_extra():
+        import python_multipart  # noqa: F401  # starlette would only assert that it is there
+
+    async def pieces() -> AsyncGenerator[bytes]:
+        size_bytes = 0
+        async for piece in upload.pieces():
+            check_body_size(size_bytes := size_bytes + len(piece), MAX_REQUEST_BYTES)
+            count_bytes(len(piece))
+            yield piece
+
+    check_body_size(upload.stated_bytes, MAX_REQUEST_BYTES)
+    headers = Headers(scope=scope)
+    if not headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        raise _malformed("its content-type is another")
+    parser = MultiPartParser(headers, pieces(), max_files=1, max_fields=_MOST_FIELDS)
+    parser.spool_max_size = MAX_REQUEST_BYTES  # so that nothing is written to disk
+    try:
+        form = await parser.parse()
+    except (MultiPartException, LookupError, ValueError) as error:
+        raise _malformed(getattr(error, "message", None) or first_line(error)) from None
+    try:
+        if isinstance(file := form.get(file_field), str | None):
+            raise invalid(file_field, "is required, as a file with a name")
+        names = form.keys() - {file_field}
+        return {name: list(map(str, form.getlist(name))) for name in names}, await file.read()
+    finally:
+        await form.close()
+
+
+def _malformed(cause: str) -> RequestError:
+    message = f"The body must be multipart/form-data, but {cause[:200].rstrip('.')}."
+    return RequestError(StatusCode.INVALID_ARGUMENT, message)

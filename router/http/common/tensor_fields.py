@@ -1,7 +1,5 @@
 """The fields of a body that bring tensors: adapters, embeddings, drafts and an encoder's input."""
 
-import base64
-
 import numpy as np
 
 from splitserve.v1.inference_pb2 import Request
@@ -9,7 +7,7 @@ from splitserve.v1.tensor_pb2 import Tensor
 
 from ....core.utils.errors import invalid
 from ....core.utils.tensors import with_elements
-from .parsing import ClosedPart, Int32, List, Part, TokenIds, Uint64
+from .parsing import ClosedPart, Int32, List, Part, TokenIds, Uint64, decode_base64
 
 
 class EncodedTensor(ClosedPart):
@@ -97,10 +95,7 @@ def _tensor(
     if given is None:
         return None
     if isinstance(given, EncodedTensor):
-        try:
-            data = base64.b64decode(given.data, validate=True)
-        except ValueError:
-            raise invalid(f"{param}.data", "is not base64") from None
+        data = decode_base64(f"{param}.data", given.data)
         return Tensor(dtype=given.dtype, shape=given.shape, data=data)
     if len(set(map(len, given))) > 1:
         raise invalid(param, "has rows of different lengths")

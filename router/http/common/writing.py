@@ -9,6 +9,7 @@ import asyncio
 import itertools
 import json
 import time
+import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -18,12 +19,12 @@ from fastapi.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ....core.utils.errors import internal
-from .pacing import wait_for_turn
 
 SLICE_BYTES = 256 << 10
 _SLICE_S = 0.002
 _PIECE_BYTES = 8 << 10
 _FEW_ITEMS = 16
+_locks = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock]()
 
 
 @dataclass(frozen=True)
@@ -149,3 +150,9 @@ class LargeJson(Response):
 
 async def _send_more(send: Send, text: str) -> None:
     await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+
+
+async def wait_for_turn() -> None:
+    """Of all who wait, one goes on in each pass of the event loop."""
+    async with _locks.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+        await asyncio.sleep(0)

@@ -10,8 +10,8 @@ from ....core.protocol.requests import PARAMS
 from ....core.utils.errors import invalid
 from ....core.utils.messages import fields_of
 from ..common.bodies import DisaggregatedParams
-from ..common.extra_fields import log_ignored, refuse_unsupported
-from ..common.parsing import Json
+from ..common.extra_fields import check_extra_fields
+from ..common.parsing import Json, decode_base64
 
 _NAME = "disaggregated_params"
 _OUTPUTS = "encoded_first_gen_outputs"
@@ -53,8 +53,7 @@ def params_to_json(params: ContextPhaseParams) -> Json:
 
 
 def set_phase(request: Request, body: DisaggregatedParams) -> None:
-    refuse_unsupported(body, f"{_NAME}.")
-    log_ignored(body)
+    check_extra_fields(body, f"{_NAME}.")
     request.MergeFrom(Request(request_type=f"REQUEST_TYPE_{body.request_type.upper()}"))
     if body.request_type == "generation_only":
         _add_hand_off(request.context_phase_params, body)
@@ -64,7 +63,7 @@ def set_phase(request: Request, body: DisaggregatedParams) -> None:
 
 def _add_hand_off(params: ContextPhaseParams, body: DisaggregatedParams) -> None:
     try:
-        params.MergeFromString(_decode(_OUTPUTS, body.encoded_first_gen_outputs))
+        params.MergeFromString(decode_base64(f"{_NAME}.{_OUTPUTS}", body.encoded_first_gen_outputs))
     except DecodeError:
         raise invalid(f"{_NAME}.{_OUTPUTS}", "is malformed: pass it on unchanged") from None
     for name in (*_MEETING_FIELDS, "ctx_dp_rank"):  # only the body's own count
@@ -74,11 +73,4 @@ def _add_hand_off(params: ContextPhaseParams, body: DisaggregatedParams) -> None
     params.first_gen_tokens[:] = body.first_gen_tokens or ()
     params.draft_tokens[:] = body.draft_tokens or ()
     params.req_id = body.ctx_request_id or 0
-    params.opaque_state = _decode("encoded_opaque_state", body.encoded_opaque_state)
-
-
-def _decode(name: str, text: str | None) -> bytes:
-    try:
-        return base64.b64decode(text or "", validate=True)
-    except ValueError:
-        raise invalid(f"{_NAME}.{name}", "is not base64") from None
+    params.opaque_state = decode_base64(f"{_NAME}.encoded_opaque_state", body.encoded_opaque_state)

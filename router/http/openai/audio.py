@@ -9,6 +9,7 @@ from contextlib import aclosing
 from typing import Literal
 
 from pydantic import ConfigDict, PrivateAttr
+from starlette.responses import PlainTextResponse
 from starlette.types import Scope
 
 from splitserve.v1.inference_pb2 import END_ID, Request, Result, SamplingConfig
@@ -17,12 +18,11 @@ from ....core.protocol.results import join_results
 from ....core.utils.errors import invalid
 from ...frontend.router import Router
 from ...frontend.transcription import Transcription
-from ..common.endpoint import Answer, CountBytes, PlainText, Route
-from ..common.extra_fields import log_ignored, refuse_unsupported
-from ..common.forms import read_form
+from ..common.endpoint import Answer, Route
+from ..common.extra_fields import check_extra_fields, unsupported
 from ..common.generation import adapter_named
 from ..common.parsing import Int32, Json, Part, Uint64, parse_fields
-from ..common.reading import Upload
+from ..common.reading import CountBytes, Upload, read_form
 from ..common.writing import event
 
 _UNSUPPORTED = ("include", "known_speaker_names", "timestamp_granularities")
@@ -49,7 +49,7 @@ async def _read(router: Router, scope: Scope, upload: Upload, count_bytes: Count
     for name in _UNSUPPORTED:
         values = fields.pop(name, []) + fields.pop(f"{name}[]", [])
         if set(values) - {"segment"}:
-            raise invalid(name, "is not supported here", reason="unsupported_parameter")
+            raise unsupported(name)
     body = parse_fields(AudioBody, {name: each[-1] for name, each in fields.items() if each[-1]})
     body._file = file
     return body
@@ -59,8 +59,7 @@ async def _answer(task: str, router: Router, request_id: int, body: AudioBody) -
     work, prompt = Transcription(router, request_id), body.prompt or ""
     language = body.language and work.language_code(body.language)
     adapter = adapter_named(body.model, router.registry.model)
-    refuse_unsupported(body)
-    log_ignored(body)
+    check_extra_fields(body)
     work.check(task, language)
     sampling = SamplingConfig(
         num_return_sequences=1, **body.given("temperature", "seed", "beam_width")
@@ -77,7 +76,7 @@ async def _answer(task: str, router: Router, request_id: int, body: AudioBody) -
     results = await work.run_whole(shared, task, language, prompt)
     text = "".join(result.text for result in results).strip()
     if body.response_format == "text":
-        return PlainText(f"{text}\n")
+        return PlainTextResponse(f"{text}\n", headers={"x-content-type-options": "nosniff"})
     duration_s = sum(map(len, work.windows)) / work.rate
     reply: Json = {"text": text, "usage": {"type": "duration", "seconds": math.ceil(duration_s)}}
     if is_verbose:
@@ -142,7 +141,7 @@ def _route(task: str) -> Route[AudioBody]:
     return Route(AudioBody, answer, lambda body: names, generates=True, read=_read)
 
 
-AUDIO_ROUTES = {
+ROUTES = {
     "/v1/audio/transcriptions": _route("transcribe"),
     "/v1/audio/translations": _route("translate"),
 }

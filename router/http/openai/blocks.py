@@ -14,11 +14,11 @@ from ....core.protocol.results import as_delta, join_results
 from ....core.utils.errors import RequestError, as_request_error
 from ...frontend.router import Router
 from ..common.endpoint import Answer
+from ..common.errors import fail_if_dropped
 from ..common.parsing import Json
 from ..common.stacks import Stacks
 from ..common.writing import event
 from .completions import complete
-from .dropped_calls import fail_if_dropped
 
 Events = Iterator[Json]
 

@@ -16,9 +16,8 @@ from ..common.bodies import ChatBody, CompletionBody
 from ..common.endpoint import Answer, Route
 from ..common.stacks import Stacks
 from ..common.writing import LargeJson, in_slices, to_json
-from .aliases import fold_aliases
 from .replies import Replies
-from .translation import chat_request, completion_requests, http_names
+from .translation import chat_request, completion_requests, fold_aliases, http_names
 
 _SMALL_BYTES = 16 << 10  # of serialized results, whose JSON is written at one go
 
@@ -90,5 +89,7 @@ async def _answer(router: Router, request_id: int, body: CompletionBody | ChatBo
     return await complete(router, request_id, requests, replies, replies.stacks)
 
 
-COMPLETIONS = Route(CompletionBody, _answer, http_names, generates=True)
-CHAT = Route(ChatBody, _answer, http_names, generates=True)
+ROUTES = {
+    "/v1/completions": Route(CompletionBody, _answer, http_names, generates=True),
+    "/v1/chat/completions": Route(ChatBody, _answer, http_names, generates=True),
+}

@@ -11,7 +11,7 @@ from ....core.utils.tensors import to_tensor
 from ...frontend.router import Router
 from ..common.bodies import Prompts, TruncationSide
 from ..common.endpoint import Route
-from ..common.extra_fields import log_ignored, refuse_unsupported
+from ..common.extra_fields import check_extra_fields
 from ..common.generation import adapter_named, with_prompts
 from ..common.parsing import Int32, Json, Part
 from ..common.writing import LargeJson
@@ -44,8 +44,7 @@ class EmbeddingBody(Part):
 async def _answer(router: Router, request_id: int, body: EmbeddingBody) -> LargeJson:
     model = router.registry.model
     adapter = adapter_named(body.model, model)
-    refuse_unsupported(body)
-    log_ignored(body)
+    check_extra_fields(body)
     request = EmbedRequest(
         inputs=[fields_of(prompt) for prompt in with_prompts(Request(), body.input)],
         pooling=f"POOLING_{(body.pooling or 'unspecified').upper()}",
@@ -72,4 +71,4 @@ def _reply(response: EmbedResponse, body: EmbeddingBody, model_name: str) -> Jso
 
 
 _NAMES: dict[str, str] = dict.fromkeys(("inputs", "prompt", "input_token_ids"), "input")
-EMBEDDINGS = Route(EmbeddingBody, _answer, lambda body: _NAMES)
+ROUTES = {"/v1/embeddings": Route(EmbeddingBody, _answer, lambda body: _NAMES)}

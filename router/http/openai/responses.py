@@ -323,4 +323,4 @@ def _names(body: ResponsesBody) -> dict[str, str]:
     }
 
 
-RESPONSES = Route(ResponsesBody, _answer, _names, generates=True, last_event="")
+ROUTES = {"/v1/responses": Route(ResponsesBody, _answer, _names, generates=True, last_event="")}

@@ -10,8 +10,8 @@ from ..common.extra_fields import PROMPT_FIELDS, refuse_unsupported
 from ..common.generation import adapter_named
 from ..common.parsing import Int32, Json, Part, TokenIds
 from ..common.writing import LargeJson
-from .aliases import fold_reasoning_options
 from .conversation import add_conversation
+from .translation import fold_reasoning_options
 
 _TEXT_FIELDS = ("prompt", "add_special_tokens", "truncate_prompt_tokens", "truncation_side")
 
@@ -60,5 +60,7 @@ async def _detokenize(router: Router, request_id: int, body: DetokenizeBody) -> 
     return {"prompt": router.detokenize([id_ for id_ in body.tokens if id_ not in skipped])}
 
 
-TOKENIZE = Route(TokenizeBody, _tokenize, lambda body: {})
-DETOKENIZE = Route(DetokenizeBody, _detokenize, lambda body: {"token_ids": "tokens"})
+ROUTES = {
+    "/tokenize": Route(TokenizeBody, _tokenize),
+    "/detokenize": Route(DetokenizeBody, _detokenize, lambda body: {"token_ids": "tokens"}),
+}

@@ -24,7 +24,7 @@ from ..common.bodies import (
     Message,
     ToolCall,
 )
-from ..common.extra_fields import log_ignored, refuse_unsupported
+from ..common.extra_fields import check_extra_fields
 from ..common.generation import generation_names
 from ..common.parsing import Json
 from .translation import chat_request
@@ -122,8 +122,7 @@ class Transcript:
     def request(self, variables: Json | None = None, **fields: Any) -> Request:
         """`variables` are for the chat template, and `fields` are those of a chat's body."""
         body = self._body
-        refuse_unsupported(body)
-        log_ignored(body)
+        check_extra_fields(body)
         check_count("messages", self.messages, MAX_MESSAGES)
         if not self.messages:
             raise invalid("messages", "is empty")

@@ -13,8 +13,9 @@ from ....core.protocol.requests import (
 )
 from ....core.utils.errors import invalid
 from ...registry.worker_registry import ServedModel
-from ..common.bodies import Body, ChatBody, CompletionBody, ResponseFormat
-from ..common.extra_fields import log_ignored, refuse_unsupported
+from ...text.chat import thinking_switches
+from ..common.bodies import Body, ChatBody, CompletionBody, Conversation, JsonSchema, ResponseFormat
+from ..common.extra_fields import check_extra_fields, log_ignored, refuse_if_set, refuse_unsupported
 from ..common.generation import (
     adapter_named,
     base_request,
@@ -103,8 +104,7 @@ def http_names(body: Body) -> dict[str, str]:
 
 def _common_request(body: Body, model: ServedModel) -> Request:
     adapter = adapter_named(body.model, model)
-    refuse_unsupported(body)
-    log_ignored(body)
+    check_extra_fields(body)
     if body.stream_options is not None:
         log_ignored(body.stream_options)
     request = base_request(body, model)
@@ -143,3 +143,33 @@ def _guide(form: ResponseFormat) -> GuidedDecodingParams | None:
     if not (guide := form.given(form.type)):
         raise invalid(f"response_format.{form.type}", "is required")
     return GuidedDecodingParams(**guide)
+
+
+def fold_aliases(body: Body) -> None:
+    if body.detokenize is False:  # TensorRT-LLM's way to ask for them
+        body.return_token_ids = True
+    if (form := body.response_format) and form.type.startswith("json"):
+        if form.definition is not None and form.json_schema is None:
+            form.type, form.json_schema = "json_schema", JsonSchema(schema=form.definition)
+        elif form.type == "json":
+            form.type = "json_schema"
+    if isinstance(body, ChatBody):
+        fold_reasoning_options(body)
+        if body.reasoning and body.reasoning.exclude:
+            body.include_reasoning = False
+
+
+def fold_reasoning_options(body: Conversation) -> None:
+    """An effort in one of them wins over `reasoning_effort`, and the template's kwargs over all."""
+    refuse_if_set(body, "task")  # SGLang's, which asks for a label in place of any reasoning
+    effort = is_on = None
+    if (reasoning := body.reasoning) is not None:  # SGLang's and OpenRouter's
+        refuse_unsupported(reasoning, "reasoning.")
+        effort, is_on = reasoning.effort, reasoning.enabled
+    if (thinking := body.thinking) is not None:  # TensorRT-LLM's, Kimi's and DeepSeek's
+        refuse_if_set(thinking, "budget_tokens", path="thinking.")
+        effort, is_on = thinking.effort or effort, thinking.type != "disabled"
+    if effort is not None:
+        body.reasoning_effort = effort
+    if is_on is not None and effort != "none":
+        body.chat_template_kwargs = thinking_switches(is_on) | (body.chat_template_kwargs or {})

@@ -206,4 +206,4 @@ async def _answer(router: Router, request_id: int, body: GenerateBody) -> Answer
     return await complete(router, request_id, requests, replies, replies.stacks, is_kept=True)
 
 
-GENERATE = Route(GenerateBody, _answer, generate_names, generates=True)
+ROUTES = {"/generate": Route(GenerateBody, _answer, generate_names, generates=True)}

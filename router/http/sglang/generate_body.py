@@ -12,7 +12,7 @@ from ....core.protocol.requests import HIDDEN_STATES
 from ....core.utils.errors import invalid
 from ...registry.worker_registry import ServedModel
 from ..common.bodies import Generation, RetentionConfig
-from ..common.extra_fields import log_ignored, refuse_unsupported
+from ..common.extra_fields import check_extra_fields
 from ..common.generation import (
     adapter_named,
     base_request,
@@ -89,8 +89,7 @@ class GenerateBody(TensorFields):
 
     def split(self) -> list["GenerateBody"]:
         """A body for each prompt, with no lists of values left."""
-        refuse_unsupported(self)
-        log_ignored(self)
+        check_extra_fields(self)
         if len(prompts := self.given(*_PROMPTS)) != 1:
             raise invalid("text", "is required, or else input_ids or input_embeds, but only one")
         lists = {name: value for name, value in vars(self).items() if _is_list(name, value)}
@@ -111,8 +110,7 @@ class Prompt:
         params: SamplingParams = values.get("sampling_params") or SamplingParams()  # pyright: ignore[reportCallIssue]
         adapter = adapter_named(body.model, model)
         adapter = adapter_named(values.get("lora_path"), model, "lora_path") or adapter
-        refuse_unsupported(params, "sampling_params.")
-        log_ignored(params)
+        check_extra_fields(params, "sampling_params.")
         aliased = {_ALIASES[name]: value for name, value in params.given(*_ALIASES).items()}
         params = params.model_copy(update=aliased | body.given("priority", "allotted_time_ms"))
 
