@@ -12,7 +12,7 @@ from splitserve.v1.kv_transfer_pb2_grpc import KvTransferStub
 from ..core.config.parallel import Shard
 from ..core.protocol.cache_state import layout_of, on_dp_rank
 from ..kernels.paged_kv import LAYOUTS
-from .backends.reshaped import ReshapedTransport
+from .backends.composite import ReshapedTransport
 from .layout.plan import BlockTable, plan_pull
 from .layout.reshape import plan_reshape
 from .layout.staging import BlockForm, StagedTransport

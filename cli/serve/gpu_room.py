@@ -16,9 +16,7 @@ def check_room(settings: Settings, counts: dict[Role, int], advice: str) -> list
 
 def weigh(worker: WorkerSettings) -> list[int]:
     """It downloads the model if it must."""
-    from ...models.config.weight_sizes import (
-        weight_bytes_by_rank,  # only a machine with GPUs needs these
-    )
+    from ...models.config.weight_sizes import weight_bytes_by_rank
     from .worker import checkpoint_for
 
     return weight_bytes_by_rank(checkpoint_for(worker), worker)

@@ -21,7 +21,7 @@ from ..config.hf_config import HfConfig
 from ..layers.decoder import Decoder
 from ..loader.load import digest_encoder, open_weights
 from ..weights.unused_tensors import T5_COPIES, refuse_unused
-from .on_cpu import OnCpu
+from .cpu_layers import OnCpu
 
 
 class Encoder:

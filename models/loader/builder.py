@@ -11,7 +11,7 @@ from ...core.config.parallel import Shard, Split
 from ...core.config.settings import Quantization
 from ...kernels.interface import HeadNorm, Kernels, LatentRotary, Linear, Routing
 from ..config.decoder_config import CrossConfig, DecoderConfig, Experts, Latent, Rope
-from ..config.division import inner_run
+from ..config.sharding import inner_run
 from ..layers.model import SumOverRanks
 from ..layers.parallel import InSlices, OnOwnTokens, Summed, SummedLookup
 from ..layers.parts import (
@@ -30,11 +30,11 @@ from ..layers.parts import (
     Table,
 )
 from ..layers.rope import rotation_table
-from ..weights.cuts import Cut, Hashing, scaled, side_by_side
 from ..weights.lora import GATE_UP, QKV, Site
 from ..weights.packer import Packer
 from ..weights.parameters import Parameters
 from ..weights.reader import WeightSource
+from ..weights.slices import Cut, Hashing, scaled, side_by_side
 
 
 class Builder:

@@ -17,10 +17,10 @@ from ...kernels.memory import if_gpu_is_full
 from ..config.checkpoint import PROCESSOR_FILES, Checkpoint
 from ..config.config_keys import NotingReads
 from ..config.decoder_config import DecoderConfig
-from ..config.division import check_division
 from ..config.families import FAMILIES
 from ..config.hf_config import HfConfig
 from ..config.packing import read_packing
+from ..config.sharding import check_division
 from ..layers.decoder import Decoder
 from ..layers.model import Model, SumOverRanks
 from ..weights.parameters import Parameters
@@ -64,9 +64,7 @@ def load_model(
     hf = read_config(checkpoint)
     dtype = DTYPES.get(dtype_name, hf.dtype if hf.dtype in DTYPES.values() else torch.float32)
     if hf.model_type not in FAMILIES:
-        from ..transformers_backend.model import (
-            load_hosted,  # transformers' modeling code takes seconds to import
-        )
+        from ..transformers_backend.model import load_hosted
 
         check_layout(checkpoint, shard.layout)
         return load_hosted(checkpoint, kernels, dtype, max_seq_len, report_progress, quantization)

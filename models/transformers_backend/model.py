@@ -26,9 +26,9 @@ from ..layers.model import Dimensions, Inputs, Model
 from ..weights.lora import Site
 from ..weights.parameters import Parameters
 from ..weights.reader import digest_of
+from .inspection import Heads, check_positions, check_tokens_stay_apart, survey
 from .module import Halves, Misfit, describe, read_module
-from .survey import Heads, check_positions, check_tokens_stay_apart, survey
-from .trial import LENGTHS, Trial
+from .parity import LENGTHS, Trial
 from .weights import WeightUses, pack_weights
 
 _LENGTH_IF_UNSTATED = 2048

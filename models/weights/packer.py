@@ -15,11 +15,11 @@ from ...kernels.interface import Kernels, Linear, LinearStack
 from ...kernels.memory import CPU
 from ...kernels.quantization import quantize_weight
 from ..config.decoder_config import CrossConfig, DecoderConfig
-from .cuts import Cut, shifted
 from .distance_bias import distance_table
 from .parameters import Joined, Matrix, Parameters, Transposed, Value, Vector
 from .quantized import is_quantized, read_quantized
 from .reader import WeightSource
+from .slices import Cut, shifted
 
 _ROW_UNIT = 64  # no panel has more
 # Quantizing them takes several copies in float32, and each copy to a GPU has a fixed cost.

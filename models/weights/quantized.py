@@ -9,8 +9,8 @@ from torch import Tensor
 from ...core.utils.errors import SetupError
 from ...kernels.quantization import QuantizedMatrix
 from ..config.packing import Packing
-from .cuts import Cut, covering
 from .reader import STORED_DTYPES, WeightSource
+from .slices import Cut, covering
 
 _FP8 = torch.float8_e4m3fn
 _WORDS = (torch.int32,)

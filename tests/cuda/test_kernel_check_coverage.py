@@ -30,9 +30,9 @@ from splitserve.entrypoints.worker import parts
 from splitserve.kernels.cuda.gemm.tile_shapes import TileChooser, tiles_for
 from splitserve.kernels.memory import allocate_staging
 from splitserve.kernels.paged_kv import LAYOUTS
-from splitserve.models.transformers_backend.trial import Trial
+from splitserve.models.transformers_backend.parity import Trial
 from splitserve.v1.inference_pb2 import ModelInfo
-from splitserve.worker.kernel_check import trial
+from splitserve.worker.kernel_check import checker
 from splitserve.worker.requests.engine_request import make_job
 
 INT8, LORA, DETERMINISTIC = "quantization=int8", "enable_lora=true", "deterministic=true"
@@ -100,7 +100,7 @@ def checked_at_start(*arguments, **options):
         mock.patch.object(parts, "_load_with_draft", load_and_forget),
         mock.patch.object(Trial, "check"),
         mock.patch.object(TileChooser, "not_yet_compiled", return_value=()),  # none is compared
-        mock.patch.object(trial, "error_of", return_value=0),
+        mock.patch.object(checker, "error_of", return_value=0),
         mock.patch.object(torch, "equal"),
     ):
         return *start(*arguments, **options), checked

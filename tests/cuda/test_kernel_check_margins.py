@@ -21,8 +21,8 @@ from splitserve.kernels.interface import Linear
 from splitserve.kernels.memory import CPU
 from splitserve.kernels.quantization import KV_SCALE_DTYPE, QuantizedMatrix, dequantize, quantize
 from splitserve.kernels.reference import ReferenceKernels
-from splitserve.worker.kernel_check import products
-from splitserve.worker.kernel_check.trial import TOLERANCES, Trial
+from splitserve.worker.kernel_check import gemm
+from splitserve.worker.kernel_check.checker import TOLERANCES, Trial
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")  # from unwritten rows
 
@@ -159,7 +159,7 @@ def test_products_with_outliers_and_coarse_sums_pass_with_half_the_tolerance(lin
     weight, trial = outlying(64, 28672), trial_of(linear=linear)
     layer = in_fp8(weight) if dtype == FP8 else Linear(weight.to(dtype), None, *weight.shape)
     with with_margin(2):
-        products.linear(trial, weight[:1].to(BF16 if dtype == FP8 else dtype), layer)
+        gemm.linear(trial, weight[:1].to(BF16 if dtype == FP8 else dtype), layer)
     assert trial.num_passed == 1
 
 
@@ -175,7 +175,7 @@ def test_fp8_experts_with_outliers_pass_with_half_the_tolerance():
     stacks = (packing.stack([in_fp8(outlying(*shape))] * 2) for shape in shapes)
     choices = torch.empty(1, 2)
     with with_margin(2):
-        products.mix_experts(trial, torch.empty(1, 1024, dtype=BF16), choices, choices, *stacks, 0)
+        gemm.mix_experts(trial, torch.empty(1, 1024, dtype=BF16), choices, choices, *stacks, 0)
     assert trial.num_passed == 1
 
 
@@ -184,6 +184,6 @@ def test_a_weight_that_overflows_is_no_kernels_fault_and_hides_none(value):
     weight = outlying(64, 64).half()
     weight[7, 7] = value
     x, layer = weight[:1], Linear(weight, None, 64, 64)
-    products.linear(trial_of(linear=split_in_sixteen_bits), x, layer)
+    gemm.linear(trial_of(linear=split_in_sixteen_bits), x, layer)
     with pytest.raises(SetupError, match="is wrong"):
-        products.linear(trial_of(linear=lambda *given: -split_in_sixteen_bits(*given)), x, layer)
+        gemm.linear(trial_of(linear=lambda *given: -split_in_sixteen_bits(*given)), x, layer)

@@ -10,7 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from splitserve.kvtransfer.backends.reshaped import ReshapedTransport
+from splitserve.kvtransfer.backends.composite import ReshapedTransport
 from splitserve.kvtransfer.layout.plan import BlockTable, plan_pull
 from splitserve.kvtransfer.layout.reshape import Run, plan_reshape
 from splitserve.v1.kv_transfer_pb2 import CacheState

@@ -14,7 +14,7 @@ from splitserve.core.config.parallel import ParallelConfig, Shard, Split
 from splitserve.core.utils.errors import SetupError
 from splitserve.kernels.low_rank import LowRankBatch
 from splitserve.models.config.checkpoint import find_checkpoint
-from splitserve.models.config.division import inner_run
+from splitserve.models.config.sharding import inner_run
 from splitserve.models.layers.model import Inputs
 from splitserve.models.layers.parallel import InSlices
 from splitserve.models.layers.parts import Step

@@ -17,7 +17,7 @@ from ...kernels.interface import (
     num_query_heads,
 )
 from ...kernels.paged_kv import CacheGroup, PagedKv
-from .trial import REFERENCE, TOLERANCES, Trial, compare, compare_exactly, ints
+from .checker import REFERENCE, TOLERANCES, Trial, compare, compare_exactly, ints
 
 _POOL_TOKENS = 256  # a longer sequence has some blocks twice
 _DECODE_POSITION = 600  # its keys take several splits, even on a small chip

@@ -5,7 +5,7 @@ from splitserve.v1.kv_transfer_pb2 import KV_LAYOUT_PACKED
 from ...kernels.memory import allocate_staging
 from ...kernels.paged_kv import LAYOUTS, CacheGroup, PagedKv
 from .attention import without_eight_bits
-from .trial import REFERENCE, Trial, compare_exactly, ints
+from .checker import REFERENCE, Trial, compare_exactly, ints
 
 _LARGE_BLOCK_BYTES = 32 << 20
 

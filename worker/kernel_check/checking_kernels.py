@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from ...kernels.interface import LinearStack, PagedBatch
-from . import attention, choices, elementwise, products
-from .trial import Trial
+from . import attention, elementwise, gemm, sampling
+from .checker import Trial
 
 # Each takes a trial and its op's arguments, and returns what the backend made of its own inputs.
 _CHECKS: dict[str, Callable[..., Any]] = {
@@ -20,17 +20,17 @@ _CHECKS: dict[str, Callable[..., Any]] = {
         attention.latent_cache_write,
         attention.rotary_cache_write,
         attention.span_attention,
-        choices.route,
+        sampling.route,
         elementwise.activate,
         elementwise.add,
         elementwise.add_norm,
         elementwise.rescale,
         elementwise.take_rows,
-        products.add_low_rank,
-        products.embed,
-        products.linear,
-        products.linear_by_head,
-        products.mix_experts,
+        gemm.add_low_rank,
+        gemm.embed,
+        gemm.linear,
+        gemm.linear_by_head,
+        gemm.mix_experts,
     )
 }
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .trial import REFERENCE, TOLERANCES, Trial, compare, ints
+from .checker import REFERENCE, TOLERANCES, Trial, compare, ints
 
 _NUM_ROWS = 3
 

@@ -16,9 +16,9 @@ from ...kernels.paged_kv import CacheGroup, PagedKv
 from ...models.layers.decoder import Decoder
 from ...models.layers.model import Inputs, Model
 from ...models.transformers_backend.weights import PackedWeight
-from . import blocks, choices
+from . import blocks, sampling
+from .checker import Trial
 from .checking_kernels import CheckingKernels
-from .trial import Trial
 
 logger = logging.getLogger(__name__)
 
@@ -60,8 +60,8 @@ def _check_model(trial: Trial, model: Model, has_loras: bool) -> None:
         blocks.move_blocks(trial, group)
     if not isinstance(model, Decoder) or model.shard.rank == 0:
         for dtype in dict.fromkeys((model.dtype, torch.float32)):  # logits are shaped in float32
-            choices.sample(trial, model.dimensions.vocab_size, dtype)
-            choices.log_probs(trial, model.dimensions.vocab_size, dtype)
+            sampling.sample(trial, model.dimensions.vocab_size, dtype)
+            sampling.log_probs(trial, model.dimensions.vocab_size, dtype)
 
 
 def _one_token(model: Model, groups: list[CacheGroup]) -> Inputs:

@@ -13,8 +13,8 @@ from torch.overrides import TorchFunctionMode
 from ...kernels.interface import PagedBatch
 from ...kernels.paged_kv import PagedKv
 from ..layers.model import Inputs, Model
+from .inspection import relative_errors
 from .module import Misfit
-from .survey import relative_errors
 
 _STEPS = ((3, 2), (1, 1), (1, 4), (4, 1))  # how many tokens each sequence adds
 _TOKENS_PER_BLOCK = 32

@@ -9,7 +9,7 @@ from ...engine.runner.row_state import sampling_table
 from ...engine.types.request import SamplingParams
 from ...kernels.interface import PADDING, Routing
 from ...kernels.memory import CPU
-from .trial import REFERENCE, TOLERANCES, Trial, compare, compare_exactly, ints
+from .checker import REFERENCE, TOLERANCES, Trial, compare, compare_exactly, ints
 
 _NEAR = 1e-3  # between two logits: far more than float32's rounding moves them
 _NUM_LIKELY = 24

@@ -15,7 +15,7 @@ from ...kernels.memory import CPU
 from ...kernels.quantization import LARGEST
 from ...kernels.reference import ReferenceKernels
 from ...models.config.packing import GROUP_UNIT
-from .trial import REFERENCE, TOLERANCES, Trial, compare, ints, sizes_of
+from .checker import REFERENCE, TOLERANCES, Trial, compare, ints, sizes_of
 
 _FP8 = torch.float8_e4m3fn
 _NUM_ROWS = 37  # the reference computes only these. A prime, so no two tiles get the same ones.
