@@ -212,7 +212,7 @@ class WorkerRegistry(Roster):
     def _meet(self, worker: RemoteWorker, info: WorkerInfo) -> None:
         is_joining = not worker.is_connected
         worker.set_info(info)
-        for entry in filter(self.adapters.note, info.adapter_entries):
+        for entry in filter(self.adapters.update, info.adapter_entries):
             self.on_new_adapter(entry)
         self.fleet_state.learn(info.fleet_state)
         if is_joining:
