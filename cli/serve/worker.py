@@ -113,9 +113,9 @@ def _lead(launch: _Launch, leader: str | None, probe_port: int | None) -> None:
     with contextlib.ExitStack() as stack:
         place = None
         if settings.layout.num_ranks > 1:
-            listener, leader = hosts.open_rendezvous(settings, endpoint.host, leader)
+            rank_listener, leader = hosts.open_rendezvous(settings, endpoint.host, leader)
             ranks = stack.enter_context(launch.start_ranks_beside(0, leader))
-            place = Rendezvous(listener, ranks.check, functools.partial(launch.abandon, ranks))
+            place = Rendezvous(rank_listener, ranks.check, functools.partial(launch.abandon, ranks))
         with _progress(lifeline, f"Loading {checkpoint.name}") as report:
             gc.disable()  # collecting all through these imports would cost a second
             from ...entrypoints.worker.main import load_worker
