@@ -5,7 +5,6 @@ import asyncio
 from ...cluster.lifeline import Lifeline
 from ...router.frontend.router import Router
 from ...router.registry.remote_worker import RemoteWorker
-from ...router.registry.worker_registry import is_catching_up
 
 _LOOK_S = 0.1  # `WorkerRegistry.watchers` would call at every step of every worker
 
@@ -16,7 +15,7 @@ async def report_workers(router: Router, lifeline: Lifeline) -> None:
     registry, last = router.registry, {}
     while True:
         workers = {worker.address: _sighting(worker) for worker in registry.workers}
-        news = {"workers": workers, "is_ready": router.is_ready or registry.is_paused}
+        news = {"workers": workers, "is_ready": router.is_ready or router.is_holding_requests}
         if router.is_ready:
             news["model_name"] = registry.model.name
             news["usual_input"] = registry.model.usual_input
@@ -29,4 +28,4 @@ def _sighting(worker: RemoteWorker) -> tuple[object, ...]:
     is_updated = worker.info.cache_state.is_updated
     is_behind = worker.is_connected and (worker.is_outdated or worker.is_unrestored)
     seen = worker.role, worker.is_ready, worker.is_accepted, worker.problem, is_updated
-    return *seen, is_behind, is_catching_up(worker)
+    return *seen, is_behind, worker.is_catching_up

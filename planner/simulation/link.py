@@ -7,7 +7,6 @@ from splitserve.v1.worker_pb2 import (
     WORKER_STATE_READY,
     ExchangeResponse,
     Load,
-    Submission,
     WorkerInfo,
 )
 
@@ -17,7 +16,7 @@ from ...core.protocol import requests
 from ...engine.kv_cache.blocks.entry import Changes
 from ...engine.types.sequence import Output
 from ...loadtest.load.records import RequestRecord
-from ...router.registry.remote_worker import RemoteWorker
+from ...router.registry.remote_worker import RemoteWorker, Submit
 from ...worker.state.cache_events import CacheEvents
 from .coasting import SAMPLED
 from .traffic import TOKEN_ID, SimulatedJob
@@ -56,24 +55,24 @@ class Link:
         info.role, info.is_lent = PROTO_ROLES[role], is_lent
         self.remote.set_info(info)
 
-    async def pass_orders_on(self) -> None:
+    async def forward_commands(self) -> None:
         while True:
-            for order in await self.remote.outbox.take():
-                if isinstance(order, Submission):  # the others end what has ended already
-                    self.worker.submit(self._job_of(order))
+            for command in await self.remote.outbox.take():
+                if isinstance(command, Submit):  # the others end what has ended already
+                    self.worker.submit(self._job_of(command))
 
     def hear(self, ends: list[Output], changes: Changes, load: Load, num_seen: int) -> None:
-        news = ExchangeResponse(load=load, num_submissions_seen=num_seen)
-        news.load.state = WORKER_STATE_READY
+        update = ExchangeResponse(load=load, num_submissions_seen=num_seen)
+        update.load.state = WORKER_STATE_READY
         if changes:
             self._events.take_in(changes)
         if self.remote.cache.is_watched and self._last_event_id != self._events.last_id:
-            news.cache_events.extend(self._events.since(self._last_event_id))
+            update.cache_events.extend(self._events.since(self._last_event_id))
             self._last_event_id = self._events.last_id
         for output in ends:
             job = output.job
             assert isinstance(job, SimulatedJob)
-            result = news.responses.add(request_id=job.leg_id).result
+            result = update.responses.add(request_id=job.leg_id).result
             result.is_final = result.is_sequence_final = True
             result.finish_reason = output.finish_reason
             result.output_token_ids.append(TOKEN_ID)
@@ -81,12 +80,12 @@ class Link:
                 job.record.cached_tokens = job.stats.num_tokens_in_cached_blocks
             if output.leased_blocks is not None:
                 self._flights[job.leg_id].lease = (self.worker, output)
-        self.remote.apply_update(news)
+        self.remote.apply_update(update)
 
-    def _job_of(self, order: Submission) -> SimulatedJob:
-        request, flight = order.request, self._flights[order.request_id]
+    def _job_of(self, command: Submit) -> SimulatedJob:
+        request, flight = command.request, self._flights[command.request_id]
         job = SimulatedJob(flight.prompt, request.max_tokens, record=flight.record)
-        job.leg_id, job.cache_salt = order.request_id, request.cache_salt
+        job.leg_id, job.cache_salt = command.request_id, request.cache_salt
         job.hands_off = requests.is_context_only(request)
         if flight.lease is not None:
             job.first_tokens, job.source = SAMPLED, Pull(*flight.lease, self.worker)

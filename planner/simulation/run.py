@@ -66,7 +66,7 @@ class _Driver:
         delay_s = links[0].worker.fleet.costs.request_s
         for number, job in enumerate(self._workload.requests, start=1):
             loop.at(job.time_s + delay_s, functools.partial(self._arrive, number, job))
-        self._tasks.update(loop.create_task(link.pass_orders_on()) for link in links)
+        self._tasks.update(loop.create_task(link.forward_commands()) for link in links)
         if balance.enable:
             self._tasks.add(loop.create_task(self._balance(balance)))
         loop.run_until(lambda: not self._num_left or self._num_misses_left < 0)

@@ -17,7 +17,7 @@ from ...core.adapters.store import unknown_adapter
 from ...core.protocol.checks import refuse_unknown_fields
 from ...core.utils.errors import RequestError, unavailable
 from ..registry.remote_worker import RemoteWorker
-from ..registry.worker_registry import WorkerRegistry
+from ..registry.worker_registry import RegistryListener, WorkerRegistry
 from .fan_out import FanOut, unless_lost
 
 logger = logging.getLogger(__name__)
@@ -25,15 +25,14 @@ logger = logging.getLogger(__name__)
 _GONE = "lora_config names an adapter that no server has any more. Send or load it again."
 
 
-class FleetAdapters:
+class FleetAdapters(RegistryListener):
     def __init__(self, registry: WorkerRegistry, fan_out: FanOut) -> None:
         self._registry = registry
         self._store = registry.adapters
         self._fan_out = fan_out
         self._fetching = asyncio.Lock()
         self._tasks = set[asyncio.Task[object]]()
-        registry.on_new_adapter = self._copy_soon
-        registry.on_adapter_wanted = lambda worker, digest: self._start(self._give(worker, digest))
+        registry.listeners.append(self)
 
     async def LoadLoraAdapter(
         self, request: pb.LoadLoraAdapterRequest, context: object = None
@@ -74,11 +73,14 @@ class FleetAdapters:
         return pb.UnloadLoraAdapterResponse(workers=outcomes)
 
     async def _store_state(self, adapter: LoadedAdapter) -> None:
-        self._registry.fleet_state.learn(FleetState(adapters=[adapter]))
+        self._registry.fleet_state.merge(FleetState(adapters=[adapter]))
         await self._registry.fleet_state.store()
 
-    def _copy_soon(self, entry: AdapterEntry) -> None:
-        """So that it outlives the workers that have it."""
+    def on_adapter_wanted(self, worker: RemoteWorker, digest: bytes) -> None:
+        self._start(self._give(worker, digest))
+
+    def on_new_adapter(self, entry: AdapterEntry) -> None:
+        """Fetch a copy, so that it outlives the workers that have it."""
         if entry.name and entry.digest:
             self._start(self._find(entry.digest, only_if_room=True))
 
@@ -102,7 +104,7 @@ class FleetAdapters:
         async with self._fetching:
             if (adapter := self._store.get(digest)) or (only_if_room and self._store.is_full):
                 return adapter
-            workers = [worker for worker in self._registry.workers if worker.vetted_id]
+            workers = [worker for worker in self._registry.workers if worker.admitted_id]
             # One that has evicted it may still have a request that holds it, or its folder.
             for worker in sorted(workers, key=lambda each: digest not in each.adapter_digests):
                 with contextlib.suppress(RequestError):

@@ -11,13 +11,13 @@ from ...core.protocol.admin import BUSY
 from ...core.serving.channels import ChannelFactory
 from ...core.utils.errors import RequestError, unavailable
 from ..registry.remote_worker import RemoteWorker
-from ..registry.worker_registry import WorkerRegistry
+from ..registry.worker_registry import RegistryListener, WorkerRegistry
 from .update_stream import UpdateStream
 
 _FIRST_DELAY_S, _LONGEST_DELAY_S = 0.25, 10.0
 
 
-class CatchUp:
+class CatchUp(RegistryListener):
     def __init__(
         self, registry: WorkerRegistry, dialer: ChannelFactory, turn: asyncio.Lock
     ) -> None:
@@ -26,9 +26,9 @@ class CatchUp:
         self._dialer = dialer
         self._turn = turn
         self._task: asyncio.Task[None] | None = None
-        registry.on_outdated = self._start
+        registry.listeners.append(self)
 
-    def _start(self) -> None:
+    def on_outdated(self) -> None:
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._run())
 
@@ -61,19 +61,21 @@ class CatchUp:
 
     def _sources(self) -> list[UpdateRequest]:
         """A peer comes before the checkpoint, which may have been written over."""
-        versions = self._registry.versions
+        known = self._registry.fleet_state
         peers = [
-            w for w in self._registry.workers if w.is_connected and versions.has_current(w.info)
+            w
+            for w in self._registry.workers
+            if w.is_connected and known.has_current_weights(w.info)
         ]
         peers.sort(key=lambda peer: (peer.state == "sleeping", random.random()))
-        sources = [UpdateRequest(peer=peer.own_address, is_catch_up=True) for peer in peers[:1]]
-        if model_path := versions.current.model_path:
+        sources = [UpdateRequest(peer=peer.peer_address, is_catch_up=True) for peer in peers[:1]]
+        if model_path := known.weights.model_path:
             sources.append(UpdateRequest(model_path=model_path, is_catch_up=True))
         return sources
 
     async def _fetch(self, worker: RemoteWorker, source: UpdateRequest) -> RequestError | None:
         version, error = WeightsVersion(), None
-        version.CopyFrom(self._registry.versions.current)  # which may change meanwhile
+        version.CopyFrom(self._registry.fleet_state.weights)  # which may change meanwhile
         stream = UpdateStream(worker, self._dialer)
         await stream.send([source])
         if stream.reply.weights_digest == version.weights_digest:

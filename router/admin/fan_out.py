@@ -67,7 +67,7 @@ class FanOut:
 
     async def record(self, changes: FleetState, outcomes: Iterable[WorkerOutcome]) -> None:
         """Make what a call did the fleet's state, for other routers and for workers that join."""
-        if not self.fleet_state.learn(changes, is_own=True):
+        if not self.fleet_state.merge(changes, is_own=True):
             return
         refusers = {o.id for o in outcomes if o.HasField("error") and not is_absence(o)}
 

@@ -24,7 +24,7 @@ class FleetLogging:
         self.log = RequestLog(settings, "router")
         self._fan_out = fan_out
         self._tasks = set[asyncio.Task[None]]()
-        fan_out.fleet_state.followers.append(self._follow_soon)
+        fan_out.fleet_state.subscribers.append(self._follow_soon)
 
     async def ConfigureLogging(
         self, request: ConfigureLoggingRequest, context: object = None

@@ -5,8 +5,6 @@ import random
 from dataclasses import dataclass, field
 
 from splitserve.v1.inference_pb2 import (
-    REQUEST_TYPE_CONTEXT_ONLY,
-    REQUEST_TYPE_GENERATION_ONLY,
     OutputConfig,
     PerfMetrics,
     Request,
@@ -18,8 +16,9 @@ from splitserve.v1.metrics_pb2 import Origin
 from ...core.protocol.requests import new_request_id
 from ...core.serving.output_queue import OutputBacklog, OutputQueue
 from ...core.utils.errors import RequestError
+from ..dispatch.derive import context_request, generation_request
 from ..registry.interruption import Interruption
-from ..registry.remote_worker import RemoteWorker
+from ..registry.remote_worker import RemoteWorker, Submit
 from ..registry.worker_registry import WorkerRegistry
 
 _MOST_TOKENS = 1024
@@ -92,13 +91,11 @@ async def _hand_off(source: RemoteWorker, destination: RemoteWorker, seed: int) 
         max_tokens=2,
         ignore_eos=True,
         output_config=OutputConfig(return_perf_metrics=True),
-        request_type=REQUEST_TYPE_CONTEXT_ONLY,
     )
     request_id = new_request_id()
     try:
-        first = await _last_result(source, request_id, request)
-        request.request_type = REQUEST_TYPE_GENERATION_ONLY
-        request.context_phase_params.CopyFrom(first.context_phase_params)
+        first = await _last_result(source, request_id, context_request(request))
+        request = generation_request(request, first.context_phase_params)
         return (await _last_result(destination, request_id, request)).perf_metrics
     finally:
         destination.release(request_id, abort=True)
@@ -110,7 +107,7 @@ def _prompt_length(source: RemoteWorker, destination: RemoteWorker) -> int:
         each.load.blocks.total // (each.info.cache_state.attention_dp_size or 1)
         for each in (source, destination)
     )
-    pool_tokens = num_blocks * source.info.cache_state.groups[0].tokens_per_block
+    pool_tokens = num_blocks * min(g.tokens_per_block for g in source.info.cache_state.groups)
     longest = min(
         source.info.max_prompt_len, source.info.max_decode_len, destination.info.max_decode_len
     )
@@ -120,7 +117,7 @@ def _prompt_length(source: RemoteWorker, destination: RemoteWorker) -> int:
 async def _last_result(worker: RemoteWorker, request_id: int, request: Request) -> Result:
     output_queue = OutputQueue(OutputBacklog())
     try:
-        worker.submit(request_id, request, False, output_queue, Origin(is_probe=True))
+        worker.submit(Submit(request_id, request, False, Origin(is_probe=True)), output_queue)
         return [result async for result in output_queue.results()][-1]
     except RequestError as error:
         raise _Failed(f"{worker.info.id} refused: {error.message.removesuffix('.')}") from None

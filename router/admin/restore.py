@@ -7,20 +7,20 @@ from splitserve.v1.fleet_pb2 import SyncRequest
 from ...core.protocol.admin import BUSY
 from ...core.utils.errors import RequestError
 from ..registry.remote_worker import RemoteWorker
-from ..registry.worker_registry import WorkerRegistry
+from ..registry.worker_registry import RegistryListener, WorkerRegistry
 from .fan_out import FanOut
 
 _FIRST_DELAY_S, _LONGEST_DELAY_S = 0.25, 2.0
 
 
-class Restore:
+class Restore(RegistryListener):
     def __init__(self, registry: WorkerRegistry, fan_out: FanOut) -> None:
         self._registry = registry
         self._fan_out = fan_out
         self._tasks: dict[RemoteWorker, asyncio.Task[None]] = {}
-        registry.on_unrestored = self._start
+        registry.listeners.append(self)
 
-    def _start(self, worker: RemoteWorker) -> None:
+    def on_unrestored(self, worker: RemoteWorker) -> None:
         if worker not in self._tasks:
             self._tasks[worker] = asyncio.create_task(self._run(worker))
 

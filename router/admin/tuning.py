@@ -36,7 +36,7 @@ class FleetTuning:
         self._settings = settings
         self._apply = apply
         self._changing = asyncio.Lock()  # or workers could take two changes in different orders
-        fan_out.fleet_state.followers.append(self._follow)
+        fan_out.fleet_state.subscribers.append(self._follow)
 
     async def GetInternalState(
         self, request: GetInternalStateRequest, context: object = None

@@ -18,7 +18,7 @@ from ...core.protocol.weight_calls import (
 )
 from ...core.utils.async_utils import run_shielded
 from ...core.utils.errors import RequestError, invalid
-from ..registry.versions import Versions
+from ..registry.fleet_state import FleetStateTracker
 from ..registry.worker_registry import WorkerRegistry
 from .catch_up import CatchUp
 from .control import FleetControl, heard, in_stages
@@ -121,7 +121,7 @@ class FleetWeights:
                         outcomes = await asyncio.gather(*(s.end(error) for s in streams))
                     await heard(workers, outcomes)
                 if version and any(not outcome.HasField("error") for outcome in outcomes):
-                    self._registry.fleet_state.learn(FleetState(weights=version))
+                    self._registry.fleet_state.merge(FleetState(weights=version))
                     await self._registry.fleet_state.store()
                 return outcomes
 
@@ -129,18 +129,18 @@ class FleetWeights:
 
     def _next_version(self, streams: list[UpdateStream], model_path: str) -> WeightsVersion:
         """Raises if the update is not to be applied. Lost and outdated workers have no say."""
-        versions = self._registry.versions
+        known = self._registry.fleet_state
         present = [stream for stream in streams if not stream.is_lost]
         voters = [stream for stream in present if not stream.worker.is_outdated] or present
         if not voters or any(stream.error for stream in voters):
             raise not_applied("another worker could not take it")
-        first = max(voters, key=lambda stream: _closeness(versions, stream))
+        first = max(voters, key=lambda stream: _closeness(known, stream))
         if not first.reply.is_whole:
-            _check_base(versions, [stream.worker.info for stream in voters])
+            _check_base(known, [stream.worker.info for stream in voters])
         elif len({stream.reply.weights_digest for stream in voters}) > 1:
             raise not_applied("the workers found different weights in it")
         infos = [stream.worker.info for stream in streams]
-        return versions.after_update(first.reply.weights_digest, model_path, infos)
+        return known.next_weights(first.reply.weights_digest, model_path, infos)
 
     async def _apply(
         self, streams: list[UpdateStream], mode: pb.PauseMode, version: WeightsVersion | None
@@ -155,8 +155,8 @@ class FleetWeights:
             if not await self._control.settle_requests(mode or pb.PAUSE_MODE_WAIT):
                 raise update_timed_out()
         else:  # it has not missed the fleet's last update either, unless it had before
-            (worker, *_), versions = takers, self._registry.versions
-            version = WeightsVersion() if worker.is_outdated else versions.current
+            (worker, *_), known = takers, self._registry.fleet_state
+            version = WeightsVersion() if worker.is_outdated else known.weights
         # Owners go first if requests are to finish, so that other routers' hand-offs still can.
         pause, waits = [UpdateRequest(pause=mode)], waits_for_requests(mode)
         await in_stages(list(takers), lambda w: takers[w].send(pause), are_owners_first=waits)
@@ -170,21 +170,21 @@ class FleetWeights:
         )
 
 
-def _check_base(versions: Versions, workers: list[WorkerInfo]) -> None:
+def _check_base(known: FleetStateTracker, workers: list[WorkerInfo]) -> None:
     """An update of some weights needs one version that is the fleet's to build on."""
     bases = {
         info.cache_state.weights_digest
         for info in workers
-        if versions.has_current(info)
-        or not (info.cache_state.is_updated or versions.is_outdated(info))
+        if known.has_current_weights(info)
+        or not (info.cache_state.is_updated or known.is_outdated(info))
     }
     if len(bases) > 1:
         raise not_applied("the fleet is in a roll between checkpoints, so it must have all weights")
-    if versions.current.number and not bases:
+    if known.weights.number and not bases:
         raise not_applied("no worker has the current weights, so it must have them all")
 
 
-def _closeness(versions: Versions, stream: UpdateStream) -> tuple[bool, bool]:
+def _closeness(known: FleetStateTracker, stream: UpdateStream) -> tuple[bool, bool]:
     """An update of some weights builds on the fleet's, and not on those of one worker."""
     info = stream.worker.info
-    return versions.has_current(info), not info.cache_state.is_updated
+    return known.has_current_weights(info), not info.cache_state.is_updated

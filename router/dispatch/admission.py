@@ -34,7 +34,7 @@ class _Place(NamedTuple):
     turn: asyncio.Future[RemoteWorker | None]
 
 
-class Admission:
+class AdmissionQueue:
     """The tenant that has least on the workers, for its weight, goes next.
 
     Of its requests, those that have begun go first, then the highest priority, then the oldest.

@@ -1,8 +1,8 @@
-"""A client's `context_phase_params`. They say where a worker will connect, so none is trusted."""
+"""Checks a client's `context_phase_params`, which say where a worker will connect."""
 
 import contextlib
 
-from splitserve.v1.inference_pb2 import Request
+from splitserve.v1.inference_pb2 import ContextPhaseParams, Request
 
 from ...core.protocol import requests
 from ...core.tenancy.tenants import tenant_of
@@ -12,44 +12,46 @@ from ..registry.worker_registry import WorkerRegistry
 from .routed_request import RoutedRequest
 
 
-def vet_params(request: Request, registry: WorkerRegistry) -> None:
-    """They must name one of our own workers. An earlier incarnation's lease is void."""
-    params, owner = request.context_phase_params, _owner(request, registry)
+def check_params(request: Request, registry: WorkerRegistry) -> None:
+    """They must name a worker of this fleet. A lease from before its restart is dropped."""
+    params, source = request.context_phase_params, _source(request, registry)
     if requests.is_generation_first(request):
         if requests.is_generation_only(request):
-            name_owner(request, owner)
+            params.CopyFrom(early_params(request, source))
         return
     state = requests.transceiver_state(params)
-    if state.comm_state != owner.info.comm_state:
-        state.comm_state.CopyFrom(owner.info.comm_state)
+    if state.comm_state != source.info.comm_state:
+        state.comm_state.CopyFrom(source.info.comm_state)
         state.ClearField("lease_id")
     params.opaque_state = state.SerializeToString()
 
 
-def are_from_before_update(routed: RoutedRequest, registry: WorkerRegistry) -> bool:
-    """Whether a request has params, and the worker that made them has other weights by now."""
+def has_stale_params(routed: RoutedRequest, registry: WorkerRegistry) -> bool:
+    """Whether a request has params from a worker whose weights have changed since."""
     with contextlib.suppress(RequestError):
         if requests.is_generation_only(routed.request):
-            return _owner(routed.request, registry).weights_digest != routed.weights_digest
+            return _source(routed.request, registry).weights_digest != routed.weights_digest
     return False
 
 
-def name_owner(request: Request, owner: RemoteWorker) -> None:
-    """Spare a generation-first request's decoder from asking the context server who it is."""
-    params = request.context_phase_params
-    params.disagg_info_endpoint = owner.own_address or owner.address
-    params.opaque_state = requests.early_state(request, owner.info).SerializeToString()
+def early_params(request: Request, source: RemoteWorker) -> ContextPhaseParams:
+    """For generation-first dispatch. They spare the decoder a call to the context server."""
+    return ContextPhaseParams(
+        disagg_id=request.context_phase_params.disagg_id,
+        disagg_info_endpoint=source.peer_address,
+        opaque_state=requests.early_state(request, source.info).SerializeToString(),
+    )
 
 
-def let_go(request: Request, registry: WorkerRegistry) -> None:
-    """Nobody will pull a refused request's KV. Params of another prompt are left alone."""
+def release_lease(request: Request, registry: WorkerRegistry) -> None:
+    """Free a refused request's KV blocks, unless its params were made for another prompt."""
     with contextlib.suppress(RequestError):
         if requests.is_generation_only(request) and requests.is_for_prompt(request):
             request_id = request.context_phase_params.req_id
-            _owner(request, registry).end_lease(request_id, tenant_of(request))
+            _source(request, registry).end_lease(request_id, tenant_of(request))
 
 
-def _owner(request: Request, registry: WorkerRegistry) -> RemoteWorker:
+def _source(request: Request, registry: WorkerRegistry) -> RemoteWorker:
     params = request.context_phase_params
     address = params.disagg_info_endpoint
     if not requests.is_generation_first(request):

@@ -14,9 +14,9 @@ from ...core.protocol.requests import (
     is_generation_only,
 )
 from ...core.utils.errors import RequestError, invalid, unavailable
-from ..registry.remote_worker import RemoteWorker, lively
+from ..registry.remote_worker import RemoteWorker, responsive
 from ..registry.worker_registry import WorkerRegistry
-from .policies import Policy, choose
+from .policies.base import Policy
 from .routed_request import RoutedRequest
 
 _VERSION_GONE = "weights_version_gone"
@@ -32,7 +32,7 @@ class Placement:
 
     def has_room(self, routed: RoutedRequest) -> bool:
         """Whether a ready worker has, that it could move to with its tokens so far."""
-        request, workers = routed.request, lively(_of_its_version(self.candidates(), routed))
+        request, workers = routed.request, responsive(_of_its_version(self.candidates(), routed))
         return any(_fits(worker, request) and worker.has_room(request) for worker in workers)
 
     def choose(self, routed: RoutedRequest, needs_room: bool = True) -> RemoteWorker | None:
@@ -41,8 +41,8 @@ class Placement:
         Unless it `needs_room`, a full worker will do, which then preempts others for it.
         """
         if (worker := self._best(routed, needs_room)) is not None:
-            routed.place_on(worker)
-            self.policy.give(worker, routed.attempt_id, routed.prompt)
+            routed.pin_to(worker)
+            self.policy.on_assigned(worker, routed.attempt_id, routed.prompt)
             worker.reserve(routed.attempt_id, routed.request)
         return worker
 
@@ -61,7 +61,7 @@ class Placement:
             if routed.pin.has_output:
                 return self._wait_or_refuse(request, candidates)
         if candidates:  # asking them all for room would take longer than choosing
-            best = choose(self.policy, lively(candidates), routed.prompt)
+            best = self.policy.choose(responsive(candidates), routed.prompt)
             if _fits(best, request) and best.has_room(request):
                 return best
         workers = [worker for worker in candidates if _fits(worker, request)]
@@ -73,14 +73,14 @@ class Placement:
     def _best_of(
         self, workers: list[RemoteWorker], routed: RoutedRequest, needs_room: bool
     ) -> RemoteWorker | None:
-        roomy = [worker for worker in lively(workers) if worker.has_room(routed.request)]
-        workers = roomy if roomy or needs_room else lively(workers)
-        return choose(self.policy, workers, routed.prompt) if workers else None
+        roomy = [worker for worker in responsive(workers) if worker.has_room(routed.request)]
+        workers = roomy if roomy or needs_room else responsive(workers)
+        return self.policy.choose(workers, routed.prompt) if workers else None
 
     def _in_version(
         self, routed: RoutedRequest, candidates: list[RemoteWorker]
     ) -> list[RemoteWorker]:
-        for group in (candidates, self._registry.stand_ins(), self._registry.draining()):
+        for group in (candidates, self._registry.fallbacks(), self._registry.draining()):
             if workers := [w for w in _of_its_version(group, routed) if _fits(w, routed.request)]:
                 return workers
         return []

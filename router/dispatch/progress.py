@@ -1,7 +1,6 @@
 """What a request has put out so far, wherever it ran. That is all that it takes to go on."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import Any
 
 from splitserve.v1.inference_pb2 import FinishReason, PerfMetrics, Request, Result, SequenceSoFar
@@ -58,10 +57,11 @@ class Progress:
         if metrics.HasField("first_scheduled_time"):
             self._context_metrics = {name: getattr(metrics, name) for name in _CONTEXT_METRICS}
 
-    def so_far(self) -> Iterator[SequenceSoFar]:
-        for index in range(self._num_sequences):
-            output = self._outputs[index]
-            yield SequenceSoFar(output_token_ids=output, has_ended=index in self._ended)
+    def so_far(self) -> list[SequenceSoFar]:
+        return [
+            SequenceSoFar(output_token_ids=self._outputs[index], has_ended=index in self._ended)
+            for index in range(self._num_sequences)
+        ]
 
     def cut_short(self, reason: FinishReason) -> list[Result]:
         """The last results, where no worker will send them."""

@@ -1,4 +1,4 @@
-"""A request's way through the fleets: one leg, and another after each interruption."""
+"""The router's state for one request, across its attempts. Each interruption starts a new one."""
 
 import asyncio
 import time
@@ -6,12 +6,7 @@ from collections.abc import AsyncGenerator, Sequence
 
 from grpc import StatusCode
 
-from splitserve.v1.inference_pb2 import (
-    CANCELLED,
-    TIMED_OUT,
-    Request,
-    Result,
-)
+from splitserve.v1.inference_pb2 import CANCELLED, TIMED_OUT, Request, Result
 from splitserve.v1.media_pb2 import Media
 
 from ...core.adapters.adapter import Adapter
@@ -21,44 +16,44 @@ from ...core.serving.request_context import RequestContext, VersionPin
 from ...core.utils.errors import RequestError
 from ..registry.cache_index import Prompt
 from ..registry.interruption import Cause, Interruption
-from ..registry.remote_worker import RemoteWorker
+from ..registry.remote_worker import RemoteWorker, Submit
+from .derive import resume_request
 from .progress import Progress
 
-_ANSWER_S = 1.0  # how long a worker has to end a request that was aborted or ran out of time
+_END_TIMEOUT_S = 1.0  # how long a worker has to end a request that was aborted or timed out
 
 
 class RoutedRequest:
     def __init__(
         self, request_context: RequestContext, request: Request, media: Sequence[Media] = ()
     ) -> None:
-        """The request must be valid, be fit for a worker, and be the journey's to change."""
+        """`request` must be valid, and have no router fields. It is never written to."""
         self.request_context = request_context
-        self.request = request
-        self.media = media
-        """For any worker that asks."""
-        self.errands: list[asyncio.Task[None]] = []  # which end with it
+        self._original = self.request = request
+        """What the current attempt has to run."""
+        self.media = media  # for any worker that asks
+        self.adapter: Adapter | None = None  # held so that any later worker can be sent it
+        self.tasks: list[asyncio.Task[None]] = []  # cancelled when the request ends
         self.origin = request_context.origin
-        """What workers are told of where it came from."""
         self.prompt = Prompt(request)
-        self.adapter: Adapter | None = None
-        """The router's copy, held so that any later worker can be given it."""
         self.progress = Progress(request)
+        self.is_beam_search = bool(requests.beam_widths(request.sampling_config))
         self.attempt_id = request_context.request_id
-        """What workers know it by. Each leg has its own, so no late message meets the wrong one."""
+        """Its id on workers. Each attempt has its own, so a late message cannot reach the next."""
         self.worker: RemoteWorker | None = None
+        self.is_all_or_nothing = False
+        """Whether an interruption now would restart it: in a beam search, or before decoding."""
+        self.is_urgent = False
+        """Whether it counts as begun because its list has, on weights that are about to go."""
         self.num_migrations = 0
-        self._type = request.request_type
-        self._allotted_time_ms = request.allotted_time_ms
-        self._timers: list[asyncio.TimerHandle] = []
-        self._inboxes: list[OutputQueue] = []  # of this leg
-        self.num_losses = 0  # with no new token between
+        self.num_losses = 0  # of workers, since the last new token
         self._num_tokens_at_loss = self.progress.num_tokens
+        self._timers: list[asyncio.TimerHandle] = []
+        self._output_queues: list[OutputQueue] = []  # of this attempt
         self.pin = request_context.pin
         if digest := _weights_in_params(request):  # its client has run the context phase
             self.pin = VersionPin(digest, time.monotonic(), has_output=True)
-        self._pinned_since = self.pin.since  # as it was when its latest leg was placed
-        self.is_urgent = False
-        """Whether it counts as begun because its list has, on weights that are about to go."""
+        self._pinned_since = self.pin.since  # as it was when this attempt was placed
 
     @property
     def weights_digest(self) -> bytes:
@@ -70,78 +65,67 @@ class RoutedRequest:
 
     @property
     def is_pinned(self) -> bool:
-        """Whether it has tokens from its `weights_digest`, or its list has begun on that."""
+        """Whether it must stay on `weights_digest`, because it or its list has begun on that."""
         pin = self.pin
         return bool(pin.weights_digest) and (pin.has_output or pin.is_shared)
 
     @property
-    def is_beam_search(self) -> bool:
-        return bool(requests.beam_widths(self.request.sampling_config))
-
-    @property
-    def is_all_or_nothing(self) -> bool:
-        """Whether an interruption now would start it again: in a search, or before decoding."""
-        return self.is_beam_search or requests.phases_of(self.request) in ("context", "encoder")
-
-    @property
     def time_left_ms(self) -> int | None:
-        return (
-            self.request_context.time_left_ms(self._allotted_time_ms)
-            if self._allotted_time_ms
-            else None
-        )
+        allotted_ms = self.request.allotted_time_ms
+        return self.request_context.time_left_ms(allotted_ms) if allotted_ms else None
 
     @property
     def is_over(self) -> bool:
         return self.request_context.is_cancelled or self.time_left_ms == 0
 
-    def place_on(self, worker: RemoteWorker) -> None:
-        """Its next leg is to have that worker's weights, and so is the rest of its list."""
+    def pin_to(self, worker: RemoteWorker) -> None:
+        """Pin this attempt, and the rest of its list, to the worker's weights."""
         pin = self.pin
         if not self.is_pinned or not worker.may_continue(pin):
             pin.since = time.monotonic()
         pin.weights_digest, self._pinned_since = worker.weights_digest, pin.since
 
-    def submit(self, worker: RemoteWorker, is_accepted: bool = True) -> AsyncGenerator[Result]:
-        return self.follow(worker, self.send(worker, is_accepted))
+    def submit(
+        self, worker: RemoteWorker, request: Request, is_accepted: bool = True
+    ) -> AsyncGenerator[Result]:
+        return self.read(worker, self.send(worker, request, is_accepted), request)
 
-    def send(self, worker: RemoteWorker, is_accepted: bool = True) -> OutputQueue:
-        """Send it now, with the time that it has left. The caller must release it there."""
+    def send(self, worker: RemoteWorker, request: Request, is_accepted: bool = True) -> OutputQueue:
+        """Send one phase now, with the time that is left. The caller must release it there."""
         if self.weights_digest and not worker.may_continue(self.pin):
-            raise Interruption(Cause.MOVED)  # it has been updated or replaced since it was chosen
-        if (time_left_ms := self.time_left_ms) is not None:
-            self.request.allotted_time_ms = max(1, time_left_ms)
-        self._inboxes.append(output_queue := OutputQueue(self.request_context.backlog))
-        worker.submit(self.attempt_id, self.request, is_accepted, output_queue, self.origin)
+            raise Interruption(Cause.MOVED)  # it was updated or replaced after it was chosen
+        self._output_queues.append(output_queue := OutputQueue(self.request_context.backlog))
+        command = Submit(self.attempt_id, request, is_accepted, self.origin, self.time_left_ms)
+        worker.submit(command, output_queue)
         return output_queue
 
-    def follow(self, worker: RemoteWorker, output_queue: OutputQueue) -> AsyncGenerator[Result]:
-        """Its results there. From now on, that is the worker which an abort goes to."""
-        self.stop_timers()
+    def read(
+        self, worker: RemoteWorker, output_queue: OutputQueue, request: Request
+    ) -> AsyncGenerator[Result]:
+        """Stream the results of what was sent. From now on, an abort goes to this worker."""
+        self._stop_timers()
         attempt_id, time_left_ms, self.worker = self.attempt_id, self.time_left_ms, worker
 
         def give_up_after(delay_s: float) -> None:
             call_later = asyncio.get_running_loop().call_later
-            self._timers.append(call_later(delay_s, worker.interrupt, attempt_id, Cause.SET_ASIDE))
+            self._timers.append(call_later(delay_s, worker.interrupt, attempt_id, Cause.SUSPENDED))
 
         def cancel() -> None:
             worker.cancel(attempt_id)
-            give_up_after(_ANSWER_S)
+            give_up_after(_END_TIMEOUT_S)
 
         if time_left_ms is not None:
-            give_up_after(time_left_ms / 1000 + _ANSWER_S)
+            give_up_after(time_left_ms / 1000 + _END_TIMEOUT_S)
         self.request_context.on_cancel(cancel)
-        return (
-            _all_at_once(output_queue.results())
-            if self.is_all_or_nothing
-            else output_queue.results()
-        )
+        is_prefill = requests.phases_of(request) in ("context", "encoder")
+        self.is_all_or_nothing, results = is_prefill or self.is_beam_search, output_queue.results()
+        return _all_at_once(results) if self.is_all_or_nothing else results
 
     def add(self, result: Result, worker: RemoteWorker) -> None:
-        """It follows its worker through updates in `keep` mode."""
+        """Record a result. The pin follows the worker through weight updates in `keep` mode."""
         pin = self.pin
         if pin.since != self._pinned_since:
-            raise Interruption(Cause.MOVED)  # its list has started again on other weights
+            raise Interruption(Cause.MOVED)  # its list has restarted on other weights
         self.progress.add(result)
         pin.has_output = True
         if worker.may_continue(pin):
@@ -152,40 +136,37 @@ class RoutedRequest:
         if self.worker is not None:
             self.worker.cancel(self.attempt_id, index)
 
-    def stop_timers(self) -> None:
+    def start_next_attempt(self, cause: Cause, max_retries: int) -> None:
+        """Continue from the output so far. Raises if it has lost too many workers in a row."""
+        if cause is Cause.LOST:
+            self._count_loss(max_retries)
+        self._close_queues()
+        self.num_migrations += cause is not Cause.SUSPENDED
+        self.attempt_id, self.worker = requests.new_request_id(), None
+        self.request = resume_request(self._original, self.progress.so_far())
+
+    def last_results(self) -> list[Result]:
+        """End a request that `is_over` while no worker has it."""
+        is_cancelled = self.request_context.is_cancelled
+        return self.progress.cut_short(CANCELLED if is_cancelled else TIMED_OUT)
+
+    def close(self) -> None:
+        self._stop_timers()
+        self._close_queues()
+        while self.tasks:
+            self.tasks.pop().cancel()
+
+    def _stop_timers(self) -> None:
         while self._timers:
             self._timers.pop().cancel()
 
-    def close_inboxes(self) -> None:
-        """A leg may end before it has begun to read its second one."""
-        while self._inboxes:
-            self._inboxes.pop().close()
+    def _close_queues(self) -> None:
+        """An attempt may end before it has begun to read its second queue."""
+        while self._output_queues:
+            self._output_queues.pop().close()
 
-    def start_next_attempt(self, cause: Cause, max_retries: int) -> None:
-        """Make the request one that goes on from its progress. Raises if it seems a killer."""
-        num_tokens, request = self.progress.num_tokens, self.request
-        if cause is Cause.LOST:
-            self._count_loss(num_tokens, max_retries)
-        self.close_inboxes()
-        self.num_migrations += cause is not Cause.SET_ASIDE
-        self.attempt_id, self.worker = requests.new_request_id(), None
-        request.request_type = self._type
-        if num_tokens:
-            for name in ("request_type", "resume", "return_all_generated_tokens"):
-                request.ClearField(name)
-            request.output_config.ClearField("include_input_in_output")  # the router does both
-            request.resume.extend(self.progress.so_far())
-        if not requests.is_generation_only(request):
-            request.ClearField("context_phase_params")
-
-    def last_results(self) -> list[Result]:
-        """Of a request that `is_over` while no worker has it."""
-        return self.progress.cut_short(
-            CANCELLED if self.request_context.is_cancelled else TIMED_OUT
-        )
-
-    def _count_loss(self, num_tokens: int, max_retries: int) -> None:
-        if num_tokens > self._num_tokens_at_loss:
+    def _count_loss(self, max_retries: int) -> None:
+        if (num_tokens := self.progress.num_tokens) > self._num_tokens_at_loss:
             self.num_losses, self._num_tokens_at_loss = 0, num_tokens
         self.num_losses += 1
         if self.num_losses > max_retries and not self.is_over:

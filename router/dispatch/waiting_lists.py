@@ -42,4 +42,4 @@ class WaitingLists:
             return True
         if not any(worker.may_continue(pin) for worker in registry.draining()):
             return False
-        return not any(worker.may_continue(pin) for worker in registry.stand_ins())
+        return not any(worker.may_continue(pin) for worker in registry.fallbacks())

@@ -6,7 +6,6 @@ from collections.abc import AsyncGenerator
 
 from splitserve.v1.cache_pb2 import WatchCacheRequest, WatchCacheResponse
 from splitserve.v1.inference_pb2 import (
-    REQUEST_TYPE_CONTEXT_ONLY,
     AbortRequest,
     ModelInfo,
     OpenSessionRequest,
@@ -33,8 +32,9 @@ from ..admin.logging import FleetLogging
 from ..admin.service import FleetAdmin
 from ..admin.step_watch import StepWatches
 from ..admin.tuning import FleetTuning
+from ..dispatch.derive import samples_extra, worker_request
 from ..dispatch.dispatcher import Dispatcher
-from ..dispatch.params import are_from_before_update, let_go, vet_params
+from ..dispatch.params import check_params, has_stale_params, release_lease
 from ..dispatch.routed_request import RoutedRequest
 from ..registry.worker_registry import WorkerRegistry
 from ..text import tools
@@ -88,7 +88,7 @@ class Router:
 
     async def run_background_tasks(self) -> None:
         """Stay in touch with the workers, until cancelled."""
-        mover = asyncio.create_task(self._dispatcher.move_off_draining_workers())
+        mover = asyncio.create_task(self._dispatcher.migrate_from_draining_workers())
         balancer = asyncio.create_task(self.balancing.run())
         try:
             await self.registry.run()
@@ -152,18 +152,22 @@ class Router:
         try:
             preprocess_request(request, limits)
         except RequestError as error:
-            let_go(request, self.registry)
+            release_lease(request, self.registry)
             raise tools.blame_tools(error, request) from None
         if requests.grammar_kind(request) and (reasoning := tokenizer.reasoning_for(request)):
             guided = request.guided_decoding_params
             guided.lead_in = guided.lead_in or reasoning.lead_in(tokenizer.added_token_id)
         if request.HasField(requests.PARAMS):
-            vet_params(request, self.registry)
+            check_params(request, self.registry)
         if self.settings.request_timeout_s is not None:
             requests.limit_time(request, self.settings.request_timeout_s)
 
     def run(self, request_context: RequestContext, request: Request) -> AsyncGenerator[Result]:
-        results = self._start(request_context, request)
+        """Stream the results of a prepared request, which is frozen from here on."""
+        routed = RoutedRequest(request_context, worker_request(request), request.media)
+        results = self._run(routed, request)
+        if samples_extra(request) and not requests.is_context_only(request):
+            results = keep_best(results, request)
         if request.HasField("session_params"):
             return self._sessions.record(request_context, request, self.limits(), results)
         return results
@@ -231,23 +235,11 @@ class Router:
         if self.is_draining:
             raise unavailable(self.why_not_ready())
 
-    def _start(self, request_context: RequestContext, request: Request) -> AsyncGenerator[Result]:
-        forwarded = requests.for_worker(request)
-        forwarded.output_config.return_perf_metrics = True  # they mark a worker's summary
-        if request.max_tokens == 0 and not requests.is_encoder_only(request):
-            forwarded.request_type = REQUEST_TYPE_CONTEXT_ONLY  # it needs no generation server
-        if request.best_of <= requests.num_returned(request) or requests.is_encoder_only(request):
-            return self._run(RoutedRequest(request_context, forwarded, request.media), request)
-        forwarded.sampling_config.num_return_sequences = request.best_of
-        forwarded.output_config.return_log_probs = True
-        results = self._run(RoutedRequest(request_context, forwarded, request.media), request)
-        return results if requests.is_context_only(request) else keep_best(results, request)
-
     async def _run(self, routed: RoutedRequest, request: Request) -> AsyncGenerator[Result]:
         model, request_context = self.registry.model, routed.request_context
         watch = self.monitor.track(request_context.origin, request_context.arrival_time, model.name)
         routed.origin = watch.origin
-        if are_from_before_update(routed, self.registry):
+        if has_stale_params(routed, self.registry):
             routed.pin.since = 0.0
         routed.adapter = self.registry.adapters.get(requests.adapter_of(request))
         output = OutputBuilder(request, model.tokenizer, routed, watch.clock)

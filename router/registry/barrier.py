@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 from ...core.protocol.fleet_state import STOPS, values_under
-from .fleet_state import KnownState
+from .fleet_state import FleetStateTracker
 from .remote_worker import RemoteWorker
 
 
@@ -13,7 +13,7 @@ class Barrier:
 
     def __init__(
         self,
-        known: KnownState,
+        known: FleetStateTracker,
         workers: Callable[[], list[RemoteWorker]],
         on_change: Callable[[], None],
     ) -> None:
@@ -52,7 +52,7 @@ class Barrier:
         finally:
             self.lets_begun_pass = False
 
-    def look(self) -> None:
+    def update(self) -> None:
         """After any change in a worker, or in the fleet's state."""
         if self._known.is_stopped:
             self.is_for_a_pause = True

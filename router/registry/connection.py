@@ -14,7 +14,6 @@ from splitserve.v1.worker_pb2 import (
     ExchangeResponse,
     GetInfoRequest,
     LeaseRelease,
-    MediaPiece,
     WorkerInfo,
 )
 from splitserve.v1.worker_pb2_grpc import WorkerStub
@@ -24,13 +23,11 @@ from ...core.security.keys import variable_of
 from ...core.serving.channels import ChannelFactory
 from .interruption import Cause
 from .overload import OverloadDetector
-from .remote_worker import RemoteWorker
-
-Vet = Callable[[RemoteWorker, WorkerInfo, WorkerStub], Awaitable[None]]
+from .remote_worker import RemoteWorker, Submit
 
 _RETRY_S = 0.5
 _TICK_S = 0.25
-_QUIET_S = 0.75
+_UNRESPONSIVE_S = 0.75
 _TLS_WORDS = ("ssl", "tls", "certificate", "peer name", "hostname verification")
 
 
@@ -45,11 +42,12 @@ class WorkerConnection:
         dialer: ChannelFactory,
         overload: OverloadDetector,
         freeze_timeout_s: float,
-        set_info: Callable[[RemoteWorker, WorkerInfo], None],
         balancer_id: int,
+        admit: Callable[[RemoteWorker, WorkerInfo, WorkerStub], Awaitable[None]],
+        on_info: Callable[[RemoteWorker, WorkerInfo], None],
     ) -> None:
-        """`set_info` is told who the worker is, and again whenever that changes."""
-        self._meet = set_info
+        """`admit` runs on each new connection, and may raise `WorkerDown`."""
+        self._admit, self._on_info = admit, on_info
         self._balancer_id = balancer_id
         self._worker = worker
         self._dialer = dialer
@@ -58,22 +56,22 @@ class WorkerConnection:
         self._round_ms, self._is_accepted = 0, False  # as the worker is told
         self._has_heard = False
 
-    async def run(self, vet: Vet) -> None:
-        """Until cancelled. `vet` may raise `WorkerDown` for each incarnation."""
+    async def run(self) -> None:
+        """Runs until cancelled."""
         worker = self._worker
         while True:
             try:  # on a new connection: after a partition, TCP would long keep the old one waiting
                 async with self._dialer.open(worker.address, worker.host_name) as channel:
-                    await self._exchange(WorkerStub(channel), vet)
+                    await self._exchange(WorkerStub(channel))
             except grpc.aio.AioRpcError as error:
                 worker.mark_down(self._explain(error))
             except WorkerDown as problem:
                 worker.mark_down(str(problem))
             await asyncio.sleep(_RETRY_S)
 
-    async def _exchange(self, stub: WorkerStub, vet: Vet) -> None:
+    async def _exchange(self, stub: WorkerStub) -> None:
         info = await stub.GetInfo(GetInfoRequest(), timeout=self._timeout_s)
-        await vet(self._worker, info, stub)
+        await self._admit(self._worker, info, stub)
         call, self._round_ms, self._is_accepted = stub.Exchange(), 0, False
         jobs = (self._read(call, info.id), self._write(call), self._watch())
         tasks = [asyncio.create_task(job) for job in jobs]
@@ -86,18 +84,18 @@ class WorkerConnection:
                 task.cancel()
                 task.add_done_callback(lambda task: task.cancelled() or task.exception())
 
-    async def _read(self, call: grpc.aio.StreamStreamCall, vetted_id: str) -> None:
+    async def _read(self, call: grpc.aio.StreamStreamCall, admitted_id: str) -> None:
         worker = self._worker
-        while isinstance(news := await call.read(), ExchangeResponse):
+        while isinstance(update := await call.read(), ExchangeResponse):
             self._has_heard = True
-            if news.HasField("load") and news.load.state == WORKER_STATE_STALLED:
+            if update.HasField("load") and update.load.state == WORKER_STATE_STALLED:
                 raise WorkerDown("its engine makes no progress")
-            if news.HasField("info"):
-                if news.info.id != vetted_id:  # the channel has reconnected since
+            if update.HasField("info"):
+                if update.info.id != admitted_id:  # the channel has reconnected since
                     raise WorkerDown("it has restarted")
-                self._meet(worker, WorkerInfo.FromString(news.info.SerializeToString()))
-            worker.apply_update(news)
-            for request_id in news.returned_request_ids:
+                self._on_info(worker, WorkerInfo.FromString(update.info.SerializeToString()))
+            worker.apply_update(update)
+            for request_id in update.returned_request_ids:
                 worker.interrupt(request_id, Cause.MOVED)
             terms = self._overload.round_ms(), self._is_accepted or worker.is_accepted
             if terms != (self._round_ms, self._is_accepted):
@@ -107,30 +105,29 @@ class WorkerConnection:
 
     async def _write(self, call: grpc.aio.StreamStreamCall) -> None:
         with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
-            await self._write_orders(call)  # if the call has ended, reading tells why
+            await self._write_commands(call)  # if the call has ended, reading tells why
 
-    async def _write_orders(self, call: grpc.aio.StreamStreamCall) -> None:
+    async def _write_commands(self, call: grpc.aio.StreamStreamCall) -> None:
         is_watched = self._worker.cache.is_watched
         await call.write(ExchangeRequest(watches_cache=is_watched, balancer_id=self._balancer_id))
         while True:
-            orders = await self._worker.outbox.take()
+            commands = await self._worker.outbox.take()
             message, size_bytes = ExchangeRequest(round_ms=self._round_ms), 0
-            for order in orders:
+            for command in commands:
                 if size_bytes > MAX_MESSAGE_BYTES // 4:
                     await call.write(message)
                     message, size_bytes = ExchangeRequest(round_ms=self._round_ms), 0
-                if isinstance(order, int):
-                    message.abort_request_ids.append(order)
-                elif isinstance(order, Cancellation):
-                    message.cancellations.append(order)
-                elif isinstance(order, LeaseRelease):
-                    message.lease_releases.append(order)
-                elif isinstance(order, MediaPiece):
-                    message.media_pieces.append(order)
-                    size_bytes += len(order.data)
+                if isinstance(command, Submit):
+                    size_bytes += _add_submission(message, command)
+                elif isinstance(command, int):
+                    message.abort_request_ids.append(command)
+                elif isinstance(command, Cancellation):
+                    message.cancellations.append(command)
+                elif isinstance(command, LeaseRelease):
+                    message.lease_releases.append(command)
                 else:
-                    message.submissions.append(order)
-                    size_bytes += order.ByteSize()
+                    message.media_pieces.append(command)
+                    size_bytes += len(command.data)
             message.watches_cache = self._worker.cache.is_watched  # that may have begun since
             message.is_accepted = self._is_accepted
             await call.write(message)
@@ -142,7 +139,7 @@ class WorkerConnection:
             self._has_heard = False
             await asyncio.sleep(_TICK_S)
             silent_s = 0.0 if self._has_heard else silent_s + _TICK_S
-            self._worker.set_quiet(silent_s >= _QUIET_S)
+            self._worker.set_unresponsive(silent_s >= _UNRESPONSIVE_S)
         raise WorkerDown(self._silence())
 
     def _silence(self) -> str:
@@ -163,3 +160,14 @@ class WorkerConnection:
         if "socket closed" in details and not self._worker.info.id:
             return "it hangs up. Compare its cluster_tls with the router's"
         return self._worker.problem
+
+
+def _add_submission(message: ExchangeRequest, command: Submit) -> int:
+    """Returns its size in bytes."""
+    submission = message.submissions.add(
+        request_id=command.request_id, is_accepted=command.is_accepted, origin=command.origin
+    )
+    submission.request.CopyFrom(command.request)  # several times faster than passing it to `add`
+    if command.time_left_ms is not None:
+        submission.request.allotted_time_ms = max(1, command.time_left_ms)
+    return submission.ByteSize()

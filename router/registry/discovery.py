@@ -3,12 +3,14 @@
 import asyncio
 import logging
 import socket
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from ...core.config.settings import FleetSettings, Role
+from ...core.config.settings import ROLES, FleetSettings, Role, Settings
 from ...core.utils.network import is_name, join_address, split_address
+from .remote_worker import RemoteWorker
 
 logger = logging.getLogger(__name__)
 
@@ -27,12 +29,65 @@ class Listing(NamedTuple):
 
 
 class Discovery:
-    """Of one fleet. A name or a file that fails says nothing, so what it last said stands."""
+    """Follows where the workers of every fleet are listed."""
+
+    def __init__(self, settings: Settings, on_change: Callable[[], None]) -> None:
+        """`on_change` is called after each poll, whatever that found."""
+        self._fleets = {r: _FleetDiscovery(r, settings.fleets[r], on_change) for r in ROLES}
+        self._drain_timeout_s = settings.router.drain_timeout_s
+        self._duplicates: dict[tuple[Role, str], RemoteWorker] = {}  # by their other addresses
+
+    def problems(self) -> list[str]:
+        return [text for each in self._fleets.values() for text in each.problems.values()]
+
+    async def run(self) -> None:
+        """Runs until cancelled, or returns at once if all addresses are fixed."""
+        await asyncio.gather(*(fleet.run() for fleet in self._fleets.values()))
+
+    def compare(self, workers: list[RemoteWorker]) -> tuple[list[Listing], list[RemoteWorker]]:
+        """Return the new listings, and the workers to forget. Other unlisted workers drain."""
+        self._duplicates = {key: w for key, w in self._duplicates.items() if w.admitted_id}
+        listed = {
+            (listing.role, listing.address): listing
+            for fleet in self._fleets.values()
+            for listing in fleet.listings()
+            if (listing.role, listing.address) not in self._duplicates
+        }
+        for worker in workers:
+            listing = listed.pop((worker.listed_role, worker.address), None)
+            is_listed = listing is not None and (worker.is_connected or not self._is_stale(listing))
+            worker.set_listed(is_listed)
+        new = [listing for listing in listed.values() if not self._is_stale(listing)]
+        return new, list(filter(self._may_forget, workers))
+
+    def note_duplicate(
+        self, worker: RemoteWorker, worker_id: str, workers: list[RemoteWorker]
+    ) -> bool:
+        """Unlist a worker that is a second address of another, and return whether it is one."""
+        for other in workers:
+            is_same = other.listed_role == worker.listed_role and other.admitted_id == worker_id
+            if is_same and other is not worker:
+                self._duplicates[worker.listed_role, worker.address] = other
+                return True
+        return False
+
+    def _is_stale(self, listing: Listing) -> bool:
+        """Whether its name has stopped resolving."""
+        return listing.url in self._fleets[listing.role].problems
+
+    def _may_forget(self, worker: RemoteWorker) -> bool:
+        """Its leases may be those of a client's own context phases, or of another router."""
+        if worker.unlisted_since is None or worker.has_requests:
+            return False
+        has_waited = time.monotonic() - worker.unlisted_since > self._drain_timeout_s
+        return has_waited or not worker.load.blocks.leased
+
+
+class _FleetDiscovery:
+    """If a name does not resolve or a file cannot be read, its last addresses stay listed."""
 
     def __init__(self, role: Role, fleet: FleetSettings, on_change: Callable[[], None]) -> None:
-        """`on_change` is called after each look, whatever that found."""
-        self.problems: dict[str, str] = {}
-        """By url or path."""
+        self.problems: dict[str, str] = {}  # by url or path
         self._role: Role = role
         self._fleet = fleet
         self._on_change = on_change
@@ -44,12 +99,7 @@ class Discovery:
         urls = {each: url for url, addresses in self._addresses.items() for each in addresses}
         return [Listing(self._role, address, url) for address, url in urls.items()]
 
-    def doubts(self, listing: Listing) -> bool:
-        """Whether it is listed only because its name has not resolved since."""
-        return listing.url in self.problems
-
     async def run(self) -> None:
-        """Until cancelled, or at once if nothing can change."""
         try:
             while self._fleet.urls_file is not None:
                 await self._read(Path(self._fleet.urls_file))

@@ -1,51 +1,95 @@
-"""A router's knowledge of its fleet's state, which it merges from workers and from its file."""
+"""The fleet's state as this router knows it, merged from the workers and from the state file."""
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from splitserve.v1.worker_pb2 import FleetState, WorkerInfo
+from splitserve.v1.worker_pb2 import FleetState, WeightsVersion, WorkerInfo
 
-from ...core.protocol.fleet_state import STOPS, merge, next_stamp, updates_in, values_under
+from ...core.protocol.fleet_state import (
+    STOPS,
+    is_later,
+    merge,
+    next_stamp,
+    updates_in,
+    values_under,
+)
 from ...core.utils.errors import RequestError
 from .remote_worker import RemoteWorker
 from .state_file import StateFile
 
 logger = logging.getLogger(__name__)
 
+_MAX_OLD_DIGESTS = 128
 
-class KnownState:
-    def __init__(self, file: StateFile, workers: Callable[[], list[RemoteWorker]]) -> None:
+
+class FleetStateTracker:
+    def __init__(
+        self,
+        file: StateFile,
+        workers: Callable[[], list[RemoteWorker]],
+        on_change: Callable[[FleetState], None],
+    ) -> None:
         self.state = FleetState()
         self.file = file
         self.is_stopped = False
         """Whether the whole fleet is paused, or has released some memory."""
-        self.watchers: list[Callable[[FleetState], None]] = []
-        """Called with whatever is new."""
-        self.followers: list[Callable[[FleetState], None]] = []
-        """Likewise, unless it comes from a call on this router."""
+        self.subscribers: list[Callable[[FleetState], None]] = []
+        """Called with each change that did not come from a call on this router."""
         self._workers = workers
+        self._on_change = on_change
         self._writes = set[asyncio.Task[None]]()
         self._last_problem = ""
 
     def next_stamp(self) -> int:
-        """To be taken as a call begins, so that of two calls the later one stands."""
+        """Take this when a call begins, so that the later of two calls wins."""
         return next_stamp(self.state)
 
-    def learn(self, state: FleetState, is_own: bool = False) -> bool:
-        """Returns whether any of it was news."""
-        if not (news := merge(self.state, state)).ListFields():
+    def merge(self, state: FleetState, is_own: bool = False) -> bool:
+        """Returns whether anything changed."""
+        if not (changes := merge(self.state, state)).ListFields():
             return False
         self.is_stopped = any(values_under(STOPS, self.state).values())
-        for watcher in self.watchers + ([] if is_own else self.followers):
-            watcher(news)
-        if news.adapters or news.HasField("weights"):
+        self._on_change(changes)
+        for subscriber in () if is_own else self.subscribers:
+            subscriber(changes)
+        if changes.adapters or changes.HasField("weights"):
             self.store_soon()
         return True
 
     def missed_by(self, info: WorkerInfo) -> FleetState | None:
-        news = updates_in(self.state, info.fleet_state)
-        return news if news.ListFields() else None
+        missed = updates_in(self.state, info.fleet_state)
+        return missed if missed.ListFields() else None
+
+    @property
+    def weights(self) -> WeightsVersion:
+        """The latest weight update. Its number is 0 if there has been none."""
+        return self.state.weights
+
+    def has_current_weights(self, info: WorkerInfo) -> bool:
+        return info.cache_state.weights_digest == self.weights.weights_digest
+
+    def is_outdated(self, info: WorkerInfo) -> bool:
+        """False for a worker that has since had its own update, or started on unknown weights."""
+        if self.has_current_weights(info) or not is_later(self.weights, info.weights_version):
+            return False
+        state = info.cache_state
+        return state.is_updated or state.weights_digest in self.weights.left_digests
+
+    def next_weights(
+        self, digest: bytes, model_path: str, workers: Sequence[WorkerInfo]
+    ) -> WeightsVersion:
+        """The checkpoints that workers would restart on come last, so they are never dropped."""
+        left = [*self.weights.left_digests, self.weights.weights_digest]
+        left += [info.cache_state.weights_digest for info in workers]
+        left += [info.checkpoint_digest for info in workers]
+        latest_first = [each for each in dict.fromkeys(reversed(left)) if each not in (b"", digest)]
+        return WeightsVersion(
+            number=self.weights.number + 1,
+            weights_digest=digest,
+            model_path=model_path,
+            left_digests=reversed(latest_first[:_MAX_OLD_DIGESTS]),
+        )
 
     async def store(self) -> None:
         """Raises `RequestError`."""
@@ -53,7 +97,7 @@ class KnownState:
         await self.file.write(self.state, digests)
 
     def store_soon(self) -> None:
-        if self.state.adapters or self.state.weights.number:
+        if self.state.adapters or self.weights.number:
             self._writes.add(task := asyncio.create_task(self._store_or_warn()))
             task.add_done_callback(self._writes.discard)
 

@@ -8,7 +8,7 @@ class Cause(enum.Enum):
     """The worker died or froze while it had the request, which may be to blame."""
     MOVED = enum.auto()
     """The worker is draining or paused, or was gone before the request reached it."""
-    SET_ASIDE = enum.auto()
+    SUSPENDED = enum.auto()
     """The client has fallen behind, or the request is over and the worker does not say so."""
 
 

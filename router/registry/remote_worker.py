@@ -3,8 +3,7 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, Protocol
 
 from grpc import StatusCode
 
@@ -20,7 +19,6 @@ from splitserve.v1.worker_pb2 import (
     Load,
     MediaKey,
     MediaPiece,
-    Submission,
     Work,
     WorkerInfo,
 )
@@ -46,20 +44,43 @@ _STATES: dict[int, State] = {
     WORKER_STATE_SLEEPING: "sleeping",
 }
 _ENCODER_DEPTH = 2  # one input to work on, and the next on its way
-Order = Submission | Cancellation | LeaseRelease | MediaPiece | int
-"""An int is a request to abort."""
+FETCHING = "it has old weights, and is fetching the new"
+RESTORING = "it is taking on the fleet's state"
+
+
+class Submit(NamedTuple):
+    """A `Submission` whose request is shared, and is copied only when it is written out."""
+
+    request_id: int
+    request: Request
+    is_accepted: bool
+    origin: Origin
+    time_left_ms: int | None = None  # replaces the request's `allotted_time_ms`
+
+
+Command = Submit | Cancellation | LeaseRelease | MediaPiece | int
+"""An int is the id of a request to abort."""
+
+
+class WorkerListener(Protocol):
+    def on_change(self) -> None:
+        """After any change in a worker's state, load or room."""
+
+    def on_state_change(self) -> None:
+        """As soon as its `state` has changed, before `on_change`."""
+
+    def on_fleet_change(self) -> None:
+        """After its role or duty has changed."""
+
+    def on_adapter_wanted(self, worker: "RemoteWorker", digest: bytes) -> None: ...
+    def on_media_wanted(self, worker: "RemoteWorker", key: MediaKey) -> None: ...
 
 
 class RemoteWorker:
     def __init__(
-        self,
-        role: Role,
-        address: str,
-        cache: CacheView,
-        on_change: Callable[[], None],
-        url: str = "",
+        self, role: Role, address: str, cache: CacheView, listener: WorkerListener, url: str = ""
     ) -> None:
-        """`url` is how its fleet lists it, which may be a name for many."""
+        """`url` is how its fleet lists it, which may be a DNS name for many workers."""
         self.listed_role: Role = role
         self.role: Role = role  # which `SetRole` may change
         self.duty: Role = role  # the other phase, while it is lent
@@ -67,7 +88,7 @@ class RemoteWorker:
         self.url = url or address
         self.host_name = None if self.url == address else split_address(url)[0]
         self.unlisted_since: float | None = None
-        self.vetted_id = ""  # while there is a stream to it
+        self.admitted_id = ""  # while there is a stream to it
         self.was_tried = False  # it has answered, or failed to
         self.state: State = "down"
         self.problem = "it has not answered yet"  # why it gets no requests
@@ -79,20 +100,16 @@ class RemoteWorker:
         self.balancer_id = 0  # of the router that it takes for the balancer
         self.cache = cache
         self.num_requests = 0  # by its last report, and those that were promised since
-        self.is_quiet = False  # it has missed some heartbeats, but is not down yet
-        self.outbox = Mailbox[Order]()
-        self.on_state: Callable[[], None] = lambda: None
-        self.on_role: Callable[[], None] = lambda: None
-        self.on_adapter_wanted: Callable[[bytes], None] = lambda digest: None
-        self.on_media_wanted: Callable[[MediaKey], None] = lambda key: None
-        self._on_change = on_change
+        self.is_unresponsive = False  # it has missed some heartbeats, but is not down yet
+        self.outbox = Mailbox[Command]()
+        self._listener = listener
         self._why_outdated = self._why_unrestored = ""
         self._kept_at: dict[bytes, float] = {}  # when an update in `keep` mode replaced each
-        self._inboxes: dict[int, OutputQueue] = {}
+        self._output_queues: dict[int, OutputQueue] = {}
         self._streams: set[int] = set()  # those of the inboxes that go on after a first token
         # Blocks for each request that is bound here, but that `load` does not include yet.
-        self._promises: dict[int, int] = {}
-        self._num_promised_blocks = 0
+        self._reservations: dict[int, int] = {}
+        self._num_reserved_blocks = 0
         self._unseen: deque[int] = deque()
         self._num_seen = 0
 
@@ -120,7 +137,7 @@ class RemoteWorker:
     @property
     def has_requests(self) -> bool:
         """Of this router's, or soon will."""
-        return bool(self._inboxes or self._promises)
+        return bool(self._output_queues or self._reservations)
 
     @property
     def is_connected(self) -> bool:
@@ -133,9 +150,15 @@ class RemoteWorker:
         return self.is_connected and not self.problem
 
     @property
-    def own_address(self) -> str | None:
-        """Where other workers find it, once it has been seen."""
-        return agent_of(self.info.comm_state).connection_info if self.info.id else None
+    def is_catching_up(self) -> bool:
+        """Whether it is fetching the fleet's weights or state, and no try has failed."""
+        return self.problem in (FETCHING, RESTORING)
+
+    @property
+    def peer_address(self) -> str:
+        """Where other workers reach it."""
+        own = self.info.id and agent_of(self.info.comm_state).connection_info
+        return own or self.address
 
     @property
     def num_streams(self) -> int:
@@ -154,40 +177,49 @@ class RemoteWorker:
         if is_encoder_only(request):
             return self.duty != "encoder" or self.num_requests < _ENCODER_DEPTH
         return self.num_requests == 0 or (
-            self.load.num_spare_sequences > len(self._promises)
-            and self.load.num_spare_blocks - self._num_promised_blocks >= self.blocks_for(request)
+            self.load.num_spare_sequences > len(self._reservations)
+            and self.load.num_spare_blocks - self._num_reserved_blocks >= self.blocks_for(request)
         )
+
+    def blocks_for(self, request: Request) -> int:
+        """The KV blocks that a request needs, in the cache group where it needs most."""
+        info, count, num_blocks = self.info, num_running(request), 0
+        if info.reserves_output:
+            num_output = request.max_tokens
+        else:
+            num_output = 1 + max((len(s.output_token_ids) for s in request.resume), default=0)
+        for size in {group.tokens_per_block for group in info.cache_state.groups}:
+            num_shared, num_left = divmod(len(request.input_token_ids), size)
+            num_blocks = max(num_blocks, num_shared + count * -(-(num_left + num_output) // size))
+        return min(num_blocks, count * info.max_window_blocks or num_blocks)
 
     def reserve(self, request_id: int, request: Request) -> None:
         """Count a request against this worker's room, until the worker does or it is released."""
-        if request_id not in self._promises:
-            self._promises[request_id] = self.blocks_for(request)
-            self._num_promised_blocks += self._promises[request_id]
+        if request_id not in self._reservations:
+            self._reservations[request_id] = self.blocks_for(request)
+            self._num_reserved_blocks += self._reservations[request_id]
             self.num_requests += 1
 
-    def submit(
-        self,
-        request_id: int,
-        request: Request,
-        is_accepted: bool,
-        output_queue: OutputQueue,
-        origin: Origin,
-    ) -> None:
+    def submit(self, command: Submit, output_queue: OutputQueue) -> None:
         if self.state not in ("ready", "draining"):
             raise Interruption(Cause.MOVED)
+        request_id, request = command.request_id, command.request
         self.reserve(request_id, request)
         self._unseen.append(request_id)
-        self.outbox.put(
-            Submission(
-                request_id=request_id, request=request, is_accepted=is_accepted, origin=origin
-            )
-        )
-        self._inboxes[request_id] = output_queue
+        self.outbox.put(command)
+        self._output_queues[request_id] = output_queue
         if not is_context_only(request) and not is_encoder_only(request):
             self._streams.add(request_id)
 
+    def watch_cache(self) -> None:
+        """Ask for its cache events, from now on."""
+        if not self.cache.is_watched:
+            self.cache.is_watched = True
+            self.cache.set_info(self.info)
+            self.outbox.wake()  # so that a message goes out, which asks for them
+
     def has(self, request_id: int) -> bool:
-        return request_id in self._inboxes
+        return request_id in self._output_queues
 
     def cancel(self, request_id: int, sequence_index: int | None = None) -> None:
         """Have a request end with its tokens so far, or have one of its sequences dropped."""
@@ -196,7 +228,7 @@ class RemoteWorker:
 
     def interrupt(self, request_id: int, cause: Cause) -> None:
         """Abort a request here. Its reader gets what has arrived, and then an `Interruption`."""
-        if output_queue := self._take_inbox(request_id):
+        if output_queue := self._pop_queue(request_id):
             output_queue.fail(Interruption(cause))
             self.outbox.put(request_id)
 
@@ -207,28 +239,28 @@ class RemoteWorker:
 
     def release(self, request_id: int, abort: bool) -> None:
         """Forget a request, or only its promise. Aborting one that is here drops its lease too."""
-        self._drop_promise(request_id)
+        self._drop_reservation(request_id)
         self.cache.stop_expecting(request_id)
-        if self._take_inbox(request_id) and abort:
+        if self._pop_queue(request_id) and abort:
             self.outbox.put(request_id)
-        self._on_change()
+        self._listener.on_change()
 
-    def apply_update(self, news: ExchangeResponse) -> None:
+    def apply_update(self, update: ExchangeResponse) -> None:
         if self.cache.is_watched:
-            self.cache.apply_update(news.cache_events)
-        for response in news.responses:
-            if output_queue := self._inboxes.get(request_id := response.request_id):
+            self.cache.apply_update(update.cache_events)
+        for response in update.responses:
+            if output_queue := self._output_queues.get(request_id := response.request_id):
                 output_queue.put(response)
                 if output_queue.is_full or output_queue.must_wait:
-                    self.interrupt(request_id, Cause.SET_ASIDE)
-        for digest in news.wanted_adapters:
-            self.on_adapter_wanted(digest)
-        for key in news.wanted_media:
-            self.on_media_wanted(key)
-        if news.balancer_id:
-            self.work, self.balancer_id = news.work, news.balancer_id
-        if news.HasField("load"):
-            self._take_in_load(news)
+                    self.interrupt(request_id, Cause.SUSPENDED)
+        for digest in update.wanted_adapters:
+            self._listener.on_adapter_wanted(self, digest)
+        for key in update.wanted_media:
+            self._listener.on_media_wanted(self, key)
+        if update.balancer_id:
+            self.work, self.balancer_id = update.work, update.balancer_id
+        if update.HasField("load"):
+            self._apply_load(update)
 
     def set_info(self, info: WorkerInfo) -> None:
         """A new incarnation, or the same with other weights, adapters, role or pool."""
@@ -244,63 +276,58 @@ class RemoteWorker:
         role = role_of(info.role) or self.listed_role
         if (role, duty := effective_role(role, info.is_lent)) != (self.role, self.duty):
             self.role, self.duty = role, duty
-            self.on_role()
+            self._listener.on_fleet_change()
 
     def set_listed(self, is_listed: bool) -> None:
-        """One that its fleet no longer lists counts as draining."""
+        """A worker that its fleet no longer lists counts as draining."""
         if is_listed != (self.unlisted_since is None):
             self.unlisted_since = None if is_listed else time.monotonic()
-            if self.is_connected:
-                self._update_state()
-                self._on_change()
-
-    def forget(self) -> None:
-        self.mark_down("it has left the fleet", is_news=False)
-        self.cache.close()
+            self._refresh_state()
 
     def set_outdated(self, why: str) -> None:
-        """It is down for as long as there is a reason."""
-        self._set_reasons(why, self._why_unrestored)
+        """It is down for as long as this reason, or that of `set_unrestored`, is not empty."""
+        if why != self._why_outdated:
+            self._why_outdated = why
+            self._refresh_state()
 
     def set_unrestored(self, why: str) -> None:
-        """Likewise."""
-        self._set_reasons(self._why_outdated, why)
+        if why != self._why_unrestored:
+            self._why_unrestored = why
+            self._refresh_state()
 
-    def _set_reasons(self, outdated: str, unrestored: str) -> None:
-        if (outdated, unrestored) != (self._why_outdated, self._why_unrestored):
-            self._why_outdated, self._why_unrestored = outdated, unrestored
-            if self.is_connected:
-                self._update_state()
-                self._on_change()
+    def set_unresponsive(self, is_unresponsive: bool) -> None:
+        if is_unresponsive != self.is_unresponsive:
+            self.is_unresponsive = is_unresponsive
+            self._listener.on_change()
 
-    def set_quiet(self, is_quiet: bool) -> None:
-        if is_quiet != self.is_quiet:
-            self.is_quiet = is_quiet
-            self._on_change()
-
-    def mark_down(self, problem: str, is_news: bool = True) -> None:
+    def mark_down(self, problem: str, should_log: bool = True) -> None:
         was_draining = self.state == "draining"
-        if is_news and problem != self.problem:
+        if should_log and problem != self.problem:
             level = logging.INFO if was_draining else logging.WARNING
             logger.log(level, "The %s server at %s is down: %s.", self.role, self.address, problem)
-        for request_id in list(self._inboxes):
+        for request_id in list(self._output_queues):
             self.interrupt(request_id, Cause.MOVED if was_draining else Cause.LOST)
         self.state, self.problem, self.outbox = "down", problem, Mailbox()
-        self.vetted_id, self.balancer_id, self.was_tried = "", 0, True
-        self.on_state()
+        self.admitted_id, self.balancer_id, self.was_tried = "", 0, True
+        self._listener.on_state_change()
         self._set_load(Load())
         self.cache.clear()
         self._unseen.clear()
-        self._num_seen, self.is_quiet = 0, False
-        self._on_change()
+        self._num_seen, self.is_unresponsive = 0, False
+        self._listener.on_change()
 
-    def _take_in_load(self, news: ExchangeResponse) -> None:
-        self._set_load(news.load)
+    def _apply_load(self, update: ExchangeResponse) -> None:
+        self._set_load(update.load)
         self._update_state()
-        for _ in range(news.num_submissions_seen - self._num_seen):
-            self._drop_promise(self._unseen.popleft())
-        self._num_seen = news.num_submissions_seen
-        self._on_change()
+        for _ in range(update.num_submissions_seen - self._num_seen):
+            self._drop_reservation(self._unseen.popleft())
+        self._num_seen = update.num_submissions_seen
+        self._listener.on_change()
+
+    def _refresh_state(self) -> None:
+        if self.is_connected:
+            self._update_state()
+            self._listener.on_change()
 
     def _update_state(self) -> None:
         state = _STATES.get(self.load.state, "ready")
@@ -311,39 +338,28 @@ class RemoteWorker:
             state = "down"
         if state != self.state or problem != self.problem:
             self.state, self.problem = state, problem
-            self.on_state()
+            self._listener.on_state_change()
             why = problem and f": {problem.removesuffix('.')}"
             level = logging.WARNING if state == "down" else logging.INFO
             logger.log(level, "%s at %s is %s%s.", self.info.id, self.address, state, why)
 
     def _set_load(self, load: Load) -> None:
         self.load = load
-        self.num_requests = load.num_running + load.num_waiting + len(self._promises)
+        self.num_requests = load.num_running + load.num_waiting + len(self._reservations)
 
-    def blocks_for(self, request: Request) -> int:
-        size = self.info.cache_state.groups[0].tokens_per_block
-        num_shared, num_left = divmod(len(request.input_token_ids), size)
-        if self.info.reserves_output:
-            num_left += request.max_tokens
-        else:
-            num_left += 1 + max((len(s.output_token_ids) for s in request.resume), default=0)
-        count = num_running(request)
-        num_blocks = num_shared + count * -(-num_left // size)
-        return min(num_blocks, count * self.info.max_window_blocks or num_blocks)
-
-    def _take_inbox(self, request_id: int) -> OutputQueue | None:
+    def _pop_queue(self, request_id: int) -> OutputQueue | None:
         self._streams.discard(request_id)
-        return self._inboxes.pop(request_id, None)
+        return self._output_queues.pop(request_id, None)
 
-    def _drop_promise(self, request_id: int) -> None:
-        if request_id in self._promises:
-            self._num_promised_blocks -= self._promises.pop(request_id)
+    def _drop_reservation(self, request_id: int) -> None:
+        if request_id in self._reservations:
+            self._num_reserved_blocks -= self._reservations.pop(request_id)
             self.num_requests -= 1
 
 
-def lively(workers: list[RemoteWorker]) -> list[RemoteWorker]:
+def responsive(workers: list[RemoteWorker]) -> list[RemoteWorker]:
     """Less those that may be frozen, unless all may be."""
-    return [worker for worker in workers if not worker.is_quiet] or workers
+    return [worker for worker in workers if not worker.is_unresponsive] or workers
 
 
 def workers_named(workers: list[RemoteWorker], request: Any) -> list[RemoteWorker]:

@@ -1,6 +1,10 @@
 """The one model that a router serves, whichever version of its weights a worker has."""
 
 import asyncio
+import gc
+import logging
+import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from splitserve.v1.worker_pb2 import GetTokenizerRequest, WorkerInfo
@@ -8,8 +12,11 @@ from splitserve.v1.worker_pb2_grpc import WorkerStub
 
 from ...core.adapters.catalog import Catalog
 from ...core.config.settings import RouterSettings
+from ...core.protocol.cache_state import find_mismatch
 from ...core.utils.errors import SetupError
 from ..text.tokenizer import Tokenizer, read_chat_template
+
+logger = logging.getLogger(__name__)
 
 _TOKENIZER_TIMEOUT_S = 30
 _MOST_VERDICTS = 1024
@@ -27,7 +34,7 @@ class ServedModel:
     created: int
     adapters: Catalog = field(default_factory=Catalog)
     aliases: set[str] = field(default_factory=set)
-    """Its other checkpoints' names. Routers that start during a roll may take either as theirs."""
+    """The names of its other checkpoints. In a rolling update, routers may differ in `name`."""
 
     @property
     def usual_input(self) -> str:
@@ -38,18 +45,53 @@ class ServedModel:
         return "chat" if self.tokenizer.has_chat_template else "text" if has_text else "tokens"
 
 
-class ModelReader:
-    """A request is tokenized, and given its defaults, before its worker is chosen.
+class ModelValidator:
+    """Takes the model from the first worker, and checks each later worker against it.
 
-    So all workers must agree on those, or some would be sent prompts that were made for others.
+    A request is tokenized and given its defaults before its worker is chosen, so all workers must
+    agree on those.
     """
 
-    def __init__(self, settings: RouterSettings) -> None:
+    def __init__(self, settings: RouterSettings, adapters: Catalog) -> None:
+        self.model: ServedModel | None = None
+        self._name, self._adapters = settings.served_model_name, adapters
         self._chat_template = read_chat_template(settings.chat_template)
         self._parsers = settings.tool_parser, settings.reasoning_parser
         self._verdicts: dict[bytes | str, str | None] = {}
+        self._lock = asyncio.Lock()
 
-    async def read_tokenizer(self, info: WorkerInfo, stub: WorkerStub) -> Tokenizer:
+    async def find_mismatch(
+        self, info: WorkerInfo, address: str, stub: WorkerStub, may_roll: bool
+    ) -> str | None:
+        """Say why a worker cannot serve beside the first. If `may_roll`, its weights may differ."""
+        async with self._lock:
+            model = self.model = self.model or await self._read_model(info, stub)
+            first = model.first_worker
+            may_differ = may_roll or first.checkpoint_digest == info.checkpoint_digest
+            mismatch = find_mismatch(
+                first.cache_state, info.cache_state, allows_versions=may_differ
+            ) or await self._find_text_mismatch(model, info, stub)
+        pair = f"{first.id} ({first.model.name}) and {info.id} ({info.model.name}, at {address})"
+        return mismatch and f"{pair} have {mismatch}"
+
+    def note_checkpoint(self, info: WorkerInfo, others: Iterable[WorkerInfo]) -> None:
+        known = {each.checkpoint_digest for each in others}
+        if known and info.checkpoint_digest not in known:
+            logger.warning(
+                "%s has started on other weights than the rest, from %s. Until the roll is over, "
+                "each request is answered by one version or the other.",
+                *(info.id, info.model.name),
+            )
+        if self.model and self._name is None:
+            self.model.aliases.add(info.model.name)
+
+    async def _read_model(self, info: WorkerInfo, stub: WorkerStub) -> ServedModel:
+        tokenizer = await self._read_tokenizer(info, stub)
+        gc.freeze()  # a full collection over transformers' objects would stall every stream
+        name = self._name or info.model.name
+        return ServedModel(name, tokenizer, info, int(time.time()), self._adapters)
+
+    async def _read_tokenizer(self, info: WorkerInfo, stub: WorkerStub) -> Tokenizer:
         chunks: dict[str, list[bytes]] = {}
         async for chunk in stub.GetTokenizer(GetTokenizerRequest(), timeout=_TOKENIZER_TIMEOUT_S):
             chunks.setdefault(chunk.name, []).append(chunk.data)
@@ -59,10 +101,10 @@ class ModelReader:
             Tokenizer, files, self._chat_template, takes_images, *self._parsers
         )
 
-    async def find_mismatch(
+    async def _find_text_mismatch(
         self, model: ServedModel, info: WorkerInfo, stub: WorkerStub
     ) -> str | None:
-        """As a phrase. Files that were only saved anew make none."""
+        """Tokenizer files that differ only in how they were saved are no mismatch."""
         ours, theirs = model.first_worker.model, info.model
         if set(ours.eos_token_ids) != set(theirs.eos_token_ids):
             return "different end tokens (eos_token_id)"
@@ -75,7 +117,7 @@ class ModelReader:
             if len(self._verdicts) == _MOST_VERDICTS:
                 self._verdicts.clear()
             try:
-                other = await self.read_tokenizer(info, stub)
+                other = await self._read_tokenizer(info, stub)
                 self._verdicts[key] = await asyncio.to_thread(model.tokenizer.find_mismatch, other)
             except SetupError as error:
                 self._verdicts[key] = f"different tokenizers ({str(error).removesuffix('.')})"

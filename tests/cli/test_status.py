@@ -14,7 +14,7 @@ from splitserve.v1.worker_pb2 import Load, TierLoad
 
 
 def test_status_names_a_tiers_problem_but_no_path_to_a_worker_that_has_gone(monkeypatch, capsys):
-    worker = RemoteWorker("mixed", "host:1", CacheView(CacheIndex()), lambda: None)
+    worker = RemoteWorker("mixed", "host:1", CacheView(CacheIndex()), listener=None)
     worker.info.id, worker.state, worker.problem = "mixed-1", "ready", ""
     worker.load = Load(
         host_cache=TierLoad(num_blocks=2, size_bytes=64, num_hits=1),

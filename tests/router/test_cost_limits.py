@@ -62,7 +62,7 @@ def test_replies_that_outgrow_the_budget_wait_and_lose_nothing(router, monkeypat
     wait_until(lambda: router.router.num_queued == 3)
     router.admin("resume")
     assert list(map(answers, calls)) == expected
-    assert set(causes) == {Cause.SET_ASIDE}
+    assert set(causes) == {Cause.SUSPENDED}
     wait_until(lambda: not budget.shares.total)
 
 

@@ -8,7 +8,7 @@ import pytest
 from splitserve.core.config.loading import load_settings
 from splitserve.router.registry import discovery
 from splitserve.router.registry.discovery import read_urls
-from splitserve.router.registry.roster import Roster
+from splitserve.router.registry.worker_registry import WorkerRegistry
 from splitserve.v1.worker_pb2 import WORKER_STATE_READY, ExchangeResponse, Load
 
 TEXT = "# decode\r\n10.0.0.1:1\r\n\r\n  [::1]:2  # IPv6\r\nname:3"
@@ -42,27 +42,27 @@ def test_a_name_that_stops_resolving_keeps_the_workers_that_answer(monkeypatch):
     monkeypatch.setattr(discovery, "resolve", resolve)
     monkeypatch.setattr(discovery, "_BETWEEN_LOOKUPS_S", 0)
     monkeypatch.setattr(discovery, "_MOST_LOOKUPS_PER_S", 1000)
-    roster = Roster(load_settings(flags={"mixed_servers.urls": ["fleet:1"]}))
+    registry = WorkerRegistry(load_settings(flags={"mixed_servers.urls": ["fleet:1"]}), None)
 
     async def until(*hosts):
         async with asyncio.timeout(10):
-            while [worker.address for worker in roster.workers] != [f"{h}:1" for h in hosts]:  # noqa: ASYNC110
+            while [worker.address for worker in registry.workers] != [f"{h}:1" for h in hosts]:  # noqa: ASYNC110
                 await asyncio.sleep(0.001)
 
     async def follow():
-        task = asyncio.create_task(roster.discover())
+        task = asyncio.create_task(registry._discovery.run())
         await until(*found)
-        assert roster.workers[0].host_name == "fleet"
-        roster.workers[0].apply_update(ExchangeResponse(load=Load(state=WORKER_STATE_READY)))
+        assert registry.workers[0].host_name == "fleet"
+        registry.workers[0].apply_update(ExchangeResponse(load=Load(state=WORKER_STATE_READY)))
         found.clear()
         await until("10.0.0.1")
-        assert roster.listing_problems() == ["fleet does not resolve: no answer."]
-        assert len(roster.ready("mixed")) == 1
+        assert registry.listing_problems() == ["fleet does not resolve: no answer."]
+        assert len(registry.ready("mixed")) == 1
         for last in range(3, 20):
             found[:] = [f"10.0.0.{last}"]
             await until(*found)
         task.cancel()
 
     asyncio.run(follow())
-    assert len(roster.cache_index.views) <= 3  # those that left have given their numbers up
-    assert not roster.listing_problems()
+    assert len(registry.cache_index.views) <= 3  # those that left have given their numbers up
+    assert not registry.listing_problems()

@@ -10,7 +10,7 @@ from splitserve.v1.inference_pb2 import Request
 from ....core.config.limits import MAX_MESSAGES
 from ....core.utils.errors import invalid
 from ...frontend.router import Router
-from ...registry.worker_registry import ServedModel
+from ...registry.served_model import ServedModel
 from ...text.chat import thinking_switches
 from ..common.bodies import (
     MAX_CONTENT_PARTS,

@@ -10,7 +10,7 @@ from ....core.protocol.cost import merge_shared_fields
 from ....core.protocol.requests import beam_widths
 from ....core.utils.errors import RequestError, invalid
 from ....core.utils.tensors import to_tensor
-from ...registry.worker_registry import ServedModel
+from ...registry.served_model import ServedModel
 from .bodies import Generation, RetentionConfig
 
 _SAMPLING_FIELDS = tuple(field.name for field in SamplingConfig.DESCRIPTOR.fields)

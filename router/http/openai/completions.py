@@ -11,7 +11,7 @@ from ....core.protocol.cost import has_large_results
 from ....core.protocol.results import PROMPT_FIELDS, is_prompt_part, take_fields
 from ....core.serving.backend import run_list
 from ...frontend.router import Router
-from ...registry.worker_registry import ServedModel
+from ...registry.served_model import ServedModel
 from ..common.bodies import ChatBody, CompletionBody
 from ..common.endpoint import Answer, Route
 from ..common.stacks import Stacks

@@ -14,7 +14,7 @@ from ....core.protocol.collector import ResultCollector
 from ....core.protocol.requests import is_generation_only, num_returned, wants_details
 from ....core.protocol.results import SUMMARY_FIELDS, Accumulator, finish_name, stop_reason_of
 from ....core.utils.messages import fields_of
-from ...registry.worker_registry import ServedModel
+from ...registry.served_model import ServedModel
 from ...text.prompts import prompt_text
 from ...text.sequence_text import skipped_ids
 from ...text.tokenizer import Tokenizer

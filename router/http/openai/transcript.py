@@ -13,7 +13,7 @@ from ....core.config.limits import MAX_MESSAGES
 from ....core.protocol.checks import check_count
 from ....core.protocol.requests import num_running
 from ....core.utils.errors import invalid
-from ...registry.worker_registry import ServedModel
+from ...registry.served_model import ServedModel
 from ..common.bodies import (
     ChatBody,
     ContentPart,

@@ -12,7 +12,7 @@ from ....core.protocol.requests import (
     reads_prompt,
 )
 from ....core.utils.errors import invalid
-from ...registry.worker_registry import ServedModel
+from ...registry.served_model import ServedModel
 from ...text.chat import thinking_switches
 from ..common.bodies import Body, ChatBody, CompletionBody, Conversation, JsonSchema, ResponseFormat
 from ..common.extra_fields import check_extra_fields, log_ignored, refuse_if_set, refuse_unsupported

@@ -10,7 +10,7 @@ from splitserve.v1.inference_pb2 import GuidedDecodingParams, Request, SessionPa
 from ....core.config.limits import MAX_PROMPTS
 from ....core.protocol.requests import HIDDEN_STATES
 from ....core.utils.errors import invalid
-from ...registry.worker_registry import ServedModel
+from ...registry.served_model import ServedModel
 from ..common.bodies import Generation, RetentionConfig
 from ..common.extra_fields import check_extra_fields
 from ..common.generation import (
