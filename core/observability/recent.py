@@ -12,6 +12,7 @@ from splitserve.v1.inference_pb2 import PerfMetrics
 from ..tenancy.shares import Shares
 from ..tenancy.tenants import Tenant, is_visible, tenant_of
 from ..utils.errors import invalid
+from ..utils.messages import to_dict
 from .records import RequestRecord
 
 _AT_A_STRETCH = 50  # about a millisecond's writing
@@ -70,16 +71,6 @@ class _Entry:
 
     def to_json(self) -> bytes:
         if self._fields is not None:
-            fields = self._fields | describe_metrics(PerfMetrics.FromString(self._data))
+            fields = self._fields | to_dict(PerfMetrics.FromString(self._data))
             self._data, self._fields = json.dumps(fields, separators=(",", ":")).encode(), None
         return self._data
-
-
-def describe_metrics(metrics: PerfMetrics) -> dict[str, Any]:
-    """Numbers stay numbers, unlike in protobuf's JSON. A time that never came is null."""
-    return {
-        field.name: None
-        if field.has_presence and not metrics.HasField(field.name)
-        else getattr(metrics, field.name)
-        for field in metrics.DESCRIPTOR.fields
-    }

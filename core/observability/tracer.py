@@ -1,36 +1,44 @@
-"""An `llm_request` span for each request. It has numbers and names, and none of a user's text."""
+"""Exports an `llm_request` span for each request over OTLP. A span holds no user text."""
 
 import functools
+import logging
+import math
 import os
 import threading
+import time
 from importlib.metadata import version
 
 from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 from opentelemetry.util.types import AttributeValue
 
 from splitserve.v1.metrics_pb2 import Origin
 
 from ..protocol import requests
-from .otlp import make_exporter, quieten_sdk
+from ..utils.errors import SetupError
+from ..utils.network import collector_url
 from .records import Observer, RequestRecord
 
 _LAST_SPANS_S = 2.0  # a dead collector must not hold up an exit
 _W3C = TraceContextTextMapPropagator()
+logger = logging.getLogger(__name__)
+
+_HTTP_PORT = 4318
+_QUIET_S = 300
 
 
 class Tracer:
     def __init__(self, endpoint: str, role: str) -> None:
-        quieten_sdk()
+        _limit_sdk_logs()
         name = os.environ.get("OTEL_SERVICE_NAME") or f"splitserve-{role}"
         service = {"service.name": name, "service.version": version("splitserve")}
         resource = Resource.create(service | {"splitserve.role": role})
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-        self._provider.add_span_processor(BatchSpanProcessor(make_exporter(endpoint)))
+        self._provider.add_span_processor(BatchSpanProcessor(_make_exporter(endpoint)))
         self._tracer = self._provider.get_tracer("splitserve")
 
     def start_span(
@@ -113,3 +121,45 @@ def _operation(record: RequestRecord) -> str:
 
 def _ns(time_s: float) -> int:
     return int(time_s * 1e9)
+
+
+def _make_exporter(endpoint: str) -> SpanExporter:
+    """Headers, certificates and timeouts come from OpenTelemetry's own variables."""
+    url = collector_url(endpoint)
+    has_path = bool(url.path.strip("/"))
+    looks_like_http = url.scheme != "grpc" and (has_path or url.port == _HTTP_PORT)
+    protocol = _variable("PROTOCOL") or ("http/protobuf" if looks_like_http else "grpc")
+    if protocol == "grpc":
+        from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter
+
+        is_plain = url.scheme != "https" and _variable("INSECURE") != "false"
+        return OTLPSpanExporter(url.geturl(), insecure=is_plain)
+    if protocol == "http/protobuf":
+        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+
+        scheme = "https" if url.scheme == "https" else "http"
+        path = url.path if has_path else "/v1/traces"
+        return OTLPSpanExporter(url._replace(scheme=scheme, path=path).geturl())
+    raise SetupError(f"OTEL_EXPORTER_OTLP_PROTOCOL is {protocol!r}. Use grpc or http/protobuf.")
+
+
+def _limit_sdk_logs() -> None:
+    """It would log every retry, every dropped span, and the text of every malformed header."""
+    sdk = logging.getLogger("opentelemetry")
+    sdk.handlers, sdk.propagate = [_RateLimitedHandler(logging.WARNING)], False
+    logging.getLogger("opentelemetry.trace").setLevel(logging.ERROR)
+
+
+class _RateLimitedHandler(logging.Handler):
+    _last_time = -math.inf
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if time.monotonic() - self._last_time >= _QUIET_S:
+            self._last_time = time.monotonic()
+            problem = " ".join(record.getMessage().split())[:300].rstrip(".")
+            logger.warning("Spans may be lost: %s. No more of this for %d s.", problem, _QUIET_S)
+
+
+def _variable(name: str) -> str:
+    names = (f"OTEL_EXPORTER_OTLP_TRACES_{name}", f"OTEL_EXPORTER_OTLP_{name}")
+    return next(filter(None, map(os.environ.get, names)), "").strip().lower()

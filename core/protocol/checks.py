@@ -10,7 +10,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from splitserve.v1.tensor_pb2 import Tensor
 
-from ..config.limits import MAX_PARTS, MAX_REQUEST_BYTES, MAX_VALUES, Limits
+from ..config.limits import MAX_PARTS, MAX_REQUEST_BYTES, MAX_STRING_LENGTH, MAX_VALUES, Limits
 from ..utils.errors import RequestError, invalid
 from ..utils.tensors import ELEMENT_TYPES, FLOAT_TYPES, from_tensor
 
@@ -32,6 +32,14 @@ def check_range(param: str, value: float, least: float, most: float = math.inf) 
 def check_count(param: str, entries: Sized, most: int) -> None:
     if len(entries) > most:
         raise invalid(param, f"has {len(entries)} entries, and the limit is {most}")
+
+
+def check_strings(param: str, strings: list[str], most: int) -> None:
+    check_count(param, strings, most)
+    for text in strings:
+        if not 1 <= len(text) <= MAX_STRING_LENGTH:
+            lengths = f"1 to {MAX_STRING_LENGTH}"
+            raise invalid(param, f"takes strings of {lengths} characters, not {len(text)}")
 
 
 def check_token_ids(param: str, token_ids: Collection[int], limits: Limits) -> None:

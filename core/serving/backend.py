@@ -81,7 +81,7 @@ async def run_list(
     async with contextlib.AsyncExitStack() as stack:
         with backend.limiter.preparing(len(requests), backend.max_queued):
             register = backend.request_contexts.register
-            request_contexts = [
+            contexts = [
                 stack.enter_context(register(first_id, r, i)) for i, r in enumerate(requests)
             ]
             for request in requests:
@@ -90,7 +90,7 @@ async def run_list(
                     await asyncio.sleep(0)  # a long list must not hold up the streams
         streams = [
             await stack.enter_async_context(contextlib.aclosing(stream))
-            for stream in start(backend, request_contexts, requests, is_kept)
+            for stream in start(backend, contexts, requests, is_kept)
         ]
         if len(streams) == 1:
             async for result in streams[0]:
@@ -102,7 +102,7 @@ async def run_list(
 
 def start(
     backend: Backend,
-    request_contexts: Sequence[RequestContext],
+    contexts: Sequence[RequestContext],
     requests: Sequence[Request],
     is_kept: bool = False,
 ) -> list[AsyncGenerator[Result]]:
@@ -117,11 +117,9 @@ def start(
     reply.admit(cost, is_streamed=requests[0].streaming)
     streams = []
     sizes = cost.prompt_bytes, cost.token_bytes
-    for request_context, request, prompt_bytes, token_bytes in zip(
-        request_contexts, requests, *sizes, strict=True
-    ):
-        request_context.backlog = backlog = OutputBacklog(reply, token_bytes)
-        results = backend.run(request_context, request)
+    for context, request, prompt_bytes, token_bytes in zip(contexts, requests, *sizes, strict=True):
+        context.backlog = backlog = OutputBacklog(reply, token_bytes)
+        results = backend.run(context, request)
         if prompt_bytes or reads_prompt(request.output_config):
             backlog.prompt_parts = deque()
             results = _with_prompt_parts(results, request, backlog, prompt_bytes)

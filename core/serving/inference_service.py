@@ -10,10 +10,9 @@ from splitserve.v1.cache_pb2 import WatchCacheRequest
 
 from ..observability.tracing import set_trace_context
 from ..protocol.checks import refuse_unknown_fields
-from ..protocol.collector import ResultCollector
 from ..protocol.cost import has_large_results
 from ..protocol.requests import limit_time, new_request_id
-from ..protocol.results import Accumulator, split_result
+from ..protocol.results import Accumulator, ResultCollector, split_result
 from ..utils.errors import RequestError, invalid
 from ..utils.logs import current_request_id
 from ..utils.messages import fields_of

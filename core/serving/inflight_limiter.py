@@ -1,6 +1,5 @@
 """The calls that a server has let in: how much memory they hold, and whether any are left."""
 
-import asyncio
 import contextlib
 import math
 from collections.abc import Callable, Iterator
@@ -8,6 +7,7 @@ from collections.abc import Callable, Iterator
 from ..config.limits import MAX_PROMPTS
 from ..tenancy.shares import Shares
 from ..tenancy.tenants import current_tenant
+from ..utils.async_utils import until
 from ..utils.errors import overloaded
 from ..utils.heap import MemoryReclaimer
 from .reply_budget import OpenReply, ReplyBudget, current_reply
@@ -26,8 +26,7 @@ class InflightLimiter:
         self._sweeper = MemoryReclaimer()
 
     async def wait_until_empty(self) -> None:
-        while self.num_inflight:  # noqa: ASYNC110 (it happens once, at the end)
-            await asyncio.sleep(0.02)
+        await until(lambda: not self.num_inflight)
 
     @contextlib.contextmanager
     def preparing(self, num_prompts: int, max_queued: int) -> Iterator[None]:

@@ -31,10 +31,7 @@ class RequestContext:
     """One request's id, its clock, and the way to cancel it."""
 
     def __init__(
-        self,
-        request_id: int,
-        is_first: bool = True,
-        origin: Origin | None = None,
+        self, request_id: int, is_first: bool = True, origin: Origin | None = None
     ) -> None:
         self.request_id = request_id
         self.is_first = is_first  # of its list, which is let in or refused as a whole
@@ -70,44 +67,39 @@ class RequestContexts:
     @contextlib.contextmanager
     def register(self, first_id: int, request: Request, index: int = 0) -> Iterator[RequestContext]:
         """For the `index`-th request of a list, which an abort of `first_id` ends as a whole."""
-        request_context = RequestContext(first_id + index, index == 0, origin_of(first_id, index))
+        context = RequestContext(first_id + index, index == 0, origin_of(first_id, index))
         keys = [_key("request_id", first_id)]
         if index:
-            request_context.pin = next(iter(self._by_key[keys[0]])).pin
-            request_context.pin.is_shared = True
+            context.pin = next(iter(self._by_key[keys[0]])).pin
+            context.pin.is_shared = True
         if request.HasField("client_id"):
             keys.append(_key("client_id", request.client_id))
         if request.label:
             keys.append(_key("label", request.label))
         for key in keys:
-            self._by_key.setdefault(key, set()).add(request_context)
+            self._by_key.setdefault(key, set()).add(context)
         try:
-            yield request_context
+            yield context
         finally:
             for key in keys:
-                self._by_key[key].remove(request_context)
+                self._by_key[key].remove(context)
                 if not self._by_key[key]:
                     del self._by_key[key]
 
     def cancel_all(self) -> None:
-        for request_context in {
-            request_context
-            for request_contexts in self._by_key.values()
-            for request_context in request_contexts
-        }:
-            if not request_context.is_cancelled:
-                request_context.cancel()
+        _cancel(set[RequestContext]().union(*self._by_key.values()))
 
     def cancel(self, request: AbortRequest) -> int:
-        """Returns how many there were that had not been cancelled yet, of the caller's own."""
+        """Cancel the calling tenant's matching requests. Returns how many were still running."""
         name = request.WhichOneof("key") or ""
-        found = self._by_key.get(_key(name, getattr(request, name, "")), ())
-        request_contexts = [
-            request_context for request_context in found if not request_context.is_cancelled
-        ]
-        for request_context in request_contexts:
-            request_context.cancel()
-        return len(request_contexts)
+        return _cancel(self._by_key.get(_key(name, getattr(request, name, "")), set()))
+
+
+def _cancel(contexts: set[RequestContext]) -> int:
+    running = [context for context in contexts if not context.is_cancelled]
+    for context in running:
+        context.cancel()
+    return len(running)
 
 
 def _key(name: str, value: int | str) -> _Key:

@@ -7,14 +7,11 @@ from ..protocol.checks import check_range, check_size, refuse_unknown_fields
 from ..tenancy.tenants import LEAST_WEIGHT, MOST_WEIGHT
 from ..utils.errors import invalid
 from .caching import check_caching
-from .drafts import check_drafts
 from .hand_off import check_hand_off
-from .lengths import check_lengths
-from .logits import check_shaping
+from .lengths import check_lengths, check_resume
 from .media import check_media
 from .outputs import check_outputs
-from .resume import check_resume
-from .sampling import check_sampling, check_sequences
+from .sampling import check_drafts, check_logits_params, check_sampling, check_sequences
 
 LARGEST_PRIORITY = 1e9
 
@@ -30,7 +27,7 @@ def validate_request(request: Request, limits: Limits) -> None:
     check_size("request", request)  # it shares a message with others, to a worker
     check_sampling(request.sampling_config)
     check_sequences(request, limits)
-    check_shaping(request, limits)
+    check_logits_params(request, limits)
     check_outputs(request, limits)
     check_caching(request)
     check_resume(request, limits)

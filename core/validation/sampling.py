@@ -1,13 +1,34 @@
-"""`SamplingConfig`: how tokens are drawn, and how many sequences there are."""
+"""Checks of how tokens are chosen: sampling, beams, stop words, biases, grammars and drafts."""
 
 import math
 
+import numpy as np
+
 from splitserve.v1.inference_pb2 import Request, SamplingConfig
 
-from ..config.limits import MAX_BIAS, MAX_NGRAM_SIZE, MAX_SEQUENCES, MAX_WORDS, Limits
-from ..protocol.checks import check_count, check_range, check_token_ids, refuse_beside
-from ..protocol.requests import beam_widths, num_returned
+from ..config.engine import MAX_DRAFT_TOKENS
+from ..config.limits import (
+    MAX_BIAS,
+    MAX_GRAMMAR_BYTES,
+    MAX_NGRAM_SIZE,
+    MAX_SEQUENCES,
+    MAX_STOP_STRINGS,
+    MAX_WORD_TOKENS,
+    MAX_WORDS,
+    Limits,
+)
+from ..protocol.checks import (
+    check_count,
+    check_range,
+    check_size,
+    check_strings,
+    check_tensor,
+    check_token_ids,
+    refuse_beside,
+)
+from ..protocol.requests import beam_widths, grammar_kind, num_returned
 from ..utils.errors import invalid
+from ..utils.tensors import from_tensor, has_shape
 
 _RANGES = {
     "top_p": (0, 1),
@@ -26,6 +47,7 @@ _RANGES = {
 }
 _ABOVE_ZERO_UP_TO = {"top_p_decay": 1, "repetition_penalty": 100}
 _MAX_WIDTHS = 1024
+_DRAFT = "external_draft_tokens_config"
 
 
 def check_sampling(config: SamplingConfig) -> None:
@@ -77,3 +99,75 @@ def _check_beam_search(request: Request, widths: list[int], limits: Limits) -> N
         best_of=request.best_of,
     )
     refuse_beside("beam search. Give the stop words as tokens", stop=request.stop)
+
+
+def check_logits_params(request: Request, limits: Limits) -> None:
+    check_token_ids("end_id", [request.end_id], limits)
+    _check_words(request, limits)
+    check_strings("stop", request.stop[:], MAX_STOP_STRINGS)
+    _check_biases(request, limits)
+    _check_grammar(request, limits)
+    if (name := request.logits_post_processor_name) and name not in limits.processor_names:
+        known = ", ".join(sorted(limits.processor_names)) or "none"
+        problem = f"{name[:100]!r} is not installed on every worker. Installed: {known}"
+        raise invalid("logits_post_processor_name", problem)
+
+
+def _check_words(request: Request, limits: Limits) -> None:
+    for param, words in (("stop_words", request.stop_words), ("bad_words", request.bad_words)):
+        check_count(param, words, MAX_WORDS)
+        for word in words:
+            if not 1 <= (length := len(word.token_ids)) <= MAX_WORD_TOKENS:
+                lengths = f"1 to {MAX_WORD_TOKENS}"
+                raise invalid(param, f"takes entries of {lengths} tokens, not {length}")
+            check_token_ids(param, word.token_ids, limits)
+
+
+def _check_biases(request: Request, limits: Limits) -> None:
+    check_token_ids("logit_bias", request.logit_bias.keys(), limits)
+    for bias in request.logit_bias.values():
+        check_range("logit_bias", bias, -MAX_BIAS, MAX_BIAS)
+    if request.HasField("embedding_bias"):
+        if not has_shape(request.embedding_bias, limits.vocab_size):
+            raise invalid("embedding_bias", f"must be {limits.vocab_size} float32 values")
+        if not (from_tensor(request.embedding_bias) < np.inf).all():
+            raise invalid("embedding_bias", "cannot have NaN or +inf")
+
+
+def _check_grammar(request: Request, limits: Limits) -> None:
+    params = request.guided_decoding_params
+    if (kind := grammar_kind(request)) is None:
+        return
+    if params.ByteSize() > MAX_GRAMMAR_BYTES:
+        raise invalid(kind, f"is over the limit of {MAX_GRAMMAR_BYTES >> 10} KiB")
+    if not limits.eos_token_ids:
+        raise invalid(kind, "cannot be used, because the model has no end token")
+    refuse_beside(
+        "a grammar, which ends with the model's own end token",
+        ignore_eos=request.ignore_eos,
+        end_id=request.HasField("end_id") and {request.end_id} != limits.eos_token_ids,
+    )
+
+
+def check_drafts(request: Request, limits: Limits) -> None:
+    if not request.HasField(_DRAFT):
+        return
+    config = request.external_draft_tokens_config
+    if beam_widths(request.sampling_config):
+        raise invalid(_DRAFT, "cannot be used with beam search")
+    if not config.tokens:
+        raise invalid(f"{_DRAFT}.tokens", "is empty")
+    check_count(f"{_DRAFT}.tokens", config.tokens, MAX_DRAFT_TOKENS)
+    check_token_ids(f"{_DRAFT}.tokens", config.tokens, limits)
+    if config.HasField("acceptance_threshold") and not 0 < config.acceptance_threshold <= 1:
+        problem = f"must be above 0 and at most 1, not {config.acceptance_threshold:g}"
+        raise invalid(f"{_DRAFT}.acceptance_threshold", problem)
+    if config.HasField("logits"):
+        check_size(f"{_DRAFT}.logits", config.logits)
+        check_tensor(f"{_DRAFT}.logits", config.logits, len(config.tokens), limits.vocab_size)
+        logits = from_tensor(config.logits)
+        own = logits[range(len(logits)), config.tokens[:]]
+        if not ((logits < np.inf).all() and np.isfinite(own).all()):
+            raise invalid(
+                f"{_DRAFT}.logits", "cannot have NaN or +inf, or rule out their own token"
+            )

@@ -6,10 +6,9 @@ from contextlib import aclosing
 
 from splitserve.v1.inference_pb2 import Request, Result
 
-from ...core.protocol.collector import ResultCollector
 from ...core.protocol.cost import has_large_results
 from ...core.protocol.requests import num_returned, wants_log_probs
-from ...core.protocol.results import PROMPT_FIELDS, take_fields
+from ...core.protocol.results import PROMPT_FIELDS, ResultCollector, take_fields
 
 
 async def keep_best(results: AsyncGenerator[Result], request: Request) -> AsyncGenerator[Result]:

@@ -12,13 +12,12 @@ from splitserve.v1.inference_pb2 import OpenSessionRequest, Request, Result
 
 from ...core.config.limits import MAX_SESSION_BYTES, SESSION_CONTEXTS, Limits
 from ...core.config.settings import RouterSettings
-from ...core.protocol.checks import refuse_beside
+from ...core.protocol.checks import check_strings, refuse_beside
 from ...core.protocol.requests import phases_of
 from ...core.serving.request_context import RequestContext
 from ...core.tenancy.shares import Shares
 from ...core.tenancy.tenants import Tenant, current_tenant
 from ...core.utils.errors import RequestError, invalid, overloaded
-from ...core.validation.logits import check_strings
 from ..text.prompts import put_before_prompt
 from ..text.tokenizer import Tokenizer
 from .turns import TOKEN_BYTES, Branch, Turn, TurnTree

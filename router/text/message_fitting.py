@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from .chat_template import INSTRUCTORS, letter_of, shape_of
 from .tool_parsers.format import CallFormat, Json
-from .tool_parsers.history import with_calls_as_text
+from .tool_parsers.history import tool_response, with_calls_as_text
 
 Takes = Callable[[str], bool]
 """Whether a template takes conversations of this shape. `chat_template` has the letters."""
@@ -98,8 +98,7 @@ def _place_calls(messages: Iterable[Json], takes: Takes, form: CallFormat) -> It
         if letter in "cCmM" and not takes(f"u{_answered(letter)}au"):
             message, letter = with_calls_as_text(message, form), "a"
         elif letter == "t" and not all(takes(f"u{_answered(asker)}{end}") for end in ("", "au")):
-            answer = f"<tool_response>\n{message['content']}\n</tool_response>"
-            message = {"role": "user", "content": answer}
+            message = {"role": "user", "content": tool_response(message)}
         if message["role"] != "tool":
             asker = letter if message["role"] == "assistant" else ""
         yield message

@@ -5,11 +5,10 @@ import functools
 from splitserve.v1.inference_pb2 import Request
 
 from ...core.config.limits import MAX_TOKENIZED, MAX_WORDS, Limits
-from ...core.protocol.checks import refuse_beside, too_long
+from ...core.protocol.checks import check_strings, refuse_beside, too_long
 from ...core.tenancy.tenant_cache import TenantCache
 from ...core.tenancy.tenants import tenant_of
 from ...core.utils.errors import invalid
-from ...core.validation.logits import check_strings
 from .chat import render_messages
 from .text_threads import TextThreads, pieces_of
 from .tokenizer import Tokenizer

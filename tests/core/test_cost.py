@@ -10,9 +10,13 @@ import grpc
 import pytest
 
 from splitserve.core.config.limits import Limits
-from splitserve.core.protocol.collector import ResultCollector
 from splitserve.core.protocol.cost import estimate_cost
-from splitserve.core.protocol.results import MAX_RESULT_BYTES, join_results, join_sequences
+from splitserve.core.protocol.results import (
+    MAX_RESULT_BYTES,
+    ResultCollector,
+    join_results,
+    join_sequences,
+)
 from splitserve.core.serving.backend import run_list, start
 from splitserve.core.serving.embedding import embed
 from splitserve.core.serving.inflight_limiter import InflightLimiter

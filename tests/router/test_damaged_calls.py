@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from splitserve.router.text.tool_parsers.ledger import HELD_CHARACTERS
+from splitserve.router.text.tool_parsers.call_buffer import HELD_CHARACTERS
 from splitserve.router.text.tool_parsers.parser import CallParser
 from splitserve.router.text.tool_parsers.selection import FORMATS
 
@@ -311,6 +311,6 @@ def test_not_even_langchain_can_repair_a_call_that_was_cut(ending):
 def test_a_draft_is_a_call_only_if_nothing_follows_it(name):
     call = FORMATS[name].write(saved(ARGUMENTS))
     said = f"Maybe\n{call}\nNo, wait.\n"
-    assert read(name, said, is_draft=True) == (said, [])
-    assert read(name, said + call, is_draft=True) == (said.rstrip(), saved(ARGUMENTS))
-    assert read(name, said + call, is_cut=True, is_draft=True) == (said + call, [])
+    assert read(name, said, in_reasoning=True) == (said, [])
+    assert read(name, said + call, in_reasoning=True) == (said.rstrip(), saved(ARGUMENTS))
+    assert read(name, said + call, is_cut=True, in_reasoning=True) == (said + call, [])

@@ -7,6 +7,7 @@ from splitserve.v1.logging_pb2 import ConfigureLoggingRequest, LoggingState
 
 from ....core.config.roles import PROTO_ROLES
 from ....core.config.settings import Role
+from ....core.utils.messages import to_dict
 from ...frontend.router import Router
 from ..common.parsing import Int32, Json, List
 from .cluster_info import describe_obstacle
@@ -69,8 +70,7 @@ def _logging(state: LoggingState) -> Json | None:
     """None for a server that was not asked, or did not answer."""
     if not state.ListFields():
         return None
-    values = {field.name: getattr(state, field.name) for field in state.DESCRIPTOR.fields}
-    return {name: None if value == "" else value for name, value in values.items()}
+    return {name: None if value == "" else value for name, value in to_dict(state).items()}
 
 
 async def _check_pulls(router: Router, request_id: int, body: AdminBody) -> Json:

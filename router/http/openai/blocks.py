@@ -9,8 +9,7 @@ from typing import Literal
 from splitserve.v1.chat_pb2 import ToolCallDelta
 from splitserve.v1.inference_pb2 import Request, Result
 
-from ....core.protocol.collector import ResultCollector
-from ....core.protocol.results import as_delta, join_results
+from ....core.protocol.results import ResultCollector, as_delta, join_results
 from ....core.utils.errors import RequestError, as_request_error
 from ...frontend.router import Router
 from ..common.endpoint import Answer

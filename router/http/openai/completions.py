@@ -6,9 +6,8 @@ from typing import Any, Protocol
 
 from splitserve.v1.inference_pb2 import Request, Result
 
-from ....core.protocol.collector import ResultCollector
 from ....core.protocol.cost import has_large_results
-from ....core.protocol.results import PROMPT_FIELDS, is_prompt_part, take_fields
+from ....core.protocol.results import PROMPT_FIELDS, ResultCollector, is_prompt_part, take_fields
 from ....core.serving.backend import run_list
 from ...frontend.router import Router
 from ...registry.served_model import ServedModel

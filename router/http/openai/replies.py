@@ -9,11 +9,15 @@ from collections.abc import Iterator
 from splitserve.v1.chat_pb2 import ToolCall, ToolCallDelta
 from splitserve.v1.inference_pb2 import Request, Result
 
-from ....core.observability.recent import describe_metrics
-from ....core.protocol.collector import ResultCollector
 from ....core.protocol.requests import is_generation_only, num_returned, wants_details
-from ....core.protocol.results import SUMMARY_FIELDS, Accumulator, finish_name, stop_reason_of
-from ....core.utils.messages import fields_of
+from ....core.protocol.results import (
+    SUMMARY_FIELDS,
+    Accumulator,
+    ResultCollector,
+    finish_name,
+    stop_reason_of,
+)
+from ....core.utils.messages import fields_of, to_dict
 from ...registry.served_model import ServedModel
 from ...text.prompts import prompt_text
 from ...text.sequence_text import skipped_ids
@@ -139,7 +143,7 @@ class Replies:
             columns["prompt_token_ids"] = [iter(p.request.input_token_ids) for p in self._prompts]
         if self._body.return_perf_metrics:
             lasts = [self._lasts[position] for position in range(len(self._prompts))]
-            columns["perf_metrics"] = [describe_metrics(last.perf_metrics) for last in lasts]
+            columns["perf_metrics"] = [to_dict(last.perf_metrics) for last in lasts]
         return {name: each if len(each) > 1 else each[0] for name, each in columns.items()}
 
 

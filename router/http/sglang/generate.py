@@ -10,10 +10,15 @@ from typing import Any
 
 from splitserve.v1.inference_pb2 import CANCELLED, LENGTH, TIMED_OUT, Request, Result
 
-from ....core.protocol.collector import ResultCollector
 from ....core.protocol.cost import check_list_size, size_in_memory
 from ....core.protocol.requests import num_returned, reads_prompt
-from ....core.protocol.results import PROMPT_FIELDS, join_results, stop_reason_of, take_fields
+from ....core.protocol.results import (
+    PROMPT_FIELDS,
+    ResultCollector,
+    join_results,
+    stop_reason_of,
+    take_fields,
+)
 from ...frontend.router import Router
 from ...frontend.turns import rid_of
 from ...text.tokenizer import Tokenizer

@@ -1,4 +1,4 @@
-"""What a format of tool calls has to say: how calls are written, found and read."""
+"""A format of tool calls: how its calls are written, and the base class that parses them."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -8,7 +8,8 @@ from typing import Any
 from ....core.utils.json_text import json_rule
 from ..schemas.parts import closed
 from ..schemas.relaxing import ToolSchema
-from .reader import Reader
+from .call_buffer import CallBuffer
+from .cursor import Cursor, Reading
 
 Json = dict[str, Any]
 Call = tuple[str, Json]
@@ -23,7 +24,7 @@ NAME = "NAME"  # in `CallFormat.head`
 class CallFormat:
     """Calls come in groups: `opening`, `lead`, each as `head`, arguments and `tail`, `closing`."""
 
-    reader: type[Reader]
+    reader: "type[Reader]"
     tags: tuple[str, ...]
     """Those parts of the rest that a tokenizer may have a token for."""
     opening: str
@@ -54,3 +55,24 @@ class CallFormat:
     def argument_rules(self, rule: str, tool: ToolSchema, spell: Spell) -> Iterator[str]:
         """In Lark's syntax. Each function's schema is a document of its own, so `$ref`s hold."""
         yield f"{rule}: {json_rule(tool.enforceable(closed(tool.root)))}"
+
+
+class Reader:
+    def __init__(
+        self, form: CallFormat, cursor: Cursor, buffer: CallBuffer, in_reasoning: bool
+    ) -> None:
+        self.form = form
+        self.cursor = cursor
+        self.buffer = buffer
+        self.in_reasoning = in_reasoning
+
+    def read(self, is_bare: bool) -> Reading[None]:
+        """A group of calls, from its opening, or if it `is_bare` from the format's `bare_start`.
+
+        It reads at least a character, and may raise `MalformedError`.
+        """
+        raise NotImplementedError
+
+    def has_finished(self) -> Reading[bool]:
+        """Whether the model ends its reply here, which is as good as a closing tag."""
+        return (yield from self.cursor.is_at_end()) and not self.cursor.is_cut

@@ -34,8 +34,7 @@ def spell_out(
     plain: list[Json] = []
     for are_answers, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
         if are_answers and not keeps_answers:  # in one turn, as some insist that turns alternate
-            texts = (f"<tool_response>\n{each['content']}\n</tool_response>" for each in run)
-            plain.append({"role": "user", "content": "\n".join(texts)})
+            plain.append({"role": "user", "content": "\n".join(map(tool_response, run))})
         else:
             plain += (with_calls_as_text(message, form) for message in run)
     if not tools:
@@ -48,6 +47,10 @@ def spell_out(
     if plain[0]["role"] in ("system", "developer"):
         return [plain[0] | {"content": f"{plain[0]['content']}\n\n{instructions}"}, *plain[1:]]
     return [{"role": "system", "content": instructions}, *plain]
+
+
+def tool_response(message: Json) -> str:
+    return f"<tool_response>\n{message['content']}\n</tool_response>"
 
 
 def with_calls_as_text(message: Json, form: CallFormat) -> Json:

@@ -6,9 +6,8 @@ from dataclasses import replace
 
 from ....core.utils.json_text import encodable
 from .cursor import SPACE, WORD, MalformedError, Reading
-from .format import NAME, CallFormat
+from .format import NAME, CallFormat, Reader
 from .json_values import copy_members, copy_value, expect, parse_value, read_key, read_string
-from .reader import Reader
 
 _NAMED = f'{{"name": "{NAME}", "arguments": '
 _ARGUMENT_KEYS = ("arguments", "parameters")  # Llama's, which models of every kind mix up
@@ -22,18 +21,18 @@ _CALLS_BEGIN, _CALLS_END, _CALL_BEGIN, _CALL_END, _SEP = _DEEPSEEK_TAGS = tuple(
 
 class _JsonReader(Reader):
     def open(self, name: str, is_bare: bool = False) -> None:
-        self.ledger.open(name, is_bare)
-        if not self.ledger.name:
+        self.buffer.open(name, is_bare)
+        if not self.buffer.name:
             raise MalformedError
 
     def read_named(self, is_bare: bool = False) -> Reading[None]:
         """An object with a name and arguments, in either order."""
-        cursor, ledger = self.cursor, self.ledger
+        cursor, buffer = self.cursor, self.buffer
         others, has_arguments = dict[str, list[str]](), False
         yield from expect(cursor, "{")
         while True:
             key = yield from read_key(cursor)
-            if key == "name" and not ledger.name:
+            if key == "name" and not buffer.name:
                 quote = yield from expect(cursor, '"', "'")
                 self.open((yield from read_string(cursor, quote)), is_bare)
             elif key in _ARGUMENT_KEYS and not has_arguments:
@@ -45,23 +44,23 @@ class _JsonReader(Reader):
                 break
         # With an object among the arguments, a lost brace could be either one's.
         if not (yield from cursor.skip("}")) and (
-            ledger.arguments.count("{") != 1
+            buffer.arguments.count("{") != 1
             or not (yield from cursor.peek(cursor.skip(self.form.closing)))
         ):
             raise MalformedError
         other_keys = {key for key in others if not self._is_about_call(key, "".join(others[key]))}
-        if other_keys and other_keys & {"name", *_ARGUMENT_KEYS, *ledger.properties}:
+        if other_keys and other_keys & {"name", *_ARGUMENT_KEYS, *buffer.properties}:
             raise MalformedError  # an argument that has strayed out of its object
         if not has_arguments:
             # With no opening tag, it may well be an answer in JSON that has a name.
             if other_keys or not self.form.opening:
                 raise MalformedError
-            ledger.write("{")
+            buffer.write("{")
 
     def _is_about_call(self, key: str, value: str) -> bool:
         if key not in _ABOUT_CALL:
             return False
-        if key not in self.ledger.properties or _ABOUT_CALL[key].fullmatch(value):
+        if key not in self.buffer.properties or _ABOUT_CALL[key].fullmatch(value):
             return True
         return key in json.loads(f"{self.ledger.arguments or '{'}}}")
 
@@ -69,13 +68,13 @@ class _JsonReader(Reader):
         """An object, or a string with one in it, as OpenAI's API has it."""
         start = yield from expect(self.cursor, "{", '"', "null")
         if start == "{":
-            yield from copy_members(self.cursor, self.ledger.write)
+            yield from copy_members(self.cursor, self.buffer.write)
             return
         text = (yield from read_string(self.cursor, start)) if start == '"' else ""
         if not isinstance(value := parse_value(text or "{}"), dict):
             raise MalformedError
         written = json.dumps(value, ensure_ascii=False).removesuffix("}")
-        self.ledger.write(encodable(written))
+        self.buffer.write(encodable(written))
 
     def close_at_brace(self) -> Reading[None]:
         """No tag ends the call. If JSON goes on, then a stray quote or brace ended it early."""
@@ -83,7 +82,7 @@ class _JsonReader(Reader):
             yield from self.cursor.peek(self._has_next_key())
         ):
             raise MalformedError
-        self.ledger.close()
+        self.buffer.close()
 
     def _has_next_key(self) -> Reading[bool]:
         return bool((yield from self.cursor.take(",")) and (yield from self.cursor.skip('"', "'")))
@@ -94,15 +93,15 @@ class _Hermes(_JsonReader):
         cursor, form = self.cursor, self.form
         yield from cursor.skip_all(form.opening)
         while True:
-            self.ledger.may_stream = not is_bare  # only its closing tag will show that it is a call
+            self.buffer.may_stream = not is_bare  # only its closing tag will show that it is a call
             yield from self.read_named(is_bare)
             if (yield from self._read_closing()):
-                self.ledger.close()
+                self.buffer.close()
                 return
             has_next = yield from cursor.peek(cursor.skip(form.bare_start))
             if is_bare or not (has_next or (yield from self._ends_unclosed())):
                 raise MalformedError
-            self.ledger.close()
+            self.buffer.close()
             if not has_next:
                 return
 
@@ -151,12 +150,12 @@ class _Mistral(_JsonReader):
         while True:
             yield from self.read_named()
             if (yield from cursor.skip_all("]")) or (yield from self.has_finished()):
-                self.ledger.close()
+                self.buffer.close()
                 return
             yield from expect(cursor, ",")
             if not (yield from cursor.peek(cursor.skip("{"))):
                 raise MalformedError
-            self.ledger.close()
+            self.buffer.close()
 
 
 class _DeepSeek(_JsonReader):
@@ -176,7 +175,7 @@ class _DeepSeek(_JsonReader):
             has_next = yield from cursor.peek(self._starts_call())
             if not (is_closed or has_next or (yield from self.has_finished())):
                 raise MalformedError
-            self.ledger.close()
+            self.buffer.close()
 
     def _starts_call(self) -> Reading[bool]:
         yield from self.cursor.run(SPACE)

@@ -5,9 +5,9 @@ from collections.abc import Container, Mapping
 
 from splitserve.v1.chat_pb2 import ToolCallDelta
 
+from .call_buffer import CallBuffer
 from .cursor import SPACE, Cursor, MalformedError, Reading
 from .format import CallFormat
-from .ledger import Ledger
 
 _TAIL_CHARACTERS = 32
 _IN_LINE_OR_CODE = re.compile(r"(\S *|```\w*\s*)\Z")  # where a bare call is only talked about
@@ -19,7 +19,7 @@ class CallParser:
         form: CallFormat,
         schemas: Mapping[str, str],
         enforced: Container[str] = (),
-        is_draft: bool = False,
+        in_reasoning: bool = False,
         ends_at_call: bool = False,
     ) -> None:
         """`schemas` has each tool's `parameters`, by its name. Some may be `enforced`.
@@ -28,11 +28,11 @@ class CallParser:
         With `ends_at_call`, what follows the first is lost.
         """
         self._form = form
-        self._is_draft = is_draft
+        self._in_reasoning = in_reasoning
         self._ends_at_call = ends_at_call
         self._cursor = Cursor()
-        self._ledger = Ledger(schemas, enforced, self._forget_call)
-        self._reader = form.reader(form, self._cursor, self._ledger, is_draft)
+        self._buffer = CallBuffer(schemas, enforced, self._forget_call)
+        self._reader = form.reader(form, self._cursor, self._buffer, in_reasoning)
         self._passed: list[str] = []
         self._held: list[str] = []  # white space, which belongs to a call that it touches
         self._tail = ""  # of the text since the last call
@@ -41,7 +41,7 @@ class CallParser:
     @property
     def calls(self) -> list[tuple[str, str]]:
         """Each whole call's name and arguments."""
-        return self._ledger.calls
+        return self._buffer.calls
 
     def add(self, text: str) -> str:
         self._cursor.add(text)
@@ -51,14 +51,14 @@ class CallParser:
         """A call needs its closing tag if the reply `is_cut`, since more may have been meant."""
         self._cursor.end(is_cut)
         text = self._go_on()
-        if self._is_draft and is_cut:
+        if self._in_reasoning and is_cut:
             self.calls.clear()
         held, self._held = self._held, []
         return text if self.calls else text + "".join(held)
 
     def take_deltas(self) -> list[ToolCallDelta]:
         """What calls have gained since the last time. They have no ids yet."""
-        return self._ledger.take_deltas()
+        return self._buffer.take_deltas()
 
     def _go_on(self) -> str:
         next(self._reading, None)
@@ -90,7 +90,7 @@ class CallParser:
         try:
             yield from self._reader.read(is_bare)
         except MalformedError:
-            self._ledger.drop()
+            self._buffer.drop()
         self._pass()
 
     def _pass(self) -> None:
@@ -99,14 +99,14 @@ class CallParser:
         if shown := text.rstrip():
             self._passed += (*self._held, shown)
             self._held = []
-            if self._is_draft:
+            if self._in_reasoning:
                 self.calls.clear()
         self._held.append(text[len(shown) :])
         self._tail = (self._tail + text)[-_TAIL_CHARACTERS:]
 
     def _forget_call(self) -> None:
         text, self._tail = self._cursor.release(), ""
-        if self._is_draft:
+        if self._in_reasoning:
             self._held.append(text)
         else:
             self._held = []

@@ -8,13 +8,13 @@ import bisect
 import enum
 import itertools
 import re
+from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
+from .call_buffer import CallBuffer
 from .cursor import SPACE, Cursor, MalformedError, Reading
-from .format import CallFormat
+from .format import CallFormat, Reader
 from .json_values import copy_value, escaped
-from .ledger import Ledger
-from .reader import Reader
 from .tagged_values import ValueType, ValueWriter
 
 _MAX_LOOKAHEAD = 8  # tags
@@ -43,16 +43,16 @@ class Tag(NamedTuple):
 _ENDINGS = (Kind.TAIL, Kind.CLOSING)
 
 
+@dataclass
 class _Value:
     """What has been seen in the value that is being read."""
 
-    def __init__(self, key: str, writer: ValueWriter) -> None:
-        self.key = key
-        self.writer = writer
-        self.num_open_calls = 0
-        self.num_open_values = 0
-        self.quotes_call = False
-        self.num_doubts = 0
+    key: str
+    writer: ValueWriter
+    num_open_calls: int = 0
+    num_open_values: int = 0
+    quotes_call: bool = False
+    num_doubts: int = 0
 
 
 class TaggedReader(Reader):
@@ -67,8 +67,10 @@ class TaggedReader(Reader):
     BOUNDS: ClassVar[re.Pattern[str]]
     """The starts of calls with values, damaged or not, as group 1, and their ends."""
 
-    def __init__(self, form: CallFormat, cursor: Cursor, ledger: Ledger, is_draft: bool) -> None:
-        super().__init__(form, cursor, ledger, is_draft)
+    def __init__(
+        self, form: CallFormat, cursor: Cursor, buffer: CallBuffer, in_reasoning: bool
+    ) -> None:
+        super().__init__(form, cursor, buffer, in_reasoning)
         self._keys = set[str]()
         self._strays: list[str] = []  # what followed an end tag that closed nothing
         self._indented_keys = set[str]()  # in a value, with no end tag of their own
@@ -93,8 +95,8 @@ class TaggedReader(Reader):
         """Returns whether its group has another."""
         heads = yield from self._read_all(Kind.OPENING, Kind.HEAD)
         names = {tag.name for tag in heads if tag.kind is Kind.HEAD}
-        self.ledger.open(names.pop() if len(names) == 1 else "", is_bare)
-        self.ledger.write("{")
+        self.buffer.open(names.pop() if len(names) == 1 else "", is_bare)
+        self.buffer.write("{")
         self._keys, self._strays, self._indented_keys = set(), [], set()
         while (yield from self._look())[0].kind is Kind.KEY:
             yield from self._read_argument()
@@ -108,35 +110,35 @@ class TaggedReader(Reader):
                 raise MalformedError
         if self._may_lack_a_key() or self._indented_keys - self._keys:
             raise MalformedError
-        self.ledger.close()
+        self.buffer.close()
         return has_next and after[0].kind is Kind.HEAD and Kind.CLOSING not in endings
 
     def _read_argument(self) -> Reading[None]:
-        cursor, ledger, mark = self.cursor, self.ledger, self.cursor.mark()
+        cursor, buffer, mark = self.cursor, self.buffer, self.cursor.mark()
         key = (yield from self.read_tag()).name
         self._is_on_own_lines = not self._is_inline and cursor.since(mark).endswith("\n")
-        if not (self._is_inline or self._is_on_own_lines or ledger.is_enforced) and (
+        if not (self._is_inline or self._is_on_own_lines or buffer.is_enforced) and (
             yield from cursor.peek(cursor.take("\r\n"))
         ):
-            ledger.drop()  # nothing tells the value's own line ends from those beside its tags
-        may_be_repeated = not ledger.is_enforced and (yield from self._repeats(key))
-        if key not in ledger.properties and (bare := key.strip(" \"'")) in ledger.properties:
-            key = key if ledger.is_enforced else bare
+            buffer.drop()  # nothing tells the value's own line ends from those beside its tags
+        may_be_repeated = not buffer.is_enforced and (yield from self._repeats(key))
+        if key not in buffer.properties and (bare := key.strip(" \"'")) in buffer.properties:
+            key = key if buffer.is_enforced else bare
         if key in self._keys or may_be_repeated:
-            ledger.drop()
-        ledger.write(f'{", " * bool(self._keys)}"{escaped(key)}": ')
+            buffer.drop()
+        buffer.write(f'{", " * bool(self._keys)}"{escaped(key)}": ')
         self._keys.add(key)
         kind = self._type_of(key)
         if (yield from cursor.peek(cursor.skip(*kind.json_starts))):
             try:
-                yield from copy_value(cursor, ledger.write)
+                yield from copy_value(cursor, buffer.write)
                 if (yield from self._look())[0].kind is Kind.TEXT:
                     raise MalformedError
                 yield from self._read_all(Kind.VALUE_END)
                 return
             except MalformedError:
-                ledger.drop()
-        value = _Value(key, ValueWriter(kind, ledger.write))
+                buffer.drop()
+        value = _Value(key, ValueWriter(kind, buffer.write))
         yield from self._read_value(value)
         value.writer.close()
         self._strays += value.writer.marked_texts()
@@ -160,8 +162,8 @@ class TaggedReader(Reader):
                 continue
             if (yield from self._ends_at(value, stop, (yield from self._look()))):
                 if not (yield from self._read_all(Kind.VALUE_END)) and self._has_spoilt_end(value):
-                    self.ledger.drop()
-                if self._is_on_own_lines and not self.ledger.is_enforced:
+                    self.buffer.drop()
+                if self._is_on_own_lines and not self.buffer.is_enforced:
                     self._check_indents(value.writer.text, stop)
                 return
             is_flush = not self._is_on_own_lines and value.writer.last.strip() not in ("", "`")
@@ -172,16 +174,16 @@ class TaggedReader(Reader):
                 value.num_open_values += is_placed
             elif stop.lstrip() == self.VALUE_END and value.num_open_values:
                 value.num_open_values -= 1
-            elif stop.lstrip() == self.VALUE_END and could_end and not self.ledger.is_enforced:
+            elif stop.lstrip() == self.VALUE_END and could_end and not self.buffer.is_enforced:
                 value.writer.mark()
 
     def _check_indents(self, text: str, stop: str) -> None:
         """Where tags are indented, spaces may be the value's, and a key may be a quotation."""
         if stop[0] != "\n" and _INDENT.search(text[-_MAX_TAG_LENGTH:]):
-            self.ledger.drop()
+            self.buffer.drop()
         unclosed = text.rpartition(self.VALUE_END)[2]
         lines = {f"{line.lstrip()}\n" for line in unclosed.split("\n")[1:] if line[:1].isspace()}
-        self._indented_keys |= {key for key in self.ledger.properties if self.key_tag(key) in lines}
+        self._indented_keys |= {key for key in self.buffer.properties if self.key_tag(key) in lines}
 
     def _has_spoilt_end(self, value: _Value) -> bool:
         """Whether a value with no end tag may have had one, misspelt or followed by other text."""
@@ -192,7 +194,7 @@ class TaggedReader(Reader):
 
     def _ends_at(self, value: _Value, stop: str, tags: list[Tag]) -> Reading[bool]:
         first, second = (tag.kind for tag in [*tags, Tag(Kind.TEXT)][:2])
-        if self.ledger.is_enforced:  # the grammar ended it at the first chance
+        if self.buffer.is_enforced:  # the grammar ended it at the first chance
             return first is Kind.VALUE_END and (stop[0] == "\n" or self._is_inline)
         if (first, second) == (Kind.HEAD, Kind.KEY):
             value.num_open_calls += 1
@@ -214,7 +216,7 @@ class TaggedReader(Reader):
                 return False
             if stop[0] != "\n":
                 if self._is_inline or (yield from self.cursor.peek(self.cursor.take(stop * 2))):
-                    self.ledger.drop()
+                    self.buffer.drop()
                 return False
         if after[0].kind is Kind.KEY:
             return not value.num_open_values or (yield from self._is_next_key(value, after[0].name))
@@ -226,10 +228,10 @@ class TaggedReader(Reader):
 
     def _ends_without_its_tag(self, value: _Value, tags: list[Tag]) -> Reading[bool]:
         if tags[0].kind is Kind.KEY:
-            if not self.ledger.properties:  # nothing tells a key from a quotation
-                self.ledger.drop()
+            if not self.buffer.properties:  # nothing tells a key from a quotation
+                self.buffer.drop()
             key = tags[0].name
-            return key in self.ledger.properties and (yield from self._is_next_key(value, key))
+            return key in self.buffer.properties and (yield from self._is_next_key(value, key))
         if tags[0].kind is not self.LAST_TAG or value.quotes_call:
             return False
         rest = _without(tags, *_ENDINGS)
@@ -239,8 +241,8 @@ class TaggedReader(Reader):
 
     def _is_next_key(self, value: _Value, key: str) -> Reading[bool]:
         """It is if it is still to be given, a value of its type follows, and it comes only once."""
-        cursor, ledger = self.cursor, self.ledger
-        if key in self._keys or not ledger.name:
+        cursor, buffer = self.cursor, self.buffer
+        if key in self._keys or not buffer.name:
             return False
         yield from cursor.wait_for_end()
         end, start = re.escape(self.VALUE_END), self.key_tag(key).rstrip("\n")
@@ -256,13 +258,13 @@ class TaggedReader(Reader):
             or not self._type_of(key).fits(own.strip().removeprefix(self.VALUE_START))
         )
         value.num_doubts += 1
-        if value.num_doubts > _MAX_DOUBTS or not (is_quoted or key in ledger.properties):
-            ledger.drop()
+        if value.num_doubts > _MAX_DOUBTS or not (is_quoted or key in buffer.properties):
+            buffer.drop()
         return not is_quoted
 
     def _count_spare_ends(self) -> Reading[int]:
         """How many calls end from here on that do not start. If two, the first is a quotation."""
-        if self.is_draft:  # text after it makes it no call in any case
+        if self.in_reasoning:  # text after it makes it no call in any case
             return 0
         cursor = self.cursor
         yield from cursor.wait_for_end()
@@ -276,9 +278,9 @@ class TaggedReader(Reader):
 
     def _may_lack_a_key(self) -> bool:
         """Whether the end of a value could be another argument, whose key was dropped."""
-        if not self.ledger.properties:
+        if not self.buffer.properties:
             return bool(self._strays)
-        missing = self.ledger.properties.keys() - self._keys if self._strays else ()
+        missing = self.buffer.properties.keys() - self._keys if self._strays else ()
         return any(self._type_of(key).fits(text) for key in missing for text in self._strays)
 
     @property
@@ -287,10 +289,10 @@ class TaggedReader(Reader):
         return f"\n{self.VALUE_END}" not in self.STOPS
 
     def _type_of(self, key: str) -> ValueType:
-        ledger = self.ledger
-        schemas, _, others = ledger.parameters
-        is_enforced = ledger.is_enforced and (key in schemas or bool(others))
-        return ValueType(schemas.get(key, others), ledger.schema, is_enforced)
+        buffer = self.buffer
+        schemas, _, others = buffer.parameters
+        is_enforced = buffer.is_enforced and (key in schemas or bool(others))
+        return ValueType(schemas.get(key, others), buffer.schema, is_enforced)
 
     def _look(self) -> Reading[list[Tag]]:
         """The tags that come next, up to a key or to what is no tag."""

@@ -23,7 +23,7 @@ class Schemas(dict[str, str]):
         self.parameters: dict[str, Arguments] = {}
 
 
-class Ledger:
+class CallBuffer:
     """Readers write an object but for its last brace, so only a whole call is ever valid JSON."""
 
     def __init__(
