@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from splitserve.v1.inference_pb2 import Request, Result, Usage
 
-from ..core.multimodal.outputs import join_entries
+from ..core.multimodal.transfer import join_entries
 from ..core.protocol.results import PROMPT_FIELDS, take_fields
 from .media import Encoded
 from .outputs import CompletionOutput, Matrix, pair_up, stack

@@ -15,7 +15,7 @@ from ..config.limits import Limits
 from ..protocol.checks import check_finite, check_size, refuse_beside
 from ..protocol.requests import count_virtual_tokens, table_of
 from ..utils.errors import invalid
-from ..utils.hashing import hash_block, short_hash, with_content
+from ..utils.hashing import with_content
 from ..utils.tensors import from_tensor
 from .adapter import check_takes_embeddings
 
@@ -42,14 +42,6 @@ class Embeddings(NamedTuple):
     def mix_into(self, parent: bytes, token_ids: Iterable[int]) -> bytes:
         """The hash that a block of these tokens is chained to."""
         return with_content(parent, self.rows_for(token_ids).tobytes())
-
-    def short_hashes(self, root: bytes, token_ids: list[int], tokens_per_block: int) -> list[int]:
-        """As `hashing.short_hashes`."""
-        hashes = []
-        for end in range(tokens_per_block, len(token_ids) + 1, tokens_per_block):
-            block = token_ids[end - tokens_per_block : end]
-            hashes.append(short_hash(root := hash_block(self.mix_into(root, block), block)))
-        return hashes
 
 
 def place_virtual_tokens(request: Request, limits: Limits) -> None:

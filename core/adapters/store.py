@@ -13,9 +13,8 @@ from ..protocol.checks import refuse_unknown_fields
 from ..tenancy.shares import Shares
 from ..tenancy.tenants import EVERYONE, Tenant
 from ..utils.errors import RequestError, invalid
-from .adapter import Adapter, check_fits_cache, not_found
+from .adapter import Adapter, check_fits_cache, not_found, read_inline
 from .catalog import Catalog, Key, key_of
-from .inline import read_inline
 
 
 class AdapterStore:

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from splitserve.v1.media_pb2 import Speech
 
 from ..utils.errors import RequestError, invalid
+from .audio_damage import track_of
 from .extras import importing_extra
-from .lost_sound import track_of
 
 Samples = NDArray[np.float32]
 

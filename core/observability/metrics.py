@@ -1,19 +1,31 @@
-"""Metrics as plain data, which can travel from a worker to a router."""
+"""Metrics as protobuf messages, which a worker can send to a router, and as Prometheus text."""
 
 import itertools
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
-from splitserve.v1.metrics_pb2 import (
-    METRIC_TYPE_COUNTER,
-    METRIC_TYPE_GAUGE,
-    METRIC_TYPE_HISTOGRAM,
-    Metric,
-    MetricSeries,
-)
+import prometheus_client
+from grpc import StatusCode
+from prometheus_client import metrics_core
+from prometheus_client.utils import floatToGoString
+
+from splitserve.v1 import metrics_pb2 as pb
+
+from ..utils.errors import RequestError
 
 Values = float | tuple[str, Mapping[str, float]]
 """One value, or a label's name and a value for each of the label's."""
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+Source = tuple[Mapping[str, str], Iterable[pb.Metric]]
+"""Labels, and the metrics that get them."""
+
+_TYPES = {
+    pb.METRIC_TYPE_COUNTER: "counter",
+    pb.METRIC_TYPE_GAUGE: "gauge",
+    pb.METRIC_TYPE_HISTOGRAM: "histogram",
+}
 
 
 class Histogram:
@@ -31,10 +43,10 @@ class Histogram:
         self._counts[bisect_left(self._bounds, total / count)] += count
         self._sum += total
 
-    def metric(self, name: str, text: str) -> Metric:
-        series = [MetricSeries(value=self._sum, bucket_counts=self._counts)]
-        kind = METRIC_TYPE_HISTOGRAM
-        return Metric(name=name, help=text, type=kind, series=series, bucket_bounds=self._bounds)
+    def metric(self, name: str, text: str) -> pb.Metric:
+        series = [pb.MetricSeries(value=self._sum, bucket_counts=self._counts)]
+        kind = pb.METRIC_TYPE_HISTOGRAM
+        return pb.Metric(name=name, help=text, type=kind, series=series, bucket_bounds=self._bounds)
 
 
 def decades(steps: Sequence[float], lowest: float, highest: float) -> list[float]:
@@ -43,16 +55,59 @@ def decades(steps: Sequence[float], lowest: float, highest: float) -> list[float
     return [bound for bound in bounds if lowest <= bound <= highest]
 
 
-def counter(name: str, text: str, values: Values) -> Metric:
-    return Metric(name=name, help=text, type=METRIC_TYPE_COUNTER, series=_series(values))
+def counter(name: str, text: str, values: Values) -> pb.Metric:
+    return pb.Metric(name=name, help=text, type=pb.METRIC_TYPE_COUNTER, series=_series(values))
 
 
-def gauge(name: str, text: str, values: Values) -> Metric:
-    return Metric(name=name, help=text, type=METRIC_TYPE_GAUGE, series=_series(values))
+def gauge(name: str, text: str, values: Values) -> pb.Metric:
+    return pb.Metric(name=name, help=text, type=pb.METRIC_TYPE_GAUGE, series=_series(values))
 
 
-def _series(values: Values) -> list[MetricSeries]:
+def _series(values: Values) -> list[pb.MetricSeries]:
     if not isinstance(values, tuple):
-        return [MetricSeries(value=values)]
+        return [pb.MetricSeries(value=values)]
     label, by_label = values
-    return [MetricSeries(labels={label: key}, value=value) for key, value in by_label.items()]
+    return [pb.MetricSeries(labels={label: key}, value=value) for key, value in by_label.items()]
+
+
+def write_metrics(sources: Iterable[Source]) -> bytes:
+    """With this process's own `process_*`."""
+    return prometheus_client.generate_latest(_Collector(sources))
+
+
+def metrics_are_off() -> RequestError:
+    return RequestError(StatusCode.NOT_FOUND, "There are no metrics: enable_metrics is false.")
+
+
+@dataclass(frozen=True)
+class _Collector:
+    sources: Iterable[Source]
+
+    def collect(self) -> Iterator[metrics_core.Metric]:
+        families: dict[str, metrics_core.Metric] = {}
+        for labels, metrics in self.sources:
+            for metric in metrics:
+                if metric.name not in families:
+                    families[metric.name] = _family_of(metric)
+                for series in metric.series:
+                    _add(families[metric.name], metric, series, {**labels, **series.labels})
+        yield from families.values()
+        yield from prometheus_client.PROCESS_COLLECTOR.collect()
+
+
+def _family_of(metric: pb.Metric) -> metrics_core.Metric:
+    kind = _TYPES.get(metric.type, "unknown")
+    return metrics_core.Metric(metric.name.removesuffix("_total"), metric.help, kind)
+
+
+def _add(
+    family: metrics_core.Metric, metric: pb.Metric, series: pb.MetricSeries, labels: dict[str, str]
+) -> None:
+    if metric.type != pb.METRIC_TYPE_HISTOGRAM:
+        family.add_sample(metric.name, labels, series.value)
+        return
+    bounds = [*map(floatToGoString, metric.bucket_bounds), "+Inf"]
+    for bound, count in zip(bounds, itertools.accumulate(series.bucket_counts), strict=True):
+        family.add_sample(f"{metric.name}_bucket", labels | {"le": bound}, count)
+    family.add_sample(f"{metric.name}_count", labels, sum(series.bucket_counts))
+    family.add_sample(f"{metric.name}_sum", labels, series.value)

@@ -1,23 +1,33 @@
 """Where a router or a worker tells of its requests."""
 
+import asyncio
 import contextlib
+import heapq
+import itertools
+import json
 import logging
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from splitserve.v1.inference_pb2 import PerfMetrics
 from splitserve.v1.metrics_pb2 import Origin
 
 from ..config.settings import ServerSettings
-from ..utils.errors import RequestError
+from ..tenancy.shares import Shares
+from ..tenancy.tenants import Tenant, is_visible, tenant_of
+from ..utils.errors import RequestError, invalid
+from ..utils.messages import to_dict
 from .meters import Meters, TokenTimer
-from .recent import RecentRequests
 from .records import Observer, RequestRecord
 
 if TYPE_CHECKING:
     from .tracer import Tracer
 
 logger = logging.getLogger(__name__)
+_AT_A_STRETCH = 50  # about a millisecond's writing
+_LONGEST_ERROR = 500  # characters
 
 
 class Monitor:
@@ -75,3 +85,60 @@ class RequestTracker:
                 observe(record)
             except Exception as error:  # its text may quote a prompt
                 logger.error("%r failed with %s.", observe, type(error).__name__)
+
+
+class RecentRequests:
+    def __init__(self, max_requests: int) -> None:
+        self._max_requests = max_requests
+        self._entries = defaultdict[Tenant, deque[_Entry]](deque)
+        self._shares = Shares()
+        self._numbers = itertools.count()
+
+    def add(self, record: RequestRecord) -> None:
+        """It takes the place of the oldest of the tenant that has most."""
+        tenant = tenant_of(record.request)
+        self._entries[tenant].append(_Entry(next(self._numbers), record))
+        self._shares.add(tenant)
+        if self._shares.total > self._max_requests:
+            self._entries[heaviest := self._shares.heaviest()].popleft()
+            self._shares.remove(heaviest)
+
+    async def to_json(self, limit: str | None) -> bytes:
+        """The last `limit` that the caller may see, oldest first. It does not hold up streams."""
+        if limit is not None and not (limit.isascii() and limit.isdecimal() and len(limit) <= 18):
+            raise invalid("limit", f"must be a whole number from 0, not {limit[:64]!r}")
+        count = None if limit is None else int(limit)
+        visible = [reversed(own) for t, own in self._entries.items() if is_visible(t.name)]
+        latest = heapq.merge(*visible, key=lambda entry: entry.number, reverse=True)
+        entries, texts = list(itertools.islice(latest, count)), []
+        for index, entry in enumerate(reversed(entries), 1):
+            texts.append(entry.to_json())
+            if index % _AT_A_STRETCH == 0:
+                await asyncio.sleep(0)
+        return b"[%b]" % b",".join(texts)
+
+
+class _Entry:
+    """Written when it is first read, since most never are."""
+
+    __slots__ = ("_data", "_fields", "number")
+
+    def __init__(self, number: int, record: RequestRecord) -> None:
+        self.number = number
+        self._data = record.metrics.SerializeToString()  # and once it is written, the JSON
+        self._fields: dict[str, Any] | None = {
+            "request_id": str(record.request_id),
+            "prompt_index": record.prompt_index,
+            "tenant": record.request.tenant.name or None,
+            "outcome": record.outcome,
+            "error": record.error and record.error.message[:_LONGEST_ERROR],
+            "prompt_tokens": len(record.request.input_token_ids),
+            "output_tokens": record.num_output_tokens,
+            "cached_tokens": record.cached_tokens,
+        }
+
+    def to_json(self) -> bytes:
+        if self._fields is not None:
+            fields = self._fields | to_dict(PerfMetrics.FromString(self._data))
+            self._data, self._fields = json.dumps(fields, separators=(",", ":")).encode(), None
+        return self._data

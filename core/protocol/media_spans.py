@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from splitserve.v1.inference_pb2 import Request
 from splitserve.v1.media_pb2 import Grid
 
-from ..utils.hashing import hash_block, pack_tokens, short_hash, with_content
+from ..utils.hashing import pack_tokens, with_content
 
 
 class MediaSpan(NamedTuple):
@@ -36,17 +36,6 @@ def spans_of(request: Request) -> list[MediaSpan]:
 def mix_into(parent: bytes, spans: Sequence[MediaSpan], start: int, end: int) -> bytes:
     """The hash that a block is chained to. The chain carries a span on to its later blocks."""
     return with_content(parent, b"".join(s.content for s in spans if start <= s.start < end))
-
-
-def short_hashes_with(
-    spans: Sequence[MediaSpan], root: bytes, token_ids: list[int], tokens_per_block: int
-) -> list[int]:
-    """As `hashing.short_hashes`."""
-    hashes = []
-    for start, end in itertools.pairwise(range(0, len(token_ids) + 1, tokens_per_block)):
-        root = hash_block(mix_into(root, spans, start, end), token_ids[start:end])
-        hashes.append(short_hash(root))
-    return hashes
 
 
 def position_delta(spans: Sequence[MediaSpan]) -> int:

@@ -22,15 +22,6 @@ from ..utils.errors import RequestError, invalid
 from ..utils.messages import fields_of
 from .backend import Backend, run_list
 
-_SHARED_FIELDS = (
-    "add_special_tokens",
-    "truncate_prompt_tokens",
-    "truncation_side",
-    "priority",
-    "cache_salt",
-    "lora_config",
-)
-
 
 async def embed(backend: Backend, request_id: int, request: EmbedRequest) -> EmbedResponse:
     refuse_unknown_fields(request, "request")
@@ -45,7 +36,8 @@ async def embed(backend: Backend, request_id: int, request: EmbedRequest) -> Emb
         size = request.dimensions
     pooling = request.pooling or _default_pooling(backend.model_info())
     config = OutputConfig(pooling=pooling)
-    shared = Request(max_tokens=0, output_config=config, **fields_of(request, _SHARED_FIELDS))
+    shared_fields = fields_of(request, Request.DESCRIPTOR.fields_by_name)
+    shared = Request(max_tokens=0, output_config=config, **shared_fields)
     requests = [Request(**fields_of(entry)) for entry in request.inputs]
     merge_shared_fields(requests, shared, "inputs")
 

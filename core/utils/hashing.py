@@ -2,7 +2,8 @@
 
 import hashlib
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from itertools import pairwise
 
 
 def salted(root: bytes, salt: str, adapter_digest: bytes = b"") -> bytes:
@@ -45,10 +46,19 @@ def short_hash(block_hash: bytes) -> int:
     return int.from_bytes(block_hash[:7]) >> 3
 
 
-def short_hashes(root: bytes, token_ids: Iterable[int], tokens_per_block: int) -> list[int]:
-    """Those of a prompt's full blocks, at the usual positions."""
-    words, step, hashes = pack_tokens(token_ids), tokens_per_block * TOKEN_BYTES, []
-    for end in range(step, len(words) + 1, step):
-        root = hashlib.sha256(root + words[end - step : end]).digest()
+def short_hashes(
+    root: bytes,
+    token_ids: Iterable[int],
+    tokens_per_block: int,
+    mix: Callable[[bytes, int, int], bytes] | None = None,
+) -> list[int]:
+    """The short hash of each full block of a prompt that has no `position_ids`.
+
+    `mix(parent, start, end)` adds to a block's parent hash whatever else shapes its KV.
+    """
+    words, hashes = pack_tokens(token_ids), []
+    for start, end in pairwise(range(0, len(words) // TOKEN_BYTES + 1, tokens_per_block)):
+        parent = mix(root, start, end) if mix else root
+        root = hashlib.sha256(parent + words[start * TOKEN_BYTES : end * TOKEN_BYTES]).digest()
         hashes.append(short_hash(root))
     return hashes

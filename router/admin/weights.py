@@ -9,12 +9,15 @@ from splitserve.v1 import admin_pb2 as pb
 from splitserve.v1.weights_pb2 import UpdateRequest
 from splitserve.v1.worker_pb2 import FleetState, WeightsVersion, WorkerInfo
 
-from ...core.protocol.admin import check_mode, not_applied, update_timed_out, waits_for_requests
-from ...core.protocol.weight_calls import (
+from ...core.protocol.admin import (
     PIECE_BYTES,
+    check_mode,
     check_upload_size,
     complete_group,
+    not_applied,
     read_upload,
+    update_timed_out,
+    waits_for_requests,
 )
 from ...core.utils.async_utils import run_shielded
 from ...core.utils.errors import RequestError, invalid

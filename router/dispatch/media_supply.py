@@ -7,8 +7,7 @@ from splitserve.v1.inference_pb2 import Result
 from splitserve.v1.media_pb2 import Media
 from splitserve.v1.worker_pb2 import MediaKey, MediaPiece
 
-from ...core.multimodal.outputs import join_entries
-from ...core.multimodal.pieces import in_pieces, media_needed
+from ...core.multimodal.transfer import join_entries, media_needed, split_media
 from ...core.protocol.requests import is_encoder_only, new_request_id
 from ...core.serving.request_context import RequestContext
 from ...core.utils.errors import as_request_error
@@ -32,7 +31,7 @@ async def supply_media(
         versions = {encoder.weights_digest for encoder in registry.ready("encoder")}
         if not is_encoded and versions == {worker.weights_digest}:
             media = await _encode(routed, key.index, run)
-        pieces = in_pieces(key, media)
+        pieces = split_media(key, media)
     except Exception as error:
         failure = as_request_error(error, routed.request_context.request_id)
         pieces = [MediaPiece(key=key, is_last=True, error=failure.to_proto())]

@@ -9,8 +9,7 @@ import grpc
 from splitserve.v1.metrics_pb2 import GetMetricsRequest, Metric
 from splitserve.v1.worker_pb2_grpc import WorkerStub
 
-from ...core.observability.exposition import Source, metrics_are_off, write_metrics
-from ...core.observability.metrics import counter, gauge
+from ...core.observability.metrics import Source, counter, gauge, metrics_are_off, write_metrics
 from ...core.serving.channels import ChannelFactory
 from ..registry.remote_worker import RemoteWorker, State
 from ..registry.worker_registry import WorkerRegistry

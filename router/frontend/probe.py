@@ -11,7 +11,7 @@ from ...core.serving.request_context import RequestContext
 from ...core.tenancy.tenants import EVERYONE, current_tenant
 from ...core.utils.errors import RequestError, unavailable
 from ...core.utils.tensors import to_tensor
-from ...core.validation import LARGEST_PRIORITY
+from ...core.validation.preprocess import LARGEST_PRIORITY
 from .router import Router
 
 

@@ -39,8 +39,7 @@ from ..dispatch.routed_request import RoutedRequest
 from ..registry.worker_registry import WorkerRegistry
 from ..text import tools
 from ..text.image_parts import take_images
-from ..text.prompts import add_bad_words, settle_truncation, tokenize_prompt
-from ..text.text_threads import TextThreads
+from ..text.prompts import TextThreads, add_bad_words, settle_truncation, tokenize_prompt
 from .access import RouterAccess
 from .best_of import keep_best
 from .output import OutputBuilder

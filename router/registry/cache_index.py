@@ -1,6 +1,5 @@
 """Which workers have which blocks, as their cache events tell. It only ever guides a choice."""
 
-import functools
 import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -11,7 +10,7 @@ from splitserve.v1.worker_pb2 import WorkerInfo
 
 from ...core.adapters.embeddings import Embeddings
 from ...core.config.window import NO_WINDOW, Window
-from ...core.protocol.media_spans import short_hashes_with, spans_of
+from ...core.protocol.media_spans import mix_into, spans_of
 from ...core.protocol.requests import adapter_of, has_begun, has_media, reads_prompt
 from ...core.tenancy.tenants import salt_of
 from ...core.utils.hashing import salted, short_hashes
@@ -41,11 +40,16 @@ class Prompt:
             is_read = reads_prompt(request.output_config) and not has_begun(request)
             token_ids = [] if is_read or request.position_ids else request.input_token_ids[:]
             root = salted(root, salt_of(request), self.adapter_digest)
+            spans = spans_of(request) if has_media(request) else None
             embeddings = Embeddings.of(request, vocab_size)
-            hash_all = short_hashes if embeddings is None else embeddings.short_hashes
-            if has_media(request):
-                hash_all = functools.partial(short_hashes_with, spans_of(request))
-            self._hashes[scheme] = hash_all(root, token_ids, size)
+            is_plain = spans is None and embeddings is None
+
+            def mix(parent: bytes, start: int, end: int) -> bytes:
+                if spans is not None:
+                    return mix_into(parent, spans, start, end)
+                return embeddings.mix_into(parent, token_ids[start:end]) if embeddings else parent
+
+            self._hashes[scheme] = short_hashes(root, token_ids, size, None if is_plain else mix)
         return self._hashes[scheme]
 
 

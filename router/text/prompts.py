@@ -1,22 +1,54 @@
 """A request's text into tokens."""
 
 import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 from splitserve.v1.inference_pb2 import Request
 
 from ...core.config.limits import MAX_TOKENIZED, MAX_WORDS, Limits
 from ...core.protocol.checks import check_strings, refuse_beside, too_long
+from ...core.tenancy.shared_threads import SharedThreads
+from ...core.tenancy.shares import Shares
 from ...core.tenancy.tenant_cache import TenantCache
-from ...core.tenancy.tenants import tenant_of
-from ...core.utils.errors import invalid
+from ...core.tenancy.tenants import current_tenant, tenant_of
+from ...core.utils.errors import invalid, overloaded
 from .chat import render_messages
-from .text_threads import TextThreads, pieces_of
 from .tokenizer import Tokenizer
 
 _MAX_INLINE_CHARACTERS = 1024  # longer text is tokenized off the event loop
 _MAX_INLINE_MESSAGES, _MAX_INLINE_BYTES = 16, 1 << 14
 
 _bad_words = TenantCache[bytes](32)  # every prompt of a list has the same
+T = TypeVar("T")
+
+_HUGE_CHARACTERS = 1 << 16
+_LEAST_QUEUE = 64
+_PIECE_LENGTH = 1 << 14
+
+
+def pieces_of(items: Sequence[T]) -> Iterator[Sequence[T]]:
+    """For a thread. One call on a whole long list would keep the GIL from the event loop."""
+    return (items[start : start + _PIECE_LENGTH] for start in range(0, len(items), _PIECE_LENGTH))
+
+
+class TextThreads:
+    """A tenant's huge texts take turns, which bounds their memory and spares the others."""
+
+    def __init__(self, max_queued: int) -> None:
+        self._usual = SharedThreads(2, "text"), Shares()
+        self._huge = SharedThreads(1, "huge-text"), Shares()
+        self._max_queued = max(max_queued, _LEAST_QUEUE)
+
+    async def run(self, num_characters: int, work: Callable[[], T]) -> T:
+        threads, places = self._huge if num_characters > _HUGE_CHARACTERS else self._usual
+        if not places.has_room(tenant := current_tenant.get(), self._max_queued):
+            raise overloaded(f"{self._max_queued} prompts are waiting to be tokenized.")
+        places.add(tenant)
+        try:
+            return await threads.run(tenant, work)
+        finally:
+            places.remove(tenant)
 
 
 def settle_truncation(request: Request, limits: Limits) -> None:

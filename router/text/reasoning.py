@@ -5,8 +5,8 @@ from typing import NamedTuple
 from splitserve.v1.inference_pb2 import Request
 
 from ...core.config.settings import ReasoningParser
-from .stop_strings import start_of_partial_match
-from .tool_parsers.grammar import TEXT, TokenOf, spelled, text_up_to
+from .detokenizer import start_of_partial_match
+from .tool_parsers.format import TEXT, TokenOf, spelled, text_up_to
 
 PROMPT_TAIL = 24  # tokens that are enough for a tag, even at one for each letter
 

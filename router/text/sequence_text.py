@@ -16,9 +16,8 @@ from ...core.protocol.requests import has_media
 from ...core.protocol.results import as_delta, delete_tokens
 from ...core.utils.stop_words import StopWords
 from . import tools
-from .detokenizer import Detokenizer
+from .detokenizer import Detokenizer, StopStrings
 from .reasoning import is_asked_for, stays_in_text
-from .stop_strings import StopStrings
 from .tokenizer import Tokenizer
 from .tool_parsers.call_buffer import Schemas
 from .tool_parsers.parser import CallParser

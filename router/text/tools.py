@@ -13,10 +13,9 @@ from ...core.tenancy.tenants import current_tenant
 from ...core.utils.errors import RequestError, invalid, rename_param
 from ...core.utils.json_text import parse_object
 from .chat_template import template_of
-from .schemas.probe import current_salt
-from .schemas.relaxing import ToolSchema
+from .schemas.relaxing import ToolSchema, current_salt
 from .tokenizer import Tokenizer
-from .tool_parsers.grammar import call_grammar
+from .tool_parsers.format import call_grammar
 
 _NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
 _MOST_SCHEMA_BYTES = 2 << 20  # of the enforced tools together, as they are sent

@@ -12,8 +12,7 @@ from splitserve.cluster.local import share_out
 from splitserve.core.config.loading import load_settings
 from splitserve.core.config.server import OtlpConfig
 from splitserve.core.config.settings import ServerSettings
-from splitserve.core.observability.exposition import write_metrics
-from splitserve.core.observability.metrics import Histogram
+from splitserve.core.observability.metrics import Histogram, write_metrics
 from splitserve.core.observability.monitor import Monitor
 from splitserve.core.observability.records import RequestRecord
 from splitserve.core.observability.tracing import make_tracer

@@ -16,7 +16,7 @@ from splitserve.core.tenancy.shared_threads import SharedThreads, on_cancel, sto
 from splitserve.core.tenancy.tenant_cache import TenantCache
 from splitserve.core.tenancy.tenants import Tenant, current_tenant
 from splitserve.core.utils.errors import RequestError
-from splitserve.router.text.text_threads import TextThreads
+from splitserve.router.text.prompts import TextThreads
 from splitserve.v1.inference_pb2 import Request
 from splitserve.worker.requests.encoding import Encoding, own_supply
 

@@ -7,9 +7,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 
 from splitserve.client.options import make_request
 from splitserve.router.text import tokenizer as ours
-from splitserve.router.text.detokenizer import Detokenizer
+from splitserve.router.text.detokenizer import Detokenizer, StopStrings
 from splitserve.router.text.sequence_text import SequenceText, TextRules
-from splitserve.router.text.stop_strings import StopStrings
 from splitserve.v1.inference_pb2 import Result
 
 

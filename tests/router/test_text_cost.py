@@ -13,10 +13,9 @@ from splitserve.core.config.limits import MAX_SEQUENCES, MAX_WORD_TOKENS, MAX_WO
 from splitserve.core.tenancy.tenants import Tenant, current_tenant
 from splitserve.router.text import tools
 from splitserve.router.text.chat import render_messages
-from splitserve.router.text.prompts import add_bad_words
-from splitserve.router.text.schemas import probe as schema_probe
+from splitserve.router.text.prompts import TextThreads, add_bad_words
+from splitserve.router.text.schemas import relaxing
 from splitserve.router.text.sequence_text import SequenceText, TextRules
-from splitserve.router.text.text_threads import TextThreads
 from splitserve.router.text.tokenizer import Tokenizer
 from splitserve.v1.inference_pb2 import LENGTH, Result
 
@@ -92,7 +91,7 @@ def test_a_lists_bad_words_are_tokenized_once_for_each_tenant(tokenizer, monkeyp
 
 
 def test_what_was_learned_of_a_schema_spares_only_its_own_tenant_and_salt(tokenizer, monkeypatch):
-    compiled = count_calls(monkeypatch, schema_probe, "LLMatcher")
+    compiled = count_calls(monkeypatch, relaxing, "LLMatcher")
     tool = {"name": "f", "parameters": {"properties": {"a": {"const": ["a private value"]}}}}
 
     def num_compiled(tenant, salt=""):

@@ -13,7 +13,7 @@ from splitserve.core.config.limits import limits_of
 from splitserve.core.config.server import MediaConfig
 from splitserve.core.multimodal.processor import MediaProcessor
 from splitserve.core.protocol.requests import fill_defaults
-from splitserve.core.validation import validate_request
+from splitserve.core.validation.preprocess import validate_request
 from splitserve.models.config.checkpoint import find_checkpoint
 from splitserve.models.encoders.selection import open_encoder
 from splitserve.v1.worker_pb2 import WorkerInfo

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from splitserve.v1.inference_pb2 import Request
 from splitserve.v1.media_pb2 import Media
 
-from ...core.multimodal.pieces import media_needed
+from ...core.multimodal.transfer import media_needed
 from ...core.tenancy.shared_threads import SharedThreads
 from ...core.tenancy.tenant_cache import TenantCache
 from ...core.tenancy.tenants import Tenant, salt_of, tenant_of

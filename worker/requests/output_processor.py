@@ -13,7 +13,7 @@ from splitserve.v1.inference_pb2 import (
 )
 from splitserve.v1.worker_pb2 import WorkerInfo
 
-from ...core.multimodal.outputs import split_into_entries
+from ...core.multimodal.transfer import split_into_entries
 from ...core.observability.meters import TokenTimer
 from ...core.protocol.results import DraftStats, count_usage
 from ...engine.types.multimodal import MultimodalInput

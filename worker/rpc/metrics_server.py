@@ -12,7 +12,7 @@ from grpc import StatusCode
 from ...core.config.roles import role_of
 from ...core.config.server import ClusterTls
 from ...core.config.settings import Role
-from ...core.observability.exposition import CONTENT_TYPE, write_metrics
+from ...core.observability.metrics import CONTENT_TYPE, write_metrics
 from ...core.security.keys import read_key
 from ...core.serving.http_server import HttpServer
 from ...core.tenancy.tenants import visible_tenant

@@ -31,7 +31,7 @@ from splitserve.v1.worker_pb2 import (
 
 from ...context_server.leases import Lease
 from ...core.config.limits import MAX_MESSAGE_BYTES
-from ...core.multimodal.pieces import AwaitedMedia
+from ...core.multimodal.transfer import AwaitedMedia
 from ...core.protocol.cost import has_large_results
 from ...core.utils.async_utils import Mailbox
 from ...core.utils.errors import RequestError, as_request_error, internal

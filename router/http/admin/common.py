@@ -10,11 +10,9 @@ from splitserve.v1.admin_pb2 import WorkerOutcome
 
 from ....core.protocol.admin import state_name
 from ...frontend.router import Router
-from ..common.endpoint import Answer, Route
+from ..common.endpoint import Answer, BodyReader, Route
 from ..common.parsing import AnyBody, ClosedPart, Json
 from ..common.writing import to_json
-
-_Answerer = Callable[[Router, int, AnyBody], Awaitable[Answer]]
 
 _WORKER_FAILED = 502
 
@@ -70,19 +68,19 @@ def rpc_route(
     return admin_route(kind, answer)
 
 
-def admin_route(kind: type[AnyBody], answer: _Answerer[AnyBody]) -> Route[AnyBody]:
-    return Route(kind, with_status(answer), default_body=b"{}")
-
-
-def with_status(answer: _Answerer[AnyBody]) -> _Answerer[AnyBody]:
-    """A reply that is not `ok` is no 200."""
+def admin_route(
+    kind: type[AnyBody],
+    answer: Callable[[Router, int, AnyBody], Awaitable[Answer]],
+    read: BodyReader[AnyBody] | None = None,
+) -> Route[AnyBody]:
+    """A route whose reply has status 502 unless it is `ok`."""
 
     async def answer_with_status(router: Router, request_id: int, body: AnyBody) -> Answer:
         reply = await answer(router, request_id, body)
         is_failure = isinstance(reply, dict) and not reply["ok"]
         return failed(to_json(reply).encode()) if is_failure else reply
 
-    return answer_with_status
+    return Route(kind, answer_with_status, default_body=b"{}", read=read)
 
 
 def failed(data: bytes) -> Response:

@@ -8,23 +8,15 @@ from starlette.types import Scope
 
 from splitserve.v1 import admin_pb2 as pb
 
-from ....core.protocol.weight_calls import check_upload_size
+from ....core.protocol.admin import check_upload_size
 from ....core.utils.errors import invalid
 from ....core.utils.tensors import from_tensor
 from ...frontend.router import Router
-from ..common.endpoint import Answer, Route
+from ..common.endpoint import Answer
 from ..common.parsing import Json, List, Uint32, decode_base64, parse_body
 from ..common.reading import CountBytes, Upload, check_body_size
 from ..common.writing import to_json, write_aside
-from .common import (
-    PauseBody,
-    WorkersBody,
-    admin_route,
-    describe_outcomes,
-    failed,
-    rpc_route,
-    with_status,
-)
+from .common import PauseBody, WorkersBody, admin_route, describe_outcomes, failed, rpc_route
 
 _LENGTH_BYTES = 8  # with which a safetensors file starts. Some are zero, as no byte of JSON is.
 
@@ -128,9 +120,7 @@ ROUTES = {
         lambda r: r.admin.weights.UpdateWeightsFromDisk,
         _digest,
     ),
-    "/admin/update_weights_from_tensor": Route(
-        TensorBody, with_status(_from_tensor), read=_read_tensors
-    ),
+    "/admin/update_weights_from_tensor": admin_route(TensorBody, _from_tensor, _read_tensors),
     "/admin/init_weights_update_group": rpc_route(
         GroupBody,
         pb.InitWeightsUpdateGroupRequest,

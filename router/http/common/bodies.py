@@ -6,7 +6,6 @@ from pydantic import AliasChoices, Field
 
 from ....core.config.limits import MAX_MESSAGES, MAX_PROMPTS, MAX_RETENTION_RANGES, MAX_WORDS
 from .parsing import ClosedPart, Int32, Json, List, Part, TokenIds, Uint32, Uint64
-from .tensor_fields import Matrix, TensorFields
 
 MAX_CONTENT_PARTS = 1_000
 
@@ -46,6 +45,58 @@ class RetentionConfig(ClosedPart):
     ) = None
     decode_retention_priority: Int32 | None = None
     decode_duration_ms: Uint32 | None = None
+
+
+class EncodedTensor(ClosedPart):
+    dtype: str = "float32"
+    shape: List[Int32]
+    data: str  # base64
+
+
+Matrix = EncodedTensor | List[List[float]]
+
+
+class LoraBody(ClosedPart):
+    task_id: Uint64 | None = None
+    name: str | None = None
+    weights: Matrix | None = None
+    config: EncodedTensor | List[List[Int32]] | None = None
+
+
+class PromptTuningBody(ClosedPart):
+    embedding_table: Matrix
+
+
+class ExternalDraftBody(ClosedPart):
+    tokens: TokenIds
+    logits: Matrix | None = None
+    acceptance_threshold: float | None = None
+
+
+class GridBody(ClosedPart):
+    rows: Int32
+    columns: Int32
+
+
+class EncoderOutputBody(ClosedPart):
+    embedding: Matrix
+    grid: GridBody | None = None
+
+
+class TensorFields(Part):
+    lora_config: LoraBody | None = None
+    prompt_tuning_config: PromptTuningBody | None = None
+    external_draft_tokens_config: ExternalDraftBody | None = None
+    multimodal_embedding: List[EncoderOutputBody] | None = None
+    encoder_input_token_ids: TokenIds | None = None
+    encoder_input_features: Matrix | None = None
+    encoder_output_length: Int32 | None = None
+    cross_attention_mask: Matrix | None = None
+
+    @property
+    def has_encoder_input(self) -> bool:
+        given = self.encoder_input_token_ids, self.encoder_input_features
+        return any((*given, self.multimodal_embedding))
 
 
 class JsonSchema(Part):

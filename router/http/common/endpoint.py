@@ -20,6 +20,7 @@ from .writing import event, to_json
 
 Answer = Json | bytes | Response | AsyncGenerator[str]
 """An object, serialized JSON, a ready response, or a stream of server-sent events."""
+BodyReader = Callable[[Router, Scope, Upload, CountBytes], Awaitable[AnyBody]]
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Route(Generic[AnyBody]):
     generates: bool = False
     default_body: bytes = b""
     last_event: str = "data: [DONE]\n\n"
-    read: Callable[[Router, Scope, Upload, CountBytes], Awaitable[AnyBody]] | None = None
+    read: BodyReader[AnyBody] | None = None
     """For a body that is not JSON, and has limits of its own."""
 
 
@@ -80,8 +81,7 @@ class AsgiEndpoint:
         answer = await self.route.answer(self.router, scope["request_id"], body)
         if isinstance(answer, dict | bytes):
             data = answer if isinstance(answer, bytes) else to_json(answer).encode()
-            await Response(data, media_type="application/json")(scope, receive, send)
-            return
+            answer = Response(data, media_type="application/json")
         if isinstance(answer, Response):
             await answer(scope, receive, send)
             return

@@ -10,9 +10,8 @@ from typing import Any
 
 from ....core.config.limits import MAX_PROMPTS
 from ....core.utils.errors import RequestError, invalid
-from .bodies import Generation
+from .bodies import Generation, TensorFields
 from .parsing import Part
-from .tensor_fields import TensorFields
 
 logger = logging.getLogger(__name__)
 

@@ -1,17 +1,20 @@
 """The fields that every generating route shares, into a `Request`."""
 
+import numpy as np
 from grpc import StatusCode
 
 from splitserve.v1.adapters_pb2 import LoraConfig
 from splitserve.v1.cache_pb2 import KvCacheRetentionConfig
 from splitserve.v1.inference_pb2 import OutputConfig, Request, SamplingConfig
+from splitserve.v1.tensor_pb2 import Tensor
 
 from ....core.protocol.cost import merge_shared_fields
 from ....core.protocol.requests import beam_widths
 from ....core.utils.errors import RequestError, invalid
-from ....core.utils.tensors import to_tensor
+from ....core.utils.tensors import to_tensor, with_elements
 from ...registry.served_model import ServedModel
-from .bodies import Generation, RetentionConfig
+from .bodies import EncodedTensor, Generation, Matrix, RetentionConfig, TensorFields
+from .parsing import decode_base64
 
 _SAMPLING_FIELDS = tuple(field.name for field in SamplingConfig.DESCRIPTOR.fields)
 _RANDOM_FIELDS = ("temperature", "top_k", "top_p", "min_p")
@@ -143,3 +146,44 @@ def _token_id(key: str) -> int:
     if not (key.isascii() and key.isdecimal() and len(key) <= 9):
         raise invalid("logit_bias", f"takes token ids as its keys, not {key[:64]!r}")
     return int(key)
+
+
+def add_tensors(request: Request, body: TensorFields, input_embeds: Matrix | None) -> None:
+    if (lora := body.lora_config) is not None:
+        if request.HasField("lora_config"):
+            raise invalid("lora_config", "cannot be used when another field names an adapter")
+        if lora.task_id is not None and lora.name is not None:
+            raise invalid("lora_config", "takes a task_id or a name, but not both")
+        fields = lora.given("task_id", "name")
+        fields["weights"] = _tensor("lora_config.weights", lora.weights)
+        fields["config"] = _tensor("lora_config.config", lora.config, "int32")
+        request.MergeFrom(Request(lora_config=fields))
+    if (tuning := body.prompt_tuning_config) is not None:
+        table = _tensor("prompt_tuning_config.embedding_table", tuning.embedding_table)
+        request.MergeFrom(Request(prompt_tuning_config={"embedding_table": table}))
+    if (draft := body.external_draft_tokens_config) is not None:
+        fields = draft.given("tokens", "acceptance_threshold")
+        fields["logits"] = _tensor("external_draft_tokens_config.logits", draft.logits)
+        request.MergeFrom(Request(external_draft_tokens_config=fields))
+    matrices = body.given("encoder_input_features", "cross_attention_mask")
+    fields = {k: _tensor(k, v) for k, v in (matrices | {"input_embeds": input_embeds}).items()}
+    lengths = body.given("encoder_input_token_ids", "encoder_output_length")
+    request.MergeFrom(Request(**fields, **lengths))
+    for index, each in enumerate(body.multimodal_embedding or ()):
+        embedding = _tensor(f"multimodal_embedding[{index}].embedding", each.embedding)
+        grid = each.grid and each.grid.model_dump()
+        request.multimodal_embedding.add(index=index, embedding=embedding, grid=grid)
+
+
+def _tensor(
+    param: str, given: Matrix | list[list[int]] | None, dtype: str = "float32"
+) -> Tensor | None:
+    if given is None:
+        return None
+    if isinstance(given, EncodedTensor):
+        data = decode_base64(f"{param}.data", given.data)
+        return Tensor(dtype=given.dtype, shape=given.shape, data=data)
+    if len(set(map(len, given))) > 1:
+        raise invalid(param, "has rows of different lengths")
+    with np.errstate(over="ignore"):  # what overflows is refused with any other infinity
+        return with_elements(dtype, given)

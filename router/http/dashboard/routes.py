@@ -12,7 +12,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse
 from starlette.routing import Route
 
-from ....core.observability.exposition import CONTENT_TYPE
+from ....core.observability.metrics import CONTENT_TYPE
 from ...frontend.metrics import scrape_workers, write_fleet_metrics
 from ...frontend.probe import probe_fleet
 from ...frontend.router import Router

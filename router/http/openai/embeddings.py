@@ -16,16 +16,6 @@ from ..common.generation import adapter_named, with_prompts
 from ..common.parsing import Int32, Json, Part
 from ..common.writing import LargeJson
 
-_SHARED = (
-    "normalize",
-    "dimensions",
-    "add_special_tokens",
-    "truncate_prompt_tokens",
-    "truncation_side",
-    "priority",
-    "cache_salt",
-)
-
 
 class EmbeddingBody(Part):
     input: Prompts
@@ -39,6 +29,9 @@ class EmbeddingBody(Part):
     truncation_side: TruncationSide | None = None
     priority: float | None = None
     cache_salt: str | None = None
+
+
+_SHARED = EmbeddingBody.model_fields.keys() - {"input", "model", "encoding_format", "pooling"}
 
 
 async def _answer(router: Router, request_id: int, body: EmbeddingBody) -> LargeJson:

@@ -88,7 +88,9 @@ class Transcript:
 
     def say(self, role: Any, parts: list[ContentPart]) -> None:
         if role == "assistant":
-            self._content_of(self._turn()).extend(parts)
+            content = self._turn().content
+            assert isinstance(content, list)
+            content.extend(parts)
         else:
             self.messages.append(Message.model_construct(role=role, content=parts))
 
@@ -145,7 +147,3 @@ class Transcript:
         if not self.messages or self.messages[-1].role != "assistant":
             self.messages.append(Message(role="assistant", content=[]))
         return self.messages[-1]
-
-    def _content_of(self, message: Message) -> list[ContentPart]:
-        assert isinstance(message.content, list)
-        return message.content

@@ -18,12 +18,12 @@ from ..common.bodies import Body, ChatBody, CompletionBody, Conversation, JsonSc
 from ..common.extra_fields import check_extra_fields, log_ignored, refuse_if_set, refuse_unsupported
 from ..common.generation import (
     adapter_named,
+    add_tensors,
     base_request,
     generation_names,
     retention_config,
     with_prompts,
 )
-from ..common.tensor_fields import add_tensors
 from ..handoff.tensorrt_llm import PHASE_NAMES, set_phase
 from .conversation import add_conversation, add_images, add_tool_choice, add_tools, image_names
 

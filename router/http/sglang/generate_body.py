@@ -11,17 +11,17 @@ from ....core.config.limits import MAX_PROMPTS
 from ....core.protocol.requests import HIDDEN_STATES
 from ....core.utils.errors import invalid
 from ...registry.served_model import ServedModel
-from ..common.bodies import Generation, RetentionConfig
+from ..common.bodies import Generation, Matrix, RetentionConfig, TensorFields
 from ..common.extra_fields import check_extra_fields
 from ..common.generation import (
     adapter_named,
+    add_tensors,
     base_request,
     generation_names,
     retention_config,
     with_prompts,
 )
 from ..common.parsing import ClosedPart, Int32, Json, List, T, TokenIds, Uint32, Uint64
-from ..common.tensor_fields import Matrix, TensorFields, add_tensors
 
 _PROMPTS = ("text", "input_ids", "input_embeds")
 _ALIASES = {

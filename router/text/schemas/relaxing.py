@@ -3,12 +3,21 @@
 A keyword is only ever dropped or widened. That is safe, since none that is kept negates another.
 """
 
+import functools
+import hashlib
 import re
+from contextvars import ContextVar
 from typing import Any
 
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from ....core.config.limits import MAX_GRAMMAR_BYTES
+from ....core.tenancy.shared_threads import stop_if_cancelled
+from ....core.tenancy.tenant_cache import TenantCache
+from ....core.tenancy.tenants import current_tenant
 from ....core.utils.errors import RequestError, invalid
+from ....core.utils.json_text import json_rule
 from .parts import COMPOSING, Arguments, Document, Json, arguments_of, member, required_of
-from .probe import compiles
 
 _UNENFORCED = (
     *("not", "if", "contains", "uniqueItems", "unevaluatedItems", "unevaluatedProperties"),
@@ -28,6 +37,12 @@ _MOST_PROBES = 64
 _LARGEST_EXACT = 2**53  # llguidance's numbers are floats
 _TIME = r"^([01]\d|2[0-3]):[0-5]\d:([0-5]\d|60)(\.\d+)?([Zz]|[+-]\d\d:\d\d)?$"  # zod's has no zone
 _PATTERN_PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*+\]?|\(\?<?[=!]|.", re.DOTALL)
+_MOST_ANSWERS = 1 << 14
+_LIMITS = LLParserLimits(verbose_errors=False)
+
+_answers = TenantCache[bool](_MOST_ANSWERS)  # an agent sends the same tools at every turn
+current_salt = ContextVar("current_salt", default="")
+"""The `cache_salt` of the request whose schemas are being tried."""
 
 
 class ToolSchema(Document):
@@ -261,3 +276,28 @@ def _without_assertions(pattern: str) -> str:
 
 def _only_type(schema: Json) -> Json:
     return {"type": schema["type"]} if "type" in schema else {}
+
+
+def compiles(schema: dict[str, Any], start: bytes = b"") -> bool:
+    """Whether it gives a grammar that can go on from `start`. A deep one needs a deep thread."""
+    grammar = f"start: {json_rule(schema)}"  # as a worker gets it: even the order of keys matters
+    check_grammar_size(len(grammar))
+    stop_if_cancelled()
+    key = hashlib.sha256(repr((current_salt.get(), start)).encode() + grammar.encode()).digest()
+    if (answer := _answers.get(tenant := current_tenant.get(), key)) is None:
+        matcher = LLMatcher(_byte_tokenizer(), grammar, log_level=0, limits=_LIMITS)
+        matcher.consume_tokens(list(start))
+        matcher.compute_bitmask()
+        answer = _answers.put(tenant, key, not matcher.is_error())
+    return answer
+
+
+def check_grammar_size(size_bytes: int) -> None:
+    if size_bytes > MAX_GRAMMAR_BYTES:
+        limit = f"the limit of {MAX_GRAMMAR_BYTES >> 10} KiB"
+        raise invalid("tools", f"has schemas to enforce that are over {limit}, annotations aside")
+
+
+@functools.cache
+def _byte_tokenizer() -> LLTokenizer:
+    return LLTokenizer("byte")

@@ -62,7 +62,7 @@ class _JsonReader(Reader):
             return False
         if key not in self.buffer.properties or _ABOUT_CALL[key].fullmatch(value):
             return True
-        return key in json.loads(f"{self.ledger.arguments or '{'}}}")
+        return key in json.loads(f"{self.buffer.arguments or '{'}}}")
 
     def read_arguments(self) -> Reading[None]:
         """An object, or a string with one in it, as OpenAI's API has it."""

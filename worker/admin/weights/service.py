@@ -10,8 +10,13 @@ from splitserve.v1 import admin_pb2 as pb
 from splitserve.v1.weights_pb2 import UpdateRequest, UpdateResponse
 from splitserve.v1.worker_pb2 import WeightsVersion
 
-from ....core.protocol.admin import not_applied, update_timed_out, waits_for_requests
-from ....core.protocol.weight_calls import complete_group, read_upload
+from ....core.protocol.admin import (
+    complete_group,
+    not_applied,
+    read_upload,
+    update_timed_out,
+    waits_for_requests,
+)
 from ....core.utils.async_utils import run_shielded
 from ....core.utils.errors import RequestError, invalid
 from ....core.utils.heap import return_free_heap

@@ -21,7 +21,7 @@ from splitserve.v1.worker_pb2 import ReadWeightsRequest, ReadWeightsResponse
 from splitserve.v1.worker_pb2_grpc import WorkerStub
 
 from ....core.config.settings import WorkerSettings
-from ....core.protocol.weight_calls import PIECE_BYTES, check_upload_size
+from ....core.protocol.admin import PIECE_BYTES, check_upload_size
 from ....core.serving.channels import ChannelFactory
 from ....core.utils.errors import RequestError, SetupError, first_line, invalid
 from ....core.utils.output_dir import make_folder

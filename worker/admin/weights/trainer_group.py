@@ -17,7 +17,7 @@ from torch.distributed import PrefixStore, TCPStore  # pyright: ignore[reportPri
 
 from splitserve.v1.admin_pb2 import InitWeightsUpdateGroupRequest, TensorHeader
 
-from ....core.protocol.weight_calls import DEFAULT_GROUP_TIMEOUT_S
+from ....core.protocol.admin import DEFAULT_GROUP_TIMEOUT_S
 from ....core.utils.errors import RequestError, first_line, invalid
 from ....core.utils.network import is_loopback, join_address
 from ....kernels.streams import SideStream

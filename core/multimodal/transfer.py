@@ -1,16 +1,48 @@
-"""Media on their way from a router to the worker that has asked for them."""
+"""Media and encoder outputs on the wire, where they travel in pieces that each fit a message."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 
+import numpy as np
 from grpc import StatusCode
+from numpy.typing import NDArray
 
-from splitserve.v1.media_pb2 import Media
+from splitserve.v1.media_pb2 import EncoderOutput, Grid, Media
+from splitserve.v1.tensor_pb2 import Tensor
 from splitserve.v1.worker_pb2 import MediaKey, MediaPiece
 
-from ..utils.errors import RequestError
+from ..protocol.checks import check_tensor
+from ..utils.errors import RequestError, invalid
+from ..utils.tensors import to_tensor
 
 _PIECE_BYTES = 1 << 20
+
+
+def split_into_entries(
+    index: int, rows: NDArray[np.float32], grid: Grid
+) -> Iterator[EncoderOutput]:
+    step = max(1, _PIECE_BYTES // rows[0].nbytes)
+    for start in range(0, len(rows), step):
+        part = to_tensor(rows[start : start + step])
+        yield EncoderOutput(index=index, embedding=part, grid=grid if grid.rows else None)
+
+
+def join_entries(entries: Iterable[EncoderOutput], param: str = "encoder_output") -> list[Media]:
+    """One for each run of entries with the same index."""
+    joined = []
+    for _, run in itertools.groupby(entries, lambda entry: entry.index):
+        first, *_ = parts = list(run)
+        check_tensor(param, first.embedding, None, None)
+        dtype, width = first.embedding.dtype, first.embedding.shape[1]
+        for part in parts:
+            check_tensor(param, part.embedding, None, width, dtypes=[dtype])
+            if part.grid != first.grid:
+                raise invalid(param, f"has two grids for index {first.index}")
+        shape = sum(part.embedding.shape[0] for part in parts), width
+        whole = Tensor(dtype=dtype, shape=shape, data=b"".join(p.embedding.data for p in parts))
+        joined.append(Media(embedding=whole, grid=first.grid if first.grid.rows else None))
+    return joined
 
 
 def media_needed() -> RequestError:
@@ -18,7 +50,7 @@ def media_needed() -> RequestError:
     return RequestError(StatusCode.FAILED_PRECONDITION, message, "media", "media_needed")
 
 
-def in_pieces(key: MediaKey, media: Media) -> Iterator[MediaPiece]:
+def split_media(key: MediaKey, media: Media) -> Iterator[MediaPiece]:
     data = media.SerializeToString()
     for start in range(0, len(data), _PIECE_BYTES):
         end = start + _PIECE_BYTES
