@@ -1,4 +1,4 @@
-# docs/gpu.md says how to build and run it.
+# docs/deployment.md says how to build and run it.
 # PyPI's torch brings the CUDA libraries and Triton, and the container runtime brings the driver.
 FROM python:3.12-slim
 

@@ -33,7 +33,8 @@ endif
 test-system test-release: test-%: $(FOR_TESTS)
 	$(IN_PARALLEL) -m $* $(ARGS)
 
-# With a kit and no .venv, this is taken to be a machine with no network. See docs/gpu-kit.md.
+# With a kit and no .venv, this is taken to be a machine with no network.
+# See docs/gpus-and-parallelism.md.
 OFFLINE := $(if $(wildcard .venv/installed),,$(wildcard .gpu-kit/run))
 
 test-gpu: $(if $(OFFLINE),,.venv/installed-dev)

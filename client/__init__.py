@@ -1,4 +1,4 @@
-"""The Python client, over gRPC. docs/python-client.md shows each way to use it."""
+"""The Python client, over gRPC. docs/grpc-and-python.md shows each way to use it."""
 
 from ..core.utils.errors import RequestError
 from .client import Client

@@ -1,4 +1,4 @@
-"""How large a request may be. docs/requests.md states these."""
+"""How large a request may be. docs/generation.md states these."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Writing requests down for `splitserve bench` to replay. docs/logging.md has the format."""
+"""Writing requests down for `splitserve bench` to replay. docs/observability.md has the format."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""Everything that was measured, for programs. docs/load-testing.md explains the keys."""
+"""Everything that was measured, for programs. docs/benchmarking.md explains the keys."""
 
 import json
 from dataclasses import asdict

@@ -16,7 +16,7 @@ from .hardware import GPUS_PER_HOST, Gpu
 from .model import Costs, Curve, WorkerCosts
 from .sizes import sizes_of
 
-# None of these was measured. They are in docs/planning.md too.
+# None of these was measured. docs/benchmarking.md quotes the main ones.
 _OF_FLOPS, _OF_BANDWIDTH = 0.6, 0.8
 _LAYER_S = 30e-6  # its kernels' launches
 _SUM_S = 15e-6  # the latency of one sum over ranks

@@ -1,4 +1,4 @@
-"""A search's result, for programs. docs/planning.md explains the keys."""
+"""A search's result, for programs. docs/benchmarking.md explains the keys."""
 
 import json
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-# docs/kubernetes.md explains these.
+# docs/deployment.md explains these.
 
 image:
   repository: ""  # required: where you pushed the Dockerfile's image

@@ -229,7 +229,7 @@ def test_so_does_langchains(real, api):
 
 
 def test_the_documented_calls_work(real, capsys):
-    page = (Path(__file__).parents[3] / "docs" / "agents.md").read_text()
+    page = (Path(__file__).parents[3] / "docs" / "http-api.md").read_text()
     exec(
         re.search(r"```python\n(.*?)```", page, re.DOTALL)[1].replace(
             "http://127.0.0.1:8000", real.url

@@ -14,7 +14,7 @@ DOCS = Path(__file__).parents[3] / "docs"
     ("page", "program", "expected"),
     [
         (
-            "grpc-api.md",
+            "grpc-and-python.md",
             "grpcurl",
             [
                 '"is_final": true',

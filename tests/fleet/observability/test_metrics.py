@@ -183,7 +183,7 @@ def test_the_health_check_crosses_both_fleets_and_is_nobodys_traffic(tiny_fleet)
 
 
 def test_every_metric_is_documented(tiny_fleet):
-    page = (ROOT / "docs" / "monitoring.md").read_text()
+    page = (ROOT / "docs" / "observability.md").read_text()
     for family in scrape(tiny_fleet).families:
         name = re.sub("^splitserve_(worker_)?", "", family.name)
         assert name.startswith("process_") or re.search(f"`{name}(_total)?`", page), name
