@@ -347,8 +347,7 @@ class Kernels(Protocol):
 
 
 def num_query_heads(qkv: Tensor, batch: PagedBatch) -> int:
-    group = batch.kv.group
-    return qkv.shape[1] // group.spec.head_size - 2 * group.spec.num_kv_heads
+    return qkv.shape[1] // batch.kv.spec.head_size - 2 * batch.kv.spec.num_kv_heads
 
 
 def activation_dtype(kernels: Kernels, dtype: torch.dtype) -> torch.dtype:

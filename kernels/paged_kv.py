@@ -204,11 +204,13 @@ class PagedKv:
         if self._scales is not None and source._scales is not None:
             self._scales[block, ..., tokens] = source._scales[at, ..., theirs]
 
-    def gather(self, block_ids: Tensor, staging: Tensor) -> None:
-        staging.copy_(self.blocks[block_ids])
 
-    def scatter(self, block_ids: Tensor, staging: Tensor, layout: KvLayout) -> None:
-        staged = PagedKv(self.group.with_spec(layout=layout), staging.to(self.blocks.device))
-        self._keys[block_ids], self._values[block_ids] = staged._keys, staged._values
-        if self._scales is not None and staged._scales is not None:
-            self._scales[block_ids] = staged._scales
+def gather_blocks(kv: PagedKv, block_ids: Tensor, staging: Tensor) -> None:
+    staging.copy_(kv.blocks[block_ids])
+
+
+def scatter_blocks(kv: PagedKv, block_ids: Tensor, staging: Tensor, layout: KvLayout) -> None:
+    staged = PagedKv(kv.group.with_spec(layout=layout), staging.to(kv.blocks.device))
+    kv._keys[block_ids], kv._values[block_ids] = staged._keys, staged._values
+    if kv._scales is not None and staged._scales is not None:
+        kv._scales[block_ids] = staged._scales

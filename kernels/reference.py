@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from splitserve.v1.kv_transfer_pb2 import KV_LAYOUT_PACKED, KvLayout
+from splitserve.v1.kv_transfer_pb2 import KV_LAYOUT_PACKED
 
 from .interface import (
     PADDING,
@@ -25,7 +25,7 @@ from .interface import (
 )
 from .low_rank import NO_SLOT, LowRankBatch
 from .memory import CPU
-from .paged_kv import CacheGroup, PagedKv
+from .paged_kv import CacheGroup, PagedKv, gather_blocks, scatter_blocks
 from .quantization import QuantizedMatrix, dequantize
 
 _WORD = 0xFFFFFFFF
@@ -42,6 +42,8 @@ class ReferenceKernels:
 
     name = "reference"
     kv_layout = KV_LAYOUT_PACKED
+    gather_blocks = staticmethod(gather_blocks)
+    scatter_blocks = staticmethod(scatter_blocks)
 
     def __init__(self, device: torch.device = CPU) -> None:
         self.device = device
@@ -156,15 +158,13 @@ class ReferenceKernels:
     def span_attention(
         self, queries: Tensor, spans: KeySpans, batch: PagedBatch, layer: int, scale: float
     ) -> Tensor:
-        group = batch.kv.group
-        heads = queries.unflatten(1, (-1, group.spec.head_size))[:, : group.spec.num_kv_heads]
+        spec = batch.kv.spec
+        heads = queries.unflatten(1, (-1, spec.head_size))[:, : spec.num_kv_heads]
         out = queries.new_zeros(heads.shape)
         for token, (first, last) in enumerate(torch.stack([spans.firsts, spans.lasts], 1).tolist()):
             if last < first:
                 continue
-            table = batch.block_tables[
-                batch.token_rows[token], : last // group.tokens_per_block + 1
-            ]
+            table = batch.block_tables[batch.token_rows[token], : last // spec.tokens_per_block + 1]
             keys, values = (x[:, first : last + 1] for x in batch.kv.read(layer, table))
             scores = heads[token, :, None] @ keys.mT * scale
             if spans.bias is not None and spans.bias_starts is not None:
@@ -281,14 +281,6 @@ class ReferenceKernels:
         bits = (masks[:, :, None] >> shifts & 1).flatten(1)[:, : logits.shape[1]]
         logits[lines] = logits[lines].masked_fill(bits == 0, -torch.inf)
 
-    def gather_blocks(self, kv: PagedKv, block_ids: Tensor, staging: Tensor) -> None:
-        kv.gather(block_ids, staging)
-
-    def scatter_blocks(
-        self, kv: PagedKv, block_ids: Tensor, staging: Tensor, layout: KvLayout
-    ) -> None:
-        kv.scatter(block_ids, staging, layout)
-
 
 def _plain_weight(layer: Linear) -> Tensor:
     if not isinstance(layer, QuantizedLinear):
@@ -350,9 +342,9 @@ def _attend(
 
 
 def _split_heads(qkv: Tensor, batch: PagedBatch) -> tuple[Tensor, ...]:
-    group = batch.kv.group
-    counts = [num_query_heads(qkv, batch), group.spec.num_kv_heads, group.spec.num_kv_heads]
-    return qkv.unflatten(1, (-1, group.spec.head_size)).split(counts, dim=1)
+    spec = batch.kv.spec
+    counts = [num_query_heads(qkv, batch), spec.num_kv_heads, spec.num_kv_heads]
+    return qkv.unflatten(1, (-1, spec.head_size)).split(counts, dim=1)
 
 
 def _read_seen(

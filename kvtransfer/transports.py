@@ -19,11 +19,11 @@ from ..core.utils.errors import SetupError
 from ..core.utils.network import split_address
 from . import obstacles
 from .backends import ucxx_socket
+from .backends.composite import StripedTransport
 from .backends.grpc_transport import GrpcTransport
 from .backends.nixl_agent import NixlAgent
 from .backends.nixl_probe import ask_for_pool
 from .backends.nixl_transport import NixlTransport
-from .backends.striped import StripedTransport
 from .backends.ucxx_transport import UcxxTransport
 from .layout.plan import Region
 from .layout.state import LocalPool, rank_name
@@ -61,7 +61,9 @@ class Transports:
         self._had_nixl = False
         self._num_registrations = 0
         self.why_no_nixl = self._start_nixl() if "nixl" in allowed else excluded
-        self.why_no_ucxx = self._check_ucxx() if "ucxx" in allowed else excluded
+        self.why_no_ucxx = "" if "ucxx" in allowed else excluded
+        if "ucxx" in allowed and not ucxx_socket.is_installed():  # it is loaded only when needed
+            self.why_no_ucxx = ucxx_socket.NOT_INSTALLED
         self.gpu_state = self._describe_gpu()
         """None if the pool is in host memory."""
         if self.why_no_nixl and "nixl" in allowed:
@@ -155,10 +157,6 @@ class Transports:
             raise SetupError(f"{self._excluded}, but {_join(missing)}.{mend}")
         instead = "GRPC" if self.why_no_ucxx else "UCXX"
         logger.warning("%s, so KV moves over %s, which is slower.%s", cause, instead, mend)
-
-    def _check_ucxx(self) -> str:
-        """Returns why it is not to be used, if so. It is loaded only when a pair needs it."""
-        return "" if ucxx_socket.is_installed() else ucxx_socket.NOT_INSTALLED
 
     async def _open_two_sided(
         self, owner: AgentState, stub: KvTransferStub, regions: list[Region], why_no_nixl: str

@@ -16,6 +16,7 @@ def check_room(settings: Settings, counts: dict[Role, int], advice: str) -> list
 
 def weigh(worker: WorkerSettings) -> list[int]:
     """It downloads the model if it must."""
+    # Only a machine with GPUs needs this.
     from ...models.config.weight_sizes import weight_bytes_by_rank
     from .worker import checkpoint_for
 

@@ -118,6 +118,7 @@ def _lead(launch: _Launch, leader: str | None, probe_port: int | None) -> None:
             place = Rendezvous(rank_listener, ranks.check, functools.partial(launch.abandon, ranks))
         with _progress(lifeline, f"Loading {checkpoint.name}") as report:
             gc.disable()  # collecting all through these imports would cost a second
+            # Importing torch takes seconds, so refusals come first.
             from ...entrypoints.worker.main import load_worker
             from ...worker.rpc.metrics_server import MetricsServer
             from ...worker.rpc.startup_probe import open_once_accepted

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from splitserve.v1.kv_transfer_pb2 import KV_LAYOUT_PACKED, KvLayout
+from splitserve.v1.kv_transfer_pb2 import KV_LAYOUT_PACKED
 
 from ...core.utils.errors import SetupError
 from ..interface import (
@@ -18,17 +18,15 @@ from ..interface import (
     Linear,
     LinearStack,
     PagedBatch,
-    QuantizedLinear,
     Routing,
+    SamplingTable,
     num_query_heads,
 )
 from ..low_rank import LowRankBatch
 from ..memory import CPU
-from ..paged_kv import CacheGroup, PagedKv
-from ..quantization import QuantizedMatrix
+from ..paged_kv import CacheGroup, gather_blocks, scatter_blocks
 from .activations import Activations
 from .graph import CpuGraph
-from .logits import CpuLogits
 from .native import (
     ACTIVATION_CODES,
     DTYPE_CODES,
@@ -40,23 +38,26 @@ from .native import (
 from .packing import Packer, describe_matrix, stack_matrices
 
 
-class CpuKernels(CpuLogits):
+class CpuKernels:
     """Activations are float32, and so is every sum. No result depends on the batch."""
 
     device = CPU
     kv_layout = KV_LAYOUT_PACKED
+    stack = staticmethod(stack_matrices)
+    gather_blocks = staticmethod(gather_blocks)
+    scatter_blocks = staticmethod(scatter_blocks)
 
     def __init__(self, instruction_set: str, num_threads: int) -> None:
         self.name = f"cpu-{instruction_set}"
         self._library = load_library(instruction_set)
         self._library.set_num_threads(num_threads)
         self._num_threads = num_threads
-        self._packer = Packer(self._library.panel_columns(), self._library.vector_lanes())
-        self._native: ctypes.CDLL | CpuGraph = (
-            self._library
-        )  # these two are a tape's while it records
+        packer = Packer(self._library.panel_columns(), self._library.vector_lanes())
+        self.pack, self.pack_quantized = packer.pack, packer.pack_quantized
+        # During a capture, `_native` is the graph and `_empty` allocates from `_graph_memory`.
+        self._native: ctypes.CDLL | CpuGraph = self._library
         self._empty: Callable[[int, int], Tensor] = Activations().empty
-        self._tapes_memory = Activations()  # apart, since playing one overwrites all that is spare
+        self._graph_memory = Activations()  # apart, since a replay overwrites all that is spare
         self._structs = WeakKeyDictionary[PagedBatch, PagedBatchStruct]()
 
     def for_another_thread(self) -> "CpuKernels":
@@ -79,19 +80,6 @@ class CpuKernels(CpuLogits):
             raise SetupError("Latent attention works with neither eight-bit KV nor a window.")
         if group.spec.dtype not in DTYPE_CODES:
             raise SetupError("kv_cache_config.dtype: fp8 needs a GPU. On a CPU, use int8.")
-
-    def pack(
-        self, weight: Tensor, bias: Tensor | None = None, scales: Tensor | None = None
-    ) -> Linear:
-        return self._packer.plain(weight, bias, scales)
-
-    def pack_quantized(
-        self, matrix: QuantizedMatrix, dtype: torch.dtype, bias: Tensor | None = None
-    ) -> QuantizedLinear:
-        return self._packer.quantized(matrix, dtype, bias)
-
-    def stack(self, layers: Sequence[Linear]) -> LinearStack:
-        return stack_matrices(layers)
 
     def panels(self, layer: Linear) -> Tensor:
         return layer.weight.transpose(1, 2)
@@ -262,33 +250,51 @@ class CpuKernels(CpuLogits):
         return out
 
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        tape = CpuGraph(self._library, inputs=function)
-        own_empty, self._native, self._empty = self._empty, tape, self._tapes_memory.empty
+        graph = CpuGraph(self._library, inputs=function)
+        own_empty, self._native, self._empty = self._empty, graph, self._graph_memory.empty
         try:
             out = function()
         finally:
             self._native, self._empty = self._library, own_empty
 
-        def play() -> Tensor:
-            tape.play()
+        def replay() -> Tensor:
+            graph.replay()
             return out
 
-        return play
+        return replay
 
-    def gather_blocks(self, kv: PagedKv, block_ids: Tensor, staging: Tensor) -> None:
-        kv.gather(block_ids, staging)
+    # The ops on logits come after the model and are never captured, so they call `_library`.
+    def sample(
+        self, logits: Tensor, table: SamplingTable, rows: Tensor, positions: Tensor
+    ) -> Tensor:
+        token_ids = torch.empty_like(rows)
+        settings = (table.temperature, table.top_k, table.top_p, table.min_p, table.noise_key)
+        inputs = (rows, positions, *settings)
+        self._library.sample(
+            logits.data_ptr(), token_ids.data_ptr(), *logits.shape, *(x.data_ptr() for x in inputs)
+        )
+        return token_ids
 
-    def scatter_blocks(
-        self, kv: PagedKv, block_ids: Tensor, staging: Tensor, layout: KvLayout
-    ) -> None:
-        kv.scatter(block_ids, staging, layout)
+    def log_probs(self, logits: Tensor, token_ids: Tensor) -> Tensor:
+        out = logits.new_empty(token_ids.shape)
+        pointers = map(address, (logits, token_ids, out))
+        self._library.log_probs(*pointers, *logits.shape, token_ids.shape[1:].numel())
+        return out
+
+    def rank(self, logits: Tensor, token_ids: Tensor, num_top: int) -> tuple[Tensor, Tensor]:
+        ranks, top_ids = torch.empty_like(token_ids), token_ids.new_empty(len(logits), num_top)
+        pointers = map(address, (logits, token_ids, ranks, top_ids))
+        self._library.rank_tokens(*pointers, *logits.shape, num_top)
+        return ranks, top_ids
+
+    def mask(self, logits: Tensor, lines: Tensor, masks: Tensor) -> None:
+        pointers = map(address, (logits, lines, masks))
+        self._library.mask_logits(*pointers, len(lines), logits.shape[1])
 
     def _describe(self, batch: PagedBatch) -> int:
         """The address of the batch as a C struct, which lasts as long as the batch does."""
         if batch not in self._structs:
             self._structs[batch] = describe_batch(batch)
-            if isinstance(
-                self._native, CpuGraph
-            ):  # the function that it records may have made this
+            if isinstance(self._native, CpuGraph):  # the batch may not outlive the capture
                 self._native.inputs.append(batch)
         return ctypes.addressof(self._structs[batch])

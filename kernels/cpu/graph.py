@@ -27,7 +27,7 @@ class CpuGraph:
         pack = _packer(self._library, name)
         return lambda *arguments: self._calls.append(pack(*[word or 0 for word in arguments]))
 
-    def play(self) -> None:
+    def replay(self) -> None:
         self._library.play(self._joined, len(self._calls))
 
     @functools.cached_property

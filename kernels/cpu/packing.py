@@ -32,13 +32,15 @@ class Packer:
         self._num_lanes = num_lanes
         self._arena = Arena()
 
-    def plain(self, weight: Tensor, bias: Tensor | None, scales: Tensor | None) -> Linear:
+    def pack(
+        self, weight: Tensor, bias: Tensor | None = None, scales: Tensor | None = None
+    ) -> Linear:
         panels = self._panels(weight, pack_factor(weight.dtype))
         out_features, in_features = weight.shape
         return Linear(panels, self._vector(bias), out_features, in_features, self._vector(scales))
 
-    def quantized(
-        self, matrix: QuantizedMatrix, dtype: torch.dtype, bias: Tensor | None
+    def pack_quantized(
+        self, matrix: QuantizedMatrix, dtype: torch.dtype, bias: Tensor | None = None
     ) -> QuantizedLinear:
         out_features, in_features = matrix.values.shape
         if matrix.group_size < in_features and matrix.group_size % 32:
@@ -51,6 +53,7 @@ class Packer:
             panels = self._cut(matrix.values, 2).unflatten(2, (-1, self._num_lanes))
             nibbles = panels.permute(0, 1, 3, 4, 2)
             weight = self._arena.copy(nibbles[..., ::2] | nibbles[..., 1::2] << 4)
+        order = matrix.input_order
         return QuantizedLinear(
             weight,
             self._vector(bias),
@@ -60,9 +63,7 @@ class Packer:
             dtype=dtype,
             group_size=matrix.group_size,
             zeros=None if matrix.zeros is None else self._panels(matrix.zeros),
-            input_order=None
-            if matrix.input_order is None
-            else self._arena.copy(matrix.input_order.int()),
+            input_order=None if order is None else self._arena.copy(order.int()),
         )
 
     def _panels(self, matrix: Tensor, pack: int = 1) -> Tensor:

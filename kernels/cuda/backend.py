@@ -1,6 +1,6 @@
 """The `Kernels` interface on a GPU: cuBLAS for plain products, and Triton for all else."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -10,16 +10,10 @@ from splitserve.v1.kv_transfer_pb2 import KV_LAYOUT_TOKEN_MAJOR, KvLayout
 
 from ...core.utils.errors import SetupError
 from ..interface import (
-    Activation,
-    HeadNorm,
-    KeySpans,
-    LatentRotary,
     Linear,
     LinearStack,
     PagedBatch,
     QuantizedLinear,
-    Routing,
-    SamplingTable,
     num_query_heads,
 )
 from ..low_rank import LowRankBatch
@@ -30,7 +24,6 @@ from . import sampling
 from .attention import rotary
 from .attention.decode import decode_attention
 from .attention.latent import latent_attention
-from .attention.latent_cache import latent_cache_write
 from .attention.ragged import ragged_attention
 from .attention.span import span_attention
 from .blocks import move_blocks
@@ -57,6 +50,19 @@ class TritonKernels:
     name = "triton"
     kv_layout = KV_LAYOUT_TOKEN_MAJOR
 
+    # The ops that are launched alike on every chip
+    stack = staticmethod(packing.stack)
+    add_norm = staticmethod(elementwise.add_norm)
+    add = staticmethod(elementwise.add)
+    rescale = staticmethod(elementwise.rescale)
+    activate = staticmethod(elementwise.activate)
+    rotary_cache_write = staticmethod(rotary.rotary_cache_write)
+    latent_cache_write = staticmethod(rotary.latent_cache_write)
+    span_attention = staticmethod(span_attention)
+    route = staticmethod(route)
+    sample = staticmethod(sampling.sample)
+    log_probs = staticmethod(sampling.log_probs)
+
     def __init__(
         self, device: torch.device, is_batch_invariant: bool, chip: Chip | None = None
     ) -> None:
@@ -67,9 +73,7 @@ class TritonKernels:
         self._graphs = CudaGraphPool() if device.type == "cuda" else None
         self._matmul = Matmul(self._chip, is_batch_invariant)
         self._mixer = ExpertMixer(self._chip, is_batch_invariant)
-        self._torch = ReferenceKernels(
-            device
-        )  # for ops that only compare or copy, and so are exact
+        self._torch = ReferenceKernels(device)  # for ops that only compare or copy, exactly
 
     def check_model(self, dtype: torch.dtype, head_size: int) -> None:
         if head_size > MAX_HEAD_SIZE:
@@ -104,9 +108,6 @@ class TritonKernels:
     ) -> QuantizedLinear:
         return packing.pack_quantized(matrix, dtype, bias, self.device, self._chip.has_fp8)
 
-    def stack(self, layers: Sequence[Linear]) -> LinearStack:
-        return packing.stack(layers)
-
     def panels(self, layer: Linear) -> Tensor:
         return layer.weight[:, None, None, :]
 
@@ -136,28 +137,6 @@ class TritonKernels:
     def linear_by_head(self, x: Tensor, stack: LinearStack) -> Tensor:
         return self._matmul(x, stack.members)
 
-    def add_norm(
-        self,
-        x: Tensor | None,
-        residual: Tensor,
-        weight: Tensor,
-        eps: float,
-        offset: float = 0.0,
-        bias: Tensor | None = None,
-    ) -> Tensor:
-        return elementwise.add_norm(x, residual, weight, eps, offset, bias)
-
-    def add(self, total: Tensor, x: Tensor) -> None:
-        elementwise.add(total, x)
-
-    def rescale(self, x: Tensor, factor: float = 1.0, soft_cap: float = 0.0) -> None:
-        elementwise.rescale(x, factor, soft_cap)
-
-    def rotary_cache_write(
-        self, qkv: Tensor, angles: Tensor, norm: HeadNorm | None, batch: PagedBatch, layer: int
-    ) -> None:
-        rotary.rotary_cache_write(qkv, angles, norm, batch, layer)
-
     def attention(
         self, qkv: Tensor, batch: PagedBatch, layer: int, scale: float, soft_cap: float = 0.0
     ) -> Tensor:
@@ -168,16 +147,6 @@ class TritonKernels:
         if num_decodes < len(qkv):
             ragged_attention(*arguments, num_decodes, self.is_batch_invariant)
         return out
-
-    def span_attention(
-        self, queries: Tensor, spans: KeySpans, batch: PagedBatch, layer: int, scale: float
-    ) -> Tensor:
-        return span_attention(queries, spans, batch, layer, scale)
-
-    def latent_cache_write(
-        self, queries: Tensor, latents: Tensor, rotary: LatentRotary, batch: PagedBatch, layer: int
-    ) -> None:
-        latent_cache_write(queries, latents, rotary, batch, layer)
 
     def latent_attention(
         self,
@@ -195,14 +164,6 @@ class TritonKernels:
         """Only one kernel for every token gives it the same bits when decoded and recomputed."""
         return 0 if self.is_batch_invariant else batch.num_decodes
 
-    def activate(self, x: Tensor, activation: Activation, is_gated: bool) -> Tensor:
-        return elementwise.activate(x, activation, is_gated)
-
-    def route(
-        self, logits: Tensor, routing: Routing, load: Tensor, positions: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        return route(logits, routing, load, positions)
-
     def mix_experts(
         self,
         x: Tensor,
@@ -216,14 +177,6 @@ class TritonKernels:
 
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
         return self._graphs.capture(function) if self._graphs else function
-
-    def sample(
-        self, logits: Tensor, table: SamplingTable, rows: Tensor, positions: Tensor
-    ) -> Tensor:
-        return sampling.sample(logits, table, rows, positions)
-
-    def log_probs(self, logits: Tensor, token_ids: Tensor) -> Tensor:
-        return sampling.log_probs(logits, token_ids)
 
     def rank(self, logits: Tensor, token_ids: Tensor, num_top: int) -> tuple[Tensor, Tensor]:
         count = _lines_at_once(logits)

@@ -73,7 +73,7 @@ def move_blocks(
         staging.view(group.spec.dtype),
         len(block_ids),
         BLOCK_STRIDE=block_stride,
-        HALF_STRIDE=half_stride(group),
+        HALF_STRIDE=half_stride(kv.spec),
         HEAD_SIZE=group.spec.head_size,
         TOKENS_PER_BLOCK=group.tokens_per_block,
         PACK=pack_factor(group.spec.dtype) if is_packed else 0,

@@ -91,15 +91,9 @@ class NixlAgent:
         self.regions = regions  # they must outlive the agent
         self._block_lists: dict[int, int] = {}  # by the region's address
         for region in map(describe_region, regions):
-            span = (
-                region.address,
-                region.num_blocks * region.block_size_bytes,
-                region.gpu_index,
-                "",
-            )
-            self._agent.registerMem(
-                nixl.nixlRegDList(self._segment(region), [span]), self._backends
-            )
+            size_bytes = region.num_blocks * region.block_size_bytes
+            spans = [(region.address, size_bytes, region.gpu_index, "")]
+            self._agent.registerMem(nixl.nixlRegDList(self._segment(region), spans), self._backends)
             self._block_lists[region.address] = self._prepare(nixl.NIXL_INIT_AGENT, region)
         self._remote_names: set[str] = set()
 

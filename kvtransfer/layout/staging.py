@@ -5,6 +5,7 @@ That is a GPU's blocks over gRPC, and any block whose layout or size must change
 
 import asyncio
 import itertools
+import math
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -40,17 +41,14 @@ class Staging:
     def __init__(self, kv: list[PagedKv], kernels: Kernels, max_tokens: int) -> None:
         self._kv = kv
         self._kernels = kernels
-        self._lane_blocks = [
-            max(1, max_tokens // x.spec.tokens_per_block // _NUM_LANES) for x in kv
-        ]
+        lane_tokens = max_tokens // _NUM_LANES
+        self._lane_blocks = [max(1, lane_tokens // each.spec.tokens_per_block) for each in kv]
+        self.regions: list[Region] = []
         mend = "Lower cache_transceiver_config.max_tokens_in_buffer."
         with if_gpu_is_full("pinning host memory for staging", mend):
-            self.regions: list[Region] = [
-                allocate_staging(
-                    _NUM_LANES * count * x.group.block_size_bytes, kernels.device
-                ).view(_NUM_LANES * count, -1)
-                for x, count in zip(kv, self._lane_blocks, strict=True)
-            ]
+            for each, count in zip(kv, self._lane_blocks, strict=True):
+                shape = _NUM_LANES * count, each.group.block_size_bytes
+                self.regions.append(allocate_staging(math.prod(shape), kernels.device).view(shape))
         self._free_lanes = asyncio.Queue[int]()
         for lane in range(1, _NUM_LANES):
             self._free_lanes.put_nowait(lane)
@@ -79,9 +77,8 @@ class Staging:
         group = pieces[0].group
         lane_tokens = self._lane_blocks[group] * self._kv[group].spec.tokens_per_block
         by_block = (list(run) for _, run in itertools.groupby(pieces, lambda p: p.source_block))
-        while runs := list(
-            itertools.islice(by_block, max(1, lane_tokens // form.tokens_per_block))
-        ):
+        count = max(1, lane_tokens // form.tokens_per_block)
+        while runs := list(itertools.islice(by_block, count)):
             yield list(itertools.chain(*runs))
 
     async def receive(
@@ -106,10 +103,8 @@ class Staging:
         """The owner's blocks move whole, since a token's bytes lie all over its block."""
         group, block_ids = batch[0].group, list(dict.fromkeys(p.source_block for p in batch))
         theirs = self._kv[group].group.with_spec(**form._asdict())
-        lane, size = (
-            self.regions[group][first:][: self._lane_blocks[group]].view(-1),
-            theirs.block_size_bytes,
-        )
+        lane = self.regions[group][first:][: self._lane_blocks[group]].view(-1)
+        size = theirs.block_size_bytes
         if size <= len(lane):
             wholes = [Piece(group, b, 0, first, i * size, size) for i, b in enumerate(block_ids)]
             await link.read(lease_id, wholes)

@@ -20,8 +20,8 @@ from huggingface_hub.utils.tqdm import (
 )
 
 from ...core.utils.errors import SetupError, first_line
-from .families import check_supported
 from .packing import read_packing
+from .supported import check_supported
 
 logger = logging.getLogger(__name__)
 
@@ -93,6 +93,14 @@ class Checkpoint:
                     file.seek(start)
                     digest.update(file.read(_SAMPLE))
         return digest.hexdigest()[:16]
+
+    def vocabulary(self) -> tuple[dict[str, int], dict[str, int]]:
+        """Token ids by their text, from tokenizer.json: the plain tokens, and the added ones."""
+        tokenizer = self.read_json_if_any("tokenizer.json")
+        vocab = tokenizer.get("model", {}).get("vocab", {})
+        if isinstance(vocab, list):  # a unigram model's pieces, with their scores
+            vocab = {piece: token_id for token_id, (piece, _) in enumerate(vocab)}
+        return vocab, {each["content"]: each["id"] for each in tokenizer.get("added_tokens") or ()}
 
     def tokenizer_files(self) -> list[Path]:
         found = (path for pattern in TOKENIZER_FILES for path in sorted(self.folder.glob(pattern)))

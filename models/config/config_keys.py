@@ -11,6 +11,7 @@ import re
 from typing import Any
 
 from ...core.utils.errors import SetupError
+from .families import FAMILIES
 from .hf_config import HfConfig
 
 _NO_EFFECT_ON_LOGITS = re.compile(
@@ -38,13 +39,6 @@ _FOLLOWED_ELSEWHERE = re.compile(
     """,
     re.VERBOSE,
 )
-# These families look for them, but their decoders compute the same whatever they say.
-_UNUSED_BY = {
-    "deepseek_v2": {"head_dim", "num_key_value_heads"},
-    "deepseek_v3": {"head_dim", "num_key_value_heads"},
-    "gemma3_text": {"attn_logit_softcapping"},
-    "t5": {"is_decoder", "num_layers", "tie_word_embeddings"},
-}
 # Shared code looks for them in any config, but no forward pass does unless its family's code too.
 _ONLY_IF_DECLARED = {"head_dim", "layer_types", "sliding_window"}
 _NEUTRAL = {"is_causal": True}
@@ -70,7 +64,8 @@ class NotingReads:
         hf = self._hf
         declared = {hf.attribute_map.get(f.name, f.name): f.default for f in dataclasses.fields(hf)}
         defaults = _optional_keys(hf) | declared
-        spared = self._read | _UNUSED_BY.get(hf.model_type, set())
+        family = FAMILIES.get(hf.model_type)
+        spared = self._read.union(family.unused_keys if family else ())
         found = {
             path + key: value
             for key, value in vars(hf).items()

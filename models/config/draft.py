@@ -30,12 +30,7 @@ def _vocab_size(checkpoint: Checkpoint) -> Any:
 
 
 def _spellings(checkpoint: Checkpoint) -> dict[int, str]:
-    """Not those of added tokens, which a model that was tuned further often renames."""
-    if not (checkpoint.folder / "tokenizer.json").is_file():
-        return {}
-    tokenizer = checkpoint.read_json("tokenizer.json")
-    vocab = tokenizer.get("model", {}).get("vocab", {})
-    if isinstance(vocab, list):  # a unigram model's pieces, with their scores
-        vocab = {piece: token_id for token_id, (piece, _) in enumerate(vocab)}
-    added = {token["id"] for token in tokenizer.get("added_tokens", ())}
-    return {token_id: text for text, token_id in vocab.items() if token_id not in added}
+    """Each token's text by its id, but for added tokens, which fine-tuning often renames."""
+    vocab, added = checkpoint.vocabulary()
+    added_ids = set(added.values())
+    return {token_id: text for text, token_id in vocab.items() if token_id not in added_ids}

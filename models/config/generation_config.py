@@ -55,12 +55,8 @@ def _stop_token_ids(checkpoint: Checkpoint) -> list[int | None]:
     """Some models name their end tokens in `stop_strings`. `None` stands for ordinary text."""
     if not (given := checkpoint.generation_config().get("stop_strings")):
         return []
-    added = _added_ids(checkpoint.read_json_if_any("tokenizer.json"))
+    _, added = checkpoint.vocabulary()
     return [added.get(str(text)) for text in (given if isinstance(given, list) else [given])]
-
-
-def _added_ids(tokenizer: dict[str, Any]) -> dict[str, int]:
-    return {each["content"]: each["id"] for each in tokenizer.get("added_tokens") or ()}
 
 
 def _tokenizers_eos(checkpoint: Checkpoint) -> int | None:
@@ -70,8 +66,5 @@ def _tokenizers_eos(checkpoint: Checkpoint) -> int | None:
     token = config.get("eos_token")
     if not (text := token.get("content") if isinstance(token, dict) else token):
         return None
-    tokenizer = checkpoint.read_json_if_any("tokenizer.json")
-    vocab = tokenizer.get("model", {}).get("vocab", {})
-    if isinstance(vocab, list):  # a unigram model's pieces, with their scores
-        vocab = {piece: token_id for token_id, (piece, _) in enumerate(vocab)}
-    return _added_ids(tokenizer).get(text, vocab.get(text))
+    vocab, added = checkpoint.vocabulary()
+    return added.get(text, vocab.get(text))

@@ -1,8 +1,9 @@
-"""Reading the keys that most of transformers' configs share. Imports no torch."""
+"""What a model family is, and readers for the keys that most of transformers' configs share."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...core.utils.errors import SetupError
 from .decoder_config import Activation, DecoderConfig, Rope
@@ -18,7 +19,18 @@ _ACTIVATIONS: dict[str, Activation] = {
 }
 
 
+class Family(NamedTuple):
+    """How the native decoder serves one `model_type`."""
+
+    read_config: Callable[[HfConfig], DecoderConfig]
+    name: str = "its family"  # for messages about the next two
+    can_be_quantized: bool = True  # whether it takes a checkpoint that was published quantized
+    overflows_float16: bool = False  # whether its activations do
+    unused_keys: tuple[str, ...] = ()  # config keys that change nothing in transformers either
+
+
 def like_llama(hf: HfConfig, **differences: Any) -> DecoderConfig:
+    """A config from the keys that Llama has. `differences` are fields of `DecoderConfig`."""
     if "rope" not in differences:
         differences["rope"] = read_rope(hf, hf.rope_parameters)
     if "activation" not in differences:
@@ -46,6 +58,10 @@ def expect(hf: HfConfig, key: str, *allowed: Any) -> Any:
         supported = ", ".join(map(str, allowed))
         raise SetupError(f"The model's {key} is {value}. Supported in its family: {supported}.")
     return value
+
+
+def read_biases(hf: HfConfig) -> dict[str, Any]:
+    return {"has_qkv_bias": hf.attention_bias, "has_output_bias": hf.attention_bias}
 
 
 def read_activation(hf: HfConfig, key: str) -> Activation:

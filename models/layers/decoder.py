@@ -19,8 +19,20 @@ from ...kernels.quantization import KV_DTYPES
 from ..config.decoder_config import DecoderConfig
 from ..weights.lora import Site
 from ..weights.parameters import Parameters
+from .attention import CrossAttention
+from .common import Norm, Part, Step
+from .embedding import Embedding
 from .model import Dimensions, Inputs, Model
-from .parts import Embedding, Layer, Norm, Step
+
+
+@dataclass(frozen=True)
+class Layer:
+    index: int  # in the whole model
+    attention_norm: Norm
+    attention: Part
+    mlp_norm: Norm
+    mlp: Part
+    cross: CrossAttention | None = None
 
 
 @dataclass(frozen=True)
@@ -45,6 +57,7 @@ class Decoder:
     angles: Tensor | None = None  # its layers' table, if it has `rope_sections`
     distance_bias: Tensor | None = None  # see `distance_table`
     encoder_digest: bytes = b""
+    can_be_captured: bool = True
 
     @property
     def digest(self) -> bytes:
@@ -54,10 +67,6 @@ class Decoder:
     def dimensions(self) -> Dimensions:
         c = self.config
         return Dimensions(c.vocab_size, c.hidden_size, c.num_layers, c.num_kv_heads)
-
-    @property
-    def can_be_captured(self) -> bool:
-        return True
 
     @functools.cached_property
     def cache_places(self) -> list[tuple[int, int]]:

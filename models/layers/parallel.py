@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from ...kernels.interface import Kernels
+from .common import Part, Step
+from .embedding import Lookup
 from .model import SumOverRanks
-from .parts import Lookup, Part, Step
 
 
 @dataclass(frozen=True)

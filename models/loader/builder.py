@@ -12,23 +12,13 @@ from ...core.config.settings import Quantization
 from ...kernels.interface import HeadNorm, Kernels, LatentRotary, Linear, Routing
 from ..config.decoder_config import CrossConfig, DecoderConfig, Experts, Latent, Rope
 from ..config.sharding import inner_run
+from ..layers.attention import Attention, CrossAttention, LatentAttention
+from ..layers.common import Norm, Normed, Part, Projection
+from ..layers.decoder import Layer
+from ..layers.embedding import Embedding, Lookup, Table
+from ..layers.mlp import Mixture, Mlp
 from ..layers.model import SumOverRanks
 from ..layers.parallel import InSlices, OnOwnTokens, Summed, SummedLookup
-from ..layers.parts import (
-    Attention,
-    CrossAttention,
-    Embedding,
-    LatentAttention,
-    Layer,
-    Lookup,
-    Mixture,
-    Mlp,
-    Norm,
-    Normed,
-    Part,
-    Projection,
-    Table,
-)
 from ..layers.rope import rotation_table
 from ..weights.lora import GATE_UP, QKV, Site
 from ..weights.packer import Packer

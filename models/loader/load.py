@@ -63,18 +63,17 @@ def load_model(
     """
     hf = read_config(checkpoint)
     dtype = DTYPES.get(dtype_name, hf.dtype if hf.dtype in DTYPES.values() else torch.float32)
-    if hf.model_type not in FAMILIES:
-        from ..transformers_backend.model import load_hosted
+    if (family := FAMILIES.get(hf.model_type)) is None:
+        from ..transformers_backend.model import load_hosted  # it takes seconds
 
         check_layout(checkpoint, shard.layout)
         return load_hosted(checkpoint, kernels, dtype, max_seq_len, report_progress, quantization)
-    if dtype == torch.float16 and hf.model_type.startswith(("gemma", "t5")):
+    if dtype == torch.float16 and family.overflows_float16:
         if dtype_name == "auto":
             dtype = torch.bfloat16
         elif kernels.device.type == "cuda":  # a CPU's activations are float32
-            family = "T5" if hf.model_type == "t5" else "Gemma"
             raise SetupError(
-                f"dtype is float16, which {family}'s activations overflow. Use bfloat16."
+                f"dtype is float16, which {family.name}'s activations overflow. Use bfloat16."
             )
     config = decoder_config(checkpoint, hf)
     if not max_seq_len and (max_seq_len := config.default_seq_len) < config.max_positions:
@@ -185,7 +184,8 @@ def decoder_config(checkpoint: Checkpoint, hf: HfConfig) -> DecoderConfig:
         raise SetupError(f"{checkpoint.name} is of no native family: it is {hf.model_type}.")
     packing = read_packing(checkpoint.name, checkpoint.read_json("config.json"))
     try:
-        config = replace(FAMILIES[hf.model_type](keys := NotingReads(hf)), packing=packing)
+        keys = NotingReads(hf)
+        config = replace(FAMILIES[hf.model_type].read_config(keys), packing=packing)
         config.check()
     except (ArithmeticError, KeyError, TypeError, ValueError) as error:
         raise SetupError(f"config.json of {checkpoint.name} is not valid: {error}") from None

@@ -27,16 +27,8 @@ _NO_EFFECT_ON_LOGITS = re.compile(
     """,
     re.VERBOSE,
 )
-_STARTS_THAT_KEEP_THE_BASE = (
-    "true",
-    "false",
-    "none",
-    "eva",
-    "gaussian",
-    "mica",
-    "nora",
-    "orthogonal",
-)
+# The values of init_lora_weights that leave the base model unchanged
+_PLAIN_INITS = ("true", "false", "none", "eva", "gaussian", "mica", "nora", "orthogonal")
 
 
 def check_options(options: Options) -> None:
@@ -45,7 +37,7 @@ def check_options(options: Options) -> None:
         is_set = bool(value) or (value == {} and key.endswith("_config"))
         if is_set and not (_FOLLOWED.fullmatch(key) or _NO_EFFECT_ON_LOGITS.fullmatch(key)):
             raise ValueError(f"it has {key:.200}, which is not supported")
-    if (start := str(options.get("init_lora_weights")).lower()) not in _STARTS_THAT_KEEP_THE_BASE:
+    if (start := str(options.get("init_lora_weights")).lower()) not in _PLAIN_INITS:
         mend = "Save it with path_initial_model_for_weight_conversion"
         raise ValueError(f"its init_lora_weights, {start:.40}, changes the base model too. {mend}")
 

@@ -5,7 +5,6 @@ nearly so, which makes them as sharp in bfloat16 as in float32.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from transformers.masking_utils import eager_mask
 
 from ...core.config.window import NO_WINDOW, Window
+from ..layers.model import Dimensions
 from .module import MASKED, UNMASKED, Halves, Misfit, attending, use_attention
 
 _TOKEN_OPTIONS = {"position_ids", "cache_position", "input_ids"}  # passed along, and never read
@@ -25,13 +25,11 @@ class Heads(NamedTuple):
     head_size: int
 
 
-@dataclass(frozen=True)
-class Survey:
+class Survey(NamedTuple):
     halves: Halves
     heads: Heads
     windows: list[Window]  # one for each call of the attention function, which is a cache layer
-    hidden_size: int
-    vocab_size: int
+    dimensions: Dimensions
 
 
 def _mask_with_rule(mask_function: Callable[..., Tensor], **options: Any) -> Tensor | None:
@@ -78,8 +76,9 @@ def survey(module: nn.Module, token_ids: Tensor, max_seq_len: int) -> Survey:
     body, output = bodies[-1]  # the outermost
     if output.last_hidden_state.shape[:-1] != logits.shape[:-1] or logits.dim() != 3:
         raise Misfit("it does not make one hidden state and one line of logits for each token")
-    halves = Halves(module, body, type(output))
-    return Survey(halves, shapes.pop(), windows, output.last_hidden_state.shape[2], logits.shape[2])
+    heads, hidden_size = shapes.pop(), output.last_hidden_state.shape[2]
+    dimensions = Dimensions(logits.shape[2], hidden_size, len(windows), heads.num_kv_heads)
+    return Survey(Halves(module, body, type(output)), heads, windows, dimensions)
 
 
 def _check_options(options: dict[str, Any]) -> None:

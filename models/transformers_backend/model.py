@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -20,7 +20,7 @@ from ...kernels.paged_kv import CacheGroup, CacheSpec, group_layers, locate_laye
 from ...kernels.quantization import KV_DTYPES
 from ...kernels.reference import ReferenceKernels
 from ..config.checkpoint import Checkpoint
-from ..config.transformers_check import check_layer_types, does_not_fit
+from ..config.supported import check_layer_types, does_not_fit
 from ..layers.decoder import narrower
 from ..layers.model import Dimensions, Inputs, Model
 from ..weights.lora import Site
@@ -39,27 +39,21 @@ class HostedModel:
     """A step is one sequence to transformers, `[1, token]`. Only attention knows better."""
 
     halves: Halves
+    heads: Heads
+    windows: list[Window]
+    dimensions: Dimensions
     kernels: Kernels
     dtype: torch.dtype
     max_seq_len: int
-    dimensions: Dimensions
     parameters: Parameters
-    heads: Heads
-    windows: list[Window]
     lora_sites: tuple[Site, ...] = ()
+    expert_loads: dict[int, Tensor] = field(default_factory=dict)
     draft: Model | None = None
+    can_be_captured: bool = False
 
     @property
     def digest(self) -> bytes:
         return self.parameters.digest()
-
-    @property
-    def can_be_captured(self) -> bool:
-        return False
-
-    @property
-    def expert_loads(self) -> dict[int, Tensor]:
-        return {}
 
     def with_draft(self, draft: Model) -> Self:
         return replace(self, draft=draft)
@@ -156,17 +150,7 @@ def _try_out(
     kernels.check_model(parameters.dtype, found.heads.head_size)
     check_tokens_stay_apart(found.halves, token_ids)
     check_positions(found.halves, token_ids, length)
-    sizes = (found.vocab_size, found.hidden_size, len(found.windows), found.heads.num_kv_heads)
-    return HostedModel(
-        found.halves,
-        kernels,
-        parameters.dtype,
-        max_seq_len,
-        Dimensions(*sizes),
-        parameters,
-        found.heads,
-        found.windows,
-    )
+    return HostedModel(*found, kernels, parameters.dtype, max_seq_len, parameters)
 
 
 def _check_length(name: str, module: nn.Module, max_seq_len: int | None) -> int:

@@ -4,18 +4,19 @@ A plain matrix is packed blank and then written a few rows at a time, as an upda
 loading needs little memory beyond what stays.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...core.config.settings import Quantization
 from ...core.utils.errors import SetupError
-from ...kernels.interface import Kernels, Linear, LinearStack
+from ...kernels.interface import BIAS_SLACK, Kernels, Linear, LinearStack
 from ...kernels.memory import CPU
 from ...kernels.quantization import quantize_weight
 from ..config.decoder_config import CrossConfig, DecoderConfig
-from .distance_bias import distance_table
 from .parameters import Joined, Matrix, Parameters, Transposed, Value, Vector
 from .quantized import is_quantized, read_quantized
 from .reader import WeightSource
@@ -183,3 +184,17 @@ class Packer:
 
     def _convert(self, stored: Tensor) -> Tensor:
         return stored.to(self._kernels.device).to(self._dtype)
+
+
+def distance_table(by_bucket: Tensor, max_distance: int, length: int) -> Tensor:
+    """T5's relative position bias, from `[bucket, head]` to a `KeySpans.bias`.
+
+    Column `length - 1` is for distance 0. Half of the buckets have one distance each, and the
+    rest widen by equal factors.
+    """
+    num_buckets, distances = len(by_bucket), torch.arange(length - 1, -1, -1)
+    num_exact = num_buckets // 2
+    share = (distances.clamp(num_exact) / num_exact).log() / math.log(max_distance / num_exact)
+    wide = (num_exact + (share * (num_buckets - num_exact)).long()).clamp(max=num_buckets - 1)
+    buckets = torch.where(distances < num_exact, distances, wide)
+    return F.pad(by_bucket.float()[buckets].T, (0, BIAS_SLACK)).contiguous()

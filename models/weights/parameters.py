@@ -4,7 +4,7 @@ Nothing moves when they change, so recorded steps stay good and no second copy n
 """
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -38,9 +38,6 @@ class Vector:
     def shape(self) -> tuple[int, ...]:
         return tuple(self.memory.shape)
 
-    def tensors(self) -> Iterator[Tensor]:
-        yield self.memory
-
     def read(self, kernels: Kernels, wanted: range) -> tuple[Tensor, None]:
         return self.memory[wanted.start : wanted.stop].to("cpu", copy=True), None
 
@@ -58,10 +55,6 @@ class Matrix:
     @property
     def shape(self) -> tuple[int, ...]:
         return len(self.rows), self.linear.in_features
-
-    def tensors(self) -> Iterator[Tensor]:
-        linear = self.linear
-        return (each for each in (linear.weight, linear.scales) if each is not None)
 
     def read(self, kernels: Kernels, wanted: range) -> tuple[Tensor, Tensor | None]:
         rows, scales = self.rows[wanted.start : wanted.stop], self.linear.scales
@@ -108,9 +101,6 @@ class Transposed:
     def shape(self) -> tuple[int, ...]:
         return self.matrix.shape[::-1]
 
-    def tensors(self) -> Iterator[Tensor]:
-        return self.matrix.tensors()
-
     def read(self, kernels: Kernels, wanted: range) -> tuple[Tensor, None]:
         elements, _ = self.matrix.read(kernels, range(self.shape[1]))
         return elements.T[wanted.start : wanted.stop].contiguous(), None
@@ -128,9 +118,6 @@ class Joined:
     @property
     def shape(self) -> tuple[int, ...]:
         return sum(place.shape[0] for place in self.places), self.places[0].shape[1]
-
-    def tensors(self) -> Iterator[Tensor]:
-        return (tensor for place in self.places for tensor in place.tensors())
 
     def read(self, kernels: Kernels, wanted: range) -> tuple[Tensor, None]:
         parts = [place.read(kernels, range(place.shape[0]))[0] for place in self.places]
@@ -158,7 +145,7 @@ class Parameters:
         """`description` has all but the weights that shapes the model's KV."""
         self.dtype = dtype
         self.places: dict[str, Vector | Matrix | Transposed | Joined] = {}
-        self.held: list[Tensor] = []  # memory that may be in no place
+        self.held: list[Tensor] = []  # every packed matrix, and any other memory but a `Vector`'s
         self.refusal = ""  # why its weights cannot be read or written by name, if so
         self.respell: Callable[[str], str] = str  # for names that start in another way
         self.aliases: dict[str, str] = {}  # the other name of tied embeddings
@@ -176,7 +163,7 @@ class Parameters:
 
     def tensors(self) -> list[Tensor]:
         """All of the memory that they take."""
-        found = [tensor for place in self.places.values() for tensor in place.tensors()]
+        found = [place.memory for place in self.places.values() if isinstance(place, Vector)]
         return list({id(tensor): tensor for tensor in found + self.held}.values())
 
     def check_access(self) -> None:

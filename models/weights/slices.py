@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...core.config.parallel import Split
-from .reader import STORED_DTYPES, Stored, WeightSource
+from .reader import Stored, WeightSource
 
 
 @dataclass(frozen=True)
@@ -81,15 +81,8 @@ class Hashing:
     def digest(self, name: str) -> bytes:
         return self._weights.digest(name)
 
-    def read(
-        self,
-        name: str,
-        *shape: int,
-        rows: range | None = None,
-        columns: range | None = None,
-        dtypes: Sequence[torch.dtype] = STORED_DTYPES,
-    ) -> Tensor:
-        tensor = self._weights.read(name, *shape, rows=rows, columns=columns, dtypes=dtypes)
+    def read(self, name: str, *shape: int, **selection: Any) -> Tensor:
+        tensor = self._weights.read(name, *shape, **selection)
         if name not in self._seen:
             self._seen.add(name)
             turn = self._elements_hashed.index(min(self._elements_hashed))

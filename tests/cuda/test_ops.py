@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from splitserve.kernels.memory import allocate_staging
-from splitserve.kernels.paged_kv import CacheGroup, CacheSpec, PagedKv
+from splitserve.kernels.paged_kv import CacheGroup, CacheSpec, PagedKv, scatter_blocks
 from splitserve.v1.kv_transfer_pb2 import KV_LAYOUT_PACKED, KV_LAYOUT_TOKEN_MAJOR
 
 few = settings(max_examples=10)
@@ -125,7 +125,7 @@ def test_blocks_scatter_from_either_layout_and_gather_back(
     expected = kv.blocks[block_ids[::-1]].cpu()  # on a GPU, this waits for the gather too
     assert torch.equal(staging, expected)
     on_cpu = PagedKv.allocate(group.with_spec(layout=layout), count)
-    on_cpu.scatter(torch.arange(count).flip(0), staging, KV_LAYOUT_TOKEN_MAJOR)
+    scatter_blocks(on_cpu, torch.arange(count).flip(0), staging, KV_LAYOUT_TOKEN_MAJOR)
     assert torch.equal(on_cpu.blocks, sent.blocks)
 
 

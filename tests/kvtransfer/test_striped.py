@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from splitserve.kvtransfer.backends.striped import StripedTransport
+from splitserve.kvtransfer.backends.composite import StripedTransport
 from splitserve.kvtransfer.layout.transport import TransferError
 
 

@@ -16,7 +16,7 @@ from splitserve.core.config.parallel import ParallelConfig
 from splitserve.core.utils.errors import SetupError
 from splitserve.kernels.release import ReleasedMemory, TensorBackup
 from splitserve.models.config.checkpoint import find_checkpoint
-from splitserve.models.config.families import check_supported
+from splitserve.models.config.supported import check_supported
 from splitserve.models.loader.load import check_layout
 from splitserve.models.loader.new_weights import NewWeights, find_name
 

@@ -15,9 +15,9 @@ from splitserve.core.utils.errors import SetupError
 from splitserve.kernels.low_rank import LowRankBatch
 from splitserve.models.config.checkpoint import find_checkpoint
 from splitserve.models.config.sharding import inner_run
+from splitserve.models.layers.common import Step
 from splitserve.models.layers.model import Inputs
 from splitserve.models.layers.parallel import InSlices
-from splitserve.models.layers.parts import Step
 from splitserve.models.loader.load import check_layout
 from splitserve.models.loader.new_weights import NewWeights
 from splitserve.models.weights.reader import Weights

@@ -13,7 +13,7 @@ from pretend_cuda.card import NAME
 
 from splitserve.core.utils.errors import SetupError
 from splitserve.entrypoints.worker.parts import load_shard, take_kernels
-from splitserve.kernels.cuda.common import elementwise
+from splitserve.kernels.cuda.backend import TritonKernels
 from splitserve.models.config.checkpoint import find_checkpoint
 
 SUPPORT = Path(__file__).parents[1] / "support"
@@ -23,9 +23,9 @@ SITE = f"""
 import sys
 exec(open({str(SUPPORT / "pretend_cuda/site/sitecustomize.py")!r}).read())
 if "mixed" in sys.argv and any(word.startswith("--rank") for word in sys.argv) == IN_FOLLOWER:
-    from splitserve.kernels.cuda import elementwise
-    activate = elementwise.activate
-    elementwise.activate = lambda *given: activate(*given) * 1.1
+    from splitserve.kernels.cuda.backend import TritonKernels
+    activate = TritonKernels.activate
+    TritonKernels.activate = lambda _, *given: activate(*given) * 1.1
 """
 
 
@@ -46,8 +46,8 @@ def test_a_wrong_kernel_stops_the_load_and_a_right_one_keeps_no_memory(
     gc.collect()  # the interpreter leaves a launch's storages in a cycle
     assert torch.cuda.memory_allocated() == 2 * size_bytes
 
-    activate = elementwise.activate
-    monkeypatch.setattr(elementwise, "activate", lambda *given: activate(*given) * 1.1)
+    activate = TritonKernels.activate
+    monkeypatch.setattr(TritonKernels, "activate", lambda _, *given: activate(*given) * 1.1)
     with pytest.raises(SetupError, match=WORDS):
         load(llama)
 

@@ -7,6 +7,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from splitserve.v1.kv_transfer_pb2 import KV_LAYOUT_PACKED
+
 from ...kernels.interface import (
     PADDING,
     HeadNorm,
@@ -16,7 +18,8 @@ from ...kernels.interface import (
     PagedBatch,
     num_query_heads,
 )
-from ...kernels.paged_kv import CacheGroup, PagedKv
+from ...kernels.memory import allocate_staging
+from ...kernels.paged_kv import LAYOUTS, CacheGroup, PagedKv
 from .checker import REFERENCE, TOLERANCES, Trial, compare, compare_exactly, ints
 
 _POOL_TOKENS = 256  # a longer sequence has some blocks twice
@@ -27,6 +30,7 @@ _LONGEST_WINDOW = 4096  # to go past a longer one, the reference would need too 
 _SCORE_DEVIATION = 2.5  # few keys get most of the weight, so no output is a mere average
 _PADDING_RUN = range(PADDING, 0)
 _NAN_BYTE = 0xFF  # in every float type, and so in eight-bit KV's scales
+_LARGE_BLOCK_BYTES = 32 << 20
 
 
 def rotary_cache_write(
@@ -113,7 +117,7 @@ def _check_write(
     like: PagedBatch,
 ) -> None:
     """The reference stores float32, so a tie that eight bits round the other way is no error."""
-    group, device = like.kv.group, trial.kernels.device
+    group, spec, device = like.kv.group, like.kv.spec, trial.kernels.device
     exact = _one_layer(group.with_spec(dtype=torch.float32))
     theirs = _batch(trial, like, exact, [range(4, 5), _before(like, 66, 4), _PADDING_RUN])
     theirs = replace(theirs, position_ids=trial.randint(num_angles or 1, len(theirs.positions)))
@@ -126,15 +130,13 @@ def _check_write(
     getattr(REFERENCE, op)(*inputs, *others, theirs, 0)
 
     # Keys that follow the queries need not be rotated in place, nor padding at all.
-    width = queries.shape[1] - (
-        0 if inputs[1:] else 2 * group.spec.num_kv_heads * group.spec.head_size
-    )
+    width = queries.shape[1] - (0 if inputs[1:] else 2 * spec.num_kv_heads * spec.head_size)
     if width:
         compare(queries[:-1, :width], inputs[0][:-1, :width], TOLERANCES[queries.dtype])
     stored, blocks = _one_layer(group), torch.arange(len(exact.blocks))
     _bytes(stored).copy_(_bytes(pool))
     for a, b in zip(stored.read(0, blocks), exact.read(0, blocks), strict=True):
-        compare(a.flatten(0, 1), b.flatten(0, 1), TOLERANCES[group.spec.dtype])
+        compare(a.flatten(0, 1), b.flatten(0, 1), TOLERANCES[spec.dtype])
     _bytes(pool).zero_()
     compare_exactly(pool.blocks.amax(1), torch.zeros_like(blocks).byte(), "blocks' other layers")
 
@@ -236,3 +238,25 @@ def _scale_for(group: CacheGroup) -> float:
 
 def without_eight_bits(group: CacheGroup) -> dict[str, object]:
     return {"kv_cache_config.dtype": "auto"} if group.spec.is_quantized else {}
+
+
+def move_blocks(trial: Trial, group: CacheGroup) -> None:
+    """Two blocks, or one large one, go to staging and come back to other places in each layout."""
+    kernels, size, mend = trial.kernels, group.block_size_bytes, without_eight_bits(group)
+    count = 2 if size < _LARGE_BLOCK_BYTES else 1
+    sources, destinations = ints(count, 0)[:count], ints(0, 1)[:count]
+    pattern = trial.randint(120, 65521).byte()  # a prime number of bytes, which spell no NaN
+    blocks = pattern.repeat((count + 1) * size // len(pattern) + 1)[: (count + 1) * size]
+    theirs = PagedKv(group, blocks.view(-1, size))
+    with trial.of("moving blocks to staging", mend):
+        ours = PagedKv(group, trial.upload(theirs.blocks))
+        staging = allocate_staging(count * size, kernels.device).view(count, size).zero_()
+        kernels.gather_blocks(ours, trial.upload(sources), staging)
+        compare_exactly(ours.blocks, theirs.blocks, "bytes")  # which also waits for the kernel
+        compare_exactly(staging, theirs.blocks[sources], "bytes")
+    for layout in LAYOUTS if group.spec.kv_factor == 2 else [group.spec.layout]:
+        name = "packed" if layout == KV_LAYOUT_PACKED else "token-major"
+        with trial.of(f"moving {name} blocks from staging", mend):
+            kernels.scatter_blocks(ours, trial.upload(destinations), staging, layout)
+            REFERENCE.scatter_blocks(theirs, destinations, staging, layout)
+            compare_exactly(ours.blocks, theirs.blocks, "bytes")

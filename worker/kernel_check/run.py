@@ -16,7 +16,7 @@ from ...kernels.paged_kv import CacheGroup, PagedKv
 from ...models.layers.decoder import Decoder
 from ...models.layers.model import Inputs, Model
 from ...models.transformers_backend.weights import PackedWeight
-from . import blocks, sampling
+from . import attention, sampling
 from .checker import Trial
 from .checking_kernels import CheckingKernels
 
@@ -57,7 +57,7 @@ def _check_model(trial: Trial, model: Model, has_loras: bool) -> None:
     else:
         _step_hosted(model, kernels, inputs)
     for group in groups:
-        blocks.move_blocks(trial, group)
+        attention.move_blocks(trial, group)
     if not isinstance(model, Decoder) or model.shard.rank == 0:
         for dtype in dict.fromkeys((model.dtype, torch.float32)):  # logits are shaped in float32
             sampling.sample(trial, model.dimensions.vocab_size, dtype)

@@ -9,10 +9,9 @@ from torch import Tensor
 
 from ...interface import PagedBatch
 from ..common.launch import Value, jit, launch, padded
-from ..common.pool import PER_TOKEN, shape_of
-from .softmax_tiles import attend, nothing_seen, score_factors
+from ..common.pool import PER_TOKEN, pool_arguments, shape_of
+from .softmax_tiles import attend, hidden_tiles, nothing_seen, score_factors, window_of
 from .splits import Splits, split_length, store_split
-from .window import hidden_tiles, window_of
 
 _PROGRAMS_PER_MULTIPROCESSOR = 4
 _REGISTERS = 128  # of a thread, for so many programs to fit
@@ -104,10 +103,7 @@ def decode_attention(
         qkv,
         splits.outs,
         splits.log_totals,
-        batch.kv.layers[layer],
-        batch.block_tables,
-        batch.positions,
-        batch.token_rows,
+        *pool_arguments(batch, layer),
         *score_factors(scale, soft_cap),
         fewest_tiles,
         DIMS=dims,

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...interface import PagedBatch
 from ..common.chip import Chip
 from ..common.launch import Value, ceil_div, jit, launch, padded
-from ..common.pool import PER_TOKEN, latent_offsets, latent_shape_of
+from ..common.pool import PER_TOKEN, latent_offsets, latent_shape_of, pool_arguments
 from .ragged import count_tiles, find_tile
 from .softmax_tiles import LOG2_E, load_heads, nothing_seen
 from .splits import Splits, split_length, store_split
@@ -157,8 +157,7 @@ def latent_attention(
     """The keys of the first `num_decodes` sequences are split."""
     out = absorbed.new_empty(absorbed.shape)
     shape = latent_shape_of(queries, num_heads, absorbed.shape[1] // num_heads, batch)
-    tables = (batch.block_tables, batch.positions, batch.token_rows)
-    common = (absorbed, queries, batch.kv.layers[layer], *tables, scale * LOG2_E)
+    common = (absorbed, queries, *pool_arguments(batch, layer), scale * LOG2_E)
     if num_decodes:
         tiles = _choose_tiles(padded(num_heads, 16), absorbed.element_size(), chip)
         num_runs = num_decodes * ceil_div(num_heads, tiles["ROWS"])

@@ -8,9 +8,8 @@ from torch import Tensor
 
 from ...interface import PagedBatch
 from ..common.launch import Value, jit, launch, padded
-from ..common.pool import PER_TOKEN, shape_of
-from .softmax_tiles import attend, nothing_seen, score_factors
-from .window import hidden_end, window_of
+from ..common.pool import PER_TOKEN, pool_arguments, shape_of
+from .softmax_tiles import attend, hidden_end, nothing_seen, score_factors, window_of
 
 
 @jit
@@ -150,10 +149,7 @@ def ragged_attention(
         (num_tiles * shape["NUM_KV_HEADS"],),
         qkv,
         out,
-        batch.kv.layers[layer],
-        batch.block_tables,
-        batch.positions,
-        batch.token_rows,
+        *pool_arguments(batch, layer),
         batch.query_starts,
         first_sequence,
         num_sequences,

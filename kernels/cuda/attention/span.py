@@ -71,13 +71,13 @@ def _span_attention(
 def span_attention(
     queries: Tensor, spans: KeySpans, batch: PagedBatch, layer: int, scale: float
 ) -> Tensor:
-    group, shape = batch.kv.group, shape_of(queries, batch)
+    spec, shape = batch.kv.spec, shape_of(queries, batch)
     del shape["NUM_HEADS"]
-    out = queries.new_empty(len(queries), group.spec.num_kv_heads * group.spec.head_size)
-    dims = padded(group.spec.head_size, 16)
+    out = queries.new_empty(len(queries), spec.num_kv_heads * spec.head_size)
+    dims = padded(spec.head_size, 16)
     launch(
         _span_attention,
-        (len(queries), group.spec.num_kv_heads),
+        (len(queries), spec.num_kv_heads),
         queries,
         out,
         batch.kv.layers[layer],

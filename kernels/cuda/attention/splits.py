@@ -11,7 +11,7 @@ from torch import Tensor
 from ...interface import PagedBatch
 from ..common.launch import Value, jit, launch, padded
 from ..common.pool import PER_TOKEN
-from .window import hidden_tiles, window_of
+from .softmax_tiles import hidden_tiles, window_of
 
 _FEWEST_SPLITS = 4  # for one long sequence among many short ones
 _MOST_SPLITS = 32

@@ -88,8 +88,8 @@ def add_norm(
     residual: Tensor,
     weight: Tensor,
     eps: float,
-    offset: float,
-    bias: Tensor | None,
+    offset: float = 0.0,
+    bias: Tensor | None = None,
 ) -> Tensor:
     """The result has the weight's dtype."""
     num_rows, width = residual.shape
@@ -121,7 +121,7 @@ def _rescale(x: Value, factor: Value, soft_cap: Value, width: Value) -> None:
     tl.store(at, scaled, inside)
 
 
-def rescale(x: Tensor, factor: float, soft_cap: float) -> None:
+def rescale(x: Tensor, factor: float = 1.0, soft_cap: float = 0.0) -> None:
     launch(_rescale, tiles_of(x), x, float(factor), float(soft_cap), x.shape[1])
 
 

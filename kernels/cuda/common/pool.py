@@ -4,29 +4,34 @@ import triton.language as tl
 from torch import Tensor
 
 from ...interface import PagedBatch, num_query_heads
-from ...paged_kv import CacheGroup
+from ...paged_kv import CacheSpec
 from .launch import Value, jit, padded
 
 # Under attention DP these start anywhere, and each alignment would be compiled on its own.
 PER_TOKEN = ["positions", "rotations", "token_rows"]
 
 
-def half_stride(group: CacheGroup) -> int:
+def half_stride(spec: CacheSpec) -> int:
     """The elements from a head's keys to its values in one block, with any scales between."""
-    return group.spec.head_bytes // group.spec.dtype.itemsize // group.spec.kv_factor
+    return spec.head_bytes // spec.dtype.itemsize // spec.kv_factor
+
+
+def pool_arguments(batch: PagedBatch, layer: int) -> tuple[Tensor, ...]:
+    """A kernel's `layer`, `block_tables`, `positions` and `token_rows`."""
+    return batch.kv.layers[layer], batch.block_tables, batch.positions, batch.token_rows
 
 
 def shape_of(qkv: Tensor, batch: PagedBatch) -> dict[str, int]:
     """The constants that kernels over the pool are compiled for."""
-    group = batch.kv.group
+    group, spec = batch.kv.group, batch.kv.spec
     return {
         "NUM_HEADS": num_query_heads(qkv, batch),
-        "NUM_KV_HEADS": group.spec.num_kv_heads,
-        "HEAD_SIZE": group.spec.head_size,
+        "NUM_KV_HEADS": spec.num_kv_heads,
+        "HEAD_SIZE": spec.head_size,
         "TOKENS_PER_BLOCK": group.tokens_per_block,
-        "HALF_STRIDE": half_stride(group),
-        "HEAD_STRIDE": half_stride(group) * 2 * group.num_layers,
-        "BLOCK_STRIDE": group.block_size_bytes // group.spec.dtype.itemsize,
+        "HALF_STRIDE": half_stride(spec),
+        "HEAD_STRIDE": half_stride(spec) * 2 * group.num_layers,
+        "BLOCK_STRIDE": group.block_size_bytes // spec.dtype.itemsize,
         "TABLE_STRIDE": batch.block_tables.stride(0),
     }
 
@@ -35,17 +40,17 @@ def latent_shape_of(
     queries: Tensor, num_heads: int, rank: int, batch: PagedBatch
 ) -> dict[str, int]:
     """The same for a pool of latents, each a body of `rank` elements and a rotated tail."""
-    group = batch.kv.group
+    group, spec = batch.kv.group, batch.kv.spec
     return {
         "NUM_HEADS": num_heads,
         "QUERY_SIZE": queries.shape[1] // num_heads,
         "RANK": rank,
-        "TAIL": group.spec.head_size - rank,
+        "TAIL": spec.head_size - rank,
         "TOKENS_PER_BLOCK": group.tokens_per_block,
-        "BLOCK_STRIDE": group.block_size_bytes // group.spec.dtype.itemsize,
+        "BLOCK_STRIDE": group.block_size_bytes // spec.dtype.itemsize,
         "TABLE_STRIDE": batch.block_tables.stride(0),
         "RANK_TILE": padded(rank, 16),
-        "TAIL_TILE": padded(group.spec.head_size - rank, 16),
+        "TAIL_TILE": padded(spec.head_size - rank, 16),
     }
 
 

@@ -71,15 +71,11 @@ def _expand(
     tokens, is_own, entry, rank = _own_piece(token_slots, table, site, num_tokens)
     if rank > 0:
         place = table + entry * _WORDS
-        up, first = (
-            memory + tl.multiple_of(tl.load(place + _UP), _UNIT),
-            tl.load(place + _FIRST_OUTPUT),
-        )
+        up = memory + tl.multiple_of(tl.load(place + _UP), _UNIT)
+        first = tl.load(place + _FIRST_OUTPUT)
         num_outputs = tl.load(place + _NUM_OUTPUTS).to(tl.int32)
-        rows, stride = (
-            (tokens * _PARTS + tl.program_id(1) % _PARTS) * max_rank,
-            _padded(num_outputs),
-        )
+        rows = (tokens * _PARTS + tl.program_id(1) % _PARTS) * max_rank
+        stride = _padded(num_outputs)
         for start in range(tl.program_id(2) * _WIDTH, num_outputs, tl.num_programs(2) * _WIDTH):
             columns, sums = start + tl.arange(0, _WIDTH), tl.zeros((_TOKENS, _WIDTH), tl.float32)
             for first_rank in range(0, rank, _RANKS):

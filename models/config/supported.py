@@ -1,10 +1,18 @@
-"""What config.json alone says against running a model on transformers' code. Imports no torch."""
+"""Refusing a model by its config.json alone, before any weights are downloaded."""
 
 from typing import Any
 
 from ...core.utils.errors import SetupError
+from .families import FAMILIES
+from .packing import read_packing
 
 _CAUSAL_ENDINGS = ("ForCausalLM", "LMHeadModel")
+_NATIVE_ENDINGS = (
+    "ForCausalLM",
+    "GPT2LMHeadModel",
+    "ForConditionalGeneration",
+    "T5WithLMHeadModel",
+)
 _LAYER_LISTS = ("layer_types", "layers_block_type", "block_types")
 _STATEFUL_LAYERS = {
     *("conv", "hybrid", "hybrid_sliding", "linear_attention", "mamba", "recurrent"),
@@ -19,21 +27,33 @@ def does_not_fit(model: str, reason: str) -> SetupError:
     )
 
 
-def check_hostable(model: str, config_json: dict[str, Any]) -> None:
-    """This only spares a download. What passes is still tried out when it is loaded."""
+def check_supported(model: str, config_json: dict[str, Any]) -> None:
+    """A model of no native family that passes is still tried out when it is loaded."""
     model_type = str(config_json.get("model_type"))
     architecture = str((config_json.get("architectures") or [""])[0])
-    if config_json.get("is_encoder_decoder"):
+    family = FAMILIES.get(model_type)
+    if not family and config_json.get("is_encoder_decoder"):
         raise does_not_fit(model, "it is an encoder-decoder, of which T5 and Whisper are served")
-    if architecture and not architecture.endswith(_CAUSAL_ENDINGS):
+    if architecture and not architecture.endswith(_NATIVE_ENDINGS if family else _CAUSAL_ENDINGS):
         raise SetupError(
             f"{model} has an unsupported architecture, {architecture}. "
             "Only causal language models are served."
         )
+    if not family:
+        _check_transformers_backend(model, model_type, config_json)
+    elif read_packing(model, config_json) and not family.can_be_quantized:
+        raise SetupError(
+            f"{model} is quantized (quantization_config), which {family.name} cannot be."
+        )
+
+
+def _check_transformers_backend(model: str, model_type: str, config_json: dict[str, Any]) -> None:
+    from transformers.models.auto.auto_mappings import CONFIG_MAPPING_NAMES  # it takes a second
+
     if config_json.get("quantization_config"):
         raise does_not_fit(model, "it is quantized (quantization_config)")
     check_layer_types(model, config_json)
-    if not _is_known(model_type):
+    if model_type not in CONFIG_MAPPING_NAMES:
         reason = f"the installed transformers does not know its model_type, {model_type}"
         if config_json.get("auto_map"):
             reason += ", and a checkpoint's own code (auto_map) is never run"
@@ -45,9 +65,3 @@ def check_layer_types(model: str, config: dict[str, Any]) -> None:
         kinds = config.get(key)
         if isinstance(kinds, list) and (found := _STATEFUL_LAYERS.intersection(map(str, kinds))):
             raise does_not_fit(model, f"its {min(found)} layers keep state other than KV")
-
-
-def _is_known(model_type: str) -> bool:
-    from transformers.models.auto.auto_mappings import CONFIG_MAPPING_NAMES  # it takes a second
-
-    return model_type in CONFIG_MAPPING_NAMES

@@ -1,0 +1,56 @@
+"""Llama and its close relatives: Mistral, Mixtral, Phi-3 and Idefics3 (SmolVLM)."""
+
+from dataclasses import replace
+
+from ..decoder_config import DecoderConfig, Experts, Names
+from ..hf_config import (
+    Family,
+    HfConfig,
+    expect,
+    like_llama,
+    read_biases,
+    read_rope,
+    read_windows,
+)
+
+_PHI3 = Names(qkv=("self_attn.qkv_proj",), gate_up=("gate_up_proj",))
+_MIXTRAL = Names(mlp="block_sparse_moe", gate_up=("w1", "w3"), down="w2")
+
+
+def _llama(hf: HfConfig) -> DecoderConfig:
+    return like_llama(hf, **read_biases(hf), has_mlp_bias=hf.mlp_bias)
+
+
+def _mistral(hf: HfConfig) -> DecoderConfig:
+    return like_llama(hf, windows=read_windows(hf, may_differ=False))
+
+
+def _mixtral(hf: HfConfig) -> DecoderConfig:
+    layers = tuple(range(hf.num_hidden_layers))
+    experts = Experts(layers, hf.num_local_experts, hf.intermediate_size, hf.num_experts_per_tok)
+    return replace(_mistral(hf), experts=experts, names=_MIXTRAL)
+
+
+def _phi3(hf: HfConfig) -> DecoderConfig:
+    rope = read_rope(hf, hf.rope_parameters, may_be_partial=True)
+    return like_llama(hf, rope=rope, windows=read_windows(hf, may_differ=False), names=_PHI3)
+
+
+def _idefics3(hf: HfConfig) -> DecoderConfig:
+    """The language model behind the vision tower."""
+    expect(hf.text_config, "model_type", "llama")
+    return replace(
+        _llama(hf.text_config),
+        ties_embeddings=hf.tie_word_embeddings,
+        names=Names(prefixes=(("model.text_model.", "model."),)),
+        encoder_weights=("model.vision_model.", "model.connector."),
+    )
+
+
+FAMILIES = {
+    "llama": Family(_llama),
+    "mistral": Family(_mistral),
+    "mixtral": Family(_mixtral),
+    "phi3": Family(_phi3),
+    "idefics3": Family(_idefics3),
+}

@@ -1,0 +1,48 @@
+"""Qwen2, Qwen2-VL, and Qwen3 with and without experts."""
+
+from dataclasses import replace
+
+from ..decoder_config import DecoderConfig, Experts, Names
+from ..hf_config import (
+    Family,
+    HfConfig,
+    like_llama,
+    read_biases,
+    read_windows,
+)
+
+
+def _qwen2(hf: HfConfig) -> DecoderConfig:
+    return like_llama(hf, windows=read_windows(hf), has_qkv_bias=True)
+
+
+def _qwen2_vl(hf: HfConfig) -> DecoderConfig:
+    """The language model behind the vision tower."""
+    return replace(
+        _qwen2(hf.text_config),
+        ties_embeddings=hf.tie_word_embeddings,
+        rope_sections=tuple(hf.text_config.rope_parameters.get("mrope_section", (16, 24, 24))),
+        names=Names(prefixes=(("model.language_model.", "model."), ("model.visual.", "visual."))),
+        encoder_weights=("visual.",),
+    )
+
+
+def _qwen3(hf: HfConfig) -> DecoderConfig:
+    windows = read_windows(hf, may_differ=hf.model_type == "qwen3")
+    return like_llama(hf, **read_biases(hf), windows=windows, has_head_norm=True)
+
+
+def _qwen3_moe(hf: HfConfig) -> DecoderConfig:
+    every_few = range(hf.decoder_sparse_step - 1, hf.num_hidden_layers, hf.decoder_sparse_step)
+    layers = tuple(index for index in every_few if index not in hf.mlp_only_layers)
+    sizes = hf.num_experts, hf.moe_intermediate_size, hf.num_experts_per_tok
+    experts = Experts(layers, *sizes, normalizes=hf.norm_topk_prob)
+    return replace(_qwen3(hf), experts=experts if layers and hf.num_experts else None)
+
+
+FAMILIES = {
+    "qwen2": Family(_qwen2),
+    "qwen2_vl": Family(_qwen2_vl),
+    "qwen3": Family(_qwen3),
+    "qwen3_moe": Family(_qwen3_moe),
+}

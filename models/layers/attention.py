@@ -1,0 +1,83 @@
+"""The attention layers: self-attention, cross-attention and latent attention (MLA)."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ...kernels.interface import (
+    HeadNorm,
+    Kernels,
+    LatentRotary,
+    Linear,
+    LinearStack,
+    PagedBatch,
+)
+from .common import Norm, Projection, Step
+
+
+@dataclass(frozen=True)
+class Attention:
+    qkv: Projection
+    head_norm: HeadNorm | None
+    output: Projection
+    angles: Tensor
+    scale: float
+    soft_cap: float = 0.0
+
+    def __call__(self, kernels: Kernels, x: Tensor, step: Step) -> Tensor:
+        qkv = self.qkv(kernels, x, step)
+        inputs, cache = step.inputs, (step.batch, step.cache_layer)
+        angles = self.angles if inputs.angles is None else inputs.angles
+        kernels.rotary_cache_write(qkv, angles, self.head_norm, *cache)
+        if inputs.spans is None:
+            mixed = kernels.attention(qkv, *cache, self.scale, self.soft_cap)
+        else:
+            mixed = kernels.span_attention(qkv, inputs.spans[0], *cache, self.scale)
+        return self.output(kernels, mixed, step)
+
+
+@dataclass(frozen=True)
+class CrossAttention:
+    """Its keys and values lie where the layer's own would, at the encoder's positions."""
+
+    norm: Norm
+    query: Linear
+    key_value: Linear
+    output: Linear
+    scale: float
+
+    def store(self, kernels: Kernels, encoded: Tensor, batch: PagedBatch, layer: int) -> None:
+        no_angles = encoded.new_empty(0, 0)
+        keys_and_values = kernels.linear(encoded, self.key_value)
+        kernels.rotary_cache_write(keys_and_values, no_angles, None, batch, layer)
+
+    def __call__(self, kernels: Kernels, x: Tensor, step: Step) -> Tensor:
+        assert step.inputs.spans is not None
+        queries, cache = kernels.linear(x, self.query), (step.batch, step.cache_layer)
+        mixed = kernels.span_attention(queries, step.inputs.spans[1], *cache, self.scale)
+        return kernels.linear(mixed, self.output)
+
+
+@dataclass(frozen=True)
+class LatentAttention:
+    """No key or value is ever made. The matrices that would make them go to queries and outputs."""
+
+    query_down: tuple[Linear, Norm] | None
+    query: Linear
+    latent: Linear
+    rotary: LatentRotary
+    keys: LinearStack  # transposed
+    values: LinearStack
+    output: Linear
+    scale: float
+
+    def __call__(self, kernels: Kernels, x: Tensor, step: Step) -> Tensor:
+        latents, cache = kernels.linear(x, self.latent), (step.batch, step.cache_layer)
+        if self.query_down is not None:
+            down, norm = self.query_down
+            x = norm(kernels, kernels.linear(x, down))
+        queries = kernels.linear(x, self.query)
+        kernels.latent_cache_write(queries, latents, self.rotary, *cache)
+        absorbed, num_heads = kernels.linear_by_head(queries, self.keys), self.rotary.num_heads
+        mixed = kernels.latent_attention(absorbed, queries, num_heads, *cache, self.scale)
+        return kernels.linear(kernels.linear_by_head(mixed, self.values), self.output)
