@@ -49,8 +49,8 @@ class FleetServicer(object):
     """
 
     def Sync(self, request, context):
-        """The worker follows whatever is later than its `WorkerInfo.fleet_state`, and carries it on.
-        It does not fetch weights.
+        """The worker applies whatever is later than its `WorkerInfo.fleet_state`, and stores it for other
+        routers. It does not fetch weights.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class KvTransferStub(object):
-    """Served by the worker that owns leased KV, and called by the worker that reads it.
+    """Served by the source worker, which owns leased KV, and called by the destination worker, which
+    reads it.
     """
 
     def __init__(self, channel):
@@ -58,11 +59,12 @@ class KvTransferStub(object):
 
 
 class KvTransferServicer(object):
-    """Served by the worker that owns leased KV, and called by the worker that reads it.
+    """Served by the source worker, which owns leased KV, and called by the destination worker, which
+    reads it.
     """
 
     def Connect(self, request_iterator, context):
-        """Sets up one-sided reads of the owner's pool, after a probe has shown that they are one-sided.
+        """Sets up one-sided reads of the source's pool, after a probe has shown that they are one-sided.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -122,7 +124,8 @@ def add_KvTransferServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class KvTransfer(object):
-    """Served by the worker that owns leased KV, and called by the worker that reads it.
+    """Served by the source worker, which owns leased KV, and called by the destination worker, which
+    reads it.
     """
 
     @staticmethod
