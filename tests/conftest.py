@@ -71,8 +71,8 @@ def real_tokenizer():
 
 @pytest.fixture(scope="session")
 def running_real_fleet():
-    """What `make run` starts."""
-    with Router("up") as fleet:
+    """What `make run` starts, and started in the same way."""
+    with Router("up", forks=False) as fleet:
         yield fleet.ready()
 
 

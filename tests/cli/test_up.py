@@ -41,7 +41,7 @@ def test_how_many_workers_are_started(asked, counts):
 
 def test_up_restarts_a_dead_worker_and_leaves_none_behind_when_killed(tiny_model, oracle):
     request = make_request(tiny.random_prompt(70, seed=0), 10)
-    with Router("up", tiny_model) as fleet:
+    with Router("up", tiny_model, forks=False) as fleet:
         assert fleet.ready().generate(request).perf_metrics.transport == TRANSPORT
         (old,) = fleet.workers("context")
         os.kill(old["pid"], signal.SIGKILL)
@@ -61,7 +61,8 @@ def test_up_restarts_a_dead_worker_and_leaves_none_behind_when_killed(tiny_model
 def test_a_model_with_no_tokenizer_is_served_in_token_ids_until_ctrl_c(tmp_path):
     tiny.write_model(tmp_path / "a: b #c", "qwen3", head_dim=16)
     (tmp_path / "a: b #c" / "generation_config.json").write_text(json.dumps({"top_k": 1}))
-    with Router("up", tmp_path / "a: b #c", "--mixed", 1, "--kernels", "reference") as fleet:
+    flags = "--mixed", 1, "--kernels", "reference"
+    with Router("up", tmp_path / "a: b #c", *flags, forks=False) as fleet:
         assert [worker["kernels"] for worker in fleet.ready().workers()] == ["reference"]
         greedy = fleet.complete(prompt=[1, 2, 3])["choices"]
         assert fleet.complete(prompt=[1, 2, 3], temperature=None)["choices"] == greedy  # top_k is 1
@@ -115,7 +116,7 @@ def test_a_port_in_use_gives_one_message(tiny_model):
 
 def test_fleets_with_different_models_give_one_message(tiny_model, tmp_path):
     other = ["--set", f"generation_servers.model={tiny.write_model(tmp_path, seed=1)}"]
-    run = run_command("up", tiny_model, "--dtype", "float32", *other, *FREE_PORTS)
+    run = run_command("up", tiny_model, "--dtype", "float32", *other, *FREE_PORTS, forks=False)
     run.stderr = "\n".join(line for line in run.stderr.splitlines() if "No tokenizer" not in line)
     assert_fails_with_one_message(run, "have different models")
 

@@ -45,16 +45,20 @@ def concurrently(function, items):
         return list(pool.map(function, items))
 
 
-def run_command(*arguments, stdin="", env=None, timeout_s=180):
-    return subprocess.run(
-        [SPLITSERVE, *map(str, arguments)],
-        input=stdin,
-        capture_output=True,
-        text=True,
-        env=os.environ | (env or {}),
-        timeout=timeout_s,
-        check=False,
-    )
+def run_command(*arguments, stdin="", env=None, timeout_s=180, forks=True):
+    command, env = [SPLITSERVE, *map(str, arguments)], os.environ | (env or {})
+    if stdin or not (forks and forking.can_start(command[1])):
+        options = {"input": stdin, "capture_output": True, "text": True, "timeout": timeout_s}
+        return subprocess.run(command, env=env, check=False, **options)
+    with tempfile.TemporaryDirectory() as folder:
+        out, err = Path(folder, "stdout"), Path(folder, "stderr")
+        with out.open("a") as stdout, err.open("a") as stderr:
+            process = forking.start(command, env, Path.cwd(), stdout, stderr)
+        try:
+            status = process.wait(timeout_s)
+        finally:
+            process.kill()
+        return subprocess.CompletedProcess(command, status, out.read_text(), err.read_text())
 
 
 def make_request(token_ids, max_tokens, **fields):
@@ -87,24 +91,24 @@ def _copy(request, **fields):
     return merged
 
 
-def _start(command, env, cwd, log):
-    if command[0] == SPLITSERVE and sys.platform == "linux":
-        return forking.start(command, env, cwd, log)
+def _start(command, env, cwd, log, forks):
+    if forks and command[0] == SPLITSERVE and forking.can_start(command[1]):
+        return forking.start(command, env, cwd, log, log)
     return subprocess.Popen(command, stdout=log, stderr=subprocess.STDOUT, env=env, cwd=cwd)
 
 
 class Server:
-    """A running command, with a gRPC port."""
+    """A running command, with a gRPC port. forking.py says when to pass `forks=False`."""
 
     num_killed_workers = 0  # by the test. Any other restart is a crash.
 
-    def __init__(self, arguments, grpc_port, env=None, command=SPLITSERVE, site=None):
+    def __init__(self, arguments, grpc_port, env=None, command=SPLITSERVE, site=None, forks=True):
         self.address = f"{site.host if site else HOST}:{grpc_port}"
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
         command = [*(site.launcher if site else ()), command, *map(str, arguments)]
         with self._log.open("w") as log:
-            self.process = _start(command, os.environ | (env or {}), self._folder.name, log)
+            self.process = _start(command, os.environ | (env or {}), self._folder.name, log, forks)
         options = [("grpc.use_local_subchannel_pool", 1), ("grpc.max_reconnect_backoff_ms", 200)]
         self.channel = grpc.insecure_channel(self.address, options)
         self.inference = InferenceStub(self.channel)

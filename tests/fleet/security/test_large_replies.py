@@ -43,7 +43,7 @@ def wide_model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def running(wide_model):
-    with Router("up", wide_model, env=KEYS) as router:
+    with Router("up", wide_model, env=KEYS, forks=False) as router:
         yield router.using("key-b").ready()
 
 
@@ -178,7 +178,7 @@ def test_unread_streams_of_logits_cost_a_few_megabytes_each(fleet):
 
 @pytest.mark.release
 def test_a_mixed_worker_is_not_taken_for_frozen_under_128_unread_streams(wide_model):
-    with Router("up", wide_model, "--mixed", 1, env=KEYS) as router:
+    with Router("up", wide_model, "--mixed", 1, env=KEYS, forks=False) as router:
         fleet = router.using("key-b").ready()
         with unharmed(fleet), unread(fleet, [LOGITS_STREAM] * 128) as responses:
             assert set(statuses_of(responses)) <= {200, 429}

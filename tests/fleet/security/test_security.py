@@ -51,7 +51,7 @@ def fleet(tiny_model, with_plugins, tmp_path_factory):
     (folder / "fleet.yaml").write_text(json.dumps(config))
     env = {"SPLITSERVE_API_KEY_FILE": str(folder / "keys"), "SPLITSERVE_ADMIN_KEY": ADMIN}
     env |= {"SPLITSERVE_CLUSTER_KEY": CLUSTER} | with_plugins
-    with Router("up", tiny_model, "-c", folder / "fleet.yaml", env=env) as router:
+    with Router("up", tiny_model, "-c", folder / "fleet.yaml", env=env, forks=False) as router:
         router.wait_for_log("splitserve is ready")
         fleet = SimpleNamespace(router=router, front=front, cluster=cluster, folder=folder)
         fleet.url = router.url.replace("http", "https")
@@ -289,7 +289,8 @@ def test_with_no_key_no_other_site_can_read_a_workers_metrics(tiny_fleet):
 
 
 def test_up_with_an_api_key_leaves_no_worker_or_admin_call_open(tiny_model):
-    with Router("up", tiny_model, "--mixed", 1, env={"SPLITSERVE_API_KEY": API}) as router:
+    env = {"SPLITSERVE_API_KEY": API}
+    with Router("up", tiny_model, "--mixed", 1, env=env, forks=False) as router:
         router.wait_for_log("splitserve is ready")
         (worker,) = call(router, "/cluster_info", API)[1]["current_workers"]["mixed_servers"]
         with Client(worker["address"]) as client, pytest.raises(RequestError, match="cluster key"):
