@@ -1,9 +1,8 @@
-"""The two phases driven by hand, on workers with small pools and short leases."""
+"""The two phases driven by hand, on workers with small pools. Leases expire on a virtual clock."""
 
 import queue
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import grpc
@@ -20,6 +19,7 @@ from fleets import (
     wait_until,
 )
 from grpc_health.v1 import health_pb2, health_pb2_grpc
+from lease_clock import LeaseClock
 from tiny import random_prompt
 
 from splitserve.core.utils.hashing import hash_prompt
@@ -27,26 +27,32 @@ from splitserve.v1 import inference_pb2 as pb
 from splitserve.v1 import kv_transfer_pb2 as kv
 from splitserve.v1.kv_transfer_pb2_grpc import KvTransferStub
 
-LEASE_S = 2
+LEASE_S = 0.25  # on the virtual clock. Heartbeats come every third of it, in real time.
 POOL = "kv_cache_config.max_tokens=512"
 
 
 def timeout(seconds):
-    return f"cache_transceiver_config.kv_transfer_timeout_ms={seconds * 1000}"
+    return f"cache_transceiver_config.kv_transfer_timeout_ms={seconds * 1000:.0f}"
 
 
 @pytest.fixture(scope="module")
-def pair(tiny_model):
+def clock(tmp_path_factory):
+    return LeaseClock(tmp_path_factory.mktemp("clock"))
+
+
+@pytest.fixture(scope="module")
+def pair(tiny_model, clock):
     with (
-        Worker("context", tiny_model, POOL, timeout(LEASE_S)) as context,
+        Worker("context", tiny_model, POOL, timeout(LEASE_S), env=clock.environment()) as context,
         Worker("generation", tiny_model, POOL, timeout(5), "freeze_timeout_s=60") as generation,
     ):
         yield context.ready(), generation.ready()
 
 
 @pytest.fixture
-def context(pair):
+def context(pair, clock):
     yield pair[0]
+    clock.advance(LEASE_S)
     pair[0].wait_until_clean()
 
 
@@ -118,14 +124,18 @@ def test_the_params_describe_the_owner_and_its_cache(context):
     assert (state.seed, state.prompt_hash) == (1, hash_prompt(request.input_token_ids))
 
 
-def test_a_lease_that_nobody_pulls_ends_on_the_clock(context):
+def test_a_lease_that_nobody_pulls_ends_on_the_clock(context, clock):
     hand_off(context, seed=2)
     assert context.load.blocks.leased == 4
+    clock.advance(LEASE_S)
     context.wait_until_clean()
 
 
-def test_params_used_after_expiry_and_reuse_of_the_pool_are_recomputed(context, generation, oracle):
+def test_params_used_after_expiry_and_reuse_of_the_pool_are_recomputed(
+    context, generation, oracle, clock
+):
     request, rest = hand_off(context, seed=3)
+    clock.advance(LEASE_S)
     context.wait_until_clean()
     context.generate(make_request(random_prompt(510, seed=4), 1))  # overwrites every block
     num_recomputes = generation.load.num_recomputes
@@ -199,14 +209,18 @@ def test_a_frozen_owner_holds_up_only_its_own_request_until_the_deadline(
     assert generation.generate(hand_off(context, seed=11)[1]).perf_metrics.transport == TRANSPORT
 
 
-def test_heartbeats_hold_a_lease_while_the_reader_waits_for_room(context, generation, oracle):
+def test_heartbeats_hold_a_lease_while_the_reader_waits_for_room(
+    context, generation, oracle, clock
+):
     filler = make_request(random_prompt(500, seed=12), 2)
     filler = generation_only(filler, generation.generate(context_only(filler)).context_phase_params)
     claim, outbox = open_claim(generation, state_of(filler))  # or it would give way
     next(claim)
     request, rest = hand_off(context, seed=13)
     call = generation.inference.Generate(rest)
-    time.sleep(1.25 * LEASE_S)
+    for _ in range(5):
+        clock.advance(LEASE_S / 2)
+        wait_until(lambda: clock.last_renewal() == clock.time())
     assert (generation.load.num_waiting, context.load.blocks.leased) == (1, 4)
     outbox.put(None)  # which lets the filler's lease go
     (response,) = call
@@ -214,7 +228,7 @@ def test_heartbeats_hold_a_lease_while_the_reader_waits_for_room(context, genera
     assert answer(response.result) == answer(oracle.generate(request))
 
 
-def test_a_claim_reads_only_its_own_blocks_and_is_not_confirmed_after_expiry(context):
+def test_a_claim_reads_only_its_own_blocks_and_is_not_confirmed_after_expiry(context, clock):
     state, stub = state_of(hand_off(context, seed=14)[1]), KvTransferStub(context.channel)
 
     def read(block_id):
@@ -228,7 +242,8 @@ def test_a_claim_reads_only_its_own_blocks_and_is_not_confirmed_after_expiry(con
     stranger = min(set(range(16)) - set(leased))
     assert_refused(lambda: read(stranger), grpc.StatusCode.INVALID_ARGUMENT, "not leased")
 
-    context.wait_until_clean()  # no heartbeats
+    clock.advance(LEASE_S)  # with no heartbeats
+    context.wait_until_clean()
     assert_refused(lambda: read(leased[0]), grpc.StatusCode.NOT_FOUND, "expired")
     outbox.put(kv.ClaimRequest(done=kv.ClaimDone()))
     outbox.put(None)
