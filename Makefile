@@ -17,17 +17,18 @@ run: .venv/installed
 # tests/support/tiers.py says what each tier holds. ARGS chooses tests by itself, and runs them in turn.
 TIERS := unit or integration or e2e
 FOR_TESTS := .venv/installed-dev $(OLDEST_TRITON)/installed
-# Tests often wait, so it takes three processes to fill two cores.
-IN_PARALLEL := $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
-# These count on two-second leases, so no other test runs beside them.
-ALONE := tests/fleet/kv_cache/test_hand_off.py
+# Tests of fleets wait for timeouts and signals, so it takes three processes to fill two cores.
+IN_PARALLEL := $(BIN)/pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder
+
+# Of all the installed Python, compile only what is imported, and that only once.
+unexport PYTHONDONTWRITEBYTECODE
+test test-system test-release: export PIP_COMPILE = 0
 
 test: $(FOR_TESTS)
 ifdef ARGS
 	$(BIN)/pytest -m "not release" $(ARGS)
 else
-	$(BIN)/pytest $(ALONE)
-	$(IN_PARALLEL) --ignore $(ALONE) -m "$(TIERS)"
+	$(IN_PARALLEL) -m "$(TIERS)"
 endif
 
 test-system test-release: test-%: $(FOR_TESTS)

@@ -32,19 +32,6 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-SLOW_FILES = {
-    f"test_{name}.py"
-    for name in """
-        big_models families faults layouts packaging real_encoders real_model up
-        """.split()  # noqa: SIM905
-}
-
-
-def pytest_collection_modifyitems(config, items):
-    """In a parallel run slow files go first, so that no process is left with them at the end."""
-    if hasattr(config, "workerinput"):
-        items.sort(key=lambda item: item.path.name not in SLOW_FILES)
-
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):

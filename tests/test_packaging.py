@@ -13,6 +13,8 @@ from pathlib import Path
 import pytest
 from fleets import TRANSPORT, Router
 
+pytestmark = pytest.mark.requires("git")
+
 ROOT = Path(__file__).parents[1]
 
 

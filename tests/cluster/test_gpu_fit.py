@@ -23,7 +23,6 @@ from splitserve.loadtest.fleet_spec import parse_fleet
 
 GB = 10**9
 SPLIT = ["context_servers.num_instances=1", "generation_servers.num_instances=1"]
-needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="CUDA is for Linux only")
 
 
 @pytest.fixture
@@ -149,7 +148,7 @@ def driver(tmp_path_factory):
     return stub_driver.build_driver(tmp_path_factory.mktemp("driver"), (80 * GB, 24 * GB))
 
 
-@needs_linux
+@pytest.mark.platform("linux")
 @pytest.mark.parametrize(
     ("cuda", "variables", "is_usable"),
     [
@@ -171,7 +170,7 @@ def test_the_driver_gives_each_cards_memory(driver, tmp_path, cuda, variables, i
     assert found == [["0", 80 * GB, is_usable], ["1", 24 * GB, is_usable]]
 
 
-@needs_linux
+@pytest.mark.platform("linux")
 def test_up_refuses_at_once(driver, model):
     flags = ["--context", 1, "--generation", 1, "--device", "cuda", "--port", 0, "--grpc-port", 0]
     run = run_command("up", "--set", model(60), *flags, env=driver)

@@ -79,7 +79,7 @@ def test_a_cpu_worker_takes_no_share():
     assert place([]) == [(None, 1), (None, 1)]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="CUDA is for Linux only")
+@pytest.mark.platform("linux")
 @pytest.mark.parametrize(("variable", "names"), [(None, "0 1"), ("GPU-a, 3,-1,5", "GPU-a 3")])
 def test_gpus_are_counted_by_the_driver(tmp_path, variable, names):
     source = "int cuInit(int f) { return 0; } int cuDeviceGetCount(int* n) { *n = 2; return 0; }"
@@ -103,7 +103,7 @@ def test_a_worker_is_told_what_the_user_set_even_if_that_is_a_cpus_default():
     assert [s.disable_overlap_scheduler for s in told] == [False, False]
 
 
-@pytest.mark.skipif(not machine.own_cores()[1:], reason="needs two cores that can be pinned to")
+@pytest.mark.platform("two_cores")
 def test_a_real_worker_pins_one_thread_to_each_of_its_cores(tiny_fleet):
     pinned = []
     for worker in tiny_fleet.workers():

@@ -7,7 +7,6 @@ import sys
 import pytest
 import ray_nodes
 from fleets import HOST, run_command
-from namespaces import skip_unless_hosts_can_be_made
 from ports import free_port
 from rolls import check_roll, write_next_checkpoints
 from traffic import check_answers
@@ -20,16 +19,16 @@ COUNTS = {"context": 1, "generation": 1, "mixed": 0}
 
 
 @pytest.mark.release
+@pytest.mark.requires("namespaces")
 def test_a_fleet_scales_and_loses_a_node_and_no_request_fails(tiny_model, oracle, tmp_path):
-    skip_unless_hosts_can_be_made()
     file = tmp_path / "answers.json"
     subprocess.run([sys.executable, ray_nodes.__file__, tiny_model, file], check=True)
     check_answers(oracle, json.loads(file.read_text()))
 
 
 @pytest.mark.release
+@pytest.mark.requires("namespaces")
 def test_a_fleet_rolls_with_no_failed_or_mixed_answer(tiny_model, oracle, tmp_path):
-    skip_unless_hosts_can_be_made()
     (new, other), file = write_next_checkpoints(tmp_path), tmp_path / "answers.json"
     subprocess.run([sys.executable, ray_nodes.__file__, tiny_model, file, new, other], check=True)
     check_roll(oracle, new, json.loads(file.read_text()))

@@ -15,7 +15,7 @@ from splitserve.models.config.checkpoint import find_checkpoint
 from splitserve.models.config.weight_sizes import weight_bytes_by_rank
 from splitserve.models.encoders.selection import open_encoder
 
-pytest.importorskip("triton", reason="Triton is for Linux only")
+pytestmark = pytest.mark.platform("linux")  # as Triton is
 
 HALF = "dtype=float16"  # the interpreter refuses bfloat16
 

@@ -65,7 +65,7 @@ def test_a_dump_is_cut_into_files_and_stops_at_its_limit(tmp_path):
     assert (state.num_dumped, "dump_requests_max_bytes" in state.dump_problem) == (5, True)
 
 
-@pytest.mark.skipif(not os.access("/dev/full", os.W_OK), reason="needs /dev/full")
+@pytest.mark.platform("linux")
 def test_a_full_disk_turns_the_dump_off_until_it_is_asked_for_again(tmp_path, monkeypatch, caplog):
     log, real_open = dumping(tmp_path), os.open
     with monkeypatch.context() as patch:

@@ -3,7 +3,6 @@
 import asyncio
 import collections
 import contextlib
-import socket
 import time
 
 import grpc
@@ -92,11 +91,10 @@ def run(monkeypatch):
     return lambda *arguments, **options: asyncio.run(serve(*arguments, **options))
 
 
-@pytest.mark.parametrize("host", ["127.0.0.1", "::1"])
+@pytest.mark.parametrize(
+    "host", ["127.0.0.1", pytest.param("::1", marks=pytest.mark.platform("ipv6"))]
+)
 def test_connections_with_no_key_make_room_and_end_no_tenants(run, host):
-    if host == "::1" and not socket.has_dualstack_ipv6():
-        pytest.skip("this host has no IPv6")
-
     async def test(port):
         idle = port.channel("a")
         assert await call(idle, "Quick") == "OK"

@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from gpu import ON_GPU
 from on_gpu import layers, products, steps
 from on_gpu.attention import BLOCK, random_pool
 from on_gpu.card import Card
@@ -19,7 +18,7 @@ from shapes import random_model
 from splitserve.engine.spec_decode.drafter import Draft
 from splitserve.kernels.cuda.backend import TritonKernels
 
-pytestmark = pytest.mark.skipif(ON_GPU, reason="`make bench-gpu` runs it for real")
+pytestmark = pytest.mark.platform("interpreter")  # `make bench-gpu` runs it for real
 TARGETS = {
     "steps": [
         "Decode attention, 2 x 32",

@@ -13,7 +13,6 @@ from pathlib import Path
 import pytest
 import torch
 import triton
-from gpu import ON_GPU
 from packaging.version import Version
 from shapes import SHAPES
 from triton.backends.compiler import GPUTarget
@@ -63,7 +62,7 @@ each_chip = pytest.mark.parametrize(
         pytest.param(100, "locked", marks=pytest.mark.release),
     ],
 )
-pytestmark = pytest.mark.skipif(ON_GPU, reason="it needs no GPU, and `make test` runs it")
+pytestmark = pytest.mark.platform("interpreter")  # it needs no GPU, and `make test-system` runs it
 NEWER_KERNEL = """
 import compile_for_chip
 import torch

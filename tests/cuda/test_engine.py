@@ -134,7 +134,7 @@ def test_a_quantized_engine_answers_as_the_reference_does(tmp_path, kv_dtype, is
         assert run(triton_kernels(True), "cuda_graph_config=null") == answers
 
 
-@pytest.mark.skipif(not ON_GPU, reason="only a GPU has CUDA graphs")
+@pytest.mark.gpu  # only a GPU has CUDA graphs
 def test_a_graph_gives_the_bits_of_the_launches_that_it_recorded(half_model):
     model = load(half_model, triton_kernels())
 
@@ -145,7 +145,7 @@ def test_a_graph_gives_the_bits_of_the_launches_that_it_recorded(half_model):
     assert run(OVERLAP) == run("cuda_graph_config=null")
 
 
-@pytest.mark.skipif(ON_GPU, reason="about the interpreter")
+@pytest.mark.platform("interpreter")
 def test_with_no_gpu_triton_is_refused_unless_it_can_be_interpreted(tiny_model, monkeypatch):
     with pytest.raises(SetupError, match="interpreter cannot multiply bfloat16"):
         load(tiny_model, triton_kernels())

@@ -108,7 +108,7 @@ def test_a_deterministic_mixture_is_the_same_in_any_batch(kind):
 
 
 @with_unwritten_rows
-@pytest.mark.skipif(DEVICE != "cpu", reason="it watches the interpreter's loads")
+@pytest.mark.platform("interpreter")  # it watches the interpreter's loads
 def test_the_weights_of_an_expert_that_no_token_chose_are_not_read(monkeypatch):
     from triton.runtime.interpreter import interpreter_builder as builder
 

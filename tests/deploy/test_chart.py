@@ -3,7 +3,6 @@
 import contextlib
 import json
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +12,6 @@ import pytest
 import rollout
 import yaml
 from kube_api import KubeApi
-from namespaces import skip_unless_hosts_can_be_made
 from rolls import check_roll, write_next_checkpoints
 from traffic import check_answers
 
@@ -25,10 +23,7 @@ CHART = HELM / "splitserve"
 IMAGE = "--set=image.repository=splitserve"
 RULES = yaml.safe_load((HELM / "prometheus-adapter.yaml").read_text())["rules"]["custom"]
 
-pytestmark = pytest.mark.skipif(
-    not all(map(shutil.which, ("helm", "kube-apiserver", "etcd"))),
-    reason="needs conda-forge's kubernetes-helm, kubernetes-server and etcd",
-)
+pytestmark = pytest.mark.requires("helm", "kubernetes")
 
 STATE = {"persistentVolumeClaim": {"claimName": "state"}}
 LARGE = {
@@ -107,8 +102,8 @@ def test_a_large_release_is_accepted_and_asks_for_what_its_settings_need(api, tm
     assert {"llm.example", "large-router.default.svc"} <= set(settings.router.allowed_hosts)
 
 
+@pytest.mark.requires("namespaces")
 def test_the_rendered_commands_serve_through_a_rolling_update(api, tiny_model, oracle, tmp_path):
-    skip_unless_hosts_can_be_made()
     settings = {"model": str(tiny_model), "device": "cpu", "num_threads": 1}
     first = install(api, tmp_path, "tiny", {"settings": settings})
     tenants = "one tenant=ann weight=2\ntwo tenant=bob\n"
@@ -152,17 +147,17 @@ def test_a_new_checkpoint_replaces_only_workers_and_never_a_fleets_last(api, tmp
 
 
 @pytest.mark.release
+@pytest.mark.requires("namespaces")
 def test_an_upgrade_rolls_an_ipv6_fleet_with_no_failed_or_mixed_answer(
     tiny_model, oracle, tmp_path
 ):
-    skip_unless_hosts_can_be_made()
     new, other = write_next_checkpoints(tmp_path)
     command = [sys.executable, rollout.__file__, CHART, tiny_model, new, other, tmp_path / "found"]
     subprocess.run(command, check=True)
     check_roll(oracle, new, json.loads((tmp_path / "found").read_text()))
 
 
-@pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool")
+@pytest.mark.requires("prometheus")
 def test_the_autoscalers_queries_give_what_they_are_named_for(tmp_path):
     series = {
         "worker_busy_seconds_total{": "0+30x4",

@@ -42,6 +42,7 @@ def test_a_kit_is_refused_if_with_the_source_it_reaches_60_mib(tmp_path, heavy):
     assert files_in(kit) == {"run", "manifest.json", "wheels/b.whl", "rehearsal/log.txt"}
 
 
+@pytest.mark.requires("git")
 def test_git_and_docker_ignore_the_kit():
     subprocess.run(["git", "check-ignore", "--quiet", ".gpu-kit/run"], cwd=ROOT, check=True)
     assert ".gpu-kit" in (ROOT / ".dockerignore").read_text().split()

@@ -7,11 +7,10 @@ from pathlib import Path
 import pytest
 import stub_driver
 import torch
-from fleets import HAS_NIXL
 
 from splitserve.kvtransfer.backends import cuda_builds
 
-pytestmark = pytest.mark.skipif(not HAS_NIXL, reason="NIXL is for Linux only")
+pytestmark = pytest.mark.platform("linux")
 
 ROOT = Path(__file__).parents[2]
 CACHE = "UCX_MEMTYPE_CACHE"

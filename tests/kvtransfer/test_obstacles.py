@@ -4,7 +4,6 @@ import sys
 
 import pytest
 import torch
-from fleets import HAS_NIXL
 
 from splitserve.core.serving.channels import ChannelFactory
 from splitserve.core.utils.errors import SetupError
@@ -16,7 +15,7 @@ from splitserve.kvtransfer.layout.state import LocalPool
 from splitserve.kvtransfer.layout.transport import TransferError
 from splitserve.v1.kv_transfer_pb2 import KV_LAYOUT_PACKED, KV_LAYOUT_TOKEN_MAJOR
 
-pytestmark = pytest.mark.skipif(not HAS_NIXL, reason="NIXL is for Linux only")
+pytestmark = pytest.mark.platform("linux")
 
 FORM = BlockForm(KV_LAYOUT_TOKEN_MAJOR, 32)
 NO_PATH = "UCX has no one-sided path"

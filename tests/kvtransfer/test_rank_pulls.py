@@ -123,7 +123,7 @@ def test_each_rank_gets_its_heads_and_layers(backend, theirs, ours, dtype, order
     asyncio.run(pull())
 
 
-@pytest.mark.skipif(not HAS_NIXL, reason="NIXL is for Linux only")
+@pytest.mark.platform("linux")
 @pytest.mark.parametrize(
     ("owner", "last_backend", "is_staged"),
     [("gpu owner", "GRPC", True), ("gpu owner", "DEFAULT", False), ("cpu owner", "GRPC", False)],

@@ -9,7 +9,7 @@ import grpc
 import psutil
 import pytest
 import torch
-from fleets import HAS_NIXL, HOST
+from fleets import HOST
 
 from splitserve.context_server.leases import Lease, Leases
 from splitserve.context_server.transfer_service import KvTransferService
@@ -27,7 +27,7 @@ from splitserve.kvtransfer.transports import Transports
 from splitserve.v1.kv_transfer_pb2 import AgentState
 from splitserve.v1.kv_transfer_pb2_grpc import KvTransferStub, add_KvTransferServicer_to_server
 
-pytestmark = pytest.mark.skipif(not HAS_NIXL, reason="ucxx is for Linux only")
+pytestmark = pytest.mark.platform("linux")
 
 GROUP = CacheGroup(
     CacheSpec(4, 128, 128, torch.float32), range(8)

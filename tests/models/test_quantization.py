@@ -22,6 +22,7 @@ def test_no_value_moves_by_more_than_half_a_step(size, power, seed):
     assert (error <= x.abs().amax(dim=1) / 127 * 0.505).all()
 
 
+@pytest.mark.system
 def test_eight_bits_cost_the_real_model_under_two_percent_of_perplexity(real_tokenizer):
     token_ids = real_tokenizer.encode(perplexity.python_reference()[:5000])[:512]
     exact, rounded = load(DEFAULT_MODEL), load(DEFAULT_MODEL, quantization="int8")

@@ -3,8 +3,8 @@
 import os
 import shutil
 
-import pytest
 from selenium import webdriver
+from skips import CHROMIUM_NAMES
 
 _FLAGS = """
     --headless --disable-gpu --disable-quic --no-first-run --disable-background-networking
@@ -15,20 +15,13 @@ _FLAGS = """
 def start_browser():
     """With both paths given, Selenium downloads nothing and reports nothing."""
     os.environ |= {"SE_AVOID_STATS": "true", "SE_OFFLINE": "true"}
-    names = ("chromium", "chromium-browser", "google-chrome")
-    binary, driver = (
-        next(filter(None, map(shutil.which, names)), None),
-        shutil.which("chromedriver"),
-    )
-    if not (binary and driver):
-        pytest.skip("needs chromium and chromedriver: apt-get install chromium chromium-driver")
     options = webdriver.ChromeOptions()
-    options.binary_location = binary
+    options.binary_location = next(filter(None, map(shutil.which, CHROMIUM_NAMES)))
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
     no_names = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
     for flag in (*_FLAGS, no_names, *["--no-sandbox"] * (os.geteuid() == 0)):
         options.add_argument(flag)
-    return webdriver.Chrome(options, webdriver.ChromeService(driver))
+    return webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver")))
 
 
 def set_screen(browser, width, height, scheme="light", scale=1):

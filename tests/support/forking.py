@@ -24,7 +24,12 @@ import threading
 from pathlib import Path
 
 _COMMON = ("splitserve.cli.main", "uvicorn.protocols.http.httptools_impl", "uvloop")
-_ROUTER = (*_COMMON, "splitserve.cli.serve.up", "transformers.tokenization_utils_tokenizers")
+_ROUTER = (
+    *_COMMON,
+    "pydantic.v1",
+    "splitserve.cli.serve.up",
+    "transformers.tokenization_utils_tokenizers",
+)
 _WORKER = (
     *_COMMON,
     "splitserve.cli.serve.worker",

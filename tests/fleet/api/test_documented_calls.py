@@ -1,7 +1,6 @@
 """The docs' own command lines, against the default fleet."""
 
 import re
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -13,7 +12,7 @@ DOCS = Path(__file__).parents[3] / "docs"
 @pytest.mark.parametrize(
     ("page", "program", "expected"),
     [
-        (
+        pytest.param(
             "grpc-and-python.md",
             "grpcurl",
             [
@@ -27,13 +26,14 @@ DOCS = Path(__file__).parents[3] / "docs"
                 '"session_id": "s"',
                 '"num_blocks_per_cache_level"',
             ],
+            marks=pytest.mark.requires("grpcurl"),
         ),
-        ("http-api.md", "curl", ['"output_token_logprobs"']),
+        pytest.param(
+            "http-api.md", "curl", ['"output_token_logprobs"'], marks=pytest.mark.requires("curl")
+        ),
     ],
 )
 def test_they_run(real_fleet, page, program, expected):
-    if not shutil.which(program):
-        pytest.skip(f"{program} is not installed")
     script = "".join(re.findall(rf"```sh\n({program} .*?)```", (DOCS / page).read_text(), re.S))
     script = script.replace("127.0.0.1:8001", real_fleet.address)
     script = script.replace("127.0.0.1:8000", real_fleet.url)

@@ -225,10 +225,9 @@ def test_models_health_and_version(real_fleet):
     assert real_fleet.http("/version")[1] == {"version": version("splitserve")}
 
 
+@pytest.mark.platform("linux")  # which lists a process's mapped files
 def test_the_router_never_loads_torch(real_fleet):
     process = psutil.Process(real_fleet.process.pid)
-    if not hasattr(process, "memory_maps"):
-        pytest.skip("this system does not list mapped files")
     chat(real_fleet)
     assert any("tokenizers" in region.path for region in process.memory_maps())
     assert not any("libtorch" in region.path for region in process.memory_maps())

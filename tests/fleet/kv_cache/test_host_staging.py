@@ -1,21 +1,20 @@
 """Two GPU workers that stage through the host say so. Triton's interpreter plays the GPUs."""
 
 import json
-import shutil
 import subprocess
 import urllib.request
 from pathlib import Path
 
 import pytest
 import yaml
-from fleets import HAS_NIXL, Router, Worker, make_request, run_command, wait_until
+from fleets import Router, Worker, make_request, run_command, wait_until
 from prometheus_client.parser import text_string_to_metric_families
 from tiny import random_prompt
 
 from splitserve.cli.fleet_doctor import run_fleet_doctor
 from splitserve.cli.status import show_status
 
-pytestmark = pytest.mark.skipif(not HAS_NIXL, reason="NIXL and Triton are for Linux only")
+pytestmark = pytest.mark.platform("linux")
 
 ALERTS = Path(__file__).parents[3] / "deploy" / "alerts.yml"
 METRIC = "splitserve_worker_host_staged_pulls_total"
@@ -63,7 +62,7 @@ def test_the_cause_and_the_mend_reach_the_log_status_doctor_and_a_metric(tiny_mo
         wait_until(lambda: router.http("/cluster_info")[1]["host_staging"] == [])
 
 
-@pytest.mark.skipif(not shutil.which("promtool"), reason="needs Prometheus")
+@pytest.mark.requires("prometheus")
 def test_the_alert_passes_them_on_and_ends_with_the_pulls(tmp_path):
     labels = {"job": "j", "role": "generation", "address": "a:1", "cause": CAUSE, "mend": MEND}
     series = METRIC + "{" + ",".join(f"{k}={json.dumps(v)}" for k, v in labels.items()) + "}"

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 from fleets import (
-    HAS_NIXL,
     HOST,
     Router,
     Worker,
@@ -20,7 +19,7 @@ from fleets import (
 )
 from tiny import random_prompt
 
-pytestmark = pytest.mark.skipif(not HAS_NIXL, reason="NIXL is for Linux only")
+pytestmark = pytest.mark.platform("linux")
 
 
 def hiding(tmp_path_factory, *packages):

@@ -8,16 +8,15 @@ import sys
 import pytest
 import two_hosts
 from fleets import answer, make_request
-from namespaces import skip_unless_hosts_can_be_made
 
 NUM_ROUNDS = int(os.environ.get("SPLITSERVE_TEST_KILL_ROUNDS", "1"))
 
 
 @pytest.mark.timeout(600 * NUM_ROUNDS)
+@pytest.mark.requires("namespaces")
 def test_default_takes_ucxx_and_each_side_survives_the_other_dying_mid_transfer(
     tiny_model, oracle, tmp_path
 ):
-    skip_unless_hosts_can_be_made(f"tc qdisc add dev near root {' '.join(two_hosts.SLOW)}")
     file = tmp_path / "findings.json"
     command = [sys.executable, two_hosts.__file__, tiny_model, file, str(NUM_ROUNDS)]
     subprocess.run(command, check=True)

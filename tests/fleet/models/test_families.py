@@ -1,6 +1,7 @@
 """Each family through a real hand-off, against transformers in float32."""
 
 import contextlib
+import functools
 import sys
 
 import grpc
@@ -9,7 +10,7 @@ import published
 import pytest
 import tiny
 import variants
-from fleets import HOST, TRANSPORT, Server, context_only, generation_only, make_request
+from fleets import HOST, TRANSPORT, Server, Worker, context_only, generation_only, make_request
 from ports import free_port
 from prompts import LICENSE
 from tokenizers import Tokenizer
@@ -18,7 +19,7 @@ from splitserve.models.config.checkpoint import find_checkpoint
 from splitserve.v1.inference_pb2_grpc import InferenceStub
 
 GPT2 = "openai-community/gpt2"
-NAMES = [*(family for family in variants.FAMILIES if family != "gpt2"), GPT2, "awq"]
+NAMES = [*(family for family in variants.FAMILIES if family != "gpt2"), "awq"]
 ROLES = ("context", "generation")
 PROMPT_LENGTH = 4 * variants.WINDOW + 5
 NUM_NEW_TOKENS = 8
@@ -28,7 +29,6 @@ NUM_NEW_TOKENS = 8
 def folders(tmp_path_factory):
     """For each name, what we serve and what transformers reads."""
     same = {name: variants.folder_of(name) for name in NAMES if name in variants.FAMILIES}
-    same[GPT2] = find_checkpoint(GPT2).folder
     source = variants.write(tmp_path_factory.mktemp("plain"), "mixtral", intermediate_size=96)
     quantized = published.quantize(
         tiny.write_tokenizer(source), tmp_path_factory.mktemp("q"), "awq"
@@ -43,7 +43,7 @@ def generate(folders):
     def start(role):
         pairs = [each for name in NAMES for each in (folders[name][0], ports[role, name])]
         arguments = [many_workers.__file__, role, *pairs]
-        return Server(arguments, ports[role, GPT2], command=sys.executable)
+        return Server(arguments, ports[role, "awq"], command=sys.executable)
 
     def generate(role, name, request):
         with grpc.insecure_channel(f"{HOST}:{ports[role, name]}") as channel:
@@ -56,14 +56,10 @@ def generate(folders):
         yield generate
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_a_family_matches_transformers_through_a_hand_off(folders, generate, name):
-    folder, prompt = folders[name][1], tiny.random_prompt(PROMPT_LENGTH, seed=1)
-    if name == GPT2:
-        prompt = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(LICENSE).ids[300:400]
+def check_hand_off(context, generation, folder, prompt):
     request = make_request(prompt, NUM_NEW_TOKENS)
-    params = generate("context", name, context_only(request)).context_phase_params
-    result = generate("generation", name, generation_only(request, params))
+    params = context(context_only(request)).context_phase_params
+    result = generation(generation_only(request, params))
     assert result.perf_metrics.transport == TRANSPORT
 
     token_ids = list(result.output_token_ids)
@@ -71,3 +67,20 @@ def test_a_family_matches_transformers_through_a_hand_off(folders, generate, nam
     expected = logits.log_softmax(dim=-1).max(dim=-1)
     assert token_ids == expected.indices.tolist()
     assert list(result.log_probs) == pytest.approx(expected.values.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_family_matches_transformers_through_a_hand_off(folders, generate, name):
+    phases = [functools.partial(generate, role, name) for role in ROLES]
+    check_hand_off(*phases, folders[name][1], tiny.random_prompt(PROMPT_LENGTH, seed=1))
+
+
+@pytest.mark.system
+def test_the_published_gpt2_matches_transformers_through_a_hand_off():
+    folder = find_checkpoint(GPT2).folder
+    prompt = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(LICENSE).ids[300:400]
+    with (
+        Worker("context", folder, *many_workers.SETS) as context,
+        Worker("generation", folder, *many_workers.SETS) as generation,
+    ):
+        check_hand_off(context.ready().generate, generation.ready().generate, folder, prompt)

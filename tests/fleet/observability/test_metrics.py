@@ -28,11 +28,6 @@ RULES = [
     for rule in group["rules"]
 ]
 
-needs_prometheus = pytest.mark.skipif(
-    not (shutil.which("prometheus") and shutil.which("promtool")),
-    reason="needs Prometheus and promtool: `apt-get install prometheus`",
-)
-
 
 def get(url):
     with urllib.request.urlopen(url, timeout=60) as response:
@@ -73,12 +68,9 @@ def rises(fleet):
     return rise
 
 
-@pytest.fixture(scope="module", autouse=True)
+@pytest.fixture(scope="module")
 def prometheus(tiny_fleet, tmp_path_factory):
-    """On the example's own config. It starts early, since it finds its targets only after 5 s."""
-    if not shutil.which("prometheus"):
-        yield None
-        return
+    """On the example's own config."""
     folder, address = tmp_path_factory.mktemp("prometheus"), f"{HOST}:{free_port(HOST)}"
     config = (DEPLOY / "prometheus.yml").read_text().replace("15s", "500ms")
     (folder / "prometheus.yml").write_text(config.replace(":8000", f":{tiny_fleet.port}"))
@@ -189,7 +181,7 @@ def test_every_metric_is_documented(tiny_fleet):
         assert name.startswith("process_") or re.search(f"`{name}(_total)?`", page), name
 
 
-@needs_prometheus
+@pytest.mark.requires("prometheus")
 def test_promtool_takes_the_config_the_rules_and_the_metrics(tiny_fleet):
     def promtool(*arguments, **options):
         subprocess.run(["promtool", *arguments], check=True, text=True, **options)
@@ -199,7 +191,7 @@ def test_promtool_takes_the_config_the_rules_and_the_metrics(tiny_fleet):
     promtool("check", "metrics", input=get(f"{tiny_fleet.url}/metrics"))
 
 
-@needs_prometheus
+@pytest.mark.requires("prometheus")
 def test_every_dashboard_and_alert_query_returns_data(tiny_fleet, prometheus):
     def values(query, time=""):
         options = urllib.parse.urlencode({"query": query, "time": time})

@@ -11,6 +11,8 @@ from browser import set_screen, start_browser
 from fleets import Router, make_request, wait_until
 from proxy import PREFIX, Proxy
 
+pytestmark = pytest.mark.requires("chromium")
+
 MARKUP = "<img src=x onerror=alert(1)></pre><script>alert(2)</script>&amp;"
 
 
