@@ -120,8 +120,8 @@ def _race(name: str, clients: dict[str, Client], num_rounds: int, targets: Targe
         speeds[contender].append(num_tokens / (time.perf_counter() - start_s))
     print(", ".join(f"{k} {statistics.median(v):.1f}" for k, v in speeds.items()), "tokens/s")
     ratios = {s: np.median(np.divide(speeds[s], speeds["transformers"])) for s in clients}
-    print(f"{name} through 1P1D: {ratios['1P1D']:.2f} x transformers")
     targets.at_least(f"{name}, a mixed worker", float(ratios["1M"]), 2, "x")
+    targets.at_least(f"{name}, 1P1D", float(ratios["1P1D"]), 2, "x")
 
 
 def _repeat_an_image(client: Client, targets: Targets) -> None:
