@@ -1,7 +1,7 @@
-"""Numbers and dates in the spellings of different countries.
+"""Numbers and dates, as different countries write them.
 
-`1.250` and `01/02/2024` each have two readings. A column is read both ways, and the way that
-makes sense of all of it wins. If both do and they differ, the user is told.
+`1.250` and `01/02/2024` each have two readings. A column is parsed both ways, and the way that
+fits every row wins. If both fit and their values differ, the column is refused as ambiguous.
 """
 
 import itertools
@@ -9,54 +9,56 @@ import re
 import unicodedata
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
+
+import dateutil.parser
+from babel import Locale
+from babel.numbers import parse_decimal
 
 from .rows import Row, plain_name
 
-Reading = Callable[[str], float]
-"""Raises `ValueError` with what is wrong, worded to follow the value."""
+Parser = Callable[[str], float]
+"""Raises `ValueError` with a message that completes "the value ..., which"."""
 
 _MAX_COUNT = 10**8
-_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-_MOMENT = re.compile(
-    r"(?P<date>.+?)[t, ]+(?P<hour>\d\d?):(?P<minute>\d\d)(:(?P<second>\d\d([.,]\d+)?))?"
-    r" ?(?P<half>[ap]m)? ?(z|utc|gmt)?(?P<zone>[+-]\d\d(:?\d\d)?)?"
-)
+_LOCALES = {",": Locale("en"), ".": Locale("de")}  # by their thousands separators
+_DATE_AND_TIME = re.compile(r"(.+?)[T, ]+(\d\d?:\d\d(:\d\d)?[-+:.,\d APMZ]*)")
 _SPREADSHEET_DAYS = (36_526, 73_051)  # the years 2000 to 2100, as days from 1900
-_DATE_MEND = "Format the column as yyyy-mm-dd hh:mm:ss.000"
+_DATE_HINT = "Format the column as yyyy-mm-dd hh:mm:ss.000"
 
 
 def read_counts(rows: Sequence[Row], column: str) -> list[int]:
-    readings = _readings(rows, column, [partial(_count, mark) for mark in _decimal_marks(rows)])
+    readings = _readings(rows, column, [partial(_count, mark) for mark in _separators(rows)])
     return [int(count) for count in _choose_numbers(rows, column, readings)]
 
 
 def read_offsets(rows: Sequence[Row], column: str) -> list[float]:
-    """A column of times that are plain numbers, counted from the earliest."""
-    readings = _readings(rows, column, [partial(_number, mark) for mark in _decimal_marks(rows)])
-    return _from_earliest(_choose_numbers(rows, column, _ordered_if_any(readings)))
+    """Reads a column of times that are plain numbers, as offsets from the earliest."""
+    readings = _readings(rows, column, [partial(_number, mark) for mark in _separators(rows)])
+    return _from_earliest(_choose_numbers(rows, column, _prefer_ordered(readings)))
 
 
-def read_moments(rows: Sequence[Row], column: str) -> list[float]:
-    """A column of dates with times, as seconds from the earliest."""
-    readings = _readings(rows, column, [partial(_moment, first) for first in (True, False)])
-    offsets = [_from_earliest(reading) for reading in _ordered_if_any(readings)]
-    return _agreed(rows, column, offsets, f"could have the day or the month first. {_DATE_MEND}")
+def read_timestamps(rows: Sequence[Row], column: str) -> list[float]:
+    """Reads a column of dates with times, as seconds from the earliest."""
+    readings = _readings(rows, column, [partial(_timestamp, first) for first in (True, False)])
+    offsets = [_from_earliest(reading) for reading in _prefer_ordered(readings)]
+    return _agreed(rows, column, offsets, f"could have the day or the month first. {_DATE_HINT}")
 
 
-def _decimal_marks(rows: Sequence[Row]) -> str:
-    return ".," if rows[0].delimiter else "."  # JSON has only the point
+def _separators(rows: Sequence[Row]) -> str:
+    """The thousands separators to try. In JSON, a point always marks decimals."""
+    return ",." if rows[0].delimiter else ","
 
 
-def _readings(rows: Sequence[Row], column: str, ways: list[Reading]) -> list[list[float]]:
-    """By each way that can read every row. If none can, the one that got furthest says why."""
+def _readings(rows: Sequence[Row], column: str, parsers: list[Parser]) -> list[list[float]]:
+    """The column by each parser that accepts every row. If none does, the furthest error wins."""
     texts = [_text(row, column) for row in rows]
     readings, failures = [], []
-    for read in ways:
+    for parse in parsers:
         values: list[float] = []
         try:
-            values.extend(map(read, texts))
+            values.extend(map(parse, texts))
             readings.append(values)
         except ValueError as error:
             failures.append((len(values), str(error)))
@@ -91,7 +93,7 @@ def _agreed(
     return readings[0]
 
 
-def _ordered_if_any(readings: list[list[float]]) -> list[list[float]]:
+def _prefer_ordered(readings: list[list[float]]) -> list[list[float]]:
     ordered = [r for r in readings if all(a <= b for a, b in itertools.pairwise(r))]
     return ordered or readings
 
@@ -101,53 +103,66 @@ def _from_earliest(times: list[float]) -> list[float]:
     return [round(time - earliest, 6) for time in times]
 
 
-def _number(decimal_mark: str, text: str) -> float:
-    separator = "[, '\u2019]" if decimal_mark == "." else "[. '\u2019]"
-    whole = rf"([0-9]+|[1-9][0-9]{{0,2}}({separator}[0-9]{{3}})+)"
-    if not re.fullmatch(rf"[+-]?{whole}(\{decimal_mark}[0-9]*)?([eE][+-]?[0-9]{{1,2}})?", text):
-        raise ValueError("is not a number")
-    return float(re.sub(separator, "", text).replace(",", "."))
+def _number(separator: str, text: str) -> float:
+    try:
+        if text.isdecimal():  # by far the commonest case, and Babel is slow
+            return float(text)
+        grouped = re.sub("[ '\u2019]", separator, text).removeprefix("+")
+        if abs(number := float(parse_decimal(grouped, _LOCALES[separator], strict=True))) < 1e100:
+            return number
+    except (ValueError, ArithmeticError):
+        pass
+    raise ValueError("is not a number")
 
 
-def _count(decimal_mark: str, text: str) -> float:
-    count = _number(decimal_mark, text)
+def _count(separator: str, text: str) -> float:
+    count = _number(separator, text)
     if not (count.is_integer() and 0 <= count <= _MAX_COUNT):
         raise ValueError("is not a number of tokens")
     return count
 
 
-def _moment(is_day_first: bool, text: str) -> float:
-    """In seconds, from an origin that is the same for one spelling."""
+def _timestamp(is_day_first: bool, text: str) -> float:
+    """In seconds, from an origin that is the same for all dates of one format."""
     if re.fullmatch(r"\d+[.,]\d+", text):
         days = float(text.replace(",", "."))
         if _SPREADSHEET_DAYS[0] <= days < _SPREADSHEET_DAYS[1]:
             return days * 86_400
     if re.fullmatch(r"[\d:.,]+", text) and ":" in text:  # Excel's default for such times
-        raise ValueError(f"has lost its date, as in a spreadsheet's display. {_DATE_MEND}")
-    match = _MOMENT.fullmatch(text.lower())
+        raise ValueError(f"has lost its date, as in a spreadsheet's display. {_DATE_HINT}")
+    # dateutil reads GMT+1 as POSIX does, as an hour behind.
+    match = _DATE_AND_TIME.fullmatch(text.upper().replace("UTC", "").replace("GMT", "").strip())
     if match is None:
         raise ValueError("is not a date and time like 2023-11-16 18:15:46.68")
-    if match["second"] is None:
-        raise ValueError(f"has lost its seconds. {_DATE_MEND}")
-    hour = int(match["hour"])
-    if match["half"]:
-        hour = hour % 12 + (12 if match["half"] == "pm" else 0)
+    if match[3] is None:
+        raise ValueError(f"has lost its seconds. {_DATE_HINT}")
     try:
-        zone = datetime.fromisoformat(f"2000-01-01T00:00{match['zone'] or 'Z'}").tzinfo or UTC
-        year, month, day = _date(match["date"], is_day_first)
-        minute = datetime(year, month, day, hour, int(match["minute"]), tzinfo=zone)
+        moment = _parse_datetime(f"{_iso_date(match[1], is_day_first)} {match[2]}")
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
     except (ValueError, OverflowError):
-        raise ValueError(f"is not a date that can be read. {_DATE_MEND}") from None
-    return minute.timestamp() + float(match["second"].replace(",", "."))
+        raise ValueError(f"is not a date that can be read. {_DATE_HINT}") from None
 
 
-def _date(text: str, is_day_first: bool) -> tuple[int, int, int]:
-    numbers = [int(digits) for digits in re.findall(r"\d+", text)]
-    if named := [index for index, name in enumerate(_MONTHS, start=1) if name in text]:
-        numbers.insert(1, named[0])
-    first, second, third = numbers
-    if first > 31:
-        return first, second, third
-    year = third if third > 99 else 2000 + third
-    is_day_first = is_day_first or bool(named) or "." in text
-    return (year, second, first) if is_day_first else (year, first, second)
+@lru_cache(1024)  # a trace has few dates, and dateutil is slow
+def _iso_date(text: str, is_day_first: bool) -> str:
+    parts = [part[:3] if part.isalpha() else part for part in re.findall(r"\d+|[A-Z]{3,}", text)]
+    numbers = [int(part) for part in parts if part.isdecimal()] or [0]
+    is_year_first = numbers[0] > 31
+    is_day_first = not is_year_first and (is_day_first or "." in text or len(numbers) < 3)
+    date, other = (
+        _parse_datetime(" ".join(parts), dayfirst=is_day_first, fuzzy=True, default=default).date()
+        for default in (datetime(2000, 1, 1), datetime(2004, 3, 3))
+    )
+    # dateutil fills in what is missing, and swaps a day and a month that do not fit.
+    if date != other or not (
+        is_year_first or numbers[0] == (date.day if is_day_first else date.month)
+    ):
+        raise ValueError(text)
+    return date.isoformat()
+
+
+def _parse_datetime(text: str, **options: Any) -> datetime:
+    try:
+        return datetime.fromisoformat(text)
+    except ValueError:
+        return dateutil.parser.parse(text, **options)

@@ -3,15 +3,18 @@
 Files are read only as far as they are used: a public trace can have millions of rows.
 """
 
-import codecs
 import csv
+import functools
 import io
 import itertools
 import json
+import math
 import re
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from charset_normalizer import from_bytes
 
 from ...core.utils.errors import SetupError
 
@@ -23,6 +26,9 @@ _NOT_TEXT = {
     b"\x1f\x8b": "compressed. Unpack it with gunzip",
     b"PAR1": "a Parquet file. Export it as CSV or JSON Lines",
 }
+_ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]  # the last fits any bytes
+# The longest start that splits no character: whole UTF-16 units, the last made of ASCII bytes.
+_WHOLE_CHARACTERS = re.compile(rb"((?:..)*[\0-\x7f]{2})?", re.DOTALL)
 _REMARKS = ("//", "#", "```")
 
 
@@ -36,6 +42,7 @@ class Row(NamedTuple):
     cells: dict[str, Any]  # by `plain_name`
     headings: Collection[str]  # the columns' names, as they were written
     delimiter: str = ""  # none in JSON
+    encoding: str = ""  # of a JSON file
 
     def get(self, column: str) -> Any:
         return self.cells.get(plain_name(column))
@@ -50,6 +57,7 @@ class Row(NamedTuple):
         return _error(self.path, self.line, problem)
 
 
+@functools.lru_cache(1024)
 def plain_name(column: str) -> str:
     """`ContextTokens`, `context_tokens` and `Context Tokens (n)` are one column."""
     return re.sub(r"\(.*\)|\[.*\]|[\W_]", "", column).casefold()
@@ -61,12 +69,13 @@ def read_rows(
     """From the first line that is a JSON object, or below the first that `is_header`."""
     with _open_text(path) as file:
         for number, line in enumerate(itertools.islice(file, _MAX_TITLE_LINES), start=1):
+            line = line.removeprefix("\ufeff")
             if re.match(r"\s*\[\s*(\{|$)", line):
                 raise SetupError(
                     f"{path} is one JSON array. `jq -c '.[]'` makes it one object a line."
                 )
             if line.lstrip().startswith("{"):
-                yield from _json_rows(path, itertools.chain([line], file), number)
+                yield from _json_rows(path, itertools.chain([line], file), number, file.encoding)
                 return
             for delimiter in _DELIMITERS:
                 cells = next(csv.reader([line[:10_000]], delimiter=delimiter), [])
@@ -77,21 +86,23 @@ def read_rows(
 
 def _open_text(path: Path) -> io.TextIOWrapper:
     try:
-        file = path.open("rb")
+        file = path.open("rb", buffering=1 << 16)
     except OSError as error:
         raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
-    start = file.peek(4)
+    start = file.peek()
     for magic, problem in _NOT_TEXT.items():
         if start.startswith(magic):
             file.close()
             raise SetupError(f"{path} is {problem}.")
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return io.TextIOWrapper(file, "utf-16", errors="replace")
-    # Another encoding does no harm in a title or an unused column, so it is judged where it counts.
-    return io.TextIOWrapper(file, "utf-8-sig", errors="surrogateescape")
+    sample = b"".join(_WHOLE_CHARACTERS.findall(start)[:1])
+    # Scoring is off, so the first encoding that fits wins. By score, short UTF-8 is often misread.
+    matches = from_bytes(sample, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=_ENCODINGS)
+    encoding = matches[0].encoding
+    # A bad byte after the sample is harmless in an unused column, and is reported in a prompt.
+    return io.TextIOWrapper(file, encoding, "surrogateescape" if encoding == "utf_8" else "replace")
 
 
-def _json_rows(path: Path, lines: Iterable[str], first_number: int) -> Iterator[Row]:
+def _json_rows(path: Path, lines: Iterable[str], first_number: int, encoding: str) -> Iterator[Row]:
     numbered = enumerate(lines, start=first_number)
     for number, line in numbered:
         text = line.strip().lstrip("\ufeff").removesuffix(",")
@@ -106,9 +117,8 @@ def _json_rows(path: Path, lines: Iterable[str], first_number: int) -> Iterator[
             raise (TornEnd(*failure.args) if is_last else failure) from None
         if not isinstance(cells, dict):
             raise _error(path, number, "this is not a JSON object")
-        yield Row(
-            path, number, {plain_name(key): value for key, value in cells.items()}, cells.keys()
-        )
+        by_name = {plain_name(key): value for key, value in cells.items()}
+        yield Row(path, number, by_name, cells.keys(), encoding=encoding)
 
 
 def _csv_rows(

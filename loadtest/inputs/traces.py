@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ...core.utils.errors import SetupError
 from ..load.prompts import MadeUpPrompt, Segment
 from ..load.workload import RequestSpec, Workload
-from .cells import read_counts, read_moments, read_offsets
+from .cells import read_counts, read_offsets, read_timestamps
 from .rows import Row, plain_name, read_rows
 
 MOONCAKE_BLOCK_LENGTH = 512  # the tokens that one of `hash_ids` stands for
@@ -68,7 +68,7 @@ def read_trace(path: Path, max_requests: int, length_scale: float = 1.0) -> Trac
         form, rows, left_out = _take_rows(path, all_rows, max_requests)
         has_more = _has_more(all_rows)
     if form.time_unit_s is None:
-        times_s = read_moments(rows, form.time_column)
+        times_s = read_timestamps(rows, form.time_column)
     else:
         unit_s = _TIME_UNITS_S.get(rows[0].remark_on(form.time_column), form.time_unit_s)
         times_s = [time * unit_s for time in read_offsets(rows, form.time_column)]

@@ -2,11 +2,14 @@
 
 import asyncio
 import logging
+import math
 import socket
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
+
+from charset_normalizer import from_bytes
 
 from ...core.config.settings import ROLES, FleetSettings, Role, Settings
 from ...core.utils.network import is_name, join_address, split_address
@@ -170,8 +173,10 @@ def read_urls(path: Path) -> list[str]:
         data = file.read(_MOST_FILE_BYTES + 1)
     if len(data) > _MOST_FILE_BYTES:
         raise ValueError(f"it is over {_MOST_FILE_BYTES >> 20} MiB")
-    is_utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))  # as PowerShell writes it
-    lines = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace").splitlines()
+    # Scoring is off, so the first encoding that fits wins. By score, short UTF-8 is often misread.
+    encodings = ["utf_8", "utf_16", "cp1252", "latin_1"]
+    matches = from_bytes(data, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=encodings)
+    lines = str(matches[0]).splitlines()
     urls = []
     for number, line in enumerate(lines, start=1):
         if url := line.partition("#")[0].strip():

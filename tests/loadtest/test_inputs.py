@@ -78,6 +78,10 @@ RESAVED = {
     .replace("13:00:01.0000000", "1:00:01 PM"),
     "either order within a day": AZURE.replace("2023-11-16", "01/02/2024"),
     "month name": AZURE.replace("2023-11-16", "16-Oct-2023"),
+    "month name in french": AZURE.replace("2023-11-16", "jeudi 16 novembre 2023"),
+    "year first with slashes": AZURE.replace("2023-11-16", "2023/11/05"),
+    "zone after gmt": AZURE.replace("13:00:01.0000000", "14:00:01 GMT+01:00"),
+    "spaced thousands in cp1252": SEMICOLONS.replace("12091", "12\xa0091").encode("cp1252"),
     "zones": AZURE.replace(" ", "T").replace("T13:00:01.0000000", "T14:00:01+01:00"),
 }
 
@@ -91,6 +95,12 @@ def test_a_trace_that_a_spreadsheet_saved_reads_the_same(saved, form):
 def test_a_unit_in_the_heading_of_the_times_is_honoured(saved, heading, time_s):
     path = saved(f"Timestamp{heading},Request tokens,Response tokens\n0,5,5\n1500,5,5\n")
     assert read_trace(path, 10).workload.requests[1].time_s == time_s
+
+
+@pytest.mark.parametrize("days", [("01/31/2024", "02/03/2024"), ("2024-01-02", "2024-01-05")])
+def test_one_row_or_iso_order_decides_where_a_column_has_its_months(saved, days):
+    trace = read_trace(saved(HEADER + "".join(f"{day} 0:00:00,1,1\n" for day in days)), 10)
+    assert rows_of(trace)[1][0] == 3 * 86_400
 
 
 def test_a_spreadsheets_day_numbers_are_times(saved):
@@ -108,6 +118,8 @@ def test_a_spreadsheets_day_numbers_are_times(saved):
         ("Title\n" + HEADER + "15:46.7,1,1\n", "line 3: TIMESTAMP is '15:46.7', which has lost"),
         (HEADER + "11/16/2023 18:15,1,1\n", "has lost its seconds"),
         (HEADER + "2023-13-45 18:15:00,1,1\n", "is not a date that can be read"),
+        (HEADER + "Nov 2023 18:15:00,1,1\n", "is not a date that can be read"),
+        (AZURE.replace("1396", "NaN"), "line 3: ContextTokens is 'NaN', which is not a number"),
         (HEADER + "1/2/24 0:00:00,1,1\n2/2/24 0:00:00,1,1\n", "the day or the month first"),
         ("Timestamp;Request tokens;Response tokens\n1;1;1\n1.250;1;1\n", "decimals or thousands"),
         ("Timestamp,Request tokens\n1,1\n", "line 2: Response tokens is missing"),
@@ -178,3 +190,12 @@ def test_prompts_come_from_json_lines_and_repeat_under_new_tags(saved):
 def test_a_bad_prompt_is_named_by_its_line(saved, content, message):
     with pytest.raises(SetupError, match=re.escape(message)):
         read_prompts(saved(content), 10, 7)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "prompt", ["é", "¥", "ƷcDŨa", *("a" * n + "😊" * 20_000 for n in range(4))], ids=len
+)
+def test_a_prompt_in_unicode_is_read_whatever_its_length(saved, encoding, prompt):
+    path = saved(f'{{"prompt": "a"}}\n{{"prompt": "{prompt}"}}\n'.encode(encoding))
+    assert read_prompts(path, 10, 7).requests[1].prompt.content == prompt
