@@ -31,8 +31,6 @@ class StreamReader:
                     if line[5:].strip() not in (b"[DONE]", b""):
                         text = line[:_MAX_MESSAGE_LENGTH].decode(errors="replace")
                         raise Unserved("failed", f"Not a completion's chunk: {text}") from None
-            elif line.startswith(b"error:"):  # older llama.cpp
-                raise Unserved("failed", error_message(line[6:]))
 
     def finish(self, now_s: float) -> None:
         self.feed(b"\n", now_s)

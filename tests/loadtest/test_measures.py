@@ -65,7 +65,7 @@ def test_a_stream_can_be_split_anywhere(cuts):
         (sse(chunk("", "abort")), "cut_short", "'abort'"),
         (sse({"error": {"message": "A worker\ndied."}}), "failed", "A worker died."),
         (sse({"object": "error", "message": "No room."}), "failed", "No room."),
-        (b'error: {"message": "No slot."}\n\n', "failed", "No slot."),
+        (b'error: {"message": "No slot."}\n\n', "cut_short", "no finish reason"),
         (b"data: <html>\n\n", "failed", "Not a completion's chunk"),
         (sse({"choices": [7]}), "failed", "Not a completion's chunk"),
     ],
