@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 
-from .axes import rounded
 from .load.goodput import Goodput
 from .load.records import Run
-from .load.summary import Summary
+from .load.summary import Summary, rounded
 from .load.workload import Workload
 from .plan import Search
 

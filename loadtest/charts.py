@@ -1,28 +1,39 @@
-"""Charts as SVG text. Each stands alone as a file or goes inline in a page, light or dark."""
+"""Charts as SVG text, for a file of their own or inline in a page, in light or dark mode.
 
-from collections.abc import Mapping, Sequence
+matplotlib takes a second to import, so it is imported only when a chart is drawn.
+"""
+
+import contextlib
+import io
+import math
+import re
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from html import escape
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from .axes import Axis, linear_axis, log_axis, rounded, tick_label
+from .load.summary import rounded
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 Points = Sequence[tuple[float, float]]
 
-# Okabe and Ito's colours, which stay apart for colour-blind readers.
-COLOURS = ("#2b83c6", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#8c8c8c", "#b5a800")
-
-_STYLE = (
-    ".chart{--paper:#fff;--ink:#1f2328;--faint:#59636e;--grid:#e2e6ea;"
-    "font:12px system-ui,sans-serif}"
-    "@media(prefers-color-scheme:dark){"
-    ".chart{--paper:#151b23;--ink:#e6edf3;--faint:#9ea7b3;--grid:#2f3742}}"
-    ".chart text{fill:var(--faint)}.chart .ink{fill:var(--ink)}"
-    ".chart .title{fill:var(--ink);font-size:14px;font-weight:600}"
-    ".chart .paper{fill:var(--paper)}.chart .grid{stroke:var(--grid)}"
-    ".chart .limit{stroke:var(--ink);stroke-dasharray:4 4}"
-)
-_CHARACTER_WIDTH = 6.8
-_PLOT_HEIGHT = 190
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+_COLOURS = ["#2b83c6", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#8c8c8c", "#b5a800"]
+_PAPER, _INK, _FAINT, _GRID = "#ffffff", "#1f2328", "#59636e", "#e2e6ea"
+_DARK_MODE = {_PAPER: "#151b23", _INK: "#e6edf3", _FAINT: "#9ea7b3", _GRID: "#2f3742"}
+_STYLE: dict[str, Any] = {
+    "svg.fonttype": "none",  # text stays text
+    "text.parse_math": False,  # a `$` in a name is not a formula
+    "text.color": _INK,
+    "font.size": 11,
+    "axes.labelcolor": _FAINT,
+    "axes.facecolor": "none",
+    "axes.axisbelow": True,
+    "grid.color": _GRID,
+}
+_CHARACTER_WIDTH, _LEGEND_ROW_HEIGHT, _PLOT_HEIGHT = 7, 17, 190  # in points
 
 
 def bar_chart(
@@ -33,27 +44,22 @@ def bar_chart(
     unit: str = "",
     width: int = 540,
 ) -> str:
-    """In each group, a bar for each series that has a value. `\\n` breaks a group's label."""
-    axis = linear_axis(1.08 * value for values in series.values() for value in values if value)
-    canvas = _Canvas(title, unit, list(series), axis, width)
-    group_width = (canvas.right - canvas.left) / len(groups)
-    bar_width = min(56, 0.8 * group_width / len(series))
-    for place, group in enumerate(groups):
-        middle = canvas.left + (place + 0.5) * group_width
-        for row, line in enumerate(group.split("\n")):
-            canvas.text(middle, canvas.bottom + 18 + 15 * row, line)
+    """Draws a bar in each group for each series that has a value. `\\n` breaks a group's label."""
+    with _new_axes(title, unit, list(series), width) as axes:
+        group_width, tooltips = (width - 90) / len(groups), []
+        step = min(56 / group_width, 0.8 / len(series))
         for index, (name, values) in enumerate(series.items()):
-            if (value := values[place]) is None:
-                continue
-            x, y = middle + (index - len(series) / 2) * bar_width, canvas.y(value)
-            canvas.add(
-                f'<rect x="{x + 1:.1f}" y="{y:.1f}" width="{bar_width - 2:.1f}" rx="2" '
-                f'height="{canvas.bottom - y:.1f}" fill="{colour(index)}">'
-                f"<title>{escape(name)}: {rounded(value)}</title></rect>"
-            )
-            if bar_width >= 0.8 * _CHARACTER_WIDTH * len(rounded(value)):
-                canvas.text(x + bar_width / 2, y - 5, rounded(value), style="ink")
-    return canvas.svg()
+            for group, value in enumerate(values):
+                if value is not None:
+                    x, label = group + (index + 0.5 - len(series) / 2) * step, rounded(value)
+                    bar = axes.bar(x, value, 0.95 * step, color=f"C{index}", gid="bar")
+                    tooltips.append(f"{name}: {label}")
+                    if step * group_width >= 0.8 * _CHARACTER_WIDTH * len(label):
+                        axes.bar_label(bar, [label], padding=2)
+        axes.set_xticks(range(len(groups)), groups)
+        axes.set(xlim=(-0.5, len(groups) - 0.5), ymargin=0.1, ylim=(0, None))
+        axes.grid(axis="y")
+        return _to_svg(axes, title, iter(tooltips))
 
 
 def xy_chart(
@@ -63,91 +69,82 @@ def xy_chart(
     x_label: str,
     unit: str,
     marks: Literal["lines", "dots", "both"] = "lines",
-    log: Literal["", "x", "y"] = "",
+    is_log_x: bool = False,
     x_limit: float | None = None,
     y_limit: float | None = None,
-    width: int = 540,
 ) -> str:
-    """A limit is drawn as a dashed line."""
-    xs = [x for points in series.values() for x, _ in points] + [x_limit or 0]
-    ys = [y for points in series.values() for _, y in points] + [y_limit or 0]
-    x_axis = log_axis(xs) if log == "x" else linear_axis(xs)
-    y_axis = log_axis(ys) if log == "y" else linear_axis(ys)
-    canvas = _Canvas(title, unit, list(series), y_axis, width)
-
-    def place(x: float) -> float:
-        return canvas.left + x_axis.fraction(x) * (canvas.right - canvas.left)
-
-    for tick in x_axis.ticks:
-        canvas.line(place(tick), canvas.top, place(tick), canvas.bottom, "grid")
-        canvas.text(place(tick), canvas.bottom + 18, tick_label(tick))
-    canvas.text((canvas.left + canvas.right) / 2, canvas.bottom + 36, x_label)
-    for index, points in enumerate(series.values()):
-        spots = [f"{place(x):.1f},{canvas.y(y):.1f}" for x, y in points]
-        pen = f'fill="none" stroke="{colour(index)}" stroke-linecap="round" stroke-linejoin="round"'
-        if marks != "dots":
-            canvas.add(f'<polyline points="{" ".join(spots)}" {pen} stroke-width="2"/>')
-        if marks != "lines":
-            size = 7 if len(spots) < 100 else 3.5
-            dots = "".join(f"M{spot}h0" for spot in dict.fromkeys(spots))
-            canvas.add(f'<path d="{dots}" {pen} stroke-width="{size}" opacity=".8"/>')
-    if x_limit:
-        canvas.line(place(x_limit), canvas.top, place(x_limit), canvas.bottom, "limit")
-    if y_limit:
-        canvas.line(canvas.left, canvas.y(y_limit), canvas.right, canvas.y(y_limit), "limit")
-    return canvas.svg()
+    """Draws each series' points, and each limit as a dashed line."""
+    # A log axis covers at most five decades. Smaller values, such as 0, are drawn at its start.
+    largest_x = max((x for points in series.values() for x, _ in points), default=0) or 1
+    smallest_x = largest_x / 1e5 if is_log_x else 0
+    with _new_axes(title, unit, list(series), 540) as axes:
+        for points in series.values():
+            xs, ys = [max(x, smallest_x) for x, _ in points], [y for _, y in points]
+            shape = {"lines": "-", "dots": "o", "both": "o-"}[marks]
+            axes.plot(xs, ys, shape, markersize=6 if len(xs) < 100 else 2.5, gid="series")
+        for limit, draw in ((x_limit, axes.axvline), (y_limit, axes.axhline)):
+            if limit:
+                draw(limit, color=_INK, linestyle="--", linewidth=1)
+        if is_log_x:
+            axes.set_xscale("log")
+            low, high = axes.get_xlim()
+            axes.locator_params("x", subs=(1, 2, 5) if high / low < 100 else (1,), numticks=12)
+            axes.minorticks_off()
+        axes.update_datalim([(0, 0)], updatex=not is_log_x)
+        axes.set(xlabel=x_label, xlim=(None if is_log_x else 0, None), ylim=(0, None))
+        axes.xaxis.set_major_formatter(_tick_label)
+        axes.grid()
+        return _to_svg(axes, title, iter(()))
 
 
-def colour(index: int) -> str:
-    return COLOURS[index % len(COLOURS)]
+@contextlib.contextmanager
+def _new_axes(title: str, unit: str, names: list[str], width: int) -> Iterator["Axes"]:
+    """Yields empty axes under a title and a legend. Without pyplot, no GUI backend is loaded."""
+    from matplotlib import figure, patches, rcsetup, style
+
+    styles = ["default", _STYLE, {"axes.prop_cycle": rcsetup.cycler(color=_COLOURS)}]
+    with style.context(styles), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # the reader's fonts draw the text, not ours
+        entry_width = 45 + _CHARACTER_WIDTH * max(map(len, names), default=0)
+        num_columns = max(1, width // entry_width)
+        num_rows = math.ceil(len(names) / num_columns) if len(names) > 1 else 0
+        height = 60 + num_rows * _LEGEND_ROW_HEIGHT + _PLOT_HEIGHT + 48
+        page = figure.Figure((width / 72, height / 72))
+        page.text(16 / width, 1 - 26 / height, title, size=13, weight="bold")
+        page.text(16 / width, 1 - 44 / height, unit, color=_FAINT)
+        if num_rows:
+            keys = [patches.Patch(color=f"C{index}") for index in range(len(names))]
+            corner = (12 / width, (48 + _PLOT_HEIGHT + 8) / height)
+            page.legend(keys, names, loc=corner, ncols=num_columns, frameon=False, handlelength=1)
+        axes = page.add_axes((62 / width, 48 / height, 1 - 90 / width, _PLOT_HEIGHT / height))
+        axes.spines[:].set_visible(False)
+        axes.tick_params(length=0, pad=6, labelcolor=_FAINT)
+        axes.locator_params(nbins=5, steps=[1, 2, 5, 10])
+        axes.yaxis.set_major_formatter(_tick_label)
+        yield axes
 
 
-class _Canvas:
-    """What all charts have: a title, a legend, and a vertical axis with its grid."""
+def _tick_label(value: float, position: int) -> str:
+    return f"{value:,.6f}".rstrip("0").rstrip(".")
 
-    def __init__(self, title: str, unit: str, names: list[str], axis: Axis, width: int) -> None:
-        self._title, self._axis, self._width = title, axis, width
-        self._parts: list[str] = []
-        self.text(16, 26, title, "start", "title")
-        self.text(16, 44, unit, "start")
-        self.left, self.right = 62, width - 28
-        self.top = self._draw_legend(names) + 20 if len(names) > 1 else 62
-        self.bottom = self.top + _PLOT_HEIGHT
-        for tick in axis.ticks:
-            self.line(self.left, self.y(tick), self.right, self.y(tick), "grid")
-            self.text(self.left - 8, self.y(tick) + 4, tick_label(tick), "end")
 
-    def y(self, value: float) -> float:
-        return self.bottom - self._axis.fraction(value) * _PLOT_HEIGHT
-
-    def add(self, element: str) -> None:
-        self._parts.append(element)
-
-    def text(self, x: float, y: float, text: str, anchor: str = "middle", style: str = "") -> None:
-        where = f'x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}"'
-        self.add(f'<text {where} class="{style}">{escape(text)}</text>')
-
-    def line(self, x1: float, y1: float, x2: float, y2: float, style: str) -> None:
-        self.add(f'<path d="M{x1:.1f},{y1:.1f}L{x2:.1f},{y2:.1f}" class="{style}"/>')
-
-    def svg(self) -> str:
-        size = f'width="{self._width}" height="{self.bottom + 48}"'
-        return (
-            f'<svg xmlns="http://www.w3.org/2000/svg" class="chart" role="img" {size} '
-            f'viewBox="0 0 {self._width} {self.bottom + 48}" aria-label="{escape(self._title)}">'
-            f'<style>{_STYLE}</style><rect class="paper" {size} rx="8" fill="#fff"/>'
-            f"{''.join(self._parts)}</svg>\n"
-        )
-
-    def _draw_legend(self, names: list[str]) -> int:
-        """Returns where its last row is."""
-        x, y = 16.0, 66
-        for index, name in enumerate(names):
-            entry_width = 32 + _CHARACTER_WIDTH * len(name)
-            if x > 16 and x + entry_width > self._width:
-                x, y = 16.0, y + 18
-            box = f'x="{x:.1f}" y="{y - 9}" width="10" height="10" rx="2"'
-            self.add(f'<rect {box} fill="{colour(index)}"/>')
-            self.text(x + 15, y, name, "start", "ink")
-            x += entry_width
-        return y
+def _to_svg(axes: "Axes", title: str, tooltips: Iterator[str]) -> str:
+    """Adds what matplotlib does not write: dark mode, an accessible name and the bars' tooltips."""
+    metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    axes.figure.figure.savefig(file := io.StringIO(), format="svg", metadata=metadata)
+    attributes, body = file.getvalue().partition("<svg ")[2].split(">", 1)
+    # Ids would clash between the charts of a page, and clipping would halve the dots on an axis.
+    body = re.sub(r'<g id="(bar|series)"', r'<g class="\1"', body)
+    body = re.sub(r'(<(?:g|path) [^>]*?)(?:id="\w+_\d+"|clip-path="[^"]*")', r"\1", body)
+    body = re.sub(
+        '<g class="bar">', lambda g: f"{g[0]}<title>{escape(next(tooltips))}</title>", body
+    )
+    rules = "".join(
+        f'.chart [style*="{part}: {light}"]{{{part}:{dark}!important}}'
+        for light, dark in _DARK_MODE.items()
+        for part in ("fill", "stroke")
+    )
+    dark_mode = f"<style>@media(prefers-color-scheme:dark){{{rules}}}</style>"
+    return (
+        f'<svg class="chart" role="img" aria-label="{escape(title)}" {attributes}>{dark_mode}{body}'
+    )

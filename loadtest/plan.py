@@ -3,12 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from .axes import rounded
 from .load.fitting import TooLong
 from .load.goodput import Goodput
 from .load.limits import Slo
 from .load.records import Run
-from .load.summary import Summary
+from .load.summary import Summary, rounded
 from .load.workload import Workload
 from .runs import DEFAULT_TIMEOUT_S
 

@@ -1,5 +1,6 @@
 """A run's records as a few figures."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -84,3 +85,11 @@ def spread(times_s: Iterable[float]) -> Spread | None:
         return None
     percentiles = (percentile(ordered, percent) for percent in (50, 90, 99, 100))
     return Spread(len(ordered), sum(ordered) / len(ordered), *percentiles)
+
+
+def rounded(value: float) -> str:
+    """Formats a figure with three significant digits or as a whole number, with no exponent."""
+    if abs(value) >= 99.95 or value == 0:
+        return f"{value:,.0f}"
+    decimals = min(2 - math.floor(math.log10(abs(value))), 4)
+    return f"{value:.{decimals}f}"

@@ -35,7 +35,7 @@ def plots(findings: Findings) -> Iterator[str]:
     ) -> str:
         curves = {n: _cumulative(t for r in records for t in of(r)) for n, records in done.items()}
         unit = "% that are within"
-        return xy_chart(title, curves, x_label="ms", unit=unit, log="x", x_limit=limit)
+        return xy_chart(title, curves, x_label="ms", unit=unit, is_log_x=True, x_limit=limit)
 
     def by_request(title: str, of: Callable[[RequestRecord], float], limit: float | None) -> str:
         dots = {

@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..axes import rounded
 from ..load.goodput import Goodput
-from ..load.summary import Spread
+from ..load.summary import Spread, rounded
 from ..plan import Findings, Result
 
 _LATENCIES = {
@@ -46,7 +45,7 @@ def describe(findings: Findings) -> dict[str, str]:
     }
     if plan.limits:
         bounds = {"first token": plan.limits.ttft_ms, "each request's p99 gap": plan.limits.itl_ms}
-        facts["Slo"] = ", ".join(f"{k} within {ms:g} ms" for k, ms in bounds.items() if ms)
+        facts["Limits"] = ", ".join(f"{k} within {ms:g} ms" for k, ms in bounds.items() if ms)
     return {name: fact for name, fact in facts.items() if fact}
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from ...loadtest.axes import rounded
 from ...loadtest.charts import xy_chart
+from ...loadtest.load.summary import rounded
 from ..result import SearchResult
 
 _BAR_WIDTH = 44

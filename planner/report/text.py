@@ -4,7 +4,7 @@ import math
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from ...loadtest.axes import rounded
+from ...loadtest.load.summary import rounded
 from ..problem import Problem
 from ..result import Candidate, SearchResult
 from .bottleneck import describe_bottleneck
@@ -25,7 +25,7 @@ def render_text(problem: Problem, result: SearchResult, source: str, notes: Sequ
     lines = [
         *_fact("Model", costs.model),
         *_fact("Workload", f"{len(problem.workload):,} requests, {source}"),
-        *_fact("Slo", f"first token {limits.ttft_ms:g} ms, p99 gap {limits.itl_ms:g} ms"),
+        *_fact("Limits", f"first token {limits.ttft_ms:g} ms, p99 gap {limits.itl_ms:g} ms"),
         *_fact("Budget", f"{problem.num_devices:,} {unit}{'s' * (problem.num_devices > 1)}"),
         *_fact("Costs", _SOURCES[costs.source].format(costs.hardware)),
         "",

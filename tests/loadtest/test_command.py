@@ -6,12 +6,13 @@ import re
 import shlex
 import signal
 import subprocess
+import sys
 from xml.etree import ElementTree
 
 import pytest
 from fleets import SPLITSERVE, wait_until
 from foreign_server import answer_plainly, begin_stream, chunk, refusal, sse
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
@@ -116,7 +117,7 @@ def test_failures_and_short_outputs_are_told_and_a_servers_words_are_harmless(
     assert max(map(len, table.splitlines())) <= 100
     page = (tmp_path / "out.html").read_text()
     assert "&lt;script&gt;" in page and not re.search(r"<script|<img|<link|url\(|@import", page)
-    charts = re.findall(r"<svg.*?</svg>", page)
+    charts = re.findall(r"<svg.*?</svg>", page, re.DOTALL)
     assert "Time to first token" in [ElementTree.fromstring(c).get("aria-label") for c in charts]
 
 
@@ -183,14 +184,33 @@ def test_nonsense_is_refused_by_name_before_anything_runs(bench, server, tmp_pat
     assert not server.bodies and not (tmp_path / "out.json").exists()
 
 
+def points_of(group):
+    """The vertices of the path in one of a chart's groups."""
+    path = group.find("{*}path")
+    steps = "" if path is None else path.get("d", "")
+    return [(float(x), float(y)) for x, y in re.findall(r"[ML] (\S+) (\S+)", steps)]
+
+
+@settings(max_examples=20, deadline=None)
 @given(st.lists(st.none() | st.just(0) | st.floats(1e-6, 1e9), min_size=1, max_size=5))
+@example([None])
+@example([0])
+@example([1e-6, None, 1e9])
 def test_any_figures_make_a_standalone_chart_with_bars_in_proportion(values):
     known = [value for value in values if value is not None]
     svg = ElementTree.fromstring(bar_chart("a < b", ["&"] * len(values), {'"<': values}))
-    bars = [rect for rect in svg.findall("{*}rect") if rect.find("{*}title") is not None]
-    heights = [float(bar.get("height")) for bar in bars]
+    bars = [points_of(bar) for bar in svg.iterfind(".//{*}g[{*}title]")]
+    heights = [max(y for _, y in bar) - min(y for _, y in bar) for bar in bars]
     scale = max(heights, default=0) / (max(known, default=0) or 1)
     assert heights == pytest.approx([value * scale for value in known], abs=0.2)
     points = {"a": [(value, value) for value in known], "<b>": []}
-    curves = ElementTree.fromstring(xy_chart("t", points, x_label="x", unit="y", log="x"))
-    assert len(curves.find("{*}polyline").get("points").split()) == len(known)
+    curves = ElementTree.fromstring(xy_chart("t", points, x_label="x", unit="y", is_log_x=True))
+    assert len(points_of(curves.find(".//{*}g[@class='series']"))) == len(known)
+
+
+def test_names_in_a_chart_stay_text_and_no_gui_backend_is_loaded():
+    names = ["$a^$ and $\\b$", "_first", '<g id="bar"><b>&amp;', "模型"]
+    svg = ElementTree.fromstring(bar_chart(names[0], names, dict.fromkeys(names, (1, 2, 3, 4))))
+    texts = [text.text for text in svg.iterfind(".//{*}text")]
+    assert [texts.count(name) for name in names] == [3, 2, 2, 2]
+    assert "matplotlib.pyplot" not in sys.modules
