@@ -28,7 +28,7 @@ _NOT_TEXT = {
 }
 _ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]  # the last fits any bytes
 # The longest start that splits no character: whole UTF-16 units, the last made of ASCII bytes.
-_WHOLE_CHARACTERS = re.compile(rb"((?:..)*[\0-\x7f]{2})?", re.DOTALL)
+_WHOLE_CHARACTERS = re.compile(rb"(?:..)*[\0-\x7f]{2}", re.DOTALL)
 _REMARKS = ("//", "#", "```")
 
 
@@ -94,7 +94,7 @@ def _open_text(path: Path) -> io.TextIOWrapper:
         if start.startswith(magic):
             file.close()
             raise SetupError(f"{path} is {problem}.")
-    sample = b"".join(_WHOLE_CHARACTERS.findall(start)[:1])
+    sample = whole[0] if (whole := _WHOLE_CHARACTERS.match(start)) else b""
     # Scoring is off, so the first encoding that fits wins. By score, short UTF-8 is often misread.
     matches = from_bytes(sample, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=_ENCODINGS)
     encoding = matches[0].encoding
