@@ -60,9 +60,9 @@ async def keep_ordinary_clients(tenant: GreedyTenant) -> None:
 
 
 @functools.cache
-def one_loop() -> asyncio.ModelRunner:
+def one_loop() -> asyncio.Runner:
     """gRPC goes on calling into the first loop that used it."""
-    return asyncio.ModelRunner(loop_factory=uvloop.new_event_loop)
+    return asyncio.Runner(loop_factory=uvloop.new_event_loop)
 
 
 def send_for(reach: Reach, load: Load, duration_s: float) -> tuple[Counter[str], dict[str, int]]:

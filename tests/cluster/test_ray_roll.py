@@ -60,7 +60,7 @@ class Cluster:
         around = Surroundings({}, "", print, 0.05, insecure=False)
         self.fleet = fleet.RayFleet(load_settings(sets=["model=old"]), counts, around)
         self.fleet.routers.append(self.router)
-        self.runner = asyncio.ModelRunner()
+        self.runner = asyncio.Runner()
         self.scale()
         self.events.clear()
 
