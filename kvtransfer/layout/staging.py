@@ -1,6 +1,8 @@
 """Host buffers for the blocks that a transport cannot move straight from pool to pool.
 
 That is a GPU's blocks over gRPC, and any block whose layout or size must change on the way.
+Copies need no lock against the compute stream, because a block is leased, freed or given to a pull
+only after the host has waited for the last step that touched it.
 """
 
 import asyncio
