@@ -24,7 +24,7 @@ from splitserve.loadtest.load.fitting import fit_to_context
 from splitserve.loadtest.load.workload import RequestSpec, Workload
 from splitserve.router.dispatch.dispatcher import Dispatcher
 from splitserve.router.dispatch.routed_request import RoutedRequest
-from splitserve.router.registry.cache_index import Scheme
+from splitserve.router.registry.cache_index import HashScheme
 from splitserve.router.registry.worker_registry import WorkerRegistry
 from splitserve.v1.cache_pb2 import BlocksStored, CacheEvent
 from splitserve.v1.inference_pb2 import OutputConfig, Request, Result
@@ -33,7 +33,7 @@ from splitserve.v1.worker_pb2 import ExchangeResponse, Load, WorkerInfo
 
 _MAX_POSITIONS = 8192
 _NUM_WORKERS, _NUM_BLOCKS, _PROMPT_LENGTH = 256, 1 << 20, 4096
-_SCHEME = Scheme(b"root", 32)
+_SCHEME = HashScheme(b"root", 32)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from ...core.adapters.store import unknown_adapter
 from ...core.protocol.checks import refuse_unknown_fields
 from ...core.utils.errors import RequestError, unavailable
 from ..registry.remote_worker import RemoteWorker
-from ..registry.worker_registry import RegistryListener, WorkerRegistry
+from ..registry.worker_registry import RegistryListener
 from .fan_out import FanOut, unless_lost
 
 logger = logging.getLogger(__name__)
@@ -26,18 +26,17 @@ _GONE = "lora_config names an adapter that no server has any more. Send or load 
 
 
 class FleetAdapters(RegistryListener):
-    def __init__(self, registry: WorkerRegistry, fan_out: FanOut) -> None:
-        self._registry = registry
-        self._store = registry.adapters
-        self._fan_out = fan_out
+    def __init__(self, fan_out: FanOut) -> None:
+        self._fan_out, self._registry = fan_out, fan_out.registry
+        self._store = self._registry.adapters
         self._fetching = asyncio.Lock()
         self._tasks = set[asyncio.Task[object]]()
-        registry.listeners.append(self)
+        self._registry.listeners.append(self)
 
     async def LoadLoraAdapter(
         self, request: pb.LoadLoraAdapterRequest, context: object = None
     ) -> pb.LoadLoraAdapterResponse:
-        """It is enough that one worker can read it. The others are given it when they need it."""
+        """One worker that can read it is enough. The others are sent it when they need it."""
         refuse_unknown_fields(request, "request")
         catalog = self._store.catalog
         catalog.check_new_name(request.lora_name, self._registry.model.name)

@@ -16,8 +16,7 @@ from ...core.utils.async_utils import run_shielded, until
 from ...core.utils.errors import RequestError
 from ..dispatch.routed_request import RoutedRequest
 from ..registry.remote_worker import RemoteWorker
-from ..registry.worker_registry import WorkerRegistry
-from .fan_out import NEWS_S, FanOut, is_refused
+from .fan_out import REPORT_S, FanOut, is_refused
 
 T = TypeVar("T")
 
@@ -25,14 +24,12 @@ T = TypeVar("T")
 class FleetControl:
     def __init__(
         self,
-        registry: WorkerRegistry,
         fan_out: FanOut,
         request_contexts: RequestContexts,
         routed_requests: Collection[RoutedRequest],
         wait_timeout_s: float,
     ) -> None:
-        self._registry = registry
-        self._barrier = registry.barrier
+        self._barrier = fan_out.registry.barrier
         self._fan_out = fan_out
         self._request_contexts = request_contexts
         self._routed_requests = routed_requests
@@ -61,18 +58,18 @@ class FleetControl:
         return pb.ResumeMemoryResponse(workers=outcomes)
 
     async def settle_requests(self, mode: pb.PauseMode) -> bool:
-        """Do this router's part of a pause, behind the closed barrier. False if it waited in vain.
+        """Abort or wait for this router's requests, behind the barrier. False on a timeout.
 
-        A request between two workers is in neither's care, so only its router can see to it.
+        No worker knows of a request that is between two workers, so its router must do this.
         """
-        workers, num_resumes = self._registry.workers, self._num_resumes
+        workers, num_resumes = self._fan_out.registry.workers, self._num_resumes
         if mode == pb.PAUSE_MODE_ABORT:
             self._request_contexts.cancel_all()
         if mode != pb.PAUSE_MODE_WAIT:
             return True
 
         def is_busy(worker: RemoteWorker) -> bool:
-            """With a request, or with one that is to come back to it, as a slow reader's is."""
+            """Whether it has a request, or a suspended one will come back to it."""
             pins = (routed.pin for routed in self._routed_requests if routed.is_pinned)
             is_up = worker.state != "down"
             return worker.has_requests or (is_up and any(map(worker.may_continue, pins)))
@@ -90,8 +87,8 @@ class FleetControl:
         workers, mode = self._fan_out.named_in(request), request.mode
         check_mode(mode)
         if request.HasField("worker"):
-            return await heard(workers, await self._fan_out.call(method, request))
-        num_resumes, stamp = self._num_resumes, self._registry.fleet_state.next_stamp()
+            return await reported(workers, await self._fan_out.call(method, request))
+        num_resumes, stamp = self._num_resumes, self._fan_out.fleet_state.next_stamp()
 
         def is_called_off() -> bool:
             return method == "Pause" and num_resumes != self._num_resumes
@@ -103,10 +100,12 @@ class FleetControl:
 
         with self._barrier.closed():
             if not await self.settle_requests(mode):
-                request.mode = pb.PAUSE_MODE_UNSPECIFIED  # which keeps them, but not to mix
+                request.mode = (
+                    pb.PAUSE_MODE_UNSPECIFIED
+                )  # they stay, but must not mix weight versions
             outcomes = await in_stages(workers, stop)
             if not is_called_off():
-                await heard(workers, outcomes)
+                await reported(workers, outcomes)
             if is_called_off():
                 raise RequestError(StatusCode.CANCELLED, "The fleet was resumed meanwhile.")
             if method == "Pause" or not is_refused(outcomes):  # a pause that falls short holds
@@ -120,13 +119,11 @@ class FleetControl:
 
     async def _start(self, method: str, request: Any) -> list[pb.WorkerOutcome]:
         workers, barrier = self._fan_out.named_in(request), self._barrier
-        request.is_for_all, stamp = (
-            not request.HasField("worker"),
-            self._registry.fleet_state.next_stamp(),
-        )
+        request.is_for_all = not request.HasField("worker")
+        stamp = self._fan_out.fleet_state.next_stamp()
         self._num_resumes += method == "Resume" and request.is_for_all
         with barrier.closed() if barrier.is_closed else contextlib.nullcontext():
-            outcomes = await heard(workers, await self._fan_out.call(method, request))
+            outcomes = await reported(workers, await self._fan_out.call(method, request))
             if request.is_for_all and not is_refused(outcomes):
                 stops = dict.fromkeys(_stops_in(request), False)
                 await self._fan_out.record(make_changes(STOPS, stops, stamp), outcomes)
@@ -140,25 +137,25 @@ def _stops_in(request: Any) -> Sequence[str]:
 async def in_stages(
     workers: list[RemoteWorker],
     call: Callable[[RemoteWorker], Awaitable[T]],
-    are_owners_first: bool = False,
+    contexts_first: bool = False,
 ) -> list[T]:
-    """With readers first, pulls end before the leases that they read are void, so none fails."""
+    """Call the context servers last by default, so that pulls end before their leases do."""
     results: dict[RemoteWorker, T] = {}
-    for are_owners in (are_owners_first, not are_owners_first):
-        stage = [worker for worker in workers if (worker.duty == "context") == are_owners]
+    for are_contexts in (contexts_first, not contexts_first):
+        stage = [worker for worker in workers if (worker.duty == "context") == are_contexts]
         results.update(zip(stage, await asyncio.gather(*map(call, stage)), strict=True))
     return [results[worker] for worker in workers]
 
 
-async def heard(
+async def reported(
     workers: Iterable[RemoteWorker], outcomes: list[pb.WorkerOutcome]
 ) -> list[pb.WorkerOutcome]:
-    """Wait until the router knows as much as its caller is about to."""
+    """Wait until each worker's stream has reported the state that its outcome shows."""
     pairs = [pair for pair in zip(workers, outcomes, strict=True) if not pair[1].HasField("error")]
 
-    def is_heard(worker: RemoteWorker, outcome: pb.WorkerOutcome) -> bool:
+    def is_reported(worker: RemoteWorker, outcome: pb.WorkerOutcome) -> bool:
         known = (worker.load.state, worker.info.cache_state.weights_digest)
         return known == (outcome.state, outcome.weights_digest)
 
-    await until(lambda: all(is_heard(*pair) for pair in pairs), NEWS_S)
+    await until(lambda: all(is_reported(*pair) for pair in pairs), REPORT_S)
     return outcomes

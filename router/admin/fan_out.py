@@ -23,8 +23,8 @@ from ..registry.worker_registry import WorkerRegistry
 
 T = TypeVar("T")
 
-NEWS_S = 1.0  # for a worker's stream to tell what its reply has told already
-_LOOK_S = 0.5
+REPORT_S = 1.0  # for a worker's stream to report what its reply has said already
+_POLL_S = 0.5
 
 
 class FanOut:
@@ -32,11 +32,11 @@ class FanOut:
         key = registry.dialer.key or admin_key.first
         self.dialer = replace(registry.dialer, key=key, headers=(READS_OUTCOME,))
         self.fleet_state = registry.fleet_state
-        self._registry = registry
+        self.registry = registry
 
     def named_in(self, request: Any) -> list[RemoteWorker]:
         refuse_unknown_fields(request, "request")
-        return workers_named(self._registry.workers, request)
+        return workers_named(self.registry.workers, request)
 
     async def call(
         self, method: str, request: Any, workers: Iterable[RemoteWorker] | None = None
@@ -66,28 +66,28 @@ class FanOut:
             await unless_lost(worker, FleetStub(channel).Sync(request))
 
     async def record(self, changes: FleetState, outcomes: Iterable[WorkerOutcome]) -> None:
-        """Make what a call did the fleet's state, for other routers and for workers that join."""
+        """Add a call's changes to the fleet's state, for other routers and later workers."""
         if not self.fleet_state.merge(changes, is_own=True):
             return
         refusers = {o.id for o in outcomes if o.HasField("error") and not is_absence(o)}
 
         async def tell(worker: RemoteWorker) -> None:
-            """It follows them once more, since it may have joined just as the call passed."""
+            """The worker applies them again, since it may have joined just after the call."""
             request = SyncRequest(state=changes, only_carries=worker.info.id in refusers)
             try:
                 if worker.is_connected:
                     await self.sync(worker, request)
             except RequestError:
-                self._registry.check_state(worker)
+                self.registry.check_state(worker)
 
-        await asyncio.gather(*map(tell, self._registry.workers))
+        await asyncio.gather(*map(tell, self.registry.workers))
 
 
 async def unless_lost(worker: RemoteWorker, call: Awaitable[T]) -> T:
-    """A call may take any time, but not on a worker that has frozen. Raises `RequestError`."""
+    """Await a call for as long as its worker is up. Raises `RequestError`."""
     task, worker_id, was_there = asyncio.ensure_future(call), worker.info.id, True
     try:
-        while not (await asyncio.wait([task], timeout=_LOOK_S))[0]:
+        while not (await asyncio.wait([task], timeout=_POLL_S))[0]:
             if not was_there:  # one that exits after a drain gets a moment to say so
                 raise is_down(worker)
             was_there = worker.is_connected and worker.info.id == worker_id

@@ -40,9 +40,9 @@ class FleetLogging:
             await self._fan_out.record(make_changes(LOGGING, fields_of(request), stamp), outcomes)
         return ConfigureLoggingResponse(workers=outcomes, router=own)
 
-    def _follow_soon(self, news: FleetState) -> None:
-        """What was set through another router, or before this one started."""
-        if values := values_under(LOGGING, news):
+    def _follow_soon(self, changes: FleetState) -> None:
+        """Apply what was set through another router, or before this one started."""
+        if values := values_under(LOGGING, changes):
             self._tasks.add(task := asyncio.create_task(self._follow(values)))
             task.add_done_callback(self._tasks.discard)
 

@@ -1,6 +1,7 @@
 """A measured pull between each pair of workers, made of the two ordinary requests of a hand-off."""
 
 import asyncio
+import functools
 import random
 from dataclasses import dataclass, field
 
@@ -21,8 +22,8 @@ from ..registry.interruption import Interruption
 from ..registry.remote_worker import RemoteWorker, Submit
 from ..registry.worker_registry import WorkerRegistry
 
-_MOST_TOKENS = 1024
-_MOST_OF_A_POOL = 1 / 8  # so that a serving worker loses little of its cache
+_MAX_TOKENS = 1024
+_MAX_POOL_SHARE = 1 / 8  # so that a serving worker loses little of its cache
 _TIMEOUT_S = 120  # longer than a pull's own default limit, whose failure says more
 
 
@@ -45,39 +46,38 @@ class _Failed(Exception):
 class PullChecker:
     def __init__(self, registry: WorkerRegistry) -> None:
         self._registry = registry
-        self._turn = asyncio.Lock()  # pulls that overlapped would slow each other
+        self._lock = asyncio.Lock()  # pulls that overlapped would slow each other
 
     async def check_all(self) -> list[PullCheck]:
         """Draining and paused workers are left out, since they are to be sent nothing new."""
-        async with self._turn:
+        async with self._lock:
             workers = [w for w in self._registry.workers if w.state in ("ready", "down")]
             workers = [worker for worker in workers if worker.role != "encoder"]
             checks = []
             for source in (worker for worker in workers if worker.role != "generation"):
-                # One prompt for all of its readers: it computes that once, and none of them has it.
+                # One prompt for all destinations: it is computed once, and none of them has it.
                 seed = random.SystemRandom().getrandbits(64)
-                for destination in workers:
-                    if destination.role != "context" and destination.address != source.address:
-                        checks.append(await _check(source, destination, seed))
+                for other in workers:
+                    if other.role != "context" and other.address != source.address:
+                        checks.append(await _check(source, other, seed))
             return checks
 
 
 async def _check(source: RemoteWorker, destination: RemoteWorker, seed: int) -> PullCheck:
+    result = functools.partial(PullCheck, source, destination)
     try:
         async with asyncio.timeout(_TIMEOUT_S):
             metrics = await _hand_off(source, destination, seed)
     except TimeoutError:
-        return PullCheck(source, destination, problem=f"it took over {_TIMEOUT_S} s")
+        return result(problem=f"it took over {_TIMEOUT_S} s")
     except _Failed as failure:
-        return PullCheck(source, destination, problem=str(failure))
+        return result(problem=str(failure))
     path = next((p for p in destination.load.kv_paths if p.owner == source.info.id), KvPath())
     if metrics.transport == "recompute":
-        return PullCheck(
-            source, destination, problem=path.last_failure or "the prompt was recomputed"
-        )
+        return result(problem=path.last_failure or "the prompt was recomputed")
     duration_s = metrics.kv_cache_transfer_end - metrics.kv_cache_transfer_start
     pulled = metrics.transport, path.reason, metrics.kv_cache_size, duration_s
-    return PullCheck(source, destination, *pulled, host_staging=path.host_staging)
+    return result(*pulled, host_staging=path.host_staging)
 
 
 async def _hand_off(source: RemoteWorker, destination: RemoteWorker, seed: int) -> PerfMetrics:
@@ -103,15 +103,13 @@ async def _hand_off(source: RemoteWorker, destination: RemoteWorker, seed: int) 
 
 
 def _prompt_length(source: RemoteWorker, destination: RemoteWorker) -> int:
+    pair = source, destination
     num_blocks = min(
-        each.load.blocks.total // (each.info.cache_state.attention_dp_size or 1)
-        for each in (source, destination)
+        w.load.blocks.total // (w.info.cache_state.attention_dp_size or 1) for w in pair
     )
     pool_tokens = num_blocks * min(g.tokens_per_block for g in source.info.cache_state.groups)
-    longest = min(
-        source.info.max_prompt_len, source.info.max_decode_len, destination.info.max_decode_len
-    )
-    return max(1, min(_MOST_TOKENS, int(pool_tokens * _MOST_OF_A_POOL), longest - 2))
+    longest = min(source.info.max_prompt_len, *(w.info.max_decode_len for w in pair))
+    return max(1, min(_MAX_TOKENS, int(pool_tokens * _MAX_POOL_SHARE), longest - 2))
 
 
 async def _last_result(worker: RemoteWorker, request_id: int, request: Request) -> Result:

@@ -10,13 +10,11 @@ from ...core.config.settings import Role
 from ...core.utils.async_utils import until
 from ...core.utils.errors import RequestError, invalid
 from ..registry.remote_worker import RemoteWorker
-from ..registry.worker_registry import WorkerRegistry
-from .fan_out import NEWS_S, FanOut, failure_of
+from .fan_out import REPORT_S, FanOut, failure_of
 
 
 class FleetRoles:
-    def __init__(self, registry: WorkerRegistry, fan_out: FanOut) -> None:
-        self._registry = registry
+    def __init__(self, fan_out: FanOut) -> None:
         self._fan_out = fan_out
 
     async def SetRole(
@@ -34,11 +32,11 @@ class FleetRoles:
         role = check_role(request)
         duty = effective_role(role, request.is_lent)
         for each in (role, duty) if worker.is_connected else ():
-            if problem := why_unfit(worker, each, self._registry.limits()):
+            if problem := why_unfit(worker, each, self._fan_out.registry.limits()):
                 return failure_of(worker, RequestError(StatusCode.FAILED_PRECONDITION, problem))
         outcome = await self._fan_out.call_one(worker, "SetRole", request)
         if not outcome.HasField("error"):
-            await until(lambda: (worker.role, worker.duty) == (role, duty), NEWS_S)
+            await until(lambda: (worker.role, worker.duty) == (role, duty), REPORT_S)
         return outcome
 
 

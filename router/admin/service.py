@@ -9,12 +9,11 @@ from ...core.protocol.admin import check_recording
 from ...core.serving.request_context import RequestContexts
 from ...core.utils.errors import invalid
 from ..dispatch.routed_request import RoutedRequest
-from ..registry.worker_registry import WorkerRegistry
 from .adapters import FleetAdapters
 from .control import FleetControl
 from .fan_out import FanOut
 from .pull_check import PullChecker
-from .restore import Restore
+from .recovery import WorkerRecovery
 from .roles import FleetRoles
 from .weights import FleetWeights
 
@@ -22,22 +21,18 @@ from .weights import FleetWeights
 class FleetAdmin:
     def __init__(
         self,
-        registry: WorkerRegistry,
         fan_out: FanOut,
         request_contexts: RequestContexts,
         routed_requests: Collection[RoutedRequest],
         settings: RouterSettings,
     ) -> None:
-        self.control = FleetControl(
-            registry, fan_out, request_contexts, routed_requests, settings.drain_timeout_s
-        )
-        self.weights = FleetWeights(
-            registry, fan_out, self.control, settings.max_weights_upload_bytes
-        )
-        self.roles = FleetRoles(registry, fan_out)
-        self.adapters = FleetAdapters(registry, fan_out)
-        self.pulls = PullChecker(registry)
-        self._restore = Restore(registry, fan_out)
+        timeout_s = settings.drain_timeout_s
+        self.control = FleetControl(fan_out, request_contexts, routed_requests, timeout_s)
+        self.weights = FleetWeights(fan_out, self.control, settings.max_weights_upload_bytes)
+        self.roles = FleetRoles(fan_out)
+        self.adapters = FleetAdapters(fan_out)
+        self.pulls = PullChecker(fan_out.registry)
+        self._recovery = WorkerRecovery(fan_out, self.weights.update_lock)
         self._call = fan_out.call
 
     async def Drain(self, request: pb.DrainRequest, context: object = None) -> pb.DrainResponse:

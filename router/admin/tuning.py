@@ -102,9 +102,9 @@ class FleetTuning:
             await self._fan_out.record(make_changes(SETTINGS, changes, stamp), outcomes)
         return outcomes
 
-    def _follow(self, news: FleetState) -> None:
-        """What was set through another router, or before this one started."""
-        values = values_under(SETTINGS, news)
+    def _follow(self, changes: FleetState) -> None:
+        """Apply what was set through another router, or before this one started."""
+        values = values_under(SETTINGS, changes)
         if own := {name: values[name] for name in live.ROUTER_SETTINGS if name in values}:
             try:
                 self._change_own(own, check_only=False)

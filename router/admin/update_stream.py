@@ -32,7 +32,7 @@ class UpdateStream:
         return self.error is not None and self.error.status == StatusCode.UNAVAILABLE
 
     async def send(self, steps: Iterable[UpdateRequest]) -> None:
-        """Those of one step, and then wait for its answer. With none, end the stream."""
+        """Send one step's messages and wait for the answer. With none, end the stream."""
         if self.error is None:
             try:
                 self.reply = await unless_lost(self.worker, self._ask(steps))
@@ -41,7 +41,7 @@ class UpdateStream:
                 self._call.cancel()
 
     async def end(self, error: RequestError | None = None) -> WorkerOutcome:
-        """The worker resumes. `error` is for one that was sound, but has not been updated."""
+        """Let the worker resume. `error` is for one that did not fail, but was not updated."""
         await self.send(())
         await self._channel.close()
         if self.error is not None:

@@ -22,9 +22,7 @@ from ...core.protocol.admin import (
 from ...core.utils.async_utils import run_shielded
 from ...core.utils.errors import RequestError, invalid
 from ..registry.fleet_state import FleetStateTracker
-from ..registry.worker_registry import WorkerRegistry
-from .catch_up import CatchUp
-from .control import FleetControl, heard, in_stages
+from .control import FleetControl, in_stages, reported
 from .fan_out import FanOut
 from .update_stream import UpdateStream
 
@@ -32,19 +30,10 @@ _Source = Callable[[], Iterable[UpdateRequest]]
 
 
 class FleetWeights:
-    def __init__(
-        self,
-        registry: WorkerRegistry,
-        fan_out: FanOut,
-        control: FleetControl,
-        max_upload_bytes: int,
-    ) -> None:
+    def __init__(self, fan_out: FanOut, control: FleetControl, max_upload_bytes: int) -> None:
         self.max_upload_bytes = max_upload_bytes
-        self._registry = registry
-        self._fan_out = fan_out
-        self._control = control
-        self._turn = asyncio.Lock()
-        self._catch_up = CatchUp(registry, fan_out.dialer, self._turn)
+        self._fan_out, self._known, self._control = fan_out, fan_out.fleet_state, control
+        self.update_lock = asyncio.Lock()
 
     async def UpdateWeightsFromDisk(
         self, request: pb.UpdateWeightsFromDiskRequest, context: object = None
@@ -111,28 +100,28 @@ class FleetWeights:
 
         async def update() -> list[pb.WorkerOutcome]:
             if is_for_all:
-                await self._registry.fleet_state.file.check()
-            async with self._turn:
+                await self._known.file.check()
+            async with self.update_lock:
                 streams = [UpdateStream(worker, self._fan_out.dialer) for worker in workers]
                 await asyncio.gather(*(stream.send(source()) for stream in streams))
-                barrier, version = self._registry.barrier, None
+                barrier, version = self._fan_out.registry.barrier, None
                 with barrier.closed() if is_for_all else contextlib.nullcontext():
                     try:
                         version = self._next_version(streams, model_path) if is_for_all else None
                         outcomes = await self._apply(streams, request.mode, version)
                     except RequestError as error:
                         outcomes = await asyncio.gather(*(s.end(error) for s in streams))
-                    await heard(workers, outcomes)
+                    await reported(workers, outcomes)
                 if version and any(not outcome.HasField("error") for outcome in outcomes):
-                    self._registry.fleet_state.merge(FleetState(weights=version))
-                    await self._registry.fleet_state.store()
+                    self._known.merge(FleetState(weights=version))
+                    await self._known.store()
                 return outcomes
 
         return await run_shielded(update())
 
     def _next_version(self, streams: list[UpdateStream], model_path: str) -> WeightsVersion:
         """Raises if the update is not to be applied. Lost and outdated workers have no say."""
-        known = self._registry.fleet_state
+        known = self._known
         present = [stream for stream in streams if not stream.is_lost]
         voters = [stream for stream in present if not stream.worker.is_outdated] or present
         if not voters or any(stream.error for stream in voters):
@@ -158,11 +147,11 @@ class FleetWeights:
             if not await self._control.settle_requests(mode or pb.PAUSE_MODE_WAIT):
                 raise update_timed_out()
         else:  # it has not missed the fleet's last update either, unless it had before
-            (worker, *_), known = takers, self._registry.fleet_state
+            (worker, *_), known = takers, self._known
             version = WeightsVersion() if worker.is_outdated else known.weights
-        # Owners go first if requests are to finish, so that other routers' hand-offs still can.
+        # If requests are to finish, context servers pause first, so other routers' hand-offs end.
         pause, waits = [UpdateRequest(pause=mode)], waits_for_requests(mode)
-        await in_stages(list(takers), lambda w: takers[w].send(pause), are_owners_first=waits)
+        await in_stages(list(takers), lambda w: takers[w].send(pause), contexts_first=waits)
         if any(stream.error and not stream.is_lost for stream in takers.values()):
             raise not_applied("another worker could not pause for it")
         commit = [UpdateRequest(commit=version)]
@@ -174,7 +163,7 @@ class FleetWeights:
 
 
 def _check_base(known: FleetStateTracker, workers: list[WorkerInfo]) -> None:
-    """An update of some weights needs one version that is the fleet's to build on."""
+    """A partial update needs exactly one fleet version to build on."""
     bases = {
         info.cache_state.weights_digest
         for info in workers
@@ -188,6 +177,6 @@ def _check_base(known: FleetStateTracker, workers: list[WorkerInfo]) -> None:
 
 
 def _closeness(known: FleetStateTracker, stream: UpdateStream) -> tuple[bool, bool]:
-    """An update of some weights builds on the fleet's, and not on those of one worker."""
+    """A partial update builds on the fleet's weights, and not on one worker's own."""
     info = stream.worker.info
     return known.has_current_weights(info), not info.cache_state.is_updated

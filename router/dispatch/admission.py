@@ -1,6 +1,6 @@
-"""Holding requests back until a worker has room for them, in a queue of bounded length.
+"""Holds requests in a bounded queue until a worker has room for them.
 
-Without this wait, a slow decode fleet fills the context pools with blocks that nobody takes.
+Without this wait, a slow generation fleet fills the context pools with blocks that nobody pulls.
 """
 
 import asyncio
@@ -19,11 +19,11 @@ from .placement import Placement
 from .routed_request import RoutedRequest
 
 _WHOLE_WORKER = 1_000_000
-_BETWEEN_LOOKS_S = 0.25  # at the budget for replies
+_POLL_S = 0.25  # while the budget for replies is full
 
 
-class _Place(NamedTuple):
-    """They sort in the order of a tenant's turns."""
+class _Entry(NamedTuple):
+    """A queued request. A tenant's entries sort in the order in which they are served."""
 
     is_new: bool
     precedence: float
@@ -31,20 +31,20 @@ class _Place(NamedTuple):
     attempt_id: int
     tenant: Tenant
     routed: RoutedRequest
-    turn: asyncio.Future[RemoteWorker | None]
+    future: asyncio.Future[RemoteWorker | None]
 
 
 class AdmissionQueue:
-    """The tenant that has least on the workers, for its weight, goes next.
+    """Serves the tenant that has least on the workers for its weight.
 
-    Of its requests, those that have begun go first, then the highest priority, then the oldest.
+    Within a tenant, requests that have begun go first, then the highest priority, then the oldest.
     """
 
     def __init__(self, registry: WorkerRegistry, placement: Placement, max_queued: int) -> None:
         self.placement = placement
         self.max_queued = max_queued
         self._registry = registry
-        self._places: dict[int, _Place] = {}  # by leg
+        self._entries: dict[int, _Entry] = {}  # by attempt id
         self._queues: dict[Tenant, SortedList] = {}  # the one that was served last is last
         self._waiting, self._admitted = Shares(), Shares()
         self._sizes: dict[RoutedRequest, tuple[Tenant, int]] = {}  # of the admitted
@@ -53,107 +53,110 @@ class AdmissionQueue:
 
     @property
     def num_waiting(self) -> int:
-        return len(self._places)
+        return len(self._entries)
 
     def check_room(self) -> None:
-        """Refuse, before any work is spent on it, a call that `reserve` would."""
+        """Refuse a call that `reserve` would refuse, before any work is spent on it."""
         if not self._waiting.has_room(current_tenant.get(), max(1, self.max_queued)):
             raise self._full()
 
     def could_start(self, routed: RoutedRequest) -> bool:
         """Whether a ready worker has room for it, with nobody else waiting for that."""
-        return not self._places and self.placement.has_room(routed)
+        return not self._entries and self.placement.has_room(routed)
 
     async def reserve(self, routed: RoutedRequest) -> RemoteWorker | None:
-        """A worker on which its leg has been promised room. The caller must release it."""
+        """Wait for a worker, and reserve room there. The caller must release it."""
         attempt_id, request, is_new = routed.attempt_id, routed.request, routed.is_new
         is_refusable = is_new and routed.request_context.is_first
         if is_refusable and not self.placement.candidates() and not self._registry.is_paused:
             raise unavailable(self._registry.why_not_ready())
         self.leave(routed)
-        while (
-            routed.request_context.backlog.reply.must_wait
-        ):  # outside the queue, where it blocks nobody
-            await asyncio.sleep(_BETWEEN_LOOKS_S)
+        reply = routed.request_context.backlog.reply
+        while reply.must_wait:  # outside the queue, where it blocks nobody
+            await asyncio.sleep(_POLL_S)
             if routed.is_over:
                 return None
-        tenant, turn = tenant_of(request), asyncio.Future[RemoteWorker | None]()
+        tenant, future = tenant_of(request), asyncio.Future[RemoteWorker | None]()
         order = is_new, -request.priority, next(self._arrivals)
-        self._join(_Place(*order, attempt_id, tenant, routed, turn))
+        self._enqueue(_Entry(*order, attempt_id, tenant, routed, future))
         self._serve_queues()
-        is_over = not turn.done() and not self._waiting.has_room(tenant, self.max_queued, 0)
+        is_over = not future.done() and not self._waiting.has_room(tenant, self.max_queued, 0)
         if is_refusable and is_over:
             self.withdraw(attempt_id)
             raise self._full()
         try:
-            return await turn
+            return await future
         except asyncio.CancelledError:
-            if not turn.cancelled() and turn.exception() is None and (worker := turn.result()):
+            if (
+                not future.cancelled()
+                and future.exception() is None
+                and (worker := future.result())
+            ):
                 worker.release(attempt_id, abort=False)  # just as its turn came
             self.withdraw(attempt_id)
             raise
 
     def withdraw(self, attempt_id: int) -> None:
         """If the request still waits, have `reserve` return None."""
-        if place := self._places.get(attempt_id):
-            self._give_up(place)
-            if not place.turn.done():
-                place.turn.set_result(None)
+        if entry := self._entries.get(attempt_id):
+            self._dequeue(entry)
+            if not entry.future.done():
+                entry.future.set_result(None)
         self._serve_queues()
 
     def leave(self, routed: RoutedRequest) -> None:
-        """It is on no worker any more, and so counts against its tenant no more."""
+        """Stop counting the request against its tenant, since no worker has it."""
         if size := self._sizes.pop(routed, None):
             self._admitted.remove(*size)
 
-    def _join(self, place: _Place) -> None:
-        self._places[place.attempt_id] = place
-        self._queues.setdefault(place.tenant, SortedList()).add(place)
-        self._waiting.add(place.tenant)
+    def _enqueue(self, entry: _Entry) -> None:
+        self._entries[entry.attempt_id] = entry
+        self._queues.setdefault(entry.tenant, SortedList()).add(entry)
+        self._waiting.add(entry.tenant)
 
-    def _give_up(self, place: _Place) -> None:
-        del self._places[place.attempt_id]
-        (queue := self._queues.pop(place.tenant)).remove(place)
+    def _dequeue(self, entry: _Entry) -> None:
+        del self._entries[entry.attempt_id]
+        (queue := self._queues.pop(entry.tenant)).remove(entry)
         if queue:
-            self._queues[place.tenant] = queue
-        self._waiting.remove(place.tenant)
+            self._queues[entry.tenant] = queue
+        self._waiting.remove(entry.tenant)
 
     def _serve_queues(self) -> None:
         while self._queues:
             # Behind a barrier only those that have begun may pass, so they must not be overtaken.
-            heads: list[_Place] = [queue[0] for queue in self._queues.values()]  # pyright: ignore[reportAssignmentType]
+            heads: list[_Entry] = [queue[0] for queue in self._queues.values()]  # pyright: ignore[reportAssignmentType]
             if self._registry.barrier.is_closed:
                 heads = [head for head in heads if not head.is_new] or heads
-            place = min(heads, key=lambda head: self._admitted.usage(head.tenant))
-            if not self._serve(place):
+            entry = min(heads, key=lambda head: self._admitted.usage(head.tenant))
+            if not self._serve(entry):
                 return
-            self._give_up(place)
+            self._dequeue(entry)
 
-    def _serve(self, place: _Place) -> bool:
-        """Returns False if it must wait on."""
-        routed, turn = place.routed, place.turn
-        if turn.cancelled():
+    def _serve(self, entry: _Entry) -> bool:
+        """Returns False if it must keep waiting."""
+        routed, future = entry.routed, entry.future
+        if future.cancelled():
             return True
         try:
-            worker = self.placement.choose(routed, needs_room=not self._is_owed_room(place))
+            worker = self.placement.choose(routed, needs_room=not self._is_owed_room(entry))
         except RequestError as error:
-            turn.set_exception(error)
+            future.set_exception(error)
             return True
         if worker is not None:
-            self._sizes[routed] = size = place.tenant, _size_on(worker, routed)
+            self._sizes[routed] = size = entry.tenant, _size_on(worker, routed)
             self._admitted.add(*size)
-            turn.set_result(worker)
-        return turn.done()
+            future.set_result(worker)
+        return future.done()
 
-    def _is_owed_room(self, place: _Place) -> bool:
-        """Whether it is within its tenant's share, so that it need not wait for others to end."""
-        admitted, tenant = self._admitted, place.tenant
+    def _is_owed_room(self, entry: _Entry) -> bool:
+        """Whether it is within its tenant's share, and so need not wait for others to end."""
+        admitted, tenant = self._admitted, entry.tenant
         if not admitted[tenant]:  # what fills the workers may have come through another router
             return tenant != EVERYONE or bool(admitted)
         if (heaviest := admitted.heaviest()) == tenant:
             return False
         workers = self.placement.candidates()
-        size = _size_on(workers[0], place.routed) if workers else _WHOLE_WORKER
+        size = _size_on(workers[0], entry.routed) if workers else _WHOLE_WORKER
         share = admitted.share_of(tenant, len(workers) * _WHOLE_WORKER)
         is_within = admitted[tenant] + size <= share
         return is_within and admitted.usage(tenant, size) < admitted.usage(heaviest)
@@ -163,7 +166,7 @@ class AdmissionQueue:
 
 
 def _size_on(worker: RemoteWorker, routed: RoutedRequest) -> int:
-    """Its part of the worker's batch or of its pool, whichever is larger."""
+    """Its share of the worker's batch or KV pool, whichever is larger."""
     load, request = worker.load, routed.request
     batch_size = load.num_running + load.num_waiting + load.num_spare_sequences
     of_batch = num_running(request) / max(1, batch_size)

@@ -1,4 +1,4 @@
-"""Choosing the worker for a request's next leg."""
+"""Chooses the worker for a request's next attempt."""
 
 from collections.abc import Callable
 
@@ -31,12 +31,12 @@ class Placement:
         self._registry = registry
 
     def has_room(self, routed: RoutedRequest) -> bool:
-        """Whether a ready worker has, that it could move to with its tokens so far."""
-        request, workers = routed.request, responsive(_of_its_version(self.candidates(), routed))
+        """Whether a ready worker with the request's weights has room for it."""
+        request, workers = routed.request, responsive(_with_weights(self.candidates(), routed))
         return any(_fits(worker, request) and worker.has_room(request) for worker in workers)
 
     def choose(self, routed: RoutedRequest, needs_room: bool = True) -> RemoteWorker | None:
-        """Promise its leg room on a worker. None if it must wait. Raises if that is in vain.
+        """Reserve room on a worker. Returns None if it must wait, and raises if waiting is futile.
 
         Unless it `needs_room`, a full worker will do, which then preempts others for it.
         """
@@ -47,14 +47,14 @@ class Placement:
         return worker
 
     def _best(self, routed: RoutedRequest, needs_room: bool) -> RemoteWorker | None:
-        """A draining worker is better than none."""
+        """Falls back to a draining worker if no ready one fits."""
         if self._registry.barrier.holds(routed.is_new):
             return None
         request, candidates = routed.request, self.candidates()
         if (named := self._named_in(request)) is not None:
             return named  # its room may all be taken by the requests that wait for this one
-        if routed.is_pinned and not _have_its_version(candidates, routed):
-            if workers := self._in_version(routed, candidates):
+        if routed.is_pinned and not _all_have_weights(candidates, routed):
+            if workers := self._pinned_candidates(routed, candidates):
                 # One that has begun does not wait, or it would hold up those that any can serve.
                 waits = needs_room and routed.is_new and routed.pin.is_shared
                 return self._best_of(workers, routed, waits)
@@ -77,11 +77,11 @@ class Placement:
         workers = roomy if roomy or needs_room else responsive(workers)
         return self.policy.choose(workers, routed.prompt) if workers else None
 
-    def _in_version(
+    def _pinned_candidates(
         self, routed: RoutedRequest, candidates: list[RemoteWorker]
     ) -> list[RemoteWorker]:
         for group in (candidates, self._registry.fallbacks(), self._registry.draining()):
-            if workers := [w for w in _of_its_version(group, routed) if _fits(w, routed.request)]:
+            if workers := [w for w in _with_weights(group, routed) if _fits(w, routed.request)]:
                 return workers
         return []
 
@@ -105,18 +105,18 @@ class Placement:
         return None
 
 
-def _of_its_version(workers: list[RemoteWorker], routed: RoutedRequest) -> list[RemoteWorker]:
+def _with_weights(workers: list[RemoteWorker], routed: RoutedRequest) -> list[RemoteWorker]:
     return [worker for worker in workers if worker.may_continue(routed.pin)]
 
 
-def _have_its_version(workers: list[RemoteWorker], routed: RoutedRequest) -> bool:
-    """Whether all do, and the request fits one of them."""
+def _all_have_weights(workers: list[RemoteWorker], routed: RoutedRequest) -> bool:
+    """Whether all have its weights, and the request fits one of them."""
     are_all = all(worker.may_continue(routed.pin) for worker in workers)
     return are_all and any(_fits(worker, routed.request) for worker in workers)
 
 
 def _fits(worker: RemoteWorker, request: Request) -> bool:
-    """Only a worker that stands in for another fleet can be too small."""
+    """Only a worker that covers for another fleet can be too small."""
     if is_encoder_only(request):
         return True
     if is_context_only(request):

@@ -1,4 +1,4 @@
-"""What a request has put out so far, wherever it ran. That is all that it takes to go on."""
+"""A request's output so far, which is all that another worker needs to resume it."""
 
 from collections import defaultdict
 from typing import Any
@@ -36,7 +36,7 @@ class Progress:
         return sum(map(len, self._outputs.values()))
 
     def add(self, result: Result) -> None:
-        """Take in a worker's result, and cut from it the tokens that have come before."""
+        """Record a worker's result, and cut from it any tokens that were seen before."""
         output = self._outputs[result.sequence_index]
         if (num_repeated := len(output) - result.output_offset) > 0:
             delete_tokens(result, slice(num_repeated))
@@ -51,7 +51,7 @@ class Progress:
         self._ended.add(index)
 
     def carry_over(self, metrics: PerfMetrics) -> None:
-        """What the first worker says about the prompt holds for the later ones' metrics too."""
+        """Copy the first worker's metrics about the prompt into those of later workers."""
         for name, value in self._context_metrics.items():
             setattr(metrics, name, value)
         if metrics.HasField("first_scheduled_time"):
@@ -64,6 +64,6 @@ class Progress:
         ]
 
     def cut_short(self, reason: FinishReason) -> list[Result]:
-        """The last results, where no worker will send them."""
+        """Make the final results, when no worker will send them."""
         indices = (index for index in range(self._num_sequences) if index not in self._ended)
         return end_sequences({index: len(self._outputs[index]) for index in indices}, reason)

@@ -1,4 +1,4 @@
-"""The queued prompts of lists that have begun, which must start before their version goes."""
+"""The queued prompts of a multi-prompt call must start before that call's weights go away."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -9,12 +9,12 @@ from .routed_request import RoutedRequest
 
 
 class WaitingLists:
-    """They wait their turn like any others, until an update waits or their last worker drains."""
+    """They queue as usual until a weight update waits, or their last worker drains."""
 
     def __init__(self, registry: WorkerRegistry) -> None:
         self._registry = registry
         self._lists: dict[VersionPin, dict[RoutedRequest, Callable[[], None]]] = {}
-        registry.watchers.append(self._look)
+        registry.watchers.append(self._check)
 
     @contextlib.contextmanager
     def watching(self, routed: RoutedRequest, withdraw: Callable[[], None]) -> Iterator[None]:
@@ -30,7 +30,7 @@ class WaitingLists:
             if not waiting and self._lists.get(routed.pin) is waiting:
                 del self._lists[routed.pin]
 
-    def _look(self) -> None:
+    def _check(self) -> None:
         for pin in [pin for pin in self._lists if pin.weights_digest and self._is_going(pin)]:
             for routed, withdraw in self._lists.pop(pin).items():
                 routed.is_urgent = True

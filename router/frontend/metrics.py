@@ -25,7 +25,7 @@ async def scrape_workers(registry: WorkerRegistry) -> list[Source]:
 async def write_fleet_metrics(
     router: Router, scrape: Callable[[], Awaitable[list[Source]]]
 ) -> bytes:
-    """With those of the tenants that the caller may see."""
+    """Includes only the tenants that the caller may see."""
     if (meters := router.monitor.meters) is None:
         raise metrics_are_off()
     workers = await scrape()

@@ -1,14 +1,24 @@
-"""Workers' results into the client's: text, usage and timing."""
+"""Turns workers' results into the client's: text, usage, timing and `best_of`."""
 
 import functools
 import time
+from collections import Counter
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
 
 from splitserve.v1.inference_pb2 import FinishReason, PerfMetrics, Request, Result
 
 from ...core.observability.meters import TokenTimer
 from ...core.observability.records import RequestRecord, outcome_of
 from ...core.protocol import requests
-from ...core.protocol.results import DraftStats, count_usage
+from ...core.protocol.cost import has_large_results
+from ...core.protocol.results import (
+    PROMPT_FIELDS,
+    DraftStats,
+    ResultCollector,
+    count_usage,
+    take_fields,
+)
 from ...core.utils.errors import RequestError
 from ..dispatch.routed_request import RoutedRequest
 from ..text.prompts import continues_session, prompt_text
@@ -48,16 +58,16 @@ class OutputBuilder:
         self._num_tokens = sum(len(sequence.output_token_ids) for sequence in request.resume)
 
     def resume(self) -> None:
-        """Take in the output that the client has already. It is long work, for a thread."""
+        """Detokenize the output that the client already has. It is slow, so run it in a thread."""
         for index, earlier in enumerate(self._request.resume):
             if not earlier.has_ended:
                 self._resumed[index] = self._new_text(index)
                 self._resumed[index].resume(earlier)
 
     def complete(self, result: Result) -> bool:
-        """Make a worker's result the client's, in place. Returns False if it is not for them."""
+        """Complete a result in place. Returns False if the client should not get it."""
         if result.HasField("perf_metrics"):  # a sequence's first result, or its last
-            self._set_summary_aside(result)
+            self._take_summary(result)
         index = result.sequence_index
         if is_new := (sequence := self._sequences.get(index)) is None:
             sequence = self._sequences[index] = self._resumed.get(index) or self._new_text(index)
@@ -106,7 +116,7 @@ class OutputBuilder:
 
     @functools.cached_property
     def _rules(self) -> TextRules:
-        """Not before it is needed, since a whole list may be waiting in the queue."""
+        """Built late, since a whole list of prompts may be waiting in the queue."""
         return TextRules(self._request, self._tokenizer)
 
     def _new_text(self, index: int) -> SequenceText:
@@ -119,7 +129,7 @@ class OutputBuilder:
             result.prompt_token_ids.extend(self._request.input_token_ids)
             self._owes_prompt_ids = False
 
-    def _set_summary_aside(self, result: Result) -> None:
+    def _take_summary(self, result: Result) -> None:
         self._first_token_time = self._first_token_time or time.time()
         if self._cached_tokens is None or result.cached_tokens < self._cached_tokens:
             self._cached_tokens = result.cached_tokens
@@ -150,3 +160,26 @@ class OutputBuilder:
         else:
             metrics.ClearField("first_token_time")
         metrics.last_token_time = time.time()
+
+
+async def keep_best(results: AsyncGenerator[Result], request: Request) -> AsyncGenerator[Result]:
+    """For `best_of`: return the sequences with the highest mean log-prob."""
+    collector, prompt = ResultCollector(has_large_results(request)), Result()
+    lengths, sums = Counter[int](), dict[int, float]()
+    async with aclosing(results):
+        async for result in results:
+            if (index := result.sequence_index) not in lengths:
+                prompt.MergeFrom(take_fields(result, PROMPT_FIELDS))
+            lengths[index] += len(result.log_probs)
+            if result.HasField("cum_log_prob"):
+                sums[index] = result.cum_log_prob
+            collector.add(result)
+    means = {index: sums.get(index, 0) / max(1, lengths[index]) for index in collector.indices}
+    best = sorted(means, key=means.__getitem__, reverse=True)[: requests.num_returned(request)]
+    for rank, index in enumerate(best):
+        for part in collector.parts(index, is_last=index == best[-1]):
+            part.MergeFrom(prompt)
+            part.sequence_index, prompt = rank, Result()
+            if not requests.wants_log_probs(request.output_config):
+                take_fields(part, ("log_probs", "cum_log_prob"))
+            yield part

@@ -16,7 +16,7 @@ from .router import Router
 
 
 async def probe_fleet(router: Router) -> PerfMetrics:
-    """Two tokens, since the context phase alone makes the first. Raises if they do not come."""
+    """Generate two tokens, since the context phase alone makes the first. Raises on failure."""
     if not router.is_ready:
         raise unavailable(router.why_not_ready())
     current_tenant.set(EVERYONE)  # so that it waits behind no tenant, whoever has asked

@@ -26,12 +26,11 @@ from ...core.tenancy.tenants import EVERYONE, current_tenant, tenant_of
 from ...core.utils.errors import RequestError, as_request_error, invalid, unavailable
 from ...core.validation.preprocess import preprocess_request
 from ..admin.balancing.loop import Balancing
-from ..admin.cache_watch import CacheWatches
 from ..admin.fan_out import FanOut
 from ..admin.logging import FleetLogging
 from ..admin.service import FleetAdmin
-from ..admin.step_watch import StepWatches
 from ..admin.tuning import FleetTuning
+from ..admin.watches import CacheWatches, StepWatches
 from ..dispatch.derive import samples_extra, worker_request
 from ..dispatch.dispatcher import Dispatcher
 from ..dispatch.params import check_params, has_stale_params, release_lease
@@ -41,8 +40,7 @@ from ..text import tools
 from ..text.image_parts import take_images
 from ..text.prompts import TextThreads, add_bad_words, settle_truncation, tokenize_prompt
 from .access import RouterAccess
-from .best_of import keep_best
-from .output import OutputBuilder
+from .output import OutputBuilder, keep_best
 from .sessions import Sessions
 from .tenant_meters import TenantMeters
 
@@ -52,41 +50,31 @@ class Router:
 
     def __init__(self, settings: Settings, start_up_s: float | None) -> None:
         """See `WorkerRegistry` for `start_up_s`."""
-        self.settings = settings.router
-        self.access = RouterAccess(settings.router)
+        self.settings = own = settings.router
+        self.access = RouterAccess(own)
         self.registry = WorkerRegistry(settings, start_up_s)
         self.fan_out = FanOut(self.registry, self.access.admin_key)
         self.request_contexts = RequestContexts()
-        self.monitor = Monitor(settings.router, make_tracer(settings.router.otlp_config, "router"))
-        self.logging = FleetLogging(settings.router, self.fan_out)
+        self.monitor = Monitor(own, make_tracer(own.otlp_config, "router"))
+        self.logging = FleetLogging(own, self.fan_out)
         self.monitor.observers.append(self.logging.log.observe)
         self.tenant_meters = TenantMeters()
         self.monitor.observers.append(self.tenant_meters.add)
         self.routed_requests: set[RoutedRequest] = set()  # of clients' requests that have not ended
-        self.admin = FleetAdmin(
-            self.registry,
-            self.fan_out,
-            self.request_contexts,
-            self.routed_requests,
-            settings.router,
-        )
-        self.limiter = InflightLimiter(
-            self.settings.max_open_request_bytes, self.settings.max_open_reply_bytes
-        )
-        self.media = MediaProcessor(settings.router.media_config)
+        self.admin = FleetAdmin(self.fan_out, self.request_contexts, self.routed_requests, own)
+        self.limiter = InflightLimiter(own.max_open_request_bytes, own.max_open_reply_bytes)
+        self.media = MediaProcessor(own.media_config)
         self.is_draining = False
-        self._text_threads = TextThreads(settings.router.max_queued_requests)
+        self._text_threads = TextThreads(own.max_queued_requests)
         self._dispatcher = Dispatcher(self.registry, settings)
-        self.balancing = Balancing(
-            self.registry, self.admin.roles, settings.router, lambda: self.num_queued
-        )
-        self._sessions = Sessions(settings.router)
+        self.balancing = Balancing(self.registry, self.admin.roles, own, lambda: self.num_queued)
+        self._sessions = Sessions(own)
         self._cache_watches = CacheWatches(self.registry)
         self.step_watches = StepWatches(self.registry)
-        self.tuning = FleetTuning(self.fan_out, self.settings, self._configure)
+        self.tuning = FleetTuning(self.fan_out, own, self._configure)
 
     async def run_background_tasks(self) -> None:
-        """Stay in touch with the workers, until cancelled."""
+        """Keep the connections to the workers, migrate and balance, until cancelled."""
         mover = asyncio.create_task(self._dispatcher.migrate_from_draining_workers())
         balancer = asyncio.create_task(self.balancing.run())
         try:
@@ -112,7 +100,7 @@ class Router:
 
     @property
     def is_holding_requests(self) -> bool:
-        """Until a pause ends."""
+        """Whether requests are accepted, but wait for a pause to end."""
         return not self.is_draining and not self.registry.is_ready and self.registry.is_paused
 
     @property
@@ -261,11 +249,11 @@ class Router:
             raise failure from None
         finally:
             self.routed_requests.discard(routed)
-            routed.adapter, routed.media = None, ()  # it may have to wait for a collection
+            routed.adapter, routed.media = None, ()  # do not wait for the garbage collector
             watch.end(output.record(failure))
         assert last is not None
         self.registry.is_in_service = True
-        yield last  # only now, so that the workers are let go however slow the client is
+        yield last  # only now, so that workers are released however slow the client is
 
 
 def _set_tenant(request: Request) -> None:

@@ -86,7 +86,7 @@ class Sessions:
 
     @contextlib.contextmanager
     def preparing(self, request: Request) -> Iterator[None]:
-        """Refuses a request before it is tokenized, and keeps its session open meanwhile."""
+        """Check a request before it is tokenized, and keep its session open meanwhile."""
         refuse_beside(
             "session_params",
             request_type=phases_of(request) != "mixed",
@@ -97,7 +97,7 @@ class Sessions:
             yield
 
     def complete_prompt(self, request: Request, tokenizer: Tokenizer) -> None:
-        """Put the tokens that it goes on from before its own. The session does not change yet."""
+        """Prepend the tokens of the turn that it continues. The session does not change yet."""
         params = request.session_params
         if (parent := _parent_of(request, self._session_of(request))) is not None:
             earlier = parent.token_ids()
@@ -114,10 +114,8 @@ class Sessions:
     ) -> AsyncGenerator[Result]:
         """Make a prepared request a turn of its session, and pass its results on."""
         async with contextlib.aclosing(results):
-            session, name = (
-                self._session_of(request),
-                request.label or str(request_context.request_id),
-            )
+            session = self._session_of(request)
+            name = request.label or str(request_context.request_id)
             turn = Turn(name, request, _parent_of(request, session), request_context.cancel)
             max_bytes = max(MAX_SESSION_BYTES, SESSION_CONTEXTS * TOKEN_BYTES * limits.max_seq_len)
             session.turns.add(turn, request.session_params.replace, max_bytes)

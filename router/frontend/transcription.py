@@ -1,4 +1,4 @@
-"""A recording of any length as requests, one for each window, which run side by side."""
+"""Transcribes audio of any length as concurrent requests, one for each window."""
 
 import functools
 import math
@@ -16,8 +16,8 @@ from ...core.utils.errors import invalid
 from ...core.utils.tensors import to_tensor
 from .router import Router
 
-_MOST_PROMPT_CHARACTERS = 4096
-_LEAST_HALVED_S = 10  # nobody says a decoder's worth of tokens in less
+_MAX_PROMPT_CHARACTERS = 4096
+_MIN_HALVED_S = 10  # nobody says a decoder's worth of tokens in less
 _HALF = 0.55  # of a window, with room to cut at a pause
 _LOOP_TOKENS = 16
 
@@ -34,7 +34,7 @@ class Transcription:
         self._info: MediaInfo = info
 
     def language_code(self, language: str) -> str:
-        """It may be given by its name, as a reply has it."""
+        """Accepts a language's code, or its name as a reply gives it."""
         names, language = self._info.speech.language_names, language.lower()
         return next((code for code, name in names.items() if name == language), language)
 
@@ -62,7 +62,7 @@ class Transcription:
         )
 
     async def detect_language(self, shared: Request) -> str:
-        """The checkpoint's own, or else by the first window, whose KV serves again for its text."""
+        """The checkpoint's default, or else detected in the first window, whose KV is reused."""
         if self._info.speech.default_language:
             return self._info.speech.default_language
         names = {token_id: name for name, token_id in self._info.speech.language_ids.items()}
@@ -84,7 +84,7 @@ class Transcription:
         return list(map(functools.partial(self._request, shared, start=start), self.windows))
 
     async def run(self, requests: list[Request]) -> AsyncGenerator[tuple[int, Result]]:
-        """Each result, with its window's index. A gap must not pass for silence."""
+        """Yield each result with its window's index. Raises if one was cut short."""
         async with aclosing(run_list(self._router, self._request_id, requests)) as results:
             async for index, result in results:
                 if result.finish_reason in (CANCELLED, TIMED_OUT):
@@ -95,7 +95,7 @@ class Transcription:
     async def run_whole(
         self, shared: Request, task: str, language: str, prompt: str
     ) -> list[Result]:
-        """A result for each window. If any must be halved all run again, to have one version."""
+        """One result a window. If any must be halved, all rerun, to share one weight version."""
         while True:
             parts = [list[Result]() for _ in self.windows]
             async for index, result in self.run(self.requests(shared, task, language, prompt)):
@@ -110,7 +110,7 @@ class Transcription:
 
     def has_lost_speech(self, index: int, result: Result) -> bool:
         """Some scripts take more tokens for a window than the decoder has positions."""
-        is_long = len(self.windows[index]) >= _LEAST_HALVED_S * self.rate
+        is_long = len(self.windows[index]) >= _MIN_HALVED_S * self.rate
         return result.finish_reason == LENGTH and is_long and not _is_looping(result)
 
     def scoring(self) -> OutputConfig:
@@ -121,10 +121,8 @@ class Transcription:
         """As Whisper has it: with the end token, and among the tokens that were not suppressed."""
         named_ids, always, total = self._suppressed_ids(), set(self._info.suppressed_ids), 0.0
         for index, details in enumerate(result.log_prob_details):
-            named, own = (
-                zip(named_ids, details.named_log_probs, strict=True),
-                result.log_probs[index],
-            )
+            named = zip(named_ids, details.named_log_probs, strict=True)
+            own = result.log_probs[index]
             left = 1 - sum(math.exp(each) for key, each in named if not index or key in always)
             total -= max(own, math.log(left)) if left > 0 else own
         return (total + sum(result.log_probs)) / len(result.log_probs)
@@ -157,7 +155,7 @@ class Transcription:
         speech, tokenizer = self._info.speech, self._router.registry.model.tokenizer
         if not speech.HasField("previous_text_id"):
             raise invalid("prompt", "cannot be used with this model")
-        encoded = tokenizer.encode(f" {prompt.strip()[-_MOST_PROMPT_CHARACTERS:]}", False)
+        encoded = tokenizer.encode(f" {prompt.strip()[-_MAX_PROMPT_CHARACTERS:]}", False)
         plain = [token_id for token_id in encoded if token_id not in tokenizer.special_ids]
         most = max(1, (self._router.limits().max_seq_len - speech.num_positions) // 2 - 1)
         return [speech.previous_text_id, *plain[-most:]]

@@ -16,7 +16,7 @@ _SEQUENCE_BYTES = 1024  # about what Python takes for one, besides its tokens an
 
 
 def rid_of(name: str, sequence_index: int) -> str:
-    """What a later request calls a sequence, to go on from it."""
+    """The name by which a later request continues this sequence."""
     return f"{name}_{sequence_index}" if sequence_index else name
 
 
@@ -92,7 +92,7 @@ class TurnTree:
         return self._by_rid[rid][-1] if rid in self._by_rid else None
 
     def add(self, turn: Turn, replaces: bool, max_bytes: int) -> None:
-        """If it `replaces`, its parent is aborted, and all that went on from there forgotten.
+        """With `replaces`, abort its parent and forget all other turns that continue that.
 
         A turn that does not fit changes nothing.
         """
@@ -119,9 +119,9 @@ class TurnTree:
             self._by_rid.setdefault(rid_of(turn.name, index), []).append(Branch(turn, index))
 
     def end(self, turn: Turn, was_answered: bool) -> None:
-        """One that got no answer is forgotten, or else retries would fill the session."""
+        """A turn with no answer is forgotten, or retries would fill the session."""
         turn.running.clear()
-        turn.abort = _do_nothing  # or the turn would keep all of its request alive
+        turn.abort = lambda: None  # or the turn would keep all of its request alive
         if turn not in self._sizes:
             return
         self._sizes[turn] = turn.size_bytes
@@ -129,7 +129,7 @@ class TurnTree:
             self._forget([turn])
 
     def clear(self) -> None:
-        """Undoes the tree's cycles, so that its memory does not wait for a collection."""
+        """Break the tree's reference cycles, so that its memory is freed at once."""
         self._forget(list(self._sizes))
 
     def _siblings_of(self, turn: Turn) -> list[Turn]:
@@ -159,7 +159,3 @@ def _shared_length(prompt: np.ndarray, earlier: "array[int]") -> int:
     length = min(len(prompt), len(earlier))
     differences = np.flatnonzero(prompt[:length] != np.frombuffer(earlier, np.int32)[:length])
     return int(differences[0]) if len(differences) else length
-
-
-def _do_nothing() -> None:
-    pass

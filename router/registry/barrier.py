@@ -1,29 +1,24 @@
-"""Holding requests in the router's queue while its fleet is paused, or is changing."""
+"""Holds requests in the router's queue while the fleet is paused or is being changed."""
 
 import contextlib
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 from ...core.protocol.fleet_state import STOPS, values_under
 from .fleet_state import FleetStateTracker
 from .remote_worker import RemoteWorker
 
 
+@dataclass
 class Barrier:
-    """Workers pause and resume one by one. Without this, all would pile onto the first back."""
+    """Workers pause and resume one by one. Without this, requests would pile onto the first."""
 
-    def __init__(
-        self,
-        known: FleetStateTracker,
-        workers: Callable[[], list[RemoteWorker]],
-        on_change: Callable[[], None],
-    ) -> None:
-        self.lets_begun_pass = False
-        self.is_for_a_pause = False
-        """As against a call that will be over soon."""
-        self._known = known
-        self._workers = workers
-        self._on_change = on_change
-        self._num_calls = 0
+    _known: FleetStateTracker
+    _workers: Callable[[], list[RemoteWorker]]
+    _on_change: Callable[[], None]
+    _num_calls = 0
+    lets_begun_pass = False
+    is_for_a_pause = False  # and not only for an admin call, which will soon be over
 
     @property
     def is_closed(self) -> bool:
@@ -34,7 +29,7 @@ class Barrier:
 
     @contextlib.contextmanager
     def closed(self) -> Iterator[None]:
-        """For the length of a call."""
+        """Close it for the length of an admin call."""
         self._num_calls += 1
         try:
             yield
@@ -44,7 +39,7 @@ class Barrier:
 
     @contextlib.contextmanager
     def letting_begun_pass(self) -> Iterator[None]:
-        """While a call waits for them to end."""
+        """Let requests that have begun pass, while an admin call waits for them to end."""
         self.lets_begun_pass = True
         try:
             self._on_change()
@@ -53,14 +48,14 @@ class Barrier:
             self.lets_begun_pass = False
 
     def update(self) -> None:
-        """After any change in a worker, or in the fleet's state."""
+        """Call this after any change in a worker, or in the fleet's state."""
         if self._known.is_stopped:
             self.is_for_a_pause = True
         elif self.is_for_a_pause:
             self.is_for_a_pause = any(map(self._is_about_to_resume, self._workers()))
 
     def _is_about_to_resume(self, worker: RemoteWorker) -> bool:
-        """Another router has resumed the fleet, and this worker's word of it is on its way."""
+        """Whether another router has resumed the fleet, and this worker has yet to report it."""
         if not worker.is_paused:
             return False
         now, own = (values_under(STOPS, s) for s in (self._known.state, worker.info.fleet_state))

@@ -1,4 +1,4 @@
-"""Which workers have which blocks, as their cache events tell. It only ever guides a choice."""
+"""Which workers have which KV blocks, by their cache events. It is only a hint for routing."""
 
 import itertools
 from collections.abc import Iterable
@@ -16,8 +16,8 @@ from ...core.tenancy.tenants import salt_of
 from ...core.utils.hashing import salted, short_hashes
 
 
-class Scheme(NamedTuple):
-    """How a worker names blocks. It says so itself, so a router has no setting for it."""
+class HashScheme(NamedTuple):
+    """How a worker hashes blocks. It reports this itself, so a router has no setting for it."""
 
     root_hash: bytes
     tokens_per_block: int
@@ -31,10 +31,10 @@ class Prompt:
         self.length = len(request.input_token_ids)
         self.adapter_digest = adapter_of(request)
         self._request = request
-        self._hashes: dict[Scheme, list[int]] = {}
+        self._hashes: dict[HashScheme, list[int]] = {}
 
-    def hashes(self, scheme: Scheme) -> list[int]:
-        """No hashes if the cache would be of little use to it."""
+    def hashes(self, scheme: HashScheme) -> list[int]:
+        """Empty if the prefix cache would be of little use to the request."""
         if scheme not in self._hashes:
             request, (root, size, vocab_size) = self._request, scheme
             is_read = reads_prompt(request.output_config) and not has_begun(request)
@@ -60,12 +60,12 @@ class CacheIndex:
         self.holders: dict[int, int] = {}  # by a block's hash, a bit for each view that has it
         self.views: list[CacheView] = []  # by number. A closed one stays until that is reused.
         self.free_numbers: list[int] = []
-        self.schemes: set[Scheme] = set()
+        self.schemes: set[HashScheme] = set()
 
     def match(self, prompt: Prompt) -> list[int]:
-        """For each view, by its number, the tokens up to the last block that it has or expects.
+        """For each view's number, the tokens up to the last block that it has or expects.
 
-        That is a guess, since some before it may be gone. Under a window most need not be there.
+        Earlier blocks are not checked, since a sliding window needs few of them.
         """
         matched, holders_of = [0] * len(self.views), self.holders.get
         for scheme in self.schemes:
@@ -86,17 +86,17 @@ class CacheView:
         index.views[self.number : self.number + 1] = [self]
         self._index = index
         self._bit = 1 << self.number
-        self._scheme: Scheme | None = None
+        self._scheme: HashScheme | None = None
         self._window = NO_WINDOW
         self._blocks: set[int] = set()
         self._expected: dict[int, list[int]] = {}  # by request
 
     def set_info(self, info: WorkerInfo) -> None:
-        """A new incarnation of the worker."""
+        """Take the hash scheme and window from the worker's info."""
         self._scheme = None
         if self.is_watched and info.cache_root_hash:
             group = info.cache_state.groups[0]
-            self._scheme = Scheme(
+            self._scheme = HashScheme(
                 info.cache_root_hash, group.tokens_per_block, info.model.vocab_size
             )
             self._window = Window(group.window, group.num_sink_tokens)
@@ -128,7 +128,7 @@ class CacheView:
         self._blocks = set()
 
     def count_stored(self, prompt: Prompt) -> int:
-        """The tokens that it can skip, since it has every block of theirs that is still seen."""
+        """The prompt tokens that the worker can skip, since it has all that attention reads."""
         if self._scheme is None:
             return 0
         hashes, size = prompt.hashes(self._scheme), self._scheme.tokens_per_block
@@ -143,7 +143,7 @@ class CacheView:
         return count * size
 
     def expect(self, request_id: int, prompt: Prompt, num_stored: int) -> None:
-        """It is about to compute the rest, so that a burst of like prompts can follow this one."""
+        """Mark the blocks that it will compute, so that a burst of similar prompts follows."""
         if self._scheme is not None:
             hashes = prompt.hashes(self._scheme)[num_stored // self._scheme.tokens_per_block :]
             self._expected[request_id] = hashes
@@ -167,7 +167,7 @@ class CacheView:
 
 
 def _fill(values: list[int], bits: int, value: int) -> None:
-    """Set the places whose bits are set. Digits are quicker to go through than a long int."""
+    """Set the items whose bits are set. A string of digits is faster to scan than a long int."""
     if bits.bit_count() == 1:
         values[bits.bit_length() - 1] = value
         return

@@ -1,8 +1,9 @@
-"""The connection to one worker: one stream for all requests, watched for silence, and redialled."""
+"""One gRPC stream to a worker for all requests, which reconnects if it breaks or goes silent."""
 
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 
 import grpc
 from grpc import StatusCode
@@ -35,26 +36,18 @@ class WorkerDown(Exception):
     """Why the worker cannot serve."""
 
 
+@dataclass
 class WorkerConnection:
-    def __init__(
-        self,
-        worker: RemoteWorker,
-        dialer: ChannelFactory,
-        overload: OverloadDetector,
-        freeze_timeout_s: float,
-        balancer_id: int,
-        admit: Callable[[RemoteWorker, WorkerInfo, WorkerStub], Awaitable[None]],
-        on_info: Callable[[RemoteWorker, WorkerInfo], None],
-    ) -> None:
-        """`admit` runs on each new connection, and may raise `WorkerDown`."""
-        self._admit, self._on_info = admit, on_info
-        self._balancer_id = balancer_id
-        self._worker = worker
-        self._dialer = dialer
-        self._overload = overload
-        self._timeout_s = freeze_timeout_s
-        self._round_ms, self._is_accepted = 0, False  # as the worker is told
-        self._has_heard = False
+    _worker: RemoteWorker
+    _dialer: ChannelFactory
+    _overload: OverloadDetector
+    _timeout_s: float
+    _balancer_id: int
+    _admit: Callable[[RemoteWorker, WorkerInfo, WorkerStub], Awaitable[None]]
+    """Runs on each new connection, and may raise `WorkerDown`."""
+    _on_info: Callable[[RemoteWorker, WorkerInfo], None]
+    _round_ms = 0
+    _is_accepted = _has_heard = False
 
     async def run(self) -> None:
         """Runs until cancelled."""
@@ -97,9 +90,9 @@ class WorkerConnection:
             worker.apply_update(update)
             for request_id in update.returned_request_ids:
                 worker.interrupt(request_id, Cause.MOVED)
-            terms = self._overload.round_ms(), self._is_accepted or worker.is_accepted
-            if terms != (self._round_ms, self._is_accepted):
-                self._round_ms, self._is_accepted = terms
+            state = self._overload.round_ms(), self._is_accepted or worker.is_accepted
+            if state != (self._round_ms, self._is_accepted):
+                self._round_ms, self._is_accepted = state
                 worker.outbox.wake()
         raise WorkerDown("it has stopped")
 
@@ -133,7 +126,7 @@ class WorkerConnection:
             await call.write(message)
 
     async def _watch(self) -> None:
-        """Counts ticks and not the clock, so a router that was itself held up blames nobody."""
+        """Counts ticks and not time, so a router that was itself stalled blames no worker."""
         silent_s = 0.0
         while silent_s < self._timeout_s:
             self._has_heard = False

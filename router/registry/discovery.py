@@ -17,10 +17,10 @@ from .remote_worker import RemoteWorker
 
 logger = logging.getLogger(__name__)
 
-_BETWEEN_READS_S = 0.5
-_BETWEEN_LOOKUPS_S = 1.0
-_MOST_LOOKUPS_PER_S = 16
-_MOST_FILE_BYTES = 1 << 20
+_READ_INTERVAL_S = 0.5
+_LOOKUP_INTERVAL_S = 1.0
+_MAX_LOOKUPS_PER_S = 16
+_MAX_FILE_BYTES = 1 << 20
 
 
 class Listing(NamedTuple):
@@ -108,7 +108,7 @@ class _FleetDiscovery:
                 await self._read(Path(self._fleet.urls_file))
                 self._start_lookups()
                 self._on_change()
-                await asyncio.sleep(_BETWEEN_READS_S)
+                await asyncio.sleep(_READ_INTERVAL_S)
             self._start_lookups()
             await asyncio.gather(*self._lookups.values())
         finally:
@@ -152,7 +152,7 @@ class _FleetDiscovery:
             else:
                 self.problems.pop(url, None)
             self._on_change()
-            await asyncio.sleep(max(_BETWEEN_LOOKUPS_S, len(self._lookups) / _MOST_LOOKUPS_PER_S))
+            await asyncio.sleep(max(_LOOKUP_INTERVAL_S, len(self._lookups) / _MAX_LOOKUPS_PER_S))
 
     def _report(self, source: str, problem: str) -> None:
         if self.problems.get(source) != problem:
@@ -170,9 +170,9 @@ async def resolve(host: str) -> list[str]:
 def read_urls(path: Path) -> list[str]:
     """One HOST:PORT a line. Blank lines, and whatever follows a `#`, are skipped."""
     with path.open("rb") as file:
-        data = file.read(_MOST_FILE_BYTES + 1)
-    if len(data) > _MOST_FILE_BYTES:
-        raise ValueError(f"it is over {_MOST_FILE_BYTES >> 20} MiB")
+        data = file.read(_MAX_FILE_BYTES + 1)
+    if len(data) > _MAX_FILE_BYTES:
+        raise ValueError(f"it is over {_MAX_FILE_BYTES >> 20} MiB")
     # Scoring is off, so the first encoding that fits wins. By score, short UTF-8 is often misread.
     encodings = ["utf_8", "utf_16", "cp1252", "latin_1"]
     matches = from_bytes(data, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=encodings)

@@ -1,4 +1,4 @@
-"""Why a request left a worker before its end. It goes on elsewhere, or later."""
+"""Why an attempt ended early. The request continues on another worker, or later."""
 
 import enum
 
@@ -9,7 +9,7 @@ class Cause(enum.Enum):
     MOVED = enum.auto()
     """The worker is draining or paused, or was gone before the request reached it."""
     SUSPENDED = enum.auto()
-    """The client has fallen behind, or the request is over and the worker does not say so."""
+    """The client has fallen behind, or the worker has not ended a request that is over."""
 
 
 class Interruption(Exception):

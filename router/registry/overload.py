@@ -1,7 +1,7 @@
-"""Telling when the router has no time to write every token by itself.
+"""Detects when the router has no time to write each token separately.
 
 Most of a token's cost is waking its stream and writing to the socket. An overloaded router asks
-its workers to send tokens in rounds, so that each write carries several.
+its workers to coalesce tokens for `ROUND_MS`, so that each write carries several.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ MIN_STREAMS = 64  # fewer never wait
 
 _MAX_BUSY_SHARE = 0.7
 _WINDOW_S = 0.2
-# Rounds lower the share themselves, so only going without them shows whether they are still needed.
+# Coalescing lowers the share itself, so it must lapse to show whether it is still needed.
 _OVERLOAD_S = 2.0
 
 

@@ -92,22 +92,22 @@ class RemoteWorker:
         self.was_tried = False  # it has answered, or failed to
         self.state: State = "down"
         self.problem = "it has not answered yet"  # why it gets no requests
-        self.info = WorkerInfo()  # of the last incarnation that was let in
+        self.info = WorkerInfo()  # of the last process that was admitted
         self.weights_digest = b""  # from that, which is slow to read for every request
         self.adapter_digests = frozenset[bytes]()  # likewise
         self.load = Load()
         self.work = Work()  # only for a router that balances
         self.balancer_id = 0  # of the router that it takes for the balancer
         self.cache = cache
-        self.num_requests = 0  # by its last report, and those that were promised since
+        self.num_requests = 0  # by its last report, plus reservations since
         self.is_unresponsive = False  # it has missed some heartbeats, but is not down yet
         self.outbox = Mailbox[Command]()
         self._listener = listener
         self._why_outdated = self._why_unrestored = ""
         self._kept_at: dict[bytes, float] = {}  # when an update in `keep` mode replaced each
         self._output_queues: dict[int, OutputQueue] = {}
-        self._streams: set[int] = set()  # those of the inboxes that go on after a first token
-        # Blocks for each request that is bound here, but that `load` does not include yet.
+        self._streams: set[int] = set()  # the requests that go on after their first token
+        # Blocks for each request that is placed here, but that `load` does not include yet.
         self._reservations: dict[int, int] = {}
         self._num_reserved_blocks = 0
         self._unseen: deque[int] = deque()
@@ -136,7 +136,7 @@ class RemoteWorker:
 
     @property
     def has_requests(self) -> bool:
-        """Of this router's, or soon will."""
+        """Whether it has a request or a reservation from this router."""
         return bool(self._output_queues or self._reservations)
 
     @property
@@ -162,7 +162,7 @@ class RemoteWorker:
 
     @property
     def num_streams(self) -> int:
-        """This router's requests that it decodes."""
+        """How many of this router's requests it decodes."""
         return len(self._streams)
 
     def may_continue(self, pin: VersionPin) -> bool:
@@ -173,7 +173,7 @@ class RemoteWorker:
         return digest in self._kept_at and pin.since <= self._kept_at[digest]
 
     def has_room(self, request: Request) -> bool:
-        """By its last report, less what was promised since. An idle worker always has room."""
+        """By its last report, less the reservations since. An idle worker always has room."""
         if is_encoder_only(request):
             return self.duty != "encoder" or self.num_requests < _ENCODER_DEPTH
         return self.num_requests == 0 or (
@@ -233,12 +233,12 @@ class RemoteWorker:
             self.outbox.put(request_id)
 
     def end_lease(self, request_id: int, tenant: Tenant) -> None:
-        """Of a request that was released without an abort, if it was this tenant's."""
+        """End a finished context phase's lease, if it is this tenant's."""
         if self.is_connected and not self.has(request_id):
             self.outbox.put(LeaseRelease(request_id=request_id, tenant=tenant.name))
 
     def release(self, request_id: int, abort: bool) -> None:
-        """Forget a request, or only its promise. Aborting one that is here drops its lease too."""
+        """Forget a request or its reservation. An abort also ends its lease."""
         self._drop_reservation(request_id)
         self.cache.stop_expecting(request_id)
         if self._pop_queue(request_id) and abort:
@@ -263,7 +263,7 @@ class RemoteWorker:
             self._apply_load(update)
 
     def set_info(self, info: WorkerInfo) -> None:
-        """A new incarnation, or the same with other weights, adapters, role or pool."""
+        """Call this after it restarts, or changes its weights, adapters, role or pool."""
         earlier = self.weights_digest
         self.info, self.weights_digest = info, info.cache_state.weights_digest
         kept, now = info.cache_state.kept_digests, time.monotonic()
@@ -358,12 +358,12 @@ class RemoteWorker:
 
 
 def responsive(workers: list[RemoteWorker]) -> list[RemoteWorker]:
-    """Less those that may be frozen, unless all may be."""
+    """Leave out the workers that may be frozen, unless all may be."""
     return [worker for worker in workers if not worker.is_unresponsive] or workers
 
 
 def workers_named(workers: list[RemoteWorker], request: Any) -> list[RemoteWorker]:
-    """All, unless the request has a `worker`. Raises if that is none of them."""
+    """The workers that the request's `worker` names, or all if it is unset."""
     if not request.HasField("worker"):
         return workers
     name = request.worker

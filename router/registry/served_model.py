@@ -7,6 +7,8 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from cachetools import LRUCache
+
 from splitserve.v1.worker_pb2 import GetTokenizerRequest, WorkerInfo
 from splitserve.v1.worker_pb2_grpc import WorkerStub
 
@@ -19,7 +21,6 @@ from ..text.tokenizer import Tokenizer, read_chat_template
 logger = logging.getLogger(__name__)
 
 _TOKENIZER_TIMEOUT_S = 30
-_MOST_VERDICTS = 1024
 _DEFAULTS = {
     "default_sampling_config": "sampling defaults (generation_config.json)",
     "default_pooling": "default poolings (modules.json)",
@@ -57,7 +58,7 @@ class ModelValidator:
         self._name, self._adapters = settings.served_model_name, adapters
         self._chat_template = read_chat_template(settings.chat_template)
         self._parsers = settings.tool_parser, settings.reasoning_parser
-        self._verdicts: dict[bytes | str, str | None] = {}
+        self._verdicts = LRUCache[bytes | str, str | None](maxsize=1024)
         self._lock = asyncio.Lock()
 
     async def find_mismatch(
@@ -114,8 +115,6 @@ class ModelValidator:
         if info.tokenizer_digest == model.first_worker.tokenizer_digest:
             return None
         if (key := info.tokenizer_digest or info.id) not in self._verdicts:
-            if len(self._verdicts) == _MOST_VERDICTS:
-                self._verdicts.clear()
             try:
                 other = await self._read_tokenizer(info, stub)
                 self._verdicts[key] = await asyncio.to_thread(model.tokenizer.find_mismatch, other)

@@ -25,35 +25,35 @@ logger = logging.getLogger(__name__)
 VERSION_KEY, VERSION = "splitserve_fleet_state", 1
 _FOLDER = "fleet-state"
 _TOGETHER_S = 60.0  # routers that start together may be this far apart
-_MEND = "Set output_dir to a folder that it can read and write, or store_fleet_state to false"
+_HINT = "Set output_dir to a folder that it can read and write, or store_fleet_state to false"
 
 
 class _Stored(NamedTuple):
     path: Path
-    marks: set[str]
+    fleet_ids: set[str]
     digests: set[bytes]
     state: FleetState
     written_time: float
 
 
 class StateFile:
-    """A folder may have those of many fleets and models. Each says whose it is.
+    """One folder may hold the files of many fleets and models.
 
-    A router takes a file that shares a mark with it, once a worker starts on weights that it lists.
+    A file is restored if it shares an id with this fleet and lists a worker's checkpoint.
     """
 
     def __init__(self, settings: Settings, has_own_workers: bool) -> None:
         """Raises `SetupError` if a file cannot be read, since it may be this fleet's."""
         router = settings.router
-        self._marks = _marks_of(settings, has_own_workers) if router.store_fleet_state else set()
-        self._is_nameless = router.store_fleet_state and not self._marks
+        self._ids = _fleet_ids(settings, has_own_workers) if router.store_fleet_state else set()
+        self._is_nameless = router.store_fleet_state and not self._ids
         self._folder = Path(router.output_dir).expanduser().absolute() / _FOLDER
         self.path = self._folder / f"{secrets.token_hex(8)}.json"
-        paths = _files_in(self._folder) if self._marks else []
+        paths = _files_in(self._folder) if self._ids else []
         self._found = [each for each in map(_read, paths) if each]
         self._taken: list[Path] = []
         self._written = ""
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     @property
     def was_taken(self) -> bool:
@@ -62,25 +62,25 @@ class StateFile:
     def take(
         self, info: WorkerInfo, known: FleetState, is_in_service: bool, accepted_s: float
     ) -> list[FleetState]:
-        """What an earlier run stored of a fleet that had this worker's checkpoint.
+        """Return what an earlier run stored for a fleet that had this worker's checkpoint.
 
-        It is stale if the fleet has served without it since: under this router, or under others,
-        which accepted its first worker `accepted_s` ago.
+        A file is stale if the fleet has served without it since: under this router, or under
+        others, which accepted its first worker `accepted_s` ago.
         """
         alike = [each for each in self._found if info.checkpoint_digest in each.digests]
         self._found = [each for each in self._found if each not in alike]
-        own = [each for each in alike if each.marks & self._marks]
+        own = [each for each in alike if each.fleet_ids & self._ids]
         if alike and not own:
             logger.warning(
                 "Not restoring the updated weights and adapters in %s, which are another fleet's "
                 "(%s). With a fleet_name, a fleet keeps its state when its addresses change.",
-                *(alike[0].path, ", ".join(sorted(alike[0].marks))),
+                *(alike[0].path, ", ".join(sorted(alike[0].fleet_ids))),
             )
         for each in own[:]:
             has_served = is_in_service or _TOGETHER_S < accepted_s < time.time() - each.written_time
             if has_served and updates_in(each.state, known).ListFields():
                 own.remove(each)
-                _set_aside(each.path)
+                _mark_stale(each.path)
         carried = known.weights
         for each in own:
             if carried.number and carried.weights_digest not in each.digests:
@@ -95,11 +95,11 @@ class StateFile:
         return [each.state for each in own]
 
     async def check(self) -> None:
-        """Before a change, which is better refused than lost at the next restart."""
+        """Refuse a change that could not be stored, and so would be lost at a restart."""
         if self._is_nameless:
             logger.warning("On port 0, a restart loses this change unless fleet_name is set.")
         try:
-            if self._marks:
+            if self._ids:
                 await asyncio.to_thread(self._try_folder)
         except OSError as error:
             message = f"Nothing was changed: {self._explain(error)}."
@@ -107,18 +107,18 @@ class StateFile:
 
     async def write(self, state: FleetState, checkpoint_digests: Collection[bytes]) -> None:
         """Raises `RequestError`. A fleet that has had no update and no adapter has no file."""
-        if not self._marks or not (state.weights.number or state.adapters):
+        if not self._ids or not (state.weights.number or state.adapters):
             return
         digests = {*checkpoint_digests, state.weights.weights_digest, *state.weights.left_digests}
         lasting = FleetState(weights=state.weights, adapters=state.adapters)
         content = {
             VERSION_KEY: VERSION,
-            "fleet": sorted(self._marks),
+            "fleet": sorted(self._ids),
             "weights_digests": sorted(digest.hex() for digest in digests if digest),
             "state": MessageToDict(lasting, preserving_proto_field_name=True),
         }
         text = json.dumps(content, indent=1) + "\n"
-        async with self._turn:
+        async with self._lock:
             try:
                 if text != self._written:
                     await asyncio.to_thread(self._replace, text)
@@ -153,11 +153,11 @@ class StateFile:
 
     def _explain(self, error: OSError) -> str:
         problem = f"the router cannot store the fleet's state in {self._folder}"
-        return f"{problem} ({error.strerror}). {_MEND}"
+        return f"{problem} ({error.strerror}). {_HINT}"
 
 
-def _marks_of(settings: Settings, has_own_workers: bool) -> set[str]:
-    """What tells this fleet from others, and is the same after a restart."""
+def _fleet_ids(settings: Settings, has_own_workers: bool) -> set[str]:
+    """The ids that tell this fleet from others, and stay the same after a restart."""
     router = settings.router
     if router.fleet_name is not None:
         return {f"name {router.fleet_name}"}
@@ -167,8 +167,8 @@ def _marks_of(settings: Settings, has_own_workers: bool) -> set[str]:
     return {f"port {router.port}"} if router.port else set()
 
 
-def _set_aside(path: Path) -> None:
-    """Or the next start of the whole fleet would take it."""
+def _mark_stale(path: Path) -> None:
+    """Rename a stale file, or the next start of the whole fleet would restore it."""
     problem = "The fleet has gone on without the updated weights and adapters in"
     try:
         moved = path.replace(path.with_suffix(".stale"))
@@ -188,7 +188,7 @@ def _files_in(folder: Path) -> list[Path]:
         return []
     except OSError as error:
         raise SetupError(
-            f"The router cannot look for the fleet's state in {folder} ({error.strerror}). {_MEND}."
+            f"The router cannot look for the fleet's state in {folder} ({error.strerror}). {_HINT}."
         ) from None
 
 

@@ -17,8 +17,7 @@ from splitserve.core.serving.inflight_limiter import InflightLimiter
 from splitserve.core.serving.rpc import RpcServer
 from splitserve.core.utils.errors import RequestError, unavailable
 from splitserve.router.admin import watches as watches_module
-from splitserve.router.admin.cache_watch import CacheWatches
-from splitserve.router.admin.step_watch import StepWatches
+from splitserve.router.admin.watches import CacheWatches, StepWatches
 from splitserve.router.registry.worker_registry import WorkerRegistry
 from splitserve.v1.cache_pb2 import WatchCacheRequest, WatchCacheResponse
 from splitserve.v1.inference_pb2_grpc import InferenceStub
@@ -52,7 +51,7 @@ class ScriptedWorker(WorkerServicer):
 
 @pytest.fixture(autouse=True)
 def looks_often(monkeypatch):
-    monkeypatch.setattr(watches_module, "_BETWEEN_LOOKS_S", 0.01)
+    monkeypatch.setattr(watches_module, "_POLL_S", 0.01)
 
 
 def with_watches(workers, test):

@@ -11,10 +11,10 @@ from splitserve.router.registry.discovery import read_urls
 from splitserve.router.registry.worker_registry import WorkerRegistry
 from splitserve.v1.worker_pb2 import WORKER_STATE_READY, ExchangeResponse, Load
 
-TEXT = "# decode\r\n10.0.0.1:1\r\n\r\n  [::1]:2  # IPv6\r\nname:3"
+TEXT = "# décode … here\r\n10.0.0.1:1\r\n\r\n  [::1]:2  # IPv6\r\nname:3"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_file_is_read_as_editors_write_it(tmp_path, encoding):
     (path := tmp_path / "urls").write_bytes(TEXT.encode(encoding))
     assert read_urls(path) == ["10.0.0.1:1", "[::1]:2", "name:3"]
@@ -40,8 +40,8 @@ def test_a_name_that_stops_resolving_keeps_the_workers_that_answer(monkeypatch):
         return found[:]
 
     monkeypatch.setattr(discovery, "resolve", resolve)
-    monkeypatch.setattr(discovery, "_BETWEEN_LOOKUPS_S", 0)
-    monkeypatch.setattr(discovery, "_MOST_LOOKUPS_PER_S", 1000)
+    monkeypatch.setattr(discovery, "_LOOKUP_INTERVAL_S", 0)
+    monkeypatch.setattr(discovery, "_MAX_LOOKUPS_PER_S", 1000)
     registry = WorkerRegistry(load_settings(flags={"mixed_servers.urls": ["fleet:1"]}), None)
 
     async def until(*hosts):

@@ -1,6 +1,6 @@
-"""Which workers should change sides. It has no clock and makes no calls, so it can be simulated.
+"""Decides which workers change role. It has no clock and makes no calls, so it can be simulated.
 
-A fleet's pressure is its demand for each worker on its duty. At 1 it is at its latency limit.
+A fleet's pressure is its demand divided by its workers. At 1 it is at its latency limit.
 """
 
 import math
@@ -14,8 +14,8 @@ from .demand import Demand
 
 _HIGH = 0.7  # below this pressure, a fleet needs no help
 _LOW = 0.5  # it is helped down to this, and gives loans back below it
-_LEAST_GAIN = 0.15  # in the higher of the two pressures, for a change to be worth it
-_PATIENCE = 3  # looks in a row that ask for the same, before a worker moves for good
+_MIN_GAIN = 0.15  # in the higher of the two pressures, for a change to be worth it
+_PATIENCE = 3  # intervals in a row that ask for the same, before a worker moves for good
 
 
 class Change(NamedTuple):
@@ -32,14 +32,14 @@ class Balancer:
             "generation": config.min_generation_servers,
         }
         self._needy: Role | None = None
-        self._num_looks = 0  # at which it has been the needy one
+        self._streak = 0  # in a row at which it has been the needy one
         self._last_gain = dict.fromkeys(OTHER_PHASE, -math.inf)  # when each last got a worker
 
     def decide(self, now: float, workers: Sequence[RemoteWorker], demand: Demand) -> list[Change]:
         """`workers` are the ready ones of both fleets."""
         sizes: dict[Role, int] = {r: sum(w.duty == r for w in workers) for r in OTHER_PHASE}
         needy, count = _best_shift(demand, sizes)
-        self._num_looks = self._num_looks + 1 if count and needy == self._needy else min(count, 1)
+        self._streak = self._streak + 1 if count and needy == self._needy else min(count, 1)
         self._needy = needy
         if not count:
             return list(self._end_loans(now, workers, demand))
@@ -51,11 +51,11 @@ class Balancer:
     def _help(
         self, now: float, needy: Role, count: int, workers: Sequence[RemoteWorker]
     ) -> Iterator[Change]:
-        """Its own come back first. Idle ones are lent at once, and busy ones move after a wait."""
+        """Take back lent workers first. Idle ones are lent at once; busy ones move after a wait."""
         donor = OTHER_PHASE[needy]
         is_bare = not any(worker.duty == needy for worker in workers)
         is_held = now - self._last_gain[donor] < self._hold_s and not is_bare
-        num_movable = self._num_spare(donor, workers) if self._num_looks >= _PATIENCE else 0
+        num_movable = self._num_spare(donor, workers) if self._streak >= _PATIENCE else 0
         donors = [worker for worker in workers if worker.duty == donor]
         donors.sort(key=lambda worker: (not worker.is_lent, worker.num_requests))
         for worker in donors[:count]:
@@ -72,7 +72,7 @@ class Balancer:
     def _end_loans(
         self, now: float, workers: Sequence[RemoteWorker], demand: Demand
     ) -> Iterator[Change]:
-        """One at a look. A worker goes back if the borrower can spare it, and else it stays."""
+        """End at most one loan: the worker returns if the borrower can spare it, or else stays."""
         for worker in workers:
             borrower = worker.duty
             if worker.is_lent and now - self._last_gain[borrower] >= self._hold_s:
@@ -98,7 +98,7 @@ def _best_shift(demand: Demand, sizes: dict[Role, int]) -> tuple[Role, int]:
         return max(helped, _pressure(demand[donor], sizes[donor] - count))
 
     best = min(range(max(1, sizes[donor])), key=lambda count: max(worst_after(count), _LOW))
-    is_worth_it = worst_after(0) > _HIGH and worst_after(best) <= (1 - _LEAST_GAIN) * worst_after(0)
+    is_worth_it = worst_after(0) > _HIGH and worst_after(best) <= (1 - _MIN_GAIN) * worst_after(0)
     return needy, best if is_worth_it else 0
 
 

@@ -8,11 +8,11 @@ from ....core.config.settings import AutoBalanceConfig, Role
 from ...registry.remote_worker import RemoteWorker
 
 Demand = dict[Role, float]
-"""In workers that would be at their limit."""
+"""In workers, each at its latency limit."""
 
 _SMOOTHING = 0.5  # the weight of the latest interval
-_OF_THE_GAP = 0.8  # a mean step may take this much of `itl_ms`, which is for the longest
-_TURNING_AWAY = 1.2  # the pressure on a fleet that has no room. How far over it is cannot be seen.
+_ITL_SHARE = 0.8  # a mean step may take this much of `itl_ms`, which is for the longest
+_FULL_PRESSURE = 1.2  # the pressure on a fleet that has no room. How far over it is cannot be seen.
 
 
 class DemandMeter:
@@ -34,9 +34,9 @@ class DemandMeter:
         prefill = self._prefill_share + prompt_s * num_waiting / (self._limits.ttft_ms / 1000)
         decoders = [worker for worker in workers if worker.duty == "generation"]
         room = _room_taken(decoders, contexts)
-        # Prompts that wait hold room on the generation servers. Only otherwise is that too small.
+        # Waiting prompts hold room on generation servers, so a queue counts only if few wait.
         if num_queued and num_waiting < len(contexts):
-            room = max(room, _TURNING_AWAY * len(decoders))
+            room = max(room, _FULL_PRESSURE * len(decoders))
         self._room += _SMOOTHING * (room - self._room)
         return {"context": prefill, "generation": max(self._decode_share, self._room)}
 
@@ -57,14 +57,14 @@ class DemandMeter:
         Being busy says nothing, since one stream keeps a worker busy. Only the time beyond each
         step's fixed cost grows with the tokens.
         """
-        fixed_s, limit_s = work.shortest_decode_s, _OF_THE_GAP * self._limits.itl_ms / 1000
+        fixed_s, limit_s = work.shortest_decode_s, _ITL_SHARE * self._limits.itl_ms / 1000
         num_steps = work.num_decode_steps - last.num_decode_steps
         growing_s = work.decode_s - last.decode_s - num_steps * fixed_s
-        return max(0.0, growing_s) / max(1 - fixed_s / limit_s, 1 - _OF_THE_GAP)
+        return max(0.0, growing_s) / max(1 - fixed_s / limit_s, 1 - _ITL_SHARE)
 
 
 def _room_taken(decoders: Sequence[RemoteWorker], contexts: Sequence[RemoteWorker]) -> float:
-    """Their places in the batch or their blocks, whichever run out first."""
+    """How many workers' batch slots or blocks are taken, whichever is more."""
     places = blocks = 0.0
     if pool_size := max((worker.load.blocks.total for worker in decoders), default=0):
         # A prompt has its blocks there from before its prefill.

@@ -1,4 +1,4 @@
-"""The balancer at work in a router. Other routers learn of its changes from the workers."""
+"""Runs the balancer in a router. Other routers learn of its changes from the workers."""
 
 import asyncio
 import logging
@@ -41,16 +41,15 @@ class Balancing:
         return self._config.enable and min(known, default=0) == self._registry.balancer_id
 
     async def run(self) -> None:
-        """Until cancelled. One that is not in charge measures too, to be ready to take over."""
-        registry, meter, balancer = (
-            self._registry,
-            DemandMeter(self._config),
-            Balancer(self._config),
-        )
+        """Runs until cancelled. A router that is not in charge measures too, to take over."""
+        registry, config = self._registry, self._config
+        meter, balancer = DemandMeter(config), Balancer(config)
         while self._config.enable:
             await asyncio.sleep(self._config.interval_s)
             workers = [w for w in registry.workers if w.is_ready and w.role in OTHER_PHASE]
-            workers = [worker for worker in workers if worker.balancer_id]  # it has told its work
+            workers = [
+                worker for worker in workers if worker.balancer_id
+            ]  # it has reported its work
             demand = meter.measure(time.monotonic(), workers, self._count_queued())
             if self.is_in_charge and registry.is_in_service and not registry.is_paused:
                 changes = balancer.decide(time.monotonic(), workers, demand)
@@ -61,14 +60,10 @@ class Balancing:
         request = SetRoleRequest(role=PROTO_ROLES[role], is_lent=is_lent)
         outcome = await self._roles.assign(worker, request)
         if not outcome.HasField("error"):
+            verb, duty = "is lent to" if is_lent else "is now in", effective_role(role, is_lent)
             logger.info(
                 "%s %s the %s fleet. Prefill could use %.1f workers, and decode %.1f.",
-                *(
-                    worker.info.id,
-                    "is lent to" if is_lent else "is now in",
-                    effective_role(role, is_lent),
-                ),
-                *(demand["context"], demand["generation"]),
+                *(worker.info.id, verb, duty, demand["context"], demand["generation"]),
             )
         elif outcome.error.message != self._last_problem:
             self._last_problem = outcome.error.message
