@@ -1,13 +1,15 @@
-"""A fleet's live settings and profiles."""
+"""A fleet's live settings, logging and profiles."""
 
 import asyncio
 import logging
 from collections.abc import Callable
+from typing import Any
 
 from google.protobuf.struct_pb2 import Struct
 from grpc import StatusCode
 
 from splitserve.v1 import admin_pb2 as pb
+from splitserve.v1.logging_pb2 import ConfigureLoggingRequest
 from splitserve.v1.tuning_pb2 import (
     GetInternalStateRequest,
     SetInternalStateRequest,
@@ -18,10 +20,12 @@ from splitserve.v1.worker_pb2 import FleetState
 
 from ...core.config import live_settings as live
 from ...core.config.settings import RouterSettings, WorkerSettings
+from ...core.observability.request_log import RequestLog, check_logging
 from ...core.protocol.admin import check_profile
-from ...core.protocol.fleet_state import SETTINGS, make_changes, values_under
+from ...core.protocol.fleet_state import LOGGING, SETTINGS, make_changes, values_under
 from ...core.utils.async_utils import run_shielded
 from ...core.utils.errors import RequestError, invalid
+from ...core.utils.messages import fields_of
 from ..registry.remote_worker import RemoteWorker
 from .fan_out import FanOut
 
@@ -72,11 +76,17 @@ class FleetTuning:
         live.with_changes(WorkerSettings(), changes)  # even if no worker is there to refuse it
         live.with_changes(self._settings, own)
         stamp = self._fan_out.fleet_state.next_stamp()
+
+        async def record(outcomes: list[pb.WorkerOutcome]) -> list[pb.WorkerOutcome]:
+            if not request.check_only and not request.HasField("worker"):
+                await self._fan_out.record(make_changes(SETTINGS, own | changes, stamp), outcomes)
+            return outcomes
+
         if not changes:  # and so no worker can hold it up
             self._change_own(own, request.check_only)
             read = GetInternalStateRequest()
             outcomes = await self._fan_out.call("GetInternalState", read, workers)
-            return await self._record(request, own, outcomes, stamp)
+            return await record(outcomes)
         async with self._changing:
             theirs = SetInternalStateRequest(settings=live.to_struct(changes), check_only=True)
             outcomes = await self._fan_out.call("SetInternalState", theirs, workers)
@@ -88,19 +98,7 @@ class FleetTuning:
             if request.check_only:
                 return outcomes
             theirs.check_only = False
-            outcomes = await self._fan_out.call("SetInternalState", theirs, workers)
-            return await self._record(request, own | changes, outcomes, stamp)
-
-    async def _record(
-        self,
-        request: SetInternalStateRequest,
-        changes: dict[str, object],
-        outcomes: list[pb.WorkerOutcome],
-        stamp: int,
-    ) -> list[pb.WorkerOutcome]:
-        if not request.check_only and not request.HasField("worker"):
-            await self._fan_out.record(make_changes(SETTINGS, changes, stamp), outcomes)
-        return outcomes
+            return await record(await self._fan_out.call("SetInternalState", theirs, workers))
 
     def _follow(self, changes: FleetState) -> None:
         """Apply what was set through another router, or before this one started."""
@@ -123,3 +121,37 @@ class FleetTuning:
         if request.HasField("worker"):
             return None
         return live.to_struct({"settings": live.values_of(self._settings, live.ROUTER_SETTINGS)})
+
+
+class FleetLogging:
+    def __init__(self, settings: RouterSettings, fan_out: FanOut) -> None:
+        self.log = RequestLog(settings, "router")
+        self._fan_out = fan_out
+        self._tasks = set[asyncio.Task[None]]()
+        fan_out.fleet_state.subscribers.append(self._follow_soon)
+
+    async def ConfigureLogging(
+        self, request: ConfigureLoggingRequest, context: object = None
+    ) -> pb.ConfigureLoggingResponse:
+        return await run_shielded(self._configure(request))
+
+    async def _configure(self, request: ConfigureLoggingRequest) -> pb.ConfigureLoggingResponse:
+        workers, stamp = self._fan_out.named_in(request), self._fan_out.fleet_state.next_stamp()
+        check_logging(request)
+        own = None if request.HasField("worker") else await self.log.configure(request)
+        outcomes = await self._fan_out.call("ConfigureLogging", request, workers)
+        if own is not None:
+            await self._fan_out.record(make_changes(LOGGING, fields_of(request), stamp), outcomes)
+        return pb.ConfigureLoggingResponse(workers=outcomes, router=own)
+
+    def _follow_soon(self, changes: FleetState) -> None:
+        """Apply what was set through another router, or before this one started."""
+        if values := values_under(LOGGING, changes):
+            self._tasks.add(task := asyncio.create_task(self._follow(values)))
+            task.add_done_callback(self._tasks.discard)
+
+    async def _follow(self, values: dict[str, Any]) -> None:
+        try:
+            await self.log.configure(ConfigureLoggingRequest(**values))
+        except RequestError as error:
+            logger.warning("It cannot log as the fleet does: %s", error.message)

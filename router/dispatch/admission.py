@@ -4,12 +4,15 @@ Without this wait, a slow generation fleet fills the context pools with blocks t
 """
 
 import asyncio
+import contextlib
 import itertools
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from sortedcontainers import SortedList
 
 from ...core.protocol.requests import num_running
+from ...core.serving.request_context import VersionPin
 from ...core.tenancy.shares import Shares
 from ...core.tenancy.tenants import EVERYONE, Tenant, current_tenant, tenant_of
 from ...core.utils.errors import RequestError, overloaded, unavailable
@@ -172,3 +175,43 @@ def _size_on(worker: RemoteWorker, routed: RoutedRequest) -> int:
     of_batch = num_running(request) / max(1, batch_size)
     of_pool = worker.blocks_for(request) / max(1, load.blocks.total)
     return max(1, int(_WHOLE_WORKER * min(1, max(of_batch, of_pool))))
+
+
+class WaitingLists:
+    """The queued prompts of multi-prompt calls that have begun, and so are pinned to weights.
+
+    They queue as usual until a weight update waits, or the last worker with those weights drains.
+    """
+
+    def __init__(self, registry: WorkerRegistry) -> None:
+        self._registry = registry
+        self._lists: dict[VersionPin, dict[RoutedRequest, Callable[[], None]]] = {}
+        registry.watchers.append(self._check)
+
+    @contextlib.contextmanager
+    def watching(self, routed: RoutedRequest, withdraw: Callable[[], None]) -> Iterator[None]:
+        """If it can wait no longer, it becomes `is_urgent` and is withdrawn from its queue."""
+        if not routed.is_new or not routed.pin.is_shared:
+            yield
+            return
+        (waiting := self._lists.setdefault(routed.pin, {}))[routed] = withdraw
+        try:
+            yield
+        finally:
+            del waiting[routed]
+            if not waiting and self._lists.get(routed.pin) is waiting:
+                del self._lists[routed.pin]
+
+    def _check(self) -> None:
+        for pin in [pin for pin in self._lists if pin.weights_digest and self._is_going(pin)]:
+            for routed, withdraw in self._lists.pop(pin).items():
+                routed.is_urgent = True
+                withdraw()
+
+    def _is_going(self, pin: VersionPin) -> bool:
+        registry = self._registry
+        if registry.barrier.lets_begun_pass:
+            return True
+        if not any(worker.may_continue(pin) for worker in registry.draining()):
+            return False
+        return not any(worker.may_continue(pin) for worker in registry.fallbacks())

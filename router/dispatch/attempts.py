@@ -1,6 +1,7 @@
 """The ways to run one attempt of a request. The caller reserves `worker`, and releases it."""
 
 import asyncio
+import functools
 import secrets
 from collections.abc import AsyncGenerator
 
@@ -89,7 +90,7 @@ class _Lease:
 
     def __init__(self, routed: RoutedRequest, context: RemoteWorker) -> None:
         self.is_handed_off = False
-        self._attempt_id, self._context = routed.attempt_id, context
+        self._release = functools.partial(context.release, routed.attempt_id, abort=True)
 
     def __enter__(self) -> "_Lease":
         return self
@@ -97,8 +98,7 @@ class _Lease:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         may_pull = self.is_handed_off and not isinstance(error, (RequestError, Interruption))
         delay_s = _HAND_OFF_GRACE_S if may_pull else 0.0
-        loop = asyncio.get_running_loop()
-        loop.call_later(delay_s, self._context.release, self._attempt_id, True)
+        asyncio.get_running_loop().call_later(delay_s, self._release)
 
 
 async def _prefill(

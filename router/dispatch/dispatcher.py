@@ -13,13 +13,12 @@ from ...core.protocol import requests
 from ..registry.interruption import Cause, Interruption
 from ..registry.remote_worker import RemoteWorker, responsive
 from ..registry.worker_registry import RegistryListener, WorkerRegistry
-from .admission import AdmissionQueue
+from .admission import AdmissionQueue, WaitingLists
 from .attempts import run_aggregated, run_context_first, run_generation_first, run_single_phase
 from .media_supply import supply_media
 from .placement import Placement
 from .policies.base import Policy, policy_class
 from .routed_request import RoutedRequest
-from .waiting_lists import WaitingLists
 
 _MIGRATION_INTERVAL_S, _POLL_S = 0.01, 0.2
 
@@ -51,7 +50,8 @@ class Dispatcher(RegistryListener):
         self._prefill_queue, self.decode_queue, self._encoder_queue = self._queues
         self._waiting_lists = WaitingLists(registry)
         registry.listeners.append(self)
-        self.on_fleet_change()
+        registry.fleet_watchers.append(self._watch_caches)
+        self._watch_caches()
 
     @property
     def num_queued(self) -> int:
@@ -64,7 +64,7 @@ class Dispatcher(RegistryListener):
             queue.max_queued = settings.max_queued_requests
         if bool(self._max_local_length) != was_conditional:  # which changes what a hit is worth
             self.decode_queue.placement.policy = self._new_policy("generation")
-            self.on_fleet_change()
+            self._watch_caches()
 
     async def run(self, routed: RoutedRequest) -> AsyncGenerator[Result]:
         """Stream its results, with no token lost or repeated. Closing frees it everywhere."""
@@ -110,7 +110,7 @@ class Dispatcher(RegistryListener):
             supply = supply_media(routed, key, worker, self._registry, self.run)
             routed.tasks.append(asyncio.create_task(supply))
 
-    def on_fleet_change(self) -> None:
+    def _watch_caches(self) -> None:
         """Ask for cache events from each worker whose cache can affect a choice."""
         for role, duties in (("context", ("context",)), ("generation", ("generation", "mixed"))):
             workers = [worker for worker in self._registry.workers if worker.duty in duties]

@@ -27,9 +27,8 @@ from ...core.utils.errors import RequestError, as_request_error, invalid, unavai
 from ...core.validation.preprocess import preprocess_request
 from ..admin.balancing.loop import Balancing
 from ..admin.fan_out import FanOut
-from ..admin.logging import FleetLogging
 from ..admin.service import FleetAdmin
-from ..admin.tuning import FleetTuning
+from ..admin.tuning import FleetLogging, FleetTuning
 from ..admin.watches import CacheWatches, StepWatches
 from ..dispatch.derive import samples_extra, worker_request
 from ..dispatch.dispatcher import Dispatcher

@@ -121,7 +121,7 @@ class TurnTree:
     def end(self, turn: Turn, was_answered: bool) -> None:
         """A turn with no answer is forgotten, or retries would fill the session."""
         turn.running.clear()
-        turn.abort = lambda: None  # or the turn would keep all of its request alive
+        turn.abort = _do_nothing  # or the turn would keep all of its request alive
         if turn not in self._sizes:
             return
         self._sizes[turn] = turn.size_bytes
@@ -159,3 +159,7 @@ def _shared_length(prompt: np.ndarray, earlier: "array[int]") -> int:
     length = min(len(prompt), len(earlier))
     differences = np.flatnonzero(prompt[:length] != np.frombuffer(earlier, np.int32)[:length])
     return int(differences[0]) if len(differences) else length
+
+
+def _do_nothing() -> None:
+    """Shared by all ended turns, where a lambda would cost each of them memory."""

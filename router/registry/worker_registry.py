@@ -31,9 +31,6 @@ logger = logging.getLogger(__name__)
 class RegistryListener:
     """Events that the layers above the registry act on. Each does nothing by default."""
 
-    def on_fleet_change(self) -> None:
-        """A worker has joined, left, or changed its role."""
-
     def on_outdated(self) -> None:
         """Some worker has missed a weight update."""
 
@@ -56,6 +53,8 @@ class WorkerRegistry:
         self.listeners: list[RegistryListener] = []
         self.watchers: list[Callable[[], None]] = []
         """Called whenever a worker joins, leaves, or reports its load."""
+        self.fleet_watchers: list[Callable[[], None]] = []
+        """Called when a worker joins, leaves, or changes its role."""
         self.workers: list[RemoteWorker] = []
         """Replaced and never changed in place, so a caller may keep it while it waits."""
         self.listed_roles: set[Role] = {r for r in ROLES if settings.fleets[r].lists_workers}
@@ -76,7 +75,6 @@ class WorkerRegistry:
         self._ready: dict[Role, list[RemoteWorker]] = {}
         self._admitted: dict[RemoteWorker, WorkerInfo] = {}
         self._limits: Limits | None = None
-        self._task_updaters: list[Callable[[], None]] = []  # of `for_each_worker`
         self._discovery = Discovery(settings, self._update_workers)
         self._update_workers()
 
@@ -197,12 +195,12 @@ class WorkerRegistry:
                 tasks[worker] = asyncio.create_task(job(worker))
                 tasks[worker].add_done_callback(check)
 
-        self._task_updaters.append(update_tasks)
+        self.fleet_watchers.append(update_tasks)
         try:
             update_tasks()
             await failure
         finally:
-            self._task_updaters.remove(update_tasks)
+            self.fleet_watchers.remove(update_tasks)
             for task in tasks.values():
                 task.cancel()
             await asyncio.gather(*tasks.values(), return_exceptions=True)
@@ -223,10 +221,8 @@ class WorkerRegistry:
     def on_fleet_change(self) -> None:
         self._ready.clear()
         self._update_limits()
-        for listener in self.listeners:
-            listener.on_fleet_change()
-        for update_tasks in self._task_updaters:
-            update_tasks()
+        for watcher in self.fleet_watchers:
+            watcher()
         self.on_change()
 
     def on_adapter_wanted(self, worker: RemoteWorker, digest: bytes) -> None:
