@@ -1,1 +1,1 @@
-"""What every part shares: settings, errors, validation, hashes. Nothing here imports torch."""
+"""Code that routers and workers share, such as settings and validation. It imports no torch."""

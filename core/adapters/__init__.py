@@ -1,1 +1,1 @@
-"""Adapters, as routers and workers both keep them. No torch."""
+"""LoRA adapters and prompt embeddings in host memory, for routers and workers."""

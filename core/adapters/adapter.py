@@ -26,7 +26,7 @@ _QKV = (pb.LORA_MODULE_ATTN_Q, pb.LORA_MODULE_ATTN_K, pb.LORA_MODULE_ATTN_V)
 
 
 class Adapter:
-    """A serialized `AdapterWeights`. Making one reads all of it, so do that on a thread."""
+    """A serialized `AdapterWeights`. The constructor hashes all of it, so call it on a thread."""
 
     def __init__(self, data: bytes) -> None:
         self.data = data
@@ -47,7 +47,7 @@ def make_adapter(param: str, weights: AdapterWeights, limits: Limits) -> Adapter
 
 
 def check_adapter(adapter: Adapter, limits: Limits) -> None:
-    """Of one that another server has made."""
+    """Validate an adapter that another server serialized."""
     try:
         _check_weights("lora_config", adapter.weights(), limits)
     except DecodeError:
@@ -86,7 +86,7 @@ def find_target(param: str, layer: int, module: int, limits: Limits) -> LoraTarg
 
 
 def split_update(whole: LowRankUpdate, targets: Sequence[LoraTarget]) -> Iterator[LowRankUpdate]:
-    """That of matrices which lie end to end, as one for each."""
+    """Split the LoRA update of a fused matrix, such as QKV, into one for each target."""
     up, start = elements_of(whole.up), 0
     for target in targets:
         own = with_elements(whole.up.dtype, up[:, start : start + target.num_outputs])

@@ -1,4 +1,4 @@
-"""What names and task ids mean. Servers that merge each other's entries come to agree."""
+"""Maps adapter names and task ids to digests. Servers converge by merging their entries."""
 
 import time
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ def key_of(entry: AdapterEntry) -> Key:
 
 
 class Catalog:
-    """A name that was unloaded keeps an entry, or a server that missed that would bring it back."""
+    """An unloaded name keeps a tombstone, or a server that missed the unload would restore it."""
 
     def __init__(self) -> None:
         self._entries: dict[Key, AdapterEntry] = {}
@@ -39,11 +39,11 @@ class Catalog:
         return {entry.digest for entry in self if entry.name and entry.digest}
 
     def next_version(self, key: Key) -> int:
-        """Later than the last, whatever the clock of the server that made that."""
+        """A version above the key's last, even if that came from a server with a faster clock."""
         return max(time.time_ns(), self._entries.get(key, AdapterEntry()).version + 1)
 
     def update(self, entry: AdapterEntry) -> bool:
-        """Returns whether it was news."""
+        """Store the entry if it is newer than the known one. Returns whether it was."""
         known = self._entries.get(key := key_of(entry))
         if known is not None and (entry.version, entry.digest) <= (known.version, known.digest):
             return False

@@ -28,7 +28,7 @@ class Embeddings(NamedTuple):
 
     @classmethod
     def of(cls, request: Request, vocab_size: int) -> Self | None:
-        """Those that a prepared request brings."""
+        """The embedding table of a prepared request, if it has one."""
         table = table_of(request)
         return None if table is None else cls(vocab_size, from_tensor(table))
 
@@ -36,16 +36,16 @@ class Embeddings(NamedTuple):
         return [offset for offset, each in enumerate(token_ids) if each >= self.first_id]
 
     def rows_for(self, token_ids: Iterable[int]) -> NDArray[np.float32]:
-        """Those of the virtual ones among these tokens."""
+        """The embeddings of the virtual tokens among `token_ids`."""
         return self.rows[[each - self.first_id for each in token_ids if each >= self.first_id]]
 
     def mix_into(self, parent: bytes, token_ids: Iterable[int]) -> bytes:
-        """The hash that a block of these tokens is chained to."""
+        """A block's parent hash, with the embeddings of its virtual tokens mixed in."""
         return with_content(parent, self.rows_for(token_ids).tobytes())
 
 
 def place_virtual_tokens(request: Request, limits: Limits) -> None:
-    """Check its embeddings, and give its prompt their ids. Doing so again changes nothing."""
+    """Validate a request's embeddings, and put their ids in its prompt. It is idempotent."""
     if request.HasField("input_embeds"):
         param = "input_embeds"
         _take_input_embeds(request, limits)

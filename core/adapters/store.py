@@ -1,4 +1,4 @@
-"""A server's adapters in host memory, and the way from a request's `lora_config` to one."""
+"""A server's cache of adapters in host memory, and resolving `lora_config` against it."""
 
 import asyncio
 import weakref
@@ -18,10 +18,10 @@ from .catalog import Catalog, Key, key_of
 
 
 class AdapterStore:
-    """Those with no name are evicted first, so that clients cannot push out an operator's. Of
-    those, the tenant that has most gives way.
+    """An LRU cache that evicts unnamed adapters first, so clients cannot evict an operator's.
 
-    One that is evicted can be found for as long as a request holds it.
+    Among unnamed ones, the tenant with the most loses one. An evicted adapter can still be found
+    while a request holds it.
     """
 
     def __init__(self, config: LoraConfig, on_change: Callable[[], None] = lambda: None) -> None:
@@ -44,7 +44,7 @@ class AdapterStore:
         return adapter and self.put(adapter)
 
     def put(self, adapter: Adapter) -> Adapter:
-        """Returns the one to use, which may be an equal."""
+        """Cache it. Returns the instance to use, which may be an equal one that was there."""
         adapter = self._alive.setdefault(adapter.digest, adapter)
         is_new = self._cached.pop(adapter.digest, None) is None
         if is_new:
@@ -55,7 +55,7 @@ class AdapterStore:
         return adapter
 
     def update(self, entry: AdapterEntry) -> bool:
-        """Returns whether it was news. What its key used to mean is let go."""
+        """Update the catalog, and drop the adapter that it replaces. Returns whether it changed."""
         old = self.catalog.find(key_of(entry))
         if is_news := self.catalog.update(entry):
             if old is not None and all(old.digest != each.digest for each in self.catalog):
@@ -64,7 +64,7 @@ class AdapterStore:
         return is_news
 
     async def resolve(self, request: Request, limits: Limits) -> None:
-        """Leave a client's `lora_config` only its key and its `entry`."""
+        """Reduce a client's `lora_config` to its key and catalog `entry`, caching any weights."""
         lora = request.lora_config
         refuse_unknown_fields(lora, "lora_config")
         if lora.HasField("entry"):

@@ -64,7 +64,7 @@ class KvCacheConfig(Section):
     event_buffer_max_size: Annotated[int, Field(ge=0, le=1 << 24)] = 0
 
     def window_of(self, layer: int) -> Window:
-        """A list of windows repeats over the layers."""
+        """The layer's attention window. `max_attention_window` repeats over the layers."""
         sizes = self.max_attention_window
         return Window(sizes[layer % len(sizes)], self.sink_token_length) if sizes else Window()
 

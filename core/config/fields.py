@@ -10,7 +10,7 @@ def as_strings(value: object) -> object:
 
 
 def _unit_needed(most_bytes: int) -> AfterValidator:
-    """No size up to this can hold anything, so it was meant in a larger unit. But 0 means none."""
+    """Refuses a size this small, which must have been meant in a larger unit. 0 is allowed."""
 
     def check(size: int) -> int:
         if 0 < size <= most_bytes:

@@ -43,7 +43,7 @@ MAX_CACHE_WATCHES = 64  # on a router, where each has a connection to every work
 
 @dataclass(frozen=True)
 class Limits:
-    """Those that depend on the model and the workers."""
+    """The limits that depend on the model and the workers."""
 
     vocab_size: int
     hidden_size: int
@@ -59,10 +59,10 @@ class Limits:
 
 
 def limits_of(*workers: tuple[WorkerInfo, Role]) -> Limits:
-    """What each of these workers can take, in its role.
+    """The limits that all of these workers can meet, each in its role.
 
     A context server needs no room for the output, and a generation server pulls the prompt. An
-    encoder server needs no pool at all.
+    encoder server needs no KV pool.
     """
     models = [info.model for info, _ in workers]
     decode_lens = [w.max_decode_len for w, role in workers if role in ("generation", "mixed")]

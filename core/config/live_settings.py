@@ -32,7 +32,7 @@ WORKER_SETTINGS = (
 
 
 def read_changes(given: Struct, live: Sequence[str]) -> dict[str, Any]:
-    """By dotted name, each of which must be in `live`."""
+    """The requested changes by dotted name. Raises if a name is not in `live`."""
     changes: dict[str, Any] = {}
     for name, value in _flatten(from_struct(given), live):
         if name not in live:
@@ -47,7 +47,7 @@ def read_changes(given: Struct, live: Sequence[str]) -> dict[str, Any]:
 
 
 def with_changes(settings: S, changes: Mapping[str, Any]) -> S:
-    """A copy. Raises if a value is not valid."""
+    """A copy of `settings` with the changes applied. Raises if a value is not valid."""
     for name, value in changes.items():
         try:
             settings = _with_value(settings, name, value)
@@ -68,7 +68,7 @@ def to_struct(data: Mapping[str, Any]) -> Struct:
 
 
 def from_struct(struct: Struct) -> dict[str, Any]:
-    """A `Struct` has only floats. Those that are whole become ints again."""
+    """A `Struct` stores every number as a float, so whole numbers become ints again."""
     return {name: from_value(value) for name, value in sorted(struct.fields.items())}
 
 

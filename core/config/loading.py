@@ -120,7 +120,7 @@ def _only(tree: Tree, model: type[BaseModel]) -> Tree:
 
 
 def _without_nulls(tree: Tree) -> Tree:
-    """Null means the default, even over an earlier layer's value. For graphs it means none."""
+    """Null restores the default, even over an earlier layer. For CUDA graphs it disables them."""
     kept = {k: v for k, v in tree.items() if v is not None or k == "cuda_graph_config"}
     return {key: _without_nulls(v) if isinstance(v, dict) else v for key, v in kept.items()}
 

@@ -8,25 +8,25 @@ from ..utils.errors import SetupError
 
 
 class Split(NamedTuple):
-    """One of several parts."""
+    """One shard of a dimension that is divided into `num_parts`."""
 
     part: int = 0
     num_parts: int = 1
 
     def of(self, size: int) -> range:
-        """Parts differ in length by one at most. If there are too few items, neighbours share."""
+        """This shard's indices. Sizes differ by 1 at most, and too few items are replicated."""
         start = self.part * size // self.num_parts
         return range(start, max(start + 1, (self.part + 1) * size // self.num_parts))
 
 
 @dataclass(frozen=True)
 class ParallelConfig:
-    """Stages of layers, each on `tensor_size` ranks."""
+    """`pipeline_size` stages of layers, each sharded over `tensor_size` ranks."""
 
     tensor_size: int = 1
     pipeline_size: int = 1
     expert_size: int = 1
-    """A stage's ranks hold this many sets of experts, and those with one set split its matrices."""
+    """The expert-parallel groups in a stage. A group's ranks shard its experts' matrices."""
     has_attention_dp: bool = False
     """A stage's ranks split attention by sequence, and not by head."""
     layers_per_stage: tuple[int, ...] = ()  # by default, as even as they go
@@ -43,7 +43,7 @@ class ParallelConfig:
         return [Shard(self, rank) for rank in range(self.num_ranks)]
 
     def stages(self, num_layers: int) -> list[range]:
-        """Spare layers go to the first stages, since the last also has the head."""
+        """Each stage's layers. Leftover ones go to the first, since the last has the LM head."""
         if self.pipeline_size > num_layers:
             raise SetupError(
                 f"pipeline_parallel_size is {self.pipeline_size}, but the model has {num_layers} "
@@ -62,7 +62,7 @@ class ParallelConfig:
 
 @dataclass(frozen=True)
 class Shard:
-    """One rank's part. Rank 0 samples, so the last stage has the first ranks."""
+    """One rank's part of the model. Rank 0 samples, so the last stage has the lowest ranks."""
 
     layout: ParallelConfig = ParallelConfig()
     rank: int = 0
@@ -73,7 +73,7 @@ class Shard:
 
     @property
     def tensor(self) -> Split:
-        """Of the vocabulary and of a dense MLP."""
+        """This rank's shard of the vocabulary and of a dense MLP."""
         return Split(self.rank % self.layout.tensor_size, self.layout.tensor_size)
 
     @property

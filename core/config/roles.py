@@ -20,7 +20,7 @@ def role_of(value: int) -> Role | None:
 
 
 def effective_role(role: Role, is_lent: bool) -> Role:
-    """The fleet whose work it does."""
+    """The role whose work a worker does. A lent worker does the other phase's."""
     return OTHER_PHASE.get(role, role) if is_lent else role
 
 

@@ -46,7 +46,7 @@ class _Certificate(Section):
 
 
 class RouterTls(_Certificate):
-    """Between clients and the router."""
+    """TLS between clients and the router."""
 
     client_ca_file: str | None = None
 
@@ -58,7 +58,7 @@ class RouterTls(_Certificate):
 
 
 class ClusterTls(_Certificate):
-    """Between the router and the workers, and among the workers."""
+    """TLS between the router and the workers, and among the workers."""
 
     ca_file: str | None = None
     mutual: bool = True

@@ -61,7 +61,7 @@ def _check_address(address: str) -> str:
 
 
 def _check_origin(origin: str) -> str:
-    """A browser sends one in just this form, so any other would never match."""
+    """Browsers send an origin in exactly this form, so any other would never match."""
     if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+", origin):
         raise ValueError("must be * or an origin with no path, such as https://app.example.com")
     return origin.lower()
@@ -78,7 +78,7 @@ MoeRanks = Annotated[Ranks | None, BeforeValidator(_unless_automatic)]
 
 
 class ServerSettings(Section):
-    """What routers and workers both have."""
+    """The settings that routers and workers both have."""
 
     freeze_timeout_s: Annotated[Seconds, Field(ge=1)] = 5
     drain_timeout_s: Seconds = 120
@@ -142,7 +142,7 @@ class WorkerSettings(ServerSettings):
 
     @property
     def num_local_ranks(self) -> int:
-        """On each of its hosts but the last, which may have fewer."""
+        """The ranks on each of the worker's hosts. The last host may have fewer."""
         return min(self.ranks_per_host or self.layout.num_ranks, self.layout.num_ranks)
 
     @property
@@ -209,7 +209,7 @@ class FleetSettings(Section):
 
     @property
     def is_fixed(self) -> bool:
-        """Whether `urls` has all of its workers, one by one."""
+        """Whether `urls` lists every worker by IP address, so that the set cannot change."""
         return not self.urls_file and not any(is_name(split_address(u)[0]) for u in self.urls)
 
 

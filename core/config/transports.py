@@ -21,7 +21,7 @@ TRUST_THE_FABRIC = (
 
 
 def check_encryption(settings: WorkerSettings) -> None:
-    """Refuse what would leave a worker in the clear although it has `cluster_tls`."""
+    """Refuse settings that would send data unencrypted although `cluster_tls` is set."""
     tls, backend = settings.cluster_tls, settings.cache_transceiver_config.backend
     if tls.ca_file is None or tls.trusted_fabric:
         return

@@ -1,4 +1,4 @@
-"""Which keys a query sees."""
+"""Sliding-window attention with sink tokens."""
 
 from dataclasses import dataclass
 

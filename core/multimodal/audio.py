@@ -1,4 +1,4 @@
-"""An audio file as samples, and those in windows that a model can take."""
+"""Decoding an audio file, and cutting its samples into windows that a model can take."""
 
 import io
 import itertools
@@ -26,7 +26,7 @@ _LOUDEST = 2**15  # some programs write floats on the scale of 16-bit samples
 
 
 def read_audio(data: bytes, param: str, rate: int, most_s: float, limit: str) -> Samples:
-    """Its first track, with the channels mixed. `limit` says what `most_s` is."""
+    """The file's first track, mixed to mono. `limit` names `max_s` in the error message."""
     with importing_extra():
         import av
         from av.error import FFmpegError
@@ -58,7 +58,7 @@ def read_audio(data: bytes, param: str, rate: int, most_s: float, limit: str) ->
 
 
 def _resampled(frames: Any, rate: int) -> Iterator[Samples]:
-    """A file that was joined from two may change its rate or its channels midway."""
+    """Mono samples at `rate`. A concatenated file may change its rate or channels midway."""
     import av
 
     for _, run in itertools.groupby(frames, lambda f: (f.rate, f.layout.name, f.format.name)):
@@ -71,7 +71,7 @@ def _resampled(frames: Any, rate: int) -> Iterator[Samples]:
 
 
 def _mixed(channels: Samples) -> Samples:
-    """Their mean. If they cancel, as a swapped wire makes them, they are first put in phase."""
+    """The channels' mean. Channels in opposite phase are flipped first, or they would cancel."""
     wide = np.nan_to_num(channels, posinf=1, neginf=-1).astype(np.float64)
     energies = np.square(wide).sum(axis=1)
     if np.square(wide.sum(axis=0)).sum() < _LEAST_KEPT_SHARE * energies.sum():
@@ -81,7 +81,7 @@ def _mixed(channels: Samples) -> Samples:
 
 
 def cut_into_windows(samples: Samples, speech: Speech, most: int = 0) -> list[Samples]:
-    """Each ends at the quietest moment of its last part, so that hardly any word is cut."""
+    """Each window is cut at the quietest moment near its end, so that few words are split."""
     windows, most = [], most or speech.window_samples
     searched = int(most * _SEARCHED_SHARE)
     pause = min(int(_PAUSE_S * speech.sampling_rate), searched // 2)

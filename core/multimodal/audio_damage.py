@@ -1,7 +1,7 @@
-"""Decoding a sound track, and counting how much of it never came out.
+"""Decoding an audio track, and measuring how much of it is missing.
 
-FFmpeg skips damage and stops at a cut, mostly with no error, and each format shows that in its own
-way. Time alone proves nothing where a recorder may pause, so there bytes must be missing too.
+FFmpeg skips damage and stops at a truncation, mostly with no error, and each format shows that
+differently. Where a recorder may pause, a gap in time counts only if bytes are missing too.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ _PLACEHOLDER_BYTES = 10**9  # a header that was written before its length was kn
 
 
 def track_of(file: Any, data: bytes) -> "Track":
-    """The first one of a file that PyAV has opened from `data`."""
+    """The first audio track of a file that PyAV has opened from `data`."""
     kinds: dict[str, type[Track]] = {"ogg": _Ogg, "matroska": _Matroska, "mov": _Mp4}
     kinds |= dict.fromkeys(["mp3", "aac", "amr"], _Frames)
     kinds |= dict.fromkeys(["wav", "w64", "caf"], _Chunks)
@@ -26,7 +26,7 @@ def track_of(file: Any, data: bytes) -> "Track":
 
 
 class Track:
-    """As it stands, for formats whose header has the length, and whose time has no gaps."""
+    """The base class, used as it is for formats that state their length and have no gaps."""
 
     def __init__(self, file: Any, data: bytes) -> None:
         self._file, self._data, self._stream = file, data, file.streams.audio[0]
@@ -51,7 +51,7 @@ class Track:
             self._has_given_up = True
 
     def loss(self) -> str:
-        """After `frames`: how much is lost, in words, if any is."""
+        """Describes how much audio is missing, or is empty. Call it after `frames`."""
         if (lost_s := self._lost_s()) > _MOST_LOST_S:
             return f"{lost_s:.1f} s of its {self._kept_s + lost_s:.1f} s of sound are lost"
         if self._has_given_up or self._is_broken():
@@ -62,7 +62,7 @@ class Track:
         return self._file.demux(self._stream)
 
     def _count(self, packet: Any, frames: list[Any] | None) -> None:
-        """`frames` is None if it cannot be decoded."""
+        """Account for one packet. `frames` is None if it could not be decoded."""
         seconds = float((packet.duration or 0) * packet.time_base)
         if frames is None:
             self._bad_s += seconds
@@ -91,7 +91,7 @@ class Track:
         return self._bad_s + self._gaps_s
 
     def _is_broken(self) -> bool:
-        """Whether sound is lost although nothing says how much."""
+        """Whether audio is missing, although the amount is unknown."""
         return False
 
     def _seconds_of(self, size_bytes: int) -> float:
@@ -99,7 +99,7 @@ class Track:
 
 
 class _Chunks(Track):
-    """FFmpeg trims the length of these to the size of the file."""
+    """WAV, W64 and CAF, whose stated length FFmpeg trims to the size of the file."""
 
     def _stated_s(self) -> float:
         missing_bytes = max(0, containers.end_of_samples(self._data) - len(self._data))
@@ -107,7 +107,7 @@ class _Chunks(Track):
 
 
 class _Frames(Track):
-    """Bare frames, with no times. What lies between two good ones was sound, or else is a tag."""
+    """MP3, AAC and AMR, with no timestamps. Bytes between good frames are a tag or lost audio."""
 
     _position = _good_until = _tag_until = _junk_bytes = 0
     _header_s = 0.0
@@ -159,7 +159,7 @@ class _Ogg(Track):
 
 
 class _Mp4(Track):
-    """It has a table of its packets, so none is skipped. But an edit may leave some out."""
+    """MP4 has a table of its packets, so none is skipped. An edit list may omit some."""
 
     def _lost_s(self) -> float:
         if not self._is_broken():
@@ -172,7 +172,7 @@ class _Mp4(Track):
 
 
 class _Matroska(Track):
-    """After damage FFmpeg goes on at the next cluster, so bytes belong to no track's packets."""
+    """After damage FFmpeg resumes at the next cluster, which leaves bytes in no packet."""
 
     _position = 0
     _has_skipped = False  # since the last packet of sound
@@ -194,7 +194,7 @@ class _Matroska(Track):
         return self._skipped_s() + self._rest_s()
 
     def _rest_s(self) -> float:
-        """Its length is the longest track's, or by a recorder's clock, so that proves nothing."""
+        """The seconds lost at the end. The stated length may be another track's, or a clock's."""
         import av
 
         data, framed = self._data, self._position + _MOST_FRAMING_BYTES

@@ -1,4 +1,4 @@
-"""What an audio file's own bytes say of damage that FFmpeg passes over without a word."""
+"""Checking audio containers for damage that FFmpeg ignores silently."""
 
 import re
 import zlib
@@ -20,7 +20,7 @@ _MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 
 def end_of_samples(data: bytes) -> int:
-    """Where the header of a WAV, W64 or CAF file says that they end. 0 if it does not."""
+    """Where the header of a WAV, W64 or CAF file says that its samples end, or else 0."""
     magic = data[:4]
     if magic == b"riff" and (start := data.find(_W64_DATA)) >= 0:
         return start + int.from_bytes(data[start + 16 : start + 24], "little")
@@ -36,7 +36,7 @@ def end_of_samples(data: bytes) -> int:
 
 
 def stated_mp3_frames(head: bytes) -> int:
-    """By the header that an encoder may put before the first frame of sound. 0 with none."""
+    """The frame count in an MP3's Xing, Info or VBRI header. 0 if it has none."""
     counts = _FRAME_COUNT.findall(head)
     return int.from_bytes(counts[-1]) if counts else 0
 
@@ -61,7 +61,7 @@ def ends_clusters(data: bytes, start: int, end: int) -> bool:
 
 
 def is_matroska_cut(data: bytes) -> bool:
-    """A file that was written as a stream has all ones for its segment's size."""
+    """Whether it is truncated. A file written as a stream has all ones for its segment's size."""
     start = data.find(_SEGMENT) + len(_SEGMENT)
     width = 9 - data[start].bit_length()
     unknown = (1 << 7 * width) - 1
@@ -70,7 +70,7 @@ def is_matroska_cut(data: bytes) -> bool:
 
 
 def is_mp4_broken(data: bytes) -> bool:
-    """Whether it is cut in its sound, or its chain of boxes ends while there is more sound."""
+    """Whether its audio data is truncated, or its chain of boxes ends before that does."""
     start = 0
     while start + 8 <= len(data):
         size, kind = int.from_bytes(data[start : start + 4]), data[start + 4 : start + 8]
@@ -108,6 +108,6 @@ def is_ogg_damaged(data: bytes) -> bool:
 
 
 def _ogg_checksum(page: bytes) -> bytes:
-    """It is zlib's with the bits in the other order, and with no inversions."""
+    """Ogg's CRC is zlib's with the bit order reversed, and with no inversions."""
     mirrored = (page[:22] + bytes(4) + page[26:]).translate(_MIRRORED)
     return (zlib.crc32(mirrored, 0xFFFFFFFF) ^ 0xFFFFFFFF).to_bytes(4).translate(_MIRRORED)

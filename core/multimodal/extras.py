@@ -1,4 +1,4 @@
-"""The libraries that read media files, which are an extra."""
+"""Importing the libraries of the optional `media` extra."""
 
 import contextlib
 from collections.abc import Iterator

@@ -1,7 +1,7 @@
-"""How an image is cut up, and the tokens that stand for it.
+"""How an image is cut into tiles or patches, and the tokens that stand for it.
 
-A router has to know this without torch, so it cannot ask transformers' processors. A test holds
-the two together.
+A router needs this without torch, so it cannot use transformers' processors. A test checks that the
+two agree.
 """
 
 import math
@@ -12,7 +12,7 @@ from splitserve.v1.media_pb2 import Grid, Media, MediaInfo, Patching, Tiling
 from ..utils.errors import invalid
 
 Encode = Callable[[str], list[int]]
-"""Text into tokens, with no special ones added."""
+"""Tokenizes text without adding special tokens."""
 
 _MOST_ASPECT = 200
 _BORDER = "<fake_token_around_image>"
@@ -39,13 +39,13 @@ def grid_for(width: int, height: int, media: Media, info: MediaInfo, param: str)
 
 
 def count_rows(grid: Grid, info: MediaInfo) -> int:
-    """Those of its embedding."""
+    """The number of rows in an image's embedding."""
     count = grid.rows * grid.columns
     return (count + (count > 1)) * info.tiling.tokens_per_tile if info.HasField("tiling") else count
 
 
 def tokens_for(grid: Grid, info: MediaInfo, encode: Encode) -> list[int]:
-    """Its placeholders, and between tiles the marks that say which comes next."""
+    """An image's placeholder tokens, with the position markers between its tiles."""
     if not info.HasField("tiling"):
         return [info.placeholder_id] * count_rows(grid, info)
     marks = [
@@ -60,7 +60,7 @@ def tokens_for(grid: Grid, info: MediaInfo, encode: Encode) -> list[int]:
 
 
 def _tiles(width: int, height: int, edge: int, tile_edge: int) -> Grid:
-    """It is scaled twice: to `edge`, with an even shorter side, and then to whole tiles."""
+    """The image is scaled twice: to `edge` with an even shorter side, then to whole tiles."""
 
     def shorter(longer: int, aspect: float) -> int:
         return int(longer / aspect if aspect >= 1 else longer * aspect)

@@ -1,4 +1,4 @@
-"""An image file, as a viewer would show it."""
+"""Decoding an image file the way a viewer would show it."""
 
 import contextlib
 import io
@@ -26,7 +26,7 @@ _MOST_SUBFILES = 32
 
 
 def read_image(data: bytes, param: str = "media", max_pixels: int | None = None) -> "Image":
-    """Upright, in RGB, and on white. Of an animation it is the first frame."""
+    """The image upright, in RGB and on white. An animation gives its first frame."""
     with importing_extra():
         from PIL import ExifTags, Image
 

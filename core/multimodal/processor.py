@@ -1,4 +1,4 @@
-"""Reading and checking a request's media, and giving them their place in its prompt."""
+"""Reading and validating a request's media, and placing their tokens in its prompt."""
 
 import hashlib
 import itertools
@@ -56,7 +56,7 @@ class MediaProcessor:
         return await self._threads.run(current_tenant.get(), work)
 
     async def prepare(self, request: Request, limits: Limits, encode: Encode) -> None:
-        """Its prompt must be tokens by now. Afterwards `media` has one for each span, or none."""
+        """Needs a tokenized prompt. Afterwards `media` has an entry for each span, or is empty."""
         if (info := limits.media) is None:
             refuse_media(request)
             return
@@ -116,7 +116,7 @@ class MediaProcessor:
     async def _read(
         self, media: Media, salt: str, limits: Limits, info: MediaInfo
     ) -> tuple[bytes, int]:
-        """Leaves it as an encoder takes it. Returns its hash, and the rows of its embedding."""
+        """Convert it to the encoder's input. Returns its hash, and its embedding's row count."""
         if info.HasField("text") and media.HasField("token_ids"):  # which is quick
             check_tensor("media", media.token_ids, None, dtypes=["int32"])
             check_token_ids("media", elements_of(media.token_ids).tolist(), limits)
@@ -173,14 +173,14 @@ def _input_of(info: MediaInfo) -> str:
 
 
 def refuse_media(request: Request) -> None:
-    """For a model with no encoder."""
+    """Refuse any multimodal field, for a model with no encoder."""
     for field, _ in request.ListFields():
         if field.name in _BRINGERS or field.name in _OTHERS:
             raise invalid(field.name, "cannot be used, because the model takes only a prompt")
 
 
 def gather_media(request: Request, info: MediaInfo, limits: Limits) -> str:
-    """Returns the name of the field that brought them, or nothing if there are none."""
+    """Move the encoder's input to `Request.media`. Returns the field that had it, or ""."""
     given = [field.name for field, _ in request.ListFields() if field.name in _BRINGERS]
     if given[1:]:
         refuse_beside(given[0], **{given[1]: True})
@@ -207,7 +207,7 @@ def gather_media(request: Request, info: MediaInfo, limits: Limits) -> str:
 
 
 def place_sequence(request: Request, length: int, info: MediaInfo) -> None:
-    """An encoder-decoder's sequence is the encoder's positions, and then the decoder's tokens."""
+    """An encoder-decoder's prompt is the encoder's positions, then the decoder's tokens."""
     own = list(itertools.dropwhile(info.placeholder_id.__eq__, request.input_token_ids))
     request.input_token_ids[:] = [info.placeholder_id] * length + (own or info.decoder_start_ids[:])
     request.multimodal_input.multimodal_positions.append(0)

@@ -29,7 +29,7 @@ def split_into_entries(
 
 
 def join_entries(entries: Iterable[EncoderOutput], param: str = "encoder_output") -> list[Media]:
-    """One for each run of entries with the same index."""
+    """Join the entries of each input, which are consecutive and share an index."""
     joined = []
     for _, run in itertools.groupby(entries, lambda entry: entry.index):
         first, *_ = parts = list(run)
@@ -58,10 +58,10 @@ def split_media(key: MediaKey, media: Media) -> Iterator[MediaPiece]:
 
 
 class AwaitedMedia:
-    """The worker's side."""
+    """The media that a worker has asked its router for, and is waiting on."""
 
     def __init__(self, wake: Callable[[], None]) -> None:
-        """`wake` has `take_wanted` called soon."""
+        """`wake` must cause a call to `take_wanted` soon."""
         self._ring = wake
         self._wanted: list[MediaKey] = []
         self._awaited: dict[tuple[int, int], tuple[list[bytes], asyncio.Future[Media]]] = {}
@@ -80,7 +80,7 @@ class AwaitedMedia:
         return wanted
 
     def put(self, piece: MediaPiece) -> None:
-        """One that nobody waits for is dropped."""
+        """A piece that no request is waiting for is dropped."""
         parts, arrival = self._awaited.get((piece.key.request_id, piece.key.index), ([], None))
         parts.append(piece.data)
         if arrival is None or arrival.done() or not piece.is_last:

@@ -1,4 +1,4 @@
-"""The bytes behind a URL: its own, or those on a host that the operator has listed."""
+"""Reading a data URL, or fetching from a host that the operator has allowed."""
 
 import asyncio
 import base64
@@ -21,7 +21,7 @@ _SETTING = "media_config.allowed_hosts"
 
 
 def image_at(url: str, detail: str | None) -> Media:
-    """As OpenAI's `image_url` has it."""
+    """The `Media` for OpenAI's `image_url`."""
     return Media(url=url, longest_edge=_LOW_DETAIL_EDGE if detail == "low" else 0)
 
 
@@ -61,7 +61,7 @@ def _decode(url: str, param: str) -> bytes:
 
 
 async def _fetch(given: str, param: str, config: MediaConfig, most_bytes: int) -> bytes:
-    """The host is checked on the very object that is dialled, so no two parsers can differ."""
+    """The host is checked on the same URL object that is fetched, so no two parsers can differ."""
     import aiohttp
     from yarl import URL
 

@@ -1,4 +1,4 @@
-"""Writing requests down for `splitserve bench` to replay. docs/observability.md has the format."""
+"""Recording requests for `splitserve bench` to replay. docs/observability.md has the format."""
 
 import asyncio
 import contextlib
@@ -39,7 +39,7 @@ _SCOPE_KEY = secrets.token_bytes(32)  # never written, so no guess at a salt can
 
 
 class Dump:
-    """One server's files, from when dumping is turned on. Only its thread touches the disk."""
+    """The dump files of one server since dumping began. Only its own thread touches the disk."""
 
     def __init__(self, folder: Path, server: str, requests_per_file: int, max_bytes: int) -> None:
         self.folder = folder
@@ -47,7 +47,7 @@ class Dump:
         self.num_written = 0
         self.num_dropped = 0
         self.problem = ""
-        """Why it has turned itself off."""
+        """Why dumping has stopped, if it has."""
         started = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
         self._stem = f"{server}-{started}-{secrets.token_hex(4)}"
         self._max_bytes = max_bytes
@@ -75,7 +75,7 @@ class Dump:
         self._thread.submit(self._take, facts, request)
 
     async def close(self) -> None:
-        """Returns once all is written, or else leaves a slow disk to it."""
+        """Wait until all is written, or until `_CLOSING_S` has passed on a slow disk."""
         closed = asyncio.wrap_future(self._thread.submit(self._close_file))
         self._thread.shutdown(wait=False)
         await asyncio.wait([closed], timeout=_CLOSING_S)

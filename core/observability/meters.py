@@ -1,4 +1,4 @@
-"""What routers and workers both count about their requests. No label comes from a client."""
+"""The request metrics that routers and workers share. No label comes from a client."""
 
 import time
 from collections import Counter
@@ -91,7 +91,7 @@ class Meters:
 
 
 class TokenTimer:
-    """Times one request's tokens as they pass, so that a long stream shows before it ends."""
+    """Times one request's tokens as they are sent, so a long stream is measured before it ends."""
 
     __slots__ = ("_arrival_time", "_last_times", "_meters")
 
@@ -101,7 +101,7 @@ class TokenTimer:
         self._last_times: dict[int, float] = {}
 
     def tick(self, sequence_index: int, num_tokens: int) -> None:
-        """Tokens that come together share the time since the sequence's last."""
+        """Tokens that arrive together divide the time since the sequence's previous token."""
         meters, last_times, now = self._meters, self._last_times, time.monotonic()
         meters.num_output_tokens += num_tokens
         if sequence_index in last_times:

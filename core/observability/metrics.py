@@ -15,11 +15,11 @@ from splitserve.v1 import metrics_pb2 as pb
 from ..utils.errors import RequestError
 
 Values = float | tuple[str, Mapping[str, float]]
-"""One value, or a label's name and a value for each of the label's."""
+"""One value, or a label's name and a value for each of its label values."""
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 Source = tuple[Mapping[str, str], Iterable[pb.Metric]]
-"""Labels, and the metrics that get them."""
+"""Labels, and the metrics to add them to."""
 
 _TYPES = {
     pb.METRIC_TYPE_COUNTER: "counter",
@@ -29,7 +29,7 @@ _TYPES = {
 
 
 class Histogram:
-    """For one thread. prometheus-client's takes locks and scans its buckets, for every token."""
+    """Single-threaded. prometheus-client's would take locks and scan buckets for every token."""
 
     __slots__ = ("_bounds", "_counts", "_sum")
 
@@ -39,7 +39,7 @@ class Histogram:
         self._sum = 0.0
 
     def observe(self, total: float, count: int = 1) -> None:
-        """So many equal observations, which add up to `total`."""
+        """Record `count` equal observations that add up to `total`."""
         self._counts[bisect_left(self._bounds, total / count)] += count
         self._sum += total
 
@@ -71,7 +71,7 @@ def _series(values: Values) -> list[pb.MetricSeries]:
 
 
 def write_metrics(sources: Iterable[Source]) -> bytes:
-    """With this process's own `process_*`."""
+    """The text of a scrape, including this process's own `process_*` metrics."""
     return prometheus_client.generate_latest(_Collector(sources))
 
 

@@ -1,4 +1,4 @@
-"""Where a router or a worker tells of its requests."""
+"""Reports each finished request to metrics, traces, logs and `/perf_metrics`."""
 
 import asyncio
 import contextlib
@@ -65,17 +65,17 @@ class Monitor:
             raise
 
     def close(self) -> None:
-        """Blocks for a moment, while the last spans are sent."""
+        """Blocks briefly while the last spans are exported."""
         if self.tracer:
             self.tracer.close()
 
 
 @dataclass(slots=True)
 class RequestTracker:
-    """One request, from its start to its `RequestRecord`."""
+    """Observes one request, from its arrival to its `RequestRecord`."""
 
     origin: Origin
-    """For the servers that it goes to next."""
+    """The trace context to send on to workers."""
     clock: TokenTimer | None
     observers: Sequence[Observer]
 
@@ -95,7 +95,7 @@ class RecentRequests:
         self._numbers = itertools.count()
 
     def add(self, record: RequestRecord) -> None:
-        """It takes the place of the oldest of the tenant that has most."""
+        """When full, this evicts the oldest record of the tenant that has the most."""
         tenant = tenant_of(record.request)
         self._entries[tenant].append(_Entry(next(self._numbers), record))
         self._shares.add(tenant)
@@ -104,7 +104,7 @@ class RecentRequests:
             self._shares.remove(heaviest)
 
     async def to_json(self, limit: str | None) -> bytes:
-        """The last `limit` that the caller may see, oldest first. It does not hold up streams."""
+        """The last `limit` records visible to the caller, oldest first. It yields to streams."""
         if limit is not None and not (limit.isascii() and limit.isdecimal() and len(limit) <= 18):
             raise invalid("limit", f"must be a whole number from 0, not {limit[:64]!r}")
         count = None if limit is None else int(limit)
@@ -119,7 +119,7 @@ class RecentRequests:
 
 
 class _Entry:
-    """Written when it is first read, since most never are."""
+    """A record that becomes JSON only when it is first read, since most are never read."""
 
     __slots__ = ("_data", "_fields", "number")
 

@@ -1,4 +1,4 @@
-"""What is known of a request once it has ended, for metrics, traces, logs and dumps."""
+"""The record of a finished request, for metrics, traces, logs and dumps."""
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ _BY_PRECEDENCE = (
 @dataclass(slots=True)
 class RequestRecord:
     request_id: int
-    """As the client knows it, on a worker too."""
+    """The id that the client knows, even on a worker."""
     request: Request
     """Tokenized, with its defaults filled in. No observer may change it."""
     metrics: PerfMetrics
@@ -31,7 +31,7 @@ class RequestRecord:
     outcome: str
     """`stop`, `length`, `timeout`, `cancelled`, `handed_off` or `error`."""
     prompt_index: int = 0
-    """Its place in a list of prompts, which share one `request_id`."""
+    """Its index in a list of prompts, which share one `request_id`."""
     error: RequestError | None = None
     """Its message may quote the request."""
 
@@ -52,7 +52,7 @@ class RequestRecord:
         return self._between("kv_cache_transfer_start", "kv_cache_transfer_end")
 
     def _between(self, start: str, end: str) -> float | None:
-        """None if the end never came. The two may be by different hosts' clocks."""
+        """None if `end` was never reached. The two times may come from different hosts' clocks."""
         end_time = getattr(self.metrics, end)
         return max(0.0, end_time - getattr(self.metrics, start)) if end_time else None
 
@@ -62,5 +62,5 @@ Observer = Callable[[RequestRecord], None]
 
 
 def outcome_of(reasons: Container[pb.FinishReason]) -> str:
-    """Of a request whose sequences have all ended, for these reasons."""
+    """The outcome of a request whose sequences finished for these reasons."""
     return next((name for reason, name in _BY_PRECEDENCE if reason in reasons), "stop")

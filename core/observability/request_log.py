@@ -1,4 +1,4 @@
-"""What a server logs and dumps of each request, which `ConfigureLogging` changes as it runs."""
+"""Logging and dumping requests. `ConfigureLogging` changes both at run time."""
 
 import logging
 import os
@@ -45,7 +45,7 @@ class RequestLog:
             raise SetupError(error.message) from None
 
     def observe(self, record: RequestRecord, is_dumped_elsewhere: bool = False) -> None:
-        """An `Observer`."""
+        """The `Observer` that logs and dumps a finished request."""
         if self._now.log_requests:
             fields = {"server": self._server} | _describe(record, self._now.log_requests_level)
             with logs.request_log_context(record.request_id):
@@ -57,7 +57,7 @@ class RequestLog:
             self._open_dump.add(record)
 
     def log_refusal(self, error: RequestError | None, **fields: Any) -> None:
-        """For a call that is answered with an error. Its message may quote the request."""
+        """Log a refused call, without the error's message, which may quote the request."""
         if self._now.log_requests:
             if error is not None:
                 fields["error"] = error.status.name
@@ -67,7 +67,7 @@ class RequestLog:
             _request_logger.info("Refused.", extra={"fields": {"server": self._server} | known})
 
     async def configure(self, request: ConfigureLoggingRequest) -> LoggingState:
-        """Raises, and changes nothing, if any part of it cannot be done."""
+        """Apply the whole request, or raise and change nothing."""
         check_logging(request)
         earlier = self._open_dump
         if request.HasField(_FOLDER):
@@ -90,7 +90,7 @@ class RequestLog:
         return self._dump if self._now.dump_requests_folder else None
 
     def _switch_dump(self, name: str) -> None:
-        """A dump that is going into that folder already goes on."""
+        """Dump into the folder `name`, or stop if that is empty. The same folder keeps its dump."""
         if name:
             folder = make_folder(self._settings.output_dir, name, _FOLDER)
             if not os.access(folder, os.W_OK | os.X_OK):

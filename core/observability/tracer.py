@@ -44,7 +44,7 @@ class Tracer:
     def start_span(
         self, origin: Origin, start_time: float, model_name: str
     ) -> tuple[Origin, Observer]:
-        """The origin of this span's children, and what ends it."""
+        """Returns the trace context for child spans, and the observer that ends this span."""
         parent = Context()
         if origin.traceparent:
             headers = {"traceparent": origin.traceparent, "tracestate": origin.tracestate}
@@ -85,7 +85,7 @@ def _end_span(span: trace.Span, model_name: str, record: RequestRecord) -> None:
 
 
 def _describe(record: RequestRecord, model_name: str) -> dict[str, AttributeValue | None]:
-    """vLLM and TensorRT-LLM name the token counts one way, and OpenTelemetry another."""
+    """Token counts appear twice: by vLLM's and TensorRT-LLM's names, and by OpenTelemetry's."""
     request, metrics, sampling = record.request, record.metrics, record.request.sampling_config
     given = (name for name in ("temperature", "top_p", "top_k") if sampling.HasField(name))
     return {
@@ -144,7 +144,7 @@ def _make_exporter(endpoint: str) -> SpanExporter:
 
 
 def _limit_sdk_logs() -> None:
-    """It would log every retry, every dropped span, and the text of every malformed header."""
+    """The SDK would log every retry, every dropped span, and every malformed header's text."""
     sdk = logging.getLogger("opentelemetry")
     sdk.handlers, sdk.propagate = [_RateLimitedHandler(logging.WARNING)], False
     logging.getLogger("opentelemetry.trace").setLevel(logging.ERROR)

@@ -1,4 +1,4 @@
-"""What tracing needs even while it is off. The rest is in tracer.py, which needs an extra."""
+"""Trace propagation, which needs no extra. Exporting spans is in tracer.py, which does."""
 
 from collections.abc import Iterable
 from contextvars import ContextVar
@@ -33,7 +33,7 @@ def make_tracer(config: OtlpConfig, role: str) -> "Tracer | None":
 
 
 def set_trace_context(headers: Iterable[tuple[str | bytes, str | bytes]]) -> None:
-    """Have the requests of this task, and of those that it starts, continue its caller's trace."""
+    """Make the requests of this task and its children continue the caller's trace."""
     found: dict[str, str] = {}
     for key, value in headers:
         if name := _NAMES.get(key):

@@ -1,4 +1,4 @@
-"""What the `Admin` services of a router and of a worker share."""
+"""Checks and errors that the `Admin` services of routers and workers share."""
 
 from collections.abc import AsyncIterator, Sequence
 from pathlib import PurePath
@@ -36,7 +36,7 @@ def check_mode(mode: admin_pb2.PauseMode) -> None:
 
 
 def waits_for_requests(mode: admin_pb2.PauseMode) -> bool:
-    """Of an update, which does unless it is told otherwise."""
+    """Whether a weight update waits for running requests, which is the default."""
     return mode in (admin_pb2.PAUSE_MODE_UNSPECIFIED, admin_pb2.PAUSE_MODE_WAIT)
 
 
@@ -55,7 +55,7 @@ def not_applied(reason: str) -> RequestError:
 
 
 def update_timed_out() -> RequestError:
-    """To go on would break the promise of `wait`, that each answer is from one version."""
+    """Updating anyway would break `wait`'s guarantee that each answer is from one version."""
     return not_applied("requests were still running after drain_timeout_s")
 
 
@@ -76,7 +76,7 @@ def check_profile(request: StartProfileRequest) -> None:
 
 
 def complete_group(request: InitWeightsUpdateGroupRequest, num_workers: int) -> None:
-    """Check it, and fill in the first rank and the world size."""
+    """Validate the request, and fill in its default `rank_offset` and `world_size`."""
     if not is_host(request.master_address):
         raise invalid("master_address", "must be a host's name or IP address, with no port")
     check_range("master_port", request.master_port, 1, 65535)
@@ -95,7 +95,7 @@ def complete_group(request: InitWeightsUpdateGroupRequest, num_workers: int) -> 
 async def read_upload(
     messages: AsyncIterator[UpdateWeightsFromTensorRequest],
 ) -> tuple[UpdateWeightsFromTensorRequest, AsyncIterator[bytes]]:
-    """The first message less its bytes, and the file's pieces."""
+    """Returns the first message without its data, and an iterator over all of the data."""
     first = await anext(messages, UpdateWeightsFromTensorRequest())
     data, first.data = first.data, b""
 

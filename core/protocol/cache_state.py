@@ -1,4 +1,4 @@
-"""Whether one worker's KV is of use to another."""
+"""Whether two workers' KV caches are compatible."""
 
 from splitserve.v1.kv_transfer_pb2 import (
     CACHE_KIND_FULL_ATTENTION,
@@ -11,7 +11,7 @@ from ..config.parallel import ParallelConfig
 
 
 def layout_of(state: CacheState) -> ParallelConfig:
-    """As far as it shapes the KV."""
+    """The parts of a worker's parallel config that shape its KV cache."""
     return ParallelConfig(
         tensor_size=state.tensor_parallel_size or 1,
         pipeline_size=state.pipeline_parallel_size or 1,
@@ -21,7 +21,7 @@ def layout_of(state: CacheState) -> ParallelConfig:
 
 
 def find_mismatch(a: CacheState, b: CacheState, allows_versions: bool = False) -> str | None:
-    """What keeps the two from exchanging KV, as a phrase. None if nothing does.
+    """Why the two cannot exchange KV, as a phrase, or None if they can.
 
     With `allows_versions` it passes over other weights of the same model.
     """
@@ -43,7 +43,7 @@ def find_mismatch(a: CacheState, b: CacheState, allows_versions: bool = False) -
 
 
 def on_dp_rank(state: CacheState, dp_rank: int) -> CacheState:
-    """A copy that describes a lease of that rank's."""
+    """A copy that describes a lease on this attention-DP rank."""
     copy = CacheState()
     copy.CopyFrom(state)
     copy.attention_dp_rank = dp_rank
@@ -51,7 +51,7 @@ def on_dp_rank(state: CacheState, dp_rank: int) -> CacheState:
 
 
 def is_either_updated(a: CacheState, b: CacheState) -> bool:
-    """From the other's weights, and in `keep` mode, so that an answer may have tokens of both."""
+    """Whether one was updated from the other's weights in `keep` mode, which allows mixing them."""
     return a.weights_digest in b.kept_digests or b.weights_digest in a.kept_digests
 
 
@@ -68,7 +68,7 @@ def _kinds(state: CacheState) -> list[CacheKind]:
 
 
 def _shapes(state: CacheState) -> list[object]:
-    """Not the layout, the block size or the ranks, all of which a reader converts."""
+    """Leaves out the layout, block size and ranks, all of which a transfer converts."""
     return [
         (g.layers[:], g.num_kv_heads_per_layer[:], g.size_per_head, g.kv_factor)
         for g in state.groups

@@ -1,4 +1,4 @@
-"""The small checks that the rules are made of."""
+"""Small checks of protobuf fields, from which request validation is built."""
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sized
@@ -18,7 +18,7 @@ _PART_TYPES = (FieldDescriptor.TYPE_MESSAGE, FieldDescriptor.TYPE_STRING)
 
 
 def too_long(param: str, problem: str, max_len: int, remark: str = "") -> RequestError:
-    """In OpenAI's words, by which LiteLLM and others tell this error from the rest."""
+    """A context-length error in OpenAI's words, which LiteLLM and others match on."""
     context = f"This model's maximum context length is {max_len} tokens{remark}."
     return invalid(param, f"{problem}. {context}", reason="context_length_exceeded")
 
@@ -79,14 +79,14 @@ def check_size(param: str, message: Message) -> None:
 
 
 def refuse_beside(other: str, **fields: object) -> None:
-    """Refuse the first of these fields that is true, because of `other`."""
+    """Refuse the first of `fields` that is set, because it conflicts with `other`."""
     for param, is_set in fields.items():
         if is_set:
             raise invalid(param, f"cannot be used with {other}")
 
 
 def check_bulk(message: Message) -> None:
-    """Refuse a message with more in it than any other check could get through quickly."""
+    """Refuse a message with so many entries that validating it would stall the event loop."""
     unvisited, num_values, num_parts = [message], 0, 0
     while unvisited:
         for field, value in unvisited.pop().ListFields():

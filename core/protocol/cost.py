@@ -1,4 +1,4 @@
-"""The most that a list's requests and a reply can hold, known before any work is done."""
+"""Upper bounds on the memory of a request list and of its reply, known before any work."""
 
 from collections import Counter
 from collections.abc import Sequence, Sized
@@ -36,24 +36,24 @@ _STEP_FIELDS = ("return_generation_logits", "additional_model_outputs")
 
 
 class ReplyCost(NamedTuple):
-    """Of a request, or of a whole list."""
+    """The memory that the reply to a request, or to a list of them, may take."""
 
     reserved_bytes: int
-    """For tensors, and all about prompts. An output's log-probs count only as they come."""
+    """Reserved at admission, for tensors and prompt outputs. Log-probs count as they come."""
     prompt_bytes: list[int]
-    """For each request, how much of that is free once its prompt's outputs have been read."""
+    """For each request, the part of that which is freed once its prompt outputs are read."""
     token_bytes: list[int]
-    """For each request, what an output token adds to a reply that is kept, or else 0."""
+    """For each request, what an output token adds to a buffered reply, or else 0."""
     growth_bytes: int
-    """The most that those can come to."""
+    """The most that all output tokens together can add."""
     is_ordinary: bool
-    """It is small, or streams one sequence with nothing larger than its own log-probs."""
+    """Whether it is small, or streams one sequence with nothing larger than its log-probs."""
     is_kept: bool
-    """Its results pile up until its end."""
+    """Whether its results accumulate until the request ends."""
 
 
 def estimate_cost(requests: Sequence[Request], limits: Limits, is_kept: bool = False) -> ReplyCost:
-    """Raises if it is over the limit. `is_kept` is for a caller that keeps a stream's results."""
+    """Raises if it is over the limit. `is_buffered` is for a caller that accumulates a stream."""
     total, prompt_bytes, step_bytes, token_bytes = Counter[str](), [], [], []
     for request in requests:
         sizes = _bytes_by_field(request, limits)
@@ -100,7 +100,7 @@ def check_list_size(param: str, count: int, size_bytes: int) -> None:
 
 
 def size_in_memory(request: Request) -> int:
-    """Roughly. A short entry of a list takes many times its size on the wire."""
+    """An estimate. A short list entry takes many times its wire size in memory."""
     unvisited, size_bytes = list[Message]([request]), request.ByteSize()
     while unvisited:
         for field, value in unvisited.pop().ListFields():
@@ -113,7 +113,7 @@ def size_in_memory(request: Request) -> int:
 
 
 def has_large_results(request: Request) -> bool:
-    """Whether a single one of its results may be large."""
+    """Whether a single result of this request may be large."""
     config = request.output_config
     return (
         read.reads_prompt(config)
@@ -125,7 +125,7 @@ def has_large_results(request: Request) -> bool:
 
 
 def _unread_bytes(size_bytes: int, request: Request, limits: Limits) -> int:
-    """About the least that a stream with so many bytes of tensors holds, if nobody reads it."""
+    """Roughly the least that an unread stream holds, if it has `size_bytes` of tensors in all."""
     step_bytes = size_bytes // max(1, read.max_tokens_of(request, limits))
     return min(size_bytes, LEAST_BACKLOG_BYTES + _WRITING_BYTES + _STREAM_STEPS * step_bytes)
 

@@ -1,4 +1,4 @@
-"""What calls for a whole fleet have changed. Servers that merge each other's come to agree."""
+"""The state that fleet-wide admin calls have set. Servers converge by merging theirs."""
 
 import time
 from collections.abc import Mapping
@@ -11,19 +11,19 @@ from ..config.live_settings import from_value, to_struct
 # The prefixes of `FleetState.changes`.
 STOPS, SETTINGS, LOGGING = "stops/", "settings/", "logging/"
 PAUSE = "pause"
-"""A stop. The others are the tags of released memory."""
+"""A name under `STOPS`. The others there are the tags of released memory."""
 
 _MOST_UNLOADED = 256
 _NEVER = (0, b"")
 
 
 def is_later(a: WeightsVersion, b: WeightsVersion) -> bool:
-    """Two routers may have given out one number. Then the digests decide."""
+    """Two routers may have issued the same version number. The digests then break the tie."""
     return (a.number, a.weights_digest) > (b.number, b.weights_digest)
 
 
 def next_stamp(state: FleetState) -> int:
-    """Later than any so far, whatever the clocks of the servers that made those."""
+    """A stamp above all earlier ones, even those from a server with a faster clock."""
     return max([time.time_ns(), *(change.stamp + 2 for change in state.changes.values())])
 
 
@@ -61,7 +61,7 @@ def updates_in(state: FleetState, known: FleetState) -> FleetState:
 
 
 def merge(state: FleetState, other: FleetState) -> FleetState:
-    """Take into the first whatever is later in the other. Returns that."""
+    """Copy into `state` whatever is newer in `other`, and return what was copied."""
     news = updates_in(other, state)
     if news.HasField("weights"):
         state.weights.CopyFrom(news.weights)

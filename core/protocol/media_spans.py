@@ -1,4 +1,4 @@
-"""The runs of a prompt that its media take, and what those do to hashes and positions."""
+"""The token spans that media occupy in a prompt, and their effect on hashes and positions."""
 
 import itertools
 from collections.abc import Sequence
@@ -18,11 +18,11 @@ class MediaSpan(NamedTuple):
     end: int
     grid: Grid
     content: bytes
-    """A digest of all that shapes its KV, besides the tokens."""
+    """A digest of everything besides the tokens that determines the span's KV."""
 
 
 def spans_of(request: Request) -> list[MediaSpan]:
-    """Of a valid request."""
+    """The media spans of a validated request."""
     given, mask, spans = request.multimodal_input, request.cross_attention_mask, []
     columns = given.multimodal_hashes, given.multimodal_positions, given.multimodal_lengths
     for digest, start, length, grid in itertools.zip_longest(*columns, given.grids):
@@ -34,7 +34,7 @@ def spans_of(request: Request) -> list[MediaSpan]:
 
 
 def mix_into(parent: bytes, spans: Sequence[MediaSpan], start: int, end: int) -> bytes:
-    """The hash that a block is chained to. The chain carries a span on to its later blocks."""
+    """A block's parent hash, with the spans that start in it. Later blocks inherit them."""
     return with_content(parent, b"".join(s.content for s in spans if start <= s.start < end))
 
 

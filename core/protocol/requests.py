@@ -1,4 +1,4 @@
-"""Reading what a `Request` means. Routers and workers both come here."""
+"""Helpers that interpret a `Request`, for routers and workers alike."""
 
 import itertools
 import secrets
@@ -55,12 +55,12 @@ def is_encoder_only(request: Request) -> bool:
 
 
 def has_media(request: Request) -> bool:
-    """Of a prepared request, whose `media` themselves may have stayed with the router."""
+    """For a prepared request. The `media` themselves may still be on the router."""
     return request.HasField("multimodal_input")
 
 
 def is_generation_first(request: Request) -> bool:
-    """Whether it is one of two phases that were sent at once."""
+    """Whether it is one of two phases that were dispatched at the same time."""
     return request.context_phase_params.HasField("disagg_id")
 
 
@@ -73,7 +73,7 @@ def phases_of(request: Request) -> Role:
 
 
 def beam_widths(config: SamplingConfig) -> list[int]:
-    """The width for each output token, of which the last holds on. Empty if there is no search."""
+    """The beam width at each output token, with the last repeating. Empty without beam search."""
     widths = config.beam_width_array[:] or [config.beam_width]
     return widths if max(widths) > 1 else []
 
@@ -90,7 +90,7 @@ def num_running(request: Request) -> int:
 
 
 def grammar_kind(request: Request) -> str | None:
-    """The name of the field that has its grammar, if it has one."""
+    """The field of `guided_decoding_params` that is in use, if any."""
     params = request.guided_decoding_params
     kind = params.WhichOneof("guide")
     return None if kind == "json_object" and not params.json_object else kind
@@ -109,7 +109,7 @@ def wants_context_hidden_states(config: OutputConfig) -> bool:
 
 
 def reads_prompt(config: OutputConfig) -> bool:
-    """Whether it asks for the model's outputs at the prompt's positions."""
+    """Whether it asks for outputs at the prompt's positions, such as prompt log-probs."""
     return (
         config.HasField("prompt_top_log_probs")
         or config.HasField("pooling")
@@ -119,12 +119,12 @@ def reads_prompt(config: OutputConfig) -> bool:
 
 
 def has_begun(request: Request) -> bool:
-    """Whether its first tokens, and with them all about its prompt, came from an earlier run."""
+    """Whether an earlier run produced its first tokens, and with them its prompt outputs."""
     return is_generation_only(request) or any(s.output_token_ids for s in request.resume)
 
 
 def drop_padding(request: Request, limits: Limits) -> None:
-    """An end token is no sure sign of padding, since a prompt may start with one."""
+    """Remove leading pad tokens, unless they are EOS tokens, which a prompt may start with."""
     if request.HasField("pad_id") and request.pad_id not in limits.eos_token_ids:
         padding = itertools.takewhile(request.pad_id.__eq__, request.input_token_ids)
         length = len(list(padding))
@@ -132,7 +132,7 @@ def drop_padding(request: Request, limits: Limits) -> None:
 
 
 def fill_defaults(request: Request, limits: Limits) -> None:
-    """Fix a valid request's `max_tokens` and seed, so that every worker reads it the same way."""
+    """Set a valid request's `max_tokens` and seed, so that every worker runs it the same way."""
     request.max_tokens = max_tokens_of(request, limits)
     if not request.sampling_config.HasField("seed"):
         if is_generation_first(request):  # all that the two phases have in common
@@ -144,7 +144,7 @@ def fill_defaults(request: Request, limits: Limits) -> None:
 
 
 def limit_time(request: Request, time_s: float) -> None:
-    """Lower its `allotted_time_ms` to this."""
+    """Lower its `allotted_time_ms` to `time_s`."""
     time_ms = min(max(1, int(1000 * time_s)), _LONGEST_MS)
     if not request.HasField("allotted_time_ms") or time_ms < request.allotted_time_ms:
         request.allotted_time_ms = time_ms
@@ -161,7 +161,7 @@ def room_for_output(request: Request, limits: Limits) -> int:
 
 
 def for_worker(request: Request) -> Request:
-    """A copy with none of what only a router can do, and no media: a worker asks for those."""
+    """A copy without the router-only fields, and without media, which a worker asks for."""
     copy = Request()
     copy.CopyFrom(request)
     for name in (*_ROUTER_FIELDS, "media"):
@@ -188,13 +188,13 @@ def transceiver_state(params: ContextPhaseParams) -> DataTransceiverState:
 
 
 def early_lease_id(request: Request) -> bytes:
-    """A generation-first request's. It is shorter than any other lease's."""
+    """The lease id of a generation-first request. It is shorter than any other lease id."""
     name = request.tenant.name  # two tenants may choose one id
     return with_content(request.context_phase_params.disagg_id.to_bytes(8), name.encode())[:8]
 
 
 def early_state(request: Request, owner: WorkerInfo) -> DataTransceiverState:
-    """What can be known of a generation-first request's lease before it exists."""
+    """The transfer state of a generation-first request, built before its lease exists."""
     return DataTransceiverState(
         comm_state=owner.comm_state,
         cache_state=owner.cache_state,
@@ -204,7 +204,7 @@ def early_state(request: Request, owner: WorkerInfo) -> DataTransceiverState:
 
 
 def is_for_prompt(request: Request) -> bool:
-    """Whether its params were made for its prompt. Raises if they are malformed."""
+    """Whether its `context_phase_params` are for its prompt. Raises if they are malformed."""
     return transceiver_state(request.context_phase_params).prompt_hash == prompt_hash_of(request)
 
 
@@ -224,7 +224,7 @@ def adapter_of(request: Request) -> bytes:
 
 
 def table_of(request: Request) -> Tensor | None:
-    """The embeddings that a prepared request brings for its virtual tokens."""
+    """The embedding table for a prepared request's virtual tokens."""
     has_table = request.HasField("prompt_tuning_config")
     return request.prompt_tuning_config.embedding_table if has_table else None
 

@@ -1,4 +1,4 @@
-"""Putting `Result` messages together, and taking them apart."""
+"""Joining, splitting and buffering `Result` messages."""
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -29,9 +29,9 @@ PROMPT_FIELDS = (
     "pooled_hidden_state",
     "encoder_output",
 )
-"""What a request's first result says about its prompt."""
+"""The prompt outputs, which come in a request's first result."""
 SUMMARY_FIELDS = ("is_final", "usage", "cached_tokens", "perf_metrics", "context_phase_params")
-"""What its last says about the request as a whole."""
+"""The fields about the whole request, which come in its last result."""
 
 _FINISH_NAMES = {
     pb.NOT_FINISHED: "not_finished",
@@ -45,7 +45,7 @@ _MOST_PARSED = 16  # results of one sequence
 
 
 def end_sequences(lengths: Mapping[int, int], reason: pb.FinishReason) -> list[Result]:
-    """Last results that no engine will send, for the open sequences by index and length."""
+    """Final results for unfinished sequences, given as index to length, in the engine's place."""
     results = [
         Result(sequence_index=i, output_offset=n, is_sequence_final=True, finish_reason=reason)
         for i, n in lengths.items()
@@ -55,7 +55,7 @@ def end_sequences(lengths: Mapping[int, int], reason: pb.FinishReason) -> list[R
 
 
 def never_started(request: pb.Request, reason: pb.FinishReason) -> list[Result]:
-    """The last results of a request that no engine has seen."""
+    """The final results of a request that never reached an engine."""
     so_far = request.resume or [pb.SequenceSoFar()] * num_returned(request)
     lengths = [len(sequence.output_token_ids) for sequence in so_far]
     results = end_sequences(
@@ -66,12 +66,12 @@ def never_started(request: pb.Request, reason: pb.FinishReason) -> list[Result]:
 
 
 def is_prompt_part(result: Result) -> bool:
-    """Whether it only tells of the prompt, and so belongs to the next result."""
+    """Whether it has only prompt outputs, and so belongs with the next result."""
     return not (result.output_token_ids or result.is_sequence_final)
 
 
 def is_unstarted(first: Result) -> bool:
-    """Whether a request with this first result ended before all of its prompt was read."""
+    """Whether a request with this first result ended before its prefill was done."""
     return not first.output_token_ids and first.finish_reason in (pb.TIMED_OUT, pb.CANCELLED)
 
 
@@ -94,7 +94,7 @@ def stop_reason_of(result: Result) -> str | int | list[int] | None:
 
 
 def as_delta(call: ToolCall) -> ToolCallDelta:
-    """A whole call, as its one piece."""
+    """A complete tool call as a single delta."""
     return ToolCallDelta(**fields_of(call), is_complete=True)
 
 
@@ -142,7 +142,7 @@ def join_sequences(results: Sequence[Result]) -> list[Result]:
 
 
 def split_result(result: Result) -> Iterator[Result]:
-    """Parts of about `MAX_RESULT_BYTES` at most, which join to the same. The last is `result`."""
+    """Split it into parts of about `MAX_RESULT_BYTES` at most. The last is `result` itself."""
     if result.ByteSize() > MAX_RESULT_BYTES:
         for name in PROMPT_FIELDS:
             yield from _split_off(result, [name], num_kept=0)
@@ -167,7 +167,7 @@ def _split_off(result: Result, names: Sequence[str], num_kept: int) -> Iterator[
 
 
 class DraftStats:
-    """Adds up what a request's results say of their drafts."""
+    """Adds up the speculative-decoding counts in a request's results."""
 
     def __init__(self) -> None:
         self._num_checked = 0
@@ -178,7 +178,7 @@ class DraftStats:
         self._num_accepted[result.sequence_index] += result.num_accepted_draft_tokens
 
     def count_steps(self, last: Result) -> None:
-        """In a sequence's last result."""
+        """Fill in the decoding iterations in a sequence's last result."""
         if num_tokens := last.output_offset + len(last.output_token_ids):
             last.decoding_iter = max(1, num_tokens - self._num_accepted[last.sequence_index])
             last.avg_decoded_tokens_per_iter = num_tokens / last.decoding_iter
@@ -204,14 +204,14 @@ class Accumulator:
 
 
 class ResultCollector:
-    """It keeps them serialized: parsed, each takes 1 KiB and the whole message that it came in.
+    """Buffers a request's results until it ends. Reading a sequence frees it, so read it once.
 
-    A sequence can be read once, which frees it.
+    They are stored serialized: parsed, each takes 1 KiB and keeps its whole message alive.
     """
 
     def __init__(self, has_large_results: bool) -> None:
         self.summary = Result()
-        """The last result's `SUMMARY_FIELDS`, which no sequence has any more."""
+        """The `SUMMARY_FIELDS`, which are moved here from the last result."""
         self.size_bytes = 0
         self._most_parsed = 1 if has_large_results else _MOST_PARSED
         self._parsed = defaultdict[int, list[Result]](list)
@@ -233,9 +233,9 @@ class ResultCollector:
         return join_results(list(map(Result.FromString, self._serialized.pop(index))))
 
     def parts(self, index: int, is_last: bool) -> Iterator[Result]:
-        """The same in a few parts, of which only the last has more than lists.
+        """Like `whole`, but in parts that fit a message. All but the last have only lists.
 
-        The last sequence ends with the summary.
+        If the sequence `is_last`, it ends with the summary.
         """
         self._serialize(index)
         waiting, run, size_bytes = self._serialized.pop(index), [], 0

@@ -20,7 +20,7 @@ _STAGE_NAMES = {n: name.removeprefix("REQUEST_STAGE_").lower() for name, n in Re
 
 
 def check_watch(request: WatchIterationStatsRequest) -> None:
-    """And fill in its default."""
+    """Validate the request, and fill in its default `num_latest`."""
     refuse_unknown_fields(request, "request")
     if not request.HasField("num_latest"):
         request.num_latest = _DEFAULT_NUM_LATEST
@@ -29,7 +29,7 @@ def check_watch(request: WatchIterationStatsRequest) -> None:
 
 
 def describe_steps(response: WatchIterationStatsResponse) -> Iterator[dict[str, Any]]:
-    """As plain data, the same over HTTP and in the Python client."""
+    """Iteration stats as plain data, the same over HTTP and in the Python client."""
     for index, step in enumerate(response.iterations):
         data = to_dict(step)
         for each in data["request_stats"]:
@@ -39,7 +39,7 @@ def describe_steps(response: WatchIterationStatsResponse) -> Iterator[dict[str, 
 
 
 def describe_events(response: WatchCacheResponse) -> Iterator[dict[str, Any]]:
-    """`data` has every field of its message, even one that is 0."""
+    """Cache events as plain data, the same over HTTP and in the Python client."""
     for event in response.events:
         if (kind := event.WhichOneof("data")) is None:  # from a newer worker
             continue

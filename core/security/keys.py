@@ -1,4 +1,4 @@
-"""The three secrets, and checking a caller's. They never go into settings, flags or logs."""
+"""The API, admin and cluster keys. They never go into settings, flags or logs."""
 
 import functools
 import hashlib
@@ -25,7 +25,7 @@ _NAME = re.compile(r"\w[\w.@-]{0,63}")
 
 @dataclass(frozen=True)
 class Key:
-    """False if there is none. With several values, as while one replaces another, all are good."""
+    """One kind of key, falsy if it is not set. Every value is accepted, which allows rotation."""
 
     kind: Kind
     values: tuple[str, ...] = field(default=(), repr=False)
@@ -36,11 +36,11 @@ class Key:
 
     @property
     def first(self) -> str | None:
-        """The one to present."""
+        """The value to send when calling another server."""
         return self.values[0] if self.values else None
 
     def including(self, other: "Key") -> "Key":
-        """A value that both have is this one's."""
+        """A key that accepts the values of both. A shared value keeps this key's tenant."""
         theirs = {v: tenant for v, tenant in other.tenants.items() if v not in self.values}
         return Key(self.kind, self.values + other.values, {**theirs, **self.tenants})
 
@@ -49,7 +49,7 @@ class Key:
         return self._find(authorization) is not None
 
     def check(self, authorization: bytes) -> Tenant:
-        """Returns whose it is. Only an API key is any one tenant's."""
+        """Returns the caller's tenant, or raises. Only API keys have tenants."""
         if (tenant := self._find(authorization)) is None:
             is_given = authorization.strip()
             problem = "That is not it" if is_given else "Send it as `authorization: Bearer KEY`"
@@ -65,7 +65,7 @@ class Key:
 
     @functools.cached_property
     def _by_digest(self) -> dict[str, Tenant]:
-        """So that a look-up's time tells nothing of a key, and does not grow with their number."""
+        """Hashing makes a look-up's time independent of the keys' text and number."""
         return {_digest(v.encode()): self.tenants.get(v, EVERYONE) for v in self.values}
 
 
@@ -74,7 +74,7 @@ def variable_of(kind: Kind) -> str:
 
 
 def read_key(kind: Kind) -> Key:
-    """From its variable, or from the file that the variable with `_FILE` names. One to a line."""
+    """Read a key from its variable, or from the file that its `_FILE` variable names."""
     name = variable_of(kind)
     text, path = os.environ.get(name, ""), os.environ.get(f"{name}_FILE")
     if text and path:
@@ -96,7 +96,7 @@ def is_well_formed(value: str) -> bool:
 
 
 def _parse(kind: Kind, text: str, source: str) -> Key:
-    """Errors give a line's number, and none of its text."""
+    """One value to a line. Errors give a line's number, and none of its text."""
     names: dict[str, str] = {}
     weights: dict[str, float] = {}
     for number, line in enumerate(text.splitlines(), 1):

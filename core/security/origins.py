@@ -1,7 +1,7 @@
-"""Keeping other sites' web pages away from an HTTP server that asks for no key.
+"""Protects an HTTP server that has no key from cross-site requests and DNS rebinding.
 
 Any page can make a browser post to any address, and can read the replies once it has pointed its
-own name there. But it cannot hide where it is from, or which name it used.
+own name there. But it cannot hide its origin, or the host name that it used.
 """
 
 import re
@@ -28,7 +28,7 @@ class OriginCheck:
         needs_certificates: bool,
         cors_origins: Sequence[str] | None = None,
     ) -> None:
-        """`cors_origins` is None for a server that no setting opens to other sites."""
+        """`cors_origins` is None for a server that has no such setting."""
         machine = socket.gethostname()
         own = "localhost", "*.localhost", *own_hosts, machine, machine.partition(".")[0]
         self._hosts = [name.lower().rstrip(".") for name in (*own, *map(_pattern, allowed_hosts))]
@@ -41,7 +41,7 @@ class OriginCheck:
         self._check_origin(headers)
 
     def _check_host(self, headers: Headers) -> None:
-        """Any IP address will do, since no page can point one elsewhere."""
+        """Any IP address is accepted, since only a name can be rebound."""
         name = host_of(headers)
         if b"host" not in headers or not is_name(name):
             return
@@ -60,13 +60,13 @@ class OriginCheck:
 
 
 def host_of(headers: Headers) -> str:
-    """Without its port. Empty if it is malformed."""
+    """The `Host` header without its port. Empty if it is malformed."""
     match = _HOST.fullmatch(_text(headers, b"host"))
     return match[1] or match[2] if match else ""
 
 
 def is_from_another_site(headers: Headers) -> bool:
-    """Whether a page of another origin made the call. To follow its link is the user's doing."""
+    """Whether a page of another origin made the call. Following a link does not count."""
     origin, site = _text(headers, b"origin"), _text(headers, b"sec-fetch-site")
     if site == "same-origin":  # the browser knows, even if a proxy has changed the host
         return False

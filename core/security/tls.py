@@ -1,4 +1,4 @@
-"""Certificates, read and tried at start-up: gRPC itself would fail late, and not say why."""
+"""TLS files, loaded and checked at start-up, since gRPC would fail late and not say why."""
 
 import os
 import ssl
@@ -10,7 +10,7 @@ from ..utils.errors import SetupError, first_line
 
 File = str | Path
 TlsFiles = tuple[File | None, File | None, File | None]
-"""A client's: the authority that it trusts, and the certificate and key that it shows."""
+"""A client's CA file, certificate file and key file."""
 
 
 def client_tls_files() -> TlsFiles:
@@ -21,7 +21,7 @@ def client_tls_files() -> TlsFiles:
 def server_credentials(
     cert_file: File, key_file: File, client_ca_file: File | None
 ) -> grpc.ServerCredentials:
-    """With `client_ca_file`, a client needs a certificate that it has signed."""
+    """With `client_ca_file`, clients need a certificate signed by that CA."""
     clients = _read_authority(client_ca_file)
     return grpc.ssl_server_credentials([_read_pair(cert_file, key_file)], clients, bool(clients))
 
@@ -37,7 +37,7 @@ def channel_credentials(
 def client_context(
     ca_file: File | None, cert_file: File | None, key_file: File | None
 ) -> ssl.SSLContext:
-    """The same, for HTTP."""
+    """Like `channel_credentials`, for HTTP."""
     _read_authority(ca_file)
     context = ssl.create_default_context(cafile=ca_file)
     if cert_file:

@@ -1,4 +1,4 @@
-"""What a front end needs of a router or a worker, and running lists of requests on it."""
+"""The interface of a router or worker to its front ends, and running requests through it."""
 
 import asyncio
 import contextlib
@@ -43,7 +43,7 @@ class Backend(Protocol):
         ...
 
     def run(self, request_context: RequestContext, request: Request) -> AsyncGenerator[Result]:
-        """The results of a prepared request. Closing the stream frees it."""
+        """Stream the results of a prepared request. Closing the stream frees the request."""
         ...
 
     def abort(self, request: AbortRequest) -> int: ...
@@ -59,22 +59,22 @@ class Backend(Protocol):
     def detokenize(self, token_ids: list[int]) -> str: ...
 
     def open_session(self, request: OpenSessionRequest) -> str:
-        """Returns its id."""
+        """Returns the session's id."""
         ...
 
     def close_session(self, session_id: str) -> None: ...
 
     def watch_cache(self, request: WatchCacheRequest) -> AsyncGenerator[WatchCacheResponse]:
-        """Without `once` it has no end of its own, so no drain waits for it."""
+        """Without `once` the stream never ends, so a drain does not wait for it."""
         ...
 
 
 async def run_list(
     backend: Backend, first_id: int, requests: Sequence[Request], is_kept: bool = False
 ) -> AsyncGenerator[tuple[int, Result]]:
-    """Each result, with its request's index. None starts unless all are valid.
+    """Yield each result with its request's index. No request starts unless all are valid.
 
-    The first failure ends them all, and so does closing the stream. See `start` for the rest.
+    The first failure ends them all, and so does closing the stream. See also `start`.
     """
     if len(requests) > 1 and (count := sum(map(num_running, requests))) > MAX_PROMPTS:
         raise invalid("prompt", f"asks for {count} sequences, and the limit is {MAX_PROMPTS}")
@@ -106,9 +106,9 @@ def start(
     requests: Sequence[Request],
     is_kept: bool = False,
 ) -> list[AsyncGenerator[Result]]:
-    """Every client's prepared requests pass here, to be priced and let in as one.
+    """Admit prepared requests together against the reply budget, and return their streams.
 
-    Large outputs for a prompt come in parts, before the first result: see `is_prompt_part`.
+    Large prompt outputs come in parts before the first result: see `is_prompt_part`.
     """
     cost, reply = (
         estimate_cost(requests, backend.limits(), is_kept),

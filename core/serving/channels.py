@@ -57,11 +57,11 @@ class ChannelFactory:
 
     @property
     def must_encrypt(self) -> bool:
-        """Whether KV, too, may travel only on these channels."""
+        """Whether KV transfers must use these channels too, to be encrypted."""
         return self.credentials is not None and not self.has_trusted_fabric
 
     def open(self, address: str, host_name: str | None = None) -> grpc.aio.Channel:
-        """`host_name` is the name that led to this address, and so the one in its certificate."""
+        """`host_name` is the name that resolved to `address`, which its certificate must have."""
         return self._open(grpc.aio, f"dns:///{address}", host_name)
 
     def open_blocking(self, address: str) -> grpc.Channel:
@@ -79,7 +79,7 @@ class ChannelFactory:
 
 
 def _with_headers(channel: Channel, headers: tuple[tuple[str, str], ...]) -> Channel:
-    """Not an interceptor, which would put Python between every two messages of a stream."""
+    """Add headers to every call. An interceptor would run Python for each streamed message."""
 
     def bind(make: Callable[..., Any], *arguments: Any, **options: Any) -> Callable[..., Any]:
         return functools.partial(make(*arguments, **options), metadata=headers)

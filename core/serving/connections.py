@@ -1,4 +1,4 @@
-"""An HTTP port's connections: how long each may idle, and which gives way to a new one."""
+"""An HTTP port's connections: their idle timeouts, and which one is closed when it is full."""
 
 import asyncio
 import contextlib
@@ -17,14 +17,14 @@ KEEP_ALIVE_S = 75  # longer than clients keep theirs, so none reuses a closing o
 MAX_UNFINISHED_BYTES = 32 << 20  # of all headers that have yet to end
 
 NOBODY = Tenant("", LEAST_WEIGHT)
-"""Has the connections whose requests have shown no right to one, and so gives way first."""
+"""The tenant of connections that have not passed the key check. They are closed first."""
 
 # Of the capacity. Between the two is room for other tenants' shares, when one has taken it all.
 _SHARED_FRACTION, _BUSY_FRACTION = 3 / 4, 7 / 8
 
 
 def check_share(busy: Shares, tenant: Tenant, most: int) -> None:
-    """Refuse one more busy connection to a tenant that has its share."""
+    """Refuse another busy connection to a tenant that is at its share."""
     if not busy.has_room(tenant, most):
         limit = f"the limit of {most}, which follows the server's `ulimit -Hn`"
         raise overloaded(f"The connections with a request under way are at {limit}.")
@@ -41,7 +41,7 @@ class Connection:
 
     @property
     def is_sending(self) -> bool:
-        """Whether its client has yet to take some of a reply. With TLS, only the kernel knows."""
+        """Whether part of a reply is still unsent. With TLS, only the kernel knows."""
         if self.transport is None:
             return False
         with contextlib.suppress(OSError, ValueError):  # it is closed, or this is not Linux
@@ -51,7 +51,7 @@ class Connection:
 
 
 class Connections:
-    """One is busy while it has a request under way, and otherwise idle."""
+    """A connection is busy while it has a request in flight, and idle otherwise."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -82,7 +82,7 @@ class Connections:
             self._held.add(tenant)
 
     def count_headers(self, connection: Connection, size_bytes: int) -> None:
-        """All that it has of unfinished ones. Past the limit, those that began first are closed."""
+        """Record its unfinished headers' size. Past the total limit, the oldest are closed."""
         self._unfinished_bytes += size_bytes - self._unfinished.get(connection, 0)
         self._unfinished[connection] = size_bytes
         if not size_bytes:
@@ -110,9 +110,9 @@ class Connections:
         return True
 
     def make_room(self) -> None:
-        """Close the longest idle. A few always stay, since a new one idles until it is read.
+        """Close the longest idle connection. A few stay, since a new one is idle until read.
 
-        Failing that, the tenant that is furthest over its share loses its newest request.
+        If there is none, the tenant that is furthest over its share loses its newest request.
         """
         while self._idle and self._held.total <= self.capacity * _BUSY_FRACTION:
             if not (oldest := next(iter(self._idle))).is_sending:
@@ -132,7 +132,7 @@ class Connections:
                 connection.socket.shutdown(socket.SHUT_RDWR)
 
     def _start_deadline(self, connection: Connection, time_s: float) -> None:
-        """For all of a request's headers, however they trickle in."""
+        """One deadline covers all of a request's headers, however slowly they arrive."""
         loop = asyncio.get_running_loop()
         connection.deadline = loop.call_later(time_s, self._expire, connection)
 
@@ -143,7 +143,7 @@ class Connections:
             self.close(connection)
 
     def _watch_sending(self, connection: Connection) -> None:
-        """It counts as busy only until its client has the whole reply."""
+        """Keep it busy until its client has received the whole reply."""
         if connection.is_sending:
             loop = asyncio.get_running_loop()
             connection.deadline = loop.call_later(1, self._watch_sending, connection)

@@ -1,4 +1,4 @@
-"""Over gRPC, an `Admin` call in which a worker failed does not end as OK."""
+"""Turns a worker's failure in an `Admin` call into a gRPC error status."""
 
 import functools
 from collections.abc import Awaitable, Callable
@@ -14,12 +14,12 @@ _Call = Callable[[Any, ServicerContext], Awaitable[Any]]
 
 RESPONSE_KEY = "splitserve-response-bin"
 READS_OUTCOME = ("splitserve-reads-outcome", "1")
-"""The header with which a router has a worker's response as it is."""
+"""A router sends this header to get a worker's response even if it reports a failure."""
 _MOST_BYTES = 3000  # for the message and for the response. Clients take 8 KiB of trailers.
 
 
 def abort_on_worker_errors(*servicers: object) -> list[object]:
-    """The same `Admin` servicers, for an `RpcServer`."""
+    """Wrap `Admin` servicers so that a call fails with ABORTED if any worker failed."""
 
     def checked(servicer: object) -> object:
         calls = {name: getattr(servicer, name, None) for name in ADMIN.methods_by_name}
@@ -42,6 +42,6 @@ async def _check(call: _Call, request: Any, context: ServicerContext) -> Any:
 
 
 def _cut(message: str) -> str:
-    """On the wire, each byte that is not ASCII takes three."""
+    """Truncate a status message. On the wire, each non-ASCII byte takes three."""
     size_bytes = _MOST_BYTES if message.isascii() else _MOST_BYTES // 3
     return message.encode()[:size_bytes].decode(errors="ignore")

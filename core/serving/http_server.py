@@ -30,7 +30,7 @@ IS_EXEMPT = "is_exempt"
 
 
 class HttpServer(uvicorn.Server):
-    """It accepts connections itself, since uvicorn learns of one only after its TLS handshake."""
+    """Accepts connections itself, since uvicorn learns of one only after its TLS handshake."""
 
     def __init__(
         self, app: Any, cert_file: str | None, key_file: str | None, client_ca_file: str | None
@@ -103,7 +103,7 @@ class HttpServer(uvicorn.Server):
 
 
 class _Protocol(HttpToolsProtocol):
-    """uvicorn's own would take headers of any length, and any number of requests ahead."""
+    """Adds limits on header size and on pipelined requests, which uvicorn lacks."""
 
     def __init__(self, server: HttpServer, connection: Connection) -> None:
         super().__init__(server.config, server.server_state, {"connection": connection})
@@ -160,9 +160,9 @@ class _Protocol(HttpToolsProtocol):
 async def _count_request(
     connections: Connections, app: Any, scope: Scope, receive: Receive, send: Send
 ) -> None:
-    """The app has checked the key by the time that it reads the body, or starts its reply.
+    """Mark the connection as busy for its tenant, who is known once the app reads or replies.
 
-    Only a request whose body it reads can be refused, so `/health` never is.
+    Only a request whose body is read can be refused, so `/health` never is.
     """
     connection, is_settled = scope["state"]["connection"], False
     current_tenant.set(EVERYONE)  # a pipelined request starts in the context of the one before

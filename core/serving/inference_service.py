@@ -96,7 +96,7 @@ class InferenceService:
 
 
 class _Writer:
-    """Writes to the call. With `yield`, gRPC would drop a generator unclosed on a hang-up."""
+    """Uses `context.write`. With `yield`, gRPC would not close the generator on a disconnect."""
 
     def __init__(self, request_id: int, request: pb.Request, context: ServicerContext) -> None:
         self.has_written = False

@@ -1,4 +1,4 @@
-"""The calls that a server has let in: how much memory they hold, and whether any are left."""
+"""Counts a server's calls in flight, and limits the memory that they hold."""
 
 import contextlib
 import math
@@ -30,7 +30,7 @@ class InflightLimiter:
 
     @contextlib.contextmanager
     def preparing(self, num_prompts: int, max_queued: int) -> Iterator[None]:
-        """Count a list until it joins the queue. As there, one with any room gets in whole."""
+        """Count a list's prompts until they are queued. If there is any room, all are admitted."""
         if num_prompts == 1:
             yield
             return
@@ -45,10 +45,10 @@ class InflightLimiter:
 
     @contextlib.contextmanager
     def enter(self, is_endless: bool = False) -> Iterator[Callable[[int], None]]:
-        """For the length of a call. Gives a function that counts its bytes as they arrive.
+        """Wraps a call, and yields a function that counts its request's bytes as they arrive.
 
-        Its reply counts until the call ends, so that should wait for the client to read it.
-        An endless call does not count as inside, since a drain would wait for it in vain.
+        Its reply counts until the call ends, so the call should wait for the client to read it. An
+        endless call is not counted as in flight, since a drain would wait for it forever.
         """
         tenant, bodies, own_bytes = current_tenant.get(), self._bodies, 0
 

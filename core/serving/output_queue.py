@@ -1,4 +1,4 @@
-"""One request's responses, on their way to a reader that may be slow."""
+"""The queue of one request's responses, whose reader may be slow."""
 
 import itertools
 from collections import deque
@@ -16,16 +16,16 @@ _JOINED_BYTES = 64 << 10  # that are parsed at once, for a reader that has falle
 
 
 class OutputBacklog:
-    """What a client has yet to read of one request. Those of a list have one `reply`."""
+    """The output of one request that its client has not read. A list's share one `reply`."""
 
     def __init__(self, reply: OpenReply | None = None, token_bytes: int = 0) -> None:
         self.reply = reply or OpenReply()
         self.token_bytes = token_bytes
-        """What each token adds to a reply that is kept."""
+        """What each token adds to a buffered reply."""
         self.prompt_parts: deque[bytes] | None = None
-        """If it is set, the responses that only tell of the prompt wait here for the front end.
+        """If set, responses with only prompt outputs wait here for the front end.
 
-        They may be huge, and nothing in between has a use for them.
+        They may be huge, and nothing in between needs them.
         """
 
     def drop_prompt_parts(self) -> None:
@@ -34,7 +34,7 @@ class OutputBacklog:
 
 
 class OutputQueue:
-    """Whoever fills it never waits. They stop the request at its source once it `is_full`."""
+    """`put` never blocks. Instead, the producer stops the request once the queue `is_full`."""
 
     def __init__(self, backlog: OutputBacklog) -> None:
         self._mailbox = Mailbox[Response | bytes]()
@@ -53,7 +53,7 @@ class OutputQueue:
 
     @property
     def must_wait(self) -> bool:
-        """Whether a router should set its request aside. See `OpenReply.must_wait`."""
+        """Whether a router should suspend the request. See `OpenReply.must_wait`."""
         return not self._has_ended and self._reply.must_wait
 
     def put(self, response: Response) -> None:
@@ -81,19 +81,19 @@ class OutputQueue:
             self._mailbox.put(data)
 
     def fail(self, failure: Exception) -> None:
-        """Have the reader raise this after the results so far, unless they are all of them."""
+        """Make the reader raise this after the queued results, unless the final one is queued."""
         self._failure = self._failure or failure
         self._mailbox.wake()
 
     def close(self) -> None:
-        """Give back what is unread. The end of `results` does so too, if they have begun."""
+        """Release the unread bytes. `results` does so too when it ends, if it was started."""
         self._is_closed = True
         self._count(-self._own_bytes)
         self._hold(-self._held_bytes)
         self._mailbox = Mailbox()
 
     async def results(self) -> AsyncGenerator[Result]:
-        """Each has tokens or ends a sequence: parts that only tell of the prompt join the next."""
+        """Each result has tokens or ends a sequence. Prompt-only parts are joined to the next."""
         parts = []
         try:
             while True:
@@ -134,7 +134,7 @@ class OutputQueue:
 
 
 def _in_batches(arrivals: list[Response | bytes]) -> Iterable[tuple[list[Response], int]]:
-    """With the bytes that each was parsed from. It empties the list as it goes."""
+    """Yields parsed batches with their serialized sizes, and empties the list as it goes."""
     if len(arrivals) == 1 and not isinstance(arrivals[0], bytes):
         return [([arrivals[0]], 0)]
     arrivals.reverse()
@@ -152,7 +152,7 @@ def _next_batch(stack: list[Response | bytes]) -> tuple[list[Response], int]:
 
 
 def _join(responses: list[Response]) -> Iterator[Result]:
-    """Parts stay apart, since they may yet be dropped."""
+    """Join each sequence's results. Prompt parts stay apart, since they may yet be dropped."""
     results = (response.result for response in responses)
     for _, run in itertools.groupby(
         results, lambda each: (each.sequence_index, is_prompt_part(each))

@@ -1,4 +1,4 @@
-"""The bytes of the replies under way on one server, and each call's part of them."""
+"""A server's memory budget for replies in flight, and each call's share of it."""
 
 import math
 from contextvars import ContextVar
@@ -18,17 +18,17 @@ class ReplyBudget:
         self.shares = Shares()  # in bytes
         self.large: set[OpenReply] = set()  # those that are not ordinary, and now take much
         self.growing: dict[Tenant, dict[OpenReply, None]] = {}
-        """Those that may pile up much more than they have reserved. A tenant's oldest is first."""
+        """Replies that may grow far past their reservation, oldest first for each tenant."""
 
 
 class OpenReply:
-    """What one call holds for its client. An ordinary one counts too, but is never refused."""
+    """The memory that one call holds for its client. A small reply counts, but is never refused."""
 
     def __init__(self, budget: ReplyBudget | None = None) -> None:
         self.is_ordinary = True
         self.is_kept = False
         self.backlog_bytes = 0
-        """Of results that its reader has yet to ask for."""
+        """The size of the results that its reader has not asked for yet."""
         self.peak_bytes = 0
         self._budget = budget or ReplyBudget()
         self._tenant = current_tenant.get()
@@ -41,7 +41,7 @@ class OpenReply:
     def is_behind(self) -> bool:
         """Whether its stream should stop until the client has caught up.
 
-        Backlogs give way at half of the budget, to leave room for replies that are being read.
+        Backlogs are cut once half of the budget is used, to leave room for replies being read.
         """
         if self.backlog_bytes <= LEAST_BACKLOG_BYTES or self._max_backlog_bytes == math.inf:
             return False
@@ -50,16 +50,16 @@ class OpenReply:
 
     @property
     def must_wait(self) -> bool:
-        """Whether it has piled up so much that it should stop until the budget has room.
+        """Whether it has buffered so much that it should pause until the budget has room.
 
-        A tenant's oldest always goes on, so that each ends in its turn and none is refused late.
+        A tenant's oldest reply never waits, so all finish in turn and none is refused late.
         """
         if self._grown_bytes <= ORDINARY_REPLY_BYTES or self._has_room(0, self._budget.max_bytes):
             return False
         return next(iter(self._budget.growing.get(self._tenant, ())), self) is not self
 
     def admit(self, cost: ReplyCost, is_streamed: bool) -> None:
-        """Raises if there is no room. Unless it is streamed, its reader is the server itself."""
+        """Reserve its cost, or raise. A reply that is not streamed has no backlog limit."""
         if not cost.is_ordinary:
             if not self._has_room(cost.reserved_bytes, self._budget.max_bytes):
                 limit = f"max_open_reply_bytes ({self._budget.max_bytes})"
@@ -75,22 +75,22 @@ class OpenReply:
         self.reserve(cost.reserved_bytes)
 
     def reserve(self, size_bytes: int) -> None:
-        """Below 0, this and `hold` give bytes back."""
+        """A negative size releases bytes, here and in `hold`."""
         self._reserved_bytes += size_bytes
         self._charge()
 
     def hold(self, size_bytes: int) -> None:
-        """What it holds comes out of what it has reserved, as far as that goes."""
+        """Count bytes that it holds. They come out of its reservation, as far as that goes."""
         self._held_bytes += size_bytes
         self._charge()
 
     def grow(self, size_bytes: int) -> None:
-        """Count what it keeps until its end, and has not reserved."""
+        """Count bytes that it buffers until its end, on top of its reservation."""
         self._grown_bytes = min(self._grown_bytes + size_bytes, self._most_grown_bytes)
         self._charge()
 
     def retain(self) -> None:
-        """Have it count until one more `close`."""
+        """Keep it counted until one more call to `close`."""
         self._num_users += 1
 
     def close(self) -> None:
@@ -117,4 +117,4 @@ class OpenReply:
 
 
 current_reply = ContextVar[OpenReply | None]("current_reply", default=None)
-"""That of the call which has come through the `InflightLimiter`."""
+"""The reply of the current call, which `InflightLimiter.enter` sets."""

@@ -1,4 +1,4 @@
-"""The requests that a server has been given, so that `Abort` can find them."""
+"""A server's open requests, indexed so that `Abort` can find them."""
 
 import contextlib
 import math
@@ -19,7 +19,7 @@ _Key = tuple[str, str, int | str]
 
 @dataclass(eq=False)
 class VersionPin:
-    """The weights that a reply comes from. The requests of a list share one."""
+    """The version of the weights that a reply comes from. The requests of a list share one."""
 
     weights_digest: bytes = b""
     since: float = 0.0  # by the monotonic clock
@@ -28,7 +28,7 @@ class VersionPin:
 
 
 class RequestContext:
-    """One request's id, its clock, and the way to cancel it."""
+    """One request's id, arrival time and cancellation."""
 
     def __init__(
         self, request_id: int, is_first: bool = True, origin: Origin | None = None
@@ -47,7 +47,7 @@ class RequestContext:
         return max(0, math.ceil(allotted_time_ms - 1000 * (time.monotonic() - self._start)))
 
     def on_cancel(self, callback: Callable[[], None]) -> None:
-        """In place of any earlier callback. It runs at once if the request is cancelled already."""
+        """Replace the callback. It runs at once if the request is already cancelled."""
         self._on_cancel = callback
         if self.is_cancelled:
             callback()
@@ -66,7 +66,7 @@ class RequestContexts:
 
     @contextlib.contextmanager
     def register(self, first_id: int, request: Request, index: int = 0) -> Iterator[RequestContext]:
-        """For the `index`-th request of a list, which an abort of `first_id` ends as a whole."""
+        """Register the `index`-th request of a list. Aborting `first_id` ends the whole list."""
         context = RequestContext(first_id + index, index == 0, origin_of(first_id, index))
         keys = [_key("request_id", first_id)]
         if index:

@@ -61,7 +61,7 @@ _OPTIONS = [
 
 
 def _is_no_hang_up(record: logging.LogRecord) -> bool:
-    """gRPC logs an error if a caller hangs up just as its call's status is sent."""
+    """Filters the error that gRPC logs if a caller disconnects just as its status is sent."""
     return not record.getMessage().startswith("ExecuteBatchError raised in core")
 
 
@@ -78,11 +78,11 @@ class RpcServer:
         on_refusal: OnRefusal = lambda error, route: None,
         max_queued: int = 1024,
     ) -> None:
-        """`services` may name a method too, as `Service/Method`, to give it a guard of its own.
+        """`services` maps each service to its guard. `Service/Method` overrides that for one.
 
-        A caller that answers no ping for `silence_s` is dropped, which ends its calls.
-        A channel may have more calls open than `max_queued`, so that it learns when the queue is
-        full. Yet more wait in its client, where they cost nothing and are ahead of nobody.
+        A caller that answers no ping for `silence_s` is dropped, which ends its calls. A channel
+        may open somewhat more calls than `max_queued`, so that it learns when the queue is full.
+        Further calls wait in the client, where they cost nothing and delay nobody.
         """
         logging.getLogger("grpc._cython.cygrpc").addFilter(_is_no_hang_up)
         guards = {f"splitserve.v1.{name}": guard for name, guard in services.items()}
@@ -111,7 +111,7 @@ class RpcServer:
             raise SetupError(f"Cannot listen on {address}.") from None
 
     def add(self, service: ServiceDescriptor, limiter: InflightLimiter, *servicers: object) -> None:
-        """Each call goes to the one servicer that has its name, and may raise `RequestError`."""
+        """Each method goes to the one servicer that has it, and may raise `RequestError`."""
         handlers = {}
         for method in service.methods:
             (call,) = filter(None, (getattr(each, method.name, None) for each in servicers))
@@ -175,7 +175,7 @@ async def _handle(
     data: bytes | AsyncIterator[bytes],
     context: ServicerContext,
 ) -> Message | None:
-    """Requests arrive as bytes: gRPC's own parsing answers a malformed one with UNKNOWN."""
+    """Parses the request itself, because gRPC would answer a malformed one with UNKNOWN."""
     try:
         with (
             count_call(context.peer(), current_tenant.get()),

@@ -1,7 +1,7 @@
-"""A gRPC port's connections: which gives way, so that there is room for a new one.
+"""Closes some of a gRPC port's connections, so that there is always room for a new one.
 
-gRPC accepts them itself, tells Python of none, and at its limit drops every new one. So they are
-found among the process's descriptors, and some are closed before that limit is reached.
+gRPC accepts connections without telling Python, and at its limit drops every new one. So they are
+found among the process's file descriptors, and some are closed before that limit.
 """
 
 import asyncio
@@ -32,9 +32,9 @@ _Address = tuple[str, int]
 
 
 class RpcConnections:
-    """One is busy while it has a call under way that has passed its key check.
+    """A connection is busy while it has a call in flight that has passed the key check.
 
-    A peer is gRPC's name for one's other end, such as `ipv4:10.0.0.1:5000`.
+    A peer is gRPC's name for a connection's other end, such as `ipv4:10.0.0.1:5000`.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -46,7 +46,7 @@ class RpcConnections:
 
     @contextlib.contextmanager
     def call(self, peer: str, tenant: Tenant, is_exempt: bool = False) -> Iterator[None]:
-        """Refuses one on an idle connection, if its tenant has its share of busy ones."""
+        """Wraps a call. Refuses it on an idle connection if its tenant is at its share."""
         tenant, num_calls = self._busy.get(peer, (tenant, 0))
         if not num_calls:
             self._set_idle(peer, tenant)  # as it stays, if this is refused
@@ -65,7 +65,7 @@ class RpcConnections:
                 self._set_idle(peer, tenant)
 
     async def keep_room(self, port: int) -> None:
-        """Until cancelled. While the process has few descriptors, it only counts them."""
+        """Runs until cancelled. While the process has few descriptors, it only counts them."""
         while True:
             start = time.thread_time()
             # Linux gives the count as a size, from 6.2 on.
@@ -85,7 +85,7 @@ class RpcConnections:
             self._idle.popitem(last=False)
 
     async def _search(self, port: int) -> float:
-        """Returns the time that it worked."""
+        """Find the port's connections. Returns the CPU time that this took."""
         found, descriptors, spent_s = {}, _list_descriptors(), 0.0
         for first in range(0, len(descriptors), _SEARCHED_AT_ONCE):
             start = time.thread_time()
@@ -99,7 +99,7 @@ class RpcConnections:
         return spent_s
 
     def _close_excess(self, port: int) -> None:
-        """Those with no call yet go first, then the longest idle of tenants over their share."""
+        """Close those with no call yet, then the longest idle of tenants over their share."""
         found, num_kept = self._found, int(self.capacity * _KEPT_FRACTION)
         busy = set(map(_address_of, self._busy))
         named = ((_address_of(peer), tenant) for peer, tenant in self._idle.items())
@@ -132,7 +132,7 @@ def _list_descriptors() -> list[int]:
 
 @contextlib.contextmanager
 def _socket_of(descriptor: int) -> Iterator[socket.socket]:
-    """A copy, which stays the same socket even if gRPC closes its own meanwhile."""
+    """A duplicate descriptor, which stays valid even if gRPC closes its own meanwhile."""
     if not stat.S_ISSOCK(os.fstat(descriptor).st_mode):  # to close a file's copy would unlock it
         raise OSError
     with socket.fromfd(descriptor, socket.AF_INET6, socket.SOCK_STREAM) as copy:
@@ -140,7 +140,7 @@ def _socket_of(descriptor: int) -> Iterator[socket.socket]:
 
 
 def _caller(connection: socket.socket, port: int) -> _Address | None:
-    """None unless it came in at this port."""
+    """The peer's address, or None if the socket was not accepted on `port`."""
     own = connection.getsockname()
     if not isinstance(own, tuple) or not isinstance(own[0], str) or own[1] != port:
         return None
@@ -153,5 +153,5 @@ def _address_of(peer: str) -> _Address | None:
 
 
 def _plain(host: str, port: int) -> _Address:
-    """gRPC names an IPv4 caller as such, though its socket is IPv6's."""
+    """Unmap an IPv4 address, which gRPC names as such although the socket is IPv6."""
     return host.partition("%")[0].removeprefix("::ffff:"), port

@@ -1,4 +1,4 @@
-"""A few threads that tenants share, for work that must stay off the event loop."""
+"""A thread pool that tenants share fairly, for work that must stay off the event loop."""
 
 import asyncio
 import contextlib
@@ -20,9 +20,9 @@ _outcome = contextvars.ContextVar[Future[Any] | None]("outcome", default=None)
 
 
 class SharedThreads:
-    """The next goes to the tenant that holds fewest, and then has had least time, for its weight.
+    """A free thread goes to the tenant with the fewest, then the least time used, by weight.
 
-    One tenant may hold `num_threads`. The spare is one more, for a tenant that holds none.
+    One tenant may hold `num_threads`. The spare thread is for a tenant that holds none.
     """
 
     def __init__(
@@ -42,7 +42,7 @@ class SharedThreads:
             threading.stack_size(usual)
 
     async def run(self, tenant: Tenant, work: Callable[[], T]) -> T:
-        """If this is cancelled, work that waits is dropped, and work that runs can find out."""
+        """If this is cancelled, queued work is dropped. Running work can check for that."""
         outcome = Future[T]()  # it is never marked as running, so it can always be cancelled
         context = contextvars.copy_context()
         context.run(_outcome.set, outcome)
@@ -90,13 +90,13 @@ class SharedThreads:
 
 
 def stop_if_cancelled() -> None:
-    """For long work on such a thread, between its steps."""
+    """Raise if the caller was cancelled. Long work in the pool calls this between steps."""
     if (outcome := _outcome.get()) is not None and outcome.cancelled():
         raise CancelledError
 
 
 def on_cancel(stop: Callable[[], object]) -> None:
-    """For work on such a thread that waits for something else, which `stop` ends."""
+    """Call `stop` if the caller is cancelled, for work in the pool that blocks on something."""
     if (outcome := _outcome.get()) is not None:
         outcome.add_done_callback(lambda _: outcome.cancelled() and stop())
 

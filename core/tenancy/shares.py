@@ -7,7 +7,7 @@ from .tenants import Tenant
 
 
 class Shares:
-    """How much each tenant holds. One that holds nothing has no share, so none goes unused."""
+    """How much each tenant holds. One that holds nothing has no share, so none is wasted."""
 
     def __init__(self) -> None:
         self.total = 0
@@ -33,11 +33,11 @@ class Shares:
         self.add(tenant, -amount)
 
     def usage(self, tenant: Tenant, more: int = 0) -> float:
-        """What it holds for each unit of its weight. The lowest is served first."""
+        """What it holds per unit of its weight. The lowest is served first."""
         return (self[tenant] + more) / tenant.weight
 
     def heaviest(self) -> Tenant:
-        """The one that is furthest over its share, and so the first to give way."""
+        """The tenant that is furthest over its share, and so the first to lose something."""
         return max(self._held, key=self.usage)
 
     def share_of(self, tenant: Tenant, capacity: float) -> float:
@@ -45,7 +45,7 @@ class Shares:
         return capacity * tenant.weight / (tenant.weight + others)
 
     def has_room(self, tenant: Tenant, capacity: float, amount: int = 1) -> bool:
-        """One tenant may take it all, and then the others still get their shares, on top.
+        """One tenant may fill the capacity. The others then still get their shares, on top.
 
         Nothing is taken back. Whoever is over their share is refused until the total is down.
         """

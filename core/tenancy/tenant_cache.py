@@ -1,4 +1,4 @@
-"""Remembering what was slow to work out, without one tenant's speed telling of another's work."""
+"""An LRU cache with separate entries for each tenant, so timing reveals no other's work."""
 
 import threading
 from collections import OrderedDict
@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 class TenantCache(Generic[T]):
-    """When it is full, the tenant that is furthest over its share loses its least recent entry.
+    """When it is full, the tenant furthest over its share loses its least recently used entry.
 
     Any thread may use it.
     """

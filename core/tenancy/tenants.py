@@ -1,4 +1,4 @@
-"""Whose a call is. The key check says so once, and all that the call goes on to do can ask."""
+"""The tenant of the current call, which the key check sets in a context variable."""
 
 from contextvars import ContextVar
 from typing import NamedTuple
@@ -22,11 +22,11 @@ EVERYONE = Tenant()
 
 current_tenant = ContextVar("current_tenant", default=EVERYONE)
 visible_tenant = ContextVar[str | None]("visible_tenant", default=None)
-"""The name of the one tenant that this call may be told about. None if it sees them all."""
+"""The only tenant whose data this call may see. None if it may see all."""
 
 
 def tenant_of(request: Request) -> Tenant:
-    """Of a prepared request, on a router or a worker."""
+    """The tenant of a prepared request, on a router or a worker."""
     if not request.HasField("tenant"):
         return EVERYONE
     return Tenant(request.tenant.name, request.tenant.weight)
@@ -37,7 +37,7 @@ def is_visible(name: str) -> bool:
 
 
 def tenant_asked_for(request: WatchCacheRequest | WatchIterationStatsRequest) -> str | None:
-    """The name of the one tenant that a watch is about. None if it is about all."""
+    """The name of the tenant that a watch is limited to. None if it covers all."""
     named, own = request.tenant if request.HasField("tenant") else None, visible_tenant.get()
     if None not in (named, own) and named != own:
         raise invalid("tenant", "must be the API key's own. The admin key may name any")
@@ -45,7 +45,7 @@ def tenant_asked_for(request: WatchCacheRequest | WatchIterationStatsRequest) ->
 
 
 def salt_of(request: Request) -> str:
-    """What keeps a prepared request's cache entries apart: its tenant and its `cache_salt`."""
+    """The salt that separates a prepared request's cache entries: its tenant and `cache_salt`."""
     name, salt = request.tenant.name, request.cache_salt
     could_pose = salt.startswith("\0")
     return f"\0{name}\0{salt}" if name or could_pose else salt

@@ -13,7 +13,7 @@ _unwatched: set[asyncio.Task[Any]] = set()
 
 
 class Mailbox(Generic[T]):
-    """For one reader on one event loop."""
+    """A queue for one reader, who takes all that has arrived, so that load turns into batches."""
 
     def __init__(self) -> None:
         self._items: list[T] = []
@@ -39,7 +39,7 @@ class Mailbox(Generic[T]):
 
 
 async def until(condition: Callable[[], object], timeout_s: float = math.inf) -> bool:
-    """False if the time ran out."""
+    """Poll for a rare condition that has no event of its own. Returns False on a timeout."""
     deadline = time.monotonic() + timeout_s
     while not condition():
         if time.monotonic() > deadline:
@@ -49,7 +49,7 @@ async def until(condition: Callable[[], object], timeout_s: float = math.inf) ->
 
 
 async def run_shielded(work: Coroutine[Any, Any, T]) -> T:
-    """For what must not be left half done when its caller hangs up."""
+    """Run work that must finish even if its caller is cancelled."""
     _unwatched.add(task := asyncio.create_task(work))
     task.add_done_callback(_unwatched.discard)
     task.add_done_callback(lambda task: task.cancelled() or task.exception())

@@ -1,4 +1,4 @@
-"""The two kinds of failure that users are told about in one line, with no traceback."""
+"""The two kinds of failure that users see as one line, with no traceback."""
 
 import logging
 import traceback
@@ -18,7 +18,7 @@ _STATUS_BY_NUMBER = {status.value[0]: status for status in StatusCode}
 
 
 class SetupError(Exception):
-    """A command cannot start or go on. The message names the cause and the mend."""
+    """A command cannot start or continue. The message names the cause and the fix."""
 
 
 class RequestError(Exception):
@@ -47,7 +47,7 @@ def invalid(param: str, problem: str, reason: str = "") -> RequestError:
 
 
 def rename_param(error: RequestError, names: dict[str, str]) -> RequestError:
-    """The same error, about the field by the name that the caller used."""
+    """The same error, with its field renamed to what the caller calls it."""
     has_callers_name = error.reason == "unsupported_parameter"
     if has_callers_name or error.param not in names:
         return error
@@ -66,7 +66,7 @@ def overloaded(message: str) -> RequestError:
 
 
 def internal(error: BaseException, request_id: int | None = None) -> RequestError:
-    """Log a bug that one request ran into. Its text stays out, since it may quote a prompt."""
+    """Log a bug that a request hit. The exception's text is left out: it may quote a prompt."""
     kind, stack = type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
     with request_log_context(request_id or current_request_id.get()):
         logger.error("A request failed with %s, raised here:\n%s", kind, stack.rstrip())
@@ -75,7 +75,7 @@ def internal(error: BaseException, request_id: int | None = None) -> RequestErro
 
 
 def as_request_error(error: Exception, request_id: int | None = None) -> RequestError:
-    """`request_id` is for the log, where the caller is not in that request's own task."""
+    """`request_id` is for the log, if the caller is outside that request's task."""
     return error if isinstance(error, RequestError) else internal(error, request_id)
 
 

@@ -1,4 +1,4 @@
-"""Which GPUs this process may use, asked of the driver so that it needs no torch."""
+"""Which GPUs this process may use. It asks the CUDA driver, so it needs no torch."""
 
 import contextlib
 import ctypes
@@ -18,13 +18,13 @@ _CAPABILITY_MAJOR = 75  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
 class Gpu(NamedTuple):
     name: str
     memory_bytes: int
-    """All that it has, whoever uses it. 0 if the driver does not say."""
+    """Its total memory, used or not. 0 if the driver does not say."""
     is_usable: bool = True
     """Whether `device: auto` takes it: torch has CUDA, and the card and driver are new enough."""
 
 
 def visible_gpus() -> list[str]:
-    """Each as that variable names it."""
+    """The GPUs' names, as `CUDA_VISIBLE_DEVICES` gives them."""
     count = ctypes.c_int()
     try:
         driver = ctypes.CDLL(_DRIVER)
@@ -37,13 +37,13 @@ def visible_gpus() -> list[str]:
 
 
 def describe_gpus() -> list[Gpu]:
-    """The visible ones. It makes no CUDA context, so it takes none of their memory."""
+    """The visible GPUs. This creates no CUDA context, so it takes none of their memory."""
     if not (names := visible_gpus()):
         return []
     driver, found = ctypes.CDLL(_DRIVER), []
 
     def ask(function: str, answer: Any, *arguments: int) -> int:
-        """The answer keeps its value if the call fails."""
+        """Call the driver. `answer` keeps its value if the call fails."""
         with contextlib.suppress(AttributeError):
             getattr(driver, function)(ctypes.byref(answer), *arguments)
         return answer.value
@@ -59,12 +59,12 @@ def describe_gpus() -> list[Gpu]:
 
 
 def env_starting_at(names: list[str], index: int) -> dict[str, str]:
-    """The environment of a process that computes on this one, and can pull from any."""
+    """The environment of a process that computes on GPU `index`, and can pull KV from any."""
     return {VARIABLE: ",".join(names[index:] + names[:index])}
 
 
 def _torchs_cuda_major() -> int | None:
-    """From the one small file that says so, since importing torch takes seconds."""
+    """Read from torch's version.py, since importing torch takes seconds."""
     spec = importlib.util.find_spec("torch")
     if spec is None or spec.origin is None:
         return None

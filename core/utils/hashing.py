@@ -1,4 +1,4 @@
-"""Digests that name a prompt, and the KV in a block."""
+"""Hashes of prompts and of KV blocks."""
 
 import hashlib
 from array import array
@@ -7,13 +7,13 @@ from itertools import pairwise
 
 
 def salted(root: bytes, salt: str, adapter_digest: bytes = b"") -> bytes:
-    """Where the chains of one tenant start, under one adapter."""
+    """The root of the block hashes for one salt and adapter."""
     root = with_content(root, adapter_digest)
     return hashlib.sha256(b"salt" + root + salt.encode()).digest() if salt else root
 
 
 def with_content(parent: bytes, content: bytes) -> bytes:
-    """A parent for tokens whose KV this shapes too."""
+    """Mix into a parent hash some `content` that affects the KV of the tokens that follow."""
     return hashlib.sha256(b"with" + parent + content).digest() if content else parent
 
 
@@ -25,9 +25,9 @@ TOKEN_BYTES = len(pack_tokens([0]))
 
 
 def hash_block(parent: bytes, token_ids: Iterable[int], position_ids: Iterable[int] = ()) -> bytes:
-    """The next link of a chain whose root is the model's digest.
+    """A block's hash, chained to its parent's. The chain's root is the model's digest.
 
-    Equal hashes mean equal KV, so anything else that comes to shape KV must be hashed here too.
+    Equal hashes must mean equal KV, so anything new that affects KV must be hashed here too.
     """
     words = array("i", token_ids)
     words.extend(~position for position in position_ids)  # negative, so none passes for a token
@@ -37,12 +37,12 @@ def hash_block(parent: bytes, token_ids: Iterable[int], position_ids: Iterable[i
 def hash_prompt(
     token_ids: Iterable[int], position_ids: Iterable[int] = (), salt: str = "", content: bytes = b""
 ) -> bytes:
-    """What ties a lease to its prompt. It is the same for any model and block size."""
+    """The hash that ties a lease to its prompt. It is the same for any model and block size."""
     return hash_block(salted(b"prompt", salt, content), token_ids, position_ids)
 
 
 def short_hash(block_hash: bytes) -> int:
-    """A block's name in events: 53 bits, which JSON numbers hold. No KV is ever found by it."""
+    """A block's id in cache events: 53 bits, to fit a JSON number. KV is never looked up by it."""
     return int.from_bytes(block_hash[:7]) >> 3
 
 

@@ -1,4 +1,4 @@
-"""Giving the system back the memory that a process has done with."""
+"""Returning freed memory to the operating system."""
 
 import asyncio
 import contextlib
@@ -18,9 +18,10 @@ def return_free_heap() -> None:
 
 
 class MemoryReclaimer:
-    """A call that fails leaves its buffers in reference cycles, through its error's traceback.
+    """Runs the garbage collector after large calls have ended.
 
-    Python collects those by a count of objects, however large they are. This goes by their bytes.
+    A failed call's buffers stay in reference cycles, through its error's traceback. Python triggers
+    a collection by the number of objects, whatever their size, and this by their bytes.
     """
 
     def __init__(self) -> None:
@@ -29,7 +30,7 @@ class MemoryReclaimer:
         self._is_due = False
 
     def add(self, size_bytes: int) -> None:
-        """On the event loop, as a call that held so much ends."""
+        """Call on the event loop when a call that held `size_bytes` ends."""
         self._size_bytes += size_bytes
         if self._size_bytes >= _SWEEP_BYTES and not self._is_due:
             self._is_due = True

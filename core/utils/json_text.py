@@ -6,16 +6,16 @@ from typing import Any
 from .errors import first_line, invalid
 
 JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-"""For llguidance. Left free to write whitespace, a small model may never write anything else."""
+"""For llguidance. If whitespace is free, a small model may never write anything else."""
 
 
 def json_rule(schema: dict[str, Any]) -> str:
-    """In Lark's syntax."""
+    """A rule in Lark's syntax that matches this schema."""
     return f"%json {json.dumps({'x-guidance': JSON_STYLE} | schema)}"
 
 
 def encodable(text: str) -> str:
-    """JSON may hold half a character, which UTF-8 cannot. That is spelt as its escape."""
+    """Escape any lone surrogate, which JSON may hold and UTF-8 cannot."""
     return text.encode(errors="backslashreplace").decode()
 
 

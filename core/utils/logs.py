@@ -10,12 +10,12 @@ from datetime import UTC, datetime
 from typing import Any
 
 current_request_id = ContextVar[int | None]("current_request_id", default=None)
-"""As the client knows it. Tasks inherit it, and every line that they log has it."""
+"""The id that the client knows. Tasks inherit it, and their log lines include it."""
 
 
 @contextlib.contextmanager
 def request_log_context(request_id: int | None) -> Iterator[None]:
-    """For code that serves many requests in turn."""
+    """Set the request id for log lines, in code that serves many requests in turn."""
     token = current_request_id.set(request_id)
     try:
         yield
@@ -71,14 +71,14 @@ def read_line(line: str) -> tuple[str, str]:
 
 
 def log_stray_line(line: str, **fields: Any) -> None:
-    """Make a record of what was printed, and not logged. No `log_level` hides it."""
+    """Log a line that was printed directly. No `log_level` hides it."""
     if line.strip():
         level = logging.ERROR if line.startswith(("Error", "Fatal")) else logging.WARNING
         logging.getLogger("stderr").log(level, "%s", line, extra={"fields": fields})
 
 
 def set_level(name: str) -> None:
-    """Of our own lines. Libraries' stay at warnings, since their debug lines can quote a body."""
+    """Set splitserve's level. Libraries stay at warning, as their debug lines can quote a body."""
     logging.getLogger("splitserve").setLevel(name.upper())
 
 

@@ -22,12 +22,12 @@ def num_cores() -> int:
 
 
 def usable_cpus() -> list[int]:
-    """The numbers of those that a thread can be pinned to. Only Linux has any."""
+    """The CPUs that a thread can be pinned to. Empty except on Linux."""
     return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
 
 
 def own_cores() -> list[int]:
-    """A CPU of each usable core. Empty under a quota, which means that others use them too."""
+    """One CPU for each usable core. Empty under a cgroup quota, where the cores are shared."""
     by_core: dict[str, int] = {}
     with contextlib.suppress(OSError):
         for cpu in usable_cpus():

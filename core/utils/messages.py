@@ -7,7 +7,7 @@ from google.protobuf.message import Message
 
 
 def fields_of(message: Message, only: Container[str] | None = None) -> dict[str, Any]:
-    """Those that are set, as keyword arguments."""
+    """The fields that are set, as keyword arguments for another message."""
     return {f.name: value for f, value in message.ListFields() if only is None or f.name in only}
 
 

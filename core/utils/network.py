@@ -34,7 +34,7 @@ class ListenAddress(NamedTuple):
 
     @property
     def address(self) -> str:
-        """Where other workers reach it."""
+        """The address at which other workers reach it."""
         own_name = socket.gethostname() if is_wildcard(self.host) else self.host
         return join_address(self.advertise_host or own_name, self.port)
 
@@ -66,7 +66,7 @@ def is_loopback(host: str) -> bool:
 
 
 def is_name(host: str) -> bool:
-    """As against an IP address."""
+    """Whether it is a host name, and not an IP address."""
     try:
         ipaddress.ip_address(host)
     except ValueError:
@@ -122,7 +122,7 @@ def allow_many_connections() -> None:
 
 
 def count_descriptors(fraction: float) -> int:
-    """Of all that the process may have, once it has raised its limit."""
+    """This fraction of the process's file descriptor limit, after raising that."""
     allow_many_connections()
     soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     is_vast = soft == resource.RLIM_INFINITY or soft > _MOST_DESCRIPTORS

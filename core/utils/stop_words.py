@@ -10,12 +10,12 @@ TOKEN_BYTES = 4
 
 
 def pack(token_ids: Iterable[int]) -> bytes:
-    """As int32. It takes a ninth of a tuple's memory, and is far quicker to compare."""
+    """Token ids as int32 bytes, which take a ninth of a tuple's memory and compare faster."""
     return array("i", token_ids).tobytes()
 
 
 class StopWords:
-    """It never changes, so all of a request's sequences can use one."""
+    """Immutable, so that all of a request's sequences can share one."""
 
     def __init__(self, words: Iterable[Iterable[int]] = ()) -> None:
         self.words = tuple(sorted(map(pack, words)))
@@ -23,7 +23,7 @@ class StopWords:
         self._last_ids = {array("i", word)[-1] for word in self.words}
 
     def match(self, token_ids: list[int], num_output_tokens: int) -> Word:
-        """The longest word that the output ends with, or (). None starts in the prompt."""
+        """The longest word that the output ends with, or (). A word cannot start in the prompt."""
         if token_ids[-1] not in self._last_ids:
             return ()
         tail = pack(token_ids[len(token_ids) - min(num_output_tokens, self._most_tokens) :])
@@ -32,7 +32,7 @@ class StopWords:
         return tuple(array("i", max(filter(tail.endswith, self.words), key=len)))
 
     def num_settled(self, token_ids: list[int]) -> int:
-        """How many of these tokens can be no part of a word that later ones complete."""
+        """How many leading tokens cannot be part of a word that later tokens complete."""
         packed = pack(token_ids)
         for count in range(len(token_ids)):
             rest = packed[count * TOKEN_BYTES :]

@@ -1,4 +1,4 @@
-"""Between numpy's arrays and the `Tensor` message."""
+"""Converting between numpy arrays and the `Tensor` message."""
 
 import math
 from typing import Any
@@ -23,7 +23,7 @@ def to_tensor(values: ArrayLike) -> Tensor:
 
 
 def as_tensor(values: Tensor | ArrayLike, dtype: str | None = None) -> Tensor:
-    """In float32 by default, unless they are float16 already."""
+    """The default dtype is float32, unless the values are float16 already."""
     if isinstance(values, Tensor):
         return values
     array = np.asarray(values)
@@ -31,7 +31,7 @@ def as_tensor(values: Tensor | ArrayLike, dtype: str | None = None) -> Tensor:
 
 
 def from_tensor(tensor: Tensor) -> NDArray[np.float32]:
-    """Of any of `FLOAT_TYPES`."""
+    """A tensor of any of `FLOAT_TYPES`, as float32."""
     elements = elements_of(tensor)
     if tensor.dtype == "bfloat16":
         return (elements.astype("<u4") << 16).view(_FLOAT32)

@@ -1,4 +1,4 @@
-"""`cache_salt` and `kv_cache_retention_config`: who shares a request's blocks, and for how long."""
+"""Checks of `cache_salt` and `kv_cache_retention_config`."""
 
 import itertools
 
@@ -31,7 +31,7 @@ def check_caching(request: Request) -> None:
 
 
 def _check_token_range(param: str, each: TokenRangeRetentionConfig) -> None:
-    """It may reach past the prompt, so that one config serves prompts of any length."""
+    """A range may reach past the prompt, so that one config serves prompts of any length."""
     check_range(f"{param}.token_start", each.token_start, 0)
     if each.HasField("token_end") and each.token_end <= each.token_start:
         problem = f"must be above token_start ({each.token_start}), not {each.token_end}"

@@ -1,4 +1,4 @@
-"""`OutputConfig`: what results carry."""
+"""Checks of `OutputConfig`, which says what results carry."""
 
 from splitserve.v1.inference_pb2 import Pooling, Request
 

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible HTTP front end."""
+"""The router's HTTP front end: the OpenAI, Anthropic and SGLang APIs, and the admin routes."""

@@ -1,4 +1,4 @@
-"""The routes."""
+"""The ASGI app: every route, and the middleware for keys, CORS and request ids."""
 
 from importlib.metadata import version
 
@@ -69,7 +69,7 @@ def create_app(router: Router) -> ASGIApp:
 
     @app.get("/ready")
     async def ready() -> Json:
-        """A paused fleet's routers must stay within reach, or no `resume` could come."""
+        """A paused fleet's routers must stay reachable, or no `resume` could arrive."""
         return {"status": "paused"} if router.is_holding_requests else await health()
 
     @app.get("/version")
@@ -103,7 +103,7 @@ def create_app(router: Router) -> ASGIApp:
 
 
 def _with_cors(app: ASGIApp, origins: tuple[str, ...]) -> ASGIApp:
-    """Outside the keys, since a browser asks with none. No page is let at `/admin`."""
+    """CORS wraps the key check, since a preflight has no key. It never applies to `/admin`."""
     if not origins:
         return app
     shown = ("x-request-id", "request-id", "retry-after")
@@ -140,7 +140,7 @@ def _with_request_ids(app: ASGIApp, log: RequestLog) -> ASGIApp:
 
 
 def _route_of(scope: Scope) -> str:
-    """As we spell it, since a path may have any text of the client's."""
+    """The route's pattern, since the path itself may hold any text from the client."""
     return (
         scope["path"] if scope["path"] in _POST_ROUTES else getattr(scope.get("route"), "path", "")
     )

@@ -1,1 +1,1 @@
-"""Between text and tokens."""
+"""Tokenizing prompts and chats, and turning output tokens into text, reasoning and tool calls."""

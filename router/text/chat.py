@@ -1,4 +1,4 @@
-"""A conversation into a prompt."""
+"""Rendering a conversation into a prompt with the model's chat template."""
 
 from collections.abc import Iterator
 
@@ -53,7 +53,7 @@ def render_messages(request: Request, tokenizer: Tokenizer) -> str:
 def _versions(
     messages: list[Json], tools: list[Json], tokenizer: Tokenizer, continues: bool
 ) -> Iterator[tuple[ChatTemplate, list[Json], list[Json]]]:
-    """Of a conversation and its tools, each plainer than the last. The first nearly always does."""
+    """Ever simpler versions of a conversation and its tools. The first nearly always works."""
     form, with_tools = tokenizer.call_format, template_of(tokenizer, True)
 
     def fitted(messages: list[Json], template: ChatTemplate, has_tools: bool) -> list[Json]:
@@ -77,7 +77,7 @@ def _versions(
 
 
 def thinking_switches(is_on: bool) -> Json:
-    """Most templates have no effort, but only a switch, by one of two names."""
+    """Most templates take no effort level, only an on/off switch by one of two names."""
     return dict.fromkeys(("enable_thinking", "thinking"), is_on)
 
 
@@ -108,7 +108,7 @@ def _for_template(message: ChatMessage, path: str) -> Json:
 
 
 def _arguments(text: str) -> Json:
-    """Templates need an object, and a call that was cut short stays in its conversation."""
+    """Templates need an object, even for a truncated call that the conversation still has."""
     try:
         return parse_object("arguments", text)
     except RequestError:

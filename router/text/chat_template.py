@@ -47,7 +47,7 @@ def letter_of(message: Json) -> str:
 
 
 class ChatTemplate:
-    """The one for requests with tools, or the one for those without."""
+    """One of a model's templates: the one for requests with tools, or the one for the rest."""
 
     def __init__(self, tokenizer: Tokenizer, has_tools: bool) -> None:
         self.source = tokenizer.chat_template(has_tools)
@@ -73,7 +73,7 @@ class ChatTemplate:
 
     @functools.cached_property
     def writes_unread_calls(self) -> bool:
-        """Whether it shows the model its calls in a format that would not be read back."""
+        """Whether it renders tool calls in a format that the parser would not recognize."""
         question, turn, answer = _trial_messages("uct", itertools.count())
         _, _, rest = self._try([question, turn, answer]).partition(question["content"])
         name = turn["tool_calls"][0]["function"]["name"]
@@ -88,9 +88,9 @@ class ChatTemplate:
         return answer
 
     def _takes(self, shape: str) -> bool:
-        """Whether its prompt has all the text, with each later instruction in its place.
+        """Whether the prompt keeps all the text, with each later system message in its place.
 
-        To move one of those to the top would cost the cache all the turns before it.
+        Moving one of those to the top would invalidate the cached prefix of all earlier turns.
         """
         numbers = itertools.count()
         messages = list(_trial_messages(shape, numbers))

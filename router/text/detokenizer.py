@@ -9,7 +9,7 @@ _MAX_BYTES_PER_CHARACTER = 4
 
 
 class Detokenizer:
-    """Decodes new tokens behind a few that came before, since spacing can depend on those.
+    """Decodes new tokens after a few earlier ones, since spacing can depend on those.
 
     tokenizers' `DecodeStream` does the same, but can neither flush nor bound what it holds back.
     """
@@ -44,7 +44,7 @@ class Detokenizer:
         return new[:-1]
 
     def flush(self) -> str:
-        """What was held back for want of its last bytes."""
+        """The text that was held back because its last bytes never came."""
         return self._text()[self._num_sent :] if self._pending else ""
 
     def _text(self) -> str:
@@ -61,7 +61,7 @@ class Detokenizer:
 
 
 class StopStrings:
-    """Passes text on once it is certain to be no part of a stop string."""
+    """Releases text once it cannot be part of a stop string."""
 
     def __init__(self, stops: Iterable[str], keeps_match: bool) -> None:
         self._stops = tuple(sorted(stops))
@@ -83,7 +83,7 @@ class StopStrings:
         return self._release(text, safe)
 
     def add_hidden(self, text: str, may_stop: bool = True) -> str:
-        """A special token's, which is passed on only within a stop string that has all of it."""
+        """Add a skipped special token's text, which shows only inside a matched stop string."""
         if not any(text in stop for stop in self._stops):
             return ""
         self._hidden.append((len(self._held), len(self._held) + len(text)))

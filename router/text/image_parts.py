@@ -1,4 +1,4 @@
-"""The images in a conversation: out of its messages, and into the form that its template takes."""
+"""Taking the images out of chat messages, and marking their places for the template."""
 
 import itertools
 import secrets
@@ -14,7 +14,7 @@ _MARK = secrets.token_hex(16)
 
 
 def take_images(request: Request, takes_images: bool) -> None:
-    """Move them to `media`. Each leaves an empty part behind."""
+    """Move the messages' images to `request.media`. Each leaves an empty part behind."""
     images, has_own = [], bool(request.media)
     for index, message in enumerate(request.messages):
         if message.parts and message.content:
@@ -37,7 +37,7 @@ def take_images(request: Request, takes_images: bool) -> None:
 
 
 def marked_text(message: ChatMessage) -> str:
-    """Text parts that follow one another get a line each."""
+    """The message's text, with a marker for each image. Adjacent text parts get a line each."""
     if not message.parts:
         return message.content
     runs = itertools.groupby(message.parts, lambda part: part.HasField("image"))
@@ -48,7 +48,7 @@ def marked_text(message: ChatMessage) -> str:
 
 
 def with_parts(message: dict[str, Any]) -> dict[str, Any]:
-    """As a vision model's template takes it. Some of those take no plain text."""
+    """The message with its content as a list of parts, which some vision templates require."""
     parts = []
     for index, text in enumerate(message["content"].split(_MARK)):
         parts += [{"type": "image"}] * bool(index) + [{"type": "text", "text": text}] * bool(text)

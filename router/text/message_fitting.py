@@ -1,7 +1,7 @@
-"""Moving, joining and recasting messages, as far as a chat template needs that.
+"""Moving, merging and rewriting messages so that a chat template accepts them.
 
-What becomes of a message depends on the template, and on no message after the next reply. So a
-conversation's prompt begins with that of its last turn.
+What happens to a message depends on the template, and on no message after the next reply. So a
+conversation's prompt begins with the prompt of its previous turn.
 """
 
 import itertools
@@ -18,7 +18,7 @@ Takes = Callable[[str], bool]
 def fit(
     messages: list[Json], takes: Takes, form: CallFormat, has_tools: bool, continues: bool
 ) -> list[Json]:
-    """If the model `continues` the last message, nothing is added to that."""
+    """Adapt the messages to a template. If the model `continues` the last, that is left open."""
     fitted = _place_instructions(messages, takes, has_tools)
     if not takes("uaau"):
         fitted = _join_runs(fitted, "assistant")
@@ -29,7 +29,7 @@ def fit(
 
 
 def as_one_message(messages: list[Json]) -> Json:
-    """For a template that shows nothing but one message of the user's."""
+    """Flatten a conversation, for a template that renders only one user message."""
     if len(messages) == 1:
         return messages[0]
     lines = (f"{each['role'].capitalize()}: {each['content']}" for each in messages)
@@ -37,7 +37,7 @@ def as_one_message(messages: list[Json]) -> Json:
 
 
 def _place_instructions(messages: list[Json], takes: Takes, has_tools: bool) -> Iterator[Json]:
-    """One that the template has no place for opens the user's turn."""
+    """A system message that the template has no place for is put at the start of a user turn."""
 
     def may_come_later(letter: str) -> bool:
         return takes(f"u{letter}au") and takes(f"ua{letter}u") and takes(f"ua{letter}au")
@@ -64,7 +64,7 @@ def _place_instructions(messages: list[Json], takes: Takes, has_tools: bool) -> 
 
 
 def _fit_opening(messages: list[Json], takes: Takes, has_tools: bool) -> list[Json]:
-    """The instructions before the first turn. Empty if the template takes none."""
+    """The system messages before the first turn. Empty if the template takes none."""
     groups: list[list[Json]] = []
 
     def may_follow(letter: str) -> bool:
@@ -84,14 +84,14 @@ def _fit_opening(messages: list[Json], takes: Takes, has_tools: bool) -> list[Js
 
 
 def _as_instruction(message: Json, is_taken: Callable[[str], bool]) -> Json | None:
-    """In its own role, or else the system's."""
+    """The message in its own role if that is accepted, or else in the system role, or None."""
     if is_taken(letter_of(message)):
         return message
     return message | {"role": "system"} if is_taken("s") else None
 
 
 def _place_calls(messages: Iterable[Json], takes: Takes, form: CallFormat) -> Iterator[Json]:
-    """Calls and answers that the template would drop or refuse become text."""
+    """Tool calls and results that the template would drop or refuse become text."""
     asker = ""  # the letter of the assistant's message that answers would now follow
     for message in messages:
         letter = letter_of(message)
@@ -105,7 +105,7 @@ def _place_calls(messages: Iterable[Json], takes: Takes, form: CallFormat) -> It
 
 
 def _fill_gaps(messages: list[Json], takes: Takes, continues: bool) -> list[Json]:
-    """With blank turns, where the template insists on one that the conversation lacks."""
+    """Insert blank turns where the template requires one that the conversation lacks."""
     filled = _opening_of(messages)
     turns = messages[len(filled) :]
     if (first := shape_of(turns[:1])) != "u":

@@ -1,4 +1,4 @@
-"""A request's text into tokens."""
+"""Tokenizing a request's text. Long text goes to threads that streams do not use."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -28,12 +28,12 @@ _PIECE_LENGTH = 1 << 14
 
 
 def pieces_of(items: Sequence[T]) -> Iterator[Sequence[T]]:
-    """For a thread. One call on a whole long list would keep the GIL from the event loop."""
+    """Slices for use on a thread, where one call on a long list would hold the GIL too long."""
     return (items[start : start + _PIECE_LENGTH] for start in range(0, len(items), _PIECE_LENGTH))
 
 
 class TextThreads:
-    """A tenant's huge texts take turns, which bounds their memory and spares the others."""
+    """Huge texts have their own pool, which bounds their memory and keeps small ones moving."""
 
     def __init__(self, max_queued: int) -> None:
         self._usual = SharedThreads(2, "text"), Shares()
@@ -52,7 +52,7 @@ class TextThreads:
 
 
 def settle_truncation(request: Request, limits: Limits) -> None:
-    """Check it, and put in place of -1 the longest prompt that leaves room for the output."""
+    """Validate truncation, and replace -1 with the longest prompt that leaves room for output."""
     if (side := request.truncation_side) not in ("", "left", "right"):
         raise invalid("truncation_side", f"must be left or right, not {side[:64]!r}")
     if (num_kept := request.truncate_prompt_tokens) == -1:
@@ -67,7 +67,7 @@ def settle_truncation(request: Request, limits: Limits) -> None:
 async def tokenize_prompt(
     request: Request, tokenizer: Tokenizer, limits: Limits | None, threads: TextThreads
 ) -> None:
-    """With `limits`, text that could never fit is refused unread. `messages` fill in `prompt`."""
+    """With `limits`, text that can never fit is refused untokenized. `messages` set `prompt`."""
     if request.stop and tokenizer.backend is None:
         raise invalid("stop", "cannot be used, because the model has no tokenizer")
     adds_special = request.add_special_tokens or not request.HasField("add_special_tokens")
@@ -101,12 +101,12 @@ async def tokenize_prompt(
 
 
 def continues_session(request: Request) -> bool:
-    """Whether its own prompt is only the end of the one that the model gets."""
+    """Whether its prompt is appended to an earlier turn of a session."""
     return request.session_params.HasField("rid")
 
 
 def put_before_prompt(request: Request, token_ids: list[int], tokenizer: Tokenizer) -> None:
-    """The prompt loses its BOS, which has no place in the middle of a text."""
+    """Prepend tokens. The prompt loses its BOS, which has no place in the middle of a text."""
     own = request.input_token_ids[:]
     if own and own[0] == _added_bos(tokenizer):
         del own[0]
@@ -141,7 +141,7 @@ def _spell_bad_words(words: list[str], tokenizer: Tokenizer) -> bytes:
 
 
 def prompt_text(request: Request, tokenizer: Tokenizer) -> str:
-    """Of a prepared request, as it is echoed."""
+    """The text of a prepared request's prompt, for `echo`."""
     is_whole = not request.truncate_prompt_tokens and not continues_session(request)
     if request.HasField("prompt") and is_whole:
         return request.prompt
@@ -155,7 +155,7 @@ def _truncate(request: Request) -> None:
 
 
 def _added_bos(tokenizer: Tokenizer) -> int | None:
-    """The token that it puts before any text.
+    """The token that the tokenizer puts before any text.
 
     Not its `bos_token`: SmolLM2's is `<|im_start|>`, which opens every message of a chat.
     """

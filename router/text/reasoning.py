@@ -35,13 +35,13 @@ def is_asked_for(request: Request) -> bool:
 
 
 def stays_in_text(request: Request) -> bool:
-    """Whether it is a chat that asks for no split. Its thoughts are still no calls."""
+    """Whether it is a chat whose reasoning stays in the text. Calls in that still do not count."""
     is_chat = bool(request.messages) or request.output_config.starts_text
     return is_chat and not is_asked_for(request)
 
 
 class Reasoning:
-    """Only at a reply's start is there any. The line breaks beside its tags are nobody's."""
+    """Splits off the reasoning that starts a reply. Line breaks beside its tags are dropped."""
 
     def __init__(self, tags: Tags, is_open: bool) -> None:
         """`is_open` if the prompt has the opening tag."""
@@ -52,14 +52,14 @@ class Reasoning:
         self._is_at_edge = True  # no text has followed the last tag
 
     def lead_in(self, token_of: TokenOf) -> str:
-        """As `GuidedDecodingParams.lead_in`."""
+        """The grammar rules for `GuidedDecodingParams.lead_in`, which match the reasoning."""
         rule = r"thought /\n{0,2}/"
         if not self.is_open:
             rule = f"({spelled(self.tags.opening, self.tags, token_of)} {rule})?"
         return f"lead_in: {rule}\n{text_up_to('thought', self.tags.closing, token_of)}\n{TEXT}"
 
     def add(self, text: str) -> str:
-        """Returns what is known by now to be no reasoning."""
+        """Returns the text that is now known not to be reasoning."""
         self._held += text
         return self._read()
 
@@ -109,7 +109,7 @@ class Reasoning:
 
 
 class VerbatimReasoning(Reasoning):
-    """It loses no text: the tags are part of the reasoning, and no line break is dropped."""
+    """Loses no text: the tags are part of the reasoning, and no line break is dropped."""
 
     def add(self, text: str) -> str:
         found, unread = self._found, self._held + text

@@ -1,4 +1,4 @@
-"""One sequence's tokens into its text: stop words cut, stop strings found, the rest sorted."""
+"""Turning one sequence's tokens into text, reasoning and tool calls, and applying stops."""
 
 from collections.abc import Sequence
 
@@ -36,7 +36,7 @@ def skipped_ids(request: Request, tokenizer: Tokenizer) -> frozenset[int]:
 
 
 def _text_before(request: Request, tokenizer: Tokenizer) -> Sequence[int]:
-    """A chat's reply, or an encoder-decoder's output, starts a text of its own with no space."""
+    """The tokens that the output's text continues. A chat reply starts anew, with no space."""
     is_reply = request.messages and not request.chat_options.continue_final_message
     if is_reply or request.output_config.starts_text:
         return ()
@@ -47,7 +47,7 @@ def _text_before(request: Request, tokenizer: Tokenizer) -> Sequence[int]:
 
 
 class CallRules:
-    """What a request's tools mean for each of its sequences."""
+    """A request's tool settings, computed once for all of its sequences."""
 
     def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
         self.form = tokenizer.call_format
@@ -59,7 +59,7 @@ class CallRules:
 
 
 class TextRules:
-    """What is made of a request's settings, once for all of its sequences."""
+    """A request's text settings, computed once for all of its sequences."""
 
     def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
         self.request, self.tokenizer = request, tokenizer
@@ -95,12 +95,12 @@ class SequenceText:
         self._cum_log_prob = 0.0
 
     def resume(self, earlier: SequenceSoFar) -> None:
-        """Take in what the client has already. Text that was held back then is held back now."""
+        """Replay the tokens that the client already has. Text held back then is held back again."""
         self.complete(Result(output_token_ids=earlier.output_token_ids))
         self._cum_log_prob = earlier.cum_log_prob
 
     def complete(self, result: Result) -> None:
-        """Add the text, in place. If that ends the sequence sooner, cut its tokens there."""
+        """Fill in the result's text. If a stop ends the sequence early, cut its tokens there."""
         token_ids, reason = result.output_token_ids[:], result.finish_reason
         num_cut = 0
         if not self._keeps_stop and reason in (END_ID, STOP_WORDS):
@@ -160,7 +160,7 @@ class SequenceText:
         return self._find_calls(self._stops.add_hidden(self._decode([token_id]), may_stop))
 
     def _sort(self, text: str) -> str:
-        """Returns what is neither reasoning nor a call. Stop strings apply after the reasoning."""
+        """Returns the text that is neither reasoning nor a call. Stops skip the reasoning."""
         if (reasoning := self._reasoning) is not None:
             was_open, text = reasoning.is_open, reasoning.add(text)
             if was_open or reasoning.is_open:
@@ -190,7 +190,7 @@ class SequenceText:
 
 
 class SequenceCalls:
-    """Calls that end the reasoning count too, if the model ends its reply without closing that."""
+    """One sequence's tool calls. Those at the end of reasoning that is never closed count too."""
 
     def __init__(self, rules: CallRules, name: str) -> None:
         self._form, self._most, self._ends_at_call = rules.form, rules.most, rules.ends_at_call
@@ -205,24 +205,24 @@ class SequenceCalls:
 
     @property
     def is_full(self) -> bool:
-        """Whether the reply ends here, because it may have no more."""
+        """Whether the reply ends here, because it may have only one call."""
         return self._ends_at_call and bool(self._parser.calls)
 
     def add(self, text: str) -> str:
-        """Returns what is known by now to be no call."""
+        """Returns the text that is now known not to be a call."""
         return self._parser.add(text)
 
     def close_reasoning(self) -> None:
         self._is_reasoning_closed = True
 
     def flush(self, has_finished: bool, stop: str | None) -> str:
-        """`has_finished` if a token of the model's ended the reply, and no limit."""
+        """`has_finished` if the model ended the reply with a token, and no limit cut it off."""
         closing = self._form.closing
         self._is_cut = not (has_finished if stop is None else closing and closing in stop)
         return self._parser.flush(self._is_cut)
 
     def add_to(self, result: Result) -> None:
-        """Those that are new. Its reasoning loses what may yet turn out to be calls."""
+        """Add the new calls to a result, and hold back reasoning that may yet be a call."""
         result.reasoning = self._reasoning_parser.add(result.reasoning)
         parser = self._parser
         if self._is_reasoning_closed or self._is_cut is not None:

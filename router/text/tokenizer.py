@@ -90,7 +90,7 @@ class Tokenizer:
 
     @property
     def guesses_call_format(self) -> bool:
-        """Hermes's is what is left when the template has no mark of another."""
+        """Whether Hermes's format is only the fallback, because the template shows no other."""
         return self._parsers[0] is None and self.call_format is FORMATS["hermes"]
 
     @functools.cached_property
@@ -99,7 +99,7 @@ class Tokenizer:
         return TAGS[name] if name else tags_of(self._all_templates)
 
     def find_mismatch(self, other: "Tokenizer") -> str | None:
-        """Why the two would make different prompts of one request, as a phrase."""
+        """Why the two would tokenize one request differently, as a phrase, or None."""
         if self.backend is None or other.backend is None:  # which makes none
             return None
         ours, theirs = (json.loads(each.to_str()) for each in (self.backend, other.backend))
@@ -113,11 +113,11 @@ class Tokenizer:
         return None
 
     def reasoning_for(self, request: Request) -> Reasoning | None:
-        """For one of a valid request's sequences, unless its prompt has closed the reasoning."""
+        """A reasoning splitter for one sequence, unless the prompt has closed the reasoning."""
         return self._reasoning(request, Reasoning) if is_asked_for(request) else None
 
     def verbatim_reasoning_for(self, request: Request) -> Reasoning | None:
-        """The same where it stays in the text. A grammar then does not wait for it to close."""
+        """The same for reasoning that stays in the text. A grammar does not wait for its end."""
         reasoning = self._reasoning(request, VerbatimReasoning) if stays_in_text(request) else None
         has_guide = request.guided_decoding_params.WhichOneof("guide")
         return None if reasoning and reasoning.is_open and has_guide else reasoning
@@ -197,14 +197,14 @@ class Tokenizer:
         return twice.removeprefix(once).encode()  # a decoder may drop the first token's space
 
     def _token_name(self, token_id: int) -> str:
-        """Its text. One that has none of its own gets a name that no other has."""
+        """The token's text. One with no valid text of its own gets a unique name."""
         try:
             return self.token_bytes(token_id).decode() or f"token_id:{token_id}"
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.token_bytes(token_id))
 
     def _check_chat_template(self) -> None:
-        """Only its syntax: a template may rightly refuse the conversation that it is tried on."""
+        """Check only the syntax, since a template may rightly refuse the trial conversation."""
         trial = [{"role": "user", "content": ""}]
         try:
             self._hf.apply_chat_template(trial, chat_template=self._chat_template, tokenize=False)

@@ -35,13 +35,13 @@ def must_call(request: Request) -> bool:
 
 
 def is_enforced(request: Request) -> bool:
-    """Whether a grammar is made of its tools. That takes in any JSON schema for its answer."""
+    """Whether its tools are compiled into a grammar, which includes any JSON response format."""
     has_rules = grammar_kind(request) or any(tool.strict for tool in request.tools)
     return must_call(request) or (may_call(request) and bool(has_rules))
 
 
 def strict_names(request: Request) -> set[str]:
-    """The tools whose arguments that grammar holds to their schemas, as far as it can."""
+    """The tools whose arguments the grammar constrains to their schemas, as far as it can."""
     return {tool.name for tool in request.tools if tool.strict or must_call(request)}
 
 
@@ -52,7 +52,7 @@ def may_call_many(request: Request, tokenizer: Tokenizer) -> bool:
 
 
 def offered_tools(request: Request) -> list[dict[str, Any]]:
-    """Those that the model is told of, in OpenAI's shape, which chat templates expect."""
+    """The tools that the model is shown, in OpenAI's shape, which chat templates expect."""
     functions = {}
     for index, tool in enumerate(request.tools):
         if not _NAME.fullmatch(tool.name):
@@ -70,7 +70,7 @@ def offered_tools(request: Request) -> list[dict[str, Any]]:
 
 
 async def enforce_choice_aside(request: Request, tokenizer: Tokenizer) -> None:
-    """`enforce_choice`, on a thread if there are schemas to try."""
+    """`enforce_choice`, on a thread if there are schemas to compile."""
     if is_enforced(request):
         current_salt.set(request.cache_salt)
         await _threads().run(current_tenant.get(), lambda: enforce_choice(request, tokenizer))
@@ -79,7 +79,7 @@ async def enforce_choice_aside(request: Request, tokenizer: Tokenizer) -> None:
 
 
 def enforce_choice(request: Request, tokenizer: Tokenizer) -> None:
-    """Give a request that must call a tool, or has a strict one, the grammar that sees to it."""
+    """Add the grammar for a request that must call a tool, or that has a strict one."""
     choice = request.tool_choice
     if choice.mode not in ToolMode.values():
         raise invalid("tool_choice", f"must be one of {', '.join(ToolMode.keys())}")
@@ -106,7 +106,7 @@ def enforce_choice(request: Request, tokenizer: Tokenizer) -> None:
 
 
 def _schemas(request: Request, parameters: dict[str, Any]) -> dict[str, ToolSchema]:
-    """Of the tools that it may call. One that is not enforced takes any arguments."""
+    """The schemas of the callable tools. One that is not enforced takes any arguments."""
     enforced = strict_names(request) & parameters.keys()
     if sum(len(t.parameters) for t in request.tools if t.name in enforced) > _MOST_SCHEMA_BYTES:
         limit = f"the limit of {_MOST_SCHEMA_BYTES >> 20} MiB"
@@ -124,7 +124,7 @@ def _schemas(request: Request, parameters: dict[str, Any]) -> dict[str, ToolSche
 
 
 def _instead_of_calls(request: Request, tokenizer: Tokenizer) -> dict[str, Any] | str | None:
-    """As `call_grammar` takes it. JSON can stand beside calls if a tag tells the two apart."""
+    """`call_grammar`'s `otherwise`. JSON is allowed beside calls only if a tag tells them apart."""
     kind = grammar_kind(request)
     if kind in ("regex", "ebnf") or (kind and not tokenizer.call_format.opening):
         model = "" if kind in ("regex", "ebnf") else " with this model"
@@ -138,7 +138,7 @@ def _instead_of_calls(request: Request, tokenizer: Tokenizer) -> dict[str, Any] 
 
 
 def blame_tools(error: RequestError, request: Request) -> RequestError:
-    """A fault in the grammar that was made from the tools is a fault in those, and quotes none."""
+    """Report an error in the tools' grammar as one in `tools`, without quoting the grammar."""
     if error.param != "ebnf" or not is_enforced(request):
         return error
     bare = RequestError(error.status, _GRAMMAR_TEXT.sub("", error.message), "ebnf", error.reason)

@@ -1,7 +1,7 @@
-"""Settings that people bring, from TensorRT-LLM above all, and that do nothing here.
+"""TensorRT-LLM's settings that have another name here, no effect, or no support.
 
-One that cannot change an answer gets a warning. One that would is an error, unless its value
-asks for what happens anyway.
+A setting that cannot change an answer gets a warning. One that could is an error, unless its value
+asks for the default behaviour.
 """
 
 import logging
@@ -162,7 +162,7 @@ FOREIGN_KEYS = _NO_EFFECT | _UNSUPPORTED.keys() | _REPLACED.keys()
 def drop_foreign_keys(
     settings: dict[str, Any], warned: set[str], prefix: str = ""
 ) -> dict[str, Any]:
-    """`settings` without the keys above."""
+    """Translate `settings` by the tables above. `warned` has the paths already warned about."""
 
     def warn(path: str, remark: str) -> None:
         if path not in warned:

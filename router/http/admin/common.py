@@ -39,7 +39,7 @@ class PauseBody(WorkersBody):
 def describe_outcomes(
     outcomes: Iterable[WorkerOutcome], more: Callable[[WorkerOutcome], Json] = lambda outcome: {}
 ) -> Json:
-    """`more` has what the call adds to each worker's result."""
+    """The reply to an admin call. `more` gives the call's own fields for each worker."""
     workers = [
         {
             "id": outcome.id or None,

@@ -34,7 +34,7 @@ async def _answer(router: Router, request_id: int, body: CacheEventsBody) -> byt
 
 
 def _write(responses: list[WatchCacheResponse]) -> bytes:
-    """An event at a time, since a snapshot can have millions of hashes."""
+    """Serialize one event at a time, since a snapshot can have millions of hashes."""
     events = (event for response in responses for event in describe_events(response))
     return b"[%b]" % b",".join([in_pieces(event).encode() for event in events])
 

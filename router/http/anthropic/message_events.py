@@ -23,7 +23,7 @@ _NO_BILLING = dict.fromkeys(("cache_creation", "inference_geo", "service_tier"))
 
 class MessageWriter(BlockWriter):
     def __init__(self, request: Request, request_id: int, model: str) -> None:
-        """The request must not be prepared yet, which may lower its `max_tokens`."""
+        """Call this before the request is prepared, which may lower its `max_tokens`."""
         super().__init__(request)
         self._head = {"id": f"msg_{request_id}", "type": "message", "role": "assistant"}
         self._head |= {"model": model, "diagnostics": None}
@@ -50,7 +50,7 @@ class MessageWriter(BlockWriter):
         yield _about(block, "stop")
 
     def drop(self, block: Block, ending: str) -> Events:
-        """As Anthropic does. Its clients leave out an unfinished string, which `ending` closes."""
+        """Sends nothing, like Anthropic. Its clients drop an open string, which `ending` closes."""
         yield from ()
 
     def end(self, last: Result) -> Events:
@@ -61,7 +61,7 @@ class MessageWriter(BlockWriter):
         yield anthropic_error(error)
 
     def _usage(self) -> Json:
-        """In this API, input tokens are those that were not cached. That is known at the end."""
+        """In this API, input tokens exclude cached ones, whose count is known only at the end."""
         last = self.last or Result()
         return {
             "input_tokens": len(self.request.input_token_ids) - last.cached_tokens,

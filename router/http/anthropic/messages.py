@@ -192,7 +192,7 @@ def _system(transcript: Transcript, content: Content) -> list[ContentPart]:
 
 
 def _add_turn(transcript: Transcript, turn: Turn, path: str) -> None:
-    """Tools' answers come first in a user's turn, and in a chat each is a message."""
+    """Tool results come first in a user's turn, and each becomes a chat message of its own."""
     if isinstance(turn.content, str):
         transcript.say(turn.role, [transcript.text(turn.content, path)])
         return
@@ -298,7 +298,7 @@ def _image(transcript: Transcript, block: ContentBlock, path: str) -> ContentPar
 
 
 def _tools_offered(body: MessagesBody) -> dict[str, MessagesTool]:
-    """By their paths, after the changes that system messages make."""
+    """The tools by their JSON paths, after any additions and removals in the messages."""
     tools = {f"tools[{index}]": tool for index, tool in enumerate(body.tools or ())}
     paths, withdrawn = {tool.name: path for path, tool in tools.items()}, set[str | None]()
     for index, turn in enumerate(body.messages):

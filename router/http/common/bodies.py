@@ -112,7 +112,7 @@ class ResponseFormat(Part):
 
 
 class Generation(Part):
-    """What every route that generates takes."""
+    """The fields that every generating route takes."""
 
     temperature: float | None = None
     top_k: Int32 | None = None
@@ -164,7 +164,7 @@ class Generation(Part):
 
 
 class Body(Generation, TensorFields):
-    """What both of OpenAI's routes take."""
+    """The fields that completions and chat completions share."""
 
     model: str | None = None
     max_tokens: Int32 | None = None
@@ -259,7 +259,7 @@ class ThinkingOptions(Part):
 
 
 class Conversation(Part):
-    """All that shapes a chat's prompt, but for its messages."""
+    """The fields that shape a chat's prompt, besides its messages."""
 
     tools: List[Tool] | None = None
     add_generation_prompt: bool | None = None

@@ -1,4 +1,4 @@
-"""One exchange with a client, start to end: its body in, and JSON or events out."""
+"""Serving one POST route: reading its body, and replying with JSON or server-sent events."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
@@ -27,19 +27,19 @@ BodyReader = Callable[[Router, Scope, Upload, CountBytes], Awaitable[AnyBody]]
 class Route(Generic[AnyBody]):
     kind: type[AnyBody]
     answer: Callable[[Router, int, AnyBody], Awaitable[Answer]]
-    """Takes the request's id."""
+    """The handler, which takes the router, the request's id and the body."""
     names: Callable[[AnyBody], dict[str, str]] = lambda body: {}
-    """What a body calls the fields that errors name."""
+    """Maps `Request` fields to this body's names for them, for error messages."""
     generates: bool = False
     default_body: bytes = b""
     last_event: str = "data: [DONE]\n\n"
     read: BodyReader[AnyBody] | None = None
-    """For a body that is not JSON, and has limits of its own."""
+    """Reads a body that is not JSON, and has limits of its own."""
 
 
 @dataclass(frozen=True)
 class AsgiEndpoint:
-    """Plain ASGI, so that it sees the client hang up at any point and frees the request."""
+    """Plain ASGI, so that it sees the client disconnect at any point and frees the request."""
 
     router: Router
     route: Route[Any]

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape, or on its own routes in Anthropic's."""
+"""Errors in OpenAI's format, or in Anthropic's on the Messages routes."""
 
 from typing import Any
 
@@ -72,16 +72,17 @@ def is_anthropics(path: str) -> bool:
 
 
 def error_response(error: RequestError, scope: Scope) -> JSONResponse:
-    """The scope keeps the error, for the log."""
+    """Also stores the error in the scope, for the request log."""
     scope["refusal"], status = error, http_status(error)
     body = anthropic_error(error) if is_anthropics(scope["path"]) else describe_error(error)
     return JSONResponse(body, status, _HEADERS.get(status))
 
 
 def fail_if_dropped(result: Result) -> None:
-    """No API can take a call back, and some clients would repair its JSON and run it.
+    """Fail the stream if a tool call that has begun to stream turns out to be malformed.
 
-    They do all know that a reply which ran out of tokens may end in part of one.
+    No API can retract a call, and some clients would repair its JSON and run it. All of them know,
+    though, that a reply which ran out of tokens may end in part of a call.
     """
     if result.finish_reason != LENGTH and any(d.is_dropped for d in result.tool_call_deltas):
         problem = (

@@ -1,4 +1,4 @@
-"""Fields that a body has and we do not: refused if they could change the answer, else ignored.
+"""Unknown fields in a body: refused if they could change the answer, and otherwise ignored.
 
 tests/router/test_fields.py holds these tables to the request classes of OpenAI, vLLM, SGLang and
 TensorRT-LLM, and lists the fields of theirs that change nothing.
@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 _MAX_LOGGED_NAMES = 256
 
 Neutral = dict[str, tuple[Any, ...]]
-"""Each field with the values, besides null, that ask for nothing."""
+"""Each field, with the values besides null that have no effect."""
 
 
 def _each(names: str, *neutral: Any) -> Neutral:
@@ -35,7 +35,7 @@ PROMPT_FIELDS: Neutral = {
     ),
     **_each("use_audio_in_video", False),
 }
-"""Those that would change the prompt's tokens."""
+"""The fields that would change the prompt's tokens."""
 
 # A field that only some routes take is listed too, so that the others refuse it.
 UNSUPPORTED: Neutral = {
@@ -123,14 +123,14 @@ def refuse_unsupported(part: Part, path: str = "", only: Container[str] = UNSUPP
 
 
 def refuse_if_set(part: Part, *names: str, path: str = "") -> None:
-    """For fields that only one API has."""
+    """Refuse fields that only one API has."""
     given = vars(part) | (part.model_extra or {})  # `getattr` is slow to find that one is missing
     for name in filter(given.get, names):
         raise unsupported(path + name)
 
 
 def log_ignored(part: Part) -> None:
-    """Once for each name."""
+    """Log each ignored field, once for each name."""
     for name in (name[:64] for name in part.model_extra or {} if name not in UNSUPPORTED):
         if name not in _logged_names and len(_logged_names) < _MAX_LOGGED_NAMES:
             _logged_names.add(name)

@@ -1,4 +1,4 @@
-"""The fields that every generating route shares, into a `Request`."""
+"""Translating the fields that every generating route shares into a `Request`."""
 
 import numpy as np
 from grpc import StatusCode
@@ -34,7 +34,7 @@ _LARGEST_FLOAT32 = 3e38
 
 
 def adapter_named(name: str | None, model: ServedModel, param: str = "model") -> LoraConfig | None:
-    """None for the base model. Any name that is not served is refused."""
+    """The adapter that `name` selects, or None for the base model. Raises if it is not served."""
     if not name or name == model.name:
         return None
     if model.adapters.find(name) is None:
@@ -47,7 +47,7 @@ def adapter_named(name: str | None, model: ServedModel, param: str = "model") ->
 
 
 def base_request(body: Generation, model: ServedModel) -> Request:
-    """It has no prompt yet."""
+    """A request with the body's settings, and no prompt yet."""
     bad_words = [*(body.bad_words or ()), *([i] for i in body.bad_token_ids or ())]
     stop_words = [*(body.stop_words or ()), *([i] for i in body.stop_token_ids or ())]
     request = Request(
@@ -80,7 +80,7 @@ def retention_config(body: RetentionConfig | None) -> KvCacheRetentionConfig | N
 def with_prompts(
     request: Request, prompts: str | list[int] | list[str | list[int]] | None
 ) -> list[Request]:
-    """A copy for each prompt, of one or of a list. With `input_embeds` there is none."""
+    """A copy of the request for each prompt. With `input_embeds`, `prompts` is None."""
     if prompts is None:
         return [request]
     is_list = prompts and not isinstance(prompts, str) and not isinstance(prompts[0], int)

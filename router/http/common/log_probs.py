@@ -1,4 +1,4 @@
-"""Log-probs in the shapes that HTTP clients know: OpenAI's two, vLLM's and SGLang's."""
+"""Log-probs in the formats of OpenAI's two APIs, vLLM and SGLang."""
 
 import codecs
 import math
@@ -29,7 +29,7 @@ class Scored(NamedTuple):
 
 @dataclass(frozen=True)
 class Scores:
-    """A run of tokens. Each is spelt out only as it is written, since that is 100 times larger."""
+    """The log-probs of a run of tokens. They become JSON lazily, since that is 100 times larger."""
 
     token_ids: list[int]
     log_probs: list[float]
@@ -60,7 +60,7 @@ def scored_output(result: Result, request: Request) -> Scores:
 
 
 def scored_prompt(result: Result, request: Request) -> Scores:
-    """The prompt's last tokens, as far as this result has scores for them."""
+    """The log-probs of the prompt's last tokens, as many as this result has."""
     token_ids = request.input_token_ids[
         len(request.input_token_ids) - len(result.prompt_log_probs) :
     ]
@@ -102,7 +102,7 @@ def chat_form(tokens: Scores, tokenizer: Tokenizer, name: Namer) -> Json:
 
 
 class CompletionForm:
-    """For one choice, whose chunks go on from each other's text offsets."""
+    """The completions API's format for one choice. Text offsets continue across chunks."""
 
     def __init__(self, tokenizer: Tokenizer, skipped_ids: frozenset[int], name: Namer) -> None:
         self._tokenizer = tokenizer
@@ -112,7 +112,7 @@ class CompletionForm:
         self._offset = 0
 
     def prompt(self, token_ids: Sequence[int], tokens: Scores, text: str) -> Json:
-        """`text` is what is echoed. It may lack a token that the tokenizer added, or its space."""
+        """`text` is the echoed prompt, which may lack a token that was added, or its space."""
         blanks = [None] * (len(token_ids) - len(tokens))
         columns = {name: chain(blanks, column) for name, column in self._columns(tokens).items()}
         offsets = self._prompt_offsets(token_ids, text)
@@ -153,7 +153,7 @@ class CompletionForm:
 
 
 def vllm_form(tokens: Scores, tokenizer: Tokenizer, num_top: int) -> Iterator[Json]:
-    """Each position's token, its likeliest and its named ones, by id. Only those lack ranks."""
+    """For each position, its token and the top and named ones, by id. Named ones have no rank."""
     for token in tokens:
         known: dict[int, tuple[float, int | None]] = {token.token_id: token[1:3]}
         known |= {i: (p, rank) for rank, (i, p) in enumerate(token.top[:num_top], start=1)}
@@ -165,7 +165,7 @@ def vllm_form(tokens: Scores, tokenizer: Tokenizer, num_top: int) -> Iterator[Js
 
 
 def sglang_form(tokens: Scores, tokenizer: Tokenizer | None, num_top: int) -> dict[str, Iterator]:
-    """Triples of log-prob, id and text, which needs the `tokenizer`. The keys lack their side."""
+    """Triples of log-prob, id and, with a `tokenizer`, text. Keys lack `input_` or `output_`."""
 
     def triple(token_id: int, log_prob: float) -> tuple[float, int, str | None]:
         return log_prob, token_id, tokenizer and tokenizer.token_name(token_id)

@@ -22,12 +22,12 @@ TokenIds = List[Int32]
 
 
 class Part(BaseModel):
-    """Null is the same as leaving a field out."""
+    """The base of all request bodies. Null is the same as leaving a field out."""
 
     model_config = ConfigDict(strict=True, extra="allow")
 
     def given(self, *names: str) -> Json:
-        """Those of these fields that the body has."""
+        """Those of the named fields that are not null."""
         return {name: value for name in names if (value := getattr(self, name, None)) is not None}
 
 
@@ -63,7 +63,7 @@ def decode_base64(param: str, text: str | None, problem: str = "is not base64") 
 
 
 def _check_bulk(data: bytes) -> None:
-    """By counts that take no parsing, since no stream moves during that."""
+    """Limit the number of values without parsing, since parsing stalls every stream."""
     num_strings = (data.count(b'"') - data.count(b'\\"')) // 2
     for name, count, most in (
         ("values", data.count(b","), MAX_VALUES),
@@ -90,7 +90,7 @@ def _explain(error: ValidationError) -> RequestError:
 
 
 def _path(location: tuple[int | str, ...]) -> str:
-    """Pydantic's location, less the names of union branches: `messages[0].content`."""
+    """Pydantic's error location without the names of union branches: `messages[0].content`."""
     path = ""
     for part in location:
         if isinstance(part, int):

@@ -34,7 +34,7 @@ class Upload:
         self._size_bytes = 0
 
     async def read(self, count_bytes: CountBytes) -> bytes:
-        """In blocks, since buffers that keep growing leave holes in the heap."""
+        """Collects the body in blocks, since a buffer that keeps growing fragments the heap."""
         blocks, last = list[bytes](), bytearray()
         check_body_size(self.stated_bytes)
         try:
@@ -61,7 +61,7 @@ class Upload:
             yield chunk
 
     async def refuse(self, error: RequestError, send: Send) -> None:
-        """At once. But to close on a client that still sends would reset what it has to read."""
+        """Send the error, then drain the body briefly: an early close would reset the reply."""
         reply = error_response(error, self._scope)
         start = {"status": reply.status_code, "headers": reply.raw_headers}
         await send({"type": "http.response.start"} | start)
@@ -92,7 +92,7 @@ def check_body_size(size_bytes: int, most_bytes: int = MAX_BODY_BYTES) -> None:
 async def read_form(
     scope: Scope, upload: Upload, count_bytes: CountBytes, file_field: str
 ) -> tuple[dict[str, list[str]], bytes]:
-    """The values of each other field, and the file."""
+    """Returns the values of the other fields, and the file, which stays in memory."""
     with importing_extra():
         import python_multipart  # noqa: F401  # starlette would only assert that it is there
 

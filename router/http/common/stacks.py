@@ -1,4 +1,4 @@
-"""A reply's tensors, kept apart from its results, so that joining those copies none of them."""
+"""A reply's tensors, stored apart from its results so that joining those copies none."""
 
 import base64
 from collections import deque
@@ -23,7 +23,7 @@ TENSOR_FIELDS = (
 
 @dataclass
 class Stack:
-    """Rows of one width."""
+    """One tensor, built row by row."""
 
     dtype: str
     shape: list[int]
@@ -34,7 +34,7 @@ class Stack:
         self.shape[0] += num_rows
 
     def to_json(self) -> Json:
-        """Writing it frees its rows."""
+        """Lazy. Writing the value frees the rows."""
         return {"dtype": self.dtype, "shape": self.shape, "data": LongString(self._base64())}
 
     def numbers(self, data: bytes) -> list[float]:
@@ -51,7 +51,7 @@ class Stack:
 
 
 class Stacks:
-    """Those of one prompt."""
+    """The tensors of one prompt's sequences."""
 
     def __init__(self) -> None:
         self._by_field: dict[tuple[int, str], Stack] = {}
@@ -81,7 +81,7 @@ class Stacks:
         return self._by_field.pop((index, name), None)
 
     def pop_fields(self, index: int) -> Json:
-        """A choice's. `encoder_output` is as `multimodal_embedding` takes it."""
+        """One choice's tensors. `encoder_output` has the form that `multimodal_embedding` takes."""
         stacks = {name: self.pop(index, name) for name in TENSOR_FIELDS}
         fields: Json = {name: stack.to_json() for name, stack in stacks.items() if stack}
         if encoded := self._encoded.pop(index, None):

@@ -1,8 +1,7 @@
-"""Writing JSON.
+"""Writing JSON without blocking the event loop.
 
-A large value is lazy, so that no more than a piece of it ever exists as objects or as text. Beside
-JSON's own types it may have an iterator of small items for a list, a `LongString`, and a function
-that makes a value.
+A large value is lazy, so that only a piece of it exists at a time. Besides JSON's own types, it may
+hold an iterator of small items for a list, a `LongString`, or a function that returns a value.
 """
 
 import asyncio
@@ -30,7 +29,7 @@ _locks = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock]()
 @dataclass(frozen=True)
 class LongString:
     pieces: Iterable[str]
-    """With nothing in them that JSON escapes."""
+    """They must hold nothing that JSON escapes."""
 
 
 def _evaluate(value: Any) -> Any:
@@ -55,7 +54,7 @@ def event_pieces(data: Any) -> Iterator[str]:
 
 
 def json_pieces(value: Any) -> Iterator[str]:
-    """They join to `to_json`'s text, which for a large value would hold the GIL for seconds."""
+    """`to_json`'s text in pieces. One call on a large value would hold the GIL for seconds."""
     if callable(value):
         value = value()
     if isinstance(value, dict):
@@ -92,12 +91,12 @@ def _small_items(items: Iterator[Any]) -> Iterator[str]:
 
 
 def in_pieces(value: Any) -> str:
-    """`to_json` for a thread."""
+    """`to_json` for use on a thread, where it lets the event loop have the GIL."""
     return "".join(json_pieces(value))
 
 
 async def write_aside(build: Callable[[], Any]) -> bytes:
-    """Build and write a large reply, while the event loop goes on with the streams."""
+    """Build and serialize a large reply on a thread, so that streams keep flowing."""
     return await asyncio.to_thread(lambda: in_pieces(build()).encode())
 
 
@@ -119,7 +118,7 @@ def _next_slice(pieces: Iterator[str]) -> tuple[str, bool]:
 
 
 class LargeJson(Response):
-    """It is made as the client reads it. One that turns out small has a `content-length`."""
+    """A response that is serialized as the client reads it. A small one has a `content-length`."""
 
     media_type = "application/json"
 
@@ -153,6 +152,6 @@ async def _send_more(send: Send, text: str) -> None:
 
 
 async def wait_for_turn() -> None:
-    """Of all who wait, one goes on in each pass of the event loop."""
+    """One waiter continues in each pass of the event loop, so large bodies never hog it."""
     async with _locks.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
         await asyncio.sleep(0)

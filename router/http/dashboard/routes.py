@@ -45,7 +45,7 @@ def monitoring_routes(router: Router) -> APIRouter:
 
 
 def _one_at_a_time(work: Callable[[], Coroutine[Any, Any, T]]) -> Callable[[], Awaitable[T]]:
-    """Callers that come while it runs share its outcome, so that many cost the fleet no more."""
+    """Concurrent callers share one run of `work`, so that many cost the fleet no more than one."""
     task: asyncio.Task[T] | None = None
 
     def join() -> Awaitable[T]:

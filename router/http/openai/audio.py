@@ -109,7 +109,7 @@ def _segments(
 
 
 async def _in_order(work: Transcription, requests: list[Request]) -> AsyncGenerator[str]:
-    """The text, as soon as all before it is known."""
+    """Yield each window's text as soon as all earlier text is known."""
     parts, current, num_sent = [list[Result]() for _ in work.windows], 0, 0
     async with aclosing(work.run(requests)) as results:
         async for index, result in results:

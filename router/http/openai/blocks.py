@@ -1,4 +1,4 @@
-"""What the Responses and Messages APIs share on their way out: a reply as a run of blocks."""
+"""Replies as a series of content blocks, which the Responses and Messages APIs share."""
 
 import itertools
 from collections.abc import AsyncGenerator, Iterator
@@ -27,17 +27,17 @@ class Block:
     index: int
     kind: Literal["reasoning", "text", "call"]
     call: ToolCallDelta
-    """Its first piece."""
+    """For a tool call, its first delta."""
     pieces: list[str] = field(default_factory=list)
 
     @property
     def text(self) -> str:
-        """Of a call, its arguments."""
+        """For a tool call, its arguments."""
         return "".join(self.pieces)
 
 
 class BlockWriter:
-    """A `Writer`. A whole reply is a stream of one result, so all its text is before its calls."""
+    """A `Writer`. A whole reply is a stream of one result, so its text precedes its calls."""
 
     def __init__(self, request: Request) -> None:
         self.request = request
@@ -79,7 +79,7 @@ class BlockWriter:
         raise NotImplementedError
 
     def drop(self, block: Block, ending: str) -> Events:
-        """A call that `max_tokens` cut is never closed. `ending` keeps it from being repaired."""
+        """A call cut off by `max_tokens` is never closed. `ending` stops clients repairing it."""
         yield from self.add(block, ending)
 
     def end(self, last: Result) -> Events:

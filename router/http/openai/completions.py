@@ -22,14 +22,14 @@ _SMALL_BYTES = 16 << 10  # of serialized results, whose JSON is written at one g
 
 
 class Writer(Protocol):
-    """A route's replies. A prompt goes by its position in the list."""
+    """Formats a route's replies. `position` is a prompt's index in the list."""
 
     def whole(self, by_prompt: list[ResultCollector]) -> Any:
-        """JSON, which may be lazy."""
+        """The non-streaming reply, as JSON that may be lazy."""
         ...
 
     def events(self, position: int, result: Result) -> str | Iterator[str]:
-        """In pieces, if they may be large."""
+        """The server-sent events for one result, in pieces if they may be large."""
         ...
 
 
@@ -41,7 +41,7 @@ async def complete(
     stacks: Sequence[Stacks] = (),
     is_kept: bool = False,
 ) -> Answer:
-    """The writer finds each prompt's tensors in its `stacks`. See `estimate_cost` for `is_kept`."""
+    """Run the requests. Tensors go to the writer's `stacks`. `estimate_cost` has `is_buffered`."""
     bulky = list(map(has_large_results, requests))
 
     async def stream() -> AsyncGenerator[str]:

@@ -1,4 +1,4 @@
-"""OpenAI's messages and tools, into a `Request`."""
+"""Translating OpenAI's messages and tools into a `Request`."""
 
 import json
 from collections.abc import Iterator
@@ -94,21 +94,21 @@ def _part(part: ContentPart, path: str) -> chat_pb2.ContentPart:
 
 
 def _refusal(text: object, path: str) -> chat_pb2.ContentPart:
-    """No template knows one from the rest of what the assistant said."""
+    """A refusal becomes plain text, since no chat template tells the two apart."""
     if not isinstance(text, str):
         raise invalid(path, "must be a string")
     return chat_pb2.ContentPart(text=text)
 
 
 def add_images(request: Request, messages: list[Message]) -> None:
-    """For a conversation that comes as tokens too."""
+    """Take only the images from a conversation whose prompt is given as token ids."""
     for index, message in enumerate(messages):
         parts = _message(message, f"messages[{index}].").parts
         request.media.extend(part.image for part in parts if part.image.url)
 
 
 def image_names(messages: list[Message]) -> dict[str, str]:
-    """What the body calls each of `Request.media`."""
+    """The JSON path of each entry of `Request.media`, for error messages."""
     paths = [
         f"messages[{index}].content[{number}].image_url"
         for index, message in enumerate(messages)

@@ -35,7 +35,7 @@ def as_arguments(text: str) -> Json:
 
 
 def input_of(arguments: str) -> str:
-    """The one string, by whatever name. Other arguments go whole, for the tool to refuse."""
+    """The single string argument, by any name. Others pass whole, for the tool to refuse."""
     if head := _HEAD.match(arguments):
         return encodable(_DECODER.raw_decode(arguments, head.end() - 1)[0])
     try:
@@ -46,7 +46,7 @@ def input_of(arguments: str) -> str:
 
 
 class InputStream:
-    """As much of `input_of` as the arguments so far make certain."""
+    """Streams as much of `input_of` as the arguments so far make certain."""
 
     def __init__(self) -> None:
         self.num_sent = 0
@@ -69,7 +69,7 @@ class InputStream:
 
 
 def _decode(text: str, start: int) -> tuple[str, int]:
-    """The JSON string whose characters begin there, and where they end."""
+    """Decode the JSON string whose characters begin at `start`. Also returns where they end."""
     found = _WHOLE_CHARACTERS.match(text, start)
     assert found is not None
     return encodable(_DECODER.decode(f'"{found[0]}"')), found.end()

@@ -149,7 +149,7 @@ class Replies:
 
 class Choices:
     def __init__(self, request: Request, position: int, body: Body, tokenizer: Tokenizer) -> None:
-        """`position` is the prompt's in its list. The request need not be prepared yet."""
+        """`position` is the prompt's index in its list. The request need not be prepared yet."""
         self.request = request
         self.first_index = position * num_returned(request)
         self.stacks = Stacks()
@@ -164,17 +164,17 @@ class Choices:
         self._callers: set[int] = set()  # the sequences that have called a tool
 
     def is_large(self, result: Result) -> bool:
-        """Whether its choice may be too much to write at one go."""
+        """Whether this result's choice may be too large to serialize in one call."""
         if self.stacks or result.prompt_log_probs or (self._prompt and result.is_sequence_final):
             return True
         return len(result.log_prob_details) > log_probs.FEW_TOKENS
 
     def forget_prompt(self) -> None:
-        """After the last choice, so that a list never has all of its prompts' scores parsed."""
+        """Call after the last choice, so a list never holds every prompt's log-probs parsed."""
         self._prompt = log_probs.NO_SCORES
 
     def choice(self, result: Result) -> Json:
-        """A chat's has a `delta`. It is lazy, and must be written before the next is made."""
+        """One choice, with a `delta` for a chat. It is lazy, so write it before making the next."""
         choice: Json = {"index": self.first_index + result.sequence_index}
         choice |= {"delta": self._delta(result)} if self._is_chat else {"text": result.text}
         choice |= {"logprobs": None, "finish_reason": None}
@@ -191,7 +191,7 @@ class Choices:
         return choice
 
     def hand_off(self, result: Result) -> Json:
-        """What each choice of a context-only request has."""
+        """The extra fields of each choice of a context-only request."""
         if not result.HasField("context_phase_params"):
             return {}
         return {

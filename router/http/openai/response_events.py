@@ -26,7 +26,7 @@ class ResponseWriter(BlockWriter):
     def __init__(
         self, request: Request, request_id: int, settings: Json, more_tools: Iterable[Json] = ()
     ) -> None:
-        """`settings` are those of `ECHOED` that the body has. Its items bring `more_tools`."""
+        """`settings` has the body's `ECHOED` fields. `more_tools` come from its input items."""
         super().__init__(request)
         self._id = request_id
         self._numbers = itertools.count()
@@ -137,7 +137,7 @@ class ResponseWriter(BlockWriter):
 
 
 def _call_items(tools: list[Json], namespace: str = "") -> Iterator[tuple[str, Json]]:
-    """For each name that the model may call, what an item says of the tool."""
+    """For each name that the model may call, the fields that its output item has."""
     for tool in tools:
         if tool["type"] == "namespace":
             yield from _call_items(tool.get("tools", []), tool["name"])
@@ -148,7 +148,7 @@ def _call_items(tools: list[Json], namespace: str = "") -> Iterator[tuple[str, J
 
 
 def full_name(namespace: str | None, name: str) -> str:
-    """The one that the model sees."""
+    """The tool's name as the model sees it."""
     return f"{namespace}.{name}" if namespace else name
 
 
@@ -158,7 +158,7 @@ def _text_config(given: Json) -> Json:
 
 
 def _tool(given: Json) -> Json:
-    """With the fields that a request may leave out, and a reply may not."""
+    """The tool with the fields that a request may omit, and a reply must have."""
     required = {"function": {"parameters": None, "strict": None}, "namespace": {"description": ""}}
     return required.get(given["type"], {}) | given
 

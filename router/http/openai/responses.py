@@ -154,7 +154,7 @@ def responses_request(body: ResponsesBody, model: ServedModel) -> Request:
 
 
 def _items(body: ResponsesBody) -> dict[str, Item]:
-    """By their paths."""
+    """The input items, by their JSON paths."""
     items = [Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input
     return {f"input[{index}]": item for index, item in enumerate(items)}
 
@@ -229,7 +229,7 @@ def _parts(transcript: Transcript, given: object, path: str) -> list[ContentPart
 
 
 def _tool_lists(body: ResponsesBody) -> dict[str, list[ResponseTool]]:
-    """By their paths. Items may bring more."""
+    """The body's tools and those that input items add, by their JSON paths."""
     lists = {"tools": body.tools or []}
     for path, item in _items(body).items():
         if item.type in ("additional_tools", "tool_search_output") and isinstance(item.tools, list):
@@ -238,7 +238,7 @@ def _tool_lists(body: ResponsesBody) -> dict[str, list[ResponseTool]]:
 
 
 def _all_functions(body: ResponsesBody) -> dict[str, Tool]:
-    """By their paths. One that an item brings again replaces the earlier."""
+    """All functions by their JSON paths. One that an item defines again replaces the earlier."""
     found, paths = dict[str, Tool](), dict[str, str]()
     for path, tools in _tool_lists(body).items():
         own = _functions(tools, path)
@@ -252,7 +252,7 @@ def _all_functions(body: ResponsesBody) -> dict[str, Tool]:
 def _functions(
     tools: list[ResponseTool], path: str, namespace: str | None = None
 ) -> dict[str, Tool]:
-    """By their paths."""
+    """These tools as chat functions, by their JSON paths."""
     found = {}
     for index, tool in enumerate(tools):
         own = f"{path}[{index}]"

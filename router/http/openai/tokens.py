@@ -17,7 +17,7 @@ _TEXT_FIELDS = ("prompt", "add_special_tokens", "truncate_prompt_tokens", "trunc
 
 
 class TokenizeBody(Conversation):
-    """It may be a whole chat's, of which only what shapes the prompt counts."""
+    """It may be a whole chat body, of which only the fields that shape the prompt count."""
 
     model: str | None = None
     prompt: str | None = None

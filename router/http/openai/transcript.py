@@ -1,4 +1,4 @@
-"""What the Responses and Messages APIs share on their way in: each builds a chat's body."""
+"""Building a chat completion's body, which the Responses and Messages APIs both do."""
 
 import itertools
 import json
@@ -33,7 +33,7 @@ _SHARED_FIELDS = (*Generation.model_fields, "model", "stream", "cache_salt", "ri
 
 
 class AgentBody(Generation):
-    """It takes the sampling fields that all of our routes do."""
+    """The base of both APIs' bodies, with the sampling fields that every route takes."""
 
     model: str | None = None
     stream: bool | None = None
@@ -43,7 +43,7 @@ class AgentBody(Generation):
     _paths: dict[str, str] = PrivateAttr(default_factory=dict)
 
     def names(self, conversation: str, guide: str) -> dict[str, str]:
-        """What it calls the `Request` fields that errors name."""
+        """What this body calls the `Request` fields that errors name."""
         names = generation_names(self) | {"label": "rid"}
         names |= dict.fromkeys(("messages", "prompt", "input_token_ids", "media"), conversation)
         names |= {field.name: guide for field in GuidedDecodingParams.DESCRIPTOR.fields}
@@ -60,7 +60,7 @@ class Transcript:
     def __init__(self, body: AgentBody, model: ServedModel) -> None:
         self.messages: list[Message] = []
         self.deferred: dict[str, Function] = {}
-        """By their names, the tools that are described where a message first names them."""
+        """Tools by name that are described only where a message first mentions them."""
         self._described: set[str] = set()
         self._body = body
         self._model = model
@@ -78,7 +78,7 @@ class Transcript:
         return ContentPart(type="image_url", image_url=own)
 
     def tool_reference(self, name: str, path: str) -> ContentPart:
-        """To add a tool to the prompt's list of them would cost the cache every turn so far."""
+        """Describe a tool in place. Adding it to the tool list would spoil the prefix cache."""
         text = f"The tool {name} is available."
         if function := self.deferred.pop(name, None):
             self._described.add(name)
@@ -111,12 +111,12 @@ class Transcript:
         self.messages[-1].tool_call_id = call_id
 
     def record(self, call_id: str | None, result: object) -> None:
-        """The answer of a tool that another server ran, which only its models know the form of."""
+        """Add the result of a tool that another provider ran, whose format only its models know."""
         text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
         self.answer(call_id, [ContentPart(type="text", text=text)])
 
     def note_tools(self, paths: Iterable[str], schema_key: str) -> None:
-        """Where the body has each of the tools that are offered."""
+        """Record each offered tool's JSON path, for error messages."""
         for index, path in enumerate(paths):
             self._body._paths[f"tools[{index}].name"] = f"{path}.name"
             self._body._paths[f"tools[{index}].parameters"] = f"{path}.{schema_key}"

@@ -1,4 +1,4 @@
-"""The bodies of OpenAI's completion routes, into `Request`s."""
+"""Translating the bodies of OpenAI's completion routes into `Request`s."""
 
 import json
 
@@ -160,7 +160,7 @@ def fold_aliases(body: Body) -> None:
 
 
 def fold_reasoning_options(body: Conversation) -> None:
-    """An effort in one of them wins over `reasoning_effort`, and the template's kwargs over all."""
+    """Map other servers' reasoning options onto `reasoning_effort`. Template kwargs win."""
     refuse_if_set(body, "task")  # SGLang's, which asks for a label in place of any reasoning
     effort = is_on = None
     if (reasoning := body.reasoning) is not None:  # SGLang's and OpenRouter's

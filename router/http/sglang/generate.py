@@ -79,7 +79,7 @@ class _Replies:
         return event_pieces(reply) if is_large else event(reply)
 
     def _take_in(self, position: int, result: Result) -> None:
-        """Every sequence's reply tells of the prompt."""
+        """Save the prompt outputs, which every sequence's reply repeats."""
         self._about_prompts[position].MergeFrom(
             take_fields(result, (*PROMPT_FIELDS, "cached_tokens"))
         )
@@ -111,7 +111,7 @@ class _Replies:
         return {"text": result.text, "output_ids": result.output_token_ids[:], "meta_info": meta}
 
     def _hidden_states(self, position: int, index: int) -> list[Any]:
-        """The prompt's as one entry, and then each step's."""
+        """The prompt's hidden states as one entry, and then an entry for each step."""
         first = self._prompt_states[position]
         own = self.stacks[position].pop(index, "generation_hidden_states")
         steps = itertools.islice(own.pieces if own else (), 1, None)
@@ -129,7 +129,7 @@ class _Replies:
         return meta
 
     def _input_log_probs(self, prompt: Prompt, about: Result) -> Json:
-        """They begin with a token that has no score: the one at `logprob_start_len`."""
+        """The lists begin with the token at `logprob_start_len`, which has no log-prob."""
         token_ids, tokenizer = prompt.request.input_token_ids, self._tokenizer
         scored = log_probs.scored_prompt(about, prompt.request)
         num_after_start = max(0, len(token_ids) - 1 - prompt.start) if prompt.start >= 0 else 0
@@ -150,7 +150,7 @@ class _Replies:
         return meta
 
     def _triples(self, prompt: Prompt, scored: log_probs.Scores) -> Json:
-        """SGLang's columns, as far as they are asked for."""
+        """The SGLang log-prob lists that the request asks for."""
         if "sglang" not in prompt.forms:
             return {}
         namer = self._tokenizer if prompt.with_text else None
@@ -175,7 +175,7 @@ def _finish_reason(result: Result) -> Json | None:
 
 
 def _name_turns(request_id: int, requests: list[Request]) -> None:
-    """In a session, each prompt of a batch needs an id of its own, to go on from or to abort."""
+    """In a session, each prompt of a batch needs its own id, to be continued or aborted."""
     counts = Counter(request.label for request in requests)
     for position, request in enumerate(requests):
         if not request.HasField("session_params"):
@@ -187,7 +187,7 @@ def _name_turns(request_id: int, requests: list[Request]) -> None:
 
 
 async def _prompts_of(router: Router, body: GenerateBody) -> list[Prompt]:
-    """Any field may be each prompt's own, so a list's size is known only as it is built."""
+    """Any field may differ by prompt, so a list's size is checked as it is built."""
     model, bodies = router.registry.model, body.split()
     if len(bodies) == 1:
         return [Prompt(bodies[0], model)]

@@ -1,4 +1,4 @@
-"""The body of SGLang's `/generate`, into `Request`s."""
+"""Translating the body of SGLang's `/generate` into `Request`s."""
 
 import json
 from typing import Annotated, Literal
@@ -38,7 +38,7 @@ class SamplingParams(Generation):
     max_new_tokens: Int32 | None = Field(
         128, validation_alias=AliasChoices("max_new_tokens", "max_tokens")
     )
-    """As in SGLang, null is not the default here, but the rest of the context."""
+    """As in SGLang, null means the rest of the context, and not the default."""
     min_new_tokens: Int32 | None = None
     sampling_seed: Uint64 | None = None
     no_stop_trim: bool | None = None
@@ -103,7 +103,7 @@ class GenerateBody(TensorFields):
 
 
 class Prompt:
-    """One prompt of a body: its request, and what its replies are to have."""
+    """One prompt of a body: its request, and the options that shape its replies."""
 
     def __init__(self, body: GenerateBody, model: ServedModel) -> None:
         values = body.given(*GenerateBody.model_fields)

@@ -28,7 +28,7 @@ class Document:
         self.root = root
 
     def resolve(self, reference: Any) -> Any:
-        """None if it names nothing in here."""
+        """The target of a `$ref`, or None if it is not in this document."""
         if not isinstance(reference, str):
             return None
         base, _, fragment = reference.partition("#")
@@ -57,7 +57,7 @@ class Document:
 
 
 def closed(parameters: Json) -> Json:
-    """A function takes no arguments but those that it lists, unless its schema hints at more."""
+    """Forbid arguments that the schema does not list, unless it hints that there may be more."""
     schema = {"type": "object"} | parameters | {"nullable": False}
     if "properties" in schema and schema.keys().isdisjoint(COMPOSING) and not _adds_keys(schema):
         schema.setdefault("additionalProperties", False)
@@ -75,16 +75,16 @@ def _adds_keys(schema: Json) -> bool:
 
 
 class Arguments(NamedTuple):
-    """Those of a function, one by one. Rules that span several are left out."""
+    """A function's arguments, one by one. Rules that span several are left out."""
 
     schemas: Json
     required: set[str]
     others: Json | None
-    """The schema of any that it does not list, if it takes such."""
+    """The schema of unlisted arguments, or None if it takes none."""
 
 
 def arguments_of(document: Document) -> Arguments:
-    """Through any references, intersections and unions at the top of its schema."""
+    """A function's arguments, through any `$ref`, `allOf` or union at the top of its schema."""
     seen = dict[int, Arguments]()
 
     def gather(schema: Any) -> Arguments:
@@ -106,7 +106,7 @@ def arguments_of(document: Document) -> Arguments:
 
 
 def _intersection(schema: Json, parts: list[Arguments]) -> Arguments:
-    """Of an argument's several schemas, the first stands for all."""
+    """If an argument has several schemas, the first is used."""
     schemas, required = dict(member(schema, "properties", dict)), set(required_of(schema))
     for part in parts:
         schemas |= {key: own for key, own in part.schemas.items() if key not in schemas}
@@ -139,7 +139,7 @@ def _union(options: list[Arguments]) -> Arguments:
 
 
 def _any_of(schemas: list[Any]) -> Any:
-    """Flat, or a union of unions that share their options would double at every level."""
+    """A flattened union. Nested unions that share options would double at every level."""
     flat = {id(o): o for each in schemas for o in member(each, "anyOf", list) or [each]}
     return (
         schemas[0] if all(each == schemas[0] for each in schemas) else {"anyOf": [*flat.values()]}

@@ -1,4 +1,4 @@
-"""A JSON schema as one that llguidance can enforce, and that allows all that the first did.
+"""Relaxing a JSON schema into one that llguidance can enforce, and that allows no less.
 
 A keyword is only ever dropped or widened. That is safe, since none that is kept negates another.
 """
@@ -46,17 +46,17 @@ current_salt = ContextVar("current_salt", default="")
 
 
 class ToolSchema(Document):
-    """A tool's parameters. What cannot be enforced is relaxed, or if it `is_strict` refused."""
+    """A tool's parameters. What cannot be enforced is relaxed, or refused if it `is_strict`."""
 
     def __init__(self, root: Json, is_strict: bool, param: str, subject: str) -> None:
-        """A refusal is of the field `param`, and its message goes on with `subject`."""
+        """Errors name the field `param`, and their message continues with `subject`."""
         super().__init__(root)
         self._is_strict = is_strict
         self._param = param
         self._subject = subject
 
     def enforceable(self, part: Any) -> Json:
-        """A part of it as a schema of its own, with no annotations."""
+        """A part of it as a standalone schema that compiles, with no annotations."""
         if self._is_strict:
             exact = _Copy(part, self)
             if not exact.lost and compiles(exact.schema):
@@ -69,7 +69,7 @@ class ToolSchema(Document):
         return copy.schema if compiles(copy.schema) else _only_type(copy.schema)
 
     def arguments(self) -> Arguments:
-        """For a format that can only be held to each argument's own schema."""
+        """For a format whose grammar can enforce only each argument's own schema."""
         spanning = [key for key in self.root if key in _SPANNING]
         if spanning and self._is_strict:
             raise self._refusal(spanning[0], " at the top of a schema, in this model's format")
@@ -81,7 +81,7 @@ class ToolSchema(Document):
 
 
 class _Copy:
-    """It has the keywords that llguidance knows, and in `$defs` all that they refer to."""
+    """A schema with only the keywords that llguidance knows, and its `$ref` targets in `$defs`."""
 
     def __init__(self, part: Any, document: Document) -> None:
         self.lost: list[str] = []
@@ -96,7 +96,7 @@ class _Copy:
         self._check_key_patterns()
 
     def prune(self) -> list[str]:
-        """Drop the keywords that keep it from compiling, which halving finds, and return them."""
+        """Bisect for the keywords that keep it from compiling, drop them, and return them."""
         held = [(n, k, n.pop(k)) for k in _DROPPABLE for n in self._nodes if k in n]
         groups, dropped, num_probes = [held], list[str](), 0
         while groups and num_probes < _MOST_PROBES:
@@ -184,7 +184,7 @@ class _Copy:
 
 
 class _WiderCopy(_Copy):
-    """It also widens what llguidance would refuse, or would hold to less than it allows."""
+    """Also widens what llguidance would refuse, or would enforce too narrowly."""
 
     def _copy(self, schema: Any, depth: int) -> Any:
         if member(schema, "not", object) in ({}, True):  # zod's `never`
@@ -208,7 +208,7 @@ class _WiderCopy(_Copy):
         return {"anyOf": [node, {"type": "null"}]} if is_nullable else node
 
     def _copy_map(self, schema: Json, depth: int) -> Json:
-        """With its `propertyNames` in keywords that llguidance has, if it lists no keys."""
+        """If it lists no keys, `propertyNames` is rewritten in keywords that llguidance has."""
         names = member(schema, "propertyNames", dict)
         names = self._document.resolve(names["$ref"]) if "$ref" in names else names
         keys, pattern = member(names, "enum", list), member(names, "pattern", str)
@@ -223,7 +223,7 @@ class _WiderCopy(_Copy):
         return node
 
     def _most_key_patterns(self) -> int:
-        """Where it intersects them, llguidance can lose keys or get stuck."""
+        """None in an intersection, where llguidance can lose keys or get stuck."""
         return 0 if any(map(_is_intersection, self._nodes)) else _MOST_KEY_PATTERNS
 
     def _widen_pattern(self, node: Json) -> None:
@@ -262,7 +262,7 @@ def _takes_strings(keyword: str, value: Any) -> bool:
 
 
 def _without_assertions(pattern: str) -> str:
-    """Look-arounds and word boundaries take no characters, so all that matched still does."""
+    """Remove look-arounds and word boundaries. They are zero-width, so this only widens it."""
     kept, depth = list[str](), 0
     for piece in _PATTERN_PIECE.findall(pattern):
         opens_one = piece.startswith("(?")
@@ -279,7 +279,7 @@ def _only_type(schema: Json) -> Json:
 
 
 def compiles(schema: dict[str, Any], start: bytes = b"") -> bool:
-    """Whether it gives a grammar that can go on from `start`. A deep one needs a deep thread."""
+    """Whether llguidance compiles it and accepts `start`. A deep one needs a grammar thread."""
     grammar = f"start: {json_rule(schema)}"  # as a worker gets it: even the order of keys matters
     check_grammar_size(len(grammar))
     stop_if_cancelled()

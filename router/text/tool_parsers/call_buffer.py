@@ -1,4 +1,4 @@
-"""A reply's calls: those that are whole, and the one that is being written."""
+"""A reply's tool calls: the complete ones, and the one that is being parsed."""
 
 import json
 import re
@@ -15,7 +15,7 @@ HELD_CHARACTERS = 64
 
 
 class Schemas(dict[str, str]):
-    """Each tool's `parameters` by its name, and what ledgers that share this have made of them."""
+    """Each tool's `parameters` by its name, with parsed forms that call buffers share."""
 
     def __init__(self, texts: Mapping[str, str]) -> None:
         super().__init__(texts)
@@ -24,14 +24,14 @@ class Schemas(dict[str, str]):
 
 
 class CallBuffer:
-    """Readers write an object but for its last brace, so only a whole call is ever valid JSON."""
+    """Readers leave off the arguments' last brace, so only a complete call is ever valid JSON."""
 
     def __init__(
         self, schemas: Mapping[str, str], enforced: Container[str], on_call: Callable[[], None]
     ) -> None:
         self.calls: list[tuple[str, str]] = []
         self.name = ""
-        """Of the open call. Empty if that is nobody's."""
+        """The open call's tool. Empty if it names none that is allowed."""
         self.may_stream = True
         self._schemas = schemas = schemas if isinstance(schemas, Schemas) else Schemas(schemas)
         self._enforced = enforced
@@ -67,7 +67,7 @@ class CallBuffer:
         return "".join(self._pieces)
 
     def open(self, name: str, is_bare: bool) -> None:
-        """A call with no opening tag has escaped the grammar, so it cannot be a strict tool's."""
+        """A call with no opening tag has bypassed the grammar, so it cannot be a strict tool's."""
         is_allowed = name in self._schemas and not (is_bare and name in self._enforced)
         self.name = name if is_allowed else ""
 
@@ -86,7 +86,7 @@ class CallBuffer:
         self._on_call()
 
     def drop(self) -> None:
-        """A reader may go on to the call's end, so as not to find others in its values."""
+        """Discard the open call. A reader may read on, so as to find no calls in its values."""
         if self._num_sent:
             ending = _past_repair("".join(self._pieces[: self._num_sent]))
             delta = ToolCallDelta(index=len(self.calls), arguments=ending, is_dropped=True)

@@ -1,4 +1,4 @@
-"""Reading text that is still being written. A reading is a generator, which yields to wait."""
+"""A cursor over text that is still arriving. A `Reading` is a generator that yields to wait."""
 
 import functools
 import re
@@ -14,11 +14,11 @@ _MAX_REPEATS = 8  # or a long run would be read again from each of its tags
 
 
 class MalformedError(Exception):
-    """What has been read since the last call is no call."""
+    """The text read since the last call is not a valid tool call."""
 
 
 class Cursor:
-    """No reading depends on how the text was cut up, or looks at old text when new text comes."""
+    """Results do not depend on how the text was chunked, and old text is not scanned again."""
 
     def __init__(self) -> None:
         self.text = ""  # a window, with all that is left once `wait_for_end` has returned
@@ -37,7 +37,7 @@ class Cursor:
         self.has_ended, self.is_cut = True, is_cut
 
     def release(self) -> str:
-        """What was read since the last time."""
+        """The text consumed since the last release."""
         taken, self._taken = self._taken, []
         return "".join(taken)
 
@@ -67,13 +67,13 @@ class Cursor:
         return found
 
     def characters(self, count: int) -> Reading[str]:
-        """Fewer only at the end."""
+        """Consume `count` characters, or fewer at the end."""
         while len(self.text) - self.at < count and (yield from self._more()):
             pass
         return self.advance(count)
 
     def take(self, *literals: str) -> Reading[str]:
-        """The one that comes next, if any. None may start with another."""
+        """Consume the literal that comes next, if any. None may be a prefix of another."""
         while True:
             may_come = False
             for literal in filter(None, literals):
@@ -84,7 +84,7 @@ class Cursor:
                 return ""
 
     def skip(self, *literals: str) -> Reading[str]:
-        """The same after any white space, which is left if none comes."""
+        """Like `take`, after any white space. That is not consumed if no literal follows."""
         mark = self.mark()
         yield from self.run(SPACE)
         if not (found := (yield from self.take(*literals))):
@@ -92,14 +92,14 @@ class Cursor:
         return found
 
     def skip_all(self, *tags: str) -> Reading[bool]:
-        """Models repeat tags. Returns whether there was one."""
+        """Skip a tag and its repeats, which models write. Returns whether there was one."""
         count = 0
         while count < _MAX_REPEATS and (yield from self.skip(*tags)):
             count += 1
         return count > 0
 
     def run(self, characters: re.Pattern[str]) -> Reading[str]:
-        """The pattern is a class of characters, starred."""
+        """Consume a run of characters. The pattern must be a starred character class."""
         mark = self.mark()
         while match := characters.match(self.text, self.at):
             self.advance(len(match[0]))
@@ -108,7 +108,7 @@ class Cursor:
         return self.since(mark)
 
     def until(self, literals: tuple[str, ...]) -> Reading[tuple[str, str]]:
-        """Some text, and the literal that it stopped before, if any. Neither comes at the end."""
+        """Returns some text and the literal that stopped it. Both are empty at the end."""
         while True:
             match = _whole_or_begun(literals).search(self.text, self.at)
             count = (match.start() if match else len(self.text)) - self.at
@@ -118,7 +118,7 @@ class Cursor:
                 return self.advance(len(self.text)), ""
 
     def is_at_end(self) -> Reading[bool]:
-        """But for white space."""
+        """Whether only white space is left."""
         mark = self.mark()
         yield from self.run(SPACE)
         is_last = self.at == len(self.text)

@@ -16,11 +16,11 @@ Json = dict[str, Any]
 Call = tuple[str, Json]
 """A function's name, and its arguments."""
 Spell = Callable[[str], str]
-"""Text as a run of literals in Lark's syntax."""
+"""Converts text to a run of literals in Lark's syntax."""
 
 NAME = "NAME"  # in `CallFormat.head`
 TokenOf = Callable[[str], int | None]
-"""The token that a tag is, if it is one."""
+"""The id of the token that spells a tag, if there is one."""
 
 TEXT = "TEXT: /(?s:.*)/"
 
@@ -31,7 +31,7 @@ class CallFormat:
 
     reader: "type[Reader]"
     tags: tuple[str, ...]
-    """Those parts of the rest that a tokenizer may have a token for."""
+    """The markers for which a tokenizer may have a single token."""
     opening: str
     """If it is empty, a reply is either one call or text."""
     head: str
@@ -41,7 +41,7 @@ class CallFormat:
     separator: str | None = None  # within a group, if that may have several
     between: str | None = None  # groups, if a reply may have several
     bare_start: str = ""
-    """What starts a line with a call whose `opening` was dropped, if that can be told."""
+    """What starts a line with a call that lacks its `opening`, if that can be recognized."""
 
     @property
     def allows_many(self) -> bool:
@@ -58,7 +58,7 @@ class CallFormat:
         return json.dumps(arguments, ensure_ascii=False)
 
     def argument_rules(self, rule: str, tool: ToolSchema, spell: Spell) -> Iterator[str]:
-        """In Lark's syntax. Each function's schema is a document of its own, so `$ref`s hold."""
+        """Lark rules for the arguments. Each schema stays a whole document, so `$ref`s resolve."""
         yield f"{rule}: {json_rule(tool.enforceable(closed(tool.root)))}"
 
 
@@ -72,7 +72,7 @@ class Reader:
         self.in_reasoning = in_reasoning
 
     def read(self, is_bare: bool) -> Reading[None]:
-        """A group of calls, from its opening, or if it `is_bare` from the format's `bare_start`.
+        """Parse a group of calls, from its opening, or from `bare_start` if it `is_bare`.
 
         It reads at least a character, and may raise `MalformedError`.
         """
@@ -92,7 +92,7 @@ def spelled(text: str, tags: Sequence[str], token_of: TokenOf) -> str:
 
 
 def text_up_to(rule: str, tag: str, token_of: TokenOf) -> str:
-    """Text cannot hold a tag that is a token, and must stop at the first that is spelled out."""
+    """A rule for text up to a tag. It must be lazy, unless the tag is a token that text lacks."""
     return f"{rule}{'[lazy]' * (token_of(tag) is None)}: TEXT {spelled(tag, [tag], token_of)}"
 
 
@@ -103,7 +103,7 @@ def call_grammar(
     token_of: TokenOf,
     otherwise: Json | str | None,
 ) -> str:
-    """Instead of calls a reply may be nothing else (None), any `text`, or JSON of a schema."""
+    """`otherwise` is what may replace the calls: nothing (None), any `text`, or a JSON schema."""
 
     def spell(text: str) -> str:
         return spelled(text, form.tags, token_of)

@@ -1,4 +1,4 @@
-"""Tools, earlier calls and their answers, as a chat template can take them."""
+"""Rewriting tools, earlier calls and their results into a form that a chat template takes."""
 
 import hashlib
 import itertools
@@ -29,7 +29,7 @@ def fit_ids(messages: list[Json], form: CallFormat) -> None:
 def spell_out(
     messages: list[Json], tools: list[Json], form: CallFormat, template: str
 ) -> list[Json]:
-    """For a template that lists no tools. DeepSeek's does know a tool's answer."""
+    """Write tools and calls as text, for a template that lists none. DeepSeek's keeps results."""
     keeps_answers = form is not HERMES and _KNOWS_ANSWERS.search(template)
     plain: list[Json] = []
     for are_answers, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):

@@ -12,7 +12,7 @@ from .json_values import copy_members, copy_value, expect, parse_value, read_key
 _NAMED = f'{{"name": "{NAME}", "arguments": '
 _ARGUMENT_KEYS = ("arguments", "parameters")  # Llama's, which models of every kind mix up
 _ABOUT_CALL = {"id": re.compile(r'"(call.*|[A-Za-z0-9]{9})"'), "type": re.compile('"function"')}
-"""Keys that may stand beside the arguments, with the values that show them to be none."""
+"""Metadata keys that may stand beside the arguments, with the values that identify them."""
 _CALLS_BEGIN, _CALLS_END, _CALL_BEGIN, _CALL_END, _SEP = _DEEPSEEK_TAGS = tuple(
     f"<\uff5ctool\u2581{name}\uff5c>".replace(" ", "\u2581")
     for name in ("calls begin", "calls end", "call begin", "call end", "sep")
@@ -77,7 +77,7 @@ class _JsonReader(Reader):
         self.buffer.write(encodable(written))
 
     def close_at_brace(self) -> Reading[None]:
-        """No tag ends the call. If JSON goes on, then a stray quote or brace ended it early."""
+        """Close a call that no tag ends. If JSON follows, a stray quote or brace ended it early."""
         if (yield from self.cursor.take('"')) or (
             yield from self.cursor.peek(self._has_next_key())
         ):
@@ -129,7 +129,7 @@ class _Llama(_JsonReader):
 
 
 class _Mistral(_JsonReader):
-    """It reads a list of calls, or a name before its arguments, whichever the model's age."""
+    """Reads both Mistral formats: a JSON list of calls, and a name before its arguments."""
 
     def read(self, is_bare: bool) -> Reading[None]:
         cursor = self.cursor
@@ -159,7 +159,7 @@ class _Mistral(_JsonReader):
 
 
 class _DeepSeek(_JsonReader):
-    """It reads V3's calls, whose arguments are in a code block, and V3.1's."""
+    """Reads V3's calls, whose arguments are in a code block, and V3.1's."""
 
     def read(self, is_bare: bool) -> Reading[None]:
         cursor, has_next = self.cursor, True

@@ -1,6 +1,6 @@
-"""Copying a JSON value as it is written, checked and in one spelling.
+"""Copying a JSON value as it streams in, validated and normalized.
 
-Slips with only one meaning are mended: a raw line break, a last comma, Python's quotes and words.
+Unambiguous slips are repaired: a raw line break, a trailing comma, Python's quotes and literals.
 """
 
 import json
@@ -23,7 +23,7 @@ _encode = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def escaped(text: str) -> str:
-    """As the inside of a string."""
+    """The text escaped for use inside a JSON string."""
     return encodable(_encode(text)[1:-1])
 
 
@@ -46,7 +46,7 @@ def copy_value(cursor: Cursor, write: Write, depth: int = 0) -> Reading[None]:
 
 
 def copy_members(cursor: Cursor, write: Write, depth: int = 0) -> Reading[None]:
-    """Of an object whose first brace has been read. The last is read, but not written."""
+    """Copy an object whose first brace has been read. Its last is read, but not written."""
     keys = set[str]()
     write("{")
     while not (yield from cursor.skip("}")):
@@ -66,7 +66,7 @@ def read_key(cursor: Cursor) -> Reading[str]:
 
 
 def read_string(cursor: Cursor, quote: str) -> Reading[str]:
-    """Its first `quote` has been read."""
+    """Read a string whose opening `quote` has been read."""
     pieces = list[str]()
     yield from _read_characters(cursor, quote, pieces.append)
     return "".join(pieces)
@@ -79,7 +79,7 @@ def expect(cursor: Cursor, *literals: str) -> Reading[str]:
 
 
 def parse_value(text: str) -> Any:
-    """Of a text that is one value and no more."""
+    """Parse a text that holds exactly one value."""
     cursor, pieces = Cursor(), list[str]()
     cursor.add(text)
     cursor.end(is_cut=False)

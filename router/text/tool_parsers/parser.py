@@ -1,4 +1,4 @@
-"""Taking calls out of text that arrives in pieces. What turns out to be no call stays text."""
+"""Extracting tool calls from streamed text. What turns out not to be a call stays text."""
 
 import re
 from collections.abc import Container, Mapping
@@ -22,10 +22,10 @@ class CallParser:
         in_reasoning: bool = False,
         ends_at_call: bool = False,
     ) -> None:
-        """`schemas` has each tool's `parameters`, by its name. Some may be `enforced`.
+        """`schemas` has each tool's `parameters` by name. A grammar guards the `enforced` ones.
 
-        In a draft, such as reasoning, calls become text again if any text follows them.
-        With `ends_at_call`, what follows the first is lost.
+        With `in_reasoning`, calls become text again if any text follows them. With `ends_at_call`,
+        what follows the first call is discarded.
         """
         self._form = form
         self._in_reasoning = in_reasoning
@@ -57,7 +57,7 @@ class CallParser:
         return text if self.calls else text + "".join(held)
 
     def take_deltas(self) -> list[ToolCallDelta]:
-        """What calls have gained since the last time. They have no ids yet."""
+        """The call deltas since the last time. They have no ids yet."""
         return self._buffer.take_deltas()
 
     def _go_on(self) -> str:
@@ -94,7 +94,7 @@ class CallParser:
         self._pass()
 
     def _pass(self) -> None:
-        """What has been read is text."""
+        """Pass on what has been read as plain text."""
         text = self._cursor.release()
         if shown := text.rstrip():
             self._passed += (*self._held, shown)

@@ -1,4 +1,4 @@
-"""Which format a model writes. Its chat template shows that, since it writes earlier calls."""
+"""Detecting a model's tool call format from its chat template, which renders earlier calls."""
 
 from ....core.config.settings import ToolParser
 from .format import CallFormat

@@ -60,7 +60,7 @@ class _Tagged(CallFormat):
         yield f"{rule}: {' '.join(parts)}"
 
     def _value_rule(self, rule: str, schema: Any, tool: ToolSchema, spell: Spell) -> str:
-        """With the tag that ends it."""
+        """The rule for a value and the tag that ends it."""
         schema, end = schema if isinstance(schema, dict) else {}, spell(self.value_end)
         if is_bare(schema):
             return f"{rule}{'[lazy]' * end.startswith(chr(34))}: TEXT {end}"  # unless a token
@@ -112,7 +112,7 @@ class _Glm(TaggedReader):
         return f"<arg_key>{key}</arg_key>"
 
     def read_tag(self) -> Reading[Tag]:
-        """A key is plain with any two of its three tags."""
+        """A key is recognized by any two of its three tags."""
         cursor = self.cursor
         if tag := (yield from self.read_plain_tag()):
             return tag

@@ -1,7 +1,7 @@
-"""Reading calls whose values stand between tags, with no way to escape one.
+"""Parsing calls whose values stand between tags, with no way to escape a tag.
 
-So a tag in a value may be part of it, or may show that another tag was dropped. What is around it
-decides, at times only at the reply's end. Where it could be either, there is no call.
+A tag inside a value may be part of it, or may show that the model dropped another tag. The context
+decides, sometimes only at the reply's end. If it is ambiguous, there is no call.
 """
 
 import bisect
@@ -61,7 +61,7 @@ class TaggedReader(Reader):
     VALUE_START: ClassVar[str]
     VALUE_END: ClassVar[str]
     LAST_TAG: ClassVar[Kind]
-    """The first that follows a call's last value."""
+    """The first tag after a call's last value."""
     STOPS: ClassVar[tuple[str, ...]]
     """How each tag starts, with and without any line break that is no part of a value."""
     BOUNDS: ClassVar[re.Pattern[str]]
@@ -78,7 +78,7 @@ class TaggedReader(Reader):
         self._bounds: list[tuple[int, int]] | None = None  # see `_count_spare_ends`
 
     def read_tag(self) -> Reading[Tag]:
-        """After any white space. The caller gives back what it has read of `TEXT`."""
+        """Read the next tag after any white space. The caller rewinds if it is `TEXT`."""
         raise NotImplementedError
 
     def key_tag(self, key: str) -> str:
@@ -240,7 +240,7 @@ class TaggedReader(Reader):
         return not (yield from self._count_spare_ends()) and not self.cursor.is_cut
 
     def _is_next_key(self, value: _Value, key: str) -> Reading[bool]:
-        """It is if it is still to be given, a value of its type follows, and it comes only once."""
+        """True if the key is not yet given, a value of its type follows, and it comes only once."""
         cursor, buffer = self.cursor, self.buffer
         if key in self._keys or not buffer.name:
             return False
@@ -263,7 +263,7 @@ class TaggedReader(Reader):
         return not is_quoted
 
     def _count_spare_ends(self) -> Reading[int]:
-        """How many calls end from here on that do not start. If two, the first is a quotation."""
+        """How many calls end from here on without starting. With two, the first end is quoted."""
         if self.in_reasoning:  # text after it makes it no call in any case
             return 0
         cursor = self.cursor
@@ -295,7 +295,7 @@ class TaggedReader(Reader):
         return ValueType(schemas.get(key, others), buffer.schema, is_enforced)
 
     def _look(self) -> Reading[list[Tag]]:
-        """The tags that come next, up to a key or to what is no tag."""
+        """Peek at the next tags, up to a key or to plain text."""
         tags, mark = list[Tag](), self.cursor.mark()
         while len(tags) < _MAX_LOOKAHEAD:
             tags.append(tag := (yield from self.read_tag()))
@@ -314,7 +314,7 @@ class TaggedReader(Reader):
             tags.append(tag)
 
     def read_plain_tag(self) -> Reading[Tag | None]:
-        """One of those that have no name, but for the opening."""
+        """Read a tag that has no name, other than the opening."""
         cursor = self.cursor
         yield from cursor.run(SPACE)
         if cursor.at == len(cursor.text):

@@ -1,4 +1,4 @@
-"""Values between tags. A string is written bare, so only the schema can tell "1" from 1."""
+"""Values between tags. A string has no quotes, so only the schema can tell "1" from 1."""
 
 import contextlib
 import json
@@ -33,7 +33,7 @@ def is_bare(schema: Json) -> bool:
 
 
 def words_of(schema: Json) -> list[str]:
-    """The strings that are all it allows, if so."""
+    """The allowed strings, if the schema is an enum of strings."""
     values = [schema["const"]] if "const" in schema else schema.get("enum")
     is_words = isinstance(values, list) and all(isinstance(value, str) for value in values)
     return values if is_words and values and not schema.get("nullable") else []
@@ -53,7 +53,7 @@ class ValueType:
             self.json_starts, self._unsure_starts = (), self.json_starts
 
     def is_string(self, start: str) -> bool:
-        """Whether any text that starts so is one."""
+        """Whether every text that starts with `start` is a string."""
         is_unsure = start.lstrip().startswith(self._unsure_starts)
         return self._names == {"string"} or not (is_unsure or _MAY_BE_SCALAR.fullmatch(start))
 
@@ -61,7 +61,7 @@ class ValueType:
         return "string" in self._names or not isinstance(self.value_of(text), str)
 
     def value_of(self, text: str) -> Any:
-        """Text that is no other value that the schema takes is a string."""
+        """Parse the text. If it is no other type that the schema allows, it is a string."""
         if self._names != {"string"}:
             with contextlib.suppress(MalformedError):
                 value = parse_value(text)
@@ -121,7 +121,7 @@ class ValueWriter:
 
 
 def _types(schema: Any, root: Json, depth: int = 4) -> set[str]:
-    """All of them, if it does not say."""
+    """The JSON types that a schema allows, which is all of them if it does not say."""
     match schema if depth else None:
         case {"nullable": True, **rest}:  # as OpenAPI has it
             return _types(rest, root, depth) | {"null"}
