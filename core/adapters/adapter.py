@@ -130,14 +130,16 @@ def _describe(layer: int, module: int) -> str:
 def read_inline(lora: pb.LoraConfig, limits: Limits) -> Adapter:
     check_size(_WEIGHTS, lora.weights)
     for tensor in (lora.weights, lora.config):
-        if len(tensor.shape) == 3 and tensor.shape[0] == 1:  # its converter adds a batch's axis
+        if (
+            len(tensor.shape) == 3 and tensor.shape[0] == 1
+        ):  # TensorRT-LLM's converter adds a batch axis
             del tensor.shape[0]
     has_dora_flags = lora.config.shape[1:] == [4]
     check_tensor(_CONFIG, lora.config, None, 3 + has_dora_flags, dtypes=["int32"])
     check_tensor(_WEIGHTS, lora.weights, lora.config.shape[0], None)
-    if lora.config.shape[0] > (most := sum(len(t.layers) for t in limits.lora_targets)) > 0:
+    if lora.config.shape[0] > (maximum := sum(len(t.layers) for t in limits.lora_targets)) > 0:
         raise invalid(
-            _CONFIG, f"has {lora.config.shape[0]} rows, but the model has {most} matrices"
+            _CONFIG, f"has {lora.config.shape[0]} rows, but the model has {maximum} matrices"
         )
 
     weights, dtype = pb.AdapterWeights(), lora.weights.dtype
@@ -153,7 +155,7 @@ def read_inline(lora: pb.LoraConfig, limits: Limits) -> Adapter:
         if (length := rank * (num_inputs + num_outputs)) > len(row):
             needs = f"row {index} needs {length}: {rank} x ({num_inputs} + {num_outputs})"
             raise invalid(_WEIGHTS, f"has rows of {len(row)} values, but {needs}")
-        if row[length:].any():  # as one for a wider model has
+        if row[length:].any():  # as an adapter for a wider model would
             raise invalid(_WEIGHTS, f"has more than zeros after the {length} values of row {index}")
         down, up = row[: rank * num_inputs], row[rank * num_inputs : length]
         whole = pb.LowRankUpdate(layer=layer, scale=1)

@@ -11,8 +11,8 @@ from ..utils.errors import invalid
 Key = str | tuple[str, int]
 """An operator's name, or a tenant's name and one of its task ids."""
 
-_MOST_TASKS = 256  # for each tenant
-_MOST_UNLOADED = 256
+_MAX_TASKS = 256  # for each tenant
+_MAX_UNLOADED = 256
 
 
 def key_of(entry: AdapterEntry) -> Key:
@@ -47,10 +47,10 @@ class Catalog:
         known = self._entries.get(key := key_of(entry))
         if known is not None and (entry.version, entry.digest) <= (known.version, known.digest):
             return False
-        self._entries[key] = AdapterEntry.FromString(entry.SerializeToString())  # not its parent
+        self._entries[key] = AdapterEntry.FromString(entry.SerializeToString())  # a copy of its own
         tasks = [e for e in self if e.HasField("task_id") and e.tenant == entry.tenant]
-        self._keep_latest(tasks, _MOST_TASKS)
-        self._keep_latest([e for e in self if not e.digest], _MOST_UNLOADED)
+        self._keep_latest(tasks, _MAX_TASKS)
+        self._keep_latest([e for e in self if not e.digest], _MAX_UNLOADED)
         return key in self._entries
 
     def check_new_name(self, name: str, model_name: str) -> None:

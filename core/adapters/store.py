@@ -27,14 +27,14 @@ class AdapterStore:
     def __init__(self, config: LoraConfig, on_change: Callable[[], None] = lambda: None) -> None:
         self.catalog = Catalog()
         self.max_bytes: int = config.host_cache_size
-        self._most_adapters = config.max_cpu_loras
+        self._max_adapters = config.max_cpu_loras
         self._on_change = on_change
         self._cached: dict[bytes, Adapter] = {}  # the least recently used first
         self._alive = weakref.WeakValueDictionary[bytes, Adapter]()
 
     @property
     def is_full(self) -> bool:
-        return len(self._cached) >= self._most_adapters or 2 * self._size_bytes > self.max_bytes
+        return len(self._cached) >= self._max_adapters or 2 * self._size_bytes > self.max_bytes
 
     def digests(self) -> list[bytes]:
         return list(self._cached)
@@ -57,11 +57,11 @@ class AdapterStore:
     def update(self, entry: AdapterEntry) -> bool:
         """Update the catalog, and drop the adapter that it replaces. Returns whether it changed."""
         old = self.catalog.find(key_of(entry))
-        if is_news := self.catalog.update(entry):
+        if is_newer := self.catalog.update(entry):
             if old is not None and all(old.digest != each.digest for each in self.catalog):
                 self._cached.pop(old.digest, None)
             self._on_change()
-        return is_news
+        return is_newer
 
     async def resolve(self, request: Request, limits: Limits) -> None:
         """Reduce a client's `lora_config` to its key and catalog `entry`, caching any weights."""
@@ -99,11 +99,11 @@ class AdapterStore:
     def _make_room(self, size_bytes: int) -> None:
         while self._cached:
             lacks_bytes = self._size_bytes + size_bytes > self.max_bytes
-            if not lacks_bytes and len(self._cached) < self._most_adapters:
+            if not lacks_bytes and len(self._cached) < self._max_adapters:
                 return
-            del self._cached[self._next_to_go(lacks_bytes)]
+            del self._cached[self._next_to_evict(lacks_bytes)]
 
-    def _next_to_go(self, lacks_bytes: bool) -> bytes:
+    def _next_to_evict(self, lacks_bytes: bool) -> bytes:
         named, shares = self.catalog.named_digests(), Shares()
         owners = {entry.digest: Tenant(entry.tenant) for entry in self.catalog}
         unnamed = {d: owners.get(d, EVERYONE) for d in self._cached if d not in named}

@@ -9,11 +9,11 @@ def as_strings(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
-def _unit_needed(most_bytes: int) -> AfterValidator:
+def _unit_needed(max_bytes: int) -> AfterValidator:
     """Refuses a size this small, which must have been meant in a larger unit. 0 is allowed."""
 
     def check(size: int) -> int:
-        if 0 < size <= most_bytes:
+        if 0 < size <= max_bytes:
             raise ValueError(
                 f"{size} bytes hold nothing. Give a unit, as in {size}MiB or {size}GiB"
             )
@@ -26,8 +26,8 @@ Strings = Annotated[tuple[str, ...], BeforeValidator(as_strings)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 Seconds = Annotated[float, Field(gt=0, le=4_000_000)]  # fits 32 bits as milliseconds
 Fraction = Annotated[float, Field(gt=0, le=1)]
-Bytes = Annotated[ByteSize, Field(ge=0), _unit_needed(128)]  # less than any file, or line of one
-CacheBytes = Annotated[ByteSize, Field(ge=0), _unit_needed(1024)]  # than any adapter or embedding
+Bytes = Annotated[ByteSize, Field(ge=0), _unit_needed(128)]  # too small for any file or line
+CacheBytes = Annotated[ByteSize, Field(ge=0), _unit_needed(1024)]  # too small for any entry
 TierBytes = Annotated[ByteSize, Field(ge=0)]  # a worker checks that it holds a block
 
 

@@ -10,10 +10,10 @@ from typing import Any
 
 from . import containers
 
-_MOST_LOST_S = 0.1  # less than a syllable, and more than encoders add or drop at the ends
+_MAX_LOST_S = 0.1  # less than a syllable, and more than encoders add or drop at the ends
 _JITTER_S = 0.005  # in timestamps
-_MOST_FRAMING_BYTES = 300  # between two packets in Matroska
-_LONGEST_FRAME_BYTES = 8192  # cover art may pass for frames, of which the last overruns it
+_MAX_FRAMING_BYTES = 300  # between two packets in Matroska
+_MAX_FRAME_BYTES = 8192  # cover art may pass for frames, of which the last overruns it
 _PLACEHOLDER_BYTES = 10**9  # a header that was written before its length was known says more
 
 
@@ -32,7 +32,7 @@ class Track:
         self._file, self._data, self._stream = file, data, file.streams.audio[0]
         self._kept_s = self._bad_s = self._gaps_s = self._end_s = 0.0
         self._kept_bytes = 0
-        self._has_given_up = False
+        self._has_failed = False
         if self._stream.codec_context and self._stream.codec_context.name == "flac":
             self._stream.codec_context.options = {"err_detect": "crccheck+explode"}
 
@@ -48,13 +48,13 @@ class Track:
                     self._count(packet, frames)
                 yield from frames or ()
         except FFmpegError:
-            self._has_given_up = True
+            self._has_failed = True
 
     def loss(self) -> str:
         """Describes how much audio is missing, or is empty. Call it after `frames`."""
-        if (lost_s := self._lost_s()) > _MOST_LOST_S:
+        if (lost_s := self._lost_s()) > _MAX_LOST_S:
             return f"{lost_s:.1f} s of its {self._kept_s + lost_s:.1f} s of sound are lost"
-        if self._has_given_up or self._is_broken():
+        if self._has_failed or self._is_broken():
             return f"only {self._kept_s:.1f} s of its sound can be read, and the rest is lost"
         return ""
 
@@ -80,7 +80,7 @@ class Track:
 
     def _lost_s(self) -> float:
         stated_s = self._stated_s()
-        if self._kept_s + _MOST_LOST_S < stated_s < self._seconds_of(_PLACEHOLDER_BYTES):
+        if self._kept_s + _MAX_LOST_S < stated_s < self._seconds_of(_PLACEHOLDER_BYTES):
             return stated_s - self._kept_s
         return self._skipped_s()
 
@@ -130,7 +130,7 @@ class _Frames(Track):
             # The start of the frame is searched too, since it may be that of a joined file.
             tag_until = containers.end_of_tag(self._data, since, start + 40)
             self._junk_bytes += start - since if tag_until is None else 0
-            self._tag_until = 0 if tag_until is None else tag_until + _LONGEST_FRAME_BYTES
+            self._tag_until = 0 if tag_until is None else tag_until + _MAX_FRAME_BYTES
         self._good_until = self._position
 
     def _stated_s(self) -> float:
@@ -181,7 +181,7 @@ class _Matroska(Track):
         self._position = containers.first_cluster(self._data)
         for packet in self._file.demux():
             if packet.size and packet.pos is not None:
-                self._has_skipped |= packet.pos - self._position > _MOST_FRAMING_BYTES
+                self._has_skipped |= packet.pos - self._position > _MAX_FRAMING_BYTES
                 self._position = max(self._position, packet.pos) + packet.size  # laces share one
             if packet.stream.index == self._stream.index:
                 yield packet
@@ -197,7 +197,7 @@ class _Matroska(Track):
         """The seconds lost at the end. The stated length may be another track's, or a clock's."""
         import av
 
-        data, framed = self._data, self._position + _MOST_FRAMING_BYTES
+        data, framed = self._data, self._position + _MAX_FRAMING_BYTES
         is_read = len(data) <= framed or containers.ends_clusters(data, self._position, framed)
         if is_read and not self._is_broken():
             return 0

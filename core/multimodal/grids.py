@@ -14,7 +14,7 @@ from ..utils.errors import invalid
 Encode = Callable[[str], list[int]]
 """Tokenizes text without adding special tokens."""
 
-_MOST_ASPECT = 200
+_MAX_ASPECT = 200
 _BORDER = "<fake_token_around_image>"
 
 
@@ -30,8 +30,8 @@ def max_pixels_for(patching: Patching, media: Media) -> int:
 
 
 def grid_for(width: int, height: int, media: Media, info: MediaInfo, param: str) -> Grid:
-    if max(width, height) > _MOST_ASPECT * min(width, height):
-        problem = f"is {width} by {height}, and one side may be only {_MOST_ASPECT} times the other"
+    if max(width, height) > _MAX_ASPECT * min(width, height):
+        problem = f"is {width} by {height}, and one side may be only {_MAX_ASPECT} times the other"
         raise invalid(param, problem)
     if info.HasField("tiling"):
         return _tiles(width, height, edge_of(info.tiling, media), info.tiling.tile_edge)

@@ -4,15 +4,14 @@ import contextlib
 import io
 from typing import TYPE_CHECKING
 
-from ..utils.errors import RequestError, first_line, invalid
-from .extras import importing_extra
+from ..utils.errors import RequestError, first_line, importing_media_extra, invalid
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # none of which runs a program
 # By EXIF's orientation. Pillow's own function writes all tags back, and fails on a mistyped one.
-_TURNS = {
+_TRANSPOSES = {
     2: "FLIP_LEFT_RIGHT",
     3: "ROTATE_180",
     4: "FLIP_TOP_BOTTOM",
@@ -22,12 +21,12 @@ _TURNS = {
     8: "ROTATE_90",
 }
 _SUBFILE_TYPE, _THUMBNAIL_OR_MASK = 254, 0b101  # TIFF 6.0's NewSubfileType
-_MOST_SUBFILES = 32
+_MAX_SUBFILES = 32
 
 
 def read_image(data: bytes, param: str = "media", max_pixels: int | None = None) -> "Image":
     """The image upright, in RGB and on white. An animation gives its first frame."""
-    with importing_extra():
+    with importing_media_extra():
         from PIL import ExifTags, Image
 
     too_large = f"more than media_config.max_image_pixels ({max_pixels})"
@@ -40,7 +39,7 @@ def read_image(data: bytes, param: str = "media", max_pixels: int | None = None)
         image.load()
         with contextlib.suppress(Exception):  # a viewer shows it, whatever is wrong with its tags
             image = image.transpose(
-                Image.Transpose[_TURNS[image.getexif()[ExifTags.Base.Orientation]]]
+                Image.Transpose[_TRANSPOSES[image.getexif()[ExifTags.Base.Orientation]]]
             )
         if image.mode.startswith("I;16"):  # which `convert` would clip
             image = image.convert("I").point(lambda level: level / 257).convert("L")
@@ -60,7 +59,7 @@ def read_image(data: bytes, param: str = "media", max_pixels: int | None = None)
 
 def _has_more_pages(tiff: "Image") -> bool:
     try:
-        for index in range(1, _MOST_SUBFILES):
+        for index in range(1, _MAX_SUBFILES):
             tiff.seek(index)
             if not tiff.getexif().get(_SUBFILE_TYPE, 0) & _THUMBNAIL_OR_MASK:
                 return True

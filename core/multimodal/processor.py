@@ -42,7 +42,12 @@ _SOURCES = {
 }
 _INPUTS = {"text": "text", "speech": "sound"}
 _REMEMBERED_SIZES = 4096
-_BRINGERS = ("media", "multimodal_embedding", "encoder_input_token_ids", "encoder_input_features")
+_INPUT_FIELDS = (
+    "media",
+    "multimodal_embedding",
+    "encoder_input_token_ids",
+    "encoder_input_features",
+)
 _OTHERS = ("multimodal_input", "mrope_config", "encoder_output_length", "cross_attention_mask")
 
 
@@ -89,10 +94,10 @@ class MediaProcessor:
 
     def _check_whole(self, request: Request, field: str, info: MediaInfo) -> None:
         if (count := len(request.media)) > (
-            most := 1 if info.decoder_start_ids else self.config.max_images
+            maximum := 1 if info.decoder_start_ids else self.config.max_images
         ):
             setting = "" if info.decoder_start_ids else " (media_config.max_images)"
-            raise invalid(field, f"has {count} inputs, and the limit is {most}{setting}")
+            raise invalid(field, f"has {count} inputs, and the limit is {maximum}{setting}")
         refuse_beside(
             f"an encoder's input ({field})",
             session_params=request.HasField("session_params"),
@@ -100,7 +105,7 @@ class MediaProcessor:
             truncate_prompt_tokens=request.truncate_prompt_tokens and field != "input_token_ids",
         )
 
-    async def _fetch(self, media: Media, info: MediaInfo, most_bytes: int) -> None:
+    async def _fetch(self, media: Media, info: MediaInfo, max_bytes: int) -> None:
         refuse_unknown_fields(media, "media")
         if (source := media.WhichOneof("source")) is None:
             raise invalid("media", "is empty")
@@ -108,9 +113,9 @@ class MediaProcessor:
             raise invalid("media", f"cannot be {source}, because the model takes {_input_of(info)}")
         if source == "url":
             media.data = await read_url(
-                media.url, "media", self.config, most_bytes, self.run_in_thread
+                media.url, "media", self.config, max_bytes, self.run_in_thread
             )
-        if media.ByteSize() > most_bytes:
+        if media.ByteSize() > max_bytes:
             raise over_the_limit("media")
 
     async def _read(
@@ -131,8 +136,8 @@ class MediaProcessor:
         media.ClearField("grid")
         key = salt, (digest := await self.run_in_thread(lambda: _hash(media)))
         if (size := self._sizes.get(tenant := current_tenant.get(), key)) is None:
-            most = self.config.max_image_pixels
-            size = await self.run_in_thread(lambda: read_image(media.data, "media", most).size)
+            maximum = self.config.max_image_pixels
+            size = await self.run_in_thread(lambda: read_image(media.data, "media", maximum).size)
             self._sizes.put(tenant, key, size)
         media.grid.CopyFrom(grid_for(*size, media, info, "media"))
         return digest, count_rows(media.grid, info)
@@ -175,13 +180,13 @@ def _input_of(info: MediaInfo) -> str:
 def refuse_media(request: Request) -> None:
     """Refuse any multimodal field, for a model with no encoder."""
     for field, _ in request.ListFields():
-        if field.name in _BRINGERS or field.name in _OTHERS:
+        if field.name in _INPUT_FIELDS or field.name in _OTHERS:
             raise invalid(field.name, "cannot be used, because the model takes only a prompt")
 
 
 def gather_media(request: Request, info: MediaInfo, limits: Limits) -> str:
     """Move the encoder's input to `Request.media`. Returns the field that had it, or ""."""
-    given = [field.name for field, _ in request.ListFields() if field.name in _BRINGERS]
+    given = [field.name for field, _ in request.ListFields() if field.name in _INPUT_FIELDS]
     if given[1:]:
         refuse_beside(given[0], **{given[1]: True})
     params = request.context_phase_params

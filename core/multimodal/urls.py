@@ -15,7 +15,7 @@ RunInThread = Callable[[Callable[[], bytes]], Awaitable[bytes]]
 """Runs work on a thread."""
 
 _LOW_DETAIL_EDGE = 512
-_MOST_REDIRECTS = 5
+_MAX_REDIRECTS = 5
 _REDIRECTS = (301, 302, 303, 307, 308)
 _SETTING = "media_config.allowed_hosts"
 
@@ -26,15 +26,15 @@ def image_at(url: str, detail: str | None) -> Media:
 
 
 async def read_url(
-    url: str, param: str, config: MediaConfig, most_bytes: int, run_in_thread: RunInThread
+    url: str, param: str, config: MediaConfig, max_bytes: int, run_in_thread: RunInThread
 ) -> bytes:
     if url[:5].lower() == "data:":
         return await run_in_thread(lambda: _decode(url, param))
-    import aiohttp  # a tenth of a second that most servers are spared
+    import aiohttp  # takes 0.1 s, and most servers never need it
 
     try:
         async with asyncio.timeout(config.fetch_timeout_s):
-            return await _fetch(url, param, config, most_bytes)
+            return await _fetch(url, param, config, max_bytes)
     except TimeoutError:
         limit = f"media_config.fetch_timeout_s ({config.fetch_timeout_s:g})"
         raise invalid(param, f"could not be fetched within {limit}") from None
@@ -60,14 +60,14 @@ def _decode(url: str, param: str) -> bytes:
     return data  # pyright: ignore[reportPossiblyUnboundVariable]
 
 
-async def _fetch(given: str, param: str, config: MediaConfig, most_bytes: int) -> bytes:
+async def _fetch(given: str, param: str, config: MediaConfig, max_bytes: int) -> bytes:
     """The host is checked on the same URL object that is fetched, so no two parsers can differ."""
     import aiohttp
     from yarl import URL
 
     url, verb, allowed = URL(given), "is on", {host.lower() for host in config.allowed_hosts}
     async with aiohttp.ClientSession(cookie_jar=aiohttp.DummyCookieJar()) as session:
-        for _ in range(1 + _MOST_REDIRECTS):
+        for _ in range(1 + _MAX_REDIRECTS):
             if url.scheme not in ("http", "https") or not url.host:
                 raise invalid(
                     param, "must be a data URL, or lead to http or https. No file is read"
@@ -86,7 +86,7 @@ async def _fetch(given: str, param: str, config: MediaConfig, most_bytes: int) -
                 data = bytearray()
                 async for piece in response.content.iter_chunked(1 << 16):
                     data += piece
-                    if max(len(data), response.content_length or 0) > most_bytes:
+                    if max(len(data), response.content_length or 0) > max_bytes:
                         raise over_the_limit(param)
                 return bytes(data)
-    raise invalid(param, f"redirects more than {_MOST_REDIRECTS} times")
+    raise invalid(param, f"redirects more than {_MAX_REDIRECTS} times")

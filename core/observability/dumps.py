@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 VERSION_KEY, VERSION = "splitserve_dump", 1
 MAX_QUEUED_BYTES = 32 << 20
 
-# A list of what goes in, so that no secret of today's or tomorrow's `Request` does.
+# An allow-list, so that a new secret field of `Request` is never dumped by accident.
 _SETTINGS = frozenset(
     """
     max_tokens sampling_config best_of end_id ignore_eos stop stop_words bad_words logit_bias
@@ -49,7 +49,7 @@ class Dump:
         self.problem = ""
         """Why dumping has stopped, if it has."""
         started = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
-        self._stem = f"{server}-{started}-{secrets.token_hex(4)}"
+        self._prefix = f"{server}-{started}-{secrets.token_hex(4)}"
         self._max_bytes = max_bytes
         self._thread = ThreadPoolExecutor(1, "dump")
         self._file: BinaryIO | None = None
@@ -86,18 +86,18 @@ class Dump:
                 self._write(json.dumps(facts | _describe(request), separators=(",", ":")) + "\n")
         except Exception as error:
             cause = error.strerror if isinstance(error, OSError) else first_line(error)
-            self._give_up(f"it cannot be written: {cause}")
+            self._disable(f"it cannot be written: {cause}")
         finally:
             self._taken_bytes += len(request) + _QUEUE_ENTRY_BYTES
 
     def _write(self, line: str) -> None:
         if self._written_bytes + len(line) > self._max_bytes:
-            self._give_up(f"it has reached dump_requests_max_bytes ({self._max_bytes})")
+            self._disable(f"it has reached dump_requests_max_bytes ({self._max_bytes})")
             return
         if self._file is None or self._num_in_file >= self.requests_per_file:
             self._close_file()
             self._num_files, self._num_in_file = self._num_files + 1, 0
-            path = self.folder / f"{self._stem}-{self._num_files:06}.jsonl"
+            path = self.folder / f"{self._prefix}-{self._num_files:06}.jsonl"
             self._file = os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb")
         self._file.write(line.encode())
         self._file.flush()
@@ -105,7 +105,7 @@ class Dump:
         self._num_in_file += 1
         self.num_written += 1
 
-    def _give_up(self, problem: str) -> None:
+    def _disable(self, problem: str) -> None:
         self._close_file()
         logger.warning("The dump in %s is off, because %s.", self.folder, problem)
         self.problem = problem

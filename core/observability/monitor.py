@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     from .tracer import Tracer
 
 logger = logging.getLogger(__name__)
-_AT_A_STRETCH = 50  # about a millisecond's writing
-_LONGEST_ERROR = 500  # characters
+_BATCH_SIZE = 50  # about 1 ms of serializing
+_MAX_ERROR_LENGTH = 500  # characters
 
 
 class Monitor:
@@ -113,7 +113,7 @@ class RecentRequests:
         entries, texts = list(itertools.islice(latest, count)), []
         for index, entry in enumerate(reversed(entries), 1):
             texts.append(entry.to_json())
-            if index % _AT_A_STRETCH == 0:
+            if index % _BATCH_SIZE == 0:
                 await asyncio.sleep(0)
         return b"[%b]" % b",".join(texts)
 
@@ -125,13 +125,13 @@ class _Entry:
 
     def __init__(self, number: int, record: RequestRecord) -> None:
         self.number = number
-        self._data = record.metrics.SerializeToString()  # and once it is written, the JSON
+        self._data = record.metrics.SerializeToString()  # replaced by the JSON once read
         self._fields: dict[str, Any] | None = {
             "request_id": str(record.request_id),
             "prompt_index": record.prompt_index,
             "tenant": record.request.tenant.name or None,
             "outcome": record.outcome,
-            "error": record.error and record.error.message[:_LONGEST_ERROR],
+            "error": record.error and record.error.message[:_MAX_ERROR_LENGTH],
             "prompt_tokens": len(record.request.input_token_ids),
             "output_tokens": record.num_output_tokens,
             "cached_tokens": record.cached_tokens,

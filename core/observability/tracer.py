@@ -54,13 +54,13 @@ class Tracer:
         )
         own: dict[str, str] = {}
         _W3C.inject(own, trace.set_span_in_context(span))
-        childrens = Origin(
+        child_origin = Origin(
             request_id=origin.request_id,
             prompt_index=origin.prompt_index,
             traceparent=own.get("traceparent"),
             tracestate=own.get("tracestate"),
         )
-        return childrens, functools.partial(_end_span, span, model_name)
+        return child_origin, functools.partial(_end_span, span, model_name)
 
     def close(self) -> None:
         thread = threading.Thread(target=self._provider.shutdown, daemon=True)

@@ -13,9 +13,9 @@ if TYPE_CHECKING:
     from .tracer import Tracer
 
 _NAMES = {key: name for name in ("traceparent", "tracestate") for key in (name, name.encode())}
-_LONGEST = 1024  # characters
+_MAX_LENGTH = 1024  # characters
 
-_callers_headers = ContextVar[dict[str, str]]("callers_headers")
+_caller_headers = ContextVar[dict[str, str]]("callers_headers")
 
 
 def make_tracer(config: OtlpConfig, role: str) -> "Tracer | None":
@@ -39,11 +39,11 @@ def set_trace_context(headers: Iterable[tuple[str | bytes, str | bytes]]) -> Non
         if name := _NAMES.get(key):
             text = value if isinstance(value, str) else value.decode("latin-1")
             found[name] = f"{found[name]},{text}" if name in found else text
-    _callers_headers.set({name: text for name, text in found.items() if len(text) <= _LONGEST})
+    _caller_headers.set({name: text for name, text in found.items() if len(text) <= _MAX_LENGTH})
 
 
 def origin_of(request_id: int, prompt_index: int) -> Origin:
-    headers = _callers_headers.get({})
+    headers = _caller_headers.get({})
     return Origin(
         request_id=request_id,
         prompt_index=prompt_index,

@@ -71,7 +71,7 @@ def check_profile(request: StartProfileRequest) -> None:
     for name in request.activities:
         if name not in _ACTIVITIES:
             raise invalid("activities", f"has {name[:100]!r}, but takes {', '.join(_ACTIVITIES)}")
-    if ".." in PurePath(request.output_dir).parts:  # the rest only a worker can tell
+    if ".." in PurePath(request.output_dir).parts:  # only a worker can check the rest
         raise invalid("output_dir", "has `..`, but must stay under the output_dir setting")
 
 

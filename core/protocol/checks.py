@@ -23,19 +23,21 @@ def too_long(param: str, problem: str, max_len: int, remark: str = "") -> Reques
     return invalid(param, f"{problem}. {context}", reason="context_length_exceeded")
 
 
-def check_range(param: str, value: float, least: float, most: float = math.inf) -> None:
-    if not least <= value <= most:
-        allowed = f"at least {least:g}" if most == math.inf else f"from {least:g} to {most:g}"
+def check_range(param: str, value: float, minimum: float, maximum: float = math.inf) -> None:
+    if not minimum <= value <= maximum:
+        allowed = (
+            f"at least {minimum:g}" if maximum == math.inf else f"from {minimum:g} to {maximum:g}"
+        )
         raise invalid(param, f"must be {allowed}, not {value:.7g}")
 
 
-def check_count(param: str, entries: Sized, most: int) -> None:
-    if len(entries) > most:
-        raise invalid(param, f"has {len(entries)} entries, and the limit is {most}")
+def check_count(param: str, entries: Sized, maximum: int) -> None:
+    if len(entries) > maximum:
+        raise invalid(param, f"has {len(entries)} entries, and the limit is {maximum}")
 
 
-def check_strings(param: str, strings: list[str], most: int) -> None:
-    check_count(param, strings, most)
+def check_strings(param: str, strings: list[str], maximum: int) -> None:
+    check_count(param, strings, maximum)
     for text in strings:
         if not 1 <= len(text) <= MAX_STRING_LENGTH:
             lengths = f"1 to {MAX_STRING_LENGTH}"
@@ -85,7 +87,7 @@ def refuse_beside(other: str, **fields: object) -> None:
             raise invalid(param, f"cannot be used with {other}")
 
 
-def check_bulk(message: Message) -> None:
+def check_entry_counts(message: Message) -> None:
     """Refuse a message with so many entries that validating it would stall the event loop."""
     unvisited, num_values, num_parts = [message], 0, 0
     while unvisited:
@@ -96,9 +98,9 @@ def check_bulk(message: Message) -> None:
                 is_map = isinstance(value, Mapping)
                 num_values += len(value)
                 num_parts += len(value) * (field.type in _PART_TYPES and not is_map)
-                for count, most in ((num_parts, MAX_PARTS), (num_values, MAX_VALUES)):
-                    if count > most:
-                        problem = f"has {len(value)} entries, and the limit is {most} in all"
+                for count, maximum in ((num_parts, MAX_PARTS), (num_values, MAX_VALUES)):
+                    if count > maximum:
+                        problem = f"has {len(value)} entries, and the limit is {maximum} in all"
                         raise invalid(field.name, problem)
                 if field.message_type is not None and not is_map:
                     unvisited += value

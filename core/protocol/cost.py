@@ -9,17 +9,17 @@ from google.protobuf.message import Message
 from splitserve.v1.inference_pb2 import Request
 
 from ..config.limits import (
-    LEAST_BACKLOG_BYTES,
     MAX_LIST_BYTES,
     MAX_REPLY_BYTES,
-    ORDINARY_REPLY_BYTES,
+    MIN_BACKLOG_BYTES,
+    SMALL_REPLY_BYTES,
     Limits,
 )
 from ..utils.errors import invalid
 from . import requests as read
 
 _FLOAT_BYTES = _TOKEN_BYTES = 4
-_LOG_PROB_BYTES = 16  # with its token and its rank, as a server holds it. JSON is made as it leaves
+_LOG_PROB_BYTES = 16  # with its token and rank, in memory. Its JSON is made lazily
 _PART_BYTES = 64  # about what an entry of a map, or a string or message in a list, takes in memory
 _STREAM_STEPS = 2  # that an unread stream holds besides its backlog
 _WRITING_BYTES = 2 << 20  # for the copies of the result that it is writing
@@ -46,13 +46,15 @@ class ReplyCost(NamedTuple):
     """For each request, what an output token adds to a buffered reply, or else 0."""
     growth_bytes: int
     """The most that all output tokens together can add."""
-    is_ordinary: bool
+    is_small: bool
     """Whether it is small, or streams one sequence with nothing larger than its log-probs."""
-    is_kept: bool
+    is_buffered: bool
     """Whether its results accumulate until the request ends."""
 
 
-def estimate_cost(requests: Sequence[Request], limits: Limits, is_kept: bool = False) -> ReplyCost:
+def estimate_cost(
+    requests: Sequence[Request], limits: Limits, is_buffered: bool = False
+) -> ReplyCost:
     """Raises if it is over the limit. `is_buffered` is for a caller that accumulates a stream."""
     total, prompt_bytes, step_bytes, token_bytes = Counter[str](), [], [], []
     for request in requests:
@@ -63,7 +65,7 @@ def estimate_cost(requests: Sequence[Request], limits: Limits, is_kept: bool = F
         rest_bytes = sum(sizes.values()) - prompt_bytes[-1] - step_bytes[-1]
         token_bytes.append(rest_bytes and rest_bytes // _num_outputs(request, limits))
     if not (size_bytes := total.total()):
-        return ReplyCost(0, prompt_bytes, token_bytes, 0, is_ordinary=True, is_kept=False)
+        return ReplyCost(0, prompt_bytes, token_bytes, 0, is_small=True, is_buffered=False)
     if size_bytes > MAX_REPLY_BYTES:
         name = total.most_common()[0][0]
         has_limit = all(request.HasField("max_tokens") for request in requests)
@@ -73,16 +75,16 @@ def estimate_cost(requests: Sequence[Request], limits: Limits, is_kept: bool = F
             f"{MAX_REPLY_BYTES >> 20}. Ask for fewer tokens or sequences"
             + ("" if has_limit else ": with no max_tokens, it counts as filling the context"),
         )
-    is_kept = is_kept or any(map(_is_kept, requests))
+    is_buffered = is_buffered or any(map(_is_buffered, requests))
     reserved_bytes = sum(prompt_bytes)
     for request, size in zip(requests, step_bytes, strict=True):
-        reserved_bytes += size if is_kept else _unread_bytes(size, request, limits)
-    is_one_stream = not is_kept and len(requests) == 1 and read.num_running(requests[0]) == 1
-    is_ordinary = (reserved_bytes if is_one_stream else size_bytes) <= ORDINARY_REPLY_BYTES
-    if not is_kept:
+        reserved_bytes += size if is_buffered else _unread_bytes(size, request, limits)
+    is_one_stream = not is_buffered and len(requests) == 1 and read.num_running(requests[0]) == 1
+    is_small = (reserved_bytes if is_one_stream else size_bytes) <= SMALL_REPLY_BYTES
+    if not is_buffered:
         token_bytes = [0] * len(requests)
-    growth_bytes = size_bytes - reserved_bytes if is_kept else 0
-    return ReplyCost(reserved_bytes, prompt_bytes, token_bytes, growth_bytes, is_ordinary, is_kept)
+    growth_bytes = size_bytes - reserved_bytes if is_buffered else 0
+    return ReplyCost(reserved_bytes, prompt_bytes, token_bytes, growth_bytes, is_small, is_buffered)
 
 
 def merge_shared_fields(requests: Sequence[Request], shared: Request, param: str) -> None:
@@ -127,14 +129,14 @@ def has_large_results(request: Request) -> bool:
 def _unread_bytes(size_bytes: int, request: Request, limits: Limits) -> int:
     """Roughly the least that an unread stream holds, if it has `size_bytes` of tensors in all."""
     step_bytes = size_bytes // max(1, read.max_tokens_of(request, limits))
-    return min(size_bytes, LEAST_BACKLOG_BYTES + _WRITING_BYTES + _STREAM_STEPS * step_bytes)
+    return min(size_bytes, MIN_BACKLOG_BYTES + _WRITING_BYTES + _STREAM_STEPS * step_bytes)
 
 
 def _num_outputs(request: Request, limits: Limits) -> int:
     return read.max_tokens_of(request, limits) * read.num_running(request)
 
 
-def _is_kept(request: Request) -> bool:
+def _is_buffered(request: Request) -> bool:
     return (
         not request.streaming
         or request.return_all_generated_tokens

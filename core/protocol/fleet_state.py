@@ -13,7 +13,7 @@ STOPS, SETTINGS, LOGGING = "stops/", "settings/", "logging/"
 PAUSE = "pause"
 """A name under `STOPS`. The others there are the tags of released memory."""
 
-_MOST_UNLOADED = 256
+_MAX_UNLOADED = 256
 _NEVER = (0, b"")
 
 
@@ -44,38 +44,38 @@ def values_under(prefix: str, state: FleetState) -> dict[str, Any]:
 
 
 def updates_in(state: FleetState, known: FleetState) -> FleetState:
-    news = FleetState()
+    updates = FleetState()
     if is_later(state.weights, known.weights):
-        news.weights.CopyFrom(state.weights)
+        updates.weights.CopyFrom(state.weights)
     orders = {each.entry.name: _order(each) for each in known.adapters}
     unloaded = [_order(each) for each in known.adapters if not each.entry.digest]
-    dropped_before = min(unloaded) if len(unloaded) == _MOST_UNLOADED else _NEVER
+    dropped_before = min(unloaded) if len(unloaded) == _MAX_UNLOADED else _NEVER
     for each in state.adapters:
         default = _NEVER if each.entry.digest else dropped_before
         if _order(each) > orders.get(each.entry.name, default):
-            news.adapters.append(each)
+            updates.adapters.append(each)
     for name, change in state.changes.items():
         if name not in known.changes or change.stamp > known.changes[name].stamp:
-            news.changes[name].CopyFrom(change)
-    return news
+            updates.changes[name].CopyFrom(change)
+    return updates
 
 
 def merge(state: FleetState, other: FleetState) -> FleetState:
     """Copy into `state` whatever is newer in `other`, and return what was copied."""
-    news = updates_in(other, state)
-    if news.HasField("weights"):
-        state.weights.CopyFrom(news.weights)
-    for name, change in news.changes.items():
+    updates = updates_in(other, state)
+    if updates.HasField("weights"):
+        state.weights.CopyFrom(updates.weights)
+    for name, change in updates.changes.items():
         state.changes[name].CopyFrom(change)
-    if news.adapters:
-        by_name = {each.entry.name: each for each in (*state.adapters, *news.adapters)}
+    if updates.adapters:
+        by_name = {each.entry.name: each for each in (*state.adapters, *updates.adapters)}
         unloaded = sorted((each for each in by_name.values() if not each.entry.digest), key=_order)
-        for each in unloaded[:-_MOST_UNLOADED]:
+        for each in unloaded[:-_MAX_UNLOADED]:
             del by_name[each.entry.name]
         merged = FleetState(adapters=[by_name[name] for name in sorted(by_name)])
         del state.adapters[:]
         state.MergeFrom(merged)
-    return news
+    return updates
 
 
 def _order(adapter: LoadedAdapter) -> tuple[int, bytes]:

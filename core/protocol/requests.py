@@ -29,7 +29,7 @@ from .media_spans import spans_of
 PARAMS = "context_phase_params"
 HIDDEN_STATES = "hidden_states"
 
-_LONGEST_MS = 2**32 - 1
+_MAX_MS = 2**32 - 1
 _ROUTER_NUMBERS = range(20, 40)  # inference.proto sets these aside in `Request` and `OutputConfig`
 _ROUTER_FIELDS, _ROUTER_OUTPUT_FIELDS = (
     tuple(field.name for field in kind.DESCRIPTOR.fields if field.number in _ROUTER_NUMBERS)
@@ -145,7 +145,7 @@ def fill_defaults(request: Request, limits: Limits) -> None:
 
 def limit_time(request: Request, time_s: float) -> None:
     """Lower its `allotted_time_ms` to `time_s`."""
-    time_ms = min(max(1, int(1000 * time_s)), _LONGEST_MS)
+    time_ms = min(max(1, int(1000 * time_s)), _MAX_MS)
     if not request.HasField("allotted_time_ms") or time_ms < request.allotted_time_ms:
         request.allotted_time_ms = time_ms
 

@@ -41,7 +41,7 @@ _FINISH_NAMES = {
     pb.TIMED_OUT: "timeout",
     pb.CANCELLED: "cancelled",
 }
-_MOST_PARSED = 16  # results of one sequence
+_MAX_PARSED = 16  # results of one sequence
 
 
 def end_sequences(lengths: Mapping[int, int], reason: pb.FinishReason) -> list[Result]:
@@ -213,7 +213,7 @@ class ResultCollector:
         self.summary = Result()
         """The `SUMMARY_FIELDS`, which are moved here from the last result."""
         self.size_bytes = 0
-        self._most_parsed = 1 if has_large_results else _MOST_PARSED
+        self._max_parsed = 1 if has_large_results else _MAX_PARSED
         self._parsed = defaultdict[int, list[Result]](list)
         self._serialized = defaultdict[int, deque[bytes]](deque)
 
@@ -225,7 +225,7 @@ class ResultCollector:
         (parsed := self._parsed[result.sequence_index]).append(result)
         if result.is_final:
             self.summary.MergeFrom(take_fields(result, SUMMARY_FIELDS))
-        if len(parsed) >= self._most_parsed or result.is_sequence_final:
+        if len(parsed) >= self._max_parsed or result.is_sequence_final:
             self._serialize(result.sequence_index)
 
     def whole(self, index: int) -> Result:

@@ -11,7 +11,7 @@ from typing import Literal
 
 from grpc import StatusCode
 
-from ..tenancy.tenants import EVERYONE, LEAST_WEIGHT, MOST_WEIGHT, Tenant
+from ..tenancy.tenants import EVERYONE, MAX_WEIGHT, MIN_WEIGHT, Tenant
 from ..utils.errors import RequestError, SetupError
 
 Kind = Literal["API", "admin", "cluster"]
@@ -136,8 +136,8 @@ def _parse_line(kind: Kind, line: str) -> tuple[str, str, float | None]:
 
 
 def _parse_weight(text: str) -> float:
-    if not re.fullmatch(r"\d*\.?\d+", text) or not LEAST_WEIGHT <= float(text) <= MOST_WEIGHT:
-        raise ValueError(f"weight must be a number from {LEAST_WEIGHT} to {MOST_WEIGHT}")
+    if not re.fullmatch(r"\d*\.?\d+", text) or not MIN_WEIGHT <= float(text) <= MAX_WEIGHT:
+        raise ValueError(f"weight must be a number from {MIN_WEIGHT} to {MAX_WEIGHT}")
     return float(text)
 
 

@@ -55,8 +55,8 @@ class OriginCheck:
         origin = _text(headers, b"origin")
         if is_from_another_site(headers) and {"*", origin}.isdisjoint(self._origins or ()):
             page = f"A page at {origin!r:.100}" if origin else "Another site's page"
-            mend = " Add its origin to the router's cors_origins." * (self._origins is not None)
-            raise _forbidden(f"{page} may not call this server.{mend}")
+            hint = " Add its origin to the router's cors_origins." * (self._origins is not None)
+            raise _forbidden(f"{page} may not call this server.{hint}")
 
 
 def host_of(headers: Headers) -> str:

@@ -70,7 +70,7 @@ class Backend(Protocol):
 
 
 async def run_list(
-    backend: Backend, first_id: int, requests: Sequence[Request], is_kept: bool = False
+    backend: Backend, first_id: int, requests: Sequence[Request], is_buffered: bool = False
 ) -> AsyncGenerator[tuple[int, Result]]:
     """Yield each result with its request's index. No request starts unless all are valid.
 
@@ -90,7 +90,7 @@ async def run_list(
                     await asyncio.sleep(0)  # a long list must not hold up the streams
         streams = [
             await stack.enter_async_context(contextlib.aclosing(stream))
-            for stream in start(backend, contexts, requests, is_kept)
+            for stream in start(backend, contexts, requests, is_buffered)
         ]
         if len(streams) == 1:
             async for result in streams[0]:
@@ -104,14 +104,14 @@ def start(
     backend: Backend,
     contexts: Sequence[RequestContext],
     requests: Sequence[Request],
-    is_kept: bool = False,
+    is_buffered: bool = False,
 ) -> list[AsyncGenerator[Result]]:
     """Admit prepared requests together against the reply budget, and return their streams.
 
     Large prompt outputs come in parts before the first result: see `is_prompt_part`.
     """
     cost, reply = (
-        estimate_cost(requests, backend.limits(), is_kept),
+        estimate_cost(requests, backend.limits(), is_buffered),
         current_reply.get() or OpenReply(),
     )
     reply.admit(cost, is_streamed=requests[0].streaming)
@@ -131,7 +131,7 @@ async def _with_prompt_parts(
     results: AsyncGenerator[Result], request: Request, backlog: OutputBacklog, reserved_bytes: int
 ) -> AsyncGenerator[Result]:
     async with contextlib.aclosing(results), contextlib.AsyncExitStack() as stack:
-        stack.callback(backlog.drop_prompt_parts)  # at once, though the ticket may linger
+        stack.callback(backlog.drop_prompt_parts)  # its context may live on
         first = await anext(results)
         if is_unstarted(first):
             backlog.drop_prompt_parts()
@@ -143,7 +143,7 @@ async def _with_prompt_parts(
             await asyncio.sleep(0)
         yield first
         del first
-        if not backlog.reply.is_kept:
+        if not backlog.reply.is_buffered:
             backlog.reply.reserve(-reserved_bytes)
             # Over HTTP, a sequence's last event may have the prompt's log-probs.
             if not request.output_config.HasField("prompt_top_log_probs"):

@@ -9,24 +9,24 @@ from collections import OrderedDict
 from dataclasses import dataclass
 
 from ..tenancy.shares import Shares
-from ..tenancy.tenants import LEAST_WEIGHT, Tenant
+from ..tenancy.tenants import MIN_WEIGHT, Tenant
 from ..utils.errors import overloaded
 
 HEADERS_S = 20  # for a new connection's TLS handshake and first headers
 KEEP_ALIVE_S = 75  # longer than clients keep theirs, so none reuses a closing one
 MAX_UNFINISHED_BYTES = 32 << 20  # of all headers that have yet to end
 
-NOBODY = Tenant("", LEAST_WEIGHT)
+ANONYMOUS = Tenant("", MIN_WEIGHT)
 """The tenant of connections that have not passed the key check. They are closed first."""
 
-# Of the capacity. Between the two is room for other tenants' shares, when one has taken it all.
+# Of the capacity. The gap is for other tenants' shares, when one has filled the first.
 _SHARED_FRACTION, _BUSY_FRACTION = 3 / 4, 7 / 8
 
 
-def check_share(busy: Shares, tenant: Tenant, most: int) -> None:
+def check_share(busy: Shares, tenant: Tenant, maximum: int) -> None:
     """Refuse another busy connection to a tenant that is at its share."""
-    if not busy.has_room(tenant, most):
-        limit = f"the limit of {most}, which follows the server's `ulimit -Hn`"
+    if not busy.has_room(tenant, maximum):
+        limit = f"the limit of {maximum}, which follows the server's `ulimit -Hn`"
         raise overloaded(f"The connections with a request under way are at {limit}.")
 
 
@@ -35,7 +35,7 @@ class Connection:
     socket: socket.socket
     transport: asyncio.Transport | None = None  # once any TLS handshake is done
     tenant: Tenant | None = None  # while it is busy
-    last_tenant: Tenant = NOBODY
+    last_tenant: Tenant = ANONYMOUS
     num_requests: int = 0
     deadline: asyncio.TimerHandle | None = None
 

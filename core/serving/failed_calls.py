@@ -15,7 +15,7 @@ _Call = Callable[[Any, ServicerContext], Awaitable[Any]]
 RESPONSE_KEY = "splitserve-response-bin"
 READS_OUTCOME = ("splitserve-reads-outcome", "1")
 """A router sends this header to get a worker's response even if it reports a failure."""
-_MOST_BYTES = 3000  # for the message and for the response. Clients take 8 KiB of trailers.
+_MAX_BYTES = 3000  # for the message and for the response. Clients take 8 KiB of trailers.
 
 
 def abort_on_worker_errors(*servicers: object) -> list[object]:
@@ -36,12 +36,12 @@ async def _check(call: _Call, request: Any, context: ServicerContext) -> Any:
         errors = " ".join(f"{each.address}: {each.error.message}" for each in failed)
         message = f"{len(failed)} of {len(response.workers)} workers failed. {errors}"
         data = response.SerializeToString()
-        trailers = ((RESPONSE_KEY, data),) if len(data) <= _MOST_BYTES else ()
+        trailers = ((RESPONSE_KEY, data),) if len(data) <= _MAX_BYTES else ()
         await context.abort(StatusCode.ABORTED, _cut(message), trailers)
     return response
 
 
 def _cut(message: str) -> str:
     """Truncate a status message. On the wire, each non-ASCII byte takes three."""
-    size_bytes = _MOST_BYTES if message.isascii() else _MOST_BYTES // 3
+    size_bytes = _MAX_BYTES if message.isascii() else _MAX_BYTES // 3
     return message.encode()[:size_bytes].decode(errors="ignore")

@@ -15,15 +15,15 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResp
 
 from ..tenancy.tenants import EVERYONE, current_tenant, visible_tenant
 from ..utils.network import HTTP_FRACTION, count_descriptors
-from .connections import KEEP_ALIVE_S, NOBODY, Connection, Connections
+from .connections import ANONYMOUS, KEEP_ALIVE_S, Connection, Connections
 
-_LAST_WORDS_S = 2  # for replies that are on their way out
+_SHUTDOWN_S = 2  # for replies that are on their way out
 _ACCEPTED_AT_ONCE = 8  # few, so that a new connection is read before later ones push it out
 _OUT_OF_DESCRIPTORS_S = 0.01  # or it would spin, if it has no connection to close
-_MOST_HEADER_BYTES = 64 << 10
+_MAX_HEADER_BYTES = 64 << 10
 _FIELD_BYTES = 128  # that a parsed header takes, besides its text
 _FRAMING_BYTES = 1024  # between a body's chunks. Anything longer is trailers
-_MOST_PIPELINED = 64
+_MAX_PIPELINED = 64
 
 IS_EXEMPT = "is_exempt"
 """An app sets this in a request's scope, to have it served even at the limit of connections."""
@@ -45,7 +45,7 @@ class HttpServer(uvicorn.Server):
             log_config=None,
             access_log=False,
             timeout_keep_alive=KEEP_ALIVE_S,
-            timeout_graceful_shutdown=_LAST_WORDS_S,
+            timeout_graceful_shutdown=_SHUTDOWN_S,
             ssl_certfile=cert_file,
             ssl_keyfile=key_file,
             ssl_ca_certs=client_ca_file,
@@ -131,8 +131,8 @@ class _Protocol(HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         self._header_bytes += len(data)
         super().data_received(data)
-        if self._header_bytes > _MOST_HEADER_BYTES and not self.transport.is_closing():
-            self.send_400_response(f"The headers are over {_MOST_HEADER_BYTES >> 10} KiB.")
+        if self._header_bytes > _MAX_HEADER_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The headers are over {_MAX_HEADER_BYTES >> 10} KiB.")
         size_bytes = 0
         if self._is_in_headers or self._header_bytes > _FRAMING_BYTES:
             self._first_bytes = self._first_bytes if self._header_bytes else len(data)
@@ -146,7 +146,7 @@ class _Protocol(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._header_bytes, self._first_bytes, self._is_in_headers = 0, 0, False
-        if len(self.pipeline) >= _MOST_PIPELINED:
+        if len(self.pipeline) >= _MAX_PIPELINED:
             raise ValueError("too many requests ahead")  # which uvicorn answers with a 400
         super().on_headers_complete()
         cycles = (*self._unanswered, self.cycle)
@@ -167,7 +167,7 @@ async def _count_request(
     connection, is_settled = scope["state"]["connection"], False
     current_tenant.set(EVERYONE)  # a pipelined request starts in the context of the one before
     visible_tenant.set(None)
-    connections.set_busy(connection, NOBODY)
+    connections.set_busy(connection, ANONYMOUS)
     connection.num_requests = number = connection.num_requests + 1
 
     async def receive_body() -> Message:

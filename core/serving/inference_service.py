@@ -23,7 +23,7 @@ from .reply_budget import current_reply
 INFERENCE = pb.DESCRIPTOR.services_by_name["Inference"]
 
 # A request ends a tenth of its time before the call's deadline, so that its last result arrives.
-_LEAST_MARGIN_S, _MOST_MARGIN_S = 0.03, 0.5
+_MIN_MARGIN_S, _MAX_MARGIN_S = 0.03, 0.5
 
 
 class InferenceService:
@@ -33,7 +33,7 @@ class InferenceService:
     async def Generate(self, request: pb.Request, context: ServicerContext) -> None:
         backend, request_id, writer = self._backend, new_request_id(), None
         current_request_id.set(request_id)
-        _meet_deadline(request, context.time_remaining())
+        _apply_deadline(request, context.time_remaining())
         set_trace_context(context.invocation_metadata() or ())
         try:
             with backend.request_contexts.register(request_id, request) as request_context:
@@ -103,7 +103,7 @@ class _Writer:
         self._request_id = request_id
         self._client_id = request.client_id if request.HasField("client_id") else None
         self._context = context
-        self._is_bulky = has_large_results(request)
+        self._has_large_results = has_large_results(request)
         repeats = request.return_all_generated_tokens and request.streaming
         self._accumulate = Accumulator() if repeats else None
         has_input = request.output_config.include_input_in_output
@@ -115,7 +115,7 @@ class _Writer:
                 async for result in results:
                     await self._write(result)
                 return
-            collector = ResultCollector(self._is_bulky)
+            collector = ResultCollector(self._has_large_results)
             async for result in results:
                 collector.add(result)
         indices = collector.indices
@@ -142,8 +142,8 @@ class _Writer:
             result.output_token_ids[:0] = self._input
 
 
-def _meet_deadline(request: pb.Request, time_left_s: float | None) -> None:
+def _apply_deadline(request: pb.Request, time_left_s: float | None) -> None:
     if time_left_s is None:
         return
-    margin_s = min(max(time_left_s / 10, _LEAST_MARGIN_S), _MOST_MARGIN_S)
+    margin_s = min(max(time_left_s / 10, _MIN_MARGIN_S), _MAX_MARGIN_S)
     limit_time(request, time_left_s - margin_s)

@@ -12,7 +12,7 @@ from ..utils.errors import overloaded
 from ..utils.heap import MemoryReclaimer
 from .reply_budget import OpenReply, ReplyBudget, current_reply
 
-_SMALL_BYTES = 4096  # such a call always gets in, since it may be an abort that makes room
+_SMALL_BYTES = 4096  # always admitted, since it may be an abort that makes room
 _LARGE_BYTES = 1 << 20
 
 
@@ -23,7 +23,7 @@ class InflightLimiter:
         self._max_bytes = max_bytes
         self._bodies = Shares()  # in bytes
         self._preparing = Shares()  # in prompts
-        self._sweeper = MemoryReclaimer()
+        self._reclaimer = MemoryReclaimer()
 
     async def wait_until_empty(self) -> None:
         await until(lambda: not self.num_inflight)
@@ -34,9 +34,9 @@ class InflightLimiter:
         if num_prompts == 1:
             yield
             return
-        tenant, most = current_tenant.get(), max(max_queued, MAX_PROMPTS)
-        if not self._preparing.has_room(tenant, most):
-            raise overloaded(f"Lists with {most} prompts in all are on their way to the queue.")
+        tenant, maximum = current_tenant.get(), max(max_queued, MAX_PROMPTS)
+        if not self._preparing.has_room(tenant, maximum):
+            raise overloaded(f"Lists with {maximum} prompts in all are on their way to the queue.")
         self._preparing.add(tenant, num_prompts)
         try:
             yield
@@ -54,8 +54,8 @@ class InflightLimiter:
 
         def count_bytes(size_bytes: int) -> None:
             nonlocal own_bytes
-            is_let_in = own_bytes + size_bytes <= _SMALL_BYTES or own_bytes == bodies.total
-            if not is_let_in and not bodies.has_room(tenant, self._max_bytes, size_bytes):
+            is_admitted = own_bytes + size_bytes <= _SMALL_BYTES or own_bytes == bodies.total
+            if not is_admitted and not bodies.has_room(tenant, self._max_bytes, size_bytes):
                 limit = f"max_open_request_bytes ({self._max_bytes})"
                 raise overloaded(f"The open requests' bodies are at {limit}.")
             own_bytes += size_bytes
@@ -70,4 +70,4 @@ class InflightLimiter:
             bodies.remove(tenant, own_bytes)
             reply.close()
             if (size_bytes := own_bytes + reply.peak_bytes) >= _LARGE_BYTES:
-                self._sweeper.add(size_bytes)
+                self._reclaimer.add(size_bytes)

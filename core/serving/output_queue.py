@@ -62,13 +62,13 @@ class OutputQueue:
         reply, parts = self._reply, self._backlog.prompt_parts
         if token_bytes := self._backlog.token_bytes:
             reply.grow(token_bytes * len(response.result.output_token_ids))
-        if self._is_awaited and reply.is_ordinary and not reply.is_kept and parts is None:
+        if self._is_awaited and reply.is_small and not reply.is_buffered and parts is None:
             self._mailbox.put(response)
             return
         # Parsed, it is several times as large, and keeps the whole message that it came in.
         data, has_failed = response.SerializeToString(), response.HasField("error")
         if parts is not None and not has_failed and is_prompt_part(response.result):
-            if not self._has_parts:  # those of an earlier leg
+            if not self._has_parts:  # those of an earlier attempt
                 self._has_parts = True
                 self._backlog.drop_prompt_parts()
             reply.hold(len(data))

@@ -3,20 +3,20 @@
 import math
 from contextvars import ContextVar
 
-from ..config.limits import LEAST_BACKLOG_BYTES, MAX_BACKLOG_BYTES, ORDINARY_REPLY_BYTES
+from ..config.limits import MAX_BACKLOG_BYTES, MIN_BACKLOG_BYTES, SMALL_REPLY_BYTES
 from ..protocol.cost import ReplyCost
 from ..tenancy.shares import Shares
 from ..tenancy.tenants import Tenant, current_tenant
 from ..utils.errors import overloaded
 
-_MOST_BACKLOGS = 8  # for a list
+_MAX_BACKLOGS = 8  # for a list
 
 
 class ReplyBudget:
     def __init__(self, max_bytes: float = math.inf) -> None:
         self.max_bytes = max_bytes
         self.shares = Shares()  # in bytes
-        self.large: set[OpenReply] = set()  # those that are not ordinary, and now take much
+        self.large: set[OpenReply] = set()  # those that are not small, and hold much
         self.growing: dict[Tenant, dict[OpenReply, None]] = {}
         """Replies that may grow far past their reservation, oldest first for each tenant."""
 
@@ -25,8 +25,8 @@ class OpenReply:
     """The memory that one call holds for its client. A small reply counts, but is never refused."""
 
     def __init__(self, budget: ReplyBudget | None = None) -> None:
-        self.is_ordinary = True
-        self.is_kept = False
+        self.is_small = True
+        self.is_buffered = False
         self.backlog_bytes = 0
         """The size of the results that its reader has not asked for yet."""
         self.peak_bytes = 0
@@ -34,7 +34,7 @@ class OpenReply:
         self._tenant = current_tenant.get()
         self._max_backlog_bytes: float = MAX_BACKLOG_BYTES
         self._reserved_bytes = self._held_bytes = self._charged_bytes = 0
-        self._grown_bytes = self._most_grown_bytes = 0
+        self._grown_bytes = self._max_grown_bytes = 0
         self._num_users = 1
 
     @property
@@ -43,9 +43,9 @@ class OpenReply:
 
         Backlogs are cut once half of the budget is used, to leave room for replies being read.
         """
-        if self.backlog_bytes <= LEAST_BACKLOG_BYTES or self._max_backlog_bytes == math.inf:
+        if self.backlog_bytes <= MIN_BACKLOG_BYTES or self._max_backlog_bytes == math.inf:
             return False
-        is_short = not self.is_ordinary and not self._has_room(0, self._budget.max_bytes / 2)
+        is_short = not self.is_small and not self._has_room(0, self._budget.max_bytes / 2)
         return is_short or self.backlog_bytes > self._max_backlog_bytes
 
     @property
@@ -54,23 +54,23 @@ class OpenReply:
 
         A tenant's oldest reply never waits, so all finish in turn and none is refused late.
         """
-        if self._grown_bytes <= ORDINARY_REPLY_BYTES or self._has_room(0, self._budget.max_bytes):
+        if self._grown_bytes <= SMALL_REPLY_BYTES or self._has_room(0, self._budget.max_bytes):
             return False
         return next(iter(self._budget.growing.get(self._tenant, ())), self) is not self
 
     def admit(self, cost: ReplyCost, is_streamed: bool) -> None:
         """Reserve its cost, or raise. A reply that is not streamed has no backlog limit."""
-        if not cost.is_ordinary:
+        if not cost.is_small:
             if not self._has_room(cost.reserved_bytes, self._budget.max_bytes):
                 limit = f"max_open_reply_bytes ({self._budget.max_bytes})"
                 raise overloaded(f"The replies under way would pass {limit}.")
-            self.is_ordinary = False
-        self._most_grown_bytes += cost.growth_bytes
-        # With no users, its client has just hung up.
-        if self._num_users and self._most_grown_bytes > ORDINARY_REPLY_BYTES:
+            self.is_small = False
+        self._max_grown_bytes += cost.growth_bytes
+        # With no users left, its client has just disconnected.
+        if self._num_users and self._max_grown_bytes > SMALL_REPLY_BYTES:
             self._budget.growing.setdefault(self._tenant, {})[self] = None
-        self.is_kept = cost.is_kept
-        num_backlogs = min(len(cost.prompt_bytes), _MOST_BACKLOGS) if is_streamed else math.inf
+        self.is_buffered = cost.is_buffered
+        num_backlogs = min(len(cost.prompt_bytes), _MAX_BACKLOGS) if is_streamed else math.inf
         self._max_backlog_bytes = MAX_BACKLOG_BYTES * num_backlogs
         self.reserve(cost.reserved_bytes)
 
@@ -86,7 +86,7 @@ class OpenReply:
 
     def grow(self, size_bytes: int) -> None:
         """Count bytes that it buffers until its end, on top of its reservation."""
-        self._grown_bytes = min(self._grown_bytes + size_bytes, self._most_grown_bytes)
+        self._grown_bytes = min(self._grown_bytes + size_bytes, self._max_grown_bytes)
         self._charge()
 
     def retain(self) -> None:
@@ -108,7 +108,7 @@ class OpenReply:
     def _charge(self) -> None:
         size_bytes = max(self._reserved_bytes, self._held_bytes) + self._grown_bytes
         size_bytes = size_bytes if self._num_users else 0
-        if size_bytes > ORDINARY_REPLY_BYTES and not self.is_ordinary:
+        if size_bytes > SMALL_REPLY_BYTES and not self.is_small:
             self._budget.large.add(self)
         else:
             self._budget.large.discard(self)

@@ -23,7 +23,7 @@ class VersionPin:
 
     weights_digest: bytes = b""
     since: float = 0.0  # by the monotonic clock
-    has_output: bool = False  # until then, it can start again on others
+    has_output: bool = False  # until then, it can restart on other weights
     is_shared: bool = False
 
 
@@ -34,7 +34,7 @@ class RequestContext:
         self, request_id: int, is_first: bool = True, origin: Origin | None = None
     ) -> None:
         self.request_id = request_id
-        self.is_first = is_first  # of its list, which is let in or refused as a whole
+        self.is_first = is_first  # of its list, which is admitted or refused as a whole
         self.backlog = OutputBacklog()
         self.pin = VersionPin()
         self.origin = origin or Origin(request_id=request_id)

@@ -16,7 +16,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from ..config.limits import MAX_PARTS
-from ..protocol.checks import check_bulk
+from ..protocol.checks import check_entry_counts
 from ..protocol.requests import new_request_id
 from ..tenancy.tenants import Tenant, current_tenant
 from ..utils.errors import RETRY_AFTER_S, RequestError, SetupError, internal, invalid
@@ -44,7 +44,7 @@ _HANDLERS: dict[tuple[bool, bool], Callable[..., grpc.RpcMethodHandler]] = {
     (True, True): grpc.stream_stream_rpc_method_handler,
 }
 _NO_LIMIT = 2**31 - 1
-_MOST_RUNNING = 1024  # of one connection's calls, when the rest fill the queue
+_MAX_RUNNING = 1024  # of one connection's calls, when the rest fill the queue
 _OPTIONS = [
     *SIZE_OPTIONS,
     ("grpc.so_reuseport", 0),  # or a second server would silently share the port
@@ -60,7 +60,7 @@ _OPTIONS = [
 ]
 
 
-def _is_no_hang_up(record: logging.LogRecord) -> bool:
+def _is_not_a_disconnect(record: logging.LogRecord) -> bool:
     """Filters the error that gRPC logs if a caller disconnects just as its status is sent."""
     return not record.getMessage().startswith("ExecuteBatchError raised in core")
 
@@ -84,17 +84,19 @@ class RpcServer:
         may open somewhat more calls than `max_queued`, so that it learns when the queue is full.
         Further calls wait in the client, where they cost nothing and delay nobody.
         """
-        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_no_hang_up)
+        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_not_a_disconnect)
         guards = {f"splitserve.v1.{name}": guard for name, guard in services.items()}
         pings = ("keepalive_time_ms", "keepalive_timeout_ms", "http2.ping_timeout_ms")
         options = [*_OPTIONS, *((f"grpc.{name}", int(500 * silence_s)) for name in pings)]
         options.append(("grpc.http2.max_pings_without_data", 0))
-        options.append(("grpc.max_concurrent_streams", min(max_queued + _MOST_RUNNING, _NO_LIMIT)))
+        options.append(("grpc.max_concurrent_streams", min(max_queued + _MAX_RUNNING, _NO_LIMIT)))
         self.connections = RpcConnections(count_descriptors(GRPC_FRACTION))
         options.append(("grpc.max_allowed_incoming_connections", self.connections.capacity))
         self._keeping_room: asyncio.Task[None] | None = None
         self._refuse = functools.partial(_refuse, on_refusal)
-        self.grpc = grpc.aio.server(interceptors=[_Gate(guards, self._refuse)], options=options)
+        self.grpc = grpc.aio.server(
+            interceptors=[_AuthInterceptor(guards, self._refuse)], options=options
+        )
         self._services = [name for name in guards if "/" not in name]
         self._health = health.aio.HealthServicer()  # pyright: ignore[reportAttributeAccessIssue]
         self._is_serving: bool | None = None
@@ -143,7 +145,7 @@ class RpcServer:
         await self.grpc.stop(grace_s)
 
 
-class _Gate(grpc.aio.ServerInterceptor):
+class _AuthInterceptor(grpc.aio.ServerInterceptor):
     """Refuses a call by its headers, before any message is read."""
 
     def __init__(self, guards: Mapping[str, Guard], refuse: Callable[..., Awaitable[None]]) -> None:
@@ -203,7 +205,7 @@ def _parse(kind: type[Message], data: bytes) -> Message:
     except DecodeError as error:
         raise invalid("request", f"is malformed: {error}") from None
     if len(data) > MAX_PARTS:
-        check_bulk(message)
+        check_entry_counts(message)
     return message
 
 

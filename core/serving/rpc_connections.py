@@ -49,7 +49,7 @@ class RpcConnections:
         """Wraps a call. Refuses it on an idle connection if its tenant is at its share."""
         tenant, num_calls = self._busy.get(peer, (tenant, 0))
         if not num_calls:
-            self._set_idle(peer, tenant)  # as it stays, if this is refused
+            self._set_idle(peer, tenant)  # it stays idle if the call is refused
             if not is_exempt:
                 check_share(self._held, tenant, int(self.capacity * _BUSY_FRACTION))
             self._held.add(tenant)
@@ -111,9 +111,9 @@ class RpcConnections:
         for tenant in (*idle.values(), *(tenant for tenant, _ in self._busy.values())):
             shares.add(tenant)
         room = num_kept - _NUM_SPARED
-        most = {tenant: shares.share_of(tenant, room) for tenant in shares}
+        maximum = {tenant: shares.share_of(tenant, room) for tenant in shares}
         for address, tenant in idle.items():
-            if len(found) > num_kept and shares[tenant] > most[tenant]:
+            if len(found) > num_kept and shares[tenant] > maximum[tenant]:
                 shares.remove(tenant)
                 self._close(address, port)
 
@@ -133,7 +133,7 @@ def _list_descriptors() -> list[int]:
 @contextlib.contextmanager
 def _socket_of(descriptor: int) -> Iterator[socket.socket]:
     """A duplicate descriptor, which stays valid even if gRPC closes its own meanwhile."""
-    if not stat.S_ISSOCK(os.fstat(descriptor).st_mode):  # to close a file's copy would unlock it
+    if not stat.S_ISSOCK(os.fstat(descriptor).st_mode):  # closing a file's copy would unlock it
         raise OSError
     with socket.fromfd(descriptor, socket.AF_INET6, socket.SOCK_STREAM) as copy:
         yield copy

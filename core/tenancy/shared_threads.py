@@ -34,7 +34,7 @@ class SharedThreads:
         self._held = Shares()
         self._queues: dict[Tenant, OrderedDict[Future[Any], Callable[[], Any]]] = {}
         self._used_s: dict[Tenant, float] = {}  # for each unit of weight, of those that have work
-        if stack_bytes:  # which is a setting of the process, so all of them start now
+        if stack_bytes:  # it is a process-wide setting, so start every thread here
             all_started = threading.Barrier(self._num_all)
             usual = threading.stack_size(stack_bytes)
             for _ in range(self._num_all):
@@ -50,7 +50,7 @@ class SharedThreads:
             self._used_s.setdefault(tenant, min(self._used_s.values(), default=0.0))
             queue = self._queues.setdefault(tenant, OrderedDict())
             queue[outcome] = functools.partial(context.run, work)
-            self._hand_out()
+            self._dispatch()
         try:
             return await asyncio.wrap_future(outcome)
         finally:
@@ -59,7 +59,7 @@ class SharedThreads:
                     del self._queues[tenant]
                     self._forget_if_done(tenant)
 
-    def _hand_out(self) -> None:
+    def _dispatch(self) -> None:
         held = self._held
         while self._queues and held.total < self._num_all:
             tenant = min(self._queues, key=lambda each: (held.usage(each), self._used_s[each]))
@@ -82,7 +82,7 @@ class SharedThreads:
             self._held.remove(tenant)
             self._used_s[tenant] += (time.monotonic() - start) / tenant.weight
             self._forget_if_done(tenant)
-            self._hand_out()
+            self._dispatch()
 
     def _forget_if_done(self, tenant: Tenant) -> None:
         if not self._held[tenant] and tenant not in self._queues:

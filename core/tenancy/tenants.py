@@ -9,7 +9,7 @@ from splitserve.v1.stats_pb2 import WatchIterationStatsRequest
 
 from ..utils.errors import invalid
 
-LEAST_WEIGHT, MOST_WEIGHT = 0.001, 1000
+MIN_WEIGHT, MAX_WEIGHT = 0.001, 1000
 
 
 class Tenant(NamedTuple):

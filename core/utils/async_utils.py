@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 T = TypeVar("T")
 
 _POLL_S = 0.005
-_unwatched: set[asyncio.Task[Any]] = set()
+_shielded: set[asyncio.Task[Any]] = set()
 
 
 class Mailbox(Generic[T]):
@@ -17,7 +17,7 @@ class Mailbox(Generic[T]):
 
     def __init__(self) -> None:
         self._items: list[T] = []
-        self._has_rung = False
+        self._is_ready = False
         self._reader: asyncio.Future[None] | None = None  # an `asyncio.Event` costs twice as much
 
     def put(self, item: T) -> None:
@@ -26,15 +26,15 @@ class Mailbox(Generic[T]):
 
     def wake(self) -> None:
         """Make `take` return, even with nothing."""
-        self._has_rung = True
+        self._is_ready = True
         if self._reader is not None and not self._reader.done():
             self._reader.set_result(None)
 
     async def take(self) -> list[T]:
-        if not self._has_rung:
+        if not self._is_ready:
             self._reader = asyncio.Future()
             await self._reader
-        items, self._items, self._has_rung = self._items, [], False
+        items, self._items, self._is_ready = self._items, [], False
         return items
 
 
@@ -50,7 +50,7 @@ async def until(condition: Callable[[], object], timeout_s: float = math.inf) ->
 
 async def run_shielded(work: Coroutine[Any, Any, T]) -> T:
     """Run work that must finish even if its caller is cancelled."""
-    _unwatched.add(task := asyncio.create_task(work))
-    task.add_done_callback(_unwatched.discard)
+    _shielded.add(task := asyncio.create_task(work))
+    task.add_done_callback(_shielded.discard)
     task.add_done_callback(lambda task: task.cancelled() or task.exception())
     return await asyncio.shield(task)

@@ -1,7 +1,9 @@
 """The two kinds of failure that users see as one line, with no traceback."""
 
+import contextlib
 import logging
 import traceback
+from collections.abc import Iterator
 from typing import Self
 
 from grpc import StatusCode
@@ -15,6 +17,7 @@ logger = logging.getLogger(__name__)
 RETRY_AFTER_S = 1
 
 _STATUS_BY_NUMBER = {status.value[0]: status for status in StatusCode}
+INSTALL_MEDIA_EXTRA = 'Install the extra: pip install "splitserve[media]"'
 
 
 class SetupError(Exception):
@@ -82,3 +85,12 @@ def as_request_error(error: Exception, request_id: int | None = None) -> Request
 def first_line(error: BaseException) -> str:
     """A library's exception, cut down to something that fits inside one of our messages."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+@contextlib.contextmanager
+def importing_media_extra() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        message = f"The server cannot read media files without {error.name}. {INSTALL_MEDIA_EXTRA}"
+        raise RequestError(StatusCode.FAILED_PRECONDITION, message) from None

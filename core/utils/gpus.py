@@ -48,7 +48,7 @@ def describe_gpus() -> list[Gpu]:
             getattr(driver, function)(ctypes.byref(answer), *arguments)
         return answer.value
 
-    needed = _torchs_cuda_major()
+    needed = _torch_cuda_major()
     has_cuda = needed is not None and ask("cuDriverGetVersion", ctypes.c_int()) >= 1000 * needed
     for ordinal, name in enumerate(names):
         device = ask("cuDeviceGet", ctypes.c_int(ordinal), ordinal)
@@ -63,7 +63,7 @@ def env_starting_at(names: list[str], index: int) -> dict[str, str]:
     return {VARIABLE: ",".join(names[index:] + names[:index])}
 
 
-def _torchs_cuda_major() -> int | None:
+def _torch_cuda_major() -> int | None:
     """Read from torch's version.py, since importing torch takes seconds."""
     spec = importlib.util.find_spec("torch")
     if spec is None or spec.origin is None:

@@ -18,8 +18,8 @@ _ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]+)):(\d{1,5})", re.ASCII)
 # its choice and the end of a model's loading.
 _QUIET_PORTS = range(10_000, 30_000)
 _NUM_TRIES = 20
-_candidates = itertools.cycle(random.SystemRandom().sample(_QUIET_PORTS, 1000))  # none soon again
-_MOST_DESCRIPTORS = 1 << 16  # which bounds the memory of connections, where the limit is vast
+_candidates = itertools.cycle(random.SystemRandom().sample(_QUIET_PORTS, 1000))  # no early repeats
+_MAX_DESCRIPTORS = 1 << 16  # which bounds the memory of connections, where the limit is vast
 
 HTTP_FRACTION, GRPC_FRACTION = 5 / 8, 1 / 4
 """The rest is for the process's own files, and the connections that it opens."""
@@ -115,7 +115,7 @@ def available_port(host: str, port: int = 0, flag: str = "--port") -> int:
 def allow_many_connections() -> None:
     """Raise the soft limit, which is often 1,024. Child processes inherit that."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _MOST_DESCRIPTORS if hard == resource.RLIM_INFINITY else hard
+    wanted = _MAX_DESCRIPTORS if hard == resource.RLIM_INFINITY else hard
     if soft != resource.RLIM_INFINITY and soft < wanted:
         with contextlib.suppress(ValueError, OSError):  # macOS has a lower limit of its own
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
@@ -125,5 +125,5 @@ def count_descriptors(fraction: float) -> int:
     """This fraction of the process's file descriptor limit, after raising that."""
     allow_many_connections()
     soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    is_vast = soft == resource.RLIM_INFINITY or soft > _MOST_DESCRIPTORS
-    return int(fraction * (_MOST_DESCRIPTORS if is_vast else soft))
+    is_vast = soft == resource.RLIM_INFINITY or soft > _MAX_DESCRIPTORS
+    return int(fraction * (_MAX_DESCRIPTORS if is_vast else soft))

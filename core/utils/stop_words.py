@@ -19,14 +19,14 @@ class StopWords:
 
     def __init__(self, words: Iterable[Iterable[int]] = ()) -> None:
         self.words = tuple(sorted(map(pack, words)))
-        self._most_tokens = max(map(len, self.words), default=0) // TOKEN_BYTES
+        self._max_tokens = max(map(len, self.words), default=0) // TOKEN_BYTES
         self._last_ids = {array("i", word)[-1] for word in self.words}
 
     def match(self, token_ids: list[int], num_output_tokens: int) -> Word:
         """The longest word that the output ends with, or (). A word cannot start in the prompt."""
         if token_ids[-1] not in self._last_ids:
             return ()
-        tail = pack(token_ids[len(token_ids) - min(num_output_tokens, self._most_tokens) :])
+        tail = pack(token_ids[len(token_ids) - min(num_output_tokens, self._max_tokens) :])
         if not tail.endswith(self.words):
             return ()
         return tuple(array("i", max(filter(tail.endswith, self.words), key=len)))
@@ -36,7 +36,7 @@ class StopWords:
         packed = pack(token_ids)
         for count in range(len(token_ids)):
             rest = packed[count * TOKEN_BYTES :]
-            after = bisect.bisect_right(self.words, rest)  # if any goes on from it, this one does
+            after = bisect.bisect_right(self.words, rest)  # the first that could extend it
             if after < len(self.words) and self.words[after].startswith(rest):
                 return count
         return len(token_ids)

@@ -65,8 +65,8 @@ def _check_early_params(request: Request) -> None:
 def check_first_tokens(request: Request, params: ContextPhaseParams, limits: Limits) -> None:
     config = request.output_config
     count, widths = len(params.first_gen_tokens), requests.beam_widths(request.sampling_config)
-    least, most = (1, 2 * widths[0]) if widths else (requests.num_running(request),) * 2
-    if not least <= count <= most:
+    minimum, maximum = (1, 2 * widths[0]) if widths else (requests.num_running(request),) * 2
+    if not minimum <= count <= maximum:
         problem = f"must have one token for each sequence, not {count}: {_ASK_BOTH}"
         raise invalid(f"{PARAMS}.first_gen_tokens", problem)
     check_token_ids(f"{PARAMS}.first_gen_tokens", params.first_gen_tokens, limits)

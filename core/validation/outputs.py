@@ -11,9 +11,9 @@ from ..utils.errors import invalid
 
 def check_outputs(request: Request, limits: Limits) -> None:
     config = request.output_config
-    most = min(MAX_TOP_LOG_PROBS, limits.vocab_size)
-    check_range("top_log_probs", config.top_log_probs, 0, most)
-    check_range("prompt_top_log_probs", config.prompt_top_log_probs, 0, most)
+    maximum = min(MAX_TOP_LOG_PROBS, limits.vocab_size)
+    check_range("top_log_probs", config.top_log_probs, 0, maximum)
+    check_range("prompt_top_log_probs", config.prompt_top_log_probs, 0, maximum)
     if config.HasField("prompt_log_probs_start"):
         if not config.HasField("prompt_top_log_probs"):
             raise invalid("prompt_log_probs_start", "needs prompt_top_log_probs, which may be 0")

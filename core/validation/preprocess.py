@@ -6,7 +6,7 @@ from ..adapters.embeddings import place_virtual_tokens
 from ..config.limits import MAX_STRING_LENGTH, Limits
 from ..protocol import requests
 from ..protocol.checks import check_range, check_size, refuse_unknown_fields
-from ..tenancy.tenants import LEAST_WEIGHT, MOST_WEIGHT
+from ..tenancy.tenants import MAX_WEIGHT, MIN_WEIGHT
 from ..utils.errors import invalid
 from .caching import check_caching
 from .hand_off import check_hand_off
@@ -50,7 +50,7 @@ def validate_request(request: Request, limits: Limits) -> None:
     check_hand_off(request, limits)
     check_range("priority", request.priority, -LARGEST_PRIORITY, LARGEST_PRIORITY)
     if request.HasField("tenant"):
-        check_range("tenant.weight", request.tenant.weight, LEAST_WEIGHT, MOST_WEIGHT)
+        check_range("tenant.weight", request.tenant.weight, MIN_WEIGHT, MAX_WEIGHT)
     if request.HasField("allotted_time_ms"):
         check_range("allotted_time_ms", request.allotted_time_ms, 1)
     if len(request.label) > MAX_STRING_LENGTH:

@@ -58,8 +58,8 @@ def check_sampling(config: SamplingConfig) -> None:
     for field, value in config.ListFields():
         if field.name in _RANGES:
             check_range(field.name, value, *_RANGES[field.name])
-        elif (most := _ABOVE_ZERO_UP_TO.get(field.name)) and not 0 < value <= most:
-            raise invalid(field.name, f"must be above 0 and at most {most}, not {value:g}")
+        elif (maximum := _ABOVE_ZERO_UP_TO.get(field.name)) and not 0 < value <= maximum:
+            raise invalid(field.name, f"must be above 0 and at most {maximum}, not {value:g}")
 
 
 def check_sequences(request: Request, limits: Limits) -> None:

@@ -2,8 +2,7 @@
 
 import importlib.util
 
-from ...core.multimodal.extras import HOW_TO_INSTALL
-from ...core.utils.errors import SetupError
+from ...core.utils.errors import INSTALL_MEDIA_EXTRA, SetupError
 from ..config.checkpoint import Checkpoint
 from ..layers.decoder import Decoder
 from ..layers.model import Model
@@ -25,6 +24,8 @@ def open_encoder(checkpoint: Checkpoint, model: Model) -> Encoder | None:
     if not isinstance(model, Decoder) or not model.config.encoder_weights:
         return None
     if model.config.cross is None and importlib.util.find_spec("PIL") is None:
-        raise SetupError(f"{checkpoint.name} takes images, which need Pillow. {HOW_TO_INSTALL}")
+        raise SetupError(
+            f"{checkpoint.name} takes images, which need Pillow. {INSTALL_MEDIA_EXTRA}"
+        )
     hf = read_config(checkpoint)
     return _KINDS[hf.model_type](checkpoint, hf, model)

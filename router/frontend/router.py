@@ -37,7 +37,7 @@ from ..dispatch.routed_request import RoutedRequest
 from ..registry.worker_registry import WorkerRegistry
 from ..text import tools
 from ..text.image_parts import take_images
-from ..text.prompts import TextThreads, add_bad_words, settle_truncation, tokenize_prompt
+from ..text.prompts import TextThreads, add_bad_words, resolve_truncation, tokenize_prompt
 from .access import RouterAccess
 from .output import OutputBuilder, keep_best
 from .sessions import Sessions
@@ -126,11 +126,11 @@ class Router:
             await self.registry.adapters.resolve(request, limits)
         has_session = request.HasField("session_params")
         take_images(request, tokenizer.takes_images)
-        settle_truncation(request, limits)
+        resolve_truncation(request, limits)
         with self._sessions.preparing(request) if has_session else contextlib.nullcontext():
             await tokenize_prompt(request, tokenizer, limits, self._text_threads)
         await add_bad_words(request, tokenizer, self._text_threads)
-        await tools.enforce_choice_aside(request, tokenizer)
+        await tools.enforce_choice_async(request, tokenizer)
         requests.drop_padding(request, limits)
         if has_session:
             self._sessions.complete_prompt(request, tokenizer)
@@ -139,7 +139,7 @@ class Router:
             preprocess_request(request, limits)
         except RequestError as error:
             release_lease(request, self.registry)
-            raise tools.blame_tools(error, request) from None
+            raise tools.as_tools_error(error, request) from None
         if requests.grammar_kind(request) and (reasoning := tokenizer.reasoning_for(request)):
             guided = request.guided_decoding_params
             guided.lead_in = guided.lead_in or reasoning.lead_in(tokenizer.added_token_id)
@@ -185,7 +185,7 @@ class Router:
         tokenizer = self.registry.model.tokenizer
         take_images(request, tokenizer.takes_images)
         if request.HasField("truncate_prompt_tokens"):
-            settle_truncation(request, self.limits())
+            resolve_truncation(request, self.limits())
         await tokenize_prompt(request, tokenizer, None, self._text_threads)
         if request.media:
             await self._place_media(request)
@@ -244,7 +244,7 @@ class Router:
                         break
                     yield result
         except Exception as error:
-            failure = tools.blame_tools(as_request_error(error), request)
+            failure = tools.as_tools_error(as_request_error(error), request)
             raise failure from None
         finally:
             self.routed_requests.discard(routed)

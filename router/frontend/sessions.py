@@ -66,7 +66,7 @@ class Sessions:
     def open(self, request: OpenSessionRequest) -> str:
         id_ = request.session_id if request.HasField("session_id") else secrets.token_hex(16)
         timeout_s = request.timeout_s if request.HasField("timeout_s") else self._timeout_s
-        check_strings("session_id", [id_], most=1)
+        check_strings("session_id", [id_], maximum=1)
         if not 0 < timeout_s <= self._timeout_s:
             most = f"{self._timeout_s:g} (the session_timeout_s setting)"
             raise invalid("timeout_s", f"must be above 0 and at most {most}, not {timeout_s:g}")

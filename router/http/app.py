@@ -17,7 +17,7 @@ from .admin import routes, tuning, watches, weights
 from .admin.cluster_info import describe_cluster
 from .anthropic import messages
 from .common.endpoint import AsgiEndpoint
-from .common.errors import anthropic_body, error_body, error_response, is_anthropics
+from .common.errors import anthropic_body, error_body, error_response, is_anthropic_path
 from .common.generation import adapter_named
 from .common.guard import PROBES, with_keys
 from .common.parsing import Json
@@ -91,7 +91,7 @@ def create_app(router: Router) -> ASGIApp:
     @app.exception_handler(HTTPException)
     async def refuse_route(request: Request, error: HTTPException) -> JSONResponse:
         message = f"{error.detail}: {request.method} {request.scope['path']}"
-        shape = anthropic_body if is_anthropics(request.scope["path"]) else error_body
+        shape = anthropic_body if is_anthropic_path(request.scope["path"]) else error_body
         return JSONResponse(shape(error.status_code, message), error.status_code, error.headers)
 
     @app.exception_handler(Exception)
@@ -124,7 +124,7 @@ def _with_request_ids(app: ASGIApp, log: RequestLog) -> ASGIApp:
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                names = [b"x-request-id", *[b"request-id"] * is_anthropics(scope["path"])]
+                names = [b"x-request-id", *[b"request-id"] * is_anthropic_path(scope["path"])]
                 message["headers"] = [
                     *message["headers"],
                     *((n, b"%d" % request_id) for n in names),

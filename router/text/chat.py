@@ -14,7 +14,7 @@ from .image_parts import marked_text
 from .message_fitting import as_one_message, fit
 from .tokenizer import Tokenizer
 from .tool_parsers.format import Json
-from .tool_parsers.history import fit_ids, spell_out
+from .tool_parsers.history import fit_ids, tools_as_text
 from .tools import offered_tools
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -67,7 +67,7 @@ def _versions(
         template = template_of(tokenizer, bool(tools))
         yield template, fitted(messages, template, bool(tools)), tools
     template = template_of(tokenizer, False)
-    messages = spell_out(messages, tools, form, template.source)
+    messages = tools_as_text(messages, tools, form, template.source)
     yield template, fitted(messages, template, False), []
     messages = fit(messages, lambda shape: False, form, False, continues)
     yield template, messages, []

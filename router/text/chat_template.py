@@ -20,13 +20,13 @@ from .tokenizer import Tokenizer
 from .tool_parsers.format import Json
 from .tool_parsers.parser import CallParser
 
-INSTRUCTORS = ("system", "developer")
+SYSTEM_ROLES = ("system", "developer")
 
 _LETTERS = {"system": "s", "developer": "d", "user": "u", "tool": "t"}
 _ROLES = {letter: role for role, letter in _LETTERS.items()}
 _MAX_KNOWN_SHAPES = 512
 
-# Trials have these for text. No filter of a template's changes digits.
+# Trial messages use these as text, since no template filter changes digits.
 _MARK = re.compile(r"8675\d{6}")
 _TOOL_NAME = "trial_tool"
 _ARGUMENT = {"text": {"type": "string", "description": "A text."}}
@@ -54,7 +54,7 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._trial_tools = _TOOLS if has_tools else []
         self._known_shapes = TenantCache[bool](_MAX_KNOWN_SHAPES)
-        # One that only prints whatever role it is given was never trained on that one.
+        # A template that just prints any role does not show that the model knows this one.
         self.knows_developer = bool(
             re.search("""['"]developer['"]""", _COMMENT.sub("", self.source))
         )
@@ -98,7 +98,7 @@ class ChatTemplate:
         places = {found[0]: found.start() for found in _MARK.finditer(prompt)}
         if len(places) != next(numbers) or (self._trial_tools and _TOOL_NAME not in prompt):
             return False
-        turns = itertools.dropwhile(lambda m: m["role"] in INSTRUCTORS, messages)
+        turns = itertools.dropwhile(lambda m: m["role"] in SYSTEM_ROLES, messages)
         in_order = [places[m["content"]] for m in turns if m["role"] != "tool" and m["content"]]
         return in_order == sorted(in_order)
 

@@ -95,7 +95,7 @@ class StopStrings:
 
     def _start_of_partial_match(self, text: str) -> int:
         for start in range(len(text)):
-            # If any goes on from the rest, the next in order does.
+            # If any stop string starts with the rest, the next in sorted order does.
             after = bisect.bisect_right(self._stops, rest := text[start:])
             if after < len(self._stops) and self._stops[after].startswith(rest):
                 return start

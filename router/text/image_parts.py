@@ -9,7 +9,7 @@ from splitserve.v1.inference_pb2 import Request
 
 from ...core.utils.errors import invalid
 
-# An image is text until the last moment, for the code that rewrites messages. No user can type it.
+# Stands for an image in a message's text while messages are rewritten. No user can guess it.
 _MARK = secrets.token_hex(16)
 
 

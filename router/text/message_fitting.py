@@ -7,7 +7,7 @@ conversation's prompt begins with the prompt of its previous turn.
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 
-from .chat_template import INSTRUCTORS, letter_of, shape_of
+from .chat_template import SYSTEM_ROLES, letter_of, shape_of
 from .tool_parsers.format import CallFormat, Json
 from .tool_parsers.history import tool_response, with_calls_as_text
 
@@ -47,7 +47,7 @@ def _place_instructions(messages: list[Json], takes: Takes, has_tools: bool) -> 
     yield from opening
     waiting = [] if opening else messages[:num_opening]
     for message in messages[num_opening:]:
-        if message["role"] in INSTRUCTORS:
+        if message["role"] in SYSTEM_ROLES:
             own = _as_instruction(message, may_come_later)
             if own is None:
                 waiting.append(message)
@@ -69,7 +69,7 @@ def _fit_opening(messages: list[Json], takes: Takes, has_tools: bool) -> list[Js
 
     def may_follow(letter: str) -> bool:
         start = shape_of(group[0] for group in groups[-2:]) + letter
-        # Mistral's show it only in a last message of the user's, which a tool's answer is not.
+        # Mistral's templates show it only if the last message is the user's, not a tool's.
         is_lost_later = has_tools and takes("uct") and not takes(f"{start}uct")
         return takes(f"{start}u") and not is_lost_later
 
@@ -92,15 +92,15 @@ def _as_instruction(message: Json, is_taken: Callable[[str], bool]) -> Json | No
 
 def _place_calls(messages: Iterable[Json], takes: Takes, form: CallFormat) -> Iterator[Json]:
     """Tool calls and results that the template would drop or refuse become text."""
-    asker = ""  # the letter of the assistant's message that answers would now follow
+    caller = ""  # the letter of the assistant's message that answers would now follow
     for message in messages:
         letter = letter_of(message)
         if letter in "cCmM" and not takes(f"u{_answered(letter)}au"):
             message, letter = with_calls_as_text(message, form), "a"
-        elif letter == "t" and not all(takes(f"u{_answered(asker)}{end}") for end in ("", "au")):
+        elif letter == "t" and not all(takes(f"u{_answered(caller)}{end}") for end in ("", "au")):
             message = {"role": "user", "content": tool_response(message)}
         if message["role"] != "tool":
-            asker = letter if message["role"] == "assistant" else ""
+            caller = letter if message["role"] == "assistant" else ""
         yield message
 
 
@@ -128,7 +128,7 @@ def _fill_gaps(messages: list[Json], takes: Takes, continues: bool) -> list[Json
 
 
 def _opening_of(messages: list[Json]) -> list[Json]:
-    return list(itertools.takewhile(lambda message: message["role"] in INSTRUCTORS, messages))
+    return list(itertools.takewhile(lambda message: message["role"] in SYSTEM_ROLES, messages))
 
 
 def _answered(letter: str) -> str:

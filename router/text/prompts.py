@@ -23,7 +23,7 @@ _bad_words = TenantCache[bytes](32)  # every prompt of a list has the same
 T = TypeVar("T")
 
 _HUGE_CHARACTERS = 1 << 16
-_LEAST_QUEUE = 64
+_MIN_QUEUE = 64
 _PIECE_LENGTH = 1 << 14
 
 
@@ -38,7 +38,7 @@ class TextThreads:
     def __init__(self, max_queued: int) -> None:
         self._usual = SharedThreads(2, "text"), Shares()
         self._huge = SharedThreads(1, "huge-text"), Shares()
-        self._max_queued = max(max_queued, _LEAST_QUEUE)
+        self._max_queued = max(max_queued, _MIN_QUEUE)
 
     async def run(self, num_characters: int, work: Callable[[], T]) -> T:
         threads, places = self._huge if num_characters > _HUGE_CHARACTERS else self._usual
@@ -51,7 +51,7 @@ class TextThreads:
             places.remove(tenant)
 
 
-def settle_truncation(request: Request, limits: Limits) -> None:
+def resolve_truncation(request: Request, limits: Limits) -> None:
     """Validate truncation, and replace -1 with the longest prompt that leaves room for output."""
     if (side := request.truncation_side) not in ("", "left", "right"):
         raise invalid("truncation_side", f"must be left or right, not {side[:64]!r}")
@@ -124,14 +124,14 @@ async def add_bad_words(request: Request, tokenizer: Tokenizer, threads: TextThr
 
     def spell() -> bytes:  # another prompt of its list may have done it while this waited
         known = _bad_words.get(tenant, key)
-        return known or _bad_words.put(tenant, key, _spell_bad_words(words, tokenizer))
+        return known or _bad_words.put(tenant, key, _encode_bad_words(words, tokenizer))
 
     size = sum(map(len, words))
     is_quick = size <= _MAX_INLINE_CHARACTERS or _bad_words.get(tenant, key)
     request.MergeFromString(spell() if is_quick else await threads.run(size, spell))
 
 
-def _spell_bad_words(words: list[str], tokenizer: Tokenizer) -> bytes:
+def _encode_bad_words(words: list[str], tokenizer: Tokenizer) -> bytes:
     """A serialized request that has only `bad_words`."""
     spellings = [space + (word.lstrip(" ") or word) for word in words for space in ("", " ")]
     spelled = Request()
@@ -175,7 +175,9 @@ def _text_to_read(request: Request, tokenizer: Tokenizer, limits: Limits) -> str
     if not text:
         raise invalid("prompt", "is empty: a prompt needs at least 1 token")
     if num_kept := min(request.truncate_prompt_tokens, limits.max_seq_len):
-        length = 2 * num_kept * tokenizer.max_token_length  # keeps this cut far from that one
+        length = (
+            2 * num_kept * tokenizer.max_token_length
+        )  # keeps the cut in the text far from the kept tokens
         length += _MAX_INLINE_CHARACTERS
         return text[:length] if request.truncation_side == "right" else text[-length:]
     if len(text) > limits.max_seq_len * tokenizer.max_token_length > 0:

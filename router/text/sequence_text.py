@@ -52,8 +52,8 @@ class CallRules:
     def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
         self.form = tokenizer.call_format
         self.schemas = Schemas({tool.name: tool.parameters for tool in request.tools})
-        self.most = None if tools.may_call_many(request, tokenizer) else 1
-        self.ends_at_call = self.most == 1 and not tools.must_call(request)
+        self.max_calls = None if tools.may_call_many(request, tokenizer) else 1
+        self.ends_at_call = self.max_calls == 1 and not tools.must_call(request)
         self.enforced = tools.strict_names(request)
         self.is_streamed = request.streaming
 
@@ -143,23 +143,23 @@ class SequenceText:
 
     def _add_token(self, token_id: int) -> str:
         if self._long_words is None:
-            return self._spell(token_id)
+            return self._detokenize(token_id)
         held = [*self._held_ids, token_id]
         num_settled = self._long_words.num_settled(held)
         self._held_ids = held[num_settled:]
-        return "".join(map(self._spell, held[:num_settled]))
+        return "".join(map(self._detokenize, held[:num_settled]))
 
-    def _spell(self, token_id: int) -> str:
+    def _detokenize(self, token_id: int) -> str:
         if self._stops.match is not None:
             return ""
         if token_id not in self._skipped_ids:
-            return self._sort(self._detokenizer.add(token_id))
+            return self._split_reasoning(self._detokenizer.add(token_id))
         if self._reasoning is not None and self._reasoning.is_open:
             return ""
         may_stop = self._num_tokens > self._min_tokens
         return self._find_calls(self._stops.add_hidden(self._decode([token_id]), may_stop))
 
-    def _sort(self, text: str) -> str:
+    def _split_reasoning(self, text: str) -> str:
         """Returns the text that is neither reasoning nor a call. Stops skip the reasoning."""
         if (reasoning := self._reasoning) is not None:
             was_open, text = reasoning.is_open, reasoning.add(text)
@@ -180,7 +180,9 @@ class SequenceText:
     def _flush(self, reason: FinishReason) -> str:
         text = ""
         if not self._is_stopped():
-            text = "".join(map(self._spell, self._held_ids)) + self._sort(self._detokenizer.flush())
+            text = "".join(map(self._detokenize, self._held_ids)) + self._split_reasoning(
+                self._detokenizer.flush()
+            )
             if self._reasoning is not None:
                 text += self._find_stops_and_calls(self._reasoning.flush())
             text += self._find_calls(self._stops.flush())
@@ -193,7 +195,11 @@ class SequenceCalls:
     """One sequence's tool calls. Those at the end of reasoning that is never closed count too."""
 
     def __init__(self, rules: CallRules, name: str) -> None:
-        self._form, self._most, self._ends_at_call = rules.form, rules.most, rules.ends_at_call
+        self._form, self._max_calls, self._ends_at_call = (
+            rules.form,
+            rules.max_calls,
+            rules.ends_at_call,
+        )
         form, schemas = rules.form, rules.schemas
         self._parser = CallParser(form, schemas, rules.enforced, ends_at_call=rules.ends_at_call)
         self._reasoning_parser = CallParser(form, schemas, in_reasoning=True)
@@ -230,14 +236,14 @@ class SequenceCalls:
                 self._is_reasoning_closed or bool(self._is_cut)
             )
             parser = self._reasoning_parser if self._reasoning_parser.calls else parser
-        for name, arguments in parser.calls[self._num_sent : self._most]:
+        for name, arguments in parser.calls[self._num_sent : self._max_calls]:
             index, self._num_sent = self._num_sent, self._num_sent + 1
             call = result.tool_calls.add(name=name, arguments=arguments, index=index)
             call.id = self._id_of(index)
             if self._is_streamed and parser is self._reasoning_parser:
                 result.tool_call_deltas.append(as_delta(call))
         for delta in self._parser.take_deltas() if self._is_streamed else ():
-            if self._most is None or delta.index < self._most:
+            if self._max_calls is None or delta.index < self._max_calls:
                 delta.id = delta.name and self._id_of(delta.index)
                 result.tool_call_deltas.append(delta)
 

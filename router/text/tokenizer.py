@@ -100,7 +100,7 @@ class Tokenizer:
 
     def find_mismatch(self, other: "Tokenizer") -> str | None:
         """Why the two would tokenize one request differently, as a phrase, or None."""
-        if self.backend is None or other.backend is None:  # which makes none
+        if self.backend is None or other.backend is None:  # such a model makes no prompts
             return None
         ours, theirs = (json.loads(each.to_str()) for each in (self.backend, other.backend))
         if part := next((name for name in ours if ours[name] != theirs.get(name)), None):
@@ -235,7 +235,7 @@ def _template_in(chat_template_json: bytes) -> str:
 
 
 def _load(files: dict[str, bytes]) -> Any:
-    import transformers  # a second that only the first worker's arrival should wait for
+    import transformers  # takes a second, so it waits until the first worker arrives
 
     if not files.keys() & {"tokenizer.json", "tokenizer.model", "vocab.json"}:
         raise FileNotFoundError("the model has no tokenizer files")

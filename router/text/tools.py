@@ -18,7 +18,7 @@ from .tokenizer import Tokenizer
 from .tool_parsers.format import call_grammar
 
 _NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
-_MOST_SCHEMA_BYTES = 2 << 20  # of the enforced tools together, as they are sent
+_MAX_SCHEMA_BYTES = 2 << 20  # of the enforced tools together, as they are sent
 _GRAMMAR_TEXT = re.compile(
     r"at \d+\(\d+\): | \d+ \| .*| <(state|non-verbose).*"
 )  # in llguidance's errors
@@ -69,7 +69,7 @@ def offered_tools(request: Request) -> list[dict[str, Any]]:
     return [{"type": "function", "function": function} for function in offered]
 
 
-async def enforce_choice_aside(request: Request, tokenizer: Tokenizer) -> None:
+async def enforce_choice_async(request: Request, tokenizer: Tokenizer) -> None:
     """`enforce_choice`, on a thread if there are schemas to compile."""
     if is_enforced(request):
         current_salt.set(request.cache_salt)
@@ -93,7 +93,7 @@ def enforce_choice(request: Request, tokenizer: Tokenizer) -> None:
     if is_guess and template_of(tokenizer, True).writes_unread_calls:
         problem = "cannot be used: the chat template writes calls in a format that is not known"
         raise invalid("tools", f"{problem}. Set tool_parser if the model can write one that is")
-    otherwise = _instead_of_calls(request, tokenizer)
+    otherwise = _alternative(request, tokenizer)
     functions = [tool["function"] for tool in offered_tools(request)]
     if choice.HasField("name"):
         functions = [function for function in functions if function["name"] == choice.name]
@@ -108,8 +108,8 @@ def enforce_choice(request: Request, tokenizer: Tokenizer) -> None:
 def _schemas(request: Request, parameters: dict[str, Any]) -> dict[str, ToolSchema]:
     """The schemas of the callable tools. One that is not enforced takes any arguments."""
     enforced = strict_names(request) & parameters.keys()
-    if sum(len(t.parameters) for t in request.tools if t.name in enforced) > _MOST_SCHEMA_BYTES:
-        limit = f"the limit of {_MOST_SCHEMA_BYTES >> 20} MiB"
+    if sum(len(t.parameters) for t in request.tools if t.name in enforced) > _MAX_SCHEMA_BYTES:
+        limit = f"the limit of {_MAX_SCHEMA_BYTES >> 20} MiB"
         raise invalid("tools", f"has schemas to enforce that are over {limit}")
     strict = {tool.name for tool in request.tools if tool.strict}
     return {
@@ -123,7 +123,7 @@ def _schemas(request: Request, parameters: dict[str, Any]) -> dict[str, ToolSche
     }
 
 
-def _instead_of_calls(request: Request, tokenizer: Tokenizer) -> dict[str, Any] | str | None:
+def _alternative(request: Request, tokenizer: Tokenizer) -> dict[str, Any] | str | None:
     """`call_grammar`'s `otherwise`. JSON is allowed beside calls only if a tag tells them apart."""
     kind = grammar_kind(request)
     if kind in ("regex", "ebnf") or (kind and not tokenizer.call_format.opening):
@@ -137,7 +137,7 @@ def _instead_of_calls(request: Request, tokenizer: Tokenizer) -> dict[str, Any] 
     return {"type": "object"} if kind else "text"
 
 
-def blame_tools(error: RequestError, request: Request) -> RequestError:
+def as_tools_error(error: RequestError, request: Request) -> RequestError:
     """Report an error in the tools' grammar as one in `tools`, without quoting the grammar."""
     if error.param != "ebnf" or not is_enforced(request):
         return error

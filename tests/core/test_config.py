@@ -48,7 +48,7 @@ def load(tmp_path):
     return load
 
 
-def test_a_tensorrt_llm_config_loads_with_one_warning_for_each_idle_key(load, caplog):
+def test_a_tensorrt_llm_config_loads_with_one_warning_for_each_key_with_no_effect(load, caplog):
     settings = load(TENSORRT_LLM)
     context, generation = settings.workers["context"], settings.workers["generation"]
     assert settings.fleets["context"].urls == ("localhost:8001", "localhost:8002")
@@ -77,11 +77,11 @@ def test_tensorrt_llms_three_files_load_as_its_guide_lays_them_out(load):
          generation_servers: {num_instances: 1, urls: ["localhost:8003"]}, %s}
     """
     assert load(front % "").router.schedule_style == "generation_first"
-    for pair, mend in [
+    for pair, hint in [
         ("internal_request_auth_key: hunter2", "SPLITSERVE_CLUSTER_KEY"),
         ("disagg_cluster: {cluster_uri: 'etcd://a:1', password: hunter2}", "urls_file"),
     ]:
-        with pytest.raises(SetupError, match=mend) as refusal:
+        with pytest.raises(SetupError, match=hint) as refusal:
             load(front % pair)
         assert "hunter2" not in str(refusal.value)
 

@@ -1,4 +1,4 @@
-"""Which of an HTTP port's connections give way, and when."""
+"""Which of an HTTP port's connections are closed, and when."""
 
 import asyncio
 import contextlib

@@ -137,7 +137,7 @@ def test_a_refusal_says_when_no_max_tokens_is_the_cause():
         pytest.param([request(8, 0, pooling=pb.POOLING_MEAN)] * 2048, 4, id="embeddings"),
     ],
 )
-def test_real_use_is_let_in(limiter, admit, requests, num_at_once):
+def test_real_use_is_admitted(limiter, admit, requests, num_at_once):
     replies = [admit(A, *requests) for _ in range(num_at_once)]
     assert limiter.num_inflight == len(replies)
     assert limiter.replies.shares.total <= limiter.replies.max_bytes
@@ -161,14 +161,14 @@ def test_one_tenant_may_take_it_all_and_others_still_get_their_shares_by_weight(
         admit(B, logits(1))
 
 
-def test_ordinary_requests_pass_a_spent_budget(admit):
+def test_small_replies_pass_a_spent_budget(admit):
     admit(B, logits(256))
     for each in (request(100_000), request(streaming=True, top_log_probs=20), scored(1000, 1)):
-        assert admit(B, each).is_ordinary
+        assert admit(B, each).is_small
     admit(B, request(top_log_probs=20))
 
 
-def test_chats_that_are_priced_high_and_hold_little_leave_the_whole_budget(admit):
+def test_chats_with_a_high_estimate_that_hold_little_leave_the_whole_budget(admit):
     for _ in range(500):
         admit(B, request(100, top_log_probs=20)).grow(100_000)
     admit(B, logits(256))
@@ -217,7 +217,7 @@ def test_results_that_a_reader_has_fetched_and_not_reached_still_count(admit):
 
 
 @pytest.mark.parametrize("is_read", [True, False])
-def test_an_inbox_that_is_closed_early_gives_its_bytes_back(limiter, admit, is_read):
+def test_an_output_queue_that_is_closed_early_gives_its_bytes_back(limiter, admit, is_read):
     async def read_one():
         async with contextlib.aclosing(output_queue.results()) as results:
             await anext(results)
@@ -232,9 +232,11 @@ def test_an_inbox_that_is_closed_early_gives_its_bytes_back(limiter, admit, is_r
 
 
 @pytest.mark.parametrize(("ending", "expected"), [(pb.LENGTH, [3, 4]), (pb.CANCELLED, [])])
-def test_a_prompts_parts_are_only_those_of_the_leg_that_read_all_of_it(limiter, ending, expected):
+def test_a_prompts_parts_are_only_those_of_the_attempt_that_read_all_of_it(
+    limiter, ending, expected
+):
     async def run(request_context, _):
-        for scores in ([1, 2], [3, 4]):  # the first leg's worker is lost
+        for scores in ([1, 2], [3, 4]):  # the first attempt's worker is lost
             output_queue = OutputQueue(request_context.backlog)
             for score in scores:
                 output_queue.put(pb.Response(result=pb.Result(prompt_log_probs=[score])))
@@ -297,7 +299,7 @@ async def generate(limiter, tenant, stack, requests, num_tokens):
 
 
 def pile_up(limiter, stack, tenant, count, requests, num_tokens):
-    """So many calls are let in together, and then generate one after another."""
+    """So many calls are admitted together, and then generate one after another."""
 
     async def run():
         calls = [generate(limiter, tenant, stack, requests, num_tokens) for _ in range(count)]
@@ -308,7 +310,7 @@ def pile_up(limiter, stack, tenant, count, requests, num_tokens):
     return asyncio.run(run())
 
 
-def test_a_kept_reply_takes_the_price_of_the_tokens_that_it_has(limiter):
+def test_a_buffered_reply_is_charged_for_the_tokens_that_it_has(limiter):
     with contextlib.ExitStack() as stack:
         pile_up(limiter, stack, A, 1, [request(1, 8000, return_log_probs=True)] * 16, 4000)
         assert limiter.replies.shares[A] == 16 * 4000 * 8
@@ -363,7 +365,7 @@ def test_inputs_to_embed_get_no_copies_of_a_huge_field(limiter):
         asyncio.run(embed(listing_backend(limiter, None), 1, inputs))
 
 
-def test_bodies_that_fill_the_door_leave_another_tenant_its_share(limiter):
+def test_bodies_that_fill_the_limiter_leave_another_tenant_its_share(limiter):
     with contextlib.ExitStack() as stack:
         for _ in range(24):
             stack.enter_context(inside(limiter, B))[1](16 * MIB)

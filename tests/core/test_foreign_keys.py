@@ -58,7 +58,7 @@ def test_values_that_ask_for_what_happens_anyway_change_nothing(load):
         "tokenizer_mode=slow",
     ],
 )
-def test_one_that_would_change_an_answer_is_refused_by_name(pair):
+def test_a_setting_that_would_change_an_answer_is_refused_by_name(pair):
     with pytest.raises(SetupError, match=f"^{re.escape(pair.split('=')[0])}: .* not supported"):
         load_settings(sets=[pair])
 

@@ -139,8 +139,8 @@ def test_patches_are_those_of_the_processor(width, height, edge):
     assert [1, 2 * ours.rows, 2 * ours.columns] == list(theirs["image_grid_thw"][0])
 
 
-def read(data, most_s=10):
-    return read_audio(data, "file", media.RATE, most_s, "the limit")
+def read(data, max_s=10):
+    return read_audio(data, "file", media.RATE, max_s, "the limit")
 
 
 @pytest.mark.parametrize(
@@ -354,9 +354,9 @@ def test_bad_audio_is_refused_and_a_playlist_opens_nothing(tmp_path):
             read(data)
     with pytest.raises(RequestError, match="has no sound"):
         read(good[: good.index(b"data") + 8])
-    for most_s in (1, 2.9):  # by its header, and as it is decoded
-        with pytest.raises(RequestError, match=f"is longer than {most_s} s"):
-            read(good, most_s)
+    for max_s in (1, 2.9):  # by its header, and as it is decoded
+        with pytest.raises(RequestError, match=f"is longer than {max_s} s"):
+            read(good, max_s)
 
 
 @given(st.integers(1, 9000), st.integers(0, 9))

@@ -23,8 +23,8 @@ from splitserve.v1.metrics_pb2 import Origin
 
 def serve(monitor, request_id):
     metrics = PerfMetrics(arrival_time=time.time(), last_token_time=time.time())
-    watch = monitor.track(Origin(request_id=request_id), metrics.arrival_time, "model")
-    watch.end(RequestRecord(request_id, Request(), metrics, 0, 0, "stop"))
+    tracker = monitor.track(Origin(request_id=request_id), metrics.arrival_time, "model")
+    tracker.end(RequestRecord(request_id, Request(), metrics, 0, 0, "stop"))
 
 
 def test_a_bucket_includes_its_bound_and_tokens_share_a_gap():

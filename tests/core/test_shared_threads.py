@@ -24,7 +24,7 @@ A, B, C = map(Tenant, "abc")
 
 
 class Work:
-    """It holds its thread until it is let go."""
+    """It holds its thread until it is released."""
 
     def __init__(self):
         self.has_begun, self.may_end = threading.Event(), threading.Event()

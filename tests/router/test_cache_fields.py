@@ -22,7 +22,7 @@ def parsed(kind, **body):
     return parse_body(kind, json.dumps(body).encode())
 
 
-def test_a_salt_and_a_retention_config():
+def test_a_salt_and_a_retention_config_reach_the_request():
     ranges = [{"token_start": 8, "priority": 0}, {"token_end": 8, "duration_ms": 0}]
     config = {"token_range_retention_configs": ranges, "decode_retention_priority": 100}
     fields = {"cache_salt": "s", "kv_cache_retention_config": config | {"decode_duration_ms": None}}
@@ -39,7 +39,7 @@ def test_a_salt_and_a_retention_config():
 
 
 @pytest.mark.parametrize("phase", ["context_only", "generation_only"])
-def test_where_the_phases_meet(phase):
+def test_the_rendezvous_fields_of_generation_first(phase):
     meeting = {"disagg_id": 2**64 - 1, "disagg_info_endpoint": "127.0.0.1:1"}
     params = meeting | {"request_type": phase}
     for request in (

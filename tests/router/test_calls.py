@@ -294,7 +294,7 @@ def test_a_call_in_reasoning_counts_only_if_it_ends_the_reply(tmp_path, name):
     assert model.read(f"<think>\n{thought}\n</think>{call}") == (thought, "", [("f", ARGUMENTS)])
 
 
-def test_nor_does_it_count_where_the_reasoning_stays_in_the_text(tmp_path):
+def test_a_call_in_reasoning_does_not_count_where_the_reasoning_stays_in_the_text(tmp_path):
     model, call = Model(tmp_path, "hermes", "special"), PUBLISHED["hermes"]
     for prompt, start in (("Hi", "<think>\n"), ("Hi<think>\n", "")):
         offered = [{"name": "f", "parameters": SCHEMA}]

@@ -121,7 +121,7 @@ def test_tools_that_break_a_template_are_described_in_words(prompt_of):
     assert prompt_of(template, said("u:Hi"), tools=TOOLS).startswith("[system]You can call")
 
 
-def test_a_refusal_that_no_order_of_messages_mends_reaches_the_client(prompt_of):
+def test_a_refusal_that_no_order_of_messages_avoids_reaches_the_client(prompt_of):
     template = "{{ raise_exception('bad mood') if mood }}" + TEMPLATES["any"]
     with pytest.raises(RequestError, match="do not fit the chat template: bad mood"):
         prompt_of(template, said("u:Hi a:A u:Go"), chat_template_kwargs={"mood": 1})

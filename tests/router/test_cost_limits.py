@@ -56,7 +56,7 @@ def test_replies_that_outgrow_the_budget_wait_and_lose_nothing(router, monkeypat
     monkeypatch.setattr(RemoteWorker, "interrupt", interrupt)
     monkeypatch.setattr(budget, "max_bytes", 400)  # each reply comes to 1,920
     for module in (cost, reply_budget):
-        monkeypatch.setattr(module, "ORDINARY_REPLY_BYTES", 100)
+        monkeypatch.setattr(module, "SMALL_REPLY_BYTES", 100)
     router.admin("pause")
     calls = [router.inference.Generate(request(seed), timeout=60) for seed in range(3)]
     wait_until(lambda: router.router.num_queued == 3)

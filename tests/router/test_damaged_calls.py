@@ -31,7 +31,7 @@ def run(name, pieces, is_cut=False, **options):
     text += parser.flush(is_cut)
     streamed, so_far = [], None
     deltas += parser.take_deltas()
-    for delta in () if options.get("is_draft") else deltas:
+    for delta in () if options.get("in_reasoning") else deltas:
         assert (bool(delta.name), delta.index) == (so_far is None, len(streamed))
         so_far = [delta.name, delta.arguments] if delta.name else so_far
         so_far[1] += "" if delta.name else delta.arguments
@@ -41,7 +41,7 @@ def run(name, pieces, is_cut=False, **options):
             with pytest.raises(json.JSONDecodeError):
                 json.loads(so_far[1])
         so_far = None if delta.is_complete or delta.is_dropped else so_far
-    assert (so_far, streamed) == (None, parser.calls) or options.get("is_draft")
+    assert (so_far, streamed) == (None, parser.calls) or options.get("in_reasoning")
     return text, [(call, json.loads(own)) for call, own in parser.calls]
 
 
@@ -140,7 +140,7 @@ def test_a_call_whose_meaning_is_plain_is_delivered(name, said, text, calls):
         ("qwen3_coder", f"Write {function('a')}"),
     ],
 )
-def test_one_that_could_mean_something_else_stays_text(name, said):
+def test_a_call_that_could_mean_something_else_stays_text(name, said):
     assert read(name, said) == (said, [])
 
 
@@ -172,7 +172,7 @@ def test_what_is_left_of_an_end_tag_is_never_delivered_in_a_value(name):
         ("qwen3_coder", "<tool_call>\n<function=find>\n<parameter=type>a</parameter>\n%s"),
     ],
 )
-def test_nor_is_an_argument_whose_key_was_lost(name, said):
+def test_an_argument_whose_key_was_lost_is_never_delivered(name, said):
     rests = ["<arg_value>5</arg_value></tool_call>", "id<arg_value>5</arg_value></tool_call>"]
     if name == "qwen3_coder":
         rests = [f"{key}5</parameter></function>" for key in ("", "<id>", '<parameter name="id">')]
@@ -230,7 +230,7 @@ def test_a_quoted_tag_stays_where_it_is(name):
 
 
 @each_format
-def test_so_does_any_part_of_a_call_that_a_value_quotes(name):
+def test_any_part_of_a_call_that_a_value_quotes_stays_in_the_value(name):
     form = FORMATS[name]
     inner = form.write(saved({"path": "inner", "tags": ["y"]}))
     ending = inner[inner.index('["y"]') + 5 :]
@@ -280,7 +280,7 @@ def test_no_damage_delivers_arguments_that_were_not_meant(name):
 
 @pytest.mark.release
 @each_format
-def test_nor_does_it_in_a_long_sweep(name):
+def test_no_damage_delivers_wrong_arguments_in_a_long_sweep(name):
     sweep(name, 1500)
 
 
@@ -308,7 +308,7 @@ def test_not_even_langchain_can_repair_a_call_that_was_cut(ending):
 
 
 @pytest.mark.parametrize("name", ["hermes", "qwen3_coder", "glm47"])
-def test_a_draft_is_a_call_only_if_nothing_follows_it(name):
+def test_a_call_in_reasoning_is_one_only_if_nothing_follows_it(name):
     call = FORMATS[name].write(saved(ARGUMENTS))
     said = f"Maybe\n{call}\nNo, wait.\n"
     assert read(name, said, in_reasoning=True) == (said, [])

@@ -164,7 +164,7 @@ def test_a_field_of_one_route_is_refused_where_it_cannot_work(kind, fields, para
     assert refusal(kind, fields) == (param, "unsupported_parameter")
 
 
-def test_so_is_one_inside_an_image():
+def test_an_unsupported_field_inside_an_image_is_refused():
     part = {"type": "image_url", "image_url": {"url": "data:,", "max_dynamic_patch": 4}}
     param, _ = refusal("chat", {"messages": [{"role": "user", "content": [part]}]})
     assert param == "messages[0].content[0].image_url.max_dynamic_patch"

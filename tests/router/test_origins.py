@@ -75,7 +75,7 @@ def test_with_no_key_another_site_is_refused_everywhere_but_on_the_probes(header
         (["allowed_hosts='*'"], {"host": "other.example"}),
     ],
 )
-def test_its_own_and_those_that_a_setting_allows_are_served(sets, headers):
+def test_own_and_allowed_hosts_and_origins_are_served(sets, headers):
     assert {status_of(route, *sets, **headers) for route in ROUTES if "admin" not in route} == {200}
 
 

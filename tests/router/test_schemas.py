@@ -49,7 +49,7 @@ class Model:
         offered = [{"name": "f", "parameters": schema, "strict": strict}]
         options = {"tools": offered, "tool_choice": "required", "parallel_tool_calls": False}
         self.schema, self.request = schema, make_request([1], options)
-        asyncio.run(tools.enforce_choice_aside(self.request, self.tokenizer))
+        asyncio.run(tools.enforce_choice_async(self.request, self.tokenizer))
         self.matcher = LLMatcher(self.vocabulary, self.request.guided_decoding_params.ebnf)
         assert not self.matcher.get_error(), schema
 
@@ -358,5 +358,5 @@ def test_a_workers_complaint_about_the_tools_quotes_no_grammar(models):
     model = models["hermes"]
     model.force({})
     cause = LLMatcher.validate_grammar('start: %json {"uniqueItems": true}')
-    error = tools.blame_tools(invalid("ebnf", " ".join(cause.split())), model.request)
+    error = tools.as_tools_error(invalid("ebnf", " ".join(cause.split())), model.request)
     assert error.message.startswith("tools ") and error.message.endswith('["uniqueItems"]')

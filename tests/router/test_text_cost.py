@@ -90,21 +90,21 @@ def test_a_lists_bad_words_are_tokenized_once_for_each_tenant(tokenizer, monkeyp
     assert threading.main_thread() not in encoded
 
 
-def test_what_was_learned_of_a_schema_spares_only_its_own_tenant_and_salt(tokenizer, monkeypatch):
+def test_a_compiled_schema_is_cached_for_only_its_own_tenant_and_salt(tokenizer, monkeypatch):
     compiled = count_calls(monkeypatch, relaxing, "LLMatcher")
     tool = {"name": "f", "parameters": {"properties": {"a": {"const": ["a private value"]}}}}
 
     def num_compiled(tenant, salt=""):
         request = make_request([1], {"tools": [tool], "tool_choice": "required"})
         request.cache_salt, before = salt, len(compiled)
-        as_tenant(tenant, lambda: asyncio.run(tools.enforce_choice_aside(request, tokenizer)))
+        as_tenant(tenant, lambda: asyncio.run(tools.enforce_choice_async(request, tokenizer)))
         return len(compiled) - before
 
     assert (first := num_compiled(A)) > 0
     assert [num_compiled(A), num_compiled(B), num_compiled(A, "salt")] == [0, first, first]
 
 
-def test_nor_does_the_shape_of_a_conversation_spare_another_tenant(tokenizer, monkeypatch):
+def test_a_conversations_cached_shape_is_not_shared_with_another_tenant(tokenizer, monkeypatch):
     rendered = count_calls(monkeypatch, tokenizer, "render_chat")
 
     def num_rendered(tenant, num_turns):

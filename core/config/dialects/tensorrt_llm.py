@@ -152,7 +152,7 @@ _OUR_VALUES: dict[tuple[str, str], str | None] = {
     ("tool_parser", "auto"): None,
 }
 
-_STAND_INS: dict[tuple[str, str], str] = {
+_SUBSTITUTES: dict[tuple[str, str], str] = {
     ("cache_transceiver_config.backend", "MPI"): "DEFAULT",
 }
 
@@ -191,11 +191,11 @@ def drop_foreign_keys(
                 raise SetupError(f"{path}: {value!r} is not supported yet. Remove the setting.")
         elif isinstance(value, dict):
             section = drop_foreign_keys(value, warned, f"{path}.")
-            if section or not value:  # one with only foreign keys may be foreign itself
+            if section or not value:  # a section of dropped keys is dropped too
                 kept[key] = section
-        elif stand_in := _STAND_INS.get((path, str(value))):
-            warn(path, f"is {value}, which is not available here; using {stand_in}")
-            kept[key] = stand_in
+        elif substitute := _SUBSTITUTES.get((path, str(value))):
+            warn(path, f"is {value}, which is not available here; using {substitute}")
+            kept[key] = substitute
         elif value is not None or key not in kept:  # its other name may have given it a value
             kept[key] = value
     return kept

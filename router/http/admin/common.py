@@ -11,13 +11,13 @@ from splitserve.v1.admin_pb2 import WorkerOutcome
 from ....core.protocol.admin import state_name
 from ...frontend.router import Router
 from ..common.endpoint import Answer, BodyReader, Route
-from ..common.parsing import AnyBody, ClosedPart, Json
+from ..common.parsing import AnyBody, ClosedModel, Json
 from ..common.writing import to_json
 
 _WORKER_FAILED = 502
 
 
-class AdminBody(ClosedPart):
+class AdminBody(ClosedModel):
     """Refuses unknown fields, since a misspelt `worker` would mean all workers."""
 
     def to_fields(self) -> Json:

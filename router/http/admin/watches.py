@@ -17,11 +17,11 @@ from ....core.protocol.watch_calls import (
 from ....core.utils.errors import invalid
 from ...frontend.router import Router
 from ..common.endpoint import Route
-from ..common.parsing import ClosedPart, Uint64
-from ..common.writing import in_pieces, write_aside
+from ..common.parsing import ClosedModel, Uint64
+from ..common.writing import join_json_pieces, to_json_in_thread
 
 
-class CacheEventsBody(ClosedPart):
+class CacheEventsBody(ClosedModel):
     worker: str | None = None
     after: dict[str, Uint64] | None = None
 
@@ -36,7 +36,7 @@ async def _answer(router: Router, request_id: int, body: CacheEventsBody) -> byt
 def _write(responses: list[WatchCacheResponse]) -> bytes:
     """Serialize one event at a time, since a snapshot can have millions of hashes."""
     events = (event for response in responses for event in describe_events(response))
-    return b"[%b]" % b",".join([in_pieces(event).encode() for event in events])
+    return b"[%b]" % b",".join([join_json_pieces(event).encode() for event in events])
 
 
 async def get_iteration_stats(router: Router, http: Request) -> Response:
@@ -54,7 +54,7 @@ async def get_iteration_stats(router: Router, http: Request) -> Response:
     async with aclosing(router.step_watches.watch(request)) as stream:
         responses = [response async for response in stream]
     responses.sort(key=lambda response: response.worker_id)
-    data = await write_aside(lambda: [step for r in responses for step in describe_steps(r)])
+    data = await to_json_in_thread(lambda: [step for r in responses for step in describe_steps(r)])
     return Response(data, media_type="application/json")
 
 

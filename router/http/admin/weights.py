@@ -15,10 +15,10 @@ from ...frontend.router import Router
 from ..common.endpoint import Answer
 from ..common.parsing import Json, List, Uint32, decode_base64, parse_body
 from ..common.reading import CountBytes, Upload, check_body_size
-from ..common.writing import to_json, write_aside
+from ..common.writing import to_json, to_json_in_thread
 from .common import PauseBody, WorkersBody, admin_route, describe_outcomes, failed, rpc_route
 
-_LENGTH_BYTES = 8  # with which a safetensors file starts. Some are zero, as no byte of JSON is.
+_LENGTH_BYTES = 8  # a safetensors file starts with these. Some are zero, which JSON never has.
 
 
 class DiskBody(PauseBody):
@@ -105,7 +105,7 @@ async def _get_by_name(router: Router, request_id: int, body: NameBody) -> Answe
 
     request = pb.GetWeightsByNameRequest(**body.to_fields())
     response = await router.admin.weights.GetWeightsByName(request)
-    data = await write_aside(lambda: describe_outcomes(response.workers, weight_of))
+    data = await to_json_in_thread(lambda: describe_outcomes(response.workers, weight_of))
     return failed(data) if any(each.HasField("error") for each in response.workers) else data
 
 

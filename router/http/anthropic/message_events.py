@@ -16,7 +16,7 @@ _DELTAS = {
     "call": ("input_json_delta", "partial_json"),
 }
 
-# What a reply must have, and we have nothing to say of.
+# Fields that a reply must have, and that do not apply here.
 _NO_USAGE = dict.fromkeys(("output_tokens_details", "server_tool_use"))
 _NO_BILLING = dict.fromkeys(("cache_creation", "inference_geo", "service_tier"))
 
@@ -37,17 +37,17 @@ class MessageWriter(BlockWriter):
         yield {"type": "message_start", "message": self.reply()}
 
     def open(self, block: Block) -> Events:
-        yield _about(block, "start", content_block=_content(block))
+        yield _event(block, "start", content_block=_content(block))
 
     def add(self, block: Block, text: str) -> Events:
         kind, key = _DELTAS[block.kind]
-        yield _about(block, "delta", delta={"type": kind, key: text})
+        yield _event(block, "delta", delta={"type": kind, key: text})
 
     def close(self, block: Block) -> Events:
         if block.kind == "reasoning":
             delta = {"type": "signature_delta", "signature": _content(block)["signature"]}
-            yield _about(block, "delta", delta=delta)
-        yield _about(block, "stop")
+            yield _event(block, "delta", delta=delta)
+        yield _event(block, "stop")
 
     def drop(self, block: Block, ending: str) -> Events:
         """Sends nothing, like Anthropic. Its clients drop an open string, which `ending` closes."""
@@ -107,5 +107,5 @@ def _content(block: Block) -> Json:
     }
 
 
-def _about(block: Block, name: str, **fields: object) -> Json:
+def _event(block: Block, name: str, **fields: object) -> Json:
     return {"type": f"content_block_{name}", "index": block.index} | fields

@@ -22,7 +22,7 @@ from ..common.bodies import (
 )
 from ..common.endpoint import Answer, Route
 from ..common.extra_fields import refuse_if_set, unsupported
-from ..common.parsing import Int32, Json, List, Part
+from ..common.parsing import ApiModel, Int32, Json, List
 from ..openai.transcript import AgentBody, Transcript, required
 from .message_events import MessageWriter
 
@@ -31,7 +31,7 @@ _BILLING_LINE = "x-anthropic-billing-header:"
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
-class Source(Part):
+class Source(ApiModel):
     type: str
     media_type: str | None = None
     data: str | None = None
@@ -39,15 +39,15 @@ class Source(Part):
     content: "Content | None" = None
 
 
-class Citations(Part):
+class Citations(ApiModel):
     enabled: bool | None = None
 
 
-class Transformations(Part):
+class Transformations(ApiModel):
     oversized_image: Literal["downsize"] | None = None
 
 
-class MessagesTool(Part):
+class MessagesTool(ApiModel):
     type: str | None = None
     name: str | None = None
     description: str | None = None
@@ -58,7 +58,7 @@ class MessagesTool(Part):
     defer_loading: bool | None = None
 
 
-class ToolChange(Part):
+class ToolChange(ApiModel):
     type: Literal["tool_reference", "tool_definition"]
     name: str | None = None
     definition: MessagesTool | None = None
@@ -68,7 +68,7 @@ class ToolChange(Part):
         return (self.definition or self).name
 
 
-class ContentBlock(Part):
+class ContentBlock(ApiModel):
     type: str
     text: str | None = None
     thinking: str | None = None
@@ -91,13 +91,13 @@ class ContentBlock(Part):
 Content = str | Annotated[List[ContentBlock], Field(max_length=MAX_CONTENT_PARTS)]
 
 
-class Choice(Part):
+class Choice(ApiModel):
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
 
-class Thinking(Part):
+class Thinking(ApiModel):
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: Annotated[Int32, Field(ge=0)] | None = None
     display: Literal["summarized", "omitted", "updates", "titles"] | None = None
@@ -107,23 +107,23 @@ class OutputFormat(JsonSchema):
     type: Literal["json_schema"]
 
 
-class OutputConfig(Part):
+class OutputConfig(ApiModel):
     effort: str | None = None
     format: OutputFormat | None = None
 
 
-class Turn(Part):
+class Turn(ApiModel):
     role: Literal["user", "assistant", "system"]
     content: Content | None = None
     clear_at: Literal["next_user_message", "never"] | None = None
     output_config: OutputConfig | None = None
 
 
-class Resumption(Part):
+class Resumption(ApiModel):
     type: Literal["disabled"]
 
 
-class ContextManagement(Part):
+class ContextManagement(ApiModel):
     edits: List[Json] | None = None
 
 
@@ -146,11 +146,11 @@ def messages_request(body: MessagesBody, model: ServedModel) -> Request:
     transcript = Transcript(body, model)
     offered = _tools_offered(body)
     tools = {path: _tool(tool, path) for path, tool in offered.items()}
-    transcript.note_tools(tools, "input_schema")
+    transcript.record_tool_paths(tools, "input_schema")
     late = (tools[path].function for path, tool in offered.items() if tool.defer_loading)
     transcript.deferred = {function.name: function for function in late}
     if system := _system(transcript, body.system or []):
-        transcript.say("system", system)
+        transcript.add_message("system", system)
     config, choice = body.output_config or OutputConfig(), body.tool_choice or Choice(type="auto")
     effort = config.effort
     last_user = max((i for i, turn in enumerate(body.messages) if turn.role == "user"), default=0)
@@ -194,7 +194,7 @@ def _system(transcript: Transcript, content: Content) -> list[ContentPart]:
 def _add_turn(transcript: Transcript, turn: Turn, path: str) -> None:
     """Tool results come first in a user's turn, and each becomes a chat message of its own."""
     if isinstance(turn.content, str):
-        transcript.say(turn.role, [transcript.text(turn.content, path)])
+        transcript.add_message(turn.role, [transcript.text(turn.content, path)])
         return
     if turn.output_config is None:
         required(path, turn.content)
@@ -205,25 +205,27 @@ def _add_turn(transcript: Transcript, turn: Turn, path: str) -> None:
         own = f"{path}[{index}]"
         match block.type, turn.role:
             case "thinking", "assistant":
-                transcript.think(required(f"{own}.thinking", block.thinking))
+                transcript.add_reasoning(required(f"{own}.thinking", block.thinking))
             case "redacted_thinking" | "fallback" | "tool_removal", _:
                 pass  # they have nothing for the conversation
             case "tool_addition", _:
                 name = required(f"{own}.tool.name", block.tool and block.tool.tool_name)
                 parts.append(transcript.tool_reference(name, own))
             case "tool_use" | "server_tool_use" | "mcp_tool_use", "assistant":
-                transcript.call(block.id, required(f"{own}.name", block.name), block.input)
+                transcript.add_call(block.id, required(f"{own}.name", block.name), block.input)
             case "tool_result", "user":
                 call_id = required(f"{own}.tool_use_id", block.tool_use_id)
-                transcript.answer(call_id, _result(transcript, block, f"{own}.content"))
+                transcript.add_result(call_id, _result(transcript, block, f"{own}.content"))
             case kind, "assistant" if kind.endswith("_tool_result"):  # of one of Anthropic's own
-                transcript.record(block.tool_use_id, _readable(block.model_dump()["content"]))
+                transcript.add_foreign_result(
+                    block.tool_use_id, _readable(block.model_dump()["content"])
+                )
             case _, "assistant":
-                transcript.say(turn.role, _block_parts(transcript, block, own))
+                transcript.add_message(turn.role, _block_parts(transcript, block, own))
             case _:
                 parts += _block_parts(transcript, block, own)
     if parts:
-        transcript.say(turn.role, parts)
+        transcript.add_message(turn.role, parts)
 
 
 def _result(transcript: Transcript, block: ContentBlock, path: str) -> list[ContentPart]:

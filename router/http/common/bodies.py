@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, Field
 
 from ....core.config.limits import MAX_MESSAGES, MAX_PROMPTS, MAX_RETENTION_RANGES, MAX_WORDS
-from .parsing import ClosedPart, Int32, Json, List, Part, TokenIds, Uint32, Uint64
+from .parsing import ApiModel, ClosedModel, Int32, Json, List, TokenIds, Uint32, Uint64
 
 MAX_CONTENT_PARTS = 1_000
 
@@ -14,11 +14,11 @@ TruncationSide = Literal["left", "right"]
 Words = Field(max_length=MAX_WORDS)
 
 
-class StreamOptions(Part):
+class StreamOptions(ApiModel):
     include_usage: bool | None = None
 
 
-class DisaggregatedParams(Part):
+class DisaggregatedParams(ApiModel):
     request_type: Literal[
         "context_only", "generation_only", "context_and_generation", "encoder_only"
     ]
@@ -32,14 +32,14 @@ class DisaggregatedParams(Part):
     disagg_info_endpoint: str | None = None
 
 
-class TokenRange(ClosedPart):
+class TokenRange(ClosedModel):
     token_start: Int32 | None = None
     token_end: Int32 | None = None
     priority: Int32 | None = None
     duration_ms: Uint32 | None = None
 
 
-class RetentionConfig(ClosedPart):
+class RetentionConfig(ClosedModel):
     token_range_retention_configs: (
         Annotated[List[TokenRange], Field(max_length=MAX_RETENTION_RANGES)] | None
     ) = None
@@ -47,7 +47,7 @@ class RetentionConfig(ClosedPart):
     decode_duration_ms: Uint32 | None = None
 
 
-class EncodedTensor(ClosedPart):
+class EncodedTensor(ClosedModel):
     dtype: str = "float32"
     shape: List[Int32]
     data: str  # base64
@@ -56,34 +56,34 @@ class EncodedTensor(ClosedPart):
 Matrix = EncodedTensor | List[List[float]]
 
 
-class LoraBody(ClosedPart):
+class LoraBody(ClosedModel):
     task_id: Uint64 | None = None
     name: str | None = None
     weights: Matrix | None = None
     config: EncodedTensor | List[List[Int32]] | None = None
 
 
-class PromptTuningBody(ClosedPart):
+class PromptTuningBody(ClosedModel):
     embedding_table: Matrix
 
 
-class ExternalDraftBody(ClosedPart):
+class ExternalDraftBody(ClosedModel):
     tokens: TokenIds
     logits: Matrix | None = None
     acceptance_threshold: float | None = None
 
 
-class GridBody(ClosedPart):
+class GridBody(ClosedModel):
     rows: Int32
     columns: Int32
 
 
-class EncoderOutputBody(ClosedPart):
+class EncoderOutputBody(ClosedModel):
     embedding: Matrix
     grid: GridBody | None = None
 
 
-class TensorFields(Part):
+class TensorFields(ApiModel):
     lora_config: LoraBody | None = None
     prompt_tuning_config: PromptTuningBody | None = None
     external_draft_tokens_config: ExternalDraftBody | None = None
@@ -99,11 +99,11 @@ class TensorFields(Part):
         return any((*given, self.multimodal_embedding))
 
 
-class JsonSchema(Part):
+class JsonSchema(ApiModel):
     definition: Json | None = Field(None, alias="schema")
 
 
-class ResponseFormat(Part):
+class ResponseFormat(ApiModel):
     type: Literal["text", "json", "json_object", "json_schema", "regex", "ebnf"]
     json_schema: JsonSchema | None = None
     definition: Json | None = Field(default=None, alias="schema")  # where other servers have it
@@ -111,7 +111,7 @@ class ResponseFormat(Part):
     ebnf: str | None = None
 
 
-class Generation(Part):
+class Generation(ApiModel):
     """The fields that every generating route takes."""
 
     temperature: float | None = None
@@ -195,34 +195,34 @@ class CompletionBody(Body):
     echo: bool | None = None
 
 
-class ImageUrl(Part):
+class ImageUrl(ApiModel):
     url: str
     detail: Literal["auto", "low", "high", "original"] | None = None
 
 
-class ContentPart(Part):
+class ContentPart(ApiModel):
     type: str
     text: str | None = None
     image_url: ImageUrl | str | None = None
 
 
-class FunctionCall(Part):
+class FunctionCall(ApiModel):
     name: str
     arguments: str | Json | None = None
 
 
-class CustomCall(Part):
+class CustomCall(ApiModel):
     name: str
     input: str
 
 
-class ToolCall(Part):
+class ToolCall(ApiModel):
     id: str | None = None
     function: FunctionCall | None = None
     custom: CustomCall | None = None
 
 
-class Message(Part):
+class Message(ApiModel):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | Annotated[List[ContentPart], Field(max_length=MAX_CONTENT_PARTS)] | None = None
     tool_calls: List[ToolCall] | None = None
@@ -232,14 +232,14 @@ class Message(Part):
     reasoning_content: str | None = None
 
 
-class Function(Part):
+class Function(ApiModel):
     name: str
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
 
 
-class Tool(Part):
+class Tool(ApiModel):
     type: Literal["function"]
     function: Function
 
@@ -247,18 +247,18 @@ class Tool(Part):
 Messages = Annotated[List[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
 
 
-class ReasoningOptions(Part):
+class ReasoningOptions(ApiModel):
     effort: str | None = Field(None, validation_alias=AliasChoices("effort", "reasoning_effort"))
     enabled: bool | None = Field(None, validation_alias=AliasChoices("enabled", "enable"))
     exclude: bool | None = None
 
 
-class ThinkingOptions(Part):
+class ThinkingOptions(ApiModel):
     type: Literal["enabled", "adaptive", "disabled"] | None = None
     effort: str | None = None
 
 
-class Conversation(Part):
+class Conversation(ApiModel):
     """The fields that shape a chat's prompt, besides its messages."""
 
     tools: List[Tool] | None = None

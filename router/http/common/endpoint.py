@@ -66,16 +66,16 @@ class AsgiEndpoint:
 
     async def _serve(self, body: Any, scope: Scope, receive: Receive, send: Send) -> None:
         answer = asyncio.create_task(self._answer(body, scope, receive, send))
-        hang_up = asyncio.ensure_future(receive())  # all that can follow the body
+        disconnect = asyncio.ensure_future(receive())  # only a disconnect can follow the body
         try:
-            await asyncio.wait([answer, hang_up], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([answer, disconnect], return_when=asyncio.FIRST_COMPLETED)
             if answer.done():
                 answer.result()
         except RequestError as error:
             raise rename_param(error, self.route.names(body)) from None
         finally:
             answer.cancel()
-            hang_up.cancel()
+            disconnect.cancel()
 
     async def _answer(self, body: Any, scope: Scope, receive: Receive, send: Send) -> None:
         answer = await self.route.answer(self.router, scope["request_id"], body)
@@ -88,13 +88,13 @@ class AsgiEndpoint:
         async with aclosing(answer) as events:
             first = await anext(events)  # until then, a refusal can still be a status
             response = StreamingResponse(
-                self._to_the_end(first, events, body),
+                self._with_error_event(first, events, body),
                 media_type="text/event-stream",
                 headers={"cache-control": "no-cache", "x-accel-buffering": "no"},
             )
             await response.stream_response(send)
 
-    async def _to_the_end(
+    async def _with_error_event(
         self, first: str, rest: AsyncIterator[str], body: Any
     ) -> AsyncGenerator[str]:
         yield first

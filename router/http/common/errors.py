@@ -35,7 +35,7 @@ _HEADERS = {
     401: {"www-authenticate": "Bearer"},
     408: {"connection": "close"},
     429: {"retry-after": str(RETRY_AFTER_S)},
-    500: {"x-should-retry": "false"},  # OpenAI's client would send a killer to more workers
+    500: {"x-should-retry": "false"},  # a retry could crash more workers
     503: {"retry-after": str(RETRY_AFTER_S)},
 }
 
@@ -67,14 +67,14 @@ def anthropic_error(error: RequestError) -> dict[str, Any]:
     return anthropic_body(http_status(error), start + error.message)
 
 
-def is_anthropics(path: str) -> bool:
+def is_anthropic_path(path: str) -> bool:
     return path.startswith("/v1/messages")
 
 
 def error_response(error: RequestError, scope: Scope) -> JSONResponse:
     """Also stores the error in the scope, for the request log."""
     scope["refusal"], status = error, http_status(error)
-    body = anthropic_error(error) if is_anthropics(scope["path"]) else describe_error(error)
+    body = anthropic_error(error) if is_anthropic_path(scope["path"]) else describe_error(error)
     return JSONResponse(body, status, _HEADERS.get(status))
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from ....core.config.limits import MAX_PROMPTS
 from ....core.utils.errors import RequestError, invalid
 from .bodies import Generation, TensorFields
-from .parsing import Part
+from .parsing import ApiModel
 
 logger = logging.getLogger(__name__)
 
@@ -116,20 +116,20 @@ def unsupported(path: str, what: object = None) -> RequestError:
     return invalid(path, f"{problem} not supported here", reason="unsupported_parameter")
 
 
-def refuse_unsupported(part: Part, path: str = "", only: Container[str] = UNSUPPORTED) -> None:
+def refuse_unsupported(part: ApiModel, path: str = "", only: Container[str] = UNSUPPORTED) -> None:
     for name, value in (part.model_extra or {}).items():
         if name in only and not _asks_for_nothing(value, UNSUPPORTED[name]):
             raise unsupported(path + name)
 
 
-def refuse_if_set(part: Part, *names: str, path: str = "") -> None:
+def refuse_if_set(part: ApiModel, *names: str, path: str = "") -> None:
     """Refuse fields that only one API has."""
     given = vars(part) | (part.model_extra or {})  # `getattr` is slow to find that one is missing
     for name in filter(given.get, names):
         raise unsupported(path + name)
 
 
-def log_ignored(part: Part) -> None:
+def log_ignored(part: ApiModel) -> None:
     """Log each ignored field, once for each name."""
     for name in (name[:64] for name in part.model_extra or {} if name not in UNSUPPORTED):
         if name not in _logged_names and len(_logged_names) < _MAX_LOGGED_NAMES:
@@ -137,7 +137,7 @@ def log_ignored(part: Part) -> None:
             logger.info("Ignoring the request field %r.", name)
 
 
-def check_extra_fields(part: Part, path: str = "") -> None:
+def check_extra_fields(part: ApiModel, path: str = "") -> None:
     """Refuse the unknown fields that could change the answer, and log the others."""
     refuse_unsupported(part, path)
     log_ignored(part)

@@ -67,8 +67,8 @@ def base_request(body: Generation, model: ServedModel) -> Request:
     if body.best_of is not None and not beam_widths(request.sampling_config):
         request.best_of = body.best_of
     if body.embedding_bias:
-        most = _LARGEST_FLOAT32
-        biases = [min(max(bias, -most), most) for bias in body.embedding_bias]
+        maximum = _LARGEST_FLOAT32
+        biases = [min(max(bias, -maximum), maximum) for bias in body.embedding_bias]
         request.embedding_bias.CopyFrom(to_tensor(biases))
     return request
 

@@ -13,13 +13,13 @@ from ...text.tokenizer import Tokenizer
 from .parsing import Json
 
 FEW_TOKENS = 16  # whose log-probs an event may write at one go
-_LEAST = -9999.0  # OpenAI's stand-in for what JSON has no number for
+_MIN_LOG_PROB = -9999.0  # OpenAI's stand-in for what JSON has no number for
 
 Pairs = list[tuple[int, float]]
 Namer = Callable[[int], str]
 
 
-class Scored(NamedTuple):
+class TokenLogprobs(NamedTuple):
     token_id: int
     log_prob: float
     rank: int
@@ -28,7 +28,7 @@ class Scored(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Scores:
+class Logprobs:
     """The log-probs of a run of tokens. They become JSON lazily, since that is 100 times larger."""
 
     token_ids: list[int]
@@ -39,32 +39,34 @@ class Scores:
     def __len__(self) -> int:
         return len(self.details)
 
-    def __iter__(self) -> Iterator[Scored]:
+    def __iter__(self) -> Iterator[TokenLogprobs]:
         for token_id, log_prob, each in zip(
             self.token_ids, self.log_probs, self.details, strict=False
         ):
             top = zip(each.top_token_ids[:], map(finite, each.top_log_probs[:]), strict=True)
             named = zip(self.named_ids, map(finite, each.named_log_probs), strict=True)
-            yield Scored(token_id, finite(log_prob), each.rank, list(top), list(named))
+            yield TokenLogprobs(token_id, finite(log_prob), each.rank, list(top), list(named))
 
-    def last(self, count: int) -> "Scores":
+    def last(self, count: int) -> "Logprobs":
         own = slice(max(0, len(self) - count), None)
-        return Scores(self.token_ids[own], self.log_probs[own], self.details[own], self.named_ids)
+        return Logprobs(self.token_ids[own], self.log_probs[own], self.details[own], self.named_ids)
 
 
-NO_SCORES = Scores([], [], [], [])
+NO_LOGPROBS = Logprobs([], [], [], [])
 
 
-def scored_output(result: Result, request: Request) -> Scores:
-    return _scores(result.output_token_ids[:], result.log_probs, result.log_prob_details, request)
+def of_output(result: Result, request: Request) -> Logprobs:
+    return _log_probs(
+        result.output_token_ids[:], result.log_probs, result.log_prob_details, request
+    )
 
 
-def scored_prompt(result: Result, request: Request) -> Scores:
+def of_prompt(result: Result, request: Request) -> Logprobs:
     """The log-probs of the prompt's last tokens, as many as this result has."""
     token_ids = request.input_token_ids[
         len(request.input_token_ids) - len(result.prompt_log_probs) :
     ]
-    return _scores(token_ids, result.prompt_log_probs, result.prompt_log_prob_details, request)
+    return _log_probs(token_ids, result.prompt_log_probs, result.prompt_log_prob_details, request)
 
 
 def id_name(token_id: int) -> str:
@@ -72,20 +74,20 @@ def id_name(token_id: int) -> str:
 
 
 def finite(log_prob: float) -> float:
-    return log_prob if _LEAST < log_prob < math.inf else _LEAST
+    return log_prob if _MIN_LOG_PROB < log_prob < math.inf else _MIN_LOG_PROB
 
 
-def _scores(
+def _log_probs(
     token_ids: list[int],
     log_probs: Sequence[float],
     details: Sequence[LogProbDetails],
     request: Request,
-) -> Scores:
+) -> Logprobs:
     named_ids, own = request.output_config.log_prob_token_ids[:], slice(len(details))
-    return Scores(token_ids[own], list(log_probs[own]), details, named_ids)
+    return Logprobs(token_ids[own], list(log_probs[own]), details, named_ids)
 
 
-def chat_form(tokens: Scores, tokenizer: Tokenizer, name: Namer) -> Json:
+def chat_form(tokens: Logprobs, tokenizer: Tokenizer, name: Namer) -> Json:
     def entry(token_id: int, log_prob: float) -> Json:
         data = tokenizer.token_bytes(token_id)
         return {"token": name(token_id), "logprob": log_prob, "bytes": list(data)}
@@ -111,14 +113,14 @@ class CompletionForm:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._offset = 0
 
-    def prompt(self, token_ids: Sequence[int], tokens: Scores, text: str) -> Json:
+    def prompt(self, token_ids: Sequence[int], tokens: Logprobs, text: str) -> Json:
         """`text` is the echoed prompt, which may lack a token that was added, or its space."""
         blanks = [None] * (len(token_ids) - len(tokens))
         columns = {name: chain(blanks, column) for name, column in self._columns(tokens).items()}
         offsets = self._prompt_offsets(token_ids, text)
         return {"tokens": map(self._name, token_ids), **columns, "text_offset": offsets}
 
-    def output(self, tokens: Scores) -> Json:
+    def output(self, tokens: Logprobs) -> Json:
         names, offsets = map(self._name, tokens.token_ids), self._output_offsets(tokens.token_ids)
         return {"tokens": names, **self._columns(tokens), "text_offset": offsets}
 
@@ -138,21 +140,21 @@ class CompletionForm:
             if token_id not in self._skipped_ids:
                 self._offset += len(self._decoder.decode(self._tokenizer.token_bytes(token_id)))
 
-    def _columns(self, tokens: Scores) -> dict[str, Iterator[Any]]:
+    def _columns(self, tokens: Logprobs) -> dict[str, Iterator[Any]]:
         return {
             "token_logprobs": map(finite, tokens.log_probs),
             "top_logprobs": map(self._top, tokens),
             "ranks": (each.rank for each in tokens.details),
         }
 
-    def _top(self, token: Scored) -> dict[str, float]:
+    def _top(self, token: TokenLogprobs) -> dict[str, float]:
         name, top = self._name, dict[str, float]()
         for token_id, log_prob in (*token.top, *token.named, token[:2]):
             top.setdefault(name(token_id), log_prob)  # of two that read alike, the likelier
         return top
 
 
-def vllm_form(tokens: Scores, tokenizer: Tokenizer, num_top: int) -> Iterator[Json]:
+def vllm_form(tokens: Logprobs, tokenizer: Tokenizer, num_top: int) -> Iterator[Json]:
     """For each position, its token and the top and named ones, by id. Named ones have no rank."""
     for token in tokens:
         known: dict[int, tuple[float, int | None]] = {token.token_id: token[1:3]}
@@ -164,7 +166,7 @@ def vllm_form(tokens: Scores, tokenizer: Tokenizer, num_top: int) -> Iterator[Js
         }
 
 
-def sglang_form(tokens: Scores, tokenizer: Tokenizer | None, num_top: int) -> dict[str, Iterator]:
+def sglang_form(tokens: Logprobs, tokenizer: Tokenizer | None, num_top: int) -> dict[str, Iterator]:
     """Triples of log-prob, id and, with a `tokenizer`, text. Keys lack `input_` or `output_`."""
 
     def triple(token_id: int, log_prob: float) -> tuple[float, int, str | None]:

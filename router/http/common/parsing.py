@@ -21,7 +21,7 @@ List = Annotated[list[T], Field(fail_fast=True)]
 TokenIds = List[Int32]
 
 
-class Part(BaseModel):
+class ApiModel(BaseModel):
     """The base of all request bodies. Null is the same as leaving a field out."""
 
     model_config = ConfigDict(strict=True, extra="allow")
@@ -31,17 +31,17 @@ class Part(BaseModel):
         return {name: value for name in names if (value := getattr(self, name, None)) is not None}
 
 
-class ClosedPart(Part):
+class ClosedModel(ApiModel):
     """Refuses any other field, where a misspelt one would go unnoticed and do harm."""
 
     model_config = ConfigDict(extra="forbid")
 
 
-AnyBody = TypeVar("AnyBody", bound=Part)
+AnyBody = TypeVar("AnyBody", bound=ApiModel)
 
 
 def parse_body(kind: type[AnyBody], data: bytes) -> AnyBody:
-    _check_bulk(data)
+    _check_value_counts(data)
     try:
         return kind.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
     except ValidationError as error:
@@ -62,15 +62,15 @@ def decode_base64(param: str, text: str | None, problem: str = "is not base64") 
         raise invalid(param, problem) from None
 
 
-def _check_bulk(data: bytes) -> None:
+def _check_value_counts(data: bytes) -> None:
     """Limit the number of values without parsing, since parsing stalls every stream."""
     num_strings = (data.count(b'"') - data.count(b'\\"')) // 2
-    for name, count, most in (
+    for name, count, maximum in (
         ("values", data.count(b","), MAX_VALUES),
         ("strings and keys", num_strings, MAX_PARTS),
     ):
-        if count > most:
-            message = f"The body has about {count} {name}, and the limit is {most}."
+        if count > maximum:
+            message = f"The body has about {count} {name}, and the limit is {maximum}."
             raise RequestError(StatusCode.INVALID_ARGUMENT, message)
 
 

@@ -11,8 +11,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from ....core.config.limits import MAX_BODY_BYTES, MAX_REQUEST_BYTES
-from ....core.multimodal.extras import importing_extra
-from ....core.utils.errors import RequestError, first_line, invalid
+from ....core.utils.errors import RequestError, first_line, importing_media_extra, invalid
 from .errors import error_response
 from .writing import wait_for_turn
 
@@ -22,7 +21,7 @@ _SILENCE_S = 30
 _LINGER_S = 2
 _BLOCK_BYTES = 64 << 10
 _LARGE_BYTES = 256 << 10
-_MOST_FIELDS = 64
+_MAX_FIELDS = 64
 
 
 class Upload:
@@ -83,9 +82,9 @@ class Upload:
         return chunk
 
 
-def check_body_size(size_bytes: int, most_bytes: int = MAX_BODY_BYTES) -> None:
-    if size_bytes > most_bytes:
-        message = f"The body is over the limit of {most_bytes >> 20} MiB."
+def check_body_size(size_bytes: int, max_bytes: int = MAX_BODY_BYTES) -> None:
+    if size_bytes > max_bytes:
+        message = f"The body is over the limit of {max_bytes >> 20} MiB."
         raise RequestError(StatusCode.OUT_OF_RANGE, message)
 
 
@@ -93,7 +92,7 @@ async def read_form(
     scope: Scope, upload: Upload, count_bytes: CountBytes, file_field: str
 ) -> tuple[dict[str, list[str]], bytes]:
     """Returns the values of the other fields, and the file, which stays in memory."""
-    with importing_extra():
+    with importing_media_extra():
         import python_multipart  # noqa: F401  # starlette would only assert that it is there
 
     async def pieces() -> AsyncGenerator[bytes]:
@@ -107,7 +106,7 @@ async def read_form(
     headers = Headers(scope=scope)
     if not headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise _malformed("its content-type is another")
-    parser = MultiPartParser(headers, pieces(), max_files=1, max_fields=_MOST_FIELDS)
+    parser = MultiPartParser(headers, pieces(), max_files=1, max_fields=_MAX_FIELDS)
     parser.spool_max_size = MAX_REQUEST_BYTES  # so that nothing is written to disk
     try:
         form = await parser.parse()

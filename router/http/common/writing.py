@@ -90,14 +90,14 @@ def _small_items(items: Iterator[Any]) -> Iterator[str]:
     yield "]"
 
 
-def in_pieces(value: Any) -> str:
+def join_json_pieces(value: Any) -> str:
     """`to_json` for use on a thread, where it lets the event loop have the GIL."""
     return "".join(json_pieces(value))
 
 
-async def write_aside(build: Callable[[], Any]) -> bytes:
+async def to_json_in_thread(build: Callable[[], Any]) -> bytes:
     """Build and serialize a large reply on a thread, so that streams keep flowing."""
-    return await asyncio.to_thread(lambda: in_pieces(build()).encode())
+    return await asyncio.to_thread(lambda: join_json_pieces(build()).encode())
 
 
 async def in_slices(pieces: Iterator[str], has_more: bool = True) -> AsyncGenerator[str]:

@@ -24,7 +24,7 @@ _OUTPUT_FIELDS = (
     "multimodal_input",
     "mrope_config",
 )
-_MEETING_FIELDS = ("disagg_id", "disagg_info_endpoint")  # of generation-first
+_RENDEZVOUS_FIELDS = ("disagg_id", "disagg_info_endpoint")  # of generation-first
 
 PHASE_NAMES = {
     PARAMS: _NAME,
@@ -32,7 +32,7 @@ PHASE_NAMES = {
     f"{PARAMS}.draft_tokens": f"{_NAME}.draft_tokens",
     f"{PARAMS}.opaque_state": f"{_NAME}.encoded_opaque_state",
     **{f"{PARAMS}.{field}": f"{_NAME}.{_OUTPUTS}" for field in _OUTPUT_FIELDS},
-    **{f"{PARAMS}.{field}": f"{_NAME}.{field}" for field in (*_MEETING_FIELDS, "ctx_dp_rank")},
+    **{f"{PARAMS}.{field}": f"{_NAME}.{field}" for field in (*_RENDEZVOUS_FIELDS, "ctx_dp_rank")},
 }
 
 
@@ -42,7 +42,7 @@ def params_to_json(params: ContextPhaseParams) -> Json:
         "first_gen_tokens": list(params.first_gen_tokens),
         "ctx_request_id": params.req_id,
         "encoded_opaque_state": base64.b64encode(params.opaque_state).decode(),
-        **fields_of(params, (*_MEETING_FIELDS, "ctx_dp_rank")),
+        **fields_of(params, (*_RENDEZVOUS_FIELDS, "ctx_dp_rank")),
     }
     if params.draft_tokens:
         plain["draft_tokens"] = params.draft_tokens[:]
@@ -57,8 +57,8 @@ def set_phase(request: Request, body: DisaggregatedParams) -> None:
     request.MergeFrom(Request(request_type=f"REQUEST_TYPE_{body.request_type.upper()}"))
     if body.request_type == "generation_only":
         _add_hand_off(request.context_phase_params, body)
-    if meeting := body.given(*_MEETING_FIELDS):
-        request.context_phase_params.MergeFrom(ContextPhaseParams(**meeting))
+    if rendezvous := body.given(*_RENDEZVOUS_FIELDS):
+        request.context_phase_params.MergeFrom(ContextPhaseParams(**rendezvous))
 
 
 def _add_hand_off(params: ContextPhaseParams, body: DisaggregatedParams) -> None:
@@ -66,7 +66,7 @@ def _add_hand_off(params: ContextPhaseParams, body: DisaggregatedParams) -> None
         params.MergeFromString(decode_base64(f"{_NAME}.{_OUTPUTS}", body.encoded_first_gen_outputs))
     except DecodeError:
         raise invalid(f"{_NAME}.{_OUTPUTS}", "is malformed: pass it on unchanged") from None
-    for name in (*_MEETING_FIELDS, "ctx_dp_rank"):  # only the body's own count
+    for name in (*_RENDEZVOUS_FIELDS, "ctx_dp_rank"):  # only the body may set these
         params.ClearField(name)
     if body.ctx_dp_rank is not None:
         params.ctx_dp_rank = body.ctx_dp_rank

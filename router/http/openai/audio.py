@@ -21,14 +21,14 @@ from ...frontend.transcription import Transcription
 from ..common.endpoint import Answer, Route
 from ..common.extra_fields import check_extra_fields, unsupported
 from ..common.generation import adapter_named
-from ..common.parsing import Int32, Json, Part, Uint64, parse_fields
+from ..common.parsing import ApiModel, Int32, Json, Uint64, parse_fields
 from ..common.reading import CountBytes, Upload, read_form
 from ..common.writing import event
 
 _UNSUPPORTED = ("include", "known_speaker_names", "timestamp_granularities")
 
 
-class AudioBody(Part):
+class AudioBody(ApiModel):
     model_config = ConfigDict(strict=False)  # a form has only text
 
     model: str | None = None
@@ -80,7 +80,7 @@ async def _answer(task: str, router: Router, request_id: int, body: AudioBody) -
     duration_s = sum(map(len, work.windows)) / work.rate
     reply: Json = {"text": text, "usage": {"type": "duration", "seconds": math.ceil(duration_s)}}
     if is_verbose:
-        name = work.language_name("en" if task == "translate" else language)  # that of the text
+        name = work.language_name("en" if task == "translate" else language)  # of the output
         silences = await work.no_speech_probs(shared, prompt)
         reply |= {"task": task, "language": name, "duration": duration_s}
         reply["segments"] = list(_segments(work, results, silences, body.temperature or 0.0))

@@ -50,15 +50,15 @@ class BlockWriter:
 
     async def answer(self, router: Router, request_id: int) -> Answer:
         answer = await complete(router, request_id, [self.request], self, [Stacks()])
-        return self._to_the_end(answer) if isinstance(answer, AsyncGenerator) else answer
+        return self._with_error_event(answer) if isinstance(answer, AsyncGenerator) else answer
 
     def whole(self, by_prompt: list[ResultCollector]) -> Json:
         (collector,) = by_prompt
-        list(self._take_in(join_results([collector.whole(0), collector.summary])))
+        list(self._consume(join_results([collector.whole(0), collector.summary])))
         return self.reply()
 
     def events(self, position: int, result: Result) -> str:
-        return "".join(map(self.write, self._take_in(result)))
+        return "".join(map(self.write, self._consume(result)))
 
     def write(self, data: Json) -> str:
         return f"event: {data['type']}\n{event(data)}"
@@ -88,13 +88,13 @@ class BlockWriter:
     def fail(self, error: RequestError) -> Events:
         raise NotImplementedError
 
-    def _take_in(self, result: Result) -> Events:
+    def _consume(self, result: Result) -> Events:
         if not self._has_begun:
             self._has_begun = True
             yield from self.begin()
         fail_if_dropped(result)
         deltas = result.tool_call_deltas[:] or list(map(as_delta, result.tool_calls))
-        while deltas and not deltas[0].name:  # the open call's come before any text
+        while deltas and not deltas[0].name:  # the open call's deltas come before any text
             yield from self._add_to_call(deltas.pop(0))
         if result.reasoning and not self.hides_reasoning:
             yield from self._add_text("reasoning", result.reasoning)
@@ -139,7 +139,7 @@ class BlockWriter:
             self._open = None
             yield from self.close(block)
 
-    async def _to_the_end(self, stream: AsyncGenerator[str]) -> AsyncGenerator[str]:
+    async def _with_error_event(self, stream: AsyncGenerator[str]) -> AsyncGenerator[str]:
         async with aclosing(stream):
             try:
                 async for events in stream:

@@ -39,16 +39,16 @@ async def complete(
     requests: list[Request],
     writer: Writer,
     stacks: Sequence[Stacks] = (),
-    is_kept: bool = False,
+    is_buffered: bool = False,
 ) -> Answer:
     """Run the requests. Tensors go to the writer's `stacks`. `estimate_cost` has `is_buffered`."""
-    bulky = list(map(has_large_results, requests))
+    is_large = list(map(has_large_results, requests))
 
     async def stream() -> AsyncGenerator[str]:
-        starts = {position: Result() for position, is_so in enumerate(bulky) if is_so}
-        async with aclosing(run_list(router, request_id, requests, is_kept)) as results:
+        starts = {position: Result() for position, is_so in enumerate(is_large) if is_so}
+        async with aclosing(run_list(router, request_id, requests, is_buffered)) as results:
             async for position, result in results:
-                if bulky[position]:
+                if is_large[position]:
                     stacks[position].take_from(result)
                     if position in starts:  # its first result may come in parts
                         starts[position].MergeFrom(take_fields(result, PROMPT_FIELDS))
@@ -63,13 +63,13 @@ async def complete(
 
     if requests[0].streaming:
         return stream()
-    by_prompt = list(map(ResultCollector, bulky))
+    by_prompt = list(map(ResultCollector, is_large))
     async with aclosing(run_list(router, request_id, requests)) as results:
         async for position, result in results:
-            if bulky[position]:
+            if is_large[position]:
                 stacks[position].take_from(result)
             by_prompt[position].add(result)
-    if any(bulky) or sum(each.size_bytes for each in by_prompt) > _SMALL_BYTES:
+    if any(is_large) or sum(each.size_bytes for each in by_prompt) > _SMALL_BYTES:
         return LargeJson(writer.whole(by_prompt))
     return to_json(writer.whole(by_prompt)).encode()
 

@@ -4,7 +4,7 @@ import json
 import re
 
 from ....core.utils.json_text import encodable
-from ..common.parsing import Json, Part
+from ..common.parsing import ApiModel, Json
 
 _KEY = "input"
 _DECODER = json.JSONDecoder(strict=False)
@@ -16,7 +16,7 @@ _WHOLE_CHARACTERS = re.compile(
 )
 
 
-class InputFormat(Part):
+class InputFormat(ApiModel):
     type: str
     syntax: str | None = None
     definition: str | None = None

@@ -13,11 +13,11 @@ from ..common.bodies import Prompts, TruncationSide
 from ..common.endpoint import Route
 from ..common.extra_fields import check_extra_fields
 from ..common.generation import adapter_named, with_prompts
-from ..common.parsing import Int32, Json, Part
+from ..common.parsing import ApiModel, Int32, Json
 from ..common.writing import LargeJson
 
 
-class EmbeddingBody(Part):
+class EmbeddingBody(ApiModel):
     input: Prompts
     model: str | None = None
     encoding_format: Literal["float", "base64"] | None = None

@@ -30,7 +30,7 @@ from ..common.stacks import Stacks
 from ..common.writing import event, event_pieces
 from ..handoff.tensorrt_llm import params_to_json
 
-_HOLE = "\0"  # where a chunk's text goes
+_PLACEHOLDER = "\0"  # where a chunk's text goes
 
 
 class Replies:
@@ -53,7 +53,7 @@ class Replies:
         }
         if body.client_id is not None:
             self._head["client_id"] = body.client_id
-        self._lasts: dict[int, Result] = {}  # of each prompt that has ended
+        self._finals: dict[int, Result] = {}  # of each prompt that has ended
         self._accumulators = [Accumulator() for _ in requests if body.return_all_generated_tokens]
         self._is_plain = not (
             wants_details(requests[0].output_config)
@@ -72,7 +72,7 @@ class Replies:
                 prompt.forget_prompt()
             return choice
 
-        self._lasts = {position: each.summary for position, each in enumerate(by_prompt)}
+        self._finals = {position: each.summary for position, each in enumerate(by_prompt)}
         choices = [
             functools.partial(choice, prompt, collector, index)
             for prompt, collector in zip(self._prompts, by_prompt, strict=True)
@@ -97,10 +97,10 @@ class Replies:
 
     def _opening(self, index: int) -> str:
         """Most chunks differ only in their text and token ids, so the rest is formatted once."""
-        content = {"delta": {"content": _HOLE}} if self._is_chat else {"text": _HOLE}
+        content = {"delta": {"content": _PLACEHOLDER}} if self._is_chat else {"text": _PLACEHOLDER}
         choice: Json = {"index": index, **content, "logprobs": None, "finish_reason": None}
         choice |= {"token_ids": []} if self._body.return_token_ids else {}
-        before_text, _, rest = event(self._chunk(choice)).rpartition(json.dumps(_HOLE))
+        before_text, _, rest = event(self._chunk(choice)).rpartition(json.dumps(_PLACEHOLDER))
         cut = rest.find("[]") + 1  # between the brackets of `token_ids`, if it has those
         self._templates[index] = (before_text, rest[:cut], rest[cut:])
         if not self._is_chat:
@@ -115,8 +115,8 @@ class Replies:
         chunks = [self._chunk(prompt.choice(result) | prompt.hand_off(result))]
         if result.is_final:
             prompt.forget_prompt()
-            self._lasts[position] = Result(**fields_of(result, SUMMARY_FIELDS))
-            if len(self._lasts) == len(self._prompts):
+            self._finals[position] = Result(**fields_of(result, SUMMARY_FIELDS))
+            if len(self._finals) == len(self._prompts):
                 if self._wants_usage:
                     chunks.append(self._head | {"choices": [], "usage": self._usage()})
                 chunks[-1] |= self._summary()
@@ -128,22 +128,22 @@ class Replies:
         return self._head | {"choices": [choice]} | ({"usage": None} if self._wants_usage else {})
 
     def _usage(self) -> Json:
-        lasts = self._lasts.values()
+        finals = self._finals.values()
         names = ("prompt_tokens", "completion_tokens", "total_tokens")
-        usage: Json = {name: sum(getattr(last.usage, name) for last in lasts) for name in names}
-        cached_tokens = sum(last.cached_tokens for last in lasts)
-        if num_reasoning_tokens := sum(last.usage.reasoning_tokens for last in lasts):
+        usage: Json = {name: sum(getattr(last.usage, name) for last in finals) for name in names}
+        cached_tokens = sum(last.cached_tokens for last in finals)
+        if num_reasoning_tokens := sum(last.usage.reasoning_tokens for last in finals):
             usage["completion_tokens_details"] = {"reasoning_tokens": num_reasoning_tokens}
         return usage | {"prompt_tokens_details": {"cached_tokens": cached_tokens}}
 
     def _summary(self) -> Json:
         """For a list of prompts, each field is a list."""
         columns: dict[str, list] = {}
-        if self._body.return_token_ids or self._lasts[0].HasField("context_phase_params"):
+        if self._body.return_token_ids or self._finals[0].HasField("context_phase_params"):
             columns["prompt_token_ids"] = [iter(p.request.input_token_ids) for p in self._prompts]
         if self._body.return_perf_metrics:
-            lasts = [self._lasts[position] for position in range(len(self._prompts))]
-            columns["perf_metrics"] = [to_dict(last.perf_metrics) for last in lasts]
+            finals = [self._finals[position] for position in range(len(self._prompts))]
+            columns["perf_metrics"] = [to_dict(last.perf_metrics) for last in finals]
         return {name: each if len(each) > 1 else each[0] for name, each in columns.items()}
 
 
@@ -159,9 +159,9 @@ class Choices:
         self._shows_reasoning = isinstance(body, ChatBody) and body.include_reasoning is not False
         self._name = log_probs.id_name if body.return_tokens_as_token_ids else tokenizer.token_name
         self._has_log_probs = wants_details(request.output_config)
-        self._prompt = log_probs.NO_SCORES
+        self._prompt = log_probs.NO_LOGPROBS
         self._forms: dict[int, log_probs.CompletionForm] = {}
-        self._callers: set[int] = set()  # the sequences that have called a tool
+        self._with_calls: set[int] = set()  # the sequences that have called a tool
 
     def is_large(self, result: Result) -> bool:
         """Whether this result's choice may be too large to serialize in one call."""
@@ -171,7 +171,7 @@ class Choices:
 
     def forget_prompt(self) -> None:
         """Call after the last choice, so a list never holds every prompt's log-probs parsed."""
-        self._prompt = log_probs.NO_SCORES
+        self._prompt = log_probs.NO_LOGPROBS
 
     def choice(self, result: Result) -> Json:
         """One choice, with a `delta` for a chat. It is lazy, so write it before making the next."""
@@ -179,7 +179,7 @@ class Choices:
         choice |= {"delta": self._delta(result)} if self._is_chat else {"text": result.text}
         choice |= {"logprobs": None, "finish_reason": None}
         if result.prompt_log_probs:
-            self._prompt = log_probs.scored_prompt(result, self.request)
+            self._prompt = log_probs.of_prompt(result, self.request)
         if self._has_log_probs:
             choice["logprobs"] = self._log_probs(result)
         if self._body.return_token_ids:
@@ -201,21 +201,21 @@ class Choices:
 
     def _delta(self, result: Result) -> Json:
         names = ("reasoning", "reasoning_content") if result.reasoning else ()
-        thoughts = dict.fromkeys(names, result.reasoning) if self._shows_reasoning else {}
+        reasoning = dict.fromkeys(names, result.reasoning) if self._shows_reasoning else {}
         if result.tool_calls:
-            self._callers.add(result.sequence_index)
+            self._with_calls.add(result.sequence_index)
         calls = result.tool_calls
         if self._body.stream and not self._body.return_all_generated_tokens:
             fail_if_dropped(result)
             calls = result.tool_call_deltas
         if not calls:
-            return {"content": result.text} | thoughts
+            return {"content": result.text} | reasoning
         shown = [({"index": c.index} if self._body.stream else {}) | _call(c) for c in calls]
-        return {"content": result.text or None, "tool_calls": shown} | thoughts
+        return {"content": result.text or None, "tool_calls": shown} | reasoning
 
     def _log_probs(self, result: Result) -> Json:
         request, index = self.request, result.sequence_index
-        tokens = log_probs.scored_output(result, request)
+        tokens = log_probs.of_output(result, request)
         if self._is_chat:
             return log_probs.chat_form(tokens, self._tokenizer, self._name)
         if (form := self._forms.get(index)) and result.output_offset:
@@ -231,7 +231,7 @@ class Choices:
 
     def _ending(self, result: Result) -> Json:
         reason = finish_name(result.finish_reason)
-        if reason == "stop" and result.sequence_index in self._callers:
+        if reason == "stop" and result.sequence_index in self._with_calls:
             reason = "tool_calls"
         ending: Json = {"finish_reason": reason, "stop_reason": stop_reason_of(result)}
         if result.HasField("beam_score"):

@@ -71,13 +71,13 @@ class ResponseWriter(BlockWriter):
         item |= {} if block.kind == "call" else {"content": []}
         yield {"type": "response.output_item.added", "output_index": block.index, "item": item}
         if block.kind != "call":
-            yield self._about(block, "content_part.added", part=_part(block))
+            yield self._event(block, "content_part.added", part=_part(block))
 
     def add(self, block: Block, text: str) -> Events:
         if not self._is_custom(block):
-            yield self._about(block, f"{_EVENTS[block.kind]}.delta", delta=text)
+            yield self._event(block, f"{_EVENTS[block.kind]}.delta", delta=text)
         elif piece := self._input.add(text):
-            yield self._about(block, "custom_tool_call_input.delta", delta=piece)
+            yield self._event(block, "custom_tool_call_input.delta", delta=piece)
 
     def drop(self, block: Block, ending: str) -> Events:
         if not self._is_custom(block):  # whose input is no JSON, for a client to repair
@@ -87,13 +87,13 @@ class ResponseWriter(BlockWriter):
         item, done = self._item(block), f"{_EVENTS[block.kind]}.done"
         if self._is_custom(block):
             if rest := item["input"][self._input.num_sent :]:
-                yield self._about(block, "custom_tool_call_input.delta", delta=rest)
-            yield self._about(block, "custom_tool_call_input.done", input=item["input"])
+                yield self._event(block, "custom_tool_call_input.delta", delta=rest)
+            yield self._event(block, "custom_tool_call_input.done", input=item["input"])
         elif block.kind == "call":
-            yield self._about(block, done, name=item["name"], arguments=block.text)
+            yield self._event(block, done, name=item["name"], arguments=block.text)
         else:
-            yield self._about(block, done, text=block.text)
-            yield self._about(block, "content_part.done", part=_part(block))
+            yield self._event(block, done, text=block.text)
+            yield self._event(block, "content_part.done", part=_part(block))
         yield {"type": "response.output_item.done", "output_index": block.index, "item": item}
 
     def end(self, last: Result) -> Events:
@@ -129,7 +129,7 @@ class ResponseWriter(BlockWriter):
     def _item_id(self, block: Block) -> str:
         return f"{_ID_STARTS[block.kind]}_{self._id}_{block.index}"
 
-    def _about(self, block: Block, name: str, /, **fields: object) -> Json:
+    def _event(self, block: Block, name: str, /, **fields: object) -> Json:
         place: Json = {"item_id": self._item_id(block), "output_index": block.index}
         place |= {} if block.kind == "call" else {"content_index": 0}
         place |= {"logprobs": []} if name.startswith("output_text") else {}

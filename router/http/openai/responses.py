@@ -21,7 +21,7 @@ from ..common.bodies import (
 )
 from ..common.endpoint import Answer, Route
 from ..common.extra_fields import refuse_if_set, unsupported
-from ..common.parsing import Int32, Json, List, Part
+from ..common.parsing import ApiModel, Int32, Json, List
 from ..common.writing import to_json
 from .custom_tools import InputFormat, as_arguments, input_schema
 from .response_events import ResponseWriter, full_name
@@ -38,7 +38,7 @@ _BOOKKEEPING = {"type", "id", "call_id", "status", "caller", "encrypted_content"
 _warned_of: set[str] = set()
 
 
-class Piece(Part):
+class Piece(ApiModel):
     type: str
     text: str | None = None
     refusal: str | None = None
@@ -49,7 +49,7 @@ class Piece(Part):
 Pieces = Annotated[List[Piece], Field(max_length=MAX_CONTENT_PARTS)]
 
 
-class ResponseTool(Part):
+class ResponseTool(ApiModel):
     type: str
     name: str | None = None
     description: str | None = None
@@ -68,26 +68,26 @@ class TextFormat(JsonSchema):
     type: Literal["text", "json_object", "json_schema"]
 
 
-class Text(Part):
+class Text(ApiModel):
     format: TextFormat | None = None
     verbosity: Literal["low", "medium", "high"] | None = None
 
 
-class Reasoning(Part):
+class Reasoning(ApiModel):
     effort: str | None = None
     context: Literal["auto", "current_turn", "all_turns"] | None = None
     mode: Literal["standard"] | None = None
 
 
-class CacheOptions(Part):
+class CacheOptions(ApiModel):
     prewarm: bool | None = None
 
 
-class ImageOptions(Part):
+class ImageOptions(ApiModel):
     context_compression: Literal["auto", "disabled"] | None = None
 
 
-class Item(Part):
+class Item(ApiModel):
     type: str | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: str | Pieces | None = None
@@ -126,12 +126,12 @@ def responses_request(body: ResponsesBody, model: ServedModel) -> Request:
     _refuse_options(body)
     transcript = Transcript(body, model)
     if body.instructions:
-        transcript.say("system", [transcript.text(body.instructions, "instructions")])
+        transcript.add_message("system", [transcript.text(body.instructions, "instructions")])
     text, reasoning = body.text or Text(), body.reasoning or Reasoning()
     form, effort = text.format, reasoning.effort
     for path, item in _items(body).items():
         if item.role == "user" and reasoning.context == "current_turn":
-            transcript.forget_thoughts()
+            transcript.clear_reasoning()
         if item.type == "configuration_update":
             if item.tools:
                 raise unsupported(f"{path}.tools")
@@ -140,7 +140,7 @@ def responses_request(body: ResponsesBody, model: ServedModel) -> Request:
         else:
             _add_item(transcript, item, path)
     tools, choice = _choose(_all_functions(body), body.tool_choice)
-    transcript.note_tools(tools, "parameters")
+    transcript.record_tool_paths(tools, "parameters")
     only_warms = body.prompt_cache_options and body.prompt_cache_options.prewarm
     return transcript.request(
         {"verbosity": text.verbosity} if text.verbosity else None,
@@ -177,33 +177,33 @@ def _add_item(transcript: Transcript, item: Item, path: str) -> None:
     match item.type or ("message" if item.role else "item_reference"):
         case "message":
             role = required(f"{path}.role", item.role)
-            transcript.say(role, _parts(transcript, item.content, f"{path}.content"))
-        case "reasoning":  # one that is only encrypted is no model's of ours
+            transcript.add_message(role, _parts(transcript, item.content, f"{path}.content"))
+        case "reasoning":  # encrypted reasoning is another provider's, and is skipped
             pieces = item.content or item.summary or ""
-            transcript.think(
+            transcript.add_reasoning(
                 pieces if isinstance(pieces, str) else "".join(p.text or "" for p in pieces)
             )
         case "function_call" | "custom_tool_call":
             name = full_name(item.namespace, required(f"{path}.name", item.name))
             is_custom = item.type == "custom_tool_call"
             arguments = as_arguments(item.input or "") if is_custom else item.arguments
-            transcript.call(item.call_id, name, arguments)
+            transcript.add_call(item.call_id, name, arguments)
         case "function_call_output" | "custom_tool_call_output":
-            transcript.answer(item.call_id, _parts(transcript, item.output, f"{path}.output"))
+            transcript.add_result(item.call_id, _parts(transcript, item.output, f"{path}.output"))
         case "current_time_reminder":
             now = required(f"{path}.current_time", item.current_time)
-            transcript.say("developer", [transcript.text(f"The time is {now}.", path)])
+            transcript.add_message("developer", [transcript.text(f"The time is {now}.", path)])
         case "additional_tools" | "mcp_list_tools" | "reasoning_deadline":
             pass  # they have nothing for the conversation
         case other if other.endswith("_call"):  # of one of OpenAI's own tools, in an earlier turn
-            transcript.call(item.call_id, other.removesuffix("_call"), _substance(item))
+            transcript.add_call(item.call_id, other.removesuffix("_call"), _payload(item))
         case other if other.endswith("_output"):
-            transcript.record(item.call_id, _substance(item))
+            transcript.add_foreign_result(item.call_id, _payload(item))
         case other:
             raise unsupported(f"{path}.type", other)
 
 
-def _substance(item: Item) -> Json:
+def _payload(item: Item) -> Json:
     is_image = item.type == "image_generation_call"
     left_out = _BOOKKEEPING | {"result"} if is_image else _BOOKKEEPING
     return item.model_dump(exclude=left_out, exclude_none=True, by_alias=True)

@@ -8,7 +8,7 @@ from ..common.bodies import Conversation, Messages, TruncationSide
 from ..common.endpoint import Route
 from ..common.extra_fields import PROMPT_FIELDS, refuse_unsupported
 from ..common.generation import adapter_named
-from ..common.parsing import Int32, Json, Part, TokenIds
+from ..common.parsing import ApiModel, Int32, Json, TokenIds
 from ..common.writing import LargeJson
 from .conversation import add_conversation
 from .translation import fold_reasoning_options
@@ -29,7 +29,7 @@ class TokenizeBody(Conversation):
     return_token_strs: bool | None = None
 
 
-class DetokenizeBody(Part):
+class DetokenizeBody(ApiModel):
     model: str | None = None
     tokens: TokenIds
     skip_special_tokens: bool | None = None

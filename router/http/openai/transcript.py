@@ -65,7 +65,7 @@ class Transcript:
         self._body = body
         self._model = model
         self._image_numbers = itertools.count()
-        self._thoughts: dict[int, list[str]] = {}  # by the index of their message
+        self._reasoning: dict[int, list[str]] = {}  # by the index of their message
 
     def text(self, text: str | None, path: str) -> ContentPart:
         return ContentPart(type="text", text=required(f"{path}.text", text))
@@ -86,7 +86,7 @@ class Transcript:
             text += f"\n{json.dumps(definition, ensure_ascii=False)}"
         return self.text(text, path)
 
-    def say(self, role: Any, parts: list[ContentPart]) -> None:
+    def add_message(self, role: Any, parts: list[ContentPart]) -> None:
         if role == "assistant":
             content = self._turn().content
             assert isinstance(content, list)
@@ -94,28 +94,28 @@ class Transcript:
         else:
             self.messages.append(Message.model_construct(role=role, content=parts))
 
-    def think(self, text: str) -> None:
+    def add_reasoning(self, text: str) -> None:
         self._turn()
-        self._thoughts.setdefault(len(self.messages) - 1, []).append(text)
+        self._reasoning.setdefault(len(self.messages) - 1, []).append(text)
 
-    def forget_thoughts(self) -> None:
-        self._thoughts.clear()
+    def clear_reasoning(self) -> None:
+        self._reasoning.clear()
 
-    def call(self, call_id: str | None, name: str, arguments: Json | str | None) -> None:
+    def add_call(self, call_id: str | None, name: str, arguments: Json | str | None) -> None:
         turn, function = self._turn(), FunctionCall(name=name, arguments=arguments)
         turn.tool_calls = turn.tool_calls or []
         turn.tool_calls.append(ToolCall(id=call_id, function=function))
 
-    def answer(self, call_id: str | None, parts: list[ContentPart]) -> None:
-        self.say("tool", parts)
+    def add_result(self, call_id: str | None, parts: list[ContentPart]) -> None:
+        self.add_message("tool", parts)
         self.messages[-1].tool_call_id = call_id
 
-    def record(self, call_id: str | None, result: object) -> None:
+    def add_foreign_result(self, call_id: str | None, result: object) -> None:
         """Add the result of a tool that another provider ran, whose format only its models know."""
         text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
-        self.answer(call_id, [ContentPart(type="text", text=text)])
+        self.add_result(call_id, [ContentPart(type="text", text=text)])
 
-    def note_tools(self, paths: Iterable[str], schema_key: str) -> None:
+    def record_tool_paths(self, paths: Iterable[str], schema_key: str) -> None:
         """Record each offered tool's JSON path, for error messages."""
         for index, path in enumerate(paths):
             self._body._paths[f"tools[{index}].name"] = f"{path}.name"
@@ -128,8 +128,8 @@ class Transcript:
         check_count("messages", self.messages, MAX_MESSAGES)
         if not self.messages:
             raise invalid("messages", "is empty")
-        for index, thoughts in self._thoughts.items():
-            self.messages[index].reasoning = "".join(thoughts)
+        for index, reasoning in self._reasoning.items():
+            self.messages[index].reasoning = "".join(reasoning)
         fields = body.given(*_SHARED_FIELDS) | {k: v for k, v in fields.items() if v is not None}
         fields["chat_template_kwargs"] = (variables or {}) | (body.chat_template_kwargs or {})
         request = chat_request(

@@ -116,7 +116,7 @@ def _common_request(body: Body, model: ServedModel) -> Request:
             label=body.rid,
             lora_config=adapter,
             output_config=OutputConfig(**body.given(*_OUTPUT_FIELDS)),
-            guided_decoding_params=body.response_format and _guide(body.response_format),
+            guided_decoding_params=body.response_format and _guided_decoding(body.response_format),
             kv_cache_retention_config=retention_config(body.kv_cache_retention_config),
             **body.given("client_id", "return_all_generated_tokens", "cache_salt"),
         )
@@ -131,7 +131,7 @@ def _common_request(body: Body, model: ServedModel) -> Request:
     return request
 
 
-def _guide(form: ResponseFormat) -> GuidedDecodingParams | None:
+def _guided_decoding(form: ResponseFormat) -> GuidedDecodingParams | None:
     if form.type == "text":
         return None
     if form.type == "json_object":

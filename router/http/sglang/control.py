@@ -8,13 +8,13 @@ from ....core.utils.errors import invalid
 from ...frontend.router import Router
 from ..common.endpoint import Route
 from ..common.extra_fields import log_ignored, refuse_unsupported
-from ..common.parsing import Json, Part, Uint64
+from ..common.parsing import ApiModel, Json, Uint64
 from ..common.writing import to_json
 
 _REQUEST_ID = re.compile(r"(?:chatcmpl-|cmpl-)?([0-9]{16})")
 
 
-class AbortBody(Part):
+class AbortBody(ApiModel):
     rid: str | None = None
     client_id: Uint64 | None = None
 
@@ -31,14 +31,14 @@ async def _answer(router: Router, request_id: int, body: AbortBody) -> Json:
     return {"num_aborted": sum(map(router.abort, keys))}
 
 
-class OpenSessionBody(Part):
+class OpenSessionBody(ApiModel):
     session_id: str | None = None
     timeout: float | None = None
     streaming: bool | None = None
     capacity_of_str_len: int | None = None  # SGLang requires it, and it limits nothing there either
 
 
-class CloseSessionBody(Part):
+class CloseSessionBody(ApiModel):
     session_id: str
 
 

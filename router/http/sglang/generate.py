@@ -44,18 +44,18 @@ class _Replies:
         counts = [num_returned(prompt.request) for prompt in prompts]
         self._first_indices = [0, *itertools.accumulate(counts)]
         self._is_list = is_batch or counts[0] > 1
-        self._about_prompts = [Result() for _ in prompts]
+        self._prompt_outputs = [Result() for _ in prompts]
         self._prompt_states: dict[int, Stack] = {}
         self._so_far: dict[int, Result] = {}
         self._start = time.monotonic()
 
     def whole(self, by_prompt: list[ResultCollector]) -> Any:
         def reply(position: int, collector: ResultCollector, index: int) -> Json:
-            self._take_in(position, result := collector.whole(index))
-            self._about_prompts[position].cached_tokens = collector.summary.cached_tokens
+            self._consume(position, result := collector.whole(index))
+            self._prompt_outputs[position].cached_tokens = collector.summary.cached_tokens
             reply = self._reply(position, result)
             if index == collector.indices[-1]:
-                self._about_prompts[position] = Result()
+                self._prompt_outputs[position] = Result()
             return reply
 
         replies = [
@@ -66,28 +66,28 @@ class _Replies:
         return replies if self._is_list else replies[0]
 
     def events(self, position: int, result: Result) -> str | Iterator[str]:
-        self._take_in(position, result)
+        self._consume(position, result)
         index = self._first_indices[position] + result.sequence_index
-        tells_of_prompt = index not in self._so_far or result.is_sequence_final
+        with_prompt = index not in self._so_far or result.is_sequence_final
         if index in self._so_far:
             result = join_results([self._so_far[index], result])
         self._so_far[index] = result
-        reply = self._reply(position, result, tells_of_prompt)
+        reply = self._reply(position, result, with_prompt)
         reply |= {"index": index} if self._is_list else {}
-        is_large = tells_of_prompt and reads_prompt(self._prompts[position].request.output_config)
+        is_large = with_prompt and reads_prompt(self._prompts[position].request.output_config)
         is_large = is_large or len(result.log_prob_details) > log_probs.FEW_TOKENS
         return event_pieces(reply) if is_large else event(reply)
 
-    def _take_in(self, position: int, result: Result) -> None:
+    def _consume(self, position: int, result: Result) -> None:
         """Save the prompt outputs, which every sequence's reply repeats."""
-        self._about_prompts[position].MergeFrom(
+        self._prompt_outputs[position].MergeFrom(
             take_fields(result, (*PROMPT_FIELDS, "cached_tokens"))
         )
         if states := self.stacks[position].pop(result.sequence_index, "context_hidden_states"):
             self._prompt_states[position] = states
 
-    def _reply(self, position: int, result: Result, tells_of_prompt: bool = True) -> Json:
-        prompt, about = self._prompts[position], self._about_prompts[position]
+    def _reply(self, position: int, result: Result, with_prompt: bool = True) -> Json:
+        prompt, about = self._prompts[position], self._prompt_outputs[position]
         name = prompt.request.label or str(self._request_id)
         has_session = prompt.request.HasField("session_params")
         meta: Json = {
@@ -98,7 +98,7 @@ class _Replies:
             "cached_tokens": about.cached_tokens,
         }
         meta |= self._output_log_probs(prompt, result)
-        if tells_of_prompt:
+        if with_prompt:
             meta |= self._input_log_probs(prompt, about)
         if result.is_sequence_final:
             meta["e2e_latency"] = time.monotonic() - self._start
@@ -121,7 +121,7 @@ class _Replies:
     def _output_log_probs(self, prompt: Prompt, result: Result) -> Json:
         if not prompt.forms:
             return {}
-        scored = log_probs.scored_output(result, prompt.request)
+        scored = log_probs.of_output(result, prompt.request)
         meta = {f"output_{name}": column for name, column in self._triples(prompt, scored).items()}
         if "vllm" in prompt.forms:
             meta["logprobs"] = log_probs.vllm_form(scored, self._tokenizer, prompt.num_top)
@@ -131,7 +131,7 @@ class _Replies:
     def _input_log_probs(self, prompt: Prompt, about: Result) -> Json:
         """The lists begin with the token at `logprob_start_len`, which has no log-prob."""
         token_ids, tokenizer = prompt.request.input_token_ids, self._tokenizer
-        scored = log_probs.scored_prompt(about, prompt.request)
+        scored = log_probs.of_prompt(about, prompt.request)
         num_after_start = max(0, len(token_ids) - 1 - prompt.start) if prompt.start >= 0 else 0
         after_start = scored.last(num_after_start)
         columns, meta = self._triples(prompt, after_start), {}
@@ -149,7 +149,7 @@ class _Replies:
             meta["prompt_logprobs"] = itertools.chain([None], each)
         return meta
 
-    def _triples(self, prompt: Prompt, scored: log_probs.Scores) -> Json:
+    def _triples(self, prompt: Prompt, scored: log_probs.Logprobs) -> Json:
         """The SGLang log-prob lists that the request asks for."""
         if "sglang" not in prompt.forms:
             return {}
@@ -208,7 +208,7 @@ async def _answer(router: Router, request_id: int, body: GenerateBody) -> Answer
     requests = [prompt.request for prompt in prompts]
     _name_turns(request_id, requests)
     replies = _Replies(request_id, prompts, body.is_batch, model.tokenizer)
-    return await complete(router, request_id, requests, replies, replies.stacks, is_kept=True)
+    return await complete(router, request_id, requests, replies, replies.stacks, is_buffered=True)
 
 
 ROUTES = {"/generate": Route(GenerateBody, _answer, generate_names, generates=True)}

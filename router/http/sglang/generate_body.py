@@ -21,7 +21,7 @@ from ..common.generation import (
     retention_config,
     with_prompts,
 )
-from ..common.parsing import ClosedPart, Int32, Json, List, T, TokenIds, Uint32, Uint64
+from ..common.parsing import ClosedModel, Int32, Json, List, T, TokenIds, Uint32, Uint64
 
 _PROMPTS = ("text", "input_ids", "input_embeds")
 _ALIASES = {
@@ -48,7 +48,7 @@ class SamplingParams(Generation):
     logprobs: Int32 | None = None
 
 
-class SessionParamsBody(ClosedPart):
+class SessionParamsBody(ClosedModel):
     id: str | None = None
     rid: str | None = None
     offset: Int32 | None = None
@@ -135,7 +135,7 @@ class Prompt:
                 client_id=body.client_id,
                 lora_config=adapter,
                 logits_post_processor_name=values.get("custom_logit_processor"),
-                guided_decoding_params=_guide(params),
+                guided_decoding_params=_guided_decoding(params),
                 session_params=_session(values.get("session_params")),
                 cache_salt=values.get("cache_salt"),
                 kv_cache_retention_config=retention_config(values.get("kv_cache_retention_config")),
@@ -202,7 +202,7 @@ def _session(body: SessionParamsBody | None) -> SessionParams | None:
     return SessionParams(**body.model_dump(exclude_none=True))
 
 
-def _guide(params: SamplingParams) -> GuidedDecodingParams | None:
+def _guided_decoding(params: SamplingParams) -> GuidedDecodingParams | None:
     guides = params.given("json_schema", "regex", "ebnf")
     if len(guides) > 1:
         first, second, *_ = guides

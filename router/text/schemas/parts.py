@@ -8,7 +8,7 @@ Json = dict[str, Any]
 
 COMPOSING = ("$ref", "allOf", "anyOf", "oneOf")
 _ADDING_KEYS = ("propertyNames", "then", "else", "dependencies", "dependentSchemas")
-_MOST_PARTS = 128  # of those that the top of a schema is composed of. Any more allow anything.
+_MAX_PARTS = 128  # of those that the top of a schema is composed of. Any more allow anything.
 
 
 def member(schema: Any, keyword: str, kind: type) -> Any:
@@ -88,7 +88,7 @@ def arguments_of(document: Document) -> Arguments:
     seen = dict[int, Arguments]()
 
     def gather(schema: Any) -> Arguments:
-        if not isinstance(schema, dict) or (len(seen) > _MOST_PARTS and id(schema) not in seen):
+        if not isinstance(schema, dict) or (len(seen) > _MAX_PARTS and id(schema) not in seen):
             return Arguments({}, set(), None if schema is False else {})
         if id(schema) not in seen:
             seen[id(schema)] = Arguments({}, set(), None)  # for a reference to itself

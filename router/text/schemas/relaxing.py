@@ -31,16 +31,16 @@ _DROPPABLE = ("$ref", "anyOf", "allOf", *_PLAIN)  # of two that conflict, the ea
 _SPANNING = {*_UNENFORCED, *COMPOSING, *_COUNTS, "patternProperties", "const", "enum"}
 _TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 
-_MOST_DEPTH = 60  # llguidance reads JSON to a depth of 128
-_MOST_KEY_PATTERNS = 256
-_MOST_PROBES = 64
+_MAX_DEPTH = 60  # llguidance reads JSON to a depth of 128
+_MAX_KEY_PATTERNS = 256
+_MAX_PROBES = 64
 _LARGEST_EXACT = 2**53  # llguidance's numbers are floats
 _TIME = r"^([01]\d|2[0-3]):[0-5]\d:([0-5]\d|60)(\.\d+)?([Zz]|[+-]\d\d:\d\d)?$"  # zod's has no zone
 _PATTERN_PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*+\]?|\(\?<?[=!]|.", re.DOTALL)
-_MOST_ANSWERS = 1 << 14
+_MAX_ANSWERS = 1 << 14
 _LIMITS = LLParserLimits(verbose_errors=False)
 
-_answers = TenantCache[bool](_MOST_ANSWERS)  # an agent sends the same tools at every turn
+_answers = TenantCache[bool](_MAX_ANSWERS)  # an agent sends the same tools at every turn
 current_salt = ContextVar("current_salt", default="")
 """The `cache_salt` of the request whose schemas are being tried."""
 
@@ -99,7 +99,7 @@ class _Copy:
         """Bisect for the keywords that keep it from compiling, drop them, and return them."""
         held = [(n, k, n.pop(k)) for k in _DROPPABLE for n in self._nodes if k in n]
         groups, dropped, num_probes = [held], list[str](), 0
-        while groups and num_probes < _MOST_PROBES:
+        while groups and num_probes < _MAX_PROBES:
             for node, keyword, value in (group := groups.pop()):
                 node[keyword] = value
             num_probes += 1
@@ -146,7 +146,7 @@ class _Copy:
         return None
 
     def _copy_child(self, schema: Any, depth: int) -> Any:
-        return self._copy(schema, depth) if depth < _MOST_DEPTH else self._reference(schema)
+        return self._copy(schema, depth) if depth < _MAX_DEPTH else self._reference(schema)
 
     def _reference(self, schema: Any) -> Json:
         self._nodes.append(node := {"$ref": self._refer_to(schema)})
@@ -161,7 +161,7 @@ class _Copy:
 
     def _check_key_patterns(self) -> None:
         """llguidance needs them disjoint, and gets stuck if they match none but the listed keys."""
-        num_left = self._most_key_patterns()
+        num_left = self._max_key_patterns()
         for node in self._nodes:
             if not (patterns := node.get("patternProperties")):
                 continue
@@ -175,8 +175,8 @@ class _Copy:
                 continue
             self._drop(node, "patternProperties")
 
-    def _most_key_patterns(self) -> int:
-        return _MOST_KEY_PATTERNS
+    def _max_key_patterns(self) -> int:
+        return _MAX_KEY_PATTERNS
 
     def _drop(self, node: Json, keyword: str) -> None:
         self.lost.append(keyword)
@@ -222,9 +222,9 @@ class _WiderCopy(_Copy):
             node["patternProperties"] = {pattern: self._reference(values)}
         return node
 
-    def _most_key_patterns(self) -> int:
+    def _max_key_patterns(self) -> int:
         """None in an intersection, where llguidance can lose keys or get stuck."""
-        return 0 if any(map(_is_intersection, self._nodes)) else _MOST_KEY_PATTERNS
+        return 0 if any(map(_is_intersection, self._nodes)) else _MAX_KEY_PATTERNS
 
     def _widen_pattern(self, node: Json) -> None:
         if not _takes_strings("pattern", node["pattern"]):

@@ -88,7 +88,7 @@ class CallBuffer:
     def drop(self) -> None:
         """Discard the open call. A reader may read on, so as to find no calls in its values."""
         if self._num_sent:
-            ending = _past_repair("".join(self._pieces[: self._num_sent]))
+            ending = _unrepairable_ending("".join(self._pieces[: self._num_sent]))
             delta = ToolCallDelta(index=len(self.calls), arguments=ending, is_dropped=True)
             self._deltas.append(delta)
         self._reset()
@@ -111,7 +111,7 @@ class CallBuffer:
         self._pieces, self._num_sent, self._size = [], 0, 0
 
 
-def _past_repair(sent: str) -> str:
+def _unrepairable_ending(sent: str) -> str:
     """Some clients, such as LangChain, close unfinished JSON and run it. A stray `]` stops them."""
     parts = re.sub(r"\\.", "", sent).split('"')
     outside = "".join(parts[::2])

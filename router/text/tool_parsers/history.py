@@ -26,7 +26,7 @@ def fit_ids(messages: list[Json], form: CallFormat) -> None:
             fit(call, "id")
 
 
-def spell_out(
+def tools_as_text(
     messages: list[Json], tools: list[Json], form: CallFormat, template: str
 ) -> list[Json]:
     """Write tools and calls as text, for a template that lists none. DeepSeek's keeps results."""

@@ -10,7 +10,7 @@ from .format import NAME, CallFormat, Reader
 from .json_values import copy_members, copy_value, expect, parse_value, read_key, read_string
 
 _NAMED = f'{{"name": "{NAME}", "arguments": '
-_ARGUMENT_KEYS = ("arguments", "parameters")  # Llama's, which models of every kind mix up
+_ARGUMENT_KEYS = ("arguments", "parameters")  # the second is Llama's, and models mix them up
 _ABOUT_CALL = {"id": re.compile(r'"(call.*|[A-Za-z0-9]{9})"'), "type": re.compile('"function"')}
 """Metadata keys that may stand beside the arguments, with the values that identify them."""
 _CALLS_BEGIN, _CALLS_END, _CALL_BEGIN, _CALL_END, _SEP = _DEEPSEEK_TAGS = tuple(

@@ -18,7 +18,7 @@ from .json_values import copy_value, escaped
 from .tagged_values import ValueType, ValueWriter
 
 _MAX_LOOKAHEAD = 8  # tags
-_MAX_DOUBTS = 64  # keys in one value. For each, the rest of the call is searched.
+_MAX_AMBIGUOUS = 64  # keys in one value. For each, the rest of the call is searched.
 _MAX_TAG_LENGTH = 256
 _LIKE_A_TAG = re.compile(r"(</?|(?<![^\n])/)(param|arg_|function)[^<>\n]*>?\Z")
 _INDENT = re.compile(r"\n[ \t]+\Z")
@@ -52,7 +52,7 @@ class _Value:
     num_open_calls: int = 0
     num_open_values: int = 0
     quotes_call: bool = False
-    num_doubts: int = 0
+    num_ambiguous: int = 0
 
 
 class TaggedReader(Reader):
@@ -161,7 +161,7 @@ class TaggedReader(Reader):
             if not stop:
                 continue
             if (yield from self._ends_at(value, stop, (yield from self._look()))):
-                if not (yield from self._read_all(Kind.VALUE_END)) and self._has_spoilt_end(value):
+                if not (yield from self._read_all(Kind.VALUE_END)) and self._has_damaged_end(value):
                     self.buffer.drop()
                 if self._is_on_own_lines and not self.buffer.is_enforced:
                     self._check_indents(value.writer.text, stop)
@@ -185,7 +185,7 @@ class TaggedReader(Reader):
         lines = {f"{line.lstrip()}\n" for line in unclosed.split("\n")[1:] if line[:1].isspace()}
         self._indented_keys |= {key for key in self.buffer.properties if self.key_tag(key) in lines}
 
-    def _has_spoilt_end(self, value: _Value) -> bool:
+    def _has_damaged_end(self, value: _Value) -> bool:
         """Whether a value with no end tag may have had one, misspelt or followed by other text."""
         text = value.writer.text.rstrip()
         if self.VALUE_END[:-1] in text or text.endswith(f"</{value.key}>"):
@@ -257,8 +257,8 @@ class TaggedReader(Reader):
             or re.search(rf"{end}\s*{re.escape(start)}", rest)
             or not self._type_of(key).fits(own.strip().removeprefix(self.VALUE_START))
         )
-        value.num_doubts += 1
-        if value.num_doubts > _MAX_DOUBTS or not (is_quoted or key in buffer.properties):
+        value.num_ambiguous += 1
+        if value.num_ambiguous > _MAX_AMBIGUOUS or not (is_quoted or key in buffer.properties):
             buffer.drop()
         return not is_quoted
 

@@ -22,7 +22,7 @@ _TYPE_NAMES = {
     str: {"string"},
 }
 _STARTS = {"array": "[", "object": "{"}
-_LOOKED_AT = 16  # characters, which are more than any word of JSON has
+_LOOKAHEAD = 16  # characters, which are more than any word of JSON has
 _MAY_BE_SCALAR = re.compile(r"\s*(?:[-+.0-9eE]*|true|false|null|True|False|None)\s*")
 _MAX_MARKS = 16
 _BEFORE_STRAY = re.compile(r"\n*+[\w.-]*+\n*+<[^<>\n]*+>|\n")  # what is left of a key
@@ -94,12 +94,12 @@ class ValueWriter:
         if not text:
             return
         self._pieces.append(text)
-        was_short, self._size = self._size < _LOOKED_AT, self._size + len(text)
+        was_short, self._size = self._size < _LOOKAHEAD, self._size + len(text)
         if self._is_string:
             self._write(escaped(text))
-        elif was_short and self._size >= _LOOKED_AT:
+        elif was_short and self._size >= _LOOKAHEAD:
             whole = self.text
-            if self._kind.is_string(whole[:_LOOKED_AT]):
+            if self._kind.is_string(whole[:_LOOKAHEAD]):
                 self._is_string = True
                 self._write(f'"{escaped(whole)}')
 
