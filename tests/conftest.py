@@ -1,5 +1,6 @@
 """Fleets are slow to start, so tests share them, and leave them clean."""
 
+import gc
 import os
 import shutil
 
@@ -10,6 +11,8 @@ if not os.environ.get("SPLITSERVE_TEST_GPU"):  # `make test` is the same on ever
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
     # The interpreter's tl.dot is numpy's, whose AVX2 kernel rounds a row by its place in the tile.
     os.environ["OPENBLAS_CORETYPE"] = "Nehalem"
+    # Several processes share the cores, so a thread that has no work must not spin.
+    os.environ |= {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_NUM_THREADS": "1"}
 
 import plugins
 import pytest
@@ -31,6 +34,22 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()  # imports leave little garbage, and would set off many full collections
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Keeps the libraries' objects out of full collections, which would each take 0.3 s."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
