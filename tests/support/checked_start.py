@@ -67,6 +67,7 @@ def around_launches(function):
 
 
 def kernels_in_the_source():
-    trees = (ast.parse(path.read_text()) for path in Path(elementwise.__file__).parent.glob("*.py"))
+    paths = Path(elementwise.__file__).parents[1].rglob("*.py")
+    trees = (ast.parse(path.read_text()) for path in paths)
     calls = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Call))
     return {call.args[0].id for call in calls if getattr(call.func, "id", "") == "launch"}
