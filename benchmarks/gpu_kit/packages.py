@@ -7,9 +7,10 @@ from .manifest import KitError
 
 # With NIXL and setuptools. A machine may have some, but too old for the others.
 CARRIED = """
-    annotated-types anyio fastapi grpcio grpcio-health-checking grpcio-reflection h11 httpcore2
-    httptools httpx2 idna jiter llguidance openai opentelemetry-api protobuf pydantic pydantic-core
-    python-multipart sniffio starlette truststore typing-extensions typing-inspection uvicorn
+    annotated-types anyio cachetools charset-normalizer fastapi grpcio grpcio-health-checking
+    grpcio-reflection h11 httpcore2 httptools httpx2 idna jiter llguidance msgspec openai
+    opentelemetry-api protobuf pydantic pydantic-core python-multipart sniffio starlette truststore
+    typing-extensions typing-inspection uvicorn
     """.split()  # noqa: SIM905
 
 # What splitserve and tests/cuda import, and then what those do. The rehearsal can see no others.
@@ -23,6 +24,9 @@ THEIR_NEEDS = """
     httpcore httpx iniconfig kernels markdown-it-py markupsafe mdurl mpmath multidict networkx
     pluggy propcache pygments regex shellingham sympy tomlkit tqdm yarl
     """.split()  # noqa: SIM905
+
+# Only `bench` and `plan` import these, to read traces and draw charts, and no stage does either.
+NOT_NEEDED = ("babel", "matplotlib", "python-dateutil")
 
 
 def normalized(name: str) -> str:

@@ -9,7 +9,7 @@ from importlib import metadata
 from report import Targets
 
 from .manifest import Manifest
-from .packages import EXPECTED, normalized
+from .packages import EXPECTED, NOT_NEEDED, normalized
 from .paths import KIT
 
 _RECORDED = ("torch", "triton", "transformers", "numpy")
@@ -65,7 +65,8 @@ def unmet_requirements(needy: Iterable[str], also: Iterable[str]) -> dict[str, s
         for requirement in map(Requirement, metadata.requires(package) or ()):
             name, marker = normalized(requirement.name), requirement.marker
             # The kit has only the build of NIXL that suits this machine's torch.
-            if name.startswith("nixl-cu") or (marker and not marker.evaluate({"extra": ""})):
+            is_left_out = name.startswith("nixl-cu") or name in NOT_NEEDED
+            if is_left_out or (marker and not marker.evaluate({"extra": ""})):
                 continue
             found = _version(name)
             if found is None or not requirement.specifier.contains(found, prereleases=True):

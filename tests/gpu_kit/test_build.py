@@ -59,7 +59,7 @@ def test_versions_are_the_lock_files_and_nixl_is_the_build_asked_for(tmp_path):
 def test_every_dependency_is_carried_or_expected_of_the_machine():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     names = {packages.normalized(Requirement(each).name) for each in project["dependencies"]}
-    others = names - {*packages.CARRIED, *packages.EXPECTED}
+    others = names - {*packages.CARRIED, *packages.EXPECTED, *packages.NOT_NEEDED}
     assert others and all(name.startswith("nixl") for name in others)
 
 
