@@ -16,7 +16,7 @@ from fleets import (
     generation_only,
     make_request,
 )
-from teams import SMALL, assert_greedy, hand_off, workers_of
+from rank_groups import SMALL, assert_greedy, hand_off, workers_of
 
 from splitserve.v1 import admin_pb2
 from splitserve.v1.admin_pb2_grpc import AdminStub

@@ -8,7 +8,7 @@ import tiny
 import torch
 import variants
 from fleets import TRANSPORT, answer, concurrently, context_only, generation_only, make_request
-from teams import assert_greedy, hand_off, workers_of
+from rank_groups import assert_greedy, hand_off, workers_of
 
 from splitserve.client.options import make_request as client_request
 from splitserve.v1 import inference_pb2 as pb

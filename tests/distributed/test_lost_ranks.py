@@ -8,7 +8,7 @@ import tiny
 import torch
 from fleets import HOST, Router, Server, Worker, make_request, wait_until
 from ports import free_port
-from teams import is_gone
+from rank_groups import is_gone
 
 PAIR = ("pipeline_parallel_size=2", "freeze_timeout_s=3", "kv_cache_config.max_tokens=4096")
 

@@ -10,7 +10,7 @@ import tiny
 import variants
 from fleets import Router, Worker, concurrently, make_request, run_command
 from on_gpu.serving import checks_s
-from teams import assert_greedy, hand_off
+from rank_groups import assert_greedy, hand_off
 
 from splitserve.v1 import admin_pb2
 from splitserve.v1.admin_pb2_grpc import AdminStub
