@@ -13,7 +13,9 @@ from rolls import write_next_checkpoints
 from splitserve.worker.rpc.startup_probe import open_once_accepted
 
 
-def test_it_opens_only_for_a_worker_that_routers_would_send_requests_to(tiny_model, tmp_path):
+def test_the_startup_probe_opens_only_for_a_worker_that_routers_would_send_requests_to(
+    tiny_model, tmp_path
+):
     old, new, other = (
         SimpleNamespace(folder=folder) for folder in (tiny_model, *write_next_checkpoints(tmp_path))
     )

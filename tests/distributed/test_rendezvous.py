@@ -11,19 +11,17 @@ from fleets import HOST
 
 from splitserve.core.security.keys import Key
 from splitserve.core.utils.errors import SetupError
-from splitserve.distributed import hosts
-from splitserve.distributed import rank_group as team
-from splitserve.distributed import rendezvous as meeting
+from splitserve.distributed import hosts, rank_group, rendezvous
 from splitserve.distributed.connection import RankConnection
 
 KEY, TERMS = Key("cluster", ("new", "old")), {"dtype": "auto"}
 
 
-def test_only_a_missing_rank_with_the_key_and_the_same_settings_is_let_in():
-    limiter, address = hosts.open_rendezvous(worker_settings(), HOST, None)
-    with limiter, ThreadPoolExecutor() as threads:
-        gathering = threads.submit(meeting.gather, limiter, 2, TERMS, KEY, lambda: None)
-        with socket.create_connection(limiter.getsockname()) as stray:
+def test_only_a_missing_rank_with_the_key_and_the_same_settings_is_admitted():
+    listener, address = hosts.open_rendezvous(worker_settings(), HOST, None)
+    with listener, ThreadPoolExecutor() as threads:
+        gathering = threads.submit(rendezvous.gather, listener, 2, TERMS, KEY, lambda: None)
+        with socket.create_connection(listener.getsockname()) as stray:
             stray.sendall(b"GET / HTTP/1.1\r\n\r\n")
         for rank, terms, key, problem in (
             (1, TERMS, Key("cluster"), "does not have rank 0's SPLITSERVE_CLUSTER_KEY"),
@@ -31,8 +29,8 @@ def test_only_a_missing_rank_with_the_key_and_the_same_settings_is_let_in():
             (2, TERMS, KEY, r"it is rank 2, and only ranks \[1\] are missing"),
         ):
             with pytest.raises(SetupError, match=problem):
-                meeting.join(address, rank, terms, key)
-        joining = threads.submit(meeting.join, address, 1, TERMS, Key("cluster", ("old",)))
+                rendezvous.join(address, rank, terms, key)
+        joining = threads.submit(rendezvous.join, address, 1, TERMS, Key("cluster", ("old",)))
         (wire,) = gathering.result(20)
         wire.send(secret="shared")
         assert joining.result(20)[1] == {"secret": "shared"}
@@ -51,7 +49,7 @@ def test_only_a_missing_rank_with_the_key_and_the_same_settings_is_let_in():
         ("pp_partition=[1,2]", 0, None, "has 2 stages, but pipeline_parallel_size is 1"),
     ],
 )
-def test_a_place_that_cannot_be_is_refused(sets, rank, leader, message):
+def test_an_impossible_rank_or_leader_is_refused(sets, rank, leader, message):
     with pytest.raises(SetupError, match=message):
         settings = worker_settings("tensor_parallel_size=4", *sets.split())
         hosts.check_place(settings, rank, leader, is_started_by_hand=True)
@@ -59,7 +57,7 @@ def test_a_place_that_cannot_be_is_refused(sets, rank, leader, message):
 
 @pytest.mark.parametrize(("dies", "cause"), [(True, "has died"), (False, "has been silent")])
 def test_a_start_that_is_stuck_behind_a_lost_rank_is_abandoned(monkeypatch, dies, cause):
-    monkeypatch.setattr(team, "_LAST_WORDS_S", 0)
+    monkeypatch.setattr(rank_group, "_LAST_WORDS_S", 0)
     causes = queue.SimpleQueue()
 
     def abandon(cause):
@@ -67,10 +65,12 @@ def test_a_start_that_is_stuck_behind_a_lost_rank_is_abandoned(monkeypatch, dies
         threading.Event().wait()  # the real one never returns
 
     with (
-        socket.create_server((HOST, 0)) as limiter,
-        socket.create_connection(limiter.getsockname()) as far,
+        socket.create_server((HOST, 0)) as listener,
+        socket.create_connection(listener.getsockname()) as far,
     ):
-        team.RankGroup([RankConnection(limiter.accept()[0])], freeze_timeout_s=0.1, abandon=abandon)
+        rank_group.RankGroup(
+            [RankConnection(listener.accept()[0])], freeze_timeout_s=0.1, abandon=abandon
+        )
         if dies:
             far.close()
         assert causes.get(timeout=20).startswith(f"Rank 1 {cause}")

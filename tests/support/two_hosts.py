@@ -37,7 +37,7 @@ class TwoHosts:
         for site in sites:  # or the whole transfer would fit in the kernel's buffers at once
             small = "echo 4096 32768 65536 > /proc/sys/net/ipv4/tcp_wmem"
             subprocess.run([*site.launcher, "sh", "-c", small], check=False)
-        self.owner, self.reader = self.start("context"), self.start("generation")
+        self.source, self.destination = self.start("context"), self.start("generation")
 
     def start(self, role):
         # Namespaces share a kernel, through which NIXL could still read the other's memory.
@@ -49,11 +49,11 @@ class TwoHosts:
         """Runs the context phase, and returns the call that runs the other."""
         prompt = random.choices(range(256), k=NUM_TOKENS)
         request = fleets.make_request(prompt, 8)
-        params = self.owner.ready().generate(fleets.context_only(request)).context_phase_params
-        reader = self.reader.ready()
+        params = self.source.ready().generate(fleets.context_only(request)).context_phase_params
+        destination = self.destination.ready()
 
         def finish(case):
-            result = reader.generate(fleets.generation_only(request, params))
+            result = destination.generate(fleets.generation_only(request, params))
             transport = result.perf_metrics.transport
             self.findings.append([case, transport, prompt, fleets.answer(result)])
 
@@ -78,25 +78,25 @@ class TwoHosts:
         request = fleets.make_request(prompt := random.choices(range(256), k=50), 8)
         self.findings.append(["survivor", "", prompt, fleets.answer(worker.generate(request))])
 
-    def kill_reader(self):
-        with self.during_a_transfer("reader killed") as future:
-            self.reader.process.kill()
+    def kill_destination(self):
+        with self.during_a_transfer("destination killed") as future:
+            self.destination.process.kill()
             assert future.exception().code() == grpc.StatusCode.UNAVAILABLE
-        self.reader = self.start("generation")
-        self.check_survivor(self.owner)
-        self.hand_off()("new reader")
+        self.destination = self.start("generation")
+        self.check_survivor(self.source)
+        self.hand_off()("new destination")
 
-    def kill_owner(self):
-        with self.during_a_transfer("owner killed") as future:
-            self.owner.process.kill()
+    def kill_source(self):
+        with self.during_a_transfer("source killed") as future:
+            self.source.process.kill()
             future.result()
-        self.owner = self.start("context")
-        self.check_survivor(self.reader)
-        self.hand_off()("new owner")
+        self.source = self.start("context")
+        self.check_survivor(self.destination)
+        self.hand_off()("new source")
 
     def check_listeners(self):
         """UCX listens on the worker's own address, and on no wildcard. NIXL also takes `lo`."""
-        for worker in (self.owner, self.reader):
+        for worker in (self.source, self.destination):
             sockets = Path(f"/proc/{worker.process.pid}/net/tcp").read_text().splitlines()[1:]
             listening = [row[1] for row in map(str.split, sockets) if row[3] == "0A"]
             assert listening
@@ -114,11 +114,11 @@ def main(model, findings_file, num_rounds=1):
         hosts.check_listeners()
         for _ in range(int(num_rounds)):
             start = time.monotonic()
-            hosts.kill_reader()
-            hosts.kill_owner()
+            hosts.kill_destination()
+            hosts.kill_source()
             print(f"A round took {time.monotonic() - start:.0f} s.", file=sys.stderr)
-        hosts.owner.wait_until_clean()
-        hosts.reader.wait_until_clean()
+        hosts.source.wait_until_clean()
+        hosts.destination.wait_until_clean()
     Path(findings_file).write_text(json.dumps(hosts.findings))
 
 

@@ -211,7 +211,7 @@ def test_a_tool_loops_second_turn_finds_the_first_cached(real, loop):
 
 
 @pytest.mark.parametrize("api", ["chat", "responses", "messages"])
-def test_so_does_langchains(real, api):
+def test_langchains_tool_loop_finds_its_first_turn_cached(real, api):
     from langchain_anthropic import ChatAnthropic
     from langchain_openai import ChatOpenAI
 

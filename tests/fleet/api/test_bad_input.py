@@ -233,7 +233,7 @@ def test_other_refusals_have_the_same_shape(tiny_fleet):
         assert words in reply["error"]["message"]
 
 
-def test_the_router_forwards_no_params_that_name_a_stranger(tiny_fleet, oracle):
+def test_the_router_forwards_no_params_that_name_a_worker_outside_its_fleet(tiny_fleet, oracle):
     request = make_request([1, 2, 3], 5)
     params = oracle.generate(context_only(request)).context_phase_params
     ours = tiny_fleet.generate(context_only(request)).context_phase_params

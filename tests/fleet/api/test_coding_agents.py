@@ -107,7 +107,7 @@ def codex(ask):
         items += [message("developer", "Read only."), message("user", "Go on.")] * (turn == 7)
 
 
-def test_claude_code_goes_on_with_its_prompts_cached(tiny_fleet):
+def test_claude_code_continues_with_its_prompts_cached(tiny_fleet):
     shares = []
 
     def ask(body):
@@ -122,7 +122,7 @@ def test_claude_code_goes_on_with_its_prompts_cached(tiny_fleet):
     assert len(shares) == NUM_TURNS and min(shares[1:]) > 0.9
 
 
-def test_codex_goes_on_with_its_prompts_cached_and_gets_its_custom_calls(tiny_fleet):
+def test_codex_continues_with_its_prompts_cached_and_gets_its_custom_calls(tiny_fleet):
     shares = []
 
     def ask(body):
@@ -153,7 +153,7 @@ def test_a_custom_calls_input_streams_as_text_in_typed_events(tiny_fleet, key):
 
 
 @pytest.mark.parametrize("kind", TEMPLATES)
-def test_each_prompt_of_theirs_begins_with_the_last_whatever_the_template(tiny_model, kind):
+def test_each_prompt_extends_the_previous_one_whatever_the_template(tiny_model, kind):
     model = model_with(tiny_model, TEMPLATES[kind])
     output = [{"type": "custom_tool_call", "call_id": "1", "name": "patch", "input": PATCH}]
 

@@ -33,7 +33,7 @@ DOCS = Path(__file__).parents[3] / "docs"
         ),
     ],
 )
-def test_they_run(real_fleet, page, program, expected):
+def test_the_documented_commands_run(real_fleet, page, program, expected):
     script = "".join(re.findall(rf"```sh\n({program} .*?)```", (DOCS / page).read_text(), re.S))
     script = script.replace("127.0.0.1:8001", real_fleet.address)
     script = script.replace("127.0.0.1:8000", real_fleet.url)

@@ -70,10 +70,12 @@ def sessions(tiny_fleet):
 
 @pytest.fixture
 def decoy():
-    """The address of a stranger, which nothing may connect to."""
+    """An address outside the fleet, which nothing may connect to."""
     with socket.create_server((HOST, 0)) as listener:
         yield f"{HOST}:{listener.getsockname()[1]}"
-        assert not select.select([listener], [], [], 0.1)[0], "a server connected to a stranger"
+        assert not select.select([listener], [], [], 0.1)[0], (
+            "a server connected to an address outside the fleet"
+        )
 
 
 def for_many_seeds(count, check):
@@ -92,7 +94,7 @@ def brief(value):
 
 
 def post(fleet, route, data):
-    """The status and the text. It lets go of any lease or session that the reply names."""
+    """The status and the text. It frees any lease or session that the reply names."""
     try:
         connection = http.client.HTTPConnection(HOST, fleet.port, timeout=HANG_S)
         with contextlib.closing(connection):
@@ -130,7 +132,7 @@ def refuse_constant(name):
 
 
 def call(server, method, data, shown):
-    """The results, or None if it is refused. It lets go of any lease that they name."""
+    """The results, or None if it is refused. It frees any lease that they name."""
     stub = server.channel.unary_stream(f"/splitserve.v1.Inference/{method}")
     start = time.monotonic()
     try:

@@ -120,7 +120,7 @@ def test_a_turn_may_only_read_its_prompt(session, check):
         {"n": 2, "beam_width": 4, "max_new_tokens": 1},
     ],
 )
-def test_each_sequence_can_be_gone_on_from(session, check, sampling):
+def test_each_sequence_can_be_continued(session, check, sampling):
     replies = session.say(SECOND, sampling=sampling, rid="a")
     assert [reply["meta_info"]["id"] for reply in replies[:2]] == ["a", "a_1"]
     for reply in replies:
@@ -137,7 +137,7 @@ def test_each_prompt_of_a_batch_is_a_turn(session, check, rid):
         check(turn, check(root, prompt) + THIRD)
 
 
-def test_replace_forgets_what_went_on_from_there(session):
+def test_replace_forgets_the_later_turns(session):
     gone = (404, "session_params.rid")
     root, other = session.say(FIRST), session.say(SECOND)
     child = session.say(SECOND, root)
@@ -151,7 +151,7 @@ def test_replace_forgets_what_went_on_from_there(session):
     assert [session.refusal(THIRD, turn) for turn in (root, other, new)] == [gone] * 3
 
 
-def test_only_replace_goes_on_from_a_running_turn_and_it_aborts_that(session, oracle):
+def test_only_replace_continues_a_running_turn_and_aborts_it(session, oracle):
     client, options = session.fleet.client, {"ignore_eos": True, "max_tokens": 4000}
     running = client.generate(FIRST, session_params={"id": session.id}, **options)
     next(result for result in running if len(result.outputs[0].token_ids) >= 3)

@@ -166,7 +166,7 @@ def test_the_deepest_schema_of_a_tool_kills_no_router(tiny_fleet):
 
 
 CALL = '<tool_call>\n{"name": "now", "arguments": {"a": "</tool_call>"}}\n</tool_call>'
-STRANGER = '<tool_call>{"name": "other"}</tool_call>'
+UNKNOWN_CALL = '<tool_call>{"name": "other"}</tool_call>'
 
 
 @pytest.mark.parametrize(
@@ -176,7 +176,7 @@ STRANGER = '<tool_call>{"name": "other"}</tool_call>'
         (f"Look:\n{CALL}\n{CALL}\n", {}, "Look:", 2),
         (f"{CALL}\n{CALL}", {"parallel_tool_calls": False}, "", 1),
         (CALL, {"tool_choice": "none"}, CALL, 0),
-        (STRANGER + CALL, {}, STRANGER, 1),
+        (UNKNOWN_CALL + CALL, {}, UNKNOWN_CALL, 1),
         (CALL[:30], {}, CALL[:30], 0),
     ],
 )

@@ -43,14 +43,14 @@ def test_with_no_max_tokens_the_output_fills_the_context(tiny_fleet):
 
 
 def test_a_worker_joins_tokens_when_its_router_asks_and_changes_none(oracle):
-    request, orders = make_request(random_prompt(40, seed=0), 50), queue.SimpleQueue()
+    request, commands = make_request(random_prompt(40, seed=0), 50), queue.SimpleQueue()
     submissions = [Submission(request_id=1, request=request)]
-    orders.put(ExchangeRequest(submissions=submissions, round_ms=600_000))
+    commands.put(ExchangeRequest(submissions=submissions, round_ms=600_000))
     results = []
-    for news in WorkerStub(oracle.channel).Exchange(iter(orders.get, None)):
-        results += [response.result for response in news.responses]
+    for update in WorkerStub(oracle.channel).Exchange(iter(commands.get, None)):
+        results += [response.result for response in update.responses]
         if results and results[-1].is_final:
-            orders.put(None)
+            commands.put(None)
     assert [len(result.output_token_ids) for result in results] == [1, 49]
     assert answer(join_results(results)) == answer(oracle.generate(request))
 

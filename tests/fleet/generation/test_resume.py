@@ -27,7 +27,7 @@ def run(server, **options):
 
 @each_server
 @pytest.mark.parametrize("lengths", [[1], [39], [40], [0, 20, None], [14, 1, 40]], ids=str)
-def test_each_sequence_goes_on_from_where_it_was(server, lengths):
+def test_each_sequence_resumes_where_it_stopped(server, lengths):
     wholes = join_sequences(run(server, n=len(lengths)))
     so_far = [
         pb.SequenceSoFar(

@@ -177,10 +177,12 @@ def test_pulled_draft_kv_is_right_under_tensor_parallelism_and_generation_first(
         Worker("generation", tiny_model, *sets, "tensor_parallel_size=2") as decoder,
     ):
         request = make_request(tiny.random_prompt(150, 0), 30)
-        meeting = pb.ContextPhaseParams(disagg_id=5, disagg_info_endpoint=context.ready().address)
+        rendezvous = pb.ContextPhaseParams(
+            disagg_id=5, disagg_info_endpoint=context.ready().address
+        )
         first = context_only(request)
         first.context_phase_params.disagg_id = 5
-        calls = [(decoder.ready(), generation_only(request, meeting)), (context, first)]
+        calls = [(decoder.ready(), generation_only(request, rendezvous)), (context, first)]
         result, _ = concurrently(lambda call: call[0].generate(call[1]), calls)
         metrics = result.perf_metrics
         assert (metrics.transport, metrics.num_recomputed_prompt_tokens) == (TRANSPORT, 0)

@@ -90,9 +90,9 @@ def right(server, request, oracle):
     return result
 
 
-def handed_off(owner, reader, request):
-    params = owner.generate(context_only(request)).context_phase_params
-    return reader.generate(generation_only(request, params))
+def handed_off(source, destination, request):
+    params = source.generate(context_only(request)).context_phase_params
+    return destination.generate(generation_only(request, params))
 
 
 @contextlib.contextmanager
@@ -178,14 +178,14 @@ def test_after_a_flush_the_router_knows_that_nothing_is_cached(router, workers):
 
 
 @pytest.mark.parametrize(
-    ("owner", "reader"), list(itertools.permutations(["plain", "fine", "coarse"], 2))
+    ("source", "destination"), list(itertools.permutations(["plain", "fine", "coarse"], 2))
 )
-def test_workers_with_blocks_of_any_two_sizes_hand_off(workers, oracle, owner, reader):
+def test_workers_with_blocks_of_any_two_sizes_hand_off(workers, oracle, source, destination):
     for length in (1, 17, 128, 129, 1100):
-        result = handed_off(workers[owner], workers[reader], request := fresh(length))
+        result = handed_off(workers[source], workers[destination], request := fresh(length))
         assert answer(result) == answer(oracle.generate(request))
         assert result.perf_metrics.transport == (
-            "grpc" if "coarse" in (owner, reader) else TRANSPORT
+            "grpc" if "coarse" in (source, destination) else TRANSPORT
         )
         assert result.perf_metrics.num_recomputed_prompt_tokens == 0
 
@@ -214,10 +214,10 @@ def test_params_do_not_carry_kv_from_one_tenant_to_another(workers):
 
 def test_a_leased_block_is_never_evicted_while_other_prompts_pass(workers, oracle):
     """The pool takes two of these prompts, and has tiers behind it."""
-    owner, late = workers["small"], fresh(250)
-    params = owner.generate(context_only(late)).context_phase_params
+    source, late = workers["small"], fresh(250)
+    params = source.generate(context_only(late)).context_phase_params
     others = [fresh(250, max_tokens=4) for _ in range(6)]
-    results = concurrently(lambda request: handed_off(owner, workers["plain"], request), others)
+    results = concurrently(lambda request: handed_off(source, workers["plain"], request), others)
     results.append(workers["plain"].generate(generation_only(late, params)))
     assert [answer(r) for r in results] == [answer(oracle.generate(r)) for r in [*others, late]]
     assert {result.perf_metrics.transport for result in results} == {TRANSPORT}
@@ -308,8 +308,8 @@ def test_evicted_blocks_are_reported_as_removed(workers):
 # Generation-first
 
 
-def early_pair(request, owner, disagg_id=None):
-    params = {"disagg_id": disagg_id or next(seeds), "disagg_info_endpoint": owner.address}
+def early_pair(request, source, disagg_id=None):
+    params = {"disagg_id": disagg_id or next(seeds), "disagg_info_endpoint": source.address}
     first = context_only(request)
     first.context_phase_params.MergeFrom(pb.ContextPhaseParams(**params))
     return first, generation_only(request, params)
@@ -361,14 +361,14 @@ def test_generation_first_recomputes_nothing_for_a_request_that_ends_early(
 def test_a_client_drives_generation_first_in_either_order(
     workers, early_router, oracle, through, first
 ):
-    owner, reader = workers["plain"], workers["fine"]
+    source, destination = workers["plain"], workers["fine"]
     request = fresh(300, sampling_config={"temperature": 1})
-    context, generation = early_pair(request, owner)
+    context, generation = early_pair(request, source)
     request.sampling_config.seed = context.context_phase_params.disagg_id
-    servers = (owner, reader) if through == "workers" else (early_router,) * 2
+    servers = (source, destination) if through == "workers" else (early_router,) * 2
     if first == "generation":
         call = servers[1].inference.Generate(generation)
-        wait_until(lambda: reader.load.num_waiting)
+        wait_until(lambda: destination.load.num_waiting)
     servers[0].generate(context)
     (response,) = call if first == "generation" else servers[1].inference.Generate(generation)
     assert answer(response.result) == answer(oracle.generate(request))
@@ -381,9 +381,9 @@ def test_a_client_drives_generation_first_in_either_order(
 
 
 def test_generation_first_refuses_phases_that_do_not_belong_together(workers, early_router):
-    owner, reader = workers["plain"], workers["fine"]
-    context, generation = early_pair(fresh(50), owner)
-    owner.generate(context)
+    source, destination = workers["plain"], workers["fine"]
+    context, generation = early_pair(fresh(50), source)
+    source.generate(context)
     for words, change in {
         "another prompt": lambda request: request.input_token_ids.append(1),
         "HOST:PORT": lambda r: r.context_phase_params.ClearField("disagg_info_endpoint"),
@@ -397,20 +397,20 @@ def test_generation_first_refuses_phases_that_do_not_belong_together(workers, ea
     }.items():
         change(wrong := pb.Request.FromString(generation.SerializeToString()))
         with pytest.raises(grpc.RpcError, match=words):
-            reader.generate(wrong)
+            destination.generate(wrong)
     for request in early_pair(fresh(50), workers["small"]):
         with pytest.raises(grpc.RpcError, match="not in this fleet"):
             early_router.generate(request)
 
 
 def test_generation_first_leases_count_against_the_limit_even_with_one_token(workers):
-    owner = workers["plain"]
-    requests = [early_pair(fresh(4000, max_tokens=1), owner)[0] for _ in range(7)]
-    results = [owner.generate(request) for request in requests[:6]]
+    source = workers["plain"]
+    requests = [early_pair(fresh(4000, max_tokens=1), source)[0] for _ in range(7)]
+    results = [source.generate(request) for request in requests[:6]]
     with pytest.raises(grpc.RpcError, match="Unclaimed leases would hold over 75%"):
-        owner.generate(requests[6])
+        source.generate(requests[6])
     for result in results:
-        owner.client.abort(request_id=result.context_phase_params.req_id)
+        source.client.abort(request_id=result.context_phase_params.req_id)
 
 
 # Windows
@@ -432,21 +432,21 @@ def windowed(tiny_model):
 
 @pytest.mark.parametrize("order", [1, -1], ids=["to larger blocks", "to smaller blocks"])
 def test_under_a_window_long_prompts_fit_small_pools_and_little_is_pulled(windowed, oracle, order):
-    cold, (owner, reader) = windowed[0], windowed[1:][::order]
+    cold, (source, destination) = windowed[0], windowed[1:][::order]
     for length in (60, 1000, 1023, 2500):
         request = fresh(length, max_tokens=150)
-        result = handed_off(owner, reader, request)
+        result = handed_off(source, destination, request)
         assert answer(result) == answer(cold.generate(request)) != answer(oracle.generate(request))
         assert result.perf_metrics.transport == TRANSPORT
         assert result.perf_metrics.kv_cache_size <= (100 + 3 * 32) * TOKEN_BYTES
-        # What the reader has kept must be whole, for other queries than those it was pulled for.
+        # What the destination keeps must be whole, for queries other than those of the pull.
         for cut in (length + 100, length - 50, 40):
             turn = make_request([*request.input_token_ids, *result.output_token_ids][:cut], 3)
-            right(reader, turn, cold)
+            right(destination, turn, cold)
 
-    context, generation = early_pair(request := fresh(2000), owner)
-    call = reader.inference.Generate(generation)
-    owner.generate(context)
+    context, generation = early_pair(request := fresh(2000), source)
+    call = destination.inference.Generate(generation)
+    source.generate(context)
     assert [answer(r.result) for r in call] == [answer(cold.generate(request))]
     for worker in windowed:
         worker.wait_until_clean()
@@ -464,12 +464,12 @@ def test_workers_with_different_windows_do_not_exchange_kv(windowed, workers):
 def test_generation_first_outlives_a_context_server_that_dies_in_mid_prompt(
     all_workers, early_router, oracle
 ):
-    owner, reader, request = all_workers["plain"], all_workers["fine"], fresh(4000)
-    with slowed(owner):
+    source, destination, request = all_workers["plain"], all_workers["fine"], fresh(4000)
+    with slowed(source):
         call = early_router.inference.Generate(request)
-        wait_until(lambda: reader.load.blocks.in_use == 250)
-        owner.process.kill()
+        wait_until(lambda: destination.load.blocks.in_use == 250)
+        source.process.kill()
     (response,) = call
     assert answer(response.result) == answer(oracle.generate(request))
     assert response.result.perf_metrics.migrations == 1
-    reader.wait_until_clean()
+    destination.wait_until_clean()

@@ -75,11 +75,11 @@ def state_of(request):
     return kv.DataTransceiverState.FromString(request.context_phase_params.opaque_state)
 
 
-def open_claim(owner, state):
+def open_claim(source, state):
     """The stream, and the queue of its later messages, which None ends."""
     fields = {name: getattr(state, name) for name in ("lease_id", "prompt_hash", "cache_state")}
     (outbox := queue.Queue()).put(kv.ClaimRequest(open=kv.ClaimOpen(**fields)))
-    return KvTransferStub(owner.channel).Claim(iter(outbox.get, None)), outbox
+    return KvTransferStub(source.channel).Claim(iter(outbox.get, None)), outbox
 
 
 def assert_refused(call, code, words):
@@ -111,7 +111,7 @@ def test_workers_report_their_health(context):
         assert reply.status == health_pb2.HealthCheckResponse.SERVING
 
 
-def test_the_params_describe_the_owner_and_its_cache(context):
+def test_the_params_describe_the_context_server_and_its_cache(context):
     request, rest = hand_off(context, seed=1)
     state = state_of(rest)
     agent, (group,) = state.comm_state.ranks[0].agent_state, state.cache_state.groups
@@ -162,7 +162,7 @@ def test_params_used_with_another_prompt_are_refused_before_and_after_expiry(con
     refusal = (grpc.StatusCode.INVALID_ARGUMENT, "made for another prompt")
     assert_refused(lambda: generation.generate(other), *refusal)
 
-    forged, state = pb.Request(), state_of(rest)  # only the owner can tell that this is wrong
+    forged, state = pb.Request(), state_of(rest)  # only the source can tell that this is wrong
     forged.CopyFrom(other)
     state.prompt_hash = hash_prompt(other.input_token_ids)
     forged.context_phase_params.opaque_state = state.SerializeToString()
@@ -193,7 +193,7 @@ def test_a_request_that_its_first_token_ended_has_no_lease_but_params_that_work(
     assert generation.load.num_recomputes == num_recomputes
 
 
-def test_a_frozen_owner_holds_up_only_its_own_request_until_the_deadline(
+def test_a_frozen_context_server_holds_up_only_its_own_request_until_the_deadline(
     context, generation, oracle
 ):
     request, rest = hand_off(context, seed=10)
@@ -209,7 +209,7 @@ def test_a_frozen_owner_holds_up_only_its_own_request_until_the_deadline(
     assert generation.generate(hand_off(context, seed=11)[1]).perf_metrics.transport == TRANSPORT
 
 
-def test_heartbeats_hold_a_lease_while_the_reader_waits_for_room(
+def test_heartbeats_hold_a_lease_while_the_destination_waits_for_blocks(
     context, generation, oracle, clock
 ):
     filler = make_request(random_prompt(500, seed=12), 2)
@@ -239,8 +239,8 @@ def test_a_claim_reads_only_its_own_blocks_and_is_not_confirmed_after_expiry(con
     claim, outbox = open_claim(context, state)
     leased = next(claim).blocks.groups[0].block_ids
     assert list(map(len, read(leased[0]))) == [64]
-    stranger = min(set(range(16)) - set(leased))
-    assert_refused(lambda: read(stranger), grpc.StatusCode.INVALID_ARGUMENT, "not leased")
+    not_leased = min(set(range(16)) - set(leased))
+    assert_refused(lambda: read(not_leased), grpc.StatusCode.INVALID_ARGUMENT, "not leased")
 
     clock.advance(LEASE_S)  # with no heartbeats
     context.wait_until_clean()

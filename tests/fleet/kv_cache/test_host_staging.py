@@ -19,7 +19,7 @@ pytestmark = pytest.mark.platform("linux")
 ALERTS = Path(__file__).parents[3] / "deploy" / "alerts.yml"
 METRIC = "splitserve_worker_host_staged_pulls_total"
 CAUSE = "the owner's blocks have 32 tokens and the reader's 16"
-MEND = "Give both workers the same kv_cache_config.tokens_per_block."
+HINT = "Give both workers the same kv_cache_config.tokens_per_block."
 TRITON = ["kernels=triton", "device=cpu", "dtype=float16", "kv_cache_config.max_tokens=64"]
 
 
@@ -30,46 +30,50 @@ def staged_pulls(router):
     return [(s.labels["role"], s.labels["cause"], s.labels["mend"], s.value) for s in samples]
 
 
-def test_the_cause_and_the_mend_reach_the_log_status_doctor_and_a_metric(tiny_model, capsys):
+def test_the_cause_and_the_hint_reach_the_log_status_doctor_and_a_metric(tiny_model, capsys):
     with (
-        Worker("context", tiny_model, *TRITON) as owner,
-        Worker("generation", tiny_model, *TRITON, "kv_cache_config.tokens_per_block=16") as reader,
-        Router("router", f"--context={owner.address}", f"--generation={reader.address}") as router,
+        Worker("context", tiny_model, *TRITON) as source,
+        Worker(
+            "generation", tiny_model, *TRITON, "kv_cache_config.tokens_per_block=16"
+        ) as destination,
+        Router(
+            "router", f"--context={source.address}", f"--generation={destination.address}"
+        ) as router,
     ):
-        names = {"owner": owner.ready().info.id, "reader": reader.ready().info.id}
+        names = {"owner": source.ready().info.id, "reader": destination.ready().info.id}
         result = router.ready().generate(make_request(random_prompt(5, seed=0), 2))
         assert result.perf_metrics.transport == "nixl"
         assert run_fleet_doctor(router.url)
         advice = capsys.readouterr().out.splitlines()[1]
-        assert advice == f"  -> Staged through the host, because {CAUSE}. {MEND}"
+        assert advice == f"  -> Staged through the host, because {CAUSE}. {HINT}"
 
         assert show_status(router.url)
         pair = "{reader} pulls from {owner}".format(**names)
-        line = f"Staged through the host: {pair}, because {CAUSE}. {MEND}"
+        line = f"Staged through the host: {pair}, because {CAUSE}. {HINT}"
         assert line in capsys.readouterr().out.splitlines()
 
-        why = {"cause": CAUSE, "mend": MEND}
+        why = {"cause": CAUSE, "mend": HINT}
         assert router.http("/cluster_info")[1]["host_staging"] == [why | {"pairs": [names]}]
         assert router.workers("generation")[0]["kv_paths"][0]["host_staging"] == why
-        wait_until(lambda: staged_pulls(router) == [("generation", CAUSE, MEND, 2)])
+        wait_until(lambda: staged_pulls(router) == [("generation", CAUSE, HINT, 2)])
 
-        (warning,) = [line for line in reader.log.splitlines() if "staged" in line]
+        (warning,) = [line for line in destination.log.splitlines() if "staged" in line]
         assert " WARNING " in warning
-        assert f"KV from {names['owner']} " in warning
-        assert warning.endswith(f"because {CAUSE}. {MEND}")
+        assert f"KV from {names['source']} " in warning
+        assert warning.endswith(f"because {CAUSE}. {HINT}")
 
-        owner.process.kill()
+        source.process.kill()
         wait_until(lambda: router.http("/cluster_info")[1]["host_staging"] == [])
 
 
 @pytest.mark.requires("prometheus")
 def test_the_alert_passes_them_on_and_ends_with_the_pulls(tmp_path):
-    labels = {"job": "j", "role": "generation", "address": "a:1", "cause": CAUSE, "mend": MEND}
+    labels = {"job": "j", "role": "generation", "address": "a:1", "cause": CAUSE, "mend": HINT}
     series = METRIC + "{" + ",".join(f"{k}={json.dumps(v)}" for k, v in labels.items()) + "}"
     summary = f"a:1 pulls from a GPU through host memory, because {CAUSE}."
     firing = {
         "exp_labels": labels | {"severity": "warning"},
-        "exp_annotations": {"summary": summary, "description": MEND},
+        "exp_annotations": {"summary": summary, "description": HINT},
     }
     checks = [
         {"alertname": "SplitservePullsStagedThroughHost", "eval_time": time, "exp_alerts": alerts}
@@ -84,7 +88,7 @@ def test_the_alert_passes_them_on_and_ends_with_the_pulls(tmp_path):
     subprocess.run(["promtool", "test", "rules", tmp_path / "test.yml"], check=True)
 
 
-# For `doctor` and the owner that it starts: a torch for CUDA 13, whose pools Python may not touch.
+# For `doctor` and the KV source that it starts: a torch for CUDA 13, with pools on a device.
 _AS_IF_ON_A_GPU = """
 import sys
 if "resource_tracker" not in sys.orig_argv[-1]:  # which would only waste seconds

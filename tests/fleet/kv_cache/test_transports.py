@@ -60,7 +60,7 @@ def workers(tiny_model, without_nixl, without_ucx):
 
 
 @pytest.mark.parametrize(
-    ("owner", "reader", "transport", "logged"),
+    ("source", "destination", "transport", "logged"),
     [
         ("plain", "NIXL only", "nixl", "over NIXL: reads are one-sided"),
         ("tcp", "tcp too", "ucxx", "over UCXX, because UCX has no one-sided path"),
@@ -78,41 +78,43 @@ def workers(tiny_model, without_nixl, without_ucx):
     ],
 )
 def test_a_pair_takes_the_first_safe_backend_and_says_why(
-    workers, oracle, owner, reader, transport, logged
+    workers, oracle, source, destination, transport, logged
 ):
-    seed = sum(f"{owner}{reader}{reader}".encode())
-    owner, reader = workers[owner], workers[reader]
+    seed = sum(f"{source}{destination}{destination}".encode())
+    source, destination = workers[source], workers[destination]
     for length in (70, 700):
         request = make_request(random_prompt(length, seed + length), 20)
-        params = owner.generate(context_only(request)).context_phase_params
-        result = reader.generate(generation_only(request, params))
+        params = source.generate(context_only(request)).context_phase_params
+        result = destination.generate(generation_only(request, params))
         assert answer(result) == answer(oracle.generate(request))
         assert result.perf_metrics.transport == transport
         assert result.perf_metrics.num_recomputed_prompt_tokens == length * (
             transport == "recompute"
         )
-    assert logged in reader.log
-    owner.wait_until_clean()
-    reader.wait_until_clean()
+    assert logged in destination.log
+    source.wait_until_clean()
+    destination.wait_until_clean()
 
 
-def route(workers, owners, readers):
-    flags = [f"--context={workers[name].address}" for name in owners]
-    flags += [f"--generation={workers[name].address}" for name in readers]
+def route(workers, sources, destinations):
+    flags = [f"--context={workers[name].address}" for name in sources]
+    flags += [f"--generation={workers[name].address}" for name in destinations]
     return Router("router", *flags)
 
 
 def test_doctor_times_each_pair_of_a_fleet_and_status_flags_the_slow_and_the_failed(workers):
-    owners, readers = ["plain", "tcp"], ["NIXL only", "no NIXL", "GRPC only"]
+    sources, destinations = ["plain", "tcp"], ["NIXL only", "no NIXL", "GRPC only"]
     ids = {name: worker.info.id for name, worker in workers.items()}
-    with route(workers, owners, readers) as router:
+    with route(workers, sources, destinations) as router:
         doctor = run_command("doctor", "--url", router.ready().url)
         status = run_command("status", "--url", router.url)
         router.wait_until_clean()
-        reader = router.workers("generation")[0]
+        destination = router.workers("generation")[0]
     lines = doctor.stdout.splitlines()
     rows = {(w[0], w[2]): i for i, line in enumerate(lines) if (w := line.split())[1] == "->"}
-    assert list(rows) == [(ids[owner], ids[reader]) for owner in owners for reader in readers]
+    assert list(rows) == [
+        (ids[source], ids[destination]) for source in sources for destination in destinations
+    ]
     paths = [lines[row].split()[3] for row in rows.values()]
     assert paths == ["nixl", "ucxx", "grpc", "FAILED", "ucxx", "grpc"]
     assert sum(line.endswith(" GB/s") for line in lines) == 5
@@ -122,20 +124,20 @@ def test_doctor_times_each_pair_of_a_fleet_and_status_flags_the_slow_and_the_fai
     assert "backend to DEFAULT" in lines[failed + 1]
     assert doctor.returncode == 1
 
-    both = ", ".join(sorted(ids[name] for name in owners))
+    both = ", ".join(sorted(ids[name] for name in sources))
     assert f"Slow path: {ids['no NIXL']} pulls from {both} over ucxx, because NIXL" in status.stdout
     slow = re.search(f"Slow path: {ids['GRPC only']} pulls from (.*) over grpc", status.stdout)
     tried_earlier = {ids["NIXL only"]}  # by another test
-    assert set(slow[1].split(", ")) - tried_earlier == {ids[name] for name in owners}
+    assert set(slow[1].split(", ")) - tried_earlier == {ids[name] for name in sources}
     assert f"Recomputes: {ids['NIXL only']} has computed" in status.stdout
     assert f"from {ids['tcp']}. The latest: UCX has no one-sided path" in status.stdout
     assert f"Slow path: {ids['NIXL only']}" not in status.stdout
     assert status.returncode == 0
-    paths = {path["owner"]: path for path in reader["kv_paths"]}
+    paths = {path["owner"]: path for path in destination["kv_paths"]}
     assert (paths[ids["plain"]]["transport"], paths[ids["plain"]]["reason"]) == ("nixl", None)
     assert paths[ids["tcp"]]["transport"] is None
     assert paths[ids["tcp"]]["num_failed_pulls"] >= 1
-    assert reader["host_cache"] is reader["disk_cache"] is None
+    assert destination["host_cache"] is destination["disk_cache"] is None
 
 
 def test_doctor_pairs_mixed_workers_both_ways_and_fails_those_that_are_down(workers):
@@ -185,7 +187,7 @@ def test_asking_for_a_backend_without_it_is_an_error(tiny_model, without_ucx, ba
 
 
 @pytest.mark.parametrize("has_ucx", [True, False])
-def test_doctor_measures_pulls_or_names_the_mend(without_ucx, has_ucx):
+def test_doctor_measures_pulls_or_names_the_hint(without_ucx, has_ucx):
     run = run_command("doctor", env=None if has_ucx else without_ucx)
     findings = dict(line.split(maxsplit=1) for line in run.stdout.splitlines())
     assert run.returncode == 0

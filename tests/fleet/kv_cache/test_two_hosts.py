@@ -23,10 +23,10 @@ def test_default_takes_ucxx_and_each_side_survives_the_other_dying_mid_transfer(
     findings = json.loads(file.read_text())
     one_round = [
         ["survivor", ""],
-        ["new reader", "ucxx"],
-        ["owner killed", "recompute"],
+        ["new destination", "ucxx"],
+        ["source killed", "recompute"],
         ["survivor", ""],
-        ["new owner", "ucxx"],
+        ["new source", "ucxx"],
     ]
     assert [finding[:2] for finding in findings] == [["plain", "ucxx"], *one_round * NUM_ROUNDS]
     for _, _, prompt, given in findings:

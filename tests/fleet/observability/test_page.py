@@ -263,7 +263,7 @@ def test_64_workers_fit_a_phone_with_those_in_trouble_first(page):
     assert "4 workers are out of service" in page.all("#verdict")[0]
 
 
-def test_gpus_that_stage_through_the_host_get_a_banner_until_that_is_mended(page):
+def test_gpus_that_stage_through_the_host_get_a_banner_until_that_is_fixed(page):
     _, info = page.proxy.canned["/cluster_info"] = cluster(context=[{}], generation=[{}])
     pairs = [{"owner": f"c{index}", "reader": "g"} for index in range(5)]
     info["host_staging"] = [{"cause": MARKUP, "mend": "Mend it.", "pairs": pairs}]

@@ -189,10 +189,14 @@ def test_unsampled_requests_and_health_checks_leave_no_span(run):
 
 
 def test_a_moved_request_keeps_its_trace_and_its_id(run):
-    router, *legs = trace_of(run, "moved")
+    router, *attempts = trace_of(run, "moved")
     assert attributes_of(router.span)["splitserve.migrations"] == 1
-    assert [leg.service.split("-")[1] for leg in legs] == ["context", "generation", "context"]
-    assert {leg.span.parent_span_id for leg in legs} == {router.span.span_id}
+    assert [attempt.service.split("-")[1] for attempt in attempts] == [
+        "context",
+        "generation",
+        "context",
+    ]
+    assert {attempt.span.parent_span_id for attempt in attempts} == {router.span.span_id}
     assert "\nsplitserve_migrations_total 1.0\n" in run.metrics
 
 

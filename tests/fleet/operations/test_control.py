@@ -218,7 +218,7 @@ def test_the_rest_serve_while_one_is_paused_and_any_router_can_resume(rig, old):
     assert held.result() == (old.answer(), TRANSPORT)
 
 
-def test_a_resume_calls_off_a_pause_that_has_reached_only_some_workers(rig):
+def test_a_resume_cancels_a_pause_that_has_reached_only_some_workers(rig):
     stream = rig.stream(max_tokens=2000, server=rig.workers["generation"], client_id=6)
     pause = rig.beside.submit(rig.router.http, "/admin/pause", {"mode": "wait"})
     wait_until(lambda: rig.column("state") == ["ready", "paused"])
@@ -229,7 +229,7 @@ def test_a_resume_calls_off_a_pause_that_has_reached_only_some_workers(rig):
     whole(stream)
 
 
-def test_an_update_that_waits_in_vain_is_not_applied(rig, old, new, tiny_model, with_plugins):
+def test_an_update_whose_wait_times_out_is_not_applied(rig, old, new, tiny_model, with_plugins):
     """Whether it is a router that waits, or a worker."""
     request = admin_pb2.UpdateWeightsFromDiskRequest(
         model_path=str(new.folder), mode=admin_pb2.PAUSE_MODE_WAIT
@@ -473,7 +473,7 @@ def test_memory_goes_and_comes_back_in_parts_around_an_update(rig, old, new):
     assert len(whole(stream).output_token_ids) == 100
     assert all(w.info.comm_state not in agents for w in rig.workers.values())
 
-    # These weights are in no checkpoint. The reader that stays awake has a link to the old pool.
+    # These weights are in no checkpoint. The worker that stays awake is connected to the old pool.
     context = rig.workers["context"].address
     rig.admin("pause", worker=context)
     rig.admin("release_memory", worker=context)

@@ -317,7 +317,7 @@ def test_a_context_server_frozen_during_a_pull_that_is_then_aborted(rig, oracle)
     assert answer(response.result) == answer(oracle.generate(second))
 
 
-def test_a_pull_does_not_wait_long_for_a_frozen_owner(rig, oracle):
+def test_a_pull_does_not_wait_long_for_a_frozen_context_server(rig, oracle):
     context, request = rig.workers["context"], plain_request(random_prompt(100, 5), 5)
     params = context.generate(context_only(request)).context_phase_params
     with context.frozen():

@@ -86,7 +86,7 @@ def test_load_balancing_avoids_a_worker_that_someone_else_keeps_busy(workers):
     assert chosen == {idle.info.id: 4}
 
 
-def test_prompts_are_not_computed_until_a_generation_server_has_room(workers, oracle):
+def test_prompts_are_not_computed_until_a_generation_server_has_free_blocks(workers, oracle):
     context, generation = workers[:2]
     requests = [make_request(tiny.random_prompt(64, 10 + seed), 30) for seed in range(8)]
     with route([context], [generation]) as router:

@@ -56,11 +56,11 @@ def test_a_watch_follows_a_request_through_both_workers_by_its_own_id(tiny_fleet
     (response,) = tiny_fleet.inference.Generate(request)
     metrics = response.result.perf_metrics
     while len(stages[metrics.context_server]) < 2 or len(stages[metrics.generation_server]) < 3:
-        for step in (news := next(stream)).iterations:
+        for step in (update := next(stream)).iterations:
             (entry,) = step.request_stats
             assert (entry.id, entry.client_id) == (response.request_id, 7)
             stage = RequestStage.Name(entry.stage).removeprefix("REQUEST_STAGE_")
-            stages[news.worker_id][step.iter] = stage
+            stages[update.worker_id][step.iter] = stage
     stream.cancel()
     context, generation = stages[metrics.context_server], stages[metrics.generation_server]
     assert list(context.values()) == ["CONTEXT_IN_PROGRESS", "CONTEXT_COMPLETE"]

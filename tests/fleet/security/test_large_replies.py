@@ -263,8 +263,8 @@ def test_a_worker_holds_back_logits_that_are_not_taken_and_lets_others_pass_them
     sampling = pb.SamplingConfig(temperature=1, seed=1, num_return_sequences=32)
     config = pb.OutputConfig(return_generation_logits=True)  # 1.2 kB a token, and 35 MB in all
     large = make_request([1], 900, output_config=config, sampling_config=sampling)
-    orders = queue.SimpleQueue()
-    orders.put(ExchangeRequest(submissions=[Submission(request_id=1, request=large)]))
+    commands = queue.SimpleQueue()
+    commands.put(ExchangeRequest(submissions=[Submission(request_id=1, request=large)]))
 
     def has_stopped_with_4_mib():
         load = oracle.load
@@ -277,19 +277,19 @@ def test_a_worker_holds_back_logits_that_are_not_taken_and_lets_others_pass_them
         return is_computed and load.num_running == held.num_running
 
     with grpc.insecure_channel(oracle.address, [("grpc.http2.bdp_probe", 0)]) as channel:
-        news = WorkerStub(channel).Exchange(iter(orders.get, None))
+        updates = WorkerStub(channel).Exchange(iter(commands.get, None))
         held = wait_until(has_stopped_with_4_mib)
         short = Submission(request_id=2, request=make_request([1], 1))
-        orders.put(ExchangeRequest(submissions=[short]))
+        commands.put(ExchangeRequest(submissions=[short]))
         wait_until(has_run_another)
         counts, num_ahead = [], None
-        for message in news:
+        for message in updates:
             assert message.ByteSize() < 2 << 20
             for response in message.responses:
                 num_ahead = sum(counts) if response.request_id == 2 else num_ahead
                 counts.append(len(response.result.output_token_ids))
                 if response.request_id == 1 and response.result.is_final:
-                    orders.put(None)
+                    commands.put(None)
     assert sum(counts) == 32 * 900 + 1
     assert num_ahead * 1200 < 3 << 20
     oracle.wait_until_clean()

@@ -131,7 +131,9 @@ def test_open_requests_bodies_are_bounded_together(router):
         head = f"POST /tokenize HTTP/1.1\r\nhost: {HOST}\r\ncontent-length: 999999\r\n\r\n"
         stalled.sendall(head.encode())
         stalled.sendall(b" " * 900_000)
-        for _ in range(30):  # passes of the router's loop, to read it all before it has a rival
+        for _ in range(
+            30
+        ):  # passes of the router's loop, to read it all before another request competes
             router.http("/health")
         big = {"prompt": "a" * 200_000}
         wait_until(lambda: router.http("/tokenize", big)[0] == 429)

@@ -227,7 +227,7 @@ def test_every_client_can_bring_a_key_and_certificates(fleet):
         assert (run.returncode, "Error" in run.stderr) == (0, False), run.stderr
 
 
-def test_a_router_says_why_a_worker_will_not_have_it(fleet):
+def test_a_router_says_why_a_worker_refuses_it(fleet):
     config = ("-c", fleet.folder / "fleet.yaml", "--set=tls=null", "--mixed", fleet.worker)
     wrong_authority = f"--set=cluster_tls.ca_file={fleet.front[0]}"
     env = {"SPLITSERVE_CLUSTER_KEY": CLUSTER}
