@@ -37,7 +37,7 @@ class OutputBuilder:
         config = request.output_config
         self._request = request
         self._tokenizer = tokenizer
-        self._journey = routed
+        self._routed = routed
         self._clock = clock
         self._sequences: dict[int, SequenceText] = {}
         self._resumed: dict[int, SequenceText] = {}
@@ -91,7 +91,7 @@ class OutputBuilder:
             self._finish_reasons.add(result.finish_reason)
             result.is_final |= self._num_open == 0 and self._is_whole
             if not was_final and not result.is_final:
-                self._journey.drop_sequence(index)
+                self._routed.drop_sequence(index)
         if result.is_final:
             self._add_summary(result)
         return True
@@ -102,7 +102,7 @@ class OutputBuilder:
         if not self._has_ended:
             self._stop_clock()
             outcome = "error" if error else "cancelled"
-        origin = self._journey.origin
+        origin = self._routed.origin
         return RequestRecord(
             origin.request_id,
             self._request,
@@ -120,7 +120,7 @@ class OutputBuilder:
         return TextRules(self._request, self._tokenizer)
 
     def _new_text(self, index: int) -> SequenceText:
-        name = f"{self._journey.request_context.request_id}_{index}"
+        name = f"{self._routed.request_context.request_id}_{index}"
         return SequenceText(self._rules, name)
 
     def _add_prompt(self, result: Result) -> None:
@@ -153,8 +153,8 @@ class OutputBuilder:
     def _stop_clock(self) -> None:
         metrics = self._metrics
         self._drafts.fill_metrics(metrics)
-        metrics.migrations = self._journey.num_migrations
-        metrics.arrival_time = self._journey.request_context.arrival_time
+        metrics.migrations = self._routed.num_migrations
+        metrics.arrival_time = self._routed.request_context.arrival_time
         if self._num_tokens and self._first_token_time:
             metrics.first_token_time = self._first_token_time
         else:

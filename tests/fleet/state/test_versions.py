@@ -98,7 +98,7 @@ def test_an_update_waits_for_a_stream_that_is_set_aside(fleet, old, new):
 
     async def fall_behind():
         _, first = await anext(stream)
-        worker.interrupt(1000, Cause.SUSPENDED)  # as a full inbox does
+        worker.interrupt(1000, Cause.SUSPENDED)  # as a full output queue does
         return first
 
     async def read_on():
