@@ -40,7 +40,7 @@ class Claims:
             while isinstance(request := await context.read(), ClaimRequest):
                 wants_more = request.HasField("more")
                 if wants_more and self._leases.holds(lease) and self._describe(lease) == told:
-                    await self._early.wait_for_news(lease.id, request.more.wait_ms)
+                    await self._early.wait_for_change(lease.id, request.more.wait_ms)
                 if not self._leases.holds(lease):
                     await context.abort(StatusCode.NOT_FOUND, GONE)
                 if request.HasField("done"):
@@ -63,7 +63,7 @@ class Claims:
             if not isinstance(request, ClaimRequest) or not request.HasField("open"):
                 await context.abort(StatusCode.INVALID_ARGUMENT, "a claim must start with open")
             if self._is_awaited(request.open):
-                await self._early.wait_for_news(request.open.lease_id, request.open.wait_ms)
+                await self._early.wait_for_change(request.open.lease_id, request.open.wait_ms)
             if not self._is_awaited(request.open):
                 break
             await context.write(_STILL_HERE)

@@ -1,7 +1,7 @@
 """Generation-first: leases that can be claimed, and read, while their prompts are computed.
 
-No block is held for one until its prompt is done. What was read before is good all the same,
-unless the job was preempted: its sequence held the blocks, and handed them straight to the lease.
+No block is held for one until its prompt is done. What was read before is still valid unless the
+request was preempted, since its sequence held the blocks and handed them straight to the lease.
 """
 
 import asyncio
@@ -21,9 +21,9 @@ _REMEMBERED = 4096
 class EarlyLeases:
     def __init__(self, leases: Leases) -> None:
         self._leases = leases
-        self._awaited: set[bytes] = set()  # whose jobs have no blocks yet
+        self._awaited: set[bytes] = set()  # whose requests have no blocks yet
         self._used = OrderedDict[bytes, None]()  # so that a late claim is refused at once
-        self._bells = defaultdict[bytes, set[asyncio.Event]](set)
+        self._waiters = defaultdict[bytes, set[asyncio.Event]](set)
 
     def open(self, lease: Lease) -> None:
         if lease.id in self._used or lease.id in self._awaited or self._leases.find(lease.id):
@@ -34,16 +34,18 @@ class EarlyLeases:
     def is_live(self, lease: Lease) -> bool:
         return lease.id in self._awaited or self._leases.holds(lease)
 
-    def advance(self, lease: Lease, blocks: BlockTables, num_ready: int, attempt: int) -> None:
+    def advance(
+        self, lease: Lease, blocks: BlockTables, num_ready: int, attempt: int, dp_rank: int = 0
+    ) -> None:
         if self.is_live(lease):
             lease.earlier_blocks = lease.readable()
-            lease.blocks, lease.attempt = blocks, attempt
+            lease.blocks, lease.attempt, lease.dp_rank = blocks, attempt, dp_rank
             lease.num_unready = lease.num_tokens - num_ready
             self._leases.grant(lease)
             self._announce(lease.id)
 
     def close(self, lease: Lease) -> None:
-        """Its job has ended. The lease ends with it, unless it is ready."""
+        """Its request has ended. The lease ends with it, unless it is ready."""
         if lease.num_unready:
             self._leases.end(lease)
         self._announce(lease.id)
@@ -51,20 +53,20 @@ class EarlyLeases:
     def may_come(self, lease_id: bytes) -> bool:
         return lease_id not in self._used
 
-    async def wait_for_news(self, lease_id: bytes, timeout_ms: int) -> None:
-        self._bells[lease_id].add(bell := asyncio.Event())
+    async def wait_for_change(self, lease_id: bytes, timeout_ms: int) -> None:
+        self._waiters[lease_id].add(event := asyncio.Event())
         try:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(bell.wait(), timeout_ms / 1000)
+                await asyncio.wait_for(event.wait(), timeout_ms / 1000)
         finally:
-            self._bells[lease_id].remove(bell)
-            if not self._bells[lease_id]:
-                del self._bells[lease_id]
+            self._waiters[lease_id].remove(event)
+            if not self._waiters[lease_id]:
+                del self._waiters[lease_id]
 
     def _announce(self, lease_id: bytes) -> None:
         self._awaited.discard(lease_id)
         self._used[lease_id] = None
         if len(self._used) > _REMEMBERED:
             self._used.popitem(last=False)
-        for bell in self._bells.get(lease_id, ()):
-            bell.set()
+        for event in self._waiters.get(lease_id, ()):
+            event.set()

@@ -24,10 +24,11 @@ class Lease:
     is_claimed: bool = False
     dp_rank: int = 0  # whose blocks they are
     tenant: Tenant = EVERYONE
+    router: object = None  # whose stream's end it does not outlive unclaimed
 
     # Only a generation-first lease has these.
     num_unready: int = 0
-    """Tokens still to be computed. While there are any, the blocks are its job's, and not held."""
+    """Tokens still to be computed. While there are any, its request holds the blocks."""
     attempt: int = 0
     earlier_blocks: set[tuple[int, int]] = field(default_factory=set)
     params: ContextPhaseParams | None = None
@@ -116,12 +117,9 @@ class Leases:
             del self._by_request[lease.request_id]
         return lease.blocks
 
-    def of_request(self, request_id: int) -> Lease | None:
-        return self._by_request.get(request_id)
-
     def end_for_request(self, request_id: int, tenant: str | None = None) -> None:
         """With a tenant's name, only if it is that one's."""
-        if (lease := self.of_request(request_id)) and tenant in (None, lease.tenant.name):
+        if (lease := self._by_request.get(request_id)) and tenant in (None, lease.tenant.name):
             self.end(lease)
 
     def _stop_timer(self, lease: Lease) -> None:

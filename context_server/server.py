@@ -1,28 +1,41 @@
 """Context-only requests."""
 
 import asyncio
-import functools
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import grpc
 
 from splitserve.v1.inference_pb2 import CANCELLED, TIMED_OUT, ContextPhaseParams, Request, Result
-from splitserve.v1.kv_transfer_pb2 import CacheState, CommState, DataTransceiverState
+from splitserve.v1.kv_transfer_pb2 import DataTransceiverState
+from splitserve.v1.kv_transfer_pb2_grpc import add_KvTransferServicer_to_server
+from splitserve.v1.ranks_pb2_grpc import add_LeaderServicer_to_server
+from splitserve.v1.worker_pb2 import WorkerInfo
 
+from ..core.config.settings import WorkerSettings
 from ..core.protocol import requests
 from ..core.protocol.cache_state import on_dp_rank
 from ..core.tenancy.shares import Shares
 from ..core.tenancy.tenants import Tenant, tenant_of
+from ..core.utils.async_utils import until
 from ..core.utils.errors import overloaded
 from ..core.utils.messages import fields_of
-from ..engine.types.kv_connector import NO_BLOCK, BlockTables
-from ..engine.types.request import Job
-from ..engine.types.sequence import Output
+from ..engine.thread import EngineThread
+from ..engine.types.kv_connector import NO_BLOCK, BlockTables, KvConnector
+from ..engine.types.request import EngineRequest
+from ..engine.types.sequence import SequenceOutput
+from ..kvtransfer.transports import Transports
+from ..worker.phase import Caller, Phase, PhaseHandler
 from ..worker.requests.first_tokens import write_first_tokens
 from .early_leases import EarlyLeases
-from .leases import Lease, Leases
+from .leases import GRACE_S, Lease, Leases
+from .permits import LeaseKeeper
+from .transfer_service import KvTransferService
 
 _FEW_TOKENS = 2048  # while its tenant holds fewer, a prompt may have all of the pool
 _MAX_UNCLAIMED_SHARE = 0.75
+_PAUSE_GRACE_S = 1.0  # for hand-offs that are under way
 
 
 def may_lease(request: Request) -> bool:
@@ -30,24 +43,52 @@ def may_lease(request: Request) -> bool:
     return request.max_tokens > 1 or requests.is_generation_first(request)
 
 
-@dataclass(frozen=True)
-class ContextServer:
-    leases: Leases
-    early_leases: EarlyLeases
-    comm_state: CommState
-    cache_state: CacheState
-    max_unclaimed_leases: int
-    num_blocks: int
-    max_window_blocks: int
-    running: set[Job] = field(default_factory=set)  # that may end with a lease
+class ContextServer(PhaseHandler):
+    service_names = ("KvTransfer", "Leader")
+
+    def __init__(
+        self,
+        info: WorkerInfo,
+        engine: EngineThread,
+        transports: Transports,
+        settings: WorkerSettings,
+    ) -> None:
+        config = settings.cache_transceiver_config
+        self.info = info
+        self.leases = Leases(config.kv_transfer_timeout_ms, engine.end_lease)
+        self.early_leases = EarlyLeases(self.leases)
+        self.pending: set[Lease] = set()  # of the running requests that may end with a lease
+        self._engine = engine
+        self._transports = transports
+        self._max_unclaimed = config.max_unclaimed_leases
+        self._next_look: asyncio.TimerHandle | None = None
+        engine.watchers.add(self._free_leased_blocks)
+
+    def serves(self, request: Request) -> bool:
+        return requests.is_context_only(request)
+
+    def begin(self, request: Request, engine_request: EngineRequest, caller: Caller) -> Phase:
+        length, prompt_hash = len(engine_request.prompt), requests.prompt_hash_of(request)
+        lease = Lease(caller.request_id, prompt_hash, length, [], num_unready=length)
+        lease.tenant, lease.router = engine_request.tenant, caller.router
+        connector = KvConnector(hands_off=True)
+        if requests.is_generation_first(request):
+            lease.id = requests.early_lease_id(request)
+            self.early_leases.open(lease)
+            loop, advance = asyncio.get_running_loop(), self.early_leases.advance
+            connector.on_progress = lambda *now: loop.call_soon_threadsafe(advance, lease, *now)
+        if may_lease(request):
+            self.pending.add(lease)
+        return ContextPhase(connector, self, lease, request)
 
     def check_room(self, request: Request) -> None:
         """Refuse a client that takes leases and does not use them, before it starves the rest."""
         if not may_lease(request):
             return
-        tenant, mend = tenant_of(request), "Use their params, or abort them."
-        size = self.cache_state.groups[0].tokens_per_block
-        longest = size * (self.max_window_blocks or self.num_blocks)  # that one prompt holds
+        tenant, hint = tenant_of(request), "Use their params, or abort them."
+        size = self.info.cache_state.groups[0].tokens_per_block
+        num_blocks = self._engine.load.blocks.total
+        longest = size * (self.info.max_window_blocks or num_blocks)  # that one prompt holds
         leases, tokens, blocks = Shares(), Shares(), defaultdict[Tenant, set[object]](set)
         for lease in self.leases.unclaimed():
             leases.add(lease.tenant)
@@ -56,102 +97,120 @@ class ContextServer:
             )
         for holder, held in blocks.items():
             tokens.add(holder, size * len(held))
-        for job in self.running:
-            leases.add(job.tenant)
-            tokens.add(job.tenant, min(len(job.prompt), longest))
-        if not leases.has_room(tenant, self.max_unclaimed_leases):
-            limit = f"max_unclaimed_leases ({self.max_unclaimed_leases})"
-            raise overloaded(f"The context server is at {limit}. {mend}")
+        for lease in self.pending:
+            leases.add(lease.tenant)
+            tokens.add(lease.tenant, min(lease.num_tokens, longest))
+        if not leases.has_room(tenant, self._max_unclaimed):
+            limit = f"max_unclaimed_leases ({self._max_unclaimed})"
+            raise overloaded(f"The context server is at {limit}. {hint}")
         num_tokens = min(len(request.input_token_ids), longest)
-        most = _MAX_UNCLAIMED_SHARE * size * self.num_blocks
+        most = _MAX_UNCLAIMED_SHARE * size * num_blocks
         if tokens[tenant] >= _FEW_TOKENS and not tokens.has_room(tenant, most, num_tokens):
             limit = f"over {_MAX_UNCLAIMED_SHARE:.0%} of the context server's pool"
-            raise overloaded(f"Unclaimed leases would hold {limit}. {mend}")
+            raise overloaded(f"Unclaimed leases would hold {limit}. {hint}")
 
-    def lease_of(self, params: ContextPhaseParams) -> Lease | None:
+    def find_lease(self, params: ContextPhaseParams) -> Lease | None:
         """If these params are this worker's own, and still good."""
         state = requests.transceiver_state(params)
         lease = self.leases.find(state.lease_id)
         if lease is None or lease.is_claimed or lease.num_unready:
             return None
-        own_state = on_dp_rank(self.cache_state, lease.dp_rank)
+        own_state = on_dp_rank(self.info.cache_state, lease.dp_rank)
         is_own = lease.prompt_hash == state.prompt_hash and state.cache_state == own_state
         return lease if is_own else None
 
-    def begin(self, request_id: int, request: Request, job: Job) -> "ContextPhase":
-        length = len(job.prompt)
-        lease = Lease(request_id, requests.prompt_hash_of(request), length, [], num_unready=length)
-        lease.tenant = job.tenant
-        if requests.is_generation_first(request):
-            lease.id = requests.early_lease_id(request)
-            self.early_leases.open(lease)
-            loop = asyncio.get_running_loop()
+    def take_lease(self, params: ContextPhaseParams) -> tuple[BlockTables, int] | None:
+        """For a request that this worker also decodes: the lease's blocks, and their DP rank."""
+        lease = self.find_lease(params)
+        return lease and (self.leases.take(lease), lease.dp_rank)
 
-            def advance(blocks: BlockTables, num_ready: int, attempt: int) -> None:
-                lease.dp_rank = job.dp_rank
-                self.early_leases.advance(lease, blocks, num_ready, attempt)
+    def abort(self, request_id: int, tenant: str | None = None) -> None:
+        self.leases.end_for_request(request_id, tenant)
 
-            job.on_progress = functools.partial(loop.call_soon_threadsafe, advance)
-        job.hands_off = True
-        if may_lease(request):
-            self.running.add(job)
-        return ContextPhase(self, lease, job, request)
+    def disconnect(self, router: object) -> None:
+        for lease in self.leases.unclaimed():
+            if lease.router is router:
+                self.leases.end(lease)
 
-    def take_back(self, params: ContextPhaseParams, job: Job) -> None:
-        """If they are this worker's own, the job goes on with their lease's blocks."""
-        if lease := self.lease_of(params):
-            job.inherited_blocks, job.dp_rank = self.leases.take(lease), lease.dp_rank
+    @property
+    def is_idle(self) -> bool:
+        return not self.leases
+
+    async def finish_hand_offs(self, timeout_s: float) -> None:
+        await until(lambda: not self.leases.unclaimed(), timeout_s)
+
+    async def release_blocks(self, is_cancelled: Callable[[], bool]) -> None:
+        await until(lambda: self.is_idle or is_cancelled(), _PAUSE_GRACE_S)
+        if not is_cancelled():
+            self.leases.end_all()
+
+    def add_services(self, server: grpc.aio.Server) -> None:
+        ranks = self.info.comm_state if len(self.info.comm_state.ranks) > 1 else None
+        service = KvTransferService(self.leases, self._transports, self.early_leases, ranks)
+        add_KvTransferServicer_to_server(service, server)
+        if ranks is not None:
+            add_LeaderServicer_to_server(LeaseKeeper(self.leases), server)
+
+    def _free_leased_blocks(self) -> None:
+        """An engine that lacks blocks sleeps, and says so again whenever it is woken."""
+        if num_missing := self._engine.num_missing_blocks:
+            if self._next_look is not None:
+                self._next_look.cancel()
+            if self.leases.give_way(num_missing):
+                self._next_look = asyncio.get_running_loop().call_later(GRACE_S, self._engine.wake)
 
 
 @dataclass(frozen=True)
-class ContextPhase:
+class ContextPhase(Phase):
+    connector: KvConnector
     server: ContextServer
     lease: Lease
-    job: Job
     request: Request
 
-    def annotate(self, output: Output, result: Result) -> None:
+    def annotate(self, output: SequenceOutput, result: Result) -> None:
         """Put the prompt's blocks on the lease, and say how to claim it.
 
         If the first tokens ended the request there is no lease, but the params still work.
         """
-        server, lease, job = self.server, self.lease, self.job
+        server, lease, state = self.server, self.lease, output.state
         is_cut_short = output.finish_reason in (TIMED_OUT, CANCELLED)
-        if not output.is_final or is_cut_short or job.first_tokens is None:
+        if not output.is_final or is_cut_short or state.first_tokens is None:
             return
-        is_wanted = job.on_progress is None or server.early_leases.is_live(lease)
+        is_wanted = self.connector.on_progress is None or server.early_leases.is_live(lease)
         blocks = output.leased_blocks if is_wanted else None
-        state = DataTransceiverState(
-            comm_state=server.comm_state,
-            cache_state=on_dp_rank(server.cache_state, job.dp_rank),
+        opaque = DataTransceiverState(
+            comm_state=server.info.comm_state,
+            cache_state=on_dp_rank(server.info.cache_state, state.dp_rank),
             lease_id=None if blocks is None else lease.id,
             prompt_hash=lease.prompt_hash,
-            seed=job.sampling.seed,
-            cached_tokens=job.stats.num_tokens_in_cached_blocks,
+            seed=state.request.sampling.seed,
+            cached_tokens=state.stats.num_tokens_in_cached_blocks,
         )
         params = result.context_phase_params
-        params.req_id, params.opaque_state = lease.request_id, state.SerializeToString()
-        lease.dp_rank = job.dp_rank
-        if server.cache_state.attention_dp_size > 1:
-            params.ctx_dp_rank = job.dp_rank
+        params.req_id, params.opaque_state = lease.request_id, opaque.SerializeToString()
+        lease.dp_rank = state.dp_rank
+        if server.info.cache_state.attention_dp_size > 1:
+            params.ctx_dp_rank = state.dp_rank
         if requests.has_media(self.request):
             media = fields_of(self.request, ("multimodal_input", "mrope_config"))
             params.MergeFrom(ContextPhaseParams(**media))
-        write_first_tokens(job.first_tokens, params)
-        if job.expected[:1] == job.first_tokens.token_ids:
-            params.draft_tokens.extend(job.expected[1:])
+        write_first_tokens(state.first_tokens, params)
+        if list(state.draft_token_ids[:1]) == state.first_tokens.token_ids:
+            params.draft_tokens.extend(state.draft_token_ids[1:])
         if blocks is None:
             return
         output.leased_blocks = None  # they are the lease's to give back now
-        if job.on_progress is None:
+        if self.connector.on_progress is None:
             lease.blocks, lease.num_unready = blocks, 0
             server.leases.grant(lease)
         else:
             lease.params = ContextPhaseParams.FromString(params.SerializeToString())
-            server.early_leases.advance(lease, blocks, lease.num_tokens, job.stats.num_admissions)
+            server.early_leases.advance(
+                lease, blocks, lease.num_tokens, state.stats.num_admissions, state.dp_rank
+            )
 
     def close(self) -> None:
         """A lease that is ready outlives the request."""
-        self.server.running.discard(self.job)
-        if self.job.on_progress is not None:
+        self.server.pending.discard(self.lease)
+        if self.connector.on_progress is not None:
             self.server.early_leases.close(self.lease)

@@ -1,16 +1,19 @@
-"""The connection between rank 0 and another rank: JSON lines, over TCP."""
+"""The connection between rank 0 and another rank: MessagePack over TCP, each after its length."""
 
 import hmac
-import json
 import socket
 import threading
 from typing import Any
 
-Message = dict[str, Any]
+import msgspec
+import numpy as np
 
-BEAT_S = 0.25
-DISMISSAL: Message = {"dismissed": True}
-_LONGEST_LINE_BYTES = 256 << 20
+from ..engine.types.scheduler_output import SchedulerOutput
+
+Message = dict[str, Any]
+HEARTBEAT_S = 0.25
+SHUTDOWN: Message = {"shutdown": True}
+_LENGTH_BYTES = 8
 
 
 class RankConnection:
@@ -19,7 +22,7 @@ class RankConnection:
     def __init__(self, connection: socket.socket) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket = connection
-        self._lines = connection.makefile("rb")
+        self._stream = connection.makefile("rb")
         self._sending = threading.Lock()
 
     @property
@@ -27,28 +30,40 @@ class RankConnection:
         return self.socket.getsockname()[0].removeprefix("::ffff:")  # IPv4, on a socket of both
 
     def send(self, **message: Any) -> None:
-        self.send_line(encode(**message))
+        self.send_encoded(encode(**message))
 
-    def send_line(self, line: bytes) -> None:
+    def send_encoded(self, data: bytes | bytearray) -> None:
         with self._sending:
-            self.socket.sendall(line)
+            self.socket.sendall(data)
 
-    def receive(self, most_bytes: int = _LONGEST_LINE_BYTES) -> Message:
+    def receive(self, max_bytes: int = 1 << 40) -> Message:
+        length = int.from_bytes(self._stream.read(_LENGTH_BYTES), "little")
         try:
-            message = json.loads(self._lines.readline(most_bytes))
-        except (ValueError, RecursionError):
-            message = None
-        if not isinstance(message, dict):
-            raise ConnectionError("the connection has ended")
-        return message
+            data = self._stream.read(length) if length <= max_bytes else b""
+            return msgspec.msgpack.decode(data, type=Message)
+        except (msgspec.DecodeError, RecursionError, UnicodeError):
+            raise ConnectionError("the connection has ended") from None
 
     def close(self) -> None:
-        self._lines.close()
+        self._stream.close()
         self.socket.close()
 
 
-def encode(**message: Any) -> bytes:
-    return json.dumps(message, separators=(",", ":")).encode() + b"\n"
+_ENCODER = msgspec.msgpack.Encoder(enc_hook=lambda a: (a.dtype.str, a.shape, a.tobytes()))
+
+
+def encode(**message: Any) -> bytearray:
+    """Its values may hold dataclasses and numpy's arrays."""
+    _ENCODER.encode_into(message, data := bytearray(_LENGTH_BYTES), _LENGTH_BYTES)
+    data[:_LENGTH_BYTES] = (len(data) - _LENGTH_BYTES).to_bytes(_LENGTH_BYTES, "little")
+    return data
+
+
+def read_step(received: Message) -> SchedulerOutput:
+    def read_array(_: type, parts: tuple[str, list[int], bytes]) -> np.ndarray:
+        return np.frombuffer(parts[2], parts[0]).reshape(parts[1])
+
+    return msgspec.convert(received, SchedulerOutput, dec_hook=read_array)
 
 
 def prove(key: str, nonce: str) -> str:

@@ -1,4 +1,4 @@
-"""Another rank's view of its rank 0: orders come in, and beats and replies go out."""
+"""Another rank's view of its rank 0: commands come in, and heartbeats and replies go out."""
 
 import asyncio
 import contextlib
@@ -12,27 +12,27 @@ from concurrent.futures import Future, InvalidStateError
 
 from ..core.utils.errors import SetupError, first_line
 from ..engine.types.heartbeat import Heartbeat
-from .connection import BEAT_S, DISMISSAL, Message, RankConnection
+from .connection import HEARTBEAT_S, SHUTDOWN, Message, RankConnection
 
 _CAUSE_S = 0.3  # if another rank's death made this one fail, rank 0 should hear of that first
 
 
 class LeaderConnection:
-    def __init__(self, wire: RankConnection, freeze_timeout_s: float) -> None:
-        self._wire = wire
-        self._pulse = Heartbeat()
-        self._orders = queue.SimpleQueue[Message]()
+    def __init__(self, connection: RankConnection, freeze_timeout_s: float) -> None:
+        self._connection = connection
+        self._heartbeat = Heartbeat()
+        self._commands = queue.SimpleQueue[Message]()
         self._end = Future[None]()
-        if sys.platform == "linux":  # a host that is cut off acknowledges no beat
+        if sys.platform == "linux":  # a host that is cut off acknowledges no heartbeat
             timeout_ms = int(2000 * freeze_timeout_s)
-            wire.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout_ms)
+            connection.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout_ms)
         for work in (self._listen, self._beat):
             threading.Thread(target=work, daemon=True).start()
 
-    async def obey(self, prepare: Callable[[], object]) -> None:
+    async def serve(self, prepare: Callable[[], object]) -> None:
         """Raises `SetupError`, unless rank 0 ends in good order.
 
-        What `prepare` returns has a method for each order. A result other than None is the reply.
+        What `prepare` returns has a method for each command. A result other than None is the reply.
         All of that runs on a thread of its own.
         """
         threading.Thread(target=self._work, args=(prepare,), daemon=True).start()
@@ -40,30 +40,30 @@ class LeaderConnection:
 
     def _listen(self) -> None:
         with contextlib.suppress(OSError, InvalidStateError):
-            while (order := self._wire.receive()) != DISMISSAL:
-                self._orders.put(order)
+            while (command := self._connection.receive()) != SHUTDOWN:
+                self._commands.put(command)
             self._end.set_result(None)
         self._stop("Rank 0 has ended, and so does this rank.")
 
     def _beat(self) -> None:
         with contextlib.suppress(OSError):
             while True:
-                self._wire.send(cpu_s=self._pulse.cpu_clock())
-                time.sleep(BEAT_S)
+                self._connection.send(cpu_s=self._heartbeat.cpu_clock())
+                time.sleep(HEARTBEAT_S)
 
     def _work(self, prepare: Callable[[], object]) -> None:
-        self._pulse.attach()
+        self._heartbeat.attach()
         try:
-            duties = prepare()
+            executor = prepare()
             while True:
-                ((name, arguments),) = self._orders.get().items()
-                if (reply := getattr(duties, name)(*arguments)) is not None:
-                    self._wire.send(reply=reply)
+                ((name, arguments),) = self._commands.get().items()
+                if (reply := getattr(executor, name)(*arguments)) is not None:
+                    self._connection.send(reply=reply)
         except Exception as error:
             problem = f"{first_line(error).rstrip('.')}."
         time.sleep(_CAUSE_S)
         with contextlib.suppress(OSError):
-            self._wire.send(problem=problem)
+            self._connection.send(problem=problem)
         self._stop(problem)
 
     def _stop(self, cause: str) -> None:

@@ -9,17 +9,17 @@ from typing import Any
 
 from ..core.utils.errors import SetupError, first_line
 from ..engine.types.heartbeat import Heartbeat
-from .connection import BEAT_S, DISMISSAL, Message, RankConnection, encode
+from .connection import HEARTBEAT_S, SHUTDOWN, Message, RankConnection, encode
 
-_CAUSE_S = 1.0  # for the news of a death, which its effects on a step may outrun
+_CAUSE_S = 1.0  # to learn of a rank's death, which may fail a step first
 _START_UP_PATIENCE = 6  # timeouts, since loading and compiling can hold the interpreter
-_LAST_WORDS_S = 3.0  # for the thread that is starting up to notice by itself
+_NOTICE_S = 3.0  # for the thread that is starting up to notice by itself
 
 
-class _Member:
-    def __init__(self, rank: int, wire: RankConnection) -> None:
+class _Rank:
+    def __init__(self, rank: int, connection: RankConnection) -> None:
         self.rank = rank
-        self.wire = wire
+        self.connection = connection
         self.replies = queue.SimpleQueue[Any]()
         self.cpu_s = 0.0
         self.silence_s = 0.0
@@ -29,44 +29,49 @@ class RankGroup:
     """Its methods raise `SetupError` once a rank is lost."""
 
     def __init__(
-        self, wires: list[RankConnection], freeze_timeout_s: float, abandon: Callable[[str], None]
+        self,
+        connections: list[RankConnection],
+        freeze_timeout_s: float,
+        abandon: Callable[[str], None],
     ) -> None:
         """Until `watch` runs, this thread may get stuck behind a lost rank. `abandon` ends it."""
-        self._members = {rank: _Member(rank, wire) for rank, wire in enumerate(wires, start=1)}
+        self._followers = {
+            rank: _Rank(rank, connection) for rank, connection in enumerate(connections, start=1)
+        }
         self._freeze_timeout_s = freeze_timeout_s
         self._cause = ""
         self._has_failed = threading.Event()
         self._is_serving = threading.Event()
         self._asking = threading.Lock()
-        for member in self._members.values():
-            threading.Thread(target=self._listen, args=(member,), daemon=True).start()
+        for follower in self._followers.values():
+            threading.Thread(target=self._listen, args=(follower,), daemon=True).start()
         threading.Thread(target=self._watch_start_up, args=(abandon,), daemon=True).start()
 
-    def tell(self, order: bytes, ranks: Iterable[int] | None = None) -> None:
+    def tell(self, command: bytes | bytearray, ranks: Iterable[int] | None = None) -> None:
         with self.in_step():
-            for rank in self._members if ranks is None else ranks:
-                self._members[rank].wire.send_line(order)
+            for rank in self._followers if ranks is None else ranks:
+                self._followers[rank].connection.send_encoded(command)
 
-    def ask(self, **order: Any) -> list[Any]:
+    def ask(self, **command: Any) -> list[Any]:
         """Each rank's reply, in order. They take it up after the steps that they have been told."""
         with self._asking:
-            self.tell(encode(**order))
-            return [self._await_reply(member) for member in self._members.values()]
+            self.tell(encode(**command))
+            return [self._await_reply(follower) for follower in self._followers.values()]
 
-    def dismiss(self) -> None:
+    def shut_down(self) -> None:
         """The worker ends as it was asked to, so the other ranks exit with no complaint."""
         if not self._has_failed.is_set():
-            for member in self._members.values():
+            for follower in self._followers.values():
                 with contextlib.suppress(OSError):
-                    member.wire.send(**DISMISSAL)
+                    follower.connection.send(**SHUTDOWN)
 
-    def give_up(self, cause: str) -> None:
+    def fail(self, cause: str) -> None:
         self._cause = self._cause or cause
         self._has_failed.set()
 
     def check(self) -> None:
         if self._has_failed.is_set():
-            raise SetupError(self._verdict)
+            raise SetupError(self._message)
 
     @contextlib.contextmanager
     def in_step(self) -> Iterator[None]:
@@ -76,50 +81,50 @@ class RankGroup:
             raise
         except Exception as error:
             self._has_failed.wait(_CAUSE_S)
-            self.give_up(f"Rank 0 failed: {first_line(error).rstrip('.')}.")
+            self.fail(f"Rank 0 failed: {first_line(error).rstrip('.')}.")
             self.check()
 
-    async def watch(self, pulse: Heartbeat) -> None:
+    async def watch(self, heartbeat: Heartbeat) -> None:
         """Until a rank is lost."""
         self._is_serving.set()
-        for member in self._members.values():
-            member.silence_s = 0.0
+        for follower in self._followers.values():
+            follower.silence_s = 0.0
         while True:
-            await asyncio.sleep(BEAT_S)
-            pulse.followers_cpu_s = sum(member.cpu_s for member in self._members.values())
+            await asyncio.sleep(HEARTBEAT_S)
+            heartbeat.followers_cpu_s = sum(follower.cpu_s for follower in self._followers.values())
             self._count_silence(self._freeze_timeout_s)
             self.check()
 
     def _watch_start_up(self, abandon: Callable[[str], None]) -> None:
-        while not self._is_serving.wait(BEAT_S):
+        while not self._is_serving.wait(HEARTBEAT_S):
             self._count_silence(_START_UP_PATIENCE * self._freeze_timeout_s)
-            if self._has_failed.is_set() and not self._is_serving.wait(_LAST_WORDS_S):
-                abandon(self._verdict)
+            if self._has_failed.is_set() and not self._is_serving.wait(_NOTICE_S):
+                abandon(self._message)
 
     def _count_silence(self, timeout_s: float) -> None:
-        """In beats, so that no rank is blamed for the time that this one was suspended."""
-        for member in self._members.values():
-            member.silence_s += BEAT_S
-            if member.silence_s > timeout_s:
+        """In heartbeats, so that no rank is blamed for the time that this one was suspended."""
+        for follower in self._followers.values():
+            follower.silence_s += HEARTBEAT_S
+            if follower.silence_s > timeout_s:
                 limit = f"{timeout_s:g} s (see freeze_timeout_s)"
-                self.give_up(f"Rank {member.rank} has been silent for {limit}.")
+                self.fail(f"Rank {follower.rank} has been silent for {limit}.")
 
     @property
-    def _verdict(self) -> str:
+    def _message(self) -> str:
         return f"{self._cause} The whole worker ends."
 
-    def _await_reply(self, member: _Member) -> Any:
+    def _await_reply(self, follower: _Rank) -> Any:
         while True:
             self.check()
             with contextlib.suppress(queue.Empty):
-                return member.replies.get(timeout=BEAT_S)
+                return follower.replies.get(timeout=HEARTBEAT_S)
 
-    def _listen(self, member: _Member) -> None:
+    def _listen(self, follower: _Rank) -> None:
         message: Message = {}
         with contextlib.suppress(OSError):
-            while "problem" not in (message := member.wire.receive()):
-                member.silence_s, member.cpu_s = 0.0, message.get("cpu_s", member.cpu_s)
+            while "problem" not in (message := follower.connection.receive()):
+                follower.silence_s, follower.cpu_s = 0.0, message.get("cpu_s", follower.cpu_s)
                 if "reply" in message:
-                    member.replies.put(message["reply"])
+                    follower.replies.put(message["reply"])
         problem = message.get("problem")
-        self.give_up(f"Rank {member.rank} {f'failed: {problem}' if problem else 'has died.'}")
+        self.fail(f"Rank {follower.rank} {f'failed: {problem}' if problem else 'has died.'}")

@@ -54,11 +54,11 @@ def terms_of(settings: WorkerSettings, kernels: str, checkpoint: Checkpoint) -> 
 def gather(
     listener: socket.socket, num_ranks: int, terms: Message, key: Key, check: Callable[[], None]
 ) -> list[RankConnection]:
-    """Rank 0's side: a wire to each other rank, in order. `check` raises if one cannot come."""
-    wires: dict[int, RankConnection] = {}
+    """Rank 0's side: a connection to each other rank. `check` raises if one cannot come."""
+    connections: dict[int, RankConnection] = {}
     start = reminded = time.monotonic()
     listener.settimeout(0.2)
-    while missing := [rank for rank in range(1, num_ranks) if rank not in wires]:
+    while missing := [rank for rank in range(1, num_ranks) if rank not in connections]:
         check()
         if (now := time.monotonic()) - start > _PATIENCE_S:
             raise SetupError(f"Ranks {missing} did not join within {_PATIENCE_S} s.")
@@ -66,24 +66,24 @@ def gather(
             logger.info("Waiting for ranks %s to join.", missing)
             reminded = now
         with contextlib.suppress(TimeoutError):
-            wire = RankConnection(listener.accept()[0])
-            if (rank := _greet(wire, missing, terms, key)) is not None:
-                wires[rank] = wire
-    return [wires[rank] for rank in sorted(wires)]
+            connection = RankConnection(listener.accept()[0])
+            if (rank := _greet(connection, missing, terms, key)) is not None:
+                connections[rank] = connection
+    return [connections[rank] for rank in sorted(connections)]
 
 
-def _greet(wire: RankConnection, missing: list[int], terms: Message, key: Key) -> int | None:
+def _greet(connection: RankConnection, missing: list[int], terms: Message, key: Key) -> int | None:
     """A caller that does not belong is turned away, and the others wait on."""
     with contextlib.suppress(OSError):
-        wire.socket.settimeout(_GREETING_S)
-        wire.send(nonce=(nonce := secrets.token_hex(16)))
-        hello = wire.receive(_LONGEST_GREETING_BYTES)
+        connection.socket.settimeout(_GREETING_S)
+        connection.send(nonce=(nonce := secrets.token_hex(16)))
+        hello = connection.receive(_LONGEST_GREETING_BYTES)
         if not (problem := _find_problem(hello, nonce, missing, terms, key)):
-            wire.socket.settimeout(None)
+            connection.socket.settimeout(None)
             return hello["rank"]
         logger.warning("A rank was turned away: %s.", problem)
-        wire.send(problem=problem)
-    wire.close()
+        connection.send(problem=problem)
+    connection.close()
     return None
 
 
@@ -101,16 +101,16 @@ def _find_problem(hello: Message, nonce: str, missing: list[int], terms: Message
 
 def join(leader: str, rank: int, terms: Message, key: Key) -> tuple[RankConnection, Message]:
     """Another rank's side. Returns once all have come, with what rank 0 then says."""
-    wire = RankConnection(_connect(leader))
+    connection = RankConnection(_connect(leader))
     try:
-        nonce = str(wire.receive(_LONGEST_GREETING_BYTES).get("nonce"))
-        wire.send(rank=rank, terms=terms, proof=prove(key.first or "", nonce))
-        welcome = wire.receive()
+        nonce = str(connection.receive(_LONGEST_GREETING_BYTES).get("nonce"))
+        connection.send(rank=rank, terms=terms, proof=prove(key.first or "", nonce))
+        welcome = connection.receive()
     except OSError:
         raise SetupError(f"Rank 0 at {leader} went away before all ranks had joined.") from None
     if problem := welcome.get("problem"):
         raise SetupError(f"Rank {rank} was turned away: {problem}.")
-    return wire, welcome
+    return connection, welcome
 
 
 def _connect(leader: str) -> socket.socket:

@@ -1,12 +1,13 @@
-"""Putting an engine together around a model."""
+"""Building an engine around a model."""
 
 import gc
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Protocol
 
 import torch
 
-from ..core.config.server import LoraConfig
+from ..core.config.parallel import Shard
 from ..core.config.settings import Role, WorkerSettings
 from ..kernels.interface import Kernels
 from ..kernels.memory import CPU, if_gpu_is_full
@@ -16,15 +17,16 @@ from ..models.layers.model import Model
 from .engine import Engine
 from .kv_cache.build import build_cache
 from .pipeline import PipelineEngine
+from .runner.communicator import Communicator
 from .runner.graph_check import check_graphs
 from .runner.graphs import CPU_SIZES, GraphSizes
 from .runner.model_runner import ModelRunner
 from .runner.pool_size import blocks_on_cpu, blocks_on_gpu, later_bytes
 from .runner.warm_up import warm_up
 from .scheduler.data_parallel import DataParallelScheduler
+from .scheduler.drafts import DraftBudget
 from .scheduler.scheduler import Scheduler
 from .spec_decode.build import build_speculator
-from .types.scheduler_output import StepRunner
 
 _GPU_DEFAULTS = {"max_num_tokens": 8192, "disable_overlap_scheduler": False}
 _LOWER_THE_POOL = "Lower kv_cache_config.free_gpu_memory_fraction or kv_cache_config.max_tokens."
@@ -38,11 +40,6 @@ def with_defaults_for(kernels: Kernels, settings: WorkerSettings) -> WorkerSetti
     return settings.with_defaults(**_GPU_DEFAULTS, enable_lora=has_lora)
 
 
-def lora_config_for(kv: list[PagedKv], settings: WorkerSettings) -> LoraConfig | None:
-    """For the runner of this KV. A draft model takes no LoRA."""
-    return settings.lora_config if settings.enable_lora and not kv[0].group.is_draft else None
-
-
 def with_their_kv(model: Model, kv: list[PagedKv]) -> list[tuple[Model, list[PagedKv]]]:
     """The model, and any draft model. The first has all groups, since it copies their blocks."""
     own = [each for each in kv if each.group.is_draft]
@@ -50,13 +47,13 @@ def with_their_kv(model: Model, kv: list[PagedKv]) -> list[tuple[Model, list[Pag
 
 
 class Followers(Protocol):
-    """A worker's other ranks, as rank 0 puts its engine together."""
+    """A worker's other ranks, as rank 0 builds its engine."""
 
     def count_blocks(self) -> list[int]:
         """How many each has room for."""
         ...
 
-    def lead(self, kv: list[PagedKv]) -> list[StepRunner]:
+    def lead(self, kv: list[PagedKv]) -> list[Communicator]:
         """Each makes a pool of this size, and joins the steps of the model and its draft."""
         ...
 
@@ -70,8 +67,8 @@ def allocate_kv(
     trial = None
     if model.kernels.device != CPU:
         torch.cuda.empty_cache()  # what loading left behind
-        mend = "Lower max_num_tokens, max_batch_size or cuda_graph_config.max_batch_size."
-        with if_gpu_is_full("trying the fullest step", mend):
+        hint = "Lower max_num_tokens, max_batch_size or cuda_graph_config.max_batch_size."
+        with if_gpu_is_full("trying the fullest step", hint):
             trial = _warm_runners(model, allocate_pool(model, settings, 1), settings, followers)
         if encoder is not None:  # on its own stream, it can reuse none of the engine's memory
             encoder.warm_up(settings.media_config)
@@ -110,34 +107,47 @@ def build_engine(
         if model.kernels.device.type == "cuda":
             for each, (own, _) in zip(runners, with_their_kv(model, kv), strict=True):
                 check_graphs(each, own)
-        speculator = build_speculator(model, kv, settings, runners)
+        runner.speculator = speculator = build_speculator(model, kv, settings, [*runners])
+    budget = DraftBudget()
+    if speculator is not None:
+        budget = DraftBudget(
+            speculator.lengths, speculator.max_draft_len * speculator.drafter.has_kv
+        )
     if caches[1:]:
-        scheduler = DataParallelScheduler(settings, caches, speculator)
+        scheduler = DataParallelScheduler(settings, caches, budget)
     else:
-        scheduler = Scheduler(settings, caches[0], speculator)
+        scheduler = Scheduler(settings, caches[0], budget)
     if layout.pipeline_size > 1:
         return PipelineEngine(scheduler, runner, layout.pipeline_size)
-    # A draft follows from the last step's tokens, so it cannot be made while that step runs.
-    overlaps = not settings.disable_overlap_scheduler and not speculator.has_drafter
+    # A draft follows from the last step's tokens, so the next step must wait for those.
+    overlaps = not settings.disable_overlap_scheduler and speculator is None
     return Engine(scheduler, runner, overlaps, *drafts)
+
+
+def build_runners(
+    model: Model,
+    kv: list[PagedKv],
+    settings: WorkerSettings,
+    shard: Shard,
+    communicators: Sequence[Communicator],
+) -> list[ModelRunner]:
+    """The model's, and any draft model's, which takes no LoRA."""
+    runners, limits = [], (settings.max_batch_size, settings.max_num_tokens)
+    for (each, own), communicator in zip(with_their_kv(model, kv), communicators, strict=False):
+        lora = settings.lora_config if settings.enable_lora and each is model else None
+        sizes = graph_sizes(each, settings)
+        runners.append(ModelRunner(each, own, *limits, sizes, shard, lora, communicator))
+    return runners
 
 
 def _warm_runners(
     model: Model, kv: list[PagedKv], settings: WorkerSettings, followers: Followers | None
-) -> list[StepRunner]:
-    pairs = with_their_kv(model, kv)
-    runners = followers.lead(kv) if followers else [_make_runner(*pair, settings) for pair in pairs]
+) -> list[ModelRunner]:
+    communicators = followers.lead(kv) if followers else [Communicator()] * 2
+    runners = build_runners(model, kv, settings, Shard(settings.layout), communicators)
     if model.kernels.device != CPU:
-        warm_up(runners, [each for each, _ in pairs], settings)
+        warm_up([*runners], [each for each, _ in with_their_kv(model, kv)], settings)
     return runners
-
-
-def _make_runner(model: Model, kv: list[PagedKv], settings: WorkerSettings) -> StepRunner:
-    limits, sizes = (
-        (settings.max_batch_size, settings.max_num_tokens),
-        recorded_sizes(model, settings),
-    )
-    return ModelRunner(model, kv, *limits, sizes, lora=lora_config_for(kv, settings))
 
 
 def _groups(model: Model, settings: WorkerSettings) -> list[CacheGroup]:
@@ -151,9 +161,9 @@ def _groups(model: Model, settings: WorkerSettings) -> list[CacheGroup]:
     return groups
 
 
-def recorded_sizes(model: Model, settings: WorkerSettings) -> GraphSizes:
+def graph_sizes(model: Model, settings: WorkerSettings) -> GraphSizes:
     layout = settings.layout
-    # A graph can hold NCCL's sums, but a tape cannot hold gloo's.
+    # A CUDA graph can hold NCCL's sums, but a CPU graph cannot hold gloo's.
     sums_on_cpu = layout.tensor_size > 1 and model.kernels.device == CPU
     if not model.can_be_captured or sums_on_cpu or layout.has_attention_dp:
         return GraphSizes()

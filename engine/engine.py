@@ -2,13 +2,19 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from ..core.utils.errors import SetupError
 from .isolation import log_failed_step, run_apart
-from .scheduler.data_parallel import AnyScheduler
+from .scheduler.interface import SchedulerInterface
 from .stats.observer import StepObserver
-from .types.scheduler_output import Pending, SchedulerOutput, StepRunner
+from .stats.step_log import FinishedStep
+from .types.request import EngineRequest
+from .types.runner import Runner
+from .types.runner_output import RunnerOutput
+from .types.scheduler_output import SchedulerOutput
+from .types.sequence import RequestState
 
 
 class Engine:
@@ -16,34 +22,48 @@ class Engine:
 
     def __init__(
         self,
-        scheduler: AnyScheduler,
-        runner: StepRunner,
+        scheduler: SchedulerInterface,
+        runner: Runner,
         overlaps: bool,
-        draft_runner: StepRunner | None = None,
+        draft_runner: Runner | None = None,
     ) -> None:
         self.scheduler = scheduler
-        self.pulse = runner.pulse
+        self.heartbeat = runner.heartbeat
         self.runner = runner
         self._runners = [runner, draft_runner] if draft_runner else [runner]
         self.observer = StepObserver()
-        self.finished = deque[tuple[int, SchedulerOutput, float]](maxlen=1024)
-        """The steps that the last `step` ended, to be taken: number, plan and latency in s."""
+        self.finished = deque[FinishedStep](maxlen=1024)  # until they are taken
         self._overlaps = overlaps
         self._busy_since = 0.0
         self._num_accepted = 0
-        self._in_flight: tuple[SchedulerOutput, Pending] | None = None
+        self._in_flight: tuple[SchedulerOutput, Callable[[], RunnerOutput]] | None = None
 
     def step(self) -> bool:
         """Returns False if there was nothing to do."""
         if self._in_flight is None:
             self._busy_since = time.monotonic()
         with self.observer.scheduling():
-            plan = self._next_plan()
-        with self.observer.running(plan):
-            if plan is None:
+            step = self._next_step()
+        with self.observer.running(step):
+            if step is None:
                 return self._finish_step()
-            self._run(plan)
+            self._run(step)
         return True
+
+    def add_request(self, state: RequestState) -> None:
+        if state.is_ready:
+            self.runner.add_request(state.id, state.request)
+        self.scheduler.add(state)
+
+    def complete_request(self, state: RequestState, request: EngineRequest) -> None:
+        """Let a request that was not ready run, now that it has its grammar and its adapter."""
+        state.request, state.is_ready = request, True
+        self.runner.add_request(state.id, request)
+
+    def remove_request(self, state: RequestState) -> None:
+        """Every request ends with this. If it still runs, it is aborted."""
+        self.scheduler.abort(state)
+        self.runner.remove_request(state.id)
 
     def forget_graphs(self) -> None:
         """Before memory moves, since they hold addresses."""
@@ -52,46 +72,46 @@ class Engine:
 
     def capture_graphs(self) -> None:
         """Once it has all of its memory again, and before its next step."""
-        with self.pulse.excused():
+        with self.heartbeat.excused():
             for runner in self._runners:
                 runner.capture_graphs()
 
-    def _next_plan(self) -> SchedulerOutput | None:
-        if plan := self.scheduler.schedule():
-            self.pulse.num_tokens += plan.num_tokens
+    def _next_step(self) -> SchedulerOutput | None:
+        if step := self.scheduler.schedule():
+            self.heartbeat.num_tokens += step.num_tokens
             self.scheduler.totals.num_planned_steps += 1
-        return plan
+        return step
 
-    def _run(self, plan: SchedulerOutput) -> None:
-        self._count_begun(plan)
-        forward = self._forward(plan)
-        self._finish_step()  # before sampling, so that whatever shapes logits has seen token N
-        if forward is None or not self._sample(plan, forward):
-            self._run_apart(plan)
+    def _run(self, step: SchedulerOutput) -> None:
+        self._count_begun(step)
+        forward = self._forward(step)
+        self._finish_step()  # before sampling, so that logits processors have seen token N
+        if forward is None or not self._sample(step, forward):
+            self._run_apart(step)
         elif not self._overlaps:
             self._finish_step()
 
-    def _run_apart(self, plan: SchedulerOutput) -> None:
-        run_apart(plan, self.scheduler, self.runner)
-        self._count_finished(plan)
+    def _run_apart(self, step: SchedulerOutput) -> None:
+        run_apart(step, self.scheduler, self.runner)
+        self._count_finished(step)
 
-    def _forward(self, plan: SchedulerOutput) -> Any | None:
-        self.pulse.is_in_model = True
+    def _forward(self, step: SchedulerOutput) -> Any | None:
+        self.heartbeat.is_in_model = True
         try:
             with self.observer.mark("forward"):
-                return self.runner.forward(plan)
+                return self.runner.forward(step)
         except SetupError:  # a rank is lost
             raise
         except Exception as error:
             log_failed_step(error)
             return None
         finally:
-            self.pulse.is_in_model = False
+            self.heartbeat.is_in_model = False
 
-    def _sample(self, plan: SchedulerOutput, forward: Any) -> bool:
+    def _sample(self, step: SchedulerOutput, forward: Any) -> bool:
         try:
             with self.observer.mark("sample"):
-                self._in_flight = (plan, self.runner.sample(plan, forward))
+                self._in_flight = (step, self.runner.sample(step, forward))
         except Exception as error:
             log_failed_step(error)
             return False
@@ -100,22 +120,25 @@ class Engine:
     def _finish_step(self) -> bool:
         if self._in_flight is None:
             return False
-        (plan, pending), self._in_flight = self._in_flight, None
+        (step, wait), self._in_flight = self._in_flight, None
         with self.observer.mark("update"):
-            self.scheduler.update(plan, pending.wait())
-        self._count_finished(plan)
+            self.scheduler.update(step, wait())
+        self._count_finished(step)
         return True
 
-    def _count_begun(self, plan: SchedulerOutput) -> None:
+    def _count_begun(self, step: SchedulerOutput) -> None:
         self.scheduler.totals.num_steps += 1
-        self.scheduler.totals.num_tokens += plan.num_tokens
+        self.scheduler.totals.num_tokens += step.num_tokens
 
-    def _count_finished(self, plan: SchedulerOutput) -> None:
+    def _count_finished(self, step: SchedulerOutput) -> None:
         totals = self.scheduler.totals
-        self.pulse.num_tokens -= plan.num_tokens
+        self.heartbeat.num_tokens -= step.num_tokens
         totals.num_finished_steps += 1
-        plan.num_accepted_tokens = totals.num_accepted_tokens - self._num_accepted
+        step.stats.num_accepted_tokens = totals.num_accepted_tokens - self._num_accepted
         self._num_accepted = totals.num_accepted_tokens
         since, self._busy_since = self._busy_since, time.monotonic()
-        totals.count_time(plan, self._busy_since - since)
-        self.finished.append((totals.num_finished_steps, plan, self._busy_since - since))
+        totals.count_time(step.stats, self._busy_since - since)
+        number = totals.num_finished_steps
+        self.finished.append(
+            FinishedStep(number, self._busy_since - since, step.num_tokens, step.stats)
+        )

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import TypeVar
 
 from splitserve.v1.worker_pb2 import Load
@@ -16,8 +17,8 @@ from .kv_cache.blocks.entry import Changes
 from .stats.observer import StepObserver
 from .stats.step_log import Step, StepLog, take_steps
 from .types.kv_connector import BlockTables
-from .types.request import Job
-from .types.sequence import Output
+from .types.request import AdapterInput, EngineRequest
+from .types.sequence import RequestState, SequenceOutput
 
 T = TypeVar("T")
 
@@ -27,7 +28,7 @@ _LAST_STEP_S = 2.0  # a stalled engine must not keep its process alive
 class EngineThread:
     """Every method is for the event loop, and every callback runs there.
 
-    Orders take effect between steps, in the order given.
+    Commands take effect between steps, in the order given.
     """
 
     def __init__(self, engine: Engine) -> None:
@@ -36,14 +37,15 @@ class EngineThread:
         self._caches = engine.scheduler.caches
         for cache in self._caches:
             cache.tiers.wake = self.wake
-        self.pulse = engine.pulse
+        self.heartbeat = engine.heartbeat
         self.totals = engine.scheduler.totals
         self.tuner = engine.scheduler.tuner
         self.steps = StepLog(self._caches[0].tokens_per_block, engine.scheduler.is_static)
-        self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._receivers: dict[Job, Callable[[Output], None]] = {}
+        self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._receivers: dict[RequestState, Callable[[SequenceOutput], None]] = {}
         self._receipts: list[Callable[[], None]] = []  # the thread's own
         self.load: Load = self._scheduler.load()
+        self.num_missing_blocks = 0  # for work that waits, as of the last report
         self.on_cache_changes: Callable[[Changes], None] = lambda changes: None
         """Called before the outputs of the step that made them are handed out."""
         self.watchers: set[Callable[[], None]] = set()
@@ -66,43 +68,51 @@ class EngineThread:
         try:
             await failure
         finally:
-            self._orders.put(None)
+            self._commands.put(None)
             thread.join(_LAST_STEP_S)
 
     @property
-    def num_jobs(self) -> int:
+    def num_requests(self) -> int:
         return len(self._receivers)
 
-    def submit(self, job: Job, receive: Callable[[Output], None]) -> None:
-        self._receivers[job] = receive
-        self._orders.put(lambda: self._scheduler.add(job))
+    def submit(self, state: RequestState, receive: Callable[[SequenceOutput], None]) -> None:
+        """From now on, the event loop only reads the state."""
+        self._receivers[state] = receive
+        self.call(lambda: self._engine.add_request(state))
 
-    def forget(self, job: Job) -> None:
-        """Drop a job's further outputs, and abort it if it still runs."""
+    def complete(self, state: RequestState, request: EngineRequest) -> None:
+        self.call(lambda: self._engine.complete_request(state, request))
 
-        def abort() -> None:
-            self._scheduler.abort(job)
-            # So that large things need not wait for a collection.
-            job.lora, job.media, job.sequences = None, None, []
+    def remove(self, state: RequestState) -> None:
+        """Drop a request's further outputs, and abort it if it still runs."""
 
-        if self._receivers.pop(job, None):
-            self._orders.put(abort)
+        def remove() -> None:
+            self._engine.remove_request(state)
+            # So that large things need not wait for a garbage collection.
+            state.request = replace(state.request, adapter=AdapterInput(), media=None)
+            state.sequences, state.prompt_result = [], None
 
-    def drop_sequence(self, job: Job, index: int) -> None:
-        self._orders.put(lambda: self._scheduler.drop_sequence(job, index))
+        if self._receivers.pop(state, None):
+            self.call(remove)
+
+    def drop_sequence(self, state: RequestState, index: int) -> None:
+        self.call(lambda: self._scheduler.drop_sequence(state, index))
+
+    def hold_back(self, state: RequestState, is_held_back: bool) -> None:
+        self.call(lambda: setattr(state, "is_held_back", is_held_back))
 
     def set_paused(self, is_paused: bool) -> None:
-        self._orders.put(lambda: setattr(self._scheduler, "is_paused", is_paused))
+        self.call(lambda: setattr(self._scheduler, "is_paused", is_paused))
 
     async def configure(self, settings: WorkerSettings) -> None:
-        """See `Scheduler.configure`."""
+        """See `SchedulerInterface.configure`."""
         await self.ask(lambda: self._scheduler.configure(settings))
 
     def set_observer(self, observer: StepObserver) -> None:
-        self._orders.put(lambda: setattr(self._engine, "observer", observer))
+        self.call(lambda: setattr(self._engine, "observer", observer))
 
     def end_lease(self, blocks: BlockTables, dp_rank: int) -> None:
-        self._orders.put(lambda: self._caches[dp_rank].end_lease(blocks))
+        self.call(lambda: self._caches[dp_rank].end_lease(blocks))
 
     async def flush_cache(self) -> None:
         """Returns once routers can be told, and the files are gone."""
@@ -111,53 +121,56 @@ class EngineThread:
             await asyncio.to_thread(tier.settle)
 
     def when_seen(self, callback: Callable[[], None]) -> None:
-        """Call back once `load` takes account of every order so far."""
-        self._orders.put(lambda: self._receipts.append(callback))
+        """Call back once `load` takes account of every command so far."""
+        self.call(lambda: self._receipts.append(callback))
 
     def call(self, function: Callable[[], None]) -> None:
         """Run it on the engine's thread."""
-        self._orders.put(function)
+        self._commands.put(function)
 
     async def ask(self, function: Callable[[], T]) -> T:
         """Run it on the engine's thread. Returns once `load` takes account of it."""
         outcome, seen = Future[T](), asyncio.Event()
 
-        def order() -> None:
+        def command() -> None:
             try:
                 outcome.set_result(function())
             except Exception as error:
                 outcome.set_exception(error)
 
-        self.call(order)
+        self.call(command)
         self.when_seen(seen.set)
         await seen.wait()
         return outcome.result()
 
     def wake(self) -> None:
-        self._orders.put(lambda: None)
+        self.call(lambda: None)
 
     def _work(self, loop: asyncio.AbstractEventLoop) -> None:
         def report() -> None:
             receipts, self._receipts = self._receipts, []
             outputs, load = self._scheduler.take_outputs(), self._scheduler.load()
-            steps = take_steps(self._engine, outputs, load, self.steps.lists_requests)
-            news = (outputs, load, steps, receipts)
-            loop.call_soon_threadsafe(self._deliver, self._scheduler.take_changes(), *news)
+            steps = take_steps(
+                self._engine.finished, self._scheduler, outputs, load, self.steps.lists_requests
+            )
+            num_missing, self.totals.num_missing_blocks = self.totals.num_missing_blocks, 0
+            rest = (outputs, load, num_missing, steps, receipts)
+            loop.call_soon_threadsafe(self._deliver, self._scheduler.take_changes(), *rest)
 
-        is_busy, pulse = False, self.pulse
-        pulse.attach()
+        is_busy, heartbeat = False, self.heartbeat
+        heartbeat.attach()
         report()  # what the tiers found at start-up
         while True:
-            pulse.num_beats += 1
-            while not is_busy or not self._orders.empty():
-                pulse.is_busy = False
-                order = self._orders.get()
-                pulse.is_busy = True
-                if order is None:
+            heartbeat.num_beats += 1
+            while not is_busy or not self._commands.empty():
+                heartbeat.is_busy = False
+                command = self._commands.get()
+                heartbeat.is_busy = True
+                if command is None:
                     return
-                order()
+                command()
                 is_busy = True
-                if self._orders.empty():
+                if self._commands.empty():
                     report()  # the step may be long, and the load has changed already
             start = time.monotonic()
             is_busy = self._engine.step()
@@ -168,19 +181,20 @@ class EngineThread:
     def _deliver(
         self,
         changes: Changes,
-        outputs: list[Output],
+        outputs: list[SequenceOutput],
         load: Load,
+        num_missing_blocks: int,
         steps: list[Step],
         receipts: list[Callable[[], None]],
     ) -> None:
-        self.load = load
+        self.load, self.num_missing_blocks = load, num_missing_blocks
         if changes:
             self.on_cache_changes(changes)
         for output in outputs:
-            if receive := self._receivers.get(output.job):
+            if receive := self._receivers.get(output.state):
                 receive(output)
             elif output.leased_blocks is not None:  # aborted while this output was on its way
-                self.end_lease(output.leased_blocks, output.job.dp_rank)
+                self.end_lease(output.leased_blocks, output.state.dp_rank)
         self.steps.extend(steps)
         for callback in (*receipts, *self.watchers):
             callback()

@@ -39,13 +39,9 @@ class Pull:
         pool: LocalPool,
         wake: Callable[[], None],
         take_params: Callable[[ContextPhaseParams], None] | None = None,
-        dp_rank: Callable[[], int] = lambda: 0,
     ) -> None:
-        """With `take_params` it is generation-first: the owner sends them after the last chunk.
-
-        `dp_rank` says whose blocks the engine has given it.
-        """
-        self._dp_rank = dp_rank
+        """With `take_params` it is generation-first: the owner sends them after the last chunk."""
+        self._dp_rank = 0  # whose blocks the engine has given it
         self.state = state
         self._pool = pool
         self._wake = wake
@@ -68,7 +64,8 @@ class Pull:
             return 0
         return None if self._offer is None else self._offer.num_prompt_tokens
 
-    def start(self, block_tables: BlockTables) -> None:
+    def start(self, block_tables: BlockTables, dp_rank: int = 0) -> None:
+        self._dp_rank = dp_rank
         if not self._take_params and all(b == NO_BLOCK for table in block_tables for b in table):
             self.transport = self._link_name  # there are no bytes to distrust
         self._loop.call_soon_threadsafe(self._set_destination, block_tables)
@@ -160,7 +157,7 @@ class Pull:
     async def _read(
         self, claim: Claim, reader: Reader, offer: BlockRange, tables: BlockTables, first_token: int
     ) -> None:
-        read = reader.read(self.state.lease_id, offer, tables, first_token, self._dp_rank())
+        read = reader.read(self.state.lease_id, offer, tables, first_token, self._dp_rank)
         self._transfer = asyncio.create_task(read)
         size_bytes = await claim.hold_until(self._transfer)
         self.size_bytes += size_bytes

@@ -1,27 +1,31 @@
 """Generation-only requests."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 from grpc import StatusCode
 from grpc.aio import AioRpcError
 
 from splitserve.v1.inference_pb2 import ContextPhaseParams, Request, Result
 from splitserve.v1.kv_transfer_pb2 import DataTransceiverState
-from splitserve.v1.worker_pb2 import WorkerInfo
+from splitserve.v1.worker_pb2 import Load, WorkerInfo
 
-from ..core.config.limits import Limits
+from ..core.config.limits import limits_of
 from ..core.config.settings import WorkerSettings
 from ..core.protocol import requests
 from ..core.protocol.cache_state import find_mismatch, is_either_updated
 from ..core.protocol.requests import PARAMS
 from ..core.utils.errors import RequestError, invalid
 from ..core.validation.hand_off import check_first_tokens
-from ..engine.types.request import Job
-from ..engine.types.sequence import Output
+from ..engine.types.kv_connector import BlockTables, KvConnector
+from ..engine.types.request import EngineRequest
+from ..engine.types.sequence import SequenceOutput
 from ..kvtransfer.transports import Transports
+from ..worker.phase import Caller, Phase, PhaseHandler
 from ..worker.requests.first_tokens import read_first_tokens
 from .peers import Peers
 from .pull import Pull, explain
@@ -30,74 +34,103 @@ from .reader import Followers
 logger = logging.getLogger(__name__)
 
 
-class GenerationServer:
+class LocalLeases(Protocol):
+    """Those of this worker's own context server."""
+
+    def find_lease(self, params: ContextPhaseParams) -> object: ...
+
+    def take_lease(self, params: ContextPhaseParams) -> tuple[BlockTables, int] | None: ...
+
+
+class GenerationServer(PhaseHandler):
     def __init__(
         self,
+        info: WorkerInfo,
+        wake_engine: Callable[[], None],
         transports: Transports,
         settings: WorkerSettings,
-        wake: Callable[[], None],
+        local_leases: LocalLeases,
         followers: Followers = (),
     ) -> None:
+        self._limits = limits_of((info, "generation"))
+        self._wake = wake_engine
         self._pool = transports.pool
         self._paths = transports.paths
         self._peers = Peers(transports, settings.freeze_timeout_s, followers)
         self._timeout_ms = settings.cache_transceiver_config.kv_transfer_timeout_ms
-        self._wake = wake
+        self._local_leases = local_leases
         self._pulls: dict[asyncio.Task[None], Pull] = {}
-        self.num_recomputes = 0
+        self._num_recomputes = 0
 
-    def begin(
-        self, request: Request, limits: Limits, job: Job, fail: Callable[[RequestError], None]
-    ) -> "GenerationPhase":
+    def serves(self, request: Request) -> bool:
+        return requests.is_generation_only(request)
+
+    def has_begun(self, request: Request) -> bool:
+        with contextlib.suppress(RequestError):  # validation says what is wrong with its params
+            if not requests.is_generation_first(request):
+                return bool(self._local_leases.find_lease(request.context_phase_params))
+        return False
+
+    def begin(self, request: Request, engine_request: EngineRequest, caller: Caller) -> Phase:
         """Start the pull. If it fails the engine computes the prompt, for the same answer."""
         params, state = request.context_phase_params, _state_of(request)
         states = (state.cache_state, self._pool.cache_state)
         # Across an update the claim is refused, or the lease is gone, and the prompt is computed.
         if params.opaque_state and (mismatch := find_mismatch(*states, is_either_updated(*states))):
             raise invalid(PARAMS, f"cannot be used here: the two workers have {mismatch}")
+        connector = KvConnector(awaits_first_tokens=requests.is_generation_first(request))
 
-        def take_params(late: ContextPhaseParams) -> None:
-            check_first_tokens(request, late, limits)
+        def take_params(given: ContextPhaseParams) -> None:
+            connector.first_tokens = read_first_tokens(given, engine_request.token_outputs)
+            if given.draft_tokens:
+                connector.draft_token_ids = [given.first_gen_tokens[0], *given.draft_tokens]
+
+        def take_late_params(late: ContextPhaseParams) -> None:
+            check_first_tokens(request, late, self._limits)
             state.cached_tokens = requests.transceiver_state(late).cached_tokens
-            _take_first_tokens(job, late)
-
-        job.awaits_first_tokens = requests.is_generation_first(request)
-        if not job.awaits_first_tokens:
-            _take_first_tokens(job, params)
-        late = take_params if job.awaits_first_tokens else None
-        pull = Pull(state, self._pool, self._wake, late, lambda: job.dp_rank)
-        if job.inherited_blocks is not None:  # this worker ran the context phase too
-            pull.transport = "local"
-            return GenerationPhase(pull, self._pool.worker_id)
-        job.source = pull
+            take_params(late)
 
         def on_failure(error: Exception) -> None:
             if isinstance(error, RequestError):
-                fail(error)
+                caller.fail(error)
             elif isinstance(error, AioRpcError) and error.code() == StatusCode.INVALID_ARGUMENT:
-                fail(invalid(PARAMS, "was made for another prompt"))
-            elif not pull.abandoned.is_set() and not job.is_ended_by_first_tokens():
-                self.num_recomputes += 1
+                caller.fail(invalid(PARAMS, "was made for another prompt"))
+            elif not (
+                pull.abandoned.is_set() or engine_request.is_ended_by(connector.first_tokens)
+            ):
+                self._num_recomputes += 1
                 cause = self._explain(error)
                 self._paths.record_failure(requests.source_agent(state), cause)
                 logger.warning("Recomputing the prompt: %s.", cause)
 
-        self._start(pull, on_failure)
-        return GenerationPhase(pull, self._pool.worker_id)
+        if not connector.awaits_first_tokens:
+            take_params(params)
+        late = take_late_params if connector.awaits_first_tokens else None
+        pull = Pull(state, self._pool, self._wake, late)
+        if self.has_begun(request) and (local := self._local_leases.take_lease(params)):
+            (connector.local_blocks, connector.dp_rank), pull.transport = local, "local"
+        else:
+            connector.source = pull
+            self._start(pull, on_failure)
+        return GenerationPhase(connector, pull, self._pool.worker_id)
 
-    def let_go(self, params: ContextPhaseParams) -> None:
-        """End the lease of a request that was refused here."""
-        pull = Pull(requests.transceiver_state(params), self._pool, self._wake)
-        pull.abandon()
-        self._start(pull, lambda error: None)
+    def discard(self, request: Request) -> None:
+        """End its lease, since nobody will pull it. Params of another prompt are left alone."""
+        with contextlib.suppress(RequestError):
+            if requests.is_for_prompt(request):
+                state = requests.transceiver_state(request.context_phase_params)
+                (pull := Pull(state, self._pool, self._wake)).abandon()
+                self._start(pull, lambda error: None)
 
-    def abandon_pulls(self) -> None:
+    def add_load(self, load: Load) -> None:
+        load.num_recomputes = self._num_recomputes
+
+    def interrupt(self) -> None:
         """Reads that have begun still end. The other requests compute their prompts."""
         for pull in self._pulls.values():
             pull.abandon()
 
-    async def close_links(self) -> None:
-        """After `abandon_pulls`."""
+    async def close_connections(self) -> None:
         if self._pulls:
             await asyncio.wait(self._pulls)
         await self._peers.close_all()
@@ -117,12 +150,6 @@ class GenerationServer:
         return explain(error)
 
 
-def _take_first_tokens(job: Job, params: ContextPhaseParams) -> None:
-    job.first_tokens = read_first_tokens(params, job.wanted)
-    if params.draft_tokens:
-        job.expected = [params.first_gen_tokens[0], *params.draft_tokens]
-
-
 def _state_of(request: Request) -> DataTransceiverState:
     params = request.context_phase_params
     if params.opaque_state:
@@ -133,18 +160,19 @@ def _state_of(request: Request) -> DataTransceiverState:
 
 
 @dataclass(frozen=True)
-class GenerationPhase:
+class GenerationPhase(Phase):
+    connector: KvConnector
     pull: Pull
     worker_id: str
 
-    def annotate(self, output: Output, result: Result) -> None:
-        job, pull = output.job, self.pull
-        result.cached_tokens = job.num_spared_tokens(pull.state.cached_tokens)
+    def annotate(self, output: SequenceOutput, result: Result) -> None:
+        state, pull = output.state, self.pull
+        result.cached_tokens = state.num_spared_tokens(pull.state.cached_tokens)
         if not result.HasField("perf_metrics"):
             return
         metrics = result.perf_metrics
         metrics.context_server = requests.source_agent(pull.state).name
-        if job.stats.first_scheduled_time is not None:  # or else the first token ended it
+        if state.stats.first_scheduled_time is not None:  # or else the first token ended it
             metrics.generation_server = self.worker_id
             metrics.transport = pull.transport or "recompute"
         if pull.end_time:

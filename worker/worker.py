@@ -1,10 +1,12 @@
-"""An engine with both roles. Which of them it plays is up to the requests that it is sent."""
+"""An engine behind the `Backend` interface. The requests that it is sent decide its phase."""
 
-import asyncio
 import contextlib
+import functools
 import time
 import weakref
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from grpc import StatusCode
 
@@ -19,12 +21,10 @@ from splitserve.v1.inference_pb2 import (
     Response,
     Result,
 )
+from splitserve.v1.media_pb2 import Media
 from splitserve.v1.metrics_pb2 import Origin
 from splitserve.v1.worker_pb2 import WORKER_STATE_STALLED, Load, WorkerInfo
 
-from ..context_server.early_leases import EarlyLeases
-from ..context_server.leases import GRACE_S, Leases
-from ..context_server.server import ContextServer
 from ..core.config.limits import Limits, limits_of
 from ..core.config.settings import ROLES, WorkerSettings
 from ..core.multimodal.processor import MediaProcessor, refuse_media
@@ -39,20 +39,27 @@ from ..core.utils.errors import RequestError, invalid, overloaded, unavailable
 from ..core.validation.preprocess import preprocess_request
 from ..engine.sampling.logits_processors.plugins import Processor
 from ..engine.thread import EngineThread
-from ..generation_server.reader import Followers
-from ..generation_server.server import GenerationServer
 from ..kvtransfer.transports import Transports
+from .phase import Caller, Phase, PhaseHandler
 from .requests.adapters import AskRouter, WorkerAdapters
 from .requests.coalescer import OutputCoalescer
 from .requests.encoder_handler import EncoderHandler
-from .requests.encoding import Encoding, Supply, own_supply
-from .requests.engine_request import make_job
+from .requests.encoding import Encoding, own_supply
+from .requests.engine_request import make_engine_request
 from .requests.grammars import Grammars
-from .requests.handler import BothPhases, Phase, Reply, RequestHandler
+from .requests.handler import Preparation, Reply, RequestHandler
 from .requests.media import WorkerMedia
 from .state.cache_events import CacheEvents
 from .state.health import Health
 from .state.pauses import Pauses
+
+
+class RouterStream(NamedTuple):
+    """What the requests that come on one router's stream have in common."""
+
+    coalescer: OutputCoalescer
+    ask_for_adapter: AskRouter
+    ask_for_media: Callable[[int, int], Awaitable[Media]]  # by a request's id, and an index
 
 
 class Worker:
@@ -62,13 +69,13 @@ class Worker:
         self,
         info: WorkerInfo,
         engine: EngineThread,
+        phases: Sequence[PhaseHandler],
         cache_events: CacheEvents,
         transports: Transports,
         settings: WorkerSettings,
         grammars: Grammars,
         processors: Mapping[str, Processor],
         adapters: WorkerAdapters,
-        followers: Followers = (),
         encoding: Encoding | None = None,
     ) -> None:
         self.info = info
@@ -77,42 +84,21 @@ class Worker:
         self.adapters = adapters
         adapters.on_change = self.announce_info
         self.cache_events = cache_events
-        transfer = settings.cache_transceiver_config
-        self.leases = Leases(transfer.kv_transfer_timeout_ms, engine.end_lease)
-        self.early_leases = EarlyLeases(self.leases)
-        self._next_look: asyncio.TimerHandle | None = None
-        engine.watchers.add(self._free_leased_blocks)
-        self.health = Health(engine.pulse, settings.freeze_timeout_s)
+        self.phases = phases
+        self.health = Health(engine.heartbeat, settings.freeze_timeout_s)
         self.limiter = InflightLimiter(
             settings.max_open_request_bytes, settings.max_open_reply_bytes
         )
         self.request_contexts = RequestContexts()
         self.monitor = Monitor(settings)
-        self._context = ContextServer(
-            self.leases,
-            self.early_leases,
-            info.comm_state,
-            info.cache_state,
-            transfer.max_unclaimed_leases,
-            engine.load.blocks.total,
-            info.max_window_blocks,
-        )
-        self.generation = GenerationServer(transports, settings, engine.wake, followers)
         self.transports = transports
-        self.pauses = Pauses(
-            engine,
-            self.health,
-            self.leases,
-            self.generation,
-            self._abort_all,
-            settings.drain_timeout_s,
-        )
+        self.pauses = Pauses(engine, self.health, phases, self._abort_all, settings.drain_timeout_s)
         self.media = encoding and WorkerMedia(
             encoding, engine.wake, lambda: self.pauses.is_engine_paused
         )
         self.num_info_changes = 0
-        self._intake = MediaProcessor(settings.media_config)
-        self._calls = weakref.WeakSet[RequestHandler | EncoderHandler]()
+        self._media_processor = MediaProcessor(settings.media_config)
+        self._handlers = weakref.WeakSet[RequestHandler | EncoderHandler]()
         self.max_queued = settings.max_open_requests
         self._grammars = grammars
         self._processors = processors
@@ -120,22 +106,24 @@ class Worker:
 
     @property
     def load(self) -> Load:
-        load = Load(num_recomputes=self.generation.num_recomputes, state=self.health.state)
+        load = Load(state=self.health.state)
         load.MergeFrom(self.engine.load)
+        for phase in self.phases:
+            phase.add_load(load)
         if self.media is not None:
-            load.num_waiting += self._num_encoder_calls
+            load.num_waiting += self._num_encoding
             load.num_encoded = self.media.encoding.num_encoded
         load.kv_paths.extend(self.transports.reports())
         return load
 
     @property
     def is_empty(self) -> bool:
-        num_calls = self.engine.num_jobs + self._num_encoder_calls
-        return not (num_calls or self.limiter.num_inflight or len(self.leases))
+        is_busy = self.engine.num_requests or self._num_encoding or self.limiter.num_inflight
+        return not is_busy and all(phase.is_idle for phase in self.phases)
 
     @property
-    def _num_encoder_calls(self) -> int:
-        return len(self.media.encoder_calls) if self.media else 0
+    def _num_encoding(self) -> int:
+        return len(self.media.encoder_handlers) if self.media else 0
 
     def announce_info(self) -> None:
         """After `info` has been changed, in place."""
@@ -153,8 +141,8 @@ class Worker:
     def check(self, request: Request, is_accepted: bool = False) -> None:
         """`prepare`, which on a worker never waits. See `Submission.is_accepted`."""
         phases = requests.phases_of(request)
-        is_carried_on = is_accepted or bool(request.resume)
-        limits = self._limits["generation" if is_carried_on and phases == "mixed" else phases]
+        is_continued = is_accepted or bool(request.resume)
+        limits = self._limits["generation" if is_continued and phases == "mixed" else phases]
         try:
             requests.refuse_router_fields(request)
             if request.HasField("lora_config") and not requests.adapter_of(request):
@@ -162,7 +150,7 @@ class Worker:
             requests.drop_padding(request, limits)
             preprocess_request(request, limits)
         except RequestError:
-            self._let_go(request)
+            self._discard(request)
             raise
         if not is_accepted:
             self._check_room(request)
@@ -173,37 +161,44 @@ class Worker:
         request: Request,
         reply: Reply,
         origin: Origin,
-        rounds: OutputCoalescer | None = None,
-        ask_router: AskRouter | None = None,
-        supply: Supply | None = None,
+        router: RouterStream | None = None,
     ) -> RequestHandler | EncoderHandler:
         """Of a checked request. Raises `RequestError` if its params do not fit this worker."""
-        job = make_job(request, self.info.model, self._processors)
-        job.request_id = origin.request_id
-        watch = self.monitor.track(origin, time.time(), self.info.model.name)
-        if self.media and job.media and requests.is_encoder_only(request):
-            self._calls.add(own := EncoderHandler(request_id, request, reply, watch, self.info.id))
-            self.media.only_encode(own, job.media, request, supply or own_supply(request))
-            return own
-        call = RequestHandler(request_id, request, job, reply, self.engine, self.info, watch)
-        phase = self._begin(request_id, request, call)
-        if self.media and job.media:
-            self.media.serve(call, job.media, request, supply or own_supply(request))
+        model = self.info.model
+        tracker = self.monitor.track(origin, time.time(), model.name)
+        handler = RequestHandler(request_id, request, reply, self.engine, self.info, tracker)
+        engine_request = make_engine_request(
+            request, origin.request_id, model, self._processors, handler.take_prompt_part
+        )
+        if self.media and (media := engine_request.media):
+            supply = functools.partial(router.ask_for_media, request_id) if router else None
+            if requests.is_encoder_only(request):
+                own = EncoderHandler(request_id, request, reply, tracker, self.info.id)
+                self._handlers.add(own)
+                self.media.only_encode(own, media, request, supply or own_supply(request))
+                return own
+            self.media.serve(handler, media, request, supply or own_supply(request))
+
+        preparations: list[Preparation] = []
         if kind := requests.grammar_kind(request):
-            call.wait_for(lambda: self._grammars.add_to(job, kind, request.guided_decoding_params))
-        entry, adapters = request.lora_config.entry, self.adapters
-        if job.adapter_digest and not adapters.give_to(job, entry, None):
+            params = request.guided_decoding_params
+            preparations.append(functools.partial(self._grammars.add_to, kind, params))
+        if engine_request.adapter.digest:
+            entry, ask = request.lora_config.entry, router and router.ask_for_adapter
+            if cached := self.adapters.add_if_cached(entry, engine_request):
+                engine_request = cached
+            else:
+                preparations.append(functools.partial(self.adapters.add_to, entry, ask))
 
-            async def fetch() -> None:
-                adapters.give_to(job, entry, await adapters.find(entry.digest, ask_router))
-
-            call.wait_for(fetch)
-        call.start(phase, rounds)
-        self._calls.add(call)
-        return call
+        caller, server = Caller(request_id, router, handler.fail), self._phase_for(request)
+        phase = server.begin(request, engine_request, caller) if server else Phase()
+        engine_request = replace(engine_request, connector=phase.connector)
+        handler.start(engine_request, phase, preparations, router and router.coalescer)
+        self._handlers.add(handler)
+        return handler
 
     async def prepare(self, request: Request) -> None:
-        if not self._continues_own_lease(request):
+        if not ((phase := self._phase_for(request)) and phase.has_begun(request)):
             self._check_service()
         if request.HasField("lora_config"):
             await self.adapters.store.resolve(request, self.limits())
@@ -212,14 +207,16 @@ class Worker:
         else:
             requests.refuse_router_fields(request)
             requests.drop_padding(request, self.limits())
-            await self._intake.prepare(request, self.limits(), self.media.encoding.tokenize)
+            await self._media_processor.prepare(
+                request, self.limits(), self.media.encoding.tokenize
+            )
         self.check(request)
 
     async def run(
         self, request_context: RequestContext, request: Request
     ) -> AsyncGenerator[Result]:
         if self.pauses.reasons and not await self.pauses.hold(request_context, request):
-            self._let_go(request)
+            self._discard(request)
             self._check_service()
             for result in never_started(
                 request, CANCELLED if request_context.is_cancelled else TIMED_OUT
@@ -231,22 +228,23 @@ class Worker:
         def reply(response: Response) -> None:
             output_queue.put(response)
             if output_queue.is_full:
-                call.close()
+                handler.close()
                 behind_mib = request_context.backlog.reply.backlog_bytes >> 20
                 behind = f"The client fell over {behind_mib} MiB behind."
-                mend = "Send the request again with `resume`."
-                output_queue.fail(RequestError(StatusCode.RESOURCE_EXHAUSTED, f"{behind} {mend}"))
+                hint = "Send the request again with `resume`."
+                output_queue.fail(RequestError(StatusCode.RESOURCE_EXHAUSTED, f"{behind} {hint}"))
 
-        call = self.start(request_context.request_id, request, reply, request_context.origin)
+        handler = self.start(request_context.request_id, request, reply, request_context.origin)
         try:
-            request_context.on_cancel(lambda: call.cut_short(CANCELLED))
+            request_context.on_cancel(lambda: handler.cut_short(CANCELLED))
             async for result in output_queue.results():
                 yield result
         finally:
-            call.close()
+            handler.close()
 
     def abort(self, request: AbortRequest) -> int:
-        self.leases.end_for_request(request.request_id)
+        for phase in self.phases:
+            phase.abort(request.request_id)
         return self.request_contexts.cancel(request)
 
     def limits(self) -> Limits:
@@ -292,49 +290,24 @@ class Worker:
                 f"This worker is {'stalled' if is_stalled else 'draining'}. Use another."
             )
 
-    def _free_leased_blocks(self) -> None:
-        """An engine that lacks blocks sleeps, and says so again whenever it is woken."""
-        if num_missing := self.engine.totals.num_missing_blocks:
-            self.engine.totals.num_missing_blocks = 0
-            if self._next_look is not None:
-                self._next_look.cancel()
-            if self.leases.give_way(num_missing):
-                self._next_look = asyncio.get_running_loop().call_later(GRACE_S, self.engine.wake)
-
     def _abort_all(self) -> None:
         self.request_contexts.cancel_all()
-        for call in list(self._calls):
-            call.cut_short(CANCELLED)
+        for handler in list(self._handlers):
+            handler.cut_short(CANCELLED)
 
-    def _continues_own_lease(self, request: Request) -> bool:
-        if not requests.is_generation_only(request) or requests.is_generation_first(request):
-            return False
-        try:
-            return bool(self._context.lease_of(request.context_phase_params))
-        except RequestError:  # `check` says more exactly what is wrong with its params
-            return False
+    def _phase_for(self, request: Request) -> PhaseHandler | None:
+        return next((phase for phase in self.phases if phase.serves(request)), None)
 
     def _check_room(self, request: Request) -> None:
-        num_calls = self.engine.num_jobs + self._num_encoder_calls
-        if num_calls + len(self.pauses.held) >= self.max_queued:
+        num_open = self.engine.num_requests + self._num_encoding + len(self.pauses.held)
+        if num_open >= self.max_queued:
             raise overloaded(f"The worker is at max_open_requests ({self.max_queued}).")
-        if requests.is_context_only(request):
-            self._context.check_room(request)
+        if phase := self._phase_for(request):
+            phase.check_room(request)
 
-    def _let_go(self, request: Request) -> None:
-        """Nobody will pull a refused request's KV. Params of another prompt are left alone."""
-        with contextlib.suppress(RequestError):
-            if requests.is_generation_only(request) and requests.is_for_prompt(request):
-                self.generation.let_go(request.context_phase_params)
-
-    def _begin(self, request_id: int, request: Request, call: RequestHandler) -> Phase:
-        if requests.is_context_only(request):
-            return self._context.begin(request_id, request, call.job)
-        if requests.is_generation_only(request):
-            if self._continues_own_lease(request):
-                self._context.take_back(request.context_phase_params, call.job)
-            return self.generation.begin(request, self._limits["generation"], call.job, call.fail)
-        return BothPhases()
+    def _discard(self, request: Request) -> None:
+        if phase := self._phase_for(request):
+            phase.discard(request)
 
 
 def _needs_router(subject: str = "Text is") -> RequestError:

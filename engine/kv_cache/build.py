@@ -1,4 +1,4 @@
-"""Putting a cache together around a pool's memory."""
+"""Building a KV cache manager and its tiers around the pools' memory."""
 
 import errno
 import hashlib
@@ -17,6 +17,7 @@ from ...kernels.selection import describe_arithmetic
 from ...kernels.streams import SideStream
 from ...models.layers.model import Model
 from .blocks.pool import BlockPool
+from .group_managers import DraftManager, GroupManager, SlidingWindowManager
 from .manager import KvCacheManager
 from .offload.block_file import FORMAT_VERSION
 from .offload.disk_tier import DiskTier
@@ -34,17 +35,10 @@ def build_cache(
     """`name` is for its folder on disk."""
     config = settings.kv_cache_config
     root_hash = _root_hash(model, config)
-    pools = [
-        # What lags may have to be computed behind the window, so it keeps all of its blocks.
-        BlockPool(len(each.blocks), may_lag=True)
-        if each.group.is_draft
-        else BlockPool(len(each.blocks), each.group.window)
-        for each in kv
-    ]
 
     tiers = _build_tiers(model, kv, config, root_hash, name)
     behind = Tiers(tiers, _Memory(kv), config.secondary_offload_min_priority)
-    return KvCacheManager(pools, behind, config.tokens_per_block, root_hash, settings)
+    return KvCacheManager(list(map(_manager_for, kv)), behind, root_hash, settings)
 
 
 def follow_weights(
@@ -52,10 +46,19 @@ def follow_weights(
 ) -> None:
     """They have changed. Forget all KV, and name blocks as a worker that loaded them would."""
     cache.flush()
-    cache.reuse.root_hash = root_hash = _root_hash(model, config)
+    cache.prefix_cache.root_hash = root_hash = _root_hash(model, config)
     for tier in cache.tiers.all:
         if isinstance(tier, DiskTier):
             tier.set_fingerprint(_fingerprint(model, kv, root_hash))
+
+
+def _manager_for(kv: PagedKv) -> GroupManager:
+    group, pool = kv.group, BlockPool(len(kv.blocks))
+    if group.is_draft:
+        return DraftManager(pool, group.tokens_per_block)
+    if group.window.size:
+        return SlidingWindowManager(pool, group.tokens_per_block, group.window)
+    return GroupManager(pool, group.tokens_per_block)
 
 
 def _root_hash(model: Model, config: KvCacheConfig) -> bytes:

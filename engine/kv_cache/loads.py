@@ -6,6 +6,7 @@ from ..types.kv_connector import NO_BLOCK, Fetch, KvSource, LoadState
 from ..types.retention import Priority
 from ..types.sequence import Sequence
 from .blocks.pool import BlockPool
+from .group_managers import GroupManager
 from .offload.tier import Key
 from .offload.tiers import TierFetch, Tiers
 from .prefix_cache import PrefixCache
@@ -29,12 +30,12 @@ class _Load:
 
 
 class Loads:
-    """Each load has its own hold on its blocks, so none is reused while bytes can still arrive."""
+    """A load holds references to its blocks, so none is reused while bytes can still arrive."""
 
-    def __init__(self, pools: list[BlockPool], tiers: Tiers, reuse: PrefixCache) -> None:
-        self._pools = pools
+    def __init__(self, groups: list[GroupManager], tiers: Tiers, prefix_cache: PrefixCache) -> None:
+        self._groups = groups
         self._tiers = tiers
-        self._reuse = reuse
+        self._prefix_cache = prefix_cache
         self._loads: list[_Load] = []
 
     def start(
@@ -51,33 +52,33 @@ class Loads:
         draft model's KV is not worth a pull of its own. It also waits for the encoder, if it is
         to compute any of its media.
         """
-        job, tables = sequence.job, sequence.block_tables
+        state, tables = sequence.state, sequence.block_tables
         from_tiers: dict[Key, int] = {}
         from_source = [[NO_BLOCK] * len(table) for table in tables] if source else []
         for group, index in missing:
-            if key := self._reuse.key_in_tiers(sequence, group, index):
+            if key := self._prefix_cache.key_in_tiers(sequence, group, index):
                 from_tiers[key] = tables[group][index]
                 continue
-            if self._pools[group].may_lag and not needs_source:
-                first_lacking = index * self._reuse.tokens_per_block
-                sequence.num_drafter_computed = min(sequence.num_drafter_computed, first_lacking)
+            if self._groups[group].may_lag and not needs_source:
+                first_lacking = index * self._groups[group].tokens_per_block
+                sequence.num_draft_computed = min(sequence.num_draft_computed, first_lacking)
                 continue
             assert source is not None
             from_source[group][index] = tables[group][index]
             if source.has_gaps(group, index):
-                job.blocks_with_gaps.add((group, index))
+                state.blocks_with_gaps.add((group, index))
 
-        tier_fetch = self._tiers.fetch(from_tiers, job.stats) if from_tiers else None
+        tier_fetch = self._tiers.fetch(from_tiers, state.stats) if from_tiers else None
         fetches: list[Fetch] = [tier_fetch] if tier_fetch else []
         if source is not None:
-            source.start(from_source)
+            source.start(from_source, state.dp_rank)
             fetches += [source] if needs_source else []
-        if job.media:
-            fetches += job.media.fetch(num_tokens)
+        if media := state.request.media:
+            fetches += media.fetch(num_tokens)
         if not fetches:
             self._arrive(sequence, num_tokens)
             return
-        written = [(self._pools[group], tables[group][index]) for group, index in missing]
+        written = [(self._groups[group].pool, tables[group][index]) for group, index in missing]
         for pool, block in written:
             pool.hold([block])
         priorities = {key: self._tiers.priority_of(key) for key in from_tiers}
@@ -89,7 +90,7 @@ class Loads:
         arrived, failed = [], []
         for load in list(self._loads):
             if load.from_tiers and (load.sequence is None or load.sequence.has_ended):
-                load.from_tiers.call_off()
+                load.from_tiers.cancel()
             state = load.poll()
             if state is LoadState.RUNNING:
                 continue
@@ -99,7 +100,7 @@ class Loads:
                 if state is LoadState.DONE:
                     self._arrive(sequence, load.num_tokens)
                     for key, priority in load.priorities.items():
-                        self._pools[key.group].raise_priority(key.hash, priority)
+                        self._groups[key.group].pool.raise_priority(key.hash, priority)
                     arrived.append(sequence)
                 else:
                     failed.append(sequence)
@@ -111,4 +112,4 @@ class Loads:
 
     def _arrive(self, sequence: Sequence, num_tokens: int) -> None:
         sequence.num_computed = num_tokens
-        self._reuse.publish(sequence)
+        self._prefix_cache.publish(sequence)

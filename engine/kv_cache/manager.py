@@ -1,8 +1,9 @@
-"""Sequences' block tables over the pools of all cache groups: admission, growth, heirs, windows."""
+"""Sequences' block tables: admission, growth, forks and leases, over all cache groups at once."""
 
 import enum
 import math
-from collections.abc import Iterator
+import sys
+from collections.abc import Collection, Iterator
 
 from splitserve.v1.worker_pb2 import BlockCounts
 
@@ -11,111 +12,118 @@ from ..types.kv_connector import NO_BLOCK, BlockTables
 from ..types.scheduler_output import BlockCopy
 from ..types.sequence import Sequence
 from .blocks.entry import Changes
-from .blocks.pool import BlockPool
+from .group_managers import GroupManager
 from .loads import Loads
 from .offload.tiers import Tiers
 from .prefix_cache import Prefix, PrefixCache
 
 
 class AllocStatus(enum.Enum):
-    FOUND = enum.auto()
-    SOON = enum.auto()
-    """There is, once the tiers have saved what is to be evicted. They then wake the engine."""
-    NONE = enum.auto()
+    OK = enum.auto()
+    LATER = enum.auto()
+    """There is room once the tiers have saved what is to be evicted. They then wake the engine."""
+    NO_SPACE = enum.auto()
 
 
 class KvCacheManager:
-    """The pools are of one size, and the first has the widest window."""
+    """It combines the answers of the groups' managers, whose pools and blocks may differ in size.
+
+    Cache events, stats and estimates count the first group's blocks. That group has the widest
+    window, and a block size that divides the others'.
+    """
 
     def __init__(
-        self,
-        pools: list[BlockPool],
-        tiers: Tiers,
-        tokens_per_block: int,
-        root_hash: bytes,
-        settings: WorkerSettings,
+        self, groups: list[GroupManager], tiers: Tiers, root_hash: bytes, settings: WorkerSettings
     ) -> None:
-        self.pools = pools
+        self.groups = groups
+        self.pools = [group.pool for group in groups]
         self.tiers = tiers
-        self.tokens_per_block = tokens_per_block
-        self.reuse = PrefixCache(
-            pools, tiers, tokens_per_block, root_hash, settings.kv_cache_config
-        )
-        self.loads = Loads(pools, tiers, self.reuse)
-        pools[0].changes = self._changes = tiers.changes
-        self._kept: dict[Sequence, Prefix] = {}  # held for sequences that are not in the batch
-        self._has_windows = any(pool.window.size for pool in pools)
+        self.tokens_per_block = groups[0].tokens_per_block
+        self.prefix_cache = PrefixCache(groups, tiers, root_hash, settings.kv_cache_config)
+        self.loads = Loads(groups, tiers, self.prefix_cache)
+        self.pools[0].changes = self._changes = tiers.changes
+        self._retained: dict[Sequence, Prefix] = {}  # for sequences that are not in the batch
+        self._has_windows = any(group.num_visible_blocks() for group in groups)
 
-        # Under a window a sequence gets its blocks two steps ahead, so it may outgrow the pool.
+        # If every group has a window, a sequence gets its blocks only two steps ahead, and so
+        # may be longer than the pool.
         self._reach: float = math.inf
+        self._limits = [sys.maxsize] * len(groups)  # on the blocks that one sequence holds
         self.max_window_blocks = 0
-        window = pools[0].window
-        num_seen = self.blocks_for(window.num_sinks) + self.blocks_for(window.size) + 1
-        num_ahead = min(
-            self.blocks_for(2 * settings.max_num_tokens), pools[0].num_blocks - num_seen
+        visible = [group.num_visible_blocks() or group.pool.num_blocks for group in groups]
+        reach = min(
+            min(group.blocks_for(2 * settings.max_num_tokens), group.pool.num_blocks - count)
+            * group.tokens_per_block
+            for group, count in zip(groups, visible, strict=True)
         )
-        if window.size and num_ahead > 0:
-            self._reach = num_ahead * tokens_per_block
-            self.max_window_blocks = num_seen + num_ahead
+        if reach > 0:
+            self._reach = reach
+            self._limits = [n + g.blocks_for(reach) for g, n in zip(groups, visible, strict=True)]
+            self.max_window_blocks = self._limits[0]
 
     @property
     def num_available(self) -> int:
         return min(pool.num_available for pool in self.pools)
 
-    def blocks_for(self, num_tokens: int) -> int:
-        return -(-num_tokens // self.tokens_per_block)
-
     def most_blocks(self, num_tokens: int) -> int:
-        """That a sequence holds at once on its way to this length."""
-        num_blocks = self.blocks_for(num_tokens)
-        return min(num_blocks, self.max_window_blocks or num_blocks)
+        """That a sequence holds at once in the first group, on its way to this length."""
+        return min(self.groups[0].blocks_for(num_tokens), self._limits[0])
 
     def num_held(self, sequence: Sequence) -> int:
-        num_hidden = sequence.block_tables[0].count(NO_BLOCK) if self._has_windows else 0
-        return sequence.num_blocks - num_hidden
+        return self.groups[0].num_held(sequence.block_tables[0])
 
-    def is_outgrown(self, sequence: Sequence) -> bool:
-        """Whether it has tokens that its blocks cannot take."""
-        num_slots = len(sequence.block_tables[0]) * self.tokens_per_block
-        return len(sequence.token_ids) + sequence.num_awaited > num_slots
+    def blocks_needed(self, sequences: Collection[Sequence], with_output: bool) -> list[int]:
+        """In each group, beyond what they hold: for their tokens, or for all that they may get."""
+        counts = [0] * len(self.groups)
+        for sequence in sequences:
+            length = max(len(sequence.token_ids), sequence.max_len - 1 if with_output else 0)
+            for index, group in enumerate(self.groups):
+                counts[index] += min(group.blocks_for(length), self._limits[index])
+                if sequence.block_tables:
+                    counts[index] -= group.num_held(sequence.block_tables[index])
+        return counts
 
-    def room_of(self, sequence: Sequence) -> int:
-        """How many more tokens its blocks can take."""
-        num_used = sequence.num_computed + sequence.num_in_flight
-        return sequence.num_blocks * self.tokens_per_block - num_used
+    def num_spare(self, needed: list[int]) -> int:
+        """The blocks left in the tightest group once these are taken. It may be negative."""
+        return min(pool.num_available - n for pool, n in zip(self.pools, needed, strict=True))
 
     def num_stored(self, sequence: Sequence) -> int:
         """Its tokens whose KV is in every group."""
-        if self.pools[-1].may_lag:
-            return min(sequence.num_computed, sequence.num_drafter_computed)
+        if self.groups[-1].may_lag:
+            return min(sequence.num_computed, sequence.num_draft_computed)
         return sequence.num_computed
 
     def admit(
-        self, sequence: Sequence, num_offered: int, num_wanted: int, copies: list[BlockCopy]
+        self, sequence: Sequence, num_offered: int, needed: list[int], copies: list[BlockCopy]
     ) -> AllocStatus:
-        """Give a sequence its blocks, kept or cached ones first, and start to fill the others.
+        """Give a sequence its blocks, retained or cached ones first, and start to fill the others.
 
-        Its job's source has `num_offered` tokens. It gets nothing unless it could have
-        `num_wanted` blocks. A part-filled block that it shares is replaced, and the copy to make
-        is added to `copies`, which then holds both blocks.
+        Its request's source has `num_offered` tokens. It gets nothing unless the groups have the
+        `needed` blocks. A part-filled block that it shares is replaced, and the copy to make is
+        added to `copies`, which then holds both blocks.
         """
-        kept = self._kept.get(sequence)
-        may_copy = self.num_available > num_wanted  # else there may never be a block to spare
-        may_copy = may_copy and not num_offered  # the size of its pull would tell of the match
-        cached = prefix = kept or self.reuse.match(sequence, may_copy)
+        retained, state = self._retained.get(sequence), sequence.state
+        may_copy = self.num_spare(needed) > 0  # else there may never be a block for the copy
+        may_copy = may_copy and not num_offered  # the size of its pull would reveal the match
+        cached = prefix = retained or self.prefix_cache.match(sequence, may_copy)
         if needs_source := num_offered > cached.num_tokens:
-            prefix = self.reuse.look_up(sequence, num_offered)
-        copied = self._groups_to_copy(prefix, is_kept=kept is not None)
-        if not self._fits(prefix, copied, num_wanted):
-            return AllocStatus.NONE
+            prefix = self.prefix_cache.look_up(sequence, num_offered)
+        copied = [
+            index
+            for index, (group, table) in enumerate(self._by_group(prefix.tables))
+            if group.must_copy_last(table, prefix.num_tokens, is_fork=retained is not None)
+        ]
+        if not self._fits(prefix, copied, needed):
+            return AllocStatus.NO_SPACE
 
-        missing, tables = self.reuse.missing(prefix), self.hold(prefix.tables)
-        num_new = self._blocks_in_reach(sequence, prefix.num_tokens) - len(tables[0])
-        places = [group for group, _ in missing] + copied
-        if not self._is_saved([num_new + places.count(group) for group in range(len(tables))]):
-            self.release(tables)
-            return AllocStatus.SOON
-        self.forget(sequence)
+        missing, tables = self.prefix_cache.missing(prefix), self._hold(prefix.tables)
+        new = self._num_new(tables, self._length_in_reach(sequence, prefix.num_tokens))
+        replaced = [group for group, _ in missing] + copied
+        if not self._is_saved([count + replaced.count(group) for group, count in enumerate(new)]):
+            self._release(tables)
+            return AllocStatus.LATER
+
+        self.drop_retained(sequence)
         for group in copied:
             pool, table = self.pools[group], tables[group]
             copies.append(BlockCopy(group, table[-1], pool.allocate()))
@@ -123,101 +131,93 @@ class KvCacheManager:
             pool.hold(table[-1:])
         for group, index in missing:
             tables[group][index] = self.pools[group].allocate()
-        sequence.block_tables = tables
-        self._extend(sequence, num_new)
-        sequence.num_published_blocks = prefix.num_tokens // self.tokens_per_block if kept else 0
-        if not kept:
-            sequence.num_drafter_computed = prefix.num_tokens
+        sequence.block_tables, sequence.first_unsent = tables, [0] * len(tables)
+        self.extend(sequence, new)
+
         size = self.tokens_per_block
-        sequence.num_copied = 0 if kept or num_offered else cached.num_tokens % size
-        if sequence.job.stats.first_scheduled_time is None and not kept:
-            sequence.job.stats.num_cached_tokens = min(cached.num_tokens, sequence.prompt_len)
-            sequence.job.stats.tokens_per_block = size
-        source = sequence.job.source if num_offered else None
+        sequence.num_published = prefix.num_tokens // size * size if retained else 0
+        sequence.num_copied = 0 if retained or num_offered else cached.num_tokens % size
+        if not retained:
+            sequence.num_draft_computed = prefix.num_tokens
+        if state.stats.first_scheduled_time is None and not retained:
+            state.stats.num_cached_tokens = min(cached.num_tokens, sequence.prompt_len)
+            state.stats.tokens_per_block = size
+        source = state.source if num_offered else None
         self.loads.start(sequence, missing, prefix.num_tokens, source, needs_source)
-        return AllocStatus.FOUND
+        return AllocStatus.OK
 
     def grow(self, sequence: Sequence) -> AllocStatus:
-        """Make sure that the sequence has blocks for its next tokens, if there is room."""
-        num_new = self._blocks_in_reach(sequence, sequence.num_computed) - sequence.num_blocks
-        if num_new > self.num_available:
-            return AllocStatus.NONE
-        if num_new > 0 and not self._is_saved([num_new] * len(self.pools)):
-            return AllocStatus.SOON
-        self._extend(sequence, num_new)
-        return AllocStatus.FOUND
+        """Give a running sequence blocks for its next tokens, if there is room."""
+        return self.reserve(sequence, self._length_in_reach(sequence, sequence.num_computed))
 
-    def stretch(self, sequence: Sequence, num_tokens: int) -> int:
-        """Give it blocks for so many tokens, if they are to be had now. Returns how many fit."""
-        num_new = self.blocks_for(num_tokens) - sequence.num_blocks
-        if 0 < num_new <= self.num_available and self._is_saved([num_new] * len(self.pools)):
-            self._extend(sequence, num_new)
-        return min(num_tokens, sequence.num_blocks * self.tokens_per_block)
+    def reserve(self, sequence: Sequence, num_tokens: int) -> AllocStatus:
+        """Give a running sequence slots for so many tokens, or else nothing."""
+        if num_tokens <= sequence.num_slots:
+            return AllocStatus.OK
+        new = self._num_new(sequence.block_tables, num_tokens)
+        if self.num_spare(new) < 0:
+            return AllocStatus.NO_SPACE
+        if not self._is_saved(new):
+            return AllocStatus.LATER
+        self.extend(sequence, new)
+        return AllocStatus.OK
+
+    def extend(self, sequence: Sequence, counts: list[int]) -> None:
+        """Add so many blocks to each of its tables. The caller knows that they are available."""
+        tables = sequence.block_tables
+        sequence.first_unsent = sequence.first_unsent or list(map(len, tables))
+        for pool, table, count in zip(self.pools, tables, counts, strict=True):
+            table.extend(pool.allocate() for _ in range(count))
+        sequence.num_slots = min(len(t) * g.tokens_per_block for g, t in self._by_group(tables))
 
     def advance(self, sequence: Sequence) -> None:
-        """After a step: offer the blocks that it filled, and free those behind the window."""
-        self.reuse.publish(sequence)
+        """After a step: cache the blocks that it filled, and free those behind the window."""
+        self.prefix_cache.publish(sequence)
         if self._has_windows:
-            for pool, table in self._by_pool(sequence.block_tables):
-                hidden = pool.window.hidden_blocks(sequence.num_computed, self.tokens_per_block)
-                first = hidden.stop
-                while first > hidden.start and table[first - 1] != NO_BLOCK:
-                    first -= 1
-                pool.release(table[first : hidden.stop])
-                table[first : hidden.stop] = [NO_BLOCK] * (hidden.stop - first)
+            for group, table in self._by_group(sequence.block_tables):
+                group.free_hidden(table, sequence.num_computed)
 
-    def let_go(self, sequence: Sequence) -> None:
-        self.reuse.publish_rest(sequence)
-        self.release(sequence.block_tables)
-        sequence.block_tables = []
+    def free(self, sequence: Sequence) -> None:
+        self.prefix_cache.publish_rest(sequence)
+        self._release(sequence.block_tables)
+        sequence.block_tables, sequence.num_slots = [], 0
 
-    def keep(self, sequence: Sequence, tables: BlockTables, num_tokens: int) -> None:
-        """Hold these blocks for a sequence, until it is admitted or forgotten."""
-        needed = [table[: self.blocks_for(num_tokens)] for table in tables]
-        self._kept[sequence] = Prefix(self.hold(needed), num_tokens)
+    def retain(self, sequence: Sequence, tables: BlockTables, num_tokens: int) -> None:
+        """Hold these blocks for a sequence outside the batch, until it is admitted."""
+        needed = [table[: group.blocks_for(num_tokens)] for group, table in self._by_group(tables)]
+        self._retained[sequence] = Prefix(self._hold(needed), num_tokens)
 
-    def keeps(self, sequence: Sequence) -> bool:
-        return sequence in self._kept
+    def retains(self, sequence: Sequence) -> bool:
+        return sequence in self._retained
 
-    def kept_for(self, sequence: Sequence) -> BlockTables:
-        return self._kept[sequence].tables
+    def share_blocks(self, parent: Sequence, child: Sequence) -> None:
+        if prefix := self._retained.get(parent):
+            self.retain(child, *prefix)
 
-    def bequeath(self, parent: Sequence, heir: Sequence) -> None:
-        if prefix := self._kept.get(parent):
-            self.keep(heir, *prefix)
+    def drop_retained(self, sequence: Sequence) -> None:
+        if prefix := self._retained.pop(sequence, None):
+            self._release(prefix.tables)
 
-    def forget(self, sequence: Sequence) -> None:
-        if prefix := self._kept.pop(sequence, None):
-            self.release(prefix.tables)
+    def drop_all_retained(self) -> None:
+        for sequence in list(self._retained):
+            self.drop_retained(sequence)
 
-    def forget_all(self) -> None:
-        for sequence in list(self._kept):
-            self.forget(sequence)
-
-    def hold(self, tables: BlockTables) -> BlockTables:
-        """Take a hold of one's own on these blocks. Returns a copy of the tables."""
-        for pool, blocks in self._by_pool(tables):
-            pool.hold(blocks)
-        return [list(blocks) for blocks in tables]
-
-    def release(self, tables: BlockTables) -> None:
-        for pool, blocks in self._by_pool(tables):
-            pool.release(blocks)
-
-    def lease(self, tables: BlockTables) -> BlockTables:
-        for pool, blocks in self._by_pool(tables):
-            pool.lease(blocks)
-        return [list(blocks) for blocks in tables]
+    def lease(self, sequence: Sequence) -> BlockTables:
+        """Hold the blocks that are retained for it, until `end_lease`."""
+        tables = self._retained[sequence].tables
+        for group, table in self._by_group(tables):
+            group.pool.lease(table)
+        return [list(table) for table in tables]
 
     def end_lease(self, tables: BlockTables) -> None:
-        for pool, blocks in self._by_pool(tables):
-            pool.end_lease(blocks)
+        for group, table in self._by_group(tables):
+            group.pool.end_lease(table)
 
-    def tidy(self) -> None:
-        """Before a step: take in what the tiers have finished, and what time has done."""
+    def poll(self) -> None:
+        """Before a step: expire priorities, and take in the copies that the tiers have finished."""
         for pool in self.pools:
-            pool.lapse()
-        self.tiers.tidy()
+            pool.expire_priorities()
+        self.tiers.poll()
 
     def flush(self) -> None:
         for pool in self.pools:
@@ -225,11 +225,11 @@ class KvCacheManager:
         self.tiers.flush()
         self._changes.append(None)
 
-    def vacate(self) -> None:
+    def evict_all(self) -> None:
         """Keep no KV in memory. What is on disk stays."""
         for pool in self.pools:
             pool.evict_all()
-        self.tiers.vacate()
+        self.tiers.evict_all()
 
     def take_changes(self) -> Changes:
         changes = self._changes[:]
@@ -240,35 +240,35 @@ class KvCacheManager:
         """Those of the fullest group."""
         return min(self.pools, key=lambda pool: pool.num_available).counts()
 
-    def _groups_to_copy(self, prefix: Prefix, is_kept: bool) -> list[int]:
-        """Only a block's last heir may write on in it."""
-        if prefix.num_tokens % self.tokens_per_block == 0:
-            return []
-        return [
-            group
-            for group, (pool, table) in enumerate(self._by_pool(prefix.tables))
-            if table[-1] != NO_BLOCK and (not is_kept or pool.num_holders(table[-1]) > 1)
-        ]
-
-    def _fits(self, prefix: Prefix, copied: list[int], num_wanted: int) -> bool:
-        for group, (pool, table) in enumerate(self._by_pool(prefix.tables)):
+    def _fits(self, prefix: Prefix, copied: list[int], needed: list[int]) -> bool:
+        for group, (pool, table) in enumerate(zip(self.pools, prefix.tables, strict=True)):
             num_shared = sum(block != NO_BLOCK and pool.num_holders(block) > 0 for block in table)
-            if num_wanted - num_shared + (group in copied) > pool.num_available:
+            if needed[group] - num_shared + (group in copied) > pool.num_available:
                 return False
         return True
 
-    def _blocks_in_reach(self, sequence: Sequence, num_computed: int) -> int:
-        length = len(sequence.token_ids) + sequence.num_awaited
-        return self.blocks_for(int(min(length, num_computed + self._reach)))
+    def _length_in_reach(self, sequence: Sequence, num_computed: int) -> int:
+        return int(min(len(sequence.token_ids) + sequence.num_awaited, num_computed + self._reach))
+
+    def _num_new(self, tables: BlockTables, num_tokens: int) -> list[int]:
+        return [
+            max(0, g.blocks_for(num_tokens) - len(table)) for g, table in self._by_group(tables)
+        ]
 
     def _is_saved(self, counts: list[int]) -> bool:
         """Whether each pool can give out so many blocks now, and lose nothing that a tier wants."""
         each = [self.tiers.save(g, pool, counts[g]) for g, pool in enumerate(self.pools)]
         return all(each)
 
-    def _extend(self, sequence: Sequence, num_blocks: int) -> None:
-        for pool, table in self._by_pool(sequence.block_tables):
-            table.extend(pool.allocate() for _ in range(num_blocks))
+    def _hold(self, tables: BlockTables) -> BlockTables:
+        """Take a reference to these blocks. Returns a copy of the tables."""
+        for group, table in self._by_group(tables):
+            group.pool.hold(table)
+        return [list(table) for table in tables]
 
-    def _by_pool(self, tables: BlockTables) -> Iterator[tuple[BlockPool, list[int]]]:
-        return zip(self.pools, tables, strict=True)
+    def _release(self, tables: BlockTables) -> None:
+        for group, table in self._by_group(tables):
+            group.pool.release(table)
+
+    def _by_group(self, tables: BlockTables) -> Iterator[tuple[GroupManager, list[int]]]:
+        return zip(self.groups, tables, strict=True)

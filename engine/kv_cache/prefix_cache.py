@@ -1,5 +1,6 @@
-"""Prefix reuse: offering a sequence's blocks by hash, and finding those it need not compute."""
+"""Prefix caching: publishing a sequence's blocks by hash, and finding those it need not compute."""
 
+import functools
 from typing import NamedTuple
 
 from ...core.config.engine import KvCacheConfig
@@ -8,7 +9,7 @@ from ...core.utils.hashing import hash_block, salted
 from ..types.kv_connector import NO_BLOCK, BlockTables
 from ..types.sequence import Sequence
 from .blocks.entry import Entry
-from .blocks.pool import BlockPool
+from .group_managers import GroupManager
 from .offload.tier import Key
 from .offload.tiers import Tiers
 
@@ -21,150 +22,149 @@ class Prefix(NamedTuple):
 
 
 class PrefixCache:
+    """Hashes are chained at the first group's block size. A block has the hash at its end."""
+
     def __init__(
-        self,
-        pools: list[BlockPool],
-        tiers: Tiers,
-        tokens_per_block: int,
-        root_hash: bytes,
-        config: KvCacheConfig,
+        self, groups: list[GroupManager], tiers: Tiers, root_hash: bytes, config: KvCacheConfig
     ) -> None:
         self.root_hash = root_hash
         self.is_on = config.enable_block_reuse
-        self._takes_parts = self.is_on and config.enable_partial_reuse
-        self._pools = pools
+        self._groups = groups
         self._tiers = tiers
-        self.tokens_per_block = self._size = tokens_per_block
-        self._needed = [pool for pool in pools if not pool.may_lag]  # they come first
+        self._size = groups[0].tokens_per_block
+        self._num_required = sum(not group.may_lag for group in groups)  # those come first
+        is_uniform = all(group.tokens_per_block == self._size for group in groups)
+        self._reuses_parts = self.is_on and config.enable_partial_reuse and is_uniform
 
     def match(self, sequence: Sequence, may_copy: bool) -> Prefix:
         """The longest cached prefix that leaves to compute each token whose output is wanted.
 
         The tiers have the blocks that it lacks. Or else it may end in part of a block, to copy.
         """
-        limit, outputs = len(sequence.token_ids) - 1, sequence.job.prompt_outputs
-        if outputs is not None and outputs.next_position < sequence.prompt_len:
-            limit = outputs.next_position
-        index = self._count_blocks(sequence, limit // self._size if self.is_on else 0)
-        prefix = self.look_up(sequence, start := index * self._size)
-        end = min(limit, start + self._size - 1)
-        if end == start or not self._takes_parts:
+        limit = len(sequence.token_ids) - 1
+        if sequence.state.next_prompt_output < sequence.prompt_len:
+            limit = sequence.state.next_prompt_output
+        start = self._longest_hit(sequence, limit if self.is_on else 0)
+        prefix, end = self.look_up(sequence, start), min(limit, start + self._size - 1)
+        if end == start or not self._reuses_parts:
             return prefix
-        is_whole = all(group >= len(self._needed) for group, _ in self.missing(prefix))
-        if may_copy and sequence.job.has_plain_tokens and is_whole:
-            parent, rest = self._parent(sequence, index), sequence.token_ids[start:end]
-            count, block_hash = self._pools[0].siblings.closest(parent, rest)
-            blocks = [pool.find(block_hash) for pool in self._pools]
-            is_best = start + count == end or not self._is_in_tiers(sequence, index)
-            if count and NO_BLOCK not in blocks[: len(self._needed)] and is_best:
-                return self._extended(sequence, start + count, blocks)
-        return self.look_up(sequence, end) if self._is_in_tiers(sequence, index) else prefix
+        required, index = range(self._num_required), start // self._size
+        is_in_tiers = all(self.key_in_tiers(sequence, group, index) for group in required)
+        is_whole = all(group not in required for group, _ in self.missing(prefix))
+        if may_copy and sequence.request.has_plain_tokens and is_whole:
+            parent, rest = self._hash_at(sequence, start), sequence.token_ids[start:end]
+            count, block_hash = self._groups[0].pool.siblings.closest(parent, rest)
+            blocks = [group.pool.find(block_hash) for group in self._groups]
+            is_best = start + count == end or not is_in_tiers
+            if count and NO_BLOCK not in blocks[: self._num_required] and is_best:
+                prefix = self.look_up(sequence, start + count)
+                for table, block in zip(prefix.tables, blocks, strict=True):
+                    table[-1] = block
+                return prefix
+        return self.look_up(sequence, end) if is_in_tiers else prefix
 
     def look_up(self, sequence: Sequence, num_tokens: int) -> Prefix:
         """Whichever full blocks of these tokens the pools have, and the next token can see."""
-        num_full, tables = num_tokens // self._size if self.is_on else 0, []
-        for pool in self._pools:
-            hidden = pool.window.hidden_blocks(num_tokens, self._size)
-            table = [NO_BLOCK] * -(-num_tokens // self._size)
-            for index in range(num_full):
+        tables = []
+        for group in self._groups:
+            size, hidden = group.tokens_per_block, group.hidden_blocks(num_tokens)
+            table = [NO_BLOCK] * group.blocks_for(num_tokens)
+            for index in range(num_tokens // size if self.is_on else 0):
                 if index not in hidden:
-                    table[index] = pool.find(self._hash(sequence, index))
+                    table[index] = group.pool.find(self._hash_at(sequence, (index + 1) * size))
             tables.append(table)
         return Prefix(tables, num_tokens)
 
     def missing(self, prefix: Prefix) -> list[tuple[int, int]]:
         """The group and the index of each block that it needs and the pools lack."""
-        places = []
-        for group, (pool, table) in enumerate(zip(self._pools, prefix.tables, strict=True)):
-            hidden = pool.window.hidden_blocks(prefix.num_tokens, self._size)
-            places += [(group, i) for i, b in enumerate(table) if b == NO_BLOCK and i not in hidden]
-        return places
+        return [
+            (group, index)
+            for group, table in enumerate(prefix.tables)
+            for index in self._groups[group].blocks_to_load(table, prefix.num_tokens)
+        ]
 
     def key_in_tiers(self, sequence: Sequence, group: int, index: int) -> Key | None:
-        if not self._tiers or (index + 1) * self._size > len(sequence.token_ids):
+        end = (index + 1) * self._groups[group].tokens_per_block
+        if not self._tiers or end > len(sequence.token_ids):
             return None
-        key = Key(group, self._hash(sequence, index))
+        key = Key(group, self._hash_at(sequence, end))
         return key if key in self._tiers else None
 
     def publish(self, sequence: Sequence) -> None:
-        """Offer its newly filled blocks."""
-        if self.is_on and sequence.num_computed // self._size > sequence.num_published_blocks:
-            num_full = self._num_known(sequence) // self._size
-            for index in range(sequence.num_published_blocks, num_full):
-                self._offer(sequence, index, self._size)
-            sequence.num_published_blocks = num_full
+        """Cache its newly filled blocks."""
+        if self.is_on and sequence.num_computed >= sequence.num_published + self._size:
+            end = self._num_known(sequence) // self._size * self._size
+            for group in range(len(self._groups)):
+                self._publish_full(sequence, group, sequence.num_published, end)
+            sequence.num_published = end
 
     def publish_rest(self, sequence: Sequence) -> None:
-        """Offer the part-filled block of a sequence that leaves the batch."""
-        job, (index, count) = sequence.job, divmod(self._num_known(sequence), self._size)
-        is_beam = job.search is not None and sequence.num_output_tokens  # one leaves at every step
-        if is_beam or job.failure:
+        """Cache the part-filled block of a sequence that leaves the batch."""
+        request, end = sequence.request, self._num_known(sequence)
+        is_beam = request.beams and sequence.num_output_tokens  # one leaves at every step
+        if is_beam or sequence.state.failure or not self.is_on:
             return
-        if self.is_on and self._pools[-1].may_lag:  # some may have been filled since their turn
-            for each in range(index):
-                self._offer(sequence, each, self._size, first_group=len(self._needed))
-        # Even if another starts with it, or the count of cached blocks would tell that one does.
-        if count and self._takes_parts and job.has_plain_tokens:
-            self._offer(sequence, index, count)
+        for group in range(self._num_required, len(self._groups)):  # they may have caught up
+            self._publish_full(sequence, group, 0, end)
+        # Even if another starts with it, or the count of cached blocks would reveal that one does.
+        if end % self._size and self._reuses_parts and request.has_plain_tokens:
+            for group in range(len(self._groups)):
+                self._publish(sequence, group, end - end % self._size, end)
 
     def _num_known(self, sequence: Sequence) -> int:
         """A step that outlives its sequence computes a token that is never recorded."""
         return min(sequence.num_computed, len(sequence.token_ids))
 
-    def _offer(self, sequence: Sequence, index: int, count: int, first_group: int = 0) -> None:
-        job, start, is_full = sequence.job, index * self._size, count == self._size
-        parent, token_ids = self._parent(sequence, index), sequence.token_ids[start : start + count]
-        block_hash = self._hash(sequence, index) if is_full else hash_block(parent, token_ids)
-        priority = job.retention.at(start)
-        entry = Entry(block_hash, parent if index else b"", priority, 0, is_full, job.tenant)
-        for group, (pool, table) in enumerate(zip(self._pools, sequence.block_tables, strict=True)):
-            if group < first_group or table[index] == NO_BLOCK:
-                continue
-            lags = pool.may_lag and sequence.num_drafter_computed < start + count
-            if lags or (group, index) in job.blocks_with_gaps:
-                continue
-            is_new = pool.publish(table[index], entry)
-            if is_new and group == 0 and self._takes_parts and job.has_plain_tokens:
-                pool.siblings.add(block_hash, parent, token_ids)
+    def _publish_full(self, sequence: Sequence, group: int, start: int, end: int) -> None:
+        size = self._groups[group].tokens_per_block
+        for index in range(start // size, end // size):
+            self._publish(sequence, group, index * size, (index + 1) * size)
 
-    def _count_blocks(self, sequence: Sequence, most: int) -> int:
-        """The most leading blocks of which all that the next token can see are cached."""
-        best, last_missing = 0, dict[BlockPool, int]()
-        for index in range(most):
-            block_hash = self._hash(sequence, index)
-            for group, pool in enumerate(self._needed):
-                if pool.find(block_hash) == NO_BLOCK and Key(group, block_hash) not in self._tiers:
-                    if index not in pool.window.hidden_blocks(most * self._size, self._size):
-                        return best
-                    last_missing[pool] = index
-            end = (index + 1) * self._size
-            if all(i in p.window.hidden_blocks(end, self._size) for p, i in last_missing.items()):
-                best = index + 1
-        return best
+    def _publish(self, sequence: Sequence, group: int, start: int, end: int) -> None:
+        manager, request = self._groups[group], sequence.request
+        index, is_full = start // manager.tokens_per_block, end - start == manager.tokens_per_block
+        block = sequence.block_tables[group][index]
+        lags = manager.may_lag and sequence.num_draft_computed < end
+        if block == NO_BLOCK or lags or (group, index) in sequence.state.blocks_with_gaps:
+            return
+        parent, token_ids = self._hash_at(sequence, start), sequence.token_ids[start:end]
+        block_hash = self._hash_at(sequence, end) if is_full else hash_block(parent, token_ids)
+        priority = request.retention.at(start)
+        entry = Entry(block_hash, parent if start else b"", priority, 0, is_full, request.tenant)
+        is_new = manager.pool.publish(block, entry)
+        if is_new and group == 0 and self._reuses_parts and request.has_plain_tokens:
+            manager.pool.siblings.add(block_hash, parent, token_ids)
 
-    def _is_in_tiers(self, sequence: Sequence, index: int) -> bool:
-        return all(self.key_in_tiers(sequence, g, index) for g in range(len(self._needed)))
+    def _longest_hit(self, sequence: Sequence, num_tokens: int) -> int:
+        """A window that hits at one length may miss at a shorter one, so groups are asked again."""
 
-    def _extended(self, sequence: Sequence, num_tokens: int, last_blocks: list[int]) -> Prefix:
-        prefix = self.look_up(sequence, num_tokens)
-        for table, block in zip(prefix.tables, last_blocks, strict=True):
-            table[-1] = block
-        return prefix
+        def is_cached(group: int, end: int) -> bool:
+            block_hash = self._hash_at(sequence, end)
+            is_in_pool = self._groups[group].pool.find(block_hash) != NO_BLOCK
+            return is_in_pool or Key(group, block_hash) in self._tiers
 
-    def _parent(self, sequence: Sequence, index: int) -> bytes:
-        if index:
-            return self._hash(sequence, index - 1)
-        return salted(self.root_hash, sequence.job.cache_salt, sequence.job.adapter_digest)
+        group = num_agreed = 0
+        while num_agreed < self._num_required:
+            hit = self._groups[group].longest_hit(functools.partial(is_cached, group), num_tokens)
+            num_agreed = num_agreed + 1 if hit == num_tokens else 1
+            group, num_tokens = (group + 1) % self._num_required, hit
+        return num_tokens
 
-    def _hash(self, sequence: Sequence, index: int) -> bytes:
-        job, hashes, size = sequence.job, sequence.block_hashes, self._size
-        for start in range(len(hashes) * size, (index + 1) * size, size):
-            parent = hashes[-1] if hashes else self._parent(sequence, 0)
-            positions = job.position_ids_of(start, start + size) if job.position_ids else ()
+    def _hash_at(self, sequence: Sequence, end: int) -> bytes:
+        """Of its first `end` tokens, which are a whole number of blocks."""
+        hashes, size = sequence.block_hashes, self._size
+        if 0 < end <= len(hashes) * size:
+            return hashes[end // size - 1]
+        request, adapter = sequence.request, sequence.request.adapter
+        if end == 0:
+            return salted(self.root_hash, request.cache_salt, adapter.digest)
+        for start in range(len(hashes) * size, end, size):
+            parent = hashes[-1] if hashes else self._hash_at(sequence, 0)
+            positions = request.position_ids_of(start, start + size) if request.position_ids else ()
             token_ids = sequence.token_ids[start : start + size]
-            if job.brings_embeddings and job.embeddings:
-                parent = job.embeddings.mix_into(parent, token_ids)
-            if job.media:
-                parent = mix_into(parent, job.media.spans, start, start + size)
+            if adapter.has_inline_embeddings and adapter.embeddings:
+                parent = adapter.embeddings.mix_into(parent, token_ids)
+            if request.media:
+                parent = mix_into(parent, request.media.spans, start, start + size)
             hashes.append(hash_block(parent, token_ids, positions))
-        return hashes[index]
+        return hashes[-1]

@@ -71,7 +71,8 @@ class CrossInputs:
             starts = [end - offset for c, end in pairs for offset in range(len(c.token_ids))]
             own = replace(own, bias=bias, bias_starts=self._bias_starts.fill(starts))
         lasts = self._cross_lasts.fill([length - 1 for length in lengths])
-        masks = self._masks(chunks, max(lengths)) if has_masks(chunks) else ()
+        has_masks = any(chunk.encoded and chunk.encoded.mask is not None for chunk in chunks)
+        masks = self._masks(chunks, max(lengths)) if has_masks else ()
         return own, KeySpans(self._zeros[: len(lengths)], lasts, *masks)
 
     def _masks(self, chunks: list[Chunk], longest: int) -> tuple[Tensor, Tensor]:
@@ -85,10 +86,6 @@ class CrossInputs:
         bias = np.concatenate(lines)
         starts = to_device(np.arange(len(bias)) * width, np.int32, self._device)
         return to_device(bias.reshape(1, -1), np.float32, self._device), starts
-
-
-def has_masks(chunks: list[Chunk]) -> bool:
-    return any(chunk.encoded and chunk.encoded.mask is not None for chunk in chunks)
 
 
 def _after_encoded(chunk: Chunk) -> Chunk:

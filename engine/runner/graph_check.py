@@ -15,7 +15,8 @@ from ...kernels.interface import PADDING
 from ...models.layers.decoder import Decoder
 from ...models.layers.model import Model
 from ...models.weights.lora import lora_targets
-from ..types.scheduler_output import Chunk, Encoded, LoraLoad, SchedulerOutput, StepRunner
+from ..types.runner import Runner
+from ..types.scheduler_output import Chunk, Encoded, LoraLoad, SchedulerOutput
 from . import warm_up
 
 logger = logging.getLogger(__name__)
@@ -26,12 +27,12 @@ _TOLERANCE = 0.05  # of a row's length
 _LEAST_SHARE_CLOSE = 0.9
 
 
-def check_graphs(runner: StepRunner, model: Model) -> None:
+def check_graphs(runner: Runner, model: Model) -> None:
     """Raises a `SetupError` for the first that differs."""
     start_s, graphs = time.monotonic(), runner.capture_graphs()
     if not graphs:
         return
-    assert isinstance(model, Decoder)  # no other model can be recorded
+    assert isinstance(model, Decoder)  # no other model can be captured
     for slot in {slot for _, slot in graphs if slot is not None}:
         runner.prepare(SchedulerOutput(lora_loads=[LoraLoad(slot, _random_lora(model))]))
     for number, (size, slot) in enumerate(graphs, start=1):

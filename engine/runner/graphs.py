@@ -1,10 +1,15 @@
-"""Which decode steps are recorded once and played back: as CUDA graphs, or as tapes on a CPU."""
+"""Which steps are captured once and then replayed, as CUDA graphs or as CPU graphs."""
 
 import bisect
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
-from ...core.config.engine import CudaGraphConfig
+from torch import Tensor
+
+from ...core.config.settings import CudaGraphConfig
+from ...kernels.interface import Kernels
+from ..types.scheduler_output import Chunk
 
 _LARGEST_BY_DEFAULT = 512
 
@@ -13,7 +18,7 @@ _LARGEST_BY_DEFAULT = 512
 class GraphSizes:
     sizes: tuple[int, ...] = ()  # rising
     pads: bool = False
-    captures_others: bool = False  # every other step, to be played once
+    captures_others: bool = False  # every other step, to be replayed once
 
     @classmethod
     def of(cls, config: CudaGraphConfig | None, largest_batch: int) -> Self:
@@ -29,8 +34,8 @@ class GraphSizes:
         return cls(tuple(sorted(sizes)), config.enable_padding)
 
     def size_for(self, num_sequences: int, num_drafted: int = 0) -> int | None:
-        """The recording that serves a decode step of this size, if one does."""
-        if num_drafted:  # each count takes a recording of its own, and only a tape is that cheap
+        """The size of the graph that serves a decode step of this size, if one does."""
+        if num_drafted:  # each count takes its own graph, and only a CPU's are that cheap
             is_small = self.captures_others and num_sequences + num_drafted <= self.sizes[-1]
             return num_sequences if is_small else None
         index = bisect.bisect_left(self.sizes, num_sequences)
@@ -41,3 +46,37 @@ class GraphSizes:
 
 CPU_SIZES = GraphSizes(tuple(range(1, 33)), captures_others=True)
 """Each size has its own, since a padded row would cost as much as a real one."""
+
+
+class GraphKey(NamedTuple):
+    size: int  # in sequences, with the padding
+    num_drafted: int
+    has_loras: bool
+
+
+class Graphs:
+    """The one place that decides whether a step has a graph."""
+
+    def __init__(self, kernels: Kernels, sizes: GraphSizes) -> None:
+        self.sizes = sizes
+        self.captured: dict[GraphKey, Callable[[], Tensor]] = {}
+        self._kernels = kernels
+
+    def key_for(self, chunks: list[Chunk], has_loras: bool) -> GraphKey | None:
+        """None unless every chunk decodes, with all of its inputs at fixed addresses."""
+        for c in chunks:
+            if len(c.token_ids) != 1 + c.num_drafted or not c.samples or c.virtual or c.prompt_read:
+                return None
+            if c.encoded and c.encoded.mask is not None:
+                return None
+        num_drafted = sum(chunk.num_drafted for chunk in chunks)
+        size = self.sizes.size_for(len(chunks), num_drafted)
+        return None if size is None else GraphKey(size, num_drafted, has_loras)
+
+    def get(self, key: GraphKey | None, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """What to call in place of `forward`. A graph that it lacks is captured now."""
+        if key is None:
+            return self._kernels.capture(forward) if self.sizes.captures_others else forward
+        if key not in self.captured:
+            self.captured[key] = self._kernels.capture(forward)
+        return self.captured[key]

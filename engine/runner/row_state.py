@@ -1,14 +1,11 @@
 """What the device keeps for each running sequence, in the row that the sequence owns."""
 
-import hashlib
-
 import numpy as np
 import torch
 
-from ...kernels.interface import SamplingTable
 from ...kernels.streams import to_device
-from ..types.request import SamplingParams
-from ..types.scheduler_output import NewRow, TableUpdate
+from ..sampling.sampler import sampling_table
+from ..types.scheduler_output import NewRow, SamplingParams, TableUpdate
 
 
 class RowState:
@@ -42,20 +39,3 @@ class RowState:
             # No kernel uses what lies behind a window, but it may read some block there.
             values = to_device(np.maximum(block_ids, 0), np.int32, self._device)
             tables.view(-1)[to_device(cells, np.int64, self._device)] = values
-
-
-def sampling_table(rows: list[tuple[SamplingParams, int]], device: torch.device) -> SamplingTable:
-    """From each row's settings and the index of its sequence."""
-    return SamplingTable(
-        temperature=to_device([s.temperature for s, _ in rows], np.float32, device),
-        top_k=to_device([s.top_k for s, _ in rows], np.int32, device),
-        top_p=to_device([s.top_p for s, _ in rows], np.float32, device),
-        noise_key=to_device([noise_key(s.seed, index) for s, index in rows], np.int64, device),
-        min_p=to_device([s.min_p for s, _ in rows], np.float32, device),
-    )
-
-
-def noise_key(seed: int, sequence_index: int) -> int:
-    """64 well-mixed bits, so that neighbouring seeds share nothing."""
-    digest = hashlib.sha256(f"{seed} {sequence_index}".encode()).digest()
-    return int.from_bytes(digest[:8], "little", signed=True)

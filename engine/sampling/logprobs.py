@@ -1,4 +1,4 @@
-"""Reading from logits what requests want to know about tokens."""
+"""Reading log-probs, ranks and tensors for tokens from the model's own logits."""
 
 from collections.abc import Callable, Mapping
 
@@ -12,23 +12,23 @@ from splitserve.v1.inference_pb2 import LogProbDetails
 from ...core.utils.tensors import to_tensor
 from ...kernels.interface import Kernels
 from ...kernels.streams import to_device, to_host
+from ..types.runner import Forward
 from ..types.sampler_output import OutputOptions, SamplerOutput, TokenLogprobs
-from ..types.scheduler_output import Forward
 
 
-def describe(
+def compute_logprobs(
     kernels: Kernels,
     forward: Forward,
     token_ids: Tensor,
     wants_log_probs: bool,
-    wanted: Mapping[int, OutputOptions],
+    options: Mapping[int, OutputOptions],
 ) -> Callable[[], list[SamplerOutput]]:
     """Start on each line's token. The result waits for the device, and returns one for each line.
 
     Only lines that want whole tensors wait for it now.
     """
     logits = forward.logits
-    ranked = {line: each for line, each in wanted.items() if each.num_top is not None}
+    ranked = {line: each for line, each in options.items() if each.num_top is not None}
     fetch_ranked = _rank(kernels, logits, token_ids, ranked)
     tensors = [token_ids]
     if wants_log_probs and len(ranked) < len(logits):
@@ -39,7 +39,7 @@ def describe(
             to_tensor(on_host(logits[line])) if each.logits else None,
             to_tensor(on_host(forward.hidden_states[line])) if each.hidden_state else None,
         )
-        for line, each in wanted.items()
+        for line, each in options.items()
     }
 
     def wait() -> list[SamplerOutput]:
@@ -48,11 +48,11 @@ def describe(
             samples = [SamplerOutput([t], [p]) for t, p in zip(ids, log_probs[0], strict=True)]
         else:
             samples = [SamplerOutput([token_id]) for token_id in ids]
-        standings = fetch_ranked()
+        ranked_lines = fetch_ranked()
         for line, tensors in copies.items():
             details = None
-            if line in standings:
-                log_prob, details = standings[line]
+            if line in ranked_lines:
+                log_prob, details = ranked_lines[line]
                 samples[line].log_probs = [log_prob]
             samples[line].details = [TokenLogprobs(details, *tensors)]
         return samples
@@ -65,32 +65,32 @@ def on_host(tensor: Tensor) -> NDArray[np.float32]:
 
 
 def _rank(
-    kernels: Kernels, logits: Tensor, token_ids: Tensor, wanted: Mapping[int, OutputOptions]
+    kernels: Kernels, logits: Tensor, token_ids: Tensor, options: Mapping[int, OutputOptions]
 ) -> Callable[[], dict[int, tuple[float, LogProbDetails]]]:
     """Start on the log-probs and details of these lines, which are in order."""
-    if not wanted:
+    if not options:
         return dict
-    if len(wanted) < len(logits):
-        lines = to_device(list(wanted), np.int64, logits.device)
+    if len(options) < len(logits):
+        lines = to_device(list(options), np.int64, logits.device)
         logits, token_ids = logits[lines], token_ids[lines]
-    num_top = max(each.num_top or 0 for each in wanted.values())
-    named_ids = np.zeros((len(wanted), max(len(w.named_ids) for w in wanted.values())), np.int32)
-    for row, each in zip(named_ids, wanted.values(), strict=True):
+    num_top = max(each.num_top or 0 for each in options.values())
+    named_ids = np.zeros((len(options), max(len(w.named_ids) for w in options.values())), np.int32)
+    for row, each in zip(named_ids, options.values(), strict=True):
         row[: len(each.named_ids)] = each.named_ids
     ranks, top_ids = kernels.rank(logits, token_ids, num_top)
     columns = [token_ids[:, None], top_ids, to_device(named_ids, np.int32, logits.device)]
     fetch = to_host([kernels.log_probs(logits, torch.cat(columns, dim=1)), ranks, top_ids])
 
     def wait() -> dict[int, tuple[float, LogProbDetails]]:
-        standings = {}
-        for (line, each), log_probs, rank, top in zip(wanted.items(), *fetch(), strict=True):
+        ranked_lines = {}
+        for (line, each), log_probs, rank, top in zip(options.items(), *fetch(), strict=True):
             details = LogProbDetails(
                 rank=rank,
                 top_token_ids=top[: each.num_top],
                 top_log_probs=log_probs[1:][: each.num_top],
                 named_log_probs=log_probs[1 + num_top :][: len(each.named_ids)],
             )
-            standings[line] = (log_probs[0], details)
-        return standings
+            ranked_lines[line] = (log_probs[0], details)
+        return ranked_lines
 
     return wait

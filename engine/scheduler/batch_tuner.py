@@ -48,12 +48,14 @@ class BatchTuner:
         self._num_tuned_for, self._num_steps_left = 0, 0
 
     def observe(self, sequence: Sequence) -> None:
-        """One that has ended, and still has its blocks. A stem says nothing of outputs."""
-        if not self._window or sequence.is_stem or not sequence.num_output_tokens:
+        """One that has ended, and still has its blocks. A parent says nothing of outputs."""
+        if not self._window or sequence.is_parent or not sequence.num_output_tokens:
             return
-        job, holders_of = sequence.job, self._cache.pools[0].num_holders
+        holders_of = self._cache.pools[0].num_holders
         shares = (1 / holders_of(block) for block in sequence.block_tables[0] if block != NO_BLOCK)
-        num_context_tokens = job.stats.num_context_tokens / job.num_sequences
+        num_context_tokens = (
+            sequence.state.stats.num_context_tokens / sequence.request.num_sequences
+        )
         self._recent.append(_Usage(num_context_tokens, sequence.num_output_tokens, sum(shares)))
         self._count(self._recent[-1], 1)
         self._forget_oldest()

@@ -1,9 +1,9 @@
-"""Writing a sequence's next tokens into a step's plan."""
+"""Writing a sequence's next tokens into a step."""
 
 from ..types.scheduler_output import (
     LAST_SAMPLED,
     Chunk,
-    PromptRead,
+    NewRow,
     SchedulerOutput,
     TableUpdate,
     VirtualTokens,
@@ -11,17 +11,26 @@ from ..types.scheduler_output import (
 from ..types.sequence import Sequence
 
 
-def write_chunk(
-    plan: SchedulerOutput, sequence: Sequence, num_tokens: int, draft: list[int]
-) -> Chunk:
-    """With the blocks that the runner has yet to hear of. The tokens are then in flight."""
-    job, row, index = sequence.job, sequence.row, len(plan.chunks)
-    assert row is not None
-    if (first := sequence.num_sent_blocks) < sequence.num_blocks:
-        for group, table in enumerate(sequence.block_tables):
-            plan.table_updates.append(TableUpdate(group, row, first, table[first:]))
-        sequence.num_sent_blocks = job.stats.num_blocks = sequence.num_blocks
+def new_row(row: int, sequence: Sequence) -> NewRow:
+    return NewRow(
+        row,
+        sequence.request.sampling,
+        sequence.index,
+        sequence.state.id,
+        sequence.id,
+        sequence.parent_id,
+        sequence.is_parent,
+        tuple(sequence.token_ids[sequence.prompt_len :]),
+        sequence.num_draft_computed,
+    )
 
+
+def write_chunk(
+    step: SchedulerOutput, sequence: Sequence, num_tokens: int, draft: list[int]
+) -> Chunk:
+    """The tokens are then in flight."""
+    state, request, row = sequence.state, sequence.state.request, sequence.row
+    assert row is not None
     start = sequence.num_computed + sequence.num_in_flight
     samples = start + num_tokens == len(sequence.token_ids) + sequence.num_awaited
     token_ids = sequence.token_ids[start : start + num_tokens] or [LAST_SAMPLED]
@@ -29,23 +38,34 @@ def write_chunk(
     if draft:
         token_ids += draft
         num_tokens += len(draft)
-        plan.num_drafts += 1
-        plan.num_draft_tokens += len(draft)
-    if job.embeddings and (offsets := job.embeddings.offsets_in(token_ids)):
-        chunk.virtual = VirtualTokens(offsets, job.embeddings.rows_for(token_ids))
+        step.stats.num_drafts += 1
+        step.stats.num_draft_tokens += len(draft)
+    if (embeddings := request.adapter.embeddings) and (offsets := embeddings.offsets_in(token_ids)):
+        chunk.virtual = VirtualTokens(offsets, embeddings.rows_for(token_ids))
         for offset in offsets:
             token_ids[offset] = 0
-    if job.media:
-        job.media.add_to(plan, chunk)
-    if sequence.is_special and samples:
-        plan.special[index] = sequence
-    if job.position_ids:
-        plan.position_ids[index] = job.position_ids_of(start, start + num_tokens)
-    if job.prompt_outputs and (positions := job.prompt_outputs.claim(start + num_tokens)):
-        plan.prompt_reads.append(PromptRead(index, job, positions))
-    plan.chunks.append(chunk)
-    plan.wants_log_probs |= samples and job.wants_log_probs
-    plan.num_tokens += num_tokens
+    if request.media:
+        request.media.add_to(chunk)
+    if request.position_ids:
+        chunk.position_ids = request.position_ids_of(start, start + num_tokens)
+    if request.prompt_outputs:  # a recomputed chunk has none
+        first, end = state.next_prompt_output, min(start + num_tokens, sequence.prompt_len)
+        if first < end:
+            chunk.prompt_read, state.next_prompt_output = (first, end), end
+
+    step.chunks.append(chunk)
+    step.wants_log_probs |= samples and request.wants_log_probs
+    step.num_tokens += num_tokens
     sequence.num_in_flight += num_tokens
     sequence.num_awaited += samples
+    sequence.draft = None
     return chunk
+
+
+def write_new_blocks(step: SchedulerOutput, row: int, sequence: Sequence) -> None:
+    for group, first in enumerate(sequence.first_unsent or ()):
+        step.table_updates.append(
+            TableUpdate(group, row, first, sequence.block_tables[group][first:])
+        )
+    sequence.first_unsent = None
+    sequence.state.stats.num_blocks = len(sequence.block_tables[0])

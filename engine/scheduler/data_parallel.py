@@ -3,6 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 from google.protobuf.message import Message
 
@@ -11,47 +12,34 @@ from splitserve.v1.worker_pb2 import Load
 from ...core.config.settings import WorkerSettings
 from ..kv_cache.blocks.entry import Change, Changes, Level
 from ..kv_cache.manager import KvCacheManager
-from ..spec_decode.speculator import Speculator
-from ..types.request import Job
-from ..types.sampler_output import SamplerOutput
+from ..types.runner_output import RunnerOutput
 from ..types.scheduler_output import SchedulerOutput, rows_of
-from ..types.sequence import Output, Sequence
+from ..types.sequence import RequestState, Sequence, SequenceOutput
+from .drafts import DraftBudget
+from .interface import SchedulerInterface
 from .scheduler import Scheduler
 
-_SUMMED = (
-    "num_tokens",
-    "max_num_tokens",
-    "num_copied_tokens",
-    "num_context_chunks",
-    "num_drafts",
-    "num_draft_tokens",
-    "num_preemptions",
-    "num_empty_slots",
-    "num_new_jobs",
-    "queue_s",
-)
 _SPARE_SEQUENCES = 2  # by which a rank may be busier than the idlest, and still win by its cache
 
 
-class DataParallelScheduler:
-    """It stands in for a `Scheduler`. A job stays on the rank that it is given."""
+class DataParallelScheduler(SchedulerInterface):
+    """A request stays on the rank that it is given."""
 
     def __init__(
         self,
         settings: WorkerSettings,
         caches: list[KvCacheManager],
-        speculator: Speculator | None = None,
+        drafts: DraftBudget | None = None,
     ) -> None:
         self._num_rows = settings.max_batch_size
         self._ranks, first = list[Scheduler](), None
         for index, cache in enumerate(caches):
             rows = rows_of(index, self._num_rows)
-            self._ranks.append(Scheduler(settings, cache, speculator, rows, first))
+            self._ranks.append(Scheduler(settings, cache, drafts, rows, first))
             first = self._ranks[0]
         self.caches = caches
         first = self._ranks[0]  # for what all have in common
-        self.totals, self.speculator = first.totals, first.speculator
-        self.cache, self.tuner = first.cache, first.tuner
+        self.totals, self.tuner = first.totals, first.tuner
         self.is_static, self.reserves_output = first.is_static, first.reserves_output
         self.is_paused = False
         self._holders = defaultdict[tuple[Level, bytes], set[int]](set)
@@ -60,16 +48,16 @@ class DataParallelScheduler:
         for rank in self._ranks:
             rank.configure(settings)
 
-    def add(self, job: Job) -> None:
-        if job.inherited_blocks is None:
-            job.dp_rank = self._choose(job)
-        self._ranks[job.dp_rank].add(job)
+    def add(self, state: RequestState) -> None:
+        if state.request.connector.local_blocks is None:
+            state.dp_rank = self._choose(state)
+        self._ranks[state.dp_rank].add(state)
 
-    def abort(self, job: Job) -> None:
-        self._ranks[job.dp_rank].abort(job)
+    def abort(self, state: RequestState) -> None:
+        self._ranks[state.dp_rank].abort(state)
 
-    def drop_sequence(self, job: Job, index: int) -> None:
-        self._ranks[job.dp_rank].drop_sequence(job, index)
+    def drop_sequence(self, state: RequestState, index: int) -> None:
+        self._ranks[state.dp_rank].drop_sequence(state, index)
 
     def schedule(self) -> SchedulerOutput | None:
         whole = SchedulerOutput()
@@ -79,14 +67,15 @@ class DataParallelScheduler:
                 _append(whole, part, index)
         return whole if whole.chunks else None
 
-    def update(self, plan: SchedulerOutput, samples: list[SamplerOutput]) -> None:
-        parts, rest = [SchedulerOutput() for _ in self._ranks], iter(samples)
-        for chunk in plan.chunks:
+    def update(self, step: SchedulerOutput, output: RunnerOutput) -> None:
+        parts, rest = [SchedulerOutput() for _ in self._ranks], iter(output.samples)
+        for chunk in step.chunks:
             parts[chunk.row // self._num_rows].chunks.append(chunk)
-        for copy in plan.block_copies:
+        for copy in step.block_copies:
             parts[copy.dp_rank].block_copies.append(copy)
         for rank, part in zip(self._ranks, parts, strict=True):
-            rank.update(part, [next(rest) for chunk in part.chunks if chunk.samples])
+            samples = [next(rest) for chunk in part.chunks if chunk.samples]
+            rank.update(part, replace(output, samples=samples))
 
     def clear_batch(self) -> None:
         for rank in self._ranks:
@@ -98,7 +87,7 @@ class DataParallelScheduler:
     def sequences(self) -> Iterator[Sequence]:
         return itertools.chain.from_iterable(rank.sequences() for rank in self._ranks)
 
-    def take_outputs(self) -> list[Output]:
+    def take_outputs(self) -> list[SequenceOutput]:
         return [output for rank in self._ranks for output in rank.take_outputs()]
 
     def take_changes(self) -> Changes:
@@ -111,7 +100,7 @@ class DataParallelScheduler:
                 if index == 0:
                     self._holders.clear()
                     changes.append(None)
-            changes += (change for change in own if change and self._is_news(change, index))
+            changes += (change for change in own if change and self._is_visible(change, index))
         return changes
 
     def load(self) -> Load:
@@ -121,7 +110,7 @@ class DataParallelScheduler:
         total.num_computed_prompt_tokens = self.totals.num_prompt_tokens
         return total
 
-    def _is_news(self, change: Change, dp_rank: int) -> bool:
+    def _is_visible(self, change: Change, dp_rank: int) -> bool:
         holders = self._holders[key := (change.level, change.entry.hash)]
         if change.is_present:
             holders.add(dp_rank)
@@ -131,36 +120,30 @@ class DataParallelScheduler:
             del self._holders[key]
         return not holders
 
-    def _choose(self, job: Job) -> int:
+    def _choose(self, state: RequestState) -> int:
         """One with room. Of those about as idle as any, the one that has most of the prompt."""
         counts = [sum(1 for _ in rank.sequences()) for rank in self._ranks]
-        probe, most = Sequence.root(job), min(counts) + _SPARE_SEQUENCES
+        probe, most = Sequence.root(state), min(counts) + _SPARE_SEQUENCES
 
         def merit(index: int) -> tuple[int, ...]:
             cache = self.caches[index]
-            num_cached = cache.reuse.match(probe, may_copy=False).num_tokens
-            has_room = cache.num_available >= cache.most_blocks(len(job.prompt) - num_cached)
+            num_cached = cache.prefix_cache.match(probe, may_copy=False).num_tokens
+            has_room = cache.num_available >= cache.most_blocks(probe.prompt_len - num_cached)
             return has_room, counts[index] <= most, num_cached, -counts[index], cache.num_available
 
         return max(range(len(counts)), key=merit)
 
 
-AnyScheduler = Scheduler | DataParallelScheduler
-
-
 def _append(whole: SchedulerOutput, part: SchedulerOutput, dp_rank: int) -> None:
-    shift = len(whole.chunks)
     whole.chunks += part.chunks
     whole.new_rows += part.new_rows
     whole.table_updates += part.table_updates
     whole.block_copies += (copy._replace(dp_rank=dp_rank) for copy in part.block_copies)
     whole.lora_loads += part.lora_loads
     whole.wants_log_probs |= part.wants_log_probs
-    whole.special |= {shift + index: each for index, each in part.special.items()}
-    whole.position_ids |= {shift + index: each for index, each in part.position_ids.items()}
-    whole.prompt_reads += (r._replace(chunk_index=shift + r.chunk_index) for r in part.prompt_reads)
-    for name in _SUMMED:
-        setattr(whole, name, getattr(whole, name) + getattr(part, name))
+    whole.num_tokens += part.num_tokens
+    for name, value in vars(part.stats).items():
+        setattr(whole.stats, name, getattr(whole.stats, name) + value)
 
 
 def _add_up(total: Message, part: Message) -> None:

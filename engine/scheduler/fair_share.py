@@ -27,7 +27,7 @@ class FairShare:
         self._num_blocks = Counter[Tenant]()
         self._newcomers: set[Sequence] = set()
         for sequence in running:
-            self._num_blocks[sequence.job.tenant] += cache.num_held(sequence)
+            self._num_blocks[sequence.request.tenant] += cache.num_held(sequence)
 
     def in_turn(self, waiting: list[Sequence], first: Sequence | None) -> Iterator[Sequence]:
         """After `first`, if it still waits: each time, the next of the tenant that uses least."""
@@ -51,16 +51,20 @@ class FairShare:
         A tenant keeps its last sequence. It loses others only to one that would still use less, or
         while it is over its share, to one that has none. So no two take turns to preempt.
         """
-        tenant, victims = sequence.job.tenant, list[Sequence]()
+        tenant, victims = sequence.request.tenant, list[Sequence]()
         wanted = self._cache.most_blocks(len(sequence.token_ids))
         floor = self._usage(tenant, 1, wanted)
         if not self._running[tenant]:
             others = sum(each.weight for each, own in self._running.items() if own)
             floor = min(floor, 1 / (tenant.weight + others))
         while not victims or num_blocks > 0:
-            rivals = [t for t, own in self._running.items() if t != tenant and len(own) > 1]
-            rival = max(rivals, key=self._usage, default=None)
-            if rival is None or self._usage(rival) <= floor or not (last := self._last_of(rival)):
+            candidates = [t for t, own in self._running.items() if t != tenant and len(own) > 1]
+            heaviest = max(candidates, key=self._usage, default=None)
+            if (
+                heaviest is None
+                or self._usage(heaviest) <= floor
+                or not (last := self._last_of(heaviest))
+            ):
                 for victim in reversed(victims):
                     self._add(victim)
                 return []
@@ -74,17 +78,17 @@ class FairShare:
         for each in itertools.chain(*self._running.values()):
             if each.lora_slot is not None:
                 holders[each.lora_slot].append(each)
-        slots, tenant = Shares(), sequence.job.tenant
+        slots, tenant = Shares(), sequence.request.tenant
         for group in holders.values():
-            slots.add(group[0].job.tenant)
-        rival = slots.heaviest() if slots else tenant
-        is_owed = not slots[tenant] or slots.usage(tenant, 1) < slots.usage(rival)
-        if rival == tenant or slots[rival] < 2 or not is_owed:
+            slots.add(group[0].request.tenant)
+        heaviest = slots.heaviest() if slots else tenant
+        is_owed = not slots[tenant] or slots.usage(tenant, 1) < slots.usage(heaviest)
+        if heaviest == tenant or slots[heaviest] < 2 or not is_owed:
             return []
         groups = [
             group
             for group in holders.values()
-            if all(each.job.tenant == rival and self._may_preempt(each) for each in group)
+            if all(each.request.tenant == heaviest and self._may_preempt(each) for each in group)
         ]
         return [self._drop(each) for each in min(groups, key=len, default=[])]
 
@@ -115,12 +119,12 @@ class FairShare:
         return next(filter(self._may_preempt, reversed(self._running[tenant])), None)
 
     def _add(self, sequence: Sequence) -> None:
-        self._running[sequence.job.tenant].append(sequence)
-        self._num_blocks[sequence.job.tenant] += self._cache.num_held(sequence)
+        self._running[sequence.request.tenant].append(sequence)
+        self._num_blocks[sequence.request.tenant] += self._cache.num_held(sequence)
 
     def _drop(self, sequence: Sequence) -> Sequence:
-        self._running[sequence.job.tenant].remove(sequence)
-        self._num_blocks[sequence.job.tenant] -= self._cache.num_held(sequence)
+        self._running[sequence.request.tenant].remove(sequence)
+        self._num_blocks[sequence.request.tenant] -= self._cache.num_held(sequence)
         return sequence
 
 
@@ -159,5 +163,5 @@ def _num_tokens_left(sequence: Sequence) -> int:
 def _by_tenant(sequences: Iterable[Sequence]) -> defaultdict[Tenant, list[Sequence]]:
     groups = defaultdict[Tenant, list[Sequence]](list)
     for sequence in sequences:
-        groups[sequence.job.tenant].append(sequence)
+        groups[sequence.request.tenant].append(sequence)
     return groups

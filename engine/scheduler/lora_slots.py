@@ -24,12 +24,12 @@ class LoraSlots:
         self._num_holders[slot] += 1
         return slot
 
-    def fill(self, slot: int, lora: Adapter, plan: SchedulerOutput) -> None:
-        """Have a plan that uses the slot load it, unless an earlier one has."""
+    def fill(self, slot: int, lora: Adapter, step: SchedulerOutput) -> None:
+        """Have a step that uses the slot load it, unless an earlier one has."""
         if slot in self._unfilled:
             self._unfilled.remove(slot)
-            plan.lora_loads.append(LoraLoad(slot, lora.data))
+            step.lora_loads.append(LoraLoad(slot, lora.data))
 
-    def give_back(self, slot: int) -> None:
+    def release(self, slot: int) -> None:
         self._num_holders[slot] -= 1
         self._digests[slot] = self._digests.pop(slot)

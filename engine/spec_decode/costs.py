@@ -7,17 +7,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ...core.config.settings import WorkerSettings
-from ..types.request import SamplingParams
+from ..types.runner import Runner
 from ..types.scheduler_output import (
-    MOST_DRAFT_TOKENS,
+    MAX_STEP_DRAFT_TOKENS,
     Chunk,
     NewRow,
+    SamplingParams,
     SchedulerOutput,
-    StepRunner,
     rows_of,
 )
 
-_COUNTS = (1, 2, 3, 4, 6, 7, 8, 12, 16, 24, 32, 64, 128, MOST_DRAFT_TOKENS)
+_COUNTS = (1, 2, 3, 4, 6, 7, 8, 12, 16, 24, 32, 64, 128, MAX_STEP_DRAFT_TOKENS)
 _NUM_ROUNDS = 3
 _LINEAR_FROM = 4  # times the first step. By then arithmetic sets the pace, and not memory.
 _LEAST_SLOPE = 0.001  # of the first step, for each token
@@ -45,31 +45,31 @@ class Curve:
 class StepCosts:
     plain_s: Callable[[int], float]
     """Of a step with so many tokens, and no draft."""
-    checking_s: Callable[[int], float]
+    verifying_s: Callable[[int], float]
     """Of one in which some are drafts."""
 
 
 def time_steps(
-    runner: StepRunner, settings: WorkerSettings, max_seq_len: int, has_graphs: bool
+    runner: Runner, settings: WorkerSettings, max_seq_len: int, has_graphs: bool
 ) -> StepCosts:
     """They write to block 0, so they must come before any request. No graph has drafts."""
 
     def run(lengths: list[int]) -> float:
-        plan = SchedulerOutput()
+        step = SchedulerOutput()
         for dp_rank in range(settings.layout.num_dp_ranks):
             rows = rows_of(dp_rank, settings.max_batch_size)
             for row, length in zip(rows, lengths, strict=False):
-                plan.new_rows.append(NewRow(row, SamplingParams(), 0))
-                plan.chunks.append(Chunk(row, 0, [0] * length, True, num_drafted=length - 1))
+                step.new_rows.append(NewRow(row, SamplingParams(), 0))
+                step.chunks.append(Chunk(row, 0, [0] * length, True, num_drafted=length - 1))
         start = time.perf_counter()
-        runner.sample(plan, runner.forward(plan)).wait()
+        runner.sample(step, runner.forward(step))()
         return time.perf_counter() - start
 
     most = settings.max_num_tokens
-    checking = _time(lambda count: run([count]), min(most, max_seq_len))
+    verifying = _time(lambda count: run([count]), min(most, max_seq_len))
     if not has_graphs:
-        return StepCosts(checking, checking)
-    return StepCosts(_time(lambda n: run([1] * n), min(most, settings.max_batch_size)), checking)
+        return StepCosts(verifying, verifying)
+    return StepCosts(_time(lambda n: run([1] * n), min(most, settings.max_batch_size)), verifying)
 
 
 def _time(run: Callable[[int], float], most: int) -> Curve:

@@ -1,6 +1,6 @@
 """How long drafts should be, for a step to give the most tokens a second.
 
-A step that waits for memory checks drafts almost free. One that is full of arithmetic pays for
+A step that waits for memory verifies drafts almost free. One that is full of arithmetic pays for
 each, so large batches and long prompts get none.
 """
 
@@ -8,24 +8,25 @@ import itertools
 import operator
 import statistics
 
-from ..types.sequence import Sequence
+from ..types.runner import RunnerSequence
+from ..types.runner_output import Draft
 from .costs import StepCosts
-from .drafter import Draft, Drafter
+from .drafter import Drafter
 
-_DOUBT = 0.9  # on every gain. The costs leave attention out, and to lose is worse than not to win.
+_DISCOUNT = 0.9  # on every gain, since the costs leave attention out
 _HORIZON = 128  # tokens, within which catching up must pay
 _MOST_FOR_CATCHING_UP = 0.1  # of each of their steps
 
 
 class FixedLengths:
     def choose(
-        self, drafter: Drafter, sequences: list[Sequence], num_tokens: int, most: int
-    ) -> tuple[list[Sequence], int]:
+        self, drafter: Drafter, sequences: list[RunnerSequence], num_tokens: int, most: int
+    ) -> tuple[list[RunnerSequence], int]:
         """Which to draft for and how far, in a step that has `num_tokens` without their drafts."""
         return sequences, most
 
     def trim(self, drafts: list[Draft], num_tokens: int, spent_s: float) -> list[list[int]]:
-        """What is worth checking of each, now that drafting has taken `spent_s`."""
+        """What is worth verifying of each, now that drafting has taken `spent_s`."""
         return [draft.token_ids for draft in drafts]
 
 
@@ -34,18 +35,21 @@ class AdaptiveLengths(FixedLengths):
         self._costs = costs
 
     def choose(
-        self, drafter: Drafter, sequences: list[Sequence], num_tokens: int, most: int
-    ) -> tuple[list[Sequence], int]:
+        self, drafter: Drafter, sequences: list[RunnerSequence], num_tokens: int, most: int
+    ) -> tuple[list[RunnerSequence], int]:
         plain_s = self._costs.plain_s(num_tokens)
         share_s = _MOST_FOR_CATCHING_UP * plain_s / len(sequences)
         sequences = [s for s in sequences if drafter.catch_up_s(s) <= share_s * _num_left(s)]
         if not sequences:
             return [], 0
-        count, chance = len(sequences), statistics.fmean(map(drafter.outlook, sequences))
+        count, chance = (
+            len(sequences),
+            statistics.fmean(map(drafter.estimate_acceptance, sequences)),
+        )
         token_s = drafter.token_s(count)
 
         def rate(length: int) -> float:
-            gain = _DOUBT * count * chance * (1 - chance**length) / (1 - chance)
+            gain = _DISCOUNT * count * chance * (1 - chance**length) / (1 - chance)
             time_s = self._step_s(num_tokens, count * length) + length * token_s
             return (num_tokens + gain) / time_s
 
@@ -58,7 +62,9 @@ class AdaptiveLengths(FixedLengths):
             for index, draft in enumerate(drafts)
             for chance in itertools.accumulate(draft.chances, operator.mul)
         )
-        gains = list(itertools.accumulate((-_DOUBT * chance for chance, _ in tokens), initial=0.0))
+        gains = list(
+            itertools.accumulate((-_DISCOUNT * chance for chance, _ in tokens), initial=0.0)
+        )
 
         def rate(count: int) -> float:
             return (num_tokens + gains[count]) / (self._step_s(num_tokens, count) + spent_s)
@@ -69,9 +75,9 @@ class AdaptiveLengths(FixedLengths):
         return [draft.token_ids[:length] for draft, length in zip(drafts, lengths, strict=True)]
 
     def _step_s(self, num_tokens: int, num_drafted: int) -> float:
-        curve = self._costs.checking_s if num_drafted else self._costs.plain_s
+        curve = self._costs.verifying_s if num_drafted else self._costs.plain_s
         return curve(num_tokens + num_drafted)
 
 
-def _num_left(sequence: Sequence) -> int:
-    return min(_HORIZON, sequence.job.max_tokens - sequence.num_output_tokens)
+def _num_left(sequence: RunnerSequence) -> int:
+    return min(_HORIZON, sequence.request.max_tokens - sequence.num_output_tokens)

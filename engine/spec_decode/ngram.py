@@ -4,56 +4,58 @@ import itertools
 import sys
 from dataclasses import dataclass, field
 
-from ..types.sequence import Sequence
-from .drafter import AcceptanceRate, Ask, Draft, Drafter, outcomes
+from ..types.runner import RunnerSequence
+from ..types.runner_output import Draft
+from .drafter import AcceptanceRate, Drafter, outcomes
 
 _LONGEST_MATCH = 32
-_BEST_CHANCE = 0.95
-_FADING = 0.95
+_BEST_RATE = 0.95
+_DECAY = 0.95
 
 
 @dataclass(slots=True)
-class _Notes:
+class _State:
     text: str = ""
     """A character for each token. Python searches that so fast that no index need be kept."""
-    odds: dict[int, AcceptanceRate] = field(default_factory=dict)  # by the bits in a match's length
+    rates: dict[int, AcceptanceRate] = field(
+        default_factory=dict
+    )  # by the bits in a match's length
     match_len: int = 0
-    guesses: list[int] = field(default_factory=list)
+    draft: list[int] = field(default_factory=list)
 
-    def odds_after(self, match_len: int) -> AcceptanceRate:
-        return self.odds.setdefault(min(match_len, _LONGEST_MATCH).bit_length(), AcceptanceRate())
+    def rate_after(self, match_len: int) -> AcceptanceRate:
+        return self.rates.setdefault(min(match_len, _LONGEST_MATCH).bit_length(), AcceptanceRate())
 
     def chance_after(self, match_len: int) -> float:
-        return self.odds_after(match_len).chance(prior=match_len / (match_len + 3), weight=4)
+        return self.rate_after(match_len).estimate(prior=match_len / (match_len + 3), weight=4)
 
 
 class NgramDrafter(Drafter):
     def __init__(self, vocab_size: int) -> None:
         self._vocab_size = vocab_size
 
-    def outlook(self, sequence: Sequence) -> float:
-        return _BEST_CHANCE
+    def estimate_acceptance(self, sequence: RunnerSequence) -> float:
+        return _BEST_RATE
 
-    def propose(self, asks: list[Ask]) -> list[Draft]:
-        return list(map(self._look_up, asks))
+    def propose(self, max_lengths: dict[RunnerSequence, int]) -> list[Draft]:
+        return list(itertools.starmap(self._look_up, max_lengths.items()))
 
-    def _look_up(self, ask: Ask) -> Draft:
-        sequence, token_ids, length = ask
-        notes = sequence.notes = sequence.notes or _Notes()
-        new = token_ids[len(notes.text) :]
-        # It learns even from guesses that no step checked, so it never has to try its luck.
-        for index, is_right in enumerate(outcomes(notes.guesses, new)):
-            (odds := notes.odds_after(notes.match_len + index)).fade(_FADING)
-            odds.note(is_right)
-        notes.text += "".join(chr(token_id % sys.maxunicode) for token_id in new)
+    def _look_up(self, sequence: RunnerSequence, length: int) -> Draft:
+        state = sequence.drafter_state = sequence.drafter_state or _State()
+        new = sequence.token_ids[len(state.text) :]
+        # It learns even from drafts that no step verified, so it never has to explore.
+        for index, is_accepted in enumerate(outcomes(state.draft, new)):
+            (rate := state.rate_after(state.match_len + index)).decay(_DECAY)
+            rate.add(is_accepted)
+        state.text += "".join(chr(token_id % sys.maxunicode) for token_id in new)
 
-        end, notes.match_len = longest_match(notes.text)
-        following = token_ids[end : end + length] if notes.match_len else []
-        # A match that is near the end has found a loop, and the guess goes round it.
-        guesses = itertools.islice(itertools.cycle(following), length)
-        notes.guesses = list(itertools.takewhile(self._vocab_size.__gt__, guesses))
-        chances = [notes.chance_after(notes.match_len + i) for i in range(len(notes.guesses))]
-        return Draft(notes.guesses, chances)
+        end, state.match_len = longest_match(state.text)
+        following = sequence.token_ids[end : end + length] if state.match_len else []
+        # A match that is near the end has found a loop, and the draft goes round it.
+        draft = itertools.islice(itertools.cycle(following), length)
+        state.draft = list(itertools.takewhile(self._vocab_size.__gt__, draft))
+        chances = [state.chance_after(state.match_len + i) for i in range(len(state.draft))]
+        return Draft(state.draft, chances)
 
 
 def longest_match(text: str) -> tuple[int, int]:

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from ...kernels.streams import to_device
 from ..sampling.sampler import PendingSamples, Sampler
+from ..types.runner import Forward, RunnerSequence
 from ..types.sampler_output import SamplerOutput
-from ..types.scheduler_output import Chunk, Forward, SchedulerOutput
-from ..types.sequence import Sequence
+from ..types.scheduler_output import Chunk
 
 
 @dataclass
@@ -22,12 +22,12 @@ class _Chain:
 
     chunk: Chunk
     lines: range
-    special: Sequence | None
+    special: RunnerSequence | None
     kept: list[SamplerOutput] = field(default_factory=list)
 
     @property
-    def is_shaped(self) -> bool:
-        return self.special is not None and bool(self.special.job.shapers)
+    def has_processors(self) -> bool:
+        return self.special is not None and bool(self.special.request.logits_processors)
 
     @property
     def goes_on(self) -> bool:
@@ -36,36 +36,42 @@ class _Chain:
 
 
 def verify(
-    sampler: Sampler, plan: SchedulerOutput, forward: Forward
+    sampler: Sampler,
+    chunks: list[Chunk],
+    special: dict[int, RunnerSequence],
+    forward: Forward,
+    wants_log_probs: bool,
 ) -> tuple[Tensor, PendingSamples]:
-    """Returns each line's row too. It waits for the device."""
-    chains, rows, positions, special = list[_Chain](), [], [], {}
-    for index, chunk in enumerate(plan.chunks):
-        if chunk.samples:
-            sequence, end = plan.special.get(index), chunk.position + len(chunk.token_ids)
-            lines = range(len(rows), len(rows) + 1 + chunk.num_drafted)
-            chains.append(chain := _Chain(chunk, lines, None))
-            if sequence is not None and not sequence.has_ended:
-                chain.special = sequence
-                special |= dict.fromkeys(lines[:1] if chain.is_shaped else lines, sequence)
-            rows += [chunk.row] * len(lines)
-            positions += range(end - chunk.num_drafted, end + 1)
+    """`special` is by chunk. Returns each line's row too. It waits for the device."""
+    chains, rows, positions, by_line = list[_Chain](), [], [], {}
+    for index, chunk in enumerate(chunks):
+        lines = range(len(rows), len(rows) + 1 + chunk.num_drafted)
+        chains.append(chain := _Chain(chunk, lines, special.get(index)))
+        if chain.special is not None:
+            by_line |= dict.fromkeys(lines[:1] if chain.has_processors else lines, chain.special)
+        rows += [chunk.row] * len(lines)
+        end = chunk.position + len(chunk.token_ids)
+        positions += range(end - chunk.num_drafted, end + 1)
+
     where = [to_device(each, np.int32, forward.logits.device) for each in (rows, positions)]
-    pending = sampler.sample(forward, where[0], where[1], plan.wants_log_probs, special)
+    pending = sampler.sample(forward, where[0], where[1], wants_log_probs, by_line)
     samples = pending.wait()
     for chain in chains:
         chain.kept.append(samples[chain.lines[0]])
-        while not chain.is_shaped and chain.goes_on:
+        while not chain.has_processors and chain.goes_on:
             chain.kept.append(samples[chain.lines[len(chain.kept)]])
 
-    shaped = {chain.special: chain for chain in chains if chain.special and chain.goes_on}
-    _follow_shapers(sampler, shaped, [*forward, *where], plan.wants_log_probs)
+    processed = {chain.special: chain for chain in chains if chain.special and chain.goes_on}
+    _verify_in_turn(sampler, processed, [*forward, *where], wants_log_probs)
     results = [SamplerOutput.join(chain.kept) for chain in chains]
     return where[0], PendingSamples(pending.token_ids, lambda: results)
 
 
-def _follow_shapers(
-    sampler: Sampler, chains: dict[Sequence, _Chain], by_line: list[Tensor], wants_log_probs: bool
+def _verify_in_turn(
+    sampler: Sampler,
+    chains: dict[RunnerSequence, _Chain],
+    by_line: list[Tensor],
+    wants_log_probs: bool,
 ) -> None:
     """A line at a time, so that no penalty or grammar ever sees a token that is not kept."""
     lengths = {sequence: len(sequence.token_ids) for sequence in chains}
@@ -78,18 +84,17 @@ def _follow_shapers(
             pending = sampler.sample(forward, rows, positions, wants_log_probs, special)
             for chain, sampled in zip(chains.values(), pending.wait(), strict=True):
                 chain.kept.append(sampled)
-    except Exception:  # the step is run again, and the shapers are ahead of it
+    except Exception:  # the step is run again, and the processors are ahead of it
         for sequence in lengths:
-            sequence.shaping = None
+            sequence.processors = None
         raise
     finally:
         for sequence, length in lengths.items():
-            del sequence.token_ids[length:]  # the scheduler adds them for good
+            del sequence.token_ids[length:]  # they are added for good once the step has ended
+            sequence.has_ended = False
 
 
-def _takes_last(sequence: Sequence, chain: _Chain) -> bool:
+def _takes_last(sequence: RunnerSequence, chain: _Chain) -> bool:
     """Add the last token that was kept. Returns whether the next line follows from it."""
-    sequence.token_ids += chain.kept[-1].token_ids
-    job = sequence.job
-    has_ended = job.finish_reason(sequence.token_ids, sequence.num_output_tokens) or job.failure
-    return chain.goes_on and not has_ended
+    sequence.append(chain.kept[-1].token_ids)
+    return chain.goes_on and not (sequence.has_ended or sequence.owner.failure)

@@ -1,4 +1,4 @@
-"""The seam between the step and a profiler."""
+"""The hooks by which a profiler observes a step."""
 
 from contextlib import AbstractContextManager, nullcontext
 
@@ -15,8 +15,8 @@ class StepObserver:
     def scheduling(self) -> Span:
         return NO_SPAN
 
-    def running(self, plan: SchedulerOutput | None) -> Span:
-        """Around all that follows. With no plan, the engine is about to go idle."""
+    def running(self, step: SchedulerOutput | None) -> Span:
+        """Around all that follows. With no step, the engine is about to go idle."""
         return NO_SPAN
 
     def mark(self, name: str) -> Span:

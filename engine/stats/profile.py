@@ -55,7 +55,7 @@ def prepare_profiler() -> None:
 class Profile(StepObserver):
     """Its methods are for the engine's thread. What fails in it ends only the profile."""
 
-    def __init__(self, options: ProfileOptions, totals: Totals, pulse: Heartbeat) -> None:
+    def __init__(self, options: ProfileOptions, totals: Totals, heartbeat: Heartbeat) -> None:
         phases = ("prefill", "decode") if options.by_stage else ("",)
         stems = {phase: f"{options.stem}-{phase}".removesuffix("-") for phase in phases}
         self._wanted = {p: TraceFile(Path(f"{stem}.trace.json.gz")) for p, stem in stems.items()}
@@ -64,7 +64,7 @@ class Profile(StepObserver):
         self._writers: list[threading.Thread] = []
         self._options = options
         self._totals = totals
-        self._pulse = pulse
+        self._heartbeat = heartbeat
         self._piece: profiler.profile | None = None
         self._piece_trace: TraceFile | None = None  # once it has a step
         self._piece_start = 0.0
@@ -94,24 +94,24 @@ class Profile(StepObserver):
             self._start_piece()
         return self.mark("schedule")
 
-    def running(self, plan: SchedulerOutput | None) -> Span:
-        return NO_SPAN if self.is_over else self._running(plan)
+    def running(self, step: SchedulerOutput | None) -> Span:
+        return NO_SPAN if self.is_over else self._running(step)
 
     def mark(self, name: str) -> Span:
         return NO_SPAN if self._piece is None else self._mark(name)
 
     @contextlib.contextmanager
-    def _running(self, plan: SchedulerOutput | None) -> Iterator[None]:
+    def _running(self, step: SchedulerOutput | None) -> Iterator[None]:
         trace, span, phase = None, NO_SPAN, ""
-        if plan is not None and self._is_due():
-            phase = _phase_of(plan) if self._options.by_stage else ""
+        if step is not None and self._is_due():
+            phase = _phase_of(step) if self._options.by_stage else ""
             trace = self._wanted.get(phase)
             self._expects_to_record = trace is not None
             if trace is not None:
                 self._start_piece()
                 self._piece_trace = trace
                 trace.num_steps += 1
-                span = self.mark(_title(self._totals.num_steps + 1, plan))
+                span = self.mark(_title(self._totals.num_steps + 1, step))
         with span:
             yield
         is_full = trace is not None and trace.num_steps == self._options.num_steps
@@ -143,7 +143,7 @@ class Profile(StepObserver):
         if self._piece is not None:
             return
         options = self._options
-        with self._guard(), self._pulse.excused():
+        with self._guard(), self._heartbeat.excused():
             piece = profiler.profile(
                 use_kineto=True,
                 use_device="cuda" if options.with_gpu else None,
@@ -158,7 +158,7 @@ class Profile(StepObserver):
         piece, trace, self._piece, self._piece_trace = self._piece, self._piece_trace, None, None
         if piece is None:
             return
-        with self._pulse.excused():
+        with self._heartbeat.excused():
             piece.__exit__(None, None, None)
             if trace is not None:
                 piece.export_chrome_trace(str(path := trace.new_piece()))
@@ -195,11 +195,11 @@ class Profile(StepObserver):
             self.error = RequestError(status, message)
 
 
-def _phase_of(plan: SchedulerOutput) -> str:
-    return "prefill" if plan.num_context_chunks else "decode"
+def _phase_of(step: SchedulerOutput) -> str:
+    return "prefill" if step.stats.num_context_chunks else "decode"
 
 
-def _title(number: int, plan: SchedulerOutput) -> str:
-    num_decoded = plan.num_decode_tokens
-    prompts = f"{plan.num_tokens - num_decoded} tokens of {plan.num_context_chunks} prompts"
-    return f"step {number} ({_phase_of(plan)}): {prompts}, {num_decoded} decoding"
+def _title(number: int, step: SchedulerOutput) -> str:
+    num_decoded = step.stats.num_decode_tokens
+    prompts = f"{step.num_tokens - num_decoded} tokens of {step.stats.num_context_chunks} prompts"
+    return f"step {number} ({_phase_of(step)}): {prompts}, {num_decoded} decoding"

@@ -6,9 +6,8 @@ from typing import NamedTuple
 from splitserve.v1 import stats_pb2 as pb
 
 from ..kv_cache.manager import KvCacheManager
-from ..scheduler.data_parallel import AnyScheduler
-from ..types.request import Job
-from ..types.sequence import Output, Sequence
+from ..scheduler.interface import SchedulerInterface
+from ..types.sequence import RequestState, Sequence, SequenceOutput
 
 _MOST_LISTED = 1024
 
@@ -27,31 +26,37 @@ class RequestStatus(NamedTuple):
 
 
 def list_requests(
-    number: int, finals: list[Output], scheduler: AnyScheduler
+    number: int, finals: list[SequenceOutput], scheduler: SchedulerInterface
 ) -> tuple[list[RequestStatus], int]:
     """After the step of this number. Also returns how many are left out."""
-    leaders: dict[Job, Sequence | Output] = {output.job: output for output in finals}
+    leaders: dict[RequestState, Sequence | SequenceOutput] = {
+        output.state: output for output in finals
+    }
     for sequence in scheduler.sequences():
         if not sequence.has_ended:
-            leaders.setdefault(sequence.job, sequence)
+            leaders.setdefault(sequence.state, sequence)
     first = itertools.islice(leaders.values(), _MOST_LISTED)
-    listed = [_standing(number, leader, scheduler.caches[leader.job.dp_rank]) for leader in first]
+    listed = [
+        _status_of(number, leader, scheduler.caches[leader.state.dp_rank]) for leader in first
+    ]
     return listed, len(leaders) - len(listed)
 
 
-def _standing(number: int, leader: Sequence | Output, cache: KvCacheManager) -> RequestStatus:
-    """A job is as far as its foremost sequence, or its last output."""
-    job = leader.job
-    stats, prompt_len = job.stats, len(job.prompt)
-    num_tokens = max((s.num_output_tokens for s in job.sequences), default=0)
+def _status_of(
+    number: int, leader: Sequence | SequenceOutput, cache: KvCacheManager
+) -> RequestStatus:
+    """A request is as far as its foremost sequence, or its last output."""
+    state, request = leader.state, leader.state.request
+    stats, prompt_len = state.stats, len(request.prompt)
+    num_tokens = max((s.num_output_tokens for s in state.sequences), default=0)
     position, is_paused = prompt_len, False
-    if isinstance(leader, Output):
+    if isinstance(leader, SequenceOutput):
         num_tokens = max(num_tokens, leader.offset + len(leader.token_ids))  # beams have left
-        is_half = job.hands_off
+        is_half = request.connector.hands_off
         stage = (
             pb.REQUEST_STAGE_CONTEXT_COMPLETE if is_half else pb.REQUEST_STAGE_GENERATION_COMPLETE
         )
-    elif cache.keeps(leader):  # an heir, between two steps
+    elif cache.retains(leader):  # a child, between two steps
         stage = pb.REQUEST_STAGE_GENERATION_IN_PROGRESS
     else:
         stage, position = (
@@ -61,14 +66,14 @@ def _standing(number: int, leader: Sequence | Output, cache: KvCacheManager) -> 
         is_paused = leader.row is None and stats.first_scheduled_time is not None
     is_scheduled = stats.last_iter == number
     return RequestStatus(
-        job.request_id,
-        job.client_id,
+        request.request_id,
+        request.client_id,
         stage,
         position,
         num_tokens,
         is_scheduled,
         is_paused,
-        job.tenant.name,
+        request.tenant.name,
     )
 
 

@@ -10,8 +10,9 @@ from splitserve.v1.stats_pb2 import IterationStats, KvCacheStats
 from splitserve.v1.worker_pb2 import Load
 
 from ...core.protocol.watch_calls import MAX_KEPT_STEPS
-from ..engine import Engine
-from ..types.sequence import Output
+from ..scheduler.interface import SchedulerInterface
+from ..types.scheduler_output import StepStats
+from ..types.sequence import SequenceOutput
 from .request_stages import RequestStatus, list_requests
 
 logger = logging.getLogger(__name__)
@@ -20,63 +21,54 @@ _MOST_KEPT_REQUESTS = 1 << 16  # in all steps together
 _MOST_ENTRIES = 256  # steps and requests, after which a message takes no further step
 
 
-class Step(NamedTuple):
+class FinishedStep(NamedTuple):
     number: int
-    end_time: float
     latency_s: float
-    load: Load
     num_tokens: int
-    num_chunks: int
-    num_context_chunks: int
-    num_drafts: int
-    num_draft_tokens: int
-    num_accepted_tokens: int
-    num_preemptions: int
-    num_new_jobs: int
-    queue_s: float
+    stats: StepStats
+
+
+class Step(NamedTuple):
+    """A finished step, and the state of the engine after it."""
+
+    number: int
+    latency_s: float
+    num_context_tokens: int
+    stats: StepStats
+    end_time: float
+    load: Load
     num_completed: int
     batch_size: int
-    budget: int
     num_reused_blocks: int
     num_missed_blocks: int
-    num_empty_slots: int
     requests: list[RequestStatus]
     num_unlisted: int
 
-    @property
-    def num_decode_tokens(self) -> int:
-        return self.num_chunks - self.num_context_chunks + self.num_draft_tokens
 
-
-def take_steps(engine: Engine, outputs: list[Output], load: Load, lists: bool) -> list[Step]:
+def take_steps(
+    finished: deque[FinishedStep],
+    scheduler: SchedulerInterface,
+    outputs: list[SequenceOutput],
+    load: Load,
+    lists_requests: bool,
+) -> list[Step]:
     """On the engine's thread: those that have just ended, with these outputs and this load."""
-    scheduler, totals, steps = engine.scheduler, engine.scheduler.totals, list[Step]()
-    while engine.finished:
-        number, plan, latency_s = engine.finished.popleft()
-        finals = [o for o in outputs if o.is_final and not engine.finished]  # not counted twice
-        requests, num_unlisted = list_requests(number, finals, scheduler) if lists else ([], 0)
+    totals, steps = scheduler.totals, list[Step]()
+    while finished:
+        number, latency_s, num_tokens, stats = finished.popleft()
+        finals = [o for o in outputs if o.is_final and not finished]  # not counted twice
         step = Step(
             number,
-            time.time(),
             latency_s,
+            num_tokens + stats.num_copied_tokens - stats.num_decode_tokens,
+            stats,
+            time.time(),
             load,
-            plan.num_tokens + plan.num_copied_tokens,
-            len(plan.chunks),
-            plan.num_context_chunks,
-            plan.num_drafts,
-            plan.num_draft_tokens,
-            plan.num_accepted_tokens,
-            plan.num_preemptions,
-            plan.num_new_jobs,
-            plan.queue_s,
             len(finals),
             scheduler.tuner.batch_size,
-            plan.max_num_tokens,
             totals.num_reused_blocks,
             totals.num_missed_blocks,
-            plan.num_empty_slots,
-            requests,
-            num_unlisted,
+            *(list_requests(number, finals, scheduler) if lists_requests else ([], 0)),
         )
         steps.append(step)
     return steps
@@ -123,38 +115,39 @@ class StepLog:
         return messages
 
     def _write(self, step: Step, tenant: str | None) -> IterationStats:
+        own = step.stats
         stats = IterationStats(
             iter=step.number,
             timestamp=step.end_time,
             iter_latency_ms=1000 * step.latency_s,
             num_active_requests=step.load.num_running,
             num_queued_requests=step.load.num_waiting,
-            num_new_active_requests=step.num_new_jobs,
-            new_active_requests_queue_latency_ms=1000 * step.queue_s,
+            num_new_active_requests=own.num_new_requests,
+            new_active_requests_queue_latency_ms=1000 * own.queue_s,
             num_completed_requests=step.num_completed,
             max_batch_size_runtime=step.batch_size,
-            max_num_tokens_runtime=step.budget,
+            max_num_tokens_runtime=own.max_num_tokens,
             kv_cache_stats=self._write_pool(step),
             request_stats=[x._asdict() for x in step.requests if tenant in (None, x.tenant)],
             num_unlisted_requests=step.num_unlisted,
         )
-        if step.num_drafts:
+        if own.num_drafts:
             drafts = stats.spec_decoding_stats
-            drafts.num_draft_tokens = step.num_draft_tokens
-            drafts.num_accepted_tokens = step.num_accepted_tokens
-            drafts.num_requests_with_draft_tokens = step.num_drafts
-            drafts.acceptance_length = 1 + step.num_accepted_tokens / step.num_drafts
+            drafts.num_draft_tokens = own.num_draft_tokens
+            drafts.num_accepted_tokens = own.num_accepted_tokens
+            drafts.num_requests_with_draft_tokens = own.num_drafts
+            drafts.acceptance_length = 1 + own.num_accepted_tokens / own.num_drafts
         if self._is_static:
             batch = stats.static_batching_stats
-            batch.num_gen_tokens = step.num_decode_tokens
-            batch.empty_gen_slots = step.num_empty_slots
+            batch.num_gen_tokens = own.num_decode_tokens
+            batch.empty_gen_slots = own.num_empty_slots
         else:
             batch = stats.inflight_batching_stats
-            batch.num_gen_requests = step.num_chunks - step.num_context_chunks
-            batch.num_paused_requests = step.num_preemptions
-        batch.num_scheduled_requests = step.num_chunks
-        batch.num_context_requests = step.num_context_chunks
-        batch.num_ctx_tokens = step.num_tokens - step.num_decode_tokens
+            batch.num_gen_requests = own.num_decode_chunks
+            batch.num_paused_requests = own.num_preemptions
+        batch.num_scheduled_requests = own.num_context_chunks + own.num_decode_chunks
+        batch.num_context_requests = own.num_context_chunks
+        batch.num_ctx_tokens = step.num_context_tokens
         return stats
 
     def _write_pool(self, step: Step) -> KvCacheStats:
@@ -173,11 +166,11 @@ class StepLog:
 
 
 def _print(step: Step) -> None:
-    load, num_decoded = step.load, step.num_decode_tokens
+    load, num_decoded = step.load, step.stats.num_decode_tokens
     logger.info(
         "Step %d took %.1f ms, for %d context and %d generation tokens. "
         "%d running, %d waiting, %d of %d blocks used.",
-        *(step.number, 1000 * step.latency_s, step.num_tokens - num_decoded, num_decoded),
+        *(step.number, 1000 * step.latency_s, step.num_context_tokens, num_decoded),
         *(load.num_running, load.num_waiting),
         *(load.blocks.in_use + load.blocks.leased, load.blocks.total),
     )

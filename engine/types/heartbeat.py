@@ -42,8 +42,8 @@ class Heartbeat:
 class Watchdog:
     """Counts the time that it is told of, so a process that was suspended is not blamed for it."""
 
-    def __init__(self, pulse: Heartbeat) -> None:
-        self._pulse = pulse
+    def __init__(self, heartbeat: Heartbeat) -> None:
+        self._heartbeat = heartbeat
         self._signs = (0, 0.0)
         self._still_s = 0.0
 
@@ -53,9 +53,9 @@ class Watchdog:
         The model's arithmetic always ends, so there any use of the CPU is progress. Elsewhere a
         busy CPU may be an endless loop.
         """
-        pulse, (num_beats, cpu_s) = self._pulse, self._signs
-        self._signs = (pulse.num_beats, pulse.cpu_clock() + pulse.followers_cpu_s)
-        computes = pulse.is_in_model and pulse.model_runs_on_cpu and self._signs[1] > cpu_s
-        is_moving = not pulse.is_busy or self._signs[0] != num_beats or computes
+        heartbeat, (num_beats, cpu_s) = self._heartbeat, self._signs
+        self._signs = (heartbeat.num_beats, heartbeat.cpu_clock() + heartbeat.followers_cpu_s)
+        computes = heartbeat.is_in_model and heartbeat.model_runs_on_cpu and self._signs[1] > cpu_s
+        is_moving = not heartbeat.is_busy or self._signs[0] != num_beats or computes
         self._still_s = 0.0 if is_moving else self._still_s + elapsed_s
-        return max(0.0, self._still_s - _GRACE_S_PER_TOKEN * pulse.num_tokens)
+        return max(0.0, self._still_s - _GRACE_S_PER_TOKEN * heartbeat.num_tokens)

@@ -1,4 +1,4 @@
-"""The seam for anything that changes logits."""
+"""The interface of anything that changes logits."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -12,32 +12,34 @@ class LogitsProcessor:
     def observe(self, token_ids: list[int], index: int) -> None:
         """Take in the output token at this index. Each comes once, in order."""
 
-    def edit(self, token_ids: list[int], edits: LogitsUpdate) -> None:
+    def process(self, token_ids: list[int], update: LogitsUpdate) -> None:
         """Say how the logits after these tokens change. A `RequestError` fails the request."""
         raise NotImplementedError
 
     def fork(self) -> Self:
-        """One that shares no state with this. A shaper that observes must override it."""
+        """One that shares no state with this. A processor that observes must override it."""
         return self
 
 
 @dataclass
 class LogitsProcessorList:
-    """One sequence's shapers."""
+    """One sequence's logits processors."""
 
-    shapers: list[LogitsProcessor]
+    processors: list[LogitsProcessor]
     num_seen: int
 
     def fork(self) -> "LogitsProcessorList":
-        return LogitsProcessorList([shaper.fork() for shaper in self.shapers], self.num_seen)
+        return LogitsProcessorList(
+            [processor.fork() for processor in self.processors], self.num_seen
+        )
 
     def catch_up(self, token_ids: list[int]) -> None:
-        for shaper in self.shapers:
+        for processor in self.processors:
             for index in range(self.num_seen, len(token_ids)):
-                shaper.observe(token_ids, index)
+                processor.observe(token_ids, index)
         self.num_seen = len(token_ids)
 
-    def edit(self, token_ids: list[int], edits: LogitsUpdate) -> None:
+    def process(self, token_ids: list[int], update: LogitsUpdate) -> None:
         self.catch_up(token_ids)
-        for shaper in self.shapers:
-            shaper.edit(token_ids, edits)
+        for processor in self.processors:
+            processor.process(token_ids, update)

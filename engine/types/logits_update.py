@@ -32,7 +32,7 @@ class Offer(NamedTuple):
 @dataclass
 class LogitsUpdate:
     vocab_size: int
-    line: int = 0  # of the sequence whose shapers are running
+    line: int = 0  # of the sequence whose processors are running
 
     biases: list[Adjustment] = field(default_factory=list)
     dense_biases: dict[int, NDArray[np.float32]] = field(default_factory=dict)  # for whole lines

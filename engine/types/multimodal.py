@@ -1,4 +1,4 @@
-"""A job's media. The encoder runs only for those whose KV is neither cached nor pulled."""
+"""A request's media. The encoder runs only for those whose KV is neither cached nor pulled."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,17 +13,19 @@ from ...core.protocol.media_spans import grid_positions, position_delta, spans_o
 from ...core.protocol.requests import has_begun, is_encoder_only
 from ...core.utils.tensors import elements_of
 from .kv_connector import Fetch, LoadState
-from .scheduler_output import Chunk, Encoded, SchedulerOutput, VirtualTokens
+from .scheduler_output import Chunk, Encoded, VirtualTokens
 
 
 class MultimodalInput:
+    """The event loop writes it, and the engine only reads it."""
+
     def __init__(self, request: Request, info: MediaInfo) -> None:
         self.spans = spans = spans_of(request)
         self.rows: dict[int, NDArray[np.float32]] = {}
         """The embeddings so far, by the span's index. Whoever adds one wakes the engine."""
         self.ask_for: Callable[[list[int]], object] = lambda indices: None
         """Called on the engine's thread."""
-        self.is_called_off: Callable[[], bool] = lambda: False
+        self.is_cancelled: Callable[[], bool] = lambda: False
         is_asked = request.output_config.return_encoder_output and not has_begun(request)
         self.is_returned = is_asked or is_encoder_only(request)
 
@@ -47,13 +49,13 @@ class MultimodalInput:
             self.ask_for(lacking)
         return [_Encoding(self, lacking)] if lacking else []
 
-    def add_to(self, plan: SchedulerOutput, chunk: Chunk) -> None:
-        """For the chunk that the plan is about to get."""
+    def add_to(self, chunk: Chunk) -> None:
+        """Put the embeddings and positions of its media into a chunk."""
         start, end = chunk.position, chunk.position + len(chunk.token_ids)
         chunk.encoded = self._encoded
         if self._grid is not None:
             after = range(max(start, len(self._grid)) + self._delta, end + self._delta)
-            plan.position_ids[len(plan.chunks)] = [*self._grid[start:end, 0].tolist(), *after]
+            chunk.position_ids = [*self._grid[start:end, 0].tolist(), *after]
         if start >= self.spans[-1].end:
             return
         cuts = [slice(*places.searchsorted([start, end])) for places in self.places]
@@ -74,4 +76,4 @@ class _Encoding:
     def poll(self) -> LoadState:
         if all(index in self.media.rows for index in self.indices):
             return LoadState.DONE
-        return LoadState.FAILED if self.media.is_called_off() else LoadState.RUNNING
+        return LoadState.FAILED if self.media.is_cancelled() else LoadState.RUNNING

@@ -9,7 +9,7 @@ from splitserve.v1.tensor_pb2 import Tensor
 
 
 class OutputOptions(NamedTuple):
-    """What to tell of each token, beyond its log-prob."""
+    """What to return for each token, beyond its log-prob."""
 
     num_top: int | None = None  # None for no `LogProbDetails`
     named_ids: tuple[int, ...] = ()
@@ -25,12 +25,12 @@ class TokenLogprobs(NamedTuple):
 
 @dataclass(slots=True)
 class SamplerOutput:
-    """What a step gave one chunk: its next tokens, or for a stem, the rivals for one place."""
+    """What a step gave one chunk: its next tokens, or a parent's candidates for the next one."""
 
     token_ids: list[int]
     log_probs: Sequence[float] = ()  # this and the rest are empty unless they are wanted
     details: Sequence[TokenLogprobs] = ()
-    scores: Sequence[float] = ()  # for a beam: log-probs after shaping
+    scores: Sequence[float] = ()  # for a beam: log-probs after the logits processors
 
     @classmethod
     def join(cls, parts: Sequence["SamplerOutput"]) -> "SamplerOutput":

@@ -1,10 +1,11 @@
-"""Any rank but the first. It has a shard of the model and of the KV, and does as it is told."""
+"""Any rank but the first. It has a shard of the model and of the KV, and runs rank 0's steps."""
 
 import asyncio
 import functools
 import os
 from collections.abc import Callable
-from typing import Any
+
+import torch
 
 from splitserve.v1.kv_transfer_pb2_grpc import add_KvTransferServicer_to_server
 from splitserve.v1.ranks_pb2_grpc import LeaderStub, add_FollowerServicer_to_server
@@ -17,38 +18,40 @@ from ...core.serving.rpc import RpcServer
 from ...core.utils.network import ListenAddress, split_address
 from ...distributed import rendezvous
 from ...distributed.collectives import Collectives, find_store
-from ...distributed.commands import read_plan
+from ...distributed.communicators import RankCommunicator
+from ...distributed.connection import Message, read_step
 from ...distributed.follower import LeaderConnection
 from ...distributed.hosts import ranks_beside
-from ...distributed.runners import RankRunner
 from ...engine import build
+from ...engine.runner.model_runner import ModelRunner
 from ...generation_server.fetch_service import FetchService
 from ...generation_server.peers import Peers
 from ...kernels.paged_kv import PagedKv
 from ...kvtransfer.transports import Transports
 from ...models.config.checkpoint import Checkpoint
 from ...models.layers.model import Model
+from ...worker.admin.experts import read_loads
 from ...worker.state.access import WorkerAccess
-from .parts import end_start_up, load_shard, open_pool, pin_threads, read_loads, take_kernels
+from .parts import end_start_up, load_shard, open_pool, pin_threads, take_kernels
 
 
-class Duties:
-    """A method for each of rank 0's orders."""
+class RankExecutor:
+    """A method for each of rank 0's commands."""
 
     def __init__(
         self,
         model: Model,
         settings: WorkerSettings,
-        group: Collectives,
+        collectives: Collectives,
         open_server: Callable[..., str],
     ) -> None:
         self._model = model
         self._settings = settings
-        self._group = group
+        self._collectives = collectives
         self._open_server = open_server
         self._kv: list[PagedKv] = []
-        self._runners: list[RankRunner] = []  # the model's, and its draft's
-        self._pieces: list[str] = []
+        self._runners: list[ModelRunner] = []  # the model's, and its draft's
+        self._communicators: list[RankCommunicator] = []
 
     def digests(self) -> tuple[str, dict[str, str]]:
         parameters = self._model.parameters
@@ -59,10 +62,15 @@ class Duties:
         return build.count_blocks(self._model, self._settings)
 
     def allocate(self, num_blocks: int) -> bool:
-        self._kv, self._runners = [], []  # those of a GPU's trial step
+        self._kv, self._runners, self._communicators = [], [], []  # those of a GPU's trial step
         self._kv = build.allocate_pool(self._model, self._settings, num_blocks)
-        for model, kv in build.with_their_kv(self._model, self._kv):
-            self._runners.append(RankRunner(model, kv, self._settings, self._group))
+        model, kv, settings = self._model, self._kv, self._settings
+        pairs = build.with_their_kv(model, kv)
+        self._communicators = [
+            RankCommunicator(each, settings, self._collectives) for each, _ in pairs
+        ]
+        shard, communicators = self._collectives.shard, self._communicators
+        self._runners = build.build_runners(model, kv, settings, shard, communicators)
         return True
 
     def serve(self, worker_id: str, leader: str) -> tuple[str, int]:
@@ -71,17 +79,14 @@ class Duties:
         end_start_up(self._model)
         return address, os.getpid()
 
-    def piece(self, data: str) -> None:
-        self._pieces.append(data)
+    def step(self, runner_index: int, received: Message) -> None:
+        runner, step = self._runners[runner_index], read_step(received)
+        (runner.compute if step.chunks else runner.prepare)(step)
 
-    def step(self, *plan: list[Any]) -> None:
-        self._runners[0].follow(read_plan(self._pieces, *plan))
-
-    def draft_step(self, *plan: list[Any]) -> None:
-        self._runners[1].follow(read_plan(self._pieces, *plan))
-
-    def logits(self, num_lines: int, dtype_name: str, slots: list[int], is_draft: bool) -> None:
-        self._runners[is_draft].help_with_logits(num_lines, dtype_name, slots)
+    def logits(self, runner_index: int, shape: list[int], dtype: str, slots: list[int]) -> None:
+        hidden = torch.empty(shape, dtype=getattr(torch, dtype), device=self._model.kernels.device)
+        lm_head = self._runners[runner_index].lm_head
+        self._communicators[runner_index].gather_logits(lm_head, hidden, slots)
 
     def expert_loads(self) -> list[tuple[int, list[int]]]:
         return read_loads(self._model)
@@ -100,24 +105,24 @@ class FollowerServer:
         """Returns once it has joined rank 0."""
         self._kernels, self._settings = kernels, settings = take_kernels(settings, rank)
         terms = rendezvous.terms_of(settings, kernels.name, checkpoint)
-        wire, self._welcome = rendezvous.join(leader, rank, terms, access.cluster_key)
-        self._member = LeaderConnection(wire, settings.freeze_timeout_s)
+        connection, self._welcome = rendezvous.join(leader, rank, terms, access.cluster_key)
+        self._leader = LeaderConnection(connection, settings.freeze_timeout_s)
         self._shard = Shard(settings.layout, rank)
         self._leader_host = split_address(leader)[0]
         is_with_leader = 0 in ranks_beside(settings, rank)
-        self._own_ip = self._welcome["leader_ip"] if is_with_leader else wire.own_ip
+        self._own_ip = self._welcome["leader_ip"] if is_with_leader else connection.own_ip
         self._checkpoint = checkpoint
         self._endpoint = endpoint
         self._access = access
         self._server: RpcServer | None = None
 
     async def serve(self) -> None:
-        """Until rank 0 is gone, or an order fails."""
+        """Until rank 0 is gone, or a command fails."""
         loop = asyncio.get_running_loop()
 
-        def load() -> Duties:
-            group = self._join_group()
-            model = load_shard(self._checkpoint, self._kernels, self._settings, group)
+        def load() -> RankExecutor:
+            collectives = self._join_group()
+            model = load_shard(self._checkpoint, self._kernels, self._settings, collectives)
 
             def open_server(kv: list[PagedKv], worker_id: str, leader: str) -> str:
                 place = self._settings, self._shard, self._endpoint.host, self._access
@@ -125,9 +130,9 @@ class FollowerServer:
                 asyncio.run_coroutine_threadsafe(self._listen(transports, leader), loop).result()
                 return self._endpoint.address
 
-            return Duties(model, self._settings, group, open_server)
+            return RankExecutor(model, self._settings, collectives, open_server)
 
-        await self._member.obey(load)
+        await self._leader.serve(load)
 
     async def drain(self) -> None:
         """For SIGTERM. Rank 0 needs this rank until it has drained, and then ends it."""

@@ -10,12 +10,12 @@ from ...core.utils.errors import SetupError
 from ...core.utils.network import listen
 from ...distributed import rendezvous
 from ...distributed.collectives import Collectives, host_store
+from ...distributed.communicators import LeaderCommunicator
 from ...distributed.connection import encode
 from ...distributed.rank_group import RankGroup
 from ...distributed.rendezvous import Rendezvous
-from ...distributed.runners import LeadRunner
 from ...engine.build import with_their_kv
-from ...engine.types.scheduler_output import StepRunner
+from ...engine.runner.communicator import Communicator
 from ...generation_server.reader import Follower
 from ...kernels.interface import Kernels
 from ...kernels.paged_kv import PagedKv
@@ -44,13 +44,13 @@ class Leader:
         )
         with place.listener as listener:
             num_ranks, key = shard.layout.num_ranks, access.cluster_key
-            wires = rendezvous.gather(listener, num_ranks, terms, key, place.check)
+            connections = rendezvous.gather(listener, num_ranks, terms, key, place.check)
             store = host_store(listen(listener.getsockname()[0], 0, "--leader"))
-        self.team = RankGroup(wires, settings.freeze_timeout_s, place.abandon)
+        self.rank_group = RankGroup(connections, settings.freeze_timeout_s, place.abandon)
         # On this host its own name may mean loopback, so the address is the one that others reach.
-        secret, own_ip = secrets.token_hex(16), wires[-1].own_ip
-        self.team.tell(encode(store_port=store.port, secret=secret, leader_ip=own_ip))
-        self.group = Collectives(
+        secret, own_ip = secrets.token_hex(16), connections[-1].own_ip
+        self.rank_group.tell(encode(store_port=store.port, secret=secret, leader_ip=own_ip))
+        self.collectives = Collectives(
             shard, store, secret, own_ip, kernels.device, settings.deterministic
         )
         self._settings = settings
@@ -59,24 +59,25 @@ class Leader:
     def complete(self, model: Model) -> None:
         """Wait until the others have loaded their shards, and add their weights to its digest."""
         self._model, parameters = model, model.parameters
-        for rank, (config_digest, digests) in enumerate(self.team.ask(digests=()), start=1):
+        for rank, (config_digest, digests) in enumerate(self.rank_group.ask(digests=()), start=1):
             if config_digest != parameters.config_digest.hex():
                 raise SetupError(f"Rank {rank} has loaded another model than rank 0.")
             parameters.digests |= {name: bytes.fromhex(each) for name, each in digests.items()}
 
     def count_blocks(self) -> list[int]:
-        return self.team.ask(count_blocks=())
+        return self.rank_group.ask(count_blocks=())
 
-    def lead(self, kv: list[PagedKv]) -> list[StepRunner]:
-        self.team.ask(allocate=[len(kv[0].blocks)])
-        rest = self._settings, self.group, self.team
-        return [LeadRunner(*pair, *rest) for pair in with_their_kv(self._model, kv)]
+    def lead(self, kv: list[PagedKv]) -> list[Communicator]:
+        self.rank_group.ask(allocate=[len(kv[0].blocks)])
+        rest = self._settings, self.collectives, self.rank_group
+        pairs = enumerate(with_their_kv(self._model, kv))
+        return [LeaderCommunicator(model, *rest, index) for index, (model, _) in pairs]
 
     def open_pools(self, info: WorkerInfo, address: str) -> list[Follower]:
         """Have the others serve their shares of the KV, and add them to `info`."""
-        addresses, pids = zip(*self.team.ask(serve=(info.id, address)), strict=True)
+        addresses, pids = zip(*self.rank_group.ask(serve=(info.id, address)), strict=True)
         info.rank_pids.extend(pids)
         return [
-            Follower(shard, each, self._access.dialer, self.team.give_up)
+            Follower(shard, each, self._access.dialer, self.rank_group.fail)
             for shard, each in zip(self._settings.layout.shards()[1:], addresses, strict=True)
         ]

@@ -1,8 +1,9 @@
-"""Putting a worker together."""
+"""Assembling a worker from an engine and its two phases."""
 
 import secrets
 from collections.abc import Callable
 
+from ...context_server.server import ContextServer
 from ...core.config.parallel import Shard
 from ...core.config.settings import Role, WorkerSettings
 from ...core.utils.network import ListenAddress
@@ -10,6 +11,7 @@ from ...distributed.rendezvous import Rendezvous
 from ...engine.build import allocate_kv, build_engine
 from ...engine.sampling.logits_processors.plugins import load_processors
 from ...engine.thread import EngineThread
+from ...generation_server.server import GenerationServer
 from ...models.config.checkpoint import Checkpoint
 from ...models.loader.load import check_layout
 from ...worker.admin.weights.manager import WeightManager
@@ -34,11 +36,13 @@ def load_worker(
     report_progress: Callable[[float], None],
     place: Rendezvous | None = None,
 ) -> WorkerServer:
-    """Blocks until its model and pool are in memory. With several ranks, it meets the others."""
+    """Blocks until the model and the pool are in memory, on all of its ranks."""
     processors, (kernels, settings) = load_processors(), take_kernels(settings, rank=0)
     check_layout(checkpoint, settings.layout)
     leader = place and Leader(place, checkpoint, settings, kernels, access)
-    model = load_shard(checkpoint, kernels, settings, leader and leader.group, report_progress)
+    model = load_shard(
+        checkpoint, kernels, settings, leader and leader.collectives, report_progress
+    )
     if leader is not None:
         leader.complete(model)
     encoder = load_encoder(role, checkpoint, model, settings)
@@ -70,10 +74,12 @@ def load_worker(
     thread.on_cache_changes = events.take_in
     adapters = WorkerAdapters(info, checkpoint, model, settings)
     encoding = encoder and Encoding(encoder, settings.media_config.cache_size, tokenizer_file)
-    parts = grammars, processors, adapters, followers, encoding
-    worker = Worker(info, thread, events, transports, settings, *parts)
-    residence = WeightManager(worker, engine, model, kv, settings)
+    context = ContextServer(info, thread, transports, settings)
+    phases = context, GenerationServer(info, thread.wake, transports, settings, context, followers)
+    parts = grammars, processors, adapters, encoding
+    worker = Worker(info, thread, phases, events, transports, settings, *parts)
+    weight_manager = WeightManager(worker, engine, model, kv, settings)
     end_start_up(model)
     return WorkerServer(
-        worker, residence, checkpoint, endpoint, settings, access, leader and leader.team
+        worker, weight_manager, checkpoint, endpoint, settings, access, leader and leader.rank_group
     )

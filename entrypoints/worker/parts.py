@@ -154,15 +154,10 @@ def open_pool(
     return Transports(pool, transfer.backend, access.dialer, host)
 
 
-def read_loads(model: Model) -> list[tuple[int, list[int]]]:
-    """On its experts, by layer. Call between steps."""
-    return [(layer, load.tolist()) for layer, load in model.expert_loads.items()]
-
-
 def end_start_up(model: Model) -> None:
     for load in model.expert_loads.values():  # those of the warm-up's made-up tokens
         load.zero_()
     gc.collect()
     return_free_heap()
     gc.freeze()  # a full collection over torch's objects would stall every stream
-    gc.collect()  # or it would still count them, and let ended jobs pile up to a quarter as many
+    gc.collect()  # or it would still count them, and let garbage pile up to a quarter as many

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from ...core.config.loading import load_settings
 from ...core.config.settings import ROLES, Settings
 from ...engine.kv_cache.blocks.pool import BlockPool
+from ...engine.kv_cache.group_managers import GroupManager
 from ...engine.kv_cache.manager import KvCacheManager
 from ...engine.kv_cache.offload.tiers import Tiers
 from ...engine.scheduler.scheduler import Scheduler
@@ -54,7 +55,9 @@ class Deployment:
         if not self.needs_content:
             config = settings.kv_cache_config.model_copy(update={"enable_block_reuse": False})
             settings = settings.model_copy(update={"kv_cache_config": config})
-        return KvCacheManager([BlockPool(num_blocks)], Tiers(), block_size, b"simulated", settings)
+        return KvCacheManager(
+            [GroupManager(BlockPool(num_blocks), block_size)], Tiers(), b"simulated", settings
+        )
 
 
 def _router_settings(fleets: Sequence[Fleet], given: Settings) -> Settings:

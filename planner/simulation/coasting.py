@@ -17,11 +17,11 @@ from ...core.config.settings import WorkerSettings
 from ...engine.kv_cache.manager import KvCacheManager
 from ...engine.scheduler.batch_tuner import BatchTuner
 from ...engine.scheduler.scheduler import Scheduler
-from ...engine.types.request import Job
+from ...engine.types.runner_output import RunnerOutput
 from ...engine.types.sampler_output import SamplerOutput
 from ...engine.types.scheduler_output import SchedulerOutput
 from ...engine.types.sequence import Sequence
-from .traffic import TOKEN_ID, SimulatedJob
+from .traffic import TOKEN_ID, SimulatedState
 
 SAMPLED = SamplerOutput([TOKEN_ID])
 
@@ -77,9 +77,10 @@ class CoastingScheduler(Scheduler):
         self.has_changed = False
         """Whether `load` may have, since the caller last cleared this."""
         self._keys_at = keys_at
+        self._num_lanes = settings.pipeline_parallel_size
         self._coasters: dict[Sequence, _Coaster] = {}
         self._admissions = itertools.count()
-        self._turns: dict[Job, int] = {}
+        self._turns: dict[Sequence, int] = {}
 
     def schedule_in(self, lane: Lane) -> tuple[SchedulerOutput, int, float] | None:
         """The plan of those that are awake, how many coast beside them, and the keys they read."""
@@ -87,7 +88,7 @@ class CoastingScheduler(Scheduler):
         if growing := lane.growing.pop(step, None):
             self._grow_coasters([coaster for coaster in growing if not coaster.is_awake])
         plan = None
-        if self._running or self._waiting:
+        if self.running or self.waiting:
             self._make_ready(lane)
             plan, self.has_changed = self.schedule(), True
         if plan is None and not lane.num_coasters:
@@ -101,7 +102,7 @@ class CoastingScheduler(Scheduler):
                 self._count_out(coaster)
         for chunk in plan.chunks:
             if chunk.samples:
-                self._let_coast(self._row_owners[chunk.row], lane)
+                self._let_coast(self.owner_of(chunk.row), lane)
         return planned
 
     def update_in(self, lane: Lane, now_s: float) -> None:
@@ -109,50 +110,47 @@ class CoastingScheduler(Scheduler):
         step, plan = len(lane.end_times_s), lane.in_flight.popleft()
         lane.end_times_s.append(now_s)
         if plan.chunks:
-            self.update(plan, [SAMPLED] * len(plan.chunks))
+            self.update(plan, RunnerOutput([SAMPLED] * len(plan.chunks)))
             self.has_changed = True
         for coaster in lane.ending.pop(step, ()):
             if not coaster.is_awake:
                 sequence = self._rejoin(coaster, step)
                 sequence.num_computed += 1
                 self.cache.advance(sequence)
-                self._accept(sequence, SAMPLED)
-                self._remove(sequence)
+                self.accept(sequence, SAMPLED)
+                self.remove(sequence)
                 self.has_changed = True
 
     @property
-    def _num_rows_taken(self) -> int:
-        return len(self._running) + len(self._leaving) + len(self._coasters)
+    def num_rows_taken(self) -> int:
+        return super().num_rows_taken + len(self._coasters)
 
-    def _count_admission(self, job: Job) -> None:
-        super()._count_admission(job)
-        self._turns[job] = next(self._admissions)
+    def start(self, sequence: Sequence) -> None:
+        super().start(sequence)
+        self._turns[sequence] = next(self._admissions)
 
-    def _remove(self, sequence: Sequence) -> None:
-        super()._remove(sequence)
+    def remove(self, sequence: Sequence) -> None:
+        super().remove(sequence)
         if sequence.row is None:
-            del self._turns[sequence.job]
-
-    def _turn_of(self, sequence: Sequence) -> int:
-        return self._turns[sequence.job]
+            del self._turns[sequence]
 
     def _let_coast(self, sequence: Sequence, lane: Lane) -> None:
         position = sequence.num_computed + sequence.num_in_flight
         num_steps = sequence.max_len - 1 - position
-        fair_share = -(-self._num_rows_taken // self._num_stages)
+        fair_share = -(-self.num_rows_taken // self._num_lanes)
         if num_steps < 2 or lane.num_coasters >= fair_share:
             return
         # Under a window the keys do not rise evenly, but these have the same first and last.
         first_keys, last_keys = self._keys_at(position), self._keys_at(position + num_steps - 1)
         step, more_keys = lane.num_planned, (last_keys - first_keys) / (num_steps - 1)
         coaster = _Coaster(sequence, lane, step, step + num_steps - 1, first_keys, more_keys)
-        self._running.remove(sequence)
+        self.running.remove(sequence)
         self._coasters[sequence] = coaster
         lane.num_coasters += 1
         lane.num_keys += first_keys
         lane.num_more_keys += more_keys
         lane.ending[coaster.last_step].append(coaster)
-        self._expect_growth(coaster, step + self.cache.room_of(sequence))
+        self._expect_growth(coaster, step + sequence.num_slots - position)
 
     def _expect_growth(self, coaster: _Coaster, step: int) -> None:
         if step <= coaster.last_step:
@@ -161,20 +159,25 @@ class CoastingScheduler(Scheduler):
     def _grow_coasters(self, growing: list[_Coaster]) -> None:
         """If there may not be a block for everyone, it is for the real scheduler to decide."""
         pool = self.cache.pools[0]
-        if len(growing) + len(self._running) > pool.num_available:
+        if len(growing) + len(self.running) > pool.num_available:
             for coaster in growing:
                 self._wake(coaster)
             return
         self.has_changed |= 2 * pool.num_available < pool.num_blocks  # or no router would care
         for coaster in growing:
-            coaster.sequence.block_tables[0].append(pool.allocate())
+            self.cache.extend(coaster.sequence, [1])
             self._expect_growth(coaster, coaster.lane.num_planned + self.cache.tokens_per_block)
 
     def _make_ready(self, lane: Lane) -> None:
         """Wake those that may be preempted, and take the others' tokens out of the budget."""
-        if len(self._running) > (num_available := self.cache.pools[0].num_available):
-            num_short = sum(map(self.cache.is_outgrown, self._running)) - num_available
-            for sequence in heapq.nlargest(max(0, num_short), self._coasters, self._turn_of):
+        if len(self.running) > (num_available := self.cache.pools[0].num_available):
+            num_short = (
+                sum(len(s.token_ids) + s.num_awaited > s.num_slots for s in self.running)
+                - num_available
+            )
+            for sequence in heapq.nlargest(
+                max(0, num_short), self._coasters, self._turns.__getitem__
+            ):
                 self._wake(self._coasters[sequence])
         self._tuner.num_set_aside = lane.num_coasters
         self._tuner.tune_budget(0)
@@ -188,7 +191,7 @@ class CoastingScheduler(Scheduler):
         for index, plan in enumerate(list(lane.in_flight)):
             if coaster.first_step <= num_ended + index <= coaster.last_step:
                 lane.in_flight[index] = plan = SchedulerOutput() if plan is _NO_CHUNKS else plan
-                self._add_chunk(plan, sequence, 1)
+                self.add_chunk(plan, sequence, 1)
 
     def _count_out(self, coaster: _Coaster) -> None:
         """Of its lane's next step."""
@@ -202,12 +205,12 @@ class CoastingScheduler(Scheduler):
         """Put it back in the batch, with the tokens of the steps before this one."""
         sequence, coaster.is_awake = coaster.sequence, True
         times_s = coaster.lane.end_times_s[coaster.first_step : step]
-        cast(SimulatedJob, sequence.job).record.token_times_s.extend(times_s)
+        cast(SimulatedState, sequence.state).record.token_times_s.extend(times_s)
         sequence.token_ids += [TOKEN_ID] * len(times_s)
         sequence.num_computed += len(times_s)
         sequence.num_reported += len(times_s)
         del self._coasters[sequence]
-        bisect.insort(self._running, sequence, key=self._turn_of)
+        bisect.insort(self.running, sequence, key=self._turns.__getitem__)
         return sequence
 
 

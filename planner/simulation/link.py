@@ -14,12 +14,14 @@ from ...core.config.roles import PROTO_ROLES
 from ...core.config.settings import Role
 from ...core.protocol import requests
 from ...engine.kv_cache.blocks.entry import Changes
-from ...engine.types.sequence import Output
+from ...engine.types.kv_connector import KvConnector
+from ...engine.types.request import EngineRequest
+from ...engine.types.sequence import SequenceOutput
 from ...loadtest.load.records import RequestRecord
 from ...router.registry.remote_worker import RemoteWorker, Submit
 from ...worker.state.cache_events import CacheEvents
 from .coasting import SAMPLED
-from .traffic import TOKEN_ID, SimulatedJob
+from .traffic import TOKEN_ID, SimulatedState
 from .worker import Pull, SimulatedWorker
 
 
@@ -29,7 +31,7 @@ class Flight:
 
     prompt: list[int]
     record: RequestRecord
-    lease: tuple[SimulatedWorker, Output] | None = None
+    lease: tuple[SimulatedWorker, SequenceOutput] | None = None
 
 
 class Link:
@@ -44,7 +46,7 @@ class Link:
         cache, longest = worker.scheduler.cache, worker.fleet.kv_tokens
         info = WorkerInfo(id=remote.address, max_prompt_len=longest, max_decode_len=longest)
         info.reserves_output = worker.scheduler.reserves_output
-        info.cache_root_hash = cache.reuse.root_hash if cache.reuse.is_on else b""
+        info.cache_root_hash = cache.prefix_cache.root_hash if cache.prefix_cache.is_on else b""
         info.cache_state.groups.add(tokens_per_block=cache.tokens_per_block)
         remote.set_info(info)
         worker.listener = self
@@ -59,9 +61,11 @@ class Link:
         while True:
             for command in await self.remote.outbox.take():
                 if isinstance(command, Submit):  # the others end what has ended already
-                    self.worker.submit(self._job_of(command))
+                    self.worker.submit(self._state_of(command))
 
-    def hear(self, ends: list[Output], changes: Changes, load: Load, num_seen: int) -> None:
+    def on_report(
+        self, ends: list[SequenceOutput], changes: Changes, load: Load, num_seen: int
+    ) -> None:
         update = ExchangeResponse(load=load, num_submissions_seen=num_seen)
         update.load.state = WORKER_STATE_READY
         if changes:
@@ -70,23 +74,28 @@ class Link:
             update.cache_events.extend(self._events.since(self._last_event_id))
             self._last_event_id = self._events.last_id
         for output in ends:
-            job = output.job
-            assert isinstance(job, SimulatedJob)
-            result = update.responses.add(request_id=job.leg_id).result
+            state = output.state
+            assert isinstance(state, SimulatedState)
+            result = update.responses.add(request_id=state.request.request_id).result
             result.is_final = result.is_sequence_final = True
             result.finish_reason = output.finish_reason
             result.output_token_ids.append(TOKEN_ID)
-            if job.record.cached_tokens is None:
-                job.record.cached_tokens = job.stats.num_tokens_in_cached_blocks
+            if state.record.cached_tokens is None:
+                state.record.cached_tokens = state.stats.num_tokens_in_cached_blocks
             if output.leased_blocks is not None:
-                self._flights[job.leg_id].lease = (self.worker, output)
+                self._flights[state.request.request_id].lease = (self.worker, output)
         self.remote.apply_update(update)
 
-    def _job_of(self, command: Submit) -> SimulatedJob:
+    def _state_of(self, command: Submit) -> SimulatedState:
         request, flight = command.request, self._flights[command.request_id]
-        job = SimulatedJob(flight.prompt, request.max_tokens, record=flight.record)
-        job.leg_id, job.cache_salt = command.request_id, request.cache_salt
-        job.hands_off = requests.is_context_only(request)
+        connector = KvConnector(hands_off=requests.is_context_only(request))
         if flight.lease is not None:
-            job.first_tokens, job.source = SAMPLED, Pull(*flight.lease, self.worker)
-        return job
+            connector.first_tokens, connector.source = SAMPLED, Pull(*flight.lease, self.worker)
+        engine_request = EngineRequest(
+            flight.prompt,
+            request.max_tokens,
+            request_id=command.request_id,
+            cache_salt=request.cache_salt,
+            connector=connector,
+        )
+        return SimulatedState(engine_request, record=flight.record)

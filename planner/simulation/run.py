@@ -64,8 +64,8 @@ class _Driver:
     def run(self, balance: AutoBalanceConfig) -> Simulation:
         loop, links = self._loop, self._deployment.links
         delay_s = links[0].worker.fleet.costs.request_s
-        for number, job in enumerate(self._workload.requests, start=1):
-            loop.at(job.time_s + delay_s, functools.partial(self._arrive, number, job))
+        for number, spec in enumerate(self._workload.requests, start=1):
+            loop.at(spec.time_s + delay_s, functools.partial(self._arrive, number, spec))
         self._tasks.update(loop.create_task(link.forward_commands()) for link in links)
         if balance.enable:
             self._tasks.add(loop.create_task(self._balance(balance)))
@@ -80,13 +80,13 @@ class _Driver:
         run = Run(self._records, len(self._workload), duration_s)
         return Simulation(run, [link.worker for link in links], self._role_changes)
 
-    def _arrive(self, number: int, job: RequestSpec) -> None:
-        self._tasks.add(self._loop.create_task(self._send(number, job)))
+    def _arrive(self, number: int, spec: RequestSpec) -> None:
+        self._tasks.add(self._loop.create_task(self._send(number, spec)))
 
-    async def _send(self, number: int, job: RequestSpec) -> None:
+    async def _send(self, number: int, spec: RequestSpec) -> None:
         deployment, seed = self._deployment, self._workload.content_seed
-        request, prompt = render(job, seed) if deployment.needs_content else render_blank(job)
-        record = SimulatedRecord(job.time_s, job.max_tokens, len(prompt), sent_s=job.time_s)
+        request, prompt = render(spec, seed) if deployment.needs_content else render_blank(spec)
+        record = SimulatedRecord(spec.time_s, spec.max_tokens, len(prompt), sent_s=spec.time_s)
         self._records.append(record)
         deployment.flights[number] = Flight(prompt, record)
         async for _ in deployment.dispatcher.run(RoutedRequest(RequestContext(number), request)):

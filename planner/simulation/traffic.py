@@ -1,4 +1,4 @@
-"""A workload's jobs as simulated requests: their tokens, and when those come out."""
+"""A workload's requests in a simulation: their tokens, and when those come out."""
 
 import functools
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from splitserve.v1.inference_pb2 import Request
 
 from ...core.utils.errors import SetupError
-from ...engine.types.request import Job as EngineJob
+from ...engine.types.sequence import RequestState
 from ...loadtest.load.prompts import MadeUpPrompt, RecordedPrompt
 from ...loadtest.load.records import RequestRecord
 from ...loadtest.load.workload import RequestSpec, Workload
@@ -28,26 +28,25 @@ class SimulatedRecord(RequestRecord):
 
 
 @dataclass(eq=False)
-class SimulatedJob(EngineJob):
+class SimulatedState(RequestState):
     """A worker writes its tokens' times into the record, and tells the router only of its end."""
 
-    leg_id: int = 0
     record: RequestRecord = field(kw_only=True)
 
 
-def prompt_len(job: RequestSpec) -> int:
-    if job.prompt.num_tokens is None:
+def prompt_len(spec: RequestSpec) -> int:
+    if spec.prompt.num_tokens is None:
         raise SetupError(
             "A simulation needs each prompt's length in tokens, which a prompt file does not give. "
             "Use a trace, a dump of requests, or made-up prompts."
         )
-    return job.prompt.num_tokens
+    return spec.prompt.num_tokens
 
 
 def shares_prefixes(workload: Workload) -> bool:
     starts = set[object]()
-    for job in workload.requests:
-        prompt, start = job.prompt, None
+    for spec in workload.requests:
+        prompt, start = spec.prompt, None
         if isinstance(prompt, MadeUpPrompt):
             start = next((key for key, length in prompt.segments if length), None)
         elif isinstance(prompt, RecordedPrompt):
@@ -58,21 +57,21 @@ def shares_prefixes(workload: Workload) -> bool:
     return False
 
 
-def render(job: RequestSpec, content_seed: int) -> tuple[Request, list[int]]:
+def render(spec: RequestSpec, content_seed: int) -> tuple[Request, list[int]]:
     """With its prompt as a list, which is slow to read back from a message."""
-    token_ids: list[int] = job.prompt.render(content_seed, as_text=False)  # pyright: ignore[reportAssignmentType]
-    request = Request(input_token_ids=token_ids, max_tokens=job.max_tokens)
-    if (settings := job.settings(content_seed)) is not None:
+    token_ids: list[int] = spec.prompt.render(content_seed, as_text=False)  # pyright: ignore[reportAssignmentType]
+    request = Request(input_token_ids=token_ids, max_tokens=spec.max_tokens)
+    if (settings := spec.settings(content_seed)) is not None:
         request.cache_salt = settings.cache_salt
     return request, token_ids
 
 
-def render_blank(job: RequestSpec) -> tuple[Request, list[int]]:
+def render_blank(spec: RequestSpec) -> tuple[Request, list[int]]:
     """Quicker, where content does not matter."""
-    length = prompt_len(job)
+    length = prompt_len(spec)
     request = Request()
     request.CopyFrom(_blank(length))
-    request.max_tokens = job.max_tokens
+    request.max_tokens = spec.max_tokens
     return request, [TOKEN_ID] * length
 
 
@@ -87,8 +86,8 @@ def enlarge_blocks(workload: Workload, size: int, least_kv_tokens: int) -> tuple
     Each block takes time to simulate, so long requests get fewer and larger ones.
     """
     lengths = [  # as they are over the time that each request decodes
-        (prompt_len(job) + job.max_tokens * eighth // 8, job.max_tokens)
-        for job in workload.requests[:: 1 + len(workload) // 500]
+        (prompt_len(spec) + spec.max_tokens * eighth // 8, spec.max_tokens)
+        for spec in workload.requests[:: 1 + len(workload) // 500]
         for eighth in (1, 3, 5, 7)
     ]
     mean = sum(length for length, _ in lengths) / len(lengths)

@@ -12,12 +12,13 @@ from splitserve.v1.worker_pb2 import Load
 from ...engine.kv_cache.blocks.entry import Changes
 from ...engine.scheduler.scheduler import Scheduler
 from ...engine.types.kv_connector import NO_BLOCK, BlockTables, LoadState
+from ...engine.types.runner_output import RunnerOutput
 from ...engine.types.scheduler_output import SchedulerOutput
-from ...engine.types.sequence import Output
+from ...engine.types.sequence import SequenceOutput
 from ..fleet import Fleet
 from .clock import VirtualLoop
 from .coasting import SAMPLED, CoastingScheduler, Lane
-from .traffic import SimulatedJob
+from .traffic import SimulatedState
 
 
 @dataclass(slots=True)
@@ -29,13 +30,15 @@ class Meter:
 
 
 class Listener(Protocol):
-    def hear(self, ends: list[Output], changes: Changes, load: Load, num_seen: int) -> None:
-        """The jobs that have ended here, and how many have been taken in since the start."""
+    def on_report(
+        self, ends: list[SequenceOutput], changes: Changes, load: Load, num_seen: int
+    ) -> None:
+        """The requests that have ended here, and how many have been taken in since the start."""
         ...
 
 
 class SimulatedWorker:
-    """Like the engine's thread, it takes orders and reports only between steps."""
+    """Like the engine's thread, it takes commands and reports only between steps."""
 
     listener: Listener
 
@@ -52,16 +55,16 @@ class SimulatedWorker:
         self._stages_free_s = [0.0] * num_stages
         self._idle_lanes = deque(Lane() for _ in range(num_stages))
         self._in_flight = deque[tuple[Lane, SchedulerOutput, float, float]]()  # its length, its end
-        self._orders: list[Callable[[], None]] = []
+        self._commands: list[Callable[[], None]] = []
         self._is_busy = False
         self._load, self._num_seen, self._num_told = Load(), 0, 0
         self._link_free_s = 0.0
 
-    def submit(self, job: SimulatedJob) -> None:
-        self._order(functools.partial(self._add, job))
+    def submit(self, state: SimulatedState) -> None:
+        self._command(functools.partial(self._add, state))
 
     def end_lease(self, blocks: BlockTables) -> None:
-        self._order(functools.partial(self.scheduler.cache.end_lease, blocks))
+        self._command(functools.partial(self.scheduler.cache.end_lease, blocks))
 
     def pull(self, num_tokens: int, on_done: Callable[[], None]) -> None:
         """Pulls share its link, so their bytes take turns. Their round trips do not."""
@@ -78,7 +81,7 @@ class SimulatedWorker:
     def report(self) -> None:
         ends, now_s = [], self._loop.now_s
         for output in self.scheduler.take_outputs():
-            times_s = cast(SimulatedJob, output.job).record.token_times_s
+            times_s = cast(SimulatedState, output.state).record.token_times_s
             if output.offset + len(output.token_ids) > len(times_s):
                 times_s.append(now_s)
             if output.is_final:
@@ -86,14 +89,14 @@ class SimulatedWorker:
         load, changes = self.scheduler.load(), self.scheduler.take_changes()
         if ends or changes or self._num_seen != self._num_told or load != self._load:
             self._load, self._num_told = load, self._num_seen
-            self.listener.hear(ends, changes, load, self._num_seen)
+            self.listener.on_report(ends, changes, load, self._num_seen)
 
-    def _add(self, job: SimulatedJob) -> None:
+    def _add(self, state: SimulatedState) -> None:
         self._num_seen += 1
-        self.scheduler.add(job)
+        self.scheduler.add(state)
 
-    def _order(self, order: Callable[[], None]) -> None:
-        self._orders.append(order)
+    def _command(self, command: Callable[[], None]) -> None:
+        self._commands.append(command)
         self._wake()
 
     def _wake(self) -> None:
@@ -106,10 +109,10 @@ class SimulatedWorker:
         coasting, must_report = self._coasting, self._coasting is None
         if self._in_flight:
             self._finish_step()
-        if self._orders:
-            orders, self._orders, must_report = self._orders, [], True
-            for order in orders:
-                order()
+        if self._commands:
+            commands, self._commands, must_report = self._commands, [], True
+            for command in commands:
+                command()
         if must_report or (coasting and coasting.has_changed):
             self.report()
         if coasting:
@@ -156,25 +159,27 @@ class SimulatedWorker:
         meter = self.meter
         meter.row_s += duration_s * self._load.num_running
         meter.block_s += duration_s * (self.pool.num_blocks - self.pool.num_available)
-        self.scheduler.totals.count_time(plan, duration_s)
+        self.scheduler.totals.count_time(plan.stats, duration_s)
         if self._coasting:
             self._coasting.update_in(lane, end_s)
         else:
-            self.scheduler.update(plan, [SAMPLED] * len(plan.chunks))
+            self.scheduler.update(plan, RunnerOutput([SAMPLED] * len(plan.chunks)))
         self._idle_lanes.append(lane)
 
 
 class Pull:
     """A `KvSource` for a prompt that another simulated worker has on a lease."""
 
-    def __init__(self, owner: SimulatedWorker, lease: Output, reader: SimulatedWorker) -> None:
+    def __init__(
+        self, owner: SimulatedWorker, lease: SequenceOutput, reader: SimulatedWorker
+    ) -> None:
         self._owner, self._lease, self._reader = owner, lease, reader
         self._state = LoadState.RUNNING
 
     def match(self) -> int:
-        return len(self._lease.job.prompt)
+        return len(self._lease.state.request.prompt)
 
-    def start(self, block_tables: BlockTables) -> None:
+    def start(self, block_tables: BlockTables, dp_rank: int) -> None:
         num_cached = block_tables[0].count(NO_BLOCK) * self._reader.scheduler.cache.tokens_per_block
         self._reader.pull(max(0, self.match() - num_cached), self._finish)
 

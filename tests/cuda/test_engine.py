@@ -3,7 +3,7 @@
 import pytest
 import tiny
 import torch
-from engines import load, make_engine, run_jobs
+from engines import load, make_engine, run_requests
 from gpu import DTYPES, HAS_FP8, ON_GPU, ints, triton_kernels
 from transformers import AutoModelForCausalLM
 
@@ -36,7 +36,7 @@ def test_greedy_tokens_in_float32_equal_transformers(
     ]
     model = load(tmp_path, triton_kernels(is_deterministic))
     sets = (OVERLAP, "max_num_tokens=24", "kv_cache_config.tokens_per_block=16")
-    answers = run_jobs(make_engine(model, *sets), jobs)
+    answers = run_requests(make_engine(model, *sets), jobs)
     oracle = AutoModelForCausalLM.from_pretrained(tmp_path)
     for job, (token_ids, log_probs) in zip(jobs, answers, strict=True):
         with torch.inference_mode():
@@ -60,7 +60,7 @@ def test_request_features_give_what_the_reference_kernels_do(tmp_path, dtype, to
             options = options | {"max_tokens": 3, "logprobs": 2, "seed": 0}
             request = make_request(tiny.random_prompt(9, seed=0), options)
             engine.scheduler.add(job := make_job(request, ModelInfo(vocab_size=300), {}))
-        run_jobs(engine, [])
+        run_requests(engine, [])
         outputs = engine.scheduler.take_outputs()
         tops = [p for o in outputs for d in o.details for p in d.log_probs.top_log_probs]
         scores = [*job.prompt_outputs.result.prompt_log_probs, *tops]
@@ -106,11 +106,11 @@ def test_graphs_padding_overlap_chunks_and_preemption_change_no_deterministic_bi
     model = load(half_model, triton_kernels(is_deterministic=True))
     plain = ("cuda_graph_config=null", "kv_cache_config.enable_block_reuse=no")
     engine = make_engine(model, *plain)
-    alone = [run_jobs(engine, [job])[0] for job in make_jobs()]
+    alone = [run_requests(engine, [job])[0] for job in make_jobs()]
     pool = ["kv_cache_config.tokens_per_block=16", "kv_cache_config.max_tokens=80"]
     sets = [OVERLAP, "cuda_graph_config.batch_sizes=[4]", "max_num_tokens=24", *pool]
     jobs = make_jobs()
-    assert run_jobs(make_engine(model, *sets), jobs) == alone
+    assert run_requests(make_engine(model, *sets), jobs) == alone
     assert any(job.stats.num_preemptions for job in jobs)
 
 
@@ -123,7 +123,7 @@ def test_a_quantized_engine_answers_as_the_reference_does(tmp_path, kv_dtype, is
         model = load_model(checkpoint, kernels, quantization="int8")
         engine = make_engine(model, f"kv_cache_config.dtype={kv_dtype}", *sets)
         jobs = [Job(tiny.random_prompt(n, n), 2, wants_log_probs=True) for n in (1, 5)]
-        return run_jobs(engine, jobs)
+        return run_requests(engine, jobs)
 
     answers = run(triton_kernels(is_deterministic), OVERLAP, "max_num_tokens=4")
     expected = run(select_kernels("reference", 1))
@@ -140,7 +140,7 @@ def test_a_graph_gives_the_bits_of_the_launches_that_it_recorded(half_model):
 
     def run(*sets):
         jobs = [Job(tiny.random_prompt(n, n), 200, wants_log_probs=True) for n in range(5, 9)]
-        return run_jobs(make_engine(model, *sets), jobs)
+        return run_requests(make_engine(model, *sets), jobs)
 
     assert run(OVERLAP) == run("cuda_graph_config=null")
 

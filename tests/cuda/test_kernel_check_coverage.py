@@ -11,7 +11,7 @@ import pytest
 import torch
 import variants
 from checked_start import around_launches, checkpoint, start
-from engines import encoded_already, run_jobs, worker_settings
+from engines import encoded_already, run_requests, worker_settings
 from gpu import DEVICE, HAS_FP8, ints
 from published import FORMATS
 from triton import JITFunction
@@ -129,7 +129,7 @@ def serve(model, settings):
         job.lora = Adapter(b"") if settings.enable_lora else None
         if hasattr(model, "config") and model.config.cross and index:
             job.media = encoded_already(length - 1, model.config.hidden_size, has_mask=index == 1)
-        run_jobs(engine, [job])
+        run_requests(engine, [job])
     for length, options in (
         (3, {"beam_width": 2, "repetition_penalty": 2}),
         (3, {"n": 2, "temperature": 1, "repetition_penalty": 2}),
@@ -138,7 +138,7 @@ def serve(model, settings):
     ):
         request = make_request([9] * length, {"max_tokens": 3, "seed": 0} | options)
         engine.scheduler.add(make_job(request, ModelInfo(vocab_size=300), {}))
-        run_jobs(engine, [])
+        run_requests(engine, [])
     move_blocks(model.kernels, pools)
 
 

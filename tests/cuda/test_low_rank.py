@@ -3,7 +3,7 @@
 import numpy as np
 import tiny
 import torch
-from engines import load, make_engine, run_jobs
+from engines import load, make_engine, run_requests
 from gpu import DEVICE, REFERENCE, assert_close, each_dtype, ints, randn, triton_kernels
 
 from splitserve.core.adapters.embeddings import Embeddings
@@ -42,7 +42,7 @@ def test_virtual_tokens_and_a_draft_model_change_no_deterministic_bit(tmp_path):
     def run(engine):
         own = Embeddings(tiny.VOCAB_SIZE, rows)
         job = Job([1, 301, 300, 2], 4, wants_log_probs=True, embeddings=own, brings_embeddings=True)
-        return run_jobs(engine, [job, Job([5, 6], 4, wants_log_probs=True)])
+        return run_requests(engine, [job, Job([5, 6], 4, wants_log_probs=True)])
 
     config = "{decoding_type: DraftTarget, speculative_model: draft, adaptive_draft_len: false}"
     engine = make_engine(model.with_draft(model), f"speculative_config={config}")

@@ -12,7 +12,7 @@ import zlib
 import pytest
 import tiny
 import torch
-from engines import NATIVE_KERNELS, load, make_engine, run_jobs
+from engines import NATIVE_KERNELS, load, make_engine, run_requests
 from fleets import wait_until
 from tiny import random_prompt
 
@@ -33,7 +33,7 @@ def model(tiny_model):
 
 @pytest.fixture(scope="module")
 def right(model):
-    return run_jobs(make_engine(model), [Job(PROMPT, 8, wants_log_probs=True)])
+    return run_requests(make_engine(model), [Job(PROMPT, 8, wants_log_probs=True)])
 
 
 class Server:

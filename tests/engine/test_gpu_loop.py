@@ -5,7 +5,7 @@ The native kernels' tapes hold addresses just as CUDA graphs do, and any batch g
 
 import pytest
 import tiny
-from engines import load, make_engine, run_jobs
+from engines import load, make_engine, run_requests
 
 from splitserve.core.config.engine import CudaGraphConfig
 from splitserve.core.utils.stop_words import StopWords
@@ -32,8 +32,8 @@ def make_jobs(stop_ids=()):
 def test_padding_replay_and_overlap_change_no_bit(tiny_model, monkeypatch, dtype, pool_tokens):
     model = load(tiny_model, dtype=dtype, num_threads=2)
     monkeypatch.setattr(assembly, "CPU_SIZES", GraphSizes())
-    stop_ids = [ids[12] for ids, _ in run_jobs(make_engine(model), make_jobs())[2:4]]
-    expected = [run_jobs(make_engine(model), [job])[0] for job in make_jobs(stop_ids)]
+    stop_ids = [ids[12] for ids, _ in run_requests(make_engine(model), make_jobs())[2:4]]
+    expected = [run_requests(make_engine(model), [job])[0] for job in make_jobs(stop_ids)]
     assert expected[3][0][-1] in stop_ids
 
     played, record = [], model.kernels.capture
@@ -53,7 +53,7 @@ def test_padding_replay_and_overlap_change_no_bit(tiny_model, monkeypatch, dtype
     aborted = jobs[0].sequences[0]
     assert aborted.num_in_flight
     engine.scheduler.abort(jobs[0])
-    run_jobs(engine, [])
+    run_requests(engine, [])
 
     answers = [(s.token_ids[len(s.job.prompt) :], s.log_probs) for j in jobs for s in j.sequences]
     assert answers[1:] == expected[1:]

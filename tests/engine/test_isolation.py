@@ -1,7 +1,7 @@
 """An exception in a step of a real model fails only the job that caused it."""
 
 import pytest
-from engines import load, make_engine, run_jobs
+from engines import load, make_engine, run_requests
 from tiny import VOCAB_SIZE, random_prompt
 
 from splitserve.engine.types.logits_processor import LogitsProcessor
@@ -46,9 +46,9 @@ def bystanders():
 def test_the_others_get_what_they_would_have_had(tiny_model, caplog, fault, depth):
     sets = ("max_num_tokens=32", depth)
     model, calm, jobs = load(tiny_model), bystanders(), bystanders()
-    expected = run_jobs(make_engine(model, *sets), calm)
+    expected = run_requests(make_engine(model, *sets), calm)
     engine, culprit = make_engine(model, *sets), Job([1, 2, 3], 8, **fault)
-    assert run_jobs(engine, [jobs[0], culprit, jobs[1]])[::2] == expected
+    assert run_requests(engine, [jobs[0], culprit, jobs[1]])[::2] == expected
     assert jobs[1].prompt_outputs.result == calm[1].prompt_outputs.result
     assert [job.failure for job in jobs] == [None, None]
     assert "The server failed on this request" in culprit.failure.message
@@ -64,5 +64,5 @@ def test_a_broken_device_fails_the_engine_and_blames_no_job(tiny_model, monkeypa
     for method in ("forward", "check_device"):
         monkeypatch.setattr(engine.runner, method, fail)
     with pytest.raises(RuntimeError, match="illegal"):
-        run_jobs(engine, [job])
+        run_requests(engine, [job])
     assert job.failure is None

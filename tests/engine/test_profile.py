@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from engines import load, make_engine, run_jobs
+from engines import load, make_engine, run_requests
 from profiles import events_in, marks_in, steps_in
 from tiny import random_prompt
 
@@ -30,9 +30,9 @@ def run(model, tmp_path):
         engine = make_engine(model, "max_num_tokens=16", *sets)
         options = ProfileOptions(folder / "p", **options)
         profile = engine.observer = Profile(options, engine.scheduler.totals, engine.pulse)
-        answer = run_jobs(engine, jobs())
+        answer = run_requests(engine, jobs())
         assert not torch.autograd._profiler_enabled()
-        assert answer == run_jobs(make_engine(model), jobs())
+        assert answer == run_requests(make_engine(model), jobs())
         return profile
 
     return run
@@ -105,6 +105,6 @@ def test_the_stall_watch_is_not_kept_waiting_by_the_profiler(model, tmp_path, mo
     monkeypatch.setattr(profile_module.profiler.profile, "export_chrome_trace", spy)
     options, engine.pulse.is_busy = ProfileOptions(tmp_path / "p", num_steps=1), True
     engine.observer = Profile(options, engine.scheduler.totals, engine.pulse)
-    run_jobs(engine, jobs())
+    run_requests(engine, jobs())
     engine.observer.wait_for_files()
     assert (was_busy, engine.pulse.is_busy) == ([False], True)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from engines import load, make_engine, run_jobs
+from engines import load, make_engine, run_requests
 from fake_model import FakeEngine
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -181,7 +181,7 @@ def test_a_threshold_keeps_the_tokens_that_are_likely_enough_and_no_banned_one(m
     def run(draft, threshold, logits=None, **options):
         config = {"tokens": draft, "logits": logits, "acceptance_threshold": threshold}
         job = job_of(tokens, max_tokens=8, external_draft_tokens_config=config, **options)
-        return run_jobs(engine, [job])[0]
+        return run_requests(engine, [job])[0]
 
     draft = prompt(6, 5)
     output, log_probs = run(draft, 1e-30)

@@ -7,7 +7,7 @@ import tiny
 import torch
 import transformers
 import variants
-from engines import NATIVE_KERNELS, load, logits_after, make_engine, run_jobs
+from engines import NATIVE_KERNELS, load, logits_after, make_engine, run_requests
 from safetensors.torch import load_file, save_file
 from tiny import edit_config
 from variants import LLAMA3_ROPE, STRETCHED, rope
@@ -84,9 +84,9 @@ def test_batches_chunks_and_cache_hits_change_no_bit(family):
         return [Job(list(PROMPT[:length]), 8, wants_log_probs=True) for length in (1, 33, 150)]
 
     model = load(variants.folder_of(family))
-    alone = [run_jobs(make_engine(model), [job])[0] for job in make_jobs()]
+    alone = [run_requests(make_engine(model), [job])[0] for job in make_jobs()]
     engine, warm = make_engine(model, "max_num_tokens=37"), make_jobs()
-    assert run_jobs(engine, make_jobs()) == run_jobs(engine, warm) == alone
+    assert run_requests(engine, make_jobs()) == run_requests(engine, warm) == alone
     assert warm[-1].stats.num_cached_tokens
 
 

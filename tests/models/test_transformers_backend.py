@@ -6,7 +6,7 @@ import grpc
 import pytest
 import tiny
 import torch
-from engines import load, make_engine, run_jobs
+from engines import load, make_engine, run_requests
 from fleets import TRANSPORT, Worker, context_only, generation_only, make_request
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
@@ -63,7 +63,7 @@ def assert_matches(folder, prompt, output, log_probs, tolerance=1e-4):
 def generate(model, *sets):
     """In chunks, and all in one batch."""
     jobs = [Job(list(prompt), 6, wants_log_probs=True) for prompt in PROMPTS]
-    return run_jobs(make_engine(model, "max_num_tokens=48", *sets), jobs)
+    return run_requests(make_engine(model, "max_num_tokens=48", *sets), jobs)
 
 
 @pytest.fixture(scope="module")

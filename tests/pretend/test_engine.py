@@ -8,7 +8,7 @@ import tiny
 import torch
 import variants
 from engines import load as load_on_cpu
-from engines import make_engine, run_jobs
+from engines import make_engine, run_requests
 from pretend_cuda import graphs
 from pretend_cuda.card import NAME
 from pretend_cuda.engines import load, start
@@ -34,7 +34,7 @@ def jobs_of(*lengths, max_tokens=3):
 def serve(card, engine, jobs):
     """Their answers. No request may wait for a capture."""
     card.counts.clear()
-    answers = run_jobs(engine, jobs)
+    answers = run_requests(engine, jobs)
     assert card.counts["captures"] == 0
     return answers
 
@@ -87,7 +87,7 @@ def test_quantized_weights_and_kv_give_what_the_cpu_does(card, llama, tmp_path, 
     sets = [kv, "dtype=float32", f"quantization={quantization or 'null'}"]
     (ours,) = serve(card, start(*load(folder, *sets, "max_batch_size=1")), jobs_of(3))
     on_cpu = load_on_cpu(folder, "reference", "float32", quantization=quantization)
-    (expected,) = run_jobs(make_engine(on_cpu, kv), jobs_of(3))
+    (expected,) = run_requests(make_engine(on_cpu, kv), jobs_of(3))
     assert ours[0] == expected[0]
     assert ours[1] == pytest.approx(expected[1], abs=5e-3)
 
@@ -160,7 +160,7 @@ def test_an_encoder_decoder_gives_what_the_cpu_does_through_replays(card, tmp_pa
     folder = media.write_t5(tmp_path)
     (ours,) = serve(card, start(*load(folder, "max_batch_size=1")), make_jobs())
     assert card.counts["replays"] == 3  # the decoder's first token is a decode too
-    (expected,) = run_jobs(make_engine(load_on_cpu(folder, "reference")), make_jobs())
+    (expected,) = run_requests(make_engine(load_on_cpu(folder, "reference")), make_jobs())
     assert ours[0] == expected[0]
     assert ours[1] == pytest.approx(expected[1], abs=1e-3)
 

@@ -9,7 +9,7 @@ import numpy as np
 import peft
 import pytest
 import torch
-from engines import worker_settings
+from engines import new_request, worker_settings
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
@@ -17,7 +17,6 @@ from splitserve.core.adapters.adapter import make_adapter
 from splitserve.core.adapters.embeddings import Embeddings
 from splitserve.core.config.limits import Limits
 from splitserve.core.utils.tensors import from_tensor
-from splitserve.engine.types.request import Job
 from splitserve.models.config.checkpoint import find_checkpoint
 from splitserve.models.loader.peft import read_adapter
 from splitserve.worker.requests.adapters import describe_limits
@@ -80,7 +79,7 @@ def read(base, model, folder, *sets):
 
 
 def job_with(base, model, folder, prompt, max_tokens=6):
-    job = Job(prompt, max_tokens, wants_log_probs=True)
+    job = new_request(prompt, max_tokens, wants_log_probs=True)
     if folder is not None:
         own, vocab_size = describe_limits(model, worker_settings()), model.config.vocab_size
         rest = own.max_lora_rank, tuple(own.lora_targets), True

@@ -8,8 +8,15 @@ from splitserve.engine.build import allocate_kv, build_engine
 from splitserve.engine.runner.graphs import CPU_SIZES
 from splitserve.engine.runner.model_runner import ModelRunner
 from splitserve.engine.types.multimodal import MultimodalInput
-from splitserve.engine.types.request import SamplingParams
-from splitserve.engine.types.scheduler_output import Chunk, NewRow, SchedulerOutput, TableUpdate
+from splitserve.engine.types.request import EngineRequest
+from splitserve.engine.types.scheduler_output import (
+    Chunk,
+    NewRow,
+    SamplingParams,
+    SchedulerOutput,
+    TableUpdate,
+)
+from splitserve.engine.types.sequence import RequestState
 from splitserve.kernels.cpu.native import usable_instruction_sets
 from splitserve.kernels.paged_kv import PagedKv
 from splitserve.kernels.selection import select_kernels
@@ -51,15 +58,22 @@ def encoded_already(length, hidden_size, has_mask):
     return media
 
 
-def run_jobs(engine, jobs):
-    """Each job's tokens and log-probs."""
-    for job in jobs:
-        engine.scheduler.add(job)
+def new_request(*args, **fields):
+    """As the engine takes one in. The arguments are those of `EngineRequest`."""
+    return RequestState(EngineRequest(*args, **fields))
+
+
+def run_requests(engine, states):
+    """Each request's tokens and log-probs."""
+    for state in states:
+        engine.add_request(state)
     while engine.step():
         pass
-    sequences = [job.sequences[0] for job in jobs]
+    sequences = [state.sequences[0] for state in states]
     assert all(sequence.has_ended for sequence in sequences)
-    return [(s.token_ids[len(s.job.prompt) :], s.log_probs) for s in sequences]
+    for state in states:
+        engine.remove_request(state)
+    return [(s.token_ids[s.prompt_len :], s.log_probs) for s in sequences]
 
 
 def logits_after(model, token_ids, num_last, sizes=CPU_SIZES):

@@ -10,7 +10,7 @@ from unittest import mock
 import fleets
 import grpc
 import torch
-from engines import load, make_engine, run_jobs
+from engines import load, make_engine, new_request, run_requests
 from fleets import HOST, answer, make_request, wait_until
 from ports import free_port
 from tiny import random_prompt
@@ -18,7 +18,6 @@ from tiny import random_prompt
 from splitserve.core.config.loading import load_settings
 from splitserve.core.protocol.results import join_sequences
 from splitserve.core.utils.network import ListenAddress
-from splitserve.engine.types.request import Job
 from splitserve.entrypoints.router import RouterPorts, serve_router
 from splitserve.entrypoints.worker import main, parts
 from splitserve.models.config.checkpoint import find_checkpoint
@@ -45,8 +44,8 @@ class Weights:
 
     def answer(self, max_tokens=8):
         """From an engine that has never had other weights, or any other request."""
-        job = Job(list(PROMPT), max_tokens, wants_log_probs=True)
-        return run_jobs(make_engine(self._model), [job])[0]
+        state = new_request(list(PROMPT), max_tokens, wants_log_probs=True)
+        return run_requests(make_engine(self._model), [state])[0]
 
 
 class _Server:

@@ -11,7 +11,6 @@ from splitserve.v1 import admin_pb2 as pb
 from ...core.protocol.admin import check_recording
 from ...core.utils.errors import RequestError, SetupError, unavailable
 from ...distributed.rank_group import RankGroup
-from ...entrypoints.worker.parts import read_loads
 from ...models.layers.model import Model
 from ..worker import Worker
 from .outcome import check_call, outcome_of
@@ -20,10 +19,10 @@ Loads = dict[int, NDArray[np.int64]]
 
 
 class ExpertRecorder:
-    def __init__(self, worker: Worker, model: Model, team: RankGroup | None) -> None:
+    def __init__(self, worker: Worker, model: Model, rank_group: RankGroup | None) -> None:
         self._worker = worker
         self._model = model
-        self._team = team
+        self._rank_group = rank_group
         self._at_start: Loads = {}
         self._at_stop: Loads | None = None
 
@@ -47,9 +46,14 @@ class ExpertRecorder:
     async def _read(self) -> Loads:
         """Every rank of a stage routes all tokens, so any one has the stage's counts."""
         replies = [await self._worker.engine.ask(lambda: read_loads(self._model))]
-        if self._team is not None:
+        if self._rank_group is not None:
             try:
-                replies += await asyncio.to_thread(self._team.ask, expert_loads=())
+                replies += await asyncio.to_thread(self._rank_group.ask, expert_loads=())
             except SetupError as error:
                 raise unavailable(str(error)) from None
         return {layer: np.array(load) for reply in replies for layer, load in reply}
+
+
+def read_loads(model: Model) -> list[tuple[int, list[int]]]:
+    """On its experts, by layer. Call between steps."""
+    return [(layer, load.tolist()) for layer, load in model.expert_loads.items()]

@@ -14,10 +14,10 @@ from .weights.manager import WeightManager
 
 
 class PauseAdmin:
-    def __init__(self, worker: Worker, residence: WeightManager) -> None:
+    def __init__(self, worker: Worker, weight_manager: WeightManager) -> None:
         self._worker = worker
         self._pauses = worker.pauses
-        self._residence = residence
+        self._weight_manager = weight_manager
 
     async def Pause(self, request: pb.PauseRequest, context: object) -> pb.PauseResponse:
         check_pausing_call(self._worker, request)
@@ -29,7 +29,7 @@ class PauseAdmin:
     ) -> pb.ReleaseMemoryResponse:
         check_pausing_call(self._worker, request)
         tags = tags_of(request.tags)
-        self._residence.check_release()
+        self._weight_manager.check_release()
         outcome = await run_shielded(self._in_turn(lambda: self._release(tags, request.mode)))
         return pb.ReleaseMemoryResponse(workers=[outcome])
 
@@ -40,30 +40,30 @@ class PauseAdmin:
         tags = tags_of(request.tags)
         if "sleeping" not in self._pauses.reasons:  # so an update under way is no reason to fail
             return pb.ResumeMemoryResponse(workers=[outcome_of(self._worker)])
-        outcome = await run_shielded(self._in_turn(lambda: self._residence.take_back(tags)))
+        outcome = await run_shielded(self._in_turn(lambda: self._weight_manager.take_back(tags)))
         if not request.is_for_all and not outcome.HasField("error"):
             leave_stops(self._worker, tags)
         return pb.ResumeMemoryResponse(workers=[outcome])
 
     async def follow(self, released: list[Tag], resumed: list[Tag]) -> None:
         """Its fleet's memory. An operator's call waits for this, and so does not fail for it."""
-        residence, turn = self._residence, self._residence.turn
-        released = [tag for tag in released if not residence.is_released(tag)]
-        resumed = [tag for tag in resumed if residence.is_released(tag)]
+        weight_manager, turn = self._weight_manager, self._weight_manager.turn
+        released = [tag for tag in released if not weight_manager.is_released(tag)]
+        resumed = [tag for tag in resumed if weight_manager.is_released(tag)]
         if released:
-            residence.check_release()
+            weight_manager.check_release()
             async with turn.borrow(), turn.undisturbed():
                 await self._move(lambda: self._release(released, pb.PAUSE_MODE_UNSPECIFIED))
         if resumed:
             async with turn.borrow(), turn.undisturbed():
-                await self._move(lambda: residence.take_back(resumed))
+                await self._move(lambda: weight_manager.take_back(resumed))
 
     async def _release(self, tags: list[Tag], mode: pb.PauseMode) -> None:
         await self._pauses.begin("sleeping", mode or pb.PAUSE_MODE_WAIT)
-        await self._residence.release(tags)
+        await self._weight_manager.release(tags)
 
     async def _in_turn(self, move: Callable[[], Awaitable[None]]) -> pb.WorkerOutcome:
-        async with self._residence.turn.take():
+        async with self._weight_manager.turn.take():
             try:
                 await self._move(move)
             except RequestError as error:
@@ -74,6 +74,6 @@ class PauseAdmin:
         try:
             await move()
         finally:
-            self._worker.health.set_sleeping(not self._residence.is_whole)
-            if self._residence.is_whole:
+            self._worker.health.set_sleeping(not self._weight_manager.is_whole)
+            if self._weight_manager.is_whole:
                 self._pauses.end("sleeping")

@@ -39,7 +39,7 @@ class WorkerProfiling:
             prepare_profiler()
         except Exception as error:
             raise _not_now(f"torch's profiler does not start: {first_line(error)}") from None
-        profile = self._profile = Profile(options, engine.totals, engine.pulse)
+        profile = self._profile = Profile(options, engine.totals, engine.heartbeat)
         engine.set_observer(profile)
         return StartProfileResponse(workers=[outcome_of(worker, files=map(str, profile.paths))])
 
@@ -59,7 +59,7 @@ class WorkerProfiling:
         return StopProfileResponse(workers=[outcome_of(worker, profile.error, files=files)])
 
     def _options(self, request: StartProfileRequest) -> ProfileOptions:
-        has_gpu = not self._worker.engine.pulse.model_runs_on_cpu
+        has_gpu = not self._worker.engine.heartbeat.model_runs_on_cpu
         activities = set(request.activities or ("CPU", "GPU"))
         if activities == {"GPU"} and not has_gpu:
             raise invalid("activities", "has only the GPU, and this worker runs on the CPU")

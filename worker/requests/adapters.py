@@ -1,9 +1,10 @@
-"""A worker's adapters: read from folders, or given by routers, and handed to jobs."""
+"""A worker's adapters: read from folders, or given by routers, and added to requests."""
 
 import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
 from pathlib import Path
 
 from splitserve.v1.adapters_pb2 import AdapterEntry, AdapterLimits, AdapterPiece
@@ -16,7 +17,7 @@ from ...core.config.limits import limits_of
 from ...core.config.settings import WorkerSettings
 from ...core.utils.errors import RequestError, SetupError, invalid, unavailable
 from ...core.utils.tensors import from_tensor
-from ...engine.types.request import Job
+from ...engine.types.request import EngineRequest
 from ...models.config.checkpoint import Checkpoint, find_checkpoint
 from ...models.layers.decoder import Decoder
 from ...models.layers.model import Model
@@ -89,23 +90,21 @@ class WorkerAdapters:
             except RequestError as error:
                 cause = error.message.removeprefix("lora_path is refused. ").removesuffix(".")
                 problem = f"The adapter {entry.name!r} cannot be read again: {cause}."
-                mend = "Put its folder back, load it anew, or unload it."
-                raise RequestError(error.status, f"{problem} {mend}") from None
+                hint = "Put its folder back, load it anew, or unload it."
+                raise RequestError(error.status, f"{problem} {hint}") from None
         self.store.update(entry)
         if entry.digest:
             self._paths[entry.digest] = loaded.path
 
-    def give_to(self, job: Job, entry: AdapterEntry, adapter: Adapter | None) -> bool:
-        """The one at hand, if there is no `adapter`. Returns whether the job has it now."""
+    def add_if_cached(self, entry: AdapterEntry, request: EngineRequest) -> EngineRequest | None:
         self.store.update(entry)
-        if (adapter := adapter or self.store.get(entry.digest)) is None:
-            return False
-        if entry.num_virtual_tokens:
-            rows = from_tensor(adapter.weights().prompt_embeddings)
-            job.embeddings = Embeddings(self._limits.vocab_size, rows)
-        else:
-            job.lora = adapter
-        return True
+        adapter = self.store.get(entry.digest)
+        return adapter and self._with_adapter(request, entry, adapter)
+
+    async def add_to(
+        self, entry: AdapterEntry, ask: AskRouter | None, request: EngineRequest
+    ) -> EngineRequest:
+        return self._with_adapter(request, entry, await self.find(entry.digest, ask))
 
     async def find(self, digest: bytes, ask: AskRouter | None = None) -> Adapter:
         """In the cache, in the folder that it came from, or else by asking."""
@@ -142,6 +141,16 @@ class WorkerAdapters:
                     waiter.set_result(outcome)
                 else:
                     waiter.set_exception(outcome)
+
+    def _with_adapter(
+        self, request: EngineRequest, entry: AdapterEntry, adapter: Adapter
+    ) -> EngineRequest:
+        if not entry.num_virtual_tokens:
+            return replace(request, adapter=request.adapter._replace(lora=adapter))
+        table = Embeddings(
+            self._limits.vocab_size, from_tensor(adapter.weights().prompt_embeddings)
+        )
+        return replace(request, adapter=request.adapter._replace(embeddings=table))
 
     def _check(self, digest: bytes, data: bytes) -> Adapter:
         if (adapter := Adapter(data)).digest != digest:

@@ -1,4 +1,4 @@
-"""Joining each sequence's outputs into one for each round, while an overloaded router asks for it.
+"""Joining a sequence's outputs into one for each interval, while an overloaded router asks for it.
 
 Doing so here, and not in the router, spares both of them a message for each token.
 """
@@ -6,22 +6,21 @@ Doing so here, and not in the router, spares both of them a message for each tok
 import asyncio
 from collections.abc import Callable
 
-from ...engine.types.request import Job
-from ...engine.types.sequence import Output
+from ...engine.types.sequence import RequestState, SequenceOutput
 
-Receive = Callable[[Output], None]
+Receive = Callable[[SequenceOutput], None]
 
 
 class OutputCoalescer:
     def __init__(self) -> None:
-        self.round_ms = 0  # 0 passes everything on at once
-        self._held: dict[tuple[Job, int], tuple[Receive, Output]] = {}
+        self.interval_ms = 0  # 0 passes everything on at once
+        self._held: dict[tuple[RequestState, int], tuple[Receive, SequenceOutput]] = {}
         self._is_open = False
 
-    def pass_on(self, receive: Receive, output: Output) -> None:
+    def add(self, receive: Receive, output: SequenceOutput) -> None:
         """A sequence's first output never waits, and nor does its last."""
-        may_wait = self.round_ms and output.offset and not output.is_last
-        key = (output.job, output.sequence_index)
+        may_wait = self.interval_ms and output.offset and not output.is_last
+        key = (output.state, output.sequence_index)
         if key in self._held:
             output.prepend(self._held.pop(key)[1])
         if not may_wait:
@@ -30,9 +29,9 @@ class OutputCoalescer:
         self._held[key] = (receive, output)
         if not self._is_open:
             self._is_open = True
-            asyncio.get_running_loop().call_later(self.round_ms / 1000, self.end_round)
+            asyncio.get_running_loop().call_later(self.interval_ms / 1000, self.flush)
 
-    def end_round(self) -> None:
+    def flush(self) -> None:
         held, self._held, self._is_open = self._held, {}, False
         for receive, output in held.values():
             receive(output)

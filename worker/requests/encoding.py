@@ -43,7 +43,7 @@ class Encoding:
     async def fill(
         self, media: MultimodalInput, index: int, request: Request, supply: Supply
     ) -> None:
-        """Give a job one of its embeddings. `supply` is asked only if that is not cached."""
+        """Give a request one of its embeddings. `supply` is asked only if that is not cached."""
         key = salt_of(request), request.multimodal_input.multimodal_hashes[index]
         if (rows := self._cache.get(tenant := tenant_of(request), key)) is None:
             if (given := await supply(index)).HasField("embedding"):

@@ -1,4 +1,4 @@
-"""A job's first tokens, as `ContextPhaseParams` carry them from one engine to another."""
+"""A request's first tokens, as `ContextPhaseParams` carry them from one engine to another."""
 
 from splitserve.v1.inference_pb2 import ContextPhaseParams
 
@@ -17,17 +17,17 @@ def write_first_tokens(first: SamplerOutput, params: ContextPhaseParams) -> None
             params.first_gen_hidden_state.CopyFrom(hidden_state)
 
 
-def read_first_tokens(params: ContextPhaseParams, wanted: OutputOptions | None) -> SamplerOutput:
+def read_first_tokens(params: ContextPhaseParams, options: OutputOptions | None) -> SamplerOutput:
     token_ids = params.first_gen_tokens[:]
     first = SamplerOutput(
         token_ids, params.first_gen_log_probs[:], scores=params.first_gen_scores[:]
     )
-    if wanted is not None:
+    if options is not None:
         first.details = [
             TokenLogprobs(
-                None if wanted.num_top is None else params.first_gen_log_prob_details[index],
-                params.first_gen_logits if wanted.logits else None,
-                params.first_gen_hidden_state if wanted.hidden_state else None,
+                None if options.num_top is None else params.first_gen_log_prob_details[index],
+                params.first_gen_logits if options.logits else None,
+                params.first_gen_hidden_state if options.hidden_state else None,
             )
             for index in range(len(token_ids))
         ]

@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import weakref
+from dataclasses import replace
 from pathlib import Path
 
 import llguidance
@@ -21,7 +22,7 @@ from ...core.utils.errors import first_line, invalid
 from ...core.utils.json_text import JSON_STYLE
 from ...engine.sampling.logits_processors.grammar import Grammar, TimeBudget, usual_time_s
 from ...engine.types.logits_processor import LogitsProcessorList
-from ...engine.types.request import Job
+from ...engine.types.request import EngineRequest, Resumed
 
 logger = logging.getLogger(__name__)
 
@@ -71,12 +72,19 @@ class Grammars:
         matcher = cache.get(tenant, key) or await self._threads.run(tenant, work)
         return Grammar(kind, matcher, self._usual_s, self._budgets.setdefault(tenant, TimeBudget()))
 
-    async def add_to(self, job: Job, kind: str, params: GuidedDecodingParams) -> None:
-        """Compile it, and follow it through what the job resumes from."""
-        job.shapers.append(await self.compile(kind, params, job.tenant, job.cache_salt))
-        for index, output in job.resumed.items():
-            work = functools.partial(_catch_up, job, output)
-            job.caught_up[index] = await self._threads.run(job.tenant, work)
+    async def add_to(
+        self, kind: str, params: GuidedDecodingParams, request: EngineRequest
+    ) -> EngineRequest:
+        """Compile it, and follow it through the output that the request resumes from."""
+        grammar = await self.compile(kind, params, request.tenant, request.cache_salt)
+        request = replace(request, logits_processors=(*request.logits_processors, grammar))
+        resumed = {
+            index: await self._threads.run(
+                request.tenant, functools.partial(_catch_up, request, each)
+            )
+            for index, each in request.resumed.items()
+        }
+        return replace(request, resumed=resumed)
 
     def _compile(self, kind: str, text: str, lead_in: str) -> LLMatcher:
         """The result is only ever copied."""
@@ -93,13 +101,14 @@ class Grammars:
         return matcher
 
 
-def _catch_up(job: Job, output: list[int]) -> LogitsProcessorList:
-    shaping, token_ids = LogitsProcessorList(job.shapers, len(job.prompt)).fork(), list(job.prompt)
+def _catch_up(request: EngineRequest, resumed: Resumed) -> Resumed:
+    token_ids, output = list(request.prompt), resumed.token_ids
+    processors = LogitsProcessorList(list(request.logits_processors), len(token_ids)).fork()
     for start in range(0, len(output), _CATCH_UP_TOKENS):
         stop_if_cancelled()
         token_ids += output[start : start + _CATCH_UP_TOKENS]
-        shaping.catch_up(token_ids)
-    return shaping
+        processors.catch_up(token_ids)
+    return Resumed(output, processors)
 
 
 def _index_vocabulary(path: Path, model: ModelInfo) -> llguidance.LLTokenizer:

@@ -1,4 +1,4 @@
-"""Requests with media on a worker: a job's embeddings as it needs them, or those alone."""
+"""Requests with media on a worker: their embeddings as the engine needs them, or those alone."""
 
 import asyncio
 import functools
@@ -17,12 +17,12 @@ class WorkerMedia:
         self, encoding: Encoding, wake: Callable[[], None], is_paused: Callable[[], bool]
     ) -> None:
         self.encoding = encoding
-        self.encoder_calls: set[EncoderHandler] = set()  # that are running
+        self.encoder_handlers: set[EncoderHandler] = set()  # that are running
         self._wake = wake
         self._is_paused = is_paused
 
     def serve(
-        self, call: RequestHandler, media: MultimodalInput, request: Request, supply: Supply
+        self, handler: RequestHandler, media: MultimodalInput, request: Request, supply: Supply
     ) -> None:
         """A pause takes a sequence's blocks, and the encoder goes on meanwhile."""
         loop, begun = asyncio.get_running_loop(), set[int]()
@@ -30,19 +30,21 @@ class WorkerMedia:
         def begin(indices: list[int]) -> None:
             for index in (index for index in indices if index not in begun):
                 begun.add(index)
-                call.run_beside(
+                handler.run_beside(
                     functools.partial(self.encoding.fill, media, index, request, supply)
                 )
 
         media.ask_for = functools.partial(loop.call_soon_threadsafe, begin)
-        media.is_called_off = lambda: call.has_ended or self._is_paused()
+        media.is_cancelled = lambda: handler.has_ended or self._is_paused()
 
     def only_encode(
-        self, call: EncoderHandler, media: MultimodalInput, request: Request, supply: Supply
+        self, handler: EncoderHandler, media: MultimodalInput, request: Request, supply: Supply
     ) -> None:
         def on_end() -> None:
-            self.encoder_calls.remove(call)
+            self.encoder_handlers.remove(handler)
             self._wake()  # so that the load is reported
 
-        self.encoder_calls.add(call)
-        call.start(media, lambda index: self.encoding.fill(media, index, request, supply), on_end)
+        self.encoder_handlers.add(handler)
+        handler.start(
+            media, lambda index: self.encoding.fill(media, index, request, supply), on_end
+        )

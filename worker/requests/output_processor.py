@@ -1,4 +1,4 @@
-"""The engine's outputs for one job, as `Result`s."""
+"""The engine's outputs for one request, as `Result`s."""
 
 import time
 from collections import defaultdict
@@ -17,26 +17,26 @@ from ...core.multimodal.transfer import split_into_entries
 from ...core.observability.meters import TokenTimer
 from ...core.protocol.results import DraftStats, count_usage
 from ...engine.types.multimodal import MultimodalInput
-from ...engine.types.request import Job
-from ...engine.types.sequence import Output
+from ...engine.types.sequence import RequestState, SequenceOutput
 
 
 class OutputProcessor:
     def __init__(
-        self, job: Job, info: WorkerInfo, request: Request, clock: TokenTimer | None
+        self, state: RequestState, info: WorkerInfo, request: Request, clock: TokenTimer | None
     ) -> None:
-        count = job.search.num_returned if job.search else job.num_sequences
-        indices = [index for index in range(count) if index not in job.dropped_indices]
-        self.num_sent = {index: len(job.resumed.get(index, ())) for index in indices}
+        beams, resumed, media = state.request.beams, state.request.resumed, state.request.media
+        count = beams.num_returned if beams else state.request.num_sequences
+        indices = [index for index in range(count) if index not in state.dropped_indices]
+        self.num_sent = {i: len(resumed[i].token_ids) if i in resumed else 0 for i in indices}
         """The tokens of each sequence that is still open."""
         self.finish_reasons: set[FinishReason] = set()
-        self._job = job
+        self._state = state
         self._info = info
         self._clock = clock
         self._wants_metrics = request.output_config.return_perf_metrics
-        self._unheard = set(indices)
-        self._prompt_outputs = job.prompt_outputs  # until they are sent
-        self._media = job.media if job.media and job.media.is_returned else None  # likewise
+        self._unstarted = set(indices)
+        self._owes_prompt_outputs = True
+        self._media = media if media and media.is_returned else None  # until it is sent
         self._arrival_time = time.time()
         self._first_token_time = 0.0
         self._drafts = DraftStats()
@@ -44,7 +44,7 @@ class OutputProcessor:
         self._cum_log_probs.update(enumerate(s.cum_log_prob for s in request.resume))
         self.num_tokens = sum(len(sequence.output_token_ids) for sequence in request.resume)
 
-    def write(self, output: Output, result: Result) -> bool:
+    def write(self, output: SequenceOutput, result: Result) -> bool:
         """Returns whether it has a summary, as a sequence's first result and its last do."""
         index = result.sequence_index = output.sequence_index
         result.output_token_ids.extend(output.token_ids)
@@ -71,8 +71,8 @@ class OutputProcessor:
                 result.generation_logits.append(logits)
             if hidden_state is not None:
                 result.generation_hidden_states.append(hidden_state)
-        if has_summary := index in self._unheard or output.is_last:
-            self._unheard.discard(index)
+        if has_summary := index in self._unstarted or output.is_last:
+            self._unstarted.discard(index)
             self._add_prompt_outputs(output, result)
             if output.token_ids:
                 self._first_token_time = self._first_token_time or time.time()
@@ -82,22 +82,22 @@ class OutputProcessor:
         return has_summary
 
     def summarize(self, result: Result, with_metrics: bool) -> None:
-        result.cached_tokens = self._job.num_spared_tokens(
-            self._job.stats.num_tokens_in_cached_blocks
+        result.cached_tokens = self._state.num_spared_tokens(
+            self._state.stats.num_tokens_in_cached_blocks
         )
         if with_metrics:
             self._measure(result.perf_metrics)
 
-    def _add_prompt_outputs(self, output: Output, result: Result) -> None:
+    def _add_prompt_outputs(self, output: SequenceOutput, result: Result) -> None:
         is_computed = output.token_ids or output.finish_reason not in (TIMED_OUT, CANCELLED)
-        if self._prompt_outputs is not None and is_computed:
-            result.MergeFrom(self._prompt_outputs.result)
-            self._prompt_outputs.result, self._prompt_outputs = Result(), None
+        if self._owes_prompt_outputs and is_computed and self._state.prompt_result is not None:
+            result.MergeFrom(self._state.prompt_result)
+            self._owes_prompt_outputs = False
         if self._media is not None and is_computed:
             add_encoder_output(self._media, result)
             self._media = None
 
-    def _finish(self, output: Output, result: Result) -> None:
+    def _finish(self, output: SequenceOutput, result: Result) -> None:
         self.num_sent.pop(output.sequence_index, None)
         self.finish_reasons.add(output.finish_reason)
         result.is_sequence_final = True
@@ -109,10 +109,10 @@ class OutputProcessor:
             result.beam_score = output.beam_score
         if output.is_final:
             result.is_final = True
-            result.usage.CopyFrom(count_usage(len(self._job.prompt), self.num_tokens))
+            result.usage.CopyFrom(count_usage(len(self._state.request.prompt), self.num_tokens))
 
     def _measure(self, metrics: PerfMetrics) -> None:
-        stats = self._job.stats
+        stats = self._state.stats
         metrics.context_server = self._info.id
         metrics.arrival_time = self._arrival_time
         if stats.first_scheduled_time is not None:
@@ -121,7 +121,7 @@ class OutputProcessor:
         if self._first_token_time:
             metrics.first_token_time = self._first_token_time
         tokens_per_block = self._info.cache_state.groups[0].tokens_per_block
-        num_prompt_blocks = -(-len(self._job.prompt) // tokens_per_block)
+        num_prompt_blocks = -(-len(self._state.request.prompt) // tokens_per_block)
         metrics.num_allocated_blocks = stats.num_blocks
         metrics.num_reused_blocks = stats.num_cached_tokens // tokens_per_block
         metrics.num_missed_blocks = num_prompt_blocks - metrics.num_reused_blocks

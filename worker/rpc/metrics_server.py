@@ -1,13 +1,13 @@
 """A worker's HTTP port, for `/metrics` and `/perf_metrics`."""
 
-import json
 import logging
 import socket
-from collections.abc import Awaitable, Callable
-from typing import Any
-from urllib.parse import parse_qsl
 
 from grpc import StatusCode
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route, Router
+from starlette.types import Receive, Scope, Send
 
 from ...core.config.roles import role_of
 from ...core.config.server import ClusterTls
@@ -24,7 +24,6 @@ from .metrics import collect_metrics
 
 logger = logging.getLogger(__name__)
 
-_JSON = "application/json"
 _STATUS = {
     StatusCode.UNAUTHENTICATED: 401,
     StatusCode.PERMISSION_DENIED: 403,
@@ -51,6 +50,8 @@ class MetricsServer:
         self._key = access.cluster_key
         if self._key:
             self._key = self._key.including(access.admin_key).including(read_key("API"))
+        routes = [Route("/metrics", self._metrics), Route("/perf_metrics", self._perf_metrics)]
+        self._routes = Router(routes, redirect_slashes=False, default=_not_found)
         clients = tls.ca_file if tls.mutual else None
         self._http = HttpServer(self._serve, tls.cert_file, tls.key_file, clients)
         address = endpoint._replace(port=listener.getsockname()[1]).address
@@ -62,33 +63,29 @@ class MetricsServer:
         logger.info("%s has its metrics at %s", info.id, info.metrics_url)
         await self._http.serve([self._listener])
 
-    async def _serve(
-        self, scope: dict[str, Any], receive: object, send: Callable[[Any], Awaitable[None]]
-    ) -> None:
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            status, (kind, body) = 200, await self._answer(scope)
+            headers = dict(scope["headers"])
+            if not self._key:  # which another site's page would not have
+                self._origins.check(headers)
+            visible_tenant.set(self._key.check(headers.get(b"authorization", b"")).name or None)
+            await (self._routes if scope["method"] == "GET" else _not_found)(scope, receive, send)
         except RequestError as error:
-            status, kind = _STATUS.get(error.status, 400), _JSON
-            body = json.dumps({"error": {"message": error.message}}).encode()
-        headers = [(b"content-type", kind.encode()), (b"content-length", b"%d" % len(body))]
-        if status == 401:
-            headers.append((b"www-authenticate", b"Bearer"))
-        await send({"type": "http.response.start", "status": status, "headers": headers})
-        await send({"type": "http.response.body", "body": body})
+            status = _STATUS.get(error.status, 400)
+            extra = {"www-authenticate": "Bearer"} if status == 401 else None
+            response = JSONResponse({"error": {"message": error.message}}, status, extra)
+            await response(scope, receive, send)
 
-    async def _answer(self, scope: dict[str, Any]) -> tuple[str, bytes]:
-        headers = dict(scope["headers"])
-        if not self._key:  # which another site's page would not have
-            self._origins.check(headers)
-        tenant = self._key.check(headers.get(b"authorization", b""))
-        visible_tenant.set(tenant.name or None)
-        route = scope["method"], scope["path"]
-        if route == ("GET", "/metrics"):
-            role = role_of(self._worker.info.role) or self._first_role
-            labels = {"role": role, "address": self._address}
-            return CONTENT_TYPE, write_metrics([(labels, collect_metrics(self._worker))])
-        if route == ("GET", "/perf_metrics"):
-            query = dict(parse_qsl(scope["query_string"].decode("latin-1"), keep_blank_values=True))
-            return _JSON, await self._worker.monitor.recent.to_json(query.get("limit"))
-        message = "This port has only GET /metrics and /perf_metrics. The rest is on the router."
-        raise RequestError(StatusCode.NOT_FOUND, message)
+    async def _metrics(self, request: Request) -> Response:
+        role = role_of(self._worker.info.role) or self._first_role
+        series = [({"role": role, "address": self._address}, collect_metrics(self._worker))]
+        return Response(write_metrics(series), headers={"content-type": CONTENT_TYPE})
+
+    async def _perf_metrics(self, request: Request) -> Response:
+        body = await self._worker.monitor.recent.to_json(request.query_params.get("limit"))
+        return Response(body, media_type="application/json")
+
+
+async def _not_found(scope: Scope, receive: Receive, send: Send) -> None:
+    message = "This port has only GET /metrics and /perf_metrics. The rest is on the router."
+    raise RequestError(StatusCode.NOT_FOUND, message)

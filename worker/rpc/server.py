@@ -6,13 +6,9 @@ import logging
 from pathlib import Path
 
 from splitserve.v1 import fleet_pb2, weights_pb2
-from splitserve.v1.kv_transfer_pb2_grpc import add_KvTransferServicer_to_server
-from splitserve.v1.ranks_pb2_grpc import add_LeaderServicer_to_server
 from splitserve.v1.worker_pb2 import WORKER_STATE_READY
 from splitserve.v1.worker_pb2_grpc import add_WorkerServicer_to_server
 
-from ...context_server.permits import LeaseKeeper
-from ...context_server.transfer_service import KvTransferService
 from ...core.config.settings import WorkerSettings
 from ...core.protocol.admin import ADMIN
 from ...core.serving.failed_calls import abort_on_worker_errors
@@ -42,35 +38,31 @@ logger = logging.getLogger(__name__)
 
 _WEIGHTS = weights_pb2.DESCRIPTOR.services_by_name["Weights"]
 _FLEET = fleet_pb2.DESCRIPTOR.services_by_name["Fleet"]
-_LAST_WORDS_S = 2.0  # for replies that are on their way out
+_GRACE_S = 2.0  # for replies that are on their way out
 
 
 class WorkerServer:
     def __init__(
         self,
         worker: Worker,
-        residence: WeightManager,
+        weight_manager: WeightManager,
         checkpoint: Checkpoint,
         endpoint: ListenAddress,
         settings: WorkerSettings,
         access: WorkerAccess,
-        team: RankGroup | None = None,
+        rank_group: RankGroup | None = None,
     ) -> None:
         self.worker, tokenizer_files = worker, checkpoint.tokenizer_files()
         worker.info.checkpoint_digest = worker.info.cache_state.weights_digest
         worker.info.tokenizer_digest = _digest_of(tokenizer_files)
-        self._team = team
-        ranks = worker.info.comm_state if team else None
-        self._transfers = KvTransferService(
-            worker.leases, worker.transports, worker.early_leases, ranks
-        )
+        self._rank_group = rank_group
         kept = KeptFiles(checkpoint, worker.info.model)
-        sources = WeightSources(residence.model, settings, access.dialer, endpoint.host, kept)
-        self._weights = WeightsAdmin(worker, residence, sources)
+        sources = WeightSources(weight_manager.model, settings, access.dialer, endpoint.host, kept)
+        self._weights = WeightsAdmin(worker, weight_manager, sources)
         self._exchanges = WorkerService(worker, self._weights, tokenizer_files)
         self._admin = WorkerAdmin(worker, settings.drain_timeout_s)
         self._logging = WorkerLogging(worker, settings)
-        pauses, live_settings = PauseAdmin(worker, residence), LiveSettings(worker, settings)
+        pauses, live_settings = PauseAdmin(worker, weight_manager), LiveSettings(worker, settings)
         self._fleet = FleetService(worker, pauses, live_settings, self._logging.log)
         self._admins = (
             self._admin,
@@ -79,7 +71,7 @@ class WorkerServer:
             pauses,
             self._logging,
             live_settings,
-            ExpertRecorder(worker, residence.model, team),
+            ExpertRecorder(worker, weight_manager.model, rank_group),
             WorkerProfiling(worker, settings.output_dir),
         )
         self._endpoint = endpoint
@@ -95,24 +87,26 @@ class WorkerServer:
             "%s serves %s at %s, on %s kernels, with %d KV blocks.",
             *(info.id, info.model.name, address, info.kernels, worker.load.blocks.total),
         )
-        jobs = [worker.engine.run(), worker.health.run(), self._report_health(server)]
-        if self._team is not None:
-            jobs.append(self._team.watch(worker.engine.pulse))
-        tasks = [asyncio.create_task(job) for job in (*jobs, self._end_after_drain(server))]
+        loops = [worker.engine.run(), worker.health.run(), self._report_health(server)]
+        if self._rank_group is not None:
+            loops.append(self._rank_group.watch(worker.engine.heartbeat))
+        tasks = [asyncio.create_task(each) for each in (*loops, self._end_after_drain(server))]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             done.pop().result()
         except Exception as error:
-            if self._team is not None:  # so that the other ranks do not end as if all were well
-                self._team.give_up(str(error))
+            if (
+                self._rank_group is not None
+            ):  # so that the other ranks do not end as if all were well
+                self._rank_group.fail(str(error))
             raise
         finally:
             await server.stop()
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
-            if self._team is not None:
-                self._team.dismiss()
+            if self._rank_group is not None:
+                self._rank_group.shut_down()
 
     async def drain(self) -> None:
         """For SIGTERM. It never returns: `serve` does."""
@@ -121,7 +115,7 @@ class WorkerServer:
 
     def _build_server(self) -> RpcServer:
         worker, (host, port, _), access = self.worker, self._endpoint, self._access
-        services: list[str] = ["Inference", "KvTransfer", "Worker", *["Leader"] * bool(self._team)]
+        services = ["Inference", "Worker", *(n for p in worker.phases for n in p.service_names)]
         guards = dict.fromkeys(services, access.cluster_key.check)
         guards["Admin"] = access.admin_key.check
         # It can have the worker call any address with the cluster key, which must not leak so.
@@ -133,9 +127,8 @@ class WorkerServer:
         server.add(_WEIGHTS, InflightLimiter(), self._weights)
         server.add(_FLEET, InflightLimiter(), self._fleet)
         add_WorkerServicer_to_server(self._exchanges, server.grpc)
-        add_KvTransferServicer_to_server(self._transfers, server.grpc)
-        if self._team is not None:
-            add_LeaderServicer_to_server(LeaseKeeper(worker.leases), server.grpc)
+        for phase in worker.phases:
+            phase.add_services(server.grpc)
         return server
 
     async def _report_health(self, server: RpcServer) -> None:
@@ -149,7 +142,7 @@ class WorkerServer:
     async def _end_after_drain(self, server: RpcServer) -> None:
         await self._admin.may_exit.wait()
         self._exchanges.end()
-        await server.stop(_LAST_WORDS_S)
+        await server.stop(_GRACE_S)
 
 
 def _digest_of(files: list[Path]) -> bytes:

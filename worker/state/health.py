@@ -24,7 +24,7 @@ _NUM_TIMEOUTS_TO_EXIT = 12
 
 
 class Health:
-    def __init__(self, pulse: Heartbeat, freeze_timeout_s: float) -> None:
+    def __init__(self, heartbeat: Heartbeat, freeze_timeout_s: float) -> None:
         self.is_draining = self.is_paused = self.is_sleeping = False
         self.watchers: set[Callable[[], None]] = set()
         """Called at every beat, and when a drain or a pause begins or ends."""
@@ -32,7 +32,7 @@ class Health:
         """By any router."""
         self._accepted_at: float | None = None
         self._is_stalled = False
-        self._watch = Watchdog(pulse)
+        self._watch = Watchdog(heartbeat)
         self.freeze_timeout_s = freeze_timeout_s
 
     @property

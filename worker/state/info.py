@@ -57,7 +57,7 @@ def describe_worker(
     model: ModelInfo, engine: Engine, pool: LocalPool, settings: WorkerSettings
 ) -> WorkerInfo:
     """All but its kernels and its address."""
-    cache = engine.scheduler.cache
+    cache = engine.scheduler.caches[0]
     num_pool_tokens = cache.pools[0].num_blocks * cache.tokens_per_block
     if cache.max_window_blocks:  # a sequence never holds more
         num_pool_tokens = model.max_seq_len
@@ -73,7 +73,7 @@ def describe_worker(
         max_prompt_len=max_prompt_len,
         max_decode_len=min(model.max_seq_len, num_pool_tokens),
         reserves_output=engine.scheduler.reserves_output,
-        cache_root_hash=cache.reuse.root_hash if cache.reuse.is_on else b"",
+        cache_root_hash=cache.prefix_cache.root_hash if cache.prefix_cache.is_on else b"",
         max_window_blocks=cache.max_window_blocks,
     )
 
@@ -89,7 +89,7 @@ def warn_of_small_pool(info: WorkerInfo) -> None:
 
 
 def describe_cache(engine: Engine) -> CacheCreated:
-    cache = engine.scheduler.cache
+    cache = engine.scheduler.caches[0]
     sizes = {tier.level: tier.capacity_blocks for tier in cache.tiers.all}
     sizes[Level.POOL] = cache.pools[0].num_blocks * len(engine.scheduler.caches)
     return CacheCreated(

@@ -1,8 +1,8 @@
-"""Bringing a worker to rest, so that its weights can change or its memory can go."""
+"""Pausing a worker, so that its weights can change or its memory can go."""
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 from grpc import StatusCode
@@ -10,18 +10,15 @@ from grpc import StatusCode
 from splitserve.v1.admin_pb2 import PAUSE_MODE_ABORT, PAUSE_MODE_KEEP, PAUSE_MODE_WAIT, PauseMode
 from splitserve.v1.inference_pb2 import Request
 
-from ...context_server.leases import Leases
 from ...core.protocol.admin import drain_timed_out
 from ...core.serving.request_context import RequestContext
 from ...core.utils.async_utils import until
 from ...core.utils.errors import RequestError
 from ...engine.thread import EngineThread
-from ...generation_server.server import GenerationServer
+from ..phase import PhaseHandler
 from .health import Health
 
 Reason = Literal["paused", "updating", "sleeping"]
-
-_LEASE_GRACE_S = 1.0  # for hand-offs that are under way
 
 
 class Pauses:
@@ -31,8 +28,7 @@ class Pauses:
         self,
         engine: EngineThread,
         health: Health,
-        leases: Leases,
-        generation: GenerationServer,
+        phases: Sequence[PhaseHandler],
         abort_all: Callable[[], None],
         wait_timeout_s: float,
     ) -> None:
@@ -41,8 +37,7 @@ class Pauses:
         """One for each request of a direct client that waits for the pause to end."""
         self._engine = engine
         self._health = health
-        self._leases = leases
-        self._generation = generation
+        self._phases = phases
         self._abort_all = abort_all
         self._wait_timeout_s = wait_timeout_s
         self.is_engine_paused = False
@@ -56,22 +51,22 @@ class Pauses:
         self._health.set_paused(True)
         engine, error = self._engine, None
 
-        def is_called_off() -> bool:
+        def is_cancelled() -> bool:
             return reason not in self.reasons
 
         if mode == PAUSE_MODE_ABORT:
             self._abort_all()
         if mode == PAUSE_MODE_WAIT and not await until(
-            lambda: not engine.num_jobs or self.is_engine_paused or is_called_off(),
+            lambda: not engine.num_requests or self.is_engine_paused or is_cancelled(),
             self._wait_timeout_s,
         ):
             error = drain_timed_out(self._wait_timeout_s)
         if mode == PAUSE_MODE_WAIT and reason == "updating" and not self.is_engine_paused:
-            # Each is a request with a first token, on its way to a generation server.
-            await until(lambda: not self._leases.unclaimed(), self._health.freeze_timeout_s)
-        if not is_called_off():
-            await self._come_to_rest(is_called_off)
-        if is_called_off():
+            for phase in self._phases:
+                await phase.finish_hand_offs(self._health.freeze_timeout_s)
+        if not is_cancelled():
+            await self._pause_engine(is_cancelled)
+        if is_cancelled():
             return RequestError(StatusCode.CANCELLED, "It was put back in service.")
         return error
 
@@ -84,8 +79,8 @@ class Pauses:
             self.wake_held()
 
     def wake_held(self) -> None:
-        for bell in self.held:
-            bell.set()
+        for event in self.held:
+            event.set()
 
     async def hold(self, request_context: RequestContext, request: Request) -> bool:
         """Until it may start, with the time that it has left then. False if it never will."""
@@ -93,30 +88,30 @@ class Pauses:
         time_left_s = (
             request_context.time_left_ms(allotted_time_ms) / 1000 if allotted_time_ms else None
         )
-        self.held.add(bell := asyncio.Event())
-        request_context.on_cancel(bell.set)
+        self.held.add(event := asyncio.Event())
+        request_context.on_cancel(event.set)
         try:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(time_left_s):
                     while self.reasons and not (
                         request_context.is_cancelled or self._health.is_draining
                     ):
-                        await bell.wait()
-                        bell.clear()
+                        await event.wait()
+                        event.clear()
         finally:
-            self.held.remove(bell)
+            self.held.remove(event)
         if allotted_time_ms:
             request.allotted_time_ms = max(1, request_context.time_left_ms(allotted_time_ms))
         return not self.reasons and not request_context.is_cancelled
 
-    async def _come_to_rest(self, is_called_off: Callable[[], bool]) -> None:
+    async def _pause_engine(self, is_cancelled: Callable[[], bool]) -> None:
         engine, self.is_engine_paused = self._engine, True
         engine.set_paused(True)
-        self._generation.abandon_pulls()
+        for phase in self._phases:
+            phase.interrupt()
         await engine.ask(lambda: None)
         # A pull that has begun to read ends or fails in its own time, and the last step may lease.
-        await until(lambda: not engine.load.num_running or is_called_off())
-        await until(lambda: not len(self._leases) or is_called_off(), _LEASE_GRACE_S)
-        if not is_called_off():
-            self._leases.end_all()
-            await engine.ask(lambda: None)
+        await until(lambda: not engine.load.num_running or is_cancelled())
+        for phase in self._phases:
+            await phase.release_blocks(is_cancelled)
+        await engine.ask(lambda: None)

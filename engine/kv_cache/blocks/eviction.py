@@ -22,7 +22,7 @@ class EvictionOrder(Generic[Key]):
     """Idle tenants' blocks first, and then those of the tenant that has most, for its weight.
 
     Of a tenant's, the lowest priority goes first, and of equals the one that was added first.
-    Time changes the order only in `lapse`.
+    Time changes the order only in `expire_priorities`.
     """
 
     def __init__(self) -> None:
@@ -66,7 +66,7 @@ class EvictionOrder(Generic[Key]):
         self.remove(key)
         self._insert(key, entry, turn)
 
-    def lapse(self) -> list[Key]:
+    def expire_priorities(self) -> list[Key]:
         """Give the default priority to those whose own has run out, and return them."""
         uses, now = self._last_uses, time.monotonic()
         while uses and uses[oldest := next(iter(uses))] < now - IDLE_S:

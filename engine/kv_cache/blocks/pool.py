@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 
 from splitserve.v1.worker_pb2 import BlockCounts
 
-from ....core.config.window import NO_WINDOW, Window
 from ...types.kv_connector import NO_BLOCK
 from ...types.retention import Priority
 from .entry import Change, Changes, Entry, Level
@@ -18,10 +17,7 @@ from .siblings import Siblings
 class BlockPool:
     """Wherever it takes a list of blocks, it passes over `NO_BLOCK`."""
 
-    def __init__(self, num_blocks: int, window: Window = NO_WINDOW, may_lag: bool = False) -> None:
-        self.window = window
-        self.may_lag = may_lag
-        """A draft model's. A prefix counts as cached without it, and the drafter makes that up."""
+    def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
         self.siblings = Siblings()
         self.changes: Changes | None = None  # where to note them, if anyone is to know
@@ -98,9 +94,9 @@ class BlockPool:
             if block in self._cached:
                 self._cached.change(block, self._entries[block])
 
-    def lapse(self) -> None:
+    def expire_priorities(self) -> None:
         """End the priorities whose time is up."""
-        for block in self._cached.lapse():
+        for block in self._cached.expire_priorities():
             self._enter(block, self._cached[block])
 
     def evict_all(self) -> None:

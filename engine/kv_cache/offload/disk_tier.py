@@ -79,7 +79,7 @@ class DiskTier(Tier):
         """It raises `TimeoutError` if the read is late, which then fills a buffer of its own."""
         return super().reader(key) if key in self._data else lambda: self._read(key)
 
-    def tidy(self) -> None:
+    def poll(self) -> None:
         while self._writes and self._writes[0][2].done():
             key, data, write = self._writes.popleft()
             self._unwritten_bytes -= len(data)
@@ -88,7 +88,7 @@ class DiskTier(Tier):
                 if not write.result():
                     self.remove(key)
         self.problem = self._failure or self._writer.stall
-        super().tidy()
+        super().poll()
 
     def flush(self) -> None:
         super().flush()

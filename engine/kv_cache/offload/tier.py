@@ -30,7 +30,7 @@ class Tier:
     def __init__(self, capacity_bytes: int, block_sizes: list[int]) -> None:
         self.capacity_bytes = capacity_bytes
         self.changes: Changes = []
-        self.wake: Callable[[], None] = lambda: None  # the engine, so that it calls `tidy`
+        self.wake: Callable[[], None] = lambda: None  # the engine, so that it calls `poll`
         self.problem = ""  # why it takes no more
         self._block_sizes = block_sizes  # what a block of each group takes here
         self._size_bytes = 0
@@ -80,8 +80,8 @@ class Tier:
         self._discard(key)
         self._note(key, self._order.remove(key), is_present=False)
 
-    def tidy(self) -> None:
-        for key in self._order.lapse():
+    def poll(self) -> None:
+        for key in self._order.expire_priorities():
             self._note(key, self._order[key], is_present=True)
 
     def evict_all(self) -> None:

@@ -13,8 +13,8 @@ from typing import Protocol, TypeVar
 
 from ....core.utils.errors import first_line
 from ...types.kv_connector import LoadState
-from ...types.request import RequestStats
 from ...types.retention import Priority
+from ...types.sequence import RequestStats
 from ..blocks.entry import Changes, Entry, Level
 from ..blocks.pool import BlockPool
 from .tier import Data, Key, Tier
@@ -49,15 +49,15 @@ class TierFetch:
     stats: RequestStats
     damaged: Future[list[Key]] = field(init=False)
     state: LoadState = LoadState.RUNNING
-    is_called_off: bool = False
+    is_cancelled: bool = False
     writing: threading.Lock = field(default_factory=threading.Lock)
 
     def poll(self) -> LoadState:
         return self.state
 
-    def call_off(self) -> None:
+    def cancel(self) -> None:
         """It writes no more. So it has failed at once, unless it is in the middle of a block."""
-        self.is_called_off = True
+        self.is_cancelled = True
         if self.state is LoadState.RUNNING and not self.writing.locked():
             self.state = LoadState.FAILED
 
@@ -128,7 +128,7 @@ class Tiers:
             """It goes on past a damaged block, so that all are found at once."""
             damaged = []
             for index, (key, read) in enumerate(readers.items()):
-                if fetch.is_called_off:
+                if fetch.is_cancelled:
                     break
                 try:
                     data = read()
@@ -136,8 +136,8 @@ class Tiers:
                     return damaged + [k for k in list(blocks)[index:] if sources[k] is sources[key]]
                 if data is None:
                     damaged.append(key)
-                with fetch.writing:  # which `call_off` sees, unless this sees that it was called
-                    if data is not None and not damaged and not fetch.is_called_off:
+                with fetch.writing:  # which `cancel` sees, unless this sees that it was called
+                    if data is not None and not damaged and not fetch.is_cancelled:
                         self._write(key.group, blocks[key], data)
             return damaged
 
@@ -146,7 +146,7 @@ class Tiers:
         self._fetches.append(fetch)
         return fetch
 
-    def tidy(self) -> None:
+    def poll(self) -> None:
         if not self.all:
             return
         for save in [save for save in self._saves.values() if save.copies.done()]:
@@ -155,14 +155,14 @@ class Tiers:
             self._fetches.remove(fetch)
             self._end_fetch(fetch)
         for tier in self.all:
-            tier.tidy()
+            tier.poll()
 
     def flush(self) -> None:
         self._saves.clear()
         for tier in self.all:
             tier.flush()
 
-    def vacate(self) -> None:
+    def evict_all(self) -> None:
         self._saves.clear()
         for tier in self.all:
             if tier.level is Level.HOST:
@@ -187,7 +187,7 @@ class Tiers:
 
     def _end_fetch(self, fetch: TierFetch) -> None:
         damaged = _result(fetch.damaged, list(fetch.sources))
-        has_failed = bool(damaged) or fetch.is_called_off
+        has_failed = bool(damaged) or fetch.is_cancelled
         fetch.state = LoadState.FAILED if has_failed else LoadState.DONE
         for key in damaged:
             if key in fetch.sources[key]:

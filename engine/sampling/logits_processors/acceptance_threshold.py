@@ -1,6 +1,6 @@
 """A caller's `acceptance_threshold`, which lets a draft token stand that would not be sampled.
 
-As a shaper it depends on the tokens alone, and not on which step or worker checks the draft.
+It depends on the tokens alone, and not on which step or worker verifies the draft.
 """
 
 import math
@@ -36,7 +36,7 @@ class AcceptanceThreshold(LogitsProcessor):
         offers = [Offer(t, x, temperature) for t, x in zip(token_ids, least.tolist(), strict=True)]
         return cls(prompt_len, token_ids, offers)
 
-    def edit(self, token_ids: list[int], edits: LogitsUpdate) -> None:
+    def process(self, token_ids: list[int], update: LogitsUpdate) -> None:
         count = len(token_ids) - self.prompt_len
         if count < len(self.offers) and token_ids[self.prompt_len :] == self.token_ids[:count]:
-            edits.offers[edits.line] = self.offers[count]
+            update.offers[update.line] = self.offers[count]

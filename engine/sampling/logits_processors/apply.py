@@ -1,4 +1,4 @@
-"""Running a step's shapers, and making their edits in a few calls for the whole batch."""
+"""Running a step's logits processors, and applying their changes to the whole batch at once."""
 
 import numpy as np
 import torch
@@ -12,60 +12,63 @@ from ....kernels.streams import to_device
 from ...types.heartbeat import Heartbeat
 from ...types.logits_processor import LogitsProcessorList
 from ...types.logits_update import BANNED, Adjustment, LogitsUpdate, Offer
-from ...types.sequence import Sequence
+from ...types.runner import RunnerSequence
 
 
-def collect_edits(
-    sequences: dict[int, Sequence], vocab_size: int, pulse: Heartbeat
+def collect_update(
+    sequences: dict[int, RunnerSequence], vocab_size: int, heartbeat: Heartbeat
 ) -> LogitsUpdate:
-    """`sequences` are by line. A shaper that fails takes only its own job with it."""
-    edits = LogitsUpdate(vocab_size)
+    """`sequences` are by line. A processor that fails takes only its own request with it."""
+    update = LogitsUpdate(vocab_size)
     for line, sequence in sequences.items():
-        edits.line, job = line, sequence.job
-        if job.failure:
+        if sequence.owner.failure:
             continue
-        pulse.num_beats += 1
+        update.line = line
+        heartbeat.num_beats += 1
         try:
-            if sequence.shaping is None:
-                ready = None if sequence.is_stem else job.caught_up.pop(sequence.index, None)
-                sequence.shaping = (
-                    ready or LogitsProcessorList(job.shapers, sequence.prompt_len).fork()
-                )
-            sequence.shaping.edit(sequence.token_ids, edits)
+            sequence.processors = sequence.processors or _first_processors(sequence)
+            sequence.processors.process(sequence.token_ids, update)
         except Exception as error:
-            job.failure = as_request_error(error, job.request_id)
-    return edits
+            sequence.owner.failure = as_request_error(error, sequence.request.request_id)
+    return update
 
 
-def apply_edits(
+def _first_processors(sequence: RunnerSequence) -> LogitsProcessorList:
+    request = sequence.request
+    resumed = None if sequence.is_parent else request.resumed.get(sequence.index)
+    fresh = LogitsProcessorList(list(request.logits_processors), len(request.prompt))
+    return ((resumed and resumed.processors) or fresh).fork()
+
+
+def apply_update(
     kernels: Kernels,
     logits: Tensor,
-    edits: LogitsUpdate,
-    sequences: dict[int, Sequence],
-    pulse: Heartbeat,
+    update: LogitsUpdate,
+    sequences: dict[int, RunnerSequence],
+    heartbeat: Heartbeat,
 ) -> None:
     """In place, on float32. Every op is exact or works element by element."""
     device = logits.device
-    _add_dense(logits, edits.dense_biases)
-    for adjustments in (edits.biases, edits.penalties):
+    _add_dense(logits, update.dense_biases)
+    for adjustments in (update.biases, update.penalties):
         if adjustments:
             _adjust(logits, adjustments)
-    if edits.banned_cells:
-        cells = to_device(np.frombuffer(edits.banned_cells, np.int64), np.int64, device)
+    if update.banned_cells:
+        cells = to_device(np.frombuffer(update.banned_cells, np.int64), np.int64, device)
         logits.view(-1).index_fill_(0, cells, BANNED)
-    for line, function in edits.functions.items():
-        pulse.num_beats += 1
+    for line, function in update.functions.items():
+        heartbeat.num_beats += 1
         try:
-            with request_log_context(sequences[line].job.request_id):
+            with request_log_context(sequences[line].request.request_id):
                 function(logits[line])
             logits[line].nan_to_num_(BANNED, -BANNED, BANNED)
         except RequestError as error:
-            sequences[line].job.failure = error
-    if edits.masks:
-        masks = np.frombuffer(b"".join(edits.masks.values()), np.int32)
-        lines = to_device(list(edits.masks), np.int32, device)
+            sequences[line].owner.failure = error
+    if update.masks:
+        masks = np.frombuffer(b"".join(update.masks.values()), np.int32)
+        lines = to_device(list(update.masks), np.int32, device)
         kernels.mask(logits, lines, to_device(masks, np.int32, device).view(len(lines), -1))
-    for line, offer in edits.offers.items():
+    for line, offer in update.offers.items():
         _offer(kernels, logits[line : line + 1], offer)
 
 

@@ -1,4 +1,4 @@
-"""Shapers that rule tokens out."""
+"""Logits processors that rule tokens out."""
 
 import copy
 from collections.abc import Iterable
@@ -15,9 +15,9 @@ class MinTokens(LogitsProcessor):
     min_len: int  # prompt included
     ending_ids: frozenset[int]
 
-    def edit(self, token_ids: list[int], edits: LogitsUpdate) -> None:
+    def process(self, token_ids: list[int], update: LogitsUpdate) -> None:
         if len(token_ids) < self.min_len:
-            edits.ban(self.ending_ids)
+            update.ban(self.ending_ids)
 
 
 @dataclass
@@ -28,10 +28,10 @@ class Suppressed(LogitsProcessor):
     always: list[int]
     at_first: list[int]
 
-    def edit(self, token_ids: list[int], edits: LogitsUpdate) -> None:
-        edits.ban(self.always)
+    def process(self, token_ids: list[int], update: LogitsUpdate) -> None:
+        update.ban(self.always)
         if len(token_ids) == self.prompt_len:
-            edits.ban(self.at_first)
+            update.ban(self.at_first)
 
 
 class BadWords(LogitsProcessor):
@@ -42,10 +42,10 @@ class BadWords(LogitsProcessor):
             self._endings[opening] = self._endings.get(opening, b"") + word[-TOKEN_BYTES:]
         self._sizes = sorted({len(opening) for opening in self._endings})
 
-    def edit(self, token_ids: list[int], edits: LogitsUpdate) -> None:
+    def process(self, token_ids: list[int], update: LogitsUpdate) -> None:
         tail = _ending_at(token_ids, len(token_ids), self._sizes[-1] // TOKEN_BYTES)
         openings = (tail[len(tail) - size :] for size in self._sizes if size <= len(tail))
-        edits.ban_packed(b"".join(self._endings.get(opening, b"") for opening in openings))
+        update.ban_packed(b"".join(self._endings.get(opening, b"") for opening in openings))
 
 
 class NoRepeatNgrams(LogitsProcessor):
@@ -66,9 +66,9 @@ class NoRepeatNgrams(LogitsProcessor):
             opening = _ending_at(token_ids, index, self._length)
             self._in_output[opening] = self._in_output.get(opening, b"") + pack([token_ids[index]])
 
-    def edit(self, token_ids: list[int], edits: LogitsUpdate) -> None:
+    def process(self, token_ids: list[int], update: LogitsUpdate) -> None:
         opening = _ending_at(token_ids, len(token_ids), self._length)
-        edits.ban_packed(self._in_output.get(opening, b"") + self._in_prompt.get(opening, b""))
+        update.ban_packed(self._in_output.get(opening, b"") + self._in_prompt.get(opening, b""))
 
     def fork(self) -> Self:
         fork = copy.copy(self)

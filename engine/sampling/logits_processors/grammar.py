@@ -33,10 +33,10 @@ class TimeBudget:
     def spend(self, time_s: float) -> None:
         self.left_s = min(self.left_s - time_s, _SECONDS_TO_START)
 
-    def top_up(self, edits: LogitsUpdate) -> None:
+    def top_up(self, update: LogitsUpdate) -> None:
         """Once for each step, however many sequences share it."""
-        if self not in edits.topped_up:
-            edits.topped_up.add(self)
+        if self not in update.topped_up:
+            update.topped_up.add(self)
             self.in_step_s = 0.0
             self.left_s = min(max(0, self.left_s) + _SECONDS_PER_STEP, _SECONDS_TO_START)
 
@@ -58,10 +58,10 @@ class Grammar(LogitsProcessor):
         self.observed_s = time.thread_time() - start
         self._spend(self.observed_s - self.usual_s)
 
-    def edit(self, token_ids: list[int], edits: LogitsUpdate) -> None:
+    def process(self, token_ids: list[int], update: LogitsUpdate) -> None:
         shared = self.tenants_budget
-        self.budget.top_up(edits)
-        shared.top_up(edits)
+        self.budget.top_up(update)
+        shared.top_up(update)
         if shared.left_s < -_SECONDS_TO_START:  # its requests are failing, but each too late
             raise _too_many()
         start = time.thread_time()
@@ -75,8 +75,8 @@ class Grammar(LogitsProcessor):
         if self.matcher.is_error():
             cause = " ".join(self.matcher.get_error().split())[:300]
             raise invalid(self.param, f"cannot be followed any further: {cause}")
-        size_bytes = edits.mask_size_bytes
-        edits.masks[edits.line] = mask[:size_bytes].ljust(size_bytes, b"\0")
+        size_bytes = update.mask_size_bytes
+        update.masks[update.line] = mask[:size_bytes].ljust(size_bytes, b"\0")
 
     def fork(self) -> Self:
         return replace(self, matcher=self.matcher.deep_copy())

@@ -1,4 +1,4 @@
-"""Shapers that make tokens more or less likely."""
+"""Logits processors that make tokens more or less likely."""
 
 import copy
 from collections import Counter
@@ -22,11 +22,11 @@ class Bias(LogitsProcessor):
         self._token_ids = None if is_dense else np.flatnonzero(biases)
         self._offsets = biases if is_dense else biases[self._token_ids]
 
-    def edit(self, token_ids: list[int], edits: LogitsUpdate) -> None:
+    def process(self, token_ids: list[int], update: LogitsUpdate) -> None:
         if self._token_ids is None:
-            edits.dense_biases[edits.line] = self._offsets
+            update.dense_biases[update.line] = self._offsets
         else:
-            edits.biases.append(Adjustment(edits.line, self._token_ids, self._offsets))
+            update.biases.append(Adjustment(update.line, self._token_ids, self._offsets))
 
 
 class Penalties(LogitsProcessor):
@@ -57,10 +57,10 @@ class Penalties(LogitsProcessor):
         count = self._counts[token_id] = self._counts.get(token_id, self._seen_counts[token_id]) + 1
         self._token_ids[slot], self._offsets[slot] = token_id, self._offset(count)
 
-    def edit(self, token_ids: list[int], edits: LogitsUpdate) -> None:
+    def process(self, token_ids: list[int], update: LogitsUpdate) -> None:
         size = self._size
-        edits.penalties.append(
-            Adjustment(edits.line, self._token_ids[:size], self._offsets[:size], self._repetition)
+        update.penalties.append(
+            Adjustment(update.line, self._token_ids[:size], self._offsets[:size], self._repetition)
         )
 
     def fork(self) -> Self:
@@ -89,8 +89,8 @@ class TopPDecay(LogitsProcessor):
         decayed = max(self.top_p * self.decay, self.floor)
         self.top_p = self.first if token_ids[index] in self.reset_ids else decayed
 
-    def edit(self, token_ids: list[int], edits: LogitsUpdate) -> None:
-        edits.top_p[edits.line] = self.top_p
+    def process(self, token_ids: list[int], update: LogitsUpdate) -> None:
+        update.top_p[update.line] = self.top_p
 
     def fork(self) -> Self:
         return copy.copy(self)

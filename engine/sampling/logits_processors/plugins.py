@@ -34,15 +34,15 @@ def load_processors() -> dict[str, Processor]:
 @dataclass
 class Plugin(LogitsProcessor):
     name: str
-    process: Processor
+    function: Processor
     prompt_len: int
 
-    def edit(self, token_ids: list[int], edits: LogitsUpdate) -> None:
+    def process(self, token_ids: list[int], update: LogitsUpdate) -> None:
         prompt, output = token_ids[: self.prompt_len], token_ids[self.prompt_len :]
 
         def run(logits: Any) -> None:
             try:
-                if (processed := self.process(prompt, output, logits)) is not None:
+                if (processed := self.function(prompt, output, logits)) is not None:
                     logits.copy_(processed)
             except (Exception, SystemExit) as error:
                 failed = f"The logits processor {self.name} failed"
@@ -50,4 +50,4 @@ class Plugin(LogitsProcessor):
                 message = f"{failed}: {first_line(error)}"
                 raise RequestError(StatusCode.INTERNAL, message) from None
 
-        edits.functions[edits.line] = run
+        update.functions[update.line] = run

@@ -18,7 +18,7 @@ import pytest
 import tiny
 import torch
 import torch.distributed as dist
-from engines import load, make_engine, run_jobs
+from engines import load, make_engine, run_requests
 from fleets import (
     HOST,
     TRANSPORT,
@@ -59,7 +59,7 @@ class Checkpoint:
     def answer(self, prompt=PROMPT, max_tokens=8):
         """From an engine that has never had other weights, or any other request."""
         job = Job(list(prompt), max_tokens, wants_log_probs=True)
-        return run_jobs(make_engine(self._model), [job])[0]
+        return run_requests(make_engine(self._model), [job])[0]
 
 
 class Rig:

@@ -95,7 +95,9 @@ class WeightManager:
 
         def start_over() -> None:
             scheduler.clear_batch()
-            follow_weights(scheduler.cache, self.model, self._kv, self._settings.kv_cache_config)
+            follow_weights(
+                scheduler.caches[0], self.model, self._kv, self._settings.kv_cache_config
+            )
 
         async with self._lock:
             try:
@@ -109,7 +111,9 @@ class WeightManager:
             for state in (info.cache_state, worker.transports.pool.cache_state):
                 state.kept_digests[:] = kept[-_MOST_KEPT:] if keeps else []
                 state.weights_digest, state.is_updated = digest, True
-            info.cache_root_hash = info.cache_root_hash and scheduler.cache.reuse.root_hash
+            info.cache_root_hash = (
+                info.cache_root_hash and scheduler.caches[0].prefix_cache.root_hash
+            )
             if version is not None:
                 info.weights_version.CopyFrom(version)
                 merge(info.fleet_state, FleetState(weights=version))
@@ -159,13 +163,14 @@ class WeightManager:
             self._released["weights"] = await asyncio.to_thread(ReleasedMemory, tensors)
 
     async def _release_pool(self) -> None:
-        worker, cache = self._worker, self._engine.scheduler.cache
+        worker, cache = self._worker, self._engine.scheduler.caches[0]
         timeout_s = self._settings.freeze_timeout_s
         if not await until(lambda: not worker.engine.load.blocks.in_use, timeout_s):
             raise _cannot("A pull from a frozen worker can still write to its pool.")
-        await worker.engine.ask(cache.vacate)
+        await worker.engine.ask(cache.evict_all)
         await asyncio.to_thread(cache.tiers.saver.submit(lambda: None).result)
-        await worker.generation.close_links()
+        for phase in worker.phases:
+            await phase.close_connections()
         await worker.transports.deregister()
         pool = worker.transports.pool
         self._released["kv_cache"] = await asyncio.to_thread(ReleasedMemory, pool.regions)

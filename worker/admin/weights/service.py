@@ -35,10 +35,12 @@ _MOST_ELEMENTS = 1 << 21
 class WeightsAdmin:
     """Part of `Admin`, all of `Weights`, and `Worker.ReadWeights`."""
 
-    def __init__(self, worker: Worker, residence: WeightManager, sources: WeightSources) -> None:
+    def __init__(
+        self, worker: Worker, weight_manager: WeightManager, sources: WeightSources
+    ) -> None:
         self._worker = worker
         self._pauses = worker.pauses
-        self._residence = residence
+        self._weight_manager = weight_manager
         self._sources = sources
 
     async def UpdateWeightsFromDisk(
@@ -60,7 +62,7 @@ class WeightsAdmin:
         self, request: pb.InitWeightsUpdateGroupRequest, context: object
     ) -> pb.InitWeightsUpdateGroupResponse:
         check_call(self._worker, request)
-        self._residence.check_access()
+        self._weight_manager.check_access()
         complete_group(request, num_workers=1)
         await self._sources.join(request)
         return pb.InitWeightsUpdateGroupResponse(workers=[outcome_of(self._worker)])
@@ -76,8 +78,8 @@ class WeightsAdmin:
         self, request: pb.GetWeightsByNameRequest, context: object
     ) -> pb.GetWeightsByNameResponse:
         check_call(self._worker, request)
-        self._residence.check_access()
-        parameters = self._residence.model.parameters
+        self._weight_manager.check_access()
+        parameters = self._weight_manager.model.parameters
         with as_refusal("name"):
             name = find_name(parameters, request.name)
         length, width = (*parameters.places[name].shape, 1)[:2]
@@ -87,16 +89,16 @@ class WeightsAdmin:
         rows = range(length)[request.offset :][:count]
         if not 0 < len(rows) * width <= _MOST_ELEMENTS:
             raise invalid("truncate_size", f"must be from 1 to {_MOST_ELEMENTS // width} here")
-        elements, scales, _ = await self._residence.read(lambda: parameters.read(name, rows))
+        elements, scales, _ = await self._weight_manager.read(lambda: parameters.read(name, rows))
         weight = to_tensor(dequantize(elements, scales).numpy())
         return pb.GetWeightsByNameResponse(workers=[outcome_of(self._worker, weight=weight)])
 
     async def send_weights(self, context: ServicerContext) -> None:
         """If they change meanwhile, the digest that the reader arrives at is nobody's."""
-        parameters = self._residence.model.parameters
-        self._residence.check_access()
+        parameters = self._weight_manager.model.parameters
+        self._weight_manager.check_access()
         for name in parameters.places:
-            for piece in await self._residence.read(
+            for piece in await self._weight_manager.read(
                 functools.partial(serve_weight, parameters, name)
             ):
                 await context.write(piece)
@@ -106,11 +108,11 @@ class WeightsAdmin:
 
     async def _follow(self, steps: AsyncIterator[UpdateRequest], context: ServicerContext) -> None:
         """A router's update. The pause ends with the stream, so it cannot outlive the router."""
-        self._residence.check_access()
-        first, turn = await anext(steps, UpdateRequest()), self._residence.turn
+        self._weight_manager.check_access()
+        first, turn = await anext(steps, UpdateRequest()), self._weight_manager.turn
         async with turn.borrow() if first.is_catch_up else turn.take():
             update = await self._stage(first, steps)
-            self._residence.check_weights()
+            self._weight_manager.check_weights()
             reply = UpdateResponse(weights_digest=update.digest(), is_whole=update.is_whole)
             await context.write(reply)
             keeps = False
@@ -151,10 +153,10 @@ class WeightsAdmin:
     async def _update(
         self, stage: Callable[[], Awaitable[NewWeights]], mode: pb.PauseMode
     ) -> pb.WorkerOutcome:
-        self._residence.check_access()
-        async with self._residence.turn.take():
+        self._weight_manager.check_access()
+        async with self._weight_manager.turn.take():
             update = await stage()
-            self._residence.check_weights()
+            self._weight_manager.check_weights()
             try:
                 await self._apply(update, WeightsVersion(), keeps=await self._pause(mode))
             finally:
@@ -168,7 +170,7 @@ class WeightsAdmin:
             raise update_timed_out()
         if mode == pb.PAUSE_MODE_KEEP or (not mode and pauses.was_told_to_keep):
             return True
-        if waits and self._worker.engine.num_jobs:
+        if waits and self._worker.engine.num_requests:
             raise not_applied(
                 "a pause has kept requests, whose answers would mix two versions. Give the update "
                 "the mode keep or abort, or give the pause the mode wait"
@@ -178,8 +180,8 @@ class WeightsAdmin:
     async def _apply(self, update: NewWeights, version: WeightsVersion, keeps: bool) -> None:
         if 0 < version.number < self._worker.info.weights_version.number:
             raise RequestError(StatusCode.ABORTED, "It has had a later update.")
-        async with self._residence.turn.undisturbed():
-            await self._residence.apply(update, version if version.number else None, keeps)
+        async with self._weight_manager.turn.undisturbed():
+            await self._weight_manager.apply(update, version if version.number else None, keeps)
 
     def _end_update(self, update: NewWeights) -> None:
         self._pauses.end("updating")
