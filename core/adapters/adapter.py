@@ -7,13 +7,6 @@ from google.protobuf.message import DecodeError
 from grpc import StatusCode
 
 from splitserve.v1 import adapters_pb2 as pb
-from splitserve.v1.adapters_pb2 import (
-    AdapterPiece,
-    AdapterWeights,
-    LoraModule,
-    LoraTarget,
-    LowRankUpdate,
-)
 
 from ..config.limits import Limits
 from ..protocol.admin import PIECE_BYTES
@@ -32,15 +25,15 @@ class Adapter:
         self.data = data
         self.digest = hashlib.sha256(data).digest()
 
-    def weights(self) -> AdapterWeights:
-        return AdapterWeights.FromString(self.data)
+    def weights(self) -> pb.AdapterWeights:
+        return pb.AdapterWeights.FromString(self.data)
 
-    def pieces(self) -> Iterator[AdapterPiece]:
+    def pieces(self) -> Iterator[pb.AdapterPiece]:
         for start in range(0, len(self.data), PIECE_BYTES):
-            yield AdapterPiece(digest=self.digest, data=self.data[start : start + PIECE_BYTES])
+            yield pb.AdapterPiece(digest=self.digest, data=self.data[start : start + PIECE_BYTES])
 
 
-def make_adapter(param: str, weights: AdapterWeights, limits: Limits) -> Adapter:
+def make_adapter(param: str, weights: pb.AdapterWeights, limits: Limits) -> Adapter:
     _check_weights(param, weights, limits)
     weights.updates.sort(key=lambda update: (update.layer, update.module))
     return Adapter(weights.SerializeToString(deterministic=True))
@@ -55,7 +48,7 @@ def check_adapter(adapter: Adapter, limits: Limits) -> None:
 
 
 async def join_pieces(
-    pieces: AsyncIterable[AdapterPiece], max_bytes: int, start: bytes = b""
+    pieces: AsyncIterable[pb.AdapterPiece], max_bytes: int, start: bytes = b""
 ) -> bytes:
     data = bytearray(start)
     async for piece in pieces:
@@ -75,7 +68,7 @@ def not_found(message: str) -> RequestError:
     return RequestError(StatusCode.NOT_FOUND, message, "lora_config", "adapter_not_found")
 
 
-def find_target(param: str, layer: int, module: int, limits: Limits) -> LoraTarget:
+def find_target(param: str, layer: int, module: int, limits: Limits) -> pb.LoraTarget:
     if not limits.max_lora_rank:
         why = "the model has no native family, or a worker lacks enable_lora: true"
         raise invalid(param, f"is a LoRA, which cannot be used: {why}")
@@ -85,18 +78,20 @@ def find_target(param: str, layer: int, module: int, limits: Limits) -> LoraTarg
     raise invalid(param, f"changes {_describe(layer, module)}, which this model has no LoRA for")
 
 
-def split_update(whole: LowRankUpdate, targets: Sequence[LoraTarget]) -> Iterator[LowRankUpdate]:
+def split_update(
+    whole: pb.LowRankUpdate, targets: Sequence[pb.LoraTarget]
+) -> Iterator[pb.LowRankUpdate]:
     """Split the LoRA update of a fused matrix, such as QKV, into one for each target."""
     up, start = elements_of(whole.up), 0
     for target in targets:
         own = with_elements(whole.up.dtype, up[:, start : start + target.num_outputs])
         start += target.num_outputs
-        yield LowRankUpdate(
+        yield pb.LowRankUpdate(
             layer=whole.layer, module=target.module, down=whole.down, up=own, scale=whole.scale
         )
 
 
-def _check_weights(param: str, weights: AdapterWeights, limits: Limits) -> None:
+def _check_weights(param: str, weights: pb.AdapterWeights, limits: Limits) -> None:
     if weights.HasField("prompt_embeddings"):
         check_takes_embeddings(param, limits)
         check_finite(param, weights.prompt_embeddings, None, limits.hidden_size)
@@ -122,12 +117,13 @@ def check_takes_embeddings(param: str, limits: Limits) -> None:
 
 def _describe(layer: int, module: int) -> str:
     name = f"module {module}"
-    if module in LoraModule.values():
-        name = LoraModule.Name(module).removeprefix("LORA_MODULE_").lower()  # pyright: ignore[reportArgumentType]
+    if module in pb.LoraModule.values():
+        name = pb.LoraModule.Name(module).removeprefix("LORA_MODULE_").lower()  # pyright: ignore[reportArgumentType]
     return f"{name} of layer {layer}"
 
 
 def read_inline(lora: pb.LoraConfig, limits: Limits) -> Adapter:
+    """A LoRA that a request brings, as TensorRT-LLM's two tensors."""
     check_size(_WEIGHTS, lora.weights)
     for tensor in (lora.weights, lora.config):
         if (

@@ -220,6 +220,7 @@ def place_sequence(request: Request, length: int, info: MediaInfo) -> None:
 
 
 def place_images(request: Request, field: str, info: MediaInfo, encode: Encode) -> None:
+    """Expand each image's placeholder in the prompt. It is idempotent."""
     prompt, grids = request.input_token_ids[:], [media.grid for media in request.media]
     placeholder, placed = info.placeholder_id, request.multimodal_input
     if not prompt:  # an encoder-only request needs none

@@ -8,12 +8,16 @@ from ..protocol import requests
 from ..protocol.checks import check_range, check_size, refuse_unknown_fields
 from ..tenancy.tenants import MAX_WEIGHT, MIN_WEIGHT
 from ..utils.errors import invalid
-from .caching import check_caching
 from .hand_off import check_hand_off
-from .lengths import check_lengths, check_resume
 from .media import check_media
-from .outputs import check_outputs
-from .sampling import check_drafts, check_logits_params, check_sampling, check_sequences
+from .prompt import check_caching, check_lengths, check_resume
+from .sampling import (
+    check_drafts,
+    check_logits_params,
+    check_outputs,
+    check_sampling,
+    check_sequences,
+)
 
 LARGEST_PRIORITY = 1e9
 

@@ -1,18 +1,20 @@
-"""Checks of how tokens are chosen: sampling, beams, stop words, biases, grammars and drafts."""
+"""Checks of what is generated: sampling, beams, stops, biases, grammars, drafts and outputs."""
 
 import math
 
 import numpy as np
 
-from splitserve.v1.inference_pb2 import Request, SamplingConfig
+from splitserve.v1.inference_pb2 import Pooling, Request, SamplingConfig
 
 from ..config.engine import MAX_DRAFT_TOKENS
 from ..config.limits import (
     MAX_BIAS,
     MAX_GRAMMAR_BYTES,
+    MAX_NAMED_TOKENS,
     MAX_NGRAM_SIZE,
     MAX_SEQUENCES,
     MAX_STOP_STRINGS,
+    MAX_TOP_LOG_PROBS,
     MAX_WORD_TOKENS,
     MAX_WORDS,
     Limits,
@@ -26,7 +28,8 @@ from ..protocol.checks import (
     check_token_ids,
     refuse_beside,
 )
-from ..protocol.requests import beam_widths, grammar_kind, num_returned
+from ..protocol.cost import estimate_cost
+from ..protocol.requests import HIDDEN_STATES, beam_widths, grammar_kind, num_returned
 from ..utils.errors import invalid
 from ..utils.tensors import from_tensor, has_shape
 
@@ -171,3 +174,30 @@ def check_drafts(request: Request, limits: Limits) -> None:
             raise invalid(
                 f"{_DRAFT}.logits", "cannot have NaN or +inf, or rule out their own token"
             )
+
+
+def check_outputs(request: Request, limits: Limits) -> None:
+    config = request.output_config
+    maximum = min(MAX_TOP_LOG_PROBS, limits.vocab_size)
+    check_range("top_log_probs", config.top_log_probs, 0, maximum)
+    check_range("prompt_top_log_probs", config.prompt_top_log_probs, 0, maximum)
+    if config.HasField("prompt_log_probs_start"):
+        if not config.HasField("prompt_top_log_probs"):
+            raise invalid("prompt_log_probs_start", "needs prompt_top_log_probs, which may be 0")
+        length = len(request.input_token_ids)
+        check_range("prompt_log_probs_start", config.prompt_log_probs_start, 1, length)
+    check_count("log_prob_token_ids", config.log_prob_token_ids, MAX_NAMED_TOKENS)
+    check_token_ids("log_prob_token_ids", config.log_prob_token_ids, limits)
+    if config.pooling not in Pooling.values():
+        raise invalid("pooling", f"must be one of {', '.join(Pooling.keys())}")
+    for output in config.additional_model_outputs:
+        if output.name != HIDDEN_STATES:
+            problem = f"has {output.name[:100]!r}, but the only one is {HIDDEN_STATES!r}"
+            raise invalid("additional_model_outputs", problem)
+    if request.return_all_generated_tokens and request.streaming:
+        refuse_beside(
+            "return_all_generated_tokens, which would send them again at every token",
+            return_generation_logits=config.return_generation_logits,
+            additional_model_outputs=config.additional_model_outputs,
+        )
+    estimate_cost([request], limits)

@@ -8,10 +8,15 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ...core.observability.monitor import Monitor
 from ...core.observability.request_log import RequestLog
 from ...core.protocol.requests import new_request_id
+from ...core.security.origins import Headers, host_of, is_from_another_site
+from ...core.serving.http_server import IS_EXEMPT
 from ...core.utils.errors import RequestError, unavailable
 from ...core.utils.logs import current_request_id
+from ...core.utils.network import is_loopback
+from ..frontend.access import RouterAccess, needs_admin_key
 from ..frontend.router import Router
 from .admin import routes, tuning, watches, weights
 from .admin.cluster_info import describe_cluster
@@ -19,8 +24,8 @@ from .anthropic import messages
 from .common.endpoint import AsgiEndpoint
 from .common.errors import anthropic_body, error_body, error_response, is_anthropic_path
 from .common.generation import adapter_named
-from .common.guard import PROBES, with_keys
 from .common.parsing import Json
+from .common.reading import Upload
 from .dashboard.routes import monitoring_routes, page_route
 from .openai import audio, completions, embeddings, responses, tokens
 from .sglang import control, generate
@@ -31,6 +36,17 @@ _POST_ROUTES = {
     for module in (*_API_MODULES, routes, tuning, watches, weights)
     for path, route in module.ROUTES.items()
 }
+_PROBES = ("/health", "/ready", "/version")
+_PAGE = "/"
+_FREEING_ROUTES = ("/abort_request", "/close_session", "/admin/")  # which make room for others
+_VIEWING_ROUTES = (
+    "/cluster_info",
+    "/health_generate",
+    "/iteration_stats",
+    "/kv_cache_events",
+    "/metrics",
+    "/perf_metrics",
+)
 
 
 def create_app(router: Router) -> ASGIApp:
@@ -129,7 +145,7 @@ def _with_request_ids(app: ASGIApp, log: RequestLog) -> ASGIApp:
                     *message["headers"],
                     *((n, b"%d" % request_id) for n in names),
                 ]
-                if message["status"] >= 400 and scope["path"] not in PROBES:
+                if message["status"] >= 400 and scope["path"] not in _PROBES:
                     refusal = scope.get("refusal")
                     log.log_refusal(refusal, route=_route_of(scope), status=message["status"])
             await send(message)
@@ -144,3 +160,46 @@ def _route_of(scope: Scope) -> str:
     return (
         scope["path"] if scope["path"] in _POST_ROUTES else getattr(scope.get("route"), "path", "")
     )
+
+
+def with_keys(app: ASGIApp, access: RouterAccess, monitor: Monitor) -> ASGIApp:
+    """Check a request's key before its body is read. A route needs one unless listed above."""
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            _check_access(access, scope["path"], dict(scope["headers"]))
+        except RequestError as error:
+            monitor.count_refusal(error)
+            await Upload(scope, receive).refuse(error, send)
+        else:
+            scope[IS_EXEMPT] = scope["path"].startswith(_FREEING_ROUTES)
+            await app(scope, receive, send)
+
+    return guarded
+
+
+def _check_access(access: RouterAccess, path: str, headers: Headers) -> None:
+    authorization = headers.get(b"authorization", b"")
+    if path in _PROBES:
+        return
+    if path.startswith("/admin"):
+        access.check_admin(authorization)
+        if not access.admin_key and not _is_local(headers):
+            raise needs_admin_key("from another site, or through a proxy,")
+        return
+    if path in _VIEWING_ROUTES:
+        access.check_viewer(authorization)
+        if access.admin_key and access.admin_key.admits(authorization):
+            return
+    elif path != _PAGE:
+        is_enough = access.api_key.admits(authorization)  # Anthropic's clients may send both
+        access.check_client(
+            authorization if is_enough else headers.get(b"x-api-key", authorization)
+        )
+    if not access.api_key:  # which another site's page would not have
+        access.origins.check(headers)
+
+
+def _is_local(headers: Headers) -> bool:
+    is_forwarded = b"forwarded" in headers or b"x-forwarded-for" in headers
+    return is_loopback(host_of(headers)) and not is_forwarded and not is_from_another_site(headers)

@@ -12,7 +12,7 @@ from cachetools import LRUCache
 from splitserve.v1.worker_pb2 import GetTokenizerRequest, WorkerInfo
 from splitserve.v1.worker_pb2_grpc import WorkerStub
 
-from ...core.adapters.catalog import Catalog
+from ...core.adapters.store import Catalog
 from ...core.config.settings import RouterSettings
 from ...core.protocol.cache_state import find_mismatch
 from ...core.utils.errors import SetupError

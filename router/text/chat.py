@@ -12,8 +12,8 @@ from ...core.utils.json_text import encodable, parse_object
 from .chat_template import ChatTemplate, shape_of, template_of
 from .image_parts import marked_text
 from .message_fitting import as_one_message, fit
+from .schemas.parts import Json
 from .tokenizer import Tokenizer
-from .tool_parsers.format import Json
 from .tool_parsers.history import fit_ids, tools_as_text
 from .tools import offered_tools
 

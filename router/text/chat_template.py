@@ -16,8 +16,8 @@ from ...core.tenancy.tenant_cache import TenantCache
 from ...core.tenancy.tenants import current_tenant
 from ...core.utils.errors import RequestError
 from .image_parts import with_parts
+from .schemas.parts import Json
 from .tokenizer import Tokenizer
-from .tool_parsers.format import Json
 from .tool_parsers.parser import CallParser
 
 SYSTEM_ROLES = ("system", "developer")

@@ -8,7 +8,8 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 
 from .chat_template import SYSTEM_ROLES, letter_of, shape_of
-from .tool_parsers.format import CallFormat, Json
+from .schemas.parts import Json
+from .tool_parsers.format import CallFormat
 from .tool_parsers.history import tool_response, with_calls_as_text
 
 Takes = Callable[[str], bool]

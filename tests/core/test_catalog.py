@@ -1,4 +1,4 @@
-from splitserve.core.adapters.catalog import Catalog
+from splitserve.core.adapters.store import Catalog
 from splitserve.v1.adapters_pb2 import AdapterEntry
 
 

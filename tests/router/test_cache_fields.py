@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from splitserve.client.options import make_request
-from splitserve.core.validation.caching import check_caching
+from splitserve.core.validation.prompt import check_caching
 from splitserve.router.http.common.bodies import ChatBody, CompletionBody
 from splitserve.router.http.common.parsing import parse_body
 from splitserve.router.http.openai.translation import chat_request, completion_requests

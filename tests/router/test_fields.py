@@ -12,7 +12,7 @@ from pydantic import AliasChoices
 
 from splitserve.core.config.limits import Limits
 from splitserve.core.utils.errors import RequestError
-from splitserve.core.validation.lengths import check_lengths
+from splitserve.core.validation.prompt import check_lengths
 from splitserve.router.http.common.bodies import ChatBody, CompletionBody, StreamOptions
 from splitserve.router.http.common.extra_fields import PROMPT_FIELDS, UNSUPPORTED
 from splitserve.router.http.common.parsing import parse_body

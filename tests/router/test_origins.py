@@ -10,7 +10,7 @@ import trustme
 from splitserve.core.config.loading import load_settings
 from splitserve.core.utils.errors import RequestError, SetupError
 from splitserve.router.frontend.access import RouterAccess, check_closed
-from splitserve.router.http.common.guard import with_keys
+from splitserve.router.http.app import with_keys
 from splitserve.worker.state.access import read_access
 
 OTHER = "https://other.example"

@@ -4,15 +4,13 @@ import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from ....core.utils.json_text import json_rule
-from ..schemas.parts import closed
+from ..schemas.parts import Json, closed
 from ..schemas.relaxing import ToolSchema, check_grammar_size
 from .call_buffer import CallBuffer
 from .cursor import Cursor, Reading
 
-Json = dict[str, Any]
 Call = tuple[str, Json]
 """A function's name, and its arguments."""
 Spell = Callable[[str], str]

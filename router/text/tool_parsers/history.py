@@ -5,7 +5,8 @@ import itertools
 import json
 import re
 
-from .format import CallFormat, Json
+from ..schemas.parts import Json
+from .format import CallFormat
 from .json_formats import HERMES, MISTRAL
 
 _EXAMPLE = ("function_name", {"argument_name": "value"})

@@ -16,9 +16,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ....core.utils.json_text import json_rule
+from ..schemas.parts import Json
 from ..schemas.relaxing import ToolSchema
 from .cursor import SPACE, WORD, Reading
-from .format import NAME, CallFormat, Json, Spell
+from .format import NAME, CallFormat, Spell
 from .tagged_reader import Kind, Tag, TaggedReader
 from .tagged_values import is_bare, words_of
 

@@ -6,8 +6,8 @@ import re
 from typing import Any
 
 from ....core.utils.json_text import encodable
+from ..schemas.parts import Json
 from .cursor import MalformedError
-from .format import Json
 from .json_values import Write, escaped, parse_value
 
 NOTES = {"type", "title", "description", "default", "examples", "$comment"}

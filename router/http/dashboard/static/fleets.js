@@ -8,8 +8,8 @@ const FLEETS = {
 };
 const POOL_PARTS = ["in_use", "leased", "cached"];
 const MEMORY_S = 10;
-const LEAST_BACKLOG = 1; // requests, on average
-const MOST_NAMED = 3; // pairs or workers, in a banner
+const MIN_BACKLOG = 1; // requests, on average
+const MAX_NAMED = 3; // pairs or workers, in a banner
 
 let backlogs = [];
 const fleetCards = new Map();
@@ -57,7 +57,7 @@ function findBottleneck(fleets, numQueued) {
       role,
       backlog: sum(backlogs, (each) => each[role] ?? 0) / backlogs.length,
     }))
-    .filter(({ backlog }) => backlog >= LEAST_BACKLOG)
+    .filter(({ backlog }) => backlog >= MIN_BACKLOG)
     .sort((a, b) => b.backlog - a.backlog)[0];
 }
 
@@ -87,9 +87,9 @@ function drawVerdict(cluster, fleets, bottleneck) {
 }
 
 function someOf(names) {
-  const numOthers = names.length - MOST_NAMED;
+  const numOthers = names.length - MAX_NAMED;
   const others = numOthers > 0 ? ` and ${count(numOthers)} more` : "";
-  return names.slice(0, MOST_NAMED).join(", ") + others;
+  return names.slice(0, MAX_NAMED).join(", ") + others;
 }
 
 function drawStaging(groups) {

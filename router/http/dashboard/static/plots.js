@@ -18,7 +18,7 @@ const PLOTS = [
   { title: "End to end", hue: "mixed", of: (r) => r.last_token_time - r.arrival_time },
 ];
 const NUM_SLICES = 12;
-const MOST_DOTS = 600;
+const MAX_DOTS = 600;
 const OUTLIER = 2; // times the p90. Slower requests sit on the top line, or they would flatten the rest.
 const FRAME = { left: 56, right: 4, top: 8, bottom: 112, height: 132 };
 
@@ -71,7 +71,7 @@ function drawPlot(card, plot, points, spanS) {
   const y = (value) => (bottom - Math.min(1, value / ceiling) * (bottom - top)).toFixed(1);
   const label = (text, x, y, anchor) => shape("text", { x, y, "text-anchor": anchor }, text);
   const ticks = [0, ceiling / 2, ceiling],
-    step = Math.ceil(points.length / MOST_DOTS);
+    step = Math.ceil(points.length / MAX_DOTS);
   const dots = points.filter(({ value }, index) => index % step === 0 || value === values.at(-1));
   const line = medians(points).map(
     ({ share, value, isJoined }) => `${isJoined ? "L" : "M"}${x(share)} ${y(value)}`,

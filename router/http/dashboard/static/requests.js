@@ -2,27 +2,27 @@
 
 const PHASES = ["queue", "prefill", "transfer", "decode", "unknown"];
 const NUM_ROWS = 12;
-const MOST_KEPT = 20000;
-const FEWEST_FETCHED = 32,
-  MOST_FETCHED = 1000;
+const MAX_KEPT = 20000;
+const MIN_FETCHED = 32,
+  MAX_FETCHED = 1000;
 const RATE_SPAN_S = 10;
 
 const seen = new Map(); // oldest first
-let numToFetch = MOST_FETCHED;
+let numToFetch = MAX_FETCHED;
 
 const nameOf = (request) => `${request.request_id}/${request.prompt_index}/${request.arrival_time}`;
 
 /** It asks for about twice what was new last time, and for more at once if that left a gap. */
 async function fetchRequests() {
   let latest = await get(`perf_metrics?limit=${numToFetch}`);
-  if (latest.length === numToFetch && numToFetch < MOST_FETCHED && !seen.has(nameOf(latest[0]))) {
-    latest = await get(`perf_metrics?limit=${MOST_FETCHED}`);
+  if (latest.length === numToFetch && numToFetch < MAX_FETCHED && !seen.has(nameOf(latest[0]))) {
+    latest = await get(`perf_metrics?limit=${MAX_FETCHED}`);
   }
-  const news = latest.filter((request) => !seen.has(nameOf(request)));
-  numToFetch = Math.min(MOST_FETCHED, FEWEST_FETCHED + 2 * news.length);
-  for (const request of news) seen.set(nameOf(request), request);
+  const unseen = latest.filter((request) => !seen.has(nameOf(request)));
+  numToFetch = Math.min(MAX_FETCHED, MIN_FETCHED + 2 * unseen.length);
+  for (const request of unseen) seen.set(nameOf(request), request);
   for (const name of seen.keys()) {
-    if (seen.size <= MOST_KEPT) break;
+    if (seen.size <= MAX_KEPT) break;
     seen.delete(name);
   }
 }
@@ -30,7 +30,7 @@ async function fetchRequests() {
 /** Another key sees other requests. */
 function forgetRequests() {
   seen.clear();
-  numToFetch = MOST_FETCHED;
+  numToFetch = MAX_FETCHED;
   byId("requests").replaceChildren();
 }
 

@@ -1,15 +1,20 @@
-"""Checks of a request's tokens: its prompt, any output that it resumes, and the room left."""
+"""Checks of a request's tokens: the prompt, any resumed output, the room left, and caching."""
 
+import itertools
 import math
 from dataclasses import replace
 
+from splitserve.v1.cache_pb2 import TokenRangeRetentionConfig
 from splitserve.v1.inference_pb2 import Request
 
-from ..config.limits import Limits
+from ..config.limits import MAX_RETENTION_PRIORITY, MAX_RETENTION_RANGES, MAX_STRING_LENGTH, Limits
 from ..protocol import requests
-from ..protocol.checks import check_range, check_token_ids, refuse_beside, too_long
+from ..protocol.checks import check_count, check_range, check_token_ids, refuse_beside, too_long
 from ..protocol.requests import count_virtual_tokens, has_media, max_tokens_of, room_for_output
 from ..utils.errors import invalid
+
+_CONFIG = "kv_cache_retention_config"
+_RANGES = f"{_CONFIG}.token_range_retention_configs"
 
 
 def check_lengths(request: Request, limits: Limits) -> None:
@@ -76,3 +81,37 @@ def check_resume(request: Request, limits: Limits) -> None:
         check_token_ids("resume", sequence.output_token_ids[:], limits)
         if math.isnan(sequence.cum_log_prob):
             raise invalid("resume", "has a cum_log_prob that is not a number")
+
+
+def check_caching(request: Request) -> None:
+    if (length := len(request.cache_salt)) > MAX_STRING_LENGTH:  # a secret, so it is not quoted
+        problem = f"has {length} characters, and the limit is {MAX_STRING_LENGTH}"
+        raise invalid("cache_salt", problem)
+    if not request.HasField(_CONFIG):
+        return
+    config = request.kv_cache_retention_config
+    _check_priority(f"{_CONFIG}.decode_retention_priority", config.decode_retention_priority)
+    ranges = config.token_range_retention_configs
+    check_count(_RANGES, ranges, MAX_RETENTION_RANGES)
+    for index, each in enumerate(ranges):
+        _check_token_range(f"{_RANGES}[{index}]", each)
+    for first, second in itertools.pairwise(sorted(ranges, key=lambda each: each.token_start)):
+        if not first.HasField("token_end") or first.token_end > second.token_start:
+            raise invalid(_RANGES, f"must not overlap, as {_show(first)} and {_show(second)} do")
+
+
+def _check_token_range(param: str, each: TokenRangeRetentionConfig) -> None:
+    """A range may reach past the prompt, so that one config serves prompts of any length."""
+    check_range(f"{param}.token_start", each.token_start, 0)
+    if each.HasField("token_end") and each.token_end <= each.token_start:
+        problem = f"must be above token_start ({each.token_start}), not {each.token_end}"
+        raise invalid(f"{param}.token_end", problem)
+    _check_priority(f"{param}.priority", each.priority)
+
+
+def _check_priority(param: str, priority: int) -> None:
+    check_range(param, priority, 0, MAX_RETENTION_PRIORITY)
+
+
+def _show(each: TokenRangeRetentionConfig) -> str:
+    return f"{each.token_start} to {each.token_end if each.HasField('token_end') else 'the end'}"
