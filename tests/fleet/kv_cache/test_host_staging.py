@@ -59,7 +59,7 @@ def test_the_cause_and_the_hint_reach_the_log_status_doctor_and_a_metric(tiny_mo
 
         (warning,) = [line for line in destination.log.splitlines() if "staged" in line]
         assert " WARNING " in warning
-        assert f"KV from {names['source']} " in warning
+        assert f"KV from {names['owner']} " in warning
         assert warning.endswith(f"because {CAUSE}. {HINT}")
 
         source.process.kill()
