@@ -18,7 +18,8 @@ from report import Targets, describe_machine
 
 from splitserve.core.config.settings import DEFAULT_MODEL, WorkerSettings
 from splitserve.engine.build import allocate_kv, build_engine
-from splitserve.engine.types.request import Job
+from splitserve.engine.types.request import EngineRequest
+from splitserve.engine.types.sequence import RequestState
 from splitserve.kernels.selection import select_kernels
 from splitserve.models.config.checkpoint import Checkpoint, find_checkpoint
 from splitserve.models.loader.load import load_model
@@ -40,7 +41,7 @@ def splitserve_engine(checkpoint: Checkpoint, kernels: str) -> tuple[str, Genera
 
     def generate(prompt: list[int], num_tokens: int) -> list[float]:
         times = [time.perf_counter()]
-        engine.scheduler.add(Job(prompt, num_tokens))
+        engine.add_request(RequestState(EngineRequest(prompt, num_tokens)))
         while engine.step():
             times += [time.perf_counter() for _ in engine.scheduler.take_outputs()]
         return times

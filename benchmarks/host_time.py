@@ -20,7 +20,9 @@ from torch import Tensor
 from splitserve.core.config.settings import WorkerSettings
 from splitserve.engine.build import allocate_kv, build_engine, with_defaults_for
 from splitserve.engine.engine import Engine
-from splitserve.engine.types.request import Job, SamplingParams
+from splitserve.engine.types.request import EngineRequest
+from splitserve.engine.types.scheduler_output import SamplingParams
+from splitserve.engine.types.sequence import RequestState
 from splitserve.kernels.cuda.backend import TritonKernels
 from splitserve.kernels.interface import SamplingTable
 from splitserve.kernels.memory import CPU
@@ -45,7 +47,8 @@ def step_ms(engine: Engine, has_prompts: bool) -> float:
     times_s = []
     for index in range(NUM_STEPS):
         if has_prompts:
-            engine.scheduler.add(Job([1] * PROMPT_LENGTH, 1, cache_salt=str(index)))
+            request = EngineRequest([1] * PROMPT_LENGTH, 1, cache_salt=str(index))
+            engine.add_request(RequestState(request))
         start_s = time.perf_counter()
         engine.step()
         engine.scheduler.take_outputs()
@@ -63,7 +66,8 @@ def main() -> None:
     settings = with_defaults_for(kernels, WorkerSettings.model_validate(given))
     engine = build_engine(model, allocate_kv(model, settings), settings)
     for seed in range(NUM_STREAMS):
-        engine.scheduler.add(Job([2], 3 * NUM_STEPS, SamplingParams(0.8, 0, 0.95, seed)))
+        request = EngineRequest([2], 3 * NUM_STEPS, SamplingParams(0.8, 0, 0.95, seed))
+        engine.add_request(RequestState(request))
     gc.freeze()  # as a worker does
     print(f"A decode step, replayed: {step_ms(engine, has_prompts=False):.2f} ms")
     print(f"With a prompt of {PROMPT_LENGTH} tokens: {step_ms(engine, has_prompts=True):.2f} ms")

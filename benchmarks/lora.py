@@ -9,7 +9,7 @@ from turns import Contender, make_engine, race
 from splitserve.core.adapters.adapter import Adapter
 from splitserve.core.utils import machine
 from splitserve.core.utils.tensors import to_tensor
-from splitserve.engine.types.request import Job
+from splitserve.engine.types.request import AdapterInput, EngineRequest
 from splitserve.kernels.selection import select_kernels
 from splitserve.models.config.checkpoint import find_checkpoint
 from splitserve.models.config.decoder_config import DecoderConfig
@@ -44,8 +44,11 @@ def main() -> int:
         loras = [random_lora(model.config, rank, seed) for seed in range(NUM_ADAPTERS)]  # pyright: ignore[reportAttributeAccessIssue]
         base, adapted = map(Contender, engines)
         prompts = [list(range(100 + i, 132 + i)) for i in range(num_streams)]
-        with_loras = [Job(p, 64, lora=loras[i % NUM_ADAPTERS]) for i, p in enumerate(prompts)]
-        race({base: [Job(prompt, 64) for prompt in prompts], adapted: with_loras})
+        with_loras = [
+            EngineRequest(prompt, 64, adapter=AdapterInput(lora=loras[index % NUM_ADAPTERS]))
+            for index, prompt in enumerate(prompts)
+        ]
+        race({base: [EngineRequest(prompt, 64) for prompt in prompts], adapted: with_loras})
         title, share = (
             f"Rank {rank}, {num_streams} streams",
             adapted.tokens_per_s / base.tokens_per_s,

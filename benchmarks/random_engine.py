@@ -14,7 +14,8 @@ from shapes import SHAPES
 
 from splitserve.core.config.settings import WorkerSettings
 from splitserve.engine.build import allocate_kv, build_engine
-from splitserve.engine.types.request import Job
+from splitserve.engine.types.request import EngineRequest
+from splitserve.engine.types.sequence import RequestState
 from splitserve.kernels.interface import Kernels
 from splitserve.kernels.selection import select_kernels
 from splitserve.models.layers.model import Model
@@ -59,7 +60,7 @@ class Stopwatch:
         vocabulary, times_s = range(self.model.dimensions.vocab_size), []
         for _ in range(batch_size):
             prompt = self._random.choices(vocabulary, k=prompt_length)
-            self._engine.scheduler.add(Job(prompt, num_tokens))
+            self._engine.add_request(RequestState(EngineRequest(prompt, num_tokens)))
         while True:
             start_s = time.perf_counter()
             if not self._engine.step():

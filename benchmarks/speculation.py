@@ -14,7 +14,8 @@ from transformers import PreTrainedTokenizerFast
 from turns import Contender, make_engine, race
 
 from splitserve.core.utils import machine
-from splitserve.engine.types.request import Job, SamplingParams
+from splitserve.engine.types.request import EngineRequest
+from splitserve.engine.types.scheduler_output import SamplingParams
 from splitserve.kernels.selection import select_kernels
 from splitserve.models.config.checkpoint import find_checkpoint
 from splitserve.models.loader.load import load_model
@@ -76,21 +77,20 @@ def main() -> int:
     }
     print(f"The engines started in {time.perf_counter() - start:.1f} s.")
 
-    def job(text: str, max_tokens: int, temperature: float) -> Job:
+    def request(text: str, max_tokens: int, temperature: float) -> EngineRequest:
         messages = [{"role": "user", "content": text}]
         prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-        return Job(
-            prompt, max_tokens, SamplingParams(temperature), frozenset([tokenizer.eos_token_id])
-        )
+        end_ids = frozenset([tokenizer.eos_token_id])
+        return EngineRequest(prompt, max_tokens, SamplingParams(temperature), end_ids=end_ids)
 
     targets = Targets()
 
     def measure(title: str, batches: list[list[str]], length: int, temperature: float = 0) -> None:
         contenders = {name: Contender(engine) for name, engine in engines.items()}
         for texts in batches:
-            jobs = {name: [job(text, length, temperature) for text in texts] for name in engines}
-            race({contenders[name]: own for name, own in jobs.items()})
-            answers = [[j.sequences[0].token_ids for j in own] for own in jobs.values()]
+            requests = [request(text, length, temperature) for text in texts]
+            states = race(dict.fromkeys(contenders.values(), requests))
+            answers = [[s.sequences[0].token_ids for s in own] for own in states.values()]
             assert all(each == answers[0] for each in answers), "a draft changed an answer"
         base = contenders.pop("None")
         print(

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from splitserve.core.config.loading import load_settings
 from splitserve.engine.build import allocate_kv, build_engine
 from splitserve.engine.engine import Engine
-from splitserve.engine.types.request import Job
+from splitserve.engine.types.request import EngineRequest
+from splitserve.engine.types.sequence import RequestState
 from splitserve.models.layers.model import Model
 
 
@@ -34,26 +35,30 @@ class Contender:
         start = time.perf_counter()
         if not self.engine.step():
             return None
-        time_s, (_, plan, _) = time.perf_counter() - start, self.engine.finished.pop()
+        time_s, stats = time.perf_counter() - start, self.engine.finished.pop().stats
         num_tokens = sum(len(output.token_ids) for output in self.engine.scheduler.take_outputs())
         self.total_s += time_s
-        if not plan.num_context_chunks:
+        if not stats.num_context_chunks:
             self.decode_s += time_s
             self.num_tokens += num_tokens
-        self.num_drafted += plan.num_draft_tokens
-        self.num_accepted += plan.num_accepted_tokens
+        self.num_drafted += stats.num_draft_tokens
+        self.num_accepted += stats.num_accepted_tokens
         return num_tokens
 
 
-def race(jobs: dict[Contender, list[Job]]) -> None:
+def race(requests: dict[Contender, list[EngineRequest]]) -> dict[Contender, list[RequestState]]:
     """Whoever has made the fewest tokens goes next."""
-    for contender, own in jobs.items():
-        for job in own:
-            contender.engine.scheduler.add(job)
-    progress = dict.fromkeys(jobs, 0)
+    states = {contender: list(map(RequestState, own)) for contender, own in requests.items()}
+    for contender, own in states.items():
+        for state in own:
+            contender.engine.add_request(state)
+    progress = dict.fromkeys(states, 0)
     while progress:
         contender = min(progress, key=progress.__getitem__)
         if (num_tokens := contender.step()) is None:
             del progress[contender]
+            for state in states[contender]:
+                contender.engine.remove_request(state)
         else:
             progress[contender] += num_tokens
+    return states

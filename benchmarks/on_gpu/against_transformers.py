@@ -10,7 +10,8 @@ from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, Generat
 
 from splitserve.core.config.settings import WorkerSettings
 from splitserve.engine.build import allocate_kv, build_engine, with_defaults_for
-from splitserve.engine.types.request import Job
+from splitserve.engine.types.request import EngineRequest
+from splitserve.engine.types.sequence import RequestState
 from splitserve.models.config.checkpoint import find_checkpoint
 from splitserve.models.loader.load import load_model
 
@@ -56,12 +57,12 @@ def _time_engine(
     engine = build_engine(model, allocate_kv(model, settings), settings)
 
     def generate(prompts: list[list[int]]) -> None:
-        jobs = [Job(prompt, sizes.output_length) for prompt in prompts]
-        for job in jobs:
-            engine.scheduler.add(job)
+        states = [RequestState(EngineRequest(prompt, sizes.output_length)) for prompt in prompts]
+        for state in states:
+            engine.add_request(state)
         while engine.step():
             engine.scheduler.take_outputs()
-        _check_lengths([job.sequences[0].num_output_tokens for job in jobs], len(prompts), sizes)
+        _check_lengths([s.sequences[0].num_output_tokens for s in states], len(prompts), sizes)
 
     return [card.seconds(lambda prompts=prompts: generate(prompts)) for prompts in batches]
 

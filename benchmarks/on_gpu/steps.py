@@ -9,10 +9,13 @@ from unittest import mock
 
 from splitserve.core.config.settings import WorkerSettings
 from splitserve.engine.build import build_engine, with_defaults_for
-from splitserve.engine.sampling import logprobs as describe
-from splitserve.engine.spec_decode.drafter import Ask, Draft
+from splitserve.engine.sampling import logprobs
 from splitserve.engine.spec_decode.ngram import NgramDrafter
-from splitserve.engine.types.request import Job, SamplingParams
+from splitserve.engine.types.request import EngineRequest
+from splitserve.engine.types.runner import RunnerSequence
+from splitserve.engine.types.runner_output import Draft
+from splitserve.engine.types.scheduler_output import SamplingParams
+from splitserve.engine.types.sequence import RequestState
 from splitserve.kernels.paged_kv import PagedKv
 from splitserve.models.layers.decoder import Decoder
 
@@ -43,26 +46,25 @@ class Steps:
         prompt = self._prompt(length)
 
         def compute() -> None:
-            self._engine.scheduler.add(job := Job(prompt, 1))
-            self._start([job])
-            self._stop([job])
+            self._engine.add_request(state := RequestState(EngineRequest(prompt, 1)))
+            self._start([state])
+            self._stop([state])
 
         return compute
 
     def decode(self, num_sequences: int, length: int, chunk_length: int = 0) -> StepTime:
         """With a `chunk_length`, a new prompt of so many tokens joins every step."""
-        scheduler, waited_s, to_host = self._engine.scheduler, 0.0, describe.to_host
-        jobs = [
-            Job(
-                self._prompt(length), self._max_seq_len - length, SamplingParams(0.8, 0, 0.95, seed)
-            )
-            for seed in range(num_sequences)
+        scheduler, waited_s, to_host = self._engine.scheduler, 0.0, logprobs.to_host
+        samplings = (SamplingParams(0.8, 0, 0.95, seed) for seed in range(num_sequences))
+        states = [
+            RequestState(EngineRequest(self._prompt(length), self._max_seq_len - length, each))
+            for each in samplings
         ]
         chunk = self._prompt(chunk_length)
 
         def step() -> None:  # what a worker's engine thread does
             if chunk:
-                scheduler.add(Job(chunk, 1))
+                self._engine.add_request(RequestState(EngineRequest(chunk, 1)))
             self._engine.step()
             scheduler.take_outputs()
             scheduler.load()
@@ -74,14 +76,14 @@ class Steps:
             waited_s += time.perf_counter() - start
             return values
 
-        for job in jobs:
-            scheduler.add(job)
+        for state in states:
+            self._engine.add_request(state)
         with (
-            mock.patch.object(describe, "to_host", lambda x: functools.partial(timed, to_host(x))),
+            mock.patch.object(logprobs, "to_host", lambda x: functools.partial(timed, to_host(x))),
             mock.patch.object(NgramDrafter, "propose", _always_guess),
         ):
             try:
-                self._start(jobs)
+                self._start(states)
                 step()  # so that the step in flight is one of this kind
                 waited_s, first_token, start = 0.0, scheduler.totals.num_tokens, time.perf_counter()
                 for _ in range(self._num_steps):
@@ -92,7 +94,7 @@ class Steps:
                 )
                 num_each = (scheduler.totals.num_tokens - first_token) / self._num_steps
             finally:
-                self._stop(jobs)
+                self._stop(states)
         if num_each != (wanted := num_sequences * (1 + self._num_drafts) + chunk_length):
             raise RuntimeError(f"the steps had {num_each:g} tokens each, and not {wanted}")
         return time_of_one
@@ -100,20 +102,20 @@ class Steps:
     def _prompt(self, length: int) -> list[int]:
         return self._random.choices(self._vocabulary, k=length)
 
-    def _start(self, jobs: list[Job]) -> None:
-        while not all(job.sequences[0].num_output_tokens for job in jobs):
-            # The engine logs the error of a step, and fails its jobs.
-            if not self._engine.step() or any(job.failure for job in jobs):
+    def _start(self, states: list[RequestState]) -> None:
+        while not all(state.sequences[0].num_output_tokens for state in states):
+            # The engine logs the error of a step, and fails its requests.
+            if not self._engine.step() or any(state.failure for state in states):
                 raise RuntimeError("a prompt could not be computed")
 
-    def _stop(self, jobs: list[Job]) -> None:
-        for job in jobs:
-            self._engine.scheduler.abort(job)
+    def _stop(self, states: list[RequestState]) -> None:
+        for state in states:
+            self._engine.remove_request(state)
         while self._engine.step():
             pass
         self._engine.scheduler.take_outputs()
 
 
-def _always_guess(drafter: NgramDrafter, asks: list[Ask]) -> list[Draft]:
+def _always_guess(drafter: NgramDrafter, max_lengths: dict[RunnerSequence, int]) -> list[Draft]:
     """Random weights repeat nothing that could be looked up. A wrong draft costs as much."""
-    return [Draft([0] * ask.length, [1.0] * ask.length) for ask in asks]
+    return [Draft([0] * length, [1.0] * length) for length in max_lengths.values()]

@@ -15,7 +15,7 @@ from on_gpu.llama import TOY_LLAMA
 from report import Targets
 from shapes import random_model
 
-from splitserve.engine.spec_decode.drafter import Draft
+from splitserve.engine.types.runner_output import Draft
 from splitserve.kernels.cuda.backend import TritonKernels
 
 pytestmark = pytest.mark.platform("interpreter")  # `make bench-gpu` runs it for real
@@ -56,7 +56,7 @@ def test_a_dry_run_reports_on_every_target_and_judges_none(dry_run, part):
 
 
 def test_a_step_that_lacks_its_drafts_is_not_timed_as_if_it_had_them(monkeypatch):
-    monkeypatch.setattr(steps, "_always_guess", lambda _, asks: [Draft([], []) for _ in asks])
+    monkeypatch.setattr(steps, "_always_guess", lambda _, lengths: [Draft([], []) for _ in lengths])
     card = Card(is_toy=True)
     model = random_model(TOY_LLAMA, card.kernels, card.dtype)
     kv = random_pool(card, model.cache_groups(BLOCK)[0], 64)

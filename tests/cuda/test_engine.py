@@ -3,13 +3,14 @@
 import pytest
 import tiny
 import torch
-from engines import load, make_engine, run_requests
+from engines import load, make_engine, new_request, run_requests
 from gpu import DTYPES, HAS_FP8, ON_GPU, ints, triton_kernels
 from transformers import AutoModelForCausalLM
 
 from splitserve.client.options import make_request
 from splitserve.core.utils.errors import SetupError
-from splitserve.engine.types.request import Job, SamplingParams
+from splitserve.engine.types.scheduler_output import SamplingParams
+from splitserve.engine.types.sequence import RequestState
 from splitserve.kernels.interface import PagedBatch
 from splitserve.kernels.paged_kv import PagedKv
 from splitserve.kernels.selection import select_kernels
@@ -17,7 +18,7 @@ from splitserve.models.config.checkpoint import find_checkpoint
 from splitserve.models.layers.model import Inputs
 from splitserve.models.loader.load import load_model
 from splitserve.v1.inference_pb2 import ModelInfo
-from splitserve.worker.requests.engine_request import make_job
+from splitserve.worker.requests.engine_request import make_engine_request
 
 NUM_TOKENS = 40 if ON_GPU else 5
 OVERLAP = "disable_overlap_scheduler=no"
@@ -31,16 +32,19 @@ def test_greedy_tokens_in_float32_equal_transformers(
     tmp_path, model_type, config, is_deterministic
 ):
     tiny.write_model(tmp_path, model_type, **config)
-    jobs = [
-        Job(tiny.random_prompt(n, seed=n), NUM_TOKENS, wants_log_probs=True) for n in (1, 15, 19)
+    states = [
+        new_request(tiny.random_prompt(n, seed=n), NUM_TOKENS, wants_log_probs=True)
+        for n in (1, 15, 19)
     ]
     model = load(tmp_path, triton_kernels(is_deterministic))
     sets = (OVERLAP, "max_num_tokens=24", "kv_cache_config.tokens_per_block=16")
-    answers = run_requests(make_engine(model, *sets), jobs)
+    answers = run_requests(make_engine(model, *sets), states)
     oracle = AutoModelForCausalLM.from_pretrained(tmp_path)
-    for job, (token_ids, log_probs) in zip(jobs, answers, strict=True):
+    for state, (token_ids, log_probs) in zip(states, answers, strict=True):
         with torch.inference_mode():
-            logits = oracle(torch.tensor([job.prompt + token_ids[:-1]])).logits[0, -NUM_TOKENS:]
+            logits = oracle(torch.tensor([state.request.prompt + token_ids[:-1]])).logits[
+                0, -NUM_TOKENS:
+            ]
         expected = logits.log_softmax(-1).max(-1)
         assert token_ids == expected.indices.tolist()
         assert log_probs == pytest.approx(expected.values.tolist(), abs=1e-3)
@@ -59,11 +63,12 @@ def test_request_features_give_what_the_reference_kernels_do(tmp_path, dtype, to
         for options in features:
             options = options | {"max_tokens": 3, "logprobs": 2, "seed": 0}
             request = make_request(tiny.random_prompt(9, seed=0), options)
-            engine.scheduler.add(job := make_job(request, ModelInfo(vocab_size=300), {}))
+            state = RequestState(make_engine_request(request, 0, ModelInfo(vocab_size=300), {}))
+            engine.add_request(state)
         run_requests(engine, [])
         outputs = engine.scheduler.take_outputs()
         tops = [p for o in outputs for d in o.details for p in d.log_probs.top_log_probs]
-        scores = [*job.prompt_outputs.result.prompt_log_probs, *tops]
+        scores = [*state.prompt_result.prompt_log_probs, *tops]
         return [output.token_ids for output in outputs], scores
 
     tiny.write_model(tmp_path)
@@ -92,9 +97,9 @@ def test_half_precision_errs_no_more_than_transformers(tmp_path, dtype):
 
 
 def test_graphs_padding_overlap_chunks_and_preemption_change_no_deterministic_bit(half_model):
-    def make_jobs():
+    def make_requests():
         return [
-            Job(
+            new_request(
                 tiny.random_prompt(n, 0),
                 NUM_TOKENS,
                 SamplingParams(n % 2, 50, 0.9, n),
@@ -106,12 +111,12 @@ def test_graphs_padding_overlap_chunks_and_preemption_change_no_deterministic_bi
     model = load(half_model, triton_kernels(is_deterministic=True))
     plain = ("cuda_graph_config=null", "kv_cache_config.enable_block_reuse=no")
     engine = make_engine(model, *plain)
-    alone = [run_requests(engine, [job])[0] for job in make_jobs()]
+    alone = [run_requests(engine, [state])[0] for state in make_requests()]
     pool = ["kv_cache_config.tokens_per_block=16", "kv_cache_config.max_tokens=80"]
     sets = [OVERLAP, "cuda_graph_config.batch_sizes=[4]", "max_num_tokens=24", *pool]
-    jobs = make_jobs()
-    assert run_requests(make_engine(model, *sets), jobs) == alone
-    assert any(job.stats.num_preemptions for job in jobs)
+    states = make_requests()
+    assert run_requests(make_engine(model, *sets), states) == alone
+    assert any(state.stats.num_preemptions for state in states)
 
 
 @pytest.mark.parametrize("kv_dtype", ["int8", *["fp8"] * (ON_GPU and HAS_FP8)])
@@ -122,8 +127,8 @@ def test_a_quantized_engine_answers_as_the_reference_does(tmp_path, kv_dtype, is
     def run(kernels, *sets):
         model = load_model(checkpoint, kernels, quantization="int8")
         engine = make_engine(model, f"kv_cache_config.dtype={kv_dtype}", *sets)
-        jobs = [Job(tiny.random_prompt(n, n), 2, wants_log_probs=True) for n in (1, 5)]
-        return run_requests(engine, jobs)
+        states = [new_request(tiny.random_prompt(n, n), 2, wants_log_probs=True) for n in (1, 5)]
+        return run_requests(engine, states)
 
     answers = run(triton_kernels(is_deterministic), OVERLAP, "max_num_tokens=4")
     expected = run(select_kernels("reference", 1))
@@ -139,8 +144,10 @@ def test_a_graph_gives_the_bits_of_the_launches_that_it_recorded(half_model):
     model = load(half_model, triton_kernels())
 
     def run(*sets):
-        jobs = [Job(tiny.random_prompt(n, n), 200, wants_log_probs=True) for n in range(5, 9)]
-        return run_requests(make_engine(model, *sets), jobs)
+        states = [
+            new_request(tiny.random_prompt(n, n), 200, wants_log_probs=True) for n in range(5, 9)
+        ]
+        return run_requests(make_engine(model, *sets), states)
 
     assert run(OVERLAP) == run("cuda_graph_config=null")
 

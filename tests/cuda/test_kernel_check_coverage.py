@@ -11,7 +11,7 @@ import pytest
 import torch
 import variants
 from checked_start import around_launches, checkpoint, start
-from engines import encoded_already, run_requests, worker_settings
+from engines import encoded_already, new_request, run_requests, worker_settings
 from gpu import DEVICE, HAS_FP8, ints
 from published import FORMATS
 from triton import JITFunction
@@ -22,10 +22,17 @@ from triton.runtime.jit import create_function_from_signature
 from splitserve.client.options import make_request
 from splitserve.core.adapters.adapter import Adapter
 from splitserve.distributed.collectives import Collectives
-from splitserve.distributed.runners import RankRunner
-from splitserve.engine.build import allocate_pool, build_engine
-from splitserve.engine.types.request import Job, SamplingParams
-from splitserve.engine.types.scheduler_output import Chunk, NewRow, SchedulerOutput, rows_of
+from splitserve.distributed.communicators import RankCommunicator
+from splitserve.engine.build import allocate_pool, build_engine, build_runners
+from splitserve.engine.types.request import AdapterInput
+from splitserve.engine.types.scheduler_output import (
+    Chunk,
+    NewRow,
+    SamplingParams,
+    SchedulerOutput,
+    rows_of,
+)
+from splitserve.engine.types.sequence import RequestState
 from splitserve.entrypoints.worker import parts
 from splitserve.kernels.cuda.gemm.tile_shapes import TileChooser, tiles_for
 from splitserve.kernels.memory import allocate_staging
@@ -33,7 +40,7 @@ from splitserve.kernels.paged_kv import LAYOUTS
 from splitserve.models.transformers_backend.parity import Trial
 from splitserve.v1.inference_pb2 import ModelInfo
 from splitserve.worker.kernel_check import checker
-from splitserve.worker.requests.engine_request import make_job
+from splitserve.worker.requests.engine_request import make_engine_request
 
 INT8, LORA, DETERMINISTIC = "quantization=int8", "enable_lora=true", "deterministic=true"
 SINKS = "kv_cache_config={max_attention_window: [48, 64], sink_token_length: 4, dtype: int8}"
@@ -87,7 +94,7 @@ def noting_launches():
 
 
 def checked_at_start(*arguments, **options):
-    """A hosted model launches kernels while it loads too, and those do not count."""
+    """The transformers backend also launches kernels while it loads. Those do not count."""
     load = parts._load_with_draft
 
     def load_and_forget(*given):
@@ -125,11 +132,12 @@ def serve(model, settings):
     with mock.patch("splitserve.engine.build.check_graphs"):
         engine = build_engine(model, pools, settings)
     for index, length in enumerate(min(n, model.max_seq_len - 4) for n in LENGTHS):
-        job = Job([index] * length, 2, SamplingParams(0.7, 20, 0.9), wants_log_probs=True)
-        job.lora = Adapter(b"") if settings.enable_lora else None
+        own = {"adapter": AdapterInput(lora=Adapter(b"") if settings.enable_lora else None)}
         if hasattr(model, "config") and model.config.cross and index:
-            job.media = encoded_already(length - 1, model.config.hidden_size, has_mask=index == 1)
-        run_requests(engine, [job])
+            own["media"] = encoded_already(length - 1, model.config.hidden_size, index == 1)
+        sampling = SamplingParams(0.7, 20, 0.9)
+        state = new_request([index] * length, 2, sampling, wants_log_probs=True, **own)
+        run_requests(engine, [state])
     for length, options in (
         (3, {"beam_width": 2, "repetition_penalty": 2}),
         (3, {"n": 2, "temperature": 1, "repetition_penalty": 2}),
@@ -137,7 +145,9 @@ def serve(model, settings):
         (20, {"prompt_logprobs": 1}),
     ):
         request = make_request([9] * length, {"max_tokens": 3, "seed": 0} | options)
-        engine.scheduler.add(make_job(request, ModelInfo(vocab_size=300), {}))
+        engine.add_request(
+            RequestState(make_engine_request(request, 0, ModelInfo(vocab_size=300), {}))
+        )
         run_requests(engine, [])
     move_blocks(model.kernels, pools)
 
@@ -183,16 +193,19 @@ def test_each_rank_launches_what_it_will_serve_with_and_waits_for_no_other(name,
         model, settings, checked = checked_at_start(checkpoint(name), *sets, group=group)
         assert not group.mock_calls
         pools = allocate_pool(model, settings, 1)
-        runner = RankRunner(model, pools, settings, group)
+        communicator = RankCommunicator(model, settings, group)
+        (runner,) = build_runners(model, pools, settings, shard, [communicator])
         rows = [rows_of(rank, 4).start for rank in range(shard.layout.num_dp_ranks)]
         with noting_launches() as served:
             for length in LENGTHS:
                 chunks = [Chunk(row, 0, [0] * length, True, lora_slot=0) for row in rows]
-                runner.follow(
+                runner.compute(
                     SchedulerOutput(chunks, [NewRow(row, SamplingParams(), 0) for row in rows])
                 )
             if model.head is not None:
-                runner.help_with_logits(1, "float16", [0])
+                shape = (1, model.dimensions.hidden_size)
+                hidden_states = torch.empty(shape, dtype=torch.float16, device=DEVICE)
+                communicator.gather_logits(runner.lm_head, hidden_states, [0])
             move_blocks(model.kernels, pools)
         samplers = {each for each in checked if each[0] in ("_sample", "_log_probs")}
         assert served == checked - samplers

@@ -3,11 +3,11 @@
 import numpy as np
 import tiny
 import torch
-from engines import load, make_engine, run_requests
+from engines import load, make_engine, new_request, run_requests
 from gpu import DEVICE, REFERENCE, assert_close, each_dtype, ints, randn, triton_kernels
 
 from splitserve.core.adapters.embeddings import Embeddings
-from splitserve.engine.types.request import Job
+from splitserve.engine.types.request import AdapterInput
 from splitserve.kernels.low_rank import NO_SLOT, LowRank, LowRankBatch, LowRankSlots
 
 
@@ -40,9 +40,9 @@ def test_virtual_tokens_and_a_draft_model_change_no_deterministic_bit(tmp_path):
     rows = np.random.default_rng(0).normal(size=(2, 64)).astype(np.float32)
 
     def run(engine):
-        own = Embeddings(tiny.VOCAB_SIZE, rows)
-        job = Job([1, 301, 300, 2], 4, wants_log_probs=True, embeddings=own, brings_embeddings=True)
-        return run_requests(engine, [job, Job([5, 6], 4, wants_log_probs=True)])
+        own = AdapterInput(embeddings=Embeddings(tiny.VOCAB_SIZE, rows), has_inline_embeddings=True)
+        state = new_request([1, 301, 300, 2], 4, wants_log_probs=True, adapter=own)
+        return run_requests(engine, [state, new_request([5, 6], 4, wants_log_probs=True)])
 
     config = "{decoding_type: DraftTarget, speculative_model: draft, adaptive_draft_len: false}"
     engine = make_engine(model.with_draft(model), f"speculative_config={config}")

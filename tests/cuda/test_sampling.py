@@ -6,7 +6,7 @@ from gpu import DEVICE, REFERENCE, ints, randn, triton_kernels
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from splitserve.engine.runner.row_state import noise_key
+from splitserve.engine.sampling.sampler import noise_key
 from splitserve.kernels.interface import SamplingTable
 
 row_settings = st.tuples(

@@ -31,8 +31,8 @@ def test_only_a_missing_rank_with_the_key_and_the_same_settings_is_admitted():
             with pytest.raises(SetupError, match=problem):
                 rendezvous.join(address, rank, terms, key)
         joining = threads.submit(rendezvous.join, address, 1, TERMS, Key("cluster", ("old",)))
-        (wire,) = gathering.result(20)
-        wire.send(secret="shared")
+        (connection,) = gathering.result(20)
+        connection.send(secret="shared")
         assert joining.result(20)[1] == {"secret": "shared"}
 
 

@@ -10,7 +10,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from splitserve.engine.runner.row_state import noise_key
+from splitserve.engine.sampling.sampler import noise_key
 from splitserve.kernels.interface import SamplingTable
 from splitserve.kernels.selection import select_kernels
 

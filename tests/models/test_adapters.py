@@ -10,14 +10,14 @@ import pytest
 import tiny
 import torch
 import variants
-from adapters import job_with, read
+from adapters import read, request_with
 from engines import NATIVE_KERNELS, load, make_engine, run_requests, worker_settings
 from safetensors.torch import load_file, save_file
 
 from splitserve.core.config.server import LoraConfig
 from splitserve.core.utils.errors import SetupError
-from splitserve.engine.types.prompt_outputs import PromptOutputs
-from splitserve.engine.types.request import OutputOptions
+from splitserve.engine.types.request import PromptOutputOptions
+from splitserve.engine.types.sampler_output import OutputOptions
 from splitserve.models.config.checkpoint import Checkpoint
 from splitserve.models.loader.load import decoder_config, read_config
 from splitserve.models.loader.peft import read_adapter
@@ -49,8 +49,10 @@ def mixture(base, tmp_path_factory):
 def test_a_mixed_batch_matches_peft(base, mixture, kernels):
     model = load(base, kernels, num_threads=2)
     prompts = [tiny.random_prompt(35, seed=0)[: 35 - i] for i in range(len(mixture))]
-    jobs = [job_with(base, model, *pair) for pair in zip(mixture, prompts, strict=True)]
-    answers = run_requests(make_engine(model, "max_num_tokens=50", "lora_config.max_loras=3"), jobs)
+    states = [request_with(base, model, *pair) for pair in zip(mixture, prompts, strict=True)]
+    answers = run_requests(
+        make_engine(model, "max_num_tokens=50", "lora_config.max_loras=3"), states
+    )
     for folder, prompt, answer in zip(mixture, prompts, answers, strict=True):
         adapters.assert_as_peft(base, folder, prompt, *answer)
 
@@ -60,13 +62,13 @@ def test_a_mixed_batch_matches_peft(base, mixture, kernels):
 def test_no_bit_depends_on_the_batch_or_the_slot(base, mixture, kernels, dtype, quantization):
     model = load(base, kernels, dtype, quantization=quantization)
 
-    def jobs():
-        return [job_with(base, model, each, tiny.random_prompt(37, seed=0)) for each in mixture]
+    def states():
+        return [request_with(base, model, each, tiny.random_prompt(37, seed=0)) for each in mixture]
 
-    together = run_requests(make_engine(model), jobs())
+    together = run_requests(make_engine(model), states())
     assert len({str(answer) for answer in together}) == len(set(mixture))
     one_by_one = make_engine(model, "lora_config.max_loras=1", "max_num_tokens=3")
-    assert run_requests(one_by_one, jobs()[::-1])[::-1] == together
+    assert run_requests(one_by_one, states()[::-1])[::-1] == together
 
 
 @pytest.mark.parametrize(
@@ -86,14 +88,16 @@ def test_other_families_match_peft(tmp_path, family, modules):
     lora = adapters.write_lora(base, tmp_path / "lora", target_modules=modules)
     folders = [lora, adapters.write_prompt(base, tmp_path / "prompt")]
     model, prompt = load(base, dtype="float32", max_seq_len=64), tiny.random_prompt(20, seed=0)
-    answers = run_requests(make_engine(model), [job_with(base, model, f, prompt) for f in folders])
+    answers = run_requests(
+        make_engine(model), [request_with(base, model, f, prompt) for f in folders]
+    )
     for folder, answer in zip(folders, answers, strict=True):
         adapters.assert_as_peft(base, folder, prompt, *answer)
 
 
 def answer_of(base, lora, prompt):
     model = load(base, dtype="float32", max_seq_len=64)
-    return run_requests(make_engine(model), [job_with(base, model, lora, prompt)])[0]
+    return run_requests(make_engine(model), [request_with(base, model, lora, prompt)])[0]
 
 
 @pytest.mark.parametrize(
@@ -146,15 +150,15 @@ def test_a_lora_on_the_head_also_scores_the_prompt_and_checks_drafts(base, mixtu
     model, lora, prompt = load(base), mixture[-2], tiny.random_prompt(6, seed=0) * 3
     drafts = f"decoding_type: DraftTarget, speculative_model: {base}, adaptive_draft_len: no"
     engine = make_engine(model.with_draft(load(base)), f"speculative_config={{{drafts}}}")
-    jobs = [job_with(base, model, each, prompt, max_tokens=30) for each in (None, lora)]
-    _, (token_ids, log_probs) = run_requests(engine, jobs)
+    states = [request_with(base, model, each, prompt, max_tokens=30) for each in (None, lora)]
+    _, (token_ids, log_probs) = run_requests(engine, states)
     adapters.assert_as_peft(base, lora, prompt, token_ids, log_probs)
     assert engine.scheduler.totals.num_accepted_tokens
 
-    scored = job_with(base, model, lora, prompt + token_ids, max_tokens=1)
-    scored.prompt_outputs = PromptOutputs(len(scored.prompt), OutputOptions(), len(prompt))
-    run_requests(make_engine(model), [job_with(base, model, None, prompt), scored])
-    assert scored.prompt_outputs.result.prompt_log_probs == pytest.approx(log_probs, abs=1e-5)
+    scoring = PromptOutputOptions(OutputOptions(), first_scored=len(prompt))
+    scored = request_with(base, model, lora, prompt + token_ids, 1, prompt_outputs=scoring)
+    run_requests(make_engine(model), [request_with(base, model, None, prompt), scored])
+    assert scored.prompt_result.prompt_log_probs == pytest.approx(log_probs, abs=1e-5)
 
 
 @pytest.fixture(scope="module")
@@ -291,8 +295,8 @@ def test_a_config_with_a_byte_order_mark_and_half_precision_weights_load(base, t
     lora, model = adapters.write_lora(base, tmp_path), load(base)
     resave(lora, lambda tensors: {name: x.bfloat16() for name, x in tensors.items()})
     prompt = tiny.random_prompt(9, seed=0)
-    (answer,) = run_requests(make_engine(model), [job_with(base, model, lora, prompt)])
+    (answer,) = run_requests(make_engine(model), [request_with(base, model, lora, prompt)])
     adapters.assert_as_peft(base, lora, prompt, *answer)
     config = lora / "adapter_config.json"
     config.write_text(json.dumps(json.loads(config.read_text())), "utf-8-sig")
-    assert run_requests(make_engine(model), [job_with(base, model, lora, prompt)]) == [answer]
+    assert run_requests(make_engine(model), [request_with(base, model, lora, prompt)]) == [answer]

@@ -164,11 +164,11 @@ class Walk:
         if self._options:
             served = Served(self.folder, "kv_cache_config.max_tokens=512", dtype="float32")
             served.encoder.load()
-            job = served.job(self._prompt, 1, **self._options)
+            state = served.request(self._prompt, 1, **self._options)
             with mock.patch.object(
                 ModelRunner, "sample", autospec=True, side_effect=ModelRunner.sample
             ) as spy:
-                served.run(job)
+                served.run(state)
             return spy.call_args.args[2].logits[0]
         checkpoint = find_checkpoint(str(self.folder))
         hf = read_config(checkpoint)  # a Mistral with layer_types is a Ministral, which is hosted

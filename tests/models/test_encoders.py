@@ -38,7 +38,7 @@ def test_a_batch_gives_the_output_of_transformers_on_every_backend(folders, name
     for kernels in KERNELS:
         served = Served(folder, "max_num_tokens=40", "cuda_graph_config=null", kernels=kernels)
         count = 1 if kernels == "triton" else len(cases)  # its interpreter is slow
-        outputs = served.run(*(served.job(p, 6, **options) for p, options, _ in cases[:count]))
+        outputs = served.run(*(served.request(p, 6, **options) for p, options, _ in cases[:count]))
         for output, theirs in zip(outputs, expected, strict=False):
             media.assert_same(*output, theirs)
 
@@ -50,12 +50,12 @@ def test_the_bits_depend_on_no_chunk_block_batch_thread_draft_or_preemption(fold
     cases = [case[:2] for case in cases_for(name, folder)] * 2
     sets = f"kv_cache_config.dtype={kv_dtype}", "kv_cache_config.enable_block_reuse=false"
     alone = Served(folder, *sets, dtype=dtype)
-    expected = [alone.run(alone.job(prompt, 40, **options))[0] for prompt, options in cases]
+    expected = [alone.run(alone.request(prompt, 40, **options))[0] for prompt, options in cases]
     sets += ("max_num_tokens=13", "kv_cache_config.tokens_per_block=16")
     sets += (f"kv_cache_config.max_tokens={400 if name == 'flan' else 200}",)
     for more in ("speculative_config.decoding_type=NGram", "disable_overlap_scheduler=false"):
         tight = Served(folder, *sets, more, dtype=dtype, num_threads=3)
-        assert tight.run(*(tight.job(p, 40, **options) for p, options in cases)) == expected
+        assert tight.run(*(tight.request(p, 40, **options) for p, options in cases)) == expected
         assert not tight.engine.scheduler.cache.counts().in_use
     assert tight.engine.scheduler.totals.num_preemptions  # drafts go by the clock, and may spare it
 
@@ -67,9 +67,9 @@ def test_only_the_images_whose_kv_is_not_cached_are_encoded(folders):
     counts = []
     for images in (IMAGES, IMAGES, (IMAGES[0], other), (other, IMAGES[1])):
         before = served.num_encoded
-        served.run(job := served.job(prompt, media=images))
-        counts.append((served.num_encoded - before, job.stats.num_cached_tokens))
-    second_start = served.job(prompt, media=IMAGES).media.spans[1].start
+        served.run(state := served.request(prompt, media=images))
+        counts.append((served.num_encoded - before, state.stats.num_cached_tokens))
+    second_start = served.request(prompt, media=IMAGES).request.media.spans[1].start
     assert [count for count, _ in counts] == [2, 0, 1, 2]
     assert (counts[2][1], counts[3][1]) == (second_start // 32 * 32, 0)
 
@@ -82,7 +82,7 @@ def test_a_cross_attention_mask_hides_what_it_hides_in_transformers(folders, ker
     served = Served(folder, "cuda_graph_config=null", kernels=kernels)
     plain, (token_ids, log_probs) = served.run(
         *(
-            served.job(start, 4, encoder_input_token_ids=source, cross_attention_mask=each)
+            served.request(start, 4, encoder_input_token_ids=source, cross_attention_mask=each)
             for each in (None, mask)
         )
     )
@@ -100,7 +100,7 @@ def test_a_cross_attention_mask_hides_what_it_hides_in_transformers(folders, ker
 
 def test_beams_share_the_blocks_of_cross_attention(folders):
     served = Served(folders["flan"])
-    served.engine.scheduler.add(served.job(tiny.random_prompt(320, 4), 8, beam_width=4))
+    served.engine.add_request(served.request(tiny.random_prompt(320, 4), 8, beam_width=4))
     served.engine.step()
     most = 0
     while served.engine.step():

@@ -7,7 +7,7 @@ import tiny
 import torch
 import transformers
 import variants
-from engines import NATIVE_KERNELS, load, logits_after, make_engine, run_requests
+from engines import NATIVE_KERNELS, load, logits_after, make_engine, new_request, run_requests
 from safetensors.torch import load_file, save_file
 from tiny import edit_config
 from variants import LLAMA3_ROPE, STRETCHED, rope
@@ -15,7 +15,6 @@ from variants import LLAMA3_ROPE, STRETCHED, rope
 from splitserve.core.config.window import NO_WINDOW, Window
 from splitserve.core.utils.errors import SetupError
 from splitserve.engine.runner.graphs import GraphSizes
-from splitserve.engine.types.request import Job
 from splitserve.models.loader.load import DTYPES
 
 PROMPT = tuple(tiny.random_prompt(300, seed=0))
@@ -80,13 +79,15 @@ def test_half_precision_errs_no_more_than_transformers_does(family, kernels, dty
 
 @pytest.mark.parametrize("family", ["gemma2", "gemma3_text", "gpt2", "qwen3_moe", "deepseek_v3"])
 def test_batches_chunks_and_cache_hits_change_no_bit(family):
-    def make_jobs():
-        return [Job(list(PROMPT[:length]), 8, wants_log_probs=True) for length in (1, 33, 150)]
+    def make_requests():
+        return [
+            new_request(list(PROMPT[:length]), 8, wants_log_probs=True) for length in (1, 33, 150)
+        ]
 
     model = load(variants.folder_of(family))
-    alone = [run_requests(make_engine(model), [job])[0] for job in make_jobs()]
-    engine, warm = make_engine(model, "max_num_tokens=37"), make_jobs()
-    assert run_requests(engine, make_jobs()) == run_requests(engine, warm) == alone
+    alone = [run_requests(make_engine(model), [state])[0] for state in make_requests()]
+    engine, warm = make_engine(model, "max_num_tokens=37"), make_requests()
+    assert run_requests(engine, make_requests()) == run_requests(engine, warm) == alone
     assert warm[-1].stats.num_cached_tokens
 
 

@@ -6,14 +6,13 @@ import grpc
 import pytest
 import tiny
 import torch
-from engines import load, make_engine, run_requests
+from engines import load, make_engine, new_request, run_requests
 from fleets import TRANSPORT, Worker, context_only, generation_only, make_request
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 from transformers.models.olmo import modeling_olmo
 
 from splitserve.core.utils.errors import SetupError
-from splitserve.engine.types.request import Job
 from splitserve.models.config.checkpoint import find_checkpoint
 from splitserve.models.transformers_backend.model import HostedModel
 from splitserve.v1 import admin_pb2
@@ -62,8 +61,8 @@ def assert_matches(folder, prompt, output, log_probs, tolerance=1e-4):
 
 def generate(model, *sets):
     """In chunks, and all in one batch."""
-    jobs = [Job(list(prompt), 6, wants_log_probs=True) for prompt in PROMPTS]
-    return run_requests(make_engine(model, "max_num_tokens=48", *sets), jobs)
+    states = [new_request(list(prompt), 6, wants_log_probs=True) for prompt in PROMPTS]
+    return run_requests(make_engine(model, "max_num_tokens=48", *sets), states)
 
 
 @pytest.fixture(scope="module")

@@ -4,12 +4,12 @@ A launch is a kernel, one of torch's ops, a copy or a graph's replay.
 """
 
 import pytest
+from engines import new_request
 from pretend_cuda.engines import start_at_real_shapes
 from pretend_cuda.install import pretend_cuda
 
-from splitserve.engine.runner import model_runner as runner
+from splitserve.engine.runner.inputs import InputBuilder
 from splitserve.engine.runner.warm_up import _AllowAll
-from splitserve.engine.types.request import Job
 from splitserve.engine.types.sampler_output import OutputOptions
 
 SETS = (
@@ -17,6 +17,13 @@ SETS = (
     "max_batch_size=33",
     "kv_cache_config.max_tokens=9999",
 )
+FIRST_STREAM = {
+    "drafts": {"draft_token_ids": [0] * 20},
+    "masked and ranked": {
+        "logits_processors": [_AllowAll()],
+        "token_outputs": OutputOptions(num_top=5),
+    },
+}
 
 
 def counts_of_steps(name, num_layers, kinds):
@@ -25,23 +32,20 @@ def counts_of_steps(name, num_layers, kinds):
     with pretend_cuda(80 << 30, has_data=False) as card:
         engine = start_at_real_shapes(name, *SETS, num_layers=num_layers)
         for kind in kinds:
-            streams = [Job([1], 20, wants_log_probs=True) for _ in range(32)]
-            if kind == "drafts":
-                streams[0].expected = [0] * 20
-            if kind == "masked and ranked":
-                streams[0].shapers, streams[0].wanted = [_AllowAll()], OutputOptions(num_top=5)
-            prompts = [Job([2] * 3000, 1)] if kind == "mixed" else []
-            for job in streams:
-                engine.scheduler.add(job)
+            own = (FIRST_STREAM.get(kind, {}), *[{}] * 31)
+            streams = [new_request([1], 20, wants_log_probs=True, **each) for each in own]
+            prompts = [new_request([2] * 3000, 1)] if kind == "mixed" else []
+            for state in streams:
+                engine.add_request(state)
             engine.step()
             engine.step()
-            for job in prompts:
-                engine.scheduler.add(job)
+            for state in prompts:
+                engine.add_request(state)
             card.counts.clear()
             engine.step()
             found[kind] = tuple(card.counts[x] for x in ("replays", "launches", "copies", "waits"))
-            for job in (*streams, *prompts):
-                engine.scheduler.abort(job)
+            for state in (*streams, *prompts):
+                engine.remove_request(state)
             while engine.step():
                 pass
     return found
@@ -70,12 +74,12 @@ def test_two_layers_of_other_models(name, in_decode, in_mixed):
 
 
 def test_a_stray_wait_breaks_the_budget(monkeypatch):
-    insert = runner.ModelRunner._insert_last_samples
+    insert = InputBuilder._insert_last_samples
 
     def insert_and_look(own, token_ids, token_rows):
         insert(own, token_ids, token_rows)
         assert token_ids.min() >= 0
 
-    monkeypatch.setattr(runner.ModelRunner, "_insert_last_samples", insert_and_look)
+    monkeypatch.setattr(InputBuilder, "_insert_last_samples", insert_and_look)
     *_, num_waits = counts_of_steps("Llama-3-8B", 2, ["decode"])["decode"]
     assert num_waits == LLAMA["decode"][-1] + 1

@@ -8,7 +8,7 @@ import tiny
 import torch
 import variants
 from engines import load as load_on_cpu
-from engines import make_engine, run_requests
+from engines import make_engine, new_request, run_requests
 from pretend_cuda import graphs
 from pretend_cuda.card import NAME
 from pretend_cuda.engines import load, start
@@ -18,30 +18,34 @@ from published import quantize
 from splitserve.client.options import make_request
 from splitserve.core.utils.errors import SetupError
 from splitserve.engine.types.multimodal import MultimodalInput
-from splitserve.engine.types.request import Job
+from splitserve.engine.types.sequence import RequestState
 from splitserve.kernels.cuda import backend
 from splitserve.v1.inference_pb2 import ModelInfo, Request
 from splitserve.v1.media_pb2 import MediaInfo
-from splitserve.worker.requests.engine_request import make_job
+from splitserve.worker.requests.engine_request import make_engine_request
 
 ONE_LORA = "lora_config={max_loras: 1, max_lora_rank: 4}"
 
 
-def jobs_of(*lengths, max_tokens=3):
-    return [Job(tiny.random_prompt(n, n), max_tokens, wants_log_probs=True) for n in lengths]
+def requests_of(*lengths, max_tokens=3):
+    return [
+        new_request(tiny.random_prompt(n, n), max_tokens, wants_log_probs=True) for n in lengths
+    ]
 
 
-def serve(card, engine, jobs):
+def serve(card, engine, states):
     """Their answers. No request may wait for a capture."""
     card.counts.clear()
-    answers = run_requests(engine, jobs)
+    answers = run_requests(engine, states)
     assert card.counts["captures"] == 0
     return answers
 
 
-def assert_as_transformers(folder, jobs, answers, tolerance=1e-3):
-    for job, (token_ids, log_probs) in zip(jobs, answers, strict=True):
-        logits = variants.their_logits(folder, (*job.prompt, *token_ids[:-1]))[-len(token_ids) :]
+def assert_as_transformers(folder, states, answers, tolerance=1e-3):
+    for state, (token_ids, log_probs) in zip(states, answers, strict=True):
+        logits = variants.their_logits(folder, (*state.request.prompt, *token_ids[:-1]))[
+            -len(token_ids) :
+        ]
         expected = logits.log_softmax(-1).max(-1)
         assert token_ids == expected.indices.tolist()
         assert log_probs == pytest.approx(expected.values.tolist(), abs=tolerance)
@@ -50,13 +54,13 @@ def assert_as_transformers(folder, jobs, answers, tolerance=1e-3):
 def test_a_warm_up_that_is_interpreted_whole_leads_to_the_tokens_of_transformers(llama):
     """With chunks, padded replays, overlap and a preemption."""
     pool = ["kv_cache_config.tokens_per_block=16", "kv_cache_config.max_tokens=48"]
-    jobs = jobs_of(12, 15, max_tokens=7)
+    states = requests_of(12, 15, max_tokens=7)
     with pretend_cuda() as card:
         engine = start(*load(llama, *pool, "max_num_tokens=8", "cuda_graph_config.batch_sizes=[4]"))
-        answers = serve(card, engine, jobs)
+        answers = serve(card, engine, states)
     assert card.counts["replays"]
-    assert any(job.stats.num_preemptions for job in jobs)
-    assert_as_transformers(llama, jobs, answers)
+    assert any(state.stats.num_preemptions for state in states)
+    assert_as_transformers(llama, states, answers)
 
 
 @pytest.mark.parametrize(
@@ -73,8 +77,8 @@ def test_a_family_gives_the_tokens_of_transformers(card, tmp_path, family, sets)
     is_native = family in variants.FAMILIES
     folder = variants.folder_of(family) if is_native else tiny.write_model(tmp_path, family)
     model, settings = load(folder, "dtype=float32", "cuda_graph_config.batch_sizes=[3]", *sets)
-    jobs = jobs_of(3, max_tokens=2)
-    assert_as_transformers(folder, jobs, serve(card, start(model, settings), jobs))
+    states = requests_of(3, max_tokens=2)
+    assert_as_transformers(folder, states, serve(card, start(model, settings), states))
 
 
 @pytest.mark.parametrize("form", ["int8", "gptq, desc_act"])
@@ -85,9 +89,9 @@ def test_quantized_weights_and_kv_give_what_the_cpu_does(card, llama, tmp_path, 
         folder, quantization = quantize(source, tmp_path, form)[0], None
     kv = "kv_cache_config.dtype=int8"
     sets = [kv, "dtype=float32", f"quantization={quantization or 'null'}"]
-    (ours,) = serve(card, start(*load(folder, *sets, "max_batch_size=1")), jobs_of(3))
+    (ours,) = serve(card, start(*load(folder, *sets, "max_batch_size=1")), requests_of(3))
     on_cpu = load_on_cpu(folder, "reference", "float32", quantization=quantization)
-    (expected,) = run_requests(make_engine(on_cpu, kv), jobs_of(3))
+    (expected,) = run_requests(make_engine(on_cpu, kv), requests_of(3))
     assert ours[0] == expected[0]
     assert ours[1] == pytest.approx(expected[1], abs=5e-3)
 
@@ -103,16 +107,17 @@ def test_request_features_give_what_the_cpu_does(card, llama, monkeypatch):
     ]
 
     def run(engine):
-        jobs = []
+        states = []
         for options in features:
             options = options | {"max_tokens": 3, "logprobs": 2, "seed": 0}
             request = make_request(tiny.random_prompt(5, seed=0), options)
-            jobs.append(make_job(request, ModelInfo(vocab_size=tiny.VOCAB_SIZE), {}))
-            engine.scheduler.add(jobs[-1])
+            made = make_engine_request(request, 0, ModelInfo(vocab_size=tiny.VOCAB_SIZE), {})
+            states.append(RequestState(made))
+            engine.add_request(states[-1])
         serve(card, engine, [])
-        outputs = sorted(engine.scheduler.take_outputs(), key=lambda o: jobs.index(o.job))
+        outputs = sorted(engine.scheduler.take_outputs(), key=lambda o: states.index(o.state))
         tops = [p for o in outputs for d in o.details for p in d.log_probs.top_log_probs]
-        scores = [*jobs[2].prompt_outputs.result.prompt_log_probs, *tops]
+        scores = [*states[2].prompt_result.prompt_log_probs, *tops]
         return [token_id for output in outputs for token_id in output.token_ids], scores
 
     token_ids, scores = run(start(*load(llama, "max_batch_size=8")))
@@ -129,8 +134,8 @@ def test_loras_have_their_graphs_before_the_first_request(card, llama, tmp_path)
     ]
     model, settings = load(llama, ONE_LORA, "max_batch_size=2")
     prompt = tiny.random_prompt(3, seed=0)
-    jobs = [adapters.job_with(llama, model, folder, prompt, 3) for folder in folders]
-    answers = serve(card, start(model, settings), jobs)
+    states = [adapters.request_with(llama, model, folder, prompt, 3) for folder in folders]
+    answers = serve(card, start(model, settings), states)
     assert card.counts["replays"] == 2
     for folder, answer in zip(folders, answers, strict=True):
         adapters.assert_as_peft(llama, folder, prompt, *answer)
@@ -140,27 +145,26 @@ def test_a_draft_model_shares_its_graphs_memory_with_the_target(card, llama, tmp
     draft = adapters.write_near_copy(llama, tmp_path)
     config = f"decoding_type: DraftTarget, speculative_model: {draft}, max_draft_len: 2"
     sets = f"speculative_config={{{config}, adaptive_draft_len: false}}", "max_batch_size=1"
-    engine, jobs = start(*load(llama, *sets)), jobs_of(3, max_tokens=6)
-    assert_as_transformers(llama, jobs, serve(card, engine, jobs))
+    engine, states = start(*load(llama, *sets)), requests_of(3, max_tokens=6)
+    assert_as_transformers(llama, states, serve(card, engine, states))
     assert engine.scheduler.totals.num_accepted_tokens
     assert card.counts["replays"]
 
 
 def test_an_encoder_decoder_gives_what_the_cpu_does_through_replays(card, tmp_path):
-    def make_jobs():
+    def make_requests():
         request = Request(input_token_ids=[1, 1, 1, 0])
         request.multimodal_input.multimodal_positions.append(0)
         request.multimodal_input.multimodal_lengths.append(3)
         request.multimodal_input.multimodal_hashes.append(bytes(32))
-        job = Job(request.input_token_ids[:], 3, wants_log_probs=True)
-        job.media = MultimodalInput(request, MediaInfo(placeholder_id=1, decoder_start_ids=[0]))
-        job.media.rows[0] = np.random.default_rng(0).standard_normal((3, 48), np.float32)
-        return [job]
+        encoded = MultimodalInput(request, MediaInfo(placeholder_id=1, decoder_start_ids=[0]))
+        encoded.rows[0] = np.random.default_rng(0).standard_normal((3, 48), np.float32)
+        return [new_request(request.input_token_ids[:], 3, wants_log_probs=True, media=encoded)]
 
     folder = media.write_t5(tmp_path)
-    (ours,) = serve(card, start(*load(folder, "max_batch_size=1")), make_jobs())
+    (ours,) = serve(card, start(*load(folder, "max_batch_size=1")), make_requests())
     assert card.counts["replays"] == 3  # the decoder's first token is a decode too
-    (expected,) = run_requests(make_engine(load_on_cpu(folder, "reference")), make_jobs())
+    (expected,) = run_requests(make_engine(load_on_cpu(folder, "reference")), make_requests())
     assert ours[0] == expected[0]
     assert ours[1] == pytest.approx(expected[1], abs=1e-3)
 
@@ -168,14 +172,14 @@ def test_an_encoder_decoder_gives_what_the_cpu_does_through_replays(card, tmp_pa
 def test_blocks_go_to_the_tiers_and_back_while_steps_run(card, llama, tmp_path):
     pool = "tokens_per_block: 16, max_tokens: 48, host_cache_size: 1MiB"
     engine = start(*load(llama, f"kv_cache_config={{{pool}, disk_cache_dir: {tmp_path}}}"))
-    jobs = [job for length in (17, 33, 17) for job in jobs_of(length, max_tokens=2)]
-    for job in jobs:
-        engine.scheduler.add(job)
-        while not job.sequences[0].has_ended:
+    states = [state for length in (17, 33, 17) for state in requests_of(length, max_tokens=2)]
+    for state in states:
+        engine.add_request(state)
+        while not state.sequences[0].has_ended:
             engine.step()
-    assert jobs[2].stats.num_blocks_from_host == 1
-    sequences = [job.sequences[0] for job in jobs]
-    assert_as_transformers(llama, jobs, [(s.token_ids[-2:], s.log_probs) for s in sequences])
+    assert states[2].stats.num_blocks_from_host == 1
+    sequences = [state.sequences[0] for state in states]
+    assert_as_transformers(llama, states, [(s.token_ids[-2:], s.log_probs) for s in sequences])
 
 
 def frozen_token_ids(graph):

@@ -6,6 +6,7 @@ import media
 import numpy as np
 import pytest
 import torch
+from engines import new_request
 from pretend_cuda.engines import load, start, start_at_real_shapes
 from pretend_cuda.install import pretend_cuda
 
@@ -13,7 +14,7 @@ from splitserve.core.adapters.embeddings import Embeddings
 from splitserve.core.utils.errors import SetupError
 from splitserve.core.utils.tensors import to_tensor, with_elements
 from splitserve.engine.runner import warm_up
-from splitserve.engine.types.request import Job
+from splitserve.engine.types.request import AdapterInput
 from splitserve.engine.types.sampler_output import OutputOptions
 from splitserve.models.config.checkpoint import find_checkpoint
 from splitserve.models.encoders.selection import open_encoder
@@ -36,23 +37,26 @@ def card_with(spare_gb):
 
 def heavy_traffic(engine, vocab_size, hidden_size):
     """A full batch with drafts, masks and ranks, beside n = 128 and long prompts of embeddings."""
-    shaper, wanted = warm_up._AllowAll(), OutputOptions(num_top=20)
-    streams = [Job([index], 16, wanted=wanted, expected=[0] * 16) for index in range(250)]
-    streams[0].shapers, streams[0].wanted = [shaper], None
+    masked = {"logits_processors": [warm_up._AllowAll()]}
+    ranked = {"token_outputs": OutputOptions(num_top=20)}
+    streams = [
+        new_request([index], 16, draft_token_ids=[0] * 16, **(ranked if index else masked))
+        for index in range(250)
+    ]
     embeddings = Embeddings(vocab_size, np.zeros((4000, hidden_size), np.float32))
-    virtual = list(range(vocab_size, vocab_size + 4000))
-    prompts = [Job(virtual, 2, embeddings=embeddings, cache_salt=str(n)) for n in range(5)]
-    for jobs in (
-        streams,
-        [*prompts, Job([1], 1, num_sequences=128, shapers=[shaper], wanted=wanted)],
-    ):
-        for job in jobs:
-            engine.scheduler.add(job)
+    virtual, adapter = (
+        list(range(vocab_size, vocab_size + 4000)),
+        AdapterInput(embeddings=embeddings),
+    )
+    prompts = [new_request(virtual, 2, adapter=adapter, cache_salt=str(n)) for n in range(5)]
+    for states in (streams, [*prompts, new_request([1], 1, num_sequences=128, **masked, **ranked)]):
+        for state in states:
+            engine.add_request(state)
         for _ in range(4):
             engine.step()
     while engine.step():
         pass
-    assert not any(job.failure for job in (*streams, *prompts))
+    assert not any(state.failure for state in (*streams, *prompts))
     assert engine.scheduler.totals.num_accepted_tokens > 256
 
 

@@ -17,6 +17,7 @@ from splitserve.core.adapters.adapter import make_adapter
 from splitserve.core.adapters.embeddings import Embeddings
 from splitserve.core.config.limits import Limits
 from splitserve.core.utils.tensors import from_tensor
+from splitserve.engine.types.request import AdapterInput
 from splitserve.models.config.checkpoint import find_checkpoint
 from splitserve.models.loader.peft import read_adapter
 from splitserve.worker.requests.adapters import describe_limits
@@ -78,8 +79,7 @@ def read(base, model, folder, *sets):
     return read_adapter(str(folder), [find_checkpoint(str(base))], model.config, config).weights
 
 
-def job_with(base, model, folder, prompt, max_tokens=6):
-    job = new_request(prompt, max_tokens, wants_log_probs=True)
+def request_with(base, model, folder, prompt, max_tokens=6, **fields):
     if folder is not None:
         own, vocab_size = describe_limits(model, worker_settings()), model.config.vocab_size
         rest = own.max_lora_rank, tuple(own.lora_targets), True
@@ -87,13 +87,13 @@ def job_with(base, model, folder, prompt, max_tokens=6):
             vocab_size, model.config.hidden_size, frozenset(), 0, 0, 0, frozenset(), *rest
         )
         adapter = make_adapter("test", weights := read(base, model, folder), limits)
-        job.adapter_digest = adapter.digest
         if weights.updates:
-            job.lora = adapter
+            fields["adapter"] = AdapterInput(adapter.digest, lora=adapter)
         else:
-            job.embeddings = Embeddings(vocab_size, from_tensor(weights.prompt_embeddings))
-            job.prompt = [vocab_size + i for i in range(len(job.embeddings.rows))] + prompt
-    return job
+            embeddings = Embeddings(vocab_size, from_tensor(weights.prompt_embeddings))
+            fields["adapter"] = AdapterInput(adapter.digest, embeddings=embeddings)
+            prompt = [vocab_size + i for i in range(len(embeddings.rows))] + prompt
+    return new_request(prompt, max_tokens, wants_log_probs=True, **fields)
 
 
 @torch.inference_mode()

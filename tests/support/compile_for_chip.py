@@ -26,17 +26,17 @@ os.environ |= {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
 import numpy as np
 import torch
 import triton
-from engines import encoded_already
+from engines import encoded_already, new_request
 from real_shapes import model_without_data
 from triton.backends.compiler import GPUTarget
 
 from splitserve.core.config.settings import WorkerSettings
 from splitserve.core.config.window import Window
 from splitserve.engine.build import build_engine, with_defaults_for
-from splitserve.engine.sampling import logprobs as describe
+from splitserve.engine.sampling import logprobs
 from splitserve.engine.sampling.sampler import Sampler
-from splitserve.engine.types.request import Job, SamplingParams
 from splitserve.engine.types.sampler_output import OutputOptions
+from splitserve.engine.types.scheduler_output import SamplingParams
 from splitserve.kernels.cuda.backend import TritonKernels
 from splitserve.kernels.cuda.common.chip import Chip
 from splitserve.kernels.paged_kv import PagedKv
@@ -98,10 +98,10 @@ def measure(compiled):
 
 triton.JITFunction.run = compile_only
 staging.allocate_staging = lambda size, device: torch.empty(size, dtype=torch.uint8, device=META)
-describe.to_host = lambda tensors: lambda: [torch.zeros(t.shape).int().tolist() for t in tensors]
+logprobs.to_host = lambda tensors: lambda: [torch.zeros(t.shape).int().tolist() for t in tensors]
 # The first tokens of n sequences are the one thing that a step reads back at once.
 read_as_zeros = mock.patch.object(torch.Tensor, "tolist", lambda t: np.zeros(t.shape, int).tolist())
-Sampler._rivals = read_as_zeros(Sampler._rivals)
+Sampler._candidates = read_as_zeros(Sampler._candidates)
 
 gc.freeze()  # the compiler makes much garbage, and each collection would go through all of torch
 for case in sys.argv[1:]:
@@ -133,16 +133,13 @@ for case in sys.argv[1:]:
         stage["when"] = "serving"
         for index, length in enumerate([1, 16, 17, 5000, 5000, *[40] * 30]):
             sampling = SamplingParams(0.7, 20, 0.9) if index % 2 else SamplingParams()
-            job = Job(
-                [index] * length,
-                2 + (index if has_graphs else index // 4),
-                sampling,
-                wants_log_probs=True,
-            )
-            job.wanted = OutputOptions(num_top=index) if index in (3, 15) else None
+            max_tokens = 2 + (index if has_graphs else index // 4)
+            own = {"token_outputs": OutputOptions(num_top=index) if index in (3, 15) else None}
             if model.config.cross and length > 1:
-                job.media = encoded_already(length - 1, model.config.hidden_size, index == 2)
-            engine.scheduler.add(job)
+                own["media"] = encoded_already(length - 1, model.config.hidden_size, index == 2)
+            engine.add_request(
+                new_request([index] * length, max_tokens, sampling, wants_log_probs=True, **own)
+            )
             if index % 3 == 0:
                 engine.step()
         while engine.step():

@@ -14,10 +14,11 @@ from splitserve.core.config.server import MediaConfig
 from splitserve.core.multimodal.processor import MediaProcessor
 from splitserve.core.protocol.requests import fill_defaults
 from splitserve.core.validation.preprocess import validate_request
+from splitserve.engine.types.sequence import RequestState
 from splitserve.models.config.checkpoint import find_checkpoint
 from splitserve.models.encoders.selection import open_encoder
 from splitserve.v1.worker_pb2 import WorkerInfo
-from splitserve.worker.requests.engine_request import make_job
+from splitserve.worker.requests.engine_request import make_engine_request
 from splitserve.worker.state.info import describe_model
 
 IMAGES = media.picture(150, 60), media.picture(70, 115, seed=1)
@@ -34,7 +35,7 @@ class Served:
         self.tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
         self.num_encoded = 0
 
-    def job(self, prompt, max_tokens=10, **options):
+    def request(self, prompt, max_tokens=10, **options):
         options |= {"max_tokens": max_tokens, "ignore_eos": True, "return_log_probs": True}
         request = make_request(prompt, options)
         worker = WorkerInfo(model=self.info, max_prompt_len=4096, max_decode_len=4096)
@@ -42,23 +43,25 @@ class Served:
         asyncio.run(MediaProcessor(MediaConfig()).prepare(request, limits, self.tokenizer.encode))
         validate_request(request, limits)
         fill_defaults(request, limits)
-        job = make_job(request, self.info, {})
+        made = make_engine_request(request, 0, self.info, {})
 
         def encode(indices):
             self.num_encoded += len(indices)
-            job.media.rows |= {i: self.encoder.encode(request.media[i]) for i in indices}
+            made.media.rows |= {i: self.encoder.encode(request.media[i]) for i in indices}
 
-        if job.media:
-            job.media.ask_for = encode
-        return job
+        if made.media:
+            made.media.ask_for = encode
+        return RequestState(made)
 
-    def run(self, *jobs):
-        for job in jobs:
-            self.engine.scheduler.add(job)
+    def run(self, *states):
+        for state in states:
+            self.engine.add_request(state)
         while self.engine.step() or self.engine.step():  # one may only ask for the encoder
             pass
-        sequences = [job.sequences[0] for job in jobs]
+        sequences = [state.sequences[0] for state in states]
         assert all(sequence.has_ended for sequence in sequences)
+        for state in states:
+            self.engine.remove_request(state)
         return [(s.token_ids[s.prompt_len :], s.log_probs) for s in sequences]
 
 

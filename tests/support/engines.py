@@ -83,7 +83,7 @@ def logits_after(model, token_ids, num_last, sizes=CPU_SIZES):
     pools = [PagedKv.allocate(group, num_blocks, model.kernels.device) for group in groups]
     runner = ModelRunner(model, pools, max(sizes.sizes), len(token_ids), sizes)
     split = len(token_ids) - num_last + 1
-    plan = SchedulerOutput(
+    prefill = SchedulerOutput(
         chunks=[Chunk(0, 0, token_ids[:split], True)],
         new_rows=[NewRow(0, SamplingParams(), 0)],
         table_updates=[TableUpdate(group, 0, 0, blocks) for group in range(len(pools))],
@@ -91,4 +91,4 @@ def logits_after(model, token_ids, num_last, sizes=CPU_SIZES):
     steps = [
         SchedulerOutput([Chunk(0, i, [token_ids[i]], True)]) for i in range(split, len(token_ids))
     ]
-    return [runner.forward(step).logits[0].float().cpu() for step in (plan, *steps)]
+    return [runner.forward(step).logits[0].float().cpu() for step in (prefill, *steps)]

@@ -11,10 +11,10 @@ from grpc import StatusCode
 
 from splitserve.core.tenancy.tenants import Tenant
 from splitserve.engine.sampling.logits_processors import grammar as following
-from splitserve.engine.sampling.logits_processors.apply import collect_edits
+from splitserve.engine.sampling.logits_processors.apply import collect_update
 from splitserve.engine.types.heartbeat import Heartbeat
-from splitserve.engine.types.request import Job
-from splitserve.engine.types.sequence import Sequence
+from splitserve.engine.types.request import EngineRequest
+from splitserve.engine.types.runner import RunnerRequest, RunnerSequence
 from splitserve.v1.inference_pb2 import GuidedDecodingParams, ModelInfo
 from splitserve.worker.requests import grammars as compiling
 
@@ -59,9 +59,8 @@ def test_long_compiles_hold_up_no_other_tenant_and_end_at_a_hang_up(grammars, mo
 
 def test_a_compiled_grammar_is_reused_only_within_a_tenant_and_a_salt(grammars):
     def matcher(tenant, salt=""):
-        job = Job([1], 1, tenant=tenant, cache_salt=salt)
-        asyncio.run(grammars.add_to(job, "regex", DIGITS))
-        return job.shapers[0].matcher
+        request = EngineRequest([1], 1, tenant=tenant, cache_salt=salt)
+        return asyncio.run(grammars.add_to("regex", DIGITS, request)).logits_processors[0].matcher
 
     first = matcher(A)
     assert matcher(A) is first
@@ -79,19 +78,20 @@ class Steps:
 
     def add(self, tenant, n, mask_s):
         """`mask_s` takes the length of the output."""
-        job = Job([1], 1000, tenant=tenant)
-        asyncio.run(self._grammars.add_to(job, "regex", DIGITS))
-        job.shapers[0].matcher = Timed(job.shapers[0].matcher, self, mask_s)
-        self._sequences += [Sequence(job, index, [1]) for index in range(n)]
-        return job
+        request = EngineRequest([1], 1000, tenant=tenant)
+        request = asyncio.run(self._grammars.add_to("regex", DIGITS, request))
+        (grammar,), state = request.logits_processors, RunnerRequest(request)
+        grammar.matcher = Timed(grammar.matcher, self, mask_s)
+        self._sequences += [RunnerSequence(state, request, i, i, [1]) for i in range(n)]
+        return state
 
     def run(self, count):
         """Returns the time of the longest."""
         longest_s = 0.0
         for _ in range(count):
-            running, start = [s for s in self._sequences if not s.job.failure], self.now_s
-            edits = collect_edits(dict(enumerate(running)), tiny.VOCAB_SIZE, Heartbeat())
-            for line, mask in edits.masks.items():
+            running, start = [s for s in self._sequences if not s.owner.failure], self.now_s
+            update = collect_update(dict(enumerate(running)), tiny.VOCAB_SIZE, Heartbeat())
+            for line, mask in update.masks.items():
                 bits = int.from_bytes(mask, "little")
                 running[line].token_ids.append((bits & -bits).bit_length() - 1)
             longest_s = max(longest_s, self.now_s - start)
@@ -126,10 +126,10 @@ def steps(grammars, monkeypatch):
 @pytest.mark.parametrize("n", [1, 32, 128])
 def test_an_ambiguous_grammar_has_one_budget_for_all_its_sequences(steps, n):
     for count in (1, 2):  # the second finds its tenant's budget spent
-        job = steps.add(B, n, ambiguous)
+        state = steps.add(B, n, ambiguous)
         assert steps.run(50) < 0.6
-        assert job.failure.status == StatusCode.INVALID_ARGUMENT
-        assert "regex is too ambiguous" in job.failure.message
+        assert state.failure.status == StatusCode.INVALID_ARGUMENT
+        assert "regex is too ambiguous" in state.failure.message
         assert steps.now_s < 1.5 * count
 
 
@@ -138,9 +138,9 @@ def test_a_tenants_requests_share_a_budget_too_and_only_the_slow_ones_fail(steps
     others = [steps.add(B, 1, lambda length: 0.0005), steps.add(A, 1, lambda length: 0.015)]
     assert steps.run(50) < 0.6
     assert steps.now_s < 2.5
-    statuses = [job.failure.status for job in slow]
+    statuses = [state.failure.status for state in slow]
     assert statuses.count(StatusCode.RESOURCE_EXHAUSTED) >= 63
-    assert [job.failure for job in others] == [None, None]
+    assert [state.failure for state in others] == [None, None]
 
 
 def test_many_masks_that_are_all_slow_in_one_step_are_cut_short(steps):
@@ -150,6 +150,6 @@ def test_many_masks_that_are_all_slow_in_one_step_are_cut_short(steps):
 
 
 def test_ordinary_masks_pass_however_many_there_are(steps):
-    jobs = [steps.add(B, 128, lambda length: 0.0009) for _ in range(2)]
+    states = [steps.add(B, 128, lambda length: 0.0009) for _ in range(2)]
     steps.run(20)
-    assert [job.failure for job in jobs] == [None, None]
+    assert [state.failure for state in states] == [None, None]

@@ -4,11 +4,11 @@ import asyncio
 import threading
 
 import pytest
+from engines import new_request
 from fake_model import FakeEngine
 
 from splitserve.core.utils.errors import SetupError
 from splitserve.engine.thread import EngineThread
-from splitserve.engine.types.request import Job
 from splitserve.v1.worker_pb2 import WORKER_STATE_READY, WORKER_STATE_STALLED
 from splitserve.worker.state import health as health_module
 from splitserve.worker.state.health import Health
@@ -28,12 +28,12 @@ async def watch(stage, delay, num_beats):
     engine, is_over = FakeEngine(), threading.Event()
     run_stage = getattr(engine.runner, stage)
     setattr(engine.runner, stage, lambda *arguments: delay(is_over) or run_stage(*arguments))
-    thread, health = EngineThread(engine), Health(engine.pulse, 4 * health_module._BEAT_S)
+    thread, health = EngineThread(engine), Health(engine.heartbeat, 4 * health_module._BEAT_S)
     states, outputs = asyncio.Queue(), asyncio.Queue()
     health.watchers.add(lambda: states.put_nowait(health.state))
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(each.run()) for each in (thread, health)]
-        thread.submit(Job([1, 2], 1), outputs.put_nowait)
+        thread.submit(new_request([1, 2], 1), outputs.put_nowait)
         try:
             seen = [await states.get() for _ in range(num_beats)]
         finally:

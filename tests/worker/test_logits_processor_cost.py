@@ -1,6 +1,7 @@
 """A request's settings, at their limits, are built once and not for each of its sequences."""
 
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,12 +12,12 @@ from hypothesis import strategies as st
 from splitserve.client.options import make_request
 from splitserve.core.config.limits import MAX_SEQUENCES, MAX_WORD_TOKENS, MAX_WORDS
 from splitserve.core.utils.stop_words import StopWords
-from splitserve.engine.sampling.logits_processors.apply import apply_edits, collect_edits
+from splitserve.engine.sampling.logits_processors.apply import apply_update, collect_update
 from splitserve.engine.types.heartbeat import Heartbeat
 from splitserve.engine.types.logits_update import BANNED
-from splitserve.engine.types.sequence import Sequence
+from splitserve.engine.types.runner import RunnerRequest, RunnerSequence
 from splitserve.v1.inference_pb2 import ModelInfo
-from splitserve.worker.requests.engine_request import make_job
+from splitserve.worker.requests.engine_request import make_engine_request
 
 VOCAB_SIZE = 16_384
 LONGEST_WORDS = [[1000 + i] * MAX_WORD_TOKENS for i in range(MAX_WORDS)]
@@ -26,18 +27,25 @@ tokens = st.lists(st.integers(0, 2), max_size=12)
 words = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=4), min_size=1, max_size=6)
 
 
-def job_of(prompt, vocab_size=VOCAB_SIZE, **options):
-    return make_job(make_request(prompt, options), ModelInfo(vocab_size=vocab_size), {})
-
-
-def shaped(job, outputs, vocab_size):
-    """Logits that were all 1, after each output."""
-    sequences = {i: Sequence(job, i, job.prompt + output) for i, output in enumerate(outputs)}
-    logits = torch.ones(len(outputs), vocab_size)
-    apply_edits(
-        None, logits, collect_edits(sequences, vocab_size, Heartbeat()), sequences, Heartbeat()
+def request_of(prompt, vocab_size=VOCAB_SIZE, **options):
+    return make_engine_request(
+        make_request(prompt, options), 0, ModelInfo(vocab_size=vocab_size), {}
     )
-    assert job.failure is None
+
+
+def sequences_of(request, texts):
+    state = RunnerRequest(request)
+    return state, {i: RunnerSequence(state, request, i, i, text) for i, text in enumerate(texts)}
+
+
+def processed(request, outputs, vocab_size):
+    """Logits that were all 1, after each output."""
+    state, sequences = sequences_of(request, [request.prompt + output for output in outputs])
+    logits = torch.ones(len(outputs), vocab_size)
+    apply_update(
+        None, logits, collect_update(sequences, vocab_size, Heartbeat()), sequences, Heartbeat()
+    )
+    assert state.failure is None
     return logits
 
 
@@ -58,16 +66,16 @@ def test_a_step_of_the_most_sequences_takes_little_memory(options, most_mib):
     token_ids = [*PROMPT, 7]
     tracemalloc.start()
     try:
-        job = make_job(request, ModelInfo(vocab_size=VOCAB_SIZE), {})
-        job.prompt = PROMPT  # it is not the settings' cost
-        sequences = {i: Sequence(job, i, token_ids) for i in range(MAX_SEQUENCES)}
-        edits = collect_edits(sequences, VOCAB_SIZE, Heartbeat())
-        if not edits.penalties:
-            apply_edits(None, logits, edits, sequences, Heartbeat())
+        request = make_engine_request(request, 0, ModelInfo(vocab_size=VOCAB_SIZE), {})
+        request = replace(request, prompt=PROMPT)  # it is not the settings' cost
+        state, sequences = sequences_of(request, [token_ids] * MAX_SEQUENCES)
+        update = collect_update(sequences, VOCAB_SIZE, Heartbeat())
+        if not update.penalties:
+            apply_update(None, logits, update, sequences, Heartbeat())
         _, peak_bytes = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert job.failure is None
+    assert state.failure is None
     assert peak_bytes < most_mib * 2**20
 
 
@@ -83,8 +91,8 @@ def test_stop_words_match_and_hold_back_as_they_are_defined_to(words, token_ids,
 
 @given(words, st.integers(1, 4), tokens.filter(len), st.lists(tokens, min_size=1, max_size=3))
 def test_bans_are_those_of_their_definition_in_each_sequence(words, size, prompt, outputs):
-    bad = shaped(job_of(prompt, 3, bad_words=words), outputs, 3) == BANNED
-    repeated = shaped(job_of(prompt, 3, no_repeat_ngram_size=size), outputs, 3) == BANNED
+    bad = processed(request_of(prompt, 3, bad_words=words), outputs, 3) == BANNED
+    repeated = processed(request_of(prompt, 3, no_repeat_ngram_size=size), outputs, 3) == BANNED
     for line, output in enumerate(outputs):
         known = prompt + output
         ngrams = [known[start : start + size] for start in range(len(known) - size + 1)]
@@ -97,7 +105,7 @@ def test_bans_are_those_of_their_definition_in_each_sequence(words, size, prompt
 @given(tokens.filter(len), st.lists(st.lists(st.integers(0, 99)), min_size=1, max_size=3))
 def test_each_sequence_is_penalized_for_the_prompt_and_its_own_output(prompt, outputs):
     options = {"repetition_penalty": 2, "presence_penalty": 1, "frequency_penalty": 0.5}
-    logits = shaped(job_of(prompt, 100, prompt_ignore_length=0, **options), outputs, 100)
+    logits = processed(request_of(prompt, 100, prompt_ignore_length=0, **options), outputs, 100)
     for line, output in enumerate(outputs):
         counts = np.bincount(prompt + output, minlength=100)
         assert logits[line].tolist() == np.where(counts, 0.5 - 1 - counts / 2, 1).tolist()
@@ -108,5 +116,5 @@ def test_a_bias_is_the_same_for_a_few_tokens_and_for_most(count):
     biases = np.zeros(3000, np.float32)
     biases[:count] = np.linspace(-5, 5, count)
     biases[3] = -np.inf
-    logits = shaped(job_of([1], 3000, embedding_bias=biases), [[], [2]], 3000)
+    logits = processed(request_of([1], 3000, embedding_bias=biases), [[], [2]], 3000)
     assert logits.tolist() == [np.maximum(biases + 1, np.float32(BANNED)).tolist()] * 2

@@ -1,12 +1,10 @@
 """int8 weights and KV, through real processes."""
 
 import pytest
-from engines import load, make_engine, run_requests
+from engines import load, make_engine, new_request, run_requests
 from fleets import TRANSPORT, Router, concurrently, context_only, generation_only, make_request
 from grpc import RpcError
 from tiny import random_prompt
-
-from splitserve.engine.types.request import Job
 
 
 @pytest.fixture(scope="module")
@@ -19,7 +17,9 @@ def fleet(tiny_model):
 def test_kv_is_pulled_as_stored_and_changes_no_bit(fleet, tiny_model):
     prompts = [random_prompt(length, seed=length) for length in (1, 31, 32, 33, 64, 300)]
     engine = make_engine(load(tiny_model, quantization="int8"), "kv_cache_config.dtype=int8")
-    expected = run_requests(engine, [Job(prompt, 20, wants_log_probs=True) for prompt in prompts])
+    expected = run_requests(
+        engine, [new_request(prompt, 20, wants_log_probs=True) for prompt in prompts]
+    )
     results = concurrently(fleet.generate, [make_request(prompt, 20) for prompt in prompts])
     assert [(list(r.output_token_ids), list(r.log_probs)) for r in results] == expected
     for prompt, result in zip(prompts, results, strict=True):

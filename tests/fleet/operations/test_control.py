@@ -18,7 +18,7 @@ import pytest
 import tiny
 import torch
 import torch.distributed as dist
-from engines import load, make_engine, run_requests
+from engines import load, make_engine, new_request, run_requests
 from fleets import (
     HOST,
     TRANSPORT,
@@ -35,7 +35,6 @@ from safetensors.torch import load_file, save
 from tiny import random_prompt
 
 from splitserve.core.protocol.results import join_sequences
-from splitserve.engine.types.request import Job
 from splitserve.v1 import admin_pb2
 from splitserve.v1 import inference_pb2 as pb
 from splitserve.v1.admin_pb2_grpc import AdminStub
@@ -58,8 +57,8 @@ class Checkpoint:
 
     def answer(self, prompt=PROMPT, max_tokens=8):
         """From an engine that has never had other weights, or any other request."""
-        job = Job(list(prompt), max_tokens, wants_log_probs=True)
-        return run_requests(make_engine(self._model), [job])[0]
+        state = new_request(list(prompt), max_tokens, wants_log_probs=True)
+        return run_requests(make_engine(self._model), [state])[0]
 
 
 class Rig:

@@ -8,7 +8,7 @@ from real_shapes import model_without_data
 
 from splitserve.core.config.parallel import Shard
 from splitserve.distributed.collectives import Collectives
-from splitserve.distributed.runners import LeadRunner
+from splitserve.distributed.communicators import LeaderCommunicator
 from splitserve.engine.build import allocate_kv, build_engine, with_defaults_for
 from splitserve.kernels.selection import select_kernels
 from splitserve.models.config.checkpoint import find_checkpoint
@@ -38,7 +38,7 @@ def start(model, settings, encoder=None):
 
 
 def start_at_real_shapes(name, *sets, draft=None, num_layers=2):
-    """On a card that has only shapes. Of several ranks it is the first, and the others are air."""
+    """On a card that has only shapes. Of several ranks it is the first, and the rest are mocks."""
     kernels = select_kernels("triton", 1, "cuda")
     settings = with_defaults_for(kernels, worker_settings(*sets))
     rank, followers = {}, None
@@ -49,7 +49,7 @@ def start_at_real_shapes(name, *sets, draft=None, num_layers=2):
         rank = {"shard": group.shard, "sum_over_ranks": group.sum}
         followers = mock.Mock(
             count_blocks=list,
-            lead=lambda kv: [LeadRunner(model, kv, settings, group, mock.MagicMock())],
+            lead=lambda kv: [LeaderCommunicator(model, settings, group, mock.MagicMock(), 0)],
         )
     model = model_without_data(name, kernels, torch.bfloat16, num_layers=num_layers, **rank)
     if draft:
