@@ -9,9 +9,10 @@ from engines import NATIVE_KERNELS, load, make_engine
 
 from splitserve.client.options import make_request
 from splitserve.core.utils.tensors import from_tensor
-from splitserve.engine.sampling import prompt_reader
+from splitserve.engine.sampling import prompt_outputs
+from splitserve.engine.types.sequence import RequestState
 from splitserve.v1 import inference_pb2 as pb
-from splitserve.worker.requests.engine_request import make_job
+from splitserve.worker.requests.engine_request import make_engine_request
 
 PROMPT = tiny.random_prompt(45, seed=3)
 LENGTH = 24
@@ -35,18 +36,20 @@ def ours(folder, request):
 
 
 def run(engine, prompt=PROMPT, ends=(tiny.EOS,), **options):
-    """The job, and one output for each sequence."""
+    """The request's state, and one output for each sequence."""
     request = make_request(prompt, {"max_tokens": LENGTH} | options)
-    job = make_job(request, pb.ModelInfo(vocab_size=tiny.VOCAB_SIZE, eos_token_ids=ends), {})
-    engine.scheduler.add(job)
+    info = pb.ModelInfo(vocab_size=tiny.VOCAB_SIZE, eos_token_ids=ends)
+    state = RequestState(make_engine_request(request, 0, info, {}))
+    engine.add_request(state)
     while engine.step():
         pass
+    engine.remove_request(state)
     outputs = {}
     for output in engine.scheduler.take_outputs():
         if output.sequence_index in outputs:
             output.prepend(outputs[output.sequence_index])
         outputs[output.sequence_index] = output
-    return job, list(outputs.values())
+    return state, list(outputs.values())
 
 
 def tokens(engine, **options):
@@ -156,8 +159,8 @@ def test_widths_and_diversity_follow_a_search_written_out_by_hand(ours, theirs):
 def test_log_probs_logits_and_hidden_states_are_the_models_own(ours, theirs, options):
     wants = {"logprobs": 3, "prompt_logprobs": 2, "logprob_token_ids": [9, 200]}
     wants |= {f"return_{x}": True for x in ("context_logits", "generation_logits", "hidden_states")}
-    job, outputs = run(ours, repetition_penalty=1.5, **wants, **options)
-    prompt = job.prompt_outputs.result
+    state, outputs = run(ours, repetition_penalty=1.5, **wants, **options)
+    prompt = state.prompt_result
     for output in outputs:
         ids = PROMPT + output.token_ids
         expected = theirs(torch.tensor([ids[:-1]]), output_hidden_states=True)
@@ -189,8 +192,8 @@ def test_only_the_prompt_before_the_first_scored_token_comes_from_the_cache(ours
     whole = run(ours, prompt, max_tokens=0, prompt_logprobs=0)[0]
     part = run(ours, prompt, max_tokens=0, prompt_logprobs=0, prompt_log_probs_start=65)[0]
     assert part.stats.num_cached_tokens == 64
-    scores = [job.prompt_outputs.result.prompt_log_probs[-35:] for job in (whole, part)]
-    assert len(part.prompt_outputs.result.prompt_log_probs) == 35
+    scores = [state.prompt_result.prompt_log_probs[-35:] for state in (whole, part)]
+    assert len(part.prompt_result.prompt_log_probs) == 35
     assert scores[0] == pytest.approx(scores[1], abs=1e-4)
 
 
@@ -204,15 +207,15 @@ def test_scoring_a_long_prompt_holds_few_lines_of_logits(folder, monkeypatch):
 
     monkeypatch.setattr(model.kernels, "linear", measure)
     engine = make_engine(model, "max_num_tokens=4000")
-    job, _ = run(engine, tiny.random_prompt(3000, seed=1), max_tokens=0, prompt_logprobs=5)
-    assert len(job.prompt_outputs.result.prompt_log_probs) == 2999
-    assert max(heights) == prompt_reader.MAX_LINES < 100
+    state, _ = run(engine, tiny.random_prompt(3000, seed=1), max_tokens=0, prompt_logprobs=5)
+    assert len(state.prompt_result.prompt_log_probs) == 2999
+    assert max(heights) == prompt_outputs.MAX_LINES < 100
 
 
 @pytest.mark.parametrize("pooling", [pb.POOLING_LAST, pb.POOLING_MEAN])
 def test_pooling(ours, theirs, pooling):
     states = theirs.model(torch.tensor([PROMPT])).last_hidden_state[0]
-    pooled = run(ours, max_tokens=0, pooling=pooling)[0].prompt_outputs.result.pooled_hidden_state
+    pooled = run(ours, max_tokens=0, pooling=pooling)[0].prompt_result.pooled_hidden_state
     expected = states.mean(0) if pooling == pb.POOLING_MEAN else states[-1]
     np.testing.assert_allclose(pooled, expected, atol=2e-4)
 

@@ -1,11 +1,10 @@
 import random
 
 import pytest
-from engines import worker_settings
+from engines import new_request, worker_settings
 from fake_model import FakeEngine, expected_output
 
-from splitserve.engine.scheduler.beam_search import BeamSearch
-from splitserve.engine.types.request import Job
+from splitserve.engine.types.request import BeamParams
 
 DYNAMIC = "scheduler_config.dynamic_batch_config"
 SIZE = f"{DYNAMIC}.enable_batch_size_tuning=true"
@@ -15,21 +14,23 @@ BUDGET = f"{DYNAMIC}.enable_max_num_tokens_tuning=true"
 def traffic(count, prompt_lens, output_lens, start=(), seed=0, **fields):
     rng = random.Random(seed)
     prompts = [rng.choices(range(9999), k=rng.randint(*prompt_lens)) for _ in range(count)]
-    return [Job([*start, *prompt], rng.randint(*output_lens), **fields) for prompt in prompts]
+    return [
+        new_request([*start, *prompt], rng.randint(*output_lens), **fields) for prompt in prompts
+    ]
 
 
-def serve(engine, jobs):
-    engine.add(*jobs)
+def serve(engine, states):
+    engine.add(*states)
     engine.run()
     engine.assert_clean()
-    return [engine.output_of(job) for job in jobs]
+    return [engine.output_of(state) for state in states]
 
 
 def warmed_up(*sets, like, **options):
     engine = FakeEngine(*sets, **options)
-    for job in traffic(4, *like, seed=1):
-        serve(engine, [job])
-    engine.runner.plans.clear()
+    for state in traffic(4, *like, seed=1):
+        serve(engine, [state])
+    engine.runner.steps.clear()
     return engine
 
 
@@ -74,16 +75,16 @@ def test_the_load_offers_just_the_places_that_would_be_filled():
 def test_a_batch_size_of_one_still_lets_a_request_have_all_of_its_sequences(has_beams):
     engine = warmed_up(SIZE, like=((60, 60), (8, 8)), num_blocks=20)
     assert engine.scheduler.tuner.batch_size == 1
-    shape = {"search": BeamSearch([3], 3)} if has_beams else {"num_sequences": 3}
-    serve(engine, [Job([1, 2], 3, **shape)])
+    shape = {"beams": BeamParams([3], 3)} if has_beams else {"num_sequences": 3}
+    serve(engine, [new_request([1, 2], 3, **shape)])
     assert [len(sizes) for sizes in engine.chunk_sizes()] == [1, 3, 3]
 
 
 def steps_beside_a_stream(engine):
-    stream, (long,) = Job([1, 2], 30), traffic(1, (128, 128), (1, 1))
+    stream, (long,) = new_request([1, 2], 30), traffic(1, (128, 128), (1, 1))
     engine.add(stream)
     engine.run(2)
-    assert serve(engine, [long]) == [expected_output(long.prompt, 1)]
+    assert serve(engine, [long]) == [expected_output(long.request.prompt, 1)]
     return [sum(sizes) for sizes in engine.chunk_sizes() if len(sizes) == 2]
 
 
@@ -111,11 +112,13 @@ def test_a_prompt_has_the_whole_budget_if_no_stream_runs_or_it_cannot_be_chunked
 
 
 def test_lower_limits_end_nothing_that_runs_and_hold_for_what_comes():
-    engine, jobs = FakeEngine("max_batch_size=4"), traffic(6, (9, 9), (4, 4))
-    engine.add(*jobs[:4])
+    engine, states = FakeEngine("max_batch_size=4"), traffic(6, (9, 9), (4, 4))
+    engine.add(*states[:4])
     engine.run(1)
     engine.scheduler.configure(worker_settings("max_batch_size=1", "max_num_tokens=5"))
     assert engine.scheduler.load().num_spare_sequences == -3
-    serve(engine, jobs[4:])
+    serve(engine, states[4:])
     assert engine.chunk_sizes()[1:] == [[1] * 4] * 3 + [[5], [4], [1], [1], [1]] * 2
-    assert [engine.output_of(j) for j in jobs] == [expected_output(j.prompt, 4) for j in jobs]
+    assert [engine.output_of(s) for s in states] == [
+        expected_output(s.request.prompt, 4) for s in states
+    ]

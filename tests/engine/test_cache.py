@@ -4,11 +4,11 @@ import math
 import time
 
 import pytest
-from fake_model import BLOCK, FakeEngine, FakeSource, expected_output, first_tokens
+from engines import new_request
+from fake_model import BLOCK, FakeEngine, expected_output, pulled_request
 
 from splitserve.core.config.window import NO_WINDOW, Window
-from splitserve.engine.types.kv_connector import NO_BLOCK
-from splitserve.engine.types.request import Job
+from splitserve.engine.types.kv_connector import NO_BLOCK, KvConnector
 from splitserve.engine.types.retention import Priority, Retention, RetentionRange
 
 WHOLE_BLOCKS = "kv_cache_config.enable_partial_reuse=false"
@@ -25,11 +25,11 @@ def kept(value, duration_s=math.inf, start=0, end=math.inf):
 
 def cached(engine, tokens, max_tokens=1, **fields):
     """Run it to its end, and return how many of its tokens were cached."""
-    engine.add(job := Job(tokens, max_tokens, **fields))
+    engine.add(state := new_request(tokens, max_tokens, **fields))
     engine.run()
-    assert engine.output_of(job) == expected_output(tokens, max_tokens)
+    assert engine.output_of(state) == expected_output(tokens, max_tokens)
     engine.assert_clean()
-    return job.stats.num_cached_tokens
+    return state.stats.num_cached_tokens
 
 
 def test_the_best_of_several_blocks_that_start_alike_is_copied_and_left_as_it_was():
@@ -137,12 +137,12 @@ def test_a_tier_is_bounded_and_gives_up_tails_and_low_priorities_first():
 def test_a_slow_copy_holds_up_only_the_sequence_that_needs_its_blocks():
     engine = FakeEngine(num_blocks=8, host=20)
     cached(engine, prompt(24))
-    engine.add(stream := Job([1], 3), blocked := Job(prompt(20, 200), 1))
+    engine.add(stream := new_request([1], 3), blocked := new_request(prompt(20, 200), 1))
     while engine.step():
         engine.outputs += engine.scheduler.take_outputs()
     assert (len(engine.output_of(stream)), engine.output_of(blocked)) == (3, [])
     engine.run()
-    assert engine.output_of(blocked) == expected_output(blocked.prompt, 1)
+    assert engine.output_of(blocked) == expected_output(blocked.request.prompt, 1)
     assert cached(engine, prompt(24)) >= 20
 
 
@@ -150,12 +150,12 @@ def test_a_flush_empties_every_level_and_spares_running_requests():
     engine = FakeEngine(num_blocks=8, host=20)
     for start in (100, 200):
         cached(engine, prompt(20, start))
-    engine.add(running := Job(prompt(6, 300), 9))
+    engine.add(running := new_request(prompt(6, 300), 9))
     engine.run(3)
     engine.cache.flush()
     assert (engine.blocks.cached, engine.scheduler.load().host_cache.num_blocks) == (0, 0)
     engine.run()
-    assert engine.output_of(running) == expected_output(running.prompt, 9)
+    assert engine.output_of(running) == expected_output(running.request.prompt, 9)
     assert [cached(engine, prompt(20, start)) for start in (100, 200)] == [0, 0]
 
 
@@ -164,27 +164,29 @@ def test_a_flush_empties_every_level_and_spares_running_requests():
 def test_under_a_window_sequences_outgrow_the_pool(overlaps, policy):
     sets = ("max_num_tokens=4", f"scheduler_config.capacity_scheduler_policy={policy}")
     engine = FakeEngine(*sets, num_blocks=9, windows=[Window(8, 2)], overlaps=overlaps)
-    jobs = [Job(prompt(70, start), 50) for start in (100, 200, 300)]
-    engine.add(*jobs)
+    states = [new_request(prompt(70, start), 50) for start in (100, 200, 300)]
+    engine.add(*states)
     engine.run()
-    assert [engine.output_of(job) for job in jobs] == [expected_output(j.prompt, 50) for j in jobs]
+    assert [engine.output_of(state) for state in states] == [
+        expected_output(s.request.prompt, 50) for s in states
+    ]
     engine.assert_clean()
 
 
 def test_each_group_leases_and_pulls_only_what_its_window_shows():
     windows, tokens = [NO_WINDOW, Window(7, 2)], prompt(30)
-    owner, reader = FakeEngine(windows=windows), FakeEngine(windows=windows)
-    owner.add(Job(tokens, 9, hands_off=True))
-    owner.run()
-    source = FakeSource(reader, tokens)
-    reader.add(job := Job(tokens, 9, first_tokens=first_tokens(tokens), source=source))
-    reader.run()
-    for tables in (owner.outputs[0].leased_blocks, source.block_tables):
+    context, generation = FakeEngine(windows=windows), FakeEngine(windows=windows)
+    context.add(new_request(tokens, 9, connector=KvConnector(hands_off=True)))
+    context.run()
+    state, source = pulled_request(generation, tokens, 9)
+    generation.add(state)
+    generation.run()
+    for tables in (context.outputs[0].leased_blocks, source.block_tables):
         indices = [[i for i, block in enumerate(table) if block != NO_BLOCK] for table in tables]
         assert indices == [list(range(8)), [0, 6, 7]]
     source.write()
-    reader.run()
-    assert reader.output_of(job) == expected_output(tokens, 9)
+    generation.run()
+    assert generation.output_of(state) == expected_output(tokens, 9)
 
 
 def test_under_a_window_a_prefix_is_reused_though_its_middle_is_gone():
@@ -197,14 +199,14 @@ def test_a_pull_skips_what_the_pool_and_the_tiers_have():
     engine = FakeEngine(WHOLE_BLOCKS, num_blocks=6, host=20)
     cached(engine, prompt(13))
     cached(engine, prompt(17, 200))
-    source = FakeSource(engine, tokens := prompt(18))
-    engine.add(job := Job(tokens, 3, first_tokens=first_tokens(tokens), source=source))
+    state, source = pulled_request(engine, tokens := prompt(18), 3)
+    engine.add(state)
     engine.run()
     assert [block != NO_BLOCK for block in source.block_tables[0]] == [False] * 3 + [True] * 2
     source.write()
     engine.run()
-    assert engine.output_of(job) == expected_output(tokens, 3)
-    assert (job.stats.num_blocks_from_host, job.stats.num_recomputed_prompt_tokens) == (2, 0)
+    assert engine.output_of(state) == expected_output(tokens, 3)
+    assert (state.stats.num_blocks_from_host, state.stats.num_recomputed_prompt_tokens) == (2, 0)
 
 
 def test_a_block_keeps_its_priority_through_a_tier():
@@ -214,19 +216,20 @@ def test_a_block_keeps_its_priority_through_a_tier():
     assert cached(engine, prompt(9)) == 8
     for start in (300, 400):
         cached(engine, prompt(9, start))
-    engine.add(job := Job(prompt(9), 1))
+    engine.add(state := new_request(prompt(9), 1))
     engine.run()
-    assert (job.stats.num_cached_tokens, job.stats.num_blocks_from_host) == (8, 0)
+    assert (state.stats.num_cached_tokens, state.stats.num_blocks_from_host) == (8, 0)
 
 
 def test_a_prompt_preempted_with_a_step_in_flight_is_announced_afresh():
     sets = ("max_num_tokens=5", "kv_cache_config.enable_block_reuse=false")
-    engine, news = FakeEngine(*sets, num_blocks=9, overlaps=True), []
-    job = Job(prompt(32), 5, hands_off=True, on_progress=lambda *told: news.append(told))
-    engine.add(Job([1, 2], 12), job)
+    engine, calls = FakeEngine(*sets, num_blocks=9, overlaps=True), []
+    connector = KvConnector(hands_off=True, on_progress=lambda *arguments: calls.append(arguments))
+    state = new_request(prompt(32), 5, connector=connector)
+    engine.add(new_request([1, 2], 12), state)
     engine.run()
-    assert job.stats.num_preemptions == 1
-    (leased,) = (output.leased_blocks for output in engine.outputs if output.job is job)
-    last = [(tables, count) for tables, count, attempt in news if attempt == news[-1][2]]
+    assert state.stats.num_preemptions == 1
+    (leased,) = (output.leased_blocks for output in engine.outputs if output.state is state)
+    last = [(tables, count) for tables, count, attempt, _ in calls if attempt == calls[-1][2]]
     assert [count for _, count in last] == [0, *sorted(count for _, count in last[1:])]
     assert all(tables == leased for tables, _ in last)

@@ -12,7 +12,7 @@ import zlib
 import pytest
 import tiny
 import torch
-from engines import NATIVE_KERNELS, load, make_engine, run_requests
+from engines import NATIVE_KERNELS, load, make_engine, new_request, run_requests
 from fleets import wait_until
 from tiny import random_prompt
 
@@ -20,7 +20,6 @@ from splitserve.core.utils.errors import RequestError, SetupError
 from splitserve.engine.kv_cache.offload import disk_thread
 from splitserve.engine.kv_cache.offload.block_file import BlockFiles
 from splitserve.engine.kv_cache.offload.tier import Key
-from splitserve.engine.types.request import Job
 
 PROMPT = random_prompt(256, seed=1)
 FILE_BYTES = 12288  # a block of 8,192 bytes and its header, in pages
@@ -33,7 +32,7 @@ def model(tiny_model):
 
 @pytest.fixture(scope="module")
 def right(model):
-    return run_requests(make_engine(model), [Job(PROMPT, 8, wants_log_probs=True)])
+    return run_requests(make_engine(model), [new_request(PROMPT, 8, wants_log_probs=True)])
 
 
 class Server:
@@ -41,8 +40,8 @@ class Server:
         sets = ("kv_cache_config.max_tokens=320", f"kv_cache_config.disk_cache_dir={folder}", *sets)
         self.engine = make_engine(model, *sets)
         self.tiers = self.engine.scheduler.cache.tiers
-        self.disk, self._bell = self.tiers.all[-1], threading.Event()
-        self.tiers.wake = self._bell.set
+        self.disk, self._woken = self.tiers.all[-1], threading.Event()
+        self.tiers.wake = self._woken.set
 
     def __enter__(self):
         return self
@@ -52,11 +51,11 @@ class Server:
         self.disk._lock.close()
 
     def run(self, tokens=PROMPT, **fields):
-        self.engine.scheduler.add(job := Job(tokens, 8, wants_log_probs=True, **fields))
-        while not (sequence := job.sequences[0]).has_ended:
-            self._bell.clear()
-            assert self.engine.step() or self._bell.wait(20)
-        self.stats = job.stats
+        self.engine.add_request(state := new_request(tokens, 8, wants_log_probs=True, **fields))
+        while not (sequence := state.sequences[0]).has_ended:
+            self._woken.clear()
+            assert self.engine.step() or self._woken.wait(20)
+        self.stats = state.stats
         return [(sequence.token_ids[len(tokens) :], sequence.log_probs)]
 
     def load(self):
@@ -66,7 +65,7 @@ class Server:
     def evict(self, seed=2):
         self.run(random_prompt(310, seed))
         self.disk.settle()
-        self.tiers.tidy()
+        self.tiers.poll()
 
 
 def fill(model, folder, *sets):
@@ -243,10 +242,10 @@ def test_a_hang_up_frees_the_blocks_of_a_read_which_then_writes_to_none(
     monkeypatch.setattr(disk_thread, "TIMEOUT_S", 600)
     read = Hang(monkeypatch, "read")
     with Server(model, tmp_path) as server:
-        server.engine.scheduler.add(job := Job(PROMPT, 8))
+        server.engine.add_request(state := new_request(PROMPT, 8))
         assert server.load().blocks.in_use >= 8
         wait_until(lambda: read.num_calls)
-        server.engine.scheduler.abort(job)
+        server.engine.remove_request(state)
         assert server.load().blocks.in_use == 0
 
         expected = server.run(other)
@@ -264,7 +263,7 @@ def test_a_hit_in_host_memory_does_not_wait_for_the_disk(model, tmp_path, monkey
         expected = server.run(short := random_prompt(33, seed=8))
         server.evict(seed=9)
         read = Hang(monkeypatch, "read")
-        server.engine.scheduler.add(Job(PROMPT[:65], 1))
+        server.engine.add_request(new_request(PROMPT[:65], 1))
         wait_until(lambda: server.load() and read.num_calls)
         assert server.run(short) == expected
         assert server.stats.num_blocks_from_host == 1

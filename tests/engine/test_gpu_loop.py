@@ -1,22 +1,22 @@
 """The GPU's loop on the CPU: padded steps replayed from fixed buffers, two of them in flight.
 
-The native kernels' tapes hold addresses just as CUDA graphs do, and any batch gives the same bits.
+The native kernels' graphs hold addresses just as CUDA graphs do, and any batch gives the same bits.
 """
 
 import pytest
 import tiny
-from engines import load, make_engine, run_requests
+from engines import load, make_engine, new_request, run_requests
 
 from splitserve.core.config.engine import CudaGraphConfig
 from splitserve.core.utils.stop_words import StopWords
 from splitserve.engine import build as assembly
 from splitserve.engine.runner.graphs import GraphSizes
-from splitserve.engine.types.request import Job, SamplingParams
+from splitserve.engine.types.scheduler_output import SamplingParams
 
 
-def make_jobs(stop_ids=()):
+def make_requests(stop_ids=()):
     return [
-        Job(
+        new_request(
             tiny.random_prompt(10 + 9 * index, seed=index),
             max_tokens=20 + 5 * index,
             sampling=SamplingParams(0.9, 50, 0.95, seed=index) if index % 2 else SamplingParams(),
@@ -32,8 +32,8 @@ def make_jobs(stop_ids=()):
 def test_padding_replay_and_overlap_change_no_bit(tiny_model, monkeypatch, dtype, pool_tokens):
     model = load(tiny_model, dtype=dtype, num_threads=2)
     monkeypatch.setattr(assembly, "CPU_SIZES", GraphSizes())
-    stop_ids = [ids[12] for ids, _ in run_requests(make_engine(model), make_jobs())[2:4]]
-    expected = [run_requests(make_engine(model), [job])[0] for job in make_jobs(stop_ids)]
+    stop_ids = [ids[12] for ids, _ in run_requests(make_engine(model), make_requests())[2:4]]
+    expected = [run_requests(make_engine(model), [state])[0] for state in make_requests(stop_ids)]
     assert expected[3][0][-1] in stop_ids
 
     played, record = [], model.kernels.capture
@@ -45,21 +45,26 @@ def test_padding_replay_and_overlap_change_no_bit(tiny_model, monkeypatch, dtype
     monkeypatch.setattr(model.kernels, "capture", record_and_count)
     monkeypatch.setattr(assembly, "CPU_SIZES", GraphSizes((4, 16), pads=True))
     sets = [f"kv_cache_config.max_tokens={pool_tokens}", "kv_cache_config.tokens_per_block=16"]
-    engine, jobs = make_engine(model, "disable_overlap_scheduler=no", *sets), make_jobs(stop_ids)
-    for job in jobs:
-        engine.scheduler.add(job)
+    engine, states = (
+        make_engine(model, "disable_overlap_scheduler=no", *sets),
+        make_requests(stop_ids),
+    )
+    for state in states:
+        engine.add_request(state)
     for _ in range(5):
         engine.step()
-    aborted = jobs[0].sequences[0]
+    aborted = states[0].sequences[0]
     assert aborted.num_in_flight
-    engine.scheduler.abort(jobs[0])
+    engine.remove_request(states[0])
     run_requests(engine, [])
 
-    answers = [(s.token_ids[len(s.job.prompt) :], s.log_probs) for j in jobs for s in j.sequences]
+    answers = [
+        (s.token_ids[s.prompt_len :], s.log_probs) for each in states for s in each.sequences
+    ]
     assert answers[1:] == expected[1:]
     assert answers[0] == tuple(part[:4] for part in expected[0])
     assert set(played) == {4, 16}
-    assert any(job.stats.num_preemptions for job in jobs) == (pool_tokens == 384)
+    assert any(state.stats.num_preemptions for state in states) == (pool_tokens == 384)
     assert engine.scheduler.load().blocks.in_use == 0
 
 

@@ -1,32 +1,32 @@
-"""An exception in a step of a real model fails only the job that caused it."""
+"""An exception in a step of a real model fails only the request that caused it."""
 
 import pytest
-from engines import load, make_engine, run_requests
+from engines import load, make_engine, new_request, run_requests
 from tiny import VOCAB_SIZE, random_prompt
 
 from splitserve.engine.types.logits_processor import LogitsProcessor
-from splitserve.engine.types.prompt_outputs import PromptOutputs
-from splitserve.engine.types.request import Job, SamplingParams
+from splitserve.engine.types.request import PromptOutputOptions
 from splitserve.engine.types.sampler_output import OutputOptions
+from splitserve.engine.types.scheduler_output import SamplingParams
 
 
 class Buggy(LogitsProcessor):
-    def edit(self, token_ids, edits):
+    def process(self, token_ids, update):
         raise KeyError(token_ids)
 
 
 class OutOfRange(LogitsProcessor):
-    """Its edit fails only when the whole batch's are made."""
+    """Its update fails only when the whole batch's is applied."""
 
-    def edit(self, token_ids, edits):
+    def process(self, token_ids, update):
         if len(token_ids) > 5:
-            edits.banned_cells.append(1000 * VOCAB_SIZE)
+            update.banned_cells.append(1000 * VOCAB_SIZE)
 
 
 def bystanders():
     return [
-        Job(random_prompt(40, 0), 8, SamplingParams(1.0, seed=1), wants_log_probs=True),
-        Job(random_prompt(150, 1), 8, prompt_outputs=PromptOutputs(150, scoring=OutputOptions(1))),
+        new_request(random_prompt(40, 0), 8, SamplingParams(1.0, seed=1), wants_log_probs=True),
+        new_request(random_prompt(150, 1), 8, prompt_outputs=PromptOutputOptions(OutputOptions(1))),
     ]
 
 
@@ -40,29 +40,33 @@ def bystanders():
 )
 @pytest.mark.parametrize(
     "fault",
-    [{"shapers": [Buggy()]}, {"shapers": [OutOfRange()]}, {"position_ids": [0, 1, 2**40]}],
-    ids=["in a shaper", "in sampling", "in the forward pass"],
+    [
+        {"logits_processors": [Buggy()]},
+        {"logits_processors": [OutOfRange()]},
+        {"position_ids": [0, 1, 2**40]},
+    ],
+    ids=["in a logits processor", "in sampling", "in the forward pass"],
 )
 def test_the_others_get_what_they_would_have_had(tiny_model, caplog, fault, depth):
     sets = ("max_num_tokens=32", depth)
-    model, calm, jobs = load(tiny_model), bystanders(), bystanders()
+    model, calm, states = load(tiny_model), bystanders(), bystanders()
     expected = run_requests(make_engine(model, *sets), calm)
-    engine, culprit = make_engine(model, *sets), Job([1, 2, 3], 8, **fault)
-    assert run_requests(engine, [jobs[0], culprit, jobs[1]])[::2] == expected
-    assert jobs[1].prompt_outputs.result == calm[1].prompt_outputs.result
-    assert [job.failure for job in jobs] == [None, None]
+    engine, culprit = make_engine(model, *sets), new_request([1, 2, 3], 8, **fault)
+    assert run_requests(engine, [states[0], culprit, states[1]])[::2] == expected
+    assert states[1].prompt_result == calm[1].prompt_result is not None
+    assert [state.failure for state in states] == [None, None]
     assert "The server failed on this request" in culprit.failure.message
     assert "[1, 2, 3]" not in caplog.text
-    assert engine.scheduler.load().blocks.in_use == engine.pulse.num_tokens == 0
+    assert engine.scheduler.load().blocks.in_use == engine.heartbeat.num_tokens == 0
 
 
-def test_a_broken_device_fails_the_engine_and_blames_no_job(tiny_model, monkeypatch):
+def test_a_broken_device_fails_the_engine_and_blames_no_request(tiny_model, monkeypatch):
     def fail(*arguments):
         raise RuntimeError("an illegal memory access")
 
-    engine, job = make_engine(load(tiny_model)), Job([1, 2, 3], 8)
+    engine, state = make_engine(load(tiny_model)), new_request([1, 2, 3], 8)
     for method in ("forward", "check_device"):
         monkeypatch.setattr(engine.runner, method, fail)
     with pytest.raises(RuntimeError, match="illegal"):
-        run_requests(engine, [job])
-    assert job.failure is None
+        run_requests(engine, [state])
+    assert state.failure is None

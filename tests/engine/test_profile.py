@@ -2,18 +2,18 @@
 
 import pytest
 import torch
-from engines import load, make_engine, run_requests
+from engines import load, make_engine, new_request, run_requests
 from profiles import events_in, marks_in, steps_in
 from tiny import random_prompt
 
 from splitserve.engine.stats import profile as profile_module
 from splitserve.engine.stats.profile import Profile, ProfileOptions, prepare_profiler
-from splitserve.engine.types.request import Job, SamplingParams
+from splitserve.engine.types.scheduler_output import SamplingParams
 
 
-def jobs():
+def make_requests():
     """Three steps of prompt, and five that decode."""
-    return [Job(random_prompt(40, 0), 6, SamplingParams(1.0, seed=1), wants_log_probs=True)]
+    return [new_request(random_prompt(40, 0), 6, SamplingParams(1.0, seed=1), wants_log_probs=True)]
 
 
 @pytest.fixture(scope="module")
@@ -29,10 +29,10 @@ def run(model, tmp_path):
     def run(*sets, folder=tmp_path, **options):
         engine = make_engine(model, "max_num_tokens=16", *sets)
         options = ProfileOptions(folder / "p", **options)
-        profile = engine.observer = Profile(options, engine.scheduler.totals, engine.pulse)
-        answer = run_requests(engine, jobs())
+        profile = engine.observer = Profile(options, engine.scheduler.totals, engine.heartbeat)
+        answer = run_requests(engine, make_requests())
         assert not torch.autograd._profiler_enabled()
-        assert answer == run_requests(make_engine(model), jobs())
+        assert answer == run_requests(make_engine(model), make_requests())
         return profile
 
     return run
@@ -94,17 +94,17 @@ def test_a_failure_ends_only_the_profile(run, monkeypatch, tmp_path, name):
     profile.wait_for_files()
 
 
-def test_the_stall_watch_is_not_kept_waiting_by_the_profiler(model, tmp_path, monkeypatch):
+def test_the_watchdog_is_not_kept_waiting_by_the_profiler(model, tmp_path, monkeypatch):
     engine, was_busy = make_engine(model), []
     export = profile_module.profiler.profile.export_chrome_trace
 
     def spy(piece, path):
-        was_busy.append(engine.pulse.is_busy)
+        was_busy.append(engine.heartbeat.is_busy)
         export(piece, path)
 
     monkeypatch.setattr(profile_module.profiler.profile, "export_chrome_trace", spy)
-    options, engine.pulse.is_busy = ProfileOptions(tmp_path / "p", num_steps=1), True
-    engine.observer = Profile(options, engine.scheduler.totals, engine.pulse)
-    run_requests(engine, jobs())
+    options, engine.heartbeat.is_busy = ProfileOptions(tmp_path / "p", num_steps=1), True
+    engine.observer = Profile(options, engine.scheduler.totals, engine.heartbeat)
+    run_requests(engine, make_requests())
     engine.observer.wait_for_files()
-    assert (was_busy, engine.pulse.is_busy) == ([False], True)
+    assert (was_busy, engine.heartbeat.is_busy) == ([False], True)

@@ -2,17 +2,19 @@ import random
 from typing import get_args
 
 import pytest
-from fake_model import BLOCK, FakeEngine, FakeSource, expected_output, first_tokens
+from engines import new_request
+from fake_model import BLOCK, FakeEngine, expected_output, first_tokens, pulled_request
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from splitserve.core.config.engine import CapacityPolicy, ChunkingPolicy
 from splitserve.core.utils.stop_words import StopWords
-from splitserve.engine.scheduler.beam_search import BeamSearch
-from splitserve.engine.types.kv_connector import NO_BLOCK, LoadState
-from splitserve.engine.types.request import Job
+from splitserve.engine.types.kv_connector import NO_BLOCK, KvConnector, LoadState
+from splitserve.engine.types.request import BeamParams, EngineRequest
+from splitserve.engine.types.sequence import RequestState
 from splitserve.v1.inference_pb2 import END_ID, LENGTH, NOT_FINISHED, STOP_WORDS
 
+END_IDS = frozenset(range(3))
 each_depth = pytest.mark.parametrize("overlaps", [False, True])
 
 
@@ -28,32 +30,29 @@ def chunking(policy):
     return f"scheduler_config.context_chunking_policy={policy}"
 
 
-def pulled_job(engine, tokens, max_tokens, count=1, **options):
-    source, first = FakeSource(engine, tokens, **options), first_tokens(tokens, count)
-    return Job(tokens, max_tokens, num_sequences=count, first_tokens=first, source=source), source
-
-
-def beam_job(tokens, max_tokens, width):
-    return Job(tokens, max_tokens, end_ids=frozenset(range(3)), search=BeamSearch([width], 2))
+def beam_request(tokens, max_tokens, width, end_ids=END_IDS, **fields):
+    return new_request(tokens, max_tokens, end_ids=end_ids, beams=BeamParams([width], 2), **fields)
 
 
 def test_first_come_first_served_finishes_one_prompt_before_the_next():
     engine = FakeEngine("max_num_tokens=10")
-    engine.add(Job(prompt(14), 2), Job(prompt(16, 200), 1))
+    engine.add(new_request(prompt(14), 2), new_request(prompt(16, 200), 1))
     engine.run()
     assert engine.chunk_sizes() == [[10], [4, 6], [1, 9], [1]]
 
 
 def test_equal_progress_shares_each_step():
     engine = FakeEngine("max_num_tokens=10", chunking("EQUAL_PROGRESS"))
-    engine.add(Job(prompt(14), 1), Job(prompt(2, 200), 1), Job(prompt(11, 300), 1))
+    engine.add(
+        new_request(prompt(14), 1), new_request(prompt(2, 200), 1), new_request(prompt(11, 300), 1)
+    )
     engine.run()
     assert engine.chunk_sizes() == [[4, 2, 4], [5, 5], [5, 2]]
 
 
 def test_without_chunking_a_prompt_waits_for_a_step_that_holds_it():
     engine = FakeEngine("max_num_tokens=10", "enable_chunked_prefill=false")
-    engine.add(Job(prompt(6), 1), Job(prompt(7, 200), 1))
+    engine.add(new_request(prompt(6), 1), new_request(prompt(7, 200), 1))
     engine.run()
     assert engine.chunk_sizes() == [[6], [7]]
 
@@ -64,7 +63,9 @@ def test_without_chunking_a_prompt_waits_for_a_step_that_holds_it():
 )
 def test_only_a_static_batch_keeps_a_newcomer_from_a_free_place(policy, batch_sizes):
     engine = FakeEngine("max_batch_size=2", capacity(policy))
-    engine.add(Job(prompt(3), 1), Job(prompt(3, 200), 4), Job(prompt(3, 300), 2))
+    engine.add(
+        new_request(prompt(3), 1), new_request(prompt(3, 200), 4), new_request(prompt(3, 300), 2)
+    )
     engine.run()
     assert [len(sizes) for sizes in engine.chunk_sizes()] == batch_sizes
 
@@ -73,12 +74,14 @@ def test_only_a_static_batch_keeps_a_newcomer_from_a_free_place(policy, batch_si
 @pytest.mark.parametrize("policy", get_args(CapacityPolicy))
 def test_only_max_utilization_preempts_and_never_the_oldest(policy, overlaps):
     engine = FakeEngine(capacity(policy), num_blocks=8, overlaps=overlaps)
-    jobs = [Job(prompt(5, 100 * i), 20) for i in range(3)]
-    engine.add(*jobs)
+    states = [new_request(prompt(5, 100 * i), 20) for i in range(3)]
+    engine.add(*states)
     engine.run()
-    assert [engine.output_of(job) for job in jobs] == [expected_output(j.prompt, 20) for j in jobs]
-    assert jobs[0].stats.num_preemptions == 0
-    assert (jobs[2].stats.num_preemptions > 0) == (policy == "MAX_UTILIZATION")
+    assert [engine.output_of(state) for state in states] == [
+        expected_output(s.request.prompt, 20) for s in states
+    ]
+    assert states[0].stats.num_preemptions == 0
+    assert (states[2].stats.num_preemptions > 0) == (policy == "MAX_UTILIZATION")
     engine.assert_clean()
 
 
@@ -89,30 +92,33 @@ def test_only_max_utilization_preempts_and_never_the_oldest(policy, overlaps):
 def test_a_prefix_is_reused_short_of_the_last_token(length, in_parts, in_blocks, takes_parts):
     engine = FakeEngine(f"kv_cache_config.enable_partial_reuse={takes_parts}")
     num_cached = in_parts if takes_parts else in_blocks
-    for job in (Job(prompt(14), 1), Job(prompt(length), 3)):
-        engine.add(job)
+    for state in (new_request(prompt(14), 1), new_request(prompt(length), 3)):
+        engine.add(state)
         engine.run()
-    assert job.stats.num_cached_tokens == num_cached
+    assert state.stats.num_cached_tokens == num_cached
     assert engine.chunk_sizes()[1] == [length - num_cached]
-    assert engine.output_of(job) == expected_output(job.prompt, 3)
+    assert engine.output_of(state) == expected_output(state.request.prompt, 3)
 
 
 def test_the_same_tokens_after_another_prefix_are_not_reused():
     engine = FakeEngine()
-    for job in (Job(prompt(9), 1), Job([*prompt(BLOCK, 500), *prompt(9)[BLOCK:]], 1)):
-        engine.add(job)
+    for state in (
+        new_request(prompt(9), 1),
+        new_request([*prompt(BLOCK, 500), *prompt(9)[BLOCK:]], 1),
+    ):
+        engine.add(state)
         engine.run()
-    assert job.stats.num_cached_tokens == 0
+    assert state.stats.num_cached_tokens == 0
 
 
 def test_eviction_takes_the_tail_of_the_least_recently_used_prompt():
     engine = FakeEngine("kv_cache_config.enable_partial_reuse=false", num_blocks=6)
     old, recent = prompt(9), prompt(9, 200)
-    jobs = [Job(tokens, 1) for tokens in (old, recent, prompt(9, 300), old)]
-    for job in jobs:
-        engine.add(job)
+    states = [new_request(tokens, 1) for tokens in (old, recent, prompt(9, 300), old)]
+    for state in states:
+        engine.add(state)
         engine.run()
-    assert jobs[-1].stats.num_cached_tokens == BLOCK
+    assert states[-1].stats.num_cached_tokens == BLOCK
 
 
 @each_depth
@@ -125,43 +131,46 @@ def test_a_stop_token_is_the_last_one_reported(reason, overlaps):
         if reason == END_ID
         else {"stop_words": StopWords([expected[-2:]])}
     )
-    engine, job = FakeEngine(overlaps=overlaps), Job(prompt(3), 50, **stop)
-    engine.add(job)
+    engine, state = FakeEngine(overlaps=overlaps), new_request(prompt(3), 50, **stop)
+    engine.add(state)
     engine.run()
-    assert engine.output_of(job) == expected
+    assert engine.output_of(state) == expected
     assert [o.finish_reason for o in engine.outputs] == [NOT_FINISHED] * 3 + [reason]
-    assert len(engine.runner.plans) == 4 + overlaps  # with overlap, one step past the end
+    assert len(engine.runner.steps) == 4 + overlaps  # with overlap, one step past the end
     engine.assert_clean()
 
 
 def test_an_abort_frees_nothing_until_the_step_in_flight_is_back():
-    engine, job = FakeEngine(overlaps=True), Job(prompt(6), 50)
-    engine.add(job)
+    engine, state = FakeEngine(overlaps=True), new_request(prompt(6), 50)
+    engine.add(state)
     engine.run(2)
-    engine.scheduler.abort(job)
+    engine.remove_request(state)
     assert engine.blocks.in_use == 2
     engine.run()
-    assert len(engine.output_of(job)) == 1
+    assert len(engine.output_of(state)) == 1
     engine.assert_clean()
 
 
 @each_depth
 def test_leased_blocks_are_not_given_out_until_the_lease_ends(overlaps):
     engine = FakeEngine(num_blocks=4, overlaps=overlaps)
-    engine.add(Job(prompt(9), 50, hands_off=True), blocked := Job(prompt(9, 200), 1))
+    engine.add(
+        new_request(prompt(9), 50, connector=KvConnector(hands_off=True)),
+        blocked := new_request(prompt(9, 200), 1),
+    )
     engine.run()
     (output,) = engine.outputs
     assert (output.is_last, output.finish_reason) == (True, NOT_FINISHED)
     assert (engine.blocks.leased, engine.blocks.in_use, engine.blocks.free) == (3, 0, 1)
     engine.scheduler.cache.end_lease(output.leased_blocks)
     engine.run()
-    assert engine.output_of(blocked) == expected_output(blocked.prompt, 1)
+    assert engine.output_of(blocked) == expected_output(blocked.request.prompt, 1)
     engine.assert_clean()
 
 
 def test_a_hand_off_that_the_first_token_ends_takes_no_lease():
     engine = FakeEngine()
-    engine.add(Job(prompt(9), 1, hands_off=True))
+    engine.add(new_request(prompt(9), 1, connector=KvConnector(hands_off=True)))
     engine.run()
     assert [(o.finish_reason, o.leased_blocks) for o in engine.outputs] == [(LENGTH, None)]
     engine.assert_clean()
@@ -169,34 +178,36 @@ def test_a_hand_off_that_the_first_token_ends_takes_no_lease():
 
 def test_a_load_holds_up_nobody_and_fetches_only_what_the_cache_lacks():
     engine = FakeEngine()
-    job, source = pulled_job(engine, prompt(11), 5, is_ready=False)
-    engine.add(job, behind := Job(prompt(5), 3))
+    state, source = pulled_request(engine, prompt(11), 5, is_ready=False)
+    engine.add(state, behind := new_request(prompt(5), 3))
     engine.run()
     assert len(engine.output_of(behind)) == 3
     source.is_ready = True
-    engine.add(beside := Job(prompt(5, 200), 3))
+    engine.add(beside := new_request(prompt(5, 200), 3))
     engine.run()
     assert (len(engine.output_of(beside)), source.block_tables[0].count(NO_BLOCK)) == (3, 1)
     source.write()
     engine.run()
-    assert engine.output_of(job) == expected_output(job.prompt, 5)
-    assert job.stats.num_recomputed_prompt_tokens == 0
+    assert engine.output_of(state) == expected_output(state.request.prompt, 5)
+    assert state.stats.num_recomputed_prompt_tokens == 0
     engine.assert_clean()
 
 
 @pytest.mark.parametrize("is_aborted", [False, True])
 def test_an_overdue_load_keeps_its_blocks_in_quarantine(is_aborted):
     engine = FakeEngine()
-    job, source = pulled_job(engine, prompt(11), 5)
-    engine.add(job)
+    state, source = pulled_request(engine, prompt(11), 5)
+    engine.add(state)
     engine.run()
     if is_aborted:
-        engine.scheduler.abort(job)
+        engine.remove_request(state)
     source.state = LoadState.OVERDUE
     engine.run(2)
     source.write(LoadState.OVERDUE)  # late bytes, while the prompt is in use in other blocks
     engine.run()
-    assert engine.output_of(job) == ([] if is_aborted else expected_output(job.prompt, 5))
+    assert engine.output_of(state) == (
+        [] if is_aborted else expected_output(state.request.prompt, 5)
+    )
     assert engine.blocks.in_use == 3
     source.state = LoadState.FAILED
     engine.run()
@@ -208,7 +219,7 @@ def test_an_overdue_load_keeps_its_blocks_in_quarantine(is_aborted):
 def test_n_sequences_compute_their_prompt_once_and_share_its_blocks(overlaps, batch_size):
     sets = (f"max_batch_size={batch_size}", "kv_cache_config.enable_block_reuse=false")
     engine = FakeEngine(*sets, num_groups=2, overlaps=overlaps)
-    engine.add(job := Job(prompt(42), 3, num_sequences=4))
+    engine.add(state := new_request(prompt(42), 3, num_sequences=4))
     most_in_use = 0
     while engine.step():
         most_in_use = max(most_in_use, engine.blocks.in_use)
@@ -216,55 +227,55 @@ def test_n_sequences_compute_their_prompt_once_and_share_its_blocks(overlaps, ba
     assert engine.scheduler.load().num_computed_prompt_tokens == 42
     assert most_in_use <= 11 + 4
     for index in range(4):
-        assert engine.output_of(job, index) == expected_output(job.prompt, 3, index)
+        assert engine.output_of(state, index) == expected_output(state.request.prompt, 3, index)
     engine.assert_clean()
 
 
 def test_n_sequences_pull_their_prompt_once_and_one_can_be_dropped_meanwhile():
     engine = FakeEngine()
-    job, source = pulled_job(engine, prompt(11), 5, count=3)
-    engine.add(job)
+    state, source = pulled_request(engine, prompt(11), 5, count=3)
+    engine.add(state)
     engine.run()
-    engine.scheduler.drop_sequence(job, 0)
+    engine.scheduler.drop_sequence(state, 0)
     source.write()
     engine.run()
     assert engine.scheduler.load().num_computed_prompt_tokens == 0
-    expected = [[], *(expected_output(job.prompt, 5, index) for index in (1, 2))]
-    assert [engine.output_of(job, index) for index in range(3)] == expected
+    expected = [[], *(expected_output(state.request.prompt, 5, index) for index in (1, 2))]
+    assert [engine.output_of(state, index) for index in range(3)] == expected
     engine.assert_clean()
 
 
 def test_beams_compute_each_token_once():
     engine = FakeEngine("kv_cache_config.enable_block_reuse=false")
-    engine.add(job := beam_job(prompt(10), 6, width=3))
-    job.end_ids = frozenset()
+    engine.add(beam_request(prompt(10), 6, width=3, end_ids=frozenset()))
     engine.run()
     assert engine.chunk_sizes() == [[10]] + [[1, 1, 1]] * 5
 
 
 def test_a_higher_priority_starts_first_and_is_preempted_last():
     engine = FakeEngine("max_batch_size=1")
-    jobs = [Job(prompt(3, 100 * i), 1, priority=p) for i, p in enumerate([0, -1, 5, 0])]
-    engine.add(*jobs)
+    states = [new_request(prompt(3, 100 * i), 1, priority=p) for i, p in enumerate([0, -1, 5, 0])]
+    engine.add(*states)
     engine.run()
-    assert [jobs.index(output.job) for output in engine.outputs] == [2, 0, 3, 1]
+    assert [states.index(output.state) for output in engine.outputs] == [2, 0, 3, 1]
 
     engine = FakeEngine(num_blocks=8)
-    engine.add(old := Job(prompt(5), 20))
+    engine.add(old := new_request(prompt(5), 20))
     engine.run(2)
-    engine.add(urgent := Job(prompt(5, 200), 20, priority=1))
+    engine.add(urgent := new_request(prompt(5, 200), 20, priority=1))
     engine.run()
     assert (old.stats.num_preemptions, urgent.stats.num_preemptions) == (1, 0)
 
 
-def test_a_job_that_is_not_ready_holds_up_nobody():
+def test_a_request_that_is_not_ready_holds_up_nobody():
     engine = FakeEngine()
-    engine.add(late := Job(prompt(5), 3, is_ready=False), behind := Job(prompt(5, 200), 3))
+    late = RequestState(EngineRequest(prompt(5), 3), is_ready=False)
+    engine.add(late, behind := new_request(prompt(5, 200), 3))
     engine.run()
     assert (len(engine.output_of(late)), len(engine.output_of(behind))) == (0, 3)
-    late.is_ready = True
+    engine.complete_request(late, late.request)
     engine.run()
-    assert engine.output_of(late) == expected_output(late.prompt, 3)
+    assert engine.output_of(late) == expected_output(late.request.prompt, 3)
 
 
 @settings(max_examples=300)
@@ -284,7 +295,7 @@ def test_any_mix_of_arrivals_aborts_loads_and_leases_ends_right_and_clean(
     rng = random.Random(seed)
     sets = (capacity(policy), chunks, f"max_num_tokens={budget}", f"max_batch_size={batch_size}")
     engine = FakeEngine(*sets, num_blocks=num_blocks, num_groups=num_groups, overlaps=overlaps)
-    jobs, aborted, sources = [], set(), []
+    states, aborted, sources = [], set(), []
 
     def let_the_outside_act(chance):
         for source in sources:
@@ -305,61 +316,72 @@ def test_any_mix_of_arrivals_aborts_loads_and_leases_ends_right_and_clean(
                 rng.randint(1, 16),
             )
             count = rng.choice([1, 1, 2, 5])
-            job = Job(tokens, max_tokens, num_sequences=count, hands_off=rng.random() < 0.2)
+            fields = {"priority": rng.choice([0, 0, 1]), "end_ids": END_IDS}
+            connector = KvConnector(hands_off=rng.random() < 0.2)
+            state = new_request(
+                tokens, max_tokens, num_sequences=count, connector=connector, **fields
+            )
             if rng.random() < 0.3:
-                job, source = pulled_job(engine, tokens, max_tokens, count, is_ready=False)
+                state, source = pulled_request(engine, tokens, max_tokens, count, False, **fields)
                 sources.append(source)
             elif rng.random() < 0.2:
-                job = beam_job(tokens, max_tokens, rng.randint(2, 4))
-            job.priority = rng.choice([0, 0, 1])
-            job.end_ids = frozenset(range(3))
-            jobs.append(job)
-            engine.add(job)
-        if jobs and rng.random() < 0.1:
-            aborted.add(job := rng.choice(jobs))
-            engine.scheduler.abort(job)
+                state = beam_request(tokens, max_tokens, rng.randint(2, 4), **fields)
+            states.append(state)
+            engine.add(state)
+        if states and rng.random() < 0.1:
+            aborted.add(state := rng.choice(states))
+            engine.remove_request(state)
         let_the_outside_act(0.3)
         engine.run(1)
     for _ in range(100):
         let_the_outside_act(1)
         engine.run()
 
-    for job in jobs:
-        assert policy == "MAX_UTILIZATION" or job.stats.num_preemptions == 0
-        finals = [o.is_final for o in engine.outputs if o.job is job]
-        assert job in aborted or finals == [False] * (len(finals) - 1) + [True]
-        if job.search and job not in aborted:
-            alone, twin = FakeEngine(), beam_job(job.prompt, job.max_tokens, job.search.widths[0])
+    for state in states:
+        assert policy == "MAX_UTILIZATION" or state.stats.num_preemptions == 0
+        request = state.request
+        finals = [o.is_final for o in engine.outputs if o.state is state]
+        assert state in aborted or finals == [False] * (len(finals) - 1) + [True]
+        if request.beams and state not in aborted:
+            alone, twin = (
+                FakeEngine(),
+                beam_request(request.prompt, request.max_tokens, request.beams.widths[0]),
+            )
             alone.add(twin)
             alone.run()
-            assert [engine.output_of(job, i) for i in (0, 1)] == [
+            assert [engine.output_of(state, i) for i in (0, 1)] == [
                 alone.output_of(twin, i) for i in (0, 1)
             ]
-        for index in range(0 if job.search else job.num_sequences):
-            expected = expected_output(job.prompt, 1 if job.hands_off else job.max_tokens, index)
+        for index in range(0 if request.beams else request.num_sequences):
+            length = 1 if request.connector.hands_off else request.max_tokens
+            expected = expected_output(request.prompt, length, index)
             expected = expected[: next((i + 1 for i, t in enumerate(expected) if t < 3), None)]
-            output = engine.output_of(job, index)
-            assert output == (expected[: len(output)] if job in aborted else expected)
+            output = engine.output_of(state, index)
+            assert output == (expected[: len(output)] if state in aborted else expected)
     assert all(sum(sizes) <= budget and len(sizes) <= batch_size for sizes in engine.chunk_sizes())
     engine.assert_clean()
 
 
 @pytest.mark.parametrize("fate", ["runs", "is aborted", "has no room to grow"])
-def test_inherited_blocks_are_used_in_place_or_given_back(fate):
+def test_local_blocks_are_used_in_place_or_given_back(fate):
     engine, tokens = FakeEngine(num_blocks=4), prompt(8 if fate == "has no room to grow" else 7)
-    engine.add(Job(tokens, 3, hands_off=True), Job(prompt(8, 200), 3, hands_off=True))
+    engine.add(
+        new_request(tokens, 3, connector=KvConnector(hands_off=True)),
+        new_request(prompt(8, 200), 3, connector=KvConnector(hands_off=True)),
+    )
     engine.run()
     ours, other = (output.leased_blocks for output in engine.outputs)
-    heir = Job(tokens, 2, first_tokens=first_tokens(tokens), inherited_blocks=ours)
-    engine.add(heir)
+    connector = KvConnector(first_tokens=first_tokens(tokens), local_blocks=ours)
+    local = new_request(tokens, 2, connector=connector)
+    engine.add(local)
     if fate == "is aborted":
-        engine.scheduler.abort(heir)
+        engine.remove_request(local)
     engine.run()
     assert engine.blocks.leased == 2
     engine.scheduler.cache.end_lease(other)
     engine.run()
     if fate != "is aborted":
-        assert engine.output_of(heir) == expected_output(tokens, 2)
+        assert engine.output_of(local) == expected_output(tokens, 2)
     if fate == "runs":
-        assert heir.stats.num_recomputed_prompt_tokens == 0
+        assert local.stats.num_recomputed_prompt_tokens == 0
     engine.assert_clean()

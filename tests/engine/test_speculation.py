@@ -1,27 +1,30 @@
 """Drafts change no bit of any answer, and a draft model's KV is right wherever it came from."""
 
 import random
+from dataclasses import replace
 
 import adapters
 import numpy as np
 import pytest
 import tiny
-import torch
-from engines import load, make_engine, run_requests
+from engines import load, make_engine, new_request, run_requests
 from fake_model import FakeEngine
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from splitserve.client.options import make_request
 from splitserve.engine.spec_decode.costs import Curve, StepCosts
-from splitserve.engine.spec_decode.drafter import Ask, Draft, Drafter
+from splitserve.engine.spec_decode.drafter import Drafter
 from splitserve.engine.spec_decode.lengths import AdaptiveLengths, FixedLengths
 from splitserve.engine.spec_decode.ngram import NgramDrafter, longest_match
-from splitserve.engine.spec_decode.speculator import DraftingSpeculator
-from splitserve.engine.types.request import Job, SamplingParams
-from splitserve.engine.types.sequence import Sequence
+from splitserve.engine.spec_decode.speculator import Speculator
+from splitserve.engine.types.request import AdapterInput, EngineRequest
+from splitserve.engine.types.runner import RunnerRequest, RunnerSequence
+from splitserve.engine.types.runner_output import Draft
+from splitserve.engine.types.scheduler_output import SamplingParams
+from splitserve.engine.types.sequence import RequestState
 from splitserve.v1.inference_pb2 import ModelInfo
-from splitserve.worker.requests.engine_request import make_job
+from splitserve.worker.requests.engine_request import make_engine_request
 
 VOCAB_SIZE = 12  # so that every token has been seen before
 BLOCKS = "kv_cache_config.tokens_per_block=16"
@@ -66,9 +69,9 @@ def prompt(length, seed):
     return random.Random(seed).choices(range(VOCAB_SIZE), k=length)
 
 
-def job_of(token_ids, **options):
+def request_of(token_ids, **options):
     request = make_request(token_ids, {"return_log_probs": True, "seed": 1} | options)
-    return make_job(request, ModelInfo(vocab_size=VOCAB_SIZE), {})
+    return RequestState(make_engine_request(request, 0, ModelInfo(vocab_size=VOCAB_SIZE), {}))
 
 
 def drain(engine):
@@ -80,22 +83,22 @@ def drain(engine):
     return outputs
 
 
-def answers(engine, jobs):
-    """For each job, all that it was told of each sequence. Also the drafted, and the kept."""
-    for job in jobs:
-        engine.scheduler.add(job)
-    told, outputs = [{} for _ in jobs], drain(engine)
+def answers(engine, states):
+    """For each request, all outputs of each sequence. Also the tokens drafted and accepted."""
+    for state in states:
+        engine.add_request(state)
+    answer, outputs = [{} for _ in states], drain(engine)
     for output in outputs:
-        own = told[jobs.index(output.job)].setdefault(output.sequence_index, [[], [], [], []])
+        own = answer[states.index(output.state)].setdefault(output.sequence_index, [[], [], [], []])
         ends = [(output.finish_reason, output.stop_word)] * output.is_last
-        news = output.token_ids, output.log_probs, output.details, ends
-        for column, values in zip(own, news, strict=True):
+        parts = output.token_ids, output.log_probs, output.details, ends
+        for column, values in zip(own, parts, strict=True):
             column += values
-    return told, sum(o.num_drafted for o in outputs), sum(o.num_accepted for o in outputs)
+    return answer, sum(o.num_drafted for o in outputs), sum(o.num_accepted for o in outputs)
 
 
-def feature_jobs():
-    return [job_of(prompt(40, i), max_tokens=50, **each) for i, each in enumerate(FEATURES)]
+def feature_requests():
+    return [request_of(prompt(40, i), max_tokens=50, **each) for i, each in enumerate(FEATURES)]
 
 
 @pytest.mark.parametrize("drafter", ["ngram", "model"])
@@ -110,19 +113,21 @@ def feature_jobs():
     ids=["plain", "preempted", "windows", "reserved"],
 )
 def test_every_feature_gives_the_same_bits_with_drafts(model, near_copy, drafter, sets):
-    expected, *_ = answers(make_engine(model, *sets), feature_jobs())
+    expected, *_ = answers(make_engine(model, *sets), feature_requests())
     engine = speculating(model, near_copy if drafter == "model" else None, *sets)
     for _ in ("cold", "warm"):
-        told, num_drafted, num_accepted = answers(engine, feature_jobs())
-        assert told == expected
+        answer, num_drafted, num_accepted = answers(engine, feature_requests())
+        assert answer == expected
         assert 10 < num_accepted < num_drafted
     assert bool(engine.scheduler.totals.num_preemptions) == ("max_num_tokens=24" in sets)
 
 
 def test_lookup_works_where_every_layer_has_a_window(model):
     sets = ["kv_cache_config.max_attention_window=20", "kv_cache_config.max_tokens=256", BLOCKS]
-    told, _, num_accepted = answers(speculating(model, None, *sets, length=30), feature_jobs())
-    assert told == answers(make_engine(model, *sets), feature_jobs())[0]
+    answer, _, num_accepted = answers(
+        speculating(model, None, *sets, length=30), feature_requests()
+    )
+    assert answer == answers(make_engine(model, *sets), feature_requests())[0]
     assert num_accepted
 
 
@@ -144,17 +149,18 @@ def test_a_model_that_drafts_for_itself_is_never_wrong_however_its_kv_lags(model
     sets = [f"kv_cache_config.max_tokens={pool}", "max_num_tokens=20", BLOCKS]
     sets.append(f"kv_cache_config.host_cache_size={host << 20}")
     rng, engine, texts, outputs = random.Random(seed), speculating(model, model, *sets), [[]], []
-    engine.scheduler.speculator._lengths = NowAndThen(rng)
+    lengths = engine.scheduler._drafts.lengths = NowAndThen(rng)
+    engine.runner.speculator = replace(engine.runner.speculator, lengths=lengths)
     for _ in range(8):
         for _ in range(2):  # each goes on from part of an earlier one, answer included
             tokens = rng.choice(texts)[: rng.randint(0, 70)] + prompt(rng.randint(1, 20), seed)
-            job = Job(tokens, rng.randint(2, 40), SamplingParams(1.0, seed=rng.getrandbits(9)))
-            job.num_sequences = rng.choice([1, 1, 2])
-            engine.scheduler.add(job)
+            max_tokens, sampling = rng.randint(2, 40), SamplingParams(1.0, seed=rng.getrandbits(9))
+            state = new_request(tokens, max_tokens, sampling, num_sequences=rng.choice([1, 1, 2]))
+            engine.add_request(state)
         while any(not sequence.has_ended for sequence in engine.scheduler.sequences()):
             engine.step()
         outputs += engine.scheduler.take_outputs()
-        texts += [sequence.token_ids for sequence in job.sequences]
+        texts += [sequence.token_ids for sequence in state.sequences]
     assert sum(output.num_drafted for output in outputs) > 0
     assert all(output.num_accepted == output.num_drafted for output in outputs)
 
@@ -163,14 +169,14 @@ def test_a_model_that_drafts_for_itself_is_never_wrong_however_its_kv_lags(model
 def test_a_callers_draft_is_checked_in_one_step_and_changes_nothing(model, overlap):
     engine = make_engine(model, f"disable_overlap_scheduler={overlap}")
     options = {"max_tokens": 20, "temperature": 1}
-    (expected,), *_ = answers(engine, [job_of(prompt(30, 0), **options)])
+    (expected,), *_ = answers(engine, [request_of(prompt(30, 0), **options)])
     draft = expected[0][0][:12]
     draft[9] = (draft[9] + 1) % VOCAB_SIZE
     config = {"tokens": draft, "logits": np.zeros((12, VOCAB_SIZE))}
-    job = job_of(prompt(30, 0), external_draft_tokens_config=config, **options)
-    beside = job_of(prompt(9, 1), max_tokens=30)
-    (told, _), num_drafted, num_accepted = answers(engine, [job, beside])
-    assert told == expected
+    state = request_of(prompt(30, 0), external_draft_tokens_config=config, **options)
+    beside = request_of(prompt(9, 1), max_tokens=30)
+    (answer, _), num_drafted, num_accepted = answers(engine, [state, beside])
+    assert answer == expected
     assert (num_drafted, num_accepted) == (11, 8)  # the prompt's own step gives the first
 
 
@@ -180,8 +186,8 @@ def test_a_threshold_keeps_the_tokens_that_are_likely_enough_and_no_banned_one(m
 
     def run(draft, threshold, logits=None, **options):
         config = {"tokens": draft, "logits": logits, "acceptance_threshold": threshold}
-        job = job_of(tokens, max_tokens=8, external_draft_tokens_config=config, **options)
-        return run_requests(engine, [job])[0]
+        state = request_of(tokens, max_tokens=8, external_draft_tokens_config=config, **options)
+        return run_requests(engine, [state])[0]
 
     draft = prompt(6, 5)
     output, log_probs = run(draft, 1e-30)
@@ -199,34 +205,17 @@ def test_a_threshold_keeps_the_tokens_that_are_likely_enough_and_no_banned_one(m
 
 def with_drafter(model, drafter):
     engine = make_engine(model, "max_num_tokens=16")
-    engine.scheduler.speculator = DraftingSpeculator(drafter, FixedLengths(), 3, engine.pulse)
+    engine.runner.speculator = Speculator(drafter, FixedLengths(), 3, engine.heartbeat)
     return engine
-
-
-def test_a_drafter_can_have_the_targets_hidden_states(model):
-    class Listening(NgramDrafter):
-        wants_hidden_states = True
-
-        def take_hidden_states(self, sequence, positions, states):
-            heard.update(zip(positions, states.clone(), strict=True))
-
-    heard, engine = {}, with_drafter(model, Listening(VOCAB_SIZE))
-    job = job_of(prompt(40, 0), max_tokens=30, return_hidden_states=True)
-    (told,), _, num_accepted = answers(engine, [job])
-    states = [*job.prompt_outputs.result.context_hidden_states]
-    states += [details.hidden_state for details in told[0][2][1:]]
-    assert num_accepted
-    for position, state in enumerate(states):
-        assert torch.equal(heard[position], torch.tensor(np.frombuffer(state.data, np.float32)))
 
 
 def test_a_drafter_that_fails_takes_no_request_with_it(model, caplog):
     class Failing(Drafter):
-        def propose(self, asks):
+        def propose(self, max_lengths):
             raise ZeroDivisionError
 
-    expected = answers(make_engine(model), feature_jobs()[:2])
-    assert answers(with_drafter(model, Failing()), feature_jobs()[:2]) == expected
+    expected = answers(make_engine(model), feature_requests()[:2])
+    assert answers(with_drafter(model, Failing()), feature_requests()[:2]) == expected
     assert "Drafting failed with ZeroDivisionError" in caplog.text
 
 
@@ -242,16 +231,22 @@ def test_the_longest_and_latest_match_is_found(text):
     assert longest_match(text) == (end, length)
 
 
+def runner_sequence(token_ids, max_tokens):
+    request = EngineRequest(token_ids, max_tokens)
+    return RunnerSequence(RunnerRequest(request), request, 0, 0, list(token_ids))
+
+
 def test_lookup_goes_round_a_loop_stops_at_a_virtual_token_and_learns():
     def draft(token_ids, sequence=None):
-        sequence = sequence or Sequence.root(Job(token_ids, 9))
-        return NgramDrafter(10).propose([Ask(sequence, token_ids, 5)])[0]
+        sequence = sequence or runner_sequence(token_ids, 9)
+        sequence.token_ids = token_ids
+        return NgramDrafter(10).propose({sequence: 5})[0]
 
     assert draft([9, 1, 2, 1]).token_ids == [2, 1, 2, 1, 2]
     assert draft([1, 2, 10, 3, 1]).token_ids == [2]
     assert draft([1, 2, 3]).token_ids == []
     tokens = [1, 2, 1, 3, 1, 4, 1, 5, 1, 6, 1]
-    misled = Sequence.root(Job(tokens, 9))
+    misled = runner_sequence(tokens, 9)
     *_, last = (draft(tokens[:length], misled) for length in range(1, len(tokens) + 1))
     assert last.chances[0] < 0.6 * draft(tokens).chances[0]
 
@@ -269,10 +264,10 @@ def test_drafts_shorten_as_batches_grow_and_chances_fall():
 
     class Costly(Drafter):
         def __init__(self, chance):
-            self.outlook, self.token_s = lambda sequence: chance, lambda count: 0.3
+            self.estimate_acceptance, self.token_s = lambda sequence: chance, lambda count: 0.3
 
     def drafted(count, chance):
-        sequences = [Sequence.root(Job([1], 100)) for _ in range(count)]
+        sequences = [runner_sequence([1], 100) for _ in range(count)]
         return lengths.choose(Costly(chance), sequences, count, 8)[1]
 
     assert drafted(1, 0.9) > drafted(1, 0.6) > drafted(1, 0.2) == drafted(32, 0.9) == 0
@@ -285,11 +280,12 @@ def test_a_lora_that_waits_for_a_slot_is_overtaken_only_by_the_base_model():
 
     engine = FakeEngine("lora_config.max_loras=2")
     names = [b"a", b"b", b"c", b"a", None]
-    jobs = [Job([i] * 3, 3, lora=name and Lora(name)) for i, name in enumerate(names)]
-    engine.add(*jobs)
+    loras = [AdapterInput(lora=name and Lora(name)) for name in names]
+    states = [new_request([i] * 3, 3, adapter=lora) for i, lora in enumerate(loras)]
+    engine.add(*states)
     engine.run()
-    ends = [jobs.index(output.job) for output in engine.outputs if output.is_final]
+    ends = [states.index(output.state) for output in engine.outputs if output.is_final]
     assert ends == [0, 1, 4, 2, 3]
-    loads = [load.data for plan in engine.runner.plans for load in plan.lora_loads]
+    loads = [load.data for step in engine.runner.steps for load in step.lora_loads]
     assert loads == [b"a", b"b", b"c", b"a"]
     engine.assert_clean()

@@ -7,9 +7,10 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import get_args
 
-from engines import worker_settings
-from fake_model import BLOCK, FakeEngine, expected_output
-from fake_worker import GARBAGE, LEASE_S, FakePull, FakeWorker, Fault, Use, VirtualLoop, blocks_of
+import pytest
+from engines import new_request, worker_settings
+from fake_model import BLOCK, GARBAGE, FakeEngine, expected_output
+from fake_worker import LEASE_S, FakePull, FakeWorker, Fault, Use, VirtualLoop, blocks_of
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -26,10 +27,10 @@ from splitserve.core.config.engine import CapacityPolicy, ChunkingPolicy
 from splitserve.core.config.live_settings import with_changes
 from splitserve.core.config.window import NO_WINDOW, Window
 from splitserve.core.tenancy.tenants import EVERYONE, Tenant
-from splitserve.engine.scheduler.beam_search import BeamSearch
-from splitserve.engine.types.kv_connector import NO_BLOCK, LoadState
-from splitserve.engine.types.request import Job
+from splitserve.engine.types.kv_connector import NO_BLOCK, KvConnector, LoadState
+from splitserve.engine.types.request import BeamParams, EngineRequest, Resumed
 from splitserve.engine.types.retention import Priority, Retention, RetentionRange
+from splitserve.engine.types.sequence import RequestState
 
 WINDOWS = [
     *[[NO_WINDOW], [NO_WINDOW] * 2] * 2,
@@ -37,6 +38,16 @@ WINDOWS = [
     [NO_WINDOW, Window(3)],
     [Window(8, 1), Window(3, 1)],
 ]
+MIXED_GROUPS = [
+    ([NO_WINDOW, NO_WINDOW], [BLOCK, 2 * BLOCK]),
+    ([NO_WINDOW, Window(3)], [BLOCK, 2 * BLOCK]),
+    ([NO_WINDOW, Window(9, 2)], [BLOCK, 3 * BLOCK]),
+    ([Window(10, 1), Window(5)], [BLOCK, 2 * BLOCK]),
+    ([NO_WINDOW, NO_WINDOW, Window(6, 1)], [BLOCK, 3 * BLOCK, 2 * BLOCK]),
+    ([NO_WINDOW, Window(9), Window(3, 1)], [BLOCK, 2 * BLOCK, BLOCK]),
+]
+"""Each group's window, and each group's block size."""
+POOL_SIZES = [7, 10, 16, 40]  # in blocks of `BLOCK`. The longest sequence fills the smallest.
 END_IDS = frozenset(range(3))
 POLICIES = [f"scheduler_config.capacity_scheduler_policy={p}" for p in get_args(CapacityPolicy)]
 CHUNKING = [f"scheduler_config.context_chunking_policy={p}" for p in get_args(ChunkingPolicy)]
@@ -59,12 +70,14 @@ class Spec:
         prompt = tuple(range(start, start + rng.randint(1, 14)))
         return cls(prompt, rng.randint(1, 12), count, count > 1 and rng.random() < 0.4, hands_off)
 
-    def job(self, **fields):
+    def new_state(self, connector=None, dropped_indices=(), **fields):
         shape = {"num_sequences": self.count}
         if self.has_beams:
-            shape = {"search": BeamSearch([self.count], self.count)}
-        fields |= shape | {"end_ids": END_IDS, "hands_off": self.hands_off}
-        return Job(list(self.prompt), self.max_tokens, **fields)
+            shape = {"beams": BeamParams([self.count], self.count)}
+        connector = replace(connector or KvConnector(), hands_off=self.hands_off)
+        fields |= shape | {"end_ids": END_IDS, "connector": connector}
+        request = EngineRequest(list(self.prompt), self.max_tokens, **fields)
+        return RequestState(request, dropped_indices=set(dropped_indices))
 
 
 @functools.cache
@@ -72,9 +85,9 @@ def expected(spec):
     """Each sequence's tokens. For beams, those of an engine that has nothing else to do."""
     if spec.has_beams:
         engine = FakeEngine()
-        engine.add(job := spec.job())
+        engine.add(state := spec.new_state())
         engine.run()
-        return [engine.output_of(job, index) for index in range(spec.count)]
+        return [engine.output_of(state, index) for index in range(spec.count)]
     length = 1 if spec.hands_off else spec.max_tokens
     outputs = [expected_output(spec.prompt, length, index) for index in range(spec.count)]
     return [o[: next((i + 1 for i, t in enumerate(o) if t in END_IDS), None)] for o in outputs]
@@ -84,7 +97,7 @@ def expected(spec):
 class Call:
     worker: FakeWorker
     spec: Spec
-    job: Job
+    state: RequestState
     pull: FakePull | None
     tokens: list = field(default_factory=list)
     is_open: bool = True
@@ -114,7 +127,7 @@ class Workers(RuleBasedStateMachine):
     @initialize(rng=st.randoms(use_true_random=True))
     def start(self, rng):
         asyncio._set_running_loop(self.loop)
-        windows = rng.choice(WINDOWS)
+        windows, block_sizes = self.draw_groups(rng)
         self.tenants = rng.choice([[EVERYONE], [Tenant("a"), Tenant("b"), Tenant("c", 3)]])
         for overlaps in (True, rng.random() < 0.3):
             sets = (
@@ -127,7 +140,8 @@ class Workers(RuleBasedStateMachine):
             )
             worker = FakeWorker(
                 *sets,
-                num_blocks=rng.choice([7, 10, 16, 40]),
+                num_blocks=self.draw_num_blocks(rng, block_sizes),
+                block_sizes=block_sizes,
                 windows=windows,
                 host=rng.choice([0, 0, 2, 30]),
                 overlaps=overlaps,
@@ -135,6 +149,13 @@ class Workers(RuleBasedStateMachine):
             self.workers.append(worker)
             self.settings[worker] = worker_settings(*sets)
             self.retune(rng, worker)
+
+    def draw_groups(self, rng):
+        windows = rng.choice(WINDOWS)
+        return windows, [BLOCK] * len(windows)
+
+    def draw_num_blocks(self, rng, block_sizes):
+        return rng.choice(POOL_SIZES)
 
     @seeded
     def change_live_settings(self, rng):
@@ -172,30 +193,32 @@ class Workers(RuleBasedStateMachine):
             i: tokens[: rng.randint(0, len(tokens))] for i, tokens in enumerate(expected(spec))
         }
         dropped = set(rng.sample(range(spec.count), rng.randrange(spec.count)))
-        resumed = {i: tokens for i, tokens in so_far.items() if tokens and i not in dropped}
+        resumed = {
+            i: Resumed(tokens) for i, tokens in so_far.items() if tokens and i not in dropped
+        }
         self.submit(rng, rng.choice(self.workers), spec, resumed=resumed, dropped_indices=dropped)
 
     @seeded
     def arrive_with_params(self, rng):
         """On the lease's own worker or the other. At times it has ended, or is claimed already."""
         if not self.unclaimed_hand_offs():
-            self.submit(rng, owner := rng.choice(self.workers), Spec.draw(rng, hands_off=True))
-            self.run(owner, 8)
+            self.submit(rng, source := rng.choice(self.workers), Spec.draw(rng, hands_off=True))
+            self.run(source, 8)
         choices = self.unclaimed_hand_offs() if rng.random() < 0.9 else self.hand_offs
         if not choices:
             return
         hand_off, worker = rng.choice(choices), rng.choice(self.workers)
         context, lease = hand_off.call, hand_off.lease
-        fields = {"first_tokens": context.job.first_tokens}
+        connector = KvConnector(first_tokens=context.state.first_tokens)
         if worker.leases.holds(lease) and not lease.is_claimed and rng.random() < 0.6:
-            fields["inherited_blocks"] = worker.leases.take(lease)
+            connector.local_blocks = worker.leases.take(lease)
             hand_off.was_ended = True
         else:
-            fields["source"] = pull = FakePull(worker, context.worker, lease, context.spec.prompt)
+            connector.source = pull = FakePull(worker, context.worker, lease, context.spec.prompt)
             self.pulls.append(pull)
             if rng.random() < 0.7:
                 pull.claim()
-        self.submit(rng, worker, replace(context.spec, hands_off=False), **fields)
+        self.submit(rng, worker, replace(context.spec, hands_off=False), connector=connector)
 
     @precondition(lambda self: self.open_calls())
     @seeded
@@ -206,7 +229,7 @@ class Workers(RuleBasedStateMachine):
     @seeded
     def drop_sequence(self, rng):
         call = rng.choice([call for call in self.open_calls() if not call.spec.has_beams])
-        call.worker.scheduler.drop_sequence(call.job, rng.randrange(call.spec.count))
+        call.worker.scheduler.drop_sequence(call.state, rng.randrange(call.spec.count))
 
     # Steps
 
@@ -217,11 +240,11 @@ class Workers(RuleBasedStateMachine):
 
     @precondition(lambda self: self.open_calls())
     @seeded
-    def step_with_a_job_that_raises(self, rng):
+    def step_with_a_request_that_raises(self, rng):
         call = rng.choice(self.open_calls())
         if rng.random() < 0.5:  # a newcomer, beside those that decode
             call = self.submit(rng, call.worker, Spec.draw(rng), most_steps=0)
-        call.worker.runner.fault = fault = Fault(call.job, rng.choice(["forward", "sample"]))
+        call.worker.runner.fault = fault = Fault(call.state, rng.choice(["forward", "sample"]))
         call.worker.step()
         call.worker.runner.fault = None
         call.is_at_fault |= fault.has_struck
@@ -264,14 +287,14 @@ class Workers(RuleBasedStateMachine):
     @seeded
     def claim_or_finish_a_pull(self, rng):
         self.move_on(pull := rng.choice(self.open_pulls()))
-        self.run(pull.reader, rng.randint(0, 2))
+        self.run(pull.destination, rng.randint(0, 2))
 
     @precondition(lambda self: self.open_pulls())
     @seeded
     def fail_a_pull(self, rng):
         pull = rng.choice(self.open_pulls())
         pull.fail(is_overdue=rng.random() < 0.7)
-        self.run(pull.reader, rng.randint(0, 2))
+        self.run(pull.destination, rng.randint(0, 2))
 
     # What holds after each of them
 
@@ -280,16 +303,16 @@ class Workers(RuleBasedStateMachine):
         for worker in self.workers:
             scheduler, leased = worker.scheduler, self.leased_blocks(worker)
             held = Counter(leased)
-            for sequence in (*scheduler._running, *scheduler._leaving):
+            for sequence in (*scheduler.running, *scheduler._leaving):
                 held.update(blocks_of(sequence.block_tables))
-            for prefix in scheduler.cache._kept.values():
+            for prefix in scheduler.cache._retained.values():
                 held.update(blocks_of(prefix.tables))
             for pull in self.pulls:
-                if pull.reader is worker and pull.written and not pull.is_seen_to_end:
+                if pull.destination is worker and pull.written and not pull.is_seen_to_end:
                     assert set(pull.written.blocks) <= set(being_loaded(worker))
             held.update(being_loaded(worker))
-            for plan, _ in worker.runner.in_flight.values():
-                held.update(held_by_copies(plan))
+            for step, _ in worker.runner.in_flight.values():
+                held.update(held_by_copies(step))
             for group, pool in enumerate(worker.pools):
                 counts = pool.counts()
                 blocks = range(counts.total)
@@ -312,9 +335,9 @@ class Workers(RuleBasedStateMachine):
     @invariant()
     def no_garbage_is_on_offer(self):
         for worker in self.workers:
-            for pool, memory in zip(worker.pools, worker.runner.memory, strict=True):
-                for block, entry in pool._entries.items():
-                    offsets = range(BLOCK if entry.is_full else 1)
+            for group, memory in zip(worker.cache.groups, worker.runner.memory, strict=True):
+                for block, entry in group.pool._entries.items():
+                    offsets = range(group.tokens_per_block if entry.is_full else 1)
                     assert all(memory[block, offset] != GARBAGE for offset in offsets)
             for tier in worker.cache.tiers.all:
                 assert all(GARBAGE not in data for data in tier._data.values())
@@ -327,9 +350,9 @@ class Workers(RuleBasedStateMachine):
                 assert hand_off.leases.holds(hand_off.lease) != is_due
 
     @invariant()
-    def outputs_are_right_so_far_and_only_jobs_at_fault_fail(self):
+    def outputs_are_right_so_far_and_only_requests_at_fault_fail(self):
         for call in self.calls.values():
-            assert (call.job.failure is not None) == call.is_at_fault
+            assert (call.state.failure is not None) == call.is_at_fault
             for tokens, whole in zip(call.tokens, expected(call.spec), strict=True):
                 assert tokens == whole[: len(tokens)]
 
@@ -351,13 +374,14 @@ class Workers(RuleBasedStateMachine):
                 while worker.copier.run():
                     self.run(worker, 1000)
         for call in self.open_calls():  # a request that loses its last sequence has no final output
-            assert call.job.dropped_indices, "a request never ended"
+            assert call.state.dropped_indices, "a request never ended"
             assert_whole(call)
             self.close(call)
-        self.outputs_are_right_so_far_and_only_jobs_at_fault_fail()
+        self.outputs_are_right_so_far_and_only_requests_at_fault_fail()
         for worker in self.workers:
             assert not len(worker.leases)
             assert not worker.runner.own_errors
+            assert not (worker.runner.requests._by_id or worker.runner.requests.by_row)
             worker.assert_clean()
 
     # What the worker's event loop does
@@ -365,14 +389,19 @@ class Workers(RuleBasedStateMachine):
     def submit(self, rng, worker, spec, most_steps=3, **fields):
         kept = RetentionRange(0, rng.randint(1, 20), Priority(rng.choice([0, 35, 35, 90])))
         fields["tenant"] = rng.choice(self.tenants)
-        job = spec.job(priority=rng.choice([0, 0, 1]), retention=Retention([kept]), **fields)
-        tokens = [list(job.resumed.get(index, ())) for index in range(spec.count)]
-        self.calls[job] = Call(worker, spec, job, job.source, tokens)
+        state = spec.new_state(
+            priority=rng.choice([0, 0, 1]), retention=Retention([kept]), **fields
+        )
+        resumed = state.request.resumed
+        tokens = [list(resumed[i].token_ids) if i in resumed else [] for i in range(spec.count)]
+        self.calls[state] = Call(worker, spec, state, state.source, tokens)
         if spec.hands_off and rng.random() < 0.5:
-            job.on_progress = functools.partial(note_progress, self.calls[job])
-        worker.add(job)
+            state.request.connector.on_progress = functools.partial(
+                note_progress, self.calls[state]
+            )
+        worker.add(state)
         self.run(worker, rng.randint(0, most_steps))
-        return self.calls[job]
+        return self.calls[state]
 
     def run(self, worker, num_steps, delivers=True):
         """Outputs that are not delivered are on their way, while the engine goes on."""
@@ -381,10 +410,10 @@ class Workers(RuleBasedStateMachine):
                 break
         worker.outputs += worker.scheduler.take_outputs()
         while delivers and worker.outputs:
-            self.receive(self.calls[worker.outputs[0].job], worker.outputs.pop(0))
+            self.receive(self.calls[worker.outputs[0].state], worker.outputs.pop(0))
 
     def receive(self, call, output):
-        if output.is_last and call.job.failure is not None:
+        if output.is_last and call.state.failure is not None:
             self.close(call)
         if not call.is_open:
             if output.leased_blocks:
@@ -405,7 +434,7 @@ class Workers(RuleBasedStateMachine):
     def close(self, call):
         if call.is_open:
             call.is_open = False
-            call.worker.scheduler.abort(call.job)
+            call.worker.remove_request(call.state)
             if call.pull:
                 call.pull.abandon()
 
@@ -435,17 +464,27 @@ class Workers(RuleBasedStateMachine):
         return [block for each in tables for block in blocks_of(each)]
 
 
-def note_progress(call, tables, num_tokens, attempt):
+class WorkersWithMixedGroups(Workers):
+    """Each cache group has a block size and a block count of its own."""
+
+    def draw_groups(self, rng):
+        return rng.choice(MIXED_GROUPS)
+
+    def draw_num_blocks(self, rng, block_sizes):
+        return [-(-rng.choice(POOL_SIZES) * BLOCK // size) for size in block_sizes]
+
+
+def note_progress(call, tables, num_tokens, attempt, dp_rank):
     for group, table in enumerate(tables):
-        for index, block in enumerate(table[: num_tokens // BLOCK]):
+        for index, block in enumerate(table[: num_tokens // call.worker.runner.block_sizes[group]]):
             use = Use("an early read", call.worker.pools, [(group, block)])
             call.announced.append((attempt, group, index, use))
 
 
 def assert_early_reads_were_good(call, leased):
-    """A reader keeps what it was told of under the last attempt, if the window still shows it."""
+    """A destination keeps what it was told of in the last attempt, if the window shows it."""
     for attempt, group, index, use in call.announced:
-        if attempt == call.job.stats.num_admissions and leased[group][index] != NO_BLOCK:
+        if attempt == call.state.stats.num_admissions and leased[group][index] != NO_BLOCK:
             assert use.blocks == [(group, leased[group][index])]
             use.check()
 
@@ -455,24 +494,25 @@ def being_loaded(worker):
     return [(worker.pools.index(pool), block) for pool, block in blocks]
 
 
-def held_by_copies(plan):
-    return [(c.group, block) for c in plan.block_copies for block in (c.source, c.destination)]
+def held_by_copies(step):
+    return [(c.group, block) for c in step.block_copies for block in (c.source, c.destination)]
 
 
 def assert_whole(call):
     for index, whole in enumerate(expected(call.spec)):
-        assert index in call.job.dropped_indices or call.tokens[index] == whole
+        assert index in call.state.dropped_indices or call.tokens[index] == whole
 
 
 def test_an_abort_does_not_free_a_block_that_a_step_in_flight_copies_into():
     """The last two children are admitted with a copy each, but the step has no room for them."""
     worker = FakeWorker("max_num_tokens=2", overlaps=True)
-    worker.add(job := Job([100, 101], 5, num_sequences=4))
+    worker.add(state := new_request([100, 101], 5, num_sequences=4))
     worker.run(3)
-    worker.scheduler.abort(job)
+    worker.remove_request(state)
     worker.run()
     worker.assert_clean()
 
 
-def test_blocks_add_up_and_answers_are_right_whatever_happens_in_any_order():
-    run_state_machine_as_test(Workers, settings=settings(max_examples=120, stateful_step_count=50))
+@pytest.mark.parametrize("machine", [Workers, WorkersWithMixedGroups])
+def test_blocks_add_up_and_answers_are_right_whatever_happens_in_any_order(machine):
+    run_state_machine_as_test(machine, settings=settings(max_examples=120, stateful_step_count=50))

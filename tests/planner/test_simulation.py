@@ -88,9 +88,9 @@ def test_a_run_that_cannot_be_good_stops_early():
 def swing(*shapes, rate):
     phases = [synthetic_workload(300, *shape, seed=index) for index, shape in enumerate(shapes)]
     requests = (
-        RequestSpec(j.prompt, j.max_tokens, 300 * i + j.time_s)
+        RequestSpec(spec.prompt, spec.max_tokens, 300 * i + spec.time_s)
         for i, p in enumerate(phases)
-        for j in p.requests
+        for spec in p.requests
     )
     return Workload(tuple(requests)).at_rate(rate)
 

@@ -4,13 +4,12 @@ from collections import Counter
 from dataclasses import dataclass
 from types import SimpleNamespace
 
-from fake_model import BLOCK, FakeEngine, FakeRunner, kv_of
+from fake_model import GARBAGE, FakeEngine, FakeRunner, kv_of
 
 from splitserve.context_server.leases import Leases
 from splitserve.engine.kv_cache.blocks.pool import BlockPool
 from splitserve.engine.types.kv_connector import NO_BLOCK, LoadState
 
-GARBAGE = -1
 LEASE_S = 10
 
 
@@ -33,8 +32,8 @@ class VirtualLoop:
 
 
 class WatchedPool(BlockPool):
-    def __init__(self, num_blocks, window):
-        super().__init__(num_blocks, window)
+    def __init__(self, num_blocks):
+        super().__init__(num_blocks)
         self.times_freed = Counter()
 
     def release(self, blocks):
@@ -62,7 +61,7 @@ def blocks_of(tables):
 
 @dataclass
 class Fault:
-    job: object
+    state: object
     stage: str
     has_struck: bool = False
 
@@ -74,53 +73,57 @@ class InjectedError(Exception):
 class WatchedRunner(FakeRunner):
     """A step uses its blocks until it is waited for. One that raises leaves garbage in them."""
 
-    def __init__(self, windows):
-        super().__init__(windows)
+    def __init__(self, windows, block_sizes):
+        super().__init__(windows, block_sizes)
         self.scheduler = self.fault = None
-        self.in_flight = {}  # by the plan's id: the plan, and its uses
-        self.own_errors = []  # which the engine would take for a job's
+        self.in_flight = {}  # by the step's id: the step, and its uses
+        self.own_errors = []  # which the engine would take for a request's
 
-    def forward(self, plan):
+    def forward(self, step):
         try:
-            contexts = super().forward(plan)
+            contexts = super().forward(step)
         except Exception as error:
             self.own_errors.append(error)
             raise
         pools = self.scheduler.cache.pools
-        read = {slot[:2] for slot in self._slots(plan, with_context=True)}
-        copied = [(c.group, b) for c in plan.block_copies for b in (c.source, c.destination)]
+        read = {slot[:2] for slot in self._slots(step, with_context=True)}
+        copied = [(c.group, b) for c in step.block_copies for b in (c.source, c.destination)]
         uses = [Use("a step", pools, read), Use("a step's copy", pools, copied)]
-        self.in_flight[id(plan)] = plan, uses
-        self._strike("forward", plan)
+        self.in_flight[id(step)] = step, uses
+        self._strike("forward", step)
         return contexts
 
-    def sample(self, plan, contexts):
-        pending = super().sample(plan, contexts)
-        self._strike("sample", plan)
+    def sample(self, step, contexts):
+        try:
+            wait_for_output = super().sample(step, contexts)
+        except Exception as error:
+            self.own_errors.append(error)
+            raise
+        self._strike("sample", step)
 
         def wait():
-            for use in self.in_flight.pop(id(plan))[1]:
+            for use in self.in_flight.pop(id(step))[1]:
                 use.check()
-            return pending.wait()
+            return wait_for_output()
 
-        return SimpleNamespace(wait=wait)
+        return wait
 
-    def _strike(self, stage, plan):
-        fault, jobs = self.fault, [self.scheduler.owner_of(c.row).job for c in plan.chunks]
-        if fault and fault.stage == stage and fault.job in jobs:
+    def _strike(self, stage, step):
+        fault, states = self.fault, [self.scheduler.owner_of(c.row).state for c in step.chunks]
+        if fault and fault.stage == stage and fault.state in states:
             fault.has_struck = True
-            del self.in_flight[id(plan)]
-            for group, block, offset in self._slots(plan):
+            del self.in_flight[id(step)]
+            for group, block, offset in self._slots(step):
                 self.memory[group][block, offset] = GARBAGE
             raise InjectedError
 
-    def _slots(self, plan, with_context=False):
-        for chunk in plan.chunks:
+    def _slots(self, step, with_context=False):
+        for chunk in step.chunks:
             end = chunk.position + len(chunk.token_ids)
             for position in range(0 if with_context else chunk.position, end):
-                for group, table in enumerate(self.tables):
+                for group in range(len(self.tables)):
                     if position not in self.windows[group].hidden(chunk.position):
-                        yield group, table[chunk.row, position // BLOCK], position % BLOCK
+                        yield group, *self.slot(group, chunk.row, position)
 
 
 class FakeWorker(FakeEngine):
@@ -134,10 +137,15 @@ class FakeWorker(FakeEngine):
 
 
 class FakePull:
-    """A `KvSource` that goes through what a `Pull` and the owner's `Claim` do, a call at a time."""
+    """A `KvSource` that does what a `Pull` and the source's `Claim` do, a call at a time."""
 
-    def __init__(self, reader, owner, lease, prompt):
-        self.reader, self._owner, self._lease, self._kv = reader, owner, lease, kv_of(prompt)
+    def __init__(self, destination, source, lease, prompt):
+        self.destination, self._source, self._lease, self._kv = (
+            destination,
+            source,
+            lease,
+            kv_of(prompt),
+        )
         self.state = LoadState.RUNNING
         self.read = self.written = None  # the `Use`s, from the claim and from the start
         self.is_seen_to_end = False
@@ -147,9 +155,9 @@ class FakePull:
             return 0
         return self._lease.num_tokens if self.read else None
 
-    def start(self, block_tables):
+    def start(self, block_tables, dp_rank):
         self._tables = block_tables
-        self.written = Use("a pull", self.reader.pools, blocks_of(block_tables))
+        self.written = Use("a pull", self.destination.pools, blocks_of(block_tables))
 
     def has_gaps(self, group, index):
         return False
@@ -163,22 +171,19 @@ class FakePull:
         return self.state in (LoadState.DONE, LoadState.FAILED)
 
     def claim(self):
-        leases, lease = self._owner.leases, self._lease
+        leases, lease = self._source.leases, self._lease
         if leases.find(lease.id) is None or lease.is_claimed:
             self.state = LoadState.FAILED
             return
         lease.is_claimed = True
         leases.renew(lease)
-        self.read = Use("a confirmed read", self._owner.pools, blocks_of(lease.blocks))
+        self.read = Use("a confirmed read", self._source.pools, blocks_of(lease.blocks))
 
     def finish(self):
-        """The bytes move whether or not the lease still holds. Only then is the owner asked."""
+        """The bytes move whether or not the lease still holds. Only then is the source asked."""
         for group, table in enumerate(self._lease.blocks):
-            memory = self._owner.runner.memory[group]
-            self._write(
-                group, [memory.get((table[i // BLOCK], i % BLOCK)) for i in range(len(self._kv))]
-            )
-        is_confirmed = self._owner.leases.holds(self._lease)
+            self._write(group, self._source.runner.read(group, table, len(self._kv)))
+        is_confirmed = self._source.leases.holds(self._lease)
         if is_confirmed:
             self.read.check()
         self._end(LoadState.DONE if is_confirmed else LoadState.FAILED)
@@ -195,17 +200,14 @@ class FakePull:
             self.fail()
 
     def write_garbage(self):
-        for group in range(len(self.reader.pools) if self.written else 0):
+        for group in range(len(self.destination.pools) if self.written else 0):
             self._write(group, [GARBAGE] * len(self._kv))
 
     def _write(self, group, kv):
         self.written.check()
-        memory, table = self.reader.runner.memory[group], self._tables[group]
-        for position, value in enumerate(kv):
-            if (block := table[position // BLOCK]) != NO_BLOCK:
-                memory[block, position % BLOCK] = value
+        self.destination.runner.write(group, self._tables[group], kv)
 
     def _end(self, state):
         self.state = state
         if self.read:
-            self._owner.leases.end(self._lease)
+            self._source.leases.end(self._lease)
