@@ -63,7 +63,8 @@ def run_trial_pulls() -> list[Trial]:
 def _pool(name: str, content: torch.Tensor) -> LocalPool:
     """On the device that a worker would take."""
     kernels = select_kernels("auto", 1, "auto")
-    kv = PagedKv.allocate(replace(_GROUP, layout=kernels.kv_layout), len(_BLOCKS), kernels.device)
+    group = replace(_GROUP, spec=replace(_GROUP.spec, layout=kernels.kv_layout))
+    kv = PagedKv.allocate(group, len(_BLOCKS), kernels.device)
     kv.blocks.copy_(content)  # a blocking copy, so it has ended before anyone reads
     return LocalPool(name, [kv], kernels, b"trial", CacheTransceiverConfig().max_tokens_in_buffer)
 
