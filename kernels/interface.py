@@ -20,7 +20,7 @@ from .quantization import QuantizedMatrix
 Activation = Literal["silu", "gelu_tanh", "gelu", "relu"]
 
 PADDING = -1
-"""The position of a token that only fills up a recorded batch. It stores no KV, and reads none."""
+"""The position of a token that only fills up a captured batch. It stores no KV, and reads none."""
 
 BIAS_SLACK = 16  # a whole vector is read, even for a span's last key
 
@@ -57,7 +57,7 @@ class LinearStack:
 
 @dataclass(frozen=True)
 class Routing:
-    """How a token chooses its experts. Of equal experts or groups, the lowest id wins."""
+    """How an MoE router chooses experts. Of equal experts or groups, the lowest id wins."""
 
     top_k: int
     scoring: Literal["softmax", "sigmoid"] = "softmax"
@@ -71,7 +71,7 @@ class Routing:
 
 @dataclass(frozen=True)
 class LatentRotary:
-    """What `latent_cache_write` does on the way into the cache."""
+    """The RoPE and the norm that `latent_cache_write` applies."""
 
     num_heads: int
     angles: Tensor  # as wide as the rotated tail of a latent, and of a query head
@@ -82,7 +82,7 @@ class LatentRotary:
 
 @dataclass(frozen=True)
 class HeadNorm:
-    """RMS norms applied to each query head and key head before the rotation."""
+    """RMS norms applied to each query head and key head before RoPE."""
 
     query_weight: Tensor
     key_weight: Tensor
@@ -109,10 +109,10 @@ class PagedBatch:
 
 @dataclass(frozen=True)
 class KeySpans:
-    """The keys that each token sees, in place of all up to its own. A chunk has one first key."""
+    """The keys that each token sees, in place of a causal mask. A chunk has one first key."""
 
     firsts: Tensor  # [token]
-    lasts: Tensor  # [token]. They never fall within a chunk. Before the first, it sees nothing.
+    lasts: Tensor  # [token], nondecreasing in a chunk. One below `firsts` hides all keys.
     bias: Tensor | None = None
     """float32 `[head or 1, width]`, for the scaled scores. A line has `BIAS_SLACK` to spare."""
     bias_starts: Tensor | None = None  # [token]: the column of that for its key 0
@@ -172,7 +172,7 @@ class Kernels(Protocol):
         ...
 
     def embed(self, token_ids: Tensor, table: Linear) -> Tensor:
-        """Rows of a packed matrix, so that tied embeddings are stored once."""
+        """Look up rows of a packed matrix, so that tied embeddings are stored once."""
         ...
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
@@ -186,7 +186,7 @@ class Kernels(Protocol):
     def linear(self, x: Tensor, layer: Linear) -> Tensor: ...
 
     def add_low_rank(self, out: Tensor, x: Tensor, batch: LowRankBatch, site: int) -> None:
-        """To the product of `x` and this site's matrix, add what each token's LoRA makes of `x`."""
+        """Add each token's LoRA update of `x` to `out`, the product with this site's matrix."""
         ...
 
     def add_norm(
@@ -238,7 +238,7 @@ class Kernels(Protocol):
     def span_attention(
         self, queries: Tensor, spans: KeySpans, batch: PagedBatch, layer: int, scale: float
     ) -> Tensor:
-        """With no window. Each row starts with its queries, one for each KV head."""
+        """Attention over `spans`, with no window. A row starts with a query for each KV head."""
         ...
 
     def latent_cache_write(
@@ -301,10 +301,10 @@ class Kernels(Protocol):
         ...
 
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """A faster way to call `function` again and again, as its inputs change in place.
+        """Capture `function` as a graph, and return its replay. Inputs must change in place.
 
-        It may compute only with the ops above, and recording may run it. Playing any recording
-        may overwrite the results of all.
+        It may compute only with the ops above, and capturing may run it. Replaying any graph may
+        overwrite the results of all.
         """
         ...
 

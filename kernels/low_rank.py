@@ -1,7 +1,7 @@
 """LoRAs on the device: a slot of memory for each, and a table of where their matrices lie.
 
 A *site* is one of a model's merged matrices, and a *part* is one of those that were merged.
-Nothing moves when a slot is filled, so recorded steps stay good.
+Nothing moves when a slot is filled, so captured graphs stay valid.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +14,7 @@ from torch import Tensor
 from .memory import CPU, allocate
 
 NO_SLOT = -1
-MOST_PARTS = 3
+MAX_PARTS = 3
 ROW_UNIT = 16
 """Rows are padded with zeros to a multiple of this, so that each can be read in whole vectors."""
 
@@ -43,7 +43,7 @@ def padded_row(length: int) -> int:
 
 
 class LowRankSlots:
-    """A CPU's memory is taken only as far as it is filled."""
+    """The weights of the LoRAs in use. On a CPU, only the filled part takes memory."""
 
     def __init__(
         self,
@@ -61,12 +61,12 @@ class LowRankSlots:
             self.memory = allocate(size * dtype.itemsize).view(dtype)
         else:
             self.memory = torch.empty(size, dtype=dtype, device=device)
-        parts = num_sites, self.num_slots, MOST_PARTS
+        parts = num_sites, self.num_slots, MAX_PARTS
         self.table = torch.zeros(*parts, len(Place._fields), dtype=torch.int64, device=device)
         self.scales = torch.zeros(parts, device=device)
 
     def fill(self, slot: int, sites: Mapping[int, Sequence[LowRank]]) -> None:
-        """From tensors on the host. Steps that are already queued still see what it held."""
+        """Load a LoRA from the host. Steps that are already queued still see the slot's old one."""
         table, scales = (torch.zeros_like(x[:, 0], device=CPU) for x in (self.table, self.scales))
         start = end = slot * self._slot_size
         matrices = dict[int, Tensor]()  # by their offsets

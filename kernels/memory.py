@@ -1,10 +1,14 @@
-"""Long-lived memory. The host's is on huge pages, which spare a read most of its TLB misses."""
+"""Allocators. Long-lived host memory is on huge pages, which spare a read most TLB misses."""
 
 import contextlib
 import mmap
+import weakref
+from collections import defaultdict
 from collections.abc import Iterator
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..core.utils.errors import SetupError
@@ -14,6 +18,7 @@ CPU = torch.device("cpu")
 _HUGE_PAGE_BYTES = 2 << 20
 _CACHE_LINE_BYTES = 64
 _ARENA_CHUNK_BYTES = 64 << 20
+_FREE_THE_GPU = "Use a smaller model, or free the GPU."
 
 
 def allocate(size_bytes: int) -> Tensor:
@@ -35,13 +40,13 @@ def allocate_staging(size_bytes: int, device: torch.device) -> Tensor:
 
 
 @contextlib.contextmanager
-def if_gpu_is_full(doing: str, mend: str) -> Iterator[None]:
+def if_gpu_is_full(doing: str, hint: str = _FREE_THE_GPU) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:  # only torch's own allocator has a type for it
         if not any(words in str(error) for words in ("out of memory", "ALLOC_FAILED")):
             raise
-        raise SetupError(f"The GPU ran out of memory while {doing}. {mend}") from None
+        raise SetupError(f"The GPU ran out of memory while {doing}. {hint}") from None
 
 
 class Arena:
@@ -57,3 +62,27 @@ class Arena:
         memory = self._spare[:size_bytes]
         self._spare = self._spare[size_bytes + -size_bytes % _CACHE_LINE_BYTES :]
         return memory.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+class Activations:
+    """A pool of float32 matrices for the CPU. Each returns to it once no tensor or view uses it.
+
+    Left to malloc, ever-changing sizes fragment the heap by a hundred megabytes, so heights are
+    rounded up to a power of two. It frees nothing, since a graph may have the address.
+    """
+
+    def __init__(self) -> None:
+        self._spare: dict[tuple[int, int], list[NDArray[np.float32]]] = defaultdict(list)
+
+    def empty(self, num_rows: int, width: int) -> Tensor:
+        height = 1 << (num_rows - 1).bit_length()
+        spare = self._spare[height, width]
+        memory = spare.pop() if spare else _aligned_floats(height * width)
+        loan = memory[: num_rows * width].reshape(num_rows, width)
+        weakref.finalize(loan, spare.append, memory)
+        return torch.from_numpy(loan)
+
+
+def _aligned_floats(size: int) -> NDArray[np.float32]:
+    memory = np.empty(size + _CACHE_LINE_BYTES // 4, np.float32)
+    return memory[-memory.ctypes.data % _CACHE_LINE_BYTES // 4 :]

@@ -92,7 +92,7 @@ class CacheGroup:
 
     @property
     def num_layers(self) -> int:
-        """In a block. A stage that has none of the layers still has room for one."""
+        """The layers in a block. A stage that has none of them still has room for one."""
         return len(self.local_layers) or 1
 
     @property
@@ -168,7 +168,7 @@ class PagedKv:
         return kv
 
     def clear(self) -> None:
-        """It touches every page now, so that no request pays for a page fault."""
+        """Zero the pool. This touches every page, so that no request pays for a page fault."""
         self.blocks.zero_()
         wait_for_stream(self.blocks.device)  # or it could wipe what a pull or a tier has written
 
@@ -194,13 +194,11 @@ class PagedKv:
         return dequantize(keys, key_scales), dequantize(values, value_scales)
 
     def copy_tokens(self, block: int, tokens: slice, source: Self, at: int, first: int) -> None:
-        """From block `at` of a pool with any layout and block size, from its token `first` on."""
+        """Copy from block `at`, token `first`, of a pool with any layout and block size."""
         theirs, pack = slice(first, first + tokens.stop - tokens.start), self._pack
         self._keys[block, :, :, tokens] = source._keys[at, :, :, theirs]
-        ours_packed, theirs_packed = (
-            slice(s.start // pack, s.stop // pack) for s in (tokens, theirs)
-        )
-        self._values[block, :, :, ours_packed] = source._values[at, :, :, theirs_packed]
+        ours, sent = (slice(s.start // pack, s.stop // pack) for s in (tokens, theirs))
+        self._values[block, :, :, ours] = source._values[at, :, :, sent]
         if self._scales is not None and source._scales is not None:
             self._scales[block, ..., tokens] = source._scales[at, ..., theirs]
 

@@ -261,7 +261,7 @@ class ReferenceKernels:
         weights[weights < table.min_p[rows, None]] = 0
         weights = torch.empty_like(weights).scatter_(1, ids, weights)
         noise = _exponential_noise(table.noise_key[rows, None], positions[:, None], token_ids)
-        # Of exponential clocks with these rates, each rings first with just its probability.
+        # The exponential race (Gumbel-max) picks each token with exactly its probability.
         return torch.where(temperature[:, 0] == 0, greedy, (weights / noise).argmax(dim=-1).int())
 
     def log_probs(self, logits: Tensor, token_ids: Tensor) -> Tensor:

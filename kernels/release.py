@@ -28,7 +28,7 @@ class ReleasedMemory:
         _return_spare_memory()
 
     def reacquire(self) -> None:
-        """Their content is gone, and their addresses may be new. It takes back all or none."""
+        """Allocate all of them again, or none. Their content is gone, and addresses may be new."""
         resizable = [(storage, size) for storage, size in self._sizes if storage.resizable()]
         try:
             for storage, size_bytes in resizable:
@@ -72,7 +72,7 @@ class TensorBackup:
 
 
 def _bytes_of(tensor: Tensor) -> memoryview:
-    """Not through numpy, after which torch would no longer resize the storage."""
+    """A view that avoids numpy, after which torch would no longer resize the storage."""
     assert tensor.is_contiguous()
     return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
 

@@ -49,7 +49,7 @@ def select_kernels(
 
 
 def describe_arithmetic(kernels: Kernels) -> str:
-    """Differs between two backends, here or elsewhere, whenever the bits of their KV could."""
+    """A description that differs between two backends whenever the bits of their KV could."""
     # Torch computes every backend's rotation table, and portable vectors round by architecture.
     parts = [kernels.name, f"v{ARITHMETIC_VERSION}", f"torch {torch.__version__}"]
     parts += [platform.machine(), torch.backends.cpu.get_cpu_capability()]
@@ -103,8 +103,8 @@ def _native(name: str, num_threads: int) -> Kernels:
     usable = [f"cpu-{instruction_set}" for instruction_set in usable_instruction_sets()]
     if name not in usable:
         choices = ", ".join(["auto", "reference", *usable])
-        mend = "" if usable else f" {HOW_TO_BUILD}"
-        raise SetupError(f"kernels: {name} cannot run here. Choose from {choices}.{mend}")
+        hint = "" if usable else f" {HOW_TO_BUILD}"
+        raise SetupError(f"kernels: {name} cannot run here. Choose from {choices}.{hint}")
     return CpuKernels(name.removeprefix("cpu-"), num_threads)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 
 def to_device(values: ArrayLike, dtype: DTypeLike, device: torch.device) -> Tensor:
-    """The copy is queued behind the work so far, and the host goes on."""
+    """Queue a copy behind the work so far, without blocking the host."""
     return for_device(values, dtype, device).to(device, non_blocking=True)
 
 
@@ -41,14 +41,14 @@ class InputBuffer:
 
 
 def for_device(values: ArrayLike, dtype: DTypeLike, device: torch.device) -> Tensor:
-    """On the host, in memory that the device can copy from while the host goes on."""
+    """A host tensor that the device can copy from asynchronously."""
     tensor = torch.from_numpy(np.array(values, dtype))
     # torch lends out pinned memory again only once the copy that reads it has run.
     return tensor.pin_memory() if device.type == "cuda" else tensor
 
 
 def to_host(tensors: Sequence[Tensor]) -> Callable[[], list[list]]:
-    """Queue copies. The result waits for them and all work before them, but for none after."""
+    """Queue copies to the host. The returned function waits for them, but for no later work."""
     if not tensors[0].is_cuda:
         return lambda: [tensor.tolist() for tensor in tensors]
     copies = [torch.empty_like(tensor, device="cpu", pin_memory=True) for tensor in tensors]
@@ -64,7 +64,7 @@ def to_host(tensors: Sequence[Tensor]) -> Callable[[], list[list]]:
 
 
 def wait_for_stream(device: torch.device) -> None:
-    """Until this thread's work so far has ended. Other streams may then touch what it wrote."""
+    """Wait for this thread's queued work. Other streams may then touch what it wrote."""
     if device.type == "cuda":
         torch.cuda.current_stream().synchronize()
 

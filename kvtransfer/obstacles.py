@@ -1,4 +1,4 @@
-"""Why KV between two GPUs is staged through host memory, and the mend for each cause.
+"""Why KV between two GPUs is staged through host memory, and a hint for each cause.
 
 They are worded only here. The log, `status`, `doctor`, the page and the metrics pass them on.
 """
@@ -16,7 +16,7 @@ from ..core.config.transports import NOT_ENCRYPTED, TRUST_THE_FABRIC
 from .backends import cuda_builds
 from .layout.staging import BlockForm
 
-OWNERS_SIDE = "on the owner's side"
+SOURCE_SIDE = "on the owner's side"
 
 _MAX_TEXT = 600  # it travels with every step's load
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")  # which a host's containers share
@@ -54,7 +54,7 @@ def wrong_build() -> Obstacle | None:
 
 
 def explain_failed_start(problem: str) -> Obstacle:
-    """Of NIXL on a GPU, whose own error is the same whatever the cause."""
+    """Why NIXL failed to start on a GPU. Its own error is the same whatever the cause."""
     if cuda_builds.installed_nixl_major() is None:
         advice = cuda_builds.how_to_install_nixl()
         return Obstacle(cause="NIXL is not installed", mend=f"Run `{advice}`.")
@@ -63,17 +63,17 @@ def explain_failed_start(problem: str) -> Obstacle:
     else:
         found = [each for each in (wrong_build(), *_of_allocator()) if each is not None]
     if not found:
-        mend = (
+        hint = (
             "Start the worker with UCX_LOG_LEVEL=debug, and UCX's lines in its log say why. With "
             "RDMA, `ulimit -l` must be unlimited."
         )
-        found = [Obstacle(cause=problem, mend=mend)]
+        found = [Obstacle(cause=problem, mend=hint)]
     whole = _join(found)
     return Obstacle(cause=f"NIXL cannot register GPU memory: {whole.cause}", mend=whole.mend)
 
 
 def describe_gpu(no_nixl: Obstacle | None) -> GpuState:
-    """This process's side. Nothing in it counts until a pair has had to stage."""
+    """What may keep NIXL from this process. It is reported only once a pair has had to stage."""
     host_id = socket.gethostname()
     with contextlib.suppress(OSError):
         host_id = _BOOT_ID.read_text().strip()
@@ -89,7 +89,7 @@ def describe_gpu(no_nixl: Obstacle | None) -> GpuState:
 def explain_staging(
     ours: GpuState, theirs: GpuState, forms: Sequence[tuple[BlockForm, BlockForm]], reason: str
 ) -> Obstacle:
-    """`forms` has each group's, ours first. `reason` is why a link is two-sided, if one is."""
+    """`forms` has each group's pair, ours first. `reason` is why NIXL is not used, if so."""
     found = list(_of_forms(forms))
     without_nixl = [[side.no_nixl] * side.HasField("no_nixl") for side in (ours, theirs)]
     is_one_host = ours.host_id == theirs.host_id
@@ -101,11 +101,11 @@ def explain_staging(
         found += _by_side(ours.across_hosts, theirs.across_hosts)
     if found:  # with other forms the probe was of a read into staging, so it proves no more
         return _join(found)
-    if reason.startswith((f"{OWNERS_SIDE}, NIXL", f"{OWNERS_SIDE}, cache_transceiver_config")):
-        mend = "One of the owner's other ranks has no NIXL. Run `splitserve doctor` on its host."
+    if reason.startswith((f"{SOURCE_SIDE}, NIXL", f"{SOURCE_SIDE}, cache_transceiver_config")):
+        hint = "One of the owner's other ranks has no NIXL. Run `splitserve doctor` on its host."
     else:
-        mend = _ON_ONE_HOST if is_one_host else _ACROSS_HOSTS
-    return _join([Obstacle(cause=reason, mend=mend)])
+        hint = _ON_ONE_HOST if is_one_host else _ACROSS_HOSTS
+    return _join([Obstacle(cause=reason, mend=hint)])
 
 
 def _of_forms(forms: Iterable[tuple[BlockForm, BlockForm]]) -> Iterator[Obstacle]:
@@ -167,12 +167,12 @@ def _leaves_out(transport: str, needed: str) -> Obstacle:
 
 def _by_side(ours: Sequence[Obstacle], theirs: Sequence[Obstacle]) -> Iterator[Obstacle]:
     for each in (*ours, *theirs):
-        side = "on the reader's side" if each in ours else OWNERS_SIDE
+        side = "on the reader's side" if each in ours else SOURCE_SIDE
         side = "on both sides" if each in ours and each in theirs else side
         yield Obstacle(cause=f"{side}, {each.cause}", mend=each.mend)
 
 
 def _join(obstacles: Sequence[Obstacle]) -> Obstacle:
     cause = ", and ".join(dict.fromkeys(each.cause for each in obstacles))
-    mend = " ".join(dict.fromkeys(each.mend for each in obstacles))
-    return Obstacle(cause=cause[:_MAX_TEXT], mend=mend[:_MAX_TEXT])
+    hint = " ".join(dict.fromkeys(each.mend for each in obstacles))
+    return Obstacle(cause=cause[:_MAX_TEXT], mend=hint[:_MAX_TEXT])

@@ -1,4 +1,4 @@
-"""What a reader has learnt about its path to each owner, for `status`, the log and the metrics."""
+"""The state of the path to each source, for `status`, the log and the metrics."""
 
 import logging
 from collections import Counter
@@ -16,25 +16,25 @@ class Paths:
         self._by_address: dict[str, KvPath] = {}
         self.reports = self._by_address.values()
         self.num_staged_pulls = Counter[tuple[str, str]]()
-        """Between GPUs, by cause and mend."""
+        """Between GPUs, by cause and hint."""
 
-    def record_transport(self, owner: AgentState, transport: str, reason: str) -> None:
-        path = self._path_to(owner)
+    def record_transport(self, source: AgentState, transport: str, reason: str) -> None:
+        path = self._path_to(source)
         path.transport, path.reason = transport, reason[:_MAX_TEXT]
 
-    def reason_for(self, owner: AgentState) -> str:
-        return self._path_to(owner).reason
+    def reason_for(self, source: AgentState) -> str:
+        return self._path_to(source).reason
 
-    def record_host_staging(self, owner: AgentState, transport: str, why: Obstacle | None) -> None:
-        """For all ranks of both workers. A pair is warned of once, unless its cause changes."""
-        path = self._path_to(owner)
-        path.transport = path.transport or transport  # this rank may read only the owner's others
+    def record_host_staging(self, source: AgentState, transport: str, why: Obstacle | None) -> None:
+        """Covers all ranks of both workers. It warns once for a pair, unless the cause changes."""
+        path = self._path_to(source)
+        path.transport = path.transport or transport  # this rank may read only its other ranks
         if why is None:
             path.ClearField("host_staging")
         elif why != path.host_staging:
             path.host_staging.CopyFrom(why)
-            news = "KV from %s is staged through host memory between two GPUs, because %s. %s"
-            logger.warning(news, owner.name, why.cause, why.mend)
+            message = "KV from %s is staged through host memory between two GPUs, because %s. %s"
+            logger.warning(message, source.name, why.cause, why.mend)
 
     def count_staged_pull(self, why: Obstacle) -> None:
         counts, key = self.num_staged_pulls, (why.cause, why.mend)
@@ -42,13 +42,13 @@ class Paths:
         if len(counts) > _MAX_PATHS:
             del counts[next(iter(counts))]
 
-    def record_failure(self, owner: AgentState, cause: str) -> None:
-        path = self._path_to(owner)
+    def record_failure(self, source: AgentState, cause: str) -> None:
+        path = self._path_to(source)
         path.num_failed_pulls += 1
         path.last_failure = cause[:_MAX_TEXT]
 
-    def _path_to(self, owner: AgentState) -> KvPath:
-        key = owner.connection_info[:_MAX_TEXT], owner.name[:_MAX_TEXT]
+    def _path_to(self, source: AgentState) -> KvPath:
+        key = source.connection_info[:_MAX_TEXT], source.name[:_MAX_TEXT]
         path = self._by_address.pop(key[0], None)
         if path is None or path.owner != key[1]:  # a new worker at an old address starts afresh
             path = KvPath(owner=key[1], address=key[0])

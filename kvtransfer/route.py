@@ -1,4 +1,4 @@
-"""One rank's way to its share of an owner's KV, whatever the layouts and block sizes."""
+"""How one rank reads its share of a source's KV, whatever the parallel layouts and block sizes."""
 
 import asyncio
 from collections.abc import Sequence
@@ -22,12 +22,12 @@ from .transports import Transports
 
 
 class Route:
-    """It serves every lease of the attention-DP rank that made the `offer`."""
+    """Serves every lease of the attention-DP rank that made the `offer`."""
 
     def __init__(
-        self, transports: Transports, owner: AgentState, stub: KvTransferStub, offer: BlockRange
+        self, transports: Transports, source: AgentState, stub: KvTransferStub, offer: BlockRange
     ) -> None:
-        """`stub` leads to the `owner`, which is the rank that answers claims."""
+        """`stub` leads to the `source`, which is the rank that answers claims."""
         self._transports = transports
         self._pool = pool = transports.pool
         self._forms = [BlockForm(group.layout, group.tokens_per_block) for group in offer.groups]
@@ -39,38 +39,38 @@ class Route:
         self._channels: list[grpc.aio.Channel] = []
         self._sources: dict[int, tuple[AgentState, KvTransferStub]] = {}
         for rank in sorted({run.source_rank for runs in self._runs for run in runs}):
-            self._sources[rank] = owner, stub
+            self._sources[rank] = source, stub
             if rank != offer.comm_state.self_idx:
                 agent = offer.comm_state.ranks[rank].agent_state
                 self._channels.append(transports.dialer.open(agent.connection_info))
                 self._sources[rank] = agent, KvTransferStub(self._channels[-1])
-        self._links: dict[int, Transport] = {}
-        self._link: Transport | None = None
-        self._owners_gpu = offer.gpu_state if offer.HasField("gpu_state") else None
+        self._by_rank: dict[int, Transport] = {}
+        self._transport: Transport | None = None
+        self._source_gpu = offer.gpu_state if offer.HasField("gpu_state") else None
         self.host_staging: Obstacle | None = None
         """Once it is open: why bytes go through host memory, if both pools are on GPUs."""
 
     async def open(self) -> str:
         """Returns the transport's name. Close the route even if this fails."""
         pool, is_staged = self._pool, self._forms != self._pool.forms
-        if len(staged := set(await self._open_links(is_staged))) > 1:  # all must land in one place
-            await self._close_links()
-            await self._open_links(is_staged=True)
+        if len(staged := set(await self._open_ranks(is_staged))) > 1:  # all must land in one place
+            await self._close_ranks()
+            await self._open_ranks(is_staged=True)
         cell_sizes = [
             replace(group.spec, **form._asdict()).head_bytes
             for group, form in zip(pool.groups, self._forms, strict=True)
         ]
-        self._link = ReshapedTransport(self._links, self._runs, cell_sizes)
+        self._transport = ReshapedTransport(self._by_rank, self._runs, cell_sizes)
         if True in staged:
-            self._link = StagedTransport(self._link, pool.staging, self._forms)
+            self._transport = StagedTransport(self._transport, pool.staging, self._forms)
             self.host_staging = self._explain_staging()
-        return self._link.name
+        return self._transport.name
 
     async def read(
         self, lease_id: bytes, offer: BlockRange, tables: Sequence[Sequence[int]], first_token: int
     ) -> int:
         """Fill these blocks, as far as they are on offer. Returns the bytes read."""
-        assert self._link is not None
+        assert self._transport is not None
         pool = self._pool
         source = [BlockTable(group.block_ids[:], group.tokens_per_block) for group in offer.groups]
         destination = [
@@ -80,29 +80,29 @@ class Route:
         pieces = plan_pull(source, destination, range(first_token, offer.num_tokens), pool.regions)
         # A stage may have none of a group's layers.
         if pieces := [piece for piece in pieces if self._runs[piece.group]]:
-            await self._link.read(lease_id, pieces)
+            await self._transport.read(lease_id, pieces)
         return sum(piece.size_bytes for piece in pieces)
 
     async def close(self) -> None:
         await asyncio.gather(*(channel.close() for channel in self._channels))
-        await self._close_links()
+        await self._close_ranks()
 
     def _explain_staging(self) -> Obstacle | None:
-        ours, theirs = self._transports.gpu_state, self._owners_gpu
+        ours, theirs = self._transports.gpu_state, self._source_gpu
         if ours is None or theirs is None:
             return None
         reasons = (self._transports.paths.reason_for(rank) for rank, _ in self._sources.values())
         forms = list(zip(self._pool.forms, self._forms, strict=True))
         return explain_staging(ours, theirs, forms, next(filter(None, reasons), ""))
 
-    async def _open_links(self, is_staged: bool) -> list[bool]:
+    async def _open_ranks(self, is_staged: bool) -> list[bool]:
         async def open_one(rank: int) -> bool:
-            opening = self._transports.open_link(*self._sources[rank], is_staged)
-            self._links[rank], lands_in_staging = await opening
+            opening = self._transports.open_transport(*self._sources[rank], is_staged)
+            self._by_rank[rank], lands_in_staging = await opening
             return lands_in_staging
 
         return await gather_all(map(open_one, self._sources))
 
-    async def _close_links(self) -> None:
-        links, self._links = self._links, {}
-        await asyncio.gather(*(link.close() for link in links.values()))
+    async def _close_ranks(self) -> None:
+        transports, self._by_rank = self._by_rank, {}
+        await asyncio.gather(*(transport.close() for transport in transports.values()))

@@ -23,9 +23,8 @@ from ..interface import (
     num_query_heads,
 )
 from ..low_rank import LowRankBatch
-from ..memory import CPU
+from ..memory import CPU, Activations
 from ..paged_kv import CacheGroup, gather_blocks, scatter_blocks
-from .activations import Activations
 from .graph import CpuGraph
 from .native import (
     ACTIVATION_CODES,
@@ -35,7 +34,7 @@ from .native import (
     describe_batch,
     load_library,
 )
-from .packing import Packer, describe_matrix, stack_matrices
+from .packing import PanelPacker, describe_matrix, stack_matrices
 
 
 class CpuKernels:
@@ -52,7 +51,7 @@ class CpuKernels:
         self._library = load_library(instruction_set)
         self._library.set_num_threads(num_threads)
         self._num_threads = num_threads
-        packer = Packer(self._library.panel_columns(), self._library.vector_lanes())
+        packer = PanelPacker(self._library.panel_columns(), self._library.vector_lanes())
         self.pack, self.pack_quantized = packer.pack, packer.pack_quantized
         # During a capture, `_native` is the graph and `_empty` allocates from `_graph_memory`.
         self._native: ctypes.CDLL | CpuGraph = self._library
@@ -61,7 +60,7 @@ class CpuKernels:
         self._structs = WeakKeyDictionary[PagedBatch, PagedBatchStruct]()
 
     def for_another_thread(self) -> "CpuKernels":
-        """It has the same helper threads, in each call that finds them free."""
+        """A second backend on the same thread pool, which a call uses if it is free."""
         return CpuKernels(self.name.removeprefix("cpu-"), self._num_threads)
 
     def free_activations(self) -> None:

@@ -1,7 +1,7 @@
-"""A recording of native calls: to the CPU what a CUDA graph is to a GPU.
+"""The CPU's counterpart of a CUDA graph: native calls, captured and replayed with no Python.
 
 Each kernel pushes the interpreter out of the cache, so Python is several times slower between two
-of them than in one go. A tape pays even if it is played only once.
+of them than in one go. A graph pays even if it is replayed only once.
 """
 
 import ctypes
@@ -11,12 +11,12 @@ from collections.abc import Callable
 
 from .native import SIGNATURES
 
-_CALL_BYTES = 16 * 8  # `Call` in csrc/tape.h
+_CALL_BYTES = 16 * 8  # `Call` in csrc/graph.h
 _FORMATS = str.maketrans("pif", "Qqd")
 
 
 class CpuGraph:
-    """Stands in for a library. It notes each call, and makes none until it is played."""
+    """Stands in for a library. It stores each call, and makes none until it is replayed."""
 
     def __init__(self, library: ctypes.CDLL, inputs: object) -> None:
         self._library = library

@@ -75,15 +75,15 @@ class PagedBatchStruct(ctypes.Structure):
 
 
 def describe_batch(batch: PagedBatch) -> PagedBatchStruct:
-    group = batch.kv.group
+    spec = batch.kv.spec
     return PagedBatchStruct(
         pool=batch.kv.blocks.data_ptr(),
-        dtype=DTYPE_CODES[group.spec.dtype],
-        num_layers=group.num_layers,
-        num_kv_heads=group.spec.num_kv_heads,
-        head_size=group.spec.head_size,
-        tokens_per_block=group.tokens_per_block,
-        kv_factor=group.spec.kv_factor,
+        dtype=DTYPE_CODES[spec.dtype],
+        num_layers=batch.kv.group.num_layers,
+        num_kv_heads=spec.num_kv_heads,
+        head_size=spec.head_size,
+        tokens_per_block=spec.tokens_per_block,
+        kv_factor=spec.kv_factor,
         block_tables=batch.block_tables.data_ptr(),
         table_stride=batch.block_tables.stride(0),
         positions=batch.positions.data_ptr(),
@@ -92,8 +92,8 @@ def describe_batch(batch: PagedBatch) -> PagedBatchStruct:
         query_starts=batch.query_starts.data_ptr(),
         num_tokens=len(batch.positions),
         num_sequences=len(batch.query_starts) - 1,
-        window_size=group.window.size,
-        num_sinks=group.window.num_sinks,
+        window_size=spec.window.size,
+        num_sinks=spec.window.num_sinks,
     )
 
 
@@ -102,7 +102,7 @@ def address(tensor: Tensor | None) -> int:
 
 
 def usable_instruction_sets() -> list[str]:
-    """Those that were built and that this processor runs, the fastest last."""
+    """The builds that exist and that this processor runs, the fastest last."""
     if _library_path("portable") is None:
         return []
     level = load_library("portable").cpu_level()

@@ -26,7 +26,7 @@ from ..quantization import QuantizedMatrix
 from .native import DTYPE_CODES, address
 
 
-class Packer:
+class PanelPacker:
     def __init__(self, panel_columns: int, num_lanes: int) -> None:
         self._panel_columns = panel_columns
         self._num_lanes = num_lanes

@@ -44,7 +44,7 @@ _LOGITS_AT_ONCE = 1 << 24  # torch takes over 20 bytes for each that it masks or
 class TritonKernels:
     """Activations have the model's dtype. The residual stream and every sum are float32.
 
-    On the CPU they run in Triton's interpreter, which is only good for tests.
+    On the CPU the kernels run in Triton's interpreter, which is only good for tests.
     """
 
     name = "triton"
@@ -74,6 +74,7 @@ class TritonKernels:
         self._matmul = Matmul(self._chip, is_batch_invariant)
         self._mixer = ExpertMixer(self._chip, is_batch_invariant)
         self._torch = ReferenceKernels(device)  # for ops that only compare or copy, exactly
+        self.put_rows, self.panels = self._torch.put_rows, self._torch.panels
 
     def check_model(self, dtype: torch.dtype, head_size: int) -> None:
         if head_size > MAX_HEAD_SIZE:
@@ -89,10 +90,9 @@ class TritonKernels:
                 f"kv_cache_config.dtype: fp8 needs compute capability {FIRST_WITH_FP8 / 10}, and "
                 f"this GPU has {self._chip.capability / 10}. Use int8, which is as small."
             )
-        if group.spec.kv_factor == 1 and group.spec.head_size > MAX_LATENT_SIZE:
+        if group.spec.kv_factor == 1 and (size := group.spec.head_size) > MAX_LATENT_SIZE:
             raise SetupError(
-                f"The model's latents have {group.spec.head_size} elements; "
-                f"a GPU takes {MAX_LATENT_SIZE}."
+                f"The model's latents have {size} elements; a GPU takes {MAX_LATENT_SIZE}."
             )
 
     def pack(
@@ -108,9 +108,6 @@ class TritonKernels:
     ) -> QuantizedLinear:
         return packing.pack_quantized(matrix, dtype, bias, self.device, self._chip.has_fp8)
 
-    def panels(self, layer: Linear) -> Tensor:
-        return layer.weight[:, None, None, :]
-
     def pack_norm(self, weight: Tensor) -> Tensor:
         # On the CPU it may map a file. On a GPU it is a copy already, and may be gigabytes.
         return weight.to(self.device, copy=weight.is_cpu).contiguous()
@@ -120,9 +117,6 @@ class TritonKernels:
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return elementwise.take_rows(x, rows, x.dtype)
-
-    def put_rows(self, x: Tensor, rows: Tensor, values: Tensor) -> None:
-        self._torch.put_rows(x, rows, values)
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
         if layer.scales is None:
@@ -161,7 +155,7 @@ class TritonKernels:
         return latent_attention(*arguments, self._num_split(batch), self._chip)
 
     def _num_split(self, batch: PagedBatch) -> int:
-        """Only one kernel for every token gives it the same bits when decoded and recomputed."""
+        """How many sequences take split-KV decoding. Batch invariance needs one kernel for all."""
         return 0 if self.is_batch_invariant else batch.num_decodes
 
     def mix_experts(

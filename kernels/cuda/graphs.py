@@ -24,7 +24,7 @@ class _Graph:
 
 
 class CudaGraphPool:
-    """Its graphs share their working memory, since only one of them runs at a time."""
+    """Captures graphs that share their working memory, since only one runs at a time."""
 
     def __init__(self) -> None:
         self._graphs = weakref.WeakSet[_Graph]()

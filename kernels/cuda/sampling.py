@@ -1,4 +1,4 @@
-"""Sampling with no sort and no word from the host. A program takes one line of logits.
+"""Sampling with no sort and no host synchronization. A program takes one line of logits.
 
 It gives the reference's token: the winner of an exponential race between the tokens that are kept.
 It races all that min-p keeps, and then checks the winner against top-k and top-p. If it is out,
@@ -67,7 +67,7 @@ def _survey(
     size: Value,
     TILE: tl.constexpr,
 ) -> Value:
-    """Of the tokens ahead of (floor, floor_id): their number, their weight, and the least one."""
+    """The number, weight and least of the tokens that rank ahead of (floor, floor_id)."""
     counts, masses = tl.zeros([TILE], tl.int32), tl.zeros([TILE], tl.float32)
     lightest = tl.full([TILE], 1, tl.float32)
     for first in range(0, size, TILE):

@@ -1,4 +1,4 @@
-"""Links to several of an owner's ranks, as one link to blocks that have the reader's own cells."""
+"""Transports that are made of several others."""
 
 import asyncio
 import functools
@@ -12,32 +12,33 @@ from ..layout.transport import Transport, gather_all
 
 
 class StripedTransport:
-    """Gives each link a run of the pieces, to copy side by side."""
+    """Divides the pieces among several transports to one source, which copy in parallel."""
 
-    def __init__(self, links: list[Transport]) -> None:
-        self.name = links[0].name
-        self._links = links
+    def __init__(self, transports: list[Transport]) -> None:
+        self.name = transports[0].name
+        self._transports = transports
 
     async def read(self, lease_id: bytes, pieces: list[Piece]) -> None:
-        length = max(1, -(-len(pieces) // len(self._links)))
-        runs = [pieces[start : start + length] for start in range(0, len(pieces), length)]
-        reads = [link.read(lease_id, run) for link, run in zip(self._links, runs, strict=False)]
-        await gather_all(reads)
+        length = max(1, -(-len(pieces) // len(self._transports)))
+        starts = zip(self._transports, range(0, len(pieces), length), strict=False)
+        await gather_all(each.read(lease_id, pieces[i : i + length]) for each, i in starts)
 
     async def close(self) -> None:
-        await asyncio.gather(*(link.close() for link in self._links))
+        await asyncio.gather(*(transport.close() for transport in self._transports))
 
 
 class ReshapedTransport:
+    """Reads from several source ranks as if one had blocks with this rank's heads and layers."""
+
     def __init__(
         self,
-        links: Mapping[int, Transport],
+        transports: Mapping[int, Transport],
         runs: Sequence[Sequence[Run]],
         cell_sizes: Sequence[int],
     ) -> None:
-        """`links` are by rank. A group has its runs, and the size of one of the owner's cells."""
-        self.name = slowest(link.name for link in links.values())
-        self._links = links
+        """`transports` are by rank. `runs` and the source's `cell_sizes` are by group."""
+        self.name = slowest(transport.name for transport in transports.values())
+        self._transports = transports
         self._spans = [
             [(rank, *(size * count for count in counts)) for rank, *counts in group]
             for group, size in zip(runs, cell_sizes, strict=True)
@@ -48,16 +49,15 @@ class ReshapedTransport:
         by_rank = defaultdict[int, list[Piece]](list)
         for group, source, first, destination, offset, size in pieces:
             for rank, theirs, ours, length in self._cut(group, first, size):
-                by_rank[rank].append(
-                    Piece(group, source, theirs, destination, offset + ours, length)
-                )
-        await gather_all(self._links[rank].read(lease_id, own) for rank, own in by_rank.items())
+                piece = Piece(group, source, theirs, destination, offset + ours, length)
+                by_rank[rank].append(piece)
+        await gather_all(self._transports[r].read(lease_id, own) for r, own in by_rank.items())
 
     async def close(self) -> None:
-        await asyncio.gather(*(link.close() for link in self._links.values()))
+        await asyncio.gather(*(transport.close() for transport in self._transports.values()))
 
     def _cut(self, group: int, first: int, size: int) -> list[tuple[int, int, int, int]]:
-        """The parts of these bytes: each one's rank, its place there and among them, and length."""
+        """Split a byte range into (rank, offset on that rank, offset in the range, length)."""
         parts = []
         for rank, theirs, ours, length in self._spans[group]:
             start, end = max(first, ours), min(first + size, ours + length)

@@ -1,4 +1,4 @@
-"""NIXL and ucxx come in a build for each major version of CUDA. Which goes with this torch?
+"""Choosing the builds of NIXL and ucxx whose CUDA major version matches torch's.
 
 UCX tells GPU memory from the host's with hooks that link to its own build's CUDA runtime, and the
 only runtime in the process is torch's. Without them it takes all memory for the host's, unless its
@@ -17,7 +17,7 @@ _MAJORS = (12, 13)
 
 
 def wanted_major() -> int:
-    """The nearest to torch's. Beside a torch for the CPU, any build would do."""
+    """The CUDA major version nearest to torch's. With a CPU-only torch, any build would do."""
     own = _torchs_major() or _MAJORS[0]
     return min(_MAJORS, key=lambda major: abs(major - own))
 

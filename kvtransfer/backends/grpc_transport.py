@@ -1,4 +1,4 @@
-"""The GRPC backend: the owner streams the bytes. It works wherever gRPC does."""
+"""The gRPC backend: the source streams the bytes. It works wherever gRPC does."""
 
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
@@ -47,7 +47,7 @@ class GrpcTransport:
 async def read_responses(
     pool: LocalPool, pieces: Sequence[BlockPiece]
 ) -> AsyncGenerator[ReadResponse]:
-    """The owner's side."""
+    """The source's side of `Read`."""
     async with aclosing(bytes_of(pool, pieces)) as wanted:
         async for data in wanted:
             for start in range(0, len(data), _MESSAGE_BYTES):

@@ -9,7 +9,7 @@ from ..layout.transport import TransferError
 
 
 def own_ip(host: str, peer_host: str) -> str:
-    """A worker's address. If it listens on all of them, the one that leads to the peer."""
+    """A worker's IP. If it listens on all addresses, the one that leads to the peer."""
     try:
         target = peer_host if is_wildcard(host) else host
         found = socket.getaddrinfo(target, 1, type=socket.SOCK_DGRAM)
@@ -35,6 +35,6 @@ def interface_with(ip: str) -> str:
 
 
 def listening_sockets() -> set[tuple[str, int]]:
-    """This process's, as (ip, port)."""
+    """The TCP sockets that this process listens on, as (ip, port)."""
     connections = psutil.Process().net_connections("tcp")
     return {(c.laddr.ip, c.laddr.port) for c in connections if c.status == psutil.CONN_LISTEN}

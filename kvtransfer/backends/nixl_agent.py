@@ -26,7 +26,7 @@ from . import cuda_builds
 _PROGRESS_DELAY_US = 100_000  # the longest sleep; traffic wakes the thread at once
 _ON_A_GPU = {
     "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on",  # or UCX reads between GPUs only over NVLink
-    # Or a reader keeps an owner's pool mapped, and so taken, after its release or its death.
+    # Or a destination keeps a source's pool mapped, and so allocated, after it is released or dead.
     "UCX_CUDA_IPC_CACHE": "n",
 }
 
@@ -99,20 +99,18 @@ class NixlAgent:
 
     @_translated_errors()
     def describe(self) -> NixlMemory:
-        """Whoever has this can read all of the regions."""
+        """This opens all of the regions, so it may go to workers but never to a client."""
         metadata = self._agent.getLocalMD()
         return NixlMemory(agent_metadata=metadata, regions=map(describe_region, self.regions))
 
     @_translated_errors()
     def connect(self, memory: NixlMemory) -> Remote:
         name = self._agent.loadRemoteMD(memory.agent_metadata).decode()
-        if name in self._remote_names:  # closing that connection would pull this one's rug
+        if name in self._remote_names:  # closing that connection would close this one too
             raise TransferError(f"an earlier connection to {name} is still closing")
-        remote = Remote(
-            name, list(memory.regions), [self._prepare(name, r) for r in memory.regions]
-        )
+        block_lists = [self._prepare(name, region) for region in memory.regions]
         self._remote_names.add(name)
-        return remote
+        return Remote(name, list(memory.regions), block_lists)
 
     def disconnect(self, remote: Remote) -> None:
         # NIXL has dropped a dead peer by itself, and complains if it is told to again.

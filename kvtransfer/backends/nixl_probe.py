@@ -1,9 +1,9 @@
 """Finding out whether reads between two workers are really one-sided.
 
-Without shared memory or RDMA, UCX emulates reads over TCP, and then a reader that dies can crash
-the owner. NIXL does not say which path it took, so we try one read between two throwaway agents
-while the owner's does nothing at all. Only a one-sided read can deliver its bytes. The two
-buffers are on the devices that real pulls will read and write, since the path depends on those.
+Without shared memory or RDMA, UCX emulates reads over TCP, and a destination that dies can then
+crash the source. NIXL does not say which path it took, so we try one read between two throwaway
+agents while the source's is idle. Only a one-sided read can succeed, and UCX prints a few warnings
+if it fails. The path depends on the devices, so the buffers are on those of real pulls.
 """
 
 import asyncio
@@ -41,7 +41,7 @@ _READ_TIMEOUT_S = 0.5
 
 
 async def ask_for_pool(call: grpc.aio.StreamStreamCall, device: torch.device) -> NixlMemory:
-    """The reader's side of `Connect`. Raises `TransferError` unless the path is one-sided."""
+    """The destination's side of `Connect`. Raises `TransferError` unless reads are one-sided."""
 
     async def take_step(step: NixlProbeStep) -> NixlMemory:
         with contextlib.suppress(asyncio.InvalidStateError):  # reading tells why it has ended
@@ -53,12 +53,12 @@ async def ask_for_pool(call: grpc.aio.StreamStreamCall, device: torch.device) ->
 
     async with _Prober(0, device) as prober:
         await prober.connect(await take_step(NIXL_PROBE_STEP_START))
-        owner_is_still = asyncio.ensure_future(take_step(NIXL_PROBE_STEP_WIRED))
+        source_is_idle = asyncio.ensure_future(take_step(NIXL_PROBE_STEP_WIRED))
         try:
-            await prober.drive(lambda _: owner_is_still.done(), 2 * _WIRE_UP_TIMEOUT_S)
-            await owner_is_still
+            await prober.drive(lambda _: source_is_idle.done(), 2 * _WIRE_UP_TIMEOUT_S)
+            await source_is_idle
         finally:
-            owner_is_still.cancel()
+            source_is_idle.cancel()
         has_arrived = await prober.read_ones()
     if not has_arrived:
         raise TransferError("UCX has no one-sided path (shared memory or RDMA) between them")
@@ -66,7 +66,7 @@ async def ask_for_pool(call: grpc.aio.StreamStreamCall, device: torch.device) ->
 
 
 async def offer_pool(context: grpc.aio.ServicerContext, pool_agent: NixlAgent) -> None:
-    """The owner's side of `Connect`."""
+    """The source's side of `Connect`."""
 
     async def reaches(step: NixlProbeStep) -> bool:
         request = await context.read()
@@ -116,7 +116,7 @@ class _Prober:
         await self._call(lambda agent: agent.notify(self._remote))
 
     async def drive(self, is_over: Callable[[bool], bool], timeout_s: float) -> bool:
-        """Until `is_over`, which is told whether a notification has come. Returns if it was."""
+        """Poll until `is_over(was_notified)`. Returns False on a timeout."""
         deadline = time.monotonic() + timeout_s
         while not await self._call(lambda agent: is_over(agent.make_progress())):
             if time.monotonic() > deadline:
@@ -125,7 +125,7 @@ class _Prober:
         return True
 
     async def read_ones(self) -> bool:
-        """Returns whether the owner's bytes arrived."""
+        """Returns whether the source's bytes arrived."""
 
         def post(agent: NixlAgent) -> None:
             whole = Piece(0, 0, 0, 0, 0, _PROBE_BYTES)

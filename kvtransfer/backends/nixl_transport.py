@@ -1,4 +1,7 @@
-"""The NIXL backend: one-sided UCX reads, straight from pool to pool."""
+"""The NIXL backend: one-sided UCX reads, straight from pool to pool.
+
+A read cannot be cancelled, so the blocks of an overdue one must not be reused until it ends.
+"""
 
 import asyncio
 import itertools
@@ -6,7 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from ..layout.plan import Piece, Region
-from ..layout.transport import outlast
+from ..layout.transport import wait_for_write
 from .nixl_agent import NixlAgent, Remote
 
 _LONGEST_POLL_S = 0.005
@@ -23,7 +26,7 @@ class NixlTransport:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix=f"pull-{remote.name}")
 
     async def read(self, lease_id: bytes, pieces: list[Piece]) -> None:
-        await outlast(self._thread.submit(self._read, pieces))  # UCX cannot call a read back
+        await wait_for_write(self._thread.submit(self._read, pieces))
 
     async def close(self) -> None:
         await asyncio.wrap_future(self._thread.submit(self._agent.disconnect, self._remote))

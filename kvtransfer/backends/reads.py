@@ -1,4 +1,4 @@
-"""What the two-sided backends share: how a reader asks for pieces, and the owner finds them."""
+"""What the two-sided backends share: asking for pieces, and finding them in the source's pool."""
 
 import itertools
 from collections.abc import AsyncGenerator, Sequence
@@ -15,13 +15,8 @@ from ..layout.state import LocalPool
 
 def read_request(lease_id: bytes, pieces: Sequence[Piece]) -> ReadRequest:
     request = ReadRequest(lease_id=lease_id)
-    for piece in pieces:
-        request.pieces.add(
-            group=piece.group,
-            block_id=piece.source_block,
-            offset_bytes=piece.source_offset,
-            size_bytes=piece.size_bytes,
-        )
+    for group, block_id, offset, _, _, size in pieces:
+        request.pieces.add(group=group, block_id=block_id, offset_bytes=offset, size_bytes=size)
     return request
 
 

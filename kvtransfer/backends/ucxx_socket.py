@@ -47,7 +47,7 @@ _loading = threading.Lock()
 
 
 def is_installed() -> bool:
-    """Without loading it, which takes half a second and 30 MB."""
+    """This does not load ucxx, which takes half a second and 30 MB."""
     return importlib.util.find_spec("ucxx") is not None
 
 
@@ -92,11 +92,11 @@ class UcxxSocket:
 
     async def send(self, messages: Sequence[np.ndarray]) -> None:
         """The last bytes may not leave until a later call, so end by receiving an answer."""
-        await self._call(lambda: self._complete(self._endpoint.stream_send, messages))
+        await self._call(self._send, messages)
 
     async def receive(self, messages: Sequence[np.ndarray]) -> None:
         """Bytes may go on arriving until `close` has returned, even if this is cancelled."""
-        await self._call(lambda: self._complete(self._endpoint.stream_recv, messages))
+        await self._call(self._receive, messages)
 
     async def close(self) -> None:
         """It never waits for the peer, and it finishes even when cancelled."""
@@ -112,10 +112,10 @@ class UcxxSocket:
         if was_cancelled:
             raise asyncio.CancelledError
 
-    async def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    async def _call(self, function: Callable[[Any], Any], argument: Any) -> Any:
         def run() -> tuple[Any, str | None]:
             try:
-                return function(*arguments), None
+                return function(argument), None
             except Exception as error:  # as text, since a traceback would keep UCX's objects alive
                 is_ours = isinstance(error, TransferError)
                 return None, str(error) if is_ours else f"ucxx failed: {first_line(error)}"
@@ -145,6 +145,12 @@ class UcxxSocket:
     def _connect(self, peer: UcxxEnd) -> None:
         address = self._ucx.UCXAddress.create_from_buffer(peer.address)
         self._endpoint = self._worker.create_endpoint_from_worker_address(address, True)
+
+    def _send(self, messages: Sequence[np.ndarray]) -> None:
+        self._complete(self._endpoint.stream_send, messages)
+
+    def _receive(self, messages: Sequence[np.ndarray]) -> None:
+        self._complete(self._endpoint.stream_recv, messages)
 
     def _complete(self, post: Callable[[Any], Any], messages: Sequence[np.ndarray]) -> None:
         for message in messages:

@@ -1,4 +1,4 @@
-"""The UCXX backend: the reader asks on a gRPC stream, and the owner sends over UCX.
+"""The UCXX backend: the destination asks on a gRPC stream, and the source sends over UCX.
 
 The UCX connection is set up on that stream and ends with it. So only a caller with the cluster's
 key gets bytes, and gRPC notices a lost peer for both.
@@ -30,28 +30,26 @@ from .reads import bytes_of, read_request
 from .ucxx_socket import UcxxSocket
 
 _WIRE_UP_TIMEOUT_S = 5.0
-_BATCH_BYTES = 8 << 20  # the most that a GPU's owner holds on the host for one reader
+_BATCH_BYTES = 8 << 20  # the most that a source on a GPU holds on the host for one peer
 _LEASE_CHECK_S = 0.1
-_LAST_WORDS_S = 0.2
+_STATUS_WAIT_S = 0.2
 _ENDED = "the owner ended the UCXX connection"
 
 
-def _nod() -> list[np.ndarray]:
-    """A message that says only that it came."""
+def _ack() -> list[np.ndarray]:
     return [np.zeros(1, np.uint8)]
 
 
 class UcxxTransport:
-    """Reads take turns. One that fails or is cancelled takes the connection with it, which is what
-    stops its bytes, and the next makes a new one."""
+    """One read at a time. A failed or cancelled one closes the connection, to stop its bytes."""
 
     name = "ucxx"
 
     def __init__(
-        self, stub: KvTransferStub, host: str, owner_host: str, regions: list[Region]
+        self, stub: KvTransferStub, host: str, source_host: str, regions: list[Region]
     ) -> None:
         self._stub = stub
-        self._hosts = host, owner_host
+        self._hosts = host, source_host
         self._regions = regions
         self._turn = asyncio.Lock()
         self._connection: _Connection | None = None
@@ -88,7 +86,7 @@ class UcxxTransport:
 
 
 class _Connection:
-    """The reader's side of `Ucxx`."""
+    """The destination's side of `Ucxx`."""
 
     def __init__(self, call: grpc.aio.StreamStreamCall) -> None:
         self.call = call
@@ -100,14 +98,14 @@ class _Connection:
         response = await self.call.read()
         if not isinstance(response, UcxxResponse):
             raise TransferError(_ENDED)
-        async with self._hearing_why(), _wiring_up(response.end):
+        async with self._with_source_status(), _wiring_up(response.end):
             await self._socket.connect(response.end)
-            await self._socket.send(_nod())
-            await self._receive(_nod())
+            await self._socket.send(_ack())
+            await self._receive(_ack())
 
     async def read(self, request: ReadRequest, destinations: list[np.ndarray]) -> None:
         await self._write(UcxxRequest(read=request))
-        async with self._hearing_why():
+        async with self._with_source_status():
             await self._receive(destinations)
 
     async def close(self) -> None:
@@ -127,34 +125,34 @@ class _Connection:
             arrival.result()
         finally:
             _drop(arrival)
-        await self._socket.send(_nod())
+        await self._socket.send(_ack())
 
     @contextlib.asynccontextmanager
-    async def _hearing_why(self) -> AsyncIterator[None]:
-        """UCX says only that the owner has gone. If it refused, its stream says why."""
+    async def _with_source_status(self) -> AsyncIterator[None]:
+        """UCX says only that the source has gone. If it refused, the gRPC status says why."""
         try:
             yield
         except TransferError:
-            if (await asyncio.wait([self._ending], timeout=_LAST_WORDS_S))[0]:
+            if (await asyncio.wait([self._ending], timeout=_STATUS_WAIT_S))[0]:
                 await self.call.read()
             raise
 
 
 class UcxxSender:
-    """The owner's side of `Ucxx`. Its methods raise `TransferError`."""
+    """The source's side of `Ucxx`. Its methods raise `TransferError`."""
 
     def __init__(self, pool: LocalPool) -> None:
         self._pool = pool
         self._socket = UcxxSocket()
 
-    async def accept(self, context: grpc.aio.ServicerContext, host: str, reader: UcxxEnd) -> None:
-        ip = await asyncio.to_thread(own_ip, host, reader.socket.ip)
+    async def accept(self, context: grpc.aio.ServicerContext, host: str, peer: UcxxEnd) -> None:
+        ip = await asyncio.to_thread(own_ip, host, peer.socket.ip)
         await context.write(UcxxResponse(end=await self._socket.listen(ip)))
-        async with _wiring_up(reader):
-            await self._socket.connect(reader)
-            await self._socket.receive(_nod())
-            await self._socket.send(_nod())
-            await self._socket.receive(_nod())
+        async with _wiring_up(peer):
+            await self._socket.connect(peer)
+            await self._socket.receive(_ack())
+            await self._socket.send(_ack())
+            await self._socket.receive(_ack())
 
     async def send(self, pieces: Sequence[BlockPiece], is_leased: Callable[[], bool]) -> bool:
         """Returns False if the lease ended first. Then close this, which stops the bytes."""
@@ -169,8 +167,8 @@ class UcxxSender:
                 size_bytes += len(message)
         if not await _send_while_leased(self._socket, batch, is_leased):
             return False
-        # Once the reader has it all, it may end the lease sooner than its nod is noticed here.
-        await self._socket.receive(_nod())
+        # Once the destination has it all, it may end the lease before its ack is noticed here.
+        await self._socket.receive(_ack())
         return True
 
     async def aclose(self) -> None:
@@ -180,7 +178,7 @@ class UcxxSender:
 async def _send_while_leased(
     socket: UcxxSocket, batch: list[np.ndarray], is_leased: Callable[[], bool]
 ) -> bool:
-    """A frozen reader stalls a send, and meanwhile its blocks may become another prompt's."""
+    """A frozen peer stalls a send, and meanwhile the blocks may become another prompt's."""
     if not is_leased():
         return False
     sending = asyncio.ensure_future(socket.send(batch))

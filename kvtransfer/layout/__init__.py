@@ -1,1 +1,1 @@
-"""Which bytes a pull moves, and where to."""
+"""Which bytes a pull moves, and how a pool describes them."""

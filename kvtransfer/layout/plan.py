@@ -10,7 +10,7 @@ Region = Tensor
 
 
 class Piece(NamedTuple):
-    """A run of bytes from a block of the owner's to a block of the reader's."""
+    """A run of bytes to copy from a source block to a destination block."""
 
     group: int
     source_block: int
@@ -20,7 +20,7 @@ class Piece(NamedTuple):
     size_bytes: int
 
     def destination(self, regions: Sequence[Region]) -> Region:
-        """In staging, it may run on through the next blocks."""
+        """The bytes to fill. In staging, they may run on through the next blocks."""
         memory = regions[self.group][self.destination_block :].view(-1)
         return memory[self.destination_offset :][: self.size_bytes]
 

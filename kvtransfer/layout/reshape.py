@@ -1,4 +1,4 @@
-"""Which rank has which part of a block, and who reads what between two layouts.
+"""Which rank has which part of a block, and who reads what between two parallel layouts.
 
 A *cell* is one KV head of one layer. A rank's block is its cells, end to end.
 """
@@ -18,7 +18,7 @@ class Cell(NamedTuple):
 
 
 class Run(NamedTuple):
-    """Cells that lie side by side in a block of the owner's, and in a block of the reader's."""
+    """Cells that are contiguous in both a source block and a destination block."""
 
     source_rank: int
     source_cell: int
@@ -27,7 +27,7 @@ class Run(NamedTuple):
 
 
 def cells_of(group: CacheGroupState, shard: Shard) -> list[Cell]:
-    """In the order of a block: the rank's first head of each layer, then its second."""
+    """A rank's cells in block order: its first head of each layer, then its second."""
     layers = shard.layers(sum(shard.layout.layers_per_stage))
     places = [
         (index, Cell(layer, head))
@@ -39,20 +39,20 @@ def cells_of(group: CacheGroupState, shard: Shard) -> list[Cell]:
 
 
 def plan_reshape(source: CacheState, destination: CacheState) -> dict[int, list[list[Run]]]:
-    """For each of the reader's ranks that take part, and each cache group, where its cells are.
+    """For each destination rank that takes part, and each cache group, the runs to read.
 
-    Each cell is read once. Where several of the owner's ranks have it, they get equal shares of
-    the reading: of the readers if those are many, and otherwise of the layers.
+    Each cell is read once. Source ranks that have the same cell share the load evenly: by
+    destination rank if several want it, and otherwise by layer.
     """
     plan: dict[int, list[list[Run]]] = {shard.rank: [] for shard in _taking_part(destination)}
     for theirs, ours in zip(source.groups, destination.groups, strict=True):
-        holders, readers = _find_cells(theirs, source), _find_cells(ours, destination)
+        sources, destinations = _find_cells(theirs, source), _find_cells(ours, destination)
         turns = {layer: turn for turn, layer in enumerate(ours.layers)}
         found = defaultdict[int, list[tuple[int, int, int]]](list)
-        for cell, places in readers.items():
+        for cell, places in destinations.items():
             for index, (rank, place) in enumerate(places):
                 turn, num_turns = index * len(turns) + turns[cell.layer], len(places) * len(turns)
-                found[rank].append((place, *holders[cell][turn * len(holders[cell]) // num_turns]))
+                found[rank].append((place, *sources[cell][turn * len(sources[cell]) // num_turns]))
         for rank, runs in plan.items():
             runs.append(_join(sorted(found[rank])))
     return plan

@@ -23,7 +23,7 @@ from ...kernels.memory import allocate_staging, if_gpu_is_full
 from ...kernels.paged_kv import LAYOUTS, CacheGroup, PagedKv
 from ...kernels.streams import SideStream, to_device
 from .plan import Piece, Region
-from .transport import TransferError, Transport, outlast
+from .transport import TransferError, Transport, wait_for_write
 
 # Lane 0 sends, and the others receive. If they shared, two workers that pull from each other could
 # each fill all lanes and wait for the other to send.
@@ -31,14 +31,14 @@ _NUM_LANES = 4
 
 
 class BlockForm(NamedTuple):
-    """All that may differ between two workers' blocks of one group."""
+    """What may differ between two workers' blocks of one group. The destination converts it."""
 
     layout: KvLayout
     tokens_per_block: int
 
 
 class Staging:
-    """Holds `max_tokens` in all, but at least a block in each lane."""
+    """Holds `max_tokens` in all, divided into lanes of at least one block each."""
 
     def __init__(self, kv: list[PagedKv], kernels: Kernels, max_tokens: int) -> None:
         self._kv = kv
@@ -46,8 +46,8 @@ class Staging:
         lane_tokens = max_tokens // _NUM_LANES
         self._lane_blocks = [max(1, lane_tokens // each.spec.tokens_per_block) for each in kv]
         self.regions: list[Region] = []
-        mend = "Lower cache_transceiver_config.max_tokens_in_buffer."
-        with if_gpu_is_full("pinning host memory for staging", mend):
+        hint = "Lower cache_transceiver_config.max_tokens_in_buffer."
+        with if_gpu_is_full("pinning host memory for staging", hint):
             for each, count in zip(kv, self._lane_blocks, strict=True):
                 shape = _NUM_LANES * count, each.group.block_size_bytes
                 self.regions.append(allocate_staging(math.prod(shape), kernels.device).view(shape))
@@ -61,12 +61,12 @@ class Staging:
             self._warm_up()
 
     async def set_closed(self, is_closed: bool) -> None:
-        """While the pool has no memory, a reader that has fallen behind must not touch it."""
+        """Close it while the pool has no memory, so that a late read does not touch the pool."""
         self._is_closed = is_closed
         await asyncio.wrap_future(self._thread.submit(lambda: None))
 
     async def export(self, group: int, block_ids: Sequence[int]) -> AsyncGenerator[Tensor]:
-        """Each block's bytes. They are copied out of the lane, which no slow reader can hold up."""
+        """Each block's bytes, copied out of the lane so that no slow peer can hold it up."""
         for start in range(0, len(block_ids), self._lane_blocks[group]):
             if self._is_closed:
                 raise TransferError("the owner's pool is released")
@@ -75,7 +75,7 @@ class Staging:
                 yield block
 
     def batches(self, pieces: list[Piece], form: BlockForm) -> Iterator[list[Piece]]:
-        """Pieces of one group, by as many of the owner's blocks as fit in a lane, or by one."""
+        """Split one group's pieces by as many source blocks as fit in a lane, but at least one."""
         group = pieces[0].group
         lane_tokens = self._lane_blocks[group] * self._kv[group].spec.tokens_per_block
         by_block = (list(run) for _, run in itertools.groupby(pieces, lambda p: p.source_block))
@@ -84,40 +84,41 @@ class Staging:
             yield list(itertools.chain(*runs))
 
     async def receive(
-        self, link: Transport, lease_id: bytes, batch: list[Piece], form: BlockForm
+        self, transport: Transport, lease_id: bytes, batch: list[Piece], form: BlockForm
     ) -> None:
-        """Over a link into `regions`, and from there into the pool."""
+        """Read a batch into a free lane, and copy it from there into the pool."""
         group, lane = batch[0].group, await self._free_lanes.get()
         try:
             first = lane * self._lane_blocks[group]
             if form.tokens_per_block != self._kv[group].spec.tokens_per_block:
-                await self._receive_resized(link, lease_id, batch, form, first)
+                await self._receive_resized(transport, lease_id, batch, form, first)
                 return
             staged = [piece._replace(destination_block=first + i) for i, piece in enumerate(batch)]
-            await link.read(lease_id, staged)
-            await outlast(self._thread.submit(self._scatter, first, batch, form.layout))
+            await transport.read(lease_id, staged)
+            await wait_for_write(self._thread.submit(self._scatter, first, batch, form.layout))
         finally:
             self._free_lanes.put_nowait(lane)
 
     async def _receive_resized(
-        self, link: Transport, lease_id: bytes, batch: list[Piece], form: BlockForm, first: int
+        self, transport: Transport, lease_id: bytes, batch: list[Piece], form: BlockForm, first: int
     ) -> None:
-        """The owner's blocks move whole, since a token's bytes lie all over its block."""
+        """The source's blocks move whole, since a token's bytes lie all over its block."""
         group, block_ids = batch[0].group, list(dict.fromkeys(p.source_block for p in batch))
         theirs = self._kv[group].group.with_spec(**form._asdict())
         lane = self.regions[group][first:][: self._lane_blocks[group]].view(-1)
         size = theirs.block_size_bytes
         if size <= len(lane):
             wholes = [Piece(group, b, 0, first, i * size, size) for i, b in enumerate(block_ids)]
-            await link.read(lease_id, wholes)
+            await transport.read(lease_id, wholes)
             data = lane[: len(block_ids) * size]
         else:
             data = torch.empty(size, dtype=torch.uint8)
             for start in range(0, size, len(lane)):
                 part = data[start:][: len(lane)]
-                await link.read(lease_id, [Piece(group, block_ids[0], start, first, 0, len(part))])
+                piece = Piece(group, block_ids[0], start, first, 0, len(part))
+                await transport.read(lease_id, [piece])
                 part.copy_(lane[: len(part)])
-        await outlast(self._thread.submit(self._resize, theirs, data, block_ids, batch))
+        await wait_for_write(self._thread.submit(self._resize, theirs, data, block_ids, batch))
 
     def _resize(
         self, theirs: CacheGroup, data: Tensor, block_ids: list[int], batch: list[Piece]
@@ -155,21 +156,21 @@ class Staging:
 
 
 class StagedTransport:
-    """A link whose bytes land in staging, and go from there into the pool."""
+    """A transport whose bytes, in the source's `forms`, go through staging into the pool."""
 
-    def __init__(self, link: Transport, staging: Staging, owner_forms: Sequence[BlockForm]) -> None:
-        self.name = link.name
-        self._link = link
+    def __init__(self, transport: Transport, staging: Staging, forms: Sequence[BlockForm]) -> None:
+        self.name = transport.name
+        self._transport = transport
         self._staging = staging
-        self._forms = owner_forms
-        self._one_lane = asyncio.Lock()  # so that a frozen owner leaves lanes for the others
+        self._forms = forms
+        self._one_lane = asyncio.Lock()  # so that a frozen source leaves lanes for the others
 
     async def read(self, lease_id: bytes, pieces: list[Piece]) -> None:
         staging = self._staging
         for group, run in itertools.groupby(pieces, key=lambda piece: piece.group):
             for batch in staging.batches(list(run), self._forms[group]):
                 async with self._one_lane:
-                    await staging.receive(self._link, lease_id, batch, self._forms[group])
+                    await staging.receive(self._transport, lease_id, batch, self._forms[group])
 
     async def close(self) -> None:
-        await self._link.close()
+        await self._transport.close()

@@ -52,7 +52,7 @@ class LocalPool:
         """Whether Python may touch its bytes. Triton's interpreter takes the path of a GPU."""
 
     def comm_state(self, *addresses: str) -> CommState:
-        """Of ranks at these addresses, in order."""
+        """How to reach this worker's ranks, given their addresses in order."""
         agents = (
             AgentState(name=rank_name(self.worker_id, rank), connection_info=address)
             for rank, address in enumerate(addresses)

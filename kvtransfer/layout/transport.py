@@ -16,7 +16,7 @@ class TransferError(Exception):
 
 
 class Transport(Protocol):
-    """A reader's way into one owner's pool."""
+    """Reads from the pool of one source."""
 
     name: str
 
@@ -28,7 +28,7 @@ class Transport(Protocol):
 
 
 async def gather_all(reads: Iterable[Awaitable[T]]) -> list[T]:
-    """It waits for all of them, even if one fails or it is cancelled: the others still write."""
+    """Like `gather`, but it fails or is cancelled only once all have ended: they still write."""
     results = []
     for result in await asyncio.gather(*reads, return_exceptions=True):
         if isinstance(result, BaseException):
@@ -37,7 +37,7 @@ async def gather_all(reads: Iterable[Awaitable[T]]) -> list[T]:
     return results
 
 
-async def outlast(queued: Future[None]) -> None:
+async def wait_for_write(queued: Future[None]) -> None:
     """Wait for a write on another thread. If it has begun, wait even when cancelled."""
     write = asyncio.wrap_future(queued)
     try:

@@ -1,4 +1,4 @@
-"""Finding a model's files, in a folder or on the Hugging Face hub. Imports no torch."""
+"""Finding a model's files, in a folder or on the Hugging Face hub."""
 
 import contextlib
 import fnmatch
@@ -143,7 +143,7 @@ def find_checkpoint(
 
 
 def find_config(model: str) -> Checkpoint:
-    """One that may have nothing but its config.json."""
+    """A checkpoint that may have nothing but its config.json."""
     if (folder := Path(model).expanduser()).is_dir():
         return Checkpoint(model, folder)
     with _explaining_downloads(model), _without_progress_bars():
@@ -177,7 +177,7 @@ def _cached(model: str) -> Path | None:
 
 
 def _complete(model: str, folder: Path) -> None:
-    """Another program may have fetched only the files that it needed."""
+    """Fetch the small files that a cached copy lacks, as when another program downloaded it."""
     if not _may_lack(model, folder):
         return
     try:
@@ -199,7 +199,7 @@ def _complete(model: str, folder: Path) -> None:
 
 
 def _may_lack(model: str, folder: Path) -> list[str]:
-    """The cache has a list of the repository's files, or else notes of those that it has not."""
+    """The small files that the repository may have and the cached copy does not."""
     try:
         listed = [f.path for f in huggingface_hub.get_cached_repo_tree(model, revision=folder.name)]
     except Exception:  # there is no list, or the hub client is too old to keep one

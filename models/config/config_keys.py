@@ -1,7 +1,7 @@
 """Every key of a native family's config is followed, known not to matter, or refused by name.
 
 A key is followed if the family's mapping reads it. One that transformers never looks for cannot
-change its answer, and published configs have many of those. Imports no torch.
+change its answer, and published configs have many of those.
 """
 
 import dataclasses
@@ -46,21 +46,21 @@ _SHARED_CODE = ("cache_utils", "masking_utils", "modeling_utils", "utils/generic
 _LOOK_UP = re.compile(r'attr\(\s*(?:self\.)?\w*config,\s*"(\w+)"')
 
 
-class NotingReads:
-    """Stands in for a config, and notes which of its keys are read."""
+class TrackedConfig:
+    """Wraps a config, and notes which of its keys are read."""
 
     def __init__(self, hf: HfConfig) -> None:
         if getattr(hf, "is_heterogeneous", False):
             raise SetupError("The model has a per_layer_config, but its family's layers are alike.")
         self._hf, self._read = hf, set[str]()
-        self._text = NotingReads(hf.text_config) if hasattr(hf, "text_config") else None
+        self._text = TrackedConfig(hf.text_config) if hasattr(hf, "text_config") else None
 
     def __getattr__(self, key: str) -> Any:
         self._read.add(self._hf.attribute_map.get(key, key))
         return self._text if key == "text_config" else getattr(self._hf, key)
 
-    def unfollowed(self, path: str = "") -> dict[str, Any]:
-        """The keys that nobody has read, though transformers may compute something else by them."""
+    def unsupported(self, path: str = "") -> dict[str, Any]:
+        """The keys that were not read, though they may change what transformers computes."""
         hf = self._hf
         declared = {hf.attribute_map.get(f.name, f.name): f.default for f in dataclasses.fields(hf)}
         defaults = _optional_keys(hf) | declared
@@ -72,11 +72,11 @@ class NotingReads:
             if key in defaults and key not in spared and value not in (None, defaults[key])
             if not (_NO_EFFECT_ON_LOGITS.fullmatch(key) or _FOLLOWED_ELSEWHERE.fullmatch(key))
         }
-        return found | (self._text.unfollowed("text_config.") if self._text else {})
+        return found | (self._text.unsupported("text_config.") if self._text else {})
 
 
 def _optional_keys(hf: HfConfig) -> dict[str, Any]:
-    """Those that no config class declares, but that the installed transformers looks for."""
+    """The keys that no config class declares, but that the installed transformers looks for."""
     keys = set[str]().union(*map(_looked_up_in, _SHARED_CODE)) - _ONLY_IF_DECLARED
     if not hasattr(hf, "text_config"):  # or that file's look-ups are in the text model's config
         module = type(hf).__module__.removeprefix("transformers.").replace(".", "/")

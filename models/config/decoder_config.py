@@ -1,4 +1,8 @@
-"""What the decoder needs to know about a model, whatever its family. Imports no torch."""
+"""What the decoder needs to know about a model, whatever its family.
+
+A config's `repr` is hashed into the model's digest. Adding or renaming a class or a field here
+makes disk caches miss, and keeps a worker from exchanging KV with one of an older version.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -11,7 +15,7 @@ Activation = Literal["silu", "gelu_tanh", "gelu", "relu"]
 
 @dataclass(frozen=True)
 class Rope:
-    """Rotary position embeddings, and how they are stretched to reach further."""
+    """Rotary position embeddings (RoPE), with any scaling."""
 
     theta: float
     fraction: float = 1.0  # of a head that turns
@@ -39,7 +43,7 @@ class Rope:
 
 @dataclass(frozen=True)
 class Experts:
-    """The last fields are those of `Routing`."""
+    """The MoE layers. The fields from `scoring` on are those of `Routing`."""
 
     layers: tuple[int, ...]  # the others have a dense MLP
     num_experts: int
@@ -92,7 +96,7 @@ class CrossConfig:
 
 @dataclass(frozen=True)
 class Names:
-    """Those of the checkpoint's modules. One name for several matrices has them end to end."""
+    """The names of a checkpoint's modules. One name for several matrices means they are fused."""
 
     embedding: str = "model.embed_tokens"
     positions: str | None = None
@@ -116,7 +120,7 @@ class Names:
     prefixes: tuple[tuple[str, str], ...] = ()
     """Other ways that a name may start, each with the way that it starts here."""
 
-    def respell(self, name: str) -> str:
+    def normalize(self, name: str) -> str:
         for theirs, ours in self.prefixes:
             if name.startswith(theirs):
                 return ours + name.removeprefix(theirs)
@@ -163,15 +167,15 @@ class DecoderConfig:
     packing: Packing | None = None
 
     @property
-    def most_positions(self) -> int:
-        """With these two scalings, configs often state the positions before the stretch."""
+    def max_scaled_positions(self) -> int:
+        """The longest sequence. Dynamic and YaRN configs often state the length before scaling."""
         if self.rope is None or self.rope.kind not in ("dynamic", "yarn"):
             return self.max_positions
         return max(self.max_positions, int(self.rope.factor * self.rope.original_positions))
 
     @property
     def default_seq_len(self) -> int:
-        """Any longer, and LongRoPE would give short sequences the factors of long ones."""
+        """The longest at which LongRoPE still gives short sequences its short factors."""
         ropes = (rope for rope in (self.rope, self.local_rope) if rope and rope.kind == "longrope")
         return min([self.max_positions, *(rope.original_positions for rope in ropes)])
 
@@ -192,7 +196,7 @@ class DecoderConfig:
 
     def window_of(self, layer: int) -> Window:
         size = self._window_size(layer)
-        return Window(size) if size < self.most_positions else NO_WINDOW
+        return Window(size) if size < self.max_scaled_positions else NO_WINDOW
 
     def rope_of(self, layer: int) -> Rope | None:
         return self.local_rope if self.local_rope and self._window_size(layer) else self.rope

@@ -1,4 +1,4 @@
-"""Whether one checkpoint can draft for another. Imports no torch."""
+"""Whether one checkpoint can draft for another."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ def find_draft(target: Checkpoint, settings: WorkerSettings) -> Checkpoint | Non
     theirs, ours = _vocab_size(draft), _vocab_size(target)
     if theirs != ours:
         raise SetupError(f"{problem}: {theirs} tokens, and not {ours}.")
-    theirs, ours = _spellings(draft), _spellings(target)
+    theirs, ours = _token_texts(draft), _token_texts(target)
     for token_id in sorted(theirs.keys() & ours.keys()):
         if theirs[token_id] != ours[token_id]:
             spelt = f"{theirs[token_id]!r}, and not {ours[token_id]!r}"
@@ -29,7 +29,7 @@ def _vocab_size(checkpoint: Checkpoint) -> Any:
     return (config.get("text_config") or config).get("vocab_size")
 
 
-def _spellings(checkpoint: Checkpoint) -> dict[int, str]:
+def _token_texts(checkpoint: Checkpoint) -> dict[int, str]:
     """Each token's text by its id, but for added tokens, which fine-tuning often renames."""
     vocab, added = checkpoint.vocabulary()
     added_ids = set(added.values())

@@ -1,4 +1,4 @@
-"""What a checkpoint's files say about choosing tokens and ending a reply. Imports no torch."""
+"""What a checkpoint's files say about choosing tokens and ending a reply."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ SAMPLING_KEYS = (
     *("temperature", "top_k", "top_p", "min_p"),
     *("repetition_penalty", "no_repeat_ngram_size"),
 )
-"""They are a request's defaults."""
+"""The keys that become a request's defaults."""
 
 NEUTRAL_VALUES: dict[str, Any] = {
     **dict.fromkeys(("encoder_repetition_penalty", "guidance_scale", "typical_p"), 1),
@@ -21,7 +21,7 @@ NEUTRAL_VALUES: dict[str, Any] = {
     **dict.fromkeys(("condition_on_prev_tokens", "no_speech_threshold")),
     **dict.fromkeys(("compression_ratio_threshold", "logprob_threshold")),
 }
-"""With any other, transformers chooses other tokens. `None` stands for any empty value."""
+"""With any other value, transformers chooses other tokens. `None` is any empty one."""
 
 _FOLLOWED_FOR_SPEECH = ("begin_suppress_tokens", "suppress_tokens")
 
@@ -42,10 +42,10 @@ def check_generation_config(checkpoint: Checkpoint) -> None:
 
 
 def end_token_ids(checkpoint: Checkpoint, vocab_size: int) -> list[int]:
-    """Those of the configs, and the tokenizer's, which is often the only one to end a chat turn."""
+    """The configs' end tokens, and the tokenizer's, which is often the only one to end a turn."""
     stated = checkpoint.generation_config()["eos_token_id"]
     ids: list[int] = [stated] if isinstance(stated, int) else list(stated or ())
-    for other in (_tokenizers_eos(checkpoint), *_stop_token_ids(checkpoint)):
+    for other in (_tokenizer_eos(checkpoint), *_stop_token_ids(checkpoint)):
         if other is not None and other not in ids and other < vocab_size:
             ids.append(other)
     return ids
@@ -59,7 +59,7 @@ def _stop_token_ids(checkpoint: Checkpoint) -> list[int | None]:
     return [added.get(str(text)) for text in (given if isinstance(given, list) else [given])]
 
 
-def _tokenizers_eos(checkpoint: Checkpoint) -> int | None:
+def _tokenizer_eos(checkpoint: Checkpoint) -> int | None:
     config = checkpoint.read_json_if_any("tokenizer_config.json")
     if "added_tokens_decoder" not in config:  # transformers then lets the older file win
         config |= checkpoint.read_json_if_any("special_tokens_map.json")

@@ -51,7 +51,7 @@ def like_llama(hf: HfConfig, **differences: Any) -> DecoderConfig:
 
 
 def expect(hf: HfConfig, key: str, *allowed: Any) -> Any:
-    """The key's value. The first that is allowed stands in for a missing one."""
+    """The key's value, which must be among `allowed`. The first of those is its default."""
     if (value := getattr(hf, key, None)) is None:
         return allowed[0]
     if value not in allowed:
@@ -69,7 +69,7 @@ def read_activation(hf: HfConfig, key: str) -> Activation:
 
 
 def read_windows(hf: HfConfig, may_differ: bool = True) -> tuple[int, ...]:
-    """With no layer_types, every layer has the sliding_window."""
+    """Each layer's window size. With no layer_types, every layer has the sliding_window."""
     sizes = {"full_attention": 0, "sliding_attention": hf.sliding_window or 0}
     kinds = getattr(hf, "layer_types", None) or ["sliding_attention"]
     if unknown := set(kinds) - set(sizes):

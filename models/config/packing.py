@@ -1,4 +1,4 @@
-"""How a checkpoint that was published quantized packs its matrices. Imports no torch."""
+"""How a checkpoint that was published quantized packs its matrices."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -58,7 +58,7 @@ class _Unsupported(Exception):
 
 
 def _expect(given: dict[str, Any], key: str, *allowed: object) -> Any:
-    """The first that is allowed is also the default."""
+    """The key's value, which must be among `allowed`. The first of those is its default."""
     value = allowed[0] if given.get(key) is None else given[key]
     value = value.lower() if isinstance(value, str) else value
     if value not in allowed:

@@ -1,4 +1,4 @@
-"""How sentence-transformers' files say that a checkpoint makes embeddings. Imports no torch."""
+"""How sentence-transformers' files say that a checkpoint makes embeddings."""
 
 import json
 

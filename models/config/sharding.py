@@ -1,4 +1,4 @@
-"""Which layouts divide a model, and where an MLP is cut. Imports no torch."""
+"""Which parallel layouts divide a model, and where an MLP is split."""
 
 import math
 from collections.abc import Iterable
@@ -10,24 +10,24 @@ from .decoder_config import DecoderConfig
 from .packing import GROUP_UNIT
 
 _LARGEST_LISTED = 64
-_MOST_UNEVEN = 1.1  # the largest part sets the pace, and the size of every rank's pool
+_MAX_IMBALANCE = 1.1  # the largest part sets the pace, and the size of every rank's pool
 
 
-def inner_run(config: DecoderConfig, size: int, split: Split) -> range:
-    """A rank's part of an MLP's inner elements, in the largest units that go round evenly enough.
+def intermediate_range(config: DecoderConfig, size: int, split: Split) -> range:
+    """A rank's part of an MLP's intermediate size, in the largest units that divide evenly enough.
 
-    A cut inside a quantization group costs memory, for each part needs finer scales.
+    A split inside a quantization group costs memory, since each part needs finer scales.
     """
     group_size = config.packing.group_size if config.packing else 0
     units = [group_size, 2 * GROUP_UNIT, GROUP_UNIT] if group_size else [GROUP_UNIT, 1]
     even = size / split.num_parts
-    fitting = (u for u in units if u <= even and math.ceil(even / u) * u <= _MOST_UNEVEN * even)
+    fitting = (u for u in units if u <= even and math.ceil(even / u) * u <= _MAX_IMBALANCE * even)
     unit = next(fitting, units[-1])
     run = split.of(-(-size // unit))
     return range(run.start * unit, min(run.stop * unit, size))
 
 
-def check_division(config: DecoderConfig, layout: ParallelConfig) -> None:
+def check_sharding(config: DecoderConfig, layout: ParallelConfig) -> None:
     layout.stages(config.num_layers)
     if config.cross and layout.num_ranks > 1:
         kind, size = "tensor", layout.tensor_size
@@ -43,10 +43,10 @@ def check_division(config: DecoderConfig, layout: ParallelConfig) -> None:
     size = layout.tensor_size
     candidates = range(layout.expert_size, max(size, _LARGEST_LISTED) + 1, layout.expert_size)
     sizes = [n for n in candidates if not _why_not(config, replace(layout, tensor_size=n))]
-    mend = f"{_would_do(sizes)}." if sizes else "Set it, and moe_expert_parallel_size, to 1."
+    hint = f"{_would_do(sizes)}." if sizes else "Set it, and moe_expert_parallel_size, to 1."
     if not _why_not(config, replace(layout, has_attention_dp=True)):
-        mend += f" So would {size} with enable_attention_dp."
-    raise SetupError(f"tensor_parallel_size is {size}, but {problem}. {mend}")
+        hint += f" So would {size} with enable_attention_dp."
+    raise SetupError(f"tensor_parallel_size is {size}, but {problem}. {hint}")
 
 
 def _check_expert_size(config: DecoderConfig, layout: ParallelConfig) -> None:
@@ -77,13 +77,13 @@ def _why_not(config: DecoderConfig, layout: ParallelConfig) -> str:
         width = c.num_heads // size * (c.latent.value_size if c.latent else c.head_size)
         if width % unit:
             return f"a rank's heads have {width} elements, and quantized ones come in {unit}s"
-    cuts = []
+    slices = []
     if c.experts is None or len(c.experts.layers) < c.num_layers:
-        cuts.append(("an MLP", c.intermediate_size, size))
+        slices.append(("an MLP", c.intermediate_size, size))
     if c.experts is not None:
-        cuts.append(("an expert", c.experts.intermediate_size, size // layout.expert_size))
-        cuts.append(("the shared experts", c.experts.shared_size, size))
-    for what, width, num_parts in cuts:
+        slices.append(("an expert", c.experts.intermediate_size, size // layout.expert_size))
+        slices.append(("the shared experts", c.experts.shared_size, size))
+    for what, width, num_parts in slices:
         if 0 < -(-width // unit) < num_parts:
             return f"the {width} inner elements of {what} do not make {num_parts} parts"
     return f"the vocabulary has only {c.vocab_size} tokens" if c.vocab_size < size else ""
@@ -91,6 +91,5 @@ def _why_not(config: DecoderConfig, layout: ParallelConfig) -> str:
 
 def _would_do(sizes: Iterable[int]) -> str:
     *others, last = sizes
-    return (
-        f"{', '.join(map(str, others))} or {last} would do" if others else f"Only {last} would do"
-    )
+    listed = ", ".join(map(str, others))
+    return f"{listed} or {last} would do" if others else f"Only {last} would do"

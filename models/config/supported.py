@@ -21,7 +21,7 @@ _STATEFUL_LAYERS = {
 }
 
 
-def does_not_fit(model: str, reason: str) -> SetupError:
+def cannot_run(model: str, reason: str) -> SetupError:
     return SetupError(
         f"{model} has no native family, and cannot run through transformers: {reason}."
     )
@@ -33,7 +33,7 @@ def check_supported(model: str, config_json: dict[str, Any]) -> None:
     architecture = str((config_json.get("architectures") or [""])[0])
     family = FAMILIES.get(model_type)
     if not family and config_json.get("is_encoder_decoder"):
-        raise does_not_fit(model, "it is an encoder-decoder, of which T5 and Whisper are served")
+        raise cannot_run(model, "it is an encoder-decoder, of which T5 and Whisper are served")
     if architecture and not architecture.endswith(_NATIVE_ENDINGS if family else _CAUSAL_ENDINGS):
         raise SetupError(
             f"{model} has an unsupported architecture, {architecture}. "
@@ -51,17 +51,17 @@ def _check_transformers_backend(model: str, model_type: str, config_json: dict[s
     from transformers.models.auto.auto_mappings import CONFIG_MAPPING_NAMES  # it takes a second
 
     if config_json.get("quantization_config"):
-        raise does_not_fit(model, "it is quantized (quantization_config)")
+        raise cannot_run(model, "it is quantized (quantization_config)")
     check_layer_types(model, config_json)
     if model_type not in CONFIG_MAPPING_NAMES:
         reason = f"the installed transformers does not know its model_type, {model_type}"
         if config_json.get("auto_map"):
             reason += ", and a checkpoint's own code (auto_map) is never run"
-        raise does_not_fit(model, reason)
+        raise cannot_run(model, reason)
 
 
 def check_layer_types(model: str, config: dict[str, Any]) -> None:
     for key in _LAYER_LISTS:
         kinds = config.get(key)
         if isinstance(kinds, list) and (found := _STATEFUL_LAYERS.intersection(map(str, kinds))):
-            raise does_not_fit(model, f"its {min(found)} layers keep state other than KV")
+            raise cannot_run(model, f"its {min(found)} layers keep state other than KV")

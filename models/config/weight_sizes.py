@@ -1,4 +1,4 @@
-"""How much GPU memory a worker's weights will take, from the files' headers. Imports no torch.
+"""How much GPU memory a worker's weights will take, from the files' headers.
 
 It goes by the tensors' names, which is close enough to tell whether a model fits a card.
 """
@@ -40,7 +40,7 @@ class _Stored(NamedTuple):
 
 
 def weight_bytes_by_rank(checkpoint: Checkpoint, settings: WorkerSettings) -> list[int]:
-    """With any encoder, draft model and slots for LoRAs."""
+    """The sizes include any encoder, draft model and LoRA slots."""
     sizes = _Model(checkpoint, settings).bytes_by_rank(_lora_rank_in_all(settings))
     if (draft := find_draft(checkpoint, settings)) is not None:
         drafts = _Model(draft, settings).bytes_by_rank(0)
@@ -49,7 +49,7 @@ def weight_bytes_by_rank(checkpoint: Checkpoint, settings: WorkerSettings) -> li
 
 
 def _lora_rank_in_all(settings: WorkerSettings) -> int:
-    """A GPU has slots only if it is told of LoRAs."""
+    """The sum of the LoRA slots' ranks. A GPU has slots only if a setting mentions LoRAs."""
     is_told = not settings.model_fields_set.isdisjoint(("enable_lora", "lora_config"))
     config = settings.lora_config
     return config.max_loras * config.max_lora_rank if is_told and settings.enable_lora else 0
@@ -107,7 +107,7 @@ class _Model:
         return has_embedding and (not has_head or bool(self._config.get("tie_word_embeddings")))
 
     def _count_parts(self, tensor: _Stored) -> int:
-        """Into how many a stage's ranks cut it."""
+        """Into how many parts tensor parallelism splits it."""
         name, size = tensor.name, self._layout.tensor_size
         if len(tensor.shape) < 2 or _ON_EVERY_RANK.search(name) or _POSITIONS.search(name):
             return 1
@@ -118,7 +118,7 @@ class _Model:
         return size
 
     def _bytes_of(self, tensor: _Stored) -> float:
-        """In the forms that kernels/cuda/gemm/packing.py lists."""
+        """Its size in the forms that kernels/cuda/gemm/packing.py lists."""
         (name, dtype, shape), packing = tensor, self._packing
         count = math.prod(shape)
         if packing and name.endswith(".g_idx"):

@@ -25,14 +25,14 @@ _ACTIVATIONS: dict[str, Activation] = {
 }
 
 
-class OnCpu:
+class CpuLayers:
     """Matrices, keys and values get `dtype`, as a decoder's do. The rest stays float32."""
 
     def __init__(self, kernels: CpuKernels, dtype: torch.dtype) -> None:
         self._kernels, self._dtype = kernels.for_another_thread(), dtype
         self._batch_of = functools.lru_cache(1)(self._make_batch)
 
-    def take_over(self, module: nn.Module) -> None:
+    def replace_layers(self, module: nn.Module) -> None:
         from transformers import AttentionInterface
 
         AttentionInterface.register(_ATTENTION, lambda own, *args, **kw: own.attend(*args, **kw))
@@ -50,7 +50,7 @@ class OnCpu:
                 part.attend, part.config._attn_implementation = self._attend, _ATTENTION
 
     def free_memory(self) -> None:
-        """Inputs differ too much in size for it to be kept."""
+        """Inputs differ too much in size for their working memory to be worth keeping."""
         self._kernels.free_activations()
         self._batch_of.cache_clear()
 
@@ -58,7 +58,7 @@ class OnCpu:
         return self._kernels.add_norm(None, rows, layer.weight, layer.eps, bias=layer.bias)
 
     def _attend(self, *tensors: Tensor, **options: Any) -> tuple[Tensor, None]:
-        """As transformers calls it. An input is never padded, so every token sees every other."""
+        """Attention for transformers. An input is never padded, so each token sees all others."""
         _, num_heads, count, size = tensors[0].shape
         qkv = torch.stack([each[0].transpose(0, 1) for each in tensors[:3]], 1).flatten(1)
         batch, lines = self._batch_of(count, num_heads, size), ()

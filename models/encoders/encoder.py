@@ -21,11 +21,11 @@ from ..config.hf_config import HfConfig
 from ..layers.decoder import Decoder
 from ..loader.load import digest_encoder, open_weights
 from ..weights.unused_tensors import T5_COPIES, refuse_unused
-from .cpu_layers import OnCpu
+from .cpu_layers import CpuLayers
 
 
 class Encoder:
-    """For one thread at a time."""
+    """The base of all encoders. Only one thread at a time may use one."""
 
     info: MediaInfo
 
@@ -34,9 +34,9 @@ class Encoder:
         self._digest = decoder.encoder_digest
         kernels = decoder.kernels
         self._device, self._dtype = kernels.device, activation_dtype(kernels, decoder.dtype)
-        self._native = OnCpu(kernels, decoder.dtype) if isinstance(kernels, CpuKernels) else None
+        self._cpu = CpuLayers(kernels, decoder.dtype) if isinstance(kernels, CpuKernels) else None
         self._stream = SideStream(self._device, is_for_copies=False)
-        self._most_rows = decoder.max_seq_len - 1
+        self._max_rows = decoder.max_seq_len - 1
         self._module: nn.Module | None = None
         try:
             self.info = self._describe()
@@ -58,29 +58,29 @@ class Encoder:
             read = {*map(self._stored_name, module.state_dict()), *T5_COPIES}
             own = (n for n in weights.names() if n.startswith(self._config.encoder_weights))
             refuse_unused(weights, set(own) - read)
-            with if_gpu_is_full("loading the encoder", "Use a smaller model, or free the GPU."):
+            with if_gpu_is_full("loading the encoder"):
                 for parameter in module.parameters():  # tables of angles stay float32
                     parameter.data = parameter.data.to(self._dtype)
                 self._module = module.to(self._device)
-            if self._native is not None:
-                self._native.take_over(module)
+            if self._cpu is not None:
+                self._cpu.replace_layers(module)
                 return_free_heap()
         return self._module
 
     def encode(self, media: Media) -> NDArray[np.float32]:
-        """`[position, hidden size]`, of one that is valid."""
+        """Encode valid media into `[position, hidden size]`."""
         module = self.load()
         try:
             with torch.inference_mode(), self._stream.synchronized():
                 return self._encode(module, media).float().cpu().numpy().copy()
         finally:
-            if self._native is not None:
-                self._native.free_memory()
+            if self._cpu is not None:
+                self._cpu.free_memory()
 
     def warm_up(self, config: MediaConfig) -> None:
         """Encode the largest input that is allowed. Its memory then stays in torch's cache."""
-        mend = "Lower max_seq_len or, for images, media_config.longest_edge."
-        with if_gpu_is_full("encoding the largest input", mend):
+        hint = "Lower max_seq_len or, for images, media_config.longest_edge."
+        with if_gpu_is_full("encoding the largest input", hint):
             self.encode(self._largest_input(config))
 
     def _floats(self, values: Any) -> Tensor:

@@ -16,7 +16,7 @@ from .encoder import Encoder
 
 
 class TileTower(Encoder):
-    """Idefics3's, and so SmolVLM's."""
+    """The vision tower of Idefics3 and SmolVLM."""
 
     def _describe(self) -> MediaInfo:
         from transformers.models.idefics3.image_processing_pil_idefics3 import (
@@ -57,7 +57,7 @@ class TileTower(Encoder):
 
 
 class PatchTower(Encoder):
-    """Qwen2-VL's."""
+    """The vision tower of Qwen2-VL."""
 
     def _describe(self) -> MediaInfo:
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import (
@@ -79,7 +79,7 @@ class PatchTower(Encoder):
 
     def _largest_input(self, config: MediaConfig) -> Media:
         media, patching = Media(longest_edge=config.longest_edge), self.info.patching
-        count = min(max_pixels_for(patching, media) // patching.token_edge**2, self._most_rows)
+        count = min(max_pixels_for(patching, media) // patching.token_edge**2, self._max_rows)
         side = math.isqrt(count)  # a square may fall short of the most tokens
         grid = max(((rows, count // rows) for rows in range(side, side // 8, -1)), key=math.prod)
         media.data = _blank_image(*(patching.token_edge * each for each in grid))

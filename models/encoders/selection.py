@@ -20,7 +20,7 @@ _KINDS: dict[str, type[Encoder]] = {
 
 
 def open_encoder(checkpoint: Checkpoint, model: Model) -> Encoder | None:
-    """It has read no weights yet."""
+    """The model's encoder, if any. Its weights are read on first use."""
     if not isinstance(model, Decoder) or not model.config.encoder_weights:
         return None
     if model.config.cross is None and importlib.util.find_spec("PIL") is None:

@@ -15,7 +15,7 @@ from .encoder import Encoder
 
 
 class TextEncoder(Encoder):
-    """T5's."""
+    """T5's encoder."""
 
     def _describe(self) -> MediaInfo:
         start = self._checkpoint.generation_config().get("decoder_start_token_id")
@@ -33,7 +33,7 @@ class TextEncoder(Encoder):
         return T5Stack(config)
 
     def _largest_input(self, config: MediaConfig) -> Media:
-        return Media(token_ids=with_elements("int32", [0] * self._most_rows))
+        return Media(token_ids=with_elements("int32", [0] * self._max_rows))
 
     def _stored_name(self, key: str) -> str:
         return "shared.weight" if key == "embed_tokens.weight" else super()._stored_name(key)
@@ -44,7 +44,7 @@ class TextEncoder(Encoder):
 
 
 class SpeechEncoder(Encoder):
-    """Whisper's."""
+    """Whisper's encoder."""
 
     def _describe(self) -> MediaInfo:
         from transformers.models.whisper.feature_extraction_whisper import WhisperFeatureExtractor

@@ -1,1 +1,1 @@
-"""The forward pass."""
+"""The decoder and its layers. Only parallel.py adds anything for several ranks."""

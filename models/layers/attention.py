@@ -12,7 +12,7 @@ from ...kernels.interface import (
     LinearStack,
     PagedBatch,
 )
-from .common import Norm, Projection, Step
+from .common import LayerStep, Norm, Projection
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Attention:
     scale: float
     soft_cap: float = 0.0
 
-    def __call__(self, kernels: Kernels, x: Tensor, step: Step) -> Tensor:
+    def __call__(self, kernels: Kernels, x: Tensor, step: LayerStep) -> Tensor:
         qkv = self.qkv(kernels, x, step)
         inputs, cache = step.inputs, (step.batch, step.cache_layer)
         angles = self.angles if inputs.angles is None else inputs.angles
@@ -38,7 +38,7 @@ class Attention:
 
 @dataclass(frozen=True)
 class CrossAttention:
-    """Its keys and values lie where the layer's own would, at the encoder's positions."""
+    """Its KV is stored in the layer's own cache, at the encoder's positions."""
 
     norm: Norm
     query: Linear
@@ -51,7 +51,7 @@ class CrossAttention:
         keys_and_values = kernels.linear(encoded, self.key_value)
         kernels.rotary_cache_write(keys_and_values, no_angles, None, batch, layer)
 
-    def __call__(self, kernels: Kernels, x: Tensor, step: Step) -> Tensor:
+    def __call__(self, kernels: Kernels, x: Tensor, step: LayerStep) -> Tensor:
         assert step.inputs.spans is not None
         queries, cache = kernels.linear(x, self.query), (step.batch, step.cache_layer)
         mixed = kernels.span_attention(queries, step.inputs.spans[1], *cache, self.scale)
@@ -60,7 +60,7 @@ class CrossAttention:
 
 @dataclass(frozen=True)
 class LatentAttention:
-    """No key or value is ever made. The matrices that would make them go to queries and outputs."""
+    """MLA with absorbed weights: the key and value matrices act on queries and outputs."""
 
     query_down: tuple[Linear, Norm] | None
     query: Linear
@@ -71,7 +71,7 @@ class LatentAttention:
     output: Linear
     scale: float
 
-    def __call__(self, kernels: Kernels, x: Tensor, step: Step) -> Tensor:
+    def __call__(self, kernels: Kernels, x: Tensor, step: LayerStep) -> Tensor:
         latents, cache = kernels.linear(x, self.latent), (step.batch, step.cache_layer)
         if self.query_down is not None:
             down, norm = self.query_down

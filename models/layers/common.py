@@ -15,7 +15,7 @@ from ...kernels.low_rank import LowRankBatch
 from .model import Inputs
 
 
-class Step(NamedTuple):
+class LayerStep(NamedTuple):
     """What one layer knows of a step."""
 
     inputs: Inputs
@@ -24,17 +24,17 @@ class Step(NamedTuple):
     loras: LowRankBatch | None = None
 
 
-Part = Callable[[Kernels, Tensor, Step], Tensor]
+Sublayer = Callable[[Kernels, Tensor, LayerStep], Tensor]
 
 
 @dataclass(frozen=True)
 class Projection:
-    """A matrix, to whose product each token's LoRA adds."""
+    """A linear layer, plus each token's LoRA."""
 
     matrix: Linear
     site: int | None  # None where no LoRA acts
 
-    def __call__(self, kernels: Kernels, x: Tensor, step: Step) -> Tensor:
+    def __call__(self, kernels: Kernels, x: Tensor, step: LayerStep) -> Tensor:
         out = kernels.linear(x, self.matrix)
         if step.loras is not None and self.site is not None:
             kernels.add_low_rank(out, x, step.loras, self.site)
@@ -49,16 +49,16 @@ class Norm:
     bias: Tensor | None = None
 
     def __call__(self, kernels: Kernels, residual: Tensor, x: Tensor | None = None) -> Tensor:
-        """It adds `x` to the residual first."""
+        """Add `x` to the residual in place, and return the norm of the sum."""
         return kernels.add_norm(x, residual, self.weight, self.eps, self.offset, self.bias)
 
 
 @dataclass(frozen=True)
-class Normed:
-    """A part whose output has a norm of its own."""
+class PostNorm:
+    """A sublayer with a norm on its output."""
 
-    part: Part
+    part: Sublayer
     norm: Norm
 
-    def __call__(self, kernels: Kernels, x: Tensor, step: Step) -> Tensor:
+    def __call__(self, kernels: Kernels, x: Tensor, step: LayerStep) -> Tensor:
         return self.norm(kernels, self.part(kernels, x, step))

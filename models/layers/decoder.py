@@ -20,7 +20,7 @@ from ..config.decoder_config import DecoderConfig
 from ..weights.lora import Site
 from ..weights.parameters import Parameters
 from .attention import CrossAttention
-from .common import Norm, Part, Step
+from .common import LayerStep, Norm, Sublayer
 from .embedding import Embedding
 from .model import Dimensions, Inputs, Model
 
@@ -29,15 +29,15 @@ from .model import Dimensions, Inputs, Model
 class Layer:
     index: int  # in the whole model
     attention_norm: Norm
-    attention: Part
+    attention: Sublayer
     mlp_norm: Norm
-    mlp: Part
+    mlp: Sublayer
     cross: CrossAttention | None = None
 
 
 @dataclass(frozen=True)
 class Decoder:
-    """A `Model`. Only the first stage has an embedding, and only the last a final norm and head."""
+    """The native `Model`. Only the first stage has an embedding, and only the last a head."""
 
     config: DecoderConfig
     shard: Shard
@@ -119,10 +119,10 @@ class Decoder:
         loras, wanted_loras = inputs.loras or (None, None)
 
         def only_wanted(*tensors: Tensor) -> list[Tensor]:
-            return [kernels.take_rows(tensor, inputs.wanted) for tensor in tensors]
+            return [kernels.take_rows(tensor, inputs.logits_indices) for tensor in tensors]
 
         for layer, (group, cache_layer) in zip(self.layers, self.cache_places, strict=True):
-            step = Step(inputs, inputs.batches[group], cache_layer, loras)
+            step = LayerStep(inputs, inputs.batches[group], cache_layer, loras)
             x = layer.attention_norm(kernels, residual, x)  # apart, so that the last x is freed
             x = layer.attention(kernels, x, step)
             if layer.cross is not None:
@@ -151,14 +151,14 @@ class Decoder:
         return logits
 
     def store_encoded(self, encoded: Tensor, batch: PagedBatch) -> None:
-        """Make cross-attention's KV of these rows of an encoder's output."""
+        """Compute and store cross-attention's KV for these rows of an encoder's output."""
         encoded = encoded.to(activation_dtype(self.kernels, self.dtype))
         for layer in self.layers:
             assert layer.cross is not None
             layer.cross.store(self.kernels, encoded, batch, layer.index)
 
     def angles_at(self, positions: Tensor) -> Tensor:
-        """As `Inputs.angles`, from each token's time, row and column."""
+        """M-RoPE's `Inputs.angles`, from each token's time, row and column."""
         assert self.angles is not None
         sections = enumerate(self.config.rope_sections)
         axes = [index % 3 for index, size in sections for _ in range(size)]
@@ -168,17 +168,17 @@ class Decoder:
         if self.embedding is not None:
             return self.embedding(self.kernels, inputs)
         assert inputs.residual is not None
-        # A copy, since the layers add to it, and recording a step may run it once more.
+        # A copy, since the layers add to it, and capturing a graph may run it once more.
         count = len(inputs.residual)
         all_rows = _count_to(1 << count.bit_length(), self.kernels.device)[:count]
         return self.kernels.take_rows(inputs.residual, all_rows)
 
 
 def narrower(own: Window, asked: Window) -> Window:
-    """A layer with a window of its own gets no sinks: it never learned to see that far back."""
+    """The narrower window. A layer trained with one gets no sinks: it never saw that far back."""
     return Window(min(own.size, asked.size or own.size)) if own.size else asked
 
 
-@functools.cache  # recordings hold its address
+@functools.cache  # graphs hold its address
 def _count_to(end: int, device: torch.device) -> Tensor:
     return torch.arange(end, dtype=torch.int32, device=device)

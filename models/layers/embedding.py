@@ -15,7 +15,7 @@ Lookup = Callable[[Kernels, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
-class Table:
+class EmbeddingTable:
     matrix: Linear
 
     def __call__(self, kernels: Kernels, token_ids: Tensor) -> Tensor:

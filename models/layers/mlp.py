@@ -11,7 +11,7 @@ from ...kernels.interface import (
     LinearStack,
     Routing,
 )
-from .common import Projection, Step
+from .common import LayerStep, Projection
 
 
 @dataclass(frozen=True)
@@ -21,14 +21,14 @@ class Mlp:
     activation: Activation
     is_gated: bool
 
-    def __call__(self, kernels: Kernels, x: Tensor, step: Step) -> Tensor:
+    def __call__(self, kernels: Kernels, x: Tensor, step: LayerStep) -> Tensor:
         inner = kernels.activate(self.gate_up(kernels, x, step), self.activation, self.is_gated)
         return self.down(kernels, inner, step)
 
 
 @dataclass(frozen=True)
-class Mixture:
-    """A run of experts. Any other that a token chooses adds nothing."""
+class MoeBlock:
+    """This rank's experts. A token's choice of another rank's expert adds nothing here."""
 
     router: Linear
     routing: Routing
@@ -38,7 +38,7 @@ class Mixture:
     first_expert: int
     shared: Mlp | None
 
-    def __call__(self, kernels: Kernels, x: Tensor, step: Step) -> Tensor:
+    def __call__(self, kernels: Kernels, x: Tensor, step: LayerStep) -> Tensor:
         logits = kernels.linear(x, self.router)
         chosen = kernels.route(logits, self.routing, self.load, step.inputs.position_ids)
         mixed = kernels.mix_experts(x, *chosen, self.gate_up, self.down, self.first_expert)

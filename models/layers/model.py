@@ -15,7 +15,7 @@ from ..weights.lora import Site
 from ..weights.parameters import Parameters
 
 SumOverRanks = Callable[[Tensor], Tensor]
-"""Adds up the tensor that each rank of a stage passes. All of them get the same bits."""
+"""An all-reduce over the ranks of a stage. All of them get the same bits."""
 
 
 @dataclass(frozen=True)
@@ -25,27 +25,27 @@ class Inputs:
     token_ids: Tensor
     position_ids: Tensor  # `PADDING` for a token that only fills up the batch
     batches: Sequence[PagedBatch]  # one for each cache group
-    wanted: Tensor  # the tokens whose final hidden states are of use
+    logits_indices: Tensor  # the tokens whose final hidden states are needed
     own: slice | None = None
     """Under attention DP, the tokens that this rank attends for, and that its batches describe."""
     residual: Tensor | None = None
-    """What the stage before this one returned."""
+    """The output of the previous pipeline stage."""
     loras: tuple[LowRankBatch, LowRankBatch] | None = None
-    """If any token has one: those of all tokens, and those of the wanted ones."""
+    """If any token has a LoRA: those of all tokens, and those at `logits_indices`."""
     embeddings: tuple[Tensor, Tensor] | None = None
     """If there are virtual tokens: their indices, and their float32 embeddings on the host."""
     angles: Tensor | None = None
-    """If some tokens have a row and a column: a line for each token, which `position_ids` name."""
+    """For M-RoPE: a row of angles for each token, which `position_ids` index."""
     spans: tuple[KeySpans, KeySpans] | None = None
     """In an encoder-decoder: the keys of the decoder's own tokens, and those of the encoder's."""
-    most_mlp_tokens: int | None = None
+    max_mlp_tokens: int | None = None
     """Under attention DP, how many of all ranks' tokens an MLP takes at once."""
     lora_rows: tuple[Tensor, Tensor] | None = None
     """With `loras`: the embedding's matrices A, as a row for each slot and id, and each token's."""
 
 
 class Dimensions(NamedTuple):
-    """Those of the whole model, whatever the shard."""
+    """The sizes of the whole model, whatever the shard."""
 
     vocab_size: int
     hidden_size: int
@@ -71,7 +71,7 @@ class Model(Protocol):
 
     @property
     def digest(self) -> bytes:
-        """Of everything that shapes its KV: weights, config, dtype and quantization."""
+        """A digest of all that shapes its KV: weights, config, dtype and quantization."""
         ...
 
     @property
@@ -81,7 +81,7 @@ class Model(Protocol):
 
     @property
     def windows(self) -> Sequence[Window]:
-        """That of each layer of the whole model."""
+        """The attention window of each layer of the whole model."""
         ...
 
     @property
@@ -96,13 +96,13 @@ class Model(Protocol):
 
     @property
     def draft(self) -> "Model | None":
-        """A smaller model that guesses its tokens, and whose KV is kept beside its own."""
+        """A draft model for speculative decoding, whose KV is kept beside this one's."""
         ...
 
     def with_draft(self, draft: "Model") -> Self: ...
 
     def with_windows(self, window_of: Callable[[int], Window]) -> Self:
-        """With the same weights, and layer i within `window_of(i)` if that is narrower."""
+        """A model with the same weights, and layer i within `window_of(i)` if that is narrower."""
         ...
 
     def cache_groups(self, tokens_per_block: int, dtype_name: str = "auto") -> list[CacheGroup]:
@@ -110,12 +110,12 @@ class Model(Protocol):
         ...
 
     def forward(self, inputs: Inputs) -> Tensor:
-        """Store every token's KV, and return the final hidden states of the wanted tokens.
+        """Store every token's KV, and return the final hidden states at `logits_indices`.
 
         Any stage but the last returns every token's residual, in float32.
         """
         ...
 
     def logits(self, hidden_states: Tensor, loras: LowRankBatch | None = None) -> Tensor:
-        """Over this shard's part of the vocabulary."""
+        """The logits of this shard's part of the vocabulary."""
         ...

@@ -1,4 +1,4 @@
-"""Wrappers that make one rank's plain parts, built from slices of weights, add up to the whole."""
+"""Wrappers that combine the ranks' sharded layers, for tensor parallelism and attention DP."""
 
 from dataclasses import dataclass, replace
 
@@ -6,29 +6,29 @@ import torch
 from torch import Tensor
 
 from ...kernels.interface import Kernels
-from .common import Part, Step
+from .common import LayerStep, Sublayer
 from .embedding import Lookup
 from .model import SumOverRanks
 
 
 @dataclass(frozen=True)
-class Summed:
-    """Each rank has some of the heads, of an MLP's inner elements, or of the experts."""
+class AllReduced:
+    """Sums a sublayer over ranks, each of which has some heads, MLP columns or experts."""
 
-    part: Part
+    part: Sublayer
     sum_over_ranks: SumOverRanks
 
-    def __call__(self, kernels: Kernels, x: Tensor, step: Step) -> Tensor:
+    def __call__(self, kernels: Kernels, x: Tensor, step: LayerStep) -> Tensor:
         return self.sum_over_ranks(self.part(kernels, x, step))
 
 
 @dataclass(frozen=True)
-class OnOwnTokens:
-    """Attention DP: the other tokens are other ranks' business, and get zeros here."""
+class DataParallelAttention:
+    """Attends for this rank's own tokens. Those of other ranks get zeros."""
 
-    part: Part
+    part: Sublayer
 
-    def __call__(self, kernels: Kernels, x: Tensor, step: Step) -> Tensor:
+    def __call__(self, kernels: Kernels, x: Tensor, step: LayerStep) -> Tensor:
         own, out = step.inputs.own, torch.zeros_like(x)
         assert own is not None
         if len(x[own]):
@@ -37,13 +37,13 @@ class OnOwnTokens:
 
 
 @dataclass(frozen=True)
-class InSlices:
-    """Attention DP: an MLP gets all ranks' tokens, but needs the working memory of one rank's."""
+class ChunkedMlp:
+    """Runs all DP ranks' tokens in chunks, so that it needs only one rank's working memory."""
 
-    part: Part
+    part: Sublayer
 
-    def __call__(self, kernels: Kernels, x: Tensor, step: Step) -> Tensor:
-        most = step.inputs.most_mlp_tokens
+    def __call__(self, kernels: Kernels, x: Tensor, step: LayerStep) -> Tensor:
+        most = step.inputs.max_mlp_tokens
         if most is None or len(x) <= most:
             return self.part(kernels, x, step)
         out = torch.empty_like(x)
@@ -55,15 +55,15 @@ class InSlices:
         return out
 
 
-def _with_loras_of(tokens: slice, step: Step) -> Step:
+def _with_loras_of(tokens: slice, step: LayerStep) -> LayerStep:
     if step.loras is None:
         return step
     return step._replace(loras=replace(step.loras, token_slots=step.loras.token_slots[tokens]))
 
 
 @dataclass(frozen=True)
-class SummedLookup:
-    """Each rank has a run of the vocabulary. No shape depends on the tokens, as a graph needs."""
+class VocabParallelLookup:
+    """Each rank has part of the vocabulary. No shape depends on the tokens, as a graph needs."""
 
     lookup: Lookup
     vocabulary: range

@@ -44,24 +44,24 @@ def _frequencies(rope: Rope, head_size: int, length: int) -> Tensor:
             if len(factors) != len(plain):
                 raise SetupError(f"The model's longrope needs {len(plain)} factors of each kind.")
             return plain / torch.tensor(factors)
-        case "llama3" | "yarn":
-            kept = (
-                _kept_by_llama3(rope, plain) if rope.kind == "llama3" else _kept_by_yarn(rope, size)
-            )
-            return kept * plain + (1 - kept) * plain / rope.factor
+        case "llama3":
+            kept = _kept_by_llama3(rope, plain)
+        case "yarn":
+            kept = _kept_by_yarn(rope, size)
         case _:
             return plain
+    return kept * plain + (1 - kept) * plain / rope.factor
 
 
 def _kept_by_llama3(rope: Rope, frequencies: Tensor) -> Tensor:
-    """How far each wave keeps its speed: it goes with the number of turns."""
+    """The share of each frequency that stays unscaled, linear in its number of turns."""
     num_turns = rope.original_positions * frequencies / (2 * math.pi)
     few, many = rope.blended_turns
     return ((num_turns - few) / (many - few)).clamp(0, 1)
 
 
 def _kept_by_yarn(rope: Rope, size: int) -> Tensor:
-    """The same, but it goes with the wave's index, so with the logarithm of that number."""
+    """The same share, but linear in the frequency's index: the logarithm of that number."""
     last, first = (
         size / 2 * math.log(rope.original_positions / (2 * math.pi * num_turns), rope.theta)
         for num_turns in rope.blended_turns

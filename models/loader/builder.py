@@ -1,4 +1,4 @@
-"""Building one rank's parts from the weights that a config names."""
+"""Building one rank's layers from the weights that a config names."""
 
 import functools
 
@@ -11,23 +11,23 @@ from ...core.config.parallel import Shard, Split
 from ...core.config.settings import Quantization
 from ...kernels.interface import HeadNorm, Kernels, LatentRotary, Linear, Routing
 from ..config.decoder_config import CrossConfig, DecoderConfig, Experts, Latent, Rope
-from ..config.sharding import inner_run
+from ..config.sharding import intermediate_range
 from ..layers.attention import Attention, CrossAttention, LatentAttention
-from ..layers.common import Norm, Normed, Part, Projection
+from ..layers.common import Norm, PostNorm, Projection, Sublayer
 from ..layers.decoder import Layer
-from ..layers.embedding import Embedding, Lookup, Table
-from ..layers.mlp import Mixture, Mlp
+from ..layers.embedding import Embedding, EmbeddingTable, Lookup
+from ..layers.mlp import Mlp, MoeBlock
 from ..layers.model import SumOverRanks
-from ..layers.parallel import InSlices, OnOwnTokens, Summed, SummedLookup
+from ..layers.parallel import AllReduced, ChunkedMlp, DataParallelAttention, VocabParallelLookup
 from ..layers.rope import rotation_table
 from ..weights.lora import GATE_UP, QKV, Site
-from ..weights.packer import Packer
+from ..weights.packer import WeightPacker
 from ..weights.parameters import Parameters
 from ..weights.reader import WeightSource
-from ..weights.slices import Cut, Hashing, scaled, side_by_side
+from ..weights.slices import HashingSource, Slice, merged_slices, scaled
 
 
-class Builder:
+class DecoderBuilder:
     def __init__(
         self,
         config: DecoderConfig,
@@ -49,9 +49,9 @@ class Builder:
         self._sum = sum_over_ranks if shard.layout.tensor_size > 1 else None
         self._vocabulary = shard.tensor.of(config.vocab_size)
 
-        def packer(readers: Split) -> Packer:
-            source = Hashing(weights, readers, parameters.digests)
-            return Packer(config, source, kernels, parameters, quantization)
+        def packer(readers: Split) -> WeightPacker:
+            source = HashingSource(weights, readers, parameters.digests)
+            return WeightPacker(config, source, kernels, parameters, quantization)
 
         @functools.cache  # layers share their tables
         def angles(rope: Rope | None, size: int) -> Tensor:
@@ -63,9 +63,9 @@ class Builder:
 
     def embedding(self) -> Embedding:
         c, positions = self._config, None
-        lookup: Lookup = Table(self._token_table)
+        lookup: Lookup = EmbeddingTable(self._token_table)
         if self._sum is not None:
-            lookup = SummedLookup(lookup, self._vocabulary, self._sum)
+            lookup = VocabParallelLookup(lookup, self._vocabulary, self._sum)
         if name := self._names.positions:
             shape, first = (c.max_positions, c.hidden_size), c.cross.fixed_length if c.cross else 0
             positions = self._packer.positions(f"{name}.weight", *shape, first)
@@ -100,7 +100,7 @@ class Builder:
     def layer(self, index: int) -> Layer:
         c, names, prefix = self._config, self._names, f"{self._names.layers}.{index}"
         if c.latent is None:
-            attention: Part = self._attention(prefix, index)
+            attention: Sublayer = self._attention(prefix, index)
         else:
             attention = self._latent_attention(prefix, index, c.latent)
         if c.experts is not None and index in c.experts.layers:
@@ -109,11 +109,11 @@ class Builder:
         else:
             mlp = self._mlp(f"{prefix}.{names.mlp}".rstrip("."), c.intermediate_size, index)
         if self._sum is not None and self._shard.layout.has_attention_dp:
-            attention, mlp = OnOwnTokens(attention), InSlices(mlp)
+            attention, mlp = DataParallelAttention(attention), ChunkedMlp(mlp)
 
-        def finish(part: Part, norm: str | None) -> Part:
-            part = part if self._sum is None else Summed(part, self._sum)
-            return part if norm is None else Normed(part, self.norm(f"{prefix}.{norm}"))
+        def finish(part: Sublayer, norm: str | None) -> Sublayer:
+            part = part if self._sum is None else AllReduced(part, self._sum)
+            return part if norm is None else PostNorm(part, self.norm(f"{prefix}.{norm}"))
 
         return Layer(
             index,
@@ -134,9 +134,9 @@ class Builder:
     def _token_table(self) -> Linear:
         return self._packer.table(self._tokens_of(self._names.embedding))
 
-    def _tokens_of(self, module: str) -> Cut:
+    def _tokens_of(self, module: str) -> Slice:
         c = self._config
-        return Cut.of(module, c.vocab_size, c.hidden_size, rows=self._vocabulary)
+        return Slice.of(module, c.vocab_size, c.hidden_size, rows=self._vocabulary)
 
     def _heads(self, count: int, size: int) -> tuple[int, range]:
         """How many elements that many heads have, and which are this rank's."""
@@ -149,7 +149,7 @@ class Builder:
     def _attention(self, prefix: str, index: int) -> Attention:
         c, head_norm = self._config, None
         outputs = [self._heads(n, c.head_size) for n in (c.num_heads, *[c.num_kv_heads] * 2)]
-        cuts = side_by_side([f"{prefix}.{name}" for name in c.names.qkv], outputs, c.hidden_size)
+        slices = merged_slices([f"{prefix}.{name}" for name in c.names.qkv], outputs, c.hidden_size)
         if c.has_head_norm:
             names = (f"{prefix}.self_attn.{name}_norm.weight" for name in "qk")
             query, key = (self._packer.vector(name, c.head_size) for name in names)
@@ -157,7 +157,7 @@ class Builder:
         hidden, runs = range(c.hidden_size), [run for _, run in outputs]
         return Attention(
             qkv=Projection(
-                self._packer.linear(*cuts, has_bias=c.has_qkv_bias),
+                self._packer.linear(*slices, has_bias=c.has_qkv_bias),
                 self._add_site(index, hidden, dict(zip(QKV, runs, strict=True))),
             ),
             head_norm=head_norm,
@@ -174,12 +174,12 @@ class Builder:
         c, linear = self._config, self._packer.linear
         *qkv, output = (f"{prefix}.{name}" for name in cross.qkvo)
         width = c.num_heads * c.head_size
-        query, *key_value = (Cut.of(module, width, c.hidden_size) for module in qkv)
+        query, *key_value = (Slice.of(module, width, c.hidden_size) for module in qkv)
         return CrossAttention(
             self.norm(f"{prefix}.{cross.norm}"),
             linear(query, has_bias=c.has_qkv_bias),
             linear(*key_value, has_bias=c.has_qkv_bias),
-            linear(Cut.of(output, c.hidden_size, width), has_bias=c.has_output_bias),
+            linear(Slice.of(output, c.hidden_size, width), has_bias=c.has_output_bias),
             c.attention_scale_of(index),
         )
 
@@ -187,12 +187,12 @@ class Builder:
         c, packer, own = self._config, self._packer, f"{prefix}.self_attn"
 
         def down(name: str, size: int) -> Linear:
-            cut = Cut.of(f"{own}.{name}", size, c.hidden_size)
-            return packer.linear(cut, has_bias=c.has_qkv_bias)
+            piece = Slice.of(f"{own}.{name}", size, c.hidden_size)
+            return packer.linear(piece, has_bias=c.has_qkv_bias)
 
-        def up(name: str, head_size: int, rank: int) -> Cut:
+        def up(name: str, head_size: int, rank: int) -> Slice:
             size, rows = self._heads(c.num_heads, head_size)
-            return Cut.of(f"{own}.{name}", size, rank, rows=rows)
+            return Slice.of(f"{own}.{name}", size, rank, rows=rows)
 
         query_down, query = None, up("q_proj", c.head_size, c.hidden_size)
         if rank := latent.query_rank:
@@ -219,50 +219,46 @@ class Builder:
     def _output(self, prefix: str, head_size: int) -> Linear:
         c, adds_bias = self._config, self._shard.heads.part == 0
         size, columns = self._heads(c.num_heads, head_size)
-        cut = Cut.of(f"{prefix}.{c.names.output}", c.hidden_size, size, columns=columns)
-        return self._packer.linear(cut, has_bias=c.has_output_bias, adds_bias=adds_bias)
+        piece = Slice.of(f"{prefix}.{c.names.output}", c.hidden_size, size, columns=columns)
+        return self._packer.linear(piece, has_bias=c.has_output_bias, adds_bias=adds_bias)
 
-    def _mlp_cuts(self, prefix: str, size: int, inner: range) -> tuple[list[Cut], list[Cut]]:
+    def _mlp_slices(self, prefix: str, size: int, inner: range) -> tuple[list[Slice], list[Slice]]:
         c = self._config
         modules = [f"{prefix}.{name}" for name in c.names.gate_up]
-        gate_up = side_by_side(modules, [(size, inner)] * (2 if c.is_gated else 1), c.hidden_size)
-        return gate_up, [Cut.of(f"{prefix}.{c.names.down}", c.hidden_size, size, columns=inner)]
+        gate_up = merged_slices(modules, [(size, inner)] * (2 if c.is_gated else 1), c.hidden_size)
+        return gate_up, [Slice.of(f"{prefix}.{c.names.down}", c.hidden_size, size, columns=inner)]
 
     def _mlp(self, prefix: str, size: int, layer: int | None = None) -> Mlp:
-        """With no `layer`, it takes no LoRA."""
+        """A dense MLP. With no `layer`, it takes no LoRA."""
         c, split, packer = self._config, self._shard.tensor, self._packer
-        gate_up, down = self._mlp_cuts(prefix, size, inner := inner_run(c, size, split))
+        gate_up, down = self._mlp_slices(prefix, size, inner := intermediate_range(c, size, split))
         hidden, up_site, down_site = range(c.hidden_size), None, None
         if layer is not None:
             modules = GATE_UP if c.is_gated else GATE_UP[1:]
             up_site = self._add_site(layer, hidden, dict.fromkeys(modules, inner))
             down_site = self._add_site(layer, inner, {pb.LORA_MODULE_MLP_DOWN: hidden})
-        return Mlp(
-            Projection(packer.linear(*gate_up, has_bias=c.has_mlp_bias), up_site),
-            Projection(
-                packer.linear(*down, has_bias=c.has_mlp_bias, adds_bias=split.part == 0), down_site
-            ),
-            c.activation,
-            c.is_gated,
-        )
+        up_matrix = packer.linear(*gate_up, has_bias=c.has_mlp_bias)
+        down_matrix = packer.linear(*down, has_bias=c.has_mlp_bias, adds_bias=split.part == 0)
+        projections = Projection(up_matrix, up_site), Projection(down_matrix, down_site)
+        return Mlp(*projections, c.activation, c.is_gated)
 
-    def _mixture(self, prefix: str, e: Experts) -> Mixture:
+    def _mixture(self, prefix: str, e: Experts) -> MoeBlock:
         c, size, own = self._config, e.intermediate_size, self._shard.experts.of(e.num_experts)
-        inner = inner_run(c, size, self._shard.within_expert)
-        cuts = [self._mlp_cuts(f"{prefix}.experts.{index}", size, inner) for index in own]
-        router, bias, shared = Cut.of(f"{prefix}.gate", e.num_experts, c.hidden_size), None, None
+        inner = intermediate_range(c, size, self._shard.within_expert)
+        slices = [self._mlp_slices(f"{prefix}.experts.{index}", size, inner) for index in own]
+        router, bias, shared = Slice.of(f"{prefix}.gate", e.num_experts, c.hidden_size), None, None
         if e.has_bias:
             name = f"{prefix}.gate.e_score_correction_bias"
             bias = self._packer.float32_vector(name, e.num_experts)
         if e.shared_size:
             shared = self._mlp(f"{prefix}.shared_experts", e.shared_size)
         groups = e.num_groups, e.top_groups, e.experts_per_group_score
-        return Mixture(
+        return MoeBlock(
             router=self._packer.router(router),
             routing=Routing(e.top_k, e.scoring, bias, *groups, e.normalizes, e.scale),
             load=torch.zeros(e.num_experts, dtype=torch.int64, device=self._device),
-            gate_up=self._experts_packer.stack([gate_up for gate_up, _ in cuts]),
-            down=self._experts_packer.stack([down for _, down in cuts]),
+            gate_up=self._experts_packer.stack([gate_up for gate_up, _ in slices]),
+            down=self._experts_packer.stack([down for _, down in slices]),
             first_expert=own.start,
             shared=shared,
         )

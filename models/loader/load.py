@@ -15,18 +15,18 @@ from ...core.utils.errors import SetupError, first_line
 from ...kernels.interface import Kernels
 from ...kernels.memory import if_gpu_is_full
 from ..config.checkpoint import PROCESSOR_FILES, Checkpoint
-from ..config.config_keys import NotingReads
+from ..config.config_keys import TrackedConfig
 from ..config.decoder_config import DecoderConfig
 from ..config.families import FAMILIES
 from ..config.hf_config import HfConfig
 from ..config.packing import read_packing
-from ..config.sharding import check_division
+from ..config.sharding import check_sharding
 from ..layers.decoder import Decoder
 from ..layers.model import Model, SumOverRanks
 from ..weights.parameters import Parameters
 from ..weights.reader import Weights, WeightSource
 from ..weights.unused_tensors import check_all_read
-from .builder import Builder
+from .builder import DecoderBuilder
 
 logger = logging.getLogger(__name__)
 
@@ -34,9 +34,9 @@ DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch
 
 
 def check_layout(checkpoint: Checkpoint, layout: ParallelConfig) -> None:
-    """Raise a `SetupError` unless it divides the model. This reads only the config."""
+    """Raise a `SetupError` unless the layout divides the model. This reads only the config."""
     if (hf := read_config(checkpoint)).model_type in FAMILIES:
-        check_division(decoder_config(checkpoint, hf), layout)
+        check_sharding(decoder_config(checkpoint, hf), layout)
         return
     sizes = {"tensor": layout.tensor_size, "pipeline": layout.pipeline_size}
     for kind, size in (sizes | {"moe_expert": layout.expert_size}).items():
@@ -64,10 +64,12 @@ def load_model(
     hf = read_config(checkpoint)
     dtype = DTYPES.get(dtype_name, hf.dtype if hf.dtype in DTYPES.values() else torch.float32)
     if (family := FAMILIES.get(hf.model_type)) is None:
-        from ..transformers_backend.model import load_hosted  # it takes seconds
+        from ..transformers_backend.model import load_transformers  # it takes seconds
 
         check_layout(checkpoint, shard.layout)
-        return load_hosted(checkpoint, kernels, dtype, max_seq_len, report_progress, quantization)
+        return load_transformers(
+            checkpoint, kernels, dtype, max_seq_len, report_progress, quantization
+        )
     if dtype == torch.float16 and family.overflows_float16:
         if dtype_name == "auto":
             dtype = torch.bfloat16
@@ -84,10 +86,10 @@ def load_model(
             checkpoint.name,
             config.max_positions,
         )
-    if max_seq_len > config.most_positions:
+    if max_seq_len > config.max_scaled_positions:
         raise SetupError(
             f"max_seq_len is {max_seq_len}, but {checkpoint.name} has only "
-            f"{config.most_positions} positions."
+            f"{config.max_scaled_positions} positions."
         )
     if config.cross and max_seq_len <= config.cross.fixed_length:
         raise SetupError(
@@ -97,10 +99,10 @@ def load_model(
     if config.packing:
         config.packing.check_settings(quantization)
 
-    mend = "Use a smaller model, or free the GPU of other workers and programs."
+    hint = "Use a smaller model, or free the GPU of other workers and programs."
     if dtype == torch.float32:
-        mend = "Set dtype to bfloat16, which takes half as much."
-    with if_gpu_is_full(f"loading {checkpoint.name}", mend):
+        hint = "Set dtype to bfloat16, which takes half as much."
+    with if_gpu_is_full(f"loading {checkpoint.name}", hint):
         weights = open_weights(checkpoint, config)
         options = report_progress, quantization, shard, sum_over_ranks
         model = build_decoder(config, weights, kernels, dtype, max_seq_len, *options)
@@ -113,7 +115,7 @@ def load_model(
 
 
 def digest_encoder(checkpoint: Checkpoint, config: DecoderConfig, weights: Weights) -> bytes:
-    """Of its weights, and of the files that say how it is built and fed."""
+    """A digest of the encoder's weights, and of its config and processor files."""
     files = [name for name in PROCESSOR_FILES if (checkpoint.folder / name).is_file()]
     configs = [checkpoint.read_json(name) for name in ("config.json", *files)]
     digest = hashlib.sha256(json.dumps(configs, sort_keys=True).encode())
@@ -135,13 +137,13 @@ def build_decoder(
     sum_over_ranks: SumOverRanks | None = None,
 ) -> Decoder:
     assert sum_over_ranks is not None or shard.layout.tensor_size == 1
-    check_division(config, shard.layout)
+    check_sharding(config, shard.layout)
     kernels.check_model(dtype, config.head_size)
     tuning = [rope.tuned_length(max_seq_len) for rope in (config.rope, config.local_rope) if rope]
     parameters = Parameters(kernels, dtype, f"{config} {tuning} {dtype} {quantization}")
-    parameters.respell = config.names.respell
-    parameters.refusal = _why_names_are_refused(config, quantization, shard)
-    builder = Builder(
+    parameters.normalize = config.names.normalize
+    parameters.refusal = _why_no_access(config, quantization, shard)
+    builder = DecoderBuilder(
         config, weights, kernels, parameters, max_seq_len, quantization, shard, sum_over_ranks
     )
     indices, layers = shard.layers(config.num_layers), []
@@ -184,32 +186,30 @@ def decoder_config(checkpoint: Checkpoint, hf: HfConfig) -> DecoderConfig:
         raise SetupError(f"{checkpoint.name} is of no native family: it is {hf.model_type}.")
     packing = read_packing(checkpoint.name, checkpoint.read_json("config.json"))
     try:
-        keys = NotingReads(hf)
+        keys = TrackedConfig(hf)
         config = replace(FAMILIES[hf.model_type].read_config(keys), packing=packing)
         config.check()
     except (ArithmeticError, KeyError, TypeError, ValueError) as error:
         raise SetupError(f"config.json of {checkpoint.name} is not valid: {error}") from None
-    if unfollowed := keys.unfollowed():
-        key = min(unfollowed)
+    if unsupported := keys.unsupported():
+        key = min(unsupported)
         raise SetupError(
-            f"config.json of {checkpoint.name} has {key}: {unfollowed[key]!r:.80}, which is not "
+            f"config.json of {checkpoint.name} has {key}: {unsupported[key]!r:.80}, which is not "
             f"supported for {hf.model_type}."
         )
     return config
 
 
 def open_weights(checkpoint: Checkpoint, config: DecoderConfig) -> Weights:
-    """Under the names that the config gives. Tied embeddings may be stored under either."""
-    weights = Weights(checkpoint, config.names.respell)
+    """The weights under the config's names. Tied embeddings may be stored under either name."""
+    weights = Weights(checkpoint, config.names.normalize)
     head, embedding = (f"{name}.weight" for name in (config.names.head, config.names.embedding))
     if config.ties_embeddings and head in weights and embedding not in weights:
         weights.rename(head, embedding)
     return weights
 
 
-def _why_names_are_refused(
-    config: DecoderConfig, quantization: Quantization | None, shard: Shard
-) -> str:
+def _why_no_access(config: DecoderConfig, quantization: Quantization | None, shard: Shard) -> str:
     if shard.layout.num_ranks > 1:
         return "it is divided among several ranks"
     if config.encoder_weights:

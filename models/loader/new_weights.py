@@ -17,7 +17,7 @@ from .load import decoder_config, open_weights, read_config
 
 
 class NewWeights:
-    """Its methods raise a `SetupError` that says what is wrong. None changes the decoder."""
+    """A staged update. Its methods raise a `SetupError`, and none changes the decoder."""
 
     def __init__(self, model: Model) -> None:
         self.values: dict[str, Value] = {}
@@ -29,11 +29,11 @@ class NewWeights:
         return self.values.keys() == self._parameters.places.keys()
 
     def digest(self) -> bytes:
-        """The decoder's, once this is written."""
+        """The decoder's digest once this update is written."""
         return self._parameters.digest(self.values)
 
     def add(self, name: str, tensor: Tensor) -> None:
-        """A tensor as a checkpoint would store it."""
+        """Add a tensor as a checkpoint would store it."""
         own_name, dtype = self._check_shape(name, tensor.shape), self._parameters.dtype
         if isinstance(place := self._parameters.places[own_name], Vector) and place.keeps_float32:
             dtype = torch.float32
@@ -42,16 +42,14 @@ class NewWeights:
         elements = tensor.to(dtype, copy=True)  # the file may change before this is written
         if not all(extreme.isfinite() for extreme in elements.aminmax()):
             raise SetupError(f"{name} has NaN or infinite elements, as {_name(dtype)}.")
-        earlier = self.values.setdefault(
-            own_name, value := Value(elements, None, digest_of(tensor))
-        )
-        if earlier is not value and not torch.equal(earlier.elements, elements):
+        earlier = self.values.setdefault(own_name, Value(elements, None, digest_of(tensor)))
+        if earlier.elements is not elements and not torch.equal(earlier.elements, elements):
             raise SetupError(
                 f"{own_name} is given twice, or as a weight tied to it, and they differ."
             )
 
     def add_served(self, name: str, value: Value) -> None:
-        """A weight as a worker with the same config holds it."""
+        """Add a weight as a worker with the same config holds it."""
         self.values[self._check_shape(name, value.elements.shape)] = value
 
     def add_checkpoint(self, checkpoint: Checkpoint) -> None:
@@ -79,7 +77,7 @@ class NewWeights:
 def find_name(parameters: Parameters, name: str) -> str:
     """The name that the decoder keeps this weight under."""
     parameters.check_access()
-    own_name = parameters.respell(name)
+    own_name = parameters.normalize(name)
     if (own_name := parameters.aliases.get(own_name, own_name)) not in parameters.places:
         nearest = difflib.get_close_matches(name[:200], parameters.places, n=1, cutoff=0)
         raise SetupError(f"The model has no weight {name[:200]!r}. Did you mean {nearest[0]}?")

@@ -112,11 +112,11 @@ def _may_name(named: object, base: Checkpoint) -> bool:
 def _own_tensors(
     tensors: dict[str, Tensor], base: Checkpoint, config: DecoderConfig, is_served: bool
 ) -> dict[str, Tensor]:
-    """Without those of a tower that is never served, or the copies of the base that PEFT adds."""
+    """Drop the tensors of a vision tower that is not served, and PEFT's copies of the base."""
     stored, own = functools.cache(lambda: open_weights(base, config)), {}
     head, embedding = (f"{name}.weight" for name in (config.names.head, config.names.embedding))
     for name, tensor in tensors.items():
-        original = config.names.respell(name.removeprefix(_PREFIX)).replace(".base_layer.", ".")
+        original = config.names.normalize(name.removeprefix(_PREFIX)).replace(".base_layer.", ".")
         if _TOWER.match(original):
             continue
         if original == head and config.ties_embeddings and head not in stored():
@@ -124,8 +124,8 @@ def _own_tensors(
         if name == _PROMPT or _MATRIX.search(name) or original not in stored():
             own[name] = tensor
         elif not is_served and not _is_copy(tensor, stored(), original):
-            mend = "Merge the adapter into the model, and serve that"
-            raise ValueError(f"its {name:.200} differs from the base model's {original}. {mend}")
+            hint = "Merge the adapter into the model, and serve that"
+            raise ValueError(f"its {name:.200} differs from the base model's {original}. {hint}")
     return own
 
 
@@ -182,8 +182,8 @@ def _read_lora(
 
 
 def _find_targets(stem: str, config: DecoderConfig) -> tuple[int | None, list[LoraTarget]]:
-    """A module's layer, if it is in one, and the matrices that it has end to end."""
-    module = config.names.respell(stem.removeprefix(_PREFIX))
+    """A module's layer, if it is in one, and the matrices that it has fused."""
+    module = config.names.normalize(stem.removeprefix(_PREFIX))
     if module in (ends := vocabulary_targets(config)):
         return None, [ends[module]]
     targets = lora_targets(config)

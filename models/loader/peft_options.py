@@ -38,8 +38,8 @@ def check_options(options: Options) -> None:
         if is_set and not (_FOLLOWED.fullmatch(key) or _NO_EFFECT_ON_LOGITS.fullmatch(key)):
             raise ValueError(f"it has {key:.200}, which is not supported")
     if (start := str(options.get("init_lora_weights")).lower()) not in _PLAIN_INITS:
-        mend = "Save it with path_initial_model_for_weight_conversion"
-        raise ValueError(f"its init_lora_weights, {start:.40}, changes the base model too. {mend}")
+        hint = "Save it with path_initial_model_for_weight_conversion"
+        raise ValueError(f"its init_lora_weights, {start:.40}, changes the base model too. {hint}")
 
 
 def option_for(module: str, options: Options, name: str, by_pattern: str) -> Any:

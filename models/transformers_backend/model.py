@@ -1,4 +1,4 @@
-"""A decoder of no native family, run by transformers' own code on our paged cache."""
+"""The transformers backend: a decoder of no native family, on our paged cache."""
 
 import json
 from collections.abc import Callable
@@ -20,25 +20,25 @@ from ...kernels.paged_kv import CacheGroup, CacheSpec, group_layers, locate_laye
 from ...kernels.quantization import KV_DTYPES
 from ...kernels.reference import ReferenceKernels
 from ..config.checkpoint import Checkpoint
-from ..config.supported import check_layer_types, does_not_fit
+from ..config.supported import cannot_run, check_layer_types
 from ..layers.decoder import narrower
 from ..layers.model import Dimensions, Inputs, Model
 from ..weights.lora import Site
 from ..weights.parameters import Parameters
 from ..weights.reader import digest_of
-from .inspection import Heads, check_positions, check_tokens_stay_apart, survey
-from .module import Halves, Misfit, describe, read_module
-from .parity import LENGTHS, Trial
+from .inspection import Heads, check_positions, check_tokens_stay_apart, inspect_model
+from .module import SplitModel, Unsupported, describe, read_module
+from .parity import LENGTHS, ParityCheck
 from .weights import WeightUses, pack_weights
 
 _LENGTH_IF_UNSTATED = 2048
 
 
 @dataclass(frozen=True)
-class HostedModel:
-    """A step is one sequence to transformers, `[1, token]`. Only attention knows better."""
+class TransformersModel:
+    """transformers sees a step as one sequence, `[1, token]`. Only attention tells them apart."""
 
-    halves: Halves
+    split: SplitModel
     heads: Heads
     windows: list[Window]
     dimensions: Dimensions
@@ -82,16 +82,16 @@ class HostedModel:
             return mixed.view(1, len(qkv), -1, size).to(value.dtype)
 
         position_ids = inputs.position_ids.clamp(min=0)  # padding would miss a table of positions
-        hidden_states = self.halves.body(inputs.token_ids, position_ids, attend)
+        hidden_states = self.split.body(inputs.token_ids, position_ids, attend)
         if next(places, None) is not None:
             raise RuntimeError("The model skipped a layer's attention, so its KV is incomplete.")
-        return hidden_states[inputs.wanted]
+        return hidden_states[inputs.logits_indices]
 
     def logits(self, hidden_states: Tensor, loras: LowRankBatch | None = None) -> Tensor:
         dtype = activation_dtype(self.kernels, self.dtype)
         if not len(hidden_states):
             return hidden_states.new_empty((0, self.dimensions.vocab_size), dtype=dtype)
-        return self.halves.head(hidden_states).to(dtype).contiguous()
+        return self.split.head(hidden_states).to(dtype).contiguous()
 
     @cached_property
     def _cache_places(self) -> list[tuple[int, int]]:
@@ -100,11 +100,11 @@ class HostedModel:
 
     @cached_property
     def _no_angles(self) -> Tensor:
-        """The model has rotated its queries and keys already."""
+        """An empty RoPE table, since the model has rotated its queries and keys already."""
         return torch.empty(self.max_seq_len, 0, device=self.kernels.device)
 
 
-def load_hosted(
+def load_transformers(
     checkpoint: Checkpoint,
     kernels: Kernels,
     dtype: torch.dtype,
@@ -121,36 +121,36 @@ def load_hosted(
             parameters.digests = {k: digest_of(x.flatten()) for k, x in module.state_dict().items()}
             parameters.refusal = "it runs through transformers, which renames and merges them"
             module.to(kernels.device)
-            trial = Trial(module, dtype, kernels.device)
+            parity = ParityCheck(module, dtype, kernels.device)
             with WeightUses() as uses:
-                model = _try_out(module, kernels, parameters, max_seq_len, trial.sequences[0])
-                logits = trial.run(model)
+                model = _inspect(module, kernels, parameters, max_seq_len, parity.sequences[0])
+                logits = parity.run(model)
             reference = ReferenceKernels(kernels.device)
-            trial.check(logits, replace(model, kernels=reference, dtype=torch.float32))
+            parity.check(logits, replace(model, kernels=reference, dtype=torch.float32))
             config: Any = module.config  # config.json may only imply its layer types
             check_layer_types(checkpoint.name, config.get_text_config().to_dict())
             parameters.held = pack_weights(
                 module, kernels, uses.unpackable, quantization, report_progress
             )
-            trial.run(model)  # so that code which cannot take packed weights fails now
+            parity.run(model)  # so that code which cannot take packed weights fails now
             return model
     except SetupError:
         raise
-    except Misfit as misfit:
-        raise does_not_fit(checkpoint.name, str(misfit)) from None
+    except Unsupported as reason:
+        raise cannot_run(checkpoint.name, str(reason)) from None
     except Exception as error:  # the model's code may raise anything
-        raise does_not_fit(checkpoint.name, f"a trial run fails with {describe(error)}") from None
+        raise cannot_run(checkpoint.name, f"a trial run fails with {describe(error)}") from None
 
 
-def _try_out(
+def _inspect(
     module: Any, kernels: Kernels, parameters: Parameters, max_seq_len: int, token_ids: Tensor
-) -> HostedModel:
+) -> TransformersModel:
     length = max(max_seq_len, *LENGTHS)
-    found = survey(module, token_ids, length)
+    found = inspect_model(module, token_ids, length)
     kernels.check_model(parameters.dtype, found.heads.head_size)
-    check_tokens_stay_apart(found.halves, token_ids)
-    check_positions(found.halves, token_ids, length)
-    return HostedModel(*found, kernels, parameters.dtype, max_seq_len, parameters)
+    check_tokens_stay_apart(found.split, token_ids)
+    check_positions(found.split, token_ids, length)
+    return TransformersModel(*found, kernels, parameters.dtype, max_seq_len, parameters)
 
 
 def _check_length(name: str, module: nn.Module, max_seq_len: int | None) -> int:

@@ -1,4 +1,4 @@
-"""A transformers model, run in two halves and with an attention function of ours."""
+"""A transformers model, split into body and head, with an attention function of ours."""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator
@@ -26,7 +26,7 @@ MASKED, UNMASKED = "splitserve_masked", "splitserve"
 _attend = ContextVar[Attend]("attend")
 
 
-class Misfit(Exception):
+class Unsupported(Exception):
     """Why a model cannot be served, as a clause."""
 
 
@@ -54,7 +54,7 @@ def use_attention(module: nn.Module, name: str) -> None:
 
 
 def read_module(checkpoint: Checkpoint, dtype: torch.dtype) -> nn.Module:
-    """On the host, with transformers' eager attention."""
+    """Load the model on the host, with transformers' eager attention."""
     transformers.logging.disable_progress_bar()
     _refuse_packed(weights := Weights(checkpoint))
     try:
@@ -71,13 +71,15 @@ def read_module(checkpoint: Checkpoint, dtype: torch.dtype) -> nn.Module:
             output_loading_info=True,
         )
     except Exception as error:  # transformers has no one type for a bad checkpoint
-        raise Misfit(f"loading it fails with {describe(error)}") from None
+        raise Unsupported(f"loading it fails with {describe(error)}") from None
     module, report = loaded
     if missing := report["missing_keys"]:  # transformers fills them with noise
-        raise Misfit(f"its weights lack {min(missing)}")
+        raise Unsupported(f"its weights lack {min(missing)}")
     if mismatched := report["mismatched_keys"]:
         name, stored, wanted = min(mismatched)
-        raise Misfit(f"{name} has shape {tuple(stored)}, but config.json calls for {tuple(wanted)}")
+        raise Unsupported(
+            f"{name} has shape {tuple(stored)}, but config.json calls for {tuple(wanted)}"
+        )
     refuse_unused(weights, _in_served_modules(module, report["unexpected_keys"]))
     return module.eval().requires_grad_(False)
 
@@ -87,11 +89,11 @@ def _refuse_packed(weights: Weights) -> None:
     for name in weights.names():
         dtype = weights.describe(name).dtype
         if name.endswith("weight") and dtype not in (*STORED_DTYPES, torch.float64):
-            raise Misfit(f"it is quantized: {name} is stored as {str(dtype).split('.')[-1]}")
+            raise Unsupported(f"it is quantized: {name} is stored as {str(dtype).split('.')[-1]}")
 
 
 def _in_served_modules(module: Any, names: Iterable[str]) -> Iterator[str]:
-    """Not those of a further head or layer, which hang on the model itself or on its list."""
+    """Drop the names of an extra head or layer, whose parent is the model or a layer list."""
     parts = dict(module.named_modules(remove_duplicate=False))
     parts |= dict(module.base_model.named_modules(remove_duplicate=False))
     for name in names:
@@ -106,7 +108,7 @@ def describe(error: Exception) -> str:
     return f"{type(error).__name__}: {first_line(error)[:200].rstrip('.')}"
 
 
-class Halves:
+class SplitModel:
     """The body makes hidden states. The head is all that the model does with them afterwards.
 
     No attribute holds a head's scales and caps, so it is the model's own `forward`, around a body

@@ -1,4 +1,4 @@
-"""Two short sequences, decoded side by side through a paged cache, against transformers' answer."""
+"""Checking two short sequences, decoded through a paged cache, against transformers' logits."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -14,12 +14,12 @@ from ...kernels.interface import PagedBatch
 from ...kernels.paged_kv import PagedKv
 from ..layers.model import Inputs, Model
 from .inspection import relative_errors
-from .module import Misfit
+from .module import Unsupported
 
 _STEPS = ((3, 2), (1, 1), (1, 4), (4, 1))  # how many tokens each sequence adds
 _TOKENS_PER_BLOCK = 32
 _TOLERANCE = 1e-3  # in float32
-_MOST_ROUNDINGS = 3  # ours may be so many times as far from float32's logits as transformers' are
+_MAX_ERROR_RATIO = 3  # ours may be so many times as far from float32's logits as transformers' are
 _HALVES = (torch.bfloat16, torch.float16)
 
 LENGTHS = [sum(counts) for counts in zip(*_STEPS, strict=True)]
@@ -50,9 +50,9 @@ def _dtype_of(operand: object) -> torch.dtype | None:
     return operand.dtype if isinstance(operand, Tensor) else None
 
 
-class Trial:
+class ParityCheck:
     def __init__(self, module: Any, dtype: torch.dtype, device: torch.device) -> None:
-        """The module still has its own attention."""
+        """`module` must still have its own attention."""
         generator = torch.Generator().manual_seed(0)
         vocab_size = module.config.get_text_config().vocab_size
         # Special tokens lie at the ends of a vocabulary.
@@ -69,14 +69,14 @@ class Trial:
                 self._exact = their_logits()
 
     def check(self, logits: Tensor, in_float32: Model) -> None:
-        """Half precision would hide a misfit, so the model is first judged in float32."""
+        """Half precision would hide a mismatch, so the model is first judged in float32."""
         if not self._rounded.isfinite().all():
-            raise Misfit("its logits are not finite in this dtype, even in transformers")
+            raise Unsupported("its logits are not finite in this dtype, even in transformers")
         if self._rounded is not self._exact:
             with InFloat32():
                 unrounded = self.run(in_float32, [LENGTHS])
             self._compare(unrounded, _TOLERANCE)
-        self._compare(logits, _TOLERANCE + _MOST_ROUNDINGS * self._error_of(self._rounded))
+        self._compare(logits, _TOLERANCE + _MAX_ERROR_RATIO * self._error_of(self._rounded))
 
     def _error_of(self, logits: Tensor) -> float:
         """The median, since rounding may send a few tokens to other experts."""
@@ -84,7 +84,7 @@ class Trial:
 
     def _compare(self, logits: Tensor, tolerance: float) -> None:
         if not (error := self._error_of(logits)) <= tolerance:
-            raise Misfit(
+            raise Unsupported(
                 f"through the paged cache its logits are {error:.1%} off transformers' own, "
                 "so it does something besides standard attention"
             )

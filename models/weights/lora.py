@@ -22,7 +22,7 @@ GATE_UP = (pb.LORA_MODULE_MLP_GATE, pb.LORA_MODULE_MLP_UP)
 
 
 class Site(NamedTuple):
-    """One of a rank's merged matrices."""
+    """One of a rank's fused matrices, where a LoRA may act."""
 
     layer: int
     inputs: range
@@ -36,7 +36,7 @@ class Site(NamedTuple):
 
 
 def lora_targets(c: DecoderConfig) -> dict[str, list[pb.LoraTarget]]:
-    """By a module's name within its layer, the matrices that it has end to end."""
+    """For each module name within a layer, the matrices that it has fused."""
     names, hidden, inner = c.names, c.hidden_size, c.intermediate_size
     queries, keys = c.num_heads * c.head_size, c.num_kv_heads * c.head_size
     attending = range(0 if c.latent else c.num_layers)
@@ -69,7 +69,7 @@ def vocabulary_targets(c: DecoderConfig) -> dict[str, pb.LoraTarget]:
 
 
 def share_of(weights: pb.AdapterWeights, sites: Sequence[Site]) -> dict[int, list[LowRank]]:
-    """By the sites' indices."""
+    """This rank's slices of a LoRA, by site index."""
     updates = {(update.layer, update.module): update for update in weights.updates}
 
     def parts_at(site: Site) -> Iterator[LowRank]:

@@ -20,15 +20,15 @@ from ..config.decoder_config import CrossConfig, DecoderConfig
 from .parameters import Joined, Matrix, Parameters, Transposed, Value, Vector
 from .quantized import is_quantized, read_quantized
 from .reader import WeightSource
-from .slices import Cut, shifted
+from .slices import Slice, shifted
 
 _ROW_UNIT = 64  # no panel has more
 # Quantizing them takes several copies in float32, and each copy to a GPU has a fixed cost.
 _ELEMENTS_AT_ONCE_ON_CPU, _ELEMENTS_AT_ONCE_ON_GPU = 1 << 17, 1 << 25
 
 
-class Packer:
-    """All that it makes is entered in `parameters`."""
+class WeightPacker:
+    """Everything that it packs is registered in `parameters`."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class Packer:
         return vector
 
     def positions(self, name: str, num_rows: int, width: int, first: int = 0) -> Tensor:
-        """With a spare row before the first. The stored ones are for the positions from `first`."""
+        """Learned position embeddings from position `first` on, with a spare row before row 0."""
         rows = self._convert(self._weights.read(name, num_rows - first, width))
         table = self._kernels.pack_norm(torch.cat([rows[:1].expand(1 + first, -1), rows]))
         self._parameters.held.append(table[: 1 + first])
@@ -68,36 +68,40 @@ class Packer:
         by_bucket = self._weights.read(name, cross.num_buckets, num_heads).to(self._dtype)
         return distance_table(by_bucket, cross.max_distance, length).to(self._kernels.device)
 
-    def table(self, cut: Cut) -> Linear:
-        """For `embed`, which takes no matrix that was published quantized."""
-        return self._fill(self._blank(len(cut.rows), len(cut.columns), self._matrix_dtype), [cut])
+    def table(self, piece: Slice) -> Linear:
+        """An embedding table. `embed` takes no matrix that was published quantized."""
+        return self._fill(
+            self._blank(len(piece.rows), len(piece.columns), self._matrix_dtype), [piece]
+        )
 
-    def router(self, cut: Cut) -> Linear:
-        """In float32, for a rounded score may choose another expert."""
-        return self._fill(self._start([cut], torch.float32), [cut])
+    def router(self, piece: Slice) -> Linear:
+        """An MoE router, in float32, since a rounded score may choose another expert."""
+        return self._fill(self._start([piece], torch.float32), [piece])
 
-    def linear(self, *cuts: Cut, has_bias: bool = False, adds_bias: bool = True) -> Linear:
-        """One matrix out of the cuts' rows."""
+    def linear(self, *slices: Slice, has_bias: bool = False, adds_bias: bool = True) -> Linear:
+        """One matrix from the slices' rows."""
         bias = None
         if has_bias:  # it is read even if another rank adds it, for that one may not hash it
-            biases = [self._read_bias(cut) for cut in cuts]
+            biases = [self._read_bias(piece) for piece in slices]
             bias = torch.cat([self._convert(each) for each in biases]) if adds_bias else None
-        return self._fill(self._start(cuts, self._matrix_dtype, bias), cuts)
+        return self._fill(self._start(slices, self._matrix_dtype, bias), slices)
 
-    def stack(self, members: Sequence[Sequence[Cut]]) -> LinearStack:
-        self._is_quantized([cut for cuts in members for cut in cuts])  # it refuses a mix
-        stack = self._stack([self._start(cuts, self._matrix_dtype) for cuts in members])
-        for linear, cuts in zip(stack.members, members, strict=True):
-            self._fill(linear, cuts)
+    def stack(self, members: Sequence[Sequence[Slice]]) -> LinearStack:
+        self._is_quantized([piece for slices in members for piece in slices])  # it refuses a mix
+        stack = self._stack([self._start(slices, self._matrix_dtype) for slices in members])
+        for linear, slices in zip(stack.members, members, strict=True):
+            self._fill(linear, slices)
         return stack
 
-    def by_head(self, cut: Cut, key_size: int, value_size: int) -> tuple[LinearStack, LinearStack]:
-        """Each head's rows for keys, transposed, and those for values. They are never quantized."""
-        if self._packing and self._is_quantized([cut]):
-            matrix = read_quantized(self._weights, self._packing, [cut]).dequantize()
+    def by_head(
+        self, piece: Slice, key_size: int, value_size: int
+    ) -> tuple[LinearStack, LinearStack]:
+        """MLA's matrices for each head: the keys', transposed, and the values'. Never quantized."""
+        if self._packing and self._is_quantized([piece]):
+            matrix = read_quantized(self._weights, self._packing, [piece]).dequantize()
         else:
-            matrix = self._weights.read(f"{cut.module}.weight", *cut.shape, rows=cut.rows)
-        num_heads, rank = len(cut.rows) // (key_size + value_size), cut.shape[1]
+            matrix = self._weights.read(f"{piece.module}.weight", *piece.shape, rows=piece.rows)
+        num_heads, rank = len(piece.rows) // (key_size + value_size), piece.shape[1]
         keys, values = (
             self._stack([self._blank(*shape, self._dtype) for _ in range(num_heads)])
             for shape in ((rank, key_size), (value_size, rank))
@@ -106,30 +110,32 @@ class Packer:
         for key, value in zip(keys.members, values.members, strict=True):
             places += [Transposed(Matrix(key, range(rank))), Matrix(value, range(value_size))]
             self._parameters.hold(key, value)
-        self._parameters.places[f"{cut.module}.weight"] = place = Joined(places)
+        self._parameters.places[f"{piece.module}.weight"] = place = Joined(places)
         place.write(self._kernels, Value(self._convert(matrix), None, b""))
         return keys, values
 
-    def _read_bias(self, cut: Cut) -> Tensor:
-        if cut.module.endswith(self._names.without_bias):
-            return torch.zeros(len(cut.rows))
-        return self._weights.read(f"{cut.module}.bias", cut.shape[0], rows=cut.rows)
+    def _read_bias(self, piece: Slice) -> Tensor:
+        if piece.module.endswith(self._names.without_bias):
+            return torch.zeros(len(piece.rows))
+        return self._weights.read(f"{piece.module}.bias", piece.shape[0], rows=piece.rows)
 
-    def _is_quantized(self, cuts: Sequence[Cut]) -> bool:
-        kinds = {is_quantized(self._weights, self._packing, cut.module): cut for cut in cuts}
+    def _is_quantized(self, slices: Sequence[Slice]) -> bool:
+        kinds = {is_quantized(self._weights, self._packing, s.module): s.module for s in slices}
         if len(kinds) > 1:
             raise SetupError(
-                f"{kinds[True].module} is quantized and {kinds[False].module} is not, "
+                f"{kinds[True]} is quantized and {kinds[False]} is not, "
                 "but they are multiplied as one."
             )
         return True in kinds
 
-    def _start(self, cuts: Sequence[Cut], dtype: torch.dtype, bias: Tensor | None = None) -> Linear:
+    def _start(
+        self, slices: Sequence[Slice], dtype: torch.dtype, bias: Tensor | None = None
+    ) -> Linear:
         """A quantized matrix, or a blank one for `_fill`."""
-        if self._packing and self._is_quantized(cuts):
-            matrix = read_quantized(self._weights, self._packing, cuts)
+        if self._packing and self._is_quantized(slices):
+            matrix = read_quantized(self._weights, self._packing, slices)
             return self._kernels.pack_quantized(matrix, self._dtype, bias)
-        shape = sum(len(cut.rows) for cut in cuts), len(cuts[0].columns)
+        shape = sum(len(piece.rows) for piece in slices), len(slices[0].columns)
         return self._blank(*shape, dtype, bias)
 
     def _blank(
@@ -146,39 +152,39 @@ class Packer:
             self._parameters.held.append(stack.table)
         return stack
 
-    def _fill(self, linear: Linear, cuts: Sequence[Cut]) -> Linear:
+    def _fill(self, linear: Linear, slices: Sequence[Slice]) -> Linear:
         self._parameters.hold(linear)
-        if self._is_quantized(cuts):
+        if self._is_quantized(slices):
             return linear
         places, start = self._parameters.places, 0
-        for cut in cuts:
-            name, rows = f"{cut.module}.weight", range(start, start + len(cut.rows))
+        for piece in slices:
+            name, rows = f"{piece.module}.weight", range(start, start + len(piece.rows))
             is_transposed = self._names.are_transposed and name.startswith(f"{self._names.layers}.")
-            self._write(matrix := Matrix(linear, rows), cut, is_transposed)
+            self._write(matrix := Matrix(linear, rows), piece, is_transposed)
             places[name] = Transposed(matrix) if is_transposed else matrix
             if linear.bias is not None:
-                places[f"{cut.module}.bias"] = Vector(linear.bias[rows.start : rows.stop])
+                places[f"{piece.module}.bias"] = Vector(linear.bias[rows.start : rows.stop])
             start = rows.stop
         return linear
 
-    def _write(self, matrix: Matrix, cut: Cut, is_transposed: bool) -> None:
-        name, read, (_, width) = f"{cut.module}.weight", self._weights.read, cut.shape
+    def _write(self, matrix: Matrix, piece: Slice, is_transposed: bool) -> None:
+        name, read, (_, width) = f"{piece.module}.weight", self._weights.read, piece.shape
         # A row's scale is that of the whole row, so int8 weights are the same under every layout.
         is_int8 = matrix.linear.scales is not None
-        columns = range(width) if is_int8 else cut.columns
+        columns = range(width) if is_int8 else piece.columns
         most = _ELEMENTS_AT_ONCE_ON_CPU if self._kernels.device == CPU else _ELEMENTS_AT_ONCE_ON_GPU
         count = -(-most // (_ROW_UNIT * len(columns))) * _ROW_UNIT
-        count = len(cut.rows) if is_transposed else count  # each would go through the whole file
-        for start in range(0, len(cut.rows), count):
-            rows = cut.rows[start : start + count]
+        count = len(piece.rows) if is_transposed else count  # each would go through the whole file
+        for start in range(0, len(piece.rows), count):
+            rows = piece.rows[start : start + count]
             if is_transposed:
-                stored = read(name, *cut.shape[::-1], rows=columns, columns=rows).T
+                stored = read(name, *piece.shape[::-1], rows=columns, columns=rows).T
             else:
-                stored = read(name, *cut.shape, rows=rows, columns=columns)
+                stored = read(name, *piece.shape, rows=rows, columns=columns)
             elements, scales = self._convert(stored), None
             if is_int8:
                 elements, scales = quantize_weight(elements)
-                elements = elements[:, cut.columns.start : cut.columns.stop]
+                elements = elements[:, piece.columns.start : piece.columns.stop]
             own_rows = shifted(range(len(rows)), matrix.rows.start + start)
             Matrix(matrix.linear, own_rows).write(self._kernels, Value(elements, scales, b""))
 

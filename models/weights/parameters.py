@@ -1,6 +1,6 @@
 """A decoder's weights by their names in the checkpoint, read and written where they lie.
 
-Nothing moves when they change, so recorded steps stay good and no second copy need fit.
+Nothing moves when they change, so captured graphs stay valid and no second copy need fit.
 """
 
 import hashlib
@@ -93,7 +93,7 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Transposed:
-    """A matrix that the checkpoint has the other way round. It is not int8."""
+    """A matrix that the checkpoint stores transposed. It is not int8."""
 
     matrix: Matrix
 
@@ -111,7 +111,7 @@ class Transposed:
 
 @dataclass(frozen=True)
 class Joined:
-    """A matrix whose rows have gone to several places. It is not int8."""
+    """A matrix whose rows are stored in several places. It is not int8."""
 
     places: Sequence[Matrix | Transposed]
 
@@ -134,7 +134,7 @@ def _plain(panels: Tensor) -> Tensor:
 
 
 def _copy_runs(panels: Tensor, source: Tensor) -> None:
-    """Streams stand still meanwhile, and torch copies a word much faster than a pair of halves."""
+    """Copy as words, which torch does much faster than halves. Requests stall meanwhile."""
     if panels.shape[-1] == panels.element_size() == 2:
         panels, source = panels.view(torch.int32), source.contiguous().view(torch.int32)
     panels.copy_(source)
@@ -147,14 +147,14 @@ class Parameters:
         self.places: dict[str, Vector | Matrix | Transposed | Joined] = {}
         self.held: list[Tensor] = []  # every packed matrix, and any other memory but a `Vector`'s
         self.refusal = ""  # why its weights cannot be read or written by name, if so
-        self.respell: Callable[[str], str] = str  # for names that start in another way
+        self.normalize: Callable[[str], str] = str  # for names that start in another way
         self.aliases: dict[str, str] = {}  # the other name of tied embeddings
         self.digests: dict[str, bytes] = {}
         self.config_digest = hashlib.sha256(description.encode()).digest()
         self._kernels = kernels
 
     def digest(self, changes: dict[str, Value] | None = None) -> bytes:
-        """Of the weights' names and content, however they were sharded, and the description."""
+        """A digest of the description and the weights' names and content, however sharded."""
         digests = self.digests | {name: value.digest for name, value in (changes or {}).items()}
         return hashlib.sha256(repr(sorted(digests.items())).encode() + self.config_digest).digest()
 
@@ -176,7 +176,7 @@ class Parameters:
         return Value(*place.read(self._kernels, wanted), self.digests[name])
 
     def write(self, changes: dict[str, Value]) -> None:
-        """No step may be running."""
+        """Overwrite weights in place. No step may be running."""
         for name, value in changes.items():
             self.places[name].write(self._kernels, value)
             self.digests[name] = value.digest

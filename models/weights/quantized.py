@@ -10,7 +10,7 @@ from ...core.utils.errors import SetupError
 from ...kernels.quantization import QuantizedMatrix
 from ..config.packing import Packing
 from .reader import STORED_DTYPES, WeightSource
-from .slices import Cut, covering
+from .slices import Slice, covering
 
 _FP8 = torch.float8_e4m3fn
 _WORDS = (torch.int32,)
@@ -28,14 +28,16 @@ def is_quantized(weights: WeightSource, packing: Packing | None, module: str) ->
     return f"{module}.qweight" in weights
 
 
-def read_quantized(weights: WeightSource, packing: Packing, cuts: Sequence[Cut]) -> QuantizedMatrix:
-    """One matrix, with the rows of each cut in turn."""
+def read_quantized(
+    weights: WeightSource, packing: Packing, slices: Sequence[Slice]
+) -> QuantizedMatrix:
+    """One matrix, with the rows of each slice in turn."""
     read = _read_fp8 if packing.method == "fp8" else _read_four_bits
-    first, *others = parts = [read(weights, packing, cut) for cut in cuts]
+    first, *others = parts = [read(weights, packing, piece) for piece in slices]
     if not others:
         return first
     if any(_order(part) != _order(first) for part in others):
-        names = " and ".join(cut.module for cut in cuts)
+        names = " and ".join(piece.module for piece in slices)
         raise SetupError(f"{names} have the same input, but different orders (g_idx) for it.")
     values, scales = torch.cat([p.values for p in parts]), torch.cat([p.scales for p in parts])
     zeros = [part.zeros for part in parts if part.zeros is not None]
@@ -44,9 +46,9 @@ def read_quantized(weights: WeightSource, packing: Packing, cuts: Sequence[Cut])
     )
 
 
-def _read_fp8(weights: WeightSource, packing: Packing, cut: Cut) -> QuantizedMatrix:
-    name, (num_rows, num_columns) = f"{cut.module}.weight", cut.shape
-    values = weights.read(name, *cut.shape, rows=cut.rows, columns=cut.columns, dtypes=[_FP8])
+def _read_fp8(weights: WeightSource, packing: Packing, piece: Slice) -> QuantizedMatrix:
+    name, (num_rows, num_columns) = f"{piece.module}.weight", piece.shape
+    values = weights.read(name, *piece.shape, rows=piece.rows, columns=piece.columns, dtypes=[_FP8])
     # Both multiply: "inv" is for the inverse of what the weights were multiplied by.
     name += "_scale_inv" if f"{name}_scale_inv" in weights else "_scale"
     shape, block_rows = weights.describe(name).shape, packing.block_rows
@@ -57,43 +59,43 @@ def _read_fp8(weights: WeightSource, packing: Packing, cut: Cut) -> QuantizedMat
     elif shape != (num_rows,):
         shape = (num_rows, 1)
     scales = weights.read(name, *shape, dtypes=[*STORED_DTYPES, torch.float8_e8m0fnu]).float()
-    blocks = torch.arange(cut.rows.start, cut.rows.stop) // block_rows
-    group_size, groups = _groups(packing, cut)
+    blocks = torch.arange(piece.rows.start, piece.rows.stop) // block_rows
+    group_size, groups = _groups(packing, piece)
     scales = scales.view(-(-num_rows // block_rows), -1)[:, groups][blocks]
     return QuantizedMatrix(values, scales, group_size)
 
 
-def _read_four_bits(weights: WeightSource, packing: Packing, cut: Cut) -> QuantizedMatrix:
+def _read_four_bits(weights: WeightSource, packing: Packing, piece: Slice) -> QuantizedMatrix:
     """Both formats store a matrix as `[in, out]`, and the zeros of eight outputs in a word."""
-    module, (num_rows, num_columns), is_awq = cut.module, cut.shape, packing.method == "awq"
+    module, (num_rows, num_columns), is_awq = piece.module, piece.shape, packing.method == "awq"
     num_groups = -(-num_columns // (packing.group_size or num_columns))
-    group_size, groups = _groups(packing, cut)
-    scales = weights.read(f"{module}.scales", num_groups, num_rows, columns=cut.rows)
+    group_size, groups = _groups(packing, piece)
+    scales = weights.read(f"{module}.scales", num_groups, num_rows, columns=piece.rows)
 
     def read_by_output(name: str, length: int, lines: range | None, offset: int = 0) -> Tensor:
-        shape, words = (length, -(-num_rows // _PER_WORD)), covering(cut.rows, _PER_WORD)
+        shape, words = (length, -(-num_rows // _PER_WORD)), covering(piece.rows, _PER_WORD)
         packed = weights.read(name, *shape, rows=lines, columns=words, dtypes=_WORDS)
-        return _unpack(packed + offset, cut.rows, is_awq).T
+        return _unpack(packed + offset, piece.rows, is_awq).T
 
     # GPTQ's first format takes 1 off each zero, a word at a time: a 0 borrows from its neighbour.
     offset = _ONE_IN_EACH_NIBBLE if packing.method == "gptq" else 0
     zeros, order = read_by_output(f"{module}.qzeros", num_groups, None, offset), None
     name = f"{module}.qweight"
     if is_awq:
-        values = read_by_output(name, num_columns, cut.columns)
+        values = read_by_output(name, num_columns, piece.columns)
     else:  # a word has eight inputs
-        shape, words = (-(-num_columns // _PER_WORD), num_rows), covering(cut.columns, _PER_WORD)
-        packed = weights.read(name, *shape, rows=words, columns=cut.rows, dtypes=_WORDS)
-        values = _unpack(packed.T, cut.columns)
-        if (order := _read_order(weights, packing, cut)) is not None:
+        shape, words = (-(-num_columns // _PER_WORD), num_rows), covering(piece.columns, _PER_WORD)
+        packed = weights.read(name, *shape, rows=words, columns=piece.rows, dtypes=_WORDS)
+        values = _unpack(packed.T, piece.columns)
+        if (order := _read_order(weights, packing, piece)) is not None:
             values = values[:, order]
     scales, zeros = scales.T[:, groups].float().contiguous(), zeros[:, groups].contiguous()
     return QuantizedMatrix(values.contiguous(), scales, group_size, zeros, order)
 
 
-def _read_order(weights: WeightSource, packing: Packing, cut: Cut) -> Tensor | None:
-    """That in which each group's columns are neighbours, unless they are already."""
-    name, num_columns = f"{cut.module}.g_idx", cut.shape[1]
+def _read_order(weights: WeightSource, packing: Packing, piece: Slice) -> Tensor | None:
+    """The column order that makes each group contiguous, or None if it is already."""
+    name, num_columns = f"{piece.module}.g_idx", piece.shape[1]
     if name not in weights and not packing.is_reordered:
         return None
     groups = weights.read(name, num_columns, dtypes=[torch.int32, torch.int64]).long()
@@ -115,12 +117,12 @@ def _unpack(words: Tensor, wanted: range, is_awq: bool = False) -> Tensor:
     return nibbles.flatten(1)[:, start : start + len(wanted)]
 
 
-def _groups(packing: Packing, cut: Cut) -> tuple[int, Tensor]:
-    """The size of the cut's groups, and the stored group that each lies in.
+def _groups(packing: Packing, piece: Slice) -> tuple[int, Tensor]:
+    """The size of the slice's groups, and the stored group that each lies in.
 
-    They are smaller than the stored ones if the cut starts inside one.
+    They are smaller than the stored ones if the slice starts inside one.
     """
-    size, columns = packing.group_size or cut.shape[1], cut.columns
+    size, columns = packing.group_size or piece.shape[1], piece.columns
     is_within_one = len(covering(columns, size)) == 1
     own_size = len(columns) if is_within_one else math.gcd(size, columns.start)
     return own_size, torch.arange(columns.start, columns.stop, own_size) // size

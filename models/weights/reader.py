@@ -65,11 +65,11 @@ class Stored(NamedTuple):
 
 
 class Weights:
-    def __init__(self, checkpoint: Checkpoint, respell: Callable[[str], str] = str) -> None:
+    def __init__(self, checkpoint: Checkpoint, normalize: Callable[[str], str] = str) -> None:
         self.model = checkpoint.name
         self.used = set[str]()  # the names that have been read or hashed
         self._stored = {
-            respell(name): stored
+            normalize(name): stored
             for path in checkpoint.weight_files()
             for name, stored in _list_tensors(path)
         }

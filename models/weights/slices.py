@@ -12,7 +12,7 @@ from .reader import Stored, WeightSource
 
 
 @dataclass(frozen=True)
-class Cut:
+class Slice:
     """Some outputs and inputs of a module's matrix, whose shape is `[out, in]`."""
 
     module: str
@@ -23,27 +23,27 @@ class Cut:
     @classmethod
     def of(
         cls, module: str, *shape: int, rows: range | None = None, columns: range | None = None
-    ) -> "Cut":
+    ) -> "Slice":
         num_rows, num_columns = shape
         rows, columns = rows or range(num_rows), columns or range(num_columns)
         return cls(module, (num_rows, num_columns), rows, columns)
 
 
-def side_by_side(
+def merged_slices(
     modules: Sequence[str], outputs: Sequence[tuple[int, range]], num_inputs: int
-) -> list[Cut]:
-    """For matrices with the same input, each given as its size and the rows to take of it.
+) -> list[Slice]:
+    """Slices of matrices with one input, each given as its size and the rows to take.
 
-    Either each is a module, or one module has them end to end.
+    Either each is a module, or one module has them fused.
     """
     if len(modules) == len(outputs):
         pairs = zip(modules, outputs, strict=True)
-        return [Cut.of(module, size, num_inputs, rows=rows) for module, (size, rows) in pairs]
-    whole, start, cuts = Cut.of(modules[0], sum(size for size, _ in outputs), num_inputs), 0, []
+        return [Slice.of(module, size, num_inputs, rows=rows) for module, (size, rows) in pairs]
+    whole, start, slices = Slice.of(modules[0], sum(size for size, _ in outputs), num_inputs), 0, []
     for size, rows in outputs:
-        cuts.append(replace(whole, rows=shifted(rows, start)))
+        slices.append(replace(whole, rows=shifted(rows, start)))
         start += size
-    return [whole] if sum(len(cut.rows) for cut in cuts) == start else cuts
+    return [whole] if sum(len(piece.rows) for piece in slices) == start else slices
 
 
 def scaled(run: range, factor: int) -> range:
@@ -55,12 +55,12 @@ def shifted(run: range, offset: int) -> range:
 
 
 def covering(run: range, unit: int) -> range:
-    """The units that have some of it."""
+    """The indices of the units that overlap `run`."""
     return range(run.start // unit, -(-run.stop // unit))
 
 
-class Hashing:
-    """A `WeightSource` that notes the digest of each tensor that is read, unless another rank does.
+class HashingSource:
+    """A `WeightSource` that hashes the tensors that are read, sharing the work among ranks.
 
     All `readers` read the same tensors in the same order, so they agree on whose turn it is.
     """

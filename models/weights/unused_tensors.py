@@ -41,7 +41,7 @@ def refuse_unused(weights: Weights, names: Iterable[str]) -> None:
 
 
 def check_all_read(weights: Weights, config: DecoderConfig, layers: range) -> None:
-    """Of the stage with these layers. Other ranks' experts count as read if one's own are."""
+    """Check the stage with these layers. Other ranks' experts count as read if ours are."""
     names = config.names
     ends = [names.embedding, names.positions] if layers.start == 0 else []
     ends += [names.final_norm, names.head] if layers.stop == config.num_layers else []

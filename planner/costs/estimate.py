@@ -10,7 +10,7 @@ from ...engine.runner.pool_size import MOST_GPU_BLOCKS
 from ...models.config.checkpoint import find_config
 from ...models.config.decoder_config import DecoderConfig
 from ...models.config.families import FAMILIES
-from ...models.config.sharding import check_division
+from ...models.config.sharding import check_sharding
 from ...models.loader.load import decoder_config, read_config
 from .hardware import GPUS_PER_HOST, Gpu
 from .model import Costs, Curve, WorkerCosts
@@ -59,7 +59,7 @@ def _layouts(config: DecoderConfig, num_devices: int) -> Iterator[ParallelConfig
     for size in (1, 2, 4, GPUS_PER_HOST):
         with contextlib.suppress(SetupError):
             if size <= num_devices:
-                check_division(config, ParallelConfig(size))
+                check_sharding(config, ParallelConfig(size))
                 yield (widest := ParallelConfig(size))
     for num_stages in (2, 4):
         if widest.tensor_size * num_stages <= num_devices and num_stages <= config.num_layers:

@@ -106,7 +106,7 @@ def compiled(capability, version="locked"):
 
 
 def launched_in_the_source():
-    for path in (ROOT / "kernels" / "cuda").glob("*.py"):
+    for path in (ROOT / "kernels" / "cuda").rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "launch":
                 yield node.args[0].id

@@ -140,7 +140,7 @@ def test_a_quantized_engine_answers_as_the_reference_does(tmp_path, kv_dtype, is
 
 
 @pytest.mark.gpu  # only a GPU has CUDA graphs
-def test_a_graph_gives_the_bits_of_the_launches_that_it_recorded(half_model):
+def test_a_graph_gives_the_bits_of_the_launches_that_it_captured(half_model):
     model = load(half_model, triton_kernels())
 
     def run(*sets):

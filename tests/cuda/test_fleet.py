@@ -61,7 +61,7 @@ def pool_bytes(worker):
 
 
 def used_bytes(fleet):
-    """A GPU's are counted for the whole card, since a reader can keep a dead owner's alive."""
+    """A GPU's are counted for the whole card: a destination can keep a dead source's alive."""
     if ON_GPU:
         cards = map(torch.cuda.mem_get_info, range(min(2, torch.cuda.device_count())))
         return sum(total - free for free, total in cards)
@@ -100,11 +100,11 @@ class TestOnDefaultSettings:
         record_property("Share of the pools that a release freed", freed_bytes / pools_bytes)
         assert freed_bytes >= 0.9 * pools_bytes
 
-    def test_a_killed_owners_memory_comes_back_for_its_successor(
+    def test_a_killed_sources_memory_comes_back_for_its_successor(
         self, default_fleet, record_property
     ):
         fleet = default_fleet
-        pulled(fleet, make_request(random_prompt(34, 1001), 2))  # now the reader has it mapped
+        pulled(fleet, make_request(random_prompt(34, 1001), 2))  # now the destination has it mapped
         (owner,), first_bytes = fleet.workers("context"), used_bytes(fleet)
         fleet.num_killed_workers += 1
         os.kill(owner["pid"], signal.SIGKILL)

@@ -81,7 +81,7 @@ def refusal(name, *sets):
     return str(raised.value)
 
 
-def mends_in(message):
+def hints_in(message):
     named = re.search(r"\. Set (.*) to avoid it", message)[1]
     return [each.replace(": ", "=") for each in named.split(" and ")]
 
@@ -149,7 +149,7 @@ def test_a_sampler_that_ignores_a_setting_is_seen(setting):
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype", "worker", "mends"),
+    ("name", "dtype", "worker", "hints"),
     [
         ("_attend_to_split", None, ["llama"], [DETERMINISTIC]),
         ("_matmul", None, ["llama", DETERMINISTIC], ["deterministic=false"]),
@@ -159,26 +159,26 @@ def test_a_sampler_that_ignores_a_setting_is_seen(setting):
             ["llama", INT8, DETERMINISTIC],
             ["quantization=null", "deterministic=false"],
         ),
-        ("_take_rows", torch.int8, ["hosted", INT8], ["quantization=null"]),
+        ("_take_rows", torch.int8, ["transformers", INT8], ["quantization=null"]),
         ("_rotary_cache_write", torch.int8, ["llama", INT8_KV], ["kv_cache_config.dtype=auto"]),
         ("_shrink", None, ["llama", LORA], ["enable_lora=false"]),
         ("_add_norm", None, ["llama", DETERMINISTIC], ["kernels=reference", "deterministic=false"]),
         ("_reorder", None, [GPTQ], ["kernels=reference"]),
     ],
 )
-def test_the_setting_that_is_named_avoids_the_kernel(name, dtype, worker, mends):
+def test_the_setting_that_is_named_avoids_the_kernel(name, dtype, worker, hints):
     def is_faulty(arguments):
         return dtype is None or dtype in [getattr(x, "dtype", None) for x in arguments.values()]
 
     with spoiling(name, KERNELS[name][0], halve, is_faulty):
-        assert mends_in(refusal(*worker)) == mends
-        start(checkpoint(worker[0]), *worker[1:], *mends)
+        assert hints_in(refusal(*worker)) == hints
+        start(checkpoint(worker[0]), *worker[1:], *hints)
 
 
-def test_a_hosted_model_is_not_told_to_be_deterministic_which_it_cannot_be():
+def test_a_transformers_model_is_not_told_to_be_deterministic_which_it_cannot_be():
     with spoiling("_merge_splits", "out", halve):
-        assert mends_in(refusal("hosted")) == ["kernels=reference"]
-        start(checkpoint("hosted"), "kernels=reference")
+        assert hints_in(refusal("transformers")) == ["kernels=reference"]
+        start(checkpoint("transformers"), "kernels=reference")
 
 
 def test_a_wrong_product_of_the_librarys_is_avoided_by_our_own(monkeypatch):
@@ -190,7 +190,7 @@ def test_a_wrong_product_of_the_librarys_is_avoided_by_our_own(monkeypatch):
     monkeypatch.setattr(TritonKernels, "linear", spoilt)
     message = refusal("llama")
     assert "(cuBLAS) is wrong" in message
-    start(checkpoint("llama"), *mends_in(message))
+    start(checkpoint("llama"), *hints_in(message))
 
 
 def test_a_draft_models_kernels_are_checked_too():

@@ -37,7 +37,7 @@ from splitserve.entrypoints.worker import parts
 from splitserve.kernels.cuda.gemm.tile_shapes import TileChooser, tiles_for
 from splitserve.kernels.memory import allocate_staging
 from splitserve.kernels.paged_kv import LAYOUTS
-from splitserve.models.transformers_backend.parity import Trial
+from splitserve.models.transformers_backend.parity import ParityCheck
 from splitserve.v1.inference_pb2 import ModelInfo
 from splitserve.worker.kernel_check import checker
 from splitserve.worker.requests.engine_request import make_engine_request
@@ -61,7 +61,7 @@ WORKERS = [
     ["t5", "dtype=float32"],
     ["whisper", INT8, "kv_cache_config.dtype=int8"],
     ["qwen2_vl"],
-    ["hosted", INT8],
+    ["transformers", INT8],
 ]
 SWEEP = [
     [name, *_dtype_for(name), *sets]
@@ -105,7 +105,7 @@ def checked_at_start(*arguments, **options):
     with (
         noting_launches() as checked,
         mock.patch.object(parts, "_load_with_draft", load_and_forget),
-        mock.patch.object(Trial, "check"),
+        mock.patch.object(ParityCheck, "check"),
         mock.patch.object(TileChooser, "not_yet_compiled", return_value=()),  # none is compared
         mock.patch.object(checker, "error_of", return_value=0),
         mock.patch.object(torch, "equal"),

@@ -22,7 +22,7 @@ from splitserve.kernels.memory import CPU
 from splitserve.kernels.quantization import KV_SCALE_DTYPE, QuantizedMatrix, dequantize, quantize
 from splitserve.kernels.reference import ReferenceKernels
 from splitserve.worker.kernel_check import gemm
-from splitserve.worker.kernel_check.checker import TOLERANCES, Trial
+from splitserve.worker.kernel_check.checker import TOLERANCES, Checker
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")  # from unwritten rows
 
@@ -41,7 +41,7 @@ SWEEP = [
     *([name, f"dtype={dtype}"] for name in variants.FAMILIES for dtype in ("bfloat16", "float32")),
     *([f"qwen3_moe in {form}"] for form in FORMATS),
     *([name, INT8, "kv_cache_config.dtype=int8"] for name in ("mixtral", "whisper", "qwen2_vl")),
-    ["hosted", INT8],
+    ["transformers", INT8],
     ["llama", "kv_cache_config.tokens_per_block=1024"],
 ]
 
@@ -143,7 +143,7 @@ def with_short_fp8_sums(x, layer):
 
 
 def trial_of(**ops):
-    return Trial(SimpleNamespace(device=CPU, **ops), WorkerSettings(), is_hosted=False)
+    return Checker(SimpleNamespace(device=CPU, **ops), WorkerSettings(), is_transformers=False)
 
 
 @pytest.mark.parametrize(

@@ -21,8 +21,8 @@ from native_ops import (
 
 from splitserve.core.utils.errors import SetupError
 from splitserve.kernels.cpu import native
-from splitserve.kernels.cpu.activations import Activations
 from splitserve.kernels.interface import HeadNorm, PagedBatch
+from splitserve.kernels.memory import Activations
 from splitserve.kernels.paged_kv import CacheGroup, CacheSpec, PagedKv
 from splitserve.kernels.quantization import dequantize, quantize_weight
 from splitserve.kernels.selection import select_kernels
@@ -155,7 +155,7 @@ def test_the_cache_is_rounded_and_laid_out_as_the_reference_does(name, dtype):
 
 
 @each_path
-def test_a_recording_follows_its_inputs_and_reuses_only_dead_memory(name):
+def test_a_graph_follows_its_inputs_and_reuses_only_dead_memory(name):
     torch.manual_seed(0)
     kernels = select_kernels(name, 2)
     table, norm = kernels.pack(torch.randn(40, 40), torch.randn(40)), torch.randn(40)
@@ -168,15 +168,15 @@ def test_a_recording_follows_its_inputs_and_reuses_only_dead_memory(name):
             addresses.add(x.data_ptr())
         return kernels.activate(kernels.take_rows(x, rows), "silu", True)
 
-    play = kernels.capture(compute)
+    replay = kernels.capture(compute)
     assert len(addresses) <= 3
     for values in ([1, 2, 3], [39, 0, 7]):
         token_ids.copy_(ints(values))
-        assert torch.equal(play(), compute())
+        assert torch.equal(replay(), compute())
 
 
 @each_path
-def test_a_recording_keeps_a_batch_that_it_was_the_last_to_see(name):
+def test_a_graph_keeps_a_batch_that_it_was_the_last_to_see(name):
     kernels, qkv, batches = select_kernels(name, 1), torch.randn(1, 48), weakref.WeakSet()
 
     def compute():
@@ -186,9 +186,9 @@ def test_a_recording_keeps_a_batch_that_it_was_the_last_to_see(name):
         return kernels.attention(qkv, batch, 0, 1.0)
 
     angles = random_angles(1, 0)
-    play = kernels.capture(compute)
+    replay = kernels.capture(compute)
     assert len(batches) == 1
-    assert torch.equal(play(), qkv[:, 32:])
+    assert torch.equal(replay(), qkv[:, 32:])
 
 
 @each_path
@@ -222,7 +222,7 @@ def test_an_activation_is_not_reused_while_a_view_of_it_lives():
 
 
 @each_path
-def test_tapes_of_different_sizes_keep_their_memory(name):
+def test_graphs_of_different_sizes_keep_their_memory(name):
     torch.manual_seed(0)
     kernels = select_kernels(name, 1)
     table = kernels.pack(torch.randn(40, 40))
@@ -231,9 +231,9 @@ def test_tapes_of_different_sizes_keep_their_memory(name):
         return lambda: kernels.linear(kernels.linear(kernels.embed(token_ids, table), table), table)
 
     computations = [computation(ints(range(size))) for size in (2, 40, 3)]
-    tapes = [kernels.capture(compute) for compute in computations]
+    graphs = [kernels.capture(compute) for compute in computations]
     bystanders = [torch.zeros(96) for _ in range(100)]  # they would get memory that was freed
-    for play, compute in zip(tapes * 2, computations * 2, strict=True):
+    for replay, compute in zip(graphs * 2, computations * 2, strict=True):
         expected = compute()
-        assert torch.equal(play(), expected)
+        assert torch.equal(replay(), expected)
     assert not torch.cat(bystanders).any()

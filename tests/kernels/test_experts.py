@@ -129,7 +129,7 @@ def test_each_head_gets_the_bits_of_its_own_product(name, kind, rows, columns, d
 
 @each_path
 @pytest.mark.parametrize("num_tokens", [0, 3])
-def test_a_recording_chooses_its_experts_anew(name, num_tokens):
+def test_a_graph_chooses_its_experts_anew(name, num_tokens):
     kernels, load = select_kernels(name, 2), torch.zeros(6, dtype=torch.int64)
     stacks = random_experts(kernels, "four-bit", 6, 40, 24)
     router, x = kernels.pack(torch.randn(6, 40)), torch.empty(num_tokens, 40)
@@ -138,8 +138,8 @@ def test_a_recording_chooses_its_experts_anew(name, num_tokens):
         choices = kernels.route(kernels.linear(x, router), Routing(2), load, None)
         return kernels.mix_experts(x, *choices, *stacks, 0)
 
-    play = kernels.capture(compute)
+    replay = kernels.capture(compute)
     for _ in range(2):
         x.normal_()
-        assert torch.equal(play(), compute())
+        assert torch.equal(replay(), compute())
     assert load.sum() == 4 * 2 * num_tokens

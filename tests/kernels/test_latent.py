@@ -75,7 +75,7 @@ def test_it_is_right_and_the_same_in_any_chunks(dtype, shape, lengths, chunk_siz
 
 @each_path
 @pytest.mark.parametrize(("positions", "starts"), [([], [0]), ([PADDING, 0, 1], [0, 1, 3])])
-def test_a_recording_stores_what_the_reference_does_and_no_padding(name, positions, starts):
+def test_a_graph_stores_what_the_reference_does_and_no_padding(name, positions, starts):
     layer = Layer(2, 16, 4)
     tokens, rows = layer.tokens(len(positions)), ints([0] * len(positions))
 

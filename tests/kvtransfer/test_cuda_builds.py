@@ -49,7 +49,9 @@ def test_the_wrong_build_cannot_register_with_the_cache_that_a_user_has_turned_o
 def test_either_cure_lets_it_register(outcomes, case, build, cache):
     outcome = outcomes[case]
     assert (outcome["problem"], outcome["builds"], outcome["env"][CACHE]) == (None, [build], cache)
-    assert outcome["env"]["UCX_CUDA_IPC_CACHE"] == "n"  # or readers would keep dead pools mapped
+    assert (
+        outcome["env"]["UCX_CUDA_IPC_CACHE"] == "n"
+    )  # or destinations would keep dead pools mapped
     assert "UCX_RNDV_THRESH" not in outcome["env"]  # which ucxx sets for itself
 
 

@@ -1,4 +1,4 @@
-"""Which cause and mend are named when two GPUs stage through the host."""
+"""Which cause and hint are named when two GPUs stage through the host."""
 
 import sys
 
@@ -39,11 +39,11 @@ def side(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("reader", "owner", "cause", "mend"),
+    ("dst", "src", "cause", "hint"),
     [
         ({}, SEGMENTS, "on the owner's side, PYTORCH_CUDA_ALLOC_CONF has exp", "Take expandable_"),
         ({}, {"PYTORCH_ALLOC_CONF": "backend:cudaMallocAsync"}, "cudaMallocAsync", "Take backend"),
-        (SEGMENTS, {}, NO_PATH, "peer access"),  # only the owner's memory is mapped by another
+        (SEGMENTS, {}, NO_PATH, "peer access"),  # only the source's memory is mapped by another
         ({"UCX_TLS": "tcp,cuda_copy"}, {}, "on the reader's side, UCX_TLS is", "and cuda_ipc"),
         ({"UCX_TLS": "^cuda_ipc"}, {"UCX_TLS": "^cuda_ipc"}, "on both sides", "Unset UCX_TLS"),
         ({"UCX_TLS": "tcp,cuda"}, {"UCX_TLS": "^ib"}, NO_PATH, "peer access"),
@@ -53,11 +53,11 @@ def side(monkeypatch, tmp_path):
         (RDMA | {"UCX_TLS": "rc,cuda"}, FAR | RDMA, NO_PATH, "nvidia-peermem"),
     ],
 )
-def test_a_failed_probe_is_laid_to_what_either_side_can_see(side, reader, owner, cause, mend):
-    why = obstacles.explain_staging(side(**reader), side(**owner), [(FORM, FORM)], NO_PATH)
+def test_a_failed_probe_is_explained_by_what_either_side_can_see(side, dst, src, cause, hint):
+    why = obstacles.explain_staging(side(**dst), side(**src), [(FORM, FORM)], NO_PATH)
     assert cause in why.cause
     assert ", and " not in why.cause
-    assert mend in why.mend
+    assert hint in why.mend
 
 
 def test_other_blocks_are_the_cause_even_if_a_read_into_staging_is_not_one_sided(side):
@@ -70,7 +70,7 @@ def test_other_blocks_are_the_cause_even_if_a_read_into_staging_is_not_one_sided
 
 
 @pytest.mark.parametrize(
-    ("hidden", "variables", "cause", "mend"),
+    ("hidden", "variables", "cause", "hint"),
     [
         ([12, 13], {}, "NIXL is not installed", "pip install nixl-cu13=="),
         ([13], {}, "built for CUDA 12 and torch for CUDA 13.0", "pip install nixl-cu13=="),
@@ -79,13 +79,13 @@ def test_other_blocks_are_the_cause_even_if_a_read_into_staging_is_not_one_sided
         ([], {}, "cannot register GPU memory: NIXL failed: NIXL_ERR_BACKEND", "UCX_LOG_LEVEL"),
     ],
 )
-def test_a_gpu_worker_whose_nixl_cannot_register_says_how_to_mend_it(
-    monkeypatch, caplog, side, hidden, variables, cause, mend
+def test_a_gpu_worker_whose_nixl_cannot_register_says_how_to_fix_it(
+    monkeypatch, caplog, side, hidden, variables, cause, hint
 ):
     def refuse(*arguments, **options):
         raise TransferError("NIXL failed: NIXL_ERR_BACKEND")  # as under the stub driver
 
-    reader = side()
+    dst = side()
     kv = [PagedKv.allocate(CacheGroup(CacheSpec(1, 8, 16, torch.float32)), 2)]
     pool = LocalPool("owner", kv, ReferenceKernels(), b"", 64)
     pool.is_on_host = False
@@ -95,11 +95,11 @@ def test_a_gpu_worker_whose_nixl_cannot_register_says_how_to_mend_it(
     for major in hidden:
         monkeypatch.setitem(sys.modules, f"nixl_cu{major}", None)
 
-    owner = transports.Transports(pool, "DEFAULT", ChannelFactory()).gpu_state
-    why = obstacles.explain_staging(reader, owner, [(FORM, FORM)], "it refused")
+    src = transports.Transports(pool, "DEFAULT", ChannelFactory()).gpu_state
+    why = obstacles.explain_staging(dst, src, [(FORM, FORM)], "it refused")
     with pytest.raises(SetupError) as refusal:
         transports.Transports(pool, "NIXL", ChannelFactory())
     assert why.cause.startswith("on the owner's side, NIXL")
     for text in (caplog.text, f"{why.cause} {why.mend}", str(refusal.value)):
         assert cause in text
-        assert mend in text
+        assert hint in text

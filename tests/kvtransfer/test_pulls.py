@@ -1,4 +1,4 @@
-"""A real claim and link between two pools in one process, with no engines."""
+"""A real claim and transport between two pools in one process, with no engines."""
 
 import asyncio
 import contextlib
@@ -52,22 +52,22 @@ def contents(kv, table):
 
 @contextlib.asynccontextmanager
 async def pulling(backend, source, destination, table, is_early):
-    owner, reader = (
+    src, dst = (
         Transports(LocalPool(name, [kv], ReferenceKernels(), b"", 512), backend, ChannelFactory())
         for name, kv in (("owner", source), ("reader", destination))
     )
     world = SimpleNamespace(released=[], errors=[], params=[])
     world.leases = Leases(60_000, lambda blocks, dp_rank: world.released.append(blocks))
     world.early, server = EarlyLeases(world.leases), RpcServer(HOST, 0, {})
-    service = KvTransferService(world.leases, owner, world.early)
+    service = KvTransferService(world.leases, src, world.early)
     add_KvTransferServicer_to_server(service, server.grpc)
     await server.start()
     world.lease = Lease(1, b"", NUM_TOKENS, [], num_unready=NUM_TOKENS * is_early)
-    comm_state = owner.pool.comm_state(f"{HOST}:{server.port}")
+    comm_state = src.pool.comm_state(f"{HOST}:{server.port}")
     state = DataTransceiverState(comm_state=comm_state, lease_id=world.lease.id)
-    world.pull = Pull(state, reader.pool, lambda: None, world.params.append if is_early else None)
+    world.pull = Pull(state, dst.pool, lambda: None, world.params.append if is_early else None)
     world.pull.start([table])
-    task = asyncio.create_task(world.pull.run(Peers(reader, 20), 20, world.errors.append))
+    task = asyncio.create_task(world.pull.run(Peers(dst, 20), 20, world.errors.append))
     yield world
     await task
     await server.stop()
@@ -133,8 +133,8 @@ def test_a_generation_first_pull_follows_a_prompt_that(fate):
 
 
 @pytest.mark.parametrize(("method", "first"), [("Connect", ConnectRequest), ("Ucxx", UcxxRequest)])
-def test_an_owner_refuses_a_transport_only_once_it_has_the_first_message(method, first):
-    """If the call ended as that message left, gRPC would tell the reader of an internal error."""
+def test_a_source_refuses_a_transport_only_once_it_has_the_first_message(method, first):
+    """If the call ended as that message left, the destination would see an internal error."""
 
     async def ask():
         pool = LocalPool("owner", [make_kv(32)[0]], ReferenceKernels(), b"", 512)

@@ -1,4 +1,4 @@
-"""Real claims, links and calls between the pools of several ranks, in one process."""
+"""Real claims, transports and calls between the pools of several ranks, in one process."""
 
 import asyncio
 import contextlib
@@ -59,13 +59,13 @@ class Rank:
 
 
 @contextlib.asynccontextmanager
-async def hand_off(owners, readers, dp_rank=0):
-    leases, leader = Leases(60_000, release=lambda *blocks: None), owners[0]
+async def hand_off(sources, destinations, dp_rank=0):
+    leases, leader = Leases(60_000, release=lambda *blocks: None), sources[0]
     leases.grant(lease := Lease(1, b"", NUM_TOKENS, [leader.table], dp_rank=dp_rank))
-    comm_state = leader.transports.pool.comm_state(*(rank.address for rank in owners))
+    comm_state = leader.transports.pool.comm_state(*(rank.address for rank in sources))
     ranks_pb2_grpc.add_LeaderServicer_to_server(LeaseKeeper(leases), leader.server.grpc)
     stub = ranks_pb2_grpc.LeaderStub(ChannelFactory().open(leader.address))
-    for rank in owners:
+    for rank in sources:
         service = PoolService(
             functools.partial(ask_leader, stub, rank.shard.dp_rank), rank.transports
         )
@@ -74,19 +74,20 @@ async def hand_off(owners, readers, dp_rank=0):
         kv_transfer_pb2_grpc.add_KvTransferServicer_to_server(service, rank.server.grpc)
         if rank.shard.dp_rank == dp_rank:
             rank.fill()
-    for rank in readers[1:]:
+    for rank in destinations[1:]:
         service = FetchService(Peers(rank.transports, 20))
         ranks_pb2_grpc.add_FollowerServicer_to_server(service, rank.server.grpc)
-    servers = [rank.server for rank in owners + readers[1:]]
+    servers = [rank.server for rank in sources + destinations[1:]]
     await asyncio.gather(*(server.start() for server in servers))
 
     followers = [
-        Follower(rank.shard, rank.address, ChannelFactory(), pytest.fail) for rank in readers[1:]
+        Follower(rank.shard, rank.address, ChannelFactory(), pytest.fail)
+        for rank in destinations[1:]
     ]
     state, errors = pb.DataTransceiverState(comm_state=comm_state, lease_id=lease.id), []
-    pull = Pull(state, readers[0].transports.pool, lambda: None)
-    pull.start([readers[0].table])
-    run = functools.partial(pull.run, Peers(readers[0].transports, 20, followers))
+    pull = Pull(state, destinations[0].transports.pool, lambda: None)
+    pull.start([destinations[0].table])
+    run = functools.partial(pull.run, Peers(destinations[0].transports, 20, followers))
     yield SimpleNamespace(
         lease=lease,
         pull=pull,
@@ -110,12 +111,12 @@ def ranks(name, layout, *form):
 )
 def test_each_rank_gets_its_heads_and_layers(backend, theirs, ours, dtype, order):
     async def pull():
-        owners = ranks("owner", ParallelConfig(tensor_size=2), backend, theirs, dtype, order)
-        readers = ranks("reader", ParallelConfig(pipeline_size=2), backend, ours, dtype)
-        async with hand_off(owners, readers) as world:
+        sources = ranks("owner", ParallelConfig(tensor_size=2), backend, theirs, dtype, order)
+        destinations = ranks("reader", ParallelConfig(pipeline_size=2), backend, ours, dtype)
+        async with hand_off(sources, destinations) as world:
             await world.run()
         assert (world.errors, world.pull.transport) == ([], backend.lower())
-        for rank in readers:
+        for rank in destinations:
             pulled = rank.contents()
             rank.fill()
             assert torch.equal(pulled, rank.contents())
@@ -125,19 +126,17 @@ def test_each_rank_gets_its_heads_and_layers(backend, theirs, ours, dtype, order
 
 @pytest.mark.platform("linux")
 @pytest.mark.parametrize(
-    ("owner", "last_backend", "is_staged"),
+    ("src", "last_backend", "is_staged"),
     [("gpu owner", "GRPC", True), ("gpu owner", "DEFAULT", False), ("cpu owner", "GRPC", False)],
 )
-def test_rank_0_speaks_for_any_rank_that_stages_between_gpus(
-    caplog, owner, last_backend, is_staged
-):
+def test_rank_0_speaks_for_any_rank_that_stages_between_gpus(caplog, src, last_backend, is_staged):
     async def pull():
         first, last = ParallelConfig(tensor_size=2).shards()
-        readers = [Rank("gpu", first, "DEFAULT", 32), Rank("gpu", last, last_backend, 32)]
-        async with hand_off(ranks(owner, ParallelConfig(), "DEFAULT", 32), readers) as world:
+        destinations = [Rank("gpu", first, "DEFAULT", 32), Rank("gpu", last, last_backend, 32)]
+        async with hand_off(ranks(src, ParallelConfig(), "DEFAULT", 32), destinations) as world:
             await world.run()
         assert world.errors == []
-        return world.pull, *readers[0].transports.reports()
+        return world.pull, *destinations[0].transports.reports()
 
     caplog.set_level("WARNING")
     pulled, path = asyncio.run(pull())
@@ -157,16 +156,16 @@ def test_a_rank_sends_only_blocks_of_a_claimed_lease_of_its_own():
             return await call.code()
 
     async def try_all():
-        owners = ranks("owner", ParallelConfig(tensor_size=3, has_attention_dp=True), "GRPC", 32)
+        sources = ranks("owner", ParallelConfig(tensor_size=3, has_attention_dp=True), "GRPC", 32)
         async with hand_off(
-            owners, ranks("reader", ParallelConfig(), "GRPC", 32), dp_rank=1
+            sources, ranks("reader", ParallelConfig(), "GRPC", 32), dp_rank=1
         ) as world:
             lease, codes = world.lease, grpc.StatusCode
-            assert await read(owners[1], lease, 0) == codes.NOT_FOUND
+            assert await read(sources[1], lease, 0) == codes.NOT_FOUND
             lease.is_claimed = True
-            assert await read(owners[1], lease, 0) == [8]
-            assert await read(owners[1], lease, len(owners[1].table)) == codes.INVALID_ARGUMENT
-            for other in (owners[0], owners[2]):
+            assert await read(sources[1], lease, 0) == [8]
+            assert await read(sources[1], lease, len(sources[1].table)) == codes.INVALID_ARGUMENT
+            for other in (sources[0], sources[2]):
                 assert await read(other, lease, 0) == codes.INVALID_ARGUMENT
 
     asyncio.run(try_all())
@@ -185,8 +184,8 @@ def test_blocks_stay_in_quarantine_while_another_rank_may_write(monkeypatch):
             await has_ended.wait()
 
     async def pull():
-        readers = ranks("reader", ParallelConfig(tensor_size=2), "GRPC", 32)
-        async with hand_off(ranks("owner", ParallelConfig(), "GRPC", 32), readers) as world:
+        destinations = ranks("reader", ParallelConfig(tensor_size=2), "GRPC", 32)
+        async with hand_off(ranks("owner", ParallelConfig(), "GRPC", 32), destinations) as world:
             running = asyncio.create_task(world.run(timeout_s=1))
             await until(lambda: world.errors)
             await asyncio.sleep(0.2)

@@ -70,7 +70,7 @@ def label(cell, token):
 
 
 class Copier:
-    """A link to a rank whose pool is integers, which counts how often it writes each."""
+    """A transport to a rank whose pool is integers, which counts how often it writes each."""
 
     name = "grpc"
 
@@ -113,11 +113,11 @@ def test_every_element_is_written_once_from_the_right_source(pair, theirs, ours,
             if not (cells := held(destination, group, rank)):
                 assert rank not in plan if cells is None else plan[rank][index] == []
                 continue
-            # The owner's blocks arrive with the reader's cells, and are then cut to its size.
+            # The source's blocks arrive with the destination's cells, and are then cut to its size.
             width = len(cells) * theirs
             staging, num_writes = np.zeros((2, len(tables[0]), width), np.int64)
-            links = {r: Copier(each, staging, num_writes) for r, each in sources.items()}
-            link = ReshapedTransport(links, [plan[rank][index]], [theirs])
+            by_rank = {r: Copier(each, staging, num_writes) for r, each in sources.items()}
+            transport = ReshapedTransport(by_rank, [plan[rank][index]], [theirs])
             region = torch.empty(0, len(cells) * ours)
             ends = [BlockTable(tables[0], theirs)], [BlockTable(tables[1], ours)]
             pieces = plan_pull(*ends, range(num_tokens), [region])
@@ -125,7 +125,7 @@ def test_every_element_is_written_once_from_the_right_source(pair, theirs, ours,
                 p._replace(destination_block=p.source_block, destination_offset=p.source_offset)
                 for p in pieces
             ]
-            asyncio.run(link.read(b"", staged))
+            asyncio.run(transport.read(b"", staged))
             assert (num_writes == 1).all()
 
             written = np.zeros((len(tables[1]), len(cells), ours), np.int64)
@@ -136,15 +136,17 @@ def test_every_element_is_written_once_from_the_right_source(pair, theirs, ours,
             assert (written == pool(cells, tables[1], ours)).all()
 
 
-@pytest.mark.parametrize(("owners", "readers"), [(4, 1), (4, 2), (2, 4), (4, 4), (3, 2), (2, 3)])
-def test_reads_are_spread_evenly_over_replicas(owners, readers):
-    source, destination = (state_of([1] * 12, [0] * 12, tp) for tp in (owners, readers))
+@pytest.mark.parametrize(
+    ("sources", "destinations"), [(4, 1), (4, 2), (2, 4), (4, 4), (3, 2), (2, 3)]
+)
+def test_reads_are_spread_evenly_over_replicas(sources, destinations):
+    source, destination = (state_of([1] * 12, [0] * 12, tp) for tp in (sources, destinations))
     num_read = Counter()
     for (runs,) in plan_reshape(source, destination).values():
-        assert len(runs) <= -(-owners // readers) + 1
+        assert len(runs) <= -(-sources // destinations) + 1
         for run in runs:
             num_read[run.source_rank] += run.num_cells
-    assert num_read == dict.fromkeys(range(owners), 12 * readers // owners)
+    assert num_read == dict.fromkeys(range(sources), 12 * destinations // sources)
 
 
 def test_each_group_is_planned_with_its_own_block_sizes():

@@ -1,4 +1,4 @@
-"""A read over several links ends only when all of them have."""
+"""A read over several transports ends only when all of them have."""
 
 import asyncio
 
@@ -8,7 +8,7 @@ from splitserve.kvtransfer.backends.composite import StripedTransport
 from splitserve.kvtransfer.layout.transport import TransferError
 
 
-class FakeLink:
+class FakeTransport:
     name = "fake"
 
     def __init__(self, failure=None):
@@ -33,20 +33,20 @@ async def settle():
 @pytest.mark.parametrize(("count", "shares"), [(1, [1, 0]), (2, [1, 1]), (7, [4, 3])])
 def test_each_piece_is_read_once(count, shares):
     async def run():
-        links = [FakeLink(), FakeLink()]
-        for link in links:
-            link.may_end.set_result(None)
-        await StripedTransport(links).read(b"", list(range(count)))
-        assert [len(link.pieces) for link in links] == shares
-        assert links[0].pieces + links[1].pieces == list(range(count))
+        transports = [FakeTransport(), FakeTransport()]
+        for transport in transports:
+            transport.may_end.set_result(None)
+        await StripedTransport(transports).read(b"", list(range(count)))
+        assert [len(transport.pieces) for transport in transports] == shares
+        assert transports[0].pieces + transports[1].pieces == list(range(count))
 
     asyncio.run(run())
 
 
 @pytest.mark.parametrize("ending", [TransferError, asyncio.CancelledError])
-def test_a_failed_or_cancelled_read_outlasts_the_link_that_still_writes(ending):
+def test_a_failed_or_cancelled_read_outlasts_the_transport_that_still_writes(ending):
     async def run():
-        quick, slow = FakeLink(TransferError("the owner died")), FakeLink()
+        quick, slow = FakeTransport(TransferError("the owner died")), FakeTransport()
         read = asyncio.create_task(StripedTransport([quick, slow]).read(b"", [0, 1]))
         quick.may_end.set_result(None)
         await settle()

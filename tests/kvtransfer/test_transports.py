@@ -45,25 +45,25 @@ async def move(backend, source, destination, pieces):
 
     leases = Leases(60_000, release=lambda *blocks: None)
     leases.grant(lease := Lease(1, b"", 0, [list(range(6))] * 2, is_claimed=True))
-    server, owner = RpcServer(HOST, 0, {}), transports("owner", source)
-    add_KvTransferServicer_to_server(KvTransferService(leases, owner), server.grpc)
+    server, src = RpcServer(HOST, 0, {}), transports("owner", source)
+    add_KvTransferServicer_to_server(KvTransferService(leases, src), server.grpc)
     await server.start()
     address = AgentState(name="owner", connection_info=f"{HOST}:{server.port}")
     async with ChannelFactory().open(address.connection_info) as channel:
-        reader = transports("reader", destination)
-        forms = owner.pool.forms
-        opening = reader.open_link(address, KvTransferStub(channel), forms != reader.pool.forms)
-        link, is_staged = await opening
-        link = StagedTransport(link, reader.pool.staging, forms) if is_staged else link
-        assert link.name == backend.lower()
-        await link.read(lease.id, pieces)
-        await link.close()
+        dst = transports("reader", destination)
+        forms = src.pool.forms
+        opening = dst.open_transport(address, KvTransferStub(channel), forms != dst.pool.forms)
+        transport, is_staged = await opening
+        transport = StagedTransport(transport, dst.pool.staging, forms) if is_staged else transport
+        assert transport.name == backend.lower()
+        await transport.read(lease.id, pieces)
+        await transport.close()
     await server.stop()
 
 
 @each_backend
 @pytest.mark.parametrize("is_whole", [True, False], ids=["whole blocks", "parts of blocks"])
-def test_a_link_moves_exactly_its_pieces(backend, is_whole):
+def test_a_transport_moves_exactly_its_pieces(backend, is_whole):
     ends = make_kv(is_random=True), make_kv(is_random=False)
     source, destination = ([group.blocks for group in kv] for kv in ends)
     expected = [torch.zeros_like(region) for region in source]
@@ -110,9 +110,9 @@ def test_a_cancelled_nixl_read_ends_only_when_no_more_bytes_can_arrive():
     )
 
     async def cancel_both():
-        link = NixlTransport(agent, SimpleNamespace(name="owner"), [None])
+        transport = NixlTransport(agent, SimpleNamespace(name="owner"), [None])
         begun, queued = (
-            asyncio.create_task(link.read(b"", [Piece(0, i, 0, i, 0, 1)])) for i in range(2)
+            asyncio.create_task(transport.read(b"", [Piece(0, i, 0, i, 0, 1)])) for i in range(2)
         )
         while not posted:  # noqa: ASYNC110
             await asyncio.sleep(0.01)

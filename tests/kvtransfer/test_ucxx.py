@@ -17,7 +17,7 @@ from splitserve.core.serving.channels import ChannelFactory
 from splitserve.core.serving.rpc import RpcServer
 from splitserve.kernels.paged_kv import CacheGroup, CacheSpec, PagedKv
 from splitserve.kernels.reference import ReferenceKernels
-from splitserve.kvtransfer.backends import ucxx_transport as ucxx_link
+from splitserve.kvtransfer.backends import ucxx_transport
 from splitserve.kvtransfer.backends.interfaces import listening_sockets, own_ip
 from splitserve.kvtransfer.backends.ucxx_socket import UcxxSocket
 from splitserve.kvtransfer.layout.plan import Piece
@@ -42,34 +42,34 @@ def make_transports(name, backend, dialer=None):
 
 
 @contextlib.asynccontextmanager
-async def connected(owner_backend="UCXX", reader_backend="UCXX"):
-    owner, reader = make_transports("owner", owner_backend), make_transports("r", reader_backend)
-    for transports in (owner, reader):
+async def connected(src_backend="UCXX", dst_backend="UCXX"):
+    src, dst = make_transports("owner", src_backend), make_transports("r", dst_backend)
+    for transports in (src, dst):
         transports.nixl = None  # as between two hosts
-    source, destination = owner.pool.regions[0].fill_(7), reader.pool.regions[0]
+    source, destination = src.pool.regions[0].fill_(7), dst.pool.regions[0]
     leases = Leases(60_000, release=lambda *blocks: None)
     leases.grant(lease := Lease(1, b"", 0, [LEASED], is_claimed=True))
     server = RpcServer(HOST, 0, {})
-    add_KvTransferServicer_to_server(KvTransferService(leases, owner), server.grpc)
+    add_KvTransferServicer_to_server(KvTransferService(leases, src), server.grpc)
     await server.start()
     address = AgentState(name="owner", connection_info=f"{HOST}:{server.port}")
     before = listening_sockets()
     try:
         async with ChannelFactory().open(address.connection_info) as channel:
-            link, _ = await reader.open_link(address, KvTransferStub(channel))
+            transport, _ = await dst.open_transport(address, KvTransferStub(channel))
             pieces = [Piece(0, block, 0, block, 0, GROUP.block_size_bytes) for block in LEASED]
             yield SimpleNamespace(
-                link=link,
-                owner=owner,
-                reader=reader,
+                transport=transport,
+                src=src,
+                dst=dst,
                 leases=leases,
                 lease=lease,
                 source=source,
                 destination=destination,
-                read_all=lambda: link.read(lease.id, pieces),
+                read_all=lambda: transport.read(lease.id, pieces),
                 sockets=lambda: listening_sockets() - before,
             )
-            await link.close()
+            await transport.close()
             await until(lambda: listening_sockets() <= before)
     finally:
         await server.stop()
@@ -110,12 +110,12 @@ def test_only_bytes_of_a_claimed_lease_leave_and_a_refusal_spoils_no_later_read(
                 (pair.lease.id, Piece(0, 0, 1, 0, 0, size), code.OUT_OF_RANGE),
             ]:
                 with pytest.raises(grpc.aio.AioRpcError) as refusal:
-                    await pair.link.read(lease_id, [piece])
+                    await pair.transport.read(lease_id, [piece])
                 assert refusal.value.code() == status
             assert not pair.destination.any()
             pair.lease.blocks[0] = [*LEASED, len(LEASED)]  # a lease may grow between reads
             await asyncio.gather(
-                pair.read_all(), pair.link.read(pair.lease.id, [Piece(0, 8, 0, 8, 0, size)])
+                pair.read_all(), pair.transport.read(pair.lease.id, [Piece(0, 8, 0, 8, 0, size)])
             )
             assert torch.equal(pair.destination, pair.source)
 
@@ -125,7 +125,7 @@ def test_only_bytes_of_a_claimed_lease_leave_and_a_refusal_spoils_no_later_read(
 def test_a_pool_that_python_may_not_touch_is_sent_through_staging():
     async def run():
         async with connected() as pair:
-            pair.owner.pool.is_on_host = False  # as on a GPU
+            pair.src.pool.is_on_host = False  # as on a GPU
             pair.source.view(torch.float32).normal_()
             await pair.read_all()
             assert torch.equal(pair.destination[LEASED], pair.source[LEASED])
@@ -133,7 +133,7 @@ def test_a_pool_that_python_may_not_touch_is_sent_through_staging():
     asyncio.run(run())
 
 
-def test_a_read_from_a_frozen_owner_can_be_cancelled_and_then_nothing_arrives(monkeypatch):
+def test_a_read_from_a_frozen_source_can_be_cancelled_and_then_nothing_arrives(monkeypatch):
     async def run():
         async with connected() as pair:
             freeze(monkeypatch, "_send", after=1)
@@ -150,7 +150,7 @@ def test_a_read_from_a_frozen_owner_can_be_cancelled_and_then_nothing_arrives(mo
     asyncio.run(run())
 
 
-def test_an_owner_stops_sending_to_a_frozen_reader_when_the_lease_ends(monkeypatch):
+def test_a_source_stops_sending_to_a_frozen_destination_when_the_lease_ends(monkeypatch):
     async def run():
         async with connected() as pair:
             freeze(monkeypatch, "_receive", after=1)
@@ -164,7 +164,7 @@ def test_an_owner_stops_sending_to_a_frozen_reader_when_the_lease_ends(monkeypat
     asyncio.run(run())
 
 
-def test_a_link_listens_on_the_workers_address_alone_and_idles_for_free(monkeypatch):
+def test_a_transport_listens_on_the_workers_address_alone_and_idles_for_free(monkeypatch):
     monkeypatch.delenv("UCX_NET_DEVICES")  # the interface follows from the host, which is loopback
 
     def cpu_s(threads):
@@ -190,13 +190,13 @@ def test_a_worker_on_every_address_uses_the_one_that_leads_to_its_peer():
 
 
 def test_default_takes_grpc_if_nothing_crosses_ucx(monkeypatch):
-    monkeypatch.setattr(ucxx_link, "_WIRE_UP_TIMEOUT_S", 0.3)
+    monkeypatch.setattr(ucxx_transport, "_WIRE_UP_TIMEOUT_S", 0.3)
     monkeypatch.setattr(UcxxSocket, "_send", lambda self, messages: None)  # as if firewalled
 
     async def run():
         async with connected("DEFAULT", "DEFAULT") as pair:
-            (path,) = pair.reader.reports()
-            assert pair.link.name == path.transport == "grpc"
+            (path,) = pair.dst.reports()
+            assert pair.transport.name == path.transport == "grpc"
             assert f"UCX cannot reach {HOST}:" in path.reason
 
     asyncio.run(run())

@@ -171,7 +171,9 @@ class Walk:
                 served.run(state)
             return spy.call_args.args[2].logits[0]
         checkpoint = find_checkpoint(str(self.folder))
-        hf = read_config(checkpoint)  # a Mistral with layer_types is a Ministral, which is hosted
+        hf = read_config(
+            checkpoint
+        )  # a Mistral with layer_types is a Ministral, which is not native
         config = decoder_config(checkpoint, hf) if hf.model_type in FAMILIES else repr(hf)
         if config not in self._answers:
             model = load(self.folder, dtype="float32", max_seq_len=len(PROMPT))

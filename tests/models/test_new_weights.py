@@ -134,7 +134,7 @@ def test_a_bad_tensor_is_refused_by_name(folders, name, tensor, message):
 
 
 @pytest.mark.parametrize("kernels", [NATIVE_KERNELS[0], "reference"])
-def test_released_weights_come_back_from_the_shelf(folders, kernels, tmp_path):
+def test_released_weights_come_back_from_their_backup(folders, kernels, tmp_path):
     """The reference kernels' memory is torch's own, and goes the way that a GPU's does."""
     model, untouched = (load(folders["qwen2"][0], kernels, quantization="int8") for _ in range(2))
     tensors = model.parameters.tensors()

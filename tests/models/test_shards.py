@@ -14,10 +14,10 @@ from splitserve.core.config.parallel import ParallelConfig, Shard, Split
 from splitserve.core.utils.errors import SetupError
 from splitserve.kernels.low_rank import LowRankBatch
 from splitserve.models.config.checkpoint import find_checkpoint
-from splitserve.models.config.sharding import inner_run
-from splitserve.models.layers.common import Step
+from splitserve.models.config.sharding import intermediate_range
+from splitserve.models.layers.common import LayerStep
 from splitserve.models.layers.model import Inputs
-from splitserve.models.layers.parallel import InSlices
+from splitserve.models.layers.parallel import ChunkedMlp
 from splitserve.models.loader.load import check_layout
 from splitserve.models.loader.new_weights import NewWeights
 from splitserve.models.weights.reader import Weights
@@ -60,7 +60,7 @@ def test_stages_change_no_bit(family, stages):
 def test_mlps_in_slices_change_no_bit_and_no_experts_load():
     layout = ParallelConfig(2, expert_size=2, has_attention_dp=True)
     at_once, in_slices = (Ranks(variants.folder_of("deepseek_v3"), layout) for _ in range(2))
-    in_slices.most_mlp_tokens = 30
+    in_slices.max_mlp_tokens = 30
     assert torch.equal(in_slices.logits(PROMPTS), at_once.logits(PROMPTS))
     assert torch.equal(*(ranks.models[0].expert_loads[1] for ranks in (in_slices, at_once)))
 
@@ -71,8 +71,10 @@ def test_each_slice_of_an_mlp_gets_its_own_tokens_positions_and_loras():
         return x + step.inputs.position_ids + step.loras.token_slots
 
     x = torch.arange(5)
-    step = Step(Inputs(x, 10 * x, [], x, most_mlp_tokens=2), None, 0, LowRankBatch(None, 100 * x))
-    assert torch.equal(InSlices(part)(None, x, step), 111 * x)
+    step = LayerStep(
+        Inputs(x, 10 * x, [], x, max_mlp_tokens=2), None, 0, LowRankBatch(None, 100 * x)
+    )
+    assert torch.equal(ChunkedMlp(part)(None, x, step), 111 * x)
 
 
 def test_a_rank_caches_its_own_heads_of_its_own_layers():
@@ -159,6 +161,6 @@ def test_a_shard_takes_no_new_weights():
 )
 def test_quantized_mlps_are_cut_nearly_evenly(size, num_parts, widths):
     config = SimpleNamespace(packing=SimpleNamespace(group_size=128))
-    runs = [inner_run(config, size, Split(part, num_parts)) for part in range(num_parts)]
+    runs = [intermediate_range(config, size, Split(part, num_parts)) for part in range(num_parts)]
     assert [index for run in runs for index in run] == list(range(size))
     assert set(map(len, runs)) == widths

@@ -14,7 +14,7 @@ from transformers.models.olmo import modeling_olmo
 
 from splitserve.core.utils.errors import SetupError
 from splitserve.models.config.checkpoint import find_checkpoint
-from splitserve.models.transformers_backend.model import HostedModel
+from splitserve.models.transformers_backend.model import TransformersModel
 from splitserve.v1 import admin_pb2
 from splitserve.v1.admin_pb2_grpc import AdminStub
 
@@ -148,12 +148,12 @@ def test_attention_that_only_looks_standard_is_caught_by_its_logits(tmp_path, mo
 
 
 def test_in_half_precision_it_may_err_only_as_far_as_rounding_explains(tmp_path, monkeypatch):
-    exact = HostedModel.logits
+    exact = TransformersModel.logits
 
     def logits(model, hidden_states):
         return exact(model, hidden_states) * (1.14 if model.dtype == torch.bfloat16 else 1)
 
-    monkeypatch.setattr(HostedModel, "logits", logits)
+    monkeypatch.setattr(TransformersModel, "logits", logits)
     with pytest.raises(SetupError, match=r"1[34].\d% off transformers' own"):
         load(write(tmp_path, "olmo"), dtype="bfloat16")
 

@@ -26,7 +26,9 @@ _WRITERS = {
     "t5": media.write_t5,
     "whisper": media.write_whisper,
     "qwen2_vl": media.write_qwen2_vl,
-    "hosted": lambda folder: tiny.write_model(folder, "opt", ffn_dim=100, word_embed_proj_dim=32),
+    "transformers": lambda folder: tiny.write_model(
+        folder, "opt", ffn_dim=100, word_embed_proj_dim=32
+    ),
 }
 
 

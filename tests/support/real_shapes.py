@@ -11,7 +11,7 @@ from splitserve.kernels.interface import LinearStack
 from splitserve.models.config.decoder_config import CrossConfig, Experts, Latent, Names, Rope
 from splitserve.models.config.packing import Packing
 from splitserve.models.loader.load import build_decoder
-from splitserve.models.weights.packer import Packer
+from splitserve.models.weights.packer import WeightPacker
 from splitserve.models.weights.reader import STORED_DTYPES
 
 
@@ -110,15 +110,15 @@ class _Weights(RandomWeights):
 
 def model_without_data(name, kernels, dtype, quantization=None, num_layers=2, **rank):
     """The first layer and the last differ. Nothing is written, and one expert stands for all."""
-    config, stack = replace(MODELS[name], num_layers=num_layers), Packer.stack
+    config, stack = replace(MODELS[name], num_layers=num_layers), WeightPacker.stack
 
     def stack_copies(packer, members):
         return LinearStack(stack(packer, members[:1]).members * len(members))
 
     weights = _Weights(kernels.device, dtype, config.packing)
     with (
-        mock.patch.object(Packer, "stack", stack_copies),
-        mock.patch.object(Packer, "_write", lambda *_: None),
+        mock.patch.object(WeightPacker, "stack", stack_copies),
+        mock.patch.object(WeightPacker, "_write", lambda *_: None),
     ):
         return build_decoder(
             config, weights, kernels, dtype, config.max_positions, quantization=quantization, **rank

@@ -19,7 +19,7 @@ def ints(values):
 
 
 class Ranks:
-    most_mlp_tokens = None
+    max_mlp_tokens = None
 
     def __init__(self, folder, layout, kernels="auto", dtype="float32", **options):
         self.layout = layout
@@ -78,7 +78,7 @@ class Ranks:
             starts[1:] - 1,
             own,
             residual,
-            most_mlp_tokens=self.most_mlp_tokens,
+            max_mlp_tokens=self.max_mlp_tokens,
         )
         with self._turn:
             if self.layout.tensor_size > 1:

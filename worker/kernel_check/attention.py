@@ -20,7 +20,7 @@ from ...kernels.interface import (
 )
 from ...kernels.memory import allocate_staging
 from ...kernels.paged_kv import LAYOUTS, CacheGroup, PagedKv
-from .checker import REFERENCE, TOLERANCES, Trial, compare, compare_exactly, ints
+from .checker import REFERENCE, TOLERANCES, Checker, compare, compare_exactly, ints
 
 _POOL_TOKENS = 256  # a longer sequence has some blocks twice
 _DECODE_POSITION = 600  # its keys take several splits, even on a small chip
@@ -34,32 +34,37 @@ _LARGE_BLOCK_BYTES = 32 << 20
 
 
 def rotary_cache_write(
-    trial: Trial, qkv: Tensor, angles: Tensor, norm: HeadNorm | None, batch: PagedBatch, layer: int
+    check: Checker,
+    qkv: Tensor,
+    angles: Tensor,
+    norm: HeadNorm | None,
+    batch: PagedBatch,
+    layer: int,
 ) -> None:
     if norm is not None:  # a real one's outliers would leave eight-bit keys few bits to compare
-        query, key = _norm_weight(trial, norm.query_weight), _norm_weight(trial, norm.key_weight)
+        query, key = _norm_weight(check, norm.query_weight), _norm_weight(check, norm.key_weight)
         norm = replace(norm, query_weight=query, key_weight=key)
-    with trial.of("rotating and storing KV", without_eight_bits(batch.kv.group)):
+    with check.of("rotating and storing KV", without_eight_bits(batch.kv.group)):
         angles = _few(angles)
-        _check_write(trial, "rotary_cache_write", [qkv], [angles, norm], len(angles), batch)
+        _check_write(check, "rotary_cache_write", [qkv], [angles, norm], len(angles), batch)
 
 
 def latent_cache_write(
-    trial: Trial,
+    check: Checker,
     queries: Tensor,
     latents: Tensor,
     rotary: LatentRotary,
     batch: PagedBatch,
     layer: int,
 ) -> None:
-    weight = _norm_weight(trial, rotary.norm_weight)
+    weight = _norm_weight(check, rotary.norm_weight)
     own = replace(rotary, angles=_few(rotary.angles), norm_weight=weight)
-    with trial.of("rotating and storing latents"):
-        _check_write(trial, "latent_cache_write", [queries, latents], [own], len(own.angles), batch)
+    with check.of("rotating and storing latents"):
+        _check_write(check, "latent_cache_write", [queries, latents], [own], len(own.angles), batch)
 
 
 def attention(
-    trial: Trial, qkv: Tensor, batch: PagedBatch, layer: int, scale: float, soft_cap: float = 0.0
+    check: Checker, qkv: Tensor, batch: PagedBatch, layer: int, scale: float, soft_cap: float = 0.0
 ) -> Tensor:
     group = batch.kv.group
     scale, soft_cap = _scale_for(group), soft_cap and 2 * _SCORE_DEVIATION
@@ -68,11 +73,11 @@ def attention(
         return kernels.attention(qkv, batch, layer, scale, soft_cap)
 
     heads_per_key = num_query_heads(qkv, batch) // group.spec.num_kv_heads
-    return _check_causal(trial, "attention", attend, [qkv], batch, heads_per_key)
+    return _check_causal(check, "attention", attend, [qkv], batch, heads_per_key)
 
 
 def latent_attention(
-    trial: Trial,
+    check: Checker,
     absorbed: Tensor,
     queries: Tensor,
     num_heads: int,
@@ -85,31 +90,31 @@ def latent_attention(
     def attend(kernels: Kernels, batch: PagedBatch, layer: int, a: Tensor, q: Tensor) -> Tensor:
         return kernels.latent_attention(a, q, num_heads, batch, layer, scale)
 
-    return _check_causal(trial, "latent attention", attend, [absorbed, queries], batch, num_heads)
+    return _check_causal(check, "latent attention", attend, [absorbed, queries], batch, num_heads)
 
 
 def span_attention(
-    trial: Trial, queries: Tensor, spans: KeySpans, batch: PagedBatch, layer: int, scale: float
+    check: Checker, queries: Tensor, spans: KeySpans, batch: PagedBatch, layer: int, scale: float
 ) -> Tensor:
     """Over an empty span, a short one and a long one."""
     group, bias = batch.kv.group, spans.bias
-    with trial.of("attention over spans", without_eight_bits(group)):
-        theirs = _batch(trial, batch, _random_pool(trial, group), [_before(batch, 140, 1)] * 3)
+    with check.of("attention over spans", without_eight_bits(group)):
+        theirs = _batch(check, batch, _random_pool(check, group), [_before(batch, 140, 1)] * 3)
         spans = KeySpans(ints(3, 2, 0), ints(2, 5, int(theirs.positions[0])))
         if bias is not None:
             lasts = spans.lasts.clamp(max=bias.shape[1] - 2)
-            spans = KeySpans(spans.firsts, lasts, trial.randn(*bias.shape), ints(0, 4, 1))
-        queries, scale = _random_rows(trial, theirs, queries), _scale_for(group)
-        ours = trial.upload(replace(theirs, kv=_as_last_layer(trial, group, theirs.kv)))
-        inputs = trial.upload(queries), trial.upload(spans), ours, group.num_layers - 1
-        out = trial.kernels.span_attention(*inputs, scale)
+            spans = KeySpans(spans.firsts, lasts, check.randn(*bias.shape), ints(0, 4, 1))
+        queries, scale = _random_rows(check, theirs, queries), _scale_for(group)
+        ours = check.upload(replace(theirs, kv=_as_last_layer(check, group, theirs.kv)))
+        inputs = check.upload(queries), check.upload(spans), ours, group.num_layers - 1
+        out = check.kernels.span_attention(*inputs, scale)
         expected = REFERENCE.span_attention(queries.float(), spans, theirs, 0, scale)
         compare(out, expected, TOLERANCES[out.dtype])
     return out
 
 
 def _check_write(
-    trial: Trial,
+    check: Checker,
     op: str,
     activations: Sequence[Tensor],
     others: Sequence[object],
@@ -117,15 +122,15 @@ def _check_write(
     like: PagedBatch,
 ) -> None:
     """The reference stores float32, so a tie that eight bits round the other way is no error."""
-    group, spec, device = like.kv.group, like.kv.spec, trial.kernels.device
+    group, spec, device = like.kv.group, like.kv.spec, check.kernels.device
     exact = _one_layer(group.with_spec(dtype=torch.float32))
-    theirs = _batch(trial, like, exact, [range(4, 5), _before(like, 66, 4), _PADDING_RUN])
-    theirs = replace(theirs, position_ids=trial.randint(num_angles or 1, len(theirs.positions)))
-    inputs = [_random_rows(trial, theirs, x) for x in activations]
+    theirs = _batch(check, like, exact, [range(4, 5), _before(like, 66, 4), _PADDING_RUN])
+    theirs = replace(theirs, position_ids=check.randint(num_angles or 1, len(theirs.positions)))
+    inputs = [_random_rows(check, theirs, x) for x in activations]
     pool = PagedKv.allocate(group, len(exact.blocks), device)
-    queries = trial.upload(inputs[0])
-    rest = map(trial.upload, (*inputs[1:], *others, replace(theirs, kv=pool)))
-    getattr(trial.kernels, op)(queries, *rest, group.num_layers - 1)
+    queries = check.upload(inputs[0])
+    rest = map(check.upload, (*inputs[1:], *others, replace(theirs, kv=pool)))
+    getattr(check.kernels, op)(queries, *rest, group.num_layers - 1)
     inputs = [x.float() for x in inputs]
     getattr(REFERENCE, op)(*inputs, *others, theirs, 0)
 
@@ -142,36 +147,36 @@ def _check_write(
 
 
 def _check_causal(
-    trial: Trial,
+    check: Checker,
     kernel: str,
     attend: Callable[..., Tensor],
     activations: Sequence[Tensor],
     like: PagedBatch,
     heads_per_key: int,
 ) -> Tensor:
-    group, settings = like.kv.group, trial.settings
+    group, settings = like.kv.group, check.settings
     passed = group.window.size if group.window.size <= _LONGEST_WINDOW else 0
     decodes = [range(4, 5), _PADDING_RUN, _before(like, passed + _DECODE_POSITION, 1)]
     length = max(3, _CHUNK_ROWS // heads_per_key)
     chunks = [_PADDING_RUN, _before(like, passed + _CHUNK_POSITION + length, length), range(3)]
-    mend = without_eight_bits(group)
-    unsplit = mend if settings.deterministic or trial.is_hosted else {"deterministic": True}
-    kv, pool, out = _random_pool(trial, group), None, activations[0]
-    for phase, runs, own_mend in (("decode", decodes, unsplit), ("prefill", chunks, mend)):
-        with trial.of(f"{phase} {kernel}", own_mend):
-            theirs, pool = _batch(trial, like, kv, runs), pool or _as_last_layer(trial, group, kv)
-            inputs = [_random_rows(trial, theirs, x) for x in activations]
-            ours = trial.upload(replace(theirs, kv=pool))
-            out = attend(trial.kernels, ours, group.num_layers - 1, *map(trial.upload, inputs))
+    hint = without_eight_bits(group)
+    unsplit = hint if settings.deterministic or check.is_transformers else {"deterministic": True}
+    kv, pool, out = _random_pool(check, group), None, activations[0]
+    for phase, runs, own_hint in (("decode", decodes, unsplit), ("prefill", chunks, hint)):
+        with check.of(f"{phase} {kernel}", own_hint):
+            theirs, pool = _batch(check, like, kv, runs), pool or _as_last_layer(check, group, kv)
+            inputs = [_random_rows(check, theirs, x) for x in activations]
+            ours = check.upload(replace(theirs, kv=pool))
+            out = attend(check.kernels, ours, group.num_layers - 1, *map(check.upload, inputs))
             expected = attend(REFERENCE, theirs, 0, *(x.float() for x in inputs))
             compare(out, expected, TOLERANCES[out.dtype])
     return out
 
 
-def _batch(trial: Trial, like: PagedBatch, kv: PagedKv, runs: Sequence[range]) -> PagedBatch:
+def _batch(check: Checker, like: PagedBatch, kv: PagedKv, runs: Sequence[range]) -> PagedBatch:
     """A sequence for each run of positions. Where it must see no key, its table has block 0."""
     length, window = kv.group.tokens_per_block, kv.group.window
-    tables = 1 + trial.randint(len(kv.blocks) - 1, len(runs), like.block_tables.shape[1])
+    tables = 1 + check.randint(len(kv.blocks) - 1, len(runs), like.block_tables.shape[1])
     rows = range(len(runs))[::-1]
     for row, run in zip(rows, runs, strict=True):
         hidden = window.hidden_blocks(run.start, length)
@@ -198,18 +203,18 @@ def _one_layer(group: CacheGroup) -> PagedKv:
     return PagedKv.allocate(CacheGroup(group.spec), num_blocks)
 
 
-def _random_pool(trial: Trial, group: CacheGroup) -> PagedKv:
+def _random_pool(check: Checker, group: CacheGroup) -> PagedKv:
     kv, length = _one_layer(group), group.tokens_per_block
     slots = torch.arange(length, len(kv.blocks) * length)
-    keys, values = trial.randn(2, len(slots), group.spec.num_kv_heads, group.spec.head_size)
+    keys, values = check.randn(2, len(slots), group.spec.num_kv_heads, group.spec.head_size)
     kv.write(0, slots // length, slots % length, keys, values)
     kv.blocks[0] = _NAN_BYTE
     return kv
 
 
-def _as_last_layer(trial: Trial, group: CacheGroup, kv: PagedKv) -> PagedKv:
+def _as_last_layer(check: Checker, group: CacheGroup, kv: PagedKv) -> PagedKv:
     """A pool on the device, whose other layers hold NaN."""
-    pool = PagedKv.allocate(group, len(kv.blocks), trial.kernels.device)
+    pool = PagedKv.allocate(group, len(kv.blocks), check.kernels.device)
     pool.blocks.fill_(_NAN_BYTE)
     _bytes(pool).copy_(_bytes(kv))
     return pool
@@ -219,8 +224,8 @@ def _bytes(kv: PagedKv) -> Tensor:
     return kv.layers[-1].view(torch.uint8)
 
 
-def _random_rows(trial: Trial, batch: PagedBatch, like: Tensor) -> Tensor:
-    return trial.randn(len(batch.positions), like.shape[1]).to(like.dtype)
+def _random_rows(check: Checker, batch: PagedBatch, like: Tensor) -> Tensor:
+    return check.randn(len(batch.positions), like.shape[1]).to(like.dtype)
 
 
 def _few(angles: Tensor) -> Tensor:
@@ -228,8 +233,8 @@ def _few(angles: Tensor) -> Tensor:
     return angles[:: 1 + len(angles) // 16].cpu().contiguous()
 
 
-def _norm_weight(trial: Trial, like: Tensor) -> Tensor:
-    return (1 + 0.3 * trial.randn(len(like))).to(like.dtype)
+def _norm_weight(check: Checker, like: Tensor) -> Tensor:
+    return (1 + 0.3 * check.randn(len(like))).to(like.dtype)
 
 
 def _scale_for(group: CacheGroup) -> float:
@@ -240,23 +245,23 @@ def without_eight_bits(group: CacheGroup) -> dict[str, object]:
     return {"kv_cache_config.dtype": "auto"} if group.spec.is_quantized else {}
 
 
-def move_blocks(trial: Trial, group: CacheGroup) -> None:
+def move_blocks(check: Checker, group: CacheGroup) -> None:
     """Two blocks, or one large one, go to staging and come back to other places in each layout."""
-    kernels, size, mend = trial.kernels, group.block_size_bytes, without_eight_bits(group)
+    kernels, size, hint = check.kernels, group.block_size_bytes, without_eight_bits(group)
     count = 2 if size < _LARGE_BLOCK_BYTES else 1
     sources, destinations = ints(count, 0)[:count], ints(0, 1)[:count]
-    pattern = trial.randint(120, 65521).byte()  # a prime number of bytes, which spell no NaN
+    pattern = check.randint(120, 65521).byte()  # a prime number of bytes, which spell no NaN
     blocks = pattern.repeat((count + 1) * size // len(pattern) + 1)[: (count + 1) * size]
     theirs = PagedKv(group, blocks.view(-1, size))
-    with trial.of("moving blocks to staging", mend):
-        ours = PagedKv(group, trial.upload(theirs.blocks))
+    with check.of("moving blocks to staging", hint):
+        ours = PagedKv(group, check.upload(theirs.blocks))
         staging = allocate_staging(count * size, kernels.device).view(count, size).zero_()
-        kernels.gather_blocks(ours, trial.upload(sources), staging)
+        kernels.gather_blocks(ours, check.upload(sources), staging)
         compare_exactly(ours.blocks, theirs.blocks, "bytes")  # which also waits for the kernel
         compare_exactly(staging, theirs.blocks[sources], "bytes")
     for layout in LAYOUTS if group.spec.kv_factor == 2 else [group.spec.layout]:
         name = "packed" if layout == KV_LAYOUT_PACKED else "token-major"
-        with trial.of(f"moving {name} blocks from staging", mend):
-            kernels.scatter_blocks(ours, trial.upload(destinations), staging, layout)
+        with check.of(f"moving {name} blocks from staging", hint):
+            kernels.scatter_blocks(ours, check.upload(destinations), staging, layout)
             REFERENCE.scatter_blocks(theirs, destinations, staging, layout)
             compare_exactly(ours.blocks, theirs.blocks, "bytes")

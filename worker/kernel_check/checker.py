@@ -42,11 +42,11 @@ class _Mismatch(Exception):
     """How a result differs, as a clause."""
 
 
-class Trial:
-    def __init__(self, kernels: Kernels, settings: WorkerSettings, is_hosted: bool) -> None:
+class Checker:
+    def __init__(self, kernels: Kernels, settings: WorkerSettings, is_transformers: bool) -> None:
         self.kernels = kernels
         self.settings = settings
-        self.is_hosted = is_hosted
+        self.is_transformers = is_transformers
         """Whether the model runs through transformers, which rules out `deterministic`."""
         self.num_passed = 0
         self._generator = torch.Generator().manual_seed(0)
@@ -67,31 +67,31 @@ class Trial:
         return value
 
     @contextlib.contextmanager
-    def of(self, kernel: str, mend: Mapping[str, object] | None = None) -> Iterator[None]:
-        """Any failure in this block is that kernel's. `mend` has the settings that avoid it."""
+    def of(self, kernel: str, hint: Mapping[str, object] | None = None) -> Iterator[None]:
+        """Any failure in this block is that kernel's. `hint` has the settings that avoid it."""
         try:
-            with if_gpu_is_full(f"checking {kernel}", "Use a smaller model, or free the GPU."):
+            with if_gpu_is_full(f"checking {kernel}"):
                 yield
         except SetupError:
             raise
         except _Mismatch as mismatch:
-            raise self._refusal(kernel, "is wrong", str(mismatch), mend) from None
+            raise self._refusal(kernel, "is wrong", str(mismatch), hint) from None
         except Exception as error:  # Triton's compiler and the driver have many types
             logger.debug("The kernel for %s failed here:", kernel, exc_info=True)
             cause = f"{type(error).__name__}: {first_line(error).rstrip('.:')}"
-            raise self._refusal(kernel, "fails", cause, mend) from None
+            raise self._refusal(kernel, "fails", cause, hint) from None
         self.num_passed += 1
 
     def _refusal(
-        self, kernel: str, verdict: str, cause: str, mend: Mapping[str, object] | None
+        self, kernel: str, verdict: str, cause: str, hint: Mapping[str, object] | None
     ) -> SetupError:
         device, advice = self.kernels.device, "to avoid it"
         card = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-        if not mend:
-            mend, advice = {"kernels": "reference"}, "to avoid it, at a great cost in speed"
+        if not hint:
+            hint, advice = {"kernels": "reference"}, "to avoid it, at a great cost in speed"
             if self.settings.deterministic:
-                mend = {**mend, "deterministic": False}
-        sets = (f"{name}: {json.dumps(value)}".replace('"', "") for name, value in mend.items())
+                hint = {**hint, "deterministic": False}
+        sets = (f"{name}: {json.dumps(value)}".replace('"', "") for name, value in hint.items())
         return SetupError(
             f"The kernel for {kernel} {verdict} on this {card}: {cause}. "
             f"Set {' and '.join(sets)} {advice}."
@@ -103,10 +103,10 @@ def ints(*values: int) -> Tensor:
 
 
 def sizes_of(expected: Tensor) -> Tensor:
-    """What each element's error is a share of: its magnitude, plus the one typical beside it.
+    """The scale of each element's error: its magnitude, plus that of its neighbours.
 
     Rounding errors grow with a sum's terms, even where those cancel. The root mean square of the
-    element's row or column stands for them, so a model's outlying channels raise no alarm.
+    element's row or column stands for them, so a model's outlier channels raise no alarm.
     """
     squares = expected.square().nan_to_num_(posinf=0)
     typical = torch.maximum(squares.mean(0, keepdim=True), squares.mean(1, keepdim=True))
@@ -114,7 +114,7 @@ def sizes_of(expected: Tensor) -> Tensor:
 
 
 def error_of(actual: Tensor, expected: Tensor, sizes: Tensor) -> float:
-    """The largest. It is no kernel's fault where weights hold a NaN, or a term may overflow."""
+    """The largest relative error, but for where weights hold a NaN or a term may overflow."""
     errors = (actual.to(expected.device) - expected).abs_().div_(sizes)
     return float(errors.where(sizes < torch.finfo(actual.dtype).max / _HEADROOM, 0).max())
 
@@ -122,7 +122,7 @@ def error_of(actual: Tensor, expected: Tensor, sizes: Tensor) -> float:
 def compare(
     actual: Tensor, expected: Tensor, tolerance: float, sizes: Tensor | None = None
 ) -> None:
-    """Of two matrices, of which `expected` is float32."""
+    """Compare two matrices, of which `expected` is float32."""
     error = error_of(actual, expected, sizes_of(expected) if sizes is None else sizes)
     if not error < float("inf"):
         raise _Mismatch("it gives NaN or infinity where the reference does not")

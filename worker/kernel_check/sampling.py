@@ -9,7 +9,7 @@ from ...engine.runner.row_state import sampling_table
 from ...engine.types.request import SamplingParams
 from ...kernels.interface import PADDING, Routing
 from ...kernels.memory import CPU
-from .checker import REFERENCE, TOLERANCES, Trial, compare, compare_exactly, ints
+from .checker import REFERENCE, TOLERANCES, Checker, compare, compare_exactly, ints
 
 _NEAR = 1e-3  # between two logits: far more than float32's rounding moves them
 _NUM_LIKELY = 24
@@ -25,17 +25,17 @@ _SAMPLINGS = (
 
 
 def route(
-    trial: Trial, logits: Tensor, routing: Routing, load: Tensor, positions: Tensor | None
+    check: Checker, logits: Tensor, routing: Routing, load: Tensor, positions: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """It counts in a load of its own."""
+    """Check routing. It counts in a `load` of its own."""
     if routing.bias is not None:
-        routing = replace(routing, bias=0.1 * trial.randn(len(load)))
-    logits = _near_ties_last(trial, trial.randn(32, len(load)).to(logits.dtype), routing)[:4]
+        routing = replace(routing, bias=0.1 * check.randn(len(load)))
+    logits = _near_ties_last(check, check.randn(32, len(load)).to(logits.dtype), routing)[:4]
     positions = None if positions is None else ints(0, PADDING, 1, 2)
-    load = trial.randint(9, len(load)).long()
-    with trial.of("choosing experts"):
-        ours = trial.upload(logits), trial.upload(routing), trial.upload(load)
-        expert_ids, weights = trial.kernels.route(*ours, trial.upload(positions))
+    load = check.randint(9, len(load)).long()
+    with check.of("choosing experts"):
+        ours = check.upload(logits), check.upload(routing), check.upload(load)
+        expert_ids, weights = check.kernels.route(*ours, check.upload(positions))
         expected_ids, expected_weights = REFERENCE.route(logits, routing, load, positions)
         compare_exactly(expert_ids, expected_ids, "experts")
         compare(weights, expected_weights, TOLERANCES[weights.dtype])
@@ -43,37 +43,36 @@ def route(
     return expert_ids, weights
 
 
-def sample(trial: Trial, vocab_size: int, dtype: torch.dtype) -> None:
+def check_sampling(check: Checker, vocab_size: int, dtype: torch.dtype) -> None:
     """A few tokens from all over the vocabulary are about as likely, and the rest hardly at all."""
     samplings = [(replace(each, seed=seed), 0) for seed, each in enumerate(_SAMPLINGS)]
     table, count = sampling_table(samplings, CPU), min(_NUM_LIKELY, vocab_size)
-    rows, positions = ints(*reversed(range(len(samplings)))), trial.randint(4096, len(samplings))
-    likely = torch.linspace(0, vocab_size - 1, count).long()[
-        trial.randn(len(rows), count).argsort()
-    ]
-    logits = trial.randn(len(rows), vocab_size) - 30
+    rows, positions = ints(*reversed(range(len(samplings)))), check.randint(4096, len(samplings))
+    order = check.randn(len(rows), count).argsort()
+    likely = torch.linspace(0, vocab_size - 1, count).long()[order]
+    logits = check.randn(len(rows), vocab_size) - 30
     logits = logits.scatter_(1, likely, (torch.arange(count) / -16).expand_as(likely)).to(dtype)
-    with trial.of("sampling"):
-        inputs = trial.upload(logits), trial.upload(table), trial.upload(rows)
-        token_ids = trial.kernels.sample(*inputs, trial.upload(positions)).cpu()
+    with check.of("sampling"):
+        inputs = check.upload(logits), check.upload(table), check.upload(rows)
+        token_ids = check.kernels.sample(*inputs, check.upload(positions)).cpu()
         # With a small head start, a token that lost the reference's race only by rounding wins it.
         logits = logits.float()
         logits[range(len(rows)), token_ids.clamp(0, vocab_size - 1)] += _NEAR
         compare_exactly(token_ids, REFERENCE.sample(logits, table, rows, positions), "tokens")
 
 
-def log_probs(trial: Trial, vocab_size: int, dtype: torch.dtype) -> None:
-    """Also of the second line alone, as for a beam: an unaligned one has a kernel of its own."""
-    logits, token_ids = (3 * trial.randn(2, vocab_size)).to(dtype), trial.randint(vocab_size, 2, 3)
-    with trial.of("log-probs"):
-        ours, expected = trial.upload(logits), REFERENCE.log_probs(logits.float(), token_ids)
+def check_log_probs(check: Checker, vocab_size: int, dtype: torch.dtype) -> None:
+    """Check both rows, then the second alone, as for a beam: unaligned, it has its own kernel."""
+    logits, token_ids = (3 * check.randn(2, vocab_size)).to(dtype), check.randint(vocab_size, 2, 3)
+    with check.of("log-probs"):
+        ours, expected = check.upload(logits), REFERENCE.log_probs(logits.float(), token_ids)
         for lines in (slice(2), slice(1, 2)):
-            out = trial.kernels.log_probs(ours[lines], trial.upload(token_ids[lines]))
+            out = check.kernels.log_probs(ours[lines], check.upload(token_ids[lines]))
             compare(out, expected[lines], TOLERANCES[out.dtype])
 
 
-def _near_ties_last(trial: Trial, logits: Tensor, routing: Routing) -> Tensor:
+def _near_ties_last(check: Checker, logits: Tensor, routing: Routing) -> Tensor:
     """First come the lines whose choices stay the same under a nudge in either direction."""
-    nudge, load = _NEAR * trial.randn(*logits.shape), torch.zeros(logits.shape[1], dtype=torch.long)
+    nudge, load = _NEAR * check.randn(*logits.shape), torch.zeros(logits.shape[1], dtype=torch.long)
     up, down = (REFERENCE.route(logits + x, routing, load, None)[0] for x in (nudge, -nudge))
     return logits[(up != down).sum(dim=1).argsort(stable=True)]

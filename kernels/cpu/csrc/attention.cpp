@@ -48,7 +48,7 @@ EXPORT void paged_attention(const float* qkv, float* out, const PagedBatch* batc
     });
   });
 }
-RECORDABLE(paged_attention)
+CAPTURABLE(paged_attention)
 
 // To the rest of the code, a span is a window that hides all before its first key.
 EXPORT void span_attention(const float* queries, float* out, const int32_t* firsts, const int32_t* lasts,
@@ -69,4 +69,4 @@ EXPORT void span_attention(const float* queries, float* out, const int32_t* firs
     });
   });
 }
-RECORDABLE(span_attention)
+CAPTURABLE(span_attention)

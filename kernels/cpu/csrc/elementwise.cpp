@@ -93,12 +93,12 @@ EXPORT void add_norm(const float* x, float* residual, const float* weight, const
     if (bias) add_row(to, bias, n);
   });
 }
-RECORDABLE(add_norm)
+CAPTURABLE(add_norm)
 
 EXPORT void add_rows(float* total, const float* x, int64_t num_rows, int64_t n) {
   parallel_rows(num_rows, n, [&](int64_t row) { add_row(total + row * n, x + row * n, n); });
 }
-RECORDABLE(add_rows)
+CAPTURABLE(add_rows)
 
 EXPORT void rescale(float* x, int64_t num_rows, int64_t n, double factor, double soft_cap) {
   const float cap = soft_cap, scale = cap ? factor / soft_cap : factor;
@@ -109,7 +109,7 @@ EXPORT void rescale(float* x, int64_t num_rows, int64_t n, double factor, double
     }
   });
 }
-RECORDABLE(rescale)
+CAPTURABLE(rescale)
 
 // Norms (if there are weights) and rotates the queries and keys in place; stores keys and values.
 EXPORT void rotary_cache_write(float* qkv, const float* angles, int64_t num_turned,
@@ -132,7 +132,7 @@ EXPORT void rotary_cache_write(float* qkv, const float* angles, int64_t num_turn
     });
   });
 }
-RECORDABLE(rotary_cache_write)
+CAPTURABLE(rotary_cache_write)
 
 // Rotates the last `tail` elements of each query head in place; stores each latent, normed and rotated.
 EXPORT void latent_cache_write(float* queries, const float* latents, const float* angles, int64_t tail,
@@ -157,7 +157,7 @@ EXPORT void latent_cache_write(float* queries, const float* latents, const float
     });
   });
 }
-RECORDABLE(latent_cache_write)
+CAPTURABLE(latent_cache_write)
 
 // A gated row of the input is n gates, and then n values that their activations multiply.
 EXPORT void activate(const float* x, float* out, int64_t num_rows, int64_t n, Activation activation,
@@ -166,14 +166,14 @@ EXPORT void activate(const float* x, float* out, int64_t num_rows, int64_t n, Ac
     activate_row(x + row * (is_gated ? 2 * n : n), out + row * n, n, activation, is_gated);
   });
 }
-RECORDABLE(activate)
+CAPTURABLE(activate)
 
 EXPORT void take_rows(const float* x, const int32_t* rows, float* out, int64_t num_rows, int64_t n) {
   for (int64_t i = 0; i < num_rows; ++i) std::copy_n(x + rows[i] * n, n, out + i * n);
 }
-RECORDABLE(take_rows)
+CAPTURABLE(take_rows)
 
 EXPORT void put_rows(float* x, const int32_t* rows, const float* values, int64_t num_rows, int64_t n) {
   for (int64_t i = 0; i < num_rows; ++i) std::copy_n(values + i * n, n, x + rows[i] * n);
 }
-RECORDABLE(put_rows)
+CAPTURABLE(put_rows)

@@ -85,7 +85,7 @@ EXPORT void route(const float* logits, const float* bias, const int32_t* positio
   });
   for (int64_t i = 0; i < num_tokens * top_k; ++i) load[expert_ids[i]] += !positions || positions[i / top_k] >= 0;
 }
-RECORDABLE(route)
+CAPTURABLE(route)
 
 // Rows of `x` and `out` have `width` elements, and an expert's activation has `inner_width`.
 EXPORT void mix_experts(const float* x, const int32_t* expert_ids, const float* weights, const Matrix* gate_up,
@@ -118,4 +118,4 @@ EXPORT void mix_experts(const float* x, const int32_t* expert_ids, const float* 
     }
   });
 }
-RECORDABLE(mix_experts)
+CAPTURABLE(mix_experts)

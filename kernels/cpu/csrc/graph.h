@@ -1,4 +1,4 @@
-// Playing back the calls that kernels/cpu/graph.py has recorded.
+// Replaying the calls that kernels/cpu/graph.py has captured.
 #pragma once
 
 #include <utility>
@@ -23,5 +23,5 @@ void call_with(void (*kernel)(Arguments...), const uint64_t* words) {
   call_with(kernel, words, std::index_sequence_for<Arguments...>{});
 }
 
-#define RECORDABLE(kernel) \
+#define CAPTURABLE(kernel) \
   EXPORT void play_##kernel(const uint64_t* words) { call_with(kernel, words); }

@@ -161,4 +161,4 @@ EXPORT void latent_attention(const float* absorbed, const float* queries, float*
     }
   });
 }
-RECORDABLE(latent_attention)
+CAPTURABLE(latent_attention)

@@ -106,7 +106,7 @@ EXPORT void linear(const float* x, float* out, int64_t num_rows, const void* wei
   const Job job{&m, x, depth, nullptr, num_rows, out, num_columns};
   with_dtype(tile_dtype(m), [&](auto type) { multiply_one<decltype(type)>(job); });
 }
-RECORDABLE(linear)
+CAPTURABLE(linear)
 
 // A row of `x` has `num_heads` heads of `head_size`, and each has its own matrix.
 EXPORT void linear_by_head(const float* x, const Matrix* matrices, float* out, int64_t num_rows,
@@ -118,7 +118,7 @@ EXPORT void linear_by_head(const float* x, const Matrix* matrices, float* out, i
                     num_heads * width});
   multiply_each(jobs);
 }
-RECORDABLE(linear_by_head)
+CAPTURABLE(linear_by_head)
 
 // Unpacks the rows of W that `token_ids` names.
 EXPORT void embed(const int32_t* token_ids, const void* weights, const float* scales, float* out,
@@ -135,4 +135,4 @@ EXPORT void embed(const int32_t* token_ids, const void* weights, const float* sc
     });
   });
 }
-RECORDABLE(embed)
+CAPTURABLE(embed)

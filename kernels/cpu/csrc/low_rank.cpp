@@ -136,4 +136,4 @@ EXPORT void add_low_rank(const float* x, float* out, const int32_t* token_slots,
       });
   });
 }
-RECORDABLE(add_low_rank)
+CAPTURABLE(add_low_rank)

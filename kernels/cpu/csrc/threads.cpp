@@ -15,7 +15,7 @@ namespace {
 constexpr auto kSpinTime = std::chrono::milliseconds(2);
 
 // About what it takes a worker and a router to pass a step's tokens on.
-constexpr auto kLendTime = std::chrono::microseconds(600);
+constexpr auto kYieldTime = std::chrono::microseconds(600);
 
 // Waits a few microseconds for `is_done`, and then offers the core to whoever else wants it.
 template <class Condition>
@@ -40,7 +40,7 @@ class Pool {
       helpers_.emplace_back([this, id] { help(id); });
   }
 
-  void lend_a_core() { should_lend_ = is_pinned_.load(); }
+  void yield_core() { should_yield_ = is_pinned_.load(); }
 
 #if defined(__linux__)
   void pin(int64_t id, int64_t core) {
@@ -95,7 +95,7 @@ class Pool {
         wake_.wait(lock, has_work);
         --num_asleep_;
       }
-      if (id == 1 && should_lend_.exchange(false)) std::this_thread::sleep_for(kLendTime);
+      if (id == 1 && should_yield_.exchange(false)) std::this_thread::sleep_for(kYieldTime);
       work();
     }
   }
@@ -104,7 +104,7 @@ class Pool {
   std::condition_variable wake_;
   std::vector<std::thread> helpers_;
   std::atomic<int64_t> size_{1}, num_asleep_{0}, unclaimed_{0}, unfinished_{0};
-  std::atomic<bool> is_pinned_{false}, should_lend_{false};
+  std::atomic<bool> is_pinned_{false}, should_yield_{false};
   void (*run_)(const void*, int64_t) = nullptr;
   const void* context_ = nullptr;
   int64_t count_ = 0;
@@ -116,7 +116,7 @@ Pool& pool = *new Pool;  // never destroyed: its threads outlive static destruct
 
 int64_t num_threads() { return pool.size(); }
 
-void lend_a_core() { pool.lend_a_core(); }
+void yield_core() { pool.yield_core(); }
 
 void run_tasks(int64_t count, void (*run)(const void*, int64_t), const void* context) {
   pool.run(count, run, context);

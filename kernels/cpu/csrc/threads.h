@@ -7,9 +7,9 @@
 int64_t num_threads();
 void run_tasks(int64_t count, void (*run)(const void* context, int64_t index), const void* context);
 
-// Where threads are pinned there is no idle core, and the last step's tokens still need one to be
-// passed on. A thread that lost its core inside a task would hold up all, so one sits out a moment.
-void lend_a_core();
+// When all cores are pinned, one thread sleeps at the start of a step so that the server can send
+// the previous tokens. Otherwise that would preempt a thread inside a task, and hold up all others.
+void yield_core();
 
 // Calls `task(i)` for each i below `count`, in any order, and returns when all have ended.
 template <class Task>

@@ -28,7 +28,7 @@ def _attend_to_split(
     token_rows: Value,
     scale: Value,
     cap: Value,
-    fewest_tiles: Value,
+    min_tiles: Value,
     NUM_HEADS: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
@@ -50,7 +50,7 @@ def _attend_to_split(
     gap_start, gap_length = 0, 0
     if WINDOW > 0:
         gap_start, gap_length = hidden_tiles(position, 0, position + 1, WINDOW, NUM_SINKS, KEYS)
-    length = split_length(position + 1 - gap_length, num_splits, fewest_tiles, KEYS)
+    length = split_length(position + 1 - gap_length, num_splits, min_tiles, KEYS)
     start = split * length
     if WINDOW > 0:
         is_after = start >= gap_start
@@ -86,13 +86,13 @@ def decode_attention(
     soft_cap: float,
     num_multiprocessors: int,
 ) -> None:
-    """For the batch's first `num_decodes` sequences."""
+    """Attend for the batch's first `num_decodes` sequences."""
     shape = shape_of(qkv, batch)
     num_heads, num_kv_heads = shape["NUM_HEADS"], shape["NUM_KV_HEADS"]
     num_runs = batch.num_decodes * num_kv_heads
     room = _PROGRAMS_PER_MULTIPROCESSOR * num_multiprocessors // num_runs
     splits = Splits(out, batch, num_heads, room)
-    fewest_tiles = 2 if room else 8  # on a full chip, short splits only add traffic
+    min_tiles = 2 if room else 8  # on a full chip, short splits only add traffic
     rows, dims = padded(num_heads // num_kv_heads, 16), padded(shape["HEAD_SIZE"], 16)
     keys = min(64, 16384 // (dims * qkv.element_size()))
     # Widening would take more registers than it needs, and leave room for a program less.
@@ -105,7 +105,7 @@ def decode_attention(
         splits.log_totals,
         *pool_arguments(batch, layer),
         *score_factors(scale, soft_cap),
-        fewest_tiles,
+        min_tiles,
         DIMS=dims,
         ROWS=rows,
         KEYS=keys,
@@ -113,4 +113,4 @@ def decode_attention(
         **shape,
         **window_of(batch),
     )
-    splits.merge(fewest_tiles, keys)
+    splits.merge(min_tiles, keys)

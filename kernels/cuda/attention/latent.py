@@ -68,7 +68,7 @@ def _attend_to_latent_split(
     scale: Value,
     outs: Value,
     log_totals: Value,
-    fewest_tiles: Value,
+    min_tiles: Value,
     NUM_HEADS: tl.constexpr,
     QUERY_SIZE: tl.constexpr,
     RANK: tl.constexpr,
@@ -84,7 +84,7 @@ def _attend_to_latent_split(
     TILES: tl.constexpr = (NUM_HEADS + ROWS - 1) // ROWS
     token, rows = tl.program_id(0) // TILES, tl.program_id(0) % TILES * ROWS + tl.arange(0, ROWS)
     position = tl.load(positions + token)
-    length = split_length(position + 1, tl.num_programs(1), fewest_tiles, KEYS)
+    length = split_length(position + 1, tl.num_programs(1), min_tiles, KEYS)
     start = tl.program_id(1) * length
     if start > position:
         return
@@ -164,10 +164,10 @@ def latent_attention(
         room = (2 if tiles["ROWS"] == 16 else 1) * chip.num_multiprocessors // num_runs
         splits = Splits(out, batch, num_heads, room)
         # A split writes as many bytes for each head as two keys have. On a full chip that counts.
-        fewest_tiles = 2 if room else max(8, tiles["ROWS"] // 2)
-        own = (splits.outs, splits.log_totals, fewest_tiles)
+        min_tiles = 2 if room else max(8, tiles["ROWS"] // 2)
+        own = (splits.outs, splits.log_totals, min_tiles)
         launch(_attend_to_latent_split, (num_runs, splits.count), *common, *own, **shape, **tiles)
-        splits.merge(fewest_tiles, tiles["KEYS"])
+        splits.merge(min_tiles, tiles["KEYS"])
     if num_decodes < len(out):
         tiles = _choose_tiles(64, absorbed.element_size(), chip)
         num_tiles = count_tiles(batch, num_decodes, num_heads, tiles["ROWS"])
@@ -176,13 +176,13 @@ def latent_attention(
     return out
 
 
-def _choose_tiles(most_rows: int, item_bytes: int, chip: Chip) -> dict[str, int]:
+def _choose_tiles(max_rows: int, item_bytes: int, chip: Chip) -> dict[str, int]:
     """For latents of up to 512 + 64 elements. Only on Hopper do 64 rows' sums fit in registers.
 
     Looking blocks up takes half of the pipeline's stages.
     """
     if item_bytes == 4:
         return {"ROWS": 16, "KEYS": 16, "num_warps": 8, "num_stages": 1}
-    rows = min(most_rows, 64 if chip.capability == 90 else 32)
+    rows = min(max_rows, 64 if chip.capability == 90 else 32)
     stages = 5 if rows == 16 or chip.shared_bytes > 128 << 10 else 3
     return {"ROWS": rows, "KEYS": 32, "num_warps": 4 if rows == 16 else 8, "num_stages": stages}

@@ -21,7 +21,7 @@ def _first_tile(
 
 
 def count_tiles(batch: PagedBatch, first_sequence: int, group: int, rows: int) -> int:
-    """For the sequences from `first_sequence` on, if each token has `group` rows."""
+    """The tiles of the sequences from `first_sequence` on, if each token has `group` rows."""
     num_sequences = len(batch.query_starts) - 1 - first_sequence
     return (len(batch.positions) - first_sequence) * group // rows + num_sequences
 
@@ -35,7 +35,7 @@ def find_tile(
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> Value:
-    """Its sequence's first token, its first row in that sequence, and how many rows that has."""
+    """A tile's (sequence's first token, first row in that sequence, rows of that sequence)."""
     sequence, after = first_sequence, num_sequences
     while after - sequence > 1:
         middle = (sequence + after) // 2
@@ -137,7 +137,7 @@ def ragged_attention(
     first_sequence: int,
     is_invariant: bool,
 ) -> None:
-    """For the sequences from `first_sequence` on. Those before it must have one token each."""
+    """Attend for the sequences from `first_sequence` on. Earlier ones must have one token each."""
     shape, num_sequences = shape_of(qkv, batch), len(batch.query_starts) - 1
     tiles = _choose_tiles(padded(shape["HEAD_SIZE"], 16), qkv.element_size(), is_invariant)
     if batch.kv.spec.is_quantized:  # scales and widened copies need the registers
@@ -162,7 +162,7 @@ def ragged_attention(
 
 
 def _choose_tiles(dims: int, item_bytes: int, is_invariant: bool) -> dict[str, int]:
-    """By the model, never by the batch. Invariant tiles serve decoding too, so they are short.
+    """Tiles depend on the model, never the batch. Invariant ones also decode, so are short.
 
     They fit in 99 KiB, the least shared memory of any chip. Looking blocks up takes half of the
     pipeline's stages, so it takes five, where they fit, to load a tile during the one before it.

@@ -1,6 +1,6 @@
-"""Head norms, rotary embedding and the cache write, in one kernel.
+"""Head norms, RoPE and the cache write in one kernel, and the same for latent attention.
 
-A head is held as two tiles, a and b, whose matching elements turn together.
+A head is held as two tiles, a and b, whose matching elements rotate together.
 """
 
 import triton.language as tl
@@ -31,7 +31,7 @@ def _pair_up(dims: Value, HALF: tl.constexpr, TURNED: tl.constexpr) -> Value:
 
 @jit
 def load_pairs(heads: Value, exists: Value, pairs: Value) -> Value:
-    """Of a column of heads, each given by where it starts."""
+    """Load tiles a and b of a column of heads, each given by where it starts."""
     a_at, b_at, is_pair = pairs
     a, b = tl.load(heads + a_at, exists & is_pair, 0), tl.load(heads + b_at, exists & is_pair, 0)
     return a.to(tl.float32), b.to(tl.float32)
@@ -54,7 +54,7 @@ def store_pairs(
 
 @jit
 def turn(a: Value, b: Value, angles: Value, TURNED: tl.constexpr) -> Value:
-    """The first TURNED pairs, by one line of angles."""
+    """Rotate the first TURNED pairs by one row of angles."""
     if TURNED > 0:
         dims = tl.arange(0, a.shape[1])[None, :]
         cos = tl.load(angles + dims, dims < TURNED, 1)

@@ -1,4 +1,4 @@
-"""The inner loop of attention: a tile of queries over a run of one sequence's keys."""
+"""The inner loop of attention: an online softmax for a tile of queries over a run of keys."""
 
 import math
 
@@ -16,7 +16,7 @@ _BEYOND_ANY_POSITION = 1 << 30  # and small enough to round up in 32 bits
 
 
 def window_of(batch: PagedBatch) -> dict[str, int]:
-    """The constants that attention is compiled for."""
+    """The window as constants for a kernel. A WINDOW of 0 compiles to nothing."""
     window = batch.kv.spec.window
     return {"WINDOW": window.size, "NUM_SINKS": min(window.num_sinks, _BEYOND_ANY_POSITION)}
 

@@ -1,4 +1,4 @@
-"""Splitting each sequence's keys between several programs, and merging what they find.
+"""Split-KV decoding: several programs share a sequence's keys, and their results are merged.
 
 That way a few long sequences still fill the chip. The grid depends only on the batch's size, as a
 replayed graph needs.
@@ -13,16 +13,14 @@ from ..common.launch import Value, jit, launch, padded
 from ..common.pool import PER_TOKEN
 from .softmax_tiles import hidden_tiles, window_of
 
-_FEWEST_SPLITS = 4  # for one long sequence among many short ones
-_MOST_SPLITS = 32
+_MIN_SPLITS = 4  # for one long sequence among many short ones
+_MAX_SPLITS = 32
 
 
 @jit
-def split_length(
-    num_keys: Value, num_splits: Value, fewest_tiles: Value, KEYS: tl.constexpr
-) -> Value:
-    """Whole tiles. A short sequence leaves its last splits unused."""
-    return tl.maximum(fewest_tiles, tl.cdiv(num_keys, num_splits * KEYS)) * KEYS
+def split_length(num_keys: Value, num_splits: Value, min_tiles: Value, KEYS: tl.constexpr) -> Value:
+    """The keys in a split, in whole tiles. A short sequence leaves its last splits unused."""
+    return tl.maximum(min_tiles, tl.cdiv(num_keys, num_splits * KEYS)) * KEYS
 
 
 @jit
@@ -55,7 +53,7 @@ def _merge_splits(
     positions: Value,
     num_heads: Value,
     num_splits: Value,
-    fewest_tiles: Value,
+    min_tiles: Value,
     HEAD_SIZE: tl.constexpr,
     DIMS: tl.constexpr,
     KEYS: tl.constexpr,
@@ -68,7 +66,7 @@ def _merge_splits(
     if WINDOW > 0:
         num_keys -= hidden_tiles(num_keys - 1, 0, num_keys, WINDOW, NUM_SINKS, KEYS)[1]
     splits, dims = tl.arange(0, SPLITS), tl.arange(0, DIMS)
-    is_used = splits * split_length(num_keys, num_splits, fewest_tiles, KEYS) < num_keys
+    is_used = splits * split_length(num_keys, num_splits, min_tiles, KEYS) < num_keys
     slots = head * num_splits + splits
     logs = tl.load(log_totals + slots, is_used, -1e30)  # finite, since padding uses no split
     weights = tl.exp2(logs - tl.max(logs))
@@ -79,17 +77,17 @@ def _merge_splits(
 
 
 class Splits:
-    """What each split of a batch's decodes has found, for each head, on its way to `out`."""
+    """The partial results of a batch's decodes, for each head and split."""
 
     def __init__(self, out: Tensor, batch: PagedBatch, num_heads: int, room: int) -> None:
         """`room` is how many splits the chip would run in one wave."""
         self._out, self._batch, self._num_heads = out, batch, num_heads
-        self.count = min(max(room, _FEWEST_SPLITS), _MOST_SPLITS)
+        self.count = min(max(room, _MIN_SPLITS), _MAX_SPLITS)
         num_slots = batch.num_decodes * num_heads * self.count
         self.outs = out.new_empty(num_slots, out.shape[1] // num_heads, dtype=torch.float32)
         self.log_totals = out.new_empty(num_slots, dtype=torch.float32)
 
-    def merge(self, fewest_tiles: int, keys_per_tile: int) -> None:
+    def merge(self, min_tiles: int, keys_per_tile: int) -> None:
         batch, size = self._batch, self.outs.shape[1]
         launch(
             _merge_splits,
@@ -100,11 +98,11 @@ class Splits:
             batch.positions,
             self._num_heads,
             self.count,
-            fewest_tiles,
+            min_tiles,
             HEAD_SIZE=size,
             DIMS=padded(size, 16),
             KEYS=keys_per_tile,
-            SPLITS=_MOST_SPLITS,
+            SPLITS=_MAX_SPLITS,
             num_warps=4 if size <= 256 else 8,
             **window_of(batch),
         )

@@ -14,7 +14,7 @@ _SMALLEST_SCALE = tl.constexpr(SMALLEST_SCALE)
 
 @jit
 def scale_for(largest: Value, DTYPE: DType) -> Value:
-    """For a vector with this largest magnitude. It is a float32 that bfloat16 holds exactly."""
+    """The scale of a vector with this largest magnitude, as a float32 that bfloat16 holds."""
     scale = tl.maximum(tl.div_rn(largest, _limit(DTYPE)), _SMALLEST_SCALE)
     bits = scale.to(tl.int32, bitcast=True)
     return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16).to(tl.float32, bitcast=True)

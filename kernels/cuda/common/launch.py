@@ -1,4 +1,4 @@
-"""What all of the Triton kernels share."""
+"""Launching Triton kernels, and the types and sizes that they share."""
 
 import threading
 from typing import TYPE_CHECKING, Any

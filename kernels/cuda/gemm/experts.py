@@ -67,8 +67,8 @@ def _grouped_matmul(
     DEPTH: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    most_tiles = tl.num_programs(0) // tl.cdiv(num_columns, COLUMNS)
-    tile, columns = tile_of_program(most_tiles, num_columns, COLUMNS)
+    max_tiles = tl.num_programs(0) // tl.cdiv(num_columns, COLUMNS)
+    tile, columns = tile_of_program(max_tiles, num_columns, COLUMNS)
     experts = tl.arange(0, EXPERTS)
     num_rows = tl.load(counts + experts, experts < num_experts, 0)
     num_tiles = tl.cdiv(num_rows, ROWS)
@@ -171,10 +171,10 @@ class ExpertMixer:
     ) -> None:
         layer, num_experts = stack.members[0], len(stack.members)
         num_chosen = min(num_experts, len(out))  # at most, and each may start a tile
-        most_tiles = num_chosen + (len(out) - num_chosen) // tile.rows
+        max_tiles = num_chosen + (len(out) - num_chosen) // tile.rows
         launch(
             _grouped_matmul,
-            (most_tiles * ceil_div(layer.out_features, tile.columns),),
+            (max_tiles * ceil_div(layer.out_features, tile.columns),),
             x,
             x_scales,
             *weights_of(layer),

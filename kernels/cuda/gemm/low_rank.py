@@ -7,18 +7,18 @@ slot. No sum is split, so a token's bits do not depend on its batch.
 import triton.language as tl
 from torch import Tensor
 
-from ...low_rank import MOST_PARTS, ROW_UNIT, LowRankBatch, Place, padded_row
+from ...low_rank import MAX_PARTS, ROW_UNIT, LowRankBatch, Place, padded_row
 from ..common.chip import Chip
 from ..common.launch import Value, ceil_div, jit, launch
 
 _TOKENS, _RANKS, _WIDTH = tl.constexpr(16), tl.constexpr(16), tl.constexpr(128)
-_PARTS, _UNIT, _WORDS = (tl.constexpr(n) for n in (MOST_PARTS, ROW_UNIT, len(Place._fields)))
+_PARTS, _UNIT, _WORDS = (tl.constexpr(n) for n in (MAX_PARTS, ROW_UNIT, len(Place._fields)))
 _RANK, _DOWN, _UP, _FIRST_OUTPUT, _NUM_OUTPUTS = map(tl.constexpr, range(len(Place._fields)))
 
 
 @jit
 def _own_piece(token_slots: Value, table: Value, site: Value, num_tokens: Value) -> Value:
-    """Its tokens, which of them have its slot, its entry in the table, and the rank to go up to."""
+    """This program's tokens, which of them use its slot, its table entry, and its rank."""
     tokens = tl.program_id(0).to(tl.int64) * _TOKENS + tl.arange(0, _TOKENS)
     is_own = tl.load(token_slots + tokens, tokens < num_tokens, -1) == tl.program_id(1) // _PARTS
     entry = site * tl.num_programs(1) + tl.program_id(1)
@@ -97,8 +97,8 @@ def _padded(length: Value) -> Value:
 def add_low_rank(out: Tensor, x: Tensor, batch: LowRankBatch, site: int, chip: Chip) -> None:
     slots, (num_tokens, num_inputs), width = batch.slots, x.shape, out.shape[1]
     max_rank = padded_row(slots.max_rank)
-    inner = x.new_empty(num_tokens, MOST_PARTS, max_rank)
-    pieces = ceil_div(num_tokens, _TOKENS.value), slots.num_slots * MOST_PARTS
+    inner = x.new_empty(num_tokens, MAX_PARTS, max_rank)
+    pieces = ceil_div(num_tokens, _TOKENS.value), slots.num_slots * MAX_PARTS
     shared, where = (inner, batch.token_slots, slots.table), (slots.memory, site, num_tokens)
     grid = (*pieces, max_rank // _RANKS.value)
     launch(_shrink, grid, x, *shared, slots.scales, *where, num_inputs, max_rank)

@@ -17,8 +17,8 @@ from .inputs import as_operand, in_column_order
 from .tile_shapes import Tile, TileChooser
 from .tiles import multiply, tile_of_program, weights_of
 
-_FEWEST_STEPS = 4  # in a split, or its pipeline would never fill
-_MOST_SPLITS = 8
+_MIN_STEPS = 4  # in a split, or its pipeline would never fill
+_MAX_SPLITS = 8
 _MERGE_TILE = 256
 
 
@@ -76,9 +76,8 @@ def _add_splits(
 ) -> None:
     at, splits = tl.program_id(0) * TILE + tl.arange(0, TILE), tl.arange(0, SPLITS)[:, None]
     inside = (splits < num_splits) & (at[None, :] < size)
-    tl.store(
-        out + at, tl.sum(tl.load(parts + splits * size + at[None, :], inside, 0), 0), at < size
-    )
+    sums = tl.sum(tl.load(parts + splits * size + at[None, :], inside, 0), 0)
+    tl.store(out + at, sums, at < size)
 
 
 class Matmul:
@@ -87,7 +86,7 @@ class Matmul:
     def __init__(self, chip: Chip, is_batch_invariant: bool) -> None:
         self._chip = chip
         self._chooser = TileChooser(is_batch_invariant)
-        self._most_splits = 1 if is_batch_invariant else _MOST_SPLITS
+        self._max_splits = 1 if is_batch_invariant else _MAX_SPLITS
 
     def __call__(self, x: Tensor, members: Sequence[Linear]) -> Tensor:
         """`x` has a head for each member of a stack. A single matrix needs no stack."""
@@ -104,7 +103,7 @@ class Matmul:
         num_steps = ceil_div(layer.in_features, options["DEPTH"])
         room = tile.programs_per_multiprocessor * self._chip.num_multiprocessors
         room //= max(1, num_tiles * num_heads)
-        num_splits = max(1, min(room, num_steps // _FEWEST_STEPS, self._most_splits))
+        num_splits = max(1, min(room, num_steps // _MIN_STEPS, self._max_splits))
         # Never empty, so that its address is aligned, and one compiled kernel serves both cases.
         parts = x.new_empty(num_splits * out.numel() if num_splits > 1 else 1, dtype=torch.float32)
         launch(
@@ -125,7 +124,5 @@ class Matmul:
         )
         if num_splits > 1:
             grid = (ceil_div(out.numel(), _MERGE_TILE),)
-            launch(
-                _add_splits, grid, parts, out, out.numel(), num_splits, _MOST_SPLITS, _MERGE_TILE
-            )
+            launch(_add_splits, grid, parts, out, out.numel(), num_splits, _MAX_SPLITS, _MERGE_TILE)
         return out

@@ -89,12 +89,8 @@ def stack(layers: Sequence[Linear]) -> LinearStack:
         layers = [_with_input_order(layer) for layer in layers]
     names = [name for name, value in vars(layers[0]).items() if isinstance(value, Tensor)]
     wholes = {name: torch.stack([vars(layer)[name] for layer in layers]) for name in names}
-    return LinearStack(
-        [
-            replace(layer, **{name: whole[index] for name, whole in wholes.items()})
-            for index, layer in enumerate(layers)
-        ]
-    )
+    members = [replace(x, **{k: wholes[k][i] for k in names}) for i, x in enumerate(layers)]
+    return LinearStack(members)
 
 
 def input_order_of(layer: Linear) -> Tensor | None:

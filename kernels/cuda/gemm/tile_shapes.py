@@ -13,7 +13,7 @@ from ..common.chip import Chip
 from ..common.launch import ceil_div
 from .packing import four_bit_run, is_widened
 
-_MOST_STAGES = 4
+_MAX_STAGES = 4
 _SPARE_BYTES = 18 << 10  # of shared memory, for scales and widened weights
 
 
@@ -46,7 +46,7 @@ class Tile:
             "ROWS": self.rows,
             "COLUMNS": self.columns,
             "DEPTH": depth,
-            "STAGES": min(room, _MOST_STAGES),
+            "STAGES": min(room, _MAX_STAGES),
             "num_warps": num_warps,
         }
 
@@ -61,13 +61,13 @@ def tiles_for(layer: Linear, is_batch_invariant: bool) -> Sequence[Tile]:
     """The shortest first. In a batch-invariant kernel, each matrix has one tile."""
     if not is_batch_invariant:
         return _SHORT, _MIDDLE, _TALL
-    if layer.weight.dtype == torch.float32:  # without tensor cores, a spare row is dear
+    if layer.weight.dtype == torch.float32:  # without tensor cores, a spare row is costly
         return (_SHORT,)
     return (_WIDE,) if layer.scales is None else (_MIDDLE,)
 
 
 class TileChooser:
-    """For one kernel."""
+    """Chooses the tiles of one kernel."""
 
     def __init__(self, is_batch_invariant: bool) -> None:
         self._is_batch_invariant = is_batch_invariant

@@ -16,7 +16,7 @@ _BAND = tl.constexpr(16)
 
 
 def weights_of(layer: Linear) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """As `multiply` takes them. Those of a stack's first member lead to all the others'."""
+    """The tensors that `multiply` takes. For a stack, pass its first member."""
     return layer.weight, layer.scales, layer.zeros if isinstance(layer, QuantizedLinear) else None
 
 
@@ -111,7 +111,7 @@ def _dot(a: Value, b: Value, sums: Value) -> Value:
 
 @jit
 def _widen_four_bits(values: Value, zero: Value, DTYPE: DType) -> Value:
-    """Less their zero. As a float's last bits, they need no conversion, which is slow."""
+    """Widen and subtract the zero. Placed in a float's last bits, they need no slow conversion."""
     if DTYPE.is_fp32():
         wide = values.to(DTYPE) - zero.to(DTYPE)
     else:
