@@ -62,11 +62,11 @@ def _manager_for(kv: PagedKv) -> GroupManager:
 
 
 def _root_hash(model: Model, config: KvCacheConfig) -> bytes:
-    shaping = config.dtype
+    form = config.dtype
     if config.max_attention_window:
-        shaping += "".join(f" {window.size}/{window.num_sinks}" for window in model.windows)
+        form += "".join(f" {window.size}/{window.num_sinks}" for window in model.windows)
     draft = model.draft.parameters.config_digest if model.draft else b""
-    return hashlib.sha256(model.digest + draft + shaping.encode()).digest()
+    return hashlib.sha256(model.digest + draft + form.encode()).digest()
 
 
 def _fingerprint(model: Model, kv: list[PagedKv], root_hash: bytes) -> bytes:

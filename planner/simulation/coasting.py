@@ -83,34 +83,34 @@ class CoastingScheduler(Scheduler):
         self._turns: dict[Sequence, int] = {}
 
     def schedule_in(self, lane: Lane) -> tuple[SchedulerOutput, int, float] | None:
-        """The plan of those that are awake, how many coast beside them, and the keys they read."""
+        """The step of those that are awake, how many coast beside them, and the keys they read."""
         step = lane.num_planned
         if growing := lane.growing.pop(step, None):
             self._grow_coasters([coaster for coaster in growing if not coaster.is_awake])
-        plan = None
+        batch = None
         if self.running or self.waiting:
             self._make_ready(lane)
-            plan, self.has_changed = self.schedule(), True
-        if plan is None and not lane.num_coasters:
+            batch, self.has_changed = self.schedule(), True
+        if batch is None and not lane.num_coasters:
             return None
-        planned = (plan := plan or _NO_CHUNKS, lane.num_coasters, lane.num_keys)
-        lane.in_flight.append(plan)
+        planned = (batch := batch or _NO_CHUNKS, lane.num_coasters, lane.num_keys)
+        lane.in_flight.append(batch)
         lane.num_planned += 1
         lane.num_keys += lane.num_more_keys
         for coaster in lane.ending.get(step, ()):
             if not coaster.is_awake:
                 self._count_out(coaster)
-        for chunk in plan.chunks:
+        for chunk in batch.chunks:
             if chunk.samples:
                 self._let_coast(self.owner_of(chunk.row), lane)
         return planned
 
     def update_in(self, lane: Lane, now_s: float) -> None:
         """Take in its oldest step."""
-        step, plan = len(lane.end_times_s), lane.in_flight.popleft()
+        step, batch = len(lane.end_times_s), lane.in_flight.popleft()
         lane.end_times_s.append(now_s)
-        if plan.chunks:
-            self.update(plan, RunnerOutput([SAMPLED] * len(plan.chunks)))
+        if batch.chunks:
+            self.update(batch, RunnerOutput([SAMPLED] * len(batch.chunks)))
             self.has_changed = True
         for coaster in lane.ending.pop(step, ()):
             if not coaster.is_awake:
@@ -188,10 +188,10 @@ class CoastingScheduler(Scheduler):
             self._count_out(coaster)
         sequence = self._rejoin(coaster, num_ended := len(lane.end_times_s))
         self.cache.advance(sequence)
-        for index, plan in enumerate(list(lane.in_flight)):
+        for index, batch in enumerate(list(lane.in_flight)):
             if coaster.first_step <= num_ended + index <= coaster.last_step:
-                lane.in_flight[index] = plan = SchedulerOutput() if plan is _NO_CHUNKS else plan
-                self.add_chunk(plan, sequence, 1)
+                lane.in_flight[index] = batch = SchedulerOutput() if batch is _NO_CHUNKS else batch
+                self.add_chunk(batch, sequence, 1)
 
     def _count_out(self, coaster: _Coaster) -> None:
         """Of its lane's next step."""

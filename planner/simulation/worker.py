@@ -132,7 +132,7 @@ class SimulatedWorker:
             if self._coasting:
                 planned = self._coasting.schedule_in(lane)
             else:
-                planned = (plan, 0, 0.0) if (plan := self.scheduler.schedule()) else None
+                planned = (batch, 0, 0.0) if (batch := self.scheduler.schedule()) else None
             if planned is None:
                 lanes.append(lane)
                 continue
@@ -142,10 +142,10 @@ class SimulatedWorker:
                 end_s = free_s[stage] = max(end_s, free_s[stage]) + stage_s
             self._in_flight.append((lane, planned[0], stage_s, end_s))
 
-    def _step_s(self, plan: SchedulerOutput, num_coasters: int, num_keys: float) -> float:
+    def _step_s(self, batch: SchedulerOutput, num_coasters: int, num_keys: float) -> float:
         costs, num_pairs = self._costs, 0.0
-        num_tokens, num_sampled = plan.num_tokens + num_coasters, num_coasters
-        for chunk in plan.chunks:
+        num_tokens, num_sampled = batch.num_tokens + num_coasters, num_coasters
+        for chunk in batch.chunks:
             num_sampled += chunk.samples
             if (count := len(chunk.token_ids)) == 1:
                 num_keys += costs.keys(chunk.position)
@@ -155,15 +155,15 @@ class SimulatedWorker:
         return max(step_s / 2, step_s + next(self._jitters_s))
 
     def _finish_step(self) -> None:
-        lane, plan, duration_s, end_s = self._in_flight.popleft()
+        lane, batch, duration_s, end_s = self._in_flight.popleft()
         meter = self.meter
         meter.row_s += duration_s * self._load.num_running
         meter.block_s += duration_s * (self.pool.num_blocks - self.pool.num_available)
-        self.scheduler.totals.count_time(plan.stats, duration_s)
+        self.scheduler.totals.count_time(batch.stats, duration_s)
         if self._coasting:
             self._coasting.update_in(lane, end_s)
         else:
-            self.scheduler.update(plan, RunnerOutput([SAMPLED] * len(plan.chunks)))
+            self.scheduler.update(batch, RunnerOutput([SAMPLED] * len(batch.chunks)))
         self._idle_lanes.append(lane)
 
 

@@ -1,9 +1,8 @@
 """A valid `Request` into an `EngineRequest`."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-
-import numpy as np
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from splitserve.v1.inference_pb2 import ModelInfo, Request, Result, SamplingConfig
 
@@ -12,17 +11,8 @@ from ...core.protocol import requests
 from ...core.tenancy.tenants import salt_of, tenant_of
 from ...core.utils.messages import fields_of
 from ...core.utils.stop_words import StopWords
-from ...core.utils.tensors import from_tensor
-from ...engine.sampling.logits_processors.acceptance_threshold import AcceptanceThreshold
-from ...engine.sampling.logits_processors.bans import (
-    BadWords,
-    MinTokens,
-    NoRepeatNgrams,
-    Suppressed,
-)
-from ...engine.sampling.logits_processors.penalties import Bias, Penalties, TopPDecay
+from ...engine.sampling.logits_processors.built_in import built_in_processors
 from ...engine.sampling.logits_processors.plugins import Plugin, Processor
-from ...engine.types.logits_processor import LogitsProcessor
 from ...engine.types.multimodal import MultimodalInput
 from ...engine.types.request import (
     AdapterInput,
@@ -41,8 +31,6 @@ from ...engine.types.retention import (
 from ...engine.types.sampler_output import OutputOptions
 from ...engine.types.scheduler_output import SamplingParams
 
-_LOWEST_TOP_P = 1e-6
-
 
 def make_engine_request(
     request: Request,
@@ -54,22 +42,15 @@ def make_engine_request(
     """All but its phase, and its grammar and its adapter's weights, which may take time."""
     config, prompt, beams = request.sampling_config, request.input_token_ids[:], _beams(request)
     end_ids = [request.end_id] if request.HasField("end_id") else model.eos_token_ids
-    end_ids = frozenset(() if request.ignore_eos else end_ids)
     stop_words = [word.token_ids for word in request.stop_words]
-    sampling = SamplingParams() if beams else _sampling(config)
     embeddings = Embeddings.of(request, model.vocab_size)
-    return EngineRequest(
+    parsed = EngineRequest(
         prompt=prompt,
         max_tokens=request.max_tokens,
-        sampling=sampling,
+        sampling=SamplingParams() if beams else _sampling(config),
         num_sequences=1 if beams else requests.num_returned(request),
         beams=beams,
-        logits_processors=(
-            *_penalties(request, prompt, sampling, model.vocab_size),
-            *_bans(request, prompt, end_ids, model),
-            *_overrides(request, len(prompt), sampling, plugins),
-        ),
-        end_ids=end_ids,
+        end_ids=frozenset(() if request.ignore_eos else end_ids),
         stop_words=StopWords(stop_words) if stop_words else None,
         min_tokens=config.min_tokens,
         request_id=request_id,
@@ -93,6 +74,10 @@ def make_engine_request(
         token_outputs=_token_outputs(request),
         prompt_outputs=_prompt_outputs(request, on_prompt_part),
     )
+    processors = built_in_processors(request, parsed, model)
+    if name := request.logits_post_processor_name:
+        processors.append(Plugin(name, plugins[name], len(prompt)))
+    return replace(parsed, logits_processors=processors) if processors else parsed
 
 
 def _beams(request: Request) -> BeamParams | None:
@@ -139,54 +124,6 @@ def _priority(value: int | None, duration_ms: int | None) -> Priority:
     if value is None or value == DEFAULT_PRIORITY.value:
         return DEFAULT_PRIORITY
     return Priority(value, math.inf if duration_ms is None else duration_ms / 1000)
-
-
-def _penalties(
-    request: Request, prompt: list[int], sampling: SamplingParams, vocab_size: int
-) -> Iterator[LogitsProcessor]:
-    config = request.sampling_config
-    if request.logit_bias or request.HasField("embedding_bias"):
-        biases = np.zeros(vocab_size, np.float32)
-        for token_id, bias in request.logit_bias.items():
-            biases[token_id] = bias
-        if request.HasField("embedding_bias"):
-            biases += from_tensor(request.embedding_bias)
-        yield Bias(biases)
-    repetition = _get(config, "repetition_penalty", 1.0)
-    if repetition != 1 or config.presence_penalty or config.frequency_penalty:
-        seen = [i for i in prompt[config.prompt_ignore_length :] if i < vocab_size]  # not virtual
-        counts = config.HasField("prompt_ignore_length")
-        yield Penalties(repetition, config.presence_penalty, config.frequency_penalty, seen, counts)
-    if (decay := _get(config, "top_p_decay", 1.0)) != 1:
-        top_p, reset_ids = sampling.top_p, frozenset(config.top_p_reset_ids)
-        floor = min(top_p, config.top_p_min or _LOWEST_TOP_P)
-        yield TopPDecay(top_p, decay, floor, reset_ids, top_p)
-
-
-def _bans(
-    request: Request, prompt: list[int], end_ids: frozenset[int], model: ModelInfo
-) -> Iterator[LogitsProcessor]:
-    if min_tokens := request.sampling_config.min_tokens:
-        single = {word.token_ids[0] for word in request.stop_words if len(word.token_ids) == 1}
-        yield MinTokens(len(prompt) + min_tokens, end_ids | single)
-    if request.bad_words:
-        yield BadWords(tuple(word.token_ids) for word in request.bad_words)
-    if size := request.sampling_config.no_repeat_ngram_size:
-        yield NoRepeatNgrams(size, prompt)
-    banned = model.media.suppressed_ids, model.media.suppressed_first_ids
-    if any(banned) and requests.has_media(request):
-        yield Suppressed(len(prompt), *map(list, banned))
-
-
-def _overrides(
-    request: Request, prompt_len: int, sampling: SamplingParams, plugins: Mapping[str, Processor]
-) -> Iterator[LogitsProcessor]:
-    if name := request.logits_post_processor_name:
-        yield Plugin(name, plugins[name], prompt_len)
-    if (draft := request.external_draft_tokens_config).HasField("acceptance_threshold"):
-        logits = from_tensor(draft.logits) if draft.HasField("logits") else None
-        terms = draft.acceptance_threshold, sampling.temperature or 1.0
-        yield AcceptanceThreshold.of(prompt_len, draft.tokens[:], logits, *terms)
 
 
 def _token_outputs(request: Request) -> OutputOptions | None:

@@ -4,14 +4,17 @@ It depends on the tokens alone, and not on which step or worker verifies the dra
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
+from splitserve.v1.inference_pb2 import ModelInfo, Request
+
+from ....core.utils.tensors import from_tensor
 from ...types.logits_processor import LogitsProcessor
 from ...types.logits_update import LogitsUpdate, Offer
+from ...types.request import EngineRequest
 
 
 @dataclass
@@ -20,23 +23,21 @@ class AcceptanceThreshold(LogitsProcessor):
     token_ids: list[int]
     offers: list[Offer]
 
-    @classmethod
-    def of(
-        cls,
-        prompt_len: int,
-        token_ids: list[int],
-        logits: NDArray[np.float32] | None,
-        threshold: float,
-        temperature: float,
-    ) -> Self:
-        least = np.full(len(token_ids), math.log(threshold))
-        if logits is not None:
-            scaled = (logits - logits.max(axis=1, keepdims=True)).astype(np.float64) / temperature
-            least += scaled[range(len(token_ids)), token_ids] - np.log(np.exp(scaled).sum(axis=1))
-        offers = [Offer(t, x, temperature) for t, x in zip(token_ids, least.tolist(), strict=True)]
-        return cls(prompt_len, token_ids, offers)
-
     def process(self, token_ids: list[int], update: LogitsUpdate) -> None:
         count = len(token_ids) - self.prompt_len
         if count < len(self.offers) and token_ids[self.prompt_len :] == self.token_ids[:count]:
             update.offers[update.line] = self.offers[count]
+
+
+def from_request(
+    request: Request, parsed: EngineRequest, model: ModelInfo
+) -> Iterator[LogitsProcessor]:
+    if (draft := request.external_draft_tokens_config).HasField("acceptance_threshold"):
+        token_ids, temperature = draft.tokens[:], parsed.sampling.temperature or 1.0
+        least = np.full(len(token_ids), math.log(draft.acceptance_threshold))
+        if draft.HasField("logits"):
+            logits = from_tensor(draft.logits)
+            scaled = (logits - logits.max(axis=1, keepdims=True)).astype(np.float64) / temperature
+            least += scaled[range(len(token_ids)), token_ids] - np.log(np.exp(scaled).sum(axis=1))
+        offers = [Offer(t, x, temperature) for t, x in zip(token_ids, least.tolist(), strict=True)]
+        yield AcceptanceThreshold(len(parsed.prompt), token_ids, offers)

@@ -1,13 +1,16 @@
 """Logits processors that rule tokens out."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Self
+
+from splitserve.v1.inference_pb2 import ModelInfo, Request
 
 from ....core.utils.stop_words import TOKEN_BYTES, Word, pack
 from ...types.logits_processor import LogitsProcessor
 from ...types.logits_update import LogitsUpdate
+from ...types.request import EngineRequest
 
 
 @dataclass
@@ -78,3 +81,17 @@ class NoRepeatNgrams(LogitsProcessor):
 
 def _ending_at(token_ids: list[int], end: int, length: int) -> bytes:
     return pack(token_ids[max(0, end - length) : end])
+
+
+def from_request(
+    request: Request, parsed: EngineRequest, model: ModelInfo
+) -> Iterator[LogitsProcessor]:
+    if parsed.min_tokens:
+        single = {word.token_ids[0] for word in request.stop_words if len(word.token_ids) == 1}
+        yield MinTokens(len(parsed.prompt) + parsed.min_tokens, parsed.end_ids | single)
+    if request.bad_words:
+        yield BadWords(tuple(word.token_ids) for word in request.bad_words)
+    if size := request.sampling_config.no_repeat_ngram_size:
+        yield NoRepeatNgrams(size, parsed.prompt)
+    if parsed.media and any(ids := (model.media.suppressed_ids, model.media.suppressed_first_ids)):
+        yield Suppressed(len(parsed.prompt), *map(list, ids))

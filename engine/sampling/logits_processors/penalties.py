@@ -2,17 +2,23 @@
 
 import copy
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from splitserve.v1.inference_pb2 import ModelInfo, Request
+
+from ....core.utils.tensors import from_tensor
 from ...types.logits_processor import LogitsProcessor
 from ...types.logits_update import Adjustment, LogitsUpdate
+from ...types.request import EngineRequest
 
 _DENSE_FRACTION = 1 / 16  # of the vocabulary, over which a whole line is quicker than its cells
 _LEAST_DENSE = 1024
+_LOWEST_TOP_P = 1e-6
 
 
 class Bias(LogitsProcessor):
@@ -94,3 +100,25 @@ class TopPDecay(LogitsProcessor):
 
     def fork(self) -> Self:
         return copy.copy(self)
+
+
+def from_request(
+    request: Request, parsed: EngineRequest, model: ModelInfo
+) -> Iterator[LogitsProcessor]:
+    config, vocab_size = request.sampling_config, model.vocab_size
+    if request.logit_bias or request.HasField("embedding_bias"):
+        biases = np.zeros(vocab_size, np.float32)
+        for token_id, bias in request.logit_bias.items():
+            biases[token_id] = bias
+        if request.HasField("embedding_bias"):
+            biases += from_tensor(request.embedding_bias)
+        yield Bias(biases)
+    repetition = config.repetition_penalty if config.HasField("repetition_penalty") else 1.0
+    if repetition != 1 or config.presence_penalty or config.frequency_penalty:
+        seen = [i for i in parsed.prompt[config.prompt_ignore_length :] if i < vocab_size]
+        counts = config.HasField("prompt_ignore_length")
+        yield Penalties(repetition, config.presence_penalty, config.frequency_penalty, seen, counts)
+    if config.HasField("top_p_decay") and config.top_p_decay != 1:
+        top_p, reset_ids = parsed.sampling.top_p, frozenset(config.top_p_reset_ids)
+        floor = min(top_p, config.top_p_min or _LOWEST_TOP_P)
+        yield TopPDecay(top_p, config.top_p_decay, floor, reset_ids, top_p)
