@@ -1,8 +1,6 @@
 """The short form of `splitserve chaos`."""
 
 import json
-import shutil
-import subprocess
 from dataclasses import replace
 
 import pytest
@@ -14,16 +12,10 @@ from splitserve.loadtest.chaos.greedy import LOADS
 from splitserve.loadtest.chaos.traffic import Outcome
 
 
-def has_namespaces():
-    if not all(map(shutil.which, ("unshare", "nsenter", "ip"))):
-        return False
-    trial = "unshare --net --map-root-user ip link add type veth"
-    return subprocess.run(trial.split(), capture_output=True, check=False).returncode == 0
-
-
 @pytest.mark.release
+@pytest.mark.requires("namespaces")
 def test_every_kind_of_fault_leaves_every_answer_as_it_was(tmp_path):
-    num_partitions = 2 * has_namespaces()
+    num_partitions = 2
     files = ("--json", tmp_path / "findings.json", "--log", tmp_path / "log")
     sizes = ("--requests", 400, "--faults", 6, "--partitions", num_partitions, "--greedy", 5)
     run = run_command("chaos", *sizes, "--set=freeze_timeout_s=2", *files, timeout_s=550)
