@@ -52,10 +52,9 @@ def run_doctor() -> bool:
         elif trial.problem:
             _report(trial.backend, trial.problem, _MENDS.get(trial.backend, ""))
         else:
-            speed = f"{trial.size_bytes / trial.duration_s / 1e9:.1f} GB/s"
+            size, speed = trial.size_bytes / 1e6, trial.size_bytes / trial.duration_s / 1e9
             _report(
-                trial.backend,
-                f"pulled {trial.size_bytes / 1e6:.0f} MB between two processes at {speed}",
+                trial.backend, f"pulled {size:.0f} MB between two processes at {speed:.1f} GB/s"
             )
     return not all(trial.problem for trial in trials)
 

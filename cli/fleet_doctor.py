@@ -22,7 +22,7 @@ def run_fleet_doctor(url: str) -> bool:
             print(f"{name:<{width}}  {pair['transport']:<6}  {_speed(pair)}")
             reason = pair["reason"]
             advice = reason and f"Not one-sided, because {reason}. {mend_for_slow(reason)}"
-            if staging := pair.get("host_staging"):  # an older router has none
+            if staging := pair["host_staging"]:
                 advice = advice_for_staging(staging["cause"], staging["mend"], reason or "")
         if advice:
             print(f"  -> {'As above.' if advice in given else advice}")

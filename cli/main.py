@@ -8,28 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from .bench.options import BenchOptions
-from .common.options import (
-    DEFAULT_URL,
-    OTLP_ENDPOINT,
-    AutoBalance,
-    BalanceItl,
-    BalanceTtft,
-    Files,
-    GrpcPort,
-    HttpPort,
-    Model,
-    OtlpEndpoint,
-    RayAddress,
-    RayName,
-    RayOptions,
-    RayTimeout,
-    RouterHost,
-    Routers,
-    ServedName,
-    Sets,
-    Url,
-    with_worker_flags,
-)
+from .common import options as opt
 from .common.runtime import prepare_process, take_settings
 from .plan.options import PlanOptions
 
@@ -45,7 +24,7 @@ app = typer.Typer(
 )
 
 
-_RAY = RayOptions("")
+_RAY = opt.RayOptions("")
 
 
 def _count(fleet: str, default: str) -> Any:
@@ -61,43 +40,40 @@ def _addresses(fleet: str) -> Any:
 
 
 @app.command()
-@with_worker_flags
+@opt.with_worker_flags
 def up(
     flags: dict[str, Any],
-    model: Model = None,
+    model: opt.Model = None,
     context: Annotated[int | None, _count("context", "1")] = None,
     generation: Annotated[int | None, _count("generation", "1")] = None,
     mixed: Annotated[int | None, _count("mixed", "0")] = None,
     encoder: Annotated[int | None, _count("encoder", "0")] = None,
-    host: RouterHost = None,
-    port: HttpPort = None,
-    grpc_port: GrpcPort = None,
-    served_model_name: ServedName = None,
-    auto_balance: AutoBalance = None,
-    ttft_ms: BalanceTtft = None,
-    itl_ms: BalanceItl = None,
-    files: Files = None,
-    sets: Sets = None,
+    host: opt.RouterHost = None,
+    port: opt.HttpPort = None,
+    grpc_port: opt.GrpcPort = None,
+    served_model_name: opt.ServedName = None,
+    auto_balance: opt.AutoBalance = None,
+    ttft_ms: opt.BalanceTtft = None,
+    itl_ms: opt.BalanceItl = None,
+    files: opt.Files = None,
+    sets: opt.Sets = None,
     insecure: Annotated[
         bool, _insecure("Listen beyond loopback with no API key. Send keys over Ray with no TLS.")
     ] = False,
-    ray: RayAddress = None,
-    routers: Routers = None,
-    ray_name: RayName = _RAY.name,
-    ray_timeout: RayTimeout = _RAY.timeout_s,
+    ray: opt.RayAddress = None,
+    routers: opt.Routers = None,
+    ray_name: opt.RayName = _RAY.name,
+    ray_timeout: opt.RayTimeout = _RAY.timeout_s,
 ) -> None:
     """Start a router and its workers, on this machine or on a Ray cluster."""
     from ..cluster.lifeline import Lifeline
     from ..core.utils.errors import SetupError
 
     Lifeline.inherit()  # a fleet that `bench` started ends with it
-    flags |= _router_flags(host, port, grpc_port, served_model_name) | {"model": model}
-    flags |= _balance_flags(auto_balance, ttft_ms, itl_ms)
+    flags |= _router_flags(host, port, grpc_port, served_model_name, auto_balance, ttft_ms, itl_ms)
     flags |= _fleet_flags("num_instances", context, generation, mixed, encoder)
-    settings, options = (
-        take_settings(files, flags, sets),
-        RayOptions(ray or "", ray_name, ray_timeout),
-    )
+    settings = take_settings(files, flags | {"model": model}, sets)
+    options = opt.RayOptions(ray or "", ray_name, ray_timeout)
     if ray is not None:
         from .serve.on_ray import run_ray_fleet
 
@@ -112,41 +88,41 @@ def up(
 
 @app.command()
 def scale(
-    ray: RayAddress = "auto",
+    ray: opt.RayAddress = "auto",
     context: Annotated[int | None, _count("context", "as it is")] = None,
     generation: Annotated[int | None, _count("generation", "as it is")] = None,
     mixed: Annotated[int | None, _count("mixed", "as it is")] = None,
     encoder: Annotated[int | None, _count("encoder", "as it is")] = None,
-    routers: Routers = None,
-    ray_name: RayName = _RAY.name,
-    ray_timeout: RayTimeout = _RAY.timeout_s,
+    routers: opt.Routers = None,
+    ray_name: opt.RayName = _RAY.name,
+    ray_timeout: opt.RayTimeout = _RAY.timeout_s,
 ) -> None:
     """Resize a fleet that `up --ray` runs, while it serves, and print its sizes."""
     from .serve.on_ray import run_scale
 
     sizes = {"context": context, "generation": generation, "mixed": mixed, "encoder": encoder}
-    run_scale(RayOptions(ray or "", ray_name, ray_timeout), sizes | {"routers": routers})
+    run_scale(opt.RayOptions(ray or "", ray_name, ray_timeout), sizes | {"routers": routers})
 
 
 @app.command()
 def roll(
     model: Annotated[str, typer.Argument(help="The new checkpoint: a name or a folder.")],
-    ray: RayAddress = "auto",
-    ray_name: RayName = _RAY.name,
-    ray_timeout: RayTimeout = _RAY.timeout_s,
+    ray: opt.RayAddress = "auto",
+    ray_name: opt.RayName = _RAY.name,
+    ray_timeout: opt.RayTimeout = _RAY.timeout_s,
 ) -> None:
     """Move a fleet that `up --ray` runs to another checkpoint, a worker at a time, as it serves."""
     from .serve.on_ray import run_roll
 
-    run_roll(RayOptions(ray or "", ray_name, ray_timeout), model)
+    run_roll(opt.RayOptions(ray or "", ray_name, ray_timeout), model)
 
 
 def _add_worker_command(role: "Role", default_port: int, summary: str) -> None:
     @app.command(role, help=summary)
-    @with_worker_flags
+    @opt.with_worker_flags
     def worker(
         flags: dict[str, Any],
-        model: Model = None,
+        model: opt.Model = None,
         host: Annotated[str, typer.Option(help="Where to listen.")] = "127.0.0.1",
         port: Annotated[int, typer.Option(min=0, max=65535, help="The gRPC port.")] = default_port,
         advertise_host: Annotated[
@@ -168,8 +144,8 @@ def _add_worker_command(role: "Role", default_port: int, summary: str) -> None:
         leader: Annotated[
             str | None, typer.Option(metavar="HOST:PORT", help="Where its ranks meet rank 0.")
         ] = None,
-        files: Files = None,
-        sets: Sets = None,
+        files: opt.Files = None,
+        sets: opt.Sets = None,
     ) -> None:
         from ..core.utils.network import ListenAddress
         from .serve.worker import refuse_router_settings, run_worker
@@ -193,16 +169,16 @@ def router(
     generation: Annotated[list[str] | None, _addresses("generation")] = None,
     mixed: Annotated[list[str] | None, _addresses("mixed")] = None,
     encoder: Annotated[list[str] | None, _addresses("encoder")] = None,
-    host: RouterHost = None,
-    port: HttpPort = None,
-    grpc_port: GrpcPort = None,
-    served_model_name: ServedName = None,
-    auto_balance: AutoBalance = None,
-    ttft_ms: BalanceTtft = None,
-    itl_ms: BalanceItl = None,
-    otlp_traces_endpoint: OtlpEndpoint = None,
-    files: Files = None,
-    sets: Sets = None,
+    host: opt.RouterHost = None,
+    port: opt.HttpPort = None,
+    grpc_port: opt.GrpcPort = None,
+    served_model_name: opt.ServedName = None,
+    auto_balance: opt.AutoBalance = None,
+    ttft_ms: opt.BalanceTtft = None,
+    itl_ms: opt.BalanceItl = None,
+    otlp_traces_endpoint: opt.OtlpEndpoint = None,
+    files: opt.Files = None,
+    sets: opt.Sets = None,
     insecure: Annotated[bool, _insecure("Listen beyond loopback with no API key.")] = False,
     supervised: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
@@ -211,18 +187,15 @@ def router(
     from .serve.router import run_router
 
     lifeline = Lifeline.inherit()
-    flags = _router_flags(host, port, grpc_port, served_model_name)
-    flags[OTLP_ENDPOINT] = otlp_traces_endpoint
-    flags |= _balance_flags(auto_balance, ttft_ms, itl_ms)
-    flags |= _fleet_flags(
-        "urls", context or None, generation or None, mixed or None, encoder or None
-    )
+    flags = _router_flags(host, port, grpc_port, served_model_name, auto_balance, ttft_ms, itl_ms)
+    flags[opt.OTLP_ENDPOINT] = otlp_traces_endpoint
+    flags |= _fleet_flags("urls", *(urls or None for urls in (context, generation, mixed, encoder)))
     run_router(take_settings(files, flags, sets), insecure, lifeline if supervised else None)
 
 
 @app.command()
 def chat(
-    url: Url = DEFAULT_URL,
+    url: opt.Url = opt.DEFAULT_URL,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     temperature: Annotated[float | None, typer.Option(help="0 is greedy.")] = None,
     max_tokens: Annotated[int, typer.Option(help="The longest reply.")] = 512,
@@ -234,7 +207,7 @@ def chat(
 
 
 @app.command()
-def status(url: Url = DEFAULT_URL) -> None:
+def status(url: opt.Url = opt.DEFAULT_URL) -> None:
     """Show the fleet as a table. Exits with 1 unless it can serve."""
     from .status import show_status
 
@@ -249,7 +222,7 @@ def bench(flags: dict[str, Any], **options: Any) -> None:
 
 
 bench.__signature__ = inspect.signature(BenchOptions)  # pyright: ignore[reportFunctionMemberAccess]
-app.command()(with_worker_flags(bench))
+app.command()(opt.with_worker_flags(bench))
 
 
 def plan(flags: dict[str, Any], **options: Any) -> None:
@@ -260,7 +233,7 @@ def plan(flags: dict[str, Any], **options: Any) -> None:
 
 
 plan.__signature__ = inspect.signature(PlanOptions)  # pyright: ignore[reportFunctionMemberAccess]
-app.command()(with_worker_flags(plan))
+app.command()(opt.with_worker_flags(plan))
 
 
 @app.command()
@@ -279,7 +252,7 @@ def chaos(
     seed: Annotated[int, typer.Option(help="Fixes the requests and the faults.")] = 0,
     json_file: Annotated[Path | None, typer.Option("--json", help="Write the findings.")] = None,
     log: Annotated[Path | None, typer.Option(help="Keep the servers' log.")] = None,
-    sets: Sets = None,
+    sets: opt.Sets = None,
 ) -> None:
     """Start a 2P2D fleet on a tiny model, break it at random, and check every answer."""
     from .chaos import ChaosPlan, chaos
@@ -304,24 +277,15 @@ def doctor(
     raise typer.Exit(0 if run_doctor() else 1)
 
 
-def _router_flags(
-    host: str | None, port: int | None, grpc_port: int | None, name: str | None
-) -> dict[str, Any]:
-    return {"hostname": host, "port": port, "grpc_port": grpc_port, "served_model_name": name}
+def _router_flags(*values: object) -> dict[str, Any]:
+    paths = ["hostname", "port", "grpc_port", "served_model_name"]
+    paths += [f"auto_balance_config.{key}" for key in ("enable", "ttft_ms", "itl_ms")]
+    return dict(zip(paths, values, strict=True))
 
 
-def _balance_flags(
-    is_on: bool | None, ttft_ms: float | None, itl_ms: float | None
-) -> dict[str, Any]:
-    values = {"enable": is_on, "ttft_ms": ttft_ms, "itl_ms": itl_ms}
-    return {f"auto_balance_config.{key}": value for key, value in values.items()}
-
-
-def _fleet_flags(
-    key: str, context: Any, generation: Any, mixed: Any, encoder: Any
-) -> dict[str, Any]:
-    values = {"context": context, "generation": generation, "mixed": mixed, "encoder": encoder}
-    return {f"{role}_servers.{key}": value for role, value in values.items()}
+def _fleet_flags(key: str, *values: object) -> dict[str, Any]:
+    roles = ("context", "generation", "mixed", "encoder")
+    return {f"{role}_servers.{key}": value for role, value in zip(roles, values, strict=True)}
 
 
 def main() -> None:

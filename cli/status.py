@@ -34,15 +34,12 @@ def show_status(url: str) -> bool:
             if worker["problem"]:
                 problems.append(f"{name} at {worker['address']} is down: {worker['problem']}.")
             problems += (*_slow_paths(worker, ids), *_recomputes(worker), *_tier_problems(worker))
-    problems += map(_host_staging, info.get("host_staging", ()))  # an older router has none
+    problems += map(_host_staging, info["host_staging"])
     if any(line.startswith((_SLOW, _RECOMPUTES, STAGED)) for line in problems):
         problems.append(f"`splitserve doctor --url {url}` times each pair, and names the mends.")
     console = Console(markup=False, highlight=False, width=max(Console().width, 120))
     console.print(table)
-    for line in (
-        *problems,
-        "The fleet is ready." if info["is_ready"] else "The fleet is not ready.",
-    ):
+    for line in (*problems, f"The fleet is {'ready' if info['is_ready'] else 'not ready'}."):
         console.print(line, soft_wrap=True)
     return info["is_ready"]
 

@@ -11,6 +11,7 @@ from splitserve.v1.cache_pb2 import WatchCacheRequest
 from splitserve.v1.inference_pb2_grpc import InferenceStub
 from splitserve.v1.stats_pb2 import WatchIterationStatsRequest
 
+from ..core.protocol.watch_calls import describe_events, describe_steps
 from ..core.security.keys import read_key
 from ..core.security.tls import File, client_tls_files
 from ..core.serving.channels import ChannelFactory
@@ -131,7 +132,7 @@ class Client:
         `after` has the last `event_id` seen of each worker. With `once`, it ends when caught up.
         """
         request = WatchCacheRequest(worker=worker, after_event_ids=after, once=once)
-        return CacheEvents(self._stub.WatchCache(request))
+        return CacheEvents(self._stub.WatchCache(request), describe_events)
 
     def iteration_stats(
         self,
@@ -153,7 +154,7 @@ class Client:
             once=once,
             request_stats=request_stats,
         )
-        return IterationStats(self._stub.WatchIterationStats(request))
+        return IterationStats(self._stub.WatchIterationStats(request), describe_steps)
 
     def close(self) -> None:
         """Cancels the requests that still run."""

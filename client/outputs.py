@@ -109,20 +109,15 @@ def pair_up(
     request: Request,
 ) -> list[TokenLogProbs]:
     """The log-probs are those of the last tokens."""
-    pairs = zip(token_ids[len(token_ids) - len(log_probs) :], log_probs, strict=True)
     named_ids = request.output_config.log_prob_token_ids
-    return [
-        TokenLogProbs(
-            token_id,
-            log_prob,
-            each.rank or None,
-            dict(zip(each.top_token_ids, each.top_log_probs, strict=True)),
-            dict(zip(named_ids, each.named_log_probs, strict=True)),
-        )
-        for (token_id, log_prob), each in zip(
-            pairs, list(details) or [LogProbDetails()] * len(log_probs), strict=True
-        )
-    ]
+    last_ids = token_ids[len(token_ids) - len(log_probs) :]
+    details = list(details) or [LogProbDetails()] * len(log_probs)
+    entries = []
+    for token_id, log_prob, each in zip(last_ids, log_probs, details, strict=True):
+        top = dict(zip(each.top_token_ids, each.top_log_probs, strict=True))
+        named = dict(zip(named_ids, each.named_log_probs, strict=True))
+        entries.append(TokenLogProbs(token_id, log_prob, each.rank or None, top, named))
+    return entries
 
 
 def stack(tensors: Iterable[Tensor]) -> Matrix | None:

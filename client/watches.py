@@ -7,7 +7,6 @@ from typing import Any, Self
 
 import grpc
 
-from ..core.protocol.watch_calls import describe_events, describe_steps
 from .stream import as_request_error
 
 
@@ -65,10 +64,8 @@ class _Watch:
 
 
 class CacheEvents(_Watch):
-    def __init__(self, call: Any) -> None:
-        super().__init__(call, describe_events)
+    """What `Client.cache_events` returns."""
 
 
 class IterationStats(_Watch):
-    def __init__(self, call: Any) -> None:
-        super().__init__(call, describe_steps)
+    """What `Client.iteration_stats` returns."""

@@ -8,11 +8,27 @@ import contextlib
 import json
 import os
 import socket
+import subprocess
 import sys
 import threading
-from typing import NoReturn, Self
+from collections.abc import Iterator, Mapping
+from typing import Any, NoReturn, Self
 
-VARIABLE = "SPLITSERVE_LIFELINE_FD"
+_VARIABLE = "SPLITSERVE_SUPERVISOR_FD"
+
+
+@contextlib.contextmanager
+def open_channel(environment: Mapping[str, str]) -> Iterator[tuple[socket.socket, dict[str, Any]]]:
+    """Yields the supervisor's end, and the `Popen` options that give a child the other end."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        options = {
+            "stdin": subprocess.DEVNULL,
+            "env": {**environment, _VARIABLE: str(theirs.fileno())},
+            "pass_fds": [theirs.fileno()],
+            "start_new_session": True,  # Ctrl-C goes to the supervisor, which decides what stops
+        }
+        yield ours, options
 
 
 class Lifeline:
@@ -24,7 +40,7 @@ class Lifeline:
 
     @classmethod
     def inherit(cls) -> Self | None:
-        descriptor = os.environ.pop(VARIABLE, None)
+        descriptor = os.environ.pop(_VARIABLE, None)
         return cls(int(descriptor)) if descriptor else None
 
     def send(self, **news: object) -> None:

@@ -12,17 +12,13 @@ from .process import WorkerProcess
 
 def count_workers(settings: Settings) -> dict[Role, int]:
     """One context server and one generation server, unless only mixed ones are asked for."""
-    asked: dict[Role, int | None] = {}
-    for role, fleet in settings.fleets.items():
-        asked[role] = (
-            (len(fleet.urls) or None) if fleet.num_instances is None else fleet.num_instances
-        )
-    is_mixed_only = bool(asked["mixed"]) and not asked["context"] and not asked["generation"]
-    usual = int(not is_mixed_only)
-    defaults: dict[Role, int] = {"context": usual, "generation": usual}
-    return {
-        role: defaults.get(role, 0) if count is None else count for role, count in asked.items()
+    asked: dict[Role, int | None] = {
+        role: (len(fleet.urls) or None) if fleet.num_instances is None else fleet.num_instances
+        for role, fleet in settings.fleets.items()
     }
+    is_mixed_only = bool(asked["mixed"]) and not asked["context"] and not asked["generation"]
+    default_roles = () if is_mixed_only else ("context", "generation")
+    return {role: int(role in default_roles) if n is None else n for role, n in asked.items()}
 
 
 def check_transports(settings: Settings, counts: dict[Role, int]) -> None:

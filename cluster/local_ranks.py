@@ -13,7 +13,7 @@ from typing import Self
 from ..core.config.settings import Role, WorkerSettings
 from ..core.utils import gpus
 from ..core.utils.errors import SetupError
-from . import lifeline
+from .lifeline import open_channel
 from .process import SPLITSERVE, as_flags
 
 _PR_SET_PDEATHSIG = 1
@@ -38,17 +38,10 @@ class LocalRanks:
                 "tensor_parallel_size or pipeline_parallel_size, or set ranks_per_host."
             )
         for index, rank in enumerate(ranks[1:], start=1):
-            ours, theirs = socket.socketpair()
-            environment = os.environ | {lifeline.VARIABLE: str(theirs.fileno())}
-            with theirs:
-                process = subprocess.Popen(
-                    [*SPLITSERVE, role, *as_flags(settings), *flags, f"--rank={rank}", "--port=0"],
-                    stdin=subprocess.DEVNULL,
-                    env=environment | (gpus.env_starting_at(names, index) if names else {}),
-                    pass_fds=[theirs.fileno()],
-                    start_new_session=True,  # a signal is for the worker, which may want to drain
-                )
-            self._children[rank] = process, ours
+            command = [*SPLITSERVE, role, *as_flags(settings), *flags, f"--rank={rank}", "--port=0"]
+            environment = os.environ | (gpus.starting_at(names, index) if names else {})
+            with open_channel(environment) as (ours, options):
+                self._children[rank] = subprocess.Popen(command, **options), ours
 
     def __enter__(self) -> Self:
         return self

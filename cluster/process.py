@@ -6,16 +6,16 @@ import json
 import logging
 import os
 import signal
-import socket
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from subprocess import PIPE, STDOUT
 from typing import Any, NamedTuple
 
 from ..core.config.fields import Section
 from ..core.config.settings import Role, WorkerSettings
 from ..core.utils.errors import SetupError
 from ..core.utils.network import available_port, join_address
-from . import lifeline
+from .lifeline import open_channel
 
 logger = logging.getLogger(__name__)
 
@@ -65,17 +65,9 @@ class Child:
         self, take_line: Callable[[str, int], object], take_news: Callable[[News], object]
     ) -> int:
         """Returns its exit status. Cancel this to end it. A line comes with the pid."""
-        ours, theirs = socket.socketpair()
-        with theirs:
+        with open_channel(self._environment) as (ours, options):
             process = self._process = await asyncio.create_subprocess_exec(
-                *self._command,
-                stdin=asyncio.subprocess.DEVNULL,
-                stdout=asyncio.subprocess.PIPE,
-                stderr=asyncio.subprocess.STDOUT,
-                cwd=self._folder,
-                env={**self._environment, lifeline.VARIABLE: str(theirs.fileno())},
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C is for `up`, which stops the router first
+                *self._command, stdout=PIPE, stderr=STDOUT, cwd=self._folder, **options
             )
         assert process.stdout is not None
         relay = asyncio.create_task(
@@ -127,23 +119,22 @@ class WorkerProcess:
 
     async def run(self, report_progress: Callable[[float], None]) -> None:
         """Until cancelled. Raises `SetupError` if the worker cannot start the first time."""
-        cause, has_loaded = await self._run_once(report_progress)
-        if not has_loaded:
-            raise SetupError(cause)
-        delay = RestartDelay()
-        while True:
-            await delay.wait(cause, has_loaded)
-            cause, has_loaded = await self._run_once(lambda fraction: None)
+        delay, is_first_start = RestartDelay(), True
 
-    async def _run_once(self, report_progress: Callable[[float], None]) -> tuple[str, bool]:
-        """Returns why the process ended, and whether it had loaded."""
-        child = Child(self.command, self._environment, self._has_spans)
-        status = await child.run(
-            lambda line, pid: self._relay(line, self.role, pid),
-            lambda news: "progress" in news and report_progress(news["progress"]),
-        )
-        cause = child.error or f"The {self.role} server at {self.address} {describe_end(status)}."
-        return cause, child.has_loaded
+        def take_news(news: News) -> None:
+            if is_first_start and "progress" in news:
+                report_progress(news["progress"])
+
+        while True:
+            child = Child(self.command, self._environment, self._has_spans)
+            status = await child.run(lambda line, pid: self._relay(line, self.role, pid), take_news)
+            cause = (
+                child.error or f"The {self.role} server at {self.address} {describe_end(status)}."
+            )
+            if is_first_start and not child.has_loaded:
+                raise SetupError(cause)
+            is_first_start = False
+            await delay.wait(cause, child.has_loaded)
 
 
 class RestartDelay:

@@ -3,14 +3,12 @@
 import itertools
 import secrets
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
 from ..core.utils.errors import SetupError
 from .caveats import goodput_caveats, run_caveats
 from .load.fitting import fit_to_context
 from .load.goodput import Goodput, find_goodput
 from .load.limits import Slo
-from .load.prompts import GivenPrompt
 from .load.records import RequestRecord, Run
 from .load.summary import summarize
 from .load.workload import Workload, synthetic_workload
@@ -30,41 +28,32 @@ _LOWEST_SHARE_OF_START = 1 / 16
 class Experiment:
     def __init__(self, plan: Plan, stage: Stage = lambda what, total: lambda record: None) -> None:
         self.findings = Findings(plan, plan.workload, notes=list(plan.notes))
-        self._plan = plan
         self._stage = stage
-        self._first_seed = secrets.randbits(48)  # a server may remember an earlier test
-        self._is_fitted = False
+        self._first_seed = secrets.randbits(48)  # a server may have cached an earlier test
 
     def measure(self, server: str, target: Target) -> None:
         """Every server is sent the same requests, fitted to the first one's context."""
-        if settings := [s for spec in self._plan.workload.requests if (s := spec.settings(0))]:
+        findings, plan = self.findings, self.findings.plan
+        if settings := [s for spec in plan.workload.requests if (s := spec.settings(0))]:
             target.try_settings(settings)
-        if not self._is_fitted:
-            self._fit(target)
-        self.findings.notes += [note for note in target.notes if note not in self.findings.notes]
-        seeds = itertools.count(self._first_seed)
-        trial = _Trial(self.findings, self._stage, server, target, seeds)
+        lengths = list(filter(None, (plan.context_length, target.context_length)))
+        if lengths and not findings.results:
+            room = min(lengths)
+            room -= min(_TEMPLATE_ALLOWANCE, room // 4) if target.needs_text else 0
+            findings.workload, notes = fit_to_context(plan.workload, room, plan.too_long)
+            findings.notes += notes
+        findings.notes += [note for note in target.notes if note not in findings.notes]
+        trial = _Trial(findings, self._stage, server, target, itertools.count(self._first_seed))
         trial.warm_up()
-        for load in self._plan.loads:
+        for load in plan.loads:
             if isinstance(load, Search):
                 trial.search(load)
             else:
                 trial.apply(load)
 
-    def _fit(self, target: Target) -> None:
-        plan, findings = self._plan, self.findings
-        self._is_fitted = True
-        if isinstance(plan.workload.requests[0].prompt, GivenPrompt):
-            return
-        if lengths := list(filter(None, (plan.context_length, target.context_length))):
-            room = min(lengths)
-            room -= min(_TEMPLATE_ALLOWANCE, room // 4) if target.needs_text else 0
-            findings.workload, notes = fit_to_context(plan.workload, room, plan.too_long)
-            findings.notes += notes
-
 
 class _Trial:
-    """One server's turn. No two of its runs have the same content."""
+    """All the runs against one server. No two of them have the same prompts."""
 
     def __init__(
         self, findings: Findings, stage: Stage, server: str, target: Target, seeds: Iterator[int]
@@ -73,10 +62,8 @@ class _Trial:
         self._stage, self._server, self._target, self._seeds = stage, server, target, seeds
 
     def warm_up(self) -> None:
-        requests = self._workload.requests[: self._plan.num_warm_ups]
-        short = tuple(replace(j, max_tokens=min(j.max_tokens, _WARM_UP_TOKENS)) for j in requests)
-        if short:
-            self._run("warming up", Workload(short), Load(concurrency=len(short)))
+        if short := self._workload.first(self._plan.num_warm_ups).with_max_tokens(_WARM_UP_TOKENS):
+            self._run("warming up", short, Load(concurrency=len(short)))
 
     def apply(self, load: Load) -> None:
         ended: list[RequestRecord] = []

@@ -5,7 +5,6 @@ import http.client
 import json
 import os
 import re
-import socket
 import subprocess
 import tempfile
 import time
@@ -16,7 +15,7 @@ from typing import IO, Any
 
 import psutil
 
-from ..cluster import lifeline
+from ..cluster.lifeline import open_channel
 from ..cluster.process import SPLITSERVE
 from ..core.security.keys import variable_of
 from ..core.utils.errors import SetupError
@@ -75,10 +74,9 @@ def start_fleet(
 
 def forget_keys() -> None:
     """The user's keys are for their own servers, and not for those that we start."""
-    for name in [
-        name for name in os.environ if re.match("SPLITSERVE_(API|ADMIN|CLUSTER)_KEY", name)
-    ]:
-        del os.environ[name]
+    for name in list(os.environ):
+        if re.match("SPLITSERVE_(API|ADMIN|CLUSTER)_KEY", name):
+            del os.environ[name]
 
 
 @contextlib.contextmanager
@@ -87,18 +85,9 @@ def child_process(
 ) -> Iterator[subprocess.Popen[bytes]]:
     """A splitserve command that ends with the block, or with this process."""
     forget_keys()
-    ours, theirs = socket.socketpair()
+    with open_channel(os.environ | environment) as (ours, options):
+        process = subprocess.Popen(command, stdout=log, stderr=subprocess.STDOUT, **options)
     with ours:
-        with theirs:
-            process = subprocess.Popen(
-                command,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                env=os.environ | environment | {lifeline.VARIABLE: str(theirs.fileno())},
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C is for us
-            )
         try:
             yield process
         finally:

@@ -52,8 +52,7 @@ def make_cell(fleet: Fleet, problem: Problem) -> Cell:
         fleets.append(_instant("generation" if fleet.role == "context" else "context", fleet))
         settings = _always_handing_off(settings)
     if fleet.role == "context":
-        requests = tuple(replace(spec, max_tokens=1) for spec in workload.requests)
-        workload = replace(workload, requests=requests)
+        workload = workload.with_max_tokens(1)
     return Cell(fleet, Trial(fleets, workload, problem.limits, settings, good_share, True))
 
 

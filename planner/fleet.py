@@ -1,6 +1,5 @@
 """The workers that a simulation runs, and that a search chooses."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -43,9 +42,3 @@ class Fleet:
         """As `bench --fleets` spells it: `2P`, `3D:tp4`."""
         layout = f":{self.costs.name}" if self.costs.num_devices > 1 else ""
         return f"{self.num_workers}{_LETTERS[self.role]}{layout}"
-
-
-def name_of(fleets: Sequence[Fleet]) -> str:
-    """As `bench --fleets` spells it: `1P1D`, `2P+3D:tp4`."""
-    names = [fleet.name for fleet in fleets]
-    return ("+" if any(":" in name for name in names) else "").join(names)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..core.config.settings import Role
-from .fleet import Fleet, name_of
+from .fleet import Fleet
 
 
 class Usage(NamedTuple):
@@ -49,7 +49,9 @@ class Candidate:
 
     @property
     def name(self) -> str:
-        return name_of(self.fleets)
+        """As `bench --fleets` spells it: `1P1D`, `2P+3D:tp4`."""
+        names = [fleet.name for fleet in self.fleets]
+        return ("+" if any(":" in name for name in names) else "").join(names)
 
     @property
     def is_split(self) -> bool:

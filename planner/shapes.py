@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ..core.config.settings import Role
 from .cells import Cell, make_cell
-from .costs.model import WorkerCosts
+from .costs.model import CHUNK_SIZES, WorkerCosts
 from .fleet import Fleet
 from .guess import Shape, guess_rate
 from .problem import Problem
@@ -63,7 +63,7 @@ def _layouts(problem: Problem, role: Role, budget: int) -> Iterator[WorkerCosts]
 
 
 def _chunks(problem: Problem, role: Role, costs: WorkerCosts) -> tuple[int, ...]:
-    given, chunks = problem.settings.workers[role], problem.costs.chunk_sizes
+    given, chunks = problem.settings.workers[role], CHUNK_SIZES[problem.costs.device]
     if "max_num_tokens" in given.model_fields_set:
         return (given.max_num_tokens,)
     if role == "mixed" and (limit_ms := problem.limits.itl_ms):

@@ -59,10 +59,9 @@ class Trial:
         return point.is_good
 
     def run(self, rate: float, may_give_up: bool = False) -> Point:
-        if known := next(
-            (p for p in self.points if p.is_good and math.isclose(p.rate, rate)), None
-        ):
-            return known
+        for point in self.points:
+            if point.is_good and math.isclose(point.rate, rate):
+                return point
         give_up = (self.limits, 1 - self.good_share) if may_give_up else None
         simulation = simulate(self.fleets, self.workload.at_rate(rate), self.settings, give_up)
         records = [record for record in simulation.run.records if record.is_completed]
@@ -91,11 +90,10 @@ class Trial:
 def _usage_of(fleet: Fleet, simulation: Simulation, span_s: float) -> Usage:
     workers = [worker for worker in simulation.workers if worker.fleet is fleet]
     mean, duration_s = statistics.fmean, simulation.run.duration_s
+    mean_batch_size = mean(worker.meter.row_s for worker in workers) / duration_s
     return Usage(
         prefill_share=mean(worker.scheduler.totals.prefill_s for worker in workers) / span_s,
-        batch_share=mean(w.meter.row_s for w in workers)
-        / duration_s
-        / fleet.settings.max_batch_size,
+        batch_share=mean_batch_size / fleet.settings.max_batch_size,
         kv_share=mean(w.meter.block_s / w.pool.num_blocks for w in workers) / duration_s,
         num_preemptions=sum(worker.scheduler.totals.num_preemptions for worker in workers),
     )

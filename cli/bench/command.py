@@ -86,14 +86,9 @@ def _measure_fleet(
     extra_body: dict[str, Any],
 ) -> None:
     with start_fleet(spec, options.model, sets, options.files or ()) as fleet:
-        target: Target
-        if options.grpc:
-            target = GrpcTarget(fleet.grpc_address, text=options.text)
-            target.model = options.model
-        else:
-            target = HttpTarget(
-                fleet.url, chat=options.chat, text=options.text, extra_body=extra_body
-            )
+        url = f"grpc://{fleet.grpc_address}" if options.grpc else fleet.url
+        target = _open_url(url, replace(options, model=None), extra_body)
+        target.model = target.model or options.model
         experiment.findings.workers[spec.name] = fleet.workers
         experiment.measure(spec.name, target)
         lines = map(read_line, fleet.log().splitlines())

@@ -20,26 +20,30 @@ def flag_of(metavar: str, text: str, default: str | bool = False, **more: Any) -
     return typer.Option(metavar=metavar, help=text, show_default=default, **more)
 
 
-Trace = Annotated[
-    Path | None, flag_of("PATH", "An Azure, Mooncake or BurstGPT trace, or a server's dump.")
-]
-LengthScale = Annotated[float | None, flag_of("X", "Multiplies a trace's lengths.", "1")]
-InputLength = Annotated[
-    str | None, flag_of("N[-N]", "Tokens in a prompt, or a range: 128-2048.", "128")
-]
-OutputLength = Annotated[str | None, flag_of("N[-N]", "Tokens in an output.", "32")]
-PrefixLength = Annotated[
-    int | None, flag_of("N", "How many of a prompt's first tokens are shared.", min=1)
-]
-Prefixes = Annotated[int | None, flag_of("N", "How many prefixes there are.", "1", min=1)]
-Burstiness = Annotated[
-    float | None, flag_of("X", "Gamma shape of arrivals: 1 is Poisson, less is burstier.", "1")
-]
-Seed = Annotated[int | None, flag_of("N", "Decides lengths and arrival times.", "0")]
+@dataclass(frozen=True)
+class WorkloadOptions:
+    """The flags that `bench` and `plan` share."""
+
+    input_length: Annotated[
+        str | None, flag_of("N[-N]", "The tokens in a prompt, or a range such as 128-2048.", "128")
+    ] = None
+    output_length: Annotated[str | None, flag_of("N[-N]", "The tokens in an output.", "32")] = None
+    prefix_length: Annotated[
+        int | None, flag_of("N", "How many of a prompt's first tokens are a shared prefix.", min=1)
+    ] = None
+    prefixes: Annotated[int | None, flag_of("N", "How many prefixes there are.", "1", min=1)] = None
+    burstiness: Annotated[
+        float | None, flag_of("X", "Arrivals' gamma shape: 1 is Poisson, less is burstier.", "1")
+    ] = None
+    seed: Annotated[int | None, flag_of("N", "The seed of lengths and arrival times.", "0")] = None
+    trace: Annotated[
+        Path | None, flag_of("PATH", "Replay an Azure, Mooncake or BurstGPT trace, or a dump.")
+    ] = None
+    length_scale: Annotated[float | None, flag_of("X", "Multiply a trace's lengths.", "1")] = None
 
 
 @dataclass(frozen=True)
-class BenchOptions:
+class BenchOptions(WorkloadOptions):
     model: Annotated[
         str | None,
         typer.Argument(help="The model that --fleets serve, or the name to ask --url for."),
@@ -48,12 +52,7 @@ class BenchOptions:
     # Whom to send to
     url: Annotated[
         str | None,
-        typer.Option(
-            "--url",
-            metavar="URL",
-            help="An OpenAI-compatible server, or splitserve's grpc://HOST:PORT.",
-            show_default=DEFAULT_URL,
-        ),
+        flag_of("ADDRESS", "Test this OpenAI-compatible server, or grpc://HOST:PORT.", DEFAULT_URL),
     ] = None
     fleets: Annotated[
         str | None,
@@ -71,16 +70,10 @@ class BenchOptions:
     requests: Annotated[
         int | None, flag_of("N", "How many requests each run has.", "by the load", min=1)
     ] = None
-    input_length: InputLength = None
-    output_length: OutputLength = None
-    prefix_length: PrefixLength = None
-    prefixes: Prefixes = None
     prompts: Annotated[Path | None, flag_of("FILE", "Prompts as JSON Lines.")] = None
-    trace: Trace = None
     time_scale: Annotated[
         float | None, flag_of("X", "Multiplies a trace's times: 0.5 is twice as fast.", "1")
     ] = None
-    length_scale: LengthScale = None
     too_long: Annotated[
         TooLong | None,
         typer.Option(help="What to do with requests over the context.", show_default="clip"),
@@ -88,7 +81,6 @@ class BenchOptions:
     context_length: Annotated[
         int | None, flag_of("N", "The model's, if the server does not give it.", min=2)
     ] = None
-    seed: Seed = None
 
     # When to send it
     concurrency: Annotated[
@@ -97,7 +89,6 @@ class BenchOptions:
     rate: Annotated[
         str | None, flag_of("X,...", "Open loop: requests a second. A run for each.")
     ] = None
-    burstiness: Burstiness = None
     warm_up: Annotated[int, flag_of("N", "Unmeasured requests that go first.", True, min=0)] = 2
     timeout_s: Annotated[float, flag_of("X", "How long a request may take.", True)] = 600
 

@@ -6,7 +6,6 @@ import time
 from pathlib import Path
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
 from ...core.utils.errors import SetupError
@@ -14,6 +13,7 @@ from ...loadtest.load.records import RequestRecord
 from ...loadtest.plan import Findings
 from ...loadtest.report.tables import describe, notes, tables
 from ...loadtest.runs import OnRecord
+from ..common.progress import TerminalProgress
 
 logger = logging.getLogger(__name__)
 
@@ -21,23 +21,7 @@ _WIDTH = 100
 _LOG_INTERVAL_S = 10
 
 
-class BenchProgress(Progress):
-    """One bar on a terminal, and log lines elsewhere."""
-
-    def __init__(self) -> None:
-        console = Console(stderr=True)
-        super().__init__(
-            SpinnerColumn(),
-            TextColumn("{task.description}", markup=False),
-            BarColumn(bar_width=24),
-            TextColumn("{task.fields[count]}"),
-            TimeElapsedColumn(),
-            console=console,
-            transient=True,
-            disable=not console.is_terminal,
-            refresh_per_second=3,  # drawing holds up the reading of tokens
-        )
-
+class BenchProgress(TerminalProgress):
     def stage(self, what: str, total: int | None = None) -> OnRecord:
         for task in self.task_ids:
             self.remove_task(task)

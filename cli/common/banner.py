@@ -8,7 +8,7 @@ import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from ...core.config.settings import RouterSettings
 from ...core.security.keys import read_key, variable_of
@@ -26,21 +26,13 @@ _EXAMPLES: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-class Front(Protocol):
-    """Where clients reach a router."""
-
-    @property
-    def url(self) -> str: ...
-    @property
-    def grpc_address(self) -> str: ...
-
-
 def announce(
-    settings: RouterSettings, model_name: str, usual_input: str, fronts: Sequence[Front]
+    settings: RouterSettings, model_name: str, usual_input: str, routers: Sequence[tuple[str, str]]
 ) -> None:
-    news, url = f"splitserve is ready, serving {model_name}", fronts[0].url
+    """`routers` has each router's URL and gRPC address."""
+    news, url = f"splitserve is ready, serving {model_name}", routers[0][0]
     if settings.log_format == "json":  # with no banner, which `2>&1` would mix in
-        first, *others = ({"url": each.url, "grpc_address": each.grpc_address} for each in fronts)
+        first, *others = ({"url": http, "grpc_address": grpc} for http, grpc in routers)
         fields = first | ({"other_routers": others} if others else {})
         _ready_logger.info("%s", news, extra={"fields": fields})
         return
@@ -53,8 +45,8 @@ def announce(
     print(
         f"\n{news}\n\n"
         f"  Page  {url}/\n"
-        f"  HTTP  {'  '.join(f'{front.url}/v1' for front in fronts)}\n"
-        f"  gRPC  {'  '.join(front.grpc_address for front in fronts)}\n\n"
+        f"  HTTP  {'  '.join(f'{http}/v1' for http, _ in routers)}\n"
+        f"  gRPC  {'  '.join(grpc for _, grpc in routers)}\n\n"
         f"{advice}:\n\n"
         f"  curl {url}/v1/{route}{_key_flag()} {data}\n",
         flush=True,

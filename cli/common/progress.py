@@ -1,4 +1,4 @@
-"""Showing how far workers have got with loading their model."""
+"""Progress bars, such as those of workers that load their model."""
 
 import logging
 from collections.abc import Callable
@@ -11,24 +11,28 @@ logger = logging.getLogger(__name__)
 _LOGGED_STEP = 0.5
 
 
-class LoadProgress(Progress):
-    """Bars on a terminal, and a few log lines elsewhere."""
+class TerminalProgress(Progress):
+    """Draws bars if stderr is a terminal. Otherwise `disable` is set, and subclasses log lines."""
 
     def __init__(self) -> None:
         console = Console(stderr=True)
         super().__init__(
             SpinnerColumn(),
             TextColumn("{task.description}", markup=False),
-            BarColumn(),
+            BarColumn(bar_width=24),
+            TextColumn("{task.fields[count]}"),
             TimeElapsedColumn(),
             console=console,
             transient=True,
             disable=not console.is_terminal,
+            refresh_per_second=3,  # drawing delays a load test's reading of tokens
         )
 
+
+class LoadProgress(TerminalProgress):
     def add_worker(self, description: str) -> Callable[[float], None]:
         """Returns the function that reports its progress, from 0 to 1."""
-        task = self.add_task(description, total=1)
+        task = self.add_task(description, total=1, count="")
         next_logged = 0.0
 
         def report(fraction: float) -> None:

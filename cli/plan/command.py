@@ -22,7 +22,7 @@ from ...planner.report.text import render_text
 from ...planner.scope import check_scope
 from ...planner.search import search
 from ..bench.checks import check_options
-from ..bench.options import BenchOptions
+from ..bench.options import BenchOptions, WorkloadOptions
 from ..bench.output import BenchProgress, check_outputs, write_output
 from ..bench.plan import make_plan
 from ..serve.gpu_room import check_room
@@ -69,10 +69,9 @@ def run_plan(options: PlanOptions, worker_flags: dict[str, Any]) -> int:
 
 
 def _read_workload(options: PlanOptions) -> Plan:
-    shared = {field.name for field in fields(BenchOptions)} - {"model", "files", "sets", "json"}
-    given = {name: value for name, value in vars(options).items() if name in shared}
-    given["requests"] = options.requests or _DEFAULT_REQUESTS
-    bench = BenchOptions(**given, goodput=True)
+    names = ("ttft_ms", "itl_ms", *(field.name for field in fields(WorkloadOptions)))
+    given = {name: getattr(options, name) for name in names}
+    bench = BenchOptions(**given, requests=options.requests or _DEFAULT_REQUESTS, goodput=True)
     check_options(bench, {})
     plan = make_plan(bench)
     if len(plan.workload) < 2:

@@ -6,22 +6,12 @@ from typing import Annotated
 
 import typer
 
-from ..bench.options import (
-    Burstiness,
-    InputLength,
-    LengthScale,
-    OutputLength,
-    Prefixes,
-    PrefixLength,
-    Seed,
-    Trace,
-    flag_of,
-)
+from ..bench.options import WorkloadOptions, flag_of
 from ..common.options import Files, Model, Sets
 
 
 @dataclass(frozen=True)
-class PlanOptions:
+class PlanOptions(WorkloadOptions):
     model: Model = None
     devices: Annotated[
         int | None,
@@ -31,19 +21,9 @@ class PlanOptions:
     itl_ms: Annotated[
         float, flag_of("X", "The limit on each request's p99 gap between tokens.", True)
     ] = 100
-
-    # The workload
-    trace: Trace = None
-    length_scale: LengthScale = None
     requests: Annotated[
         int | None, flag_of("N", "How many requests to simulate.", "2000", min=20, max=1_000_000)
     ] = None
-    input_length: InputLength = None
-    output_length: OutputLength = None
-    prefix_length: PrefixLength = None
-    prefixes: Prefixes = None
-    burstiness: Burstiness = None
-    seed: Seed = None
 
     # The costs. With neither of the first two, they are measured here.
     hardware: Annotated[

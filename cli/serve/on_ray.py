@@ -70,8 +70,8 @@ async def _serve(
             await fleet.scale(counts, 1, progress.add_worker)
         # The others may have no state file, so they come once the workers have been restored.
         await fleet.scale(fleet.counts(), num_routers, _untracked)
-        first = fleet.routers[0]
-        announce(settings.router, first.model_name, first.usual_input, fleet.routers)
+        first, addresses = fleet.routers[0], [(r.url, r.grpc_address) for r in fleet.routers]
+        announce(settings.router, first.model_name, first.usual_input, addresses)
         await desk.serve(functools.partial(_carry_out, fleet, settings))
     finally:
         await fleet.stop()
@@ -104,9 +104,7 @@ def _check(settings: Settings, counts: dict[Role, int]) -> None:
 
 
 def _describe(sizes: "Sizes") -> str:
-    return ", ".join(
-        f"{name} {count}" for name, count in sizes.items() if count or name != "encoder"
-    )
+    return ", ".join(f"{name} {n}" for name, n in sizes.items() if n or name != "encoder")
 
 
 def _with_whole_paths(settings: Settings) -> Settings:

@@ -59,4 +59,4 @@ async def _announce(router: Router, ports: RouterPorts, progress: LoadProgress) 
     progress.stop()
 
     model = registry.model
-    announce(router.settings, model.name, model.usual_input, [ports])
+    announce(router.settings, model.name, model.usual_input, [(ports.url, ports.grpc_address)])

@@ -59,10 +59,7 @@ def make_request(seed: int, index: int) -> Request:
 
 
 async def send_all(
-    address: str,
-    key: str | None,
-    requests: Iterable[Request],
-    concurrency: int,
+    address: str, key: str | None, requests: Iterable[Request], concurrency: int
 ) -> list[Outcome]:
     """A request is taken from `requests` only as it is sent."""
     outcomes, unsent = list[Outcome](), iter(requests)

@@ -59,9 +59,12 @@ class Workload:
         return self.with_time_scale((self.rate or rate) / rate)
 
     def with_time_scale(self, scale: float) -> Self:
-        return replace(
-            self, requests=tuple(replace(j, time_s=j.time_s * scale) for j in self.requests)
-        )
+        scaled = (replace(spec, time_s=spec.time_s * scale) for spec in self.requests)
+        return replace(self, requests=tuple(scaled))
+
+    def with_max_tokens(self, limit: int) -> Self:
+        cut = (replace(spec, max_tokens=min(spec.max_tokens, limit)) for spec in self.requests)
+        return replace(self, requests=tuple(cut))
 
     def with_new_content(self, content_seed: int | None = None) -> Self:
         """Other tokens, but the same lengths, times and shared prefixes. Random, by default."""

@@ -122,9 +122,8 @@ def _goodput_rate(goodput: Goodput) -> str:
 
 
 def _probes(goodput: Goodput) -> str:
-    verdicts = {"met": True, "missed": False}
     parts = []
-    for verdict, is_good in verdicts.items():
+    for verdict, is_good in (("met", True), ("missed", False)):
         if rates := sorted(probe.rate for probe in goodput.probes if probe.is_good == is_good):
             parts.append(f"{verdict} at {', '.join(map(rounded, rates))}")
     return "; ".join(parts)

@@ -9,6 +9,7 @@ from ...core.config.parallel import ParallelConfig
 Source = Literal["measured", "profile", "estimate"]
 Device = Literal["cpu", "cuda"]
 
+# The values of `max_num_tokens` that are worth trying, in rising order.
 CHUNK_SIZES: dict[Device, tuple[int, ...]] = {
     "cpu": (8, 16, 32, 64, 128, 256, 512),
     "cuda": (128, 256, 512, 1024, 2048, 4096, 8192),
@@ -129,11 +130,6 @@ class Costs:
     source: Source
     layouts: tuple[WorkerCosts, ...]  # fewest devices first
     notes: tuple[str, ...] = ()  # what was assumed or left out
-
-    @property
-    def chunk_sizes(self) -> tuple[int, ...]:
-        """The values of `max_num_tokens` that are worth trying, rising."""
-        return CHUNK_SIZES[self.device]
 
 
 def _triangle(count: int) -> int:

@@ -38,11 +38,8 @@ class Prober:
 
     def prefills_s(self, workload: Workload) -> dict[int, float]:
         """By the prompts' lengths."""
-        requests, samples = (
-            (replace(spec, max_tokens=1) for spec in workload.requests),
-            defaultdict(list),
-        )
-        for record in self.send(replace(workload, requests=tuple(requests)), 1):
+        samples = defaultdict(list)
+        for record in self.send(workload.with_max_tokens(1), 1):
             samples[record.num_prompt_tokens].append(_prefill_s_of(record))
         return {length: statistics.median(each) for length, each in samples.items()}
 

@@ -15,6 +15,16 @@ _SOURCES = {
     "profile": "from a profile that was measured on {}",
     "estimate": "an ESTIMATE from the model's config and the data sheet of the {}",
 }
+_CANDIDATE_HEADER = ("fleet", "chunk", "devices", "simulated goodput", "for each device")
+_LOAD_HEADER = (
+    "load",
+    "requests/s",
+    "met",
+    "p90 first token",
+    "p90 gap",
+    "cached",
+    "devices for it",
+)
 _WIDTH = 100
 _LEAST_SPAN = 10  # times the limit on a first token, for a growing queue to show
 
@@ -55,18 +65,6 @@ def _verdict(result: SearchResult) -> str:
         return f"{lead}: {serves}, and no {kind} fits the budget and meets the limits."
     times = f"{winner.goodput / rival.goodput:.2f} times the {rounded(rival.goodput)}"
     return f"{lead}: {serves}, {times} of the best {kind}, {rival.name}."
-
-
-_CANDIDATE_HEADER = ("fleet", "chunk", "devices", "simulated goodput", "for each device")
-_LOAD_HEADER = (
-    "load",
-    "requests/s",
-    "met",
-    "p90 first token",
-    "p90 gap",
-    "cached",
-    "devices for it",
-)
 
 
 def _candidate_row(each: Candidate) -> Sequence[str]:
