@@ -16,8 +16,8 @@ from typing import Any
 import psutil
 from report import Targets, describe_machine
 
-from splitserve.cluster.lifeline import Lifeline
 from splitserve.cluster.process import SPLITSERVE
+from splitserve.cluster.supervisor import Lifeline
 from splitserve.core.config.loading import load_settings
 from splitserve.core.utils.network import ListenAddress, available_port
 from splitserve.entrypoints.worker.main import load_worker

@@ -20,8 +20,7 @@ from splitserve.core.utils.hashing import short_hashes
 from splitserve.loadtest.chaos.tiny_model import write_tiny_model
 from splitserve.loadtest.fleet import start_fleet
 from splitserve.loadtest.inputs.traces import read_trace
-from splitserve.loadtest.load.fitting import fit_to_context
-from splitserve.loadtest.load.workload import RequestSpec, Workload
+from splitserve.loadtest.load.workload import RequestSpec, Workload, fit_to_context
 from splitserve.router.dispatch.dispatcher import Dispatcher
 from splitserve.router.dispatch.routed_request import RoutedRequest
 from splitserve.router.registry.cache_index import HashScheme

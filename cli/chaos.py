@@ -16,12 +16,12 @@ import uvloop
 from ..core.config.loading import load_settings
 from ..core.utils.errors import SetupError
 from ..core.utils.network import allow_many_connections
-from ..loadtest.chaos.findings import Findings
 from ..loadtest.chaos.network import enter_own_network
 from ..loadtest.chaos.run import ChaosPlan, run_chaos
 from ..loadtest.chaos.tiny_model import write_tiny_model
+from ..loadtest.chaos.traffic import Findings
 from ..loadtest.fleet import forget_keys
-from .serve.gpu_room import check_room
+from .serve.gpu_memory import check_room
 
 
 def chaos(

@@ -11,7 +11,7 @@ from ..core.utils.gpus import visible_gpus
 from ..entrypoints.worker.trial_pull import run_trial_pulls
 from ..kernels.selection import HOW_TO_BUILD, select_kernels, why_no_gpu
 from ..kvtransfer.obstacles import wrong_build
-from .common.hints import advice_for_staging
+from .fleet_doctor import advice_for_staging
 
 _MENDS = {
     "NIXL": (

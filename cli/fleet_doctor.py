@@ -1,10 +1,46 @@
-"""`splitserve doctor --url`."""
+"""`splitserve doctor --url`, and its hints for a pair of workers whose KV path is slow or broken."""
 
 import json
 from typing import Any
 
-from .common.hints import advice_for_staging, mend_for_failure, mend_for_slow
 from .common.http_client import call_router
+
+STAGED = "Staged through the host"
+_NO_UCXX = "ucxx is not installed"
+
+_SAME_BACKEND = "Give both workers the same cache_transceiver_config.backend, such as DEFAULT."
+_ONE_SIDED = (
+    "One-sided reads need RDMA, or one host where UCX_TLS is unset or includes cma and the workers "
+    "may read each other's memory. Across a TCP network, UCXX is the fastest there is."
+)
+# Workers give their reasons in words. The first entry that matches is the one that gains most.
+_BY_REASON = {
+    "is down": "Bring the worker back. `splitserve status` shows each one's state.",
+    " refused: ": "If the fleet is overloaded, try again when it is not.",
+    "cluster_tls is set": (
+        "That is the price of encryption. If the network is trusted, set "
+        "cluster_tls.trusted_fabric to true on both workers."
+    ),
+    "NIXL is not installed": "On both workers: pip install nixl-cu12==1.5.1 nixl-cu13==1.5.1",
+    _NO_UCXX: (
+        "On both workers: pip install 'splitserve[ucxx]', or 'splitserve[ucxx-cu13]' beside a "
+        "torch for CUDA 13."
+    ),
+    "UCX cannot reach": (
+        "Let the two open TCP connections to each other, both ways. UCX_TCP_PORT_RANGE chooses "
+        "the ports, and UCX_NET_DEVICES the interface."
+    ),
+    "UCX cannot listen": "Set UCX_NET_DEVICES to the interface that leads to the other worker.",
+    "ucxx failed": "Unset UCX_TLS and UCX_NET_DEVICES, or let them allow tcp between the two.",
+    "backend is": _SAME_BACKEND,
+    "backend excludes": _SAME_BACKEND,
+    "kv_transfer_timeout_ms": (
+        "Check the network between the two and the reader's load, or raise "
+        "cache_transceiver_config.kv_transfer_timeout_ms."
+    ),
+    "no one-sided path": _ONE_SIDED,
+    "UCX cannot connect": _ONE_SIDED,
+}
 
 
 def run_fleet_doctor(url: str) -> bool:
@@ -41,3 +77,26 @@ def _speed(pair: dict[str, Any]) -> str:
     if not size_bytes or duration_s <= 0:
         return "not measured, since the reader had the KV already"
     return f"{size_bytes / 1e6:.1f} MB at {size_bytes / duration_s / 1e9:.2f} GB/s"
+
+
+def mend_for_slow(reason: str) -> str:
+    return _look_up(reason) or _ONE_SIDED
+
+
+def advice_for_staging(cause: str, mend: str, reason: str = "") -> str:
+    """`reason` is why the transport is not a faster one."""
+    meanwhile = f" Until then, UCXX is faster. {_BY_REASON[_NO_UCXX]}" * (_NO_UCXX in reason)
+    return f"{STAGED}, because {cause}. {mend}{meanwhile}"
+
+
+def mend_for_failure(problem: str) -> str:
+    if "no one-sided path" in problem and _look_up(problem) == _ONE_SIDED:
+        return "Set cache_transceiver_config.backend to DEFAULT, which also crosses TCP networks."
+    return _look_up(problem) or (
+        "Check that the reader can reach the owner at its --advertise-host and port, and that both "
+        "have the same cluster key and cluster_tls. Their logs say more."
+    )
+
+
+def _look_up(text: str) -> str:
+    return next((mend for words, mend in _BY_REASON.items() if words in text), "")

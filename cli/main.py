@@ -66,7 +66,7 @@ def up(
     ray_timeout: opt.RayTimeout = _RAY.timeout_s,
 ) -> None:
     """Start a router and its workers, on this machine or on a Ray cluster."""
-    from ..cluster.lifeline import Lifeline
+    from ..cluster.supervisor import Lifeline
     from ..core.utils.errors import SetupError
 
     Lifeline.inherit()  # a fleet that `bench` started ends with it
@@ -183,7 +183,7 @@ def router(
     supervised: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
     """Start one router, before or after its workers."""
-    from ..cluster.lifeline import Lifeline
+    from ..cluster.supervisor import Lifeline
     from .serve.router import run_router
 
     lifeline = Lifeline.inherit()

@@ -7,8 +7,8 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-from .common.hints import STAGED
 from .common.http_client import call_router
+from .fleet_doctor import STAGED
 
 _BLOCK_STATES = ("in_use", "leased", "cached", "free")
 _SLOW, _RECOMPUTES = "Slow path:", "Recomputes:"

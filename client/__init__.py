@@ -3,9 +3,8 @@
 from ..core.utils.errors import RequestError
 from .client import Client
 from .media import Encoded
-from .outputs import CompletionOutput, TokenLogProbs
-from .result import GenerationResult
-from .watches import CacheEvents, IterationStats
+from .result import CompletionOutput, GenerationResult, TokenLogProbs
+from .stream import CacheEvents, IterationStats
 
 __all__ = [
     "CacheEvents",

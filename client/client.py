@@ -18,10 +18,8 @@ from ..core.serving.channels import ChannelFactory
 from ..core.utils.messages import fields_of
 from .media import Encoded
 from .options import Prompt, make_request, prompt_fields
-from .outputs import Matrix
-from .result import GenerationResult
-from .stream import Stream, as_request_error
-from .watches import CacheEvents, IterationStats
+from .result import GenerationResult, Matrix
+from .stream import CacheEvents, IterationStats, Stream, as_request_error
 
 T = TypeVar("T")
 

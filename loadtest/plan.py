@@ -3,12 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from .load.fitting import TooLong
-from .load.goodput import Goodput
-from .load.limits import Slo
+from .load.limits import Goodput, Slo
 from .load.records import Run
 from .load.summary import Summary, rounded
-from .load.workload import Workload
+from .load.workload import TooLong, Workload
 from .runs import DEFAULT_TIMEOUT_S
 
 

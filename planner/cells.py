@@ -10,8 +10,7 @@ from ..core.config.settings import ConditionalDisaggConfig, Role, Settings, Work
 from ..loadtest.load.limits import GOOD_SHARE
 from .costs.model import Curve, WorkerCosts
 from .fleet import Fleet
-from .problem import Problem
-from .result import Point
+from .problem import Point, Problem
 from .trial import Trial
 
 # Two, for routing to matter. But a decoder takes long to fill, and one has the workload for longer.

@@ -1,11 +1,16 @@
-"""What a plan is asked for."""
+"""What a search is given, which settings it supports, and the simulated results it returns."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from ..core.config.settings import Settings
+from ..core.config.settings import Role, Settings
+from ..core.utils.errors import SetupError
 from ..loadtest.load.limits import Slo
 from ..loadtest.load.workload import Workload
 from .costs.model import Costs
+from .fleet import Fleet
+
+_NOT_SIMULATED = "is in the config, but its effect is not simulated."
 
 
 @dataclass(frozen=True)
@@ -16,3 +21,102 @@ class Problem:
     num_devices: int
     costs: Costs
     settings: Settings
+
+
+class Usage(NamedTuple):
+    """Of one fleet in one run, on average over its workers and over time. Shares are 0 to 1."""
+
+    prefill_share: float
+    """Of the time, in steps that had part of a prompt."""
+    batch_share: float
+    kv_share: float
+    num_preemptions: int
+
+
+@dataclass(frozen=True)
+class Point:
+    """One run. Its rate is in requests a second, for the whole deployment."""
+
+    rate: float
+    share_met: float
+    is_good: bool
+    num_late_starts: int
+    num_long_gaps: int
+    p90_ttft_ms: float
+    p90_itl_ms: float
+    """Over the requests, of each one's own 99th percentile of gaps."""
+    cached_share: float
+    """Of the prompts' tokens, those that no worker had to compute."""
+    span_s: float
+    """From the first arrival to the last."""
+    usage: dict[Role, Usage]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    fleets: tuple[Fleet, ...]
+    """Context and generation, or mixed."""
+    goodput: float
+    """0 if no rate met the limits."""
+    breaking_point: Point | None
+    """At the lowest rate that was not served well. None if there was none."""
+    is_scaled: bool
+    """Whether it was worked out from a few workers of each fleet."""
+
+    @property
+    def name(self) -> str:
+        """As `bench --fleets` spells it: `1P1D`, `2P+3D:tp4`."""
+        names = [fleet.name for fleet in self.fleets]
+        return ("+" if any(":" in name for name in names) else "").join(names)
+
+    @property
+    def is_split(self) -> bool:
+        return self.fleets[0].role != "mixed"
+
+    @property
+    def num_devices(self) -> int:
+        return sum(fleet.num_devices for fleet in self.fleets)
+
+
+@dataclass(frozen=True)
+class SearchResult:
+    candidates: tuple[Candidate, ...]
+    """The best first. Of equals, a mixed fleet is, since it is the simpler to run."""
+    splits: tuple[Candidate, ...]
+    """The best split's layouts in other proportions, by rising number of context servers."""
+    load_changes: dict[float, Point]
+    """The winner, under these multiples of its goodput. Empty if nothing meets the limits."""
+
+    @property
+    def winner(self) -> Candidate:
+        return self.candidates[0]
+
+    def best(self, is_split: bool) -> Candidate | None:
+        return next((each for each in self.candidates if each.is_split == is_split), None)
+
+
+def check_scope(settings: Settings) -> list[str]:
+    """Refuses those that would make a plan wrong. Returns a note on each that could only help."""
+    workers, router = settings.workers.values(), settings.router
+    refused = {
+        "auto_balance_config": router.auto_balance_config.enable,
+        "enable_attention_dp": any(worker.enable_attention_dp for worker in workers),
+        "enable_chunked_prefill: false": not all(w.enable_chunked_prefill for w in workers),
+        "encoder_servers": settings.fleets["encoder"].num_instances,
+        "max_attention_window": any(w.kv_cache_config.max_attention_window for w in workers),
+        "moe_expert_parallel_size": any(w.moe_expert_parallel_size for w in workers),
+        "pinned_cores": any(worker.pinned_cores for worker in workers),
+        "pp_partition": any(worker.pp_partition for worker in workers),
+        "speculative_config": any(w.speculative_config.decoding_type for w in workers),
+    }
+    if name := next((name for name, is_set in refused.items() if is_set), None):
+        raise SetupError(f"`plan` cannot be used with {name}. Add it to the config afterwards.")
+    if len({(w.model, w.dtype, w.quantization, w.kv_cache_config.dtype) for w in workers}) > 1:
+        raise SetupError("Give the model, its dtypes and its quantization for all fleets at once.")
+    unseen = {
+        "schedule_style": router.schedule_style != "context_first",
+        "host_cache_size": any(worker.kv_cache_config.host_cache_size for worker in workers),
+        "lora_dir": any(worker.lora_config.lora_dir for worker in workers),
+        "disk_cache_dir": any(worker.kv_cache_config.disk_cache_dir for worker in workers),
+    }
+    return [f"{name} {_NOT_SIMULATED}" for name, is_set in unseen.items() if is_set]

@@ -1,18 +1,21 @@
-"""Finding the deployment with the most goodput for a budget of devices."""
+"""Finds the deployment with the most goodput for a budget of devices, on several cores."""
 
 import functools
 import itertools
+import multiprocessing
+import os
+import signal
+import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Executor
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from ..core.config.settings import Role
+from ..core.utils import machine
 from ..core.utils.errors import SetupError
 from .cells import Cell, join_phases
-from .parallel import make_executor
-from .problem import Problem
-from .result import Candidate, Point, SearchResult
-from .shapes import ShapeSearch, likeliest_shapes
+from .layouts import ShapeSearch, likeliest_shapes
+from .problem import Candidate, Point, Problem, SearchResult
 from .trial import Trial
 
 _MOST_SIMULATED_WHOLE = 8  # workers. A workload that loads more is over before they are full.
@@ -22,6 +25,8 @@ _LOAD_CHANGES = (0.7, 1.0, 1.3)
 
 _Part = tuple[Cell, int]
 """A fleet of this many workers like the cell's."""
+_LEAST_REQUESTS = 500  # fewer are simulated sooner than a process starts
+_MOST_PROCESSES = 6
 
 
 @dataclass(frozen=True)
@@ -116,3 +121,21 @@ def _spread(splits: list[_Option]) -> list[Candidate]:
     """A few, evenly apart, and the best."""
     stride, best = -(-len(splits) // _NUM_SPLITS_SHOWN), max(splits, key=_merit, default=None)
     return [s.candidate for i, s in enumerate(splits) if i % stride == stride // 2 or s is best]
+
+
+def make_executor(num_requests: int) -> Executor:
+    count = min(machine.num_cores(), _MOST_PROCESSES)
+    if count == 1 or num_requests < _LEAST_REQUESTS:
+        return ThreadPoolExecutor(1)
+    return ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _prepare)
+
+
+def _prepare() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends it with no traceback
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)

@@ -10,7 +10,7 @@ from ..loadtest.load.limits import GOOD_SHARE, Slo
 from ..loadtest.load.records import percentile
 from ..loadtest.load.workload import Workload
 from .fleet import Fleet
-from .result import Point, Usage
+from .problem import Point, Usage
 from .simulation.run import Simulation, simulate
 
 _PRECISION = 0.04

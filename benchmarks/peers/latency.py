@@ -9,8 +9,7 @@ from dataclasses import replace
 
 from report import Targets
 
-from splitserve.loadtest.load.goodput import Goodput, find_goodput
-from splitserve.loadtest.load.limits import GOOD_SHARE, Slo
+from splitserve.loadtest.load.limits import GOOD_SHARE, Goodput, Slo, find_goodput
 from splitserve.loadtest.load.summary import Spread, spread
 from splitserve.loadtest.load.workload import synthetic_workload
 from splitserve.loadtest.runs import run_closed_loop, run_open_loop

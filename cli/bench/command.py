@@ -12,8 +12,7 @@ from ...core.utils.errors import SetupError
 from ...core.utils.logs import read_line
 from ...core.utils.network import allow_many_connections
 from ...loadtest.experiment import Experiment
-from ...loadtest.fleet import start_fleet
-from ...loadtest.fleet_spec import FleetSpec, parse_fleets
+from ...loadtest.fleet import FleetSpec, parse_fleets, start_fleet
 from ...loadtest.plan import Findings
 from ...loadtest.report.json_report import render_json
 from ...loadtest.report.page import render_page
@@ -21,11 +20,10 @@ from ...loadtest.targets.grpc_target import SCHEMES, GrpcTarget
 from ...loadtest.targets.http_target import HttpTarget
 from ...loadtest.targets.target import Target
 from ..common.options import DEFAULT_URL
-from ..serve.gpu_room import check_room
-from .checks import check_options, flag
+from ..serve.gpu_memory import check_room
 from .options import BenchOptions
 from .output import BenchProgress, check_outputs, show_findings, write_output
-from .plan import make_plan
+from .plan import check_options, flag, make_plan
 
 _INTERRUPTED = 130
 

@@ -7,25 +7,21 @@ from ...core.config.loading import as_sets, load_settings
 from ...core.config.settings import ROLES, Role, Settings, WorkerSettings
 from ...core.utils.errors import SetupError
 from ...core.utils.gpus import visible_gpus
-from ...loadtest.load.fitting import fit_to_context
 from ...loadtest.load.limits import Slo
+from ...loadtest.load.workload import fit_to_context
 from ...loadtest.plan import Plan
 from ...planner.costs.hardware import GPUS_PER_HOST, find_gpu
 from ...planner.costs.measure import Measurer
 from ...planner.costs.model import Costs
 from ...planner.costs.profile import read_profile, render_profile
-from ...planner.problem import Problem
-from ...planner.report.config import render_config
-from ...planner.report.json_report import render_json
-from ...planner.report.plot import svg_plot
+from ...planner.problem import Problem, check_scope
+from ...planner.report.files import render_config, render_json, svg_plot
 from ...planner.report.text import render_text
-from ...planner.scope import check_scope
 from ...planner.search import search
-from ..bench.checks import check_options
 from ..bench.options import BenchOptions, WorkloadOptions
 from ..bench.output import BenchProgress, check_outputs, write_output
-from ..bench.plan import make_plan
-from ..serve.gpu_room import check_room
+from ..bench.plan import check_options, make_plan
+from ..serve.gpu_memory import check_room
 from .options import PlanOptions
 
 _DEFAULT_REQUESTS = 2000

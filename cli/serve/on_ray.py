@@ -17,7 +17,7 @@ from ..common.progress import LoadProgress
 from ..common.runtime import run_until_signal
 
 if TYPE_CHECKING:
-    from ...cluster.ray.desk import Desk, Order, Sizes
+    from ...cluster.ray.control import Desk, Order, Sizes
     from ...cluster.ray.fleet import RayFleet
 
 logger = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ def run_ray_fleet(
     router = settings.router.with_defaults(fleet_name=f"ray/{options.name}")
     settings = settings.model_copy(update={"router": router})
     with joined(options.address, options.timeout_s):
-        from ...cluster.ray.desk import Desk
+        from ...cluster.ray.control import Desk
         from ...cluster.ray.fleet import RayFleet
         from ...cluster.ray.server import Surroundings
 
@@ -47,7 +47,7 @@ def run_ray_fleet(
 
 def run_scale(options: RayOptions, asked: dict[str, int | None]) -> None:
     with joined(options.address, options.timeout_s):
-        from ...cluster.ray.desk import Order, ask
+        from ...cluster.ray.control import Order, ask
 
         sizes = {name: count for name, count in asked.items() if count is not None}
         print(_describe(ask(options.name, Order(sizes))))
@@ -55,7 +55,7 @@ def run_scale(options: RayOptions, asked: dict[str, int | None]) -> None:
 
 def run_roll(options: RayOptions, model: str) -> None:
     with joined(options.address, options.timeout_s):
-        from ...cluster.ray.desk import Order, ask
+        from ...cluster.ray.control import Order, ask
 
         print(f"Rolling to {model}. The log of `up` shows each step.", flush=True)
         ask(options.name, Order({}, _whole_path(model)))

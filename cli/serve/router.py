@@ -1,18 +1,20 @@
-"""`splitserve router`."""
+"""`splitserve router`, and what a router that `up --ray` started reports to its supervisor."""
 
+import asyncio
 import logging
 
-from ...cluster.lifeline import Lifeline, fail
+from ...cluster.supervisor import Lifeline, fail
 from ...core.config.settings import Settings
 from ...core.utils.errors import SetupError
 from ...entrypoints.router import RouterPorts, check_fleets, serve_router
 from ...router.frontend.router import Router
+from ...router.registry.remote_worker import RemoteWorker
 from ..common.runtime import run_until_signal
-from .supervised import report_workers
 
 logger = logging.getLogger(__name__)
 
 _START_UP_S = 10  # workers that start together do not load equally fast
+_LOOK_S = 0.1  # `WorkerRegistry.watchers` would call at every step of every worker
 
 
 def run_router(settings: Settings, insecure: bool, supervisor: Lifeline | None = None) -> None:
@@ -33,3 +35,25 @@ def _run(settings: Settings, insecure: bool, supervisor: Lifeline | None) -> Non
     logger.info("The router is at %s, with gRPC at %s.", ports.url, ports.grpc_address)
     reports = [report_workers(router, supervisor)] if supervisor else []
     run_until_signal(serve_router(router, ports), *reports, drain=router.drain)
+
+
+async def report_workers(router: Router, lifeline: Lifeline) -> None:
+    """Whenever they change, until cancelled."""
+    lifeline.send(has_loaded=True)
+    registry, last = router.registry, {}
+    while True:
+        workers = {worker.address: _sighting(worker) for worker in registry.workers}
+        news = {"workers": workers, "is_ready": router.is_ready or router.is_holding_requests}
+        if router.is_ready:
+            news["model_name"] = registry.model.name
+            news["usual_input"] = registry.model.usual_input
+        if news != last:
+            lifeline.send(**(last := news))
+        await asyncio.sleep(_LOOK_S)
+
+
+def _sighting(worker: RemoteWorker) -> tuple[object, ...]:
+    is_updated = worker.info.cache_state.is_updated
+    is_behind = worker.is_connected and (worker.is_outdated or worker.is_unrestored)
+    seen = worker.role, worker.is_ready, worker.is_accepted, worker.problem, is_updated
+    return *seen, is_behind, worker.is_catching_up

@@ -17,7 +17,7 @@ from ..common.banner import announce
 from ..common.log_output import relay_line
 from ..common.progress import LoadProgress
 from ..common.runtime import run_until_signal
-from .gpu_room import place_fleet
+from .gpu_memory import place_fleet
 from .worker import checkpoint_for
 
 logger = logging.getLogger(__name__)

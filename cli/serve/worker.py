@@ -11,8 +11,8 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from ...cluster.lifeline import Lifeline, fail
-from ...cluster.local_ranks import LocalRanks, die_with_parent
+from ...cluster.process import LocalRanks, die_with_parent
+from ...cluster.supervisor import Lifeline, fail
 from ...core.config.settings import Role, RouterSettings, WorkerSettings
 from ...core.observability.tracing import make_tracer
 from ...core.utils.errors import SetupError

@@ -11,9 +11,8 @@ import ray
 from ...core.config.settings import ROLES, Role, Settings
 from ...core.utils.errors import SetupError
 from .resources import Shape, describe_shortage, shape_fleets
-from .routers import RouterServer, Urls
+from .roles import RouterServer, Urls, WorkerServer, live_nodes
 from .server import Server, Surroundings
-from .workers import WorkerServer, live_nodes
 
 logger = logging.getLogger(__name__)
 

@@ -17,9 +17,8 @@ from ...core.config.settings import Role, Settings
 from ..fleet import start_fleet
 from . import greedy, network
 from .faults import ENDINGS, PARTITIONS, SURVIVORS, Fault, inflict, plan_faults, roll
-from .findings import Findings
 from .fleet import COUNTS, NUM_WORKERS, ChaosFleet, Worker, memory_mb, start_chaos_fleet
-from .traffic import Outcome, make_request, send_all
+from .traffic import Findings, Outcome, make_request, send_all
 
 _DEFAULT_SETS = ("kv_cache_config.max_tokens=8192",)  # small, so that blocks are soon reused
 _NUM_ROLLED = 200  # of the requests, which are sent over and over during a roll

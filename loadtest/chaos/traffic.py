@@ -1,12 +1,13 @@
-"""Requests with every kind of state that a move must carry, and a digest of each one's answer."""
+"""A chaos run's requests, and the comparison of their answers with a fault-free baseline."""
 
 import asyncio
 import hashlib
+import itertools
 import random
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import grpc
@@ -100,3 +101,49 @@ async def _send(stub: InferenceStub, request: Request, outcome: Outcome) -> None
         sequence.ClearField("cached_tokens")
         digest.update(sequence.SerializeToString(deterministic=True))
     outcome.digest = digest.digest()
+
+
+@dataclass
+class Findings:
+    num_right: int = 0
+    num_moved: int = 0
+    transports: Counter[str] = field(default_factory=Counter)
+    problems: Counter[str] = field(default_factory=Counter)
+    waits_s: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    """By kind of fault, the longest that any stream waited for a token in each round."""
+    memory_mb: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    """By process, after each round."""
+    greedy_statuses: Counter[str] = field(default_factory=Counter)
+    rolled: Counter[str] = field(default_factory=Counter)
+    """How many answers during the roll were wholly the old checkpoint's, and the new one's."""
+
+    def add_round(self, kind: str, outcomes: list[Outcome], expected: list[Outcome]) -> None:
+        self._add_wait(kind, outcomes)
+        for outcome, undisturbed in zip(outcomes, expected, strict=True):
+            self.num_right += self._is_right(kind, outcome, undisturbed)
+            self.num_moved += outcome.num_migrations > 0
+            self.transports[outcome.transport or "none"] += 1
+
+    def add_roll(
+        self, during: list[Outcome], after: list[Outcome], old: list[Outcome], new: list[Outcome]
+    ) -> None:
+        """`during` goes through the requests over and over, and the others have each once."""
+        self._add_wait("roll", during)
+        for outcome, (before, later) in zip(during, itertools.cycle(zip(old, new, strict=True))):
+            is_old = outcome.digest == before.digest
+            if self._is_right("roll", outcome, before if is_old else later):
+                self.rolled["old" if is_old else "new"] += 1
+        for outcome, later in zip(after, new, strict=True):
+            self._is_right("after the roll", outcome, later)
+
+    def _add_wait(self, kind: str, outcomes: list[Outcome]) -> None:
+        self.waits_s[kind].append(max((each.longest_wait_s for each in outcomes), default=0))
+
+    def _is_right(self, kind: str, outcome: Outcome, undisturbed: Outcome) -> bool:
+        """If not, that is a problem."""
+        problem = outcome.failure or undisturbed.failure
+        if not problem and outcome.digest != undisturbed.digest:
+            problem = "An answer differed."
+        if problem:
+            self.problems[f"{problem} ({kind})"] += 1
+        return not problem

@@ -1,11 +1,11 @@
-"""What to send, and when."""
+"""The requests that a run sends and when, and how they are fitted to a context length."""
 
 import itertools
 import math
 import random
 import secrets
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Literal, Self
 
 from splitserve.v1.inference_pb2 import Request
 
@@ -14,6 +14,13 @@ from .prompts import GivenPrompt, MadeUpPrompt, RecordedPrompt, Segment
 
 Lengths = int | tuple[int, int]
 """A number of tokens, or the two ends of a uniform range."""
+TooLong = Literal["clip", "skip", "send"]
+
+_FATES: dict[TooLong, str] = {
+    "clip": "were cut to fit",
+    "skip": "were left out",
+    "send": "were sent as they are",
+}
 
 
 @dataclass(frozen=True)
@@ -119,3 +126,36 @@ def arrival_times(count: int, burstiness: float, seed: int) -> list[float]:
     ]
     total = sum(intervals)
     return [0.0, *(time * (count - 1) / total for time in itertools.accumulate(intervals))]
+
+
+def fit_to_context(
+    workload: Workload, room: int, policy: TooLong, flags: str = "--too-long and --length-scale"
+) -> tuple[Workload, list[str]]:
+    """With a note, if any request needs more than `room` tokens. A prompt file's are not known."""
+
+    def fits(spec: RequestSpec) -> bool:
+        return spec.prompt.num_tokens is None or spec.prompt.num_tokens + spec.max_tokens <= room
+
+    requests = workload.requests
+    num_too_long = sum(not fits(spec) for spec in requests)
+    if not num_too_long:
+        return workload, []
+    if policy == "clip":
+        requests = tuple(spec if fits(spec) else _clipped(spec, room) for spec in requests)
+    elif policy == "skip":
+        kept = list(filter(fits, requests))
+        if not kept:
+            raise SetupError(f"No request fits in {room:,} tokens. Shorten them, or clip them.")
+        requests = tuple(replace(spec, time_s=spec.time_s - kept[0].time_s) for spec in kept)
+    note = (
+        f"{num_too_long} of {len(workload)} requests need more than the {room:,} tokens that the "
+        f"context has room for, and {_FATES[policy]}. See {flags}."
+    )
+    return replace(workload, requests=requests), [note]
+
+
+def _clipped(spec: RequestSpec, room: int) -> RequestSpec:
+    """The prompt loses its end. The output loses only what it has over half of the room."""
+    assert not isinstance(spec.prompt, GivenPrompt)
+    max_tokens = min(spec.max_tokens, max(room // 2, room - spec.prompt.num_tokens))
+    return replace(spec, prompt=spec.prompt.clipped(room - max_tokens), max_tokens=max_tokens)

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
 
-from ..load.goodput import Goodput
+from ..load.limits import Goodput
 from ..load.records import RequestRecord
 from ..plan import Findings, Result
 

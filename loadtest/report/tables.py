@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..load.goodput import Goodput
+from ..load.limits import Goodput
 from ..load.summary import Spread, rounded
 from ..plan import Findings, Result
 

@@ -17,9 +17,8 @@ from ...core.security.tls import client_context, client_tls_files
 from ...core.utils.errors import SetupError, first_line
 from ..load.prompts import MadeUpPrompt, Prompt, Segment
 from ..load.records import RequestRecord, Unserved
-from .dialect import WORDING_STATUSES, Dialect, negotiate
+from .dialect import WORDING_STATUSES, Dialect, body_fields, negotiate
 from .openai_stream import StreamReader, error_message
-from .replay_body import body_fields
 from .target import Clock, Send
 
 _GREETING_TIMEOUT_S = 120

@@ -1,14 +1,12 @@
-"""A search's result, for a terminal."""
+"""A search's result and its bottleneck, in words and tables for a terminal."""
 
 import math
 import textwrap
 from collections.abc import Iterator, Sequence
 
+from ...core.config.settings import Role
 from ...loadtest.load.summary import rounded
-from ..problem import Problem
-from ..result import Candidate, SearchResult
-from .bottleneck import describe_bottleneck
-from .plot import text_plot
+from ..problem import Candidate, Problem, SearchResult, Usage
 
 _SOURCES = {
     "measured": "measured on {}",
@@ -26,6 +24,7 @@ _LOAD_HEADER = (
     "devices for it",
 )
 _WIDTH = 100
+_BAR_WIDTH = 44
 _LEAST_SPAN = 10  # times the limit on a first token, for a growing queue to show
 
 
@@ -47,7 +46,7 @@ def render_text(problem: Problem, result: SearchResult, source: str, notes: Sequ
     ]
     if result.load_changes:
         lines += ["", *_table(_LOAD_HEADER, list(_load_rows(result)))]
-        lines += ["", "Simulated goodput by split, in requests/s:", *text_plot(result)]
+        lines += ["", "Simulated goodput by split, in requests/s:", *_bars(result)]
     for note in (*notes, *costs.notes, *_caveats(problem, result)):
         lines += ["", *textwrap.wrap(f"Note: {note}", _WIDTH)]
     return "\n".join(lines)
@@ -87,6 +86,14 @@ def _load_rows(result: SearchResult) -> Iterator[Sequence[str]]:
         )
 
 
+def _bars(result: SearchResult) -> Iterator[str]:
+    shown = [*result.splits, *filter(None, [result.best(is_split=False)])]
+    highest, width = max(c.goodput for c in shown) or 1, max(len(c.name) for c in shown)
+    for each in shown:
+        bar = "#" * round(_BAR_WIDTH * each.goodput / highest)
+        yield f"  {each.name:>{width}}  {bar:<{_BAR_WIDTH}}  {rounded(each.goodput)}"
+
+
 def _caveats(problem: Problem, result: SearchResult) -> Iterator[str]:
     if any(each.is_scaled for each in (*result.candidates, *result.splits)):
         yield (
@@ -110,3 +117,34 @@ def _table(header: Sequence[str], rows: list[Sequence[str]]) -> Iterator[str]:
     for first, *rest in (header, *rows):
         cells = (cell.rjust(width) for cell, width in zip(rest, widths[1:], strict=True))
         yield "   ".join((first.ljust(widths[0]), *cells))
+
+
+def describe_bottleneck(candidate: Candidate) -> str:
+    if (point := candidate.breaking_point) is None:
+        return "None was found: the workload is too short to overload it. Give it more --requests."
+    is_late = point.num_late_starts >= point.num_long_gaps
+    if not candidate.goodput:
+        return f"{'--ttft-ms' if is_late else '--itl-ms'} is missed even at a very low rate."
+    if is_late:  # requests wait for whatever is fullest
+        return max(cause for pair in point.usage.items() for cause in _waits(*pair))[1]
+    if count := sum(usage.num_preemptions for usage in point.usage.values()):
+        return f"KV room. Streams stall as they lose their blocks, which happens {count} times."
+    if candidate.is_split:
+        return (
+            "Decode. As the generation servers' batches grow, gaps outlast --itl-ms. The one that "
+            "spans the hand-off does first."
+        )
+    return "Prompts that hold streams up. A step with a chunk in it outlasts --itl-ms."
+
+
+def _waits(role: Role, usage: Usage) -> Iterator[tuple[float, str]]:
+    """Each thing that a request can wait for in this fleet, and how much of it is taken."""
+    late = "on average, and first tokens are late."
+    if role != "generation":
+        share = min(1.0, usage.prefill_share)
+        yield share, f"Prefill. The {role} servers compute prompts {share:.0%} of the time {late}"
+    if role != "context":
+        share = usage.batch_share
+        yield share, f"max_batch_size on the {role} servers. Batches are {share:.0%} full {late}"
+        share = usage.kv_share
+        yield share, f"KV room on the {role} servers. Pools are {share:.0%} full {late}"

@@ -13,13 +13,13 @@ from splitserve.cli import chaos
 from splitserve.cli.bench import command as bench
 from splitserve.cli.bench.options import BenchOptions
 from splitserve.cli.plan import command as plan
-from splitserve.cli.serve import gpu_room
+from splitserve.cli.serve import gpu_memory
 from splitserve.cluster.gpu_fit import place_fleet
 from splitserve.core.config.loading import load_settings
 from splitserve.core.utils.errors import SetupError
 from splitserve.core.utils.gpus import Gpu
 from splitserve.loadtest.chaos.run import ChaosPlan
-from splitserve.loadtest.fleet_spec import parse_fleet
+from splitserve.loadtest.fleet import parse_fleet
 
 GB = 10**9
 SPLIT = ["context_servers.num_instances=1", "generation_servers.num_instances=1"]
@@ -45,7 +45,7 @@ def place(cards_gb, *sets, is_usable=True):
     return [
         (role, environment.get("CUDA_VISIBLE_DEVICES"), settings.gpu_memory_share)
         for role, settings, environment in place_fleet(
-            load_settings(sets=sets), cards, gpu_room.weigh
+            load_settings(sets=sets), cards, gpu_memory.weigh
         )
     ]
 
@@ -122,7 +122,7 @@ def test_a_card_that_workers_will_pass_over_limits_nothing(model, caplog):
 
 
 def test_bench_plan_and_chaos_refuse_before_they_start_anything(model, monkeypatch):
-    monkeypatch.setattr(gpu_room, "describe_gpus", lambda: [Gpu("0", 80 * GB)])
+    monkeypatch.setattr(gpu_memory, "describe_gpus", lambda: [Gpu("0", 80 * GB)])
     monkeypatch.setattr(chaos.signal, "signal", lambda *arguments: None)
     monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: pytest.fail("it started a process"))
     sets = [model(60)]
@@ -136,7 +136,9 @@ def test_bench_plan_and_chaos_refuse_before_they_start_anything(model, monkeypat
 
 
 def test_plan_goes_on_if_a_wider_layout_has_room(model, monkeypatch):
-    monkeypatch.setattr(gpu_room, "describe_gpus", lambda: [Gpu(name, 80 * GB) for name in "0123"])
+    monkeypatch.setattr(
+        gpu_memory, "describe_gpus", lambda: [Gpu(name, 80 * GB) for name in "0123"]
+    )
     monkeypatch.setattr(plan, "visible_gpus", lambda: list("0123"))
     plan._check_room_for_hand_offs(load_settings(sets=[model(100)]))
     with pytest.raises(SetupError, match=r"needs 50\.0 GB .* Estimate with --hardware"):

@@ -12,7 +12,7 @@ from rolls import check_roll, write_next_checkpoints
 from traffic import check_answers
 
 from splitserve.cluster.ray.resources import router_ports, shape_fleets
-from splitserve.cluster.ray.routers import settings_of
+from splitserve.cluster.ray.roles import settings_of
 from splitserve.core.config.loading import load_settings
 
 COUNTS = {"context": 1, "generation": 1, "mixed": 0}

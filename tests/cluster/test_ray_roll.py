@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from splitserve.cluster.ray import fleet
-from splitserve.cluster.ray.routers import Sighting
+from splitserve.cluster.ray.roles import Sighting
 from splitserve.cluster.ray.server import Surroundings
 from splitserve.core.config.loading import load_settings
 from splitserve.core.utils.errors import SetupError

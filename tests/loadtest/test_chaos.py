@@ -7,9 +7,8 @@ import pytest
 from fleets import run_command
 
 from splitserve.loadtest.chaos.faults import plan_faults
-from splitserve.loadtest.chaos.findings import Findings
 from splitserve.loadtest.chaos.greedy import LOADS
-from splitserve.loadtest.chaos.traffic import Outcome
+from splitserve.loadtest.chaos.traffic import Findings, Outcome
 
 
 @pytest.mark.release

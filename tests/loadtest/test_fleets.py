@@ -9,8 +9,7 @@ from fleets import SPLITSERVE, TRANSPORT, wait_until
 from splitserve.cluster.local import count_workers
 from splitserve.core.config.loading import load_settings
 from splitserve.core.utils.errors import SetupError
-from splitserve.loadtest.fleet import start_fleet
-from splitserve.loadtest.fleet_spec import parse_fleet, parse_fleets
+from splitserve.loadtest.fleet import parse_fleet, parse_fleets, start_fleet
 
 
 def test_a_spec_sets_counts_and_each_groups_own_settings():

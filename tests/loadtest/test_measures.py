@@ -7,9 +7,8 @@ from foreign_server import chunk, sse
 from hypothesis import given
 from hypothesis import strategies as st
 
-from splitserve.loadtest.caveats import goodput_caveats
-from splitserve.loadtest.load.goodput import find_goodput
-from splitserve.loadtest.load.limits import Slo
+from splitserve.loadtest.experiment import goodput_caveats
+from splitserve.loadtest.load.limits import Slo, find_goodput
 from splitserve.loadtest.load.records import RequestRecord, Run, Unserved
 from splitserve.loadtest.load.summary import summarize
 from splitserve.loadtest.plan import Search

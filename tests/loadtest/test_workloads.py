@@ -7,9 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from splitserve.core.utils.errors import SetupError
-from splitserve.loadtest.load.fitting import fit_to_context
 from splitserve.loadtest.load.prompts import GivenPrompt
-from splitserve.loadtest.load.workload import arrival_times, synthetic_workload
+from splitserve.loadtest.load.workload import arrival_times, fit_to_context, synthetic_workload
 
 
 def prompts(workload, as_text=False):

@@ -12,10 +12,9 @@ from splitserve.core.config.settings import WorkerSettings
 from splitserve.core.utils.errors import SetupError
 from splitserve.models.config.checkpoint import Checkpoint
 from splitserve.models.loader.load import decoder_config
-from splitserve.planner.costs.estimate import estimate_costs
+from splitserve.planner.costs.estimate import estimate_costs, sizes_of
 from splitserve.planner.costs.hardware import GPUS
 from splitserve.planner.costs.profile import read_profile, render_profile
-from splitserve.planner.costs.sizes import sizes_of
 
 LLAMA_70B = transformers.LlamaConfig(
     vocab_size=128_256,

@@ -10,7 +10,7 @@ from splitserve.loadtest.load.limits import Slo
 from splitserve.loadtest.load.workload import synthetic_workload
 from splitserve.planner.costs.model import Curve
 from splitserve.planner.problem import Problem
-from splitserve.planner.report.bottleneck import describe_bottleneck
+from splitserve.planner.report.text import describe_bottleneck
 from splitserve.planner.search import search
 
 WORKLOAD = synthetic_workload(100, (800, 1200), (110, 130))

@@ -139,7 +139,7 @@ class _AsyncForked:
 
 def _fork_own_workers(template):
     """From here on, the workers and ranks that this process starts come from the template."""
-    from splitserve.cluster.lifeline import VARIABLE
+    from splitserve.cluster.supervisor import VARIABLE
 
     variables = _import_time_variables(os.environ)
     create_subprocess_exec = asyncio.create_subprocess_exec

@@ -1,5 +1,6 @@
-"""A router on Ray. It learns the workers from files that its actor keeps."""
+"""The two kinds of server on Ray. A router learns its workers from files that its actor writes."""
 
+from collections.abc import Callable
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from ...core.config.settings import ROLES, Role, RouterSettings, Settings
 from ...core.utils.network import is_wildcard, join_address
 from ..process import News, as_flags
 from .host import Node
-from .resources import Resources, router_ports
+from .resources import Resources, Shape, on_node, router_ports
 from .server import Server, Surroundings
 
 Urls = dict[Role, list[str]]
@@ -101,3 +102,48 @@ def _bundle(settings: Settings, index: int) -> Resources:
     if _may_go_anywhere(settings, index):
         return {"CPU": 1}
     return {f"node:{ray.util.get_node_ip_address()}": 0.001}
+
+
+class WorkerServer(Server):
+    def __init__(self, role: Role, shape: Shape, around: Surroundings) -> None:
+        has_spans = shape.settings.otlp_config.otlp_traces_endpoint is not None
+        super().__init__(role, shape.bundles, around, has_last_words=has_spans)
+        self.shape = shape
+        self.is_listed = False
+        """Whether routers should look for it at its address."""
+        self.report_progress: Callable[[float], None] = lambda fraction: None
+        self._port = 0
+
+    async def _prepare(self, nodes: list[Node]) -> list[list[str]]:
+        first, ip = self._hosts[0], nodes[0].ip
+        self._port = await first.find_port.remote(ip, self._port)
+        self.address, self.is_listed = join_address(ip, self._port), True
+        meeting = []
+        if len(nodes) > 1:
+            meeting.append(f"--leader={join_address(ip, await first.find_port.remote(ip, 0))}")
+        resources = live_nodes()
+        return [
+            [
+                self.role,
+                f"--host={node.ip}",
+                f"--port={0 if index else self._port}",
+                f"--rank={index * self.shape.settings.num_local_ranks}",
+                *meeting,
+                *as_flags(on_node(self.shape.settings, resources.get(node.id, {}))),
+            ]
+            for index, node in enumerate(nodes)
+        ]
+
+    def _hear(self, news: News) -> None:
+        super()._hear(news)
+        if "progress" in news and not self.is_in_service:
+            self.report_progress(news["progress"])
+
+    def _forget(self) -> None:
+        super()._forget()
+        self.is_listed = False
+
+
+def live_nodes() -> dict[str, Resources]:
+    """All that each has, by its id."""
+    return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
