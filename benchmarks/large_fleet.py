@@ -17,7 +17,7 @@ import psutil
 from report import Targets, describe_machine
 
 from splitserve.cluster.process import SPLITSERVE
-from splitserve.cluster.supervisor import Lifeline
+from splitserve.cluster.supervisor import SupervisorChannel
 from splitserve.core.config.loading import load_settings
 from splitserve.core.utils.network import ListenAddress, available_port
 from splitserve.entrypoints.worker.main import load_worker
@@ -39,7 +39,7 @@ _SETS = [
 
 
 def run_workers(role: Any, model: str, *ports: str) -> None:
-    Lifeline.inherit()
+    SupervisorChannel.inherit()
     settings, checkpoint = load_settings(sets=_SETS).workers[role], find_checkpoint(model)
     access = read_access(settings, _HOST, insecure=False)
     endpoints = [ListenAddress(_HOST, int(port)) for port in ports]

@@ -14,7 +14,7 @@ from report import Targets, describe_machine
 from splitserve.cluster.process import SPLITSERVE
 from splitserve.core.config.loading import load_settings
 from splitserve.loadtest.load.limits import Slo
-from splitserve.loadtest.load.prompts import MadeUpPrompt, Segment
+from splitserve.loadtest.load.prompts import Segment, SyntheticPrompt
 from splitserve.loadtest.load.workload import RequestSpec, Workload, synthetic_workload
 from splitserve.planner.costs.measure import Measurer
 from splitserve.planner.costs.model import WorkerCosts
@@ -49,7 +49,7 @@ def swinging_workload(swing: int) -> Workload:
     requests = list[RequestSpec]()
     for phase in range(_NUM_PHASES):
         for spec in synthetic_workload(swing, *_SHAPES[phase % 2], seed=phase).requests:
-            prompt = MadeUpPrompt((Segment(str(len(requests)), spec.prompt.num_tokens or 0),))
+            prompt = SyntheticPrompt((Segment(str(len(requests)), spec.prompt.num_tokens or 0),))
             requests.append(RequestSpec(prompt, spec.max_tokens, phase * swing + spec.time_s))
     return Workload(tuple(requests))
 
@@ -72,11 +72,11 @@ def compare_balancing(swing: int, targets: Targets) -> None:
     """With the costs of the default model on one of this machine's cores."""
     measurer = Measurer(load_settings(sets=_SETS).workers["mixed"], (), _SETS, lambda what: None)
     (costs,), workload = measurer.measure(1).layouts, swinging_workload(swing)
-    guess = 0.4 * _NUM_WORKERS / costs.step_s(500, 1, 0, 0)
+    estimate = 0.4 * _NUM_WORKERS / costs.step_s(500, 1, 0, 0)
     best, best_count = 0.0, 0
     for count in sorted(range(1, _NUM_WORKERS), key=lambda count: abs(count - _NUM_WORKERS / 2)):
         trial = make_trial(costs, count, workload, balances=False)
-        if (not best or trial.probe(best * 1.01)) and trial.search(best * 1.01 or guess) > best:
+        if (not best or trial.probe(best * 1.01)) and trial.search(best * 1.01 or estimate) > best:
             best, best_count = trial.goodput, count
     print(f"The best of all fixed splits has {best_count} context servers: {best:.2f} requests/s.")
     trial = make_trial(costs, _NUM_WORKERS // 2, workload, balances=True)

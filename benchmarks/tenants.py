@@ -24,7 +24,14 @@ from report import Targets, describe_machine
 from splitserve.core.config.settings import DEFAULT_MODEL
 from splitserve.core.utils.network import allow_many_connections
 from splitserve.loadtest.chaos.fleet import memory_mb
-from splitserve.loadtest.chaos.greedy import LOADS, GreedyTenant, Load, Reach, at_once, connect
+from splitserve.loadtest.chaos.greedy import (
+    LOADS,
+    GreedyTenant,
+    Load,
+    TenantAccess,
+    at_once,
+    connect,
+)
 from splitserve.loadtest.fleet import Fleet, start_fleet
 from splitserve.loadtest.load.records import percentile
 from splitserve.loadtest.load.summary import summarize
@@ -65,11 +72,13 @@ def one_loop() -> asyncio.Runner:
     return asyncio.Runner(loop_factory=uvloop.new_event_loop)
 
 
-def send_for(reach: Reach, load: Load, duration_s: float) -> tuple[Counter[str], dict[str, int]]:
+def send_for(
+    access: TenantAccess, load: Load, duration_s: float
+) -> tuple[Counter[str], dict[str, int]]:
     """In a process of its own, so that its work delays none of the other tenant's timings."""
 
     async def send() -> tuple[Counter[str], dict[str, int]]:
-        async with connect(reach, secrets.randbits(32)) as tenant, tenant.sending([load]):
+        async with connect(access, secrets.randbits(32)) as tenant, tenant.sending([load]):
             await asyncio.sleep(duration_s)
             return tenant.statuses.copy(), tenant.failures
 
@@ -97,7 +106,7 @@ def peak_of(measure: Callable[[], float]) -> Iterator[list[float]]:
 class Rig:
     fleet: Fleet
     short_target: HttpTarget
-    greedy: Reach
+    greedy: TenantAccess
     other_process: ProcessPoolExecutor
     duration_s: float
 
@@ -136,7 +145,7 @@ def start_rig(model: str, process: ProcessPoolExecutor, duration_s: float) -> It
     """Each load has a new fleet, so that it can reuse no memory that an earlier one took."""
     short_key, greedy_key = keys = [secrets.token_urlsafe() for _ in range(2)]
     with start_fleet("1P1D", model, ["device=cpu"], api_keys=keys) as fleet:
-        greedy = Reach(fleet.url, fleet.grpc_address, greedy_key)
+        greedy = TenantAccess(fleet.url, fleet.grpc_address, greedy_key)
         yield Rig(fleet, HttpTarget(fleet.url, api_key=short_key), greedy, process, duration_s)
 
 

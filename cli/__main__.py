@@ -1,4 +1,4 @@
-"""Where every command starts. Little is imported before Ctrl-C is taken care of."""
+"""The entry point. It imports little until its handler for Ctrl-C is in place."""
 
 import os
 import sys

@@ -20,14 +20,14 @@ from ..loadtest.chaos.network import enter_own_network
 from ..loadtest.chaos.run import ChaosPlan, run_chaos
 from ..loadtest.chaos.tiny_model import write_tiny_model
 from ..loadtest.chaos.traffic import Findings
-from ..loadtest.fleet import forget_keys
-from .serve.gpu_memory import check_room
+from ..loadtest.fleet import clear_keys
+from .serve.gpu_memory import check_gpu_memory
 
 
 def chaos(
     plan: ChaosPlan, rolls: bool, sets: Sequence[str], json_file: Path | None, log: Path | None
 ) -> bool:
-    """Returns whether the fleet kept its promises."""
+    """Returns whether the run found no problem."""
     if plan.roll_to is not None and not rolls:
         raise SetupError("--roll-to and --no-roll contradict each other. Leave one out.")
     num_rounds = plan.num_faults + plan.num_partitions
@@ -35,10 +35,12 @@ def chaos(
         raise SetupError("The sum of --faults and --partitions must be from 1 to --requests.")
     if plan.num_partitions:
         enter_own_network(sys.argv[1:])
-    forget_keys()
+    clear_keys()
     allow_many_connections()
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # to thaw workers
-    logging.getLogger("splitserve.cluster").setLevel(logging.ERROR)  # every restart is our doing
+    signal.signal(
+        signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT)
+    )  # to resume workers
+    logging.getLogger("splitserve.cluster").setLevel(logging.ERROR)  # the restarts are expected
     with tempfile.TemporaryDirectory() as folder:
         log = log or Path(folder, "log")
         for path in filter(None, (log, json_file)):
@@ -49,7 +51,9 @@ def chaos(
         sets = [f"model={json.dumps(str(write_tiny_model(Path(folder))))}", *sets]
         if rolls and plan.roll_to is None:
             plan = replace(plan, roll_to=_other_checkpoint(Path(folder), sets))
-        place = functools.partial(check_room, advice="Use a smaller model, or `--set device=cpu`.")
+        place = functools.partial(
+            check_gpu_memory, hint="Use a smaller model, or `--set device=cpu`."
+        )
         findings = uvloop.run(run_chaos(plan, sets, log, _report, place))
     if json_file is not None:
         json_file.write_text(json.dumps(vars(plan) | vars(findings), indent=2))
@@ -58,7 +62,7 @@ def chaos(
 
 
 def _other_checkpoint(folder: Path, sets: Sequence[str]) -> str | None:
-    """The tiny model with other weights, if that is the model."""
+    """Writes a second tiny checkpoint to roll to, unless the user gave a model."""
     if load_settings(sets=sets).workers["context"].model != str(folder):
         _report("There will be no roll. With a model of your own, it takes --roll-to.")
         return None

@@ -11,9 +11,9 @@ from ..core.utils.gpus import visible_gpus
 from ..entrypoints.worker.trial_pull import run_trial_pulls
 from ..kernels.selection import HOW_TO_BUILD, select_kernels, why_no_gpu
 from ..kvtransfer.obstacles import wrong_build
-from .fleet_doctor import advice_for_staging
+from .fleet_doctor import hint_for_staging
 
-_MENDS = {
+_HINTS = {
     "NIXL": (
         "Workers will use a slower backend. For NIXL they need Linux, UCX_TLS unset or including "
         "cma, and leave to read each other's memory (in a container, the SYS_PTRACE capability)."
@@ -48,9 +48,9 @@ def run_doctor() -> bool:
     trials = run_trial_pulls()
     for trial in trials:
         if (why := trial.host_staging) is not None:
-            _report(trial.backend, trial.problem, advice_for_staging(why.cause, why.mend))
+            _report(trial.backend, trial.problem, hint_for_staging(why.cause, why.mend))
         elif trial.problem:
-            _report(trial.backend, trial.problem, _MENDS.get(trial.backend, ""))
+            _report(trial.backend, trial.problem, _HINTS.get(trial.backend, ""))
         else:
             size, speed = trial.size_bytes / 1e6, trial.size_bytes / trial.duration_s / 1e9
             _report(
@@ -59,7 +59,7 @@ def run_doctor() -> bool:
     return not all(trial.problem for trial in trials)
 
 
-def _report(subject: str, finding: str, mend: str = "") -> None:
+def _report(subject: str, finding: str, hint: str = "") -> None:
     print(f"{subject:<10}{finding}", flush=True)
-    if mend:
-        print(f"{'':<10}-> {mend}")
+    if hint:
+        print(f"{'':<10}-> {hint}")

@@ -1,4 +1,4 @@
-"""`splitserve doctor --url`, and its hints for a pair of workers whose KV path is slow or broken."""
+"""`splitserve doctor --url`, and its hints for pairs of workers whose KV path is slow or broken."""
 
 import json
 from typing import Any
@@ -13,7 +13,7 @@ _ONE_SIDED = (
     "One-sided reads need RDMA, or one host where UCX_TLS is unset or includes cma and the workers "
     "may read each other's memory. Across a TCP network, UCXX is the fastest there is."
 )
-# Workers give their reasons in words. The first entry that matches is the one that gains most.
+# Keyed by words in the reasons that workers give. The first match is the hint that gains most.
 _BY_REASON = {
     "is down": "Bring the worker back. `splitserve status` shows each one's state.",
     " refused: ": "If the fleet is overloaded, try again when it is not.",
@@ -53,16 +53,16 @@ def run_fleet_doctor(url: str) -> bool:
     for name, pair in zip(names, pairs, strict=True):
         if pair["problem"]:
             print(f"{name:<{width}}  FAILED  {pair['problem']}")
-            advice = mend_for_failure(pair["problem"])
+            hint = hint_for_failure(pair["problem"])
         else:
             print(f"{name:<{width}}  {pair['transport']:<6}  {_speed(pair)}")
             reason = pair["reason"]
-            advice = reason and f"Not one-sided, because {reason}. {mend_for_slow(reason)}"
+            hint = reason and f"Not one-sided, because {reason}. {hint_for_slow(reason)}"
             if staging := pair["host_staging"]:
-                advice = advice_for_staging(staging["cause"], staging["mend"], reason or "")
-        if advice:
-            print(f"  -> {'As above.' if advice in given else advice}")
-            given.add(advice)
+                hint = hint_for_staging(staging["cause"], staging["mend"], reason or "")
+        if hint:
+            print(f"  -> {'As above.' if hint in given else hint}")
+            given.add(hint)
     if not pairs:
         print("No two workers of this fleet can hand a request from one to the other.")
     return report["ok"]
@@ -79,17 +79,17 @@ def _speed(pair: dict[str, Any]) -> str:
     return f"{size_bytes / 1e6:.1f} MB at {size_bytes / duration_s / 1e9:.2f} GB/s"
 
 
-def mend_for_slow(reason: str) -> str:
+def hint_for_slow(reason: str) -> str:
     return _look_up(reason) or _ONE_SIDED
 
 
-def advice_for_staging(cause: str, mend: str, reason: str = "") -> str:
-    """`reason` is why the transport is not a faster one."""
+def hint_for_staging(cause: str, hint: str, reason: str = "") -> str:
+    """Explains host staging. `reason` is why the transport is not a faster one."""
     meanwhile = f" Until then, UCXX is faster. {_BY_REASON[_NO_UCXX]}" * (_NO_UCXX in reason)
-    return f"{STAGED}, because {cause}. {mend}{meanwhile}"
+    return f"{STAGED}, because {cause}. {hint}{meanwhile}"
 
 
-def mend_for_failure(problem: str) -> str:
+def hint_for_failure(problem: str) -> str:
     if "no one-sided path" in problem and _look_up(problem) == _ONE_SIDED:
         return "Set cache_transceiver_config.backend to DEFAULT, which also crosses TCP networks."
     return _look_up(problem) or (
@@ -99,4 +99,4 @@ def mend_for_failure(problem: str) -> str:
 
 
 def _look_up(text: str) -> str:
-    return next((mend for words, mend in _BY_REASON.items() if words in text), "")
+    return next((hint for words, hint in _BY_REASON.items() if words in text), "")

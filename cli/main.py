@@ -28,7 +28,7 @@ _RAY = opt.RayOptions("")
 
 
 def _count(fleet: str, default: str) -> Any:
-    return typer.Option(min=0, help=f"How many {fleet} servers.", show_default=default)
+    return typer.Option(min=0, help=f"How many {fleet} servers to run.", show_default=default)
 
 
 def _insecure(text: str) -> Any:
@@ -36,7 +36,7 @@ def _insecure(text: str) -> Any:
 
 
 def _addresses(fleet: str) -> Any:
-    return typer.Option(metavar="HOST:PORT", help=f"One of the {fleet} servers. Repeatable.")
+    return typer.Option(metavar="HOST:PORT", help=f"Add one of the {fleet} servers. Repeatable.")
 
 
 @app.command()
@@ -66,10 +66,10 @@ def up(
     ray_timeout: opt.RayTimeout = _RAY.timeout_s,
 ) -> None:
     """Start a router and its workers, on this machine or on a Ray cluster."""
-    from ..cluster.supervisor import Lifeline
+    from ..cluster.supervisor import SupervisorChannel
     from ..core.utils.errors import SetupError
 
-    Lifeline.inherit()  # a fleet that `bench` started ends with it
+    SupervisorChannel.inherit()  # a fleet that `bench` started ends with it
     flags |= _router_flags(host, port, grpc_port, served_model_name, auto_balance, ttft_ms, itl_ms)
     flags |= _fleet_flags("num_instances", context, generation, mixed, encoder)
     settings = take_settings(files, flags | {"model": model}, sets)
@@ -123,7 +123,7 @@ def _add_worker_command(role: "Role", default_port: int, summary: str) -> None:
     def worker(
         flags: dict[str, Any],
         model: opt.Model = None,
-        host: Annotated[str, typer.Option(help="Where to listen.")] = "127.0.0.1",
+        host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
         port: Annotated[int, typer.Option(min=0, max=65535, help="The gRPC port.")] = default_port,
         advertise_host: Annotated[
             str | None, typer.Option(help="The name that other workers reach this one by.")
@@ -133,16 +133,16 @@ def _add_worker_command(role: "Role", default_port: int, summary: str) -> None:
         ] = None,
         probe_port: Annotated[
             int | None,
-            typer.Option(min=1, max=65535, help="A port to open once a router has accepted it."),
+            typer.Option(min=1, max=65535, help="Open this port once a router accepts the worker."),
         ] = None,
         insecure: Annotated[
-            bool, _insecure("Do without a cluster key beyond loopback, or beside an API key.")
+            bool, _insecure("Need no cluster key, even beyond loopback or with an API key.")
         ] = False,
         rank: Annotated[
             int, typer.Option(min=0, help="If the worker spans hosts, this host's first rank.")
         ] = 0,
         leader: Annotated[
-            str | None, typer.Option(metavar="HOST:PORT", help="Where its ranks meet rank 0.")
+            str | None, typer.Option(metavar="HOST:PORT", help="The rendezvous address of rank 0.")
         ] = None,
         files: opt.Files = None,
         sets: opt.Sets = None,
@@ -183,22 +183,24 @@ def router(
     supervised: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
     """Start one router, before or after its workers."""
-    from ..cluster.supervisor import Lifeline
+    from ..cluster.supervisor import SupervisorChannel
     from .serve.router import run_router
 
-    lifeline = Lifeline.inherit()
+    supervisor = SupervisorChannel.inherit()
     flags = _router_flags(host, port, grpc_port, served_model_name, auto_balance, ttft_ms, itl_ms)
     flags[opt.OTLP_ENDPOINT] = otlp_traces_endpoint
     flags |= _fleet_flags("urls", *(urls or None for urls in (context, generation, mixed, encoder)))
-    run_router(take_settings(files, flags, sets), insecure, lifeline if supervised else None)
+    run_router(take_settings(files, flags, sets), insecure, supervisor if supervised else None)
 
 
 @app.command()
 def chat(
     url: opt.Url = opt.DEFAULT_URL,
-    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
-    temperature: Annotated[float | None, typer.Option(help="0 is greedy.")] = None,
-    max_tokens: Annotated[int, typer.Option(help="The longest reply.")] = 512,
+    system: Annotated[
+        str | None, typer.Option(help="Start the chat with this system message.")
+    ] = None,
+    temperature: Annotated[float | None, typer.Option(help="The temperature. 0 is greedy.")] = None,
+    max_tokens: Annotated[int, typer.Option(help="The most tokens in a reply.")] = 512,
 ) -> None:
     """Chat with the served model."""
     from .chat import run_chat
@@ -238,20 +240,20 @@ app.command()(opt.with_worker_flags(plan))
 
 @app.command()
 def chaos(
-    requests: Annotated[int, typer.Option(min=1, help="How many to send.")] = 10_000,
-    faults: Annotated[int, typer.Option(min=0, help="Kills, freezes and drains.")] = 100,
+    requests: Annotated[int, typer.Option(min=1, help="How many requests to send.")] = 10_000,
+    faults: Annotated[int, typer.Option(min=0, help="How many kills, freezes and drains.")] = 100,
     partitions: Annotated[
-        int, typer.Option(min=0, help="Network cuts. Each worker then has a namespace of its own.")
+        int, typer.Option(min=0, help="How many network cuts. They need network namespaces.")
     ] = 0,
-    greedy: Annotated[int, typer.Option(min=0, help="Rounds that a greedy tenant joins.")] = 10,
+    greedy: Annotated[int, typer.Option(min=0, help="How many rounds a greedy tenant joins.")] = 10,
     roll: Annotated[bool, typer.Option(help="End by rolling to another checkpoint.")] = True,
     roll_to: Annotated[
-        str | None, typer.Option(help="That checkpoint, for a model of your own.")
+        str | None, typer.Option(help="The checkpoint to roll to, with a model of your own.")
     ] = None,
-    concurrency: Annotated[int, typer.Option(min=1, max=1024, help="Requests at once.")] = 16,
-    seed: Annotated[int, typer.Option(help="Fixes the requests and the faults.")] = 0,
-    json_file: Annotated[Path | None, typer.Option("--json", help="Write the findings.")] = None,
-    log: Annotated[Path | None, typer.Option(help="Keep the servers' log.")] = None,
+    concurrency: Annotated[int, typer.Option(min=1, max=1024, help="How many clients send.")] = 16,
+    seed: Annotated[int, typer.Option(help="The seed of the requests and the faults.")] = 0,
+    json_file: Annotated[Path | None, typer.Option("--json", help="Write results here.")] = None,
+    log: Annotated[Path | None, typer.Option(help="Write the servers' log here.")] = None,
     sets: opt.Sets = None,
 ) -> None:
     """Start a 2P2D fleet on a tiny model, break it at random, and check every answer."""

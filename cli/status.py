@@ -36,7 +36,9 @@ def show_status(url: str) -> bool:
             problems += (*_slow_paths(worker, ids), *_recomputes(worker), *_tier_problems(worker))
     problems += map(_host_staging, info["host_staging"])
     if any(line.startswith((_SLOW, _RECOMPUTES, STAGED)) for line in problems):
-        problems.append(f"`splitserve doctor --url {url}` times each pair, and names the mends.")
+        problems.append(
+            f"`splitserve doctor --url {url}` times each pair, and says what to change."
+        )
     console = Console(markup=False, highlight=False, width=max(Console().width, 120))
     console.print(table)
     for line in (*problems, f"The fleet is {'ready' if info['is_ready'] else 'not ready'}."):
@@ -45,21 +47,23 @@ def show_status(url: str) -> bool:
 
 
 def _slow_paths(worker: dict[str, Any], fleet_ids: set[str]) -> Iterator[str]:
-    """One line for all the owners that share a cause. Those that have gone no longer matter."""
-    owners: dict[tuple[str, str], list[str]] = {}
+    """Yields a line for each cause of a slow path, with the sources that are still in the fleet."""
+    sources: dict[tuple[str, str], list[str]] = {}
     for path in worker["kv_paths"]:
         if path["reason"] and path["owner"] in fleet_ids:
-            owners.setdefault((path["transport"], path["reason"]), []).append(path["owner"])
-    for (transport, reason), names in owners.items():
+            sources.setdefault((path["transport"], path["reason"]), []).append(path["owner"])
+    for (transport, reason), names in sources.items():
         route = f"{worker['id']} pulls from {', '.join(sorted(names))} over {transport}"
         yield f"{_SLOW} {route}, because {reason}."
 
 
 def _host_staging(group: dict[str, Any]) -> str:
-    owners: dict[str, list[str]] = {}
+    sources: dict[str, list[str]] = {}
     for pair in group["pairs"]:
-        owners.setdefault(pair["reader"], []).append(pair["owner"])
-    routes = (f"{reader} pulls from {', '.join(sorted(own))}" for reader, own in owners.items())
+        sources.setdefault(pair["reader"], []).append(pair["owner"])
+    routes = (
+        f"{destination} pulls from {', '.join(sorted(own))}" for destination, own in sources.items()
+    )
     return f"{STAGED}: {'; '.join(routes)}, because {group['cause']}. {group['mend']}"
 
 

@@ -89,7 +89,7 @@ class Client:
         return self.generate(prompt, **options).result().encoder_output
 
     def tokenize(self, prompt: Prompt, **options: Any) -> list[int]:
-        """Of text or messages, with the options of `generate` that shape a prompt."""
+        """Tokenizes text or messages, with the options of `generate` that affect a prompt."""
         fields = fields_of(make_request(prompt, options))
         return _call(self._stub.Tokenize, pb.TokenizeRequest(**fields)).token_ids[:]
 

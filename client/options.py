@@ -1,4 +1,4 @@
-"""A prompt and keyword arguments into a `Request`."""
+"""Builds a `Request` from a prompt and keyword arguments."""
 
 import difflib
 import json

@@ -37,7 +37,7 @@ class TokenLogProbs(NamedTuple):
     top: dict[int, float]
     """The likeliest tokens' log-probs by id, the likeliest first."""
     named: dict[int, float]
-    """Those of `logprob_token_ids`."""
+    """The log-probs of `logprob_token_ids`."""
 
 
 @dataclass
@@ -60,7 +60,7 @@ class CompletionOutput:
     token_ids_diff: list[int] = field(default_factory=list)
     logprobs_diff: list[TokenLogProbs] = field(default_factory=list)
     tool_calls_diff: list[ToolCallDelta] = field(default_factory=list)
-    """Pieces of calls, to show. Only those in `tool_calls` are whole."""
+    """Fragments of tool calls, for display. Only those in `tool_calls` are complete."""
 
     # The same in every output of a request.
     prompt_logprobs: list[TokenLogProbs] = field(default_factory=list)
@@ -87,7 +87,7 @@ class CompletionOutput:
 
     def _add(self, result: Result, request: Request) -> None:
         token_ids = result.output_token_ids[:]
-        logprobs = pair_up(token_ids, result.log_probs[:], result.log_prob_details, request)
+        logprobs = token_logprobs(token_ids, result.log_probs[:], result.log_prob_details, request)
         self.text += result.text
         self.text_diff += result.text
         self.reasoning += result.reasoning
@@ -108,13 +108,13 @@ class CompletionOutput:
             self.beam_score = result.beam_score if result.HasField("beam_score") else None
 
 
-def pair_up(
+def token_logprobs(
     token_ids: list[int],
     log_probs: list[float],
     details: Iterable[LogProbDetails],
     request: Request,
 ) -> list[TokenLogProbs]:
-    """The log-probs are those of the last tokens."""
+    """Pairs the log-probs with the last of the tokens."""
     named_ids = request.output_config.log_prob_token_ids
     last_ids = token_ids[len(token_ids) - len(log_probs) :]
     details = list(details) or [LogProbDetails()] * len(log_probs)
@@ -150,12 +150,12 @@ class GenerationResult:
 
     @property
     def request_id(self) -> int | None:
-        """The server's. It waits until the server has the request."""
+        """The id that the server gave it. This waits until the server has the request."""
         return self._stream.request_id()
 
     @property
     def rid(self) -> str:
-        """What a later request of its session calls it, in `session_params`."""
+        """The name by which a later request of its session refers to it, in `session_params`."""
         return self._request.label or str(self.request_id)
 
     @property
@@ -164,7 +164,7 @@ class GenerationResult:
 
     @property
     def prompt_token_ids(self) -> list[int]:
-        """Those made of text or a session are here only if they were scored or handed off."""
+        """A prompt from text or a session has them only if it was scored or handed off."""
         return self._prompt.prompt_token_ids[:] or self._request.input_token_ids[:]
 
     @property
@@ -229,7 +229,7 @@ class GenerationResult:
         self.outputs[result.sequence_index]._add(result, self._request)
         log_probs, details = self._prompt.prompt_log_probs, self._prompt.prompt_log_prob_details
         if log_probs and not shared and (result.output_token_ids or result.is_sequence_final):
-            shared += pair_up(self.prompt_token_ids, log_probs[:], details, self._request)
+            shared += token_logprobs(self.prompt_token_ids, log_probs[:], details, self._request)
         if result.is_final:
             self.finished, self.usage, self.cached_tokens = True, result.usage, result.cached_tokens
             for output in self.outputs:

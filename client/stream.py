@@ -39,7 +39,7 @@ class Stream:
     def take(self, timeout: float | None = None) -> list[Result]:
         """The results since the last call: at least one, or none at the end. Raises a failure."""
         with self._changed:
-            if not self._changed.wait_for(self._has_news, timeout):
+            if not self._changed.wait_for(self._is_readable, timeout):
                 raise TimeoutError("The request is still running.")
             results, self._results = self._results, []
         if not results and self._error is not None:
@@ -49,14 +49,14 @@ class Stream:
     async def take_async(self) -> list[Result]:
         event = asyncio.Event()
         with self._changed:
-            if self._has_news():
+            if self._is_readable():
                 event.set()
             else:
                 self._waiters.append((asyncio.get_running_loop(), event))
         await event.wait()
         return self.take()
 
-    def _has_news(self) -> bool:
+    def _is_readable(self) -> bool:
         return bool(self._results) or self._has_ended
 
     def _read(self) -> None:
@@ -123,7 +123,7 @@ class _Watch:
         return self._events.popleft()
 
     def _wait_for_events(self) -> bool:
-        """False at the end."""
+        """Waits for an event. Returns False at the end of the stream."""
         try:
             while not self._events and (response := next(self._call, None)) is not None:
                 self._events += self._describe(response)

@@ -27,8 +27,8 @@ _TOO_LARGE = (
 )
 
 
-class _Tenant(NamedTuple):
-    """One rank, on its card."""
+class _RankOnGpu(NamedTuple):
+    """One rank of a worker, and its share of a GPU."""
 
     role: Role
     gpu: Gpu
@@ -46,40 +46,40 @@ class _Tenant(NamedTuple):
 
 class _Attempt(NamedTuple):
     placements: list[Placement]
-    by_card: list[list[_Tenant]]
+    by_card: list[list[_RankOnGpu]]
     problem: str
 
 
 def place_fleet(settings: Settings, cards: Sequence[Gpu], weigh: Weigh) -> list[Placement]:
-    """`up`'s workers. With no counts given and no room for a split, that is one mixed worker."""
+    """Places `up`'s workers. If no counts are given and a split does not fit, one is mixed."""
     counts = count_workers(settings)
-    asked = _find_room(settings, counts, cards, weigh)
+    asked = _find_placement(settings, counts, cards, weigh)
     if not asked.problem:
-        for tenants in asked.by_card:
-            if len(tenants) > 1:
-                logger.warning("%s", _describe_sharing(tenants))
+        for sharers in asked.by_card:
+            if len(sharers) > 1:
+                logger.warning("%s", _describe_sharing(sharers))
         return asked.placements
     has_counts = any(f.num_instances is not None or f.urls for f in settings.fleets.values())
-    advice = "Start one worker for both phases, with `--mixed 1`."
-    if not has_counts and (lost := ", ".join(_lost_to_mixed(settings))):
-        advice += f" It takes the settings of mixed_servers, and so not {lost}."
+    hint = "Start one worker for both phases, with `--mixed 1`."
+    if not has_counts and (lost := ", ".join(_unused_by_mixed(settings))):
+        hint += f" It takes the settings of mixed_servers, and so not {lost}."
     elif not has_counts:
         counts = _only_one("mixed")
-        mixed = _find_room(settings, counts, cards, weigh)
+        mixed = _find_placement(settings, counts, cards, weigh)
         if mixed.problem:
-            raise SetupError(f"{mixed.problem} {_mend(settings, counts, cards, weigh, advice)}")
+            raise SetupError(f"{mixed.problem} {_hint(settings, counts, cards, weigh, hint)}")
         logger.warning("%s So one mixed worker runs both phases, with no split.", asked.problem)
         return mixed.placements
-    raise SetupError(f"{asked.problem} {_mend(settings, counts, cards, weigh, advice)}")
+    raise SetupError(f"{asked.problem} {_hint(settings, counts, cards, weigh, hint)}")
 
 
-def check_room(
-    settings: Settings, counts: dict[Role, int], cards: Sequence[Gpu], weigh: Weigh, advice: str
+def check_gpu_memory(
+    settings: Settings, counts: dict[Role, int], cards: Sequence[Gpu], weigh: Weigh, hint: str
 ) -> list[Placement]:
-    """For just these workers. `advice` is for when they do not fit, but one alone would."""
-    attempt = _find_room(settings, counts, cards, weigh)
+    """Places exactly these workers. `hint` is shown if they do not fit, but one alone would."""
+    attempt = _find_placement(settings, counts, cards, weigh)
     if attempt.problem:
-        raise SetupError(f"{attempt.problem} {_mend(settings, counts, cards, weigh, advice)}")
+        raise SetupError(f"{attempt.problem} {_hint(settings, counts, cards, weigh, hint)}")
     return attempt.placements
 
 
@@ -87,10 +87,10 @@ def _only_one(role: Role) -> dict[Role, int]:
     return {each: int(each == role) for each in ROLES}
 
 
-def _find_room(
+def _find_placement(
     settings: Settings, counts: dict[Role, int], cards: Sequence[Gpu], weigh: Weigh
 ) -> _Attempt:
-    """On the cards as they come, or else on ever fewer of the largest. Failing that, the first."""
+    """Tries all the GPUs, then ever fewer of the largest. If none fits, returns the first try."""
     workers: dict[Role, WorkerSettings] = {
         role: worker
         for role, worker in settings.workers.items()
@@ -122,48 +122,48 @@ def _attempt(
 ) -> _Attempt:
     by_name = {gpu.name: gpu for gpu in cards}
     placements = share_out(settings, counts, list(by_name))
-    by_card: dict[str, list[_Tenant]] = {name: [] for name in by_name}
+    by_card: dict[str, list[_RankOnGpu]] = {name: [] for name in by_name}
     for role, worker, environment in placements:
         is_ours = "gpu_memory_share" not in settings.workers[role].model_fields_set
         names = environment.get(gpus.VARIABLE, "").split(",")
         for name, size in zip(names, weights.get(role, ()), strict=False):
-            tenant = _Tenant(role, by_name[name], size, worker.gpu_memory_share, is_ours)
-            if _takes_gpus(worker, [tenant.gpu]):
-                by_card[name].append(tenant)
-    problems = (problem for tenants in by_card.values() for problem in _problems(tenants))
+            rank = _RankOnGpu(role, by_name[name], size, worker.gpu_memory_share, is_ours)
+            if _takes_gpus(worker, [rank.gpu]):
+                by_card[name].append(rank)
+    problems = (problem for sharers in by_card.values() for problem in _problems(sharers))
     return _Attempt(placements, list(by_card.values()), next(problems, ""))
 
 
-def _problems(tenants: Sequence[_Tenant]) -> Iterator[str]:
-    """Of one card."""
-    for each in tenants:
-        gpu, room_bytes = each.gpu, each.share * each.gpu.memory_bytes
-        if each.weight_bytes + each.spare_bytes <= room_bytes:
+def _problems(sharers: Sequence[_RankOnGpu]) -> Iterator[str]:
+    """Yields each reason why the ranks that share one GPU do not fit on it."""
+    for each in sharers:
+        gpu, share_bytes = each.gpu, each.share * each.gpu.memory_bytes
+        if each.weight_bytes + each.spare_bytes <= share_bytes:
             continue
         has = f"GPU {gpu.name} has {_gb(gpu.memory_bytes)}"
         if not each.is_share_ours:
-            has += f", of which gpu_memory_share ({each.share:g}) gives it {_gb(room_bytes)}"
-        elif len(tenants) > 1:
-            has += f" for {len(tenants)} workers, which leaves it {_gb(room_bytes)}"
+            has += f", of which gpu_memory_share ({each.share:g}) gives it {_gb(share_bytes)}"
+        elif len(sharers) > 1:
+            has += f" for {len(sharers)} workers, which leaves it {_gb(share_bytes)}"
         elif each.share < 1:
-            has += f", and another of its cards is shared, which leaves it {_gb(room_bytes)}"
+            has += f", and another of its cards is shared, which leaves it {_gb(share_bytes)}"
         yield (
             f"The {each.role} server needs {_gb(each.weight_bytes)} for its weights and "
             f"{_gb(each.spare_bytes)} beside them, but {has}."
         )
     # The user's own shares may add up to more than the card.
-    needed_bytes = sum(each.weight_bytes + _LEAST_SPARE_BYTES for each in tenants)
-    if tenants and needed_bytes > (gpu := tenants[0].gpu).memory_bytes:
+    needed_bytes = sum(each.weight_bytes + _LEAST_SPARE_BYTES for each in sharers)
+    if sharers and needed_bytes > (gpu := sharers[0].gpu).memory_bytes:
         yield (
-            f"The {len(tenants)} workers on GPU {gpu.name} need {_gb(needed_bytes)} for their "
+            f"The {len(sharers)} workers on GPU {gpu.name} need {_gb(needed_bytes)} for their "
             f"weights and CUDA contexts, but it has {_gb(gpu.memory_bytes)}."
         )
 
 
-def _mend(
-    settings: Settings, counts: dict[Role, int], cards: Sequence[Gpu], weigh: Weigh, advice: str
+def _hint(
+    settings: Settings, counts: dict[Role, int], cards: Sequence[Gpu], weigh: Weigh, hint: str
 ) -> str:
-    """`advice` holds only if a worker would fit with the cards to itself."""
+    """Chooses a hint. `hint` applies only if a worker would fit with the GPUs to itself."""
     roles: list[Role] = [role for role in ROLES if counts[role]]
     whole = {
         role: worker.model_copy(update={"gpu_memory_share": 1.0})
@@ -171,17 +171,17 @@ def _mend(
     }
     unshared = settings.model_copy(update={"workers": whole})
     for role in roles:
-        if _find_room(unshared, _only_one(role), cards, weigh).problem:
+        if _find_placement(unshared, _only_one(role), cards, weigh).problem:
             return _TOO_LARGE
     if sum(counts.values()) == 1:
         return "Raise gpu_memory_share."
     if any("gpu_memory_share" in settings.workers[role].model_fields_set for role in roles):
-        return f"Change gpu_memory_share, or {advice[0].lower()}{advice[1:]}"
-    return advice
+        return f"Change gpu_memory_share, or {hint[0].lower()}{hint[1:]}"
+    return hint
 
 
-def _lost_to_mixed(settings: Settings) -> Iterator[str]:
-    """What the user has set for a split fleet, and a mixed worker would go without."""
+def _unused_by_mixed(settings: Settings) -> Iterator[str]:
+    """Yields the user's settings for a split fleet that a mixed worker would not use."""
     if settings.router.auto_balance_config.enable:
         yield "auto_balance_config"
     for part in (settings.workers, settings.fleets):
@@ -200,11 +200,11 @@ def _leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
             yield f"{prefix}{key}", value
 
 
-def _describe_sharing(tenants: Sequence[_Tenant]) -> str:
-    gpu, roles = tenants[0].gpu, ", ".join(tenant.role for tenant in tenants)
-    weight_bytes = sum(tenant.weight_bytes for tenant in tenants)
+def _describe_sharing(sharers: Sequence[_RankOnGpu]) -> str:
+    gpu, roles = sharers[0].gpu, ", ".join(rank.role for rank in sharers)
+    weight_bytes = sum(rank.weight_bytes for rank in sharers)
     return (
-        f"GPU {gpu.name} is shared by {len(tenants)} workers ({roles}). They take turns on the "
+        f"GPU {gpu.name} is shared by {len(sharers)} workers ({roles}). They take turns on the "
         f"chip, and their copies of the weights take {_gb(weight_bytes)} of its "
         f"{_gb(gpu.memory_bytes)}."
     )

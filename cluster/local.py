@@ -25,13 +25,13 @@ def check_transports(settings: Settings, counts: dict[Role, int]) -> None:
     """Refuse fleets that could never pull from one another, or only in the clear."""
     for role in filter(counts.get, counts):
         check_encryption(settings.workers[role])
-    owner = settings.workers["context"].cache_transceiver_config.backend
-    reader = settings.workers["generation"].cache_transceiver_config.backend
-    in_common = set(TRANSPORTS_OF[owner]) & set(TRANSPORTS_OF[reader])
+    source = settings.workers["context"].cache_transceiver_config.backend
+    destination = settings.workers["generation"].cache_transceiver_config.backend
+    in_common = set(TRANSPORTS_OF[source]) & set(TRANSPORTS_OF[destination])
     if counts["context"] and counts["generation"] and not in_common:
         raise SetupError(
-            f"cache_transceiver_config.backend is {owner} for the context servers and {reader} for "
-            "the generation servers, so no KV could move. Give both the same."
+            f"cache_transceiver_config.backend is {source} for the context servers and "
+            f"{destination} for the generation servers, so no KV could move. Give both the same."
         )
 
 
@@ -42,7 +42,7 @@ class Placement(NamedTuple):
 
 
 def share_out(settings: Settings, counts: dict[Role, int], gpu_names: list[str]) -> list[Placement]:
-    """Each worker's part of the cores, the memory and the GPUs, unless the user chose."""
+    """Divides the cores, the memory and the GPUs among the workers, unless the user chose."""
     roles: list[Role] = [role for role in ROLES for _ in range(counts[role])]
     sizes = [settings.workers[role].layout.num_ranks for role in roles]
     num_cores, num_spare = divmod(machine.num_cores(), sum(sizes))
@@ -62,7 +62,7 @@ def share_out(settings: Settings, counts: dict[Role, int], gpu_names: list[str])
 
 
 def _pin(workers: list[Placement], cores: list[int]) -> list[Placement]:
-    """Only if there is a thread for each core. With fewer, the system finds the idle ones."""
+    """Pins threads only if there is one for each core. With fewer, the system finds idle cores."""
     counts = [worker.settings.num_threads or 0 for worker in workers]
     is_crowded = sum(worker.settings.layout.num_ranks for worker in workers) > len(cores)
     if sum(counts) != len(cores) or is_crowded or any(w.settings.pinned_cores for w in workers):
@@ -76,7 +76,7 @@ def _pin(workers: list[Placement], cores: list[int]) -> list[Placement]:
 
 
 def _share_gpus(workers: list[Placement], names: list[str]) -> list[Placement]:
-    """In turn, one for each rank. A worker's ranks compute on the first GPUs that it sees."""
+    """Assigns a GPU to each rank, round-robin. A worker's ranks use the first GPUs that it sees."""
     turns, owned = itertools.cycle(range(len(names))), {}
     for index, (_, settings, _) in enumerate(workers):
         if settings.may_use_gpu:
@@ -93,10 +93,10 @@ def _share_gpus(workers: list[Placement], names: list[str]) -> list[Placement]:
     return placed
 
 
-def _share_of_card(tenants: list[WorkerSettings]) -> float:
-    """An equal one, or less if the shares that the user gave to others leave only that."""
-    given = [t.gpu_memory_share for t in tenants if "gpu_memory_share" in t.model_fields_set]
-    equal, rest = 1 / max(1, len(tenants)), (1 - sum(given)) / max(1, len(tenants) - len(given))
+def _share_of_card(sharers: list[WorkerSettings]) -> float:
+    """A worker's share of a GPU: an equal one, or less if the user gave others more."""
+    given = [t.gpu_memory_share for t in sharers if "gpu_memory_share" in t.model_fields_set]
+    equal, rest = 1 / max(1, len(sharers)), (1 - sum(given)) / max(1, len(sharers) - len(given))
     return min(equal, rest) if rest > 0 else equal
 
 

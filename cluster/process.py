@@ -1,4 +1,4 @@
-"""Child processes on this machine: a worker that is restarted when it dies, and a worker's ranks."""
+"""Child processes on this machine: a worker that is restarted when it dies, and its ranks."""
 
 import asyncio
 import contextlib
@@ -29,11 +29,11 @@ SPLITSERVE = (sys.executable, "-P", "-m", "splitserve.cli")
 _HOST = "127.0.0.1"
 _FIRST_DELAY_S = 0.25
 _LONGEST_DELAY_S = 30.0
-_LAST_WORDS_S = 3.0  # such as its last spans, before a child is killed
+_GRACE_PERIOD_S = 3.0  # for a child to flush its spans before it is killed
 _LONGEST_LINE_BYTES = 16 << 20
 
-News = dict[str, Any]
-"""One message on a lifeline."""
+Message = dict[str, Any]
+"""One message from a server to its supervisor."""
 
 Relay = Callable[[str, str, int], object]
 """Takes each line that a server prints, with its role and its pid."""
@@ -48,26 +48,26 @@ class Site(NamedTuple):
     launcher: tuple[str, ...] = ()
 
 
-class Child:
+class ChildProcess:
     """One run of a command, which ends when this process does."""
 
     def __init__(
         self,
         command: Sequence[str],
         environment: Mapping[str, str],
-        has_last_words: bool = False,
+        needs_grace_period: bool = False,
         folder: str | None = None,
     ) -> None:
-        """With `has_last_words`, one that has loaded is interrupted before it is killed."""
+        """With `needs_grace_period`, one that has loaded is interrupted before it is killed."""
         self._command, self._environment, self._folder = command, environment, folder
-        self._has_last_words = has_last_words
+        self._needs_grace_period = needs_grace_period
         self._process: asyncio.subprocess.Process | None = None
         self.has_loaded = False
         self.error: str | None = None
-        """Why it could not go on, if it said."""
+        """The error that it reported, if any."""
 
     async def run(
-        self, take_line: Callable[[str, int], object], take_news: Callable[[News], object]
+        self, on_line: Callable[[str, int], object], on_message: Callable[[Message], object]
     ) -> int:
         """Returns its exit status. Cancel this to end it. A line comes with the pid."""
         with open_channel(self._environment) as (ours, options):
@@ -76,22 +76,22 @@ class Child:
             )
         assert process.stdout is not None
         relay = asyncio.create_task(
-            _read_lines(process.stdout, lambda line: take_line(line, process.pid))
+            _read_lines(process.stdout, lambda line: on_line(line, process.pid))
         )
         reader, writer = await asyncio.open_connection(sock=ours, limit=_LONGEST_LINE_BYTES)
         try:
             with contextlib.suppress(ConnectionError):
                 async for line in reader:
-                    news = json.loads(line)
-                    self.error = news.get("error")
-                    self.has_loaded |= "has_loaded" in news
-                    take_news(news)
+                    message = json.loads(line)
+                    self.error = message.get("error")
+                    self.has_loaded |= "has_loaded" in message
+                    on_message(message)
             return await process.wait()
         finally:
-            if self._has_last_words and self.has_loaded:
+            if self._needs_grace_period and self.has_loaded:
                 self.send_signal(signal.SIGINT)
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(process.wait(), _LAST_WORDS_S)
+                    await asyncio.wait_for(process.wait(), _GRACE_PERIOD_S)
             writer.close()
             self.send_signal(signal.SIGKILL)
             await process.wait()
@@ -123,16 +123,18 @@ class WorkerProcess:
         self._has_spans = settings.otlp_config.otlp_traces_endpoint is not None
 
     async def run(self, report_progress: Callable[[float], None]) -> None:
-        """Until cancelled. Raises `SetupError` if the worker cannot start the first time."""
+        """Supervises the worker until cancelled. Raises `SetupError` if its first start fails."""
         delay, is_first_start = RestartDelay(), True
 
-        def take_news(news: News) -> None:
-            if is_first_start and "progress" in news:
-                report_progress(news["progress"])
+        def on_message(message: Message) -> None:
+            if is_first_start and "progress" in message:
+                report_progress(message["progress"])
 
         while True:
-            child = Child(self.command, self._environment, self._has_spans)
-            status = await child.run(lambda line, pid: self._relay(line, self.role, pid), take_news)
+            child = ChildProcess(self.command, self._environment, self._has_spans)
+            status = await child.run(
+                lambda line, pid: self._relay(line, self.role, pid), on_message
+            )
             cause = (
                 child.error or f"The {self.role} server at {self.address} {describe_end(status)}."
             )
@@ -143,7 +145,7 @@ class WorkerProcess:
 
 
 class RestartDelay:
-    """It grows while a server fails to load."""
+    """The exponential backoff of a server that keeps failing to load."""
 
     def __init__(self) -> None:
         self._delay_s = _FIRST_DELAY_S
@@ -178,7 +180,7 @@ async def _read_lines(log: asyncio.StreamReader, take: Callable[[str], object]) 
 
 
 def die_with_parent() -> None:
-    """For such a rank. If it is frozen, it would not notice its lifeline."""
+    """Has the kernel kill this rank with its parent. A frozen rank would not notice its exit."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
@@ -215,6 +217,6 @@ class LocalRanks:
         """Raise if one has ended, with the reason that it gave."""
         for rank, (process, line) in self._children.items():
             if process.poll() is not None:
-                news = [json.loads(each) for each in line.makefile("rb")]
+                message = [json.loads(each) for each in line.makefile("rb")]
                 cause = f"Rank {rank} exited with status {process.returncode}."
-                raise SetupError(news[-1].get("error", cause) if news else cause)
+                raise SetupError(message[-1].get("error", cause) if message else cause)

@@ -1,4 +1,4 @@
-"""A socket between `up` and each server that it starts.
+"""A socket between a supervisor, such as `up`, and each server that it starts.
 
 The server sends its progress, or why it cannot start, as JSON lines. When the socket closes the
 server exits, so nothing outlives `up`, even if that is killed.
@@ -31,8 +31,8 @@ def open_channel(environment: Mapping[str, str]) -> Iterator[tuple[socket.socket
         yield ours, options
 
 
-class Lifeline:
-    """The server's end."""
+class SupervisorChannel:
+    """The server's end of the socket."""
 
     def __init__(self, descriptor: int) -> None:
         self._socket = socket.socket(fileno=descriptor)
@@ -43,8 +43,8 @@ class Lifeline:
         descriptor = os.environ.pop(_VARIABLE, None)
         return cls(int(descriptor)) if descriptor else None
 
-    def send(self, **news: object) -> None:
-        self._socket.sendall(json.dumps(news).encode() + b"\n")
+    def send(self, **message: object) -> None:
+        self._socket.sendall(json.dumps(message).encode() + b"\n")
 
     def _exit_when_closed(self) -> None:
         try:
@@ -53,10 +53,10 @@ class Lifeline:
             os._exit(1)
 
 
-def fail(error: Exception, lifeline: Lifeline | None) -> NoReturn:
-    """Raise it, or leave it to `up`, which prints it once for all of its servers."""
-    if lifeline is None:
+def fail(error: Exception, supervisor: SupervisorChannel | None) -> NoReturn:
+    """Raises the error, or sends it to the supervisor, which prints it once for all servers."""
+    if supervisor is None:
         raise error
     with contextlib.suppress(OSError):
-        lifeline.send(error=str(error))
+        supervisor.send(error=str(error))
     sys.exit(1)

@@ -80,8 +80,8 @@ def xy_chart(
     with _new_axes(title, unit, list(series), 540) as axes:
         for points in series.values():
             xs, ys = [max(x, smallest_x) for x, _ in points], [y for _, y in points]
-            shape = {"lines": "-", "dots": "o", "both": "o-"}[marks]
-            axes.plot(xs, ys, shape, markersize=6 if len(xs) < 100 else 2.5, gid="series")
+            lengths = {"lines": "-", "dots": "o", "both": "o-"}[marks]
+            axes.plot(xs, ys, lengths, markersize=6 if len(xs) < 100 else 2.5, gid="series")
         for limit, draw in ((x_limit, axes.axvline), (y_limit, axes.axhline)):
             if limit:
                 draw(limit, color=_INK, linestyle="--", linewidth=1)

@@ -14,7 +14,7 @@ from .runs import OnRecord, run_closed_loop, run_open_loop
 from .targets.target import Target
 
 Stage = Callable[[str, int], OnRecord]
-"""Told what begins, and how many requests it has. What it returns is told as each one ends."""
+"""Called with a stage's name and number of requests. Returns a callback for each request's end."""
 
 _WARM_UP_TOKENS = 8
 _TEMPLATE_ALLOWANCE = 64  # tokens that a server may put around text
@@ -38,9 +38,9 @@ class Experiment:
             target.try_settings(settings)
         lengths = list(filter(None, (plan.context_length, target.context_length)))
         if lengths and not findings.results:
-            room = min(lengths)
-            room -= min(_TEMPLATE_ALLOWANCE, room // 4) if target.needs_text else 0
-            findings.workload, notes = fit_to_context(plan.workload, room, plan.too_long)
+            max_len = min(lengths)
+            max_len -= min(_TEMPLATE_ALLOWANCE, max_len // 4) if target.needs_text else 0
+            findings.workload, notes = fit_to_context(plan.workload, max_len, plan.too_long)
             findings.notes += notes
         findings.notes += [note for note in target.notes if note not in findings.notes]
         trial = _Trial(findings, self._stage, server, target, itertools.count(self._first_seed))
@@ -80,7 +80,7 @@ class _Trial:
         assert limits is not None
 
         def probe(rate: float) -> float:
-            if runs:  # the server may still be letting go of the last probe's requests
+            if runs:  # the server may still be cleaning up the last probe's requests
                 self._run("settling", synthetic_workload(1, 1, 2), Load(concurrency=1))
             what = f"probe {len(runs) + 1} at {Load(rate)}"
             runs[rate] = self._run(what, self._workload, Load(rate), give_up_on=limits)
@@ -169,7 +169,7 @@ def run_caveats(run: Run, summary: Summary, workload: Workload) -> Iterator[str]
 
 
 def goodput_caveats(goodput: Goodput, run: Run, search: Search) -> Iterator[str]:
-    """`run` is the one at the goodput's rate."""
+    """Yields the caveats of a search. `run` is the probe at the goodput's rate."""
     rate, bad_rate = goodput.rate, goodput.bad_rate
     if rate is None:
         yield (

@@ -37,7 +37,7 @@ class FleetSpec:
 
 
 def parse_fleets(text: str) -> list[FleetSpec]:
-    """Fleets with commas between them."""
+    """Parses a list of fleets that commas separate."""
     specs = [parse_fleet(name) for name in _split(text, ",") if name]
     if not specs:
         raise SetupError(f"--fleets names no fleet. {_EXAMPLES}")
@@ -48,7 +48,7 @@ def parse_fleets(text: str) -> list[FleetSpec]:
 
 
 def parse_fleet(name: str) -> FleetSpec:
-    """Groups of workers joined by `+`. A group's options, each after a colon, are its own."""
+    """Parses groups of workers joined by `+`. Each option follows a colon, and is its group's."""
     name = name.strip()
     counts: dict[Role, int] = {}
     sets = []
@@ -70,7 +70,7 @@ def parse_fleet(name: str) -> FleetSpec:
 
 
 def _split(text: str, separator: str) -> list[str]:
-    """Not inside brackets, since a setting's value may be a list or a mapping."""
+    """Splits only outside brackets, since a setting's value may be a list or a mapping."""
     parts, depth = [""], 0
     for character in text:
         depth += (character in "[{") - (character in "]}")
@@ -99,7 +99,7 @@ class Fleet:
     _log: IO[bytes]
 
     def log(self) -> str:
-        """What the router and the workers have printed so far."""
+        """Returns what the router and the workers have printed so far."""
         return _read(self._log)
 
 
@@ -134,8 +134,8 @@ def start_fleet(
         yield Fleet(spec.name, url, join_address(_HOST, grpc_port), process.pid, workers, log)
 
 
-def forget_keys() -> None:
-    """The user's keys are for their own servers, and not for those that we start."""
+def clear_keys() -> None:
+    """Unsets the user's keys, which are for their own servers and not for those that we start."""
     for name in list(os.environ):
         if re.match("SPLITSERVE_(API|ADMIN|CLUSTER)_KEY", name):
             del os.environ[name]
@@ -145,8 +145,8 @@ def forget_keys() -> None:
 def child_process(
     command: list[str], log: IO[Any], environment: dict[str, str]
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """A splitserve command that ends with the block, or with this process."""
-    forget_keys()
+    """Runs a splitserve command that ends with the block, or with this process."""
+    clear_keys()
     with open_channel(os.environ | environment) as (ours, options):
         process = subprocess.Popen(command, stdout=log, stderr=subprocess.STDOUT, **options)
     with ours:
@@ -170,7 +170,7 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
 
 
 def _ready_workers(port: int, headers: dict[str, str]) -> list[dict[str, Any]]:
-    """Empty until all are ready."""
+    """Returns the workers, or an empty list until all of them are ready."""
     try:
         with contextlib.closing(http.client.HTTPConnection(_HOST, port, timeout=1)) as connection:
             connection.request("GET", "/cluster_info", headers=headers)

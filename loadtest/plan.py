@@ -25,7 +25,7 @@ class Load:
 
 @dataclass(frozen=True)
 class Search:
-    """For goodput."""
+    """The options of a search for goodput."""
 
     start_rate: float | None  # None starts from the throughput of a short closed loop
     max_probes: int
@@ -70,7 +70,7 @@ class Findings:
     is_complete: bool = False
 
     def label(self, result: Result) -> str:
-        """No more than it takes to tell the results apart."""
+        """The shortest label that tells this result from the others."""
         if len(self.plan.loads) == 1:
             return result.server
         has_one_server = len({other.server for other in self.results}) == 1

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 import uvloop
 
 from .load.limits import GOOD_SHARE, Slo
-from .load.records import RequestRecord, Run, Unserved
+from .load.records import RequestFailed, RequestRecord, Run
 from .load.workload import RequestSpec, Workload
 from .targets.target import Send, Target
 
@@ -69,7 +69,7 @@ def run_closed_loop(
 
 
 class _Driver:
-    """One run's clock and records."""
+    """Sends one run's requests, and keeps its clock and its records."""
 
     def __init__(
         self,
@@ -108,7 +108,7 @@ class _Driver:
             self._start_s = time.perf_counter()
             sending = asyncio.ensure_future(dispatch(send))
             try:
-                while not sending.done() and not self._is_hopeless():
+                while not sending.done() and not self._cannot_meet_target():
                     await asyncio.wait([sending], timeout=_WATCH_INTERVAL_S)
                 duration_s = self.clock()
             finally:
@@ -127,7 +127,7 @@ class _Driver:
             async with asyncio.timeout(self._timeout_s):
                 await send(body, record, self.clock)
             record.outcome = "completed"
-        except Unserved as error:
+        except RequestFailed as error:
             record.outcome, record.error = error.outcome, str(error)
         except TimeoutError:
             record.outcome, record.error = "timed_out", f"Not done after {self._timeout_s:g} s."
@@ -139,7 +139,7 @@ class _Driver:
         if self._on_record:
             self._on_record(record)
 
-    def _is_hopeless(self) -> bool:
+    def _cannot_meet_target(self) -> bool:
         if self._limits is None:
             return False
         now_s, num_planned = self.clock(), len(self.encoded)

@@ -1,4 +1,4 @@
-"""What one worker of a fleet can take, found on a cell of one or two. A large fleet is many.
+"""Finds one worker's goodput by simulating a cell: a small fleet whose result is scaled up.
 
 A phase is tried beside a worker that does the other phase in no time. That makes the two fleets'
 searches independent, so every proportion between them follows without a simulation of its own.
@@ -13,7 +13,7 @@ from .fleet import Fleet
 from .problem import Point, Problem
 from .trial import Trial
 
-# Two, for routing to matter. But a decoder takes long to fill, and one has the workload for longer.
+# Two workers, so that routing matters. A decoder fills slowly, so one gets the whole workload.
 _CELL_SIZES: dict[Role, int] = {"context": 2, "generation": 1, "mixed": 2}
 _NO_TIME = Curve.line(1e-9, 0)
 
@@ -27,12 +27,12 @@ class Cell:
     def rate_per_worker(self) -> float:
         return self.trial.goodput / self.fleet.num_workers
 
-    def search(self, guess: float) -> None:
-        """`guess` is a rate for each worker."""
-        self.trial.search(guess * self.fleet.num_workers)
+    def search(self, estimate: float) -> None:
+        """Searches for the goodput, starting from an estimated rate for each worker."""
+        self.trial.search(estimate * self.fleet.num_workers)
 
     def beats(self, rate_per_worker: float) -> bool:
-        """If so, it has been searched."""
+        """Whether the cell serves this rate well. If it does, its goodput is searched for too."""
         if self.trial.probe(rate_per_worker * self.fleet.num_workers):
             self.search(rate_per_worker)
         return self.rate_per_worker > 0
@@ -42,7 +42,7 @@ class Cell:
 
 
 def make_cell(fleet: Fleet, problem: Problem) -> Cell:
-    """`fleet` has the most workers that it could."""
+    """Makes the cell that stands for `fleet`, which has the most workers that the budget allows."""
     fleet = replace(fleet, num_workers=min(fleet.num_workers, _CELL_SIZES[fleet.role]))
     workload, settings = problem.workload, problem.settings
     fleets, good_share = [fleet], GOOD_SHARE

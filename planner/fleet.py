@@ -23,7 +23,7 @@ class Fleet:
     def of(
         cls, role: Role, num_workers: int, costs: WorkerCosts, given: WorkerSettings, chunk: int
     ) -> Self:
-        """With the user's settings, but for the layout and `max_num_tokens`."""
+        """Makes a fleet with the user's settings, except for the layout and `max_num_tokens`."""
         settings = given.model_copy(update=costs.settings | {"max_num_tokens": chunk})
         return cls(role, num_workers, costs, settings)
 
@@ -33,7 +33,7 @@ class Fleet:
 
     @property
     def kv_tokens(self) -> int:
-        """Of each worker."""
+        """The size of each worker's KV pool."""
         most = self.settings.kv_cache_config.max_tokens
         return min(most or self.costs.kv_tokens, self.costs.kv_tokens)
 

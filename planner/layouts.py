@@ -21,14 +21,14 @@ from .problem import Problem
 from .simulation.traffic import prompt_len
 
 _FOR_BURSTS = 0.9
-_MOST_GAPS_ALL_COUNTED = 100  # of more, the 99th percentile leaves the longest out
+_MOST_GAPS_ALL_COUNTED = 100  # with more, the 99th percentile leaves the longest out
 _STEPS_WAITED = 1.5  # by a hand-off: before its pull starts, and after it ends
 _LAYOUT_KEYS = ("tensor_parallel_size", "pipeline_parallel_size", "num_threads")
 _NUM_LAYOUTS = 2  # that are simulated
 _LEAST_GAIN = 1.04  # for another chunk size to be worth a search
 
 
-class Shape(NamedTuple):
+class LengthStats(NamedTuple):
     """A workload's lengths, in tokens."""
 
     prompt: float
@@ -49,15 +49,15 @@ class Shape(NamedTuple):
         )
 
 
-def guess_rate(fleet: Fleet, shape: Shape, limits: Slo) -> float:
-    """For each worker. It is never 0, since prefix hits or luck may yet meet the limits."""
+def estimate_rate(fleet: Fleet, lengths: LengthStats, limits: Slo) -> float:
+    """Estimates one worker's rate. It is never 0, since prefix hits may still meet the limits."""
     rate = (
-        _prefill_rate(fleet, shape)
+        _prefill_rate(fleet, lengths)
         if fleet.role == "context"
-        else _decode_rate(fleet, shape, limits)
+        else _decode_rate(fleet, lengths, limits)
     )
-    if fleet.role != "generation" and limits.ttft_ms:  # the time that is left for a queue
-        rate *= max(0.1, 1 - 1000 * _prefill_s(fleet, shape.long_prompt) / limits.ttft_ms)
+    if fleet.role != "generation" and limits.ttft_ms:  # the time that is left for queueing
+        rate *= max(0.1, 1 - 1000 * _prefill_s(fleet, lengths.long_prompt) / limits.ttft_ms)
     return _FOR_BURSTS * rate
 
 
@@ -67,69 +67,71 @@ def _prefill_s(fleet: Fleet, length: int) -> float:
     return num_whole * whole_s + costs.step_s(rest, 1, 0, costs.pairs(0, length))
 
 
-def _prefill_rate(fleet: Fleet, shape: Shape) -> float:
-    """Prompts share steps."""
+def _prefill_rate(fleet: Fleet, lengths: LengthStats) -> float:
+    """The rate of a context server whose steps are all full."""
     costs, chunk = fleet.costs, fleet.settings.max_num_tokens
-    attention_s = costs.pair_s * costs.pairs(0, round(shape.prompt))
+    attention_s = costs.pair_s * costs.pairs(0, round(lengths.prompt))
     return costs.pipeline_parallel_size / (
-        shape.prompt * costs.by_tokens.at(chunk) / chunk + attention_s
+        lengths.prompt * costs.by_tokens.at(chunk) / chunk + attention_s
     )
 
 
-def _decode_rate(fleet: Fleet, shape: Shape, limits: Slo) -> float:
-    """With the largest batch that fits, and whose longest step is within the limit."""
+def _decode_rate(fleet: Fleet, lengths: LengthStats, limits: Slo) -> float:
+    """The rate with the largest batch that fits, and whose longest step is within the limit."""
     costs, chunk = fleet.costs, fleet.settings.max_num_tokens
     num_stages, is_mixed = costs.pipeline_parallel_size, fleet.role == "mixed"
-    tokens_per_stream = 1 + is_mixed * shape.prompt / shape.output
+    tokens_per_stream = 1 + is_mixed * lengths.prompt / lengths.output
 
     def step_s(batch: int, num_tokens: int) -> float:
-        num_pairs = max(0, num_tokens - batch) * costs.keys(round(shape.prompt / 2))
-        return costs.step_s(num_tokens, batch, batch * costs.keys(round(shape.context)), num_pairs)
+        num_pairs = max(0, num_tokens - batch) * costs.keys(round(lengths.prompt / 2))
+        return costs.step_s(
+            num_tokens, batch, batch * costs.keys(round(lengths.context)), num_pairs
+        )
 
     def longest_ms(batch: int) -> float:
-        gap_s = step_s(batch, min(chunk, batch + is_mixed * shape.long_prompt))
-        if shape.shows_hand_off and not is_mixed:
-            gap_s += _STEPS_WAITED * gap_s / num_stages + costs.pull_s(round(shape.prompt))
+        gap_s = step_s(batch, min(chunk, batch + is_mixed * lengths.long_prompt))
+        if lengths.shows_hand_off and not is_mixed:
+            gap_s += _STEPS_WAITED * gap_s / num_stages + costs.pull_s(round(lengths.prompt))
         return 1000 * gap_s
 
-    num_rows = min(fleet.settings.max_batch_size, fleet.kv_tokens / shape.context)
+    num_rows = min(fleet.settings.max_batch_size, fleet.kv_tokens / lengths.context)
     batches = range(1, 1 + max(1, int(min(num_rows / num_stages, chunk / tokens_per_stream))))
     batch = bisect.bisect(batches, limits.itl_ms, key=longest_ms) if limits.itl_ms else batches[-1]
     share, batch = 1 if batch else 0.1, max(1, batch)
     mean_step_s = step_s(batch, round(batch * tokens_per_stream))
-    return share * num_stages * batch / shape.output / mean_step_s
+    return share * num_stages * batch / lengths.output / mean_step_s
 
 
 @dataclass(frozen=True)
-class ShapeSearch:
+class ChunkSearch:
     """One layout's part in a search, which may run in a process of its own."""
 
     problem: Problem
     fleets: list[Fleet]
-    """By rising chunk size."""
-    guesses: list[float]
+    """The same fleet with each chunk size, in rising order."""
+    estimates: list[float]
 
     def run(self) -> Cell:
-        """From the likeliest chunk size, each way while that helps. Most lose after one run."""
-        start = self.guesses.index(max(self.guesses))
-        (best := make_cell(self.fleets[start], self.problem)).search(self.guesses[start])
+        """Climbs both ways from the best estimate while that helps. Most lose after one run."""
+        start = self.estimates.index(max(self.estimates))
+        (best := make_cell(self.fleets[start], self.problem)).search(self.estimates[start])
         for others in (self.fleets[start + 1 :], reversed(self.fleets[:start])):
             for cell in (make_cell(fleet, self.problem) for fleet in others):
-                if not cell.beats(_LEAST_GAIN * best.rate_per_worker or self.guesses[start] / 8):
+                if not cell.beats(_LEAST_GAIN * best.rate_per_worker or self.estimates[start] / 8):
                     break
                 best = cell
         return best
 
 
-def likeliest_shapes(problem: Problem, role: Role, budget: int) -> list[ShapeSearch]:
-    given, shape, searches = problem.settings.workers[role], Shape.of(problem.workload), []
+def layouts_to_search(problem: Problem, role: Role, budget: int) -> list[ChunkSearch]:
+    given, lengths, searches = problem.settings.workers[role], LengthStats.of(problem.workload), []
     for costs in _layouts(problem, role, budget):
         count = budget // costs.num_devices
         fleets = [Fleet.of(role, count, costs, given, c) for c in _chunks(problem, role, costs)]
-        guesses = [guess_rate(fleet, shape, problem.limits) for fleet in fleets]
-        searches.append(ShapeSearch(problem, fleets, guesses))
+        estimates = [estimate_rate(fleet, lengths, problem.limits) for fleet in fleets]
+        searches.append(ChunkSearch(problem, fleets, estimates))
     # The smallest layout is kept too if the others would leave the other fleet little choice.
-    ranked = sorted(searches, key=lambda s: -max(s.guesses) * s.fleets[0].num_workers)
+    ranked = sorted(searches, key=lambda s: -max(s.estimates) * s.fleets[0].num_workers)
     chosen = ranked[:_NUM_LAYOUTS]
     is_coarse = role != "mixed" and all(each.fleets[0].num_workers < 4 for each in chosen)
     return chosen + [s for s in ranked[_NUM_LAYOUTS:] if is_coarse and s is searches[0]]

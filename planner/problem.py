@@ -24,10 +24,10 @@ class Problem:
 
 
 class Usage(NamedTuple):
-    """Of one fleet in one run, on average over its workers and over time. Shares are 0 to 1."""
+    """One fleet's utilization in one run, averaged over workers and time. Shares are 0 to 1."""
 
     prefill_share: float
-    """Of the time, in steps that had part of a prompt."""
+    """The share of the time spent in steps that had part of a prompt."""
     batch_share: float
     kv_share: float
     num_preemptions: int
@@ -44,11 +44,11 @@ class Point:
     num_long_gaps: int
     p90_ttft_ms: float
     p90_itl_ms: float
-    """Over the requests, of each one's own 99th percentile of gaps."""
+    """The 90th percentile, over requests, of each one's own 99th percentile of gaps."""
     cached_share: float
-    """Of the prompts' tokens, those that no worker had to compute."""
+    """The share of the prompts' tokens that no worker had to compute."""
     span_s: float
-    """From the first arrival to the last."""
+    """The time from the first arrival to the last."""
     usage: dict[Role, Usage]
 
 
@@ -59,9 +59,9 @@ class Candidate:
     goodput: float
     """0 if no rate met the limits."""
     breaking_point: Point | None
-    """At the lowest rate that was not served well. None if there was none."""
+    """The run at the lowest rate that missed the limits, if any did."""
     is_scaled: bool
-    """Whether it was worked out from a few workers of each fleet."""
+    """Whether its goodput was scaled up from a few workers of each fleet."""
 
     @property
     def name(self) -> str:
@@ -81,7 +81,7 @@ class Candidate:
 @dataclass(frozen=True)
 class SearchResult:
     candidates: tuple[Candidate, ...]
-    """The best first. Of equals, a mixed fleet is, since it is the simpler to run."""
+    """The best comes first. A mixed fleet wins a tie, since it is simpler to run."""
     splits: tuple[Candidate, ...]
     """The best split's layouts in other proportions, by rising number of context servers."""
     load_changes: dict[float, Point]
@@ -96,7 +96,7 @@ class SearchResult:
 
 
 def check_scope(settings: Settings) -> list[str]:
-    """Refuses those that would make a plan wrong. Returns a note on each that could only help."""
+    """Refuses settings that would make a plan wrong. Returns a note on each that is ignored."""
     workers, router = settings.workers.values(), settings.router
     refused = {
         "auto_balance_config": router.auto_balance_config.enable,

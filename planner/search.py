@@ -14,7 +14,7 @@ from ..core.config.settings import Role
 from ..core.utils import machine
 from ..core.utils.errors import SetupError
 from .cells import Cell, join_phases
-from .layouts import ShapeSearch, likeliest_shapes
+from .layouts import ChunkSearch, layouts_to_search
 from .problem import Candidate, Point, Problem, SearchResult
 from .trial import Trial
 
@@ -33,16 +33,16 @@ _MOST_PROCESSES = 6
 class _Option:
     candidate: Candidate
     run: Callable[[float], Point]
-    """At another rate."""
+    """Simulates the candidate at another rate."""
 
 
 def search(problem: Problem) -> SearchResult:
     with make_executor(len(problem.workload)) as executor:
         mixed, ranges = _scale_up_cells(problem, executor)
-        splits = max(ranges, key=lambda each: _merit(max(each, key=_merit)), default=[])
+        splits = max(ranges, key=lambda each: _score(max(each, key=_score)), default=[])
         # Estimates for small fleets are rough, so the best one's neighbours get a chance too.
         are_all_wanted = len(splits) < _MOST_SIMULATED_WHOLE
-        best_splits = [max(r, key=_merit) for r in ranges if not (r is splits and are_all_wanted)]
+        best_splits = [max(r, key=_score) for r in ranges if not (r is splits and are_all_wanted)]
         finalists = _best(mixed) + _best(best_splits + splits * are_all_wanted)
         if not finalists:
             raise SetupError(
@@ -50,7 +50,7 @@ def search(problem: Problem) -> SearchResult:
                 "devices. Raise --devices, or leave the layout to be searched."
             )
         options = list(executor.map(_simulate_whole, finalists, itertools.repeat(problem)))
-        options.sort(key=_merit, reverse=True)
+        options.sort(key=_score, reverse=True)
         goodput = options[0].candidate.goodput
         points = executor.map(options[0].run, [s * goodput for s in _LOAD_CHANGES if goodput])
         load_changes = dict(zip(_LOAD_CHANGES, points, strict=False))
@@ -66,8 +66,8 @@ def _scale_up_cells(
     budget = problem.num_devices
     num_spare = budget - min(costs.num_devices for costs in problem.costs.layouts)
     budgets: dict[Role, int] = {"generation": num_spare, "mixed": budget, "context": num_spare}
-    searches = [s for role, most in budgets.items() for s in likeliest_shapes(problem, role, most)]
-    cells = list(executor.map(ShapeSearch.run, searches))  # the slowest role comes first
+    searches = [s for role, most in budgets.items() for s in layouts_to_search(problem, role, most)]
+    cells = list(executor.map(ChunkSearch.run, searches))  # the slowest role comes first
     decoders, mixed, contexts = ([c for c in cells if c.fleet.role == role] for role in budgets)
     ranges = (list(_splits(budget, *pair)) for pair in itertools.product(contexts, decoders))
     fleets = [_scale_up([(cell, budget // cell.fleet.costs.num_devices)]) for cell in mixed]
@@ -97,7 +97,7 @@ def _run_parts(parts: list[_Part], rate: float) -> Point:
 
 
 def _simulate_whole(option: _Option, problem: Problem) -> _Option:
-    """If it is small enough."""
+    """Simulates the whole deployment in place of its cells, if it is small enough."""
     candidate = option.candidate
     if sum(fleet.num_workers for fleet in candidate.fleets) > _MOST_SIMULATED_WHOLE:
         return option
@@ -109,17 +109,17 @@ def _simulate_whole(option: _Option, problem: Problem) -> _Option:
     return _Option(replace(candidate, is_scaled=False, **found), trial.run)
 
 
-def _merit(option: _Option) -> tuple[float, bool]:
+def _score(option: _Option) -> tuple[float, bool]:
     return option.candidate.goodput, not option.candidate.is_split
 
 
 def _best(options: list[_Option]) -> list[_Option]:
-    return sorted(options, key=_merit, reverse=True)[:_NUM_FINALISTS]
+    return sorted(options, key=_score, reverse=True)[:_NUM_FINALISTS]
 
 
 def _spread(splits: list[_Option]) -> list[Candidate]:
-    """A few, evenly apart, and the best."""
-    stride, best = -(-len(splits) // _NUM_SPLITS_SHOWN), max(splits, key=_merit, default=None)
+    """Picks a few splits that are evenly apart, and the best one."""
+    stride, best = -(-len(splits) // _NUM_SPLITS_SHOWN), max(splits, key=_score, default=None)
     return [s.candidate for i, s in enumerate(splits) if i % stride == stride // 2 or s is best]
 
 

@@ -26,7 +26,7 @@ class Trial:
     settings: Settings
     good_share: float = GOOD_SHARE
     must_keep_up: bool = False
-    """A short run can meet the limits while its queue grows. With this, that is not good."""
+    """Whether a run fails if its queue grows, even though it is short enough to meet the limits."""
     points: list[Point] = field(default_factory=list)
 
     @property
@@ -39,7 +39,7 @@ class Trial:
         return min(bad, key=lambda point: point.rate, default=None)
 
     def search(self, start_rate: float) -> float:
-        """In growing strides until a good and a bad rate are known, and then by bisection."""
+        """Finds the goodput by growing strides until it is bracketed, and then by bisection."""
         rate, stride = start_rate, _FIRST_STRIDE
         while start_rate / _WIDEST < rate < start_rate * _WIDEST:
             self.probe(rate)

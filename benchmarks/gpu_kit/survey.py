@@ -21,10 +21,10 @@ def survey(targets: Targets, is_rehearsal: bool) -> None:
     targets.note("Cores", len(os.sched_getaffinity(0)))
     carried = [wheel.name.partition("-")[0] for wheel in sorted(KIT.glob("wheels/*.whl"))]
     if lacking := unmet_requirements(["splitserve", *carried], EXPECTED):
-        mend = "Install that there"
+        hint = "Install that there"
         if portable := sorted(set(lacking) - _TOO_LARGE_TO_CARRY):
-            mend += f', or carry it: make gpu-kit KIT_ALSO="{" ".join(portable)}"'
-        targets.fail(f"This machine lacks {'; '.join(lacking.values())}. {mend}.")
+            hint += f', or carry it: make gpu-kit KIT_ALSO="{" ".join(portable)}"'
+        targets.fail(f"This machine lacks {'; '.join(lacking.values())}. {hint}.")
     for name in _RECORDED:
         targets.note(name, _version(name) or "missing")
 

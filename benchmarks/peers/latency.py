@@ -10,7 +10,7 @@ from dataclasses import replace
 from report import Targets
 
 from splitserve.loadtest.load.limits import GOOD_SHARE, Goodput, Slo, find_goodput
-from splitserve.loadtest.load.summary import Spread, spread
+from splitserve.loadtest.load.summary import LatencyStats, latency_stats
 from splitserve.loadtest.load.workload import synthetic_workload
 from splitserve.loadtest.runs import run_closed_loop, run_open_loop
 from splitserve.loadtest.targets.http_target import HttpTarget
@@ -56,11 +56,11 @@ class GoodputRace:
         found = self._search(best)
         for factor in (2, 0.5):
             while found.bad_rate and (size := int(best.chunk_size * factor)) in _CHUNK_SIZES:
-                loser = rival = replace(best, chunk_size=size)
-                if self._share_met(rival, found.bad_rate) >= GOOD_SHARE:
-                    loser, best, found = best, rival, self._search(rival, found.bad_rate)
+                loser = challenger = replace(best, chunk_size=size)
+                if self._share_met(challenger, found.bad_rate) >= GOOD_SHARE:
+                    loser, best, found = best, challenger, self._search(challenger, found.bad_rate)
                 self._machine.submit(self._servers.stop, [loser]).result()
-                if loser is rival:
+                if loser is challenger:
                     break
             if best.chunk_size != _FIRST_CHUNK_SIZE:
                 break
@@ -113,13 +113,17 @@ def under_load(servers: Servers, num_rounds: int, targets: Targets) -> list[Row]
     return rows
 
 
-def _gaps_of_four_streams(target: HttpTarget, duration_s: float) -> tuple[Spread, Spread]:
+def _gaps_of_four_streams(
+    target: HttpTarget, duration_s: float
+) -> tuple[LatencyStats, LatencyStats]:
     """Alone, and then as one client sends 2,048-token prompts back to back."""
 
-    def stream() -> Spread:
+    def stream() -> LatencyStats:
         workload = synthetic_workload(4, 32, 4000).with_new_content()
         records = run_closed_loop(target, workload, 4, timeout_s=duration_s).records
-        gaps = spread(gap for record in records for gap in record.gaps_s[16:])  # after their start
+        gaps = latency_stats(
+            gap for record in records for gap in record.gaps_s[16:]
+        )  # after their start
         assert gaps is not None, records[0].error
         return gaps
 

@@ -20,7 +20,7 @@ from ...loadtest.targets.grpc_target import SCHEMES, GrpcTarget
 from ...loadtest.targets.http_target import HttpTarget
 from ...loadtest.targets.target import Target
 from ..common.options import DEFAULT_URL
-from ..serve.gpu_memory import check_room
+from ..serve.gpu_memory import check_gpu_memory
 from .options import BenchOptions
 from .output import BenchProgress, check_outputs, show_findings, write_output
 from .plan import check_options, flag, make_plan
@@ -29,7 +29,7 @@ _INTERRUPTED = 130
 
 
 def run_bench(options: BenchOptions, worker_flags: dict[str, Any]) -> int:
-    """Returns the exit status. All that can be checked is, before anything slow is done."""
+    """Returns the exit status. Every possible check runs before anything slow."""
     check_options(options, worker_flags)
     inputs = [options.trace, options.prompts, *(options.files or ())]
     check_outputs({"--json": options.json, "--html": options.html}, inputs)
@@ -70,7 +70,7 @@ def _check_fleet(spec: FleetSpec, options: BenchOptions, sets: list[str]) -> lis
         settings = load_settings(options.files or (), {"model": options.model}, [*sets, *spec.sets])
         counts = count_workers(settings)
         check_transports(settings, counts)
-        check_room(settings, counts, "Take a fleet of fewer workers, such as 1M.")
+        check_gpu_memory(settings, counts, "Take a fleet of fewer workers, such as 1M.")
     except SetupError as error:
         raise SetupError(f"The fleet {spec.name}: {error}") from None
     return [settings.workers[role].max_seq_len for role, count in counts.items() if count]

@@ -49,48 +49,52 @@ class BenchOptions(WorkloadOptions):
         typer.Argument(help="The model that --fleets serve, or the name to ask --url for."),
     ] = None
 
-    # Whom to send to
+    # The server
     url: Annotated[
         str | None,
         flag_of("ADDRESS", "Test this OpenAI-compatible server, or grpc://HOST:PORT.", DEFAULT_URL),
     ] = None
     fleets: Annotated[
         str | None,
-        flag_of("LIST", "Start each in turn and compare them: 1P1D,2M,1M:max_num_tokens=64."),
+        flag_of("LIST", "Start and compare these fleets, as in 1P1D,2M,1M:max_num_tokens=64."),
     ] = None
     grpc: Annotated[bool, typer.Option("--grpc", help="Drive --fleets over gRPC.")] = False
     chat: Annotated[bool, typer.Option("--chat", help="Use /v1/chat/completions.")] = False
     text: Annotated[bool, typer.Option("--text", help="Send words, not token ids.")] = False
-    api_key: Annotated[str | None, flag_of("KEY", "For --url.", "$SPLITSERVE_API_KEY")] = None
+    api_key: Annotated[str | None, flag_of("KEY", "The key for --url.", "$SPLITSERVE_API_KEY")] = (
+        None
+    )
     extra_body: Annotated[
-        str | None, flag_of("JSON", "Fields for every HTTP request. A null removes one.")
+        str | None, flag_of("JSON", "Add these fields to every HTTP request. A null removes one.")
     ] = None
 
     # What to send
     requests: Annotated[
         int | None, flag_of("N", "How many requests each run has.", "by the load", min=1)
     ] = None
-    prompts: Annotated[Path | None, flag_of("FILE", "Prompts as JSON Lines.")] = None
+    prompts: Annotated[Path | None, flag_of("FILE", "Send the prompts in this JSONL file.")] = None
     time_scale: Annotated[
-        float | None, flag_of("X", "Multiplies a trace's times: 0.5 is twice as fast.", "1")
+        float | None, flag_of("X", "Multiply a trace's times. 0.5 is twice as fast.", "1")
     ] = None
     too_long: Annotated[
         TooLong | None,
         typer.Option(help="What to do with requests over the context.", show_default="clip"),
     ] = None
     context_length: Annotated[
-        int | None, flag_of("N", "The model's, if the server does not give it.", min=2)
+        int | None, flag_of("N", "The context length, if the server does not report it.", min=2)
     ] = None
 
     # When to send it
     concurrency: Annotated[
-        str | None, flag_of("N,...", "Closed loop: this many clients. A run for each.", "4")
+        str | None,
+        flag_of("N,...", "Run a closed loop with each of these numbers of clients.", "4"),
     ] = None
     rate: Annotated[
-        str | None, flag_of("X,...", "Open loop: requests a second. A run for each.")
+        str | None,
+        flag_of("X,...", "Run an open loop at each of these rates, in requests a second."),
     ] = None
-    warm_up: Annotated[int, flag_of("N", "Unmeasured requests that go first.", True, min=0)] = 2
-    timeout_s: Annotated[float, flag_of("X", "How long a request may take.", True)] = 600
+    warm_up: Annotated[int, flag_of("N", "How many warm-up requests to send.", True, min=0)] = 2
+    timeout_s: Annotated[float, flag_of("X", "The seconds that a request may take.", True)] = 600
 
     # How to judge it
     ttft_ms: Annotated[float | None, flag_of("X", "The limit on time to first token.")] = None
@@ -105,10 +109,10 @@ class BenchOptions(WorkloadOptions):
         int | None, flag_of("N", "The most rates that the search tries.", "8", min=1)
     ] = None
     precision: Annotated[
-        float | None, flag_of("X", "The search ends when it is this close: 0.1 is 10%.", "0.1")
+        float | None, flag_of("X", "End the search at this precision. 0.1 means 10%.", "0.1")
     ] = None
     json: Annotated[Path | None, flag_of("FILE", "Write every measurement here.")] = None
-    html: Annotated[Path | None, flag_of("FILE", "Write a page of plots here.")] = None
+    html: Annotated[Path | None, flag_of("FILE", "Write an HTML report here.")] = None
 
     # For --fleets, with the workers' flags
     files: Files = None

@@ -67,7 +67,7 @@ def show_findings(findings: Findings) -> None:
 
 
 def check_outputs(outputs: dict[str, Path | None], inputs: list[Path | None]) -> None:
-    """Before the test, so that a long one does not end with nowhere to put its results."""
+    """Checks that the output files can be written, before a long test rather than after it."""
     taken = [path.resolve() for path in inputs if path is not None]
     for flag, path in outputs.items():
         if path is None:
@@ -95,5 +95,5 @@ def write_output(path: Path, text: str) -> bool:
 
 
 def _printable(text: str) -> str:
-    """A server's words must not steer the terminal."""
+    """Replaces control characters, so that a server's text cannot control the terminal."""
     return "".join(character if character.isprintable() else "?" for character in text)

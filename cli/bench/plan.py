@@ -9,7 +9,7 @@ from ...loadtest.inputs.dumps import is_dump, read_dump
 from ...loadtest.inputs.prompt_files import read_prompts
 from ...loadtest.inputs.traces import read_trace
 from ...loadtest.load.limits import Slo
-from ...loadtest.load.prompts import GivenPrompt
+from ...loadtest.load.prompts import UserPrompt
 from ...loadtest.load.workload import Lengths, Workload, synthetic_workload
 from ...loadtest.plan import Load, Plan, Search
 from .options import BenchOptions
@@ -89,9 +89,9 @@ def _check_fleet_settings(options: BenchOptions, worker_flags: dict[str, Any]) -
 def make_plan(options: BenchOptions) -> Plan:
     loads = _loads(options)
     if options.trace is not None:
-        source, workload, notes = _traced(options)
+        source, workload, notes = _from_trace(options)
     elif options.prompts is not None:
-        source, workload, notes = _given(options)
+        source, workload, notes = _from_prompt_file(options)
     else:
         source, workload, notes = _synthetic(options, loads)
     if options.rate is not None or options.goodput:
@@ -125,7 +125,7 @@ def _loads(options: BenchOptions) -> tuple[Load | Search, ...]:
     return (Load() if options.trace else Load(concurrency=_DEFAULT_CONCURRENCY),)
 
 
-def _traced(options: BenchOptions) -> tuple[str, Workload, list[str]]:
+def _from_trace(options: BenchOptions) -> tuple[str, Workload, list[str]]:
     assert options.trace is not None
     if is_dump(options.trace):
         for name in ("length_scale", "chat", "text"):
@@ -148,7 +148,7 @@ def _traced(options: BenchOptions) -> tuple[str, Workload, list[str]]:
     return source, workload, notes
 
 
-def _given(options: BenchOptions) -> tuple[str, Workload, list[str]]:
+def _from_prompt_file(options: BenchOptions) -> tuple[str, Workload, list[str]]:
     assert options.prompts is not None
     workload = read_prompts(
         options.prompts,
@@ -159,7 +159,7 @@ def _given(options: BenchOptions) -> tuple[str, Workload, list[str]]:
         seed=options.seed or 0,
     )
     prompts = [
-        spec.prompt.content for spec in workload.requests if isinstance(spec.prompt, GivenPrompt)
+        spec.prompt.content for spec in workload.requests if isinstance(spec.prompt, UserPrompt)
     ]
     if not options.chat and any(isinstance(prompt[0], dict) for prompt in prompts):
         raise SetupError(f"{options.prompts} has messages, which need --chat.")

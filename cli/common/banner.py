@@ -30,31 +30,31 @@ def announce(
     settings: RouterSettings, model_name: str, usual_input: str, routers: Sequence[tuple[str, str]]
 ) -> None:
     """`routers` has each router's URL and gRPC address."""
-    news, url = f"splitserve is ready, serving {model_name}", routers[0][0]
+    message, url = f"splitserve is ready, serving {model_name}", routers[0][0]
     if settings.log_format == "json":  # with no banner, which `2>&1` would mix in
         first, *others = ({"url": http, "grpc_address": grpc} for http, grpc in routers)
         fields = first | ({"other_routers": others} if others else {})
-        _ready_logger.info("%s", news, extra={"fields": fields})
+        _ready_logger.info("%s", message, extra={"fields": fields})
         return
     route, body = _EXAMPLES[usual_input]
     data = f"-d {shlex.quote(json.dumps(body))}" if body else "-F file=@speech.mp3"
     script = Path(sys.executable).with_name("splitserve")  # `make run` leaves it off the PATH
     program = "splitserve" if shutil.which("splitserve") else shlex.quote(str(script))
     url_flag = "" if url == DEFAULT_URL else f" --url {url}"
-    advice = f"Try `{program} chat{url_flag}`, or" if usual_input == "chat" else "Try"
+    hint = f"Try `{program} chat{url_flag}`, or" if usual_input == "chat" else "Try"
     print(
-        f"\n{news}\n\n"
+        f"\n{message}\n\n"
         f"  Page  {url}/\n"
         f"  HTTP  {'  '.join(f'{http}/v1' for http, _ in routers)}\n"
         f"  gRPC  {'  '.join(grpc for _, grpc in routers)}\n\n"
-        f"{advice}:\n\n"
+        f"{hint}:\n\n"
         f"  curl {url}/v1/{route}{_key_flag()} {data}\n",
         flush=True,
     )
 
 
 def _key_flag() -> str:
-    """The variable can stand for a key only if that is all that it holds."""
+    """curl's flag for the API key. It names the variable only if that holds just one key."""
     if not (key := read_key("API")):
         return ""
     name = variable_of("API")

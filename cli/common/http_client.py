@@ -1,4 +1,4 @@
-"""The little HTTP that `chat`, `status` and `doctor` need."""
+"""A small HTTP client for `chat`, `status` and `doctor`."""
 
 import contextlib
 import http.client
@@ -51,7 +51,7 @@ def call_router(url: str, route: str, body: Any = None) -> Iterator[http.client.
 def _open(
     request: urllib.request.Request, timeout_s: float | None, context: ssl.SSLContext | None
 ) -> Any:
-    """An admin call in which a worker failed has its usual body, which says more than an error."""
+    """Also returns an admin call's 502, whose usual body says which worker failed and why."""
     try:
         return urllib.request.urlopen(request, timeout=timeout_s, context=context)
     except urllib.error.HTTPError as error:

@@ -62,7 +62,7 @@ def start_plain_logs() -> None:
 
 @contextlib.contextmanager
 def holding_lines() -> Iterator[None]:
-    """While the settings are read, which warn before they have said in what format."""
+    """Holds log records back until the settings, which may warn, have given the log format."""
     held = _handler.held = []
     try:
         yield
@@ -83,7 +83,7 @@ def follow_settings(settings: "ServerSettings", role: str) -> None:
 
 
 def relay_line(line: str, role: str, pid: int) -> None:
-    """One that a worker printed. Through our stderr, it goes above a progress bar."""
+    """Relays a worker's line through our stderr, so that it goes above any progress bar."""
     is_record = line.startswith("{") and logs.read_line(line)[0]
     if isinstance(sys.stderr, _StrayLines) and not is_record:  # as from a native library
         logs.log_stray_line(line, role=role, pid=pid)

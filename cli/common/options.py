@@ -13,7 +13,8 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 Model = Annotated[
     str | None,
     typer.Argument(
-        help="A Hugging Face name or a folder.", show_default="HuggingFaceTB/SmolLM2-135M-Instruct"
+        help="The model, as a Hugging Face name or a folder.",
+        show_default="HuggingFaceTB/SmolLM2-135M-Instruct",
     ),
 ]
 Files = Annotated[
@@ -23,41 +24,46 @@ Files = Annotated[
         "--config",
         "--config_file",
         "--extra_llm_api_options",
-        help="A YAML file of settings.",
+        help="Read settings from this YAML file. Repeatable.",
     ),
 ]
 Sets = Annotated[
     list[str] | None,
     typer.Option(
-        "--set", metavar="PATH=VALUE", help="One setting. Repeatable; wins over the rest."
+        "--set", metavar="PATH=VALUE", help="Set one setting, over any file or flag. Repeatable."
     ),
 ]
 RouterHost = Annotated[
     str | None,
-    typer.Option(help="Where to listen. :: is every address, IPv4 too.", show_default="127.0.0.1"),
+    typer.Option(help="Listen here. :: means all of IPv6 and IPv4.", show_default="127.0.0.1"),
 ]
 HttpPort = Annotated[int | None, typer.Option(help="The HTTP port.", show_default="8000")]
 GrpcPort = Annotated[int | None, typer.Option(help="The gRPC port.", show_default="8001")]
-ServedName = Annotated[str | None, typer.Option(help="The name that clients call the model.")]
+ServedName = Annotated[
+    str | None, typer.Option(help="The name by which clients ask for the model.")
+]
 AutoBalance = Annotated[
     bool | None, typer.Option("--auto-balance", help="Move workers between fleets as load shifts.")
 ]
 BalanceTtft = Annotated[
-    float | None, typer.Option(help="Its limit on the time to a first token.", show_default="2000")
+    float | None,
+    typer.Option(help="The time to first token that auto-balance aims at.", show_default="2000"),
 ]
 BalanceItl = Annotated[
-    float | None, typer.Option(help="Its limit on gaps between tokens.", show_default="100")
+    float | None,
+    typer.Option(help="The gap between tokens that auto-balance aims at.", show_default="100"),
 ]
 Url = Annotated[str, typer.Option(help="The router's HTTP address.")]
 
 RayAddress = Annotated[
-    str | None, typer.Option(metavar="ADDRESS", help="A Ray cluster's head as HOST:PORT, or auto.")
+    str | None,
+    typer.Option(metavar="ADDRESS", help="The Ray cluster's head, as HOST:PORT or auto."),
 ]
-RayName = Annotated[str, typer.Option(help="The fleet's name on that cluster.")]
+RayName = Annotated[str, typer.Option(help="The fleet's name on the Ray cluster.")]
 RayTimeout = Annotated[
-    float, typer.Option(min=1, help="Seconds to wait for the cluster, and for room on it.")
+    float, typer.Option(min=1, help="How many seconds to wait for the cluster and its resources.")
 ]
-Routers = Annotated[int | None, typer.Option(min=1, help="How many routers, on Ray.")]
+Routers = Annotated[int | None, typer.Option(min=1, help="How many routers to run on Ray.")]
 
 
 class RayOptions(NamedTuple):
@@ -67,21 +73,24 @@ class RayOptions(NamedTuple):
 
 
 OTLP_ENDPOINT = "otlp_config.otlp_traces_endpoint"
-_OTLP_HELP = "An OpenTelemetry collector to send traces to."
+_OTLP_HELP = "Send traces to this OpenTelemetry collector."
 OtlpEndpoint = Annotated[
     str | None, typer.Option("--otlp-traces-endpoint", "--otlp_traces_endpoint", help=_OTLP_HELP)
 ]
 
 # Setting: its type and help. One with no help is there for TensorRT-LLM's command lines.
 _WORKER_FLAGS: dict[str, tuple[type, str, *tuple[str, ...]]] = {
-    "dtype": (str, "auto, bfloat16, float16 or float32."),
-    "quantization": (str, "int8: the weights take half the memory, and decode faster."),
-    "device": (str, "auto, cpu or cuda."),
-    "kernels": (str, "auto, reference, triton, or one CPU path such as cpu-avx2."),
-    "num_threads": (int, "Threads for each worker."),
-    "max_batch_size": (int, "Sequences that run at once."),
-    "max_num_tokens": (int, "Tokens in one step."),
-    "max_seq_len": (int, "Tokens in a sequence, prompt and output together."),
+    "dtype": (str, "The type to compute in: auto, bfloat16, float16 or float32."),
+    "quantization": (str, "With int8, the weights take half the memory and decode faster."),
+    "device": (str, "The device to run on: auto, cpu or cuda."),
+    "kernels": (
+        str,
+        "The kernels to use: auto, reference, triton, or a CPU path such as cpu-avx2.",
+    ),
+    "num_threads": (int, "How many threads each worker computes with."),
+    "max_batch_size": (int, "The most sequences that run at once."),
+    "max_num_tokens": (int, "The most tokens in one step. Longer prompts are chunked."),
+    "max_seq_len": (int, "The most tokens in a sequence, prompt and output together."),
     "kv_cache_config.free_gpu_memory_fraction": (
         float,
         "How much of the GPU's free memory the KV pool takes.",
@@ -90,14 +99,14 @@ _WORKER_FLAGS: dict[str, tuple[type, str, *tuple[str, ...]]] = {
     OTLP_ENDPOINT: (str, _OTLP_HELP),
     "backend": (str, ""),
     "gpus_per_node": (int, ""),
-    "max_beam_width": (int, "The widest beam search."),
+    "max_beam_width": (int, "The most beams that a request may ask for."),
     "num_postprocess_workers": (int, ""),
-    "tensor_parallel_size": (int, "Ranks that split each layer.", "--tp_size"),
-    "pipeline_parallel_size": (int, "Stages that split the layers.", "--pp_size"),
-    "moe_expert_parallel_size": (int, "Sets of experts among a stage's ranks.", "--ep_size"),
-    "enable_attention_dp": (bool, "A stage's ranks split attention by request, not by head."),
-    "enable_lora": (bool, "On a GPU, set memory aside for LoRAs."),
-    "ranks_per_host": (int, "For a worker that spans hosts."),
+    "tensor_parallel_size": (int, "How many ranks split each layer.", "--tp_size"),
+    "pipeline_parallel_size": (int, "How many pipeline stages split the layers.", "--pp_size"),
+    "moe_expert_parallel_size": (int, "How many ways the experts are split.", "--ep_size"),
+    "enable_attention_dp": (bool, "Split attention among ranks by request, not by head."),
+    "enable_lora": (bool, "Reserve GPU memory for LoRA adapters."),
+    "ranks_per_host": (int, "How many ranks each host runs, if a worker spans hosts."),
     "trust_remote_code": (bool, ""),
 }
 

@@ -1,4 +1,4 @@
-"""What every command's process needs: logs, no telemetry, and a tidy end on a signal."""
+"""What every command's process needs: logs, no telemetry, and a clean exit on a signal."""
 
 import os
 import signal

@@ -21,14 +21,14 @@ from ...planner.search import search
 from ..bench.options import BenchOptions, WorkloadOptions
 from ..bench.output import BenchProgress, check_outputs, write_output
 from ..bench.plan import check_options, make_plan
-from ..serve.gpu_memory import check_room
+from ..serve.gpu_memory import check_gpu_memory
 from .options import PlanOptions
 
 _DEFAULT_REQUESTS = 2000
 
 
 def run_plan(options: PlanOptions, worker_flags: dict[str, Any]) -> int:
-    """Returns the exit status. All that can be checked is, before anything slow is done."""
+    """Returns the exit status. Every possible check runs before anything slow."""
     outputs = {"--output": options.output, "--plot": options.plot, "--json": options.json}
     inputs = [options.trace, options.profile, *(options.files or ())]
     check_outputs(outputs | {"--save-profile": options.save_profile}, inputs)
@@ -42,8 +42,8 @@ def run_plan(options: PlanOptions, worker_flags: dict[str, Any]) -> int:
         is_written = True
         if options.save_profile:  # now, so that an interrupted search loses no measurement
             is_written = write_output(options.save_profile, render_profile(costs))
-        room = _longest_request(costs, settings, num_devices)
-        workload, fitting = fit_to_context(plan.workload, room, "clip", "--length-scale")
+        max_len = _longest_request(costs, settings, num_devices)
+        workload, fitting = fit_to_context(plan.workload, max_len, "clip", "--length-scale")
         notes += fitting
         limits = Slo(options.ttft_ms, options.itl_ms)
         problem = Problem(workload, limits, num_devices, costs, settings)
@@ -78,11 +78,11 @@ def _read_workload(options: PlanOptions) -> Plan:
 def _find_costs(
     options: PlanOptions, settings: Settings, sets: list[str], progress: BenchProgress
 ) -> tuple[Costs, int]:
-    """And the budget."""
+    """Returns the costs, and the number of devices to plan for."""
     worker, num_devices = settings.workers["mixed"], options.devices
     if options.hardware is None and options.profile is None:
         measurer = Measurer(worker, options.files or (), sets, progress.stage)
-        _check_room_for_hand_offs(settings)
+        _check_memory_for_hand_offs(settings)
         num_devices = num_devices or measurer.num_devices
         return measurer.measure(num_devices), num_devices
     if options.hardware is not None and options.profile is not None:
@@ -100,13 +100,15 @@ def _find_costs(
     return costs, num_devices
 
 
-def _check_room_for_hand_offs(settings: Settings) -> None:
+def _check_memory_for_hand_offs(settings: Settings) -> None:
     """Two workers that do not fit when each is spread over all the GPUs fit in no layout."""
     counts: dict[Role, int] = {role: int(role in ("context", "generation")) for role in ROLES}
 
     def check(worker: WorkerSettings) -> None:
         fleet = settings.model_copy(update={"workers": dict.fromkeys(ROLES, worker)})
-        check_room(fleet, counts, "Estimate with --hardware, since timing a hand-off takes two.")
+        check_gpu_memory(
+            fleet, counts, "Estimate with --hardware, since timing a hand-off takes two."
+        )
 
     given = settings.workers["mixed"]
     try:
@@ -118,7 +120,7 @@ def _check_room_for_hand_offs(settings: Settings) -> None:
 
 def _longest_request(costs: Costs, settings: Settings, num_devices: int) -> int:
     layouts = [each for each in costs.layouts if each.num_devices <= num_devices] or costs.layouts
-    rooms = [max(min(each.max_seq_len, each.kv_tokens) for each in layouts)]
+    lengths = [max(min(each.max_seq_len, each.kv_tokens) for each in layouts)]
     for worker in settings.workers.values():
-        rooms += filter(None, (worker.max_seq_len, worker.kv_cache_config.max_tokens))
-    return min(rooms)
+        lengths += filter(None, (worker.max_seq_len, worker.kv_cache_config.max_tokens))
+    return min(lengths)

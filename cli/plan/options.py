@@ -15,7 +15,7 @@ class PlanOptions(WorkloadOptions):
     model: Model = None
     devices: Annotated[
         int | None,
-        flag_of("N", "The budget: GPUs, or else CPU cores.", "this machine's", min=1, max=100_000),
+        flag_of("N", "How many GPUs, or CPU cores, to use.", "this machine's", min=1, max=100_000),
     ] = None
     ttft_ms: Annotated[float, flag_of("X", "The limit on time to first token.", True)] = 2000
     itl_ms: Annotated[
@@ -27,7 +27,7 @@ class PlanOptions(WorkloadOptions):
 
     # The costs. With neither of the first two, they are measured here.
     hardware: Annotated[
-        str | None, flag_of("GPU", "Estimate costs from its data sheet: h100-sxm, a100-sxm...")
+        str | None, flag_of("GPU", "Estimate costs from this GPU's data sheet, as in h100-sxm.")
     ] = None
     profile: Annotated[Path | None, flag_of("FILE", "Read costs that were saved before.")] = None
     save_profile: Annotated[Path | None, flag_of("FILE", "Save the costs here.")] = None
@@ -37,6 +37,6 @@ class PlanOptions(WorkloadOptions):
         typer.Option("-o", "--output", metavar="FILE", help="Write the winner's config here."),
     ] = None
     plot: Annotated[Path | None, flag_of("FILE", "Write the plot here, as SVG.")] = None
-    json: Annotated[Path | None, flag_of("FILE", "Write what was found here, for programs.")] = None
+    json: Annotated[Path | None, flag_of("FILE", "Write the results here, as JSON.")] = None
     files: Files = None
     sets: Sets = None

@@ -1,4 +1,4 @@
-"""For the commands that start workers here: their weights, against this machine's GPUs."""
+"""Checks that the workers' weights fit this machine's GPUs, before a command starts them."""
 
 from ...cluster import gpu_fit
 from ...cluster.local import Placement
@@ -10,12 +10,12 @@ def place_fleet(settings: Settings) -> list[Placement]:
     return gpu_fit.place_fleet(settings, describe_gpus(), weigh)
 
 
-def check_room(settings: Settings, counts: dict[Role, int], advice: str) -> list[Placement]:
-    return gpu_fit.check_room(settings, counts, describe_gpus(), weigh, advice)
+def check_gpu_memory(settings: Settings, counts: dict[Role, int], hint: str) -> list[Placement]:
+    return gpu_fit.check_gpu_memory(settings, counts, describe_gpus(), weigh, hint)
 
 
 def weigh(worker: WorkerSettings) -> list[int]:
-    """It downloads the model if it must."""
+    """Returns the bytes of weights on each rank. It downloads the model if it must."""
     # Only a machine with GPUs needs this.
     from ...models.config.weight_sizes import weight_bytes_by_rank
     from .worker import checkpoint_for

@@ -17,7 +17,7 @@ from ..common.progress import LoadProgress
 from ..common.runtime import run_until_signal
 
 if TYPE_CHECKING:
-    from ...cluster.ray.control import Desk, Order, Sizes
+    from ...cluster.ray.control import Command, ControlChannel, Sizes
     from ...cluster.ray.fleet import RayFleet
 
 logger = logging.getLogger(__name__)
@@ -36,34 +36,38 @@ def run_ray_fleet(
     router = settings.router.with_defaults(fleet_name=f"ray/{options.name}")
     settings = settings.model_copy(update={"router": router})
     with joined(options.address, options.timeout_s):
-        from ...cluster.ray.control import Desk
+        from ...cluster.ray.control import ControlChannel
         from ...cluster.ray.fleet import RayFleet
-        from ...cluster.ray.server import Surroundings
+        from ...cluster.ray.server import FleetOptions
 
-        around = Surroundings(variables, str(Path.cwd()), relay_line, options.timeout_s, insecure)
-        fleet, desk = RayFleet(settings, counts, around), Desk(options.name)
-        run_until_signal(_serve(fleet, desk, settings, counts, num_routers), drain=fleet.drain)
+        shared = FleetOptions(variables, str(Path.cwd()), relay_line, options.timeout_s, insecure)
+        fleet, control = RayFleet(settings, counts, shared), ControlChannel(options.name)
+        run_until_signal(_serve(fleet, control, settings, counts, num_routers), drain=fleet.drain)
 
 
 def run_scale(options: RayOptions, asked: dict[str, int | None]) -> None:
     with joined(options.address, options.timeout_s):
-        from ...cluster.ray.control import Order, ask
+        from ...cluster.ray.control import Command, send_command
 
         sizes = {name: count for name, count in asked.items() if count is not None}
-        print(_describe(ask(options.name, Order(sizes))))
+        print(_describe(send_command(options.name, Command(sizes))))
 
 
 def run_roll(options: RayOptions, model: str) -> None:
     with joined(options.address, options.timeout_s):
-        from ...cluster.ray.control import Order, ask
+        from ...cluster.ray.control import Command, send_command
 
         print(f"Rolling to {model}. The log of `up` shows each step.", flush=True)
-        ask(options.name, Order({}, _whole_path(model)))
+        send_command(options.name, Command({}, _whole_path(model)))
         print(f"Every worker has started on {model}.")
 
 
 async def _serve(
-    fleet: "RayFleet", desk: "Desk", settings: Settings, counts: dict[Role, int], num_routers: int
+    fleet: "RayFleet",
+    control: "ControlChannel",
+    settings: Settings,
+    counts: dict[Role, int],
+    num_routers: int,
 ) -> None:
     try:
         with LoadProgress() as progress:
@@ -72,20 +76,20 @@ async def _serve(
         await fleet.scale(fleet.counts(), num_routers, _untracked)
         first, addresses = fleet.routers[0], [(r.url, r.grpc_address) for r in fleet.routers]
         announce(settings.router, first.model_name, first.usual_input, addresses)
-        await desk.serve(functools.partial(_carry_out, fleet, settings))
+        await control.serve(functools.partial(_execute, fleet, settings))
     finally:
         await fleet.stop()
 
 
-async def _carry_out(fleet: "RayFleet", settings: Settings, order: "Order") -> "Sizes":
+async def _execute(fleet: "RayFleet", settings: Settings, command: "Command") -> "Sizes":
     def sizes() -> "Sizes":
         return {**fleet.counts(), "routers": len(fleet.routers)}
 
-    if order.model is not None:
-        logger.info("Rolling to %s.", order.model)
-        await fleet.roll(order.model, _untracked)
-    if order.sizes:
-        wanted = sizes() | order.sizes
+    if command.model is not None:
+        logger.info("Rolling to %s.", command.model)
+        await fleet.roll(command.model, _untracked)
+    if command.sizes:
+        wanted = sizes() | command.sizes
         _check(settings, counts := {role: wanted[role] for role in ROLES})
         logger.info("Scaling to %s.", _describe(wanted))
         await fleet.scale(counts, wanted["routers"], _untracked)
@@ -118,6 +122,6 @@ def _with_whole_paths(settings: Settings) -> Settings:
 
 
 def _whole_path(model: str) -> str:
-    """A node that lacks the folder `a/b` would download the model of that name."""
+    """Makes a folder absolute. A node that lacks `a/b` would download the model of that name."""
     folder = Path(model).expanduser()
     return str(folder.absolute()) if folder.is_dir() else model

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 
-from ...cluster.supervisor import Lifeline, fail
+from ...cluster.supervisor import SupervisorChannel, fail
 from ...core.config.settings import Settings
 from ...core.utils.errors import SetupError
 from ...entrypoints.router import RouterPorts, check_fleets, serve_router
@@ -14,17 +14,19 @@ from ..common.runtime import run_until_signal
 logger = logging.getLogger(__name__)
 
 _START_UP_S = 10  # workers that start together do not load equally fast
-_LOOK_S = 0.1  # `WorkerRegistry.watchers` would call at every step of every worker
+_POLL_INTERVAL_S = 0.1  # `WorkerRegistry.watchers` would call at every step of every worker
 
 
-def run_router(settings: Settings, insecure: bool, supervisor: Lifeline | None = None) -> None:
+def run_router(
+    settings: Settings, insecure: bool, supervisor: SupervisorChannel | None = None
+) -> None:
     try:
         _run(settings, insecure, supervisor)
     except SetupError as error:
         fail(error, supervisor)
 
 
-def _run(settings: Settings, insecure: bool, supervisor: Lifeline | None) -> None:
+def _run(settings: Settings, insecure: bool, supervisor: SupervisorChannel | None) -> None:
     for role, fleet in settings.fleets.items():
         if fleet.is_fixed and fleet.num_instances not in (None, len(fleet.urls)):
             counts = f"num_instances is {fleet.num_instances}, but urls has {len(fleet.urls)}"
@@ -37,23 +39,23 @@ def _run(settings: Settings, insecure: bool, supervisor: Lifeline | None) -> Non
     run_until_signal(serve_router(router, ports), *reports, drain=router.drain)
 
 
-async def report_workers(router: Router, lifeline: Lifeline) -> None:
-    """Whenever they change, until cancelled."""
-    lifeline.send(has_loaded=True)
+async def report_workers(router: Router, supervisor: SupervisorChannel) -> None:
+    """Sends the workers' statuses whenever they change, until cancelled."""
+    supervisor.send(has_loaded=True)
     registry, last = router.registry, {}
     while True:
-        workers = {worker.address: _sighting(worker) for worker in registry.workers}
-        news = {"workers": workers, "is_ready": router.is_ready or router.is_holding_requests}
+        workers = {worker.address: _status_of(worker) for worker in registry.workers}
+        message = {"workers": workers, "is_ready": router.is_ready or router.is_holding_requests}
         if router.is_ready:
-            news["model_name"] = registry.model.name
-            news["usual_input"] = registry.model.usual_input
-        if news != last:
-            lifeline.send(**(last := news))
-        await asyncio.sleep(_LOOK_S)
+            message["model_name"] = registry.model.name
+            message["usual_input"] = registry.model.usual_input
+        if message != last:
+            supervisor.send(**(last := message))
+        await asyncio.sleep(_POLL_INTERVAL_S)
 
 
-def _sighting(worker: RemoteWorker) -> tuple[object, ...]:
+def _status_of(worker: RemoteWorker) -> tuple[object, ...]:
     is_updated = worker.info.cache_state.is_updated
     is_behind = worker.is_connected and (worker.is_outdated or worker.is_unrestored)
-    seen = worker.role, worker.is_ready, worker.is_accepted, worker.problem, is_updated
-    return *seen, is_behind, worker.is_catching_up
+    status = worker.role, worker.is_ready, worker.is_accepted, worker.problem, is_updated
+    return *status, is_behind, worker.is_catching_up

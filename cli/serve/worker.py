@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from ...cluster.process import LocalRanks, die_with_parent
-from ...cluster.supervisor import Lifeline, fail
+from ...cluster.supervisor import SupervisorChannel, fail
 from ...core.config.settings import Role, RouterSettings, WorkerSettings
 from ...core.observability.tracing import make_tracer
 from ...core.utils.errors import SetupError
@@ -29,7 +29,7 @@ _PROBE_FLAG = "--probe-port"
 
 
 def refuse_router_settings(sets: Iterable[str]) -> None:
-    """A file is shared with the router, but `--set` was meant for this process."""
+    """Refuses router settings in `--set`. Only a config file can be shared with a router."""
     routers_own = RouterSettings.model_fields.keys() - WorkerSettings.model_fields.keys()
     for path in (pair.partition("=")[0].strip() for pair in sets):
         if path.partition(".")[0] in routers_own:
@@ -37,7 +37,7 @@ def refuse_router_settings(sets: Iterable[str]) -> None:
 
 
 def checkpoint_for(settings: WorkerSettings) -> Checkpoint:
-    """What these settings rule out is refused before any weights are downloaded."""
+    """Finds the checkpoint, and refuses what the settings rule out before weights are fetched."""
     size = settings.tensor_parallel_size
     found = find_checkpoint(settings.model, quantization=settings.quantization, tensor_size=size)
     find_draft(found, settings)
@@ -53,15 +53,15 @@ def run_worker(
     leader: str | None = None,
     probe_port: int | None = None,
 ) -> None:
-    lifeline = Lifeline.inherit()
+    supervisor = SupervisorChannel.inherit()
     try:
-        hosts.check_place(settings, rank, leader, is_started_by_hand=lifeline is None)
+        hosts.check_place(settings, rank, leader, is_started_by_hand=supervisor is None)
         access = read_access(settings, endpoint.host, insecure, endpoint.advertise_host)
         if endpoint.advertise_host and not is_host(endpoint.advertise_host):
             problem = f"takes a name or an IP address alone, not {endpoint.advertise_host!r}"
             raise SetupError(f"--advertise-host {problem}.")
         endpoint = endpoint._replace(port=available_port(endpoint.host, endpoint.port))
-        launch = _Launch(role, settings, endpoint, insecure, access, lifeline)
+        launch = _Launch(role, settings, endpoint, insecure, access, supervisor)
         if rank and leader:
             _follow(launch, rank, leader)
         else:
@@ -69,7 +69,7 @@ def run_worker(
     except SetupError as error:
         if settings.layout.num_ranks > 1:  # a thread inside gloo would make Python's teardown abort
             atexit.register(os._exit, 1)
-        fail(error, lifeline)
+        fail(error, supervisor)
     os._exit(0)  # a pull that is stuck on a frozen peer must not hold up the exit
 
 
@@ -79,9 +79,9 @@ class _Launch(NamedTuple):
     endpoint: ListenAddress
     insecure: bool
     access: WorkerAccess
-    lifeline: Lifeline | None
+    supervisor: SupervisorChannel | None
 
-    def start_ranks_beside(self, rank: int, leader: str) -> LocalRanks:
+    def start_local_ranks(self, rank: int, leader: str) -> LocalRanks:
         flags = [f"--leader={leader}", f"--host={self.endpoint.host}"]
         flags += ["--insecure"] * self.insecure
         if self.endpoint.advertise_host:
@@ -94,15 +94,15 @@ class _Launch(NamedTuple):
         """End at once, as a `SetupError` would have ended it."""
         ranks.kill()
         with contextlib.suppress(OSError):
-            if self.lifeline is None:
+            if self.supervisor is None:
                 print(f"Error: {cause}", file=sys.stderr, flush=True)
             else:
-                self.lifeline.send(error=cause)
+                self.supervisor.send(error=cause)
         os._exit(1)
 
 
 def _lead(launch: _Launch, leader: str | None, probe_port: int | None) -> None:
-    role, settings, endpoint, _, access, lifeline = launch
+    role, settings, endpoint, _, access, supervisor = launch
     tracer = make_tracer(settings.otlp_config, role)
     listener = _listen_for_scrapes(settings, endpoint)
     if probe_port == endpoint.port:
@@ -114,9 +114,9 @@ def _lead(launch: _Launch, leader: str | None, probe_port: int | None) -> None:
         place = None
         if settings.layout.num_ranks > 1:
             rank_listener, leader = hosts.open_rendezvous(settings, endpoint.host, leader)
-            ranks = stack.enter_context(launch.start_ranks_beside(0, leader))
+            ranks = stack.enter_context(launch.start_local_ranks(0, leader))
             place = Rendezvous(rank_listener, ranks.check, functools.partial(launch.abandon, ranks))
-        with _progress(lifeline, f"Loading {checkpoint.name}") as report:
+        with _progress(supervisor, f"Loading {checkpoint.name}") as report:
             gc.disable()  # collecting all through these imports would cost a second
             # Importing torch takes seconds, so refusals come first.
             from ...entrypoints.worker.main import load_worker
@@ -143,7 +143,7 @@ def _follow(launch: _Launch, rank: int, leader: str) -> None:
     checkpoint = checkpoint_for(launch.settings)
     if rank != hosts.ranks_beside(launch.settings, rank).start:
         die_with_parent()
-    with launch.start_ranks_beside(rank, leader) as ranks:
+    with launch.start_local_ranks(rank, leader) as ranks:
         has_joined = threading.Event()
 
         def watch() -> None:
@@ -178,17 +178,19 @@ def _listen_for_scrapes(settings: WorkerSettings, endpoint: ListenAddress) -> so
 
 
 def _exit_soon() -> None:
-    """After a failure has been reported, even if a thread is stuck."""
+    """Exits in two seconds: after a failure has been reported, and even if a thread is stuck."""
     timer = threading.Timer(2, os._exit, [1])
     timer.daemon = True
     timer.start()
 
 
 @contextlib.contextmanager
-def _progress(lifeline: Lifeline | None, description: str) -> Iterator[Callable[[float], None]]:
-    if lifeline is None:
+def _progress(
+    supervisor: SupervisorChannel | None, description: str
+) -> Iterator[Callable[[float], None]]:
+    if supervisor is None:
         with LoadProgress() as progress:
             yield progress.add_worker(description)
     else:
-        yield lambda fraction: lifeline.send(progress=fraction)
-        lifeline.send(has_loaded=True)
+        yield lambda fraction: supervisor.send(progress=fraction)
+        supervisor.send(has_loaded=True)

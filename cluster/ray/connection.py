@@ -25,7 +25,7 @@ def joined(address: str, timeout_s: float) -> Iterator[None]:
     if find_spec("ray") is None:
         raise SetupError("--ray needs Ray. Install it with `pip install 'splitserve[ray]'`.")
     if address != "auto":
-        _knock(address, timeout_s)
+        _wait_for_port(address, timeout_s)
     import ray
 
     outcome = Future[None]()
@@ -59,7 +59,7 @@ def joined(address: str, timeout_s: float) -> Iterator[None]:
         ray.shutdown()
 
 
-def _knock(address: str, timeout_s: float) -> None:
+def _wait_for_port(address: str, timeout_s: float) -> None:
     """Wait until something listens there. Ray would not say why it cannot connect."""
     try:
         host_and_port = split_address(address)

@@ -15,60 +15,62 @@ Sizes = dict[str, int]
 """How many servers, by role, or for `routers`."""
 
 
-class Order(NamedTuple):
+class Command(NamedTuple):
     sizes: Sizes
     model: str | None = None
     """A checkpoint to roll to."""
 
 
-class _Desk:
+class _ControlActor:
     def __init__(self) -> None:
-        self._requests = asyncio.Queue[tuple[Order, asyncio.Future[Sizes | str]]]()
+        self._requests = asyncio.Queue[tuple[Command, asyncio.Future[Sizes | str]]]()
         self._answer = asyncio.Future[Sizes | str]()
 
-    async def ask(self, order: Order) -> Sizes | str:
-        self._requests.put_nowait((order, answer := asyncio.Future()))
+    async def send_command(self, command: Command) -> Sizes | str:
+        self._requests.put_nowait((command, answer := asyncio.Future()))
         return await answer
 
-    async def take(self) -> Order:
-        order, self._answer = await self._requests.get()
-        return order
+    async def take(self) -> Command:
+        command, self._answer = await self._requests.get()
+        return command
 
     async def answer(self, outcome: Sizes | str) -> None:
         if not self._answer.done():
             self._answer.set_result(outcome)
 
 
-class Desk:
-    """`up`'s end. To open it is to claim the fleet's name."""
+class ControlChannel:
+    """`up`'s end of the channel. Opening it claims the fleet's name."""
 
     def __init__(self, name: str) -> None:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         options = {"num_cpus": 0, "max_restarts": -1, "scheduling_strategy": here}
         try:
-            self._actor: Any = ray.remote(_Desk).options(name=_actor_name(name), **options).remote()
+            self._actor: Any = (
+                ray.remote(_ControlActor).options(name=_actor_name(name), **options).remote()
+            )
         except ValueError:
             raise SetupError(
                 f"This cluster already has a fleet named {name!r}. Choose another with --ray-name."
             ) from None
 
-    async def serve(self, carry_out: Callable[[Order], Awaitable[Sizes]]) -> None:
-        """One request at a time, until cancelled."""
+    async def serve(self, execute: Callable[[Command], Awaitable[Sizes]]) -> None:
+        """Executes commands one at a time, until cancelled."""
         while True:
-            order = await self._actor.take.options(max_task_retries=-1).remote()
+            command = await self._actor.take.options(max_task_retries=-1).remote()
             try:
-                outcome = await carry_out(order)
+                outcome = await execute(command)
             except SetupError as error:
                 outcome = str(error)
             with contextlib.suppress(RayActorError):
                 await self._actor.answer.remote(outcome)
 
 
-def ask(name: str, order: Order) -> Sizes:
-    """Returns all of the fleet's sizes, once the order is carried out."""
+def send_command(name: str, command: Command) -> Sizes:
+    """Returns all of the fleet's sizes, once the command has been executed."""
     try:
-        desk: Any = ray.get_actor(_actor_name(name))
-        outcome: Any = ray.get(desk.ask.remote(order))
+        control: Any = ray.get_actor(_actor_name(name))
+        outcome: Any = ray.get(control.send_command.remote(command))
     except ValueError:
         raise SetupError(
             f"This cluster has no fleet named {name!r}. `splitserve up --ray` starts one."

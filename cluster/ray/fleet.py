@@ -10,9 +10,9 @@ import ray
 
 from ...core.config.settings import ROLES, Role, Settings
 from ...core.utils.errors import SetupError
-from .resources import Shape, describe_shortage, shape_fleets
+from .resources import WorkerSpec, describe_shortage, worker_specs
 from .roles import RouterServer, Urls, WorkerServer, live_nodes
-from .server import Server, Surroundings
+from .server import FleetOptions, Server
 
 logger = logging.getLogger(__name__)
 
@@ -20,15 +20,15 @@ Track = Callable[[str], Callable[[float], None]]
 """Given what is loading, returns the function that takes its progress."""
 
 
-class _NoRoom(SetupError):
+class _NoCapacity(SetupError):
     pass
 
 
 class RayFleet:
-    def __init__(self, settings: Settings, counts: dict[Role, int], around: Surroundings) -> None:
+    def __init__(self, settings: Settings, counts: dict[Role, int], shared: FleetOptions) -> None:
         """`counts` are those at the start, which decide the workers' sizes."""
-        self._settings, self._around = settings, around
-        self._shapes = shape_fleets(settings, counts, list(live_nodes().values()))
+        self._settings, self._shared = settings, shared
+        self._specs = worker_specs(settings, counts, list(live_nodes().values()))
         self._changed = asyncio.Event()
         self.routers: list[RouterServer] = []
         self.workers: list[WorkerServer] = []
@@ -43,7 +43,7 @@ class RayFleet:
         for role, count in counts.items():
             present = sorted(self._serving_as(role), key=lambda worker: not worker.has_loaded)
             surplus += present[count:]
-            new += [self._add_worker(role, self._shapes[role]) for _ in range(len(present), count)]
+            new += [self._add_worker(role, self._specs[role]) for _ in range(len(present), count)]
         new += [self._add_router() for _ in range(len(self.routers), num_routers)]
         await self._start(new, track)
         await asyncio.gather(*map(self._retire, surplus))
@@ -52,18 +52,20 @@ class RayFleet:
         """Replace the workers one at a time, with ones that start on this checkpoint."""
         old: list[tuple[Role, WorkerServer]] = [(r, w) for r in ROLES for w in self._serving_as(r)]
         old.sort(key=lambda pair: pair[1].has_loaded)  # one that is down serves nobody anyway
-        has_room = True
+        has_capacity = True
         for num_done, (role, worker) in enumerate(old):
-            shape = self._shapes[role].with_settings(model=model)
+            spec = self._specs[role].with_settings(model=model)
             try:
-                has_room = has_room and await self._replace_from_beside(worker, role, shape, track)
-                if not has_room:
-                    await self._replace_in_place(worker, role, shape, track)
+                has_capacity = has_capacity and await self._replace_with_surge(
+                    worker, role, spec, track
+                )
+                if not has_capacity:
+                    await self._replace_in_place(worker, role, spec, track)
             except SetupError as error:
                 done = f"{num_done} of {len(old)} workers"
                 done += ", so the fleet serves both checkpoints" * bool(num_done)
                 raise SetupError(f"The roll to {model} stopped after {done}. {error}") from None
-        self._shapes = {r: shape.with_settings(model=model) for r, shape in self._shapes.items()}
+        self._specs = {r: spec.with_settings(model=model) for r, spec in self._specs.items()}
 
     async def drain(self) -> None:
         await asyncio.gather(*(router.drain() for router in self.routers))
@@ -73,18 +75,20 @@ class RayFleet:
         await self._remove(self.workers[:])
 
     def _serving_as(self, role: Role) -> list[WorkerServer]:
-        """`set_role` may have changed the one that a worker started in."""
-        seen = {a: s.role for router in self.routers for a, s in router.workers.items()}
-        return [worker for worker in self.workers if seen.get(worker.address, worker.role) == role]
+        """The workers that have this role, which `set_role` may have changed since they started."""
+        status = {a: s.role for router in self.routers for a, s in router.workers.items()}
+        return [
+            worker for worker in self.workers if status.get(worker.address, worker.role) == role
+        ]
 
-    async def _replace_from_beside(
-        self, old: WorkerServer, role: Role, shape: Shape, track: Track
+    async def _replace_with_surge(
+        self, old: WorkerServer, role: Role, spec: WorkerSpec, track: Track
     ) -> bool:
-        """Returns whether there was room for both."""
+        """Starts the new worker before the old one leaves. Returns whether both fitted."""
         try:
-            await self._start_successor(role, shape, track)
-        except _NoRoom:
-            if not self._has_stand_in(old):
+            await self._start_successor(role, spec, track)
+        except _NoCapacity:
+            if not self._has_backup(old):
                 raise
             logger.info("The cluster is full, so each worker leaves before its successor starts.")
             return False
@@ -92,32 +96,32 @@ class RayFleet:
         return True
 
     async def _replace_in_place(
-        self, old: WorkerServer, role: Role, shape: Shape, track: Track
+        self, old: WorkerServer, role: Role, spec: WorkerSpec, track: Track
     ) -> None:
-        if not self._has_stand_in(old):
+        if not self._has_backup(old):
             raise SetupError(f"No other worker could serve while the {old.kind} is replaced.")
         await self._retire(old)
         try:
-            await self._start_successor(role, shape, track)
+            await self._start_successor(role, spec, track)
         except SetupError:
-            former = self._shapes[role].with_settings(model=old.shape.settings.model)
+            former = self._specs[role].with_settings(model=old.spec.settings.model)
             await self._start([self._add_worker(role, former)], track)
             raise
 
-    def _has_stand_in(self, worker: WorkerServer) -> bool:
-        """Any other that decodes can do both phases."""
+    def _has_backup(self, worker: WorkerServer) -> bool:
+        """Whether the fleet can serve without this worker. Any other decoder does both phases."""
 
         def can_do_without(router: RouterServer) -> bool:
-            others = (seen for at, seen in router.workers.items() if at != worker.address)
-            return any(seen.is_ready and seen.role != "encoder" for seen in others)
+            others = (status for at, status in router.workers.items() if at != worker.address)
+            return any(status.is_ready and status.role != "encoder" for status in others)
 
         routers = (router for router in self.routers if router.has_loaded)
         return not worker.has_loaded or all(map(can_do_without, routers))
 
-    async def _start_successor(self, role: Role, shape: Shape, track: Track) -> None:
-        await self._start([new := self._add_worker(role, shape)], track)
-        sightings = (router.workers.get(new.address) for router in self.routers)
-        if any(seen and seen.is_updated for seen in sightings):
+    async def _start_successor(self, role: Role, spec: WorkerSpec, track: Track) -> None:
+        await self._start([new := self._add_worker(role, spec)], track)
+        statuses = (router.workers.get(new.address) for router in self.routers)
+        if any(status and status.is_updated for status in statuses):
             await self._retire(new)
             raise SetupError(
                 "An update took the fleet off these weights, so a worker that starts on them is "
@@ -125,47 +129,47 @@ class RayFleet:
             )
 
     async def _start(self, servers: Sequence[Server], track: Track) -> None:
-        """All of them, or none."""
+        """Starts all of these servers, or none of them."""
         try:
             await self._place(servers)
-            await self._bring_in(servers, track)
+            await self._wait_until_serving(servers, track)
         except SetupError:
             await self._remove(servers)
             raise
 
-    def _add_worker(self, role: Role, shape: Shape) -> WorkerServer:
-        shape = self._with_own_metrics_port(shape)
-        self.workers.append(worker := WorkerServer(role, shape, self._around))
+    def _add_worker(self, role: Role, spec: WorkerSpec) -> WorkerServer:
+        spec = self._with_own_metrics_port(spec)
+        self.workers.append(worker := WorkerServer(role, spec, self._shared))
         return worker
 
     def _add_router(self) -> RouterServer:
-        self.routers.append(router := RouterServer(self._settings, len(self.routers), self._around))
+        self.routers.append(router := RouterServer(self._settings, len(self.routers), self._shared))
         return router
 
-    def _with_own_metrics_port(self, shape: Shape) -> Shape:
-        """Any two workers may come to share a node."""
-        if not (first := shape.settings.metrics_port):
-            return shape
-        taken = {worker.shape.settings.metrics_port for worker in self.workers}
+    def _with_own_metrics_port(self, spec: WorkerSpec) -> WorkerSpec:
+        """Gives the worker a metrics port of its own, since any two may share a node."""
+        if not (first := spec.settings.metrics_port):
+            return spec
+        taken = {worker.spec.settings.metrics_port for worker in self.workers}
         port = next(port for port in itertools.count(first) if port not in taken)
-        return shape.with_settings(metrics_port=port)
+        return spec.with_settings(metrics_port=port)
 
     async def _place(self, servers: Sequence[Server]) -> None:
-        """Even what no node could hold is waited for, since Ray's autoscaler may add one."""
+        """Waits for placement even if no node is large enough, since the autoscaler may add one."""
         waits = {asyncio.create_task(server.wait_for_place()): server for server in servers}
-        timeout_s = self._around.timeout_s
+        timeout_s = self._shared.timeout_s
         _, pending = await asyncio.wait(waits, timeout=timeout_s) if waits else ((), ())
         for wait in pending:
             wait.cancel()
         if unplaced := [(s.kind, s.bundles) for wait, s in waits.items() if wait in pending]:
             free: Any = ray.available_resources()
             shortage = describe_shortage(unplaced, list(live_nodes().values()), free)
-            raise _NoRoom(
+            raise _NoCapacity(
                 f"Within {timeout_s:g} s, Ray found no room for {shortage}. Add nodes, ask for "
                 "fewer or smaller workers, or raise --ray-timeout."
             )
 
-    async def _bring_in(self, servers: Sequence[Server], track: Track) -> None:
+    async def _wait_until_serving(self, servers: Sequence[Server], track: Track) -> None:
         """Returns once every router can use every one of them."""
         workers = [server for server in servers if isinstance(server, WorkerServer)]
         for worker in workers:
@@ -187,12 +191,12 @@ class RayFleet:
                 await self._changed.wait()
 
         await until(lambda: all(server.has_loaded for server in servers))
-        is_first_start, timeout_s = self.routers[0] in servers, self._around.timeout_s
+        is_first_start, timeout_s = self.routers[0] in servers, self._shared.timeout_s
 
         def is_restoring() -> bool:
-            """At the first start even in vain, since only its router can take the mend."""
-            sightings = (r.workers.get(w.address) for r in self.routers for w in workers)
-            return any(s.is_behind if is_first_start else s.is_catching_up for s in sightings if s)
+            """The first start also waits if restoring fails: only its router can take the fix."""
+            statuses = (r.workers.get(w.address) for r in self.routers for w in workers)
+            return any(s.is_behind if is_first_start else s.is_catching_up for s in statuses if s)
 
         while self._find_problem(servers, workers):
             if is_first_start and is_restoring():
@@ -212,12 +216,11 @@ class RayFleet:
     def _find_problem(self, new: Sequence[Server], workers: Sequence[WorkerServer]) -> str:
         for router in (router for router in self.routers if router.has_loaded):
             for worker in workers:
-                seen = router.workers.get(worker.address)
-                if seen is None or not seen.is_accepted:
-                    return (
-                        f"The router at {router.address} cannot use the {worker.kind} at "
-                        f"{worker.address}: {seen.problem if seen else 'it has not heard of it'}."
-                    )
+                status = router.workers.get(worker.address)
+                if status is None or not status.is_accepted:
+                    name = f"the {worker.kind} at {worker.address}"
+                    cause = status.problem if status else "it has not heard of it"
+                    return f"The router at {router.address} cannot use {name}: {cause}."
             if router in new and not router.is_ready:
                 return f"The router at {router.address} did not become ready."
         return ""
@@ -237,5 +240,5 @@ class RayFleet:
         listed = [worker for worker in self.workers if worker.is_listed]
         urls: Urls = {role: [w.address for w in listed if w.role == role] for role in ROLES}
         for router in self.routers:
-            router.tell(urls)
+            router.set_urls(urls)
         self._changed.set()

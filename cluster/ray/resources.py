@@ -18,23 +18,23 @@ Resources = dict[str, float]
 """Amounts by Ray's names, of one node or one bundle."""
 
 
-class Shape(NamedTuple):
-    """Every worker of a fleet has the same."""
+class WorkerSpec(NamedTuple):
+    """The settings and resources that every worker of a fleet has."""
 
     settings: WorkerSettings
     bundles: list[Resources]
-    """One for each host."""
+    """The placement group's bundles, one for each host."""
 
-    def with_settings(self, **values: object) -> "Shape":
+    def with_settings(self, **values: object) -> "WorkerSpec":
         return self._replace(settings=self.settings.model_copy(update=values))
 
 
-def shape_fleets(
+def worker_specs(
     settings: Settings, counts: dict[Role, int], nodes: Sequence[Resources]
-) -> dict[Role, Shape]:
+) -> dict[Role, WorkerSpec]:
     """Unless the user chose, CPU workers take half of the CPUs.
 
-    That leaves room for more workers, and for those of a node that is lost.
+    That leaves capacity for more workers, and for those of a node that is lost.
     """
     workers, has_gpus = settings.workers, any(node.get("GPU") for node in nodes)
     if any(worker.pinned_cores for worker in workers.values()):
@@ -43,10 +43,10 @@ def shape_fleets(
     num_ranks = sum(count * workers[role].layout.num_ranks for role, count in counts.items())
     widest = max(workers[role].num_local_ranks for role, count in counts.items() if count)
     cpus_per_rank = max(1, min(sum(cpus) // num_ranks, min(cpus) // widest) // 2)
-    return {role: _shape(worker, has_gpus, cpus_per_rank) for role, worker in workers.items()}
+    return {role: _worker_spec(worker, has_gpus, cpus_per_rank) for role, worker in workers.items()}
 
 
-def _shape(worker: WorkerSettings, has_gpus: bool, cpus_per_rank: int) -> Shape:
+def _worker_spec(worker: WorkerSettings, has_gpus: bool, cpus_per_rank: int) -> WorkerSpec:
     num_ranks, per_host = worker.layout.num_ranks, worker.num_local_ranks
     needs_gpu = worker.device == "cuda" or worker.kernels == "triton"
     takes_gpus = needs_gpu or (has_gpus and worker.may_use_gpu)
@@ -59,11 +59,11 @@ def _shape(worker: WorkerSettings, has_gpus: bool, cpus_per_rank: int) -> Shape:
             bundle["GPU"] = worker.gpu_memory_share if num_local == 1 else num_local
     else:
         own["device"] = "cpu"  # even on a node with GPUs that joins later
-    return Shape(worker.model_copy(update=own), bundles)
+    return WorkerSpec(worker.model_copy(update=own), bundles)
 
 
 def on_node(worker: WorkerSettings, node: Resources) -> WorkerSettings:
-    """Its share of the node's memory for KV is its share of the CPUs, unless the user chose."""
+    """Gives a worker the same share of KV memory as of the node's CPUs, unless the user chose."""
     cache, num_threads = worker.kv_cache_config, worker.num_threads or 1
     share = num_threads / max(num_threads, node.get("CPU", 0))
     cache = cache.with_defaults(cpu_memory_fraction=cache.cpu_memory_fraction * share)
@@ -71,7 +71,7 @@ def on_node(worker: WorkerSettings, node: Resources) -> WorkerSettings:
 
 
 def router_ports(router: RouterSettings, index: int) -> tuple[int, int]:
-    """HTTP and gRPC. Routers may share a node, so each counts on from the last. 0 stays 0."""
+    """A router's HTTP and gRPC ports. They count up, since routers may share a node. 0 stays 0."""
     grpc_port = DEFAULT_GRPC_PORT if router.grpc_port is None else router.grpc_port
     taken: set[int] = set()
 

@@ -8,21 +8,21 @@ import ray
 
 from ...core.config.settings import ROLES, Role, RouterSettings, Settings
 from ...core.utils.network import is_wildcard, join_address
-from ..process import News, as_flags
+from ..process import Message, as_flags
 from .host import Node
-from .resources import Resources, Shape, on_node, router_ports
-from .server import Server, Surroundings
+from .resources import Resources, WorkerSpec, on_node, router_ports
+from .server import FleetOptions, Server
 
 Urls = dict[Role, list[str]]
 
 
-class Sighting(NamedTuple):
+class WorkerStatus(NamedTuple):
     """A worker, as a router sees it."""
 
     role: Role
     is_ready: bool
     is_accepted: bool
-    """Even if it is paused or draining."""
+    """Whether the router has accepted it, even if it is paused or draining."""
     problem: str
     is_updated: bool
     """Whether its weights are other than those that it started on."""
@@ -33,8 +33,8 @@ class Sighting(NamedTuple):
 
 
 class RouterServer(Server):
-    def __init__(self, settings: Settings, index: int, around: Surroundings) -> None:
-        super().__init__("router", [_bundle(settings, index)], around, has_last_words=True)
+    def __init__(self, settings: Settings, index: int, shared: FleetOptions) -> None:
+        super().__init__("router", [_bundle(settings, index)], shared, needs_grace_period=True)
         self._settings, self._fleets = settings_of(settings, index), settings.fleets
         self._asked_ports = router_ports(settings.router, index)
         self._ports = [0, 0]
@@ -42,9 +42,9 @@ class RouterServer(Server):
         self._has_files = False
         self.url = self.grpc_address = self.model_name = ""
         self.usual_input, self.is_ready = "", False
-        self.workers: dict[str, Sighting] = {}
+        self.workers: dict[str, WorkerStatus] = {}
 
-    def tell(self, urls: Urls) -> None:
+    def set_urls(self, urls: Urls) -> None:
         """Calls to an actor run in order, so the last list wins."""
         if urls != self._urls and self._has_files:
             self._hosts[0].write_urls.remote(urls)
@@ -63,29 +63,31 @@ class RouterServer(Server):
         self.url = f"{'https' if self._settings.tls.cert_file else 'http'}://{self.address}"
         settings = self._settings.model_copy(update={"port": port, "grpc_port": grpc_port})
         arguments = ["router", "--supervised", *as_flags(settings)]
-        arguments += ["--insecure"] * self._around.insecure
+        arguments += ["--insecure"] * self._shared.insecure
         for role, fleet in self._fleets.items():
             file = str(PurePosixPath(node.urls_folder, role))
             own = {"num_instances": None, "urls": (), "urls_file": file}
             arguments += as_flags(fleet.model_copy(update=own), f"{role}_servers.")
         return [arguments]
 
-    def _hear(self, news: News) -> None:
-        super()._hear(news)
-        if "workers" in news:
-            self.workers = {address: Sighting(*seen) for address, seen in news["workers"].items()}
-            self.is_ready = news["is_ready"]
-        if "model_name" in news:
-            self.model_name, self.usual_input = news["model_name"], news["usual_input"]
+    def _on_message(self, message: Message) -> None:
+        super()._on_message(message)
+        if "workers" in message:
+            self.workers = {
+                address: WorkerStatus(*status) for address, status in message["workers"].items()
+            }
+            self.is_ready = message["is_ready"]
+        if "model_name" in message:
+            self.model_name, self.usual_input = message["model_name"], message["usual_input"]
 
-    def _forget(self) -> None:
-        super()._forget()
+    def _reset(self) -> None:
+        super()._reset()
         self._has_files = self.is_ready = False
         self.workers = {}
 
 
 def settings_of(settings: Settings, index: int) -> RouterSettings:
-    """A state file that was left on some other node could bring old state back."""
+    """A router that may move between nodes stores no state, since an old file could restore it."""
     own = {"store_fleet_state": False} if _may_go_anywhere(settings, index) else {}
     return settings.router.model_copy(update=own)
 
@@ -105,10 +107,10 @@ def _bundle(settings: Settings, index: int) -> Resources:
 
 
 class WorkerServer(Server):
-    def __init__(self, role: Role, shape: Shape, around: Surroundings) -> None:
-        has_spans = shape.settings.otlp_config.otlp_traces_endpoint is not None
-        super().__init__(role, shape.bundles, around, has_last_words=has_spans)
-        self.shape = shape
+    def __init__(self, role: Role, spec: WorkerSpec, shared: FleetOptions) -> None:
+        has_spans = spec.settings.otlp_config.otlp_traces_endpoint is not None
+        super().__init__(role, spec.bundles, shared, needs_grace_period=has_spans)
+        self.spec = spec
         self.is_listed = False
         """Whether routers should look for it at its address."""
         self.report_progress: Callable[[float], None] = lambda fraction: None
@@ -118,32 +120,32 @@ class WorkerServer(Server):
         first, ip = self._hosts[0], nodes[0].ip
         self._port = await first.find_port.remote(ip, self._port)
         self.address, self.is_listed = join_address(ip, self._port), True
-        meeting = []
+        rendezvous = []
         if len(nodes) > 1:
-            meeting.append(f"--leader={join_address(ip, await first.find_port.remote(ip, 0))}")
+            rendezvous.append(f"--leader={join_address(ip, await first.find_port.remote(ip, 0))}")
         resources = live_nodes()
         return [
             [
                 self.role,
                 f"--host={node.ip}",
                 f"--port={0 if index else self._port}",
-                f"--rank={index * self.shape.settings.num_local_ranks}",
-                *meeting,
-                *as_flags(on_node(self.shape.settings, resources.get(node.id, {}))),
+                f"--rank={index * self.spec.settings.num_local_ranks}",
+                *rendezvous,
+                *as_flags(on_node(self.spec.settings, resources.get(node.id, {}))),
             ]
             for index, node in enumerate(nodes)
         ]
 
-    def _hear(self, news: News) -> None:
-        super()._hear(news)
-        if "progress" in news and not self.is_in_service:
-            self.report_progress(news["progress"])
+    def _on_message(self, message: Message) -> None:
+        super()._on_message(message)
+        if "progress" in message and not self.is_in_service:
+            self.report_progress(message["progress"])
 
-    def _forget(self) -> None:
-        super()._forget()
+    def _reset(self) -> None:
+        super()._reset()
         self.is_listed = False
 
 
 def live_nodes() -> dict[str, Resources]:
-    """All that each has, by its id."""
+    """Each live node's total resources, by its id."""
     return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}

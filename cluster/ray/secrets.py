@@ -1,4 +1,4 @@
-"""How the servers on Ray's nodes come by their keys. Importing this does not need Ray."""
+"""Passes keys on to the servers on Ray's nodes. Importing this does not need Ray."""
 
 import os
 import secrets
@@ -10,7 +10,7 @@ from ...core.security.keys import Kind, read_key, variable_of
 from ...core.utils.errors import SetupError
 
 Variables = dict[str, str | None]
-"""None removes one that a node has."""
+"""Environment variables. None removes one that a node has."""
 
 _HUB_TOKEN = "HF_TOKEN"
 
@@ -36,7 +36,7 @@ def gather_secrets(settings: Settings, insecure: bool) -> Variables:
 
 
 def _pass_on(kind: Kind, may_send: bool) -> Variables:
-    """The whole text, which also has each key's tenant and weight."""
+    """Passes a key's whole text or its file on, with each key's tenant and weight."""
     read_key(kind)  # to refuse a bad one here, and only once
     name = variable_of(kind)
     text, path = os.environ.get(name) or None, os.environ.get(f"{name}_FILE") or None
@@ -56,8 +56,8 @@ def _use_files(name: str) -> str:
     return f"Set {name}_FILE instead, to a file that every node has at that path"
 
 
-def _in_the_clear(secret: str, mend: str) -> SetupError:
+def _in_the_clear(secret: str, hint: str) -> SetupError:
     return SetupError(
-        f"{secret} would cross Ray's connections in the clear. {mend}. Or turn on Ray's TLS "
+        f"{secret} would cross Ray's connections in the clear. {hint}. Or turn on Ray's TLS "
         "(RAY_USE_TLS=1), or if the network is trusted, add --insecure."
     )

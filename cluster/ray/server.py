@@ -13,17 +13,17 @@ from ray.exceptions import RayActorError, RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ...core.utils.errors import SetupError
-from ..process import News, Relay, RestartDelay, describe_end
-from .host import Host, Launch, Node
+from ..process import Message, Relay, RestartDelay, describe_end
+from .host import Host, Node, ProcessSpec
 from .resources import Resources
 
 logger = logging.getLogger(__name__)
 
-_STOP_S = 5  # for an actor to end its command. Its lifeline does that otherwise.
-_HostActor: Any = ray.remote(Host)
+_STOP_S = 5  # for an actor to end its command. Otherwise its closed socket does.
+_RemoteHost: Any = ray.remote(Host)
 
 
-class Surroundings(NamedTuple):
+class FleetOptions(NamedTuple):
     """What the servers of one fleet have in common."""
 
     secrets: dict[str, str | None]
@@ -35,16 +35,20 @@ class Surroundings(NamedTuple):
 
 class Server(ABC):
     def __init__(
-        self, role: str, bundles: Sequence[Resources], around: Surroundings, has_last_words: bool
+        self,
+        role: str,
+        bundles: Sequence[Resources],
+        shared: FleetOptions,
+        needs_grace_period: bool,
     ) -> None:
         self.role, self.bundles = role, bundles
         self.kind = role if role == "router" else f"{role} server"
         self.address = ""
         self.has_loaded = False
         self.is_in_service = False
-        """From then on it is restarted. Until then its end is an error."""
+        """Once this is set, it is restarted when it exits. Before that, an exit is an error."""
         self.on_change: Callable[[], object] = lambda: None
-        self._around, self._has_last_words = around, has_last_words
+        self._shared, self._needs_grace_period = shared, needs_grace_period
         self._is_leaving = False
         self._hosts: list[Any] = []
         self._running: asyncio.Task[None] | None = None
@@ -56,7 +60,7 @@ class Server(ABC):
     def start(self) -> asyncio.Task[None]:
         """The task ends once it has left, or with a `SetupError`."""
         self._hosts = [
-            _HostActor.options(
+            _RemoteHost.options(
                 num_cpus=bundle.get("CPU", 0),
                 num_gpus=bundle.get("GPU", 0),
                 max_restarts=-1,
@@ -80,19 +84,19 @@ class Server(ABC):
         if self._running is not None:
             self._running.cancel()
             await asyncio.gather(self._running, return_exceptions=True)
-        await _briefly([host.close.remote() for host in self._hosts])
+        await _await_briefly([host.close.remote() for host in self._hosts])
         ray.util.remove_placement_group(self._group)
 
     @abstractmethod
     async def _prepare(self, nodes: list[Node]) -> list[list[str]]:
         """Take an address. Returns the arguments of each host's command."""
 
-    def _hear(self, news: News) -> None:
-        """Of the first host's command."""
-        self.has_loaded |= "has_loaded" in news
+    def _on_message(self, message: Message) -> None:
+        """Handles a message from the first host's command."""
+        self.has_loaded |= "has_loaded" in message
 
-    def _forget(self) -> None:
-        """Its commands have ended."""
+    def _reset(self) -> None:
+        """Resets its state after its commands have ended."""
         self.has_loaded = False
 
     async def _keep_running(self) -> None:
@@ -107,21 +111,21 @@ class Server(ABC):
             except RayError as error:
                 cause = f"Ray cannot run the {self.kind}: {_last_line(error)}"
             had_loaded = self.has_loaded
-            self._forget()
+            self._reset()
             self.on_change()
             if not self.is_in_service:
                 raise SetupError(cause)
             if not self._is_leaving:
-                stopping = _briefly([host.stop.remote() for host in self._hosts])
+                stopping = _await_briefly([host.stop.remote() for host in self._hosts])
                 await asyncio.gather(stopping, delay.wait(cause, had_loaded))
 
     async def _run_once(self) -> str:
-        """Returns why it ended. Ranks cannot be mended, so one host's end is that of all."""
+        """Returns why it ended. A rank cannot restart alone, so one host's exit ends them all."""
         nodes = await self._locate()
-        commands, around = await self._prepare(nodes), self._around
+        commands, shared = await self._prepare(nodes), self._shared
         self.on_change()
         for host, arguments in zip(self._hosts, commands, strict=True):
-            launch = Launch(arguments, around.secrets, around.folder, self._has_last_words)
+            launch = ProcessSpec(arguments, shared.secrets, shared.folder, self._needs_grace_period)
             await host.start.remote(launch)
         tasks = [asyncio.create_task(self._follow(*pair)) for pair in enumerate(nodes)]
         try:
@@ -134,7 +138,7 @@ class Server(ABC):
     async def _locate(self) -> list[Node]:
         """Waits for the actors that Ray is restarting."""
         calls = [host.locate.options(max_task_retries=-1).remote() for host in self._hosts]
-        located, timeout_s = asyncio.gather(*calls), self._around.timeout_s
+        located, timeout_s = asyncio.gather(*calls), self._shared.timeout_s
         try:
             if not (await asyncio.wait([located], timeout=timeout_s))[0]:
                 if not self.is_in_service:
@@ -154,16 +158,16 @@ class Server(ABC):
         return nodes
 
     async def _follow(self, index: int, node: Node) -> str:
-        while batch := await self._hosts[index].take_news.remote():
-            for news in batch:
-                if "line" in news:
-                    self._around.relay(news["line"], self.role, news["pid"])
-                elif "status" in news and news["error"]:
-                    return f"The {self.kind} on {node.ip} failed: {news['error']}"
-                elif "status" in news:
-                    return f"{self._name} {describe_end(news['status'])}."
+        while batch := await self._hosts[index].take_messages.remote():
+            for message in batch:
+                if "line" in message:
+                    self._shared.relay(message["line"], self.role, message["pid"])
+                elif "status" in message and message["error"]:
+                    return f"The {self.kind} on {node.ip} failed: {message['error']}"
+                elif "status" in message:
+                    return f"{self._name} {describe_end(message['status'])}."
                 elif index == 0:
-                    self._hear(news)
+                    self._on_message(message)
                     self.on_change()
         return f"{self._name} was lost with its actor."
 
@@ -172,12 +176,12 @@ class Server(ABC):
         return f"The {self.kind} at {self.address}" if self.address else f"A {self.kind}"
 
 
-async def _briefly(calls: list[Any]) -> None:
-    """For calls to actors that may be gone."""
+async def _await_briefly(calls: list[Any]) -> None:
+    """Waits a short time for calls to actors that may be gone."""
     with contextlib.suppress(TimeoutError):
         await asyncio.wait_for(asyncio.gather(*calls, return_exceptions=True), _STOP_S)
 
 
 def _last_line(error: RayError) -> str:
-    """Ray puts the remote traceback before the cause."""
+    """Returns the cause, which Ray puts after the remote traceback."""
     return f"{str(error).strip().splitlines()[-1].rstrip('.')}."

@@ -1,4 +1,4 @@
-"""What can befall a worker, and a random plan of it."""
+"""The faults that a chaos run injects into workers, and their random schedule."""
 
 import asyncio
 import contextlib
@@ -18,7 +18,7 @@ from .greedy import LOADS
 Kind = Literal["kill", "freeze", "SIGTERM", "drain", "cut off", "cut from peers"]
 
 SURVIVORS = (0, COUNTS["context"])
-"""The first of each fleet never dies, or a leak could not show in its memory."""
+"""The first worker of each fleet is never killed, so that a memory leak can show in it."""
 ENDINGS: tuple[Kind, ...] = ("kill", "SIGTERM")
 
 _FAULTS: tuple[Kind, ...] = ("kill", "freeze", "SIGTERM", "kill", "freeze", "drain")
@@ -39,7 +39,7 @@ class Fault:
 def plan_faults(
     seed: int, num_faults: int, num_partitions: int, num_greedy: int, timeout_s: float
 ) -> list[Fault]:
-    """The greedy tenant joins so many of the rounds, and goes through all of its loads in turn."""
+    """The greedy tenant joins `num_greedy` of the rounds, and cycles through all of its loads."""
     rng = random.Random(seed)
     kinds = list[Kind]((_FAULTS * num_faults)[:num_faults])
     kinds += (PARTITIONS * num_partitions)[:num_partitions]
@@ -60,13 +60,13 @@ async def roll(fleet: ChaosFleet, model: str) -> set[str]:
     workers = await fleet.wait_until_ready((), NUM_WORKERS)
     for index in range(NUM_WORKERS):
         fleet.restart_on(index, model)
-        await inflict(Fault("SIGTERM", index, 0, 0), workers[index], fleet)
+        await inject(Fault("SIGTERM", index, 0, 0), workers[index], fleet)
         workers = await fleet.wait_until_ready((), NUM_WORKERS)
     return {worker["id"] for worker in workers}
 
 
-async def inflict(fault: Fault, worker: Worker, fleet: ChaosFleet) -> None:
-    """Returns once it is over. A worker that died may still be starting again."""
+async def inject(fault: Fault, worker: Worker, fleet: ChaosFleet) -> None:
+    """Returns once the fault has ended. A worker that died may still be restarting."""
     if fault.kind in ENDINGS:
         os.kill(worker["pid"], signal.SIGKILL if fault.kind == "kill" else signal.SIGTERM)
         await fleet.wait_until(lambda workers: _has_gone(worker, workers[fault.victim]))

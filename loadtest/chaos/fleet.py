@@ -1,4 +1,4 @@
-"""The fleet that suffers: a router, and workers that are restarted when they die."""
+"""The fleet of a chaos run: a router, and workers that are restarted when they die."""
 
 import asyncio
 import contextlib
@@ -18,23 +18,23 @@ from ...core.security.keys import variable_of
 from ...core.utils.errors import SetupError
 from ...core.utils.network import available_port, join_address
 from ..fleet import child_process
-from .greedy import Reach
+from .greedy import TenantAccess
 
 COUNTS: dict[Role, int] = {"context": 2, "generation": 2, "mixed": 0, "encoder": 0}
 NUM_WORKERS = sum(COUNTS.values())
 
 _HOST = "127.0.0.1"
-_PATIENCE_S = 120
+_READY_TIMEOUT_S = 120
 
 Worker = dict[str, Any]
-"""As /cluster_info lists it."""
+"""A worker, as /cluster_info lists it."""
 
 
 class ChaosFleet:
     def __init__(
         self,
         session: aiohttp.ClientSession,
-        tenants: tuple[Reach, Reach],
+        tenants: tuple[TenantAccess, TenantAccess],
         router_pid: int,
         processes: Sequence[WorkerProcess],
     ) -> None:
@@ -44,11 +44,11 @@ class ChaosFleet:
         self._session, self._processes = session, processes
 
     def restart_on(self, index: int, model: str) -> None:
-        """The checkpoint that this worker loads when it next starts."""
+        """Sets the checkpoint that this worker loads when it next starts."""
         self._processes[index].command.append(f"--set=model={json.dumps(model)}")
 
     async def workers(self) -> list[Worker]:
-        """Context servers first."""
+        """Lists the workers, with the context servers first."""
         async with self._session.get("/cluster_info") as response:
             fleets = (await response.json())["current_workers"]
         return [worker for role in ROLES for worker in fleets[f"{role}_servers"]]
@@ -59,9 +59,9 @@ class ChaosFleet:
             return (await response.json())["workers"][0]["error"]
 
     async def wait_until(
-        self, condition: Callable[[list[Worker]], object], timeout_s: float = _PATIENCE_S
+        self, condition: Callable[[list[Worker]], object], timeout_s: float = _READY_TIMEOUT_S
     ) -> list[Worker] | None:
-        """None if it does not come true."""
+        """Returns the workers once they meet the condition, or None after the timeout."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
                 while True:
@@ -74,14 +74,14 @@ class ChaosFleet:
         return None
 
     async def wait_until_ready(self, indices: Sequence[int], least: int) -> list[Worker]:
-        """Until these workers are, and so many in all."""
+        """Waits until the workers at `indices` are ready, and at least `least` in all."""
 
         def is_ready(workers: list[Worker]) -> bool:
             ready = {index for index, worker in enumerate(workers) if worker["state"] == "ready"}
             return len(ready) >= least and ready.issuperset(indices)
 
         if (workers := await self.wait_until(is_ready)) is None:
-            raise SetupError(f"The fleet was not ready within {_PATIENCE_S} s.")
+            raise SetupError(f"The fleet was not ready within {_READY_TIMEOUT_S} s.")
         return workers
 
 
@@ -92,7 +92,7 @@ async def start_chaos_fleet(
     keys = {variable_of("cluster"): secrets.token_urlsafe()}
     port, grpc_port = available_port(_HOST), available_port(_HOST)
     url, grpc_address = f"http://{join_address(_HOST, port)}", join_address(_HOST, grpc_port)
-    checked, greedy = (Reach(url, grpc_address, secrets.token_urlsafe()) for _ in range(2))
+    checked, greedy = (TenantAccess(url, grpc_address, secrets.token_urlsafe()) for _ in range(2))
     router_keys = {
         variable_of("admin"): (admin_key := secrets.token_urlsafe()),
         variable_of("API"): f"{checked.key} tenant=checked\n{greedy.key} tenant=greedy",

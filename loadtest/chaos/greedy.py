@@ -1,4 +1,4 @@
-"""A tenant that asks for all that it can get, in each of the ways that cost a fleet most."""
+"""A greedy tenant, which sends each of the loads that cost a fleet most."""
 
 import asyncio
 import contextlib
@@ -26,7 +26,7 @@ _PROPER_CODES = ("OK", "RESOURCE_EXHAUSTED")
 
 
 @dataclass(frozen=True)
-class Reach:
+class TenantAccess:
     """Where a tenant sends its requests, and with which key."""
 
     url: str
@@ -36,9 +36,9 @@ class Reach:
 
 class GreedyTenant:
     def __init__(
-        self, reach: Reach, model: ModelInfo, session: aiohttp.ClientSession, seed: int
+        self, access: TenantAccess, model: ModelInfo, session: aiohttp.ClientSession, seed: int
     ) -> None:
-        self.reach = reach
+        self.access = access
         self.statuses = Counter[str]()
         """How often it got each HTTP status or gRPC code."""
         self._vocab_size, self._longest = model.vocab_size, model.max_seq_len - 8
@@ -47,13 +47,13 @@ class GreedyTenant:
 
     @property
     def failures(self) -> dict[str, int]:
-        """It may be served or refused, but a server must not fail it."""
+        """The statuses that mean a server failed, rather than served or refused the request."""
         return {
             s: n for s, n in self.statuses.items() if s[0] not in "24" and s not in _PROPER_CODES
         }
 
     def ids(self, count: int) -> list[int]:
-        """A new prompt, as long as the model allows with a few tokens after it."""
+        """Returns a random prompt, cut to leave a few tokens of the model's context free."""
         return self._random.choices(range(3, self._vocab_size - 1), k=min(count, self._longest))
 
     def endless(self, max_tokens: int) -> dict[str, Any]:
@@ -61,7 +61,7 @@ class GreedyTenant:
 
     @contextlib.asynccontextmanager
     async def sending(self, loads: Iterable["Load"]) -> AsyncIterator[None]:
-        """Each of these, over and over, until the block ends."""
+        """Sends each of these loads repeatedly, until the block ends."""
 
         async def repeat(load: Load) -> None:
             while True:
@@ -82,15 +82,15 @@ class GreedyTenant:
                 pass
 
     async def leave_unread(self, body: dict[str, Any]) -> None:
-        """Until cancelled, unless it is refused."""
+        """Opens a stream, and unless it is refused, leaves it unread until cancelled."""
         async with self._open(_COMPLETIONS, body | {"stream": True}) as response:
             if response.ok:
                 await asyncio.Future()
 
     async def hold(
-        self, route: str, body: dict[str, Any], give_back: Callable[[Any], Awaitable[None]]
+        self, route: str, body: dict[str, Any], release: Callable[[Any], Awaitable[None]]
     ) -> None:
-        """Keep what this call takes until cancelled, unless it is refused."""
+        """Acquires a resource, and unless that is refused, holds it until cancelled."""
 
         async def take() -> Any:
             async with self._open(route, body) as response:
@@ -102,18 +102,18 @@ class GreedyTenant:
                 await asyncio.Future()
         finally:
             if (reply := await taking) is not None:
-                await give_back(reply)
+                await release(reply)
 
     async def stall(self, body: bytes | None = None) -> None:
         """Send nothing, or all but the last byte of this body, until the server hangs up."""
-        url = urlsplit(self.reach.url)
+        url = urlsplit(self.access.url)
         with contextlib.suppress(ConnectionError):
             reader, writer = await asyncio.open_connection(url.hostname, url.port)
             try:
                 if body is not None:
                     head = f"POST {_COMPLETIONS} HTTP/1.1\r\nhost: {url.netloc}\r\n"
                     head += (
-                        f"authorization: {self.reach.key}\r\ncontent-length: {len(body)}\r\n\r\n"
+                        f"authorization: {self.access.key}\r\ncontent-length: {len(body)}\r\n\r\n"
                     )
                     writer.write(head.encode())
                     writer.write(memoryview(body)[:-1])
@@ -129,7 +129,7 @@ class GreedyTenant:
                     pass
             self.statuses[(await stream.code()).name] += 1
 
-        async with ChannelFactory(self.reach.key).open(self.reach.grpc_address) as channel:
+        async with ChannelFactory(self.access.key).open(self.access.grpc_address) as channel:
             stub = InferenceStub(channel)
             await at_once(call(stub) for _ in range(count))
 
@@ -144,20 +144,20 @@ Load = Callable[[GreedyTenant], Awaitable[None]]
 
 
 @contextlib.asynccontextmanager
-async def connect(reach: Reach, seed: int = 0) -> AsyncIterator[GreedyTenant]:
-    async with ChannelFactory(reach.key).open(reach.grpc_address) as channel:
+async def connect(access: TenantAccess, seed: int = 0) -> AsyncIterator[GreedyTenant]:
+    async with ChannelFactory(access.key).open(access.grpc_address) as channel:
         model = await InferenceStub(channel).GetModelInfo(GetModelInfoRequest())
     async with aiohttp.ClientSession(
-        reach.url,
+        access.url,
         connector=aiohttp.TCPConnector(limit=0),
-        headers={"authorization": reach.key},
+        headers={"authorization": access.key},
         timeout=aiohttp.ClientTimeout(),
     ) as session:
-        yield GreedyTenant(reach, model, session, seed)
+        yield GreedyTenant(access, model, session, seed)
 
 
 async def at_once(calls: Iterable[Awaitable[None]]) -> None:
-    """Cancelling this ends them all before it returns."""
+    """Runs the calls concurrently. Cancelling this ends them all before it returns."""
 
     async def run(call: Awaitable[None]) -> None:
         await call

@@ -29,7 +29,7 @@ def enter_own_network(arguments: Sequence[str], program: Sequence[str] = SPLITSE
 
 
 def check_namespaces() -> list[str]:
-    """The command that makes one. Raises `SetupError` where they are not allowed."""
+    """Returns the command that makes a namespace. Raises `SetupError` if that is not allowed."""
     if missing := [tool for tool in ("unshare", "nsenter", "ip") if not shutil.which(tool)]:
         raise SetupError(f"--partitions needs Linux, util-linux and iproute2: no {missing[0]}.")
     unshare = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
@@ -48,21 +48,21 @@ def make_hosts(count: int) -> Iterator[list[Site]]:
 
 @contextlib.contextmanager
 def cut_off(index: int) -> Iterator[None]:
-    """Its packets vanish, and neither side is told."""
-    _run("ip", "link", "set", "dev", _cable(index), "nomaster")
+    """Drops all of a host's packets, without telling either side."""
+    _run("ip", "link", "set", "dev", _veth(index), "nomaster")
     try:
         yield
     finally:
-        _run("ip", "link", "set", "dev", _cable(index), "master", _BRIDGE)
+        _run("ip", "link", "set", "dev", _veth(index), "master", _BRIDGE)
 
 
 @contextlib.contextmanager
 def cut_apart(indices: Sequence[int]) -> Iterator[None]:
-    """These cannot reach each other, while the router reaches them all."""
+    """Isolates these hosts from each other. The router still reaches them all."""
 
     def isolate(switch: str) -> None:
-        for cable in map(_cable, indices):
-            _run("ip", "link", "set", "dev", cable, "type", "bridge_slave", "isolated", switch)
+        for veth in map(_veth, indices):
+            _run("ip", "link", "set", "dev", veth, "type", "bridge_slave", "isolated", switch)
 
     isolate("on")
     try:
@@ -79,15 +79,15 @@ def _host(index: int) -> Iterator[Site]:
         holder.stdout.readline()  # it is inside by now
         inside, host = ("nsenter", "--net", f"--target={holder.pid}"), f"{_SUBNET}.{index + 2}"
         far_end = ("peer", "name", "eth0", "netns", str(holder.pid))
-        _run("ip", "link", "add", "name", _cable(index), "type", "veth", *far_end)
-        _run("ip", "link", "set", "dev", _cable(index), "master", _BRIDGE, "up")
+        _run("ip", "link", "add", "name", _veth(index), "type", "veth", *far_end)
+        _run("ip", "link", "set", "dev", _veth(index), "master", _BRIDGE, "up")
         _run(*inside, "ip", "address", "add", f"{host}/24", "dev", "eth0")
         for device in ("lo", "eth0"):
             _run(*inside, "ip", "link", "set", "dev", device, "up")
         yield Site(host, _PORT, inside)
 
 
-def _cable(index: int) -> str:
+def _veth(index: int) -> str:
     return f"worker{index}"
 
 

@@ -1,4 +1,4 @@
-"""One chaos run: the undisturbed answers, and then a round of the same requests for each fault."""
+"""One chaos run: the baseline answers, and then a round of the same requests for each fault."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ from ...core.config.loading import load_settings
 from ...core.config.settings import Role, Settings
 from ..fleet import start_fleet
 from . import greedy, network
-from .faults import ENDINGS, PARTITIONS, SURVIVORS, Fault, inflict, plan_faults, roll
+from .faults import ENDINGS, PARTITIONS, SURVIVORS, Fault, inject, plan_faults, roll
 from .fleet import COUNTS, NUM_WORKERS, ChaosFleet, Worker, memory_mb, start_chaos_fleet
 from .traffic import Findings, Outcome, make_request, send_all
 
@@ -53,10 +53,10 @@ async def run_chaos(
     )
     requests = [make_request(plan.seed, index) for index in range(plan.num_requests)]
     report("Taking the undisturbed answers from one mixed worker.")
-    expected = await _undisturbed(sets, None, requests, plan.concurrency)
+    expected = await _baseline(sets, None, requests, plan.concurrency)
     rolled, expected_rolled = requests[:_NUM_ROLLED], list[Outcome]()
     if plan.roll_to is not None:
-        expected_rolled = await _undisturbed(sets, plan.roll_to, rolled, plan.concurrency)
+        expected_rolled = await _baseline(sets, plan.roll_to, rolled, plan.concurrency)
 
     findings, nowhere = Findings(), contextlib.nullcontext([None] * NUM_WORKERS)
     with network.make_hosts(NUM_WORKERS) if plan.num_partitions else nowhere as sites:
@@ -66,12 +66,12 @@ async def run_chaos(
                 victim, share = await rounds.find_victim(fault), slice(index, None, len(faults))
                 beside = f", beside {', '.join(fault.loads)}" if fault.loads else ""
                 report(f"{index + 1}/{len(faults)}: {fault.kind}, {victim['id']}{beside}")
-                outcomes = await rounds.meet_fault(fault, victim, requests[share])
+                outcomes = await rounds.run_fault_round(fault, victim, requests[share])
                 findings.add_round(_kind_of_round(faults, index), outcomes, expected[share])
             await rounds.check_workers(sum(fault.kind in ENDINGS for fault in faults))
             if plan.roll_to is not None:  # last, since it ends the workers that could show a leak
                 report("Rolling every worker to the other checkpoint.")
-                during, after = await rounds.meet_roll(plan.roll_to, rolled)
+                during, after = await rounds.run_roll(plan.roll_to, rolled)
                 findings.add_roll(during, after, expected[:_NUM_ROLLED], expected_rolled)
                 await rounds.check_workers(NUM_WORKERS)
     if num_crashes := len(_CRASH.findall(log.read_text(errors="replace"))):  # noqa: ASYNC240
@@ -79,7 +79,7 @@ async def run_chaos(
     return findings
 
 
-async def _undisturbed(
+async def _baseline(
     sets: Sequence[str], model: str | None, requests: list[Request], concurrency: int
 ) -> list[Outcome]:
     sets = [*sets, "kv_cache_config.enable_block_reuse=false"]
@@ -99,13 +99,13 @@ def _kind_of_round(faults: list[Fault], index: int) -> str:
 class _Rounds:
     def __init__(self, fleet: ChaosFleet, plan: ChaosPlan, findings: Findings) -> None:
         self._fleet, self._plan, self._findings = fleet, plan, findings
-        self._incarnations: set[str] = set()
+        self._worker_ids: set[str] = set()
         self._num_endings = 0
 
     async def find_victim(self, fault: Fault) -> Worker:
         return (await self._wait_until_ready([fault.victim], NUM_WORKERS - 1))[fault.victim]
 
-    async def meet_fault(
+    async def run_fault_round(
         self, fault: Fault, victim: Worker, requests: list[Request]
     ) -> list[Outcome]:
         is_time = asyncio.Event()
@@ -116,10 +116,10 @@ class _Rounds:
                     is_time.set()
                 yield request
 
-        async with self._beside(fault.loads):
+        async with self._under_greedy_load(fault.loads):
             traffic = asyncio.create_task(self._send(in_turn()))
             await is_time.wait()
-            await inflict(fault, victim, self._fleet)
+            await inject(fault, victim, self._fleet)
             outcomes = await traffic
         workers, sizes_mb = await self._fleet.workers(), self._findings.memory_mb
         sizes_mb["router"].append(memory_mb(self._fleet.router_pid))
@@ -127,14 +127,14 @@ class _Rounds:
             sizes_mb[survivor["id"].partition("-")[0]].append(memory_mb(survivor["pid"]))
         return outcomes
 
-    async def meet_roll(
+    async def run_roll(
         self, model: str, requests: list[Request]
     ) -> tuple[list[Outcome], list[Outcome]]:
-        """The outcomes of these requests, over and over until it is done, and then once more."""
+        """Returns the outcomes of repeating these requests during a roll, and of once after it."""
         rolling = asyncio.create_task(roll(self._fleet, model))
         endless = itertools.cycle(requests)
         during = await self._send(itertools.takewhile(lambda _: not rolling.done(), endless))
-        self._incarnations |= await rolling
+        self._worker_ids |= await rolling
         return during, await self._send(requests)
 
     async def check_workers(self, num_more_endings: int) -> None:
@@ -142,12 +142,12 @@ class _Rounds:
         if await self._fleet.wait_until(lambda workers: all(map(_is_clean, workers)), 10) is None:
             self._findings.problems["A pool did not end clean."] += 1
         self._num_endings += num_more_endings
-        if len(self._incarnations) > NUM_WORKERS + self._num_endings:
+        if len(self._worker_ids) > NUM_WORKERS + self._num_endings:
             self._findings.problems["A worker died by itself."] = 1
 
     async def _wait_until_ready(self, indices: Sequence[int], least: int) -> list[Worker]:
         workers = await self._fleet.wait_until_ready(indices, least)
-        self._incarnations |= {worker["id"] for worker in workers}
+        self._worker_ids |= {worker["id"] for worker in workers}
         return workers
 
     async def _send(self, requests: Iterable[Request]) -> list[Outcome]:
@@ -155,7 +155,7 @@ class _Rounds:
         return await send_all(tenant.grpc_address, tenant.key, requests, self._plan.concurrency)
 
     @contextlib.asynccontextmanager
-    async def _beside(self, names: Sequence[str]) -> AsyncIterator[None]:
+    async def _under_greedy_load(self, names: Sequence[str]) -> AsyncIterator[None]:
         """The greedy tenant sends these loads from a little before the block until its end."""
         if not names:
             yield

@@ -20,7 +20,7 @@ def write_tiny_model(folder: Path, max_positions: int = 1024, seed: int = 0) -> 
         shapes[f"{layer}.mlp.down_proj"] = (_WIDTH, _MLP_WIDTH)
         norms += [f"{layer}.input_layernorm", f"{layer}.post_attention_layernorm"]
     random = np.random.default_rng(seed)
-    weights = {name: random.normal(0, 0.3, shape) for name, shape in shapes.items()}
+    weights = {name: random.normal(0, 0.3, lengths) for name, lengths in shapes.items()}
     weights |= {name: np.ones(_WIDTH) for name in norms}
     tensors = {f"{name}.weight": weight.astype(np.float32) for name, weight in weights.items()}
     save_file(tensors, folder / "model.safetensors")

@@ -45,7 +45,7 @@ class Outcome:
 
 
 def make_request(seed: int, index: int) -> Request:
-    """A third of the prompts start like others, so that caches are hit."""
+    """Makes a random request. A third of the prompts share prefixes, so that caches are hit."""
     rng, start = random.Random(f"{seed} {index}"), random.Random(f"{seed} start {index % 12}")
     prompt = start.choices(range(256), k=64) if index % 12 < 4 else []
     prompt += rng.choices(range(256), k=rng.randint(1, _LONGEST_PROMPT - 64))
@@ -62,7 +62,7 @@ def make_request(seed: int, index: int) -> Request:
 async def send_all(
     address: str, key: str | None, requests: Iterable[Request], concurrency: int
 ) -> list[Outcome]:
-    """A request is taken from `requests` only as it is sent."""
+    """Sends the requests from a closed loop. Each is taken from `requests` only as it is sent."""
     outcomes, unsent = list[Outcome](), iter(requests)
 
     async def client(stub: InferenceStub) -> None:
@@ -110,24 +110,24 @@ class Findings:
     transports: Counter[str] = field(default_factory=Counter)
     problems: Counter[str] = field(default_factory=Counter)
     waits_s: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
-    """By kind of fault, the longest that any stream waited for a token in each round."""
+    """For each kind of fault, each round's longest wait of a stream for a token."""
     memory_mb: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
-    """By process, after each round."""
+    """Each process's resident memory after each round."""
     greedy_statuses: Counter[str] = field(default_factory=Counter)
     rolled: Counter[str] = field(default_factory=Counter)
     """How many answers during the roll were wholly the old checkpoint's, and the new one's."""
 
     def add_round(self, kind: str, outcomes: list[Outcome], expected: list[Outcome]) -> None:
         self._add_wait(kind, outcomes)
-        for outcome, undisturbed in zip(outcomes, expected, strict=True):
-            self.num_right += self._is_right(kind, outcome, undisturbed)
+        for outcome, baseline in zip(outcomes, expected, strict=True):
+            self.num_right += self._is_right(kind, outcome, baseline)
             self.num_moved += outcome.num_migrations > 0
             self.transports[outcome.transport or "none"] += 1
 
     def add_roll(
         self, during: list[Outcome], after: list[Outcome], old: list[Outcome], new: list[Outcome]
     ) -> None:
-        """`during` goes through the requests over and over, and the others have each once."""
+        """`during` cycles through the requests. The other lists have one outcome for each."""
         self._add_wait("roll", during)
         for outcome, (before, later) in zip(during, itertools.cycle(zip(old, new, strict=True))):
             is_old = outcome.digest == before.digest
@@ -139,10 +139,10 @@ class Findings:
     def _add_wait(self, kind: str, outcomes: list[Outcome]) -> None:
         self.waits_s[kind].append(max((each.longest_wait_s for each in outcomes), default=0))
 
-    def _is_right(self, kind: str, outcome: Outcome, undisturbed: Outcome) -> bool:
-        """If not, that is a problem."""
-        problem = outcome.failure or undisturbed.failure
-        if not problem and outcome.digest != undisturbed.digest:
+    def _is_right(self, kind: str, outcome: Outcome, baseline: Outcome) -> bool:
+        """Compares an outcome with its baseline, and records a problem if they differ."""
+        problem = outcome.failure or baseline.failure
+        if not problem and outcome.digest != baseline.digest:
             problem = "An answer differed."
         if problem:
             self.problems[f"{problem} ({kind})"] += 1

@@ -19,10 +19,10 @@ from ...core.utils.errors import SetupError, first_line
 from ...core.utils.messages import fields_of
 from ..load.prompts import RecordedPrompt
 from ..load.workload import RequestSpec, Workload
-from .rows import Row, TornEnd, read_rows
+from .rows import Row, TruncatedLine, read_rows
 from .traces import Trace
 
-_SHAPING = (
+_SAMPLING_FIELDS = (
     "sampling_config",
     "logit_bias",
     "bad_words",
@@ -52,7 +52,7 @@ class _Line(BaseModel):
 
 
 def is_dump(path: Path) -> bool:
-    """A pipe is not looked into, since that would use its first lines up."""
+    """A pipe never counts as a dump, since looking would consume its first lines."""
     if not path.is_file():
         return path.is_dir()
     with contextlib.suppress(SetupError), contextlib.closing(read_rows(path)) as rows:
@@ -62,21 +62,21 @@ def is_dump(path: Path) -> bool:
 
 
 def read_dump(path: Path, max_requests: int) -> Trace:
-    """The first to arrive, in a file or in all of a folder's. They were written as they ended."""
+    """Reads the earliest arrivals of a file or a folder. Dumps are written in order of ending."""
     left_out = Counter[str]()
     lines = _replayable(path, left_out)
     found = heapq.nsmallest(max_requests + 1, lines, key=lambda pair: pair[0].arrival_time)
     if not found:
         only = f", only lines {' or '.join(left_out)}" if left_out else ""
         raise SetupError(f"{path} has no dumped request to send{only}.")
-    requests, num_branching = [], 0
+    requests, num_forking = [], 0
     for line, row in found[:max_requests]:
         settings = _settings(line, row)
-        num_branching += num_running(settings) > 1
+        num_forking += num_running(settings) > 1
         requests.append(_spec(line, settings, line.arrival_time - found[0][0].arrival_time))
     notes = [f"Left out lines {reason}: {count:,}." for reason, count in left_out.items()]
-    if num_branching:
-        notes.append(f"Requests for several sequences or beams, sent for one: {num_branching:,}.")
+    if num_forking:
+        notes.append(f"Requests for several sequences or beams, sent for one: {num_forking:,}.")
     return Trace("splitserve", Workload(tuple(requests)), notes, len(found) > max_requests)
 
 
@@ -91,7 +91,7 @@ def _replayable(path: Path, left_out: Counter[str]) -> Iterator[tuple[_Line, Row
                     left_out["with no output, as embeddings and early failures have"] += 1
                 else:
                     yield line, row
-        except TornEnd:
+        except TruncatedLine:
             left_out["that were cut off at the end of a file"] += 1
 
 
@@ -118,9 +118,11 @@ def _settings(line: _Line, row: Row) -> Request:
 
 
 def _spec(line: _Line, dumped: Request, time_s: float) -> RequestSpec:
-    """Its length is fixed at what it was, so nothing else that could end it is sent."""
+    """The output's length is fixed at the dumped one, so no other stop condition is sent."""
     length = math.ceil(line.output_tokens / max(1, dumped.best_of, num_returned(dumped)))
-    settings = Request(ignore_eos=grammar_kind(dumped) is None, **fields_of(dumped, _SHAPING))
+    settings = Request(
+        ignore_eos=grammar_kind(dumped) is None, **fields_of(dumped, _SAMPLING_FIELDS)
+    )
     for name in _SEVERAL_SEQUENCES:
         settings.sampling_config.ClearField(name)
     prompt = RecordedPrompt(line.input_token_ids, line.cache_scope or "", settings)

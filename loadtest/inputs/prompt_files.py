@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ...core.utils.errors import SetupError
-from ..load.prompts import GivenPrompt, Prompt
+from ..load.prompts import Prompt, UserPrompt
 from ..load.workload import Lengths, RequestSpec, Workload, arrival_times, draw_lengths
 from .cells import read_counts
 from .rows import Row, read_rows
@@ -25,7 +25,7 @@ def read_prompts(
     burstiness: float = 1.0,
     seed: int = 0,
 ) -> Workload:
-    """Its first prompts, at one a second. `output_length` is for lines with no `max_tokens`.
+    """Reads the first prompts, at one a second. `output_length` is for lines with no `max_tokens`.
 
     With `repeat`, a file of too few starts again, under a tag that the server has not cached.
     """
@@ -40,7 +40,7 @@ def read_prompts(
     for index, time_s in enumerate(arrival_times(count, burstiness, seed)):
         lap, line = divmod(index, len(lines))
         prompt, max_tokens = lines[line]
-        requests.append(RequestSpec(GivenPrompt(prompt, lap), max_tokens or outputs[index], time_s))
+        requests.append(RequestSpec(UserPrompt(prompt, lap), max_tokens or outputs[index], time_s))
     return Workload(tuple(requests), seed)
 
 

@@ -32,7 +32,7 @@ _WHOLE_CHARACTERS = re.compile(rb"(?:..)*[\0-\x7f]{2}", re.DOTALL)
 _REMARKS = ("//", "#", "```")
 
 
-class TornEnd(SetupError):
+class TruncatedLine(SetupError):
     """The last line is not whole, as when its writer was killed or ran out of disk."""
 
 
@@ -48,7 +48,7 @@ class Row(NamedTuple):
         return self.cells.get(plain_name(column))
 
     def remark_on(self, column: str) -> str:
-        """What its heading has in brackets, such as a unit."""
+        """Returns what the column's heading has in brackets, such as a unit."""
         heading = next((h for h in self.headings if plain_name(h) == plain_name(column)), "")
         found = re.search(r"[(\[](.*)[)\]]", heading)
         return found[1].strip().lower() if found else ""
@@ -66,7 +66,7 @@ def plain_name(column: str) -> str:
 def read_rows(
     path: Path, is_header: Callable[[set[str]], bool] = lambda names: False
 ) -> Generator[Row]:
-    """From the first line that is a JSON object, or below the first that `is_header`."""
+    """Yields rows from the first JSON object on, or from below the first line that `is_header`."""
     with _open_text(path) as file:
         for number, line in enumerate(itertools.islice(file, _MAX_TITLE_LINES), start=1):
             line = line.removeprefix("\ufeff")
@@ -114,7 +114,7 @@ def _json_rows(path: Path, lines: Iterable[str], first_number: int, encoding: st
             cause = re.sub(r": line 1 (column \d+).*", r" at \1", str(error))
             failure = _error(path, number, f"this is not one whole JSON object ({cause})")
             is_last = not any(later.strip() for _, later in numbered)
-            raise (TornEnd(*failure.args) if is_last else failure) from None
+            raise (TruncatedLine(*failure.args) if is_last else failure) from None
         if not isinstance(cells, dict):
             raise _error(path, number, "this is not a JSON object")
         by_name = {plain_name(key): value for key, value in cells.items()}

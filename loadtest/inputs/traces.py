@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...core.utils.errors import SetupError
-from ..load.prompts import MadeUpPrompt, Segment
+from ..load.prompts import Segment, SyntheticPrompt
 from ..load.workload import RequestSpec, Workload
 from .cells import read_counts, read_offsets, read_timestamps
 from .rows import Row, plain_name, read_rows
@@ -44,7 +44,7 @@ class Format(NamedTuple):
         return self.time_column, self.input_column, self.output_column
 
     def fits(self, names: Set[str]) -> bool:
-        """Two columns are enough, so that the lack of the third can be named."""
+        """Two columns are enough for a match, so that an error can name the missing third."""
         return sum(plain_name(column) in names for column in self.columns) >= 2
 
 
@@ -63,7 +63,7 @@ class Trace(NamedTuple):
 
 
 def read_trace(path: Path, max_requests: int, length_scale: float = 1.0) -> Trace:
-    """Its first requests, at their own times. The format is known by the columns' names."""
+    """Reads a trace's first requests, at their own times. The columns' names give the format."""
     with contextlib.closing(read_rows(path, _is_header)) as all_rows:
         form, rows, left_out = _take_rows(path, all_rows, max_requests)
         has_more = _has_more(all_rows)
@@ -100,7 +100,7 @@ def _is_header(names: set[str]) -> bool:
 def _take_rows(
     path: Path, rows: Iterator[Row], limit: int
 ) -> tuple[Format, list[Row], Counter[str]]:
-    """With how many were left out, for each reason."""
+    """Returns the format, its first `limit` requests, and the count of skipped rows by reason."""
     first = next(rows, None)
     form = first and next((form for form in FORMATS if form.fits(first.cells.keys())), None)
     if first is None or form is None:
@@ -145,12 +145,12 @@ def _hash_ids(row: Row) -> list[int]:
         raise row.error("hash_ids is not a list of whole numbers") from None
 
 
-def _prompt(index: int, hash_ids: list[int], length: int, scale: float) -> MadeUpPrompt:
+def _prompt(index: int, hash_ids: list[int], length: int, scale: float) -> SyntheticPrompt:
     """Blocks shrink with the prompt, so that the same part of it is shared at any scale."""
     ends = [round(n * MOONCAKE_BLOCK_LENGTH * scale) for n in range(len(hash_ids) + 1)]
     blocks = [Segment(f"block {id_}", ends[n + 1] - ends[n]) for n, id_ in enumerate(hash_ids)]
     length = _scaled(length, scale)
-    return MadeUpPrompt((*blocks, Segment(f"request {index}", length))).clipped(length)
+    return SyntheticPrompt((*blocks, Segment(f"request {index}", length))).clipped(length)
 
 
 def _scaled(length: int, scale: float) -> int:

@@ -24,12 +24,12 @@ class Slo:
         )
 
     def is_overdue(self, record: RequestRecord, now_s: float) -> bool:
-        """Whether a request that is still running has missed already."""
+        """Whether a request that is still running has already missed the TTFT limit."""
         waited_s = record.ttft_s if record.token_times_s else now_s - record.scheduled_s
         return self.ttft_ms is not None and 1000 * waited_s > self.ttft_ms
 
     def share_met(self, run: Run) -> float:
-        """Of all that were planned, so a run that stopped early has no more than it proved."""
+        """The SLO attainment. Planned requests that a stopped run never sent count as misses."""
         return sum(map(self.are_met_by, run.records)) / run.num_planned
 
 
@@ -48,12 +48,12 @@ class Goodput:
 
     @property
     def rate(self) -> float | None:
-        """The highest that was good. None if none was."""
+        """The highest rate that met the limits, or None."""
         return max((probe.rate for probe in self.probes if probe.is_good), default=None)
 
     @property
     def bad_rate(self) -> float | None:
-        """The lowest that was not. If None, `rate` is only a lower bound."""
+        """The lowest rate that missed the limits. If None, `rate` is only a lower bound."""
         return min((probe.rate for probe in self.probes if not probe.is_good), default=None)
 
     def is_within(self, precision: float) -> bool:

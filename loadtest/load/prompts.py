@@ -21,14 +21,14 @@ _TAG_LENGTH = 4  # 64 ** 4 tags
 
 
 class Segment(NamedTuple):
-    """A run of made-up tokens. Segments with one key are equal as far as the shorter goes."""
+    """A run of synthetic tokens. Segments with the same key share a prefix."""
 
     key: str
     length: int
 
 
 @dataclass(frozen=True)
-class MadeUpPrompt:
+class SyntheticPrompt:
     segments: tuple[Segment, ...]
 
     @property
@@ -41,27 +41,27 @@ class MadeUpPrompt:
             return " ".join(_WORDS[byte % len(_WORDS)] for byte in noise)
         return list(noise.translate(_TOKEN_IDS))
 
-    def clipped(self, num_tokens: int) -> "MadeUpPrompt":
-        """Its first tokens, since those are what it shares with others."""
+    def clipped(self, num_tokens: int) -> "SyntheticPrompt":
+        """Keeps the first tokens, since those are the prefix that it shares with others."""
         kept = []
         for key, length in self.segments:
             if num_tokens > 0:
                 kept.append(Segment(key, min(length, num_tokens)))
             num_tokens -= length
-        return MadeUpPrompt(tuple(kept))
+        return SyntheticPrompt(tuple(kept))
 
 
 @dataclass(frozen=True)
-class GivenPrompt:
-    """A user's own. A short tag, the same for all prompts of a run, goes before it."""
+class UserPrompt:
+    """A prompt from a user's file. A short tag, the same throughout a run, is put before it."""
 
     content: Prompt
     lap: int = 0  # how often it was sent before. Each lap has its own tag.
-    num_tokens = None  # only the server knows
+    num_tokens = None  # only the server can count them
 
     def render(self, content_seed: int, as_text: bool) -> Prompt:
         content: Any = self.content
-        tag = MadeUpPrompt((Segment(f"tag {self.lap}", _TAG_LENGTH),))
+        tag = SyntheticPrompt((Segment(f"tag {self.lap}", _TAG_LENGTH),))
         if isinstance(content[0], int):
             return tag.render(content_seed, as_text=False) + content
         words = tag.render(content_seed, as_text=True)
@@ -73,7 +73,7 @@ class GivenPrompt:
 
 @dataclass(frozen=True)
 class RecordedPrompt:
-    """A dumped request's. Its tokens stay as they were, and its `cache_salt` is what is renewed."""
+    """A dumped request's prompt. Each run keeps its tokens, and renews its `cache_salt`."""
 
     token_ids: list[int]
     cache_scope: str  # the same for requests that had the same salt

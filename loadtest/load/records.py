@@ -1,14 +1,14 @@
-"""What became of each request. Times are seconds from the start of its run."""
+"""The measurements of each request. Times are seconds from the start of its run."""
 
 import operator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Outcome = Literal["completed", "refused", "failed", "timed_out", "cut_short", "abandoned"]
-"""`abandoned` is the load tester's own doing: the run was stopped first."""
+"""`abandoned` means that the load tester stopped the run before the request ended."""
 
 
-class Unserved(Exception):
+class RequestFailed(Exception):
     """A request did not complete."""
 
     def __init__(self, outcome: Outcome, message: str, status: int | None = None) -> None:
@@ -37,12 +37,12 @@ class RequestRecord:
 
     @property
     def ttft_s(self) -> float:
-        """From when it was due, not sent, so that a client that falls behind hides no wait."""
+        """Counts from the scheduled time, so that a client that falls behind hides no wait."""
         return self.token_times_s[0] - self.scheduled_s
 
     @property
     def gaps_s(self) -> list[float]:
-        """Between each token and the next. The first spans the hand-off."""
+        """The inter-token latencies. The first includes the hand-off."""
         return list(map(operator.sub, self.token_times_s[1:], self.token_times_s))
 
     @property
@@ -70,5 +70,5 @@ class Run:
 
 
 def percentile(ordered: list[float], percent: int) -> float:
-    """By nearest rank, so it is a value that occurred. Of under 100, the 99th is the largest."""
+    """The nearest-rank percentile. Of fewer than 100 values, the 99th is the largest."""
     return ordered[max(0, -(-len(ordered) * percent // 100) - 1)]

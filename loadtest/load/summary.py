@@ -1,4 +1,4 @@
-"""A run's records as a few figures."""
+"""Summary statistics of a run's records."""
 
 import math
 from collections import Counter
@@ -10,8 +10,8 @@ from .records import Run, percentile
 
 
 @dataclass(frozen=True)
-class Spread:
-    """Of times, in milliseconds."""
+class LatencyStats:
+    """A distribution of times, in milliseconds."""
 
     count: int
     mean: float
@@ -23,7 +23,7 @@ class Spread:
 
 @dataclass(frozen=True)
 class Summary:
-    """Latencies and tokens are those of completed requests. A spread of nothing is None."""
+    """Latencies and tokens cover completed requests. A latency with no samples is None."""
 
     completed: int
     failed: int  # refused, failed, timed out or cut short
@@ -36,15 +36,15 @@ class Summary:
     prompt_tokens: int
     output_tokens: int
     cached_tokens: int | None
-    ttft_ms: Spread | None
-    gap_ms: Spread | None  # every gap of every request
-    request_p99_gap_ms: Spread | None  # one value a request: what `Slo.itl_ms` bounds
-    hand_off_gap_ms: Spread | None
-    latency_ms: Spread | None  # to the stream's end
-    transfer_ms: Spread | None
+    ttft_ms: LatencyStats | None
+    gap_ms: LatencyStats | None  # every gap of every request
+    request_p99_gap_ms: LatencyStats | None  # one value a request: what `Slo.itl_ms` bounds
+    hand_off_gap_ms: LatencyStats | None
+    latency_ms: LatencyStats | None  # to the stream's end
+    transfer_ms: LatencyStats | None
     transfer_bytes: int
     transports: dict[str, int]
-    send_delay_ms: Spread | None  # how late the client itself was
+    send_delay_ms: LatencyStats | None  # how late the client itself was
 
 
 def summarize(run: Run, limits: Slo | None = None) -> Summary:
@@ -67,24 +67,24 @@ def summarize(run: Run, limits: Slo | None = None) -> Summary:
         prompt_tokens=prompt_tokens,
         output_tokens=output_tokens,
         cached_tokens=sum(cached) if cached else None,
-        ttft_ms=spread(record.ttft_s for record in done),
-        gap_ms=spread(gap for gaps in gaps_s for gap in gaps),
-        request_p99_gap_ms=spread(percentile(sorted(gaps), 99) for gaps in gaps_s),
-        hand_off_gap_ms=spread(gaps[0] for gaps in gaps_s),
-        latency_ms=spread(record.ended_s - record.scheduled_s for record in done),
-        transfer_ms=spread(r.transfer_s for r in done if r.transfer_s is not None),
+        ttft_ms=latency_stats(record.ttft_s for record in done),
+        gap_ms=latency_stats(gap for gaps in gaps_s for gap in gaps),
+        request_p99_gap_ms=latency_stats(percentile(sorted(gaps), 99) for gaps in gaps_s),
+        hand_off_gap_ms=latency_stats(gaps[0] for gaps in gaps_s),
+        latency_ms=latency_stats(record.ended_s - record.scheduled_s for record in done),
+        transfer_ms=latency_stats(r.transfer_s for r in done if r.transfer_s is not None),
         transfer_bytes=sum(m.get("kv_cache_size") or 0 for m in metrics),
         transports=dict(Counter(m["transport"] for m in metrics if m.get("transport"))),
-        send_delay_ms=spread(record.sent_s - record.scheduled_s for record in run.records),
+        send_delay_ms=latency_stats(record.sent_s - record.scheduled_s for record in run.records),
     )
 
 
-def spread(times_s: Iterable[float]) -> Spread | None:
+def latency_stats(times_s: Iterable[float]) -> LatencyStats | None:
     ordered = sorted(1000 * time_s for time_s in times_s)
     if not ordered:
         return None
     percentiles = (percentile(ordered, percent) for percent in (50, 90, 99, 100))
-    return Spread(len(ordered), sum(ordered) / len(ordered), *percentiles)
+    return LatencyStats(len(ordered), sum(ordered) / len(ordered), *percentiles)
 
 
 def rounded(value: float) -> str:

@@ -10,13 +10,13 @@ from typing import Literal, Self
 from splitserve.v1.inference_pb2 import Request
 
 from ...core.utils.errors import SetupError
-from .prompts import GivenPrompt, MadeUpPrompt, RecordedPrompt, Segment
+from .prompts import RecordedPrompt, Segment, SyntheticPrompt, UserPrompt
 
 Lengths = int | tuple[int, int]
 """A number of tokens, or the two ends of a uniform range."""
 TooLong = Literal["clip", "skip", "send"]
 
-_FATES: dict[TooLong, str] = {
+_POLICY_WORDS: dict[TooLong, str] = {
     "clip": "were cut to fit",
     "skip": "were left out",
     "send": "were sent as they are",
@@ -25,14 +25,14 @@ _FATES: dict[TooLong, str] = {
 
 @dataclass(frozen=True)
 class RequestSpec:
-    """One request to make."""
+    """One request of a workload."""
 
-    prompt: MadeUpPrompt | GivenPrompt | RecordedPrompt
+    prompt: SyntheticPrompt | UserPrompt | RecordedPrompt
     max_tokens: int
     time_s: float = 0.0  # when an open loop sends it
 
     def settings(self, content_seed: int) -> Request | None:
-        """Those of a dumped request. Any other is greedy."""
+        """The sampling settings of a dumped request. Others have none, and are greedy."""
         if not isinstance(self.prompt, RecordedPrompt):
             return None
         settings = Request(cache_salt=f"bench/{content_seed}/{self.prompt.cache_scope}")
@@ -74,7 +74,7 @@ class Workload:
         return replace(self, requests=tuple(cut))
 
     def with_new_content(self, content_seed: int | None = None) -> Self:
-        """Other tokens, but the same lengths, times and shared prefixes. Random, by default."""
+        """Renews the tokens, by default at random. Lengths, times and shared prefixes stay."""
         seed = secrets.randbits(48) if content_seed is None else content_seed
         return replace(self, content_seed=seed)
 
@@ -92,7 +92,7 @@ def synthetic_workload(
     burstiness: float = 1.0,
     seed: int = 0,
 ) -> Workload:
-    """Made-up prompts, at one request a second. `input_length` includes the shared prefix.
+    """Makes random prompts, at one request a second. `input_length` includes the shared prefix.
 
     The content follows from the seed, so call `with_new_content` before a server sees it again.
     """
@@ -102,7 +102,7 @@ def synthetic_workload(
     requests = []
     for index, time_s in enumerate(arrival_times(num_requests, burstiness, seed)):
         shared = Segment(f"prefix {prefixes.randrange(num_prefixes)}", prefix_length)
-        prompt = MadeUpPrompt((shared, Segment(f"request {index}", inputs[index])))
+        prompt = SyntheticPrompt((shared, Segment(f"request {index}", inputs[index])))
         requests.append(RequestSpec(prompt.clipped(inputs[index]), outputs[index], time_s))
     return Workload(tuple(requests), seed)
 
@@ -114,7 +114,7 @@ def draw_lengths(lengths: Lengths, count: int, seed: str) -> list[int]:
 
 
 def arrival_times(count: int, burstiness: float, seed: int) -> list[float]:
-    """From 0, and exactly a second apart on average, so that a short run has the rate it claims.
+    """Times from 0 whose mean interval is exactly a second, so that a short run has its rate too.
 
     `burstiness` is the shape of the intervals' gamma distribution: 1 is Poisson, less is
     burstier, and infinity is even.
@@ -129,33 +129,33 @@ def arrival_times(count: int, burstiness: float, seed: int) -> list[float]:
 
 
 def fit_to_context(
-    workload: Workload, room: int, policy: TooLong, flags: str = "--too-long and --length-scale"
+    workload: Workload, max_len: int, policy: TooLong, flags: str = "--too-long and --length-scale"
 ) -> tuple[Workload, list[str]]:
-    """With a note, if any request needs more than `room` tokens. A prompt file's are not known."""
+    """Applies `policy` to requests over `max_len` tokens. A `UserPrompt`'s length is unknown."""
 
     def fits(spec: RequestSpec) -> bool:
-        return spec.prompt.num_tokens is None or spec.prompt.num_tokens + spec.max_tokens <= room
+        return spec.prompt.num_tokens is None or spec.prompt.num_tokens + spec.max_tokens <= max_len
 
     requests = workload.requests
     num_too_long = sum(not fits(spec) for spec in requests)
     if not num_too_long:
         return workload, []
     if policy == "clip":
-        requests = tuple(spec if fits(spec) else _clipped(spec, room) for spec in requests)
+        requests = tuple(spec if fits(spec) else _clipped(spec, max_len) for spec in requests)
     elif policy == "skip":
         kept = list(filter(fits, requests))
         if not kept:
-            raise SetupError(f"No request fits in {room:,} tokens. Shorten them, or clip them.")
+            raise SetupError(f"No request fits in {max_len:,} tokens. Shorten them, or clip them.")
         requests = tuple(replace(spec, time_s=spec.time_s - kept[0].time_s) for spec in kept)
     note = (
-        f"{num_too_long} of {len(workload)} requests need more than the {room:,} tokens that the "
-        f"context has room for, and {_FATES[policy]}. See {flags}."
+        f"{num_too_long} of {len(workload)} requests need more than the {max_len:,} tokens that "
+        f"the context has room for, and {_POLICY_WORDS[policy]}. See {flags}."
     )
     return replace(workload, requests=requests), [note]
 
 
-def _clipped(spec: RequestSpec, room: int) -> RequestSpec:
-    """The prompt loses its end. The output loses only what it has over half of the room."""
-    assert not isinstance(spec.prompt, GivenPrompt)
-    max_tokens = min(spec.max_tokens, max(room // 2, room - spec.prompt.num_tokens))
-    return replace(spec, prompt=spec.prompt.clipped(room - max_tokens), max_tokens=max_tokens)
+def _clipped(spec: RequestSpec, max_len: int) -> RequestSpec:
+    """Cuts the prompt's end. The output is cut only where it exceeds half of `max_len`."""
+    assert not isinstance(spec.prompt, UserPrompt)
+    max_tokens = min(spec.max_tokens, max(max_len // 2, max_len - spec.prompt.num_tokens))
+    return replace(spec, prompt=spec.prompt.clipped(max_len - max_tokens), max_tokens=max_tokens)

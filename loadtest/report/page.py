@@ -11,7 +11,7 @@ import jinja2
 from ..charts import Points, bar_chart, xy_chart
 from ..load.limits import GOOD_SHARE, Slo
 from ..load.records import RequestRecord
-from ..load.summary import Spread
+from ..load.summary import LatencyStats
 from ..plan import Findings, Result
 from .tables import describe, notes, tables
 
@@ -45,10 +45,10 @@ def plots(findings: Findings) -> Iterator[str]:
     if not any(done.values()):
         return
 
-    def percentiles(title: str, spread_of: Callable[[Result], Spread | None]) -> Iterator[str]:
-        spreads = {name: spread_of(result) for name, result in results.items()}
-        if any(spreads.values()):
-            bars = {n: [s and getattr(s, p) for p in _PERCENTILES] for n, s in spreads.items()}
+    def percentiles(title: str, stats_of: Callable[[Result], LatencyStats | None]) -> Iterator[str]:
+        stats = {name: stats_of(result) for name, result in results.items()}
+        if any(stats.values()):
+            bars = {n: [s and getattr(s, p) for p in _PERCENTILES] for n, s in stats.items()}
             yield bar_chart(title, _PERCENTILES, bars, unit="ms")
 
     def shares(
@@ -79,8 +79,8 @@ def plots(findings: Findings) -> Iterator[str]:
     if len(results) > 1:
         rates = {name: [result.summary.output_tokens_per_s] for name, result in results.items()}
         yield bar_chart("Throughput", [""], rates, unit="output tokens/s")
-    flows = {name: _flow(result) for name, result in results.items()}
-    yield xy_chart("Throughput over the run", flows, x_label="s", unit="output tokens/s")
+    curves = {name: _throughput(result) for name, result in results.items()}
+    yield xy_chart("Throughput over the run", curves, x_label="s", unit="output tokens/s")
 
 
 def _goodput_plots(results: dict[str, Result]) -> Iterator[str]:
@@ -102,7 +102,7 @@ def _goodput_plots(results: dict[str, Result]) -> Iterator[str]:
 
 
 def _cumulative(times_s: Iterable[float]) -> Points:
-    """Evenly by rank, and then closer together in the last hundredth, where the stalls are."""
+    """Samples the CDF evenly by rank, and more densely in the last 1%, where the stalls are."""
     ordered = sorted(times_s)
     last = len(ordered) - 1
     fractions = [step / _CURVE_POINTS for step in range(_CURVE_POINTS + 1)]
@@ -111,7 +111,7 @@ def _cumulative(times_s: Iterable[float]) -> Points:
     return [(1000 * ordered[rank], 100 * (rank + 1) / len(ordered)) for rank in ranks]
 
 
-def _flow(result: Result) -> Points:
+def _throughput(result: Result) -> Points:
     times_s = sorted(time_s for record in result.run.records for time_s in record.token_times_s)
     num_slices = max(2, min(_TIME_SLICES, len(result.run.records) // 2))
     slice_s = result.run.duration_s / num_slices

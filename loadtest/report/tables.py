@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..load.limits import Goodput
-from ..load.summary import Spread, rounded
+from ..load.summary import LatencyStats, rounded
 from ..plan import Findings, Result
 
 _LATENCIES = {
@@ -26,7 +26,7 @@ class Table(NamedTuple):
 
 
 def describe(findings: Findings) -> dict[str, str]:
-    """What was done."""
+    """Describes the test: its model, requests, load and limits."""
     plan, requests = findings.plan, findings.workload.requests
     lengths = f"{_lengths([spec.max_tokens for spec in requests])} out"
     if inputs := [spec.prompt.num_tokens for spec in requests if spec.prompt.num_tokens]:
@@ -50,13 +50,13 @@ def describe(findings: Findings) -> dict[str, str]:
 
 
 def tables(findings: Findings) -> list[Table]:
-    """The headline first."""
+    """Returns the tables that have rows, the most important first."""
     candidates = (_goodput(findings), _throughput(findings), _latency(findings), _cache(findings))
     return [table for table in candidates if table.rows]
 
 
 def notes(findings: Findings) -> list[str]:
-    """One that holds for every result is given once."""
+    """Lists the notes. One that holds for every result is given once."""
     results, lines = findings.results, list(findings.notes)
     for result in results:
         for note in result.notes:
@@ -94,9 +94,15 @@ def _latency(findings: Findings) -> Table:
     rows = []
     for field, title in _LATENCIES.items():
         for result in findings.results:
-            spread: Spread | None = getattr(result.summary, field)
-            if spread and not (field == "send_delay_ms" and result.load.concurrency):
-                figures = (spread.mean, spread.p50, spread.p90, spread.p99, spread.max)
+            latency_stats: LatencyStats | None = getattr(result.summary, field)
+            if latency_stats and not (field == "send_delay_ms" and result.load.concurrency):
+                figures = (
+                    latency_stats.mean,
+                    latency_stats.p50,
+                    latency_stats.p90,
+                    latency_stats.p99,
+                    latency_stats.max,
+                )
                 label = findings.label(result) if len(findings.results) > 1 else ""
                 rows.append([title, label, *map(_milliseconds, figures)])
                 title = ""

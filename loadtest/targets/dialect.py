@@ -13,7 +13,7 @@ from splitserve.v1.inference_pb2 import Request
 from ...core.protocol.requests import grammar_kind
 from ...core.utils.messages import fields_of
 from ..load.prompts import Prompt
-from ..load.records import Unserved
+from ..load.records import RequestFailed
 
 # Fields that we can do without: each one's value, and what is lost with it.
 _OPTIONAL_FIELDS: dict[str, tuple[Any, str | None]] = {
@@ -23,7 +23,7 @@ _OPTIONAL_FIELDS: dict[str, tuple[Any, str | None]] = {
     "return_token_ids": (True, None),
     "return_perf_metrics": (True, None),
 }
-WORDING_STATUSES = (400, 422, 500, 501)  # any other is not about the wording
+WORDING_STATUSES = (400, 422, 500, 501)  # those that may be about the body's fields
 # What unset means in a `Request`. Left out of a body, these would be the model's defaults.
 _NEUTRAL = {"top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1, "no_repeat_ngram_size": 0}
 _RANDOM = {"temperature", "top_k", "top_p", "min_p"}
@@ -33,14 +33,14 @@ _RANDOM = {"temperature", "top_k", "top_p", "min_p"}
 class Dialect:
     is_chat: bool
     needs_text: bool
-    fields: Mapping[str, Any]  # over all others. One that is None is left out.
+    fields: Mapping[str, Any]  # override all others. One that is None is left out.
     length_field: str = "max_tokens"
     optional_fields: tuple[str, ...] = tuple(_OPTIONAL_FIELDS)
 
     def body(
         self, prompt: Prompt, max_tokens: int, own: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
-        """`own` has the settings of this request alone."""
+        """Builds a request's body. `own` has the settings of this request alone."""
         if self.is_chat and isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
         body = {"messages" if self.is_chat else "prompt": prompt, self.length_field: max_tokens}
@@ -59,13 +59,13 @@ class Dialect:
 
 
 async def negotiate(wanted: Dialect, attempt: Callable[[Dialect], Awaitable[None]]) -> Dialect:
-    """The dialect nearest to `wanted` that `attempt` does not raise `Unserved` for."""
-    refusals: list[Unserved] = []
+    """Finds the dialect nearest to `wanted` for which `attempt` raises no `RequestFailed`."""
+    refusals: list[RequestFailed] = []
 
     async def is_accepted(dialect: Dialect) -> bool:
         try:
             await attempt(dialect)
-        except Unserved as refusal:
+        except RequestFailed as refusal:
             if refusal.status not in (*WORDING_STATUSES, None):
                 raise
             refusals.append(refusal)

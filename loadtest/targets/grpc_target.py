@@ -18,18 +18,18 @@ from ...core.utils.errors import SetupError
 from ...core.utils.messages import fields_of
 from ...core.utils.network import split_address
 from ..load.prompts import Prompt
-from ..load.records import RequestRecord, Unserved
+from ..load.records import RequestFailed, RequestRecord
 from .target import Clock, Send, cut_short
 
 SCHEMES = ("grpc://", "grpcs://")
 
 _GENERATE = "/splitserve.v1.Inference/Generate"
-_GREETING_TIMEOUT_S = 30
+_HANDSHAKE_TIMEOUT_S = 30
 _REFUSALS = (StatusCode.INVALID_ARGUMENT, StatusCode.RESOURCE_EXHAUSTED, StatusCode.UNAVAILABLE)
 
 
 class GrpcTarget:
-    """Making one checks that the server answers, and learns its context length."""
+    """The constructor checks that the server answers, and asks for its context length."""
 
     def __init__(self, address: str, *, text: bool = False, api_key: str | None = None) -> None:
         self._address = address.rpartition("://")[2].rstrip("/")
@@ -45,7 +45,7 @@ class GrpcTarget:
         self.context_length = uvloop.run(self._ask_context_length())
 
     def try_settings(self, settings: Iterable[Request]) -> None:
-        """They are in its own terms already."""
+        """Does nothing, since splitserve accepts every setting that it dumps."""
 
     def encode(self, prompt: Prompt, max_tokens: int, settings: Request | None) -> bytes:
         fields: dict[str, Any] = {
@@ -67,7 +67,7 @@ class GrpcTarget:
         async with self._dialer.open(self._address) as channel:
             ask = InferenceStub(channel).GetModelInfo
             try:
-                return (await ask(GetModelInfoRequest(), timeout=_GREETING_TIMEOUT_S)).max_seq_len
+                return (await ask(GetModelInfoRequest(), timeout=_HANDSHAKE_TIMEOUT_S)).max_seq_len
             except grpc.aio.AioRpcError as error:
                 if error.code() == StatusCode.UNAUTHENTICATED:
                     raise SetupError(f"{error.details()} Give it with --api-key.") from None
@@ -86,7 +86,7 @@ async def _send(generate: Any, body: bytes, record: RequestRecord, clock: Clock)
     except grpc.aio.AioRpcError as error:
         is_refusal = error.code() in _REFUSALS and not record.token_times_s
         message = f"{error.code().name}: {error.details()}"
-        raise Unserved("refused" if is_refusal else "failed", message) from None
+        raise RequestFailed("refused" if is_refusal else "failed", message) from None
     finally:
         call.cancel()
     if not (result.is_final and record.token_times_s):

@@ -15,14 +15,14 @@ from splitserve.v1.inference_pb2 import Request
 
 from ...core.security.tls import client_context, client_tls_files
 from ...core.utils.errors import SetupError, first_line
-from ..load.prompts import MadeUpPrompt, Prompt, Segment
-from ..load.records import RequestRecord, Unserved
+from ..load.prompts import Prompt, Segment, SyntheticPrompt
+from ..load.records import RequestFailed, RequestRecord
 from .dialect import WORDING_STATUSES, Dialect, body_fields, negotiate
 from .openai_stream import StreamReader, error_message
 from .target import Clock, Send
 
-_GREETING_TIMEOUT_S = 120
-_TRIAL_PROMPT = MadeUpPrompt((Segment("greeting", 2),))
+_HANDSHAKE_TIMEOUT_S = 120
+_TRIAL_PROMPT = SyntheticPrompt((Segment("trial", 2),))
 _HINTS = {
     401: "Give its key with --api-key.",
     403: "Give its key with --api-key.",
@@ -32,7 +32,7 @@ _HINTS = {
 
 
 class HttpTarget:
-    """Making one sends a few tiny requests, to learn the model and what the server accepts.
+    """The constructor sends a few tiny requests, to learn the model and the accepted fields.
 
     `extra_body` goes over our own fields, and a None in it removes one. With `unix_socket`,
     connections go there, whatever host the URL names.
@@ -60,7 +60,7 @@ class HttpTarget:
         self._headers = {"content-type": "application/json", "accept-encoding": "identity"}
         if api_key:
             self._headers["authorization"] = f"Bearer {api_key}"
-        self._dialect = uvloop.run(self._greet(chat, chat or text, extra_body or {}))
+        self._dialect = uvloop.run(self._handshake(chat, chat or text, extra_body or {}))
         self.needs_text = self._dialect.needs_text
         self.notes += self._dialect.losses()
         if self.needs_text and not (chat or text):
@@ -110,29 +110,29 @@ class HttpTarget:
                 if (status := response.status) != 200:
                     message = f"HTTP {status}: {error_message(await response.read())}"
                     is_refusal = status < 500 or status == 503
-                    raise Unserved("refused" if is_refusal else "failed", message, status)
+                    raise RequestFailed("refused" if is_refusal else "failed", message, status)
                 if response.content_type in ("application/json", "text/html"):
                     reply = error_message(await response.read())
-                    raise Unserved("failed", f"The reply is not a stream of events: {reply}")
+                    raise RequestFailed("failed", f"The reply is not a stream of events: {reply}")
                 reader = StreamReader(record)
                 while data := await response.content.readany():
                     reader.feed(data, clock())
                 reader.finish(clock())
         except (aiohttp.ClientError, OSError) as error:
             outcome = "cut_short" if record.token_times_s else "failed"
-            raise Unserved(outcome, first_line(error)) from None
+            raise RequestFailed(outcome, first_line(error)) from None
 
-    async def _greet(self, chat: bool, text: bool, extra_body: Mapping[str, Any]) -> Dialect:
+    async def _handshake(self, chat: bool, text: bool, extra_body: Mapping[str, Any]) -> Dialect:
         async def attempt(dialect: Dialect) -> None:
             prompt = _TRIAL_PROMPT.render(0, dialect.needs_text)
             await self._send(session, to_json(dialect.body(prompt, 2)), RequestRecord(0, 2), float)
 
         try:
-            async with asyncio.timeout(_GREETING_TIMEOUT_S), self._open_session() as session:
+            async with asyncio.timeout(_HANDSHAKE_TIMEOUT_S), self._open_session() as session:
                 await self._learn_model(session)
                 wanted = Dialect(chat, text, {"model": self.model, **extra_body})
                 return await negotiate(wanted, attempt)
-        except Unserved as refusal:
+        except RequestFailed as refusal:
             problem = f"{self._url} does not serve a trial request ({refusal})."
             raise SetupError(f"{problem} {_HINTS.get(refusal.status or 0, '')}".strip()) from None
         except TimeoutError:
@@ -154,16 +154,16 @@ class HttpTarget:
             for name, value in samples.items():
                 body = to_json(self._dialect.body(prompt, 2, {name: value}))
                 try:
-                    async with asyncio.timeout(_GREETING_TIMEOUT_S):
+                    async with asyncio.timeout(_HANDSHAKE_TIMEOUT_S):
                         await self._send(session, body, RequestRecord(0, 2), float)
-                except Unserved as refusal:
+                except RequestFailed as refusal:
                     refused += [name] * (refusal.status in WORDING_STATUSES)
                 except TimeoutError:
                     raise self._no_answer() from None
         return refused
 
     def _no_answer(self) -> SetupError:
-        return SetupError(f"{self._base} gave no answer in {_GREETING_TIMEOUT_S} s.")
+        return SetupError(f"{self._base} gave no answer in {_HANDSHAKE_TIMEOUT_S} s.")
 
     async def _learn_model(self, session: aiohttp.ClientSession) -> None:
         async with session.get(f"{self._base}/models") as response:
@@ -181,7 +181,7 @@ class HttpTarget:
 
 
 def api_base(url: str) -> str:
-    """What the routes hang from. `url` may lack its scheme or its /v1, or name a route."""
+    """Returns the routes' base URL. `url` may lack its scheme or its /v1, or name a route."""
     url = (url if "://" in url else f"http://{url}").rstrip("/")
     base = url.removesuffix("/completions").removesuffix("/chat")
     has_path = "/" in base.partition("://")[2]

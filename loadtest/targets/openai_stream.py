@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from ..load.records import RequestRecord, Unserved
+from ..load.records import RequestFailed, RequestRecord
 from .target import cut_short
 
 _BAD_ENDINGS = ("abort", "error", "cancelled", "timeout")
@@ -30,7 +30,7 @@ class StreamReader:
                 except (ValueError, TypeError, AttributeError, LookupError):
                     if line[5:].strip() not in (b"[DONE]", b""):
                         text = line[:_MAX_MESSAGE_LENGTH].decode(errors="replace")
-                        raise Unserved("failed", f"Not a completion's chunk: {text}") from None
+                        raise RequestFailed("failed", f"Not a completion's chunk: {text}") from None
 
     def finish(self, now_s: float) -> None:
         self.feed(b"\n", now_s)
@@ -38,7 +38,7 @@ class StreamReader:
         if self._finish_reason is None:
             raise cut_short(record)
         if self._finish_reason in _BAD_ENDINGS:
-            raise Unserved("cut_short", f"The finish reason is {self._finish_reason!r}.")
+            raise RequestFailed("cut_short", f"The finish reason is {self._finish_reason!r}.")
         # Only the end-of-sequence token may have come, which some servers neither show nor count.
         record.num_output_tokens = _count(self._usage, "completion_tokens") or len(times_s) or 1
         times_s += [self._finished_s] * (record.num_output_tokens - len(times_s))
@@ -55,7 +55,7 @@ class StreamReader:
             if reason := choice.get("finish_reason"):
                 self._finish_reason, self._finished_s = reason, now_s
         elif chunk.get("error") or chunk.get("object") == "error":
-            raise Unserved("failed", _describe(chunk))
+            raise RequestFailed("failed", _describe(chunk))
         if usage := chunk.get("usage"):
             self._usage = dict(usage)
         if metrics := chunk.get("perf_metrics"):
@@ -63,7 +63,7 @@ class StreamReader:
 
 
 def error_message(body: bytes) -> str:
-    """One line, from an error in OpenAI's shape or any other."""
+    """Extracts a one-line message from an error's body, in OpenAI's shape or any other."""
     try:
         return _describe(from_json(body))
     except ValueError:

@@ -7,11 +7,11 @@ from typing import Protocol
 from splitserve.v1.inference_pb2 import Request
 
 from ..load.prompts import Prompt
-from ..load.records import RequestRecord, Unserved
+from ..load.records import RequestFailed, RequestRecord
 
 Clock = Callable[[], float]
 Send = Callable[[bytes, RequestRecord, Clock], Awaitable[None]]
-"""Makes one encoded request and fills in its record as tokens come. Raises `Unserved`."""
+"""Makes one encoded request and fills in its record as tokens come. Raises `RequestFailed`."""
 
 
 class Target(Protocol):
@@ -21,7 +21,7 @@ class Target(Protocol):
     notes: list[str]  # what the user should know about how it is driven
 
     def try_settings(self, settings: Iterable[Request]) -> None:
-        """Before a dump is replayed. What the server refuses is left out from then on."""
+        """Tries a dump's settings before a replay, which then leaves out the refused ones."""
         ...
 
     def encode(self, prompt: Prompt, max_tokens: int, settings: Request | None) -> bytes:
@@ -29,10 +29,10 @@ class Target(Protocol):
         ...
 
     def connect(self) -> AbstractAsyncContextManager[Send]:
-        """Connections for one run."""
+        """Opens the connections for one run."""
         ...
 
 
-def cut_short(record: RequestRecord) -> Unserved:
+def cut_short(record: RequestRecord) -> RequestFailed:
     count = f"{len(record.token_times_s)} of {record.max_tokens} tokens"
-    return Unserved("cut_short", f"The stream ended after {count}, with no finish reason.")
+    return RequestFailed("cut_short", f"The stream ended after {count}, with no finish reason.")

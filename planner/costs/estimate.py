@@ -38,15 +38,15 @@ class Sizes:
     """The layers' weights that every token uses."""
     experts: int
     chosen_share: float
-    """Of the experts, those that one token uses."""
+    """The share of the experts that one token uses."""
     head: int
     embedding: int
-    """0 if it is the head too."""
+    """0 if the embedding is tied to the head."""
     kv_per_head: int
-    """For one token."""
+    """The KV elements of one token and one head."""
     num_kv_heads: int
     products_per_pair: int
-    """Of one query with one key and its value."""
+    """The multiplications for one query with one key and its value."""
 
 
 def sizes_of(c: DecoderConfig) -> Sizes:

@@ -12,9 +12,9 @@ class Gpu(NamedTuple):
     memory_gb: float
     memory_gb_per_s: float
     tflops: float
-    """Of 16-bit products, without sparsity."""
+    """The rate of 16-bit matrix products, without sparsity."""
     link_gb_per_s: float
-    """To the other GPUs of its host, both ways together."""
+    """The bandwidth to the other GPUs of its host, both ways together."""
     has_fp8: bool = True
 
 

@@ -14,7 +14,7 @@ from ...core.utils import machine
 from ...core.utils.errors import SetupError
 from ...core.utils.gpus import visible_gpus
 from ...loadtest.fleet import start_fleet
-from ...loadtest.load.prompts import MadeUpPrompt, Segment
+from ...loadtest.load.prompts import Segment, SyntheticPrompt
 from ...loadtest.load.records import RequestRecord
 from ...loadtest.load.workload import RequestSpec, Workload, synthetic_workload
 from ...loadtest.runs import run_closed_loop
@@ -75,7 +75,7 @@ class Measurer:
         return Costs(model, hardware, self._device, "measured", tuple(layouts), tuple(notes))
 
     def _layouts(self, most: int) -> Iterator[WorkerCosts]:
-        """Powers of two, of GPUs or of threads, unless the user has chosen."""
+        """Yields layouts with powers of two of GPUs or threads, unless the user has chosen."""
         given, on_gpu = self._settings, self._device == "cuda"
         blank = WorkerCosts(_NOTHING, _NOTHING, 0, 0, _NOTHING, 0, 0)
         blank = replace(blank, tensor_parallel_size=given.tensor_parallel_size)
@@ -98,22 +98,22 @@ class Measurer:
             kv_tokens = fleet.workers[0]["blocks"]["total"] * block_size
             blank = replace(blank, kv_tokens=kv_tokens, max_seq_len=targets[0].context_length)
             batch_size = min(self._settings.max_batch_size, _LARGEST_BATCH[self._device])
-            return time_steps(Prober(targets), blank, self._chunk, batch_size)
+            return time_steps(CostProbe(targets), blank, self._chunk, batch_size)
 
     def _time_hand_offs(self, costs: WorkerCosts) -> tuple[Curve, float]:
         self._announce("Measuring hand-offs")
         with start_fleet("1P1D", None, self._sets_for(costs), self._files) as fleet:
             router = HttpTarget(fleet.url)
             longest = min(CHUNK_SIZES[self._device][-2], (router.context_length or 0) // 2)
-            return time_hand_offs(Prober([router]), longest)
+            return time_hand_offs(CostProbe([router]), longest)
 
     def _sets_for(self, layout: WorkerCosts) -> list[str]:
         own = layout.settings | {"max_num_tokens": self._chunk, "model": self._settings.model}
         return [*self._sets, *as_sets(own)]
 
 
-class Prober:
-    """All of its workers get the same load at once, since they compete for memory's bandwidth."""
+class CostProbe:
+    """Loads all of its workers at once, since they compete for memory bandwidth."""
 
     def __init__(self, targets: Sequence[Target]) -> None:
         self._targets = targets
@@ -127,7 +127,7 @@ class Prober:
         return records
 
     def prefills_s(self, workload: Workload) -> dict[int, float]:
-        """By the prompts' lengths."""
+        """Returns the median prefill time for each length of prompt."""
         samples = defaultdict(list)
         for record in self.send(workload.with_max_tokens(1), 1):
             samples[record.num_prompt_tokens].append(_prefill_s_of(record))
@@ -137,29 +137,29 @@ class Prober:
         return statistics.fmean(map(_step_s_of, self.send(workload, len(workload))))
 
 
-def time_steps(prober: Prober, blank: WorkerCosts, chunk: int, batch_size: int) -> WorkerCosts:
-    """`blank` with the costs of steps of up to `chunk` tokens, the workers' `max_num_tokens`."""
-    room = min(blank.max_seq_len, blank.kv_tokens // _NUM_LONG)
-    first_s = prober.decode_s(made_up(1, 2, min(16, room - 2)))
-    num_steps = min(max(16, int(_DECODE_S / first_s)), 256, room // 4)
-    longest = min(max(chunk, _LONG_CONTEXT), 3 * room // 4 - num_steps)
-    counts = [1 << power for power in range(min(chunk, max(2, room // 2)).bit_length())]
+def time_steps(prober: CostProbe, blank: WorkerCosts, chunk: int, batch_size: int) -> WorkerCosts:
+    """Fills `blank` with the costs of steps of up to `chunk` tokens (`max_num_tokens`)."""
+    max_len = min(blank.max_seq_len, blank.kv_tokens // _NUM_LONG)
+    first_s = prober.decode_s(_synthetic(1, 2, min(16, max_len - 2)))
+    num_steps = min(max(16, int(_DECODE_S / first_s)), 256, max_len // 4)
+    longest = min(max(chunk, _LONG_CONTEXT), 3 * max_len // 4 - num_steps)
+    counts = [1 << power for power in range(min(chunk, max(2, max_len // 2)).bit_length())]
 
     prefills = prober.prefills_s(_in_turns(counts))
-    long = made_up(_NUM_LONG, longest, num_steps)
+    long = _synthetic(_NUM_LONG, longest, num_steps)
     prober.prefills_s(long)  # from now on they are cached
     pair_s = _pair_s(prober, blank, long, min(counts[-1], longest // 4))
-    long_s, short_s = prober.decode_s(long), prober.decode_s(made_up(_NUM_LONG, 1, num_steps))
+    long_s, short_s = prober.decode_s(long), prober.decode_s(_synthetic(_NUM_LONG, 1, num_steps))
     key_s = max(0.0, long_s - short_s) / (_NUM_LONG * longest)
     most = min(batch_size, blank.kv_tokens // (2 * num_steps + 64))
     batches = [count for count in counts if count <= max(2, most)]
-    decodes = {count: prober.decode_s(made_up(count, 1, num_steps)) for count in batches}
+    decodes = {count: prober.decode_s(_synthetic(count, 1, num_steps)) for count in batches}
 
     layers = {n: max(s / 2, s - pair_s * blank.pairs(0, n)) for n, s in prefills.items()}
     decodes = {n: max(s / 2, s - key_s * n * num_steps / 2) for n, s in decodes.items()}
     layers |= {n: min(layers[n], s) for n, s in decodes.items()}
     heads = {n: s - layers[n] for n, s in decodes.items()}
-    jitters_s = _jitters_s(prober.send(made_up(1, 1, min(_NUM_JITTERS, room - 1)), 1)[0])
+    jitters_s = _jitters_s(prober.send(_synthetic(1, 1, min(_NUM_JITTERS, max_len - 1)), 1)[0])
     return replace(
         blank,
         by_tokens=_curve(layers),
@@ -170,19 +170,19 @@ def time_steps(prober: Prober, blank: WorkerCosts, chunk: int, batch_size: int) 
     )
 
 
-def time_hand_offs(router: Prober, longest: int) -> tuple[Curve, float]:
-    """A pull's time by its tokens, and what a request's way to its first worker and back takes."""
-    router.send(made_up(2, 8, 2), 1)  # the first makes the connection
+def time_hand_offs(router: CostProbe, longest: int) -> tuple[Curve, float]:
+    """Returns a pull's time by its tokens, and a request's round trip to its first worker."""
+    router.send(_synthetic(2, 8, 2), 1)  # the first makes the connection
     pulls, ways_s = {}, []
     for length in (1, longest):
-        records = router.send(made_up(_REPEATS, length, 6), 1)
+        records = router.send(_synthetic(_REPEATS, length, 6), 1)
         extras_s = [r.gaps_s[0] - statistics.median(r.gaps_s[1:]) for r in records]
         pulls[length] = max(0.0, statistics.median(extras_s))
         ways_s += [max(0.0, record.ttft_s - _prefill_s_of(record)) for record in records]
     return _curve(pulls), statistics.median(ways_s)
 
 
-def made_up(count: int, num_prompt_tokens: int, num_output_tokens: int) -> Workload:
+def _synthetic(count: int, num_prompt_tokens: int, num_output_tokens: int) -> Workload:
     return synthetic_workload(count, num_prompt_tokens, num_output_tokens).with_new_content()
 
 
@@ -196,21 +196,21 @@ def _step_s_of(record: RequestRecord) -> float:
 
 
 def _in_turns(lengths: list[int]) -> Workload:
-    """So that a slow spell of the machine falls on all lengths alike."""
+    """Interleaves the lengths, so that a slow spell of the machine affects all alike."""
     prompts = (
-        MadeUpPrompt((Segment(f"{n} {turn}", n),)) for turn in range(_REPEATS) for n in lengths
+        SyntheticPrompt((Segment(f"{n} {turn}", n),)) for turn in range(_REPEATS) for n in lengths
     )
     return Workload(tuple(RequestSpec(prompt, 1) for prompt in prompts)).with_new_content()
 
 
-def _pair_s(prober: Prober, costs: WorkerCosts, cached: Workload, count: int) -> float:
-    """The same number of tokens take longer after a long start, by their further pairs."""
+def _pair_s(prober: CostProbe, costs: WorkerCosts, cached: Workload, count: int) -> float:
+    """Times attention per query-key pair: the same chunk with and without a cached prefix."""
     requests, start = [], 0
     for turn, spec in enumerate(cached.requests):
-        assert isinstance(spec.prompt, MadeUpPrompt)
+        assert isinstance(spec.prompt, SyntheticPrompt)
         own, start = Segment(f"more {turn}", count), spec.prompt.num_tokens
         requests += [
-            RequestSpec(MadeUpPrompt(each), 1) for each in ((own,), (*spec.prompt.segments, own))
+            RequestSpec(SyntheticPrompt(each), 1) for each in ((own,), (*spec.prompt.segments, own))
         ]
     times_s = prober.prefills_s(replace(cached, requests=tuple(requests)))
     num_further = costs.pairs(start, count) - costs.pairs(0, count)
@@ -218,12 +218,12 @@ def _pair_s(prober: Prober, costs: WorkerCosts, cached: Workload, count: int) ->
 
 
 def _jitters_s(record: RequestRecord) -> tuple[float, ...]:
-    """Less the trend, which is that of the growing context."""
+    """Returns the gaps less their linear trend, which comes from the growing context."""
     gaps_s = record.gaps_s
     slope, start = statistics.linear_regression(range(len(gaps_s)), gaps_s)
     return tuple(round(gap_s - start - slope * index, 6) for index, gap_s in enumerate(gaps_s))
 
 
 def _curve(seconds: dict[int, float]) -> Curve:
-    """More never takes less, whatever the noise made of it."""
+    """Makes a curve that never falls, whatever the noise in the measurements."""
     return Curve(tuple(seconds), tuple(itertools.accumulate(seconds.values(), max)))

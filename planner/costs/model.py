@@ -18,7 +18,7 @@ CHUNK_SIZES: dict[Device, tuple[int, ...]] = {
 
 @dataclass(frozen=True)
 class Curve:
-    """Seconds by count: straight from point to point, and on past the last. Zero costs nothing."""
+    """Piecewise-linear seconds by count, extrapolated past the last point. Zero costs nothing."""
 
     counts: tuple[int, ...]  # two or more, rising
     seconds: tuple[float, ...]
@@ -41,15 +41,15 @@ class WorkerCosts:
     """One worker of one parallel layout. A device is a GPU, or a CPU's core."""
 
     by_tokens: Curve
-    """A step's tokens through the layers, attention aside."""
+    """The time for a step's tokens to pass through the layers, without attention."""
     by_sampled_rows: Curve
-    """The head and the sampler, and passing the tokens on where that takes the worker's time."""
+    """The time of the LM head and the sampler, and of any output work that delays the worker."""
     key_s: float
-    """Each key that a decoding sequence reads."""
+    """The time for each key that a decoding sequence reads."""
     pair_s: float
-    """Each query-key pair of a prompt's chunk."""
+    """The time for each query-key pair of a prompt's chunk."""
     by_pulled_tokens: Curve
-    """A hand-off to this worker, from the context server's answer until it can decode."""
+    """The time of a hand-off, from the context server's answer until this worker can decode."""
     kv_tokens: int
     """The size of its pool, over all ranks."""
     max_seq_len: int
@@ -60,7 +60,7 @@ class WorkerCosts:
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
     num_threads: int | None = None
-    """On a CPU, those of all its ranks together. Each has a core."""
+    """On a CPU, the threads of all its ranks together. Each has a core."""
     window: int = 0
     windowed_share: float = 0.0
     """The share of the layers that see only the last `window` keys."""
@@ -93,7 +93,7 @@ class WorkerCosts:
     def step_s(
         self, num_tokens: int, num_sampled_rows: int, num_keys: float, num_pairs: float
     ) -> float:
-        """Through all stages. Each of a pipeline's stages is busy for an equal part of it.
+        """A step's time through all pipeline stages, each of which is busy for an equal part.
 
         `num_keys` is the sum of `keys` over the sequences that decode, and `num_pairs` that of
         `pairs` over the prompts' chunks.
@@ -106,7 +106,7 @@ class WorkerCosts:
         )
 
     def keys(self, position: int) -> float:
-        """How many the token at this position reads, on average over the layers."""
+        """How many keys the token at this position reads, on average over the layers."""
         return position + 1 - self.windowed_share * max(0, position + 1 - self.window)
 
     def pairs(self, position: int, num_tokens: int) -> float:
@@ -116,7 +116,7 @@ class WorkerCosts:
         return _triangle(end) - _triangle(position) - self.windowed_share * unseen
 
     def pull_s(self, num_tokens: int) -> float:
-        """`num_tokens` are those that its own cache lacks. A claim is made even for none."""
+        """The time to pull the tokens that the cache lacks. A claim is made even for none."""
         return self.by_pulled_tokens.at(max(1, num_tokens))
 
 
@@ -125,7 +125,7 @@ class Costs:
     """One model on one kind of device, in every layout that can be planned with."""
 
     model: str
-    hardware: str  # for people
+    hardware: str  # a description, for reports
     device: Device
     source: Source
     layouts: tuple[WorkerCosts, ...]  # fewest devices first

@@ -60,7 +60,7 @@ def _candidate(candidate: Candidate | None) -> dict[str, Any] | None:
 
 
 def render_config(candidate: Candidate, given: Settings, model: str) -> str:
-    """The user's own settings are in it too. It is for `up`, `up --ray` and the Helm chart."""
+    """A config for `up`, `up --ray` or the Helm chart, with the user's own settings in it."""
     tree: dict[str, Any] = {"model": model}
     tree |= given.router.model_dump(mode="json", exclude_unset=True)
     fleets = {fleet.role: fleet for fleet in candidate.fleets}

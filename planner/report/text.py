@@ -57,13 +57,13 @@ def _verdict(result: SearchResult) -> str:
     if not winner.goodput:
         return "No deployment meets these limits, at any rate."
     serves = f"{winner.name} serves {rounded(winner.goodput)} requests/s (simulated)"
-    rival = result.best(not winner.is_split)
+    other = result.best(not winner.is_split)
     lead = "A split wins" if winner.is_split else "Mixed wins, so do not split"
     kind = "mixed fleet" if winner.is_split else "split"
-    if rival is None or not rival.goodput:
+    if other is None or not other.goodput:
         return f"{lead}: {serves}, and no {kind} fits the budget and meets the limits."
-    times = f"{winner.goodput / rival.goodput:.2f} times the {rounded(rival.goodput)}"
-    return f"{lead}: {serves}, {times} of the best {kind}, {rival.name}."
+    times = f"{winner.goodput / other.goodput:.2f} times the {rounded(other.goodput)}"
+    return f"{lead}: {serves}, {times} of the best {kind}, {other.name}."
 
 
 def _candidate_row(each: Candidate) -> Sequence[str]:
@@ -138,7 +138,7 @@ def describe_bottleneck(candidate: Candidate) -> str:
 
 
 def _waits(role: Role, usage: Usage) -> Iterator[tuple[float, str]]:
-    """Each thing that a request can wait for in this fleet, and how much of it is taken."""
+    """Yields each resource that a request can wait for in this fleet, with its utilization."""
     late = "on average, and first tokens are late."
     if role != "generation":
         share = min(1.0, usage.prefill_share)

@@ -7,7 +7,7 @@ from splitserve.v1.inference_pb2 import Request
 
 from ...core.utils.errors import SetupError
 from ...engine.types.sequence import RequestState
-from ...loadtest.load.prompts import MadeUpPrompt, RecordedPrompt
+from ...loadtest.load.prompts import RecordedPrompt, SyntheticPrompt
 from ...loadtest.load.records import RequestRecord
 from ...loadtest.load.workload import RequestSpec, Workload
 
@@ -47,7 +47,7 @@ def shares_prefixes(workload: Workload) -> bool:
     starts = set[object]()
     for spec in workload.requests:
         prompt, start = spec.prompt, None
-        if isinstance(prompt, MadeUpPrompt):
+        if isinstance(prompt, SyntheticPrompt):
             start = next((key for key, length in prompt.segments if length), None)
         elif isinstance(prompt, RecordedPrompt):
             start = (prompt.cache_scope, *prompt.token_ids[:_TELLING_LENGTH])

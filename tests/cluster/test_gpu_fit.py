@@ -140,9 +140,9 @@ def test_plan_goes_on_if_a_wider_layout_has_room(model, monkeypatch):
         gpu_memory, "describe_gpus", lambda: [Gpu(name, 80 * GB) for name in "0123"]
     )
     monkeypatch.setattr(plan, "visible_gpus", lambda: list("0123"))
-    plan._check_room_for_hand_offs(load_settings(sets=[model(100)]))
+    plan._check_memory_for_hand_offs(load_settings(sets=[model(100)]))
     with pytest.raises(SetupError, match=r"needs 50\.0 GB .* Estimate with --hardware"):
-        plan._check_room_for_hand_offs(load_settings(sets=[model(200)]))
+        plan._check_memory_for_hand_offs(load_settings(sets=[model(200)]))
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from ports import free_port
 from rolls import check_roll, write_next_checkpoints
 from traffic import check_answers
 
-from splitserve.cluster.ray.resources import router_ports, shape_fleets
+from splitserve.cluster.ray.resources import router_ports, worker_specs
 from splitserve.cluster.ray.roles import settings_of
 from splitserve.core.config.loading import load_settings
 
@@ -52,13 +52,13 @@ def test_a_cluster_that_cannot_be_reached_is_named(flags, words):
 def test_a_workers_ranks_share_a_bundle_unless_it_spans_hosts():
     sets = ["context_servers.tensor_parallel_size=4", "generation_servers.tensor_parallel_size=16"]
     settings = load_settings(sets=[*sets, "generation_servers.ranks_per_host=8"])
-    shapes = shape_fleets(settings, COUNTS, [{"CPU": 64, "GPU": 8}] * 3)
+    shapes = worker_specs(settings, COUNTS, [{"CPU": 64, "GPU": 8}] * 3)
     assert shapes["context"].bundles == [{"CPU": 4, "GPU": 4}]
     assert shapes["generation"].bundles == [{"CPU": 8, "GPU": 8}] * 2
 
 
 def test_cpu_workers_leave_room_for_those_of_a_lost_node():
-    shapes = shape_fleets(load_settings(), COUNTS, [{"CPU": 8}, {"CPU": 8}, {}])
+    shapes = worker_specs(load_settings(), COUNTS, [{"CPU": 8}, {"CPU": 8}, {}])
     assert shapes["context"].bundles == shapes["generation"].bundles == [{"CPU": 4}]
     assert shapes["context"].settings.device == "cpu"
 

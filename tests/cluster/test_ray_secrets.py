@@ -46,7 +46,7 @@ def test_nodes_read_their_own_files(monkeypatch, tmp_path):
     }
 
 
-def test_a_cluster_key_is_made_up_in_the_clear_only_for_a_fleet_with_no_guard(monkeypatch):
+def test_a_cluster_key_is_generated_in_the_clear_only_for_a_fleet_with_no_guard(monkeypatch):
     assert gather()[CLUSTER] != gather()[CLUSTER]
     with pytest.raises(SetupError, match=f"{CLUSTER}_FILE"):
         gather("cluster_tls={ca_file: a, mutual: false}")
@@ -63,4 +63,4 @@ def test_keys_that_are_sent_keep_their_tenants(monkeypatch, name, value):
     assert sent[f"{API}_FILE"] is None
     monkeypatch.delenv(name)
     monkeypatch.setenv(API, sent[API])
-    assert list(read_key("API").tenants.values()) == [Tenant("ann", 2), Tenant("bob")]
+    assert list(read_key("API").sharers.values()) == [Tenant("ann", 2), Tenant("bob")]

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from splitserve.loadtest.experiment import goodput_caveats
 from splitserve.loadtest.load.limits import Slo, find_goodput
-from splitserve.loadtest.load.records import RequestRecord, Run, Unserved
+from splitserve.loadtest.load.records import RequestFailed, RequestRecord, Run
 from splitserve.loadtest.load.summary import summarize
 from splitserve.loadtest.plan import Search
 from splitserve.loadtest.targets.openai_stream import StreamReader
@@ -70,7 +70,7 @@ def test_a_stream_can_be_split_anywhere(cuts):
     ],
 )
 def test_a_stream_that_does_not_finish_is_not_completed(ending, outcome, message):
-    with pytest.raises(Unserved, match=message) as caught:
+    with pytest.raises(RequestFailed, match=message) as caught:
         read(sse(chunk()), ending)
     assert caught.value.outcome == outcome
 

@@ -180,7 +180,7 @@ def test_a_server_can_be_on_a_unix_socket(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", [HttpTarget, GrpcTarget])
-def test_no_server_is_one_line_with_the_mend(kind):
+def test_no_server_is_one_line_with_a_hint(kind):
     with pytest.raises(SetupError, match="splitserve up"):
         kind(f"{HOST}:{free_port(HOST)}")
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from splitserve.core.utils.errors import SetupError
-from splitserve.loadtest.load.prompts import GivenPrompt
+from splitserve.loadtest.load.prompts import UserPrompt
 from splitserve.loadtest.load.workload import arrival_times, fit_to_context, synthetic_workload
 
 
@@ -24,7 +24,7 @@ def test_a_seed_decides_the_workload():
     assert all(10 <= len(prompt) <= 90 for prompt in prompts(make(1)))
 
 
-def test_made_up_prompts_suit_the_smallest_vocabulary_and_have_a_word_for_each_token():
+def test_synthetic_prompts_suit_the_smallest_vocabulary_and_have_a_word_for_each_token():
     workload = synthetic_workload(20, 200, 1)
     assert max(itertools.chain(*prompts(workload))) < 256
     assert {len(text.split()) for text in prompts(workload, as_text=True)} == {200}
@@ -47,7 +47,7 @@ def test_new_content_keeps_lengths_times_and_sharing_but_no_prefix():
 @pytest.mark.parametrize("content", ["Hello", [1, 2, 3], [{"role": "user", "content": "Hello"}]])
 def test_a_users_prompt_is_sent_whole_behind_a_tag_that_changes(content):
     first, second, repeated = (
-        GivenPrompt(content, lap).render(seed, False) for seed, lap in ((1, 0), (2, 0), (1, 1))
+        UserPrompt(content, lap).render(seed, False) for seed, lap in ((1, 0), (2, 0), (1, 1))
     )
     assert first != second and first != repeated
     if isinstance(content[0], dict):
@@ -70,15 +70,15 @@ def test_even_a_short_workload_has_exactly_its_rate(count, rate, burstiness, see
 
 
 @given(st.integers(2, 300), st.integers(0, 99))
-def test_clipping_fits_every_request_and_keeps_its_start(room, seed):
+def test_clipping_fits_every_request_and_keeps_its_start(max_len, seed):
     workload = synthetic_workload(12, (1, 200), (1, 200), seed=seed)
-    fitted, notes = fit_to_context(workload, room, "clip")
+    fitted, notes = fit_to_context(workload, max_len, "clip")
     assert bool(notes) == (fitted != workload)
     pairs = zip(workload.requests, fitted.requests, prompts(workload), prompts(fitted), strict=True)
     for old, new, old_prompt, new_prompt in pairs:
         assert new_prompt and new.max_tokens
         assert old_prompt[: len(new_prompt)] == new_prompt
-        assert len(new_prompt) + new.max_tokens == min(room, len(old_prompt) + old.max_tokens)
+        assert len(new_prompt) + new.max_tokens == min(max_len, len(old_prompt) + old.max_tokens)
 
 
 def test_requests_that_are_too_long_can_be_skipped_or_sent_and_both_are_reported():

@@ -86,7 +86,7 @@ def test_a_run_that_cannot_be_good_stops_early():
 
 
 def swing(*shapes, rate):
-    phases = [synthetic_workload(300, *shape, seed=index) for index, shape in enumerate(shapes)]
+    phases = [synthetic_workload(300, *lengths, seed=index) for index, lengths in enumerate(shapes)]
     requests = (
         RequestSpec(spec.prompt, spec.max_tokens, 300 * i + spec.time_s)
         for i, p in enumerate(phases)
