@@ -57,7 +57,7 @@ def run_fleet_doctor(url: str) -> bool:
         else:
             print(f"{name:<{width}}  {pair['transport']:<6}  {_speed(pair)}")
             reason = pair["reason"]
-            hint = reason and f"Not one-sided, because {reason}. {hint_for_slow(reason)}"
+            hint = reason and f"Not one-sided, because {reason}. {_look_up(reason) or _ONE_SIDED}"
             if staging := pair["host_staging"]:
                 hint = hint_for_staging(staging["cause"], staging["mend"], reason or "")
         if hint:
@@ -77,10 +77,6 @@ def _speed(pair: dict[str, Any]) -> str:
     if not size_bytes or duration_s <= 0:
         return "not measured, since the reader had the KV already"
     return f"{size_bytes / 1e6:.1f} MB at {size_bytes / duration_s / 1e9:.2f} GB/s"
-
-
-def hint_for_slow(reason: str) -> str:
-    return _look_up(reason) or _ONE_SIDED
 
 
 def hint_for_staging(cause: str, hint: str, reason: str = "") -> str:

@@ -2,6 +2,7 @@
 
 import itertools
 import secrets
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from ..core.utils.errors import SetupError
@@ -139,7 +140,12 @@ class _Trial:
 
 
 def run_caveats(run: Run, summary: Summary, workload: Workload) -> Iterator[str]:
-    yield from _failures(run)
+    errors = defaultdict[str, list[str]](list)
+    for record in run.records:
+        if record.error is not None:
+            errors[record.outcome.replace("_", " ")].append(record.error)
+    for outcome, messages in errors.items():
+        yield f"{len(messages)} {outcome}. The first: {messages[0]}"
     done = [record for record in run.records if record.is_completed]
     if run.was_stopped:
         num_ended = summary.completed + summary.failed
@@ -196,12 +202,3 @@ def goodput_caveats(goodput: Goodput, run: Run, search: Search) -> Iterator[str]
             f"{rounded(served_rate)}. They ran out before a backlog could show, so this goodput "
             "may not be sustained. Raise --requests."
         )
-
-
-def _failures(run: Run) -> Iterator[str]:
-    errors: dict[str, list[str]] = {}
-    for record in run.records:
-        if record.error is not None:
-            errors.setdefault(record.outcome.replace("_", " "), []).append(record.error)
-    for outcome, messages in errors.items():
-        yield f"{len(messages)} {outcome}. The first: {messages[0]}"

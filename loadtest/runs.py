@@ -26,7 +26,7 @@ def run_open_loop(
     timeout_s: float = DEFAULT_TIMEOUT_S,
     give_up_on: Slo | None = None,
     skips_idle_time: bool = False,
-    on_record: OnRecord | None = None,
+    on_record: OnRecord = lambda record: None,
 ) -> Run:
     """Send each job at its time, however many are unanswered. See `Workload.at_rate`.
 
@@ -52,7 +52,7 @@ def run_closed_loop(
     concurrency: int,
     *,
     timeout_s: float = DEFAULT_TIMEOUT_S,
-    on_record: OnRecord | None = None,
+    on_record: OnRecord = lambda record: None,
 ) -> Run:
     """Each of `concurrency` clients takes the next job when its last has ended."""
     driver = _Driver(target, workload, timeout_s, None, on_record)
@@ -77,7 +77,7 @@ class _Driver:
         workload: Workload,
         timeout_s: float,
         give_up_on: Slo | None,
-        on_record: OnRecord | None,
+        on_record: OnRecord,
     ) -> None:
         seed, as_text = workload.content_seed, target.needs_text
         self.encoded = [
@@ -136,8 +136,7 @@ class _Driver:
             del self._running[id(record)]
         if self._limits and not self._limits.are_met_by(record):
             self._num_missed += 1
-        if self._on_record:
-            self._on_record(record)
+        self._on_record(record)
 
     def _cannot_meet_target(self) -> bool:
         if self._limits is None:

@@ -6,7 +6,7 @@ searches independent, so every proportion between them follows without a simulat
 
 from dataclasses import dataclass, replace
 
-from ..core.config.settings import ConditionalDisaggConfig, Role, Settings, WorkerSettings
+from ..core.config.settings import ConditionalDisaggConfig, Role, WorkerSettings
 from ..loadtest.load.limits import GOOD_SHARE
 from .costs.model import Curve, WorkerCosts
 from .fleet import Fleet
@@ -49,7 +49,8 @@ def make_cell(fleet: Fleet, problem: Problem) -> Cell:
     if fleet.role != "mixed":
         good_share = (1 + GOOD_SHARE) / 2  # each phase may lose half of those that may be lost
         fleets.append(_instant("generation" if fleet.role == "context" else "context", fleet))
-        settings = _always_handing_off(settings)
+        always = {"conditional_disagg_config": ConditionalDisaggConfig()}  # always hand off
+        settings = settings.model_copy(update={"router": settings.router.model_copy(update=always)})
     if fleet.role == "context":
         workload = workload.with_max_tokens(1)
     return Cell(fleet, Trial(fleets, workload, problem.limits, settings, good_share, True))
@@ -72,9 +73,3 @@ def _instant(role: Role, beside: Fleet) -> Fleet:
     costs = WorkerCosts(_NO_TIME, _NO_TIME, 0, 0, _NO_TIME, kv_tokens, beside.costs.max_seq_len)
     given = {"max_batch_size": 4096, "kv_cache_config": {"enable_block_reuse": False}}
     return Fleet.of(role, 1, costs, WorkerSettings.model_validate(given), 1 << 20)
-
-
-def _always_handing_off(settings: Settings) -> Settings:
-    off = ConditionalDisaggConfig()
-    router = settings.router.model_copy(update={"conditional_disagg_config": off})
-    return settings.model_copy(update={"router": router})

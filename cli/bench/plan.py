@@ -57,15 +57,6 @@ def check_options(options: BenchOptions, worker_flags: dict[str, Any]) -> None:
     for name, needed in _NEEDS.items():
         if name in given and given.isdisjoint(needed):
             raise SetupError(f"{flag(name)} needs {' or '.join(map(flag, needed))}.")
-    _check_numbers(options)
-    _check_fleet_settings(options, worker_flags)
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def _check_numbers(options: BenchOptions) -> None:
     for name in _POSITIVE:
         value = getattr(options, name)
         is_even_arrivals = name == "burstiness" and value == math.inf
@@ -73,9 +64,6 @@ def _check_numbers(options: BenchOptions) -> None:
             raise SetupError(f"{flag(name)} must be a number above 0, not {value:g}.")
     if options.time_scale is not None and not 0 <= options.time_scale < math.inf:
         raise SetupError(f"--time-scale must be a number from 0 up, not {options.time_scale:g}.")
-
-
-def _check_fleet_settings(options: BenchOptions, worker_flags: dict[str, Any]) -> None:
     used = [flag(path.rpartition(".")[2]) for path, v in worker_flags.items() if v is not None]
     used += ["--config"] * bool(options.files) + ["--set"] * bool(options.sets)
     if used and options.fleets is None:
@@ -84,6 +72,10 @@ def _check_fleet_settings(options: BenchOptions, worker_flags: dict[str, Any]) -
         path = pair.partition("=")[0].strip()
         if path.rpartition(".")[2] in _SET_BY_BENCH:
             raise SetupError(f"--set {path} has no place here: --fleets decides it.")
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def make_plan(options: BenchOptions) -> Plan:

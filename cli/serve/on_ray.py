@@ -2,7 +2,6 @@
 
 import functools
 import logging
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -73,7 +72,7 @@ async def _serve(
         with LoadProgress() as progress:
             await fleet.scale(counts, 1, progress.add_worker)
         # The others may have no state file, so they come once the workers have been restored.
-        await fleet.scale(fleet.counts(), num_routers, _untracked)
+        await fleet.scale(fleet.counts(), num_routers)
         first, addresses = fleet.routers[0], [(r.url, r.grpc_address) for r in fleet.routers]
         announce(settings.router, first.model_name, first.usual_input, addresses)
         await control.serve(functools.partial(_execute, fleet, settings))
@@ -87,17 +86,13 @@ async def _execute(fleet: "RayFleet", settings: Settings, command: "Command") ->
 
     if command.model is not None:
         logger.info("Rolling to %s.", command.model)
-        await fleet.roll(command.model, _untracked)
+        await fleet.roll(command.model)
     if command.sizes:
         wanted = sizes() | command.sizes
         _check(settings, counts := {role: wanted[role] for role in ROLES})
         logger.info("Scaling to %s.", _describe(wanted))
-        await fleet.scale(counts, wanted["routers"], _untracked)
+        await fleet.scale(counts, wanted["routers"])
     return sizes()
-
-
-def _untracked(description: str) -> Callable[[float], None]:
-    return lambda fraction: None
 
 
 def _check(settings: Settings, counts: dict[Role, int]) -> None:

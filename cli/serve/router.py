@@ -17,26 +17,20 @@ _START_UP_S = 10  # workers that start together do not load equally fast
 _POLL_INTERVAL_S = 0.1  # `WorkerRegistry.watchers` would call at every step of every worker
 
 
-def run_router(
-    settings: Settings, insecure: bool, supervisor: SupervisorChannel | None = None
-) -> None:
+def run_router(settings: Settings, insecure: bool, supervisor: SupervisorChannel | None) -> None:
     try:
-        _run(settings, insecure, supervisor)
+        for role, fleet in settings.fleets.items():
+            if fleet.is_fixed and fleet.num_instances not in (None, len(fleet.urls)):
+                counts = f"num_instances is {fleet.num_instances}, but urls has {len(fleet.urls)}"
+                raise SetupError(f"In {role}_servers, {counts}.")
+        check_fleets({role: fleet.lists_workers for role, fleet in settings.fleets.items()})
+        ports = RouterPorts(settings, insecure)
+        router = Router(settings, _START_UP_S)
+        logger.info("The router is at %s, with gRPC at %s.", ports.url, ports.grpc_address)
+        reports = [report_workers(router, supervisor)] if supervisor else []
+        run_until_signal(serve_router(router, ports), *reports, drain=router.drain)
     except SetupError as error:
         fail(error, supervisor)
-
-
-def _run(settings: Settings, insecure: bool, supervisor: SupervisorChannel | None) -> None:
-    for role, fleet in settings.fleets.items():
-        if fleet.is_fixed and fleet.num_instances not in (None, len(fleet.urls)):
-            counts = f"num_instances is {fleet.num_instances}, but urls has {len(fleet.urls)}"
-            raise SetupError(f"In {role}_servers, {counts}.")
-    check_fleets({role: fleet.lists_workers for role, fleet in settings.fleets.items()})
-    ports = RouterPorts(settings, insecure)
-    router = Router(settings, _START_UP_S)
-    logger.info("The router is at %s, with gRPC at %s.", ports.url, ports.grpc_address)
-    reports = [report_workers(router, supervisor)] if supervisor else []
-    run_until_signal(serve_router(router, ports), *reports, drain=router.drain)
 
 
 async def report_workers(router: Router, supervisor: SupervisorChannel) -> None:

@@ -11,6 +11,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ...core.utils.errors import SetupError
 
+_PREFIX = "fleet:"  # of the actors' names
+
 Sizes = dict[str, int]
 """How many servers, by role, or for `routers`."""
 
@@ -47,7 +49,7 @@ class ControlChannel:
         options = {"num_cpus": 0, "max_restarts": -1, "scheduling_strategy": here}
         try:
             self._actor: Any = (
-                ray.remote(_ControlActor).options(name=_actor_name(name), **options).remote()
+                ray.remote(_ControlActor).options(name=_PREFIX + name, **options).remote()
             )
         except ValueError:
             raise SetupError(
@@ -69,7 +71,7 @@ class ControlChannel:
 def send_command(name: str, command: Command) -> Sizes:
     """Returns all of the fleet's sizes, once the command has been executed."""
     try:
-        control: Any = ray.get_actor(_actor_name(name))
+        control: Any = ray.get_actor(_PREFIX + name)
         outcome: Any = ray.get(control.send_command.remote(command))
     except ValueError:
         raise SetupError(
@@ -80,7 +82,3 @@ def send_command(name: str, command: Command) -> Sizes:
     if isinstance(outcome, str):
         raise SetupError(outcome)
     return outcome
-
-
-def _actor_name(name: str) -> str:
-    return f"fleet:{name}"

@@ -21,7 +21,7 @@ Track = Callable[[str], Callable[[float], None]]
 
 
 class _NoCapacity(SetupError):
-    pass
+    """The cluster had no resources for a server in time."""
 
 
 class RayFleet:
@@ -36,7 +36,9 @@ class RayFleet:
     def counts(self) -> dict[Role, int]:
         return {role: len(self._serving_as(role)) for role in ROLES}
 
-    async def scale(self, counts: dict[Role, int], num_routers: int, track: Track) -> None:
+    async def scale(
+        self, counts: dict[Role, int], num_routers: int, track: Track | None = None
+    ) -> None:
         """New servers join before old ones leave. If one cannot, nothing changes."""
         surplus: list[Server] = [*self.routers[num_routers:]]
         new: list[Server] = []
@@ -48,7 +50,7 @@ class RayFleet:
         await self._start(new, track)
         await asyncio.gather(*map(self._retire, surplus))
 
-    async def roll(self, model: str, track: Track) -> None:
+    async def roll(self, model: str) -> None:
         """Replace the workers one at a time, with ones that start on this checkpoint."""
         old: list[tuple[Role, WorkerServer]] = [(r, w) for r in ROLES for w in self._serving_as(r)]
         old.sort(key=lambda pair: pair[1].has_loaded)  # one that is down serves nobody anyway
@@ -56,11 +58,9 @@ class RayFleet:
         for num_done, (role, worker) in enumerate(old):
             spec = self._specs[role].with_settings(model=model)
             try:
-                has_capacity = has_capacity and await self._replace_with_surge(
-                    worker, role, spec, track
-                )
+                has_capacity = has_capacity and await self._replace_with_surge(worker, role, spec)
                 if not has_capacity:
-                    await self._replace_in_place(worker, role, spec, track)
+                    await self._replace_in_place(worker, role, spec)
             except SetupError as error:
                 done = f"{num_done} of {len(old)} workers"
                 done += ", so the fleet serves both checkpoints" * bool(num_done)
@@ -81,12 +81,10 @@ class RayFleet:
             worker for worker in self.workers if status.get(worker.address, worker.role) == role
         ]
 
-    async def _replace_with_surge(
-        self, old: WorkerServer, role: Role, spec: WorkerSpec, track: Track
-    ) -> bool:
+    async def _replace_with_surge(self, old: WorkerServer, role: Role, spec: WorkerSpec) -> bool:
         """Starts the new worker before the old one leaves. Returns whether both fitted."""
         try:
-            await self._start_successor(role, spec, track)
+            await self._start_successor(role, spec)
         except _NoCapacity:
             if not self._has_backup(old):
                 raise
@@ -95,17 +93,15 @@ class RayFleet:
         await self._retire(old)
         return True
 
-    async def _replace_in_place(
-        self, old: WorkerServer, role: Role, spec: WorkerSpec, track: Track
-    ) -> None:
+    async def _replace_in_place(self, old: WorkerServer, role: Role, spec: WorkerSpec) -> None:
         if not self._has_backup(old):
             raise SetupError(f"No other worker could serve while the {old.kind} is replaced.")
         await self._retire(old)
         try:
-            await self._start_successor(role, spec, track)
+            await self._start_successor(role, spec)
         except SetupError:
             former = self._specs[role].with_settings(model=old.spec.settings.model)
-            await self._start([self._add_worker(role, former)], track)
+            await self._start([self._add_worker(role, former)])
             raise
 
     def _has_backup(self, worker: WorkerServer) -> bool:
@@ -118,8 +114,8 @@ class RayFleet:
         routers = (router for router in self.routers if router.has_loaded)
         return not worker.has_loaded or all(map(can_do_without, routers))
 
-    async def _start_successor(self, role: Role, spec: WorkerSpec, track: Track) -> None:
-        await self._start([new := self._add_worker(role, spec)], track)
+    async def _start_successor(self, role: Role, spec: WorkerSpec) -> None:
+        await self._start([new := self._add_worker(role, spec)])
         statuses = (router.workers.get(new.address) for router in self.routers)
         if any(status and status.is_updated for status in statuses):
             await self._retire(new)
@@ -128,7 +124,7 @@ class RayFleet:
                 "updated too. To go back to them, call /admin/update_weights_from_disk."
             )
 
-    async def _start(self, servers: Sequence[Server], track: Track) -> None:
+    async def _start(self, servers: Sequence[Server], track: Track | None = None) -> None:
         """Starts all of these servers, or none of them."""
         try:
             await self._place(servers)
@@ -169,11 +165,11 @@ class RayFleet:
                 "fewer or smaller workers, or raise --ray-timeout."
             )
 
-    async def _wait_until_serving(self, servers: Sequence[Server], track: Track) -> None:
+    async def _wait_until_serving(self, servers: Sequence[Server], track: Track | None) -> None:
         """Returns once every router can use every one of them."""
         workers = [server for server in servers if isinstance(server, WorkerServer)]
         for worker in workers:
-            worker.report_progress = track(f"Loading the {worker.kind}")
+            worker.report_progress = track and track(f"Loading the {worker.kind}")
         for server in servers:
             server.on_change = self._note_change
         self._note_change()

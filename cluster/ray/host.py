@@ -58,9 +58,11 @@ class Host:
         return available_port(host)
 
     async def write_urls(self, urls: dict[str, list[str]]) -> None:
-        """Writes a file of addresses for each role."""
+        """Atomically replaces the file of addresses of each role."""
         for name, addresses in urls.items():  # not on a thread, so that calls stay in order
-            _replace(Path(self._folder.name, name), "".join(f"{each}\n" for each in addresses))
+            draft = Path(self._folder.name, f"{name}.new")
+            draft.write_text("".join(f"{each}\n" for each in addresses))
+            draft.replace(draft.with_name(name))
 
     async def start(self, launch: ProcessSpec) -> None:
         await self.stop()
@@ -92,12 +94,6 @@ class Host:
     async def close(self) -> None:
         await self.stop()
         self._folder.cleanup()
-
-
-def _replace(path: Path, text: str) -> None:
-    """Replaces a file atomically."""
-    (draft := path.with_suffix(".new")).write_text(text)
-    draft.replace(path)
 
 
 async def _run(child: ChildProcess, message: asyncio.Queue[Message]) -> None:

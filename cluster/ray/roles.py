@@ -113,7 +113,7 @@ class WorkerServer(Server):
         self.spec = spec
         self.is_listed = False
         """Whether routers should look for it at its address."""
-        self.report_progress: Callable[[float], None] = lambda fraction: None
+        self.report_progress: Callable[[float], None] | None = None
         self._port = 0
 
     async def _prepare(self, nodes: list[Node]) -> list[list[str]]:
@@ -138,7 +138,7 @@ class WorkerServer(Server):
 
     def _on_message(self, message: Message) -> None:
         super()._on_message(message)
-        if "progress" in message and not self.is_in_service:
+        if "progress" in message and self.report_progress and not self.is_in_service:
             self.report_progress(message["progress"])
 
     def _reset(self) -> None:

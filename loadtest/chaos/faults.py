@@ -1,12 +1,10 @@
 """The faults that a chaos run injects into workers, and their random schedule."""
 
 import asyncio
-import contextlib
 import itertools
 import os
 import random
 import signal
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -67,35 +65,24 @@ async def roll(fleet: ChaosFleet, model: str) -> set[str]:
 
 async def inject(fault: Fault, worker: Worker, fleet: ChaosFleet) -> None:
     """Returns once the fault has ended. A worker that died may still be restarting."""
+    victim, pid = fault.victim, worker["pid"]
     if fault.kind in ENDINGS:
-        os.kill(worker["pid"], signal.SIGKILL if fault.kind == "kill" else signal.SIGTERM)
-        await fleet.wait_until(lambda workers: _has_gone(worker, workers[fault.victim]))
+        os.kill(pid, signal.SIGKILL if fault.kind == "kill" else signal.SIGTERM)
+        await fleet.wait_until(
+            lambda now: now[victim]["state"] == "down" or now[victim]["id"] != worker["id"]
+        )
     elif fault.kind == "drain":
         if error := await fleet.admin("drain", worker) or await fleet.admin("resume", worker):
             raise SetupError(f"Draining {worker['id']} failed: {error}")
-    else:
-        with _silence(fault, worker):
+    elif fault.kind == "freeze":
+        os.kill(pid, signal.SIGSTOP)
+        try:
             await asyncio.sleep(fault.duration_s)
-
-
-def _has_gone(before: Worker, now: Worker) -> bool:
-    return now["state"] == "down" or now["id"] != before["id"]
-
-
-def _silence(fault: Fault, worker: Worker) -> contextlib.AbstractContextManager[None]:
-    if fault.kind == "freeze":
-        return _frozen(worker["pid"])
-    if fault.kind == "cut off":
-        return network.cut_off(fault.victim)
-    is_context = fault.victim < COUNTS["context"]
-    peers = [i for i in range(NUM_WORKERS) if (i < COUNTS["context"]) != is_context]
-    return network.cut_apart([fault.victim, *peers])
-
-
-@contextlib.contextmanager
-def _frozen(pid: int) -> Iterator[None]:
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(pid, signal.SIGCONT)
+        finally:
+            os.kill(pid, signal.SIGCONT)
+    else:
+        is_context = victim < COUNTS["context"]
+        peers = [i for i in range(NUM_WORKERS) if (i < COUNTS["context"]) != is_context]
+        is_alone = fault.kind == "cut off"
+        with network.cut_off(victim) if is_alone else network.cut_apart([victim, *peers]):
+            await asyncio.sleep(fault.duration_s)

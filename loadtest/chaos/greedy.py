@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import random
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
@@ -156,15 +156,11 @@ async def connect(access: TenantAccess, seed: int = 0) -> AsyncIterator[GreedyTe
         yield GreedyTenant(access, model, session, seed)
 
 
-async def at_once(calls: Iterable[Awaitable[None]]) -> None:
+async def at_once(calls: Iterable[Coroutine[Any, Any, None]]) -> None:
     """Runs the calls concurrently. Cancelling this ends them all before it returns."""
-
-    async def run(call: Awaitable[None]) -> None:
-        await call
-
     async with asyncio.TaskGroup() as group:
         for call in calls:
-            group.create_task(run(call))
+            group.create_task(call)
 
 
 async def _stop_words(tenant: GreedyTenant) -> None:

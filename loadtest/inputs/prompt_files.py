@@ -66,13 +66,12 @@ def _prompt(row: Row) -> Prompt:
 
 
 def _max_tokens(row: Row) -> int | None:
-    key = next((key for key in _LENGTH_KEYS if row.get(key) is not None), None)
-    if key is None:
-        return None
-    (count,) = read_counts([row], key)
-    if count == 0:
-        raise row.error(f"{key} must be at least 1")
-    return count
+    for key in _LENGTH_KEYS:
+        if row.get(key) is not None:
+            if (count := read_counts([row], key)[0]) == 0:
+                raise row.error(f"{key} must be at least 1")
+            return count
+    return None
 
 
 def _is_list_of(value: Any, check: Callable[[Any], bool]) -> bool:

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
 
-from ..load.limits import Goodput
+from ..load.limits import Goodput, Slo
 from ..load.records import RequestRecord
 from ..plan import Findings, Result
 
@@ -33,7 +33,6 @@ def render_json(findings: Findings) -> str:
 
 
 def _result(result: Result, findings: Findings) -> Json:
-    limits = findings.plan.limits
     workers = findings.workers.get(result.server, [])
     return {
         "server": result.server,
@@ -43,10 +42,7 @@ def _result(result: Result, findings: Findings) -> Json:
         **asdict(result.summary),
         "goodput": result.goodput and _goodput(result.goodput),
         "notes": result.notes,
-        "requests": [
-            _request(record) | {"met_limits": limits and limits.are_met_by(record)}
-            for record in result.run.records
-        ],
+        "requests": [_request(record, findings.plan.limits) for record in result.run.records],
     }
 
 
@@ -55,6 +51,7 @@ def _goodput(goodput: Goodput) -> Json:
     return {"rate": goodput.rate, "bad_rate": goodput.bad_rate, "probes": probes}
 
 
-def _request(record: RequestRecord) -> Json:
+def _request(record: RequestRecord, limits: Slo | None) -> Json:
     fields = {name: getattr(record, name) for name in record.__slots__}
-    return fields | {"token_times_s": [round(time_s, 6) for time_s in record.token_times_s]}
+    fields["token_times_s"] = [round(time_s, 6) for time_s in record.token_times_s]
+    return fields | {"met_limits": limits and limits.are_met_by(record)}

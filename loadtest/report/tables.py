@@ -104,7 +104,8 @@ def _latency(findings: Findings) -> Table:
                     latency_stats.max,
                 )
                 label = findings.label(result) if len(findings.results) > 1 else ""
-                rows.append([title, label, *map(_milliseconds, figures)])
+                cells = (f"{ms:,.0f}" if ms >= 99.95 else f"{ms:.1f}" for ms in figures)
+                rows.append([title, label, *cells])
                 title = ""
     return Table(["Latency, ms", "", "mean", "p50", "p90", "p99", "max"], rows, num_labels=2)
 
@@ -138,10 +139,6 @@ def _probes(goodput: Goodput) -> str:
 def _lengths(lengths: list[int]) -> str:
     low, high, mean = min(lengths), max(lengths), sum(lengths) / len(lengths)
     return f"{low:,}" if low == high else f"{low:,} to {high:,} (mean {mean:,.0f})"
-
-
-def _milliseconds(value: float) -> str:
-    return f"{value:,.0f}" if value >= 99.95 else f"{value:.1f}"
 
 
 def _percent(share: float | None) -> str:

@@ -79,7 +79,7 @@ class Cluster:
         self.runner.run(self.fleet.scale(self.counts | counts, 1, lambda name: print))
 
     def roll(self, model):
-        self.runner.run(self.fleet.roll(model, lambda name: print))
+        self.runner.run(self.fleet.roll(model))
 
     def models(self):
         return [worker.model for worker in self.fleet.workers]
