@@ -14,11 +14,11 @@ from ..core.config.settings import Role
 from ..loadtest.load.limits import Slo
 from ..loadtest.load.records import percentile
 from ..loadtest.load.workload import Workload
-from .cells import Cell, make_cell
 from .costs.model import CHUNK_SIZES, WorkerCosts
 from .fleet import Fleet
 from .problem import Problem
 from .simulation.traffic import prompt_len
+from .trial import Cell, make_cell
 
 _FOR_BURSTS = 0.9
 _MOST_GAPS_ALL_COUNTED = 100  # with more, the 99th percentile leaves the longest out

@@ -13,10 +13,9 @@ from dataclasses import dataclass, replace
 from ..core.config.settings import Role
 from ..core.utils import machine
 from ..core.utils.errors import SetupError
-from .cells import Cell, join_phases
 from .layouts import ChunkSearch, layouts_to_search
 from .problem import Candidate, Point, Problem, SearchResult
-from .trial import Trial
+from .trial import Cell, Trial, join_phases
 
 _MOST_SIMULATED_WHOLE = 8  # workers. A workload that loads more is over before they are full.
 _NUM_FINALISTS = 3  # of each kind

@@ -12,8 +12,7 @@ from ...loadtest.load.workload import fit_to_context
 from ...loadtest.plan import Plan
 from ...planner.costs.hardware import GPUS_PER_HOST, find_gpu
 from ...planner.costs.measure import Measurer
-from ...planner.costs.model import Costs
-from ...planner.costs.profile import read_profile, render_profile
+from ...planner.costs.model import Costs, read_profile, render_profile
 from ...planner.problem import Problem, check_scope
 from ...planner.report.files import render_config, render_json, svg_plot
 from ...planner.report.text import render_text

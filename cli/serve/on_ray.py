@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...cluster.local import check_transports, count_workers
-from ...cluster.ray.connection import joined
-from ...cluster.ray.secrets import gather_secrets
+from ...cluster.ray.connection import gather_secrets, joined
 from ...core.config.settings import ROLES, Role, Settings
-from ..common.banner import announce
 from ..common.log_output import relay_line
 from ..common.options import RayOptions
 from ..common.progress import LoadProgress
 from ..common.runtime import run_until_signal
+from .banner import announce
 
 if TYPE_CHECKING:
     from ...cluster.ray.control import Command, ControlChannel, Sizes

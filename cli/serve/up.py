@@ -13,10 +13,10 @@ from ...core.utils.errors import SetupError
 from ...distributed.hosts import spans_hosts
 from ...entrypoints.router import RouterPorts, check_fleets, serve_router
 from ...router.frontend.router import Router
-from ..common.banner import announce
 from ..common.log_output import relay_line
 from ..common.progress import LoadProgress
 from ..common.runtime import run_until_signal
+from .banner import announce
 from .gpu_memory import place_fleet
 from .worker import checkpoint_for
 

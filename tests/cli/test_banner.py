@@ -2,7 +2,7 @@
 
 import pytest
 
-from splitserve.cli.common.banner import announce
+from splitserve.cli.serve.banner import announce
 from splitserve.core.config.loading import load_settings
 
 

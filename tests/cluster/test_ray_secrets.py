@@ -2,7 +2,7 @@
 
 import pytest
 
-from splitserve.cluster.ray.secrets import gather_secrets
+from splitserve.cluster.ray.connection import gather_secrets
 from splitserve.core.config.loading import load_settings
 from splitserve.core.security.keys import read_key
 from splitserve.core.tenancy.tenants import Tenant

@@ -14,7 +14,7 @@ from splitserve.cluster.local import count_workers
 from splitserve.core.config.loading import load_settings
 from splitserve.core.config.settings import DECODING_ROLES
 from splitserve.core.utils.errors import SetupError
-from splitserve.planner.costs.profile import read_profile, render_profile
+from splitserve.planner.costs.model import read_profile, render_profile
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from splitserve.models.config.checkpoint import Checkpoint
 from splitserve.models.loader.load import decoder_config
 from splitserve.planner.costs.estimate import estimate_costs, sizes_of
 from splitserve.planner.costs.hardware import GPUS
-from splitserve.planner.costs.profile import read_profile, render_profile
+from splitserve.planner.costs.model import read_profile, render_profile
 
 LLAMA_70B = transformers.LlamaConfig(
     vocab_size=128_256,

@@ -12,7 +12,7 @@ from typing import Any
 
 from ...core.config.settings import RouterSettings
 from ...core.security.keys import read_key, variable_of
-from .options import DEFAULT_URL
+from ..common.options import DEFAULT_URL
 
 _ready_logger = logging.getLogger("splitserve.ready")
 _ready_logger.setLevel(logging.INFO)  # scripts wait for its line, at any `log_level`
