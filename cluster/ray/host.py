@@ -60,9 +60,7 @@ class Host:
     async def write_urls(self, urls: dict[str, list[str]]) -> None:
         """Atomically replaces the file of addresses of each role."""
         for name, addresses in urls.items():  # not on a thread, so that calls stay in order
-            draft = Path(self._folder.name, f"{name}.new")
-            draft.write_text("".join(f"{each}\n" for each in addresses))
-            draft.replace(draft.with_name(name))
+            _replace(Path(self._folder.name, name), "".join(f"{each}\n" for each in addresses))
 
     async def start(self, launch: ProcessSpec) -> None:
         await self.stop()
@@ -94,6 +92,11 @@ class Host:
     async def close(self) -> None:
         await self.stop()
         self._folder.cleanup()
+
+
+def _replace(path: Path, text: str) -> None:
+    (draft := path.with_suffix(".new")).write_text(text)
+    draft.replace(path)
 
 
 async def _run(child: ChildProcess, message: asyncio.Queue[Message]) -> None:

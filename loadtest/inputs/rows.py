@@ -86,7 +86,7 @@ def read_rows(
 
 def _open_text(path: Path) -> io.TextIOWrapper:
     try:
-        file = path.open("rb", buffering=1 << 16)
+        file = io.BufferedReader(io.FileIO(path), 1 << 16)
     except OSError as error:
         raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
     start = file.peek()
