@@ -190,7 +190,7 @@ class LocalRanks:
         self, role: Role, settings: WorkerSettings, ranks: range, flags: Sequence[str]
     ) -> None:
         """The first of `ranks` is this process."""
-        self._children: dict[int, tuple[subprocess.Popen[bytes], socket.socket]] = {}
+        self._children: dict[int, tuple[subprocess.Popen[Any], socket.socket]] = {}
         names = gpus.visible_gpus() if settings.may_use_gpu else []
         if 0 < len(names) < len(ranks):
             raise SetupError(

@@ -124,7 +124,7 @@ def _new_axes(title: str, unit: str, names: list[str], width: int) -> Iterator["
         yield axes
 
 
-def _tick_label(value: float, position: int) -> str:
+def _tick_label(value: float, position: float) -> str:
     return f"{value:,.6f}".rstrip("0").rstrip(".")
 
 

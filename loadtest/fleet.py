@@ -144,7 +144,7 @@ def clear_keys() -> None:
 @contextlib.contextmanager
 def child_process(
     command: list[str], log: IO[Any], environment: dict[str, str]
-) -> Iterator[subprocess.Popen[bytes]]:
+) -> Iterator[subprocess.Popen[Any]]:
     """Runs a splitserve command that ends with the block, or with this process."""
     clear_keys()
     with open_channel(os.environ | environment) as (ours, options):
@@ -156,7 +156,7 @@ def child_process(
             _stop(process)
 
 
-def _stop(process: subprocess.Popen[bytes]) -> None:
+def _stop(process: subprocess.Popen[Any]) -> None:
     """Waits for the workers too, so that the next fleet has the cores and memory to itself."""
     workers = []
     with contextlib.suppress(psutil.Error):

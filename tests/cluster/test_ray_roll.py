@@ -20,7 +20,7 @@ class Router(SimpleNamespace):
 
 
 class Cluster:
-    """It has room for so many workers, and one router, which refuses the checkpoint `other`."""
+    """It holds `capacity` workers and one router, which refuses the checkpoint `other`."""
 
     def __init__(self, monkeypatch, capacity, counts):
         self.capacity, self.counts, self.events = capacity, counts, []
@@ -112,7 +112,7 @@ def test_on_a_full_cluster_each_worker_leaves_first(start):
     assert cluster.events == ["-context old", "+context new", "-generation old", "+generation new"]
 
 
-@pytest.mark.parametrize("room", [2, 3])
+@pytest.mark.parametrize("capacity", [2, 3])
 @pytest.mark.parametrize(("model", "words"), [("other", "it differs"), ("left", "An update took")])
 def test_a_checkpoint_that_cannot_serve_leaves_the_fleet_as_it_was(start, capacity, model, words):
     cluster = start(capacity)
