@@ -45,7 +45,7 @@ class HandOff:
     size_bytes: int
     prefill_s: float  # the faster of two. The others are medians.
     hand_off_s: float  # from the context reply in the router, until the sequence is in a step
-    pull_s: float  # until the owner has confirmed it
+    pull_s: float  # until the source has confirmed it
     memmove_s: float
 
     @property

@@ -56,8 +56,8 @@ def measure_overload(targets: Targets, model: str, duration_s: float) -> None:
         def workload(count: float) -> Workload:
             return synthetic_workload(int(count), PROMPT_LENGTH, OUTPUT_LENGTHS).with_new_content()
 
-        guess = summarize(run_closed_loop(target, workload(64), BATCH_SIZE)).requests_per_s
-        count = guess * duration_s + 2 * BATCH_SIZE
+        estimate = summarize(run_closed_loop(target, workload(64), BATCH_SIZE)).requests_per_s
+        count = estimate * duration_s + 2 * BATCH_SIZE
         peak = steady_rate(run_closed_loop(target, workload(count), 3 * BATCH_SIZE // 2))
         print(f"A closed loop that keeps the batch full: {peak:.2f} requests/s")
         rates = {}

@@ -119,14 +119,14 @@ def time_choices(targets: Targets) -> None:
                 )
     rng.shuffle(routed_requests)
     hashing_s, choosing_s = [], []
-    for owner, routed in routed_requests:
+    for holder, routed in routed_requests:
         times = [time.perf_counter()]
         routed.prompt.hashes(_SCHEME)
         times.append(time.perf_counter())
         chosen = queue.choose(routed)
         times.append(time.perf_counter())
-        assert chosen is owner
-        owner.release(routed.attempt_id, abort=False)
+        assert chosen is holder
+        holder.release(routed.attempt_id, abort=False)
         hashing_s.append(times[1] - times[0])
         choosing_s.append(times[2] - times[1])
     print(

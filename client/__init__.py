@@ -2,7 +2,7 @@
 
 from ..core.utils.errors import RequestError
 from .client import Client
-from .media import Encoded
+from .options import Encoded
 from .result import CompletionOutput, GenerationResult, TokenLogProbs
 from .stream import CacheEvents, IterationStats
 

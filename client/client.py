@@ -16,8 +16,7 @@ from ..core.security.keys import read_key
 from ..core.security.tls import File, client_tls_files
 from ..core.serving.channels import ChannelFactory
 from ..core.utils.messages import fields_of
-from .media import Encoded
-from .options import Prompt, make_request, prompt_fields
+from .options import Encoded, Prompt, make_request, prompt_fields
 from .result import GenerationResult, Matrix
 from .stream import CacheEvents, IterationStats, Stream, as_request_error
 

@@ -23,7 +23,7 @@ from splitserve.v1.tensor_pb2 import Tensor
 from ..core.multimodal.transfer import join_entries
 from ..core.protocol.results import PROMPT_FIELDS, finish_name, stop_reason_of, take_fields
 from ..core.utils.tensors import from_tensor
-from .media import Encoded
+from .options import Encoded
 from .stream import Stream
 
 Matrix = NDArray[np.float32]

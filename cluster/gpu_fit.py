@@ -64,12 +64,9 @@ def place_fleet(settings: Settings, cards: Sequence[Gpu], weigh: Weigh) -> list[
     if not has_counts and (lost := ", ".join(_unused_by_mixed(settings))):
         hint += f" It takes the settings of mixed_servers, and so not {lost}."
     elif not has_counts:
-        counts = _only_one("mixed")
-        mixed = _find_placement(settings, counts, cards, weigh)
-        if mixed.problem:
-            raise SetupError(f"{mixed.problem} {_hint(settings, counts, cards, weigh, hint)}")
+        placements = check_gpu_memory(settings, _only_one("mixed"), cards, weigh, hint)
         logger.warning("%s So one mixed worker runs both phases, with no split.", asked.problem)
-        return mixed.placements
+        return placements
     raise SetupError(f"{asked.problem} {_hint(settings, counts, cards, weigh, hint)}")
 
 

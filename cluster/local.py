@@ -7,7 +7,6 @@ from ..core.config.settings import ROLES, Role, Settings, WorkerSettings
 from ..core.config.transports import TRANSPORTS_OF, check_encryption
 from ..core.utils import gpus, machine
 from ..core.utils.errors import SetupError
-from .process import WorkerProcess
 
 
 def count_workers(settings: Settings) -> dict[Role, int]:
@@ -98,14 +97,3 @@ def _share_of_card(sharers: list[WorkerSettings]) -> float:
     given = [t.gpu_memory_share for t in sharers if "gpu_memory_share" in t.model_fields_set]
     equal, rest = 1 / max(1, len(sharers)), (1 - sum(given)) / max(1, len(sharers) - len(given))
     return min(equal, rest) if rest > 0 else equal
-
-
-def with_addresses(settings: Settings, processes: list[WorkerProcess]) -> Settings:
-    """The settings for a router in front of these processes."""
-    fleets = {
-        role: fleet.model_copy(
-            update={"urls": tuple(p.address for p in processes if p.role == role)}
-        )
-        for role, fleet in settings.fleets.items()
-    }
-    return settings.model_copy(update={"fleets": fleets})

@@ -14,7 +14,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn, Self
 
-_VARIABLE = "SPLITSERVE_SUPERVISOR_FD"
+VARIABLE = "SPLITSERVE_SUPERVISOR_FD"
 
 
 @contextlib.contextmanager
@@ -24,7 +24,7 @@ def open_channel(environment: Mapping[str, str]) -> Iterator[tuple[socket.socket
     with theirs:
         options = {
             "stdin": subprocess.DEVNULL,
-            "env": {**environment, _VARIABLE: str(theirs.fileno())},
+            "env": {**environment, VARIABLE: str(theirs.fileno())},
             "pass_fds": [theirs.fileno()],
             "start_new_session": True,  # Ctrl-C goes to the supervisor, which decides what stops
         }
@@ -40,7 +40,7 @@ class SupervisorChannel:
 
     @classmethod
     def inherit(cls) -> Self | None:
-        descriptor = os.environ.pop(_VARIABLE, None)
+        descriptor = os.environ.pop(VARIABLE, None)
         return cls(int(descriptor)) if descriptor else None
 
     def send(self, **message: object) -> None:

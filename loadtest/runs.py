@@ -28,11 +28,11 @@ def run_open_loop(
     skips_idle_time: bool = False,
     on_record: OnRecord = lambda record: None,
 ) -> Run:
-    """Send each job at its time, however many are unanswered. See `Workload.at_rate`.
+    """Send each request at its time, however many are unanswered. See `Workload.at_rate`.
 
     With `give_up_on`, the run stops once too many have missed those limits for it to be good.
-    With `skips_idle_time`, its clock jumps to the next job whenever none is unanswered, which
-    changes no latency, and makes a low rate as quick to try as a high one.
+    With `skips_idle_time`, its clock jumps to the next request whenever none is unanswered,
+    which changes no latency, and makes a low rate as quick to try as a high one.
     `on_record` is called as each request ends.
     """
     driver = _Driver(target, workload, timeout_s, give_up_on, on_record)
@@ -54,7 +54,7 @@ def run_closed_loop(
     timeout_s: float = DEFAULT_TIMEOUT_S,
     on_record: OnRecord = lambda record: None,
 ) -> Run:
-    """Each of `concurrency` clients takes the next job when its last has ended."""
+    """Each of `concurrency` clients sends the next request when its last has ended."""
     driver = _Driver(target, workload, timeout_s, None, on_record)
     unsent = iter(driver.encoded)
 

@@ -19,7 +19,7 @@ USUAL = (
     Stage("install", 30, "record the card, versions, copy bandwidth and matrix rate"),
     Stage("smoke", 50, "a tiny model with graphs; `doctor`, whose NIXL pull must succeed"),
     Stage("kernels", 150, "tests/cuda, but for the fleets"),
-    Stage("fleets", 80, "the fleet tests: pulls, release and resume, a killed owner"),
+    Stage("fleets", 80, "the fleet tests: pulls, release and resume, a killed source"),
     Stage("steps", 100, "time attention and whole steps on Llama-3-8B's shapes"),
     Stage("serving", 80, "`up` and `bench`, split and mixed, on 8 layers of those shapes"),
     Stage("layers", 50, "a layer each of Qwen3-30B-A3B and DeepSeek-V3 FP8, against torch"),

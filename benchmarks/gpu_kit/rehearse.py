@@ -1,4 +1,4 @@
-"""`make rehearse-gpu-kit`: the kit's whole journey, to a stand-in for the GPU machine.
+"""`make rehearse-gpu-kit`: builds the kit and runs it on a stand-in for the GPU machine.
 
 That has a copy of the source, a kit for this Python, only the packages that the kit counts on, no
 GPU and no network. The kit in .gpu-kit is not touched.

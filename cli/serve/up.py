@@ -5,7 +5,7 @@ import logging
 import os
 import secrets
 
-from ...cluster.local import check_transports, count_workers, with_addresses
+from ...cluster.local import check_transports, count_workers
 from ...cluster.process import WorkerProcess
 from ...core.config.settings import Settings
 from ...core.security.keys import read_key, variable_of
@@ -38,7 +38,11 @@ def run_fleet(settings: Settings, insecure: bool) -> None:
     for worker in workers:
         checkpoint_for(worker.settings)  # one download, and one message if it fails
     processes = [WorkerProcess(*worker, relay=relay_line) for worker in workers]
-    router = Router(with_addresses(settings, processes), start_up_s=None)
+    fleets = dict(settings.fleets)
+    for role, fleet in fleets.items():
+        urls = tuple(process.address for process in processes if process.role == role)
+        fleets[role] = fleet.model_copy(update={"urls": urls})
+    router = Router(settings.model_copy(update={"fleets": fleets}), start_up_s=None)
     with LoadProgress() as progress:
         runs = [p.run(progress.add_worker(f"Loading the {p.role} server")) for p in processes]
         run_until_signal(

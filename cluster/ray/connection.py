@@ -104,7 +104,9 @@ def gather_secrets(settings: Settings, insecure: bool) -> Variables:
     if not read_key("cluster"):  # workers listen on their nodes' addresses, so they need one
         name = variable_of("cluster")
         # A fleet that has none of these takes anyone's requests, and sends them in the clear.
-        is_guarded = read_key("API") or read_key("admin") or _has_tls(settings)
+        servers = settings.router, *settings.workers.values()
+        has_tls = settings.router.tls.cert_file or any(s.cluster_tls.ca_file for s in servers)
+        is_guarded = read_key("API") or read_key("admin") or has_tls
         if is_guarded and not may_send:
             raise _in_the_clear("The cluster key that `up` makes up", _use_files(name))
         variables[name] = secrets.token_urlsafe()
@@ -121,11 +123,6 @@ def _pass_on(kind: Kind, may_send: bool) -> Variables:
     if path and may_send:
         text, path = Path(path).read_text(encoding="utf-8-sig", errors="replace"), None
     return {name: text, f"{name}_FILE": path and str(Path(path).absolute())}
-
-
-def _has_tls(settings: Settings) -> bool:
-    servers = settings.router, *settings.workers.values()
-    return bool(settings.router.tls.cert_file) or any(s.cluster_tls.ca_file for s in servers)
 
 
 def _use_files(name: str) -> str:

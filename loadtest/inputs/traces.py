@@ -64,7 +64,8 @@ class Trace(NamedTuple):
 
 def read_trace(path: Path, max_requests: int, length_scale: float = 1.0) -> Trace:
     """Reads a trace's first requests, at their own times. The columns' names give the format."""
-    with contextlib.closing(read_rows(path, _is_header)) as all_rows:
+    all_rows = read_rows(path, lambda names: any(form.fits(names) for form in FORMATS))
+    with contextlib.closing(all_rows):
         form, rows, left_out = _take_rows(path, all_rows, max_requests)
         has_more = _has_more(all_rows)
     if form.time_unit_s is None:
@@ -91,10 +92,6 @@ def read_trace(path: Path, max_requests: int, length_scale: float = 1.0) -> Trac
         )
     workload = Workload(tuple(sorted(requests, key=lambda spec: spec.time_s)))
     return Trace(form.name, workload, notes, has_more)
-
-
-def _is_header(names: set[str]) -> bool:
-    return any(form.fits(names) for form in FORMATS)
 
 
 def _take_rows(

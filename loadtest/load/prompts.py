@@ -36,7 +36,10 @@ class SyntheticPrompt:
         return sum(segment.length for segment in self.segments)
 
     def render(self, content_seed: int, as_text: bool) -> Prompt:
-        noise = b"".join(_noise(content_seed, segment) for segment in self.segments)
+        noise = b"".join(
+            hashlib.shake_128(f"{content_seed}/{key}".encode()).digest(length)
+            for key, length in self.segments
+        )
         if as_text:
             return " ".join(_WORDS[byte % len(_WORDS)] for byte in noise)
         return list(noise.translate(_TOKEN_IDS))
@@ -88,7 +91,3 @@ class RecordedPrompt:
 
     def clipped(self, num_tokens: int) -> Self:
         return replace(self, token_ids=self.token_ids[:num_tokens])
-
-
-def _noise(content_seed: int, segment: Segment) -> bytes:
-    return hashlib.shake_128(f"{content_seed}/{segment.key}".encode()).digest(segment.length)

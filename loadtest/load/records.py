@@ -58,9 +58,7 @@ class RequestRecord:
 
 @dataclass(frozen=True)
 class Run:
-    records: list[RequestRecord] = field(
-        repr=False
-    )  # of the requests that were sent, in that order
+    records: list[RequestRecord] = field(repr=False)  # in the order they were sent
     num_planned: int
     duration_s: float
 

@@ -64,7 +64,7 @@ class HttpTarget:
         self.needs_text = self._dialect.needs_text
         self.notes += self._dialect.losses()
         if self.needs_text and not (chat or text):
-            self.notes.append("The server refuses token ids, so made-up prompts go as text.")
+            self.notes.append("The server refuses token ids, so synthetic prompts go as text.")
 
     def try_settings(self, settings: Iterable[Request]) -> None:
         if self.needs_text:

@@ -183,13 +183,9 @@ def _is_sound(c: WorkerCosts) -> bool:
     times_s += [time_s for curve in curves for time_s in curve.seconds]
     sizes = (c.kv_tokens, c.max_seq_len, c.tensor_parallel_size, c.pipeline_parallel_size)
     return (
-        all(map(_rises, curves))
+        all(2 <= len(curve.counts) == len(curve.seconds) for curve in curves)
+        and all(a < b for curve in curves for a, b in pairwise(curve.counts))
         and all(0 <= time_s < math.inf for time_s in times_s)
         and min(*sizes, c.num_devices, *c.by_tokens.seconds) > 0
         and 0 <= c.windowed_share <= 1
     )
-
-
-def _rises(curve: Curve) -> bool:
-    counts = curve.counts
-    return 2 <= len(counts) == len(curve.seconds) and all(a < b for a, b in pairwise(counts))

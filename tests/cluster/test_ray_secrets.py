@@ -63,4 +63,4 @@ def test_keys_that_are_sent_keep_their_tenants(monkeypatch, name, value):
     assert sent[f"{API}_FILE"] is None
     monkeypatch.delenv(name)
     monkeypatch.setenv(API, sent[API])
-    assert list(read_key("API").sharers.values()) == [Tenant("ann", 2), Tenant("bob")]
+    assert list(read_key("API").tenants.values()) == [Tenant("ann", 2), Tenant("bob")]
