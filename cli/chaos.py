@@ -37,9 +37,8 @@ def chaos(
         enter_own_network(sys.argv[1:])
     clear_keys()
     allow_many_connections()
-    signal.signal(
-        signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT)
-    )  # to resume workers
+    # SIGTERM acts as Ctrl-C does, so that frozen workers are resumed.
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     logging.getLogger("splitserve.cluster").setLevel(logging.ERROR)  # the restarts are expected
     with tempfile.TemporaryDirectory() as folder:
         log = log or Path(folder, "log")
