@@ -57,7 +57,7 @@ def test_an_impossible_rank_or_leader_is_refused(sets, rank, leader, message):
 
 @pytest.mark.parametrize(("dies", "cause"), [(True, "has died"), (False, "has been silent")])
 def test_a_start_that_is_stuck_behind_a_lost_rank_is_abandoned(monkeypatch, dies, cause):
-    monkeypatch.setattr(rank_group, "_LAST_WORDS_S", 0)
+    monkeypatch.setattr(rank_group, "_NOTICE_S", 0)
     causes = queue.SimpleQueue()
 
     def abandon(cause):
