@@ -199,7 +199,7 @@ class LocalRanks:
             )
         for index, rank in enumerate(ranks[1:], start=1):
             command = [*SPLITSERVE, role, *as_flags(settings), *flags, f"--rank={rank}", "--port=0"]
-            environment = os.environ | (gpus.starting_at(names, index) if names else {})
+            environment = os.environ | (gpus.env_starting_at(names, index) if names else {})
             with open_channel(environment) as (ours, options):
                 self._children[rank] = subprocess.Popen(command, **options), ours
 
