@@ -4,8 +4,7 @@ import contextlib
 import functools
 import time
 import weakref
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from grpc import StatusCode
@@ -23,13 +22,14 @@ from splitserve.v1.inference_pb2 import (
 )
 from splitserve.v1.media_pb2 import Media
 from splitserve.v1.metrics_pb2 import Origin
-from splitserve.v1.worker_pb2 import WORKER_STATE_STALLED, Load, WorkerInfo
+from splitserve.v1.worker_pb2 import WORKER_STATE_STALLED, FleetState, Load, WorkerInfo
 
 from ..core.config.limits import Limits, limits_of
 from ..core.config.settings import ROLES, WorkerSettings
 from ..core.multimodal.processor import MediaProcessor, refuse_media
 from ..core.observability.monitor import Monitor
 from ..core.protocol import requests
+from ..core.protocol.fleet_state import STOPS, make_changes, merge, values_under
 from ..core.protocol.results import never_started
 from ..core.serving.inflight_limiter import InflightLimiter
 from ..core.serving.output_queue import OutputQueue
@@ -43,12 +43,10 @@ from ..kvtransfer.transports import Transports
 from .phase import Caller, Phase, PhaseHandler
 from .requests.adapters import AskRouter, WorkerAdapters
 from .requests.coalescer import OutputCoalescer
-from .requests.encoder_handler import EncoderHandler
-from .requests.encoding import Encoding, own_supply
+from .requests.encoding import Encoding
 from .requests.engine_request import make_engine_request
 from .requests.grammars import Grammars
-from .requests.handler import Preparation, Reply, RequestHandler
-from .requests.media import WorkerMedia
+from .requests.handler import EncoderHandler, EngineHandler, Preparation, Reply, RequestHandler
 from .state.cache_events import CacheEvents
 from .state.health import Health
 from .state.pauses import Pauses
@@ -63,7 +61,7 @@ class RouterStream(NamedTuple):
 
 
 class Worker:
-    """A `Backend`."""
+    """The `Backend` of a worker's gRPC port."""
 
     def __init__(
         self,
@@ -93,12 +91,11 @@ class Worker:
         self.monitor = Monitor(settings)
         self.transports = transports
         self.pauses = Pauses(engine, self.health, phases, self._abort_all, settings.drain_timeout_s)
-        self.media = encoding and WorkerMedia(
-            encoding, engine.wake, lambda: self.pauses.is_engine_paused
-        )
+        self.encoding = encoding
         self.num_info_changes = 0
         self._media_processor = MediaProcessor(settings.media_config)
-        self._handlers = weakref.WeakSet[RequestHandler | EncoderHandler]()
+        self._handlers = weakref.WeakSet[RequestHandler]()
+        self._encoder_handlers: set[EncoderHandler] = set()  # those that are running
         self.max_queued = settings.max_open_requests
         self._grammars = grammars
         self._processors = processors
@@ -110,25 +107,36 @@ class Worker:
         load.MergeFrom(self.engine.load)
         for phase in self.phases:
             phase.add_load(load)
-        if self.media is not None:
-            load.num_waiting += self._num_encoding
-            load.num_encoded = self.media.encoding.num_encoded
+        if self.encoding is not None:
+            load.num_waiting += len(self._encoder_handlers)
+            load.num_encoded = self.encoding.num_encoded
         load.kv_paths.extend(self.transports.reports())
         return load
 
     @property
     def is_empty(self) -> bool:
-        is_busy = self.engine.num_requests or self._num_encoding or self.limiter.num_inflight
+        is_busy = self.engine.num_requests or self._encoder_handlers or self.limiter.num_inflight
         return not is_busy and all(phase.is_idle for phase in self.phases)
 
-    @property
-    def _num_encoding(self) -> int:
-        return len(self.media.encoder_handlers) if self.media else 0
-
     def announce_info(self) -> None:
-        """After `info` has been changed, in place."""
+        """Send `info` to the routers, after it has been changed in place."""
         self.num_info_changes += 1
         self.engine.wake()
+
+    def merge_fleet_state(self, state: FleetState) -> None:
+        """Update its copy of the fleet's state, from which other routers learn of changes."""
+        if merge(self.info.fleet_state, state).ListFields():
+            self.announce_info()
+
+    def clear_fleet_stops(self, names: Iterable[str]) -> None:
+        """After it was resumed alone: these stops are no longer fleet-wide. The rest stay stopped.
+
+        The stamp is only one higher, so that any router's next call wins.
+        """
+        state = self.info.fleet_state
+        for name in filter(values_under(STOPS, state).get, names):
+            stamp = state.changes[STOPS + name].stamp + 1
+            self.merge_fleet_state(make_changes(STOPS, {name: None}, stamp))
 
     def fail(self, error: Exception) -> None:
         """End the worker, as a failure of its engine would."""
@@ -139,7 +147,7 @@ class Worker:
         self.engine.call(throw)
 
     def check(self, request: Request, is_accepted: bool = False) -> None:
-        """`prepare`, which on a worker never waits. See `Submission.is_accepted`."""
+        """Validate a request, and fill in its defaults. See `Submission.is_accepted`."""
         phases = requests.phases_of(request)
         is_continued = is_accepted or bool(request.resume)
         limits = self._limits["generation" if is_continued and phases == "mixed" else phases]
@@ -162,22 +170,21 @@ class Worker:
         reply: Reply,
         origin: Origin,
         router: RouterStream | None = None,
-    ) -> RequestHandler | EncoderHandler:
-        """Of a checked request. Raises `RequestError` if its params do not fit this worker."""
+    ) -> RequestHandler:
+        """Start a checked request. Raises `RequestError` if its params do not fit this worker."""
         model = self.info.model
+        engine_request = make_engine_request(request, origin.request_id, model, self._processors)
         tracker = self.monitor.track(origin, time.time(), model.name)
-        handler = RequestHandler(request_id, request, reply, self.engine, self.info, tracker)
-        engine_request = make_engine_request(
-            request, origin.request_id, model, self._processors, handler.take_prompt_part
-        )
-        if self.media and (media := engine_request.media):
-            supply = functools.partial(router.ask_for_media, request_id) if router else None
+        arguments = request_id, request, reply, self.engine, self.info, tracker
+        handler = EngineHandler(*arguments)
+        if self.encoding and (media := engine_request.media):
+            fetch = router and functools.partial(router.ask_for_media, request_id)
+            encode = functools.partial(self.encoding.fill, media, request=request, fetch=fetch)
             if requests.is_encoder_only(request):
-                own = EncoderHandler(request_id, request, reply, tracker, self.info.id)
-                self._handlers.add(own)
-                self.media.only_encode(own, media, request, supply or own_supply(request))
-                return own
-            self.media.serve(handler, media, request, supply or own_supply(request))
+                self._handlers.add(encoder_handler := EncoderHandler(*arguments))
+                encoder_handler.start(media, encode, self._encoder_handlers)
+                return encoder_handler
+            handler.encode_on_demand(media, encode, lambda: self.pauses.is_engine_paused)
 
         preparations: list[Preparation] = []
         if kind := requests.grammar_kind(request):
@@ -192,51 +199,44 @@ class Worker:
 
         caller, server = Caller(request_id, router, handler.fail), self._phase_for(request)
         phase = server.begin(request, engine_request, caller) if server else Phase()
-        engine_request = replace(engine_request, connector=phase.connector)
         handler.start(engine_request, phase, preparations, router and router.coalescer)
         self._handlers.add(handler)
         return handler
 
     async def prepare(self, request: Request) -> None:
         if not ((phase := self._phase_for(request)) and phase.has_begun(request)):
-            self._check_service()
+            self._check_available()
         if request.HasField("lora_config"):
             await self.adapters.store.resolve(request, self.limits())
-        if self.media is None:
+        if self.encoding is None:
             refuse_media(request)
         else:
             requests.refuse_router_fields(request)
             requests.drop_padding(request, self.limits())
-            await self._media_processor.prepare(
-                request, self.limits(), self.media.encoding.tokenize
-            )
+            await self._media_processor.prepare(request, self.limits(), self.encoding.tokenize)
         self.check(request)
 
-    async def run(
-        self, request_context: RequestContext, request: Request
-    ) -> AsyncGenerator[Result]:
-        if self.pauses.reasons and not await self.pauses.hold(request_context, request):
+    async def run(self, context: RequestContext, request: Request) -> AsyncGenerator[Result]:
+        if self.pauses.reasons and not await self.pauses.hold(context, request):
             self._discard(request)
-            self._check_service()
-            for result in never_started(
-                request, CANCELLED if request_context.is_cancelled else TIMED_OUT
-            ):
+            self._check_available()
+            for result in never_started(request, CANCELLED if context.is_cancelled else TIMED_OUT):
                 yield result
             return
-        output_queue = OutputQueue(request_context.backlog)
+        output_queue = OutputQueue(context.backlog)
 
         def reply(response: Response) -> None:
             output_queue.put(response)
             if output_queue.is_full:
                 handler.close()
-                behind_mib = request_context.backlog.reply.backlog_bytes >> 20
+                behind_mib = context.backlog.reply.backlog_bytes >> 20
                 behind = f"The client fell over {behind_mib} MiB behind."
                 hint = "Send the request again with `resume`."
                 output_queue.fail(RequestError(StatusCode.RESOURCE_EXHAUSTED, f"{behind} {hint}"))
 
-        handler = self.start(request_context.request_id, request, reply, request_context.origin)
+        handler = self.start(context.request_id, request, reply, context.origin)
         try:
-            request_context.on_cancel(lambda: handler.cut_short(CANCELLED))
+            context.on_cancel(lambda: handler.cut_short(CANCELLED))
             async for result in output_queue.results():
                 yield result
         finally:
@@ -283,12 +283,12 @@ class Worker:
             message = f"worker is {name[:100]!r}, but this is {self.info.id}"
             raise RequestError(StatusCode.NOT_FOUND, message, "worker")
 
-    def _check_service(self) -> None:
-        """A pause refuses nothing. It holds the request."""
-        if (is_stalled := self.health.state == WORKER_STATE_STALLED) or self.health.is_draining:
-            raise unavailable(
-                f"This worker is {'stalled' if is_stalled else 'draining'}. Use another."
-            )
+    def _check_available(self) -> None:
+        """A paused worker does not refuse a request, but holds it."""
+        if self.health.state == WORKER_STATE_STALLED:
+            raise unavailable("This worker is stalled. Use another.")
+        if self.health.is_draining:
+            raise unavailable("This worker is draining. Use another.")
 
     def _abort_all(self) -> None:
         self.request_contexts.cancel_all()
@@ -299,7 +299,7 @@ class Worker:
         return next((phase for phase in self.phases if phase.serves(request)), None)
 
     def _check_room(self, request: Request) -> None:
-        num_open = self.engine.num_requests + self._num_encoding + len(self.pauses.held)
+        num_open = self.engine.num_requests + len(self._encoder_handlers) + len(self.pauses.held)
         if num_open >= self.max_queued:
             raise overloaded(f"The worker is at max_open_requests ({self.max_queued}).")
         if phase := self._phase_for(request):

@@ -59,6 +59,10 @@ def rename_param(error: RequestError, names: dict[str, str]) -> RequestError:
     return RequestError(error.status, message, name, error.reason)
 
 
+def failed_precondition(message: str) -> RequestError:
+    return RequestError(StatusCode.FAILED_PRECONDITION, message)
+
+
 def unavailable(message: str) -> RequestError:
     return RequestError(StatusCode.UNAVAILABLE, message)
 

@@ -18,7 +18,7 @@ from splitserve.core.tenancy.tenants import Tenant, current_tenant
 from splitserve.core.utils.errors import RequestError
 from splitserve.router.text.prompts import TextThreads
 from splitserve.v1.inference_pb2 import Request
-from splitserve.worker.requests.encoding import Encoding, own_supply
+from splitserve.worker.requests.encoding import Encoding
 
 A, B, C = map(Tenant, "abc")
 
@@ -132,7 +132,7 @@ def test_a_tenant_waits_for_one_of_anothers_inputs_to_be_encoded_and_keeps_its_e
         request = Request(media=[{"data": name}], tenant={"name": name[:1], "weight": 1})
         request.multimodal_input.multimodal_hashes.append(name)
         media = types.SimpleNamespace(places=[[0]], rows={})
-        await encoding.fill(media, 0, request, own_supply(request))
+        await encoding.fill(media, 0, request)
 
     async def main():
         names = [b"b%d" % number for number in range(8)]

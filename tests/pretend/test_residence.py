@@ -27,7 +27,7 @@ def test_a_release_that_fails_records_them_again(card, residence, monkeypatch):
     monkeypatch.setattr(module, "TensorBackup", mock.Mock(side_effect=OSError(28, "No space left")))
     with pytest.raises(RequestError, match="No space left"):
         asyncio.run(residence.release(["weights"]))
-    assert (residence.is_whole, card.counts["captures"]) == (True, 2)
+    assert (residence.can_serve, card.counts["captures"]) == (True, 2)
 
 
 def test_a_resume_with_no_room_for_them_can_be_tried_again(card, residence):
@@ -37,12 +37,12 @@ def test_a_resume_with_no_room_for_them_can_be_tried_again(card, residence):
     trainer_bytes = card.ledger.free_bytes - weights_bytes
     card.ledger.size_bytes -= trainer_bytes
     with pytest.raises(RequestError, match="could not be taken again: CUDA out of memory"):
-        asyncio.run(residence.take_back(["weights"]))
+        asyncio.run(residence.restore(["weights"]))
     residence.check_weights()
-    assert not residence.is_whole
+    assert not residence.can_serve
     card.ledger.size_bytes += trainer_bytes
-    asyncio.run(residence.take_back(["weights"]))
-    assert residence.is_whole
+    asyncio.run(residence.restore(["weights"]))
+    assert residence.can_serve
 
 
 def test_weights_are_read_beside_the_engines_stream(residence):

@@ -3,17 +3,16 @@
 import asyncio
 
 import numpy as np
-from grpc import StatusCode
 from numpy.typing import NDArray
 
 from splitserve.v1 import admin_pb2 as pb
 
 from ...core.protocol.admin import check_recording
-from ...core.utils.errors import RequestError, SetupError, unavailable
+from ...core.utils.errors import SetupError, failed_precondition, unavailable
 from ...distributed.rank_group import RankGroup
 from ...models.layers.model import Model
 from ..worker import Worker
-from .outcome import check_call, outcome_of
+from .servicer import Outcome
 
 Loads = dict[int, NDArray[np.int64]]
 
@@ -26,13 +25,10 @@ class ExpertRecorder:
         self._at_start: Loads = {}
         self._at_stop: Loads | None = None
 
-    async def ExpertDistribution(
-        self, request: pb.ExpertDistributionRequest, context: object
-    ) -> pb.ExpertDistributionResponse:
-        check_call(self._worker, request)
+    async def ExpertDistribution(self, request: pb.ExpertDistributionRequest) -> Outcome:
         check_recording(request.action)
         if not (now := await self._read()):
-            raise RequestError(StatusCode.FAILED_PRECONDITION, "The model has no experts.")
+            raise failed_precondition("The model has no experts.")
         if request.action == pb.EXPERT_RECORDING_START:
             self._at_start, self._at_stop = now, None
         elif request.action == pb.EXPERT_RECORDING_STOP:
@@ -41,7 +37,7 @@ class ExpertRecorder:
             pb.ExpertLoad(layer=layer, num_tokens=(load - self._at_start.get(layer, 0)).tolist())
             for layer, load in sorted((self._at_stop or now).items())
         ]
-        return pb.ExpertDistributionResponse(workers=[outcome_of(self._worker, expert_loads=loads)])
+        return pb.WorkerOutcome(expert_loads=loads)
 
     async def _read(self) -> Loads:
         """Every rank of a stage routes all tokens, so any one has the stage's counts."""

@@ -1,19 +1,17 @@
-"""A worker's share of its fleet's state: it follows it, and carries it to other routers."""
+"""The `Fleet` service: a worker applies its fleet's state, and stores it for other routers."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from typing import Any
 
-from splitserve.v1.admin_pb2 import PAUSE_MODE_UNSPECIFIED
 from splitserve.v1.fleet_pb2 import SyncRequest, SyncResponse
 from splitserve.v1.logging_pb2 import ConfigureLoggingRequest
 from splitserve.v1.worker_pb2 import FleetState
 
 from ...core.observability.request_log import RequestLog
-from ...core.protocol.admin import TAGS
-from ...core.protocol.fleet_state import LOGGING, PAUSE, SETTINGS, STOPS, updates_in, values_under
+from ...core.protocol.fleet_state import LOGGING, SETTINGS, STOPS, updates_in, values_under
 from ...core.utils.async_utils import run_shielded
 from ..worker import Worker
-from .carried_state import carry
 from .live_settings import LiveSettings
 from .pause import PauseAdmin
 
@@ -23,45 +21,29 @@ class FleetService:
         self, worker: Worker, pauses: PauseAdmin, settings: LiveSettings, log: RequestLog
     ) -> None:
         self._worker = worker
-        self._pauses = pauses
-        self._settings = settings
-        self._log = log
-        self._turn = asyncio.Lock()
+        self._appliers: dict[str, Callable[[dict[str, Any]], Awaitable[object]]] = {
+            STOPS: pauses.sync,
+            SETTINGS: settings.sync,
+            LOGGING: lambda values: log.configure(ConfigureLoggingRequest(**values)),
+        }
+        self._lock = asyncio.Lock()
 
     async def Sync(self, request: SyncRequest, context: object) -> SyncResponse:
         await run_shielded(self._sync(request))
         return SyncResponse()
 
     async def _sync(self, request: SyncRequest) -> None:
-        """Each part is carried once it holds, so that none is done twice if a later one fails."""
+        """Each part is recorded once it is applied, so none is repeated if a later one fails."""
         worker = self._worker
-        async with self._turn:
-            news = updates_in(request.state, worker.info.fleet_state)
+        async with self._lock:
+            updates = updates_in(request.state, worker.info.fleet_state)
             if not request.only_carries:
-                for prefix, follow in (
-                    (STOPS, self._follow_stops),
-                    (SETTINGS, self._settings.follow),
-                    (LOGGING, self._follow_logging),
-                ):
-                    if values := values_under(prefix, news):
-                        await follow(values)
-                        own = {prefix + name: news.changes[prefix + name] for name in values}
-                        carry(worker, FleetState(changes=own))
-                for each in news.adapters:
+                for prefix, apply in self._appliers.items():
+                    if values := values_under(prefix, updates):
+                        await apply(values)
+                        own = {prefix + name: updates.changes[prefix + name] for name in values}
+                        worker.merge_fleet_state(FleetState(changes=own))
+                for each in updates.adapters:
                     is_missing = each.entry.digest in request.missing_adapters
                     await worker.adapters.restore(each, must_read=is_missing)
-            carry(worker, news)
-
-    async def _follow_stops(self, stops: dict[str, bool | None]) -> None:
-        pauses = self._worker.pauses
-        if stops.get(PAUSE) and "paused" not in pauses.reasons:
-            await pauses.begin("paused", PAUSE_MODE_UNSPECIFIED)
-        await self._pauses.follow(
-            released=[tag for tag in TAGS if stops.get(tag)],
-            resumed=[tag for tag in TAGS if stops.get(tag) is False],
-        )
-        if stops.get(PAUSE) is False:
-            pauses.end("paused")
-
-    async def _follow_logging(self, values: dict[str, Any]) -> None:
-        await self._log.configure(ConfigureLoggingRequest(**values))
+            worker.merge_fleet_state(updates)

@@ -2,11 +2,7 @@
 
 from typing import Any
 
-from splitserve.v1.admin_pb2 import (
-    GetInternalStateResponse,
-    SetInternalStateResponse,
-    WorkerOutcome,
-)
+from splitserve.v1 import admin_pb2 as pb
 from splitserve.v1.tuning_pb2 import GetInternalStateRequest, SetInternalStateRequest
 
 from ...core.config.live_settings import (
@@ -19,7 +15,7 @@ from ...core.config.live_settings import (
 from ...core.config.settings import WorkerSettings
 from ...core.utils.errors import invalid
 from ..worker import Worker
-from .outcome import check_call, outcome_of
+from .servicer import Outcome
 
 _SIZES = ("max_batch_size", "max_num_tokens")  # the runner's tensors were made for these
 
@@ -27,46 +23,42 @@ _SIZES = ("max_batch_size", "max_num_tokens")  # the runner's tensors were made 
 class LiveSettings:
     def __init__(self, worker: Worker, settings: WorkerSettings) -> None:
         self._worker = worker
-        self._most = values_of(settings, _SIZES)
-        self._take(settings)
+        self._maxima = values_of(settings, _SIZES)
+        self._set(settings)
 
-    async def GetInternalState(
-        self, request: GetInternalStateRequest, context: object
-    ) -> GetInternalStateResponse:
-        check_call(self._worker, request)
-        return GetInternalStateResponse(workers=[self._outcome()])
+    async def GetInternalState(self, request: GetInternalStateRequest) -> Outcome:
+        return self._outcome()
 
-    async def SetInternalState(
-        self, request: SetInternalStateRequest, context: object
-    ) -> SetInternalStateResponse:
-        check_call(self._worker, request)
+    async def SetInternalState(self, request: SetInternalStateRequest) -> Outcome:
         settings = with_changes(self._settings, read_changes(request.settings, WORKER_SETTINGS))
-        for name, most in self._most.items():
-            if (value := getattr(settings, name)) > most:
-                limit = f"{self._worker.info.id} started with {most}, and can go no higher"
+        for name, maximum in self._maxima.items():
+            if (value := getattr(settings, name)) > maximum:
+                limit = f"{self._worker.info.id} started with {maximum}, and can go no higher"
                 raise invalid(name, f"is {value}, but {limit}")
         if not request.check_only:
-            self._take(settings)
+            self._set(settings)
             await self._worker.engine.configure(settings)
-        return SetInternalStateResponse(workers=[self._outcome()])
+        return self._outcome()
 
-    async def follow(self, changes: dict[str, Any]) -> None:
-        """The fleet's, as far as what it started with allows."""
+    async def sync(self, changes: dict[str, Any]) -> None:
+        """Apply the fleet's settings, capped at the sizes that this worker started with."""
         own = {name: changes[name] for name in WORKER_SETTINGS if name in changes}
-        own |= {name: min(own[name], most) for name, most in self._most.items() if name in own}
-        self._take(settings := with_changes(self._settings, own))
+        own |= {
+            name: min(own[name], maximum) for name, maximum in self._maxima.items() if name in own
+        }
+        self._set(settings := with_changes(self._settings, own))
         await self._worker.engine.configure(settings)
 
-    def _take(self, settings: WorkerSettings) -> None:
+    def _set(self, settings: WorkerSettings) -> None:
         self._settings, steps = settings, self._worker.engine.steps
         steps.always_lists_requests = settings.enable_iter_req_stats
         steps.prints = settings.print_iter_log
 
-    def _outcome(self) -> WorkerOutcome:
+    def _outcome(self) -> Outcome:
         tuner = self._worker.engine.tuner
         state = {
             "settings": values_of(self._settings, WORKER_SETTINGS),
             "in_force": {"max_batch_size": tuner.batch_size, "max_num_tokens": tuner.budget},
-            "limits": self._most,
+            "limits": self._maxima,
         }
-        return outcome_of(self._worker, internal_state=to_struct(state))
+        return pb.WorkerOutcome(internal_state=to_struct(state))

@@ -4,18 +4,16 @@ import asyncio
 import itertools
 import time
 
-from grpc import StatusCode
-
-from splitserve.v1.admin_pb2 import StartProfileResponse, StopProfileResponse
+from splitserve.v1 import admin_pb2 as pb
 from splitserve.v1.tuning_pb2 import StartProfileRequest, StopProfileRequest
 
 from ...core.protocol.admin import check_profile
-from ...core.utils.errors import RequestError, first_line, invalid
+from ...core.utils.errors import failed_precondition, first_line, invalid
 from ...core.utils.output_dir import make_folder
 from ...engine.stats.observer import StepObserver
 from ...engine.stats.profile import Profile, ProfileOptions, prepare_profiler
 from ..worker import Worker
-from .outcome import check_call, outcome_of
+from .servicer import Outcome
 
 
 class WorkerProfiling:
@@ -25,38 +23,31 @@ class WorkerProfiling:
         self._numbers = itertools.count(1)
         self._profile: Profile | None = None  # the last, which may have ended by itself
 
-    async def StartProfile(
-        self, request: StartProfileRequest, context: object
-    ) -> StartProfileResponse:
-        worker, engine = self._worker, self._worker.engine
-        check_call(worker, request)
+    async def StartProfile(self, request: StartProfileRequest) -> Outcome:
+        engine = self._worker.engine
         check_profile(request)
         if self._profile is not None and not self._profile.is_over:
-            error = _not_now("A profile is running already. Stop it first.")
-            return StartProfileResponse(workers=[outcome_of(worker, error)])
+            return failed_precondition("A profile is running already. Stop it first.")
         options = self._options(request)
         try:
             prepare_profiler()
         except Exception as error:
-            raise _not_now(f"torch's profiler does not start: {first_line(error)}") from None
+            message = f"torch's profiler does not start: {first_line(error)}"
+            raise failed_precondition(message) from None
         profile = self._profile = Profile(options, engine.totals, engine.heartbeat)
         engine.set_observer(profile)
-        return StartProfileResponse(workers=[outcome_of(worker, files=map(str, profile.paths))])
+        return pb.WorkerOutcome(files=map(str, profile.paths))
 
-    async def StopProfile(
-        self, request: StopProfileRequest, context: object
-    ) -> StopProfileResponse:
-        """Of one that has ended by itself, it tells how that went."""
+    async def StopProfile(self, request: StopProfileRequest) -> Outcome:
+        """If the profile has already ended by itself, this reports how it went."""
         worker, profile = self._worker, self._profile
-        check_call(worker, request)
         if profile is None:
-            error = _not_now("No profile has been started.")
-            return StopProfileResponse(workers=[outcome_of(worker, error)])
+            return failed_precondition("No profile has been started.")
         await worker.engine.ask(profile.stop)
         if self._profile is profile:
             worker.engine.set_observer(StepObserver())
         files = map(str, await asyncio.to_thread(profile.wait_for_files))
-        return StopProfileResponse(workers=[outcome_of(worker, profile.error, files=files)])
+        return pb.WorkerOutcome(error=profile.error and profile.error.to_proto(), files=files)
 
     def _options(self, request: StartProfileRequest) -> ProfileOptions:
         has_gpu = not self._worker.engine.heartbeat.model_runs_on_cpu
@@ -75,7 +66,3 @@ class WorkerProfiling:
             with_stack=request.with_stack,
             record_shapes=request.record_shapes,
         )
-
-
-def _not_now(message: str) -> RequestError:
-    return RequestError(StatusCode.FAILED_PRECONDITION, message)

@@ -27,7 +27,7 @@ from ...models.weights.lora import lora_targets, vocabulary_targets
 logger = logging.getLogger(__name__)
 
 AskRouter = Callable[[bytes], None]
-"""For the adapter with this digest."""
+"""Requests the adapter with this digest from a router."""
 
 
 def describe_limits(model: Model, settings: WorkerSettings) -> AdapterLimits:
@@ -45,7 +45,7 @@ class WorkerAdapters:
     def __init__(
         self, info: WorkerInfo, checkpoint: Checkpoint, model: Model, settings: WorkerSettings
     ) -> None:
-        """It loads those of `lora_dir`, and keeps `info` up to date."""
+        """Loads the adapters of `lora_dir`, and keeps `info` up to date."""
         self.store = AdapterStore(settings.lora_config, self._announce)
         self.on_change: Callable[[], None] = lambda: None
         self._info = info
@@ -71,7 +71,7 @@ class WorkerAdapters:
         return entry
 
     def unload(self, name: str, version: int) -> AdapterEntry:
-        """With a version it is a router's word, which holds even if the name is new here."""
+        """A version comes from a router, and then the name need not be known here."""
         catalog = self.store.catalog
         if not name or not (version or catalog.find(name)):
             raise unknown_adapter(name, catalog)
@@ -81,7 +81,7 @@ class WorkerAdapters:
         return entry
 
     async def restore(self, loaded: LoadedAdapter, must_read: bool) -> None:
-        """One that the fleet has. Unless it `must_read` it now, it does when a request needs it."""
+        """Register one of the fleet's adapters. Without `must_read`, it is read on first use."""
         entry = loaded.entry
         if must_read:
             try:
@@ -107,7 +107,7 @@ class WorkerAdapters:
         return self._with_adapter(request, entry, await self.find(entry.digest, ask))
 
     async def find(self, digest: bytes, ask: AskRouter | None = None) -> Adapter:
-        """In the cache, in the folder that it came from, or else by asking."""
+        """Look in the cache, then in the adapter's folder, and then ask a router."""
         if digest in self._paths and self.store.get(digest) is None:
             await self._read_again(digest)
         if (adapter := self.store.get(digest)) is not None:
@@ -125,8 +125,8 @@ class WorkerAdapters:
         finally:
             del self._waiters[waiter]
 
-    async def take(self, pieces: AsyncIterator[AdapterPiece]) -> None:
-        """What a router sends when it is asked."""
+    async def receive(self, pieces: AsyncIterator[AdapterPiece]) -> None:
+        """Take in an adapter that was requested from a router."""
         first = await anext(pieces, AdapterPiece())
         try:
             if first.problem:
@@ -159,7 +159,7 @@ class WorkerAdapters:
         return adapter
 
     def _load_at_start(self, given: str) -> None:
-        """Its version is its files' time, so that a restart undoes no later load or unload."""
+        """Its version is its files' mtime, so that a restart undoes no later load or unload."""
         name, has_name, path = given.partition("=")
         if not has_name:
             path = given

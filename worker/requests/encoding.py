@@ -1,4 +1,4 @@
-"""A worker's encoder: on a thread beside the engine's, one input at a time, behind a cache."""
+"""Runs a worker's multimodal encoder on a thread of its own, and caches the embeddings."""
 
 import functools
 from collections.abc import Awaitable, Callable
@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import tokenizers
-from grpc import StatusCode
 from numpy.typing import NDArray
 
 from splitserve.v1.inference_pb2 import Request
@@ -17,7 +16,7 @@ from ...core.multimodal.transfer import media_needed
 from ...core.tenancy.shared_threads import SharedThreads
 from ...core.tenancy.tenant_cache import TenantCache
 from ...core.tenancy.tenants import Tenant, salt_of, tenant_of
-from ...core.utils.errors import RequestError, SetupError, invalid
+from ...core.utils.errors import SetupError, failed_precondition, invalid
 from ...core.utils.tensors import from_tensor
 from ...engine.types.multimodal import MultimodalInput
 
@@ -25,8 +24,8 @@ if TYPE_CHECKING:
     from ...models.encoders.encoder import Encoder
 
 Rows = NDArray[np.float32]
-Supply = Callable[[int], Awaitable[Media]]
-"""One of a request's media, by its index."""
+FetchMedia = Callable[[int], Awaitable[Media]]
+"""Gets one of a request's media from its router, by its index."""
 
 _Key = tuple[str, bytes]  # a salt and a hash
 
@@ -41,17 +40,20 @@ class Encoding:
         self._cache = TenantCache[Rows](capacity_bytes)
 
     async def fill(
-        self, media: MultimodalInput, index: int, request: Request, supply: Supply
+        self, media: MultimodalInput, index: int, request: Request, fetch: FetchMedia | None = None
     ) -> None:
-        """Give a request one of its embeddings. `supply` is asked only if that is not cached."""
+        """Add one embedding to `media`. Without `fetch`, the request itself has the input."""
         key = salt_of(request), request.multimodal_input.multimodal_hashes[index]
         if (rows := self._cache.get(tenant := tenant_of(request), key)) is None:
-            if (given := await supply(index)).HasField("embedding"):
-                self._keep(tenant, key, rows := from_tensor(given.embedding))
+            if not (fetch or request.media):
+                raise media_needed()
+            given = await fetch(index) if fetch else request.media[index]
+            if given.HasField("embedding"):
+                self._store(tenant, key, rows := from_tensor(given.embedding))
             else:
                 rows = await self._thread.run(tenant, lambda: self._encode(tenant, key, given))
-        if len(rows) != (num_places := len(media.places[index])):
-            problem = f"has {num_places} placeholders for an embedding of {len(rows)} rows"
+        if len(rows) != (num_slots := len(media.places[index])):
+            problem = f"has {num_slots} placeholders for an embedding of {len(rows)} rows"
             raise invalid("multimodal_input", problem)
         media.rows[index] = rows
 
@@ -59,7 +61,7 @@ class Encoding:
         self._cache.clear()
 
     def tokenize(self, text: str) -> list[int]:
-        """For the marks between an image's tiles, where no router has put them in."""
+        """For the separators between an image's tiles, if no router has inserted them."""
         return self._tokenizer.encode(text, add_special_tokens=False).ids
 
     @functools.cached_property
@@ -69,24 +71,13 @@ class Encoding:
         return tokenizers.Tokenizer.from_file(str(self._tokenizer_file))
 
     def _encode(self, tenant: Tenant, key: _Key, media: Media) -> Rows:
-        if (rows := self._cache.get(tenant, key)) is None:  # the same may have been ahead in line
+        if (rows := self._cache.get(tenant, key)) is None:  # it may have been queued twice
             try:
-                self._keep(tenant, key, rows := self._encoder.encode(media))
+                self._store(tenant, key, rows := self._encoder.encode(media))
             except SetupError as error:
-                raise RequestError(StatusCode.FAILED_PRECONDITION, str(error)) from None
+                raise failed_precondition(str(error)) from None
             self.num_encoded += 1
         return rows
 
-    def _keep(self, tenant: Tenant, key: _Key, rows: Rows) -> None:
+    def _store(self, tenant: Tenant, key: _Key, rows: Rows) -> None:
         self._cache.put(tenant, key, rows, max(1, rows.nbytes))
-
-
-def own_supply(request: Request) -> Supply:
-    """For a request that came from no router."""
-
-    async def supply(index: int) -> Media:
-        if not request.media:
-            raise media_needed()
-        return request.media[index]
-
-    return supply

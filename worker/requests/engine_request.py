@@ -1,10 +1,10 @@
-"""A valid `Request` into an `EngineRequest`."""
+"""Converts a validated `Request` into an `EngineRequest`."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
-from splitserve.v1.inference_pb2 import ModelInfo, Request, Result, SamplingConfig
+from splitserve.v1.inference_pb2 import ModelInfo, Request, SamplingConfig
 
 from ...core.adapters.embeddings import Embeddings
 from ...core.protocol import requests
@@ -33,13 +33,9 @@ from ...engine.types.scheduler_output import SamplingParams
 
 
 def make_engine_request(
-    request: Request,
-    request_id: int,
-    model: ModelInfo,
-    plugins: Mapping[str, Processor],
-    on_prompt_part: Callable[[Result], object] | None = None,
+    request: Request, request_id: int, model: ModelInfo, plugins: Mapping[str, Processor]
 ) -> EngineRequest:
-    """All but its phase, and its grammar and its adapter's weights, which may take time."""
+    """Its KV connector, its grammar and its adapter's weights are added later."""
     config, prompt, beams = request.sampling_config, request.input_token_ids[:], _beams(request)
     end_ids = [request.end_id] if request.HasField("end_id") else model.eos_token_ids
     stop_words = [word.token_ids for word in request.stop_words]
@@ -72,7 +68,7 @@ def make_engine_request(
         },
         wants_log_probs=requests.wants_log_probs(request.output_config),
         token_outputs=_token_outputs(request),
-        prompt_outputs=_prompt_outputs(request, on_prompt_part),
+        prompt_outputs=_prompt_outputs(request),
     )
     processors = built_in_processors(request, parsed, model)
     if name := request.logits_post_processor_name:
@@ -137,9 +133,7 @@ def _token_outputs(request: Request) -> OutputOptions | None:
     return None if options == OutputOptions() else options
 
 
-def _prompt_outputs(
-    request: Request, on_part: Callable[[Result], object] | None
-) -> PromptOutputOptions | None:
+def _prompt_outputs(request: Request) -> PromptOutputOptions | None:
     config = request.output_config
     if not requests.reads_prompt(config) or requests.has_begun(request):
         return None
@@ -150,5 +144,4 @@ def _prompt_outputs(
         logits=config.return_context_logits,
         hidden_states=requests.wants_context_hidden_states(config),
         pooling=config.pooling if config.HasField("pooling") else None,
-        on_part=on_part,
     )

@@ -1,5 +1,6 @@
 """The stream that carries all of one router's requests to this worker, and their results back."""
 
+import functools
 import itertools
 from collections.abc import AsyncIterator
 
@@ -7,12 +8,7 @@ from grpc import StatusCode
 from grpc.aio import ServicerContext
 
 from splitserve.v1.inference_pb2 import CANCELLED, Response
-from splitserve.v1.worker_pb2 import (
-    Cancellation,
-    ExchangeRequest,
-    ExchangeResponse,
-    Submission,
-)
+from splitserve.v1.worker_pb2 import Cancellation, ExchangeRequest, ExchangeResponse, Submission
 
 from ...core.config.limits import MAX_MESSAGE_BYTES
 from ...core.multimodal.transfer import AwaitedMedia
@@ -21,7 +17,6 @@ from ...core.utils.async_utils import Mailbox
 from ...core.utils.errors import RequestError, as_request_error
 from ...core.utils.logs import request_log_context
 from ..requests.coalescer import OutputCoalescer
-from ..requests.encoder_handler import EncoderHandler
 from ..requests.handler import RequestHandler
 from ..state.cache_events import in_batches
 from ..worker import RouterStream, Worker
@@ -38,16 +33,16 @@ async def _write(update: ExchangeResponse, context: ServicerContext) -> None:
 
 
 class Exchange:
-    """A step's tokens for all of its requests leave in one message.
+    """A step's tokens for all of its requests are sent in one message.
 
-    Results that may be large wait apart, and a few of them leave after each such message.
+    Results that may be large are queued separately, and a few are sent after each such message.
     """
 
     def __init__(self, worker: Worker, all_exchanges: set["Exchange"]) -> None:
         self.balancer_id = 0
         self._all = all_exchanges
         self._worker = worker
-        self._handlers: dict[int, RequestHandler | EncoderHandler] = {}
+        self._handlers: dict[int, RequestHandler] = {}
         self._outbox = Mailbox[Response]()
         self._bulk = BulkQueue(self._hold_back)
         self._num_seen = 0
@@ -56,10 +51,10 @@ class Exchange:
         self._media = AwaitedMedia(self._outbox.wake)
         self._last_event_id: int | None = None  # once the router watches the cache
         self._stream = RouterStream(OutputCoalescer(), self._ask_for_adapter, self._media.ask)
-        self._owes_heartbeat = self._is_ending = False
+        self._heartbeat_due = self._is_ending = False
         self._outbox.wake()
         worker.engine.watchers.add(self._outbox.wake)
-        worker.health.watchers.add(self._beat)
+        worker.health.watchers.add(self._on_health_tick)
 
     async def read_commands(self, commands: AsyncIterator[ExchangeRequest]) -> None:
         async for request in commands:
@@ -70,23 +65,19 @@ class Exchange:
         is_last = False
         while not is_last:
             update = ExchangeResponse(responses=await self._outbox.take())
-            is_last, owes_heartbeat, self._owes_heartbeat = (
-                self._is_ending,
-                self._owes_heartbeat,
-                False,
-            )
+            is_last, must_send, self._heartbeat_due = self._is_ending, self._heartbeat_due, False
             await self._add_cache_events(update, context)
             if self._returned or num_info_changes != worker.num_info_changes:
                 update.info.CopyFrom(worker.info)
                 update.returned_request_ids.extend(self._returned)
-                self._returned, num_info_changes, owes_heartbeat = [], worker.num_info_changes, True
+                self._returned, num_info_changes, must_send = [], worker.num_info_changes, True
             if self._wanted_adapters:
                 update.wanted_adapters.extend(self._wanted_adapters)
-                self._wanted_adapters, owes_heartbeat = [], True
+                self._wanted_adapters, must_send = [], True
             if wanted := self._media.take_wanted():
                 update.wanted_media.extend(wanted)
-                owes_heartbeat = True
-            if owes_heartbeat and self.balancer_id:
+                must_send = True
+            if must_send and self.balancer_id:
                 update.work.CopyFrom(worker.engine.totals.work())
                 update.balancer_id = min(filter(None, (each.balancer_id for each in self._all)))
             # Most steps change nothing, and then the router need not be told.
@@ -94,8 +85,8 @@ class Exchange:
                 last_state = state
                 update.load.CopyFrom(state[0])
                 update.num_submissions_seen = self._num_seen
-                owes_heartbeat = True
-            if update.responses or update.cache_events or owes_heartbeat:
+                must_send = True
+            if update.responses or update.cache_events or must_send:
                 await _write(update, context)
             await self._write_bulk(context, is_last)
 
@@ -113,14 +104,14 @@ class Exchange:
 
     def close(self) -> None:
         self._worker.engine.watchers.discard(self._outbox.wake)
-        self._worker.health.watchers.discard(self._beat)
+        self._worker.health.watchers.discard(self._on_health_tick)
         for handler in self._handlers.values():
             handler.close()
         for phase in self._worker.phases:
             phase.disconnect(self._stream)
 
     async def _add_cache_events(self, update: ExchangeResponse, context: ServicerContext) -> None:
-        """Of a great many, all but the last go ahead in messages of their own."""
+        """If they fill several batches, all but the last are sent first, on their own."""
         log = self._worker.cache_events
         if self._last_event_id not in (None, log.last_id):
             *earlier, last = in_batches(log.since(self._last_event_id or 0))
@@ -155,19 +146,19 @@ class Exchange:
         if count := len(request.submissions):
             self._worker.engine.when_seen(lambda: self._count_seen(count))
 
-    def _beat(self) -> None:
+    def _on_health_tick(self) -> None:
         if self._worker.health.is_paused and self._worker.health.is_draining:
             while self._handlers:  # they would never finish here
                 request_id, handler = self._handlers.popitem()
                 handler.close()
                 self._bulk.drop(request_id)
                 self._returned.append(request_id)
-        self._owes_heartbeat = True
+        self._heartbeat_due = True
         self._outbox.wake()
 
     def _start(self, submission: Submission) -> None:
         request_id = submission.request_id
-        if self._worker.health.is_paused:  # the router has yet to hear of that
+        if self._worker.health.is_paused:  # the router does not know that yet
             self._returned.append(request_id)
             self._outbox.wake()
             return
@@ -176,7 +167,7 @@ class Exchange:
                 raise RequestError(StatusCode.ALREADY_EXISTS, f"request_id {request_id} is in use")
             submission.origin.request_id = submission.origin.request_id or request_id
             self._worker.check(submission.request, submission.is_accepted)
-            reply = self._reply_in_bulk if has_large_results(submission.request) else self._reply
+            reply = functools.partial(self._reply, has_large_results(submission.request))
             self._handlers[request_id] = self._worker.start(
                 request_id, submission.request, reply, submission.origin, self._stream
             )
@@ -195,16 +186,14 @@ class Exchange:
             else:
                 handler.cut_short(CANCELLED)
 
-    def _reply(self, response: Response) -> None:
+    def _reply(self, may_be_large: bool, response: Response) -> None:
         if response.HasField("error") or response.result.is_final:
             del self._handlers[response.request_id]
-        self._outbox.put(response)
-
-    def _reply_in_bulk(self, response: Response) -> None:
-        if response.HasField("error") or response.result.is_final:
-            del self._handlers[response.request_id]
-        self._bulk.put(response)
-        self._outbox.wake()
+        if may_be_large:
+            self._bulk.put(response)
+            self._outbox.wake()
+        else:
+            self._outbox.put(response)
 
     def _hold_back(self, request_id: int, is_held_back: bool) -> None:
         if handler := self._handlers.get(request_id):

@@ -1,4 +1,4 @@
-"""A worker's gRPC server: who may call what, its health, and its end."""
+"""A worker's gRPC server: its services and their keys, its health, and its shutdown."""
 
 import asyncio
 import hashlib
@@ -18,15 +18,14 @@ from ...core.serving.rpc import RpcServer
 from ...core.utils.network import ListenAddress
 from ...distributed.rank_group import RankGroup
 from ...models.config.checkpoint import Checkpoint
-from ..admin.adapters import AdapterAdmin
 from ..admin.experts import ExpertRecorder
 from ..admin.fleet_service import FleetService
 from ..admin.live_settings import LiveSettings
-from ..admin.logging import WorkerLogging
 from ..admin.pause import PauseAdmin
 from ..admin.profiling import WorkerProfiling
 from ..admin.service import WorkerAdmin
-from ..admin.weights.kept_files import KeptFiles
+from ..admin.servicer import make_servicer
+from ..admin.weights.kept_files import CheckpointCheck
 from ..admin.weights.manager import WeightManager
 from ..admin.weights.service import WeightsAdmin
 from ..admin.weights.sources import WeightSources
@@ -56,24 +55,17 @@ class WorkerServer:
         worker.info.checkpoint_digest = worker.info.cache_state.weights_digest
         worker.info.tokenizer_digest = _digest_of(tokenizer_files)
         self._rank_group = rank_group
-        kept = KeptFiles(checkpoint, worker.info.model)
-        sources = WeightSources(weight_manager.model, settings, access.dialer, endpoint.host, kept)
+        check = CheckpointCheck(checkpoint, worker.info.model)
+        sources = WeightSources(weight_manager.model, settings, access.dialer, endpoint.host, check)
         self._weights = WeightsAdmin(worker, weight_manager, sources)
-        self._exchanges = WorkerService(worker, self._weights, tokenizer_files)
-        self._admin = WorkerAdmin(worker, settings.drain_timeout_s)
-        self._logging = WorkerLogging(worker, settings)
+        self._service = WorkerService(worker, self._weights, tokenizer_files)
+        self._admin = admin = WorkerAdmin(worker, settings)
         pauses, live_settings = PauseAdmin(worker, weight_manager), LiveSettings(worker, settings)
-        self._fleet = FleetService(worker, pauses, live_settings, self._logging.log)
-        self._admins = (
-            self._admin,
-            self._weights,
-            AdapterAdmin(worker),
-            pauses,
-            self._logging,
-            live_settings,
-            ExpertRecorder(worker, weight_manager.model, rank_group),
-            WorkerProfiling(worker, settings.output_dir),
-        )
+        self._fleet = FleetService(worker, pauses, live_settings, admin.request_log)
+        experts = ExpertRecorder(worker, weight_manager.model, rank_group)
+        profiling = WorkerProfiling(worker, settings.output_dir)
+        parts = admin, self._weights, pauses, live_settings, experts, profiling
+        self._admin_servicer = make_servicer(worker, *parts)
         self._endpoint = endpoint
         self._silence_s = 2 * settings.freeze_timeout_s
         self._access = access
@@ -95,9 +87,7 @@ class WorkerServer:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             done.pop().result()
         except Exception as error:
-            if (
-                self._rank_group is not None
-            ):  # so that the other ranks do not end as if all were well
+            if self._rank_group is not None:  # or the other ranks would exit with success
                 self._rank_group.fail(str(error))
             raise
         finally:
@@ -118,30 +108,30 @@ class WorkerServer:
         services = ["Inference", "Worker", *(n for p in worker.phases for n in p.service_names)]
         guards = dict.fromkeys(services, access.cluster_key.check)
         guards["Admin"] = access.admin_key.check
-        # It can have the worker call any address with the cluster key, which must not leak so.
+        # These can make the worker call any address with the cluster key, so they need that key.
         guards["Weights"] = guards["Fleet"] = (access.cluster_key or access.admin_key).check
-        note = self._logging.log.log_refusal
-        server = RpcServer(host, port, guards, access.credentials, self._silence_s, note)
-        server.add(INFERENCE, worker.limiter, InferenceService(worker), self._exchanges.watches)
-        server.add(ADMIN, InflightLimiter(), *abort_on_worker_errors(*self._admins))
+        on_refusal = self._admin.request_log.log_refusal
+        server = RpcServer(host, port, guards, access.credentials, self._silence_s, on_refusal)
+        server.add(INFERENCE, worker.limiter, InferenceService(worker), self._service.watches)
+        server.add(ADMIN, InflightLimiter(), *abort_on_worker_errors(self._admin_servicer))
         server.add(_WEIGHTS, InflightLimiter(), self._weights)
         server.add(_FLEET, InflightLimiter(), self._fleet)
-        add_WorkerServicer_to_server(self._exchanges, server.grpc)
+        add_WorkerServicer_to_server(self._service, server.grpc)
         for phase in worker.phases:
             phase.add_services(server.grpc)
         return server
 
     async def _report_health(self, server: RpcServer) -> None:
-        beat = asyncio.Event()
-        self.worker.health.watchers.add(beat.set)
+        tick = asyncio.Event()
+        self.worker.health.watchers.add(tick.set)
         while True:
-            await beat.wait()
-            beat.clear()
+            await tick.wait()
+            tick.clear()
             await server.set_serving(self.worker.health.state == WORKER_STATE_READY)
 
     async def _end_after_drain(self, server: RpcServer) -> None:
         await self._admin.may_exit.wait()
-        self._exchanges.end()
+        self._service.end()
         await server.stop(_GRACE_S)
 
 

@@ -1,8 +1,8 @@
 """The `Worker` service: what a router sees of a worker."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable
-from contextlib import aclosing
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
 from pathlib import Path
 
 from grpc.aio import BaseError, ServicerContext
@@ -61,41 +61,38 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
         for path in self._tokenizer_files:
             data = await asyncio.to_thread(path.read_bytes)
             for start in range(0, len(data), _FILE_CHUNK_BYTES):
-                await context.write(
-                    FileChunk(name=path.name, data=data[start : start + _FILE_CHUNK_BYTES])
-                )
+                chunk = data[start : start + _FILE_CHUNK_BYTES]
+                await context.write(FileChunk(name=path.name, data=chunk))
 
     async def WatchCache(self, request: WatchCacheRequest, context: ServicerContext) -> None:
-        async def write_all() -> None:
-            async with aclosing(self._worker.watch_cache(request)) as responses:
-                async for response in responses:
-                    await context.write(response)
-
-        await _or_abort(write_all(), context)
+        async with _abort_on_error(context), aclosing(self._worker.watch_cache(request)) as stream:
+            async for response in stream:
+                await context.write(response)
 
     async def ReadWeights(self, request: object, context: ServicerContext) -> None:
-        await _or_abort(self._weights.send_weights(context), context)
+        async with _abort_on_error(context):
+            await self._weights.send_weights(context)
 
     async def GetAdapter(self, request: GetAdapterRequest, context: ServicerContext) -> None:
-        async def write_all() -> None:
+        async with _abort_on_error(context):
             for piece in (await self._worker.adapters.find(request.digest)).pieces():
                 await context.write(piece)
-
-        await _or_abort(write_all(), context)
 
     async def PutAdapter(
         self, request_iterator: AsyncIterator[AdapterPiece], context: ServicerContext
     ) -> PutAdapterResponse:
-        await self._worker.adapters.take(request_iterator)
+        await self._worker.adapters.receive(request_iterator)
         return PutAdapterResponse()
 
     async def WatchLoad(self, request: WatchLoadRequest, context: ServicerContext) -> None:
-        await _or_abort(self.watches.WatchLoad(request, context), context)
+        async with _abort_on_error(context):
+            await self.watches.WatchLoad(request, context)
 
     async def WatchIterationStats(
         self, request: WatchIterationStatsRequest, context: ServicerContext
     ) -> None:
-        await _or_abort(self.watches.WatchIterationStats(request, context), context)
+        async with _abort_on_error(context):
+            await self.watches.WatchIterationStats(request, context)
 
     async def Exchange(
         self, request_iterator: AsyncIterator[ExchangeRequest], context: ServicerContext
@@ -107,7 +104,9 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             error = done.pop().exception()
-            if error is not None and not isinstance(error, BaseError):  # which is a lost router
+            if error is not None and not isinstance(
+                error, BaseError
+            ):  # that only means a lost router
                 internal(error)
         finally:
             self._exchanges.remove(exchange)
@@ -117,8 +116,9 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             await asyncio.gather(*tasks, return_exceptions=True)
 
 
-async def _or_abort(call: Awaitable[None], context: ServicerContext) -> None:
+@asynccontextmanager
+async def _abort_on_error(context: ServicerContext) -> AsyncIterator[None]:
     try:
-        await call
+        yield
     except RequestError as error:
         await context.abort(error.status, error.message)

@@ -1,4 +1,4 @@
-"""What an update of the weights leaves as it is: the tokenizer, the template and the defaults."""
+"""Checks that a new checkpoint has the served tokenizer, chat template and sampling defaults."""
 
 import filecmp
 
@@ -13,8 +13,8 @@ from ....models.config.generation_config import SAMPLING_KEYS, end_token_ids
 _TOKENIZER = "tokenizer.json"
 
 
-class KeptFiles:
-    """Weights that were trained with others would misread their prompts, or never stop."""
+class CheckpointCheck:
+    """An update keeps those files. Weights trained with others would misread prompts, or run on."""
 
     def __init__(self, served: Checkpoint, info: ModelInfo) -> None:
         self._tokenizer_file = served.folder / _TOKENIZER
@@ -58,7 +58,7 @@ class KeptFiles:
 
 
 def _chat_template(checkpoint: Checkpoint) -> str | None:
-    """Its default one. transformers reads the older place, and saves to the newer."""
+    """The default template. transformers saves a file, but also reads tokenizer_config.json."""
     if (file := checkpoint.folder / "chat_template.jinja").is_file():
         return file.read_text("utf-8", "replace")
     stated = checkpoint.read_json_if_any("tokenizer_config.json").get("chat_template")

@@ -24,62 +24,46 @@ from ....core.utils.tensors import to_tensor
 from ....kernels.quantization import dequantize
 from ....models.loader.new_weights import NewWeights, find_name
 from ...worker import Worker
-from ..outcome import check_call, check_pausing_call, outcome_of
+from ..servicer import Outcome, check_request, describe_outcome
 from .manager import WeightManager
 from .sources import WeightSources, as_refusal, serve_weight
 
 _DEFAULT_NUM_ROWS = 100
-_MOST_ELEMENTS = 1 << 21
+_MAX_ELEMENTS = 1 << 21
 
 
 class WeightsAdmin:
     """Part of `Admin`, all of `Weights`, and `Worker.ReadWeights`."""
 
-    def __init__(
-        self, worker: Worker, weight_manager: WeightManager, sources: WeightSources
-    ) -> None:
+    def __init__(self, worker: Worker, manager: WeightManager, sources: WeightSources) -> None:
         self._worker = worker
         self._pauses = worker.pauses
-        self._weight_manager = weight_manager
+        self._manager = manager
         self._sources = sources
 
-    async def UpdateWeightsFromDisk(
-        self, request: pb.UpdateWeightsFromDiskRequest, context: object
-    ) -> pb.UpdateWeightsFromDiskResponse:
-        check_pausing_call(self._worker, request)
-        work = self._update(lambda: self._sources.from_disk(request.model_path), request.mode)
-        return pb.UpdateWeightsFromDiskResponse(workers=[await run_shielded(work)])
+    async def UpdateWeightsFromDisk(self, request: pb.UpdateWeightsFromDiskRequest) -> Outcome:
+        return await self._update(lambda: self._sources.from_disk(request.model_path), request.mode)
 
     async def UpdateWeightsFromTensor(
-        self, messages: AsyncIterator[pb.UpdateWeightsFromTensorRequest], context: object
-    ) -> pb.UpdateWeightsFromTensorResponse:
+        self, messages: AsyncIterator[pb.UpdateWeightsFromTensorRequest]
+    ) -> Outcome:
         request, pieces = await read_upload(messages)
-        check_pausing_call(self._worker, request)
-        work = self._update(lambda: self._sources.from_bytes(pieces), request.mode)
-        return pb.UpdateWeightsFromTensorResponse(workers=[await run_shielded(work)])
+        check_request(self._worker, request)
+        return await self._update(lambda: self._sources.from_bytes(pieces), request.mode)
 
-    async def InitWeightsUpdateGroup(
-        self, request: pb.InitWeightsUpdateGroupRequest, context: object
-    ) -> pb.InitWeightsUpdateGroupResponse:
-        check_call(self._worker, request)
-        self._weight_manager.check_access()
+    async def InitWeightsUpdateGroup(self, request: pb.InitWeightsUpdateGroupRequest) -> Outcome:
+        self._manager.check_access()
         complete_group(request, num_workers=1)
         await self._sources.join(request)
-        return pb.InitWeightsUpdateGroupResponse(workers=[outcome_of(self._worker)])
 
     async def UpdateWeightsFromDistributed(
-        self, request: pb.UpdateWeightsFromDistributedRequest, context: object
-    ) -> pb.UpdateWeightsFromDistributedResponse:
-        check_pausing_call(self._worker, request)
-        work = self._update(lambda: self._sources.from_broadcast(request), request.mode)
-        return pb.UpdateWeightsFromDistributedResponse(workers=[await run_shielded(work)])
+        self, request: pb.UpdateWeightsFromDistributedRequest
+    ) -> Outcome:
+        return await self._update(lambda: self._sources.from_broadcast(request), request.mode)
 
-    async def GetWeightsByName(
-        self, request: pb.GetWeightsByNameRequest, context: object
-    ) -> pb.GetWeightsByNameResponse:
-        check_call(self._worker, request)
-        self._weight_manager.check_access()
-        parameters = self._weight_manager.model.parameters
+    async def GetWeightsByName(self, request: pb.GetWeightsByNameRequest) -> Outcome:
+        self._manager.check_access()
+        parameters = self._manager.model.parameters
         with as_refusal("name"):
             name = find_name(parameters, request.name)
         length, width = (*parameters.places[name].shape, 1)[:2]
@@ -87,32 +71,34 @@ class WeightsAdmin:
         if request.offset >= length:
             raise invalid("offset", f"must be under {length}, not {request.offset}")
         rows = range(length)[request.offset :][:count]
-        if not 0 < len(rows) * width <= _MOST_ELEMENTS:
-            raise invalid("truncate_size", f"must be from 1 to {_MOST_ELEMENTS // width} here")
-        elements, scales, _ = await self._weight_manager.read(lambda: parameters.read(name, rows))
+        if not 0 < len(rows) * width <= _MAX_ELEMENTS:
+            raise invalid("truncate_size", f"must be from 1 to {_MAX_ELEMENTS // width} here")
+        elements, scales, _ = await self._manager.read(lambda: parameters.read(name, rows))
         weight = to_tensor(dequantize(elements, scales).numpy())
-        return pb.GetWeightsByNameResponse(workers=[outcome_of(self._worker, weight=weight)])
+        return pb.WorkerOutcome(weight=weight)
 
     async def send_weights(self, context: ServicerContext) -> None:
-        """If they change meanwhile, the digest that the reader arrives at is nobody's."""
-        parameters = self._weight_manager.model.parameters
-        self._weight_manager.check_access()
+        """If they change meanwhile, the receiver's digest matches no version."""
+        parameters = self._manager.model.parameters
+        self._manager.check_access()
         for name in parameters.places:
-            for piece in await self._weight_manager.read(
+            for piece in await self._manager.read(
                 functools.partial(serve_weight, parameters, name)
             ):
                 await context.write(piece)
 
     async def Update(self, steps: AsyncIterator[UpdateRequest], context: ServicerContext) -> None:
-        await run_shielded(self._follow(steps, context))
+        await run_shielded(self._update_in_steps(steps, context))
 
-    async def _follow(self, steps: AsyncIterator[UpdateRequest], context: ServicerContext) -> None:
+    async def _update_in_steps(
+        self, steps: AsyncIterator[UpdateRequest], context: ServicerContext
+    ) -> None:
         """A router's update. The pause ends with the stream, so it cannot outlive the router."""
-        self._weight_manager.check_access()
-        first, turn = await anext(steps, UpdateRequest()), self._weight_manager.turn
-        async with turn.borrow() if first.is_catch_up else turn.take():
+        self._manager.check_access()
+        first, lock = await anext(steps, UpdateRequest()), self._manager.update_lock
+        async with lock.for_catch_up() if first.is_catch_up else lock.for_operator():
             update = await self._stage(first, steps)
-            self._weight_manager.check_weights()
+            self._manager.check_weights()
             reply = UpdateResponse(weights_digest=update.digest(), is_whole=update.is_whole)
             await context.write(reply)
             keeps = False
@@ -127,7 +113,7 @@ class WeightsAdmin:
                     await context.write(reply)
             finally:
                 self._end_update(update)
-        reply.outcome.CopyFrom(outcome_of(self._worker))
+        reply.outcome.CopyFrom(describe_outcome(self._worker))
         await context.write(reply)
 
     async def _stage(self, first: UpdateRequest, steps: AsyncIterator[UpdateRequest]) -> NewWeights:
@@ -150,21 +136,21 @@ class WeightsAdmin:
                 return await sources.from_peer(first.peer)
         raise invalid("step", "must be a source at first")
 
-    async def _update(
-        self, stage: Callable[[], Awaitable[NewWeights]], mode: pb.PauseMode
-    ) -> pb.WorkerOutcome:
-        self._weight_manager.check_access()
-        async with self._weight_manager.turn.take():
-            update = await stage()
-            self._weight_manager.check_weights()
-            try:
-                await self._apply(update, WeightsVersion(), keeps=await self._pause(mode))
-            finally:
-                self._end_update(update)
-        return outcome_of(self._worker)
+    async def _update(self, stage: Callable[[], Awaitable[NewWeights]], mode: pb.PauseMode) -> None:
+        async def run() -> None:
+            async with self._manager.update_lock.for_operator():
+                update = await stage()
+                self._manager.check_weights()
+                try:
+                    await self._apply(update, WeightsVersion(), keeps=await self._pause(mode))
+                finally:
+                    self._end_update(update)
+
+        self._manager.check_access()
+        await run_shielded(run())
 
     async def _pause(self, mode: pb.PauseMode) -> bool:
-        """Returns whether requests are to go on with the new weights, which takes a `keep`."""
+        """Returns whether requests continue on the new weights, which needs the mode `keep`."""
         pauses, waits = self._pauses, waits_for_requests(mode)
         if await pauses.begin("updating", pb.PAUSE_MODE_WAIT if waits else mode):
             raise update_timed_out()
@@ -180,8 +166,8 @@ class WeightsAdmin:
     async def _apply(self, update: NewWeights, version: WeightsVersion, keeps: bool) -> None:
         if 0 < version.number < self._worker.info.weights_version.number:
             raise RequestError(StatusCode.ABORTED, "It has had a later update.")
-        async with self._weight_manager.turn.undisturbed():
-            await self._weight_manager.apply(update, version if version.number else None, keeps)
+        async with self._manager.update_lock.no_preemption():
+            await self._manager.apply(update, version if version.number else None, keeps)
 
     def _end_update(self, update: NewWeights) -> None:
         self._pauses.end("updating")

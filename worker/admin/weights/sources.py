@@ -23,16 +23,16 @@ from splitserve.v1.worker_pb2_grpc import WorkerStub
 from ....core.config.settings import WorkerSettings
 from ....core.protocol.admin import PIECE_BYTES, check_upload_size
 from ....core.serving.channels import ChannelFactory
-from ....core.utils.errors import RequestError, SetupError, first_line, invalid
+from ....core.utils.errors import RequestError, SetupError, failed_precondition, first_line, invalid
 from ....core.utils.output_dir import make_folder
 from ....models.config.checkpoint import find_checkpoint
 from ....models.layers.model import Model
 from ....models.loader.new_weights import NewWeights
 from ....models.weights.parameters import Parameters, Value
-from .kept_files import KeptFiles
+from .kept_files import CheckpointCheck
 from .trainer_group import TrainerGroup, check_headers
 
-_MOST_GROUPS = 16
+_MAX_GROUPS = 16
 
 
 class WeightSources:
@@ -42,9 +42,9 @@ class WeightSources:
         settings: WorkerSettings,
         dialer: ChannelFactory,
         host: str,
-        kept: KeptFiles,
+        check: CheckpointCheck,
     ) -> None:
-        self._kept = kept
+        self._checkpoint_check = check
         self._model = model
         self._settings = settings
         self._dialer = dialer
@@ -58,12 +58,12 @@ class WeightSources:
         with as_refusal("model_path"):
             # A download would let the caller fill a disk outside output_dir.
             checkpoint = await asyncio.to_thread(find_checkpoint, model_path, may_download=False)
-            await asyncio.to_thread(self._kept.check, checkpoint)
+            await asyncio.to_thread(self._checkpoint_check.check, checkpoint)
             await asyncio.to_thread(update.add_checkpoint, checkpoint)
         return update
 
     async def from_bytes(self, pieces: AsyncIterator[bytes]) -> NewWeights:
-        """By way of a file, since parsing bytes in one call would hold up the heartbeats."""
+        """Through a file, since parsing bytes in one call would hold up the heartbeats."""
         with self._scratch_file() as file:
             async for piece in pieces:
                 check_upload_size(file.tell() + len(piece), self._settings.max_weights_upload_bytes)
@@ -75,10 +75,10 @@ class WeightSources:
     async def join(self, request: InitWeightsUpdateGroupRequest) -> None:
         if self._dialer.must_encrypt:
             problem = "cluster_tls is set, and torch.distributed is not encrypted"
-            mend = "If the network to the trainer is safe, set cluster_tls.trusted_fabric to true"
-            raise RequestError(StatusCode.FAILED_PRECONDITION, f"{problem}. {mend}.")
+            hint = "If the network to the trainer is safe, set cluster_tls.trusted_fabric to true"
+            raise failed_precondition(f"{problem}. {hint}.")
         self._groups.pop(request.group_name, None)
-        if len(self._groups) == _MOST_GROUPS:
+        if len(self._groups) == _MAX_GROUPS:
             del self._groups[next(iter(self._groups))]
         device = self._model.kernels.device
         group = await asyncio.to_thread(TrainerGroup, request, device, self._host)
@@ -132,7 +132,7 @@ class WeightSources:
 
 
 def serve_weight(parameters: Parameters, name: str) -> list[ReadWeightsResponse]:
-    """What `from_peer` reads."""
+    """One weight, as the messages that `from_peer` reads."""
     elements, scales, digest = parameters.read(name)
     tensors = {"elements": elements} | ({} if scales is None else {"scales": scales})
     data = safetensors.torch.save(tensors)
@@ -149,7 +149,7 @@ def _add_served(update: NewWeights, last: ReadWeightsResponse, pieces: list[byte
 
 @contextlib.contextmanager
 def as_refusal(param: str) -> Iterator[None]:
-    """What would keep a worker from starting only refuses a call."""
+    """Turn an error that would be fatal at start-up into a refusal of the call."""
     try:
         yield
     except SetupError as error:

@@ -1,4 +1,4 @@
-"""The turn to change a worker's weights or memory, which one call has at a time."""
+"""The lock that a call holds while it changes a worker's weights or memory."""
 
 import asyncio
 import contextlib
@@ -11,8 +11,8 @@ from ....core.utils.async_utils import until
 from ....core.utils.errors import RequestError
 
 
-class Turn:
-    """An operator's call displaces a router's catch-up, which that router then tries again.
+class UpdateLock:
+    """An operator's call preempts a router's catch-up, which that router then tries again.
 
     No call waits for another that may itself be waiting, or two routers could each hold a worker
     that the other wants.
@@ -21,16 +21,16 @@ class Turn:
     def __init__(self) -> None:
         self._is_taken = False  # by an operator
         self._catch_up: asyncio.Timeout | None = None
-        self._may_displace = False
+        self._may_preempt = False
 
     @contextlib.asynccontextmanager
-    async def take(self) -> AsyncIterator[None]:
+    async def for_operator(self) -> AsyncIterator[None]:
         if self._is_taken:
-            raise _busy()
+            raise RequestError(StatusCode.ABORTED, BUSY)
         self._is_taken = True
         try:
-            if self._catch_up is not None and self._may_displace:
-                self._may_displace = False
+            if self._catch_up is not None and self._may_preempt:
+                self._may_preempt = False
                 self._catch_up.reschedule(0)
             await until(lambda: self._catch_up is None)
             yield
@@ -38,30 +38,26 @@ class Turn:
             self._is_taken = False
 
     @contextlib.asynccontextmanager
-    async def borrow(self) -> AsyncIterator[None]:
-        """For a catch-up. Its body is cancelled when an operator wants the turn."""
+    async def for_catch_up(self) -> AsyncIterator[None]:
+        """Its body is cancelled when an operator's call wants the lock."""
         if self._is_taken or self._catch_up is not None:
-            raise _busy()
+            raise RequestError(StatusCode.ABORTED, BUSY)
         try:
             async with asyncio.timeout(None) as self._catch_up:
-                self._may_displace = True
+                self._may_preempt = True
                 yield
         except TimeoutError:
-            raise _busy() from None
+            raise RequestError(StatusCode.ABORTED, BUSY) from None
         finally:
             self._catch_up = None
 
     @contextlib.asynccontextmanager
-    async def undisturbed(self) -> AsyncIterator[None]:
-        """For what must not be left half done. A catch-up gives way once that is over."""
+    async def no_preemption(self) -> AsyncIterator[None]:
+        """For what must not be left half done. A catch-up is preempted only afterwards."""
         if (catch_up := self._catch_up) is not None:
             catch_up.reschedule(None)
-        self._may_displace = False
+        self._may_preempt = False
         yield
         if catch_up is not None:
-            self._may_displace = not self._is_taken
+            self._may_preempt = not self._is_taken
             catch_up.reschedule(0 if self._is_taken else None)
-
-
-def _busy() -> RequestError:
-    return RequestError(StatusCode.ABORTED, BUSY)
