@@ -12,7 +12,10 @@ import pytest
         ("splitserve.cli.main", {"torch", "grpc", "pydantic", "fastapi", "aiohttp"}),
         ("splitserve.cli.serve.up", {"torch"}),
         ("splitserve.cli.serve.worker", {"torch"}),
-        ("splitserve.cli.bench.command", {"torch", "transformers"}),
+        (
+            "splitserve.cli.bench.command",
+            {"torch", "transformers", "babel", "dateutil", "matplotlib"},
+        ),
         ("splitserve.client", {"torch", "transformers", "fastapi"}),
         ("splitserve.engine.scheduler.scheduler", {"torch"}),
     ],

@@ -25,7 +25,7 @@ THEIR_NEEDS = """
     pluggy propcache pygments regex shellingham sympy tomlkit tqdm yarl
     """.split()  # noqa: SIM905
 
-# Only `bench` and `plan` import these, to read traces and draw charts, and no stage does either.
+# These are imported only to read traces and draw charts, and no stage does either.
 NOT_NEEDED = ("babel", "matplotlib", "python-dateutil")
 
 

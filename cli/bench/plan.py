@@ -5,9 +5,6 @@ import re
 from typing import Any
 
 from ...core.utils.errors import SetupError
-from ...loadtest.inputs.dumps import is_dump, read_dump
-from ...loadtest.inputs.prompt_files import read_prompts
-from ...loadtest.inputs.traces import read_trace
 from ...loadtest.load.limits import Slo
 from ...loadtest.load.prompts import UserPrompt
 from ...loadtest.load.workload import Lengths, Workload, synthetic_workload
@@ -118,6 +115,10 @@ def _loads(options: BenchOptions) -> tuple[Load | Search, ...]:
 
 
 def _from_trace(options: BenchOptions) -> tuple[str, Workload, list[str]]:
+    # The readers need Babel and dateutil, which a synthetic load does without.
+    from ...loadtest.inputs.dumps import is_dump, read_dump
+    from ...loadtest.inputs.traces import read_trace
+
     assert options.trace is not None
     if is_dump(options.trace):
         for name in ("length_scale", "chat", "text"):
@@ -141,6 +142,8 @@ def _from_trace(options: BenchOptions) -> tuple[str, Workload, list[str]]:
 
 
 def _from_prompt_file(options: BenchOptions) -> tuple[str, Workload, list[str]]:
+    from ...loadtest.inputs.prompt_files import read_prompts
+
     assert options.prompts is not None
     workload = read_prompts(
         options.prompts,
