@@ -30,7 +30,7 @@ from ..worker.phase import Caller, Phase, PhaseHandler
 from ..worker.requests.first_tokens import write_first_tokens
 from .early_leases import EarlyLeases
 from .leases import GRACE_S, Lease, Leases
-from .permits import LeaseKeeper
+from .pool_service import LeaseKeeper
 from .transfer_service import KvTransferService
 
 _FEW_TOKENS = 2048  # while its tenant holds fewer, a prompt may have all of the pool

@@ -22,7 +22,7 @@ from ..kvtransfer.transports import Transports
 from .claims import GONE, Claims
 from .early_leases import EarlyLeases
 from .leases import Leases
-from .permits import IsLeased, LeaseKeeper, Permit
+from .pool_service import IsLeased, LeaseKeeper, Permit
 
 
 async def _refuse(context: ServicerContext, reason: str) -> NoReturn:

@@ -15,7 +15,7 @@ from ..core.protocol.requests import agent_of
 from ..core.utils.heap import return_free_heap
 from ..kvtransfer.route import Route
 from ..kvtransfer.transports import Transports
-from .reader import Followers, Reader
+from .multi_rank_route import Followers, Reader
 
 
 class Peer:

@@ -17,8 +17,8 @@ from ..engine.types.kv_connector import NO_BLOCK, BlockTables, LoadState
 from ..kvtransfer.layout.state import LocalPool
 from ..kvtransfer.layout.transport import TransferError
 from .claim import Claim
+from .multi_rank_route import Reader
 from .peers import Peer, Peers
-from .reader import Reader
 
 # These are about one lease. Any other failure casts doubt on the connection.
 _LEASE_REFUSALS = (StatusCode.NOT_FOUND, StatusCode.INVALID_ARGUMENT)

@@ -27,9 +27,9 @@ from ..engine.types.sequence import SequenceOutput
 from ..kvtransfer.transports import Transports
 from ..worker.phase import Caller, Phase, PhaseHandler
 from ..worker.requests.first_tokens import read_first_tokens
+from .multi_rank_route import Followers
 from .peers import Peers
 from .pull import Pull, explain
-from .reader import Followers
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ import torch
 from splitserve.v1.kv_transfer_pb2_grpc import add_KvTransferServicer_to_server
 from splitserve.v1.ranks_pb2_grpc import LeaderStub, add_FollowerServicer_to_server
 
-from ...context_server.permits import ask_leader
+from ...context_server.pool_service import ask_leader
 from ...context_server.transfer_service import PoolService
 from ...core.config.parallel import Shard
 from ...core.config.settings import WorkerSettings
@@ -32,7 +32,7 @@ from ...models.config.checkpoint import Checkpoint
 from ...models.layers.model import Model
 from ...worker.admin.experts import read_loads
 from ...worker.state.access import WorkerAccess
-from .parts import end_start_up, load_shard, open_pool, pin_threads, take_kernels
+from .rank_setup import end_start_up, load_shard, open_pool, pin_threads, take_kernels
 
 
 class RankExecutor:

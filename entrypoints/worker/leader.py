@@ -16,7 +16,7 @@ from ...distributed.rank_group import RankGroup
 from ...distributed.rendezvous import Rendezvous
 from ...engine.build import with_their_kv
 from ...engine.runner.communicator import Communicator
-from ...generation_server.reader import Follower
+from ...generation_server.multi_rank_route import Follower
 from ...kernels.interface import Kernels
 from ...kernels.paged_kv import PagedKv
 from ...models.config.checkpoint import Checkpoint

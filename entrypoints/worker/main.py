@@ -24,7 +24,7 @@ from ...worker.state.cache_events import CacheEvents
 from ...worker.state.info import describe_cache, describe_model, describe_worker, warn_of_small_pool
 from ...worker.worker import Worker
 from .leader import Leader
-from .parts import end_start_up, load_encoder, load_shard, open_pool, pin_threads, take_kernels
+from .rank_setup import end_start_up, load_encoder, load_shard, open_pool, pin_threads, take_kernels
 
 
 def load_worker(

@@ -14,7 +14,7 @@ from splitserve.core.config.loading import load_settings
 from splitserve.core.utils import machine
 from splitserve.core.utils.errors import SetupError
 from splitserve.engine.build import with_defaults_for
-from splitserve.entrypoints.worker.parts import count_threads
+from splitserve.entrypoints.worker.rank_setup import count_threads
 
 
 def place(gpus, *sets):

@@ -11,7 +11,7 @@ import torch
 from fleets import HAS_NIXL, HOST
 
 from splitserve.context_server.leases import Lease, Leases
-from splitserve.context_server.permits import LeaseKeeper, ask_leader
+from splitserve.context_server.pool_service import LeaseKeeper, ask_leader
 from splitserve.context_server.transfer_service import KvTransferService, PoolService
 from splitserve.core.config.parallel import ParallelConfig
 from splitserve.core.serving.channels import ChannelFactory
@@ -19,9 +19,9 @@ from splitserve.core.serving.rpc import RpcServer
 from splitserve.core.utils.async_utils import until
 from splitserve.engine.types.kv_connector import LoadState
 from splitserve.generation_server.fetch_service import FetchService
+from splitserve.generation_server.multi_rank_route import Follower
 from splitserve.generation_server.peers import Peers
 from splitserve.generation_server.pull import Pull
-from splitserve.generation_server.reader import Follower
 from splitserve.kernels.paged_kv import CacheGroup, CacheSpec, PagedKv
 from splitserve.kernels.reference import ReferenceKernels
 from splitserve.kvtransfer.layout.state import LocalPool

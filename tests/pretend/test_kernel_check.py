@@ -12,7 +12,7 @@ from fleets import run_command
 from pretend_cuda.card import NAME
 
 from splitserve.core.utils.errors import SetupError
-from splitserve.entrypoints.worker.parts import load_shard, take_kernels
+from splitserve.entrypoints.worker.rank_setup import load_shard, take_kernels
 from splitserve.kernels.cuda.backend import TritonKernels
 from splitserve.models.config.checkpoint import find_checkpoint
 

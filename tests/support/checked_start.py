@@ -16,7 +16,7 @@ from engines import worker_settings
 from gpu import DEVICE, ON_GPU
 from published import quantize
 
-from splitserve.entrypoints.worker.parts import load_shard, take_kernels
+from splitserve.entrypoints.worker.rank_setup import load_shard, take_kernels
 from splitserve.kernels.cuda.common import elementwise
 from splitserve.models.config.checkpoint import find_checkpoint
 from splitserve.worker.kernel_check.run import check_kernels

@@ -19,7 +19,7 @@ from splitserve.core.config.loading import load_settings
 from splitserve.core.protocol.results import join_sequences
 from splitserve.core.utils.network import ListenAddress
 from splitserve.entrypoints.router import RouterPorts, serve_router
-from splitserve.entrypoints.worker import main, parts
+from splitserve.entrypoints.worker import main, rank_setup
 from splitserve.models.config.checkpoint import find_checkpoint
 from splitserve.router.frontend.router import Router
 from splitserve.v1.admin_pb2_grpc import AdminStub
@@ -158,7 +158,7 @@ class InnerFleet:
         stack.enter_context(mock.patch.object(main, "end_start_up"))
         stack.enter_context(mock.patch.object(gc, "freeze"))
         stack.enter_context(mock.patch.object(gc, "collect"))  # which is slow with nothing frozen
-        stack.enter_context(mock.patch.object(parts, "keep_ucx_on_loopback"))
+        stack.enter_context(mock.patch.object(rank_setup, "keep_ucx_on_loopback"))
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         self.beside = stack.enter_context(ThreadPoolExecutor(8))
         self._thread = threading.Thread(target=self.loop.run_forever, daemon=True)

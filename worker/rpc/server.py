@@ -25,7 +25,7 @@ from ..admin.pause import PauseAdmin
 from ..admin.profiling import WorkerProfiling
 from ..admin.service import WorkerAdmin
 from ..admin.servicer import make_servicer
-from ..admin.weights.kept_files import CheckpointCheck
+from ..admin.weights.checkpoint_check import CheckpointCheck
 from ..admin.weights.manager import WeightManager
 from ..admin.weights.service import WeightsAdmin
 from ..admin.weights.sources import WeightSources

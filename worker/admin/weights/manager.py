@@ -22,7 +22,7 @@ from ....kernels.streams import SideStream
 from ....models.layers.model import Model
 from ....models.loader.new_weights import NewWeights
 from ...worker import Worker
-from .turn import UpdateLock
+from .update_lock import UpdateLock
 
 logger = logging.getLogger(__name__)
 

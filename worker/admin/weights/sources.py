@@ -29,7 +29,7 @@ from ....models.config.checkpoint import find_checkpoint
 from ....models.layers.model import Model
 from ....models.loader.new_weights import NewWeights
 from ....models.weights.parameters import Parameters, Value
-from .kept_files import CheckpointCheck
+from .checkpoint_check import CheckpointCheck
 from .trainer_group import TrainerGroup, check_headers
 
 _MAX_GROUPS = 16
