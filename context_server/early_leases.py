@@ -15,13 +15,13 @@ from ..core.utils.errors import RequestError
 from ..engine.types.kv_connector import BlockTables
 from .leases import Lease, Leases
 
-_REMEMBERED = 4096
+_MAX_USED_IDS = 4096
 
 
 class EarlyLeases:
     def __init__(self, leases: Leases) -> None:
         self._leases = leases
-        self._awaited: set[bytes] = set()  # whose requests have no blocks yet
+        self._awaited: set[bytes] = set()  # the ids of those whose requests have no blocks yet
         self._used = OrderedDict[bytes, None]()  # so that a late claim is refused at once
         self._waiters = defaultdict[bytes, set[asyncio.Event]](set)
 
@@ -42,15 +42,15 @@ class EarlyLeases:
             lease.blocks, lease.attempt, lease.dp_rank = blocks, attempt, dp_rank
             lease.num_unready = lease.num_tokens - num_ready
             self._leases.grant(lease)
-            self._announce(lease.id)
+            self._notify(lease.id)
 
     def close(self, lease: Lease) -> None:
         """Its request has ended. The lease ends with it, unless it is ready."""
         if lease.num_unready:
             self._leases.end(lease)
-        self._announce(lease.id)
+        self._notify(lease.id)
 
-    def may_come(self, lease_id: bytes) -> bool:
+    def is_unused(self, lease_id: bytes) -> bool:
         return lease_id not in self._used
 
     async def wait_for_change(self, lease_id: bytes, timeout_ms: int) -> None:
@@ -63,10 +63,10 @@ class EarlyLeases:
             if not self._waiters[lease_id]:
                 del self._waiters[lease_id]
 
-    def _announce(self, lease_id: bytes) -> None:
+    def _notify(self, lease_id: bytes) -> None:
         self._awaited.discard(lease_id)
         self._used[lease_id] = None
-        if len(self._used) > _REMEMBERED:
+        if len(self._used) > _MAX_USED_IDS:
             self._used.popitem(last=False)
         for event in self._waiters.get(lease_id, ()):
             event.set()

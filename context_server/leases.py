@@ -1,4 +1,4 @@
-"""Blocks that are kept for a generation server, each set until it is pulled or time runs out."""
+"""Leases: a prompt's blocks, held for a generation server until it pulls them or time runs out."""
 
 import asyncio
 import secrets
@@ -11,7 +11,8 @@ from ..core.tenancy.shares import Shares
 from ..core.tenancy.tenants import EVERYONE, Tenant
 from ..engine.types.kv_connector import NO_BLOCK, BlockTables
 
-GRACE_S = 0.5  # to have a lease claimed, before it gives way to work that waits for blocks
+GRACE_S = 0.5  # for a new lease to be claimed, before requests that lack blocks may evict it
+GONE = "the lease has expired, or was used already"
 
 
 @dataclass(eq=False)
@@ -24,7 +25,7 @@ class Lease:
     is_claimed: bool = False
     dp_rank: int = 0  # whose blocks they are
     tenant: Tenant = EVERYONE
-    router: object = None  # whose stream's end it does not outlive unclaimed
+    router: object = None  # it ends with this router's stream, unless it is claimed
 
     # Only a generation-first lease has these.
     num_unready: int = 0
@@ -34,7 +35,7 @@ class Lease:
     params: ContextPhaseParams | None = None
 
     def readable(self) -> set[tuple[int, int]]:
-        """The group and id of each block that its reader has been told of."""
+        """The group and id of each block that the destination has been offered."""
         tables = enumerate(self.blocks)
         return self.earlier_blocks | {(g, b) for g, t in tables for b in t if b != NO_BLOCK}
 
@@ -60,7 +61,7 @@ class Leases:
         return len(self._by_id)
 
     def grant(self, lease: Lease) -> None:
-        """Its time runs once it is ready. It may be granted before, and then again."""
+        """Its timeout starts once it is ready. Until then it may be granted repeatedly."""
         self._by_id[lease.id] = self._by_request[lease.request_id] = lease
         self.renew(lease)
 
@@ -80,16 +81,16 @@ class Leases:
             self._timers[lease] = clock.call_later(self.timeout_ms / 1000, self.end, lease)
 
     def end(self, lease: Lease) -> None:
-        """Give the blocks back. It does no harm to end a lease twice."""
+        """Free its blocks. It does no harm to end a lease twice."""
         if self.holds(lease):
             blocks = self.take(lease)
             if not lease.num_unready:
                 self._release(blocks, lease.dp_rank)
 
-    def give_way(self, num_blocks: int) -> bool:
-        """End unclaimed leases to free so many blocks. Their params work by recomputing.
+    def evict(self, num_blocks: int) -> bool:
+        """End unclaimed leases to free so many blocks. Their prompts will be recomputed.
 
-        The oldest goes first, of the tenant that holds most. Returns whether some were too new.
+        It takes the oldest of the tenant that holds most. Returns whether some were too new.
         """
         leases, shares = self.unclaimed(), Shares()
         last_deadline = self._get_clock().time() + self.timeout_ms / 1000 - GRACE_S
@@ -110,7 +111,7 @@ class Leases:
             self.end(lease)
 
     def take(self, lease: Lease) -> BlockTables:
-        """Forget a lease. Its blocks are now the caller's to give back."""
+        """Forget a lease. Its blocks are now the caller's to free."""
         self._stop_timer(lease)
         del self._by_id[lease.id]
         if self._by_request.get(lease.request_id) is lease:

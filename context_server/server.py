@@ -1,6 +1,7 @@
-"""Context-only requests."""
+"""The context server: it runs context-only requests, and leases their KV."""
 
 import asyncio
+import functools
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -30,7 +31,7 @@ from ..worker.phase import Caller, Phase, PhaseHandler
 from ..worker.requests.first_tokens import write_first_tokens
 from .early_leases import EarlyLeases
 from .leases import GRACE_S, Lease, Leases
-from .pool_service import LeaseKeeper
+from .pool_service import LeaderService
 from .transfer_service import KvTransferService
 
 _FEW_TOKENS = 2048  # while its tenant holds fewer, a prompt may have all of the pool
@@ -61,8 +62,8 @@ class ContextServer(PhaseHandler):
         self._engine = engine
         self._transports = transports
         self._max_unclaimed = config.max_unclaimed_leases
-        self._next_look: asyncio.TimerHandle | None = None
-        engine.watchers.add(self._free_leased_blocks)
+        self._retry: asyncio.TimerHandle | None = None
+        engine.watchers.add(self._evict_leases)
 
     def serves(self, request: Request) -> bool:
         return requests.is_context_only(request)
@@ -76,7 +77,7 @@ class ContextServer(PhaseHandler):
             lease.id = requests.early_lease_id(request)
             self.early_leases.open(lease)
             loop, advance = asyncio.get_running_loop(), self.early_leases.advance
-            connector.on_progress = lambda *now: loop.call_soon_threadsafe(advance, lease, *now)
+            connector.on_progress = functools.partial(loop.call_soon_threadsafe, advance, lease)
         if may_lease(request):
             self.pending.add(lease)
         return ContextPhase(connector, self, lease, request)
@@ -92,9 +93,7 @@ class ContextServer(PhaseHandler):
         leases, tokens, blocks = Shares(), Shares(), defaultdict[Tenant, set[object]](set)
         for lease in self.leases.unclaimed():
             leases.add(lease.tenant)
-            blocks[lease.tenant].update(
-                (lease.dp_rank, b) for b in lease.blocks[0] if b != NO_BLOCK
-            )
+            blocks[lease.tenant] |= {(lease.dp_rank, b) for b in lease.blocks[0] if b != NO_BLOCK}
         for holder, held in blocks.items():
             tokens.add(holder, size * len(held))
         for lease in self.pending:
@@ -104,13 +103,13 @@ class ContextServer(PhaseHandler):
             limit = f"max_unclaimed_leases ({self._max_unclaimed})"
             raise overloaded(f"The context server is at {limit}. {hint}")
         num_tokens = min(len(request.input_token_ids), longest)
-        most = _MAX_UNCLAIMED_SHARE * size * num_blocks
-        if tokens[tenant] >= _FEW_TOKENS and not tokens.has_room(tenant, most, num_tokens):
+        max_tokens = _MAX_UNCLAIMED_SHARE * size * num_blocks
+        if tokens[tenant] >= _FEW_TOKENS and not tokens.has_room(tenant, max_tokens, num_tokens):
             limit = f"over {_MAX_UNCLAIMED_SHARE:.0%} of the context server's pool"
             raise overloaded(f"Unclaimed leases would hold {limit}. {hint}")
 
     def find_lease(self, params: ContextPhaseParams) -> Lease | None:
-        """If these params are this worker's own, and still good."""
+        """The lease of these params, if this worker made it and it is ready and unclaimed."""
         state = requests.transceiver_state(params)
         lease = self.leases.find(state.lease_id)
         if lease is None or lease.is_claimed or lease.num_unready:
@@ -149,15 +148,15 @@ class ContextServer(PhaseHandler):
         service = KvTransferService(self.leases, self._transports, self.early_leases, ranks)
         add_KvTransferServicer_to_server(service, server)
         if ranks is not None:
-            add_LeaderServicer_to_server(LeaseKeeper(self.leases), server)
+            add_LeaderServicer_to_server(LeaderService(self.leases), server)
 
-    def _free_leased_blocks(self) -> None:
-        """An engine that lacks blocks sleeps, and says so again whenever it is woken."""
+    def _evict_leases(self) -> None:
+        """An engine that lacks blocks sleeps, and reports how many again whenever it is woken."""
         if num_missing := self._engine.num_missing_blocks:
-            if self._next_look is not None:
-                self._next_look.cancel()
-            if self.leases.give_way(num_missing):
-                self._next_look = asyncio.get_running_loop().call_later(GRACE_S, self._engine.wake)
+            if self._retry is not None:
+                self._retry.cancel()
+            if self.leases.evict(num_missing):
+                self._retry = asyncio.get_running_loop().call_later(GRACE_S, self._engine.wake)
 
 
 @dataclass(frozen=True)
@@ -176,8 +175,9 @@ class ContextPhase(Phase):
         is_cut_short = output.finish_reason in (TIMED_OUT, CANCELLED)
         if not output.is_final or is_cut_short or state.first_tokens is None:
             return
-        is_wanted = self.connector.on_progress is None or server.early_leases.is_live(lease)
-        blocks = output.leased_blocks if is_wanted else None
+        is_early = self.connector.on_progress is not None
+        has_ended = is_early and not server.early_leases.is_live(lease)
+        blocks = None if has_ended else output.leased_blocks
         opaque = DataTransceiverState(
             comm_state=server.info.comm_state,
             cache_state=on_dp_rank(server.info.cache_state, state.dp_rank),
@@ -199,15 +199,14 @@ class ContextPhase(Phase):
             params.draft_tokens.extend(state.draft_token_ids[1:])
         if blocks is None:
             return
-        output.leased_blocks = None  # they are the lease's to give back now
-        if self.connector.on_progress is None:
+        output.leased_blocks = None  # they are the lease's to free now
+        if not is_early:
             lease.blocks, lease.num_unready = blocks, 0
             server.leases.grant(lease)
         else:
             lease.params = ContextPhaseParams.FromString(params.SerializeToString())
-            server.early_leases.advance(
-                lease, blocks, lease.num_tokens, state.stats.num_admissions, state.dp_rank
-            )
+            attempt = state.stats.num_admissions
+            server.early_leases.advance(lease, blocks, lease.num_tokens, attempt, state.dp_rank)
 
     def close(self) -> None:
         """A lease that is ready outlives the request."""

@@ -1,99 +1,29 @@
-"""The `KvTransfer` service: the owner's side of a pull."""
-
-from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager, suppress
-from typing import NoReturn
+"""Rank 0's `KvTransfer` service, the source's side of a pull. It adds `Claim` to the reads."""
 
 from grpc import StatusCode
 from grpc.aio import ServicerContext
 
-from splitserve.v1 import kv_transfer_pb2_grpc
 from splitserve.v1.kv_transfer_pb2 import (
+    BlockList,
+    BlockRange,
+    ClaimConfirmation,
+    ClaimHeartbeat,
+    ClaimOpen,
+    ClaimRequest,
+    ClaimResponse,
     CommState,
-    ReadRequest,
-    UcxxRequest,
 )
 
-from ..kvtransfer.backends.grpc_transport import read_responses
-from ..kvtransfer.backends.nixl_probe import offer_pool
-from ..kvtransfer.backends.ucxx_transport import UcxxSender
-from ..kvtransfer.layout.transport import TransferError
+from ..core.protocol.cache_state import find_mismatch, on_dp_rank
 from ..kvtransfer.transports import Transports
-from .claims import GONE, Claims
 from .early_leases import EarlyLeases
-from .leases import Leases
-from .pool_service import IsLeased, LeaseKeeper, Permit
+from .leases import GONE, Lease, Leases
+from .pool_service import LeaderService, PoolService
 
-
-async def _refuse(context: ServicerContext, reason: str) -> NoReturn:
-    """If a call ends just as its reader writes, gRPC loses the status, so it reads first."""
-    await context.read()
-    await context.abort(StatusCode.FAILED_PRECONDITION, reason)
-
-
-class PoolService(kv_transfer_pb2_grpc.KvTransferServicer):
-    """What every rank serves: its share of the blocks."""
-
-    def __init__(self, permit: Permit, transports: Transports) -> None:
-        self._permit = permit
-        self._transports = transports
-
-    async def Connect(self, request_iterator: object, context: ServicerContext) -> None:
-        if self._transports.nixl is None:
-            await _refuse(context, self._transports.why_no_nixl)
-        try:
-            await offer_pool(context, self._transports.nixl)
-        except TransferError as error:
-            await context.abort(StatusCode.FAILED_PRECONDITION, str(error))
-
-    async def Read(self, request: ReadRequest, context: ServicerContext) -> None:
-        if not self._transports.allows_grpc:
-            await context.abort(StatusCode.FAILED_PRECONDITION, "the owner's backend excludes GRPC")
-        responses = aclosing(read_responses(self._transports.pool, request.pieces))
-        async with self._reading(request, context) as is_leased, responses as each:
-            with suppress(TransferError):  # the pool was released, and the lease ended before that
-                async for response in each:
-                    if not is_leased():  # the block may be another prompt's by now
-                        break
-                    await context.write(response)
-                else:
-                    return
-        await context.abort(StatusCode.NOT_FOUND, GONE)
-
-    async def Ucxx(self, request_iterator: object, context: ServicerContext) -> None:
-        transports = self._transports
-        if transports.why_no_ucxx:
-            await _refuse(context, transports.why_no_ucxx)
-        request = await context.read()
-        if not isinstance(request, UcxxRequest) or not request.HasField("end"):
-            await context.abort(StatusCode.INVALID_ARGUMENT, "the stream must start with end")
-        async with aclosing(UcxxSender(transports.pool)) as sender:
-            try:
-                await sender.accept(context, transports.host, request.end)
-                while isinstance(request := await context.read(), UcxxRequest):
-                    async with self._reading(request.read, context) as is_leased:
-                        if not await sender.send(request.read.pieces, is_leased):
-                            await context.abort(StatusCode.NOT_FOUND, GONE)
-            except TransferError as error:
-                await context.abort(StatusCode.FAILED_PRECONDITION, str(error))
-
-    @asynccontextmanager
-    async def _reading(
-        self, request: ReadRequest, context: ServicerContext
-    ) -> AsyncIterator[IsLeased]:
-        sizes = [region.shape[1] for region in self._transports.pool.regions]
-        async with self._permit(request, context) as is_leased:
-            for piece in request.pieces:
-                start, end = piece.offset_bytes, piece.offset_bytes + piece.size_bytes
-                if not 0 <= start <= end <= sizes[piece.group]:
-                    problem = "pieces names bytes outside a block"
-                    await context.abort(StatusCode.OUT_OF_RANGE, problem)
-            yield is_leased
+_HEARTBEAT = ClaimResponse(heartbeat=ClaimHeartbeat())
 
 
 class KvTransferService(PoolService):
-    """Rank 0 answers claims too."""
-
     def __init__(
         self,
         leases: Leases,
@@ -102,9 +32,77 @@ class KvTransferService(PoolService):
         ranks: CommState | None = None,
     ) -> None:
         """`ranks` is for a worker that has several."""
-        super().__init__(LeaseKeeper(leases).permit, transports)
-        early_leases = early_leases or EarlyLeases(leases)
-        self._claims = Claims(leases, early_leases, transports, ranks)
+        super().__init__(LeaderService(leases).guard_read, transports)
+        self._ranks = ranks
+        self._leases = leases
+        self._early = early_leases or EarlyLeases(leases)
+        self._cache_state = transports.pool.cache_state
 
     async def Claim(self, request_iterator: object, context: ServicerContext) -> None:
-        await self._claims.serve(context)
+        """Answers each of the destination's messages with one."""
+        lease = await self._open(context)
+        try:
+            await context.write(ClaimResponse(blocks=(offer := self._describe(lease))))
+            while isinstance(request := await context.read(), ClaimRequest):
+                wants_more = request.HasField("more")
+                if wants_more and self._leases.holds(lease) and self._describe(lease) == offer:
+                    await self._early.wait_for_change(lease.id, request.more.wait_ms)
+                if not self._leases.holds(lease):
+                    await context.abort(StatusCode.NOT_FOUND, GONE)
+                if request.HasField("done"):
+                    if offer.num_tokens < lease.num_tokens:
+                        await context.abort(StatusCode.FAILED_PRECONDITION, "more is to come")
+                    await context.write(ClaimResponse(confirmation=ClaimConfirmation()))
+                    return
+                self._leases.renew(lease)
+                if wants_more and (blocks := self._describe(lease)) != offer:
+                    await context.write(ClaimResponse(blocks=(offer := blocks)))
+                else:
+                    await context.write(_HEARTBEAT)
+        finally:
+            self._leases.end(lease)
+
+    async def _open(self, context: ServicerContext) -> Lease:
+        """A refused claim leaves the lease as it was."""
+        while True:
+            request = await context.read()
+            if not isinstance(request, ClaimRequest) or not request.HasField("open"):
+                await context.abort(StatusCode.INVALID_ARGUMENT, "a claim must start with open")
+            if self._is_awaited(request.open):
+                await self._early.wait_for_change(request.open.lease_id, request.open.wait_ms)
+            if not self._is_awaited(request.open):
+                break
+            await context.write(_HEARTBEAT)
+        lease = self._leases.find(request.open.lease_id)
+        if lease is None or lease.is_claimed:
+            await context.abort(StatusCode.NOT_FOUND, GONE)
+        if request.open.prompt_hash != lease.prompt_hash:
+            await context.abort(StatusCode.INVALID_ARGUMENT, "the lease is for another prompt")
+        if mismatch := find_mismatch(self._cache_state, request.open.cache_state):
+            await context.abort(StatusCode.FAILED_PRECONDITION, f"the workers have {mismatch}")
+        lease.is_claimed = True
+        self._leases.renew(lease)
+        return lease
+
+    def _is_awaited(self, claim: ClaimOpen) -> bool:
+        is_absent = claim.wait_ms > 0 and self._leases.find(claim.lease_id) is None
+        return is_absent and self._early.is_unused(claim.lease_id)
+
+    def _describe(self, lease: Lease) -> BlockRange:
+        groups, num_tokens = self._cache_state.groups, lease.num_tokens - lease.num_unready
+        if lease.num_unready:  # a part-filled block is still being written
+            num_tokens -= num_tokens % groups[0].tokens_per_block
+        return BlockRange(
+            groups=[
+                BlockList(block_ids=table, layout=g.layout, tokens_per_block=g.tokens_per_block)
+                for table, g in zip(lease.blocks, groups, strict=True)
+            ],
+            num_tokens=num_tokens,
+            num_prompt_tokens=lease.num_tokens,
+            lease_timeout_ms=self._leases.timeout_ms,
+            attempt=lease.attempt,
+            params=lease.params,
+            cache_state=on_dp_rank(self._cache_state, lease.dp_rank),
+            comm_state=self._ranks,
+            gpu_state=self._transports.gpu_state,
+        )

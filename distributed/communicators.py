@@ -92,10 +92,8 @@ class LeaderCommunicator(RankCommunicator):
         if not len(hidden_states):
             return hidden_states.new_empty(0, self._model.dimensions.vocab_size)
         dtype_name = str(hidden_states.dtype).removeprefix("torch.")
-        command = encode(
-            logits=(self._runner_index, tuple(hidden_states.shape), dtype_name, lora_slots)
-        )
-        self._rank_group.tell(command, self._own_stage)
+        arguments = self._runner_index, tuple(hidden_states.shape), dtype_name, lora_slots
+        self._rank_group.send(encode(logits=arguments), self._own_stage)
         with self._rank_group.in_step():
             logits = self.gather_logits(lm_head, hidden_states, lora_slots)
         assert logits is not None
@@ -105,4 +103,4 @@ class LeaderCommunicator(RankCommunicator):
         """New rows are left out, since they are only for sampling."""
         if ranks:
             command = encode(step=(self._runner_index, replace(step, new_rows=[])))
-            self._rank_group.tell(command, ranks)
+            self._rank_group.send(command, ranks)

@@ -14,7 +14,7 @@ from ..core.utils.errors import SetupError, first_line
 from ..engine.types.heartbeat import Heartbeat
 from .connection import HEARTBEAT_S, SHUTDOWN, Message, RankConnection
 
-_CAUSE_S = 0.3  # if another rank's death made this one fail, rank 0 should hear of that first
+_CAUSE_S = 0.3  # if another rank's death made this one fail, rank 0 should learn of that first
 
 
 class LeaderConnection:
@@ -26,11 +26,11 @@ class LeaderConnection:
         if sys.platform == "linux":  # a host that is cut off acknowledges no heartbeat
             timeout_ms = int(2000 * freeze_timeout_s)
             connection.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout_ms)
-        for work in (self._listen, self._beat):
+        for work in (self._listen, self._send_heartbeats):
             threading.Thread(target=work, daemon=True).start()
 
     async def serve(self, prepare: Callable[[], object]) -> None:
-        """Raises `SetupError`, unless rank 0 ends in good order.
+        """Raises `SetupError`, unless rank 0 shuts down cleanly.
 
         What `prepare` returns has a method for each command. A result other than None is the reply.
         All of that runs on a thread of its own.
@@ -45,7 +45,7 @@ class LeaderConnection:
             self._end.set_result(None)
         self._stop("Rank 0 has ended, and so does this rank.")
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         with contextlib.suppress(OSError):
             while True:
                 self._connection.send(cpu_s=self._heartbeat.cpu_clock())

@@ -11,8 +11,8 @@ from ..core.utils.network import is_loopback, join_address, listen, split_addres
 _LOOPBACK = "127.0.0.1"
 
 
-def ranks_beside(settings: WorkerSettings, rank: int) -> range:
-    """Those on its host, itself included. The first starts the others."""
+def ranks_on_host(settings: WorkerSettings, rank: int) -> range:
+    """The ranks on the same host as this one, itself included. The first starts the others."""
     num_ranks, count = settings.layout.num_ranks, settings.num_local_ranks
     first = rank - rank % count
     return range(first, min(first + count, num_ranks))
@@ -22,17 +22,17 @@ def spans_hosts(settings: WorkerSettings) -> bool:
     return settings.num_local_ranks < settings.layout.num_ranks
 
 
-def check_place(
+def check_rank_flags(
     settings: WorkerSettings, rank: int, leader: str | None, is_started_by_hand: bool
 ) -> None:
-    """Of `--rank` and `--leader`."""
+    """Check `--rank` and `--leader` against the settings."""
     num_ranks = settings.layout.num_ranks
     if rank >= num_ranks:
         raise SetupError(
             f"--rank is {rank}, but tensor_parallel_size times pipeline_parallel_size is "
             f"{num_ranks}."
         )
-    if is_started_by_hand and rank != ranks_beside(settings, rank).start:
+    if is_started_by_hand and rank != ranks_on_host(settings, rank).start:
         firsts = list(range(0, num_ranks, settings.num_local_ranks))
         raise SetupError(
             f"--rank is {rank}, but by ranks_per_host the hosts' first ranks are {firsts}. Each "
@@ -65,9 +65,9 @@ def open_rendezvous(
     return listen(host, split_address(leader)[1], "--leader"), leader
 
 
-def share_of_host(settings: WorkerSettings, rank: int) -> WorkerSettings:
+def settings_for_rank(settings: WorkerSettings, rank: int) -> WorkerSettings:
     """The settings count threads, cores and memory for all of the worker's ranks on a host."""
-    local, cache, cores = ranks_beside(settings, rank), settings.kv_cache_config, ()
+    local, cache, cores = ranks_on_host(settings, rank), settings.kv_cache_config, ()
     if len(local) == 1:
         return settings
     share, pinned = Split(rank - local.start, len(local)), settings.pinned_cores

@@ -12,7 +12,7 @@ from ..engine.types.heartbeat import Heartbeat
 from .connection import HEARTBEAT_S, SHUTDOWN, Message, RankConnection, encode
 
 _CAUSE_S = 1.0  # to learn of a rank's death, which may fail a step first
-_START_UP_PATIENCE = 6  # timeouts, since loading and compiling can hold the interpreter
+_START_UP_TIMEOUT_FACTOR = 6  # loading and compiling can hold the GIL for long
 _NOTICE_S = 3.0  # for the thread that is starting up to notice by itself
 
 
@@ -35,9 +35,7 @@ class RankGroup:
         abandon: Callable[[str], None],
     ) -> None:
         """Until `watch` runs, this thread may get stuck behind a lost rank. `abandon` ends it."""
-        self._followers = {
-            rank: _Rank(rank, connection) for rank, connection in enumerate(connections, start=1)
-        }
+        self._followers = {rank: _Rank(rank, each) for rank, each in enumerate(connections, 1)}
         self._freeze_timeout_s = freeze_timeout_s
         self._cause = ""
         self._has_failed = threading.Event()
@@ -47,19 +45,19 @@ class RankGroup:
             threading.Thread(target=self._listen, args=(follower,), daemon=True).start()
         threading.Thread(target=self._watch_start_up, args=(abandon,), daemon=True).start()
 
-    def tell(self, command: bytes | bytearray, ranks: Iterable[int] | None = None) -> None:
+    def send(self, command: bytes | bytearray, ranks: Iterable[int] | None = None) -> None:
         with self.in_step():
             for rank in self._followers if ranks is None else ranks:
                 self._followers[rank].connection.send_encoded(command)
 
     def ask(self, **command: Any) -> list[Any]:
-        """Each rank's reply, in order. They take it up after the steps that they have been told."""
+        """Each rank's reply, in order. It runs after the steps that were sent before it."""
         with self._asking:
-            self.tell(encode(**command))
+            self.send(encode(**command))
             return [self._await_reply(follower) for follower in self._followers.values()]
 
     def shut_down(self) -> None:
-        """The worker ends as it was asked to, so the other ranks exit with no complaint."""
+        """The worker ends as it was asked to, so the other ranks exit with no error."""
         if not self._has_failed.is_set():
             for follower in self._followers.values():
                 with contextlib.suppress(OSError):
@@ -85,7 +83,7 @@ class RankGroup:
             self.check()
 
     async def watch(self, heartbeat: Heartbeat) -> None:
-        """Until a rank is lost."""
+        """Check the ranks' heartbeats, until one is lost."""
         self._is_serving.set()
         for follower in self._followers.values():
             follower.silence_s = 0.0
@@ -97,7 +95,7 @@ class RankGroup:
 
     def _watch_start_up(self, abandon: Callable[[str], None]) -> None:
         while not self._is_serving.wait(HEARTBEAT_S):
-            self._count_silence(_START_UP_PATIENCE * self._freeze_timeout_s)
+            self._count_silence(_START_UP_TIMEOUT_FACTOR * self._freeze_timeout_s)
             if self._has_failed.is_set() and not self._is_serving.wait(_NOTICE_S):
                 abandon(self._message)
 

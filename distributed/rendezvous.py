@@ -1,8 +1,10 @@
-"""Ranks finding their rank 0, and checking that they were started alike."""
+"""The rendezvous: ranks connect to rank 0, which checks that they have the same settings."""
 
 import contextlib
+import functools
 import hmac
 import logging
+import operator
 import secrets
 import socket
 import time
@@ -18,11 +20,11 @@ from .connection import Message, RankConnection, prove
 
 logger = logging.getLogger(__name__)
 
-_PATIENCE_S = 600  # for ranks on other hosts, which may be started minutes apart
-_REMINDER_S = 30
-_GREETING_S = 10
-_LONGEST_GREETING_BYTES = 1 << 16
-_ALIKE = """
+_JOIN_TIMEOUT_S = 600  # for ranks on other hosts, which may be started minutes apart
+_LOG_INTERVAL_S = 30
+_HANDSHAKE_TIMEOUT_S = 10
+_MAX_HANDSHAKE_BYTES = 1 << 16
+_SHARED_SETTINGS = """
     tensor_parallel_size pipeline_parallel_size pp_partition moe_expert_parallel_size
     moe_tensor_parallel_size enable_attention_dp ranks_per_host dtype quantization deterministic
     max_batch_size max_num_tokens max_seq_len disable_overlap_scheduler cuda_graph_config
@@ -40,45 +42,45 @@ class Rendezvous(NamedTuple):
     """Ends the process with this error, from any thread."""
 
 
-def terms_of(settings: WorkerSettings, kernels: str, checkpoint: Checkpoint) -> Message:
-    """What all ranks must have in common. No two digest the same weight, hence the sample."""
-    terms: Message = {"kernels": kernels, "checkpoint": checkpoint.sample()}
-    for path in _ALIKE:
-        value: Any = settings.model_dump(mode="json")
-        for name in path.split("."):
-            value = value[name]
-        terms[path] = value
-    return terms
+def shared_config(settings: WorkerSettings, kernels: str, checkpoint: Checkpoint) -> Message:
+    """What all ranks must have in common. They load different shards, so weights are sampled."""
+    config: Message = {"kernels": kernels, "checkpoint": checkpoint.sample()}
+    values: Any = settings.model_dump(mode="json")
+    for path in _SHARED_SETTINGS:
+        config[path] = functools.reduce(operator.getitem, path.split("."), values)
+    return config
 
 
 def gather(
-    listener: socket.socket, num_ranks: int, terms: Message, key: Key, check: Callable[[], None]
+    listener: socket.socket, num_ranks: int, config: Message, key: Key, check: Callable[[], None]
 ) -> list[RankConnection]:
-    """Rank 0's side: a connection to each other rank. `check` raises if one cannot come."""
+    """Rank 0's side: a connection to each other rank. `check` raises if one cannot join."""
     connections: dict[int, RankConnection] = {}
-    start = reminded = time.monotonic()
+    start = logged = time.monotonic()
     listener.settimeout(0.2)
     while missing := [rank for rank in range(1, num_ranks) if rank not in connections]:
         check()
-        if (now := time.monotonic()) - start > _PATIENCE_S:
-            raise SetupError(f"Ranks {missing} did not join within {_PATIENCE_S} s.")
-        if now - reminded > _REMINDER_S:
+        if (now := time.monotonic()) - start > _JOIN_TIMEOUT_S:
+            raise SetupError(f"Ranks {missing} did not join within {_JOIN_TIMEOUT_S} s.")
+        if now - logged > _LOG_INTERVAL_S:
             logger.info("Waiting for ranks %s to join.", missing)
-            reminded = now
+            logged = now
         with contextlib.suppress(TimeoutError):
             connection = RankConnection(listener.accept()[0])
-            if (rank := _greet(connection, missing, terms, key)) is not None:
+            if (rank := _handshake(connection, missing, config, key)) is not None:
                 connections[rank] = connection
     return [connections[rank] for rank in sorted(connections)]
 
 
-def _greet(connection: RankConnection, missing: list[int], terms: Message, key: Key) -> int | None:
-    """A caller that does not belong is turned away, and the others wait on."""
+def _handshake(
+    connection: RankConnection, missing: list[int], config: Message, key: Key
+) -> int | None:
+    """Returns the rank. A caller that does not belong is refused, and the wait goes on."""
     with contextlib.suppress(OSError):
-        connection.socket.settimeout(_GREETING_S)
+        connection.socket.settimeout(_HANDSHAKE_TIMEOUT_S)
         connection.send(nonce=(nonce := secrets.token_hex(16)))
-        hello = connection.receive(_LONGEST_GREETING_BYTES)
-        if not (problem := _find_problem(hello, nonce, missing, terms, key)):
+        hello = connection.receive(_MAX_HANDSHAKE_BYTES)
+        if not (problem := _find_problem(hello, nonce, missing, config, key)):
             connection.socket.settimeout(None)
             return hello["rank"]
         logger.warning("A rank was turned away: %s.", problem)
@@ -87,11 +89,11 @@ def _greet(connection: RankConnection, missing: list[int], terms: Message, key: 
     return None
 
 
-def _find_problem(hello: Message, nonce: str, missing: list[int], terms: Message, key: Key) -> str:
-    proof, theirs = str(hello.get("proof")).encode(errors="replace"), hello.get("terms")
+def _find_problem(hello: Message, nonce: str, missing: list[int], config: Message, key: Key) -> str:
+    proof, theirs = str(hello.get("proof")).encode(errors="replace"), hello.get("config")
     if key and not any(hmac.compare_digest(proof, prove(k, nonce).encode()) for k in key.values):
         return f"it does not have rank 0's {variable_of('cluster')}"
-    for name, value in terms.items():
+    for name, value in config.items():
         if (given := theirs.get(name) if isinstance(theirs, dict) else None) != value:
             return f"its {name} is {given!r:.100}, and rank 0's is {value!r}"
     if (rank := hello.get("rank")) not in missing:
@@ -99,12 +101,12 @@ def _find_problem(hello: Message, nonce: str, missing: list[int], terms: Message
     return ""
 
 
-def join(leader: str, rank: int, terms: Message, key: Key) -> tuple[RankConnection, Message]:
-    """Another rank's side. Returns once all have come, with what rank 0 then says."""
+def join(leader: str, rank: int, config: Message, key: Key) -> tuple[RankConnection, Message]:
+    """Another rank's side. Returns once all have joined, with rank 0's first message."""
     connection = RankConnection(_connect(leader))
     try:
-        nonce = str(connection.receive(_LONGEST_GREETING_BYTES).get("nonce"))
-        connection.send(rank=rank, terms=terms, proof=prove(key.first or "", nonce))
+        nonce = str(connection.receive(_MAX_HANDSHAKE_BYTES).get("nonce"))
+        connection.send(rank=rank, config=config, proof=prove(key.first or "", nonce))
         welcome = connection.receive()
     except OSError:
         raise SetupError(f"Rank 0 at {leader} went away before all ranks had joined.") from None
@@ -114,17 +116,17 @@ def join(leader: str, rank: int, terms: Message, key: Key) -> tuple[RankConnecti
 
 
 def _connect(leader: str) -> socket.socket:
-    start = reminded = time.monotonic()
+    start = logged = time.monotonic()
     while True:
         try:
-            connection = socket.create_connection(split_address(leader), _GREETING_S)
+            connection = socket.create_connection(split_address(leader), _HANDSHAKE_TIMEOUT_S)
         except OSError as error:
             cause = error.strerror or error
-            if (now := time.monotonic()) - start > _PATIENCE_S:
+            if (now := time.monotonic()) - start > _JOIN_TIMEOUT_S:
                 raise SetupError(f"Cannot reach rank 0 at {leader}: {cause}.") from None
-            if now - reminded > _REMINDER_S:
+            if now - logged > _LOG_INTERVAL_S:
                 logger.info("Waiting for rank 0 at %s: %s.", leader, cause)
-                reminded = now
+                logged = now
             time.sleep(0.2)
         else:
             connection.settimeout(None)

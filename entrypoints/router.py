@@ -16,7 +16,7 @@ from ..router.frontend.access import check_closed
 from ..router.frontend.router import Router
 from ..router.http.app import create_app
 
-_LAST_WORDS_S = 2  # for replies that are on their way out
+_GRACE_S = 2  # for replies that are on their way out
 
 
 class RouterPorts:
@@ -61,19 +61,12 @@ async def serve_router(router: Router, ports: RouterPorts) -> None:
     guards = {"Inference": access.check_client, "Admin": access.check_admin}
     guards |= {f"Inference/Watch{x}": access.check_viewer for x in ("Cache", "IterationStats")}
     guards = {name: router.monitor.counting_refusals()(guard) for name, guard in guards.items()}
-    note = router.logging.log.log_refusal
-    options = {"on_refusal": note, "max_queued": router.settings.max_queued_requests}
+    on_refusal = router.logging.log.log_refusal
+    options = {"on_refusal": on_refusal, "max_queued": router.settings.max_queued_requests}
     rpc = RpcServer(ports.host, ports.grpc_port, guards, access.credentials, **options)
     rpc.add(INFERENCE, router.limiter, InferenceService(router), router.step_watches)
     admin = router.admin
-    parts = (
-        admin.control,
-        admin.roles,
-        admin.weights,
-        admin.adapters,
-        router.logging,
-        router.tuning,
-    )
+    parts = admin.control, admin.roles, admin.weights, admin.adapters, router.logging, router.tuning
     rpc.add(ADMIN, router.limiter, *abort_on_worker_errors(admin, *parts))
     await rpc.start(is_serving=False)
     http = HttpServer(create_app(router), tls.cert_file, tls.key_file, tls.client_ca_file)
@@ -84,7 +77,7 @@ async def serve_router(router: Router, ports: RouterPorts) -> None:
     finally:  # every running request has been told by now
         health_task.cancel()
         http.should_exit = True
-        await asyncio.gather(http_task, rpc.stop(_LAST_WORDS_S))
+        await asyncio.gather(http_task, rpc.stop(_GRACE_S))
         router.monitor.close()
 
 

@@ -1,4 +1,4 @@
-"""The reader's side of a `Claim` stream."""
+"""The destination's side of a `Claim` stream."""
 
 import asyncio
 import contextlib
@@ -22,9 +22,9 @@ T = TypeVar("T")
 
 
 class Claim:
-    """Its methods raise `AioRpcError` if the owner refuses or is gone.
+    """Its methods raise `AioRpcError` if the source refuses or is gone.
 
-    The owner answers every message, so a frozen one is a `TransferError` after `silence_s`.
+    The source answers every message, so a frozen one is a `TransferError` after `silence_s`.
     """
 
     def __init__(self, stub: KvTransferStub, silence_s: float, timeout_s: float) -> None:
@@ -64,7 +64,7 @@ class Claim:
     async def confirm(self) -> None:
         """Returns only if the lease has held all along."""
         if not (await self._ask(ClaimRequest(done=ClaimDone()))).HasField("confirmation"):
-            raise TransferError("the owner did not confirm the lease")
+            raise TransferError("the source did not confirm the lease")
 
     def close(self) -> None:
         """Voids the lease, if it was not confirmed."""
@@ -85,7 +85,7 @@ class Claim:
                 response = await self._call.read()
         except TimeoutError:
             limit = f"freeze_timeout_s ({self._silence_s:g})"
-            raise TransferError(f"the owner did not answer within {limit}") from None
+            raise TransferError(f"the source did not answer within {limit}") from None
         if not isinstance(response, ClaimResponse):
-            raise TransferError("the owner ended the claim")
+            raise TransferError("the source ended the claim")
         return response

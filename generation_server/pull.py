@@ -1,4 +1,4 @@
-"""One request's pull: claim the lease, wait for blocks to fill, read, have it confirmed."""
+"""One request's pull: claim the lease, wait for blocks, read into them, and confirm."""
 
 import asyncio
 import contextlib
@@ -17,12 +17,11 @@ from ..engine.types.kv_connector import NO_BLOCK, BlockTables, LoadState
 from ..kvtransfer.layout.state import LocalPool
 from ..kvtransfer.layout.transport import TransferError
 from .claim import Claim
-from .multi_rank_route import Reader
 from .peers import Peer, Peers
 
-# These are about one lease. Any other failure casts doubt on the connection.
+# These are about one lease. Any other failure may mean a broken connection.
 _LEASE_REFUSALS = (StatusCode.NOT_FOUND, StatusCode.INVALID_ARGUMENT)
-# A router aborts the two phases of a generation-first request together, and either may hear first.
+# A router aborts both phases of a generation-first request, and either abort may arrive first.
 _ABORT_GRACE_S = 0.3
 
 
@@ -31,7 +30,7 @@ class NothingToPull(Exception):
 
 
 class Pull:
-    """A `KvSource`. `run` and `abandon` are on the event loop, and the rest is the engine's."""
+    """A `KvSource`. The event loop calls `run` and `abandon`, and the engine the rest."""
 
     def __init__(
         self,
@@ -40,7 +39,7 @@ class Pull:
         wake: Callable[[], None],
         take_params: Callable[[ContextPhaseParams], None] | None = None,
     ) -> None:
-        """With `take_params` it is generation-first: the owner sends them after the last chunk."""
+        """With `take_params` it is generation-first: the source sends them after the last chunk."""
         self._dp_rank = 0  # whose blocks the engine has given it
         self.state = state
         self._pool = pool
@@ -48,8 +47,8 @@ class Pull:
         self._take_params = take_params
         self._loop = asyncio.get_running_loop()
         self._destination: asyncio.Future[BlockTables | None] = asyncio.Future()
-        self._offer: BlockRange | None = None  # the first, once there is a link to read it on
-        self._link_name = ""
+        self._offer: BlockRange | None = None  # the first, once a route is open for it
+        self._transport_name = ""
         self._transfer: asyncio.Task[int] | None = None
         self._has_failed = False
 
@@ -67,7 +66,7 @@ class Pull:
     def start(self, block_tables: BlockTables, dp_rank: int = 0) -> None:
         self._dp_rank = dp_rank
         if not self._take_params and all(b == NO_BLOCK for table in block_tables for b in table):
-            self.transport = self._link_name  # there are no bytes to distrust
+            self.transport = self._transport_name  # there is nothing to read or confirm
         self._loop.call_soon_threadsafe(self._set_destination, block_tables)
 
     def has_gaps(self, group: int, index: int) -> bool:
@@ -86,24 +85,24 @@ class Pull:
         return LoadState.OVERDUE if is_writing else LoadState.FAILED
 
     def abandon(self) -> None:
-        """The request has ended. The lease is still claimed, since that is how it is let go."""
+        """The request has ended. The lease is still claimed, since that releases it."""
         self.abandoned.set()
         self._set_destination(None)
 
     async def run(
         self, peers: Peers, timeout_s: float, on_failure: Callable[[Exception], None]
     ) -> None:
-        owner = source_agent(self.state)
-        if not owner.name:
-            await peers.identify(owner)
-        async with peers.use(owner) as peer:
+        source = source_agent(self.state)
+        if not source.name:
+            await peers.identify(source)
+        async with peers.use(source) as peer:
             claim = Claim(peer.stub, peers.silence_s, timeout_s)
             try:
                 async with claim.deadline:
                     await self._pull(peers, peer, claim)
             except Exception as error:
                 claim.close()
-                if doubts_connection(error):
+                if is_connection_error(error):
                     peers.retire(peer)
                 if self._take_params:
                     with contextlib.suppress(TimeoutError):
@@ -115,14 +114,14 @@ class Pull:
                 self._has_failed = not self.transport
                 self._wake()
             if self._transfer is not None and not self._transfer.done():
-                await self._outlast_transfer(peer, self._transfer)
+                await self._wait_out_transfer(peer, self._transfer)
 
     async def _pull(self, peers: Peers, peer: Peer, claim: Claim) -> None:
         state = self.state
         if not state.lease_id:
             raise NothingToPull("the params name no lease")
-        if not peer.owner.name:
-            raise NothingToPull(f"no context server answers at {peer.owner.connection_info}")
+        if not peer.source.name:
+            raise NothingToPull(f"no context server answers at {peer.source.connection_info}")
         if peer.overdue_transfers:
             raise NothingToPull("an earlier pull from there is overdue")
         request = ClaimOpen(lease_id=state.lease_id, prompt_hash=state.prompt_hash)
@@ -131,39 +130,36 @@ class Pull:
             request, lambda: bool(self._take_params) and not self.abandoned.is_set()
         )
         peers.retire_predecessors(peer)
-        if self.abandoned.is_set():  # it needs no link, and the pool may be released by now
+        if self.abandoned.is_set():  # it needs no route, and the pool may be released by now
             return
-        reader = await claim.hold_until(peer.reader(offer))
-        self._link_name, self._offer = reader.name, offer
+        route = await claim.hold_until(peer.route(offer))
+        self._transport_name, self._offer = route.transport, offer
         self._wake()
-        if (destination := await claim.hold_until(self._destination)) is None:
+        if (tables := await claim.hold_until(self._destination)) is None:
             return
 
+        async def read(ready: BlockRange, first_token: int) -> None:
+            work = route.read(state.lease_id, ready, tables, first_token, self._dp_rank)
+            self._transfer = asyncio.create_task(work)
+            self.size_bytes += await claim.hold_until(self._transfer)
+
         start_time = time.time()
-        await self._read(claim, reader, offer, destination, 0)
+        await read(offer, 0)
         while offer.num_tokens < offer.num_prompt_tokens:
             if self.abandoned.is_set():
                 return
             if (later := await claim.ask_for_more()) is not None:
-                first_token = offer.num_tokens if later.attempt == offer.attempt else 0
-                await self._read(claim, reader, offer := later, destination, first_token)
+                await read(later, offer.num_tokens if later.attempt == offer.attempt else 0)
+                offer = later
         await claim.confirm()
         if self._take_params:
             self._take_params(offer.params)
         self.start_time, self.end_time = start_time, time.time()
-        self.host_staging = reader.host_staging if self.size_bytes else None
-        self.transport = reader.name
+        self.host_staging = route.host_staging if self.size_bytes else None
+        self.transport = route.transport
 
-    async def _read(
-        self, claim: Claim, reader: Reader, offer: BlockRange, tables: BlockTables, first_token: int
-    ) -> None:
-        read = reader.read(self.state.lease_id, offer, tables, first_token, self._dp_rank)
-        self._transfer = asyncio.create_task(read)
-        size_bytes = await claim.hold_until(self._transfer)
-        self.size_bytes += size_bytes
-
-    async def _outlast_transfer(self, peer: Peer, transfer: asyncio.Task[int]) -> None:
-        """Until it ends, its blocks are in quarantine and nothing more is pulled from the peer."""
+    async def _wait_out_transfer(self, peer: Peer, transfer: asyncio.Task[int]) -> None:
+        """Until it ends, its blocks stay out of use and nothing more is pulled from the peer."""
         transfer.cancel()
         peer.overdue_transfers.add(transfer)
         await asyncio.gather(transfer, return_exceptions=True)
@@ -179,7 +175,7 @@ def explain(error: Exception) -> str:
     return (isinstance(error, AioRpcError) and error.details()) or first_line(error)
 
 
-def doubts_connection(error: Exception) -> bool:
+def is_connection_error(error: Exception) -> bool:
     if isinstance(error, AioRpcError):
         return error.code() not in _LEASE_REFUSALS
     return isinstance(error, TransferError | ConnectionError)

@@ -1,4 +1,4 @@
-"""Generation-only requests."""
+"""The generation server: it runs generation-only requests, on KV that it pulls."""
 
 import asyncio
 import contextlib
@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 
 
 class LocalLeases(Protocol):
-    """Those of this worker's own context server."""
+    """The leases of this worker's own context server."""
 
     def find_lease(self, params: ContextPhaseParams) -> object: ...
 
@@ -78,10 +78,12 @@ class GenerationServer(PhaseHandler):
         # Across an update the claim is refused, or the lease is gone, and the prompt is computed.
         if params.opaque_state and (mismatch := find_mismatch(*states, is_either_updated(*states))):
             raise invalid(PARAMS, f"cannot be used here: the two workers have {mismatch}")
-        connector = KvConnector(awaits_first_tokens=requests.is_generation_first(request))
+        is_early = requests.is_generation_first(request)
+        connector = KvConnector(awaits_first_tokens=is_early)
+        options = engine_request.token_outputs  # so that no cycle keeps its adapter and media alive
 
         def take_params(given: ContextPhaseParams) -> None:
-            connector.first_tokens = read_first_tokens(given, engine_request.token_outputs)
+            connector.first_tokens = read_first_tokens(given, options)
             if given.draft_tokens:
                 connector.draft_token_ids = [given.first_gen_tokens[0], *given.draft_tokens]
 
@@ -98,15 +100,11 @@ class GenerationServer(PhaseHandler):
             elif not (
                 pull.abandoned.is_set() or engine_request.is_ended_by(connector.first_tokens)
             ):
-                self._num_recomputes += 1
-                cause = self._explain(error)
-                self._paths.record_failure(requests.source_agent(state), cause)
-                logger.warning("Recomputing the prompt: %s.", cause)
+                self._report_recompute(state, error)
 
-        if not connector.awaits_first_tokens:
+        if not is_early:
             take_params(params)
-        late = take_late_params if connector.awaits_first_tokens else None
-        pull = Pull(state, self._pool, self._wake, late)
+        pull = Pull(state, self._pool, self._wake, take_late_params if is_early else None)
         if self.has_begun(request) and (local := self._local_leases.take_lease(params)):
             (connector.local_blocks, connector.dp_rank), pull.transport = local, "local"
         else:
@@ -144,19 +142,21 @@ class GenerationServer(PhaseHandler):
         if (why := self._pulls.pop(task).host_staging) is not None:
             self._paths.count_staged_pull(why)
 
-    def _explain(self, error: Exception) -> str:
-        if isinstance(error, TimeoutError):
-            return f"no KV within kv_transfer_timeout_ms ({self._timeout_ms})"
-        return explain(error)
+    def _report_recompute(self, state: DataTransceiverState, error: Exception) -> None:
+        timeout = f"no KV within kv_transfer_timeout_ms ({self._timeout_ms})"
+        cause = timeout if isinstance(error, TimeoutError) else explain(error)
+        self._num_recomputes += 1
+        self._paths.record_failure(requests.source_agent(state), cause)
+        logger.warning("Recomputing the prompt: %s.", cause)
 
 
 def _state_of(request: Request) -> DataTransceiverState:
     params = request.context_phase_params
     if params.opaque_state:
         return requests.transceiver_state(params)
-    owner = WorkerInfo()  # a client's own generation-first request says only where it is
-    owner.comm_state.ranks.add().agent_state.connection_info = params.disagg_info_endpoint
-    return requests.early_state(request, owner)
+    source = WorkerInfo()  # a client's own generation-first request says only where it is
+    source.comm_state.ranks.add().agent_state.connection_info = params.disagg_info_endpoint
+    return requests.early_state(request, source)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from ..engine.types.sequence import SequenceOutput
 
 
 class Phase:
-    """One request's part in a hand-off. This one is for a request that runs both phases here."""
+    """One request's part in a hand-off. The base class runs both phases on this worker."""
 
     def __init__(self, connector: KvConnector | None = None) -> None:
         self.connector = connector or KvConnector()
@@ -37,29 +37,29 @@ class Caller(NamedTuple):
 
 
 class PhaseHandler:
-    """It serves one type of request. The worker calls every handler's other methods in turn."""
+    """Serves one type of request. Methods that take no request are called on every handler."""
 
-    service_names: tuple[str, ...] = ()  # of those that `add_services` adds
+    service_names: tuple[str, ...] = ()  # of the services that `add_services` adds
 
     def serves(self, request: Request) -> bool:
         raise NotImplementedError
 
     def begin(self, request: Request, engine_request: EngineRequest, caller: Caller) -> Phase:
-        """Of a checked request. Raises `RequestError` if its params do not fit this worker."""
+        """Start a checked request. Raises `RequestError` if its params do not fit this worker."""
         raise NotImplementedError
 
     def check_room(self, request: Request) -> None:
         """Raise `RequestError` if it can take no more such requests."""
 
     def has_begun(self, request: Request) -> bool:
-        """Whether it goes on from work on this worker, so that a drain does not refuse it."""
+        """Whether it continues work that began on this worker, so a drain must accept it."""
         return False
 
     def discard(self, request: Request) -> None:
         """The request was refused, and will never begin."""
 
     def abort(self, request_id: int, tenant: str | None = None) -> None:
-        """Drop what has outlived this request. With a tenant's name, only if it is that one's."""
+        """Release what a finished request still holds. With a tenant, only if it is that one's."""
 
     def disconnect(self, router: object) -> None:
         """That router's stream has ended."""
@@ -73,16 +73,16 @@ class PhaseHandler:
         """Add its own figures to the worker's."""
 
     async def finish_hand_offs(self, timeout_s: float) -> None:
-        """Before the weights change: let the requests that have left finish their hand-off."""
+        """Before the weights change: wait for the hand-offs that are under way."""
 
     def interrupt(self) -> None:
         """The engine is pausing."""
 
     async def release_blocks(self, is_cancelled: Callable[[], bool]) -> None:
-        """The engine has paused. Give back all blocks, unless the pause is cancelled."""
+        """The engine has paused. Free all blocks, unless the pause is cancelled."""
 
     async def close_connections(self) -> None:
-        """Before the pool's memory is released."""
+        """Called before the pool's memory is released."""
 
     def add_services(self, server: grpc.aio.Server) -> None:
-        """They are guarded by the cluster key."""
+        """Add its gRPC services, which the cluster key guards."""

@@ -55,7 +55,7 @@ def run_worker(
 ) -> None:
     supervisor = SupervisorChannel.inherit()
     try:
-        hosts.check_place(settings, rank, leader, is_started_by_hand=supervisor is None)
+        hosts.check_rank_flags(settings, rank, leader, is_started_by_hand=supervisor is None)
         access = read_access(settings, endpoint.host, insecure, endpoint.advertise_host)
         if endpoint.advertise_host and not is_host(endpoint.advertise_host):
             problem = f"takes a name or an IP address alone, not {endpoint.advertise_host!r}"
@@ -86,7 +86,7 @@ class _Launch(NamedTuple):
         flags += ["--insecure"] * self.insecure
         if self.endpoint.advertise_host:
             flags.append(f"--advertise-host={self.endpoint.advertise_host}")
-        local = hosts.ranks_beside(self.settings, rank)
+        local = hosts.ranks_on_host(self.settings, rank)
         own = local if rank == local.start else range(0)
         return LocalRanks(self.role, self.settings, own, flags)
 
@@ -111,11 +111,13 @@ def _lead(launch: _Launch, leader: str | None, probe_port: int | None) -> None:
         available_port(endpoint.host, probe_port, _PROBE_FLAG)
     checkpoint = checkpoint_for(settings)
     with contextlib.ExitStack() as stack:
-        place = None
+        rendezvous = None
         if settings.layout.num_ranks > 1:
             rank_listener, leader = hosts.open_rendezvous(settings, endpoint.host, leader)
             ranks = stack.enter_context(launch.start_local_ranks(0, leader))
-            place = Rendezvous(rank_listener, ranks.check, functools.partial(launch.abandon, ranks))
+            rendezvous = Rendezvous(
+                rank_listener, ranks.check, functools.partial(launch.abandon, ranks)
+            )
         with _progress(supervisor, f"Loading {checkpoint.name}") as report:
             gc.disable()  # collecting all through these imports would cost a second
             # Importing torch takes seconds, so refusals come first.
@@ -123,7 +125,7 @@ def _lead(launch: _Launch, leader: str | None, probe_port: int | None) -> None:
             from ...worker.rpc.metrics_server import MetricsServer
             from ...worker.rpc.startup_probe import open_once_accepted
 
-            server = load_worker(role, checkpoint, settings, endpoint, access, report, place)
+            server = load_worker(role, checkpoint, settings, endpoint, access, report, rendezvous)
             gc.enable()
         worker, services = server.worker, [server.serve()]
         worker.monitor.tracer = tracer
@@ -141,7 +143,7 @@ def _lead(launch: _Launch, leader: str | None, probe_port: int | None) -> None:
 
 def _follow(launch: _Launch, rank: int, leader: str) -> None:
     checkpoint = checkpoint_for(launch.settings)
-    if rank != hosts.ranks_beside(launch.settings, rank).start:
+    if rank != hosts.ranks_on_host(launch.settings, rank).start:
         die_with_parent()
     with launch.start_local_ranks(rank, leader) as ranks:
         has_joined = threading.Event()

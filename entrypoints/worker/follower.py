@@ -10,8 +10,7 @@ import torch
 from splitserve.v1.kv_transfer_pb2_grpc import add_KvTransferServicer_to_server
 from splitserve.v1.ranks_pb2_grpc import LeaderStub, add_FollowerServicer_to_server
 
-from ...context_server.pool_service import ask_leader
-from ...context_server.transfer_service import PoolService
+from ...context_server.pool_service import PoolService, ask_leader
 from ...core.config.parallel import Shard
 from ...core.config.settings import WorkerSettings
 from ...core.serving.rpc import RpcServer
@@ -21,7 +20,7 @@ from ...distributed.collectives import Collectives, find_store
 from ...distributed.communicators import RankCommunicator
 from ...distributed.connection import Message, read_step
 from ...distributed.follower import LeaderConnection
-from ...distributed.hosts import ranks_beside
+from ...distributed.hosts import ranks_on_host
 from ...engine import build
 from ...engine.runner.model_runner import ModelRunner
 from ...generation_server.fetch_service import FetchService
@@ -32,7 +31,7 @@ from ...models.config.checkpoint import Checkpoint
 from ...models.layers.model import Model
 from ...worker.admin.experts import read_loads
 from ...worker.state.access import WorkerAccess
-from .rank_setup import end_start_up, load_shard, open_pool, pin_threads, take_kernels
+from .rank_setup import finish_start_up, init_kernels, load_shard, open_pool, pin_threads
 
 
 class RankExecutor:
@@ -62,21 +61,22 @@ class RankExecutor:
         return build.count_blocks(self._model, self._settings)
 
     def allocate(self, num_blocks: int) -> bool:
-        self._kv, self._runners, self._communicators = [], [], []  # those of a GPU's trial step
-        self._kv = build.allocate_pool(self._model, self._settings, num_blocks)
-        model, kv, settings = self._model, self._kv, self._settings
-        pairs = build.with_their_kv(model, kv)
-        self._communicators = [
-            RankCommunicator(each, settings, self._collectives) for each, _ in pairs
-        ]
-        shard, communicators = self._collectives.shard, self._communicators
-        self._runners = build.build_runners(model, kv, settings, shard, communicators)
+        self._kv, self._runners, self._communicators = (
+            [],
+            [],
+            [],
+        )  # free those of a GPU's profiling run
+        model, settings, group = self._model, self._settings, self._collectives
+        self._kv = kv = build.allocate_pool(model, settings, num_blocks)
+        for each, _ in build.with_their_kv(model, kv):
+            self._communicators.append(RankCommunicator(each, settings, group))
+        self._runners = build.build_runners(model, kv, settings, group.shard, self._communicators)
         return True
 
     def serve(self, worker_id: str, leader: str) -> tuple[str, int]:
         address = self._open_server(self._kv, worker_id, leader)
         pin_threads(self._model.kernels, self._settings)
-        end_start_up(self._model)
+        finish_start_up(self._model)
         return address, os.getpid()
 
     def step(self, runner_index: int, received: Message) -> None:
@@ -103,13 +103,13 @@ class FollowerServer:
         leader: str,
     ) -> None:
         """Returns once it has joined rank 0."""
-        self._kernels, self._settings = kernels, settings = take_kernels(settings, rank)
-        terms = rendezvous.terms_of(settings, kernels.name, checkpoint)
-        connection, self._welcome = rendezvous.join(leader, rank, terms, access.cluster_key)
+        self._kernels, self._settings = kernels, settings = init_kernels(settings, rank)
+        config = rendezvous.shared_config(settings, kernels.name, checkpoint)
+        connection, self._welcome = rendezvous.join(leader, rank, config, access.cluster_key)
         self._leader = LeaderConnection(connection, settings.freeze_timeout_s)
         self._shard = Shard(settings.layout, rank)
         self._leader_host = split_address(leader)[0]
-        is_with_leader = 0 in ranks_beside(settings, rank)
+        is_with_leader = 0 in ranks_on_host(settings, rank)
         self._own_ip = self._welcome["leader_ip"] if is_with_leader else connection.own_ip
         self._checkpoint = checkpoint
         self._endpoint = endpoint
@@ -118,19 +118,21 @@ class FollowerServer:
 
     async def serve(self) -> None:
         """Until rank 0 is gone, or a command fails."""
-        loop = asyncio.get_running_loop()
+        loop, settings, shard = asyncio.get_running_loop(), self._settings, self._shard
 
         def load() -> RankExecutor:
-            collectives = self._join_group()
-            model = load_shard(self._checkpoint, self._kernels, self._settings, collectives)
+            store = find_store(self._leader_host, self._welcome["store_port"])
+            group = shard, store, self._welcome["secret"], self._own_ip
+            collectives = Collectives(*group, self._kernels.device, settings.deterministic)
+            model = load_shard(self._checkpoint, self._kernels, settings, collectives)
 
             def open_server(kv: list[PagedKv], worker_id: str, leader: str) -> str:
-                place = self._settings, self._shard, self._endpoint.host, self._access
-                transports = open_pool(worker_id, model, kv, *place)  # it waits for the device
+                host = self._endpoint.host  # `open_pool` waits for the device, so it runs here
+                transports = open_pool(worker_id, model, kv, settings, shard, host, self._access)
                 asyncio.run_coroutine_threadsafe(self._listen(transports, leader), loop).result()
                 return self._endpoint.address
 
-            return RankExecutor(model, self._settings, collectives, open_server)
+            return RankExecutor(model, settings, collectives, open_server)
 
         await self._leader.serve(load)
 
@@ -138,21 +140,14 @@ class FollowerServer:
         """For SIGTERM. Rank 0 needs this rank until it has drained, and then ends it."""
         await asyncio.Future()
 
-    def _join_group(self) -> Collectives:
-        store = find_store(self._leader_host, self._welcome["store_port"])
-        place = (self._shard, store, self._welcome["secret"], self._own_ip)
-        return Collectives(*place, self._kernels.device, self._settings.deterministic)
-
     async def _listen(self, transports: Transports, leader: str) -> None:
         settings, shard, access = self._settings, self._shard, self._access
         host, port, _ = self._endpoint
         guards = {"KvTransfer": access.cluster_key.check, "Follower": access.cluster_key.check}
         silence_s = 2 * settings.freeze_timeout_s
         self._server = server = RpcServer(host, port, guards, access.credentials, silence_s)
-        permit = functools.partial(
-            ask_leader, LeaderStub(access.dialer.open(leader)), shard.dp_rank
-        )
-        add_KvTransferServicer_to_server(PoolService(permit, transports), server.grpc)
+        guard = functools.partial(ask_leader, LeaderStub(access.dialer.open(leader)), shard.dp_rank)
+        add_KvTransferServicer_to_server(PoolService(guard, transports), server.grpc)
         fetches = FetchService(Peers(transports, settings.freeze_timeout_s))
         add_FollowerServicer_to_server(fetches, server.grpc)
         await server.start()

@@ -1,4 +1,4 @@
-"""Rank 0 of several, as it brings the others up beside itself."""
+"""Rank 0's part in starting a worker that has several ranks."""
 
 import secrets
 
@@ -8,12 +8,11 @@ from ...core.config.parallel import Shard
 from ...core.config.settings import WorkerSettings
 from ...core.utils.errors import SetupError
 from ...core.utils.network import listen
-from ...distributed import rendezvous
 from ...distributed.collectives import Collectives, host_store
 from ...distributed.communicators import LeaderCommunicator
 from ...distributed.connection import encode
 from ...distributed.rank_group import RankGroup
-from ...distributed.rendezvous import Rendezvous
+from ...distributed.rendezvous import Rendezvous, gather, shared_config
 from ...engine.build import with_their_kv
 from ...engine.runner.communicator import Communicator
 from ...generation_server.multi_rank_route import Follower
@@ -25,34 +24,30 @@ from ...worker.state.access import WorkerAccess
 
 
 class Leader:
-    """The engine's `Followers`."""
+    """It is the `Followers` that the engine is built with."""
 
     _model: Model
 
     def __init__(
         self,
-        place: Rendezvous,
+        rendezvous: Rendezvous,
         checkpoint: Checkpoint,
         settings: WorkerSettings,
         kernels: Kernels,
         access: WorkerAccess,
     ) -> None:
         """Returns once all ranks have joined."""
-        shard, terms = (
-            Shard(settings.layout),
-            rendezvous.terms_of(settings, kernels.name, checkpoint),
-        )
-        with place.listener as listener:
-            num_ranks, key = shard.layout.num_ranks, access.cluster_key
-            connections = rendezvous.gather(listener, num_ranks, terms, key, place.check)
+        config = shared_config(settings, kernels.name, checkpoint)
+        with rendezvous.listener as listener:
+            num_ranks, key = settings.layout.num_ranks, access.cluster_key
+            connections = gather(listener, num_ranks, config, key, rendezvous.check)
             store = host_store(listen(listener.getsockname()[0], 0, "--leader"))
-        self.rank_group = RankGroup(connections, settings.freeze_timeout_s, place.abandon)
+        self.rank_group = RankGroup(connections, settings.freeze_timeout_s, rendezvous.abandon)
         # On this host its own name may mean loopback, so the address is the one that others reach.
         secret, own_ip = secrets.token_hex(16), connections[-1].own_ip
-        self.rank_group.tell(encode(store_port=store.port, secret=secret, leader_ip=own_ip))
-        self.collectives = Collectives(
-            shard, store, secret, own_ip, kernels.device, settings.deterministic
-        )
+        self.rank_group.send(encode(store_port=store.port, secret=secret, leader_ip=own_ip))
+        group = Shard(settings.layout), store, secret, own_ip
+        self.collectives = Collectives(*group, kernels.device, settings.deterministic)
         self._settings = settings
         self._access = access
 
@@ -74,7 +69,7 @@ class Leader:
         return [LeaderCommunicator(model, *rest, index) for index, (model, _) in pairs]
 
     def open_pools(self, info: WorkerInfo, address: str) -> list[Follower]:
-        """Have the others serve their shares of the KV, and add them to `info`."""
+        """Have the others serve their shards of the KV, and add them to `info`."""
         addresses, pids = zip(*self.rank_group.ask(serve=(info.id, address)), strict=True)
         info.rank_pids.extend(pids)
         return [

@@ -24,7 +24,14 @@ from ...worker.state.cache_events import CacheEvents
 from ...worker.state.info import describe_cache, describe_model, describe_worker, warn_of_small_pool
 from ...worker.worker import Worker
 from .leader import Leader
-from .rank_setup import end_start_up, load_encoder, load_shard, open_pool, pin_threads, take_kernels
+from .rank_setup import (
+    finish_start_up,
+    init_kernels,
+    load_encoder,
+    load_shard,
+    open_pool,
+    pin_threads,
+)
 
 
 def load_worker(
@@ -34,15 +41,14 @@ def load_worker(
     endpoint: ListenAddress,
     access: WorkerAccess,
     report_progress: Callable[[float], None],
-    place: Rendezvous | None = None,
+    rendezvous: Rendezvous | None = None,
 ) -> WorkerServer:
     """Blocks until the model and the pool are in memory, on all of its ranks."""
-    processors, (kernels, settings) = load_processors(), take_kernels(settings, rank=0)
+    processors, (kernels, settings) = load_processors(), init_kernels(settings, rank=0)
     check_layout(checkpoint, settings.layout)
-    leader = place and Leader(place, checkpoint, settings, kernels, access)
-    model = load_shard(
-        checkpoint, kernels, settings, leader and leader.collectives, report_progress
-    )
+    leader = rendezvous and Leader(rendezvous, checkpoint, settings, kernels, access)
+    collectives, rank_group = (leader.collectives, leader.rank_group) if leader else (None, None)
+    model = load_shard(checkpoint, kernels, settings, collectives, report_progress)
     if leader is not None:
         leader.complete(model)
     encoder = load_encoder(role, checkpoint, model, settings)
@@ -71,7 +77,7 @@ def load_worker(
     thread.call(lambda: pin_threads(kernels, settings))
     grammars = Grammars(tokenizer_file := checkpoint.folder / "tokenizer.json", info.model)
     events = CacheEvents(describe_cache(engine), settings.kv_cache_config.event_buffer_max_size)
-    thread.on_cache_changes = events.take_in
+    thread.on_cache_changes = events.add_changes
     adapters = WorkerAdapters(info, checkpoint, model, settings)
     encoding = encoder and Encoding(encoder, settings.media_config.cache_size, tokenizer_file)
     context = ContextServer(info, thread, transports, settings)
@@ -79,7 +85,5 @@ def load_worker(
     parts = grammars, processors, adapters, encoding
     worker = Worker(info, thread, phases, events, transports, settings, *parts)
     weight_manager = WeightManager(worker, engine, model, kv, settings)
-    end_start_up(model)
-    return WorkerServer(
-        worker, weight_manager, checkpoint, endpoint, settings, access, leader and leader.rank_group
-    )
+    finish_start_up(model)
+    return WorkerServer(worker, weight_manager, checkpoint, endpoint, settings, access, rank_group)

@@ -1,4 +1,4 @@
-"""What every rank puts together for itself."""
+"""What every rank sets up for itself: its kernels, its shard of the model and its KV pool."""
 
 import gc
 import hashlib
@@ -11,7 +11,7 @@ from ...core.utils.errors import SetupError
 from ...core.utils.heap import return_free_heap
 from ...core.utils.network import is_loopback
 from ...distributed.collectives import Collectives
-from ...distributed.hosts import share_of_host
+from ...distributed.hosts import settings_for_rank
 from ...engine.build import with_defaults_for
 from ...kernels.cpu.backend import CpuKernels
 from ...kernels.interface import Kernels
@@ -31,10 +31,10 @@ from ...models.loader.load import load_model
 from ...worker.state.access import WorkerAccess
 
 
-def take_kernels(settings: WorkerSettings, rank: int) -> tuple[Kernels, WorkerSettings]:
-    """Also returns the settings as they hold for this rank, on that backend."""
-    count_threads(settings)  # as they were given
-    settings = share_of_host(settings, rank)
+def init_kernels(settings: WorkerSettings, rank: int) -> tuple[Kernels, WorkerSettings]:
+    """Select the backend. Also returns this rank's settings, with that backend's defaults."""
+    count_threads(settings)  # checks the settings before they are divided among ranks
+    settings = settings_for_rank(settings, rank)
     num_threads = count_threads(settings)
     kernels = select_kernels(settings.kernels, num_threads, settings.device, settings.deterministic)
     return kernels, with_defaults_for(kernels, settings)
@@ -67,22 +67,7 @@ def load_shard(
     group: Collectives | None,
     report_progress: Callable[[float], None] = lambda fraction: None,
 ) -> Model:
-    """With any draft model. On a GPU, it also checks the kernels that they will launch."""
-    model = _load_with_draft(checkpoint, kernels, settings, group, report_progress)
-    if kernels.name == "triton" and kernels.device.type == "cuda":
-        from ...worker.kernel_check.run import check_kernels  # it imports Triton
-
-        check_kernels(model, settings)
-    return model
-
-
-def _load_with_draft(
-    checkpoint: Checkpoint,
-    kernels: Kernels,
-    settings: WorkerSettings,
-    group: Collectives | None,
-    report_progress: Callable[[float], None],
-) -> Model:
+    """Load the rank's shard, with any draft model. On a GPU, check the kernels that they use."""
     if settings.deterministic and checkpoint.read_json("config.json")["model_type"] not in FAMILIES:
         raise SetupError(
             f"deterministic: true needs a native family, and {checkpoint.name} runs through "
@@ -90,28 +75,32 @@ def _load_with_draft(
         )
 
     def load(files: Checkpoint, max_seq_len: int | None, report: Callable[[float], None]) -> Model:
-        place = (group.shard, group.sum) if group else (WHOLE, None)
+        sharding = (group.shard, group.sum) if group else (WHOLE, None)
         options = settings.dtype, max_seq_len, report, settings.quantization
-        return load_model(files, kernels, *options, *place)
+        return load_model(files, kernels, *options, *sharding)
 
     model = load(checkpoint, settings.max_seq_len, report_progress)
     model = model.with_windows(settings.kv_cache_config.window_of)
-    if (files := find_draft(checkpoint, settings)) is None:
-        return model
-    if all(window.size for window in model.windows):
-        raise SetupError(
-            "DraftTarget cannot be used when every layer has an attention window, of the model's "
-            "own or by kv_cache_config.max_attention_window. NGram can."
-        )
-    try:
-        draft = load(files, model.max_seq_len, lambda fraction: None)
-    except SetupError as error:
-        raise SetupError(f"speculative_model cannot be used. {error}") from None
-    # A sample of its weights names it well enough, since no answer depends on its KV.
-    own = draft.parameters
-    own.config_digest = hashlib.sha256(own.config_digest + files.sample().encode()).digest()
-    model.parameters.held += own.tensors()
-    return model.with_draft(draft)
+    if (files := find_draft(checkpoint, settings)) is not None:
+        if all(window.size for window in model.windows):
+            raise SetupError(
+                "DraftTarget cannot be used when every layer has an attention window, of the "
+                "model's own or by kv_cache_config.max_attention_window. NGram can."
+            )
+        try:
+            draft = load(files, model.max_seq_len, lambda fraction: None)
+        except SetupError as error:
+            raise SetupError(f"speculative_model cannot be used. {error}") from None
+        # A sample of its weights identifies it well enough, since no answer depends on its KV.
+        own = draft.parameters
+        own.config_digest = hashlib.sha256(own.config_digest + files.sample().encode()).digest()
+        model.parameters.held += own.tensors()
+        model = model.with_draft(draft)
+    if kernels.name == "triton" and kernels.device.type == "cuda":
+        from ...worker.kernel_check.run import check_kernels  # it imports Triton
+
+        check_kernels(model, settings)
+    return model
 
 
 def load_encoder(
@@ -154,8 +143,8 @@ def open_pool(
     return Transports(pool, transfer.backend, access.dialer, host)
 
 
-def end_start_up(model: Model) -> None:
-    for load in model.expert_loads.values():  # those of the warm-up's made-up tokens
+def finish_start_up(model: Model) -> None:
+    for load in model.expert_loads.values():  # those of the warm-up's dummy tokens
         load.zero_()
     gc.collect()
     return_free_heap()

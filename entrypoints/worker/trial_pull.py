@@ -49,15 +49,15 @@ def run_trial_pulls() -> list[Trial]:
     keep_ucx_on_loopback()
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    owner = context.Process(target=_own, args=(theirs,), daemon=True)
-    owner.start()
+    source = context.Process(target=_serve_leases, args=(theirs,), daemon=True)
+    source.start()
     theirs.close()
     try:
         states = [DataTransceiverState.FromString(ours.recv_bytes()) for _ in range(_NUM_LEASES)]
         return asyncio.run(_pull_each(states))
     finally:
-        owner.kill()
-        owner.join()
+        source.kill()
+        source.join()
 
 
 def _pool(name: str, content: torch.Tensor) -> LocalPool:
@@ -74,7 +74,7 @@ def _content() -> torch.Tensor:
     return torch.randint(256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 
 
-def _own(connection: Connection) -> None:
+def _serve_leases(connection: Connection) -> None:
     async def serve(pool: LocalPool) -> None:
         leases = Leases(2000 * _TIMEOUT_S, release=lambda *blocks: None)
         server = RpcServer(_HOST, 0, {})
@@ -87,17 +87,17 @@ def _own(connection: Connection) -> None:
             leases.grant(lease)
             state = DataTransceiverState(comm_state=comm_state, lease_id=lease.id)
             connection.send_bytes(state.SerializeToString())
-        await asyncio.to_thread(connection.poll, None)  # until the reader is gone
+        await asyncio.to_thread(connection.poll, None)  # until the destination is gone
         os._exit(0)
 
-    logging.disable()  # the reader reports what is missing
-    asyncio.run(serve(_pool("trial-owner", _content())))
+    logging.disable()  # the destination reports what is missing
+    asyncio.run(serve(_pool("trial-source", _content())))
 
 
 async def _pull_each(states: list[DataTransceiverState]) -> list[Trial]:
     trials = []
     for backend in _BACKENDS:
-        pool = await asyncio.to_thread(_pool, "trial-reader", torch.zeros_like(_content()))
+        pool = await asyncio.to_thread(_pool, "trial-destination", torch.zeros_like(_content()))
         trial, _ = await _pull(pool, backend, states.pop())
         if backend == "NIXL" and trial.problem and not pool.is_on_host:
             _, why = await _pull(pool, "DEFAULT", states.pop())

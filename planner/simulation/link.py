@@ -69,7 +69,7 @@ class Link:
         update = ExchangeResponse(load=load, num_submissions_seen=num_seen)
         update.load.state = WORKER_STATE_READY
         if changes:
-            self._events.take_in(changes)
+            self._events.add_changes(changes)
         if self.remote.cache.is_watched and self._last_event_id != self._events.last_id:
             update.cache_events.extend(self._events.since(self._last_event_id))
             self._last_event_id = self._events.last_id

@@ -52,7 +52,7 @@ def test_only_a_missing_rank_with_the_key_and_the_same_settings_is_admitted():
 def test_an_impossible_rank_or_leader_is_refused(sets, rank, leader, message):
     with pytest.raises(SetupError, match=message):
         settings = worker_settings("tensor_parallel_size=4", *sets.split())
-        hosts.check_place(settings, rank, leader, is_started_by_hand=True)
+        hosts.check_rank_flags(settings, rank, leader, is_started_by_hand=True)
 
 
 @pytest.mark.parametrize(("dies", "cause"), [(True, "has died"), (False, "has been silent")])
@@ -78,6 +78,6 @@ def test_a_start_that_is_stuck_behind_a_lost_rank_is_abandoned(monkeypatch, dies
 
 def test_ranks_on_a_host_share_its_cores_and_memory():
     sets = ("tensor_parallel_size=4", "ranks_per_host=2", "pinned_cores=[4,5,6]")
-    shares = [hosts.share_of_host(worker_settings(*sets), rank) for rank in range(4)]
+    shares = [hosts.settings_for_rank(worker_settings(*sets), rank) for rank in range(4)]
     assert [(s.pinned_cores, s.num_threads) for s in shares] == [((4,), 1), ((5, 6), 2)] * 2
     assert {s.kv_cache_config.cpu_memory_fraction for s in shares} == {0.15}

@@ -11,8 +11,8 @@ import torch
 from fleets import HAS_NIXL, HOST
 
 from splitserve.context_server.leases import Lease, Leases
-from splitserve.context_server.pool_service import LeaseKeeper, ask_leader
-from splitserve.context_server.transfer_service import KvTransferService, PoolService
+from splitserve.context_server.pool_service import LeaderService, PoolService, ask_leader
+from splitserve.context_server.transfer_service import KvTransferService
 from splitserve.core.config.parallel import ParallelConfig
 from splitserve.core.serving.channels import ChannelFactory
 from splitserve.core.serving.rpc import RpcServer
@@ -63,7 +63,7 @@ async def hand_off(sources, destinations, dp_rank=0):
     leases, leader = Leases(60_000, release=lambda *blocks: None), sources[0]
     leases.grant(lease := Lease(1, b"", NUM_TOKENS, [leader.table], dp_rank=dp_rank))
     comm_state = leader.transports.pool.comm_state(*(rank.address for rank in sources))
-    ranks_pb2_grpc.add_LeaderServicer_to_server(LeaseKeeper(leases), leader.server.grpc)
+    ranks_pb2_grpc.add_LeaderServicer_to_server(LeaderService(leases), leader.server.grpc)
     stub = ranks_pb2_grpc.LeaderStub(ChannelFactory().open(leader.address))
     for rank in sources:
         service = PoolService(

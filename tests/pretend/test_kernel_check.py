@@ -12,7 +12,7 @@ from fleets import run_command
 from pretend_cuda.card import NAME
 
 from splitserve.core.utils.errors import SetupError
-from splitserve.entrypoints.worker.rank_setup import load_shard, take_kernels
+from splitserve.entrypoints.worker.rank_setup import init_kernels, load_shard
 from splitserve.kernels.cuda.backend import TritonKernels
 from splitserve.models.config.checkpoint import find_checkpoint
 
@@ -30,7 +30,7 @@ if "mixed" in sys.argv and any(word.startswith("--rank") for word in sys.argv) =
 
 
 def load(folder, *sets):
-    kernels, settings = take_kernels(worker_settings("device=cuda", *sets), rank=0)
+    kernels, settings = init_kernels(worker_settings("device=cuda", *sets), rank=0)
     return load_shard(find_checkpoint(str(folder)), kernels, settings, None)
 
 

@@ -16,7 +16,7 @@ from engines import worker_settings
 from gpu import DEVICE, ON_GPU
 from published import quantize
 
-from splitserve.entrypoints.worker.rank_setup import load_shard, take_kernels
+from splitserve.entrypoints.worker.rank_setup import init_kernels, load_shard
 from splitserve.kernels.cuda.common import elementwise
 from splitserve.models.config.checkpoint import find_checkpoint
 from splitserve.worker.kernel_check.run import check_kernels
@@ -49,7 +49,7 @@ def checkpoint(name):
 def start(folder, *sets, group=None):
     """The model and its settings. A worker in the interpreter does not check itself."""
     given = worker_settings("kernels=triton", f"device={DEVICE}", "dtype=float16", *sets)
-    kernels, settings = take_kernels(given, rank=0)
+    kernels, settings = init_kernels(given, rank=0)
     model = load_shard(find_checkpoint(str(folder)), kernels, settings, group)
     if kernels.name == "triton" and not ON_GPU:
         check_kernels(model, settings)

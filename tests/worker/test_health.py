@@ -28,7 +28,7 @@ async def watch(stage, delay, num_beats):
     engine, is_over = FakeEngine(), threading.Event()
     run_stage = getattr(engine.runner, stage)
     setattr(engine.runner, stage, lambda *arguments: delay(is_over) or run_stage(*arguments))
-    thread, health = EngineThread(engine), Health(engine.heartbeat, 4 * health_module._BEAT_S)
+    thread, health = EngineThread(engine), Health(engine.heartbeat, 4 * health_module._TICK_S)
     states, outputs = asyncio.Queue(), asyncio.Queue()
     health.watchers.add(lambda: states.put_nowait(health.state))
     async with asyncio.TaskGroup() as group:
@@ -47,7 +47,7 @@ async def watch(stage, delay, num_beats):
 
 @pytest.fixture(autouse=True)
 def quick_beats(monkeypatch):
-    monkeypatch.setattr(health_module, "_BEAT_S", 0.03)
+    monkeypatch.setattr(health_module, "_TICK_S", 0.03)
 
 
 def test_a_long_forward_pass_is_no_freeze():

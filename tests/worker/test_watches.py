@@ -12,7 +12,7 @@ from splitserve.worker.rpc.watches import WorkerWatches
 
 
 def test_watches_are_limited_and_end_at_once_with_the_worker(monkeypatch):
-    monkeypatch.setattr(watches_module, "_MOST_WATCHES", 2)
+    monkeypatch.setattr(watches_module, "_MAX_WATCHES", 2)
     log = StepLog(4, False)
     worker = SimpleNamespace(load=Load(), info=WorkerInfo(), engine=SimpleNamespace(steps=log))
 

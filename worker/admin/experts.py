@@ -51,5 +51,5 @@ class ExpertRecorder:
 
 
 def read_loads(model: Model) -> list[tuple[int, list[int]]]:
-    """On its experts, by layer. Call between steps."""
+    """The tokens routed to each expert, by layer. Call between steps."""
     return [(layer, load.tolist()) for layer, load in model.expert_loads.items()]

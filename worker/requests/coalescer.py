@@ -15,7 +15,7 @@ class OutputCoalescer:
     def __init__(self) -> None:
         self.interval_ms = 0  # 0 passes everything on at once
         self._held: dict[tuple[RequestState, int], tuple[Receive, SequenceOutput]] = {}
-        self._is_open = False
+        self._is_flush_scheduled = False
 
     def add(self, receive: Receive, output: SequenceOutput) -> None:
         """A sequence's first output never waits, and nor does its last."""
@@ -27,11 +27,11 @@ class OutputCoalescer:
             receive(output)
             return
         self._held[key] = (receive, output)
-        if not self._is_open:
-            self._is_open = True
+        if not self._is_flush_scheduled:
+            self._is_flush_scheduled = True
             asyncio.get_running_loop().call_later(self.interval_ms / 1000, self.flush)
 
     def flush(self) -> None:
-        held, self._held, self._is_open = self._held, {}, False
+        held, self._held, self._is_flush_scheduled = self._held, {}, False
         for receive, output in held.values():
             receive(output)

@@ -27,7 +27,7 @@ from ...engine.types.request import EngineRequest, Resumed
 logger = logging.getLogger(__name__)
 
 _NUM_CACHED = 32
-_CATCH_UP_TOKENS = 64  # at a time, between which a hang-up ends it
+_CATCH_UP_TOKENS = 64  # at a time, between checks for cancellation
 _LARK = re.compile(r"^[ \t]*(%llguidance\b|start[ \t]*:(?!:=))", re.MULTILINE)
 _GBNF_TIMEOUT_S = 10
 _GBNF_TO_LARK = """
@@ -45,7 +45,7 @@ class Grammars:
     def __init__(self, tokenizer_file: Path, model: ModelInfo) -> None:
         """Indexing the vocabulary holds the GIL, so it is done now, before there are streams."""
         self._tokenizer: llguidance.LLTokenizer | None = None
-        self._why_not = "it has no tokenizer.json"
+        self._why_unsupported = "it has no tokenizer.json"
         self._threads = start_grammar_threads()
         self._compiled = TenantCache[LLMatcher](_NUM_CACHED)
         self._budgets = weakref.WeakValueDictionary[Tenant, TimeBudget]()
@@ -54,13 +54,15 @@ class Grammars:
             try:
                 self._tokenizer = _index_vocabulary(tokenizer_file, model)
             except ValueError as error:
-                self._why_not = f"llguidance cannot read its tokenizer ({first_line(error)})"
-                logger.warning("This model cannot follow grammars: %s.", self._why_not)
+                self._why_unsupported = (
+                    f"llguidance cannot read its tokenizer ({first_line(error)})"
+                )
+                logger.warning("This model cannot follow grammars: %s.", self._why_unsupported)
 
     async def compile(
         self, kind: str, params: GuidedDecodingParams, tenant: Tenant = EVERYONE, salt: str = ""
     ) -> Grammar:
-        """For one request. Only the same tenant's with the same salt can spare it the work."""
+        """A grammar for one request. Compiled ones are cached by tenant and salt."""
         text = '{"type": "object"}' if kind == "json_object" else getattr(params, kind)
         lead_in, cache = params.lead_in, self._compiled
         key = salt, kind, text, lead_in
@@ -89,7 +91,7 @@ class Grammars:
     def _compile(self, kind: str, text: str, lead_in: str) -> LLMatcher:
         """The result is only ever copied."""
         if self._tokenizer is None:
-            raise invalid(kind, f"cannot be used with this model: {self._why_not}")
+            raise invalid(kind, f"cannot be used with this model: {self._why_unsupported}")
         try:
             grammar = _after(lead_in, _define(kind, text))
             matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)

@@ -1,4 +1,4 @@
-"""The engine's outputs for one request, as `Result`s."""
+"""Converts the engine's outputs for one request into `Result`s."""
 
 import time
 from collections import defaultdict
@@ -22,20 +22,20 @@ from ...engine.types.sequence import RequestState, SequenceOutput
 
 class OutputProcessor:
     def __init__(
-        self, state: RequestState, info: WorkerInfo, request: Request, clock: TokenTimer | None
+        self, state: RequestState, info: WorkerInfo, request: Request, timer: TokenTimer | None
     ) -> None:
         beams, resumed, media = state.request.beams, state.request.resumed, state.request.media
         count = beams.num_returned if beams else state.request.num_sequences
         indices = [index for index in range(count) if index not in state.dropped_indices]
         self.num_sent = {i: len(resumed[i].token_ids) if i in resumed else 0 for i in indices}
-        """The tokens of each sequence that is still open."""
+        """How many tokens have been sent, for each sequence that has not ended."""
         self.finish_reasons: set[FinishReason] = set()
         self._state = state
         self._info = info
-        self._clock = clock
+        self._timer = timer
         self._wants_metrics = request.output_config.return_perf_metrics
         self._unstarted = set(indices)
-        self._owes_prompt_outputs = True
+        self._prompt_outputs_due = True
         self._media = media if media and media.is_returned else None  # until it is sent
         self._arrival_time = time.time()
         self._first_token_time = 0.0
@@ -53,8 +53,8 @@ class OutputProcessor:
             self.num_tokens += num_tokens
             if index in self.num_sent:
                 self.num_sent[index] += num_tokens
-            if self._clock:
-                self._clock.tick(index, num_tokens)
+            if self._timer:
+                self._timer.tick(index, num_tokens)
         if output.num_drafted:
             result.num_draft_tokens = output.num_drafted
             result.num_accepted_draft_tokens = output.num_accepted
@@ -90,9 +90,9 @@ class OutputProcessor:
 
     def _add_prompt_outputs(self, output: SequenceOutput, result: Result) -> None:
         is_computed = output.token_ids or output.finish_reason not in (TIMED_OUT, CANCELLED)
-        if self._owes_prompt_outputs and is_computed and self._state.prompt_result is not None:
+        if self._prompt_outputs_due and is_computed and self._state.prompt_result is not None:
             result.MergeFrom(self._state.prompt_result)
-            self._owes_prompt_outputs = False
+            self._prompt_outputs_due = False
         if self._media is not None and is_computed:
             add_encoder_output(self._media, result)
             self._media = None

@@ -9,18 +9,18 @@ from splitserve.v1.worker_pb2 import ExchangeResponse
 from ...core.config.limits import MAX_BACKLOG_BYTES
 
 _MESSAGE_BYTES = 1 << 20  # about the most that a heartbeat waits behind
-_MOST_BYTES = 4 * MAX_BACKLOG_BYTES  # of all requests together
+_MAX_BYTES = 4 * MAX_BACKLOG_BYTES  # of all requests together
 
 
 class BulkQueue:
-    """Requests take turns, and each one's results stay in order.
+    """Requests are served round robin, and each one's results stay in order.
 
-    One that has too much waiting is held back until all of that has left.
+    One that has too much waiting is held back until all of that is sent.
     """
 
     def __init__(self, hold_back: Callable[[int, bool], None]) -> None:
         self._hold_back = hold_back
-        self._waiting: dict[int, deque[bytes]] = {}  # by request, and the next in turn first
+        self._waiting: dict[int, deque[bytes]] = {}  # by request, the next to be served first
         self._sizes = Counter[int]()
         self._size_bytes = 0
 
@@ -31,7 +31,7 @@ class BulkQueue:
         request_id, data = response.request_id, response.SerializeToString()
         self._waiting.setdefault(request_id, deque()).append(data)
         self._count(request_id, len(data))
-        if self._sizes[request_id] > MAX_BACKLOG_BYTES or self._size_bytes > _MOST_BYTES:
+        if self._sizes[request_id] > MAX_BACKLOG_BYTES or self._size_bytes > _MAX_BYTES:
             self._hold_back(request_id, True)
 
     def take(self) -> ExchangeResponse:

@@ -40,6 +40,6 @@ def collect_metrics(worker: Worker) -> list[Metric]:
 def _staged_pulls(worker: Worker) -> Metric:
     """Its series with no cause stays 0, so that a healthy worker has the metric too."""
     metric = counter("host_staged_pulls_total", "Pulls between GPUs through host memory.", 0)
-    for (cause, mend), count in worker.transports.paths.num_staged_pulls.items():
-        metric.series.add(labels={"cause": cause, "mend": mend}, value=count)
+    for (cause, hint), count in worker.transports.paths.num_staged_pulls.items():
+        metric.series.add(labels={"cause": cause, "mend": hint}, value=count)
     return metric

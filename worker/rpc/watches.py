@@ -1,6 +1,6 @@
 """A worker's load and its steps, as streams.
 
-They look for news now and then, so no step has to wake them, and a slow reader costs no memory.
+They poll, so no step has to wake them, and a slow subscriber costs no memory.
 """
 
 import asyncio
@@ -16,11 +16,12 @@ from ...core.protocol.checks import refuse_unknown_fields
 from ...core.protocol.watch_calls import check_watch
 from ...core.tenancy.tenants import tenant_asked_for
 from ...core.utils.errors import invalid, overloaded, unavailable
+from ...core.utils.messages import fields_of
 from ..worker import Worker
 
-_MOST_WATCHES = 256
-_BETWEEN_LOOKS_S = 0.02
-_USUAL_INTERVAL_MS, _LEAST_INTERVAL_MS = 100, 10
+_MAX_WATCHES = 256
+_POLL_S = 0.02
+_DEFAULT_INTERVAL_MS, _MIN_INTERVAL_MS = 100, 10
 
 
 class WorkerWatches:
@@ -36,15 +37,15 @@ class WorkerWatches:
 
     async def WatchLoad(self, request: WatchLoadRequest, context: ServicerContext) -> None:
         refuse_unknown_fields(request, "request")
-        interval_ms = request.interval_ms if request.HasField("interval_ms") else _USUAL_INTERVAL_MS
-        if interval_ms < _LEAST_INTERVAL_MS:
-            raise invalid("interval_ms", f"is {interval_ms}, and the least is {_LEAST_INTERVAL_MS}")
+        interval_ms = fields_of(request).get("interval_ms", _DEFAULT_INTERVAL_MS)
+        if interval_ms < _MIN_INTERVAL_MS:
+            raise invalid("interval_ms", f"is {interval_ms}, and the least is {_MIN_INTERVAL_MS}")
         with self._counted():
             last = None
             while True:
-                if is_news := (load := self._worker.load) != last:
+                if has_changed := (load := self._worker.load) != last:
                     await context.write(last := load)
-                await self._rest(interval_ms / 1000 if is_news else _BETWEEN_LOOKS_S)
+                await self._sleep(interval_ms / 1000 if has_changed else _POLL_S)
 
     async def WatchIterationStats(
         self, request: WatchIterationStatsRequest, context: ServicerContext
@@ -61,21 +62,21 @@ class WorkerWatches:
         with self._counted(request.request_stats):
             while True:
                 steps = log.after(seen, tenant)
-                news = WatchIterationStatsResponse(worker_id=own_id, iterations=steps)
+                response = WatchIterationStatsResponse(worker_id=own_id, iterations=steps)
                 if steps:
-                    news.num_missed, seen = steps[0].iter - seen - 1, steps[-1].iter
-                news.last_iter, is_behind = seen, seen < log.last_iter
-                await context.write(news)
+                    response.num_missed, seen = steps[0].iter - seen - 1, steps[-1].iter
+                response.last_iter, is_behind = seen, seen < log.last_iter
+                await context.write(response)
                 if request.once and seen >= end:
                     return
                 while not is_behind:
-                    await self._rest(_BETWEEN_LOOKS_S)
+                    await self._sleep(_POLL_S)
                     is_behind = seen < log.last_iter
 
     @contextlib.contextmanager
     def _counted(self, asks_for_requests: bool = False) -> Iterator[None]:
-        if self._num_open >= _MOST_WATCHES:
-            raise overloaded(f"{_MOST_WATCHES} callers are watching this worker.")
+        if self._num_open >= _MAX_WATCHES:
+            raise overloaded(f"{_MAX_WATCHES} callers are watching this worker.")
         log = self._worker.engine.steps
         self._num_open += 1
         log.num_askers += asks_for_requests
@@ -85,7 +86,7 @@ class WorkerWatches:
             self._num_open -= 1
             log.num_askers -= asks_for_requests
 
-    async def _rest(self, delay_s: float) -> None:
+    async def _sleep(self, delay_s: float) -> None:
         try:
             await asyncio.wait_for(self._is_ending.wait(), delay_s)
         except TimeoutError:

@@ -1,4 +1,4 @@
-"""A worker's cache as others see it: numbered changes, and a snapshot for whoever lacks some."""
+"""A worker's KV cache events: a numbered log, and a snapshot for a subscriber that missed some."""
 
 import asyncio
 import itertools
@@ -19,10 +19,10 @@ from ...core.utils.hashing import short_hash
 from ...engine.kv_cache.blocks.entry import Change, Changes, Level
 
 _DEFAULT_BUFFER_SIZE = 4096
-_MOST_BLOCKS = 1 << 13  # in one event
+_MAX_BLOCKS = 1 << 13  # in one event
 
 _Kind = Literal["created", "stored", "removed", "updated"]
-_Standing = tuple[int, int]
+_Location = tuple[int, int]
 """A block's fastest level, and its priority there."""
 
 
@@ -33,7 +33,7 @@ class _Block:
     priorities: list[int | None]  # by level; None where it is not
 
     @property
-    def standing(self) -> _Standing | None:
+    def location(self) -> _Location | None:
         return next(((i, p) for i, p in enumerate(self.priorities) if p is not None), None)
 
 
@@ -42,12 +42,12 @@ class _Event:
     """Most are never asked for, so they become messages only then."""
 
     kind: _Kind
-    standing: _Standing = (0, 0)
+    location: _Location = (0, 0)
     tenant: str | None = None  # whose blocks they are
     hashes: list[int] = field(default_factory=list)
     parents: list[int] = field(default_factory=list)
 
-    def concerns(self, tenant: str | None) -> bool:
+    def is_visible_to(self, tenant: str | None) -> bool:
         return tenant is None or self.tenant in (None, tenant)
 
 
@@ -57,10 +57,10 @@ class CacheEvents:
         self._created = created
         self._blocks: dict[int, _Block] = {}
         self._latest = deque([_Event("created")], maxlen=buffer_size or _DEFAULT_BUFFER_SIZE)
-        self._bells: set[asyncio.Event] = set()
+        self._waiters: set[asyncio.Event] = set()
 
-    def take_in(self, changes: Changes) -> None:
-        """Neighbours of one kind become one event."""
+    def add_changes(self, changes: Changes) -> None:
+        """Consecutive changes of one kind become one event."""
         events: list[_Event] = []
         for change in changes:
             if change is None:
@@ -70,8 +70,8 @@ class CacheEvents:
                 self._apply(change, events)
         self._latest += events
         self.last_id += len(events)
-        for bell in self._bells:
-            bell.set()
+        for changed in self._waiters:
+            changed.set()
 
     def since(self, event_id: int, tenant: str | None = None) -> list[CacheEvent]:
         """The events after that one. A snapshot if it is 0, or they are no longer all here.
@@ -81,9 +81,11 @@ class CacheEvents:
         count = self.last_id - event_id
         if event_id and 0 <= count <= len(self._latest):
             latest = itertools.islice(reversed(self._latest), count)
-            wanted = [(age, e) for age, e in enumerate(latest) if e.concerns(tenant)]
+            wanted = [(age, e) for age, e in enumerate(latest) if e.is_visible_to(tenant)]
             return [self._write(event, self.last_id - age) for age, event in reversed(wanted)]
-        snapshot = [self._write(event, 0) for event in self._snapshot() if event.concerns(tenant)]
+        snapshot = [
+            self._write(event, 0) for event in self._snapshot() if event.is_visible_to(tenant)
+        ]
         for event in snapshot:
             event.is_snapshot = True
         snapshot[-1].event_id = self.last_id
@@ -92,47 +94,47 @@ class CacheEvents:
     async def watch(
         self, event_id: int, once: bool, tenant: str | None = None
     ) -> AsyncGenerator[list[CacheEvent]]:
-        """A slow reader costs no memory: it falls behind, and gets a snapshot."""
-        self._bells.add(bell := asyncio.Event())
+        """A slow subscriber costs no memory: it falls behind, and gets a snapshot."""
+        self._waiters.add(changed := asyncio.Event())
         try:
             while True:
-                bell.clear()
+                changed.clear()
                 events, event_id = self.since(event_id, tenant), self.last_id
                 for batch in in_batches(events):
                     yield batch
                 if once:
                     return
-                await bell.wait()
+                await changed.wait()
         finally:
-            self._bells.remove(bell)
+            self._waiters.remove(changed)
 
     def _apply(self, change: Change, events: list[_Event]) -> None:
         entry, name = change.entry, short_hash(change.entry.hash)
         block = self._blocks.get(name) or _Block(0, "", [None] * len(Level))
         block.parent = block.parent or short_hash(entry.parent)
-        before = block.standing
+        before = block.location
         block.priorities[change.level] = entry.priority.value if change.is_present else None
-        # A block that was found on disk is nobody's until it is used, and is then news to them.
-        if is_claimed := bool(entry.tenant.name) and not block.tenant:
+        # A block found on disk has no tenant until one uses it. That one sees it stored.
+        if is_adopted := bool(entry.tenant.name) and not block.tenant:
             block.tenant = entry.tenant.name
-        if (after := block.standing) == before and not is_claimed:
+        if (after := block.location) == before and not is_adopted:
             return
         if after is None:
             del self._blocks[name]
             _add(events, "removed", (0, 0), name, block)
         else:
             self._blocks[name] = block
-            _add(events, "updated" if before and not is_claimed else "stored", after, name, block)
+            _add(events, "updated" if before and not is_adopted else "stored", after, name, block)
 
     def _snapshot(self) -> list[_Event]:
-        alike = defaultdict[tuple[str, _Standing], list[_Event]](list)
+        alike = defaultdict[tuple[str, _Location], list[_Event]](list)
         for name, block in self._blocks.items():
-            if standing := block.standing:
-                _add(alike[block.tenant, standing], "stored", standing, name, block)
+            if location := block.location:
+                _add(alike[block.tenant, location], "stored", location, name, block)
         return [_Event("created"), *itertools.chain(*alike.values())]
 
     def _write(self, event: _Event, event_id: int) -> CacheEvent:
-        level, priority = event.standing
+        level, priority = event.location
         fields = {"block_hashes": event.hashes, "cache_level": level, "priority": priority}
         match event.kind:
             case "created":
@@ -148,10 +150,10 @@ class CacheEvents:
 
 
 def in_batches(events: list[CacheEvent]) -> Iterator[list[CacheEvent]]:
-    """That each fit in a small message."""
+    """Split the events into batches that each fit in a small message."""
     batch, size_bytes = list[CacheEvent](), 0
     for event in events:
-        if size_bytes > 16 * _MOST_BLOCKS:
+        if size_bytes > 16 * _MAX_BLOCKS:
             yield batch
             batch, size_bytes = [], 0
         batch.append(event)
@@ -160,11 +162,11 @@ def in_batches(events: list[CacheEvent]) -> Iterator[list[CacheEvent]]:
         yield batch
 
 
-def _add(events: list[_Event], kind: _Kind, standing: _Standing, name: int, block: _Block) -> None:
+def _add(events: list[_Event], kind: _Kind, location: _Location, name: int, block: _Block) -> None:
     last = events[-1] if events else _Event("created")
-    is_alike = (last.kind, last.standing, last.tenant) == (kind, standing, block.tenant)
-    if not is_alike or len(last.hashes) == _MOST_BLOCKS:
-        events.append(last := _Event(kind, standing, block.tenant))
+    is_alike = (last.kind, last.location, last.tenant) == (kind, location, block.tenant)
+    if not is_alike or len(last.hashes) == _MAX_BLOCKS:
+        events.append(last := _Event(kind, location, block.tenant))
     last.hashes.append(name)
     if kind == "stored":
         last.parents.append(block.parent)

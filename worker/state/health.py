@@ -1,4 +1,4 @@
-"""A worker's state: whether its engine gets on, and whether it is drained or paused."""
+"""A worker's state: whether its engine makes progress, and whether it is drained or paused."""
 
 import asyncio
 import logging
@@ -19,7 +19,7 @@ from ...engine.types.heartbeat import Heartbeat, Watchdog
 
 logger = logging.getLogger(__name__)
 
-_BEAT_S = 0.25
+_TICK_S = 0.25
 _NUM_TIMEOUTS_TO_EXIT = 12
 
 
@@ -27,12 +27,12 @@ class Health:
     def __init__(self, heartbeat: Heartbeat, freeze_timeout_s: float) -> None:
         self.is_draining = self.is_paused = self.is_sleeping = False
         self.watchers: set[Callable[[], None]] = set()
-        """Called at every beat, and when a drain or a pause begins or ends."""
+        """Called at every tick, and when a drain or a pause begins or ends."""
         self.was_accepted = asyncio.Event()
-        """By any router."""
+        """Set once any router has accepted the worker."""
         self._accepted_at: float | None = None
         self._is_stalled = False
-        self._watch = Watchdog(heartbeat)
+        self._watchdog = Watchdog(heartbeat)
         self.freeze_timeout_s = freeze_timeout_s
 
     @property
@@ -55,32 +55,32 @@ class Health:
         if is_draining != self.is_draining:
             logger.info("Draining." if is_draining else "Back in service.")
         self.is_draining = is_draining
-        self._beat()
+        self._notify()
 
     def set_paused(self, is_paused: bool) -> None:
         if is_paused != self.is_paused:
             logger.info("Pausing." if is_paused else "Resumed.")
         self.is_paused = is_paused
-        self._beat()
+        self._notify()
 
     def set_sleeping(self, is_sleeping: bool) -> None:
         if is_sleeping != self.is_sleeping:
             logger.info("Memory is released." if is_sleeping else "All memory is back.")
         self.is_sleeping = is_sleeping
-        self._beat()
+        self._notify()
 
     async def run(self) -> None:
-        """Until cancelled. Raises if the engine stays stuck, so that a supervisor starts anew."""
+        """Until cancelled. Raises if the engine stays stuck, so that a supervisor restarts it."""
         while True:
-            await asyncio.sleep(_BEAT_S)
-            still_s = self._watch.check(_BEAT_S)
-            if still_s >= _NUM_TIMEOUTS_TO_EXIT * self.freeze_timeout_s:
-                raise SetupError(f"The engine has made no progress for {still_s:.0f} s.")
-            if (is_stalled := still_s >= self.freeze_timeout_s) != self._is_stalled:
+            await asyncio.sleep(_TICK_S)
+            stalled_s = self._watchdog.check(_TICK_S)
+            if stalled_s >= _NUM_TIMEOUTS_TO_EXIT * self.freeze_timeout_s:
+                raise SetupError(f"The engine has made no progress for {stalled_s:.0f} s.")
+            if (is_stalled := stalled_s >= self.freeze_timeout_s) != self._is_stalled:
                 self._is_stalled = is_stalled
                 logger.warning("The engine %s.", "is stalled" if is_stalled else "has recovered")
-            self._beat()
+            self._notify()
 
-    def _beat(self) -> None:
+    def _notify(self) -> None:
         for watcher in self.watchers:
             watcher()

@@ -56,7 +56,7 @@ def _describe_embedding(checkpoint: Checkpoint) -> dict[str, Any]:
 def describe_worker(
     model: ModelInfo, engine: Engine, pool: LocalPool, settings: WorkerSettings
 ) -> WorkerInfo:
-    """All but its kernels and its address."""
+    """The caller adds its kernels and its address."""
     cache = engine.scheduler.caches[0]
     num_pool_tokens = cache.pools[0].num_blocks * cache.tokens_per_block
     if cache.max_window_blocks:  # a sequence never holds more

@@ -1,4 +1,4 @@
-"""Pausing a worker, so that its weights can change or its memory can go."""
+"""Pausing a worker, so that its weights can change or its memory can be released."""
 
 import asyncio
 import contextlib
@@ -22,7 +22,7 @@ Reason = Literal["paused", "updating", "sleeping"]
 
 
 class Pauses:
-    """The worker is paused while there is any reason. It then takes on nothing new."""
+    """The worker is paused while there is any reason. It then starts no new request."""
 
     def __init__(
         self,
@@ -41,13 +41,13 @@ class Pauses:
         self._abort_all = abort_all
         self._wait_timeout_s = wait_timeout_s
         self.is_engine_paused = False
-        self.was_told_to_keep = False
-        """Whether the mode of a present pause was `keep`, and not just by default."""
+        self.keeps_requests = False
+        """Whether the mode of a current pause was `keep`, and not just by default."""
 
     async def begin(self, reason: Reason, mode: PauseMode) -> RequestError | None:
-        """Returns once no request or lease has any KV. The error says how it fell short."""
+        """Returns once no request or lease has any KV. The error says why it did not complete."""
         self.reasons.add(reason)
-        self.was_told_to_keep |= mode == PAUSE_MODE_KEEP and reason != "updating"
+        self.keeps_requests |= mode == PAUSE_MODE_KEEP and reason != "updating"
         self._health.set_paused(True)
         engine, error = self._engine, None
 
@@ -73,7 +73,7 @@ class Pauses:
     def end(self, reason: Reason) -> None:
         self.reasons.discard(reason)
         if not self.reasons:
-            self.is_engine_paused = self.was_told_to_keep = False
+            self.is_engine_paused = self.keeps_requests = False
             self._engine.set_paused(False)
             self._health.set_paused(False)
             self.wake_held()
@@ -82,27 +82,23 @@ class Pauses:
         for event in self.held:
             event.set()
 
-    async def hold(self, request_context: RequestContext, request: Request) -> bool:
-        """Until it may start, with the time that it has left then. False if it never will."""
+    async def hold(self, context: RequestContext, request: Request) -> bool:
+        """Wait out the pause, and deduct that from its allotted time. False if it cannot start."""
         allotted_time_ms = request.allotted_time_ms
-        time_left_s = (
-            request_context.time_left_ms(allotted_time_ms) / 1000 if allotted_time_ms else None
-        )
+        time_left_s = context.time_left_ms(allotted_time_ms) / 1000 if allotted_time_ms else None
         self.held.add(event := asyncio.Event())
-        request_context.on_cancel(event.set)
+        context.on_cancel(event.set)
         try:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(time_left_s):
-                    while self.reasons and not (
-                        request_context.is_cancelled or self._health.is_draining
-                    ):
+                    while self.reasons and not (context.is_cancelled or self._health.is_draining):
                         await event.wait()
                         event.clear()
         finally:
             self.held.remove(event)
         if allotted_time_ms:
-            request.allotted_time_ms = max(1, request_context.time_left_ms(allotted_time_ms))
-        return not self.reasons and not request_context.is_cancelled
+            request.allotted_time_ms = max(1, context.time_left_ms(allotted_time_ms))
+        return not self.reasons and not context.is_cancelled
 
     async def _pause_engine(self, is_cancelled: Callable[[], bool]) -> None:
         engine, self.is_engine_paused = self._engine, True

@@ -233,7 +233,7 @@ def test_a_tenant_is_served_while_another_fills_the_batch_and_the_queue(fleet):
         hog.abort()
 
 
-def test_unclaimed_leases_give_way_and_their_params_still_work(fleet):
+def test_unclaimed_leases_are_evicted_and_their_params_still_work(fleet):
     prompts = [fresh(1000) for _ in range(3)]
     taken = [lease(fleet.b, prompt) for prompt in prompts]
     assert fleet.b.http("/v1/completions", {"prompt": fresh(1000)} | CONTEXT_ONLY)[0] == 429

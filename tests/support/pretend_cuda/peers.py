@@ -7,7 +7,7 @@ import numpy as np
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
-from splitserve.context_server.claims import Claims
+from splitserve.context_server.transfer_service import KvTransferService
 from splitserve.kvtransfer.backends.nixl_agent import NixlAgent
 from splitserve.kvtransfer.layout.state import LocalPool
 
@@ -120,7 +120,7 @@ def patches():
     for name in ("__init__", "connect", "disconnect", "make_progress", "post_read", "close"):
         yield _around(NixlAgent, name, _in_context)
     yield _around(LocalPool, "__init__", _make_pool)
-    yield _around(Claims, "_describe", _describe_lease)
+    yield _around(KvTransferService, "_describe", _describe_lease)
     yield _around(dist, "init_process_group", _init_group)
     for name in ("all_reduce", "all_gather", "broadcast", "gather", "isend", "recv"):
         yield _around(dist, name, _collective)

@@ -154,7 +154,7 @@ class WeightsAdmin:
         pauses, waits = self._pauses, waits_for_requests(mode)
         if await pauses.begin("updating", pb.PAUSE_MODE_WAIT if waits else mode):
             raise update_timed_out()
-        if mode == pb.PAUSE_MODE_KEEP or (not mode and pauses.was_told_to_keep):
+        if mode == pb.PAUSE_MODE_KEEP or (not mode and pauses.keeps_requests):
             return True
         if waits and self._worker.engine.num_requests:
             raise not_applied(

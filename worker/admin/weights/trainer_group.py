@@ -1,4 +1,4 @@
-"""A worker's place in a trainer's torch.distributed group. Everything here blocks."""
+"""A worker's membership of a trainer's torch.distributed group. Everything here blocks."""
 
 import functools
 import math
@@ -30,7 +30,7 @@ class TrainerGroup:
     def __init__(
         self, request: InitWeightsUpdateGroupRequest, device: torch.device, host: str
     ) -> None:
-        """Of a request that is valid, and has its rank and world size."""
+        """Joins the group. The request is valid, and has its rank and world size."""
         backend = request.backend or ("nccl" if device.type == "cuda" else "gloo")
         if backend == "nccl" and device.type != "cuda":
             raise invalid("backend", "is nccl, but this worker has no GPU. Use gloo")
@@ -74,18 +74,18 @@ class TrainerGroup:
 
 @functools.cache
 def _stream_on(device: torch.device) -> SideStream:
-    """On the engine's, every step would wait for a trainer that is late."""
+    """On the engine's stream, every step would wait for a trainer that is late."""
     return SideStream(device, is_for_copies=True)
 
 
-def check_headers(headers: Sequence[TensorHeader], most_elements: int) -> None:
+def check_headers(headers: Sequence[TensorHeader], max_elements: int) -> None:
     """Only what receiving needs. The rest is checked later, so that no trainer is left waiting."""
     for header in headers:
         if header.dtype not in DTYPES:
             raise invalid("dtypes", f"has {header.dtype[:50]!r}, not one of {', '.join(DTYPES)}")
         if min(header.shape, default=1) < 1:
             raise invalid("shapes", f"has {header.shape[:8]}, with an axis that is not positive")
-    if (count := sum(math.prod(header.shape) for header in headers)) > most_elements:
+    if (count := sum(math.prod(header.shape) for header in headers)) > max_elements:
         raise invalid("shapes", f"come to {count} elements, far more than the model has")
 
 
