@@ -44,9 +44,9 @@ class Client:
             ca, cert, key = client_tls_files()
             cert, key = (cert_file, key_file) if cert_file else (cert, key)
             files = (ca_file or ca, cert, key)
-        dialer = ChannelFactory.for_client(api_key or read_key("API").first, files)
+        channels = ChannelFactory.for_client(api_key or read_key("API").first, files)
         target = address.removeprefix("grpc://").removeprefix("grpcs://")
-        self._channel = dialer.open_blocking(target)
+        self._channel = channels.open_blocking(target)
         self._stub = InferenceStub(self._channel)
 
     def generate(

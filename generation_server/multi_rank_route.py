@@ -27,19 +27,19 @@ class Follower:
     """Rank 0's client of another rank's `FetchService`."""
 
     def __init__(
-        self, shard: Shard, address: str, dialer: ChannelFactory, fail: Callable[[str], None]
+        self, shard: Shard, address: str, channels: ChannelFactory, fail: Callable[[str], None]
     ) -> None:
         """`fail` ends the worker, with the reason."""
         self.shard = shard
         self.address = address
-        self._dialer = dialer
+        self._channels = channels
         self._fail = fail
         self._stub: FollowerStub | None = None  # it needs the event loop
         self._ids = itertools.count()
 
     async def fetch(self, request: FetchRequest) -> FetchResponse:
         """Even when cancelled, it ends only once no more bytes can arrive."""
-        self._stub = stub = self._stub or FollowerStub(self._dialer.open(self.address))
+        self._stub = stub = self._stub or FollowerStub(self._channels.open(self.address))
         request.id = next(self._ids)
         answer = asyncio.create_task(self._call(stub.Fetch(request)))
         try:

@@ -25,7 +25,7 @@ class Peer:
         self.source = source
         self._transports = transports
         self._followers = followers
-        self._channel = transports.dialer.open(source.connection_info)
+        self._channel = transports.channels.open(source.connection_info)
         self.stub = KvTransferStub(self._channel)
         self.routes: dict[
             int, asyncio.Task[MultiRankRoute]
@@ -92,7 +92,7 @@ class Peers:
     async def identify(self, source: AgentState) -> None:
         """Fill in the name and incarnation of the worker at its address, if one answers."""
         with contextlib.suppress(AioRpcError):
-            async with self._transports.dialer.open(source.connection_info) as channel:
+            async with self._transports.channels.open(source.connection_info) as channel:
                 info = await WorkerStub(channel).GetInfo(GetInfoRequest(), timeout=self.silence_s)
                 source.name, source.incarnation = info.id, agent_of(info.comm_state).incarnation
 

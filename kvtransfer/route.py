@@ -42,7 +42,7 @@ class Route:
             self._sources[rank] = source, stub
             if rank != offer.comm_state.self_idx:
                 agent = offer.comm_state.ranks[rank].agent_state
-                self._channels.append(transports.dialer.open(agent.connection_info))
+                self._channels.append(transports.channels.open(agent.connection_info))
                 self._sources[rank] = agent, KvTransferStub(self._channels[-1])
         self._by_rank: dict[int, Transport] = {}
         self._transport: Transport | None = None

@@ -42,16 +42,16 @@ class Transports:
         self,
         pool: LocalPool,
         backend: TransferBackend,
-        dialer: ChannelFactory,
+        channels: ChannelFactory,
         host: str = "127.0.0.1",
     ) -> None:
         """`host` is where the worker listens."""
-        self.dialer = dialer
+        self.channels = channels
         self.pool = pool
         self.host = host
         self.paths = Paths()
         allowed, excluded = TRANSPORTS_OF[backend], f"cache_transceiver_config.backend is {backend}"
-        if dialer.must_encrypt:
+        if channels.must_encrypt:
             allowed, excluded = TRANSPORTS_OF["GRPC"], NOT_ENCRYPTED
         self._excluded = excluded
         self.allows_grpc = "grpc" in allowed
@@ -168,7 +168,7 @@ class Transports:
             reasons = [why_no_nixl, str(error)]
         if not self.allows_grpc:
             raise TransferError(_join([why for why in reasons if why != self._excluded]))
-        return GrpcTransport(self.dialer.open(source.connection_info), regions), _join(reasons)
+        return GrpcTransport(self.channels.open(source.connection_info), regions), _join(reasons)
 
     async def _open_ucxx(
         self, source: AgentState, stub: KvTransferStub, regions: list[Region]

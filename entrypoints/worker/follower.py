@@ -146,7 +146,9 @@ class FollowerServer:
         guards = {"KvTransfer": access.cluster_key.check, "Follower": access.cluster_key.check}
         silence_s = 2 * settings.freeze_timeout_s
         self._server = server = RpcServer(host, port, guards, access.credentials, silence_s)
-        guard = functools.partial(ask_leader, LeaderStub(access.dialer.open(leader)), shard.dp_rank)
+        guard = functools.partial(
+            ask_leader, LeaderStub(access.channels.open(leader)), shard.dp_rank
+        )
         add_KvTransferServicer_to_server(PoolService(guard, transports), server.grpc)
         fetches = FetchService(Peers(transports, settings.freeze_timeout_s))
         add_FollowerServicer_to_server(fetches, server.grpc)

@@ -73,6 +73,6 @@ class Leader:
         addresses, pids = zip(*self.rank_group.ask(serve=(info.id, address)), strict=True)
         info.rank_pids.extend(pids)
         return [
-            Follower(shard, each, self._access.dialer, self.rank_group.fail)
+            Follower(shard, each, self._access.channels, self.rank_group.fail)
             for shard, each in zip(self._settings.layout.shards()[1:], addresses, strict=True)
         ]

@@ -140,7 +140,7 @@ def open_pool(
         draft_digest=model.draft.parameters.config_digest if model.draft else b"",
         shard=shard,
     )
-    return Transports(pool, transfer.backend, access.dialer, host)
+    return Transports(pool, transfer.backend, access.channels, host)
 
 
 def finish_start_up(model: Model) -> None:

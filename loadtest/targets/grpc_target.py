@@ -34,7 +34,7 @@ class GrpcTarget:
     def __init__(self, address: str, *, text: bool = False, api_key: str | None = None) -> None:
         self._address = address.rpartition("://")[2].rstrip("/")
         tls_files = client_tls_files() if address.startswith("grpcs://") else None
-        self._dialer = ChannelFactory.for_client(api_key, tls_files)
+        self._channels = ChannelFactory.for_client(api_key, tls_files)
         try:
             split_address(self._address)
         except ValueError:
@@ -59,12 +59,12 @@ class GrpcTarget:
 
     @contextlib.asynccontextmanager
     async def connect(self) -> AsyncIterator[Send]:
-        async with self._dialer.open(self._address) as channel:
+        async with self._channels.open(self._address) as channel:
             generate = channel.unary_stream(_GENERATE, response_deserializer=Response.FromString)
             yield functools.partial(_send, generate)
 
     async def _ask_context_length(self) -> int | None:
-        async with self._dialer.open(self._address) as channel:
+        async with self._channels.open(self._address) as channel:
             ask = InferenceStub(channel).GetModelInfo
             try:
                 return (await ask(GetModelInfoRequest(), timeout=_HANDSHAKE_TIMEOUT_S)).max_seq_len

@@ -91,7 +91,7 @@ class FleetAdapters(RegistryListener):
         adapter = await self._find(digest)
         pieces = adapter.pieces() if adapter else iter([AdapterPiece(digest=digest, problem=_GONE)])
         try:
-            async with self._registry.dialer.open(worker.address, worker.host_name) as channel:
+            async with self._registry.channels.open(worker.address, worker.host_name) as channel:
                 await unless_lost(worker, WorkerStub(channel).PutAdapter(pieces))
         except RequestError as error:
             logger.warning("%s could not be given an adapter: %s", worker.info.id, error.message)
@@ -113,7 +113,7 @@ class FleetAdapters(RegistryListener):
         return None
 
     async def _fetch(self, worker: RemoteWorker, digest: bytes) -> Adapter:
-        async with self._registry.dialer.open(worker.address, worker.host_name) as channel:
+        async with self._registry.channels.open(worker.address, worker.host_name) as channel:
             pieces = WorkerStub(channel).GetAdapter(GetAdapterRequest(digest=digest))
             data = await join_pieces(pieces, self._store.max_bytes)
         return await asyncio.to_thread(Adapter, data)

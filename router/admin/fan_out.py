@@ -29,8 +29,8 @@ _POLL_S = 0.5
 
 class FanOut:
     def __init__(self, registry: WorkerRegistry, admin_key: Key) -> None:
-        key = registry.dialer.key or admin_key.first
-        self.dialer = replace(registry.dialer, key=key, headers=(READS_OUTCOME,))
+        key = registry.channels.key or admin_key.first
+        self.channels = replace(registry.channels, key=key, headers=(READS_OUTCOME,))
         self.fleet_state = registry.fleet_state
         self.registry = registry
 
@@ -52,7 +52,7 @@ class FanOut:
         if "worker" in own.DESCRIPTOR.fields_by_name:
             own.ClearField("worker")
         try:
-            async with self.dialer.open(worker.address, worker.host_name) as channel:
+            async with self.channels.open(worker.address, worker.host_name) as channel:
                 call = getattr(AdminStub(channel), method)(own)
                 (outcome,) = (await unless_lost(worker, call)).workers
         except RequestError as error:
@@ -62,7 +62,7 @@ class FanOut:
 
     async def sync(self, worker: RemoteWorker, request: SyncRequest) -> None:
         """Raises `RequestError`."""
-        async with self.dialer.open(worker.address, worker.host_name) as channel:
+        async with self.channels.open(worker.address, worker.host_name) as channel:
             await unless_lost(worker, FleetStub(channel).Sync(request))
 
     async def record(self, changes: FleetState, outcomes: Iterable[WorkerOutcome]) -> None:

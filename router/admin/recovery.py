@@ -92,7 +92,7 @@ class WorkerRecovery(RegistryListener):
     async def _fetch_from(self, worker: RemoteWorker, source: UpdateRequest) -> RequestError | None:
         version, error = WeightsVersion(), None
         version.CopyFrom(self._known.weights)  # which may change meanwhile
-        stream = UpdateStream(worker, self._fan_out.dialer)
+        stream = UpdateStream(worker, self._fan_out.channels)
         await stream.send([source])
         if stream.reply.weights_digest == version.weights_digest:
             await stream.send([UpdateRequest(pause=PAUSE_MODE_UNSPECIFIED)])

@@ -20,11 +20,11 @@ from .fan_out import failure_of, is_down, unless_lost
 class UpdateStream:
     """No method raises. After a failure, which is kept in `error`, they do nothing."""
 
-    def __init__(self, worker: RemoteWorker, dialer: ChannelFactory) -> None:
+    def __init__(self, worker: RemoteWorker, channels: ChannelFactory) -> None:
         self.worker = worker
         self.error = None if worker.is_connected else is_down(worker)
         self.reply = UpdateResponse()
-        self._channel = dialer.open(worker.address, worker.host_name)
+        self._channel = channels.open(worker.address, worker.host_name)
         self._call = WeightsStub(self._channel).Update()
 
     @property

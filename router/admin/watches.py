@@ -99,7 +99,9 @@ class _Watches(Generic[Q, R]):
         async def read() -> bool:
             nonlocal has_begun
             try:
-                async with self._registry.dialer.open(worker.address, worker.host_name) as channel:
+                async with self._registry.channels.open(
+                    worker.address, worker.host_name
+                ) as channel:
                     async for response in cursor.call(WorkerStub(channel), worker.info.id):
                         await queue.put(response)
                         cursor.advance(response)  # not before: the wait may be cancelled

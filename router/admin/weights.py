@@ -102,7 +102,7 @@ class FleetWeights:
             if is_for_all:
                 await self._known.file.check()
             async with self.update_lock:
-                streams = [UpdateStream(worker, self._fan_out.dialer) for worker in workers]
+                streams = [UpdateStream(worker, self._fan_out.channels) for worker in workers]
                 await asyncio.gather(*(stream.send(source()) for stream in streams))
                 barrier, version = self._fan_out.registry.barrier, None
                 with barrier.closed() if is_for_all else contextlib.nullcontext():

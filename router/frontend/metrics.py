@@ -19,7 +19,7 @@ _ANSWER_S = 2.0  # well inside Prometheus's default timeout
 
 
 async def scrape_workers(registry: WorkerRegistry) -> list[Source]:
-    return await asyncio.gather(*(_scrape(w, registry.dialer) for w in registry.workers))
+    return await asyncio.gather(*(_scrape(w, registry.channels) for w in registry.workers))
 
 
 async def write_fleet_metrics(
@@ -41,8 +41,8 @@ async def write_fleet_metrics(
     return await asyncio.to_thread(write_metrics, [({}, own), *workers])
 
 
-async def _scrape(worker: RemoteWorker, dialer: ChannelFactory) -> Source:
-    metrics = await _ask(worker, dialer) if worker.is_connected else None
+async def _scrape(worker: RemoteWorker, channels: ChannelFactory) -> Source:
+    metrics = await _ask(worker, channels) if worker.is_connected else None
     states = {state: state == worker.state for state in get_args(State)}
     return {"role": worker.role, "address": worker.address}, [
         gauge("splitserve_worker_state", "1 for the state that it is in.", ("state", states)),
@@ -51,9 +51,9 @@ async def _scrape(worker: RemoteWorker, dialer: ChannelFactory) -> Source:
     ]
 
 
-async def _ask(worker: RemoteWorker, dialer: ChannelFactory) -> list[Metric] | None:
+async def _ask(worker: RemoteWorker, channels: ChannelFactory) -> list[Metric] | None:
     try:
-        async with dialer.open(worker.address, worker.host_name) as channel:
+        async with channels.open(worker.address, worker.host_name) as channel:
             response = await WorkerStub(channel).GetMetrics(GetMetricsRequest(), timeout=_ANSWER_S)
     except grpc.aio.AioRpcError:
         return None

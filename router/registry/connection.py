@@ -39,7 +39,7 @@ class WorkerDown(Exception):
 @dataclass
 class WorkerConnection:
     _worker: RemoteWorker
-    _dialer: ChannelFactory
+    _channels: ChannelFactory
     _overload: OverloadDetector
     _timeout_s: float
     _balancer_id: int
@@ -54,7 +54,7 @@ class WorkerConnection:
         worker = self._worker
         while True:
             try:  # on a new connection: after a partition, TCP would long keep the old one waiting
-                async with self._dialer.open(worker.address, worker.host_name) as channel:
+                async with self._channels.open(worker.address, worker.host_name) as channel:
                     await self._exchange(WorkerStub(channel))
             except grpc.aio.AioRpcError as error:
                 worker.mark_down(self._explain(error))

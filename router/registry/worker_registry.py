@@ -61,7 +61,7 @@ class WorkerRegistry:
         self.cache_index = CacheIndex()
         self.adapters = AdapterStore(settings.router.lora_config)
         self._validator = ModelValidator(settings.router, self.adapters.catalog)
-        self.dialer = ChannelFactory.for_cluster(settings.router.cluster_tls)
+        self.channels = ChannelFactory.for_cluster(settings.router.cluster_tls)
         file = StateFile(settings, has_own_workers=start_up_s is None)
         self.fleet_state = FleetStateTracker(file, lambda: self.workers, self._on_fleet_state)
         self.barrier = Barrier(self.fleet_state, lambda: self.workers, self.on_change)
@@ -161,7 +161,7 @@ class WorkerRegistry:
     async def run(self) -> None:
         """Runs until cancelled. Raises `SetupError` if the workers disagree from the start."""
         overload = OverloadDetector(lambda: sum(worker.num_streams for worker in self.workers))
-        options = self.dialer, overload, self._settings.freeze_timeout_s, self.balancer_id
+        options = self.channels, overload, self._settings.freeze_timeout_s, self.balancer_id
 
         def connect(worker: RemoteWorker) -> Coroutine[None, None, None]:
             return WorkerConnection(worker, *options, self._admit, self._set_info).run()

@@ -35,10 +35,10 @@ GROUP = CacheGroup(
 LEASED = list(range(8))
 
 
-def make_transports(name, backend, dialer=None):
+def make_transports(name, backend, channels=None):
     kv = [PagedKv.allocate(GROUP, len(LEASED) + 1)]
     pool = LocalPool(name, kv, ReferenceKernels(), b"", max_tokens_in_buffer=1)
-    return Transports(pool, backend, dialer or ChannelFactory())
+    return Transports(pool, backend, channels or ChannelFactory())
 
 
 @contextlib.asynccontextmanager

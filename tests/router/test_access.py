@@ -69,7 +69,7 @@ def test_what_cluster_tls_cannot_encrypt_needs_a_trusted_fabric(tmp_path, sets, 
     with pytest.raises(SetupError, match=words):
         check_transports(settings, count_workers(settings))
     trusting = load_settings(sets=[*sets, "cluster_tls.trusted_fabric=true"]).workers["mixed"]
-    assert not read_access(trusting, "127.0.0.1", insecure=False).dialer.must_encrypt
+    assert not read_access(trusting, "127.0.0.1", insecure=False).channels.must_encrypt
 
 
 def test_beyond_loopback_a_worker_needs_a_cluster_key_or_insecure(monkeypatch):
@@ -79,7 +79,7 @@ def test_beyond_loopback_a_worker_needs_a_cluster_key_or_insecure(monkeypatch):
     assert not read_access(settings, "0.0.0.0", insecure=True).cluster_key
     monkeypatch.setenv("SPLITSERVE_CLUSTER_KEY", "5ecret")
     access = read_access(settings, "0.0.0.0", insecure=False)
-    assert access.dialer.key == "5ecret"
+    assert access.channels.key == "5ecret"
     assert "5ecret" not in repr(access)
 
 

@@ -56,7 +56,9 @@ class WorkerServer:
         worker.info.tokenizer_digest = _digest_of(tokenizer_files)
         self._rank_group = rank_group
         check = CheckpointCheck(checkpoint, worker.info.model)
-        sources = WeightSources(weight_manager.model, settings, access.dialer, endpoint.host, check)
+        sources = WeightSources(
+            weight_manager.model, settings, access.channels, endpoint.host, check
+        )
         self._weights = WeightsAdmin(worker, weight_manager, sources)
         self._service = WorkerService(worker, self._weights, tokenizer_files)
         self._admin = admin = WorkerAdmin(worker, settings)

@@ -19,7 +19,7 @@ class WorkerAccess:
     cluster_key: Key
     admin_key: Key
     credentials: grpc.ServerCredentials | None
-    dialer: ChannelFactory
+    channels: ChannelFactory
     origins: OriginCheck
 
 

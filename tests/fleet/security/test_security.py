@@ -156,8 +156,8 @@ def test_metrics_take_a_key_and_a_certificate(fleet):
 def test_each_service_takes_its_own_key(fleet):
     def statuses(address, files, name, make_call):
         def status_with(key):
-            dialer = ChannelFactory(key, ChannelFactory.for_client(None, files).credentials, name)
-            with dialer.open_blocking(address) as channel:
+            channels = ChannelFactory(key, ChannelFactory.for_client(None, files).credentials, name)
+            with channels.open_blocking(address) as channel:
                 return status_of(lambda: make_call(channel))
 
         keys = (None, API, ADMIN, CLUSTER)
@@ -192,8 +192,8 @@ def test_a_client_needs_a_certificate_from_the_right_authority(fleet):
         (fleet.worker, CLUSTER, "workers.example", (cluster_ca, None, None)),
         (fleet.worker, CLUSTER, "workers.example", (cluster_ca, *fleet.front[1:])),
     ]:
-        dialer = ChannelFactory(key, ChannelFactory.for_client(None, files).credentials, name)
-        with dialer.open_blocking(address) as channel:
+        channels = ChannelFactory(key, ChannelFactory.for_client(None, files).credentials, name)
+        with channels.open_blocking(address) as channel:
             stream = InferenceStub(channel).Generate(make_request([1], 1))
             assert status_of(stream.__next__) == Status.UNAVAILABLE
 

@@ -245,8 +245,8 @@ def test_a_change_that_cannot_be_stored_is_refused(fleet, pair, old, new, poet, 
 
 
 def test_a_worker_with_cluster_tls_takes_no_weights_in_the_clear():
-    dialer = ChannelFactory(credentials=grpc.ssl_channel_credentials())
-    sources = WeightSources(None, WorkerSettings(), dialer, HOST, None)
+    channels = ChannelFactory(credentials=grpc.ssl_channel_credentials())
+    sources = WeightSources(None, WorkerSettings(), channels, HOST, None)
     with pytest.raises(RequestError, match=r"not encrypted.*cluster_tls.trusted_fabric"):
         asyncio.run(sources.join(pb.InitWeightsUpdateGroupRequest()))
 

@@ -40,14 +40,14 @@ class WeightSources:
         self,
         model: Model,
         settings: WorkerSettings,
-        dialer: ChannelFactory,
+        channels: ChannelFactory,
         host: str,
         check: CheckpointCheck,
     ) -> None:
         self._checkpoint_check = check
         self._model = model
         self._settings = settings
-        self._dialer = dialer
+        self._channels = channels
         self._host = host
         self._groups: dict[str, TrainerGroup] = {}
 
@@ -73,7 +73,7 @@ class WeightSources:
                 return await asyncio.to_thread(self._read_file, f"/dev/fd/{file.fileno()}")
 
     async def join(self, request: InitWeightsUpdateGroupRequest) -> None:
-        if self._dialer.must_encrypt:
+        if self._channels.must_encrypt:
             problem = "cluster_tls is set, and torch.distributed is not encrypted"
             hint = "If the network to the trainer is safe, set cluster_tls.trusted_fabric to true"
             raise failed_precondition(f"{problem}. {hint}.")
@@ -104,7 +104,7 @@ class WeightSources:
     async def from_peer(self, address: str) -> NewWeights:
         update, pieces = NewWeights(self._model), list[bytes]()
         try:
-            async with self._dialer.open(address) as channel:
+            async with self._channels.open(address) as channel:
                 async for response in WorkerStub(channel).ReadWeights(ReadWeightsRequest()):
                     pieces.append(response.data)
                     if response.name:
