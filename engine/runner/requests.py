@@ -33,7 +33,7 @@ class RunnerRequests:
     def start_rows(self, new_rows: list[NewRow]) -> None:
         for new in new_rows:
             if owner := self._by_id.get(new.request_id):
-                self.by_row[new.row] = _start_sequence(owner, new)
+                self._start_sequence(owner, new)
             else:
                 self.by_row.pop(new.row, None)
 
@@ -68,33 +68,37 @@ class RunnerRequests:
             if chunk.prompt_read and chunk.prompt_read[1] == len(request.prompt):
                 row.prompt_result = self._readers[sequence.owner].result
 
+    def _start_sequence(self, owner: RunnerRequest, new: NewRow) -> None:
+        """One that was preempted keeps its processors, and a child forks its parent's."""
+        request, known = owner.request, owner.sequences
+        token_ids = [*request.prompt, *new.output_token_ids]
+        sequence = RunnerSequence(
+            owner,
+            request,
+            new.row,
+            new.sequence_index,
+            token_ids,
+            new.is_parent,
+            new.num_draft_computed,
+        )
+        if earlier := known.get(new.sequence_id):
+            sequence.processors, sequence.drafter_state = earlier.processors, earlier.drafter_state
+            self._clear_row(earlier)
+        elif parent := known.get(new.parent_id):
+            sequence.processors = parent.processors and parent.processors.fork()
+            # Beams advance in step, so those older than the parent have no more children.
+            oldest = next(iter(known))
+            while request.beams and len(known[oldest].token_ids) < len(parent.token_ids):
+                self._clear_row(known.pop(oldest))
+                oldest = next(iter(known))
+        known[new.sequence_id] = self.by_row[new.row] = sequence
+
+    def _clear_row(self, sequence: RunnerSequence) -> None:
+        """No step says that a row was given up, and it may not be taken again for long."""
+        if self.by_row.get(sequence.row) is sequence:
+            del self.by_row[sequence.row]
+
 
 def is_special(request: EngineRequest) -> bool:
     """Whether sampling it takes more than a row of `SamplingTable`."""
     return bool(request.logits_processors or request.token_outputs or request.has_many_sequences)
-
-
-def _start_sequence(owner: RunnerRequest, new: NewRow) -> RunnerSequence:
-    """One that was preempted keeps its processors, and a child forks its parent's."""
-    request, known = owner.request, owner.sequences
-    token_ids = [*request.prompt, *new.output_token_ids]
-    sequence = RunnerSequence(
-        owner,
-        request,
-        new.row,
-        new.sequence_index,
-        token_ids,
-        new.is_parent,
-        new.num_draft_computed,
-    )
-    if earlier := known.get(new.sequence_id):
-        sequence.processors, sequence.drafter_state = earlier.processors, earlier.drafter_state
-    elif parent := known.get(new.parent_id):
-        sequence.processors = parent.processors and parent.processors.fork()
-        # Beams advance in step, so those older than the parent have no more children.
-        while (
-            request.beams and len(known[oldest := next(iter(known))].token_ids) < len(token_ids) - 1
-        ):
-            del known[oldest]
-    known[new.sequence_id] = sequence
-    return sequence
