@@ -199,7 +199,10 @@ def test_no_count_tells_how_much_of_a_block_a_guess_got_right(num_more):
         )
         stats = dataclasses.replace(own.stats, arrival_time=0, first_scheduled_time=0)
         stats.num_cached_tokens = stats.num_tokens_in_cached_blocks
-        sizes = [(step.num_tokens, step.num_context_chunks) for step in steps]
+        sizes = [
+            (s.num_context_tokens, s.stats.num_decode_tokens, s.stats.num_context_chunks)
+            for s in steps
+        ]
         return num_reused, (stats, load, sizes, totals.num_tokens, totals.num_prompt_tokens)
 
     (more, right), (fewer, wrong) = counts_after([1, 2]), counts_after([7, 7])

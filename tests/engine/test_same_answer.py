@@ -44,7 +44,7 @@ def test_batch_chunks_threads_blocks_cache_overlap_and_preemption_change_no_bit(
         engine, warm = make_engine(model, *sets), make_requests()
         assert run_requests(engine, make_requests()) == alone
         assert run_requests(engine, warm) == alone
-        assert warm[-1].stats.num_cached_tokens == len(warm[-1].prompt) - 1
+        assert warm[-1].stats.num_cached_tokens == len(warm[-1].request.prompt) - 1
 
     cramped = ["kv_cache_config.max_tokens=576", "kv_cache_config.enable_block_reuse=false"]
     states = make_requests()
