@@ -6,7 +6,8 @@ request was preempted, since its sequence held the blocks and handed them straig
 
 import asyncio
 import contextlib
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict
+from weakref import WeakValueDictionary
 
 from grpc import StatusCode
 
@@ -23,7 +24,7 @@ class EarlyLeases:
         self._leases = leases
         self._awaited: set[bytes] = set()  # the ids of those whose requests have no blocks yet
         self._used = OrderedDict[bytes, None]()  # so that a late claim is refused at once
-        self._waiters = defaultdict[bytes, set[asyncio.Event]](set)
+        self._changes = WeakValueDictionary[bytes, asyncio.Event]()  # while a claim waits
 
     def open(self, lease: Lease) -> None:
         if lease.id in self._used or lease.id in self._awaited or self._leases.find(lease.id):
@@ -54,19 +55,14 @@ class EarlyLeases:
         return lease_id not in self._used
 
     async def wait_for_change(self, lease_id: bytes, timeout_ms: int) -> None:
-        self._waiters[lease_id].add(event := asyncio.Event())
-        try:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(event.wait(), timeout_ms / 1000)
-        finally:
-            self._waiters[lease_id].remove(event)
-            if not self._waiters[lease_id]:
-                del self._waiters[lease_id]
+        changed = self._changes.setdefault(lease_id, asyncio.Event())
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(changed.wait(), timeout_ms / 1000)
 
     def _notify(self, lease_id: bytes) -> None:
         self._awaited.discard(lease_id)
         self._used[lease_id] = None
         if len(self._used) > _MAX_USED_IDS:
             self._used.popitem(last=False)
-        for event in self._waiters.get(lease_id, ()):
-            event.set()
+        if changed := self._changes.pop(lease_id, None):
+            changed.set()

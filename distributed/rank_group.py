@@ -37,7 +37,7 @@ class RankGroup:
         """Until `watch` runs, this thread may get stuck behind a lost rank. `abandon` ends it."""
         self._followers = {rank: _Rank(rank, each) for rank, each in enumerate(connections, 1)}
         self._freeze_timeout_s = freeze_timeout_s
-        self._cause = ""
+        self._message = ""  # about the first failure
         self._has_failed = threading.Event()
         self._is_serving = threading.Event()
         self._asking = threading.Lock()
@@ -64,7 +64,7 @@ class RankGroup:
                     follower.connection.send(**SHUTDOWN)
 
     def fail(self, cause: str) -> None:
-        self._cause = self._cause or cause
+        self._message = self._message or f"{cause} The whole worker ends."
         self._has_failed.set()
 
     def check(self) -> None:
@@ -106,10 +106,6 @@ class RankGroup:
             if follower.silence_s > timeout_s:
                 limit = f"{timeout_s:g} s (see freeze_timeout_s)"
                 self.fail(f"Rank {follower.rank} has been silent for {limit}.")
-
-    @property
-    def _message(self) -> str:
-        return f"{self._cause} The whole worker ends."
 
     def _await_reply(self, follower: _Rank) -> Any:
         while True:

@@ -37,7 +37,10 @@ class Caller(NamedTuple):
 
 
 class PhaseHandler:
-    """Serves one type of request. Methods that take no request are called on every handler."""
+    """Serves one type of request. The base class serves those that run both phases here.
+
+    Methods that take no request are called on every handler.
+    """
 
     service_names: tuple[str, ...] = ()  # of the services that `add_services` adds
 
@@ -46,7 +49,7 @@ class PhaseHandler:
 
     def begin(self, request: Request, engine_request: EngineRequest, caller: Caller) -> Phase:
         """Start a checked request. Raises `RequestError` if its params do not fit this worker."""
-        raise NotImplementedError
+        return Phase()
 
     def check_room(self, request: Request) -> None:
         """Raise `RequestError` if it can take no more such requests."""

@@ -40,7 +40,7 @@ from ..core.validation.preprocess import preprocess_request
 from ..engine.sampling.logits_processors.plugins import Processor
 from ..engine.thread import EngineThread
 from ..kvtransfer.transports import Transports
-from .phase import Caller, Phase, PhaseHandler
+from .phase import Caller, PhaseHandler
 from .requests.adapters import AskRouter, WorkerAdapters
 from .requests.coalescer import OutputCoalescer
 from .requests.encoding import Encoding
@@ -158,10 +158,14 @@ class Worker:
             requests.drop_padding(request, limits)
             preprocess_request(request, limits)
         except RequestError:
-            self._discard(request)
+            self._phase_for(request).discard(request)
             raise
-        if not is_accepted:
-            self._check_room(request)
+        if is_accepted:
+            return
+        num_open = self.engine.num_requests + len(self._encoder_handlers) + len(self.pauses.held)
+        if num_open >= self.max_queued:
+            raise overloaded(f"The worker is at max_open_requests ({self.max_queued}).")
+        self._phase_for(request).check_room(request)
 
     def start(
         self,
@@ -197,14 +201,14 @@ class Worker:
             else:
                 preparations.append(functools.partial(self.adapters.add_to, entry, ask))
 
-        caller, server = Caller(request_id, router, handler.fail), self._phase_for(request)
-        phase = server.begin(request, engine_request, caller) if server else Phase()
+        caller = Caller(request_id, router, handler.fail)
+        phase = self._phase_for(request).begin(request, engine_request, caller)
         handler.start(engine_request, phase, preparations, router and router.coalescer)
         self._handlers.add(handler)
         return handler
 
     async def prepare(self, request: Request) -> None:
-        if not ((phase := self._phase_for(request)) and phase.has_begun(request)):
+        if not self._phase_for(request).has_begun(request):
             self._check_available()
         if request.HasField("lora_config"):
             await self.adapters.store.resolve(request, self.limits())
@@ -218,7 +222,7 @@ class Worker:
 
     async def run(self, context: RequestContext, request: Request) -> AsyncGenerator[Result]:
         if self.pauses.reasons and not await self.pauses.hold(context, request):
-            self._discard(request)
+            self._phase_for(request).discard(request)
             self._check_available()
             for result in never_started(request, CANCELLED if context.is_cancelled else TIMED_OUT):
                 yield result
@@ -295,19 +299,8 @@ class Worker:
         for handler in list(self._handlers):
             handler.cut_short(CANCELLED)
 
-    def _phase_for(self, request: Request) -> PhaseHandler | None:
-        return next((phase for phase in self.phases if phase.serves(request)), None)
-
-    def _check_room(self, request: Request) -> None:
-        num_open = self.engine.num_requests + len(self._encoder_handlers) + len(self.pauses.held)
-        if num_open >= self.max_queued:
-            raise overloaded(f"The worker is at max_open_requests ({self.max_queued}).")
-        if phase := self._phase_for(request):
-            phase.check_room(request)
-
-    def _discard(self, request: Request) -> None:
-        if phase := self._phase_for(request):
-            phase.discard(request)
+    def _phase_for(self, request: Request) -> PhaseHandler:
+        return next((phase for phase in self.phases if phase.serves(request)), PhaseHandler())
 
 
 def _needs_router(subject: str = "Text is") -> RequestError:

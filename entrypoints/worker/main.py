@@ -21,17 +21,10 @@ from ...worker.requests.grammars import Grammars
 from ...worker.rpc.server import WorkerServer
 from ...worker.state.access import WorkerAccess
 from ...worker.state.cache_events import CacheEvents
-from ...worker.state.info import describe_cache, describe_model, describe_worker, warn_of_small_pool
+from ...worker.state.info import describe_cache, describe_model, describe_worker
 from ...worker.worker import Worker
+from . import rank_setup
 from .leader import Leader
-from .rank_setup import (
-    finish_start_up,
-    init_kernels,
-    load_encoder,
-    load_shard,
-    open_pool,
-    pin_threads,
-)
 
 
 def load_worker(
@@ -44,14 +37,15 @@ def load_worker(
     rendezvous: Rendezvous | None = None,
 ) -> WorkerServer:
     """Blocks until the model and the pool are in memory, on all of its ranks."""
-    processors, (kernels, settings) = load_processors(), init_kernels(settings, rank=0)
+    processors = load_processors()
+    kernels, settings = rank_setup.init_kernels(settings, rank=0)
     check_layout(checkpoint, settings.layout)
     leader = rendezvous and Leader(rendezvous, checkpoint, settings, kernels, access)
     collectives, rank_group = (leader.collectives, leader.rank_group) if leader else (None, None)
-    model = load_shard(checkpoint, kernels, settings, collectives, report_progress)
+    model = rank_setup.load_shard(checkpoint, kernels, settings, collectives, report_progress)
     if leader is not None:
         leader.complete(model)
-    encoder = load_encoder(role, checkpoint, model, settings)
+    encoder = rank_setup.load_encoder(role, checkpoint, model, settings)
     if role == "encoder":  # it decodes nothing
         cache = settings.kv_cache_config.with_defaults(max_tokens=1)
         settings = settings.model_copy(update={"kv_cache_config": cache})
@@ -59,10 +53,9 @@ def load_worker(
     engine = build_engine(model, kv, settings, role, leader)
 
     worker_id, shard = f"{role}-{secrets.token_hex(4)}", Shard(settings.layout)
-    transports = open_pool(worker_id, model, kv, settings, shard, endpoint.host, access)
-    info = describe_worker(describe_model(checkpoint, model), engine, transports.pool, settings)
-    if role != "encoder":
-        warn_of_small_pool(info)
+    transports = rank_setup.open_pool(worker_id, model, kv, settings, shard, endpoint.host, access)
+    model_info = describe_model(checkpoint, model)
+    info = describe_worker(role, model_info, engine, transports.pool, settings)
     if encoder is not None:
         info.model.media.CopyFrom(encoder.info)
     info.model.max_beam_width = settings.max_beam_width
@@ -74,7 +67,7 @@ def load_worker(
     info.comm_state.CopyFrom(transports.pool.comm_state(*addresses))
 
     thread = EngineThread(engine)
-    thread.call(lambda: pin_threads(kernels, settings))
+    thread.call(lambda: rank_setup.pin_threads(kernels, settings))
     grammars = Grammars(tokenizer_file := checkpoint.folder / "tokenizer.json", info.model)
     events = CacheEvents(describe_cache(engine), settings.kv_cache_config.event_buffer_max_size)
     thread.on_cache_changes = events.add_changes
@@ -85,5 +78,5 @@ def load_worker(
     parts = grammars, processors, adapters, encoding
     worker = Worker(info, thread, phases, events, transports, settings, *parts)
     weight_manager = WeightManager(worker, engine, model, kv, settings)
-    finish_start_up(model)
+    rank_setup.finish_start_up(model)
     return WorkerServer(worker, weight_manager, checkpoint, endpoint, settings, access, rank_group)

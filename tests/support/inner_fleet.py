@@ -155,7 +155,7 @@ class InnerFleet:
         self._stack = stack = contextlib.ExitStack()
         stack.enter_context(mock.patch.object(main, "load_processors", lambda: {"crawl": crawl}))
         # What a server does to its process at its start would outlast the test.
-        stack.enter_context(mock.patch.object(main, "finish_start_up"))
+        stack.enter_context(mock.patch.object(rank_setup, "finish_start_up"))
         stack.enter_context(mock.patch.object(gc, "freeze"))
         stack.enter_context(mock.patch.object(gc, "collect"))  # which is slow with nothing frozen
         stack.enter_context(mock.patch.object(rank_setup, "keep_ucx_on_loopback"))

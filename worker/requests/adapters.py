@@ -86,7 +86,7 @@ class WorkerAdapters:
         if must_read:
             try:
                 async with self._reading:
-                    self.store.put(await self._read_same(loaded.path, entry.digest))
+                    await self._cache_from(loaded.path, entry.digest)
             except RequestError as error:
                 cause = error.message.removeprefix("lora_path is refused. ").removesuffix(".")
                 problem = f"The adapter {entry.name!r} cannot be read again: {cause}."
@@ -147,9 +147,8 @@ class WorkerAdapters:
     ) -> EngineRequest:
         if not entry.num_virtual_tokens:
             return replace(request, adapter=request.adapter._replace(lora=adapter))
-        table = Embeddings(
-            self._limits.vocab_size, from_tensor(adapter.weights().prompt_embeddings)
-        )
+        rows = from_tensor(adapter.weights().prompt_embeddings)
+        table = Embeddings(self._limits.vocab_size, rows)
         return replace(request, adapter=request.adapter._replace(embeddings=table))
 
     def _check(self, digest: bytes, data: bytes) -> Adapter:
@@ -201,16 +200,16 @@ class WorkerAdapters:
         async with self._reading:
             if self.store.get(digest) is None and (path := self._paths.get(digest)):
                 try:
-                    self.store.put(await self._read_same(path, digest))
+                    await self._cache_from(path, digest)
                 except RequestError:
                     logger.warning("%s is not the adapter that was loaded from it any more.", path)
                     self._paths.pop(digest, None)
 
-    async def _read_same(self, path: str, digest: bytes) -> Adapter:
+    async def _cache_from(self, path: str, digest: bytes) -> None:
         adapter, _ = await asyncio.to_thread(self._read, path, True)
         if adapter.digest != digest:
             raise not_found(f"{path} has other weights by now.")
-        return adapter
+        self.store.put(adapter)
 
     def _add(self, adapter: Adapter, entry: AdapterEntry, path: str) -> None:
         self.store.update(entry)

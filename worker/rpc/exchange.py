@@ -8,7 +8,7 @@ from grpc import StatusCode
 from grpc.aio import ServicerContext
 
 from splitserve.v1.inference_pb2 import CANCELLED, Response
-from splitserve.v1.worker_pb2 import Cancellation, ExchangeRequest, ExchangeResponse, Submission
+from splitserve.v1.worker_pb2 import ExchangeRequest, ExchangeResponse, Submission
 
 from ...core.config.limits import MAX_MESSAGE_BYTES
 from ...core.multimodal.transfer import AwaitedMedia
@@ -88,15 +88,12 @@ class Exchange:
                 must_send = True
             if update.responses or update.cache_events or must_send:
                 await _write(update, context)
-            await self._write_bulk(context, is_last)
-
-    async def _write_bulk(self, context: ServicerContext, is_last: bool) -> None:
+            if self._bulk:
+                await context.write(self._bulk.take())
+            if self._bulk:
+                self._outbox.wake()
         while self._bulk:
             await context.write(self._bulk.take())
-            if not is_last:
-                break
-        if self._bulk:
-            self._outbox.wake()
 
     def end(self) -> None:
         self._is_ending = True
@@ -134,7 +131,11 @@ class Exchange:
         for piece in request.media_pieces:
             self._media.put(piece)
         for cancellation in request.cancellations:
-            self._cancel(cancellation)
+            handler = self._handlers.get(cancellation.request_id)
+            if handler and cancellation.HasField("sequence_index"):
+                handler.drop_sequence(cancellation.sequence_index)
+            elif handler:
+                handler.cut_short(CANCELLED)
         for request_id in request.abort_request_ids:
             if handler := self._handlers.pop(request_id, None):
                 handler.close()
@@ -178,13 +179,6 @@ class Exchange:
     def _ask_for_adapter(self, digest: bytes) -> None:
         self._wanted_adapters.append(digest)
         self._outbox.wake()
-
-    def _cancel(self, cancellation: Cancellation) -> None:
-        if handler := self._handlers.get(cancellation.request_id):
-            if cancellation.HasField("sequence_index"):
-                handler.drop_sequence(cancellation.sequence_index)
-            else:
-                handler.cut_short(CANCELLED)
 
     def _reply(self, may_be_large: bool, response: Response) -> None:
         if response.HasField("error") or response.result.is_final:

@@ -55,16 +55,14 @@ class WorkerServer:
         worker.info.checkpoint_digest = worker.info.cache_state.weights_digest
         worker.info.tokenizer_digest = _digest_of(tokenizer_files)
         self._rank_group = rank_group
-        check = CheckpointCheck(checkpoint, worker.info.model)
-        sources = WeightSources(
-            weight_manager.model, settings, access.channels, endpoint.host, check
-        )
+        model, check = weight_manager.model, CheckpointCheck(checkpoint, worker.info.model)
+        sources = WeightSources(model, settings, access.channels, endpoint.host, check)
         self._weights = WeightsAdmin(worker, weight_manager, sources)
         self._service = WorkerService(worker, self._weights, tokenizer_files)
         self._admin = admin = WorkerAdmin(worker, settings)
         pauses, live_settings = PauseAdmin(worker, weight_manager), LiveSettings(worker, settings)
         self._fleet = FleetService(worker, pauses, live_settings, admin.request_log)
-        experts = ExpertRecorder(worker, weight_manager.model, rank_group)
+        experts = ExpertRecorder(worker, model, rank_group)
         profiling = WorkerProfiling(worker, settings.output_dir)
         parts = admin, self._weights, pauses, live_settings, experts, profiling
         self._admin_servicer = make_servicer(worker, *parts)

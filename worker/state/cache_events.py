@@ -57,7 +57,7 @@ class CacheEvents:
         self._created = created
         self._blocks: dict[int, _Block] = {}
         self._latest = deque([_Event("created")], maxlen=buffer_size or _DEFAULT_BUFFER_SIZE)
-        self._waiters: set[asyncio.Event] = set()
+        self._changed = asyncio.Event()
 
     def add_changes(self, changes: Changes) -> None:
         """Consecutive changes of one kind become one event."""
@@ -70,8 +70,8 @@ class CacheEvents:
                 self._apply(change, events)
         self._latest += events
         self.last_id += len(events)
-        for changed in self._waiters:
-            changed.set()
+        self._changed.set()  # it wakes all who wait, although it is cleared at once
+        self._changed.clear()
 
     def since(self, event_id: int, tenant: str | None = None) -> list[CacheEvent]:
         """The events after that one. A snapshot if it is 0, or they are no longer all here.
@@ -95,18 +95,14 @@ class CacheEvents:
         self, event_id: int, once: bool, tenant: str | None = None
     ) -> AsyncGenerator[list[CacheEvent]]:
         """A slow subscriber costs no memory: it falls behind, and gets a snapshot."""
-        self._waiters.add(changed := asyncio.Event())
-        try:
-            while True:
-                changed.clear()
-                events, event_id = self.since(event_id, tenant), self.last_id
-                for batch in in_batches(events):
-                    yield batch
-                if once:
-                    return
-                await changed.wait()
-        finally:
-            self._waiters.remove(changed)
+        while True:
+            events, event_id = self.since(event_id, tenant), self.last_id
+            for batch in in_batches(events):
+                yield batch
+            if once:
+                return
+            while event_id == self.last_id:
+                await self._changed.wait()
 
     def _apply(self, change: Change, events: list[_Event]) -> None:
         entry, name = change.entry, short_hash(change.entry.hash)

@@ -8,7 +8,7 @@ from splitserve.v1.cache_pb2 import CacheCreated
 from splitserve.v1.inference_pb2 import ModelInfo, SamplingConfig
 from splitserve.v1.worker_pb2 import WorkerInfo
 
-from ...core.config.settings import WorkerSettings
+from ...core.config.settings import Role, WorkerSettings
 from ...core.utils.errors import RequestError, SetupError
 from ...core.validation.sampling import check_sampling
 from ...engine.engine import Engine
@@ -54,13 +54,20 @@ def _describe_embedding(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def describe_worker(
-    model: ModelInfo, engine: Engine, pool: LocalPool, settings: WorkerSettings
+    role: Role, model: ModelInfo, engine: Engine, pool: LocalPool, settings: WorkerSettings
 ) -> WorkerInfo:
     """The caller adds its kernels and its address."""
     cache = engine.scheduler.caches[0]
     num_pool_tokens = cache.pools[0].num_blocks * cache.tokens_per_block
     if cache.max_window_blocks:  # a sequence never holds more
         num_pool_tokens = model.max_seq_len
+    if num_pool_tokens < model.max_seq_len and role != "encoder":
+        logger.warning(
+            "The KV pool holds %d tokens, so a sequence cannot reach the model's %d here. "
+            "kv_cache_config.max_tokens sets its size.",
+            num_pool_tokens,
+            model.max_seq_len,
+        )
     max_prompt_len = num_pool_tokens
     if not settings.enable_chunked_prefill:
         max_prompt_len = min(max_prompt_len, settings.max_num_tokens)
@@ -76,16 +83,6 @@ def describe_worker(
         cache_root_hash=cache.prefix_cache.root_hash if cache.prefix_cache.is_on else b"",
         max_window_blocks=cache.max_window_blocks,
     )
-
-
-def warn_of_small_pool(info: WorkerInfo) -> None:
-    if info.max_decode_len < info.model.max_seq_len:
-        logger.warning(
-            "The KV pool holds %d tokens, so a sequence cannot reach the model's %d here. "
-            "kv_cache_config.max_tokens sets its size.",
-            info.max_decode_len,
-            info.model.max_seq_len,
-        )
 
 
 def describe_cache(engine: Engine) -> CacheCreated:
