@@ -61,13 +61,11 @@ async def serve_router(router: Router, ports: RouterPorts) -> None:
     guards = {"Inference": access.check_client, "Admin": access.check_admin}
     guards |= {f"Inference/Watch{x}": access.check_viewer for x in ("Cache", "IterationStats")}
     guards = {name: router.monitor.counting_refusals()(guard) for name, guard in guards.items()}
-    on_refusal = router.logging.log.log_refusal
+    on_refusal = router.request_log.log_refusal
     options = {"on_refusal": on_refusal, "max_queued": router.settings.max_queued_requests}
     rpc = RpcServer(ports.host, ports.grpc_port, guards, access.credentials, **options)
     rpc.add(INFERENCE, router.limiter, InferenceService(router), router.step_watches)
-    admin = router.admin
-    parts = admin.control, admin.roles, admin.weights, admin.adapters, router.logging, router.tuning
-    rpc.add(ADMIN, router.limiter, *abort_on_worker_errors(admin, *parts))
+    rpc.add(ADMIN, router.limiter, *abort_on_worker_errors(router.admin.servicer))
     await rpc.start(is_serving=False)
     http = HttpServer(create_app(router), tls.cert_file, tls.key_file, tls.client_ca_file)
     http_task = asyncio.create_task(http.serve([ports.http_socket]))

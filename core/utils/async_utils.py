@@ -1,4 +1,4 @@
-"""Small helpers for asyncio: a batching queue, polling, and shielding from cancellation."""
+"""Small helpers for asyncio: a batching queue, polling, and background tasks."""
 
 import asyncio
 import math
@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 T = TypeVar("T")
 
 _POLL_S = 0.005
-_shielded: set[asyncio.Task[Any]] = set()
+_background: set[asyncio.Task[Any]] = set()
 
 
 class Mailbox(Generic[T]):
@@ -48,9 +48,15 @@ async def until(condition: Callable[[], object], timeout_s: float = math.inf) ->
     return True
 
 
+def run_in_background(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """Start a task that nothing awaits. The event loop itself holds tasks only weakly."""
+    _background.add(task := asyncio.create_task(work))
+    task.add_done_callback(_background.discard)
+    return task
+
+
 async def run_shielded(work: Coroutine[Any, Any, T]) -> T:
     """Run work that must finish even if its caller is cancelled."""
-    _shielded.add(task := asyncio.create_task(work))
-    task.add_done_callback(_shielded.discard)
+    task = run_in_background(work)
     task.add_done_callback(lambda task: task.cancelled() or task.exception())
     return await asyncio.shield(task)

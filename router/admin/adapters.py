@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Coroutine
 
 from grpc import StatusCode
 
@@ -15,10 +14,11 @@ from splitserve.v1.worker_pb2_grpc import WorkerStub
 from ...core.adapters.adapter import Adapter, join_pieces
 from ...core.adapters.store import unknown_adapter
 from ...core.protocol.checks import refuse_unknown_fields
+from ...core.utils.async_utils import run_in_background
 from ...core.utils.errors import RequestError, unavailable
 from ..registry.remote_worker import RemoteWorker
 from ..registry.worker_registry import RegistryListener
-from .fan_out import FanOut, unless_lost
+from .fan_out import FanOut, Outcomes, unless_lost
 
 logger = logging.getLogger(__name__)
 
@@ -30,12 +30,9 @@ class FleetAdapters(RegistryListener):
         self._fan_out, self._registry = fan_out, fan_out.registry
         self._store = self._registry.adapters
         self._fetching = asyncio.Lock()
-        self._tasks = set[asyncio.Task[object]]()
         self._registry.listeners.append(self)
 
-    async def LoadLoraAdapter(
-        self, request: pb.LoadLoraAdapterRequest, context: object = None
-    ) -> pb.LoadLoraAdapterResponse:
+    async def LoadLoraAdapter(self, request: pb.LoadLoraAdapterRequest) -> Outcomes:
         """One worker that can read it is enough. The others are sent it when they need it."""
         refuse_unknown_fields(request, "request")
         catalog = self._store.catalog
@@ -54,12 +51,11 @@ class FleetAdapters(RegistryListener):
                 message = "lora_path has other weights on its host. It is given those of another."
                 each.error.CopyFrom(RequestError(StatusCode.DATA_LOSS, message).to_proto())
         await self._find(entry.digest)
-        await self._store_state(LoadedAdapter(entry=entry, path=request.lora_path))
-        return pb.LoadLoraAdapterResponse(workers=outcomes)
+        loaded = LoadedAdapter(entry=entry, path=request.lora_path)
+        await self._registry.fleet_state.commit(FleetState(adapters=[loaded]))
+        return outcomes
 
-    async def UnloadLoraAdapter(
-        self, request: pb.UnloadLoraAdapterRequest, context: object = None
-    ) -> pb.UnloadLoraAdapterResponse:
+    async def UnloadLoraAdapter(self, request: pb.UnloadLoraAdapterRequest) -> Outcomes:
         refuse_unknown_fields(request, "request")
         name, catalog = request.lora_name, self._store.catalog
         if catalog.find(name) is None:
@@ -68,24 +64,16 @@ class FleetAdapters(RegistryListener):
         request.version = catalog.next_version(name)
         self._store.update(entry := AdapterEntry(name=name, version=request.version))
         outcomes = await self._fan_out.call("UnloadLoraAdapter", request, self._registry.workers)
-        await self._store_state(LoadedAdapter(entry=entry))
-        return pb.UnloadLoraAdapterResponse(workers=outcomes)
-
-    async def _store_state(self, adapter: LoadedAdapter) -> None:
-        self._registry.fleet_state.merge(FleetState(adapters=[adapter]))
-        await self._registry.fleet_state.store()
+        await self._registry.fleet_state.commit(FleetState(adapters=[LoadedAdapter(entry=entry)]))
+        return outcomes
 
     def on_adapter_wanted(self, worker: RemoteWorker, digest: bytes) -> None:
-        self._start(self._give(worker, digest))
+        run_in_background(self._give(worker, digest))
 
     def on_new_adapter(self, entry: AdapterEntry) -> None:
         """Fetch a copy, so that it outlives the workers that have it."""
         if entry.name and entry.digest:
-            self._start(self._find(entry.digest, only_if_room=True))
-
-    def _start(self, work: Coroutine[None, None, object]) -> None:
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._tasks.discard)
+            run_in_background(self._find(entry.digest, only_if_room=True))
 
     async def _give(self, worker: RemoteWorker, digest: bytes) -> None:
         adapter = await self._find(digest)

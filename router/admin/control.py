@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from grpc import StatusCode
@@ -16,46 +17,33 @@ from ...core.utils.async_utils import run_shielded, until
 from ...core.utils.errors import RequestError
 from ..dispatch.routed_request import RoutedRequest
 from ..registry.remote_worker import RemoteWorker
-from .fan_out import REPORT_S, FanOut, is_refused
+from .fan_out import REPORT_S, FanOut, Outcomes, is_refused
 
 T = TypeVar("T")
 
 
+@dataclass
 class FleetControl:
-    def __init__(
-        self,
-        fan_out: FanOut,
-        request_contexts: RequestContexts,
-        routed_requests: Collection[RoutedRequest],
-        wait_timeout_s: float,
-    ) -> None:
-        self._barrier = fan_out.registry.barrier
-        self._fan_out = fan_out
-        self._request_contexts = request_contexts
-        self._routed_requests = routed_requests
-        self._wait_timeout_s = wait_timeout_s
-        self._num_resumes = 0
+    _fan_out: FanOut
+    _request_contexts: RequestContexts
+    _routed_requests: Collection[RoutedRequest]
+    _wait_timeout_s: float
+    _num_resumes = 0
 
-    async def Pause(self, request: pb.PauseRequest, context: object = None) -> pb.PauseResponse:
-        return pb.PauseResponse(workers=await run_shielded(self._stop("Pause", request)))
+    async def Pause(self, request: pb.PauseRequest) -> Outcomes:
+        return await run_shielded(self._stop("Pause", request))
 
-    async def Resume(self, request: pb.ResumeRequest, context: object = None) -> pb.ResumeResponse:
-        return pb.ResumeResponse(workers=await run_shielded(self._start("Resume", request)))
+    async def Resume(self, request: pb.ResumeRequest) -> Outcomes:
+        return await run_shielded(self._start("Resume", request))
 
-    async def ReleaseMemory(
-        self, request: pb.ReleaseMemoryRequest, context: object = None
-    ) -> pb.ReleaseMemoryResponse:
+    async def ReleaseMemory(self, request: pb.ReleaseMemoryRequest) -> Outcomes:
         tags_of(request.tags)
         request.mode = request.mode or pb.PAUSE_MODE_WAIT  # since an update is likely to follow
-        outcomes = await run_shielded(self._stop("ReleaseMemory", request))
-        return pb.ReleaseMemoryResponse(workers=outcomes)
+        return await run_shielded(self._stop("ReleaseMemory", request))
 
-    async def ResumeMemory(
-        self, request: pb.ResumeMemoryRequest, context: object = None
-    ) -> pb.ResumeMemoryResponse:
+    async def ResumeMemory(self, request: pb.ResumeMemoryRequest) -> Outcomes:
         tags_of(request.tags)
-        outcomes = await run_shielded(self._start("ResumeMemory", request))
-        return pb.ResumeMemoryResponse(workers=outcomes)
+        return await run_shielded(self._start("ResumeMemory", request))
 
     async def settle_requests(self, mode: pb.PauseMode) -> bool:
         """Abort or wait for this router's requests, behind the barrier. False on a timeout.
@@ -74,7 +62,7 @@ class FleetControl:
             is_up = worker.state != "down"
             return worker.has_requests or (is_up and any(map(worker.may_continue, pins)))
 
-        with self._barrier.letting_begun_pass():
+        with self._fan_out.registry.barrier.letting_begun_pass():
             return await until(
                 lambda: (
                     num_resumes != self._num_resumes
@@ -83,30 +71,29 @@ class FleetControl:
                 self._wait_timeout_s,
             )
 
-    async def _stop(self, method: str, request: Any) -> list[pb.WorkerOutcome]:
+    async def _stop(self, method: str, request: Any) -> Outcomes:
         workers, mode = self._fan_out.named_in(request), request.mode
         check_mode(mode)
         if request.HasField("worker"):
             return await reported(workers, await self._fan_out.call(method, request))
         num_resumes, stamp = self._num_resumes, self._fan_out.fleet_state.next_stamp()
 
-        def is_called_off() -> bool:
+        def was_resumed() -> bool:
             return method == "Pause" and num_resumes != self._num_resumes
 
         async def stop(worker: RemoteWorker) -> pb.WorkerOutcome:
-            if is_called_off():
+            if was_resumed():
                 return pb.WorkerOutcome()
             return await self._fan_out.call_one(worker, method, request)
 
-        with self._barrier.closed():
+        with self._fan_out.registry.barrier.closed():
             if not await self.settle_requests(mode):
-                request.mode = (
-                    pb.PAUSE_MODE_UNSPECIFIED
-                )  # they stay, but must not mix weight versions
+                # The requests stay, but must not mix weight versions.
+                request.mode = pb.PAUSE_MODE_UNSPECIFIED
             outcomes = await in_stages(workers, stop)
-            if not is_called_off():
+            if not was_resumed():
                 await reported(workers, outcomes)
-            if is_called_off():
+            if was_resumed():
                 raise RequestError(StatusCode.CANCELLED, "The fleet was resumed meanwhile.")
             if method == "Pause" or not is_refused(outcomes):  # a pause that falls short holds
                 stops = dict.fromkeys(_stops_in(request), True)
@@ -117,8 +104,8 @@ class FleetControl:
                 outcome.error.CopyFrom(drain_timed_out(self._wait_timeout_s).to_proto())
         return outcomes
 
-    async def _start(self, method: str, request: Any) -> list[pb.WorkerOutcome]:
-        workers, barrier = self._fan_out.named_in(request), self._barrier
+    async def _start(self, method: str, request: Any) -> Outcomes:
+        workers, barrier = self._fan_out.named_in(request), self._fan_out.registry.barrier
         request.is_for_all = not request.HasField("worker")
         stamp = self._fan_out.fleet_state.next_stamp()
         self._num_resumes += method == "Resume" and request.is_for_all
@@ -147,9 +134,7 @@ async def in_stages(
     return [results[worker] for worker in workers]
 
 
-async def reported(
-    workers: Iterable[RemoteWorker], outcomes: list[pb.WorkerOutcome]
-) -> list[pb.WorkerOutcome]:
+async def reported(workers: Iterable[RemoteWorker], outcomes: Outcomes) -> Outcomes:
     """Wait until each worker's stream has reported the state that its outcome shows."""
     pairs = [pair for pair in zip(workers, outcomes, strict=True) if not pair[1].HasField("error")]
 

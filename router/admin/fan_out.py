@@ -1,6 +1,7 @@
 """Passing an `Admin` call on to the workers that it names, all at once."""
 
 import asyncio
+import copy
 from collections.abc import Awaitable, Iterable
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -22,6 +23,7 @@ from ..registry.remote_worker import RemoteWorker, workers_named
 from ..registry.worker_registry import WorkerRegistry
 
 T = TypeVar("T")
+Outcomes = list[WorkerOutcome]
 
 REPORT_S = 1.0  # for a worker's stream to report what its reply has said already
 _POLL_S = 0.5
@@ -40,7 +42,7 @@ class FanOut:
 
     async def call(
         self, method: str, request: Any, workers: Iterable[RemoteWorker] | None = None
-    ) -> list[WorkerOutcome]:
+    ) -> Outcomes:
         """A worker's refusal, or its absence, is the `error` of its outcome."""
         workers = self.named_in(request) if workers is None else workers
         return await asyncio.gather(*(self.call_one(w, method, request) for w in workers))
@@ -48,7 +50,7 @@ class FanOut:
     async def call_one(self, worker: RemoteWorker, method: str, request: Any) -> WorkerOutcome:
         if not worker.is_connected:
             return failure_of(worker, is_down(worker))
-        own = type(request).FromString(request.SerializeToString())
+        own = copy.deepcopy(request)
         if "worker" in own.DESCRIPTOR.fields_by_name:
             own.ClearField("worker")
         try:
@@ -71,7 +73,7 @@ class FanOut:
             return
         refusers = {o.id for o in outcomes if o.HasField("error") and not is_absence(o)}
 
-        async def tell(worker: RemoteWorker) -> None:
+        async def send_changes(worker: RemoteWorker) -> None:
             """The worker applies them again, since it may have joined just after the call."""
             request = SyncRequest(state=changes, only_carries=worker.info.id in refusers)
             try:
@@ -80,7 +82,7 @@ class FanOut:
             except RequestError:
                 self.registry.check_state(worker)
 
-        await asyncio.gather(*map(tell, self.registry.workers))
+        await asyncio.gather(*map(send_changes, self.registry.workers))
 
 
 async def unless_lost(worker: RemoteWorker, call: Awaitable[T]) -> T:

@@ -1,12 +1,12 @@
 """Brings a worker that has missed changes, as a restarted one has, up to date with its fleet."""
 
 import asyncio
+import copy
 import random
 
 from splitserve.v1.admin_pb2 import PAUSE_MODE_UNSPECIFIED
 from splitserve.v1.fleet_pb2 import SyncRequest
 from splitserve.v1.weights_pb2 import UpdateRequest
-from splitserve.v1.worker_pb2 import WeightsVersion
 
 from ...core.protocol.admin import BUSY
 from ...core.utils.errors import RequestError, unavailable
@@ -90,8 +90,7 @@ class WorkerRecovery(RegistryListener):
             worker.set_outdated(f"{problem} {hint}")
 
     async def _fetch_from(self, worker: RemoteWorker, source: UpdateRequest) -> RequestError | None:
-        version, error = WeightsVersion(), None
-        version.CopyFrom(self._known.weights)  # which may change meanwhile
+        version, error = copy.deepcopy(self._known.weights), None  # it may change meanwhile
         stream = UpdateStream(worker, self._fan_out.channels)
         await stream.send([source])
         if stream.reply.weights_digest == version.weights_digest:

@@ -8,36 +8,24 @@ from ...core.config.limits import Limits, limits_of
 from ...core.config.roles import check_role, effective_role
 from ...core.config.settings import Role
 from ...core.utils.async_utils import until
-from ...core.utils.errors import RequestError, invalid
+from ...core.utils.errors import RequestError
 from ..registry.remote_worker import RemoteWorker
 from .fan_out import REPORT_S, FanOut, failure_of
 
 
-class FleetRoles:
-    def __init__(self, fan_out: FanOut) -> None:
-        self._fan_out = fan_out
-
-    async def SetRole(
-        self, request: pb.SetRoleRequest, context: object = None
-    ) -> pb.SetRoleResponse:
-        workers = self._fan_out.named_in(request)
-        if not request.HasField("worker"):
-            raise invalid("worker", "is required")
-        if len({worker.address for worker in workers}) > 1:
-            raise invalid("worker", f"is a name for {len(workers)} workers. Give one's id")
-        return pb.SetRoleResponse(workers=[await self.assign(workers[0], request)])
-
-    async def assign(self, worker: RemoteWorker, request: pb.SetRoleRequest) -> pb.WorkerOutcome:
-        """Returns once this router sends it the requests of its new role."""
-        role = check_role(request)
-        duty = effective_role(role, request.is_lent)
-        for each in (role, duty) if worker.is_connected else ():
-            if problem := why_unfit(worker, each, self._fan_out.registry.limits()):
-                return failure_of(worker, RequestError(StatusCode.FAILED_PRECONDITION, problem))
-        outcome = await self._fan_out.call_one(worker, "SetRole", request)
-        if not outcome.HasField("error"):
-            await until(lambda: (worker.role, worker.duty) == (role, duty), REPORT_S)
-        return outcome
+async def assign_role(
+    fan_out: FanOut, worker: RemoteWorker, request: pb.SetRoleRequest
+) -> pb.WorkerOutcome:
+    """Returns once this router sends it the requests of its new role."""
+    role = check_role(request)
+    duty = effective_role(role, request.is_lent)
+    for each in (role, duty) if worker.is_connected else ():
+        if problem := why_unfit(worker, each, fan_out.registry.limits()):
+            return failure_of(worker, RequestError(StatusCode.FAILED_PRECONDITION, problem))
+    outcome = await fan_out.call_one(worker, "SetRole", request)
+    if not outcome.HasField("error"):
+        await until(lambda: (worker.role, worker.duty) == (role, duty), REPORT_S)
+    return outcome
 
 
 def why_unfit(worker: RemoteWorker, role: Role, limits: Limits) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -23,7 +24,7 @@ from ...core.utils.async_utils import run_shielded
 from ...core.utils.errors import RequestError, invalid
 from ..registry.fleet_state import FleetStateTracker
 from .control import FleetControl, in_stages, reported
-from .fan_out import FanOut
+from .fan_out import FanOut, Outcomes
 from .update_stream import UpdateStream
 
 _Source = Callable[[], Iterable[UpdateRequest]]
@@ -35,18 +36,15 @@ class FleetWeights:
         self._fan_out, self._known, self._control = fan_out, fan_out.fleet_state, control
         self.update_lock = asyncio.Lock()
 
-    async def UpdateWeightsFromDisk(
-        self, request: pb.UpdateWeightsFromDiskRequest, context: object = None
-    ) -> pb.UpdateWeightsFromDiskResponse:
+    async def UpdateWeightsFromDisk(self, request: pb.UpdateWeightsFromDiskRequest) -> Outcomes:
         if not request.model_path:
             raise invalid("model_path", "is required")
         steps = [UpdateRequest(model_path=request.model_path)]
-        outcomes = await self._update(request, lambda: steps, request.model_path)
-        return pb.UpdateWeightsFromDiskResponse(workers=outcomes)
+        return await self._update(request, lambda: steps, request.model_path)
 
     async def UpdateWeightsFromTensor(
-        self, messages: AsyncIterator[pb.UpdateWeightsFromTensorRequest], context: object = None
-    ) -> pb.UpdateWeightsFromTensorResponse:
+        self, messages: AsyncIterator[pb.UpdateWeightsFromTensorRequest]
+    ) -> Outcomes:
         request, arriving = await read_upload(messages)
         self._fan_out.named_in(request)
         pieces, size_bytes = list[bytes](), 0
@@ -57,7 +55,7 @@ class FleetWeights:
 
     async def update_from_pieces(
         self, request: pb.UpdateWeightsFromTensorRequest, pieces: Sequence[bytes]
-    ) -> pb.UpdateWeightsFromTensorResponse:
+    ) -> Outcomes:
         if not any(pieces):
             raise invalid("data", "is required: the bytes of a safetensors file")
 
@@ -67,38 +65,27 @@ class FleetWeights:
                     yield UpdateRequest(data=piece[start : start + PIECE_BYTES])
             yield UpdateRequest(data=b"")
 
-        return pb.UpdateWeightsFromTensorResponse(workers=await self._update(request, steps))
+        return await self._update(request, steps)
 
-    async def InitWeightsUpdateGroup(
-        self, request: pb.InitWeightsUpdateGroupRequest, context: object = None
-    ) -> pb.InitWeightsUpdateGroupResponse:
+    async def InitWeightsUpdateGroup(self, request: pb.InitWeightsUpdateGroupRequest) -> Outcomes:
         workers, calls = self._fan_out.named_in(request), []
         complete_group(request, sum(worker.is_connected for worker in workers))
         for worker in workers:
-            own = pb.InitWeightsUpdateGroupRequest.FromString(request.SerializeToString())
+            own = copy.deepcopy(request)
             calls.append(self._fan_out.call_one(worker, "InitWeightsUpdateGroup", own))
             request.rank_offset += worker.is_connected
-        return pb.InitWeightsUpdateGroupResponse(workers=await asyncio.gather(*calls))
+        return await asyncio.gather(*calls)
 
     async def UpdateWeightsFromDistributed(
-        self, request: pb.UpdateWeightsFromDistributedRequest, context: object = None
-    ) -> pb.UpdateWeightsFromDistributedResponse:
-        outcomes = await self._update(request, lambda: [UpdateRequest(broadcast=request)])
-        return pb.UpdateWeightsFromDistributedResponse(workers=outcomes)
+        self, request: pb.UpdateWeightsFromDistributedRequest
+    ) -> Outcomes:
+        return await self._update(request, lambda: [UpdateRequest(broadcast=request)])
 
-    async def GetWeightsByName(
-        self, request: pb.GetWeightsByNameRequest, context: object = None
-    ) -> pb.GetWeightsByNameResponse:
-        outcomes = await self._fan_out.call("GetWeightsByName", request)
-        return pb.GetWeightsByNameResponse(workers=outcomes)
-
-    async def _update(
-        self, request: Any, source: _Source, model_path: str = ""
-    ) -> list[pb.WorkerOutcome]:
+    async def _update(self, request: Any, source: _Source, model_path: str = "") -> Outcomes:
         workers, is_for_all = self._fan_out.named_in(request), not request.HasField("worker")
         check_mode(request.mode)
 
-        async def update() -> list[pb.WorkerOutcome]:
+        async def update() -> Outcomes:
             if is_for_all:
                 await self._known.file.check()
             async with self.update_lock:
@@ -113,8 +100,7 @@ class FleetWeights:
                         outcomes = await asyncio.gather(*(s.end(error) for s in streams))
                     await reported(workers, outcomes)
                 if version and any(not outcome.HasField("error") for outcome in outcomes):
-                    self._known.merge(FleetState(weights=version))
-                    await self._known.store()
+                    await self._known.commit(FleetState(weights=version))
                 return outcomes
 
         return await run_shielded(update())
@@ -136,9 +122,9 @@ class FleetWeights:
 
     async def _apply(
         self, streams: list[UpdateStream], mode: pb.PauseMode, version: WeightsVersion | None
-    ) -> list[pb.WorkerOutcome]:
+    ) -> Outcomes:
         """With no version, the update is one worker's own. Raises if none has applied it."""
-        takers = {
+        updating = {
             stream.worker: stream
             for stream in streams
             if version is None or stream.reply.weights_digest == version.weights_digest
@@ -147,18 +133,18 @@ class FleetWeights:
             if not await self._control.settle_requests(mode or pb.PAUSE_MODE_WAIT):
                 raise update_timed_out()
         else:  # it has not missed the fleet's last update either, unless it had before
-            (worker, *_), known = takers, self._known
+            (worker, *_), known = updating, self._known
             version = WeightsVersion() if worker.is_outdated else known.weights
         # If requests are to finish, context servers pause first, so other routers' hand-offs end.
         pause, waits = [UpdateRequest(pause=mode)], waits_for_requests(mode)
-        await in_stages(list(takers), lambda w: takers[w].send(pause), contexts_first=waits)
-        if any(stream.error and not stream.is_lost for stream in takers.values()):
+        await in_stages(list(updating), lambda w: updating[w].send(pause), contexts_first=waits)
+        if any(stream.error and not stream.is_lost for stream in updating.values()):
             raise not_applied("another worker could not pause for it")
         commit = [UpdateRequest(commit=version)]
-        await asyncio.gather(*(stream.send(commit) for stream in takers.values()))
+        await asyncio.gather(*(stream.send(commit) for stream in updating.values()))
         behind = not_applied("it had other weights than the fleet. It will fetch the new ones")
         return await asyncio.gather(
-            *(s.end(None if s.worker in takers else behind) for s in streams)
+            *(s.end(None if s.worker in updating else behind) for s in streams)
         )
 
 

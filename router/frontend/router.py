@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 from collections.abc import AsyncGenerator
 
 from splitserve.v1.cache_pb2 import WatchCacheRequest, WatchCacheResponse
@@ -17,6 +18,7 @@ from ...core.config.limits import MAX_DETOKENIZED, Limits
 from ...core.config.settings import RouterSettings, Settings
 from ...core.multimodal.processor import MediaProcessor
 from ...core.observability.monitor import Monitor
+from ...core.observability.request_log import RequestLog
 from ...core.observability.tracing import make_tracer
 from ...core.protocol import requests
 from ...core.protocol.checks import check_count, check_token_ids
@@ -26,9 +28,10 @@ from ...core.tenancy.tenants import EVERYONE, current_tenant, tenant_of
 from ...core.utils.errors import RequestError, as_request_error, invalid, unavailable
 from ...core.validation.preprocess import preprocess_request
 from ..admin.balancing.loop import Balancing
+from ..admin.control import FleetControl
 from ..admin.fan_out import FanOut
 from ..admin.service import FleetAdmin
-from ..admin.tuning import FleetLogging, FleetTuning
+from ..admin.tuning import FleetTuning
 from ..admin.watches import CacheWatches, StepWatches
 from ..dispatch.derive import samples_extra, worker_request
 from ..dispatch.dispatcher import Dispatcher
@@ -52,25 +55,26 @@ class Router:
         self.settings = own = settings.router
         self.access = RouterAccess(own)
         self.registry = WorkerRegistry(settings, start_up_s)
-        self.fan_out = FanOut(self.registry, self.access.admin_key)
         self.request_contexts = RequestContexts()
         self.monitor = Monitor(own, make_tracer(own.otlp_config, "router"))
-        self.logging = FleetLogging(own, self.fan_out)
-        self.monitor.observers.append(self.logging.log.observe)
+        self.request_log = RequestLog(own, "router")
         self.tenant_meters = TenantMeters()
-        self.monitor.observers.append(self.tenant_meters.add)
+        self.monitor.observers += self.request_log.observe, self.tenant_meters.add
         self.routed_requests: set[RoutedRequest] = set()  # of clients' requests that have not ended
-        self.admin = FleetAdmin(self.fan_out, self.request_contexts, self.routed_requests, own)
+        fan_out = FanOut(self.registry, self.access.admin_key)
+        requests_in_flight = self.request_contexts, self.routed_requests
+        control = FleetControl(fan_out, *requests_in_flight, own.drain_timeout_s)
+        tuning = FleetTuning(fan_out, self.request_log, own, self._configure)
+        self.admin = FleetAdmin(fan_out, control, tuning, own.max_weights_upload_bytes)
         self.limiter = InflightLimiter(own.max_open_request_bytes, own.max_open_reply_bytes)
         self.media = MediaProcessor(own.media_config)
         self.is_draining = False
         self._text_threads = TextThreads(own.max_queued_requests)
         self._dispatcher = Dispatcher(self.registry, settings)
-        self.balancing = Balancing(self.registry, self.admin.roles, own, lambda: self.num_queued)
+        self.balancing = Balancing(fan_out, own, lambda: self.num_queued)
         self._sessions = Sessions(own)
         self._cache_watches = CacheWatches(self.registry)
         self.step_watches = StepWatches(self.registry)
-        self.tuning = FleetTuning(self.fan_out, own, self._configure)
 
     async def run_background_tasks(self) -> None:
         """Keep the connections to the workers, migrate and balance, until cancelled."""
@@ -169,8 +173,8 @@ class Router:
         return self.registry.limits()
 
     def model_info(self) -> ModelInfo:
-        model, limits, info = self.registry.model, self.registry.limits(), ModelInfo()
-        info.CopyFrom(model.first_worker.model)
+        model, limits = self.registry.model, self.registry.limits()
+        info = copy.deepcopy(model.first_worker.model)
         info.name, info.max_seq_len = model.name, limits.max_seq_len
         info.max_beam_width = limits.max_beam_width
         info.logits_post_processor_names[:] = sorted(limits.processor_names)

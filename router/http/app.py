@@ -18,7 +18,7 @@ from ...core.utils.logs import current_request_id
 from ...core.utils.network import is_loopback
 from ..frontend.access import RouterAccess, needs_admin_key
 from ..frontend.router import Router
-from .admin import routes, tuning, watches, weights
+from .admin import routes, watches, weights
 from .admin.cluster_info import describe_cluster
 from .anthropic import messages
 from .common.endpoint import AsgiEndpoint
@@ -33,7 +33,7 @@ from .sglang import control, generate
 _API_MODULES = (completions, responses, embeddings, tokens, audio, messages, generate, control)
 _POST_ROUTES = {
     path: route
-    for module in (*_API_MODULES, routes, tuning, watches, weights)
+    for module in (*_API_MODULES, routes, watches, weights)
     for path, route in module.ROUTES.items()
 }
 _PROBES = ("/health", "/ready", "/version")
@@ -115,7 +115,7 @@ def create_app(router: Router) -> ASGIApp:
         return JSONResponse(error_body(500, "The router failed. Its log has the cause."), 500)
 
     guarded = with_keys(app, router.access, router.monitor)
-    return _with_request_ids(_with_cors(guarded, router.settings.cors_origins), router.logging.log)
+    return _with_request_ids(_with_cors(guarded, router.settings.cors_origins), router.request_log)
 
 
 def _with_cors(app: ASGIApp, origins: tuple[str, ...]) -> ASGIApp:

@@ -1,6 +1,5 @@
 """The fleet's state as this router knows it, merged from the workers and from the state file."""
 
-import asyncio
 import logging
 from collections.abc import Callable, Sequence
 
@@ -14,6 +13,7 @@ from ...core.protocol.fleet_state import (
     updates_in,
     values_under,
 )
+from ...core.utils.async_utils import run_in_background
 from ...core.utils.errors import RequestError
 from .remote_worker import RemoteWorker
 from .state_file import StateFile
@@ -38,7 +38,6 @@ class FleetStateTracker:
         """Called with each change that did not come from a call on this router."""
         self._workers = workers
         self._on_change = on_change
-        self._writes = set[asyncio.Task[None]]()
         self._last_problem = ""
 
     def next_stamp(self) -> int:
@@ -91,19 +90,21 @@ class FleetStateTracker:
             left_digests=reversed(latest_first[:_MAX_OLD_DIGESTS]),
         )
 
-    async def store(self) -> None:
-        """Raises `RequestError`."""
-        digests = [worker.info.checkpoint_digest for worker in self._workers()]
-        await self.file.write(self.state, digests)
+    async def commit(self, changes: FleetState) -> None:
+        """Merge them, and wait until they are stored. Raises `RequestError` if they cannot be."""
+        self.merge(changes)
+        await self._store()
 
     def store_soon(self) -> None:
         if self.state.adapters or self.weights.number:
-            self._writes.add(task := asyncio.create_task(self._store_or_warn()))
-            task.add_done_callback(self._writes.discard)
+            run_in_background(self._store_or_warn())
+
+    async def _store(self) -> None:
+        await self.file.write(self.state, [w.info.checkpoint_digest for w in self._workers()])
 
     async def _store_or_warn(self) -> None:
         try:
-            await self.store()
+            await self._store()
         except RequestError as error:
             if error.message != self._last_problem:
                 logger.warning("%s", error.message)

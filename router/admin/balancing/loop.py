@@ -10,8 +10,8 @@ from splitserve.v1.admin_pb2 import SetRoleRequest
 from ....core.config.roles import OTHER_PHASE, PROTO_ROLES, effective_role
 from ....core.config.settings import RouterSettings
 from ....core.utils.errors import SetupError
-from ...registry.worker_registry import WorkerRegistry
-from ..roles import FleetRoles
+from ..fan_out import FanOut
+from ..roles import assign_role
 from .balancer import Balancer, Change
 from .demand import Demand, DemandMeter
 
@@ -20,17 +20,12 @@ logger = logging.getLogger(__name__)
 
 class Balancing:
     def __init__(
-        self,
-        registry: WorkerRegistry,
-        roles: FleetRoles,
-        settings: RouterSettings,
-        count_queued: Callable[[], int],
+        self, fan_out: FanOut, settings: RouterSettings, count_queued: Callable[[], int]
     ) -> None:
+        self._fan_out, self._registry = fan_out, fan_out.registry
         self._config = settings.auto_balance_config
-        if self._config.enable and not registry.listed_roles.issuperset(OTHER_PHASE):
+        if self._config.enable and not self._registry.listed_roles.issuperset(OTHER_PHASE):
             raise SetupError("--auto-balance needs context and generation servers to move between.")
-        self._registry = registry
-        self._roles = roles
         self._count_queued = count_queued
         self._last_problem = ""
 
@@ -47,9 +42,7 @@ class Balancing:
         while self._config.enable:
             await asyncio.sleep(self._config.interval_s)
             workers = [w for w in registry.workers if w.is_ready and w.role in OTHER_PHASE]
-            workers = [
-                worker for worker in workers if worker.balancer_id
-            ]  # it has reported its work
+            workers = [w for w in workers if w.balancer_id]  # those that have reported their work
             demand = meter.measure(time.monotonic(), workers, self._count_queued())
             if self.is_in_charge and registry.is_in_service and not registry.is_paused:
                 changes = balancer.decide(time.monotonic(), workers, demand)
@@ -58,7 +51,7 @@ class Balancing:
     async def _apply(self, change: Change, demand: Demand) -> None:
         worker, role, is_lent = change
         request = SetRoleRequest(role=PROTO_ROLES[role], is_lent=is_lent)
-        outcome = await self._roles.assign(worker, request)
+        outcome = await assign_role(self._fan_out, worker, request)
         if not outcome.HasField("error"):
             verb, duty = "is lent to" if is_lent else "is now in", effective_role(role, is_lent)
             logger.info(

@@ -10,6 +10,7 @@ from ....core.tenancy.tenants import is_visible
 from ...frontend.router import Router
 from ...registry.remote_worker import RemoteWorker
 from ..common.parsing import Json
+from .common import describe_fields
 
 
 def describe_cluster(router: Router) -> Json:
@@ -47,7 +48,6 @@ def _staged_pairs(workers: Sequence[RemoteWorker]) -> list[Json]:
 
 def _describe(worker: RemoteWorker) -> Json:
     info, load = worker.info, worker.load
-    states = ("total", "free", "cached", "in_use", "leased")
     return {
         "id": info.id or None,
         "address": worker.address,
@@ -70,7 +70,7 @@ def _describe(worker: RemoteWorker) -> Json:
         ],
         "num_running": load.num_running,
         "num_waiting": load.num_waiting,
-        "blocks": {state: getattr(load.blocks, state) for state in states},
+        "blocks": describe_fields(load.blocks, "total", "free", "cached", "in_use", "leased"),
         "num_computed_prompt_tokens": load.num_computed_prompt_tokens,
         "num_encoded": load.num_encoded,
         "num_recomputes": load.num_recomputes,
@@ -90,21 +90,9 @@ def _describe_layout(state: CacheState) -> Json:
 
 
 def _describe_path(path: KvPath) -> Json:
-    return {
-        "owner": path.owner,
-        "address": path.address,
-        "transport": path.transport or None,
-        "reason": path.reason or None,
-        "num_failed_pulls": path.num_failed_pulls,
-        "last_failure": path.last_failure or None,
-        "host_staging": describe_obstacle(path.host_staging),
-    }
+    names = ("owner", "address", "transport", "reason", "num_failed_pulls", "last_failure")
+    return describe_fields(path, *names) | {"host_staging": describe_obstacle(path.host_staging)}
 
 
 def _describe_tier(tier: TierLoad) -> Json:
-    return {
-        "num_blocks": tier.num_blocks,
-        "size_bytes": tier.size_bytes,
-        "num_hits": tier.num_hits,
-        "problem": tier.problem or None,
-    }
+    return describe_fields(tier, "num_blocks", "size_bytes", "num_hits", "problem")

@@ -4,11 +4,11 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Literal
 
 from fastapi.responses import Response
-from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
 
 from splitserve.v1.admin_pb2 import WorkerOutcome
 
-from ....core.protocol.admin import state_name
+from ....core.protocol.admin import ADMIN, state_name
 from ...frontend.router import Router
 from ..common.endpoint import Answer, BodyReader, Route
 from ..common.parsing import AnyBody, ClosedModel, Json
@@ -55,17 +55,25 @@ def describe_outcomes(
 
 def rpc_route(
     kind: type[AdminBody],
-    request_type: type[Message],
-    method_of: Callable[[Router], Callable[[Any], Awaitable[Any]]],
+    method: str,
     more: Callable[[WorkerOutcome], Json] = lambda outcome: {},
+    of_router: Callable[[Any], Json | None] | None = None,
 ) -> Route[AdminBody]:
-    """A route that passes its body to an `Admin` method, and returns each worker's outcome."""
+    """A route that passes its body to an `Admin` method. `of_router` describes its `router`."""
+    request_type = GetMessageClass(ADMIN.methods_by_name[method].input_type)
 
     async def answer(router: Router, request_id: int, body: AdminBody) -> Json:
-        response = await method_of(router)(request_type(**body.to_fields()))
-        return describe_outcomes(response.workers, more)
+        response = await router.admin.call(method, request_type(**body.to_fields()))
+        reply = describe_outcomes(response.workers, more)
+        return reply | {"router": of_router(response.router)} if of_router else reply
 
     return admin_route(kind, answer)
+
+
+def describe_fields(source: object, *names: str) -> Json:
+    """The named fields, with null for an empty string."""
+    values = {name: getattr(source, name) for name in names}
+    return {name: None if value == "" else value for name, value in values.items()}
 
 
 def admin_route(

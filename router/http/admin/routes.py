@@ -1,17 +1,23 @@
-"""The routes under `/admin` for pausing, draining, roles, memory, adapters, experts and logging."""
+"""The routes under `/admin` other than those for weights."""
 
-from typing import Literal
+from typing import Any, Literal
+
+from google.protobuf.message import DecodeError
 
 from splitserve.v1 import admin_pb2 as pb
-from splitserve.v1.logging_pb2 import ConfigureLoggingRequest, LoggingState
+from splitserve.v1.logging_pb2 import LoggingState
+from splitserve.v1.tuning_pb2 import SetInternalStateRequest
 
+from ....core.config.live_settings import from_struct, to_struct
 from ....core.config.roles import PROTO_ROLES
 from ....core.config.settings import Role
-from ....core.utils.messages import to_dict
+from ....core.utils.errors import invalid
+from ....core.utils.messages import fields_of
 from ...frontend.router import Router
-from ..common.parsing import Int32, Json, List
+from ..common.endpoint import Route
+from ..common.parsing import Int32, Json, List, Uint32, Uint64
 from .cluster_info import describe_obstacle
-from .common import AdminBody, PauseBody, WorkersBody, admin_route, describe_outcomes, rpc_route
+from .common import AdminBody, PauseBody, WorkersBody, admin_route, describe_fields, rpc_route
 
 
 class ReleaseMemoryBody(PauseBody):
@@ -59,36 +65,56 @@ class LoggingBody(WorkersBody):
     dump_requests_threshold: Int32 | None = None
 
 
-async def _configure_logging(router: Router, request_id: int, body: LoggingBody) -> Json:
-    request = ConfigureLoggingRequest(**body.to_fields())
-    response = await router.logging.ConfigureLogging(request)
-    outcomes = describe_outcomes(response.workers, lambda o: {"logging": _logging(o.logging)})
-    return outcomes | {"router": _logging(response.router)}
+class SettingsBody(WorkersBody):
+    settings: dict[str, Any] | None = None
+    server_args: dict[str, Any] | None = None  # SGLang's name for them
+    check_only: bool | None = None
+
+    def to_fields(self) -> Json:
+        if self.settings is not None and self.server_args is not None:
+            raise invalid("server_args", "is another name for settings. Give one of them.")
+        request = SetInternalStateRequest(**self.given("worker", "check_only"))
+        try:
+            request.settings.MergeFrom(to_struct(self.settings or self.server_args or {}))
+        except (DecodeError, OverflowError, ValueError):
+            raise invalid("settings", "is nested too deeply, or has too large a number") from None
+        return fields_of(request)
+
+
+class StartProfileBody(WorkersBody):
+    output_dir: str | None = None
+    start_step: Uint64 | None = None
+    num_steps: Uint32 | None = None
+    activities: List[str] | None = None
+    profile_by_stage: bool | None = None
+    with_stack: bool | None = None
+    record_shapes: bool | None = None
 
 
 def _logging(state: LoggingState) -> Json | None:
     """None for a server that was not asked, or did not answer."""
-    if not state.ListFields():
-        return None
-    return {name: None if value == "" else value for name, value in to_dict(state).items()}
+    return describe_fields(state, *state.DESCRIPTOR.fields_by_name) if state.ListFields() else None
+
+
+def _state_route(kind: type[AdminBody], method: str) -> Route[AdminBody]:
+    return rpc_route(
+        kind, method, lambda o: from_struct(o.internal_state), lambda own: from_struct(own) or None
+    )
+
+
+def _files(outcome: pb.WorkerOutcome) -> Json:
+    return {"files": outcome.files[:]}
 
 
 async def _check_pulls(router: Router, request_id: int, body: AdminBody) -> Json:
     pairs = [
         {
-            "owner": {"id": check.source.info.id or None, "address": check.source.address},
-            "reader": {
-                "id": check.destination.info.id or None,
-                "address": check.destination.address,
-            },
-            "transport": check.transport or None,
-            "reason": check.reason or None,
-            "size_bytes": check.size_bytes,
-            "duration_s": check.duration_s,
-            "problem": check.problem or None,
-            "host_staging": describe_obstacle(check.host_staging),
+            "owner": {"id": c.source.info.id or None, "address": c.source.address},
+            "reader": {"id": c.destination.info.id or None, "address": c.destination.address},
+            **describe_fields(c, "transport", "reason", "size_bytes", "duration_s", "problem"),
+            "host_staging": describe_obstacle(c.host_staging),
         }
-        for check in await router.admin.pulls.check_all()
+        for c in await router.admin.pulls.check_all()
     ]
     return {"ok": all(pair["problem"] is None for pair in pairs), "pairs": pairs}
 
@@ -100,31 +126,22 @@ def _expert_loads(outcome: pb.WorkerOutcome) -> Json:
 
 
 ROUTES = {
-    "/admin/pause": rpc_route(PauseBody, pb.PauseRequest, lambda r: r.admin.control.Pause),
-    "/admin/resume": rpc_route(WorkersBody, pb.ResumeRequest, lambda r: r.admin.control.Resume),
-    "/admin/release_memory": rpc_route(
-        ReleaseMemoryBody, pb.ReleaseMemoryRequest, lambda r: r.admin.control.ReleaseMemory
+    "/admin/pause": rpc_route(PauseBody, "Pause"),
+    "/admin/resume": rpc_route(WorkersBody, "Resume"),
+    "/admin/release_memory": rpc_route(ReleaseMemoryBody, "ReleaseMemory"),
+    "/admin/resume_memory": rpc_route(ResumeMemoryBody, "ResumeMemory"),
+    "/admin/drain": rpc_route(DrainBody, "Drain"),
+    "/admin/set_role": rpc_route(SetRoleBody, "SetRole"),
+    "/admin/flush_cache": rpc_route(WorkersBody, "FlushCache"),
+    "/admin/load_lora_adapter": rpc_route(LoadLoraBody, "LoadLoraAdapter"),
+    "/admin/unload_lora_adapter": rpc_route(UnloadLoraBody, "UnloadLoraAdapter"),
+    "/admin/expert_distribution": rpc_route(ExpertsBody, "ExpertDistribution", _expert_loads),
+    "/admin/get_internal_state": _state_route(WorkersBody, "GetInternalState"),
+    "/admin/set_internal_state": _state_route(SettingsBody, "SetInternalState"),
+    "/admin/start_profile": rpc_route(StartProfileBody, "StartProfile", _files),
+    "/admin/stop_profile": rpc_route(WorkersBody, "StopProfile", _files),
+    "/admin/configure_logging": rpc_route(
+        LoggingBody, "ConfigureLogging", lambda o: {"logging": _logging(o.logging)}, _logging
     ),
-    "/admin/resume_memory": rpc_route(
-        ResumeMemoryBody, pb.ResumeMemoryRequest, lambda r: r.admin.control.ResumeMemory
-    ),
-    "/admin/drain": rpc_route(DrainBody, pb.DrainRequest, lambda r: r.admin.Drain),
-    "/admin/set_role": rpc_route(SetRoleBody, pb.SetRoleRequest, lambda r: r.admin.roles.SetRole),
-    "/admin/flush_cache": rpc_route(
-        WorkersBody, pb.FlushCacheRequest, lambda r: r.admin.FlushCache
-    ),
-    "/admin/load_lora_adapter": rpc_route(
-        LoadLoraBody, pb.LoadLoraAdapterRequest, lambda r: r.admin.adapters.LoadLoraAdapter
-    ),
-    "/admin/unload_lora_adapter": rpc_route(
-        UnloadLoraBody, pb.UnloadLoraAdapterRequest, lambda r: r.admin.adapters.UnloadLoraAdapter
-    ),
-    "/admin/expert_distribution": rpc_route(
-        ExpertsBody,
-        pb.ExpertDistributionRequest,
-        lambda r: r.admin.ExpertDistribution,
-        _expert_loads,
-    ),
-    "/admin/configure_logging": admin_route(LoggingBody, _configure_logging),
     "/admin/check_pulls": admin_route(AdminBody, _check_pulls),
 }

@@ -46,6 +46,16 @@ class BroadcastBody(PauseBody):
     shapes: List[List[Annotated[int, Field(ge=0, lt=2**63)]]] = Field(exclude=True)
     group_name: str | None = None
 
+    def to_fields(self) -> Json:
+        for param, entries in (("dtypes", self.dtypes), ("shapes", self.shapes)):
+            if len(entries) != len(self.names):
+                raise invalid(param, f"has {len(entries)} entries, and names has {len(self.names)}")
+        headers = [
+            pb.TensorHeader(name=name, dtype=dtype.removeprefix("torch."), shape=shape)
+            for name, dtype, shape in zip(self.names, self.dtypes, self.shapes, strict=True)
+        ]
+        return super().to_fields() | {"tensors": headers}
+
 
 class NameBody(WorkersBody):
     name: str
@@ -81,21 +91,8 @@ async def _read_tensors(
 
 async def _from_tensor(router: Router, request_id: int, body: TensorBody) -> Json:
     request = pb.UpdateWeightsFromTensorRequest(**body.to_fields())
-    response = await router.admin.weights.update_from_pieces(request, body._pieces)
-    return describe_outcomes(response.workers, _digest)
-
-
-async def _from_distributed(router: Router, request_id: int, body: BroadcastBody) -> Json:
-    for param, entries in (("dtypes", body.dtypes), ("shapes", body.shapes)):
-        if len(entries) != len(body.names):
-            raise invalid(param, f"has {len(entries)} entries, and names has {len(body.names)}")
-    headers = [
-        pb.TensorHeader(name=name, dtype=dtype.removeprefix("torch."), shape=shape)
-        for name, dtype, shape in zip(body.names, body.dtypes, body.shapes, strict=True)
-    ]
-    request = pb.UpdateWeightsFromDistributedRequest(tensors=headers, **body.to_fields())
-    response = await router.admin.weights.UpdateWeightsFromDistributed(request)
-    return describe_outcomes(response.workers, _digest)
+    outcomes = await router.admin.weights.update_from_pieces(request, body._pieces)
+    return describe_outcomes(outcomes, _digest)
 
 
 async def _get_by_name(router: Router, request_id: int, body: NameBody) -> Answer:
@@ -104,7 +101,7 @@ async def _get_by_name(router: Router, request_id: int, body: NameBody) -> Answe
         return {"weight": from_tensor(outcome.weight).tolist() if has_weight else None}
 
     request = pb.GetWeightsByNameRequest(**body.to_fields())
-    response = await router.admin.weights.GetWeightsByName(request)
+    response = await router.admin.call("GetWeightsByName", request)
     data = await to_json_in_thread(lambda: describe_outcomes(response.workers, weight_of))
     return failed(data) if any(each.HasField("error") for each in response.workers) else data
 
@@ -114,18 +111,11 @@ def _digest(outcome: pb.WorkerOutcome) -> Json:
 
 
 ROUTES = {
-    "/admin/update_weights_from_disk": rpc_route(
-        DiskBody,
-        pb.UpdateWeightsFromDiskRequest,
-        lambda r: r.admin.weights.UpdateWeightsFromDisk,
-        _digest,
-    ),
+    "/admin/update_weights_from_disk": rpc_route(DiskBody, "UpdateWeightsFromDisk", _digest),
     "/admin/update_weights_from_tensor": admin_route(TensorBody, _from_tensor, _read_tensors),
-    "/admin/init_weights_update_group": rpc_route(
-        GroupBody,
-        pb.InitWeightsUpdateGroupRequest,
-        lambda r: r.admin.weights.InitWeightsUpdateGroup,
+    "/admin/init_weights_update_group": rpc_route(GroupBody, "InitWeightsUpdateGroup"),
+    "/admin/update_weights_from_distributed": rpc_route(
+        BroadcastBody, "UpdateWeightsFromDistributed", _digest
     ),
-    "/admin/update_weights_from_distributed": admin_route(BroadcastBody, _from_distributed),
     "/admin/get_weights_by_name": admin_route(NameBody, _get_by_name),
 }
