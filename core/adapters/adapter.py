@@ -125,18 +125,15 @@ def _describe(layer: int, module: int) -> str:
 def read_inline(lora: pb.LoraConfig, limits: Limits) -> Adapter:
     """A LoRA that a request brings, as TensorRT-LLM's two tensors."""
     check_size(_WEIGHTS, lora.weights)
-    for tensor in (lora.weights, lora.config):
-        if (
-            len(tensor.shape) == 3 and tensor.shape[0] == 1
-        ):  # TensorRT-LLM's converter adds a batch axis
+    for tensor in (lora.weights, lora.config):  # TensorRT-LLM's converter adds a batch axis
+        if len(tensor.shape) == 3 and tensor.shape[0] == 1:
             del tensor.shape[0]
     has_dora_flags = lora.config.shape[1:] == [4]
     check_tensor(_CONFIG, lora.config, None, 3 + has_dora_flags, dtypes=["int32"])
     check_tensor(_WEIGHTS, lora.weights, lora.config.shape[0], None)
-    if lora.config.shape[0] > (maximum := sum(len(t.layers) for t in limits.lora_targets)) > 0:
-        raise invalid(
-            _CONFIG, f"has {lora.config.shape[0]} rows, but the model has {maximum} matrices"
-        )
+    num_rows, maximum = lora.config.shape[0], sum(len(t.layers) for t in limits.lora_targets)
+    if num_rows > maximum > 0:
+        raise invalid(_CONFIG, f"has {num_rows} rows, but the model has {maximum} matrices")
 
     weights, dtype = pb.AdapterWeights(), lora.weights.dtype
     rows = zip(elements_of(lora.config).tolist(), elements_of(lora.weights), strict=True)

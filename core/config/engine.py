@@ -70,9 +70,8 @@ class KvCacheConfig(Section):
 
     @model_validator(mode="after")
     def _check_whole(self) -> Self:
-        if self.sink_token_length and self.sink_token_length >= min(
-            self.max_attention_window, default=0
-        ):
+        smallest_window = min(self.max_attention_window, default=0)
+        if self.sink_token_length and self.sink_token_length >= smallest_window:
             raise ValueError("sink_token_length needs a larger max_attention_window")
         if self.disk_cache_size and self.disk_cache_dir is None:
             raise ValueError("disk_cache_size needs disk_cache_dir")

@@ -19,9 +19,8 @@ _BORDER = "<fake_token_around_image>"
 
 
 def edge_of(tiling: Tiling, media: Media) -> int:
-    return min(
-        max(media.longest_edge or tiling.longest_edge, tiling.tile_edge), tiling.longest_edge
-    )
+    asked = media.longest_edge or tiling.longest_edge
+    return min(max(asked, tiling.tile_edge), tiling.longest_edge)
 
 
 def max_pixels_for(patching: Patching, media: Media) -> int:

@@ -38,9 +38,8 @@ def read_image(data: bytes, param: str = "media", max_pixels: int | None = None)
             raise invalid(param, "is a TIFF of several pages. Send each as an image of its own")
         image.load()
         with contextlib.suppress(Exception):  # a viewer shows it, whatever is wrong with its tags
-            image = image.transpose(
-                Image.Transpose[_TRANSPOSES[image.getexif()[ExifTags.Base.Orientation]]]
-            )
+            orientation = image.getexif()[ExifTags.Base.Orientation]
+            image = image.transpose(Image.Transpose[_TRANSPOSES[orientation]])
         if image.mode.startswith("I;16"):  # which `convert` would clip
             image = image.convert("I").point(lambda level: level / 257).convert("L")
         if image.has_transparency_data:

@@ -93,9 +93,8 @@ class MediaProcessor:
             place_images(request, field, info, encode)
 
     def _check_whole(self, request: Request, field: str, info: MediaInfo) -> None:
-        if (count := len(request.media)) > (
-            maximum := 1 if info.decoder_start_ids else self.config.max_images
-        ):
+        maximum = 1 if info.decoder_start_ids else self.config.max_images
+        if (count := len(request.media)) > maximum:
             setting = "" if info.decoder_start_ids else " (media_config.max_images)"
             raise invalid(field, f"has {count} inputs, and the limit is {maximum}{setting}")
         refuse_beside(

@@ -62,14 +62,14 @@ class AwaitedMedia:
 
     def __init__(self, wake: Callable[[], None]) -> None:
         """`wake` must cause a call to `take_wanted` soon."""
-        self._ring = wake
+        self._wake = wake
         self._wanted: list[MediaKey] = []
         self._awaited: dict[tuple[int, int], tuple[list[bytes], asyncio.Future[Media]]] = {}
 
     async def ask(self, request_id: int, index: int) -> Media:
         self._awaited[request_id, index] = [], (arrival := asyncio.Future[Media]())
         self._wanted.append(MediaKey(request_id=request_id, index=index))
-        self._ring()
+        self._wake()
         try:
             return await arrival
         finally:

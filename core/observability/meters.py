@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from dataclasses import dataclass, field
 
 from grpc import StatusCode
 
@@ -90,15 +91,13 @@ class Meters:
         return metrics
 
 
+@dataclass(slots=True)
 class TokenTimer:
     """Times one request's tokens as they are sent, so a long stream is measured before it ends."""
 
-    __slots__ = ("_arrival_time", "_last_times", "_meters")
-
-    def __init__(self, meters: Meters, arrival_time: float) -> None:
-        self._meters = meters
-        self._arrival_time = arrival_time
-        self._last_times: dict[int, float] = {}
+    _meters: Meters
+    _arrival_time: float
+    _last_times: dict[int, float] = field(default_factory=dict)
 
     def tick(self, sequence_index: int, num_tokens: int) -> None:
         """Tokens that arrive together divide the time since the sequence's previous token."""

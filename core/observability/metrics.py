@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import prometheus_client
 from grpc import StatusCode
-from prometheus_client import metrics_core
+from prometheus_client.metrics_core import Metric as Family
 from prometheus_client.utils import floatToGoString
 
 from splitserve.v1 import metrics_pb2 as pb
@@ -83,25 +83,21 @@ def metrics_are_off() -> RequestError:
 class _Collector:
     sources: Iterable[Source]
 
-    def collect(self) -> Iterator[metrics_core.Metric]:
-        families: dict[str, metrics_core.Metric] = {}
+    def collect(self) -> Iterator[Family]:
+        families: dict[str, Family] = {}
         for labels, metrics in self.sources:
             for metric in metrics:
                 if metric.name not in families:
-                    families[metric.name] = _family_of(metric)
+                    name, kind = metric.name.removesuffix("_total"), _TYPES.get(metric.type)
+                    families[metric.name] = Family(name, metric.help, kind or "unknown")
                 for series in metric.series:
                     _add(families[metric.name], metric, series, {**labels, **series.labels})
         yield from families.values()
         yield from prometheus_client.PROCESS_COLLECTOR.collect()
 
 
-def _family_of(metric: pb.Metric) -> metrics_core.Metric:
-    kind = _TYPES.get(metric.type, "unknown")
-    return metrics_core.Metric(metric.name.removesuffix("_total"), metric.help, kind)
-
-
 def _add(
-    family: metrics_core.Metric, metric: pb.Metric, series: pb.MetricSeries, labels: dict[str, str]
+    family: Family, metric: pb.Metric, series: pb.MetricSeries, labels: dict[str, str]
 ) -> None:
     if metric.type != pb.METRIC_TYPE_HISTOGRAM:
         family.add_sample(metric.name, labels, series.value)

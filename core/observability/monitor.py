@@ -48,9 +48,8 @@ class Monitor:
         if self.tracer:
             origin, end_span = self.tracer.start_span(origin, arrival_time, model_name)
             observers = [*observers, end_span]
-        return RequestTracker(
-            origin, self.meters and TokenTimer(self.meters, arrival_time), observers
-        )
+        clock = self.meters and TokenTimer(self.meters, arrival_time)
+        return RequestTracker(origin, clock, observers)
 
     def count_refusal(self, error: RequestError) -> None:
         if self.meters:

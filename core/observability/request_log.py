@@ -7,7 +7,6 @@ from typing import Any, get_args
 from google.protobuf.json_format import MessageToDict
 from grpc import StatusCode
 
-from splitserve.v1.inference_pb2 import Request
 from splitserve.v1.logging_pb2 import ConfigureLoggingRequest, LoggingState
 
 from ..config.settings import LogLevel, ServerSettings
@@ -78,9 +77,8 @@ class RequestLog:
         if self._dump is not None:
             self._dump.requests_per_file = self._now.dump_requests_threshold
         if changes := fields_of(request, (*_SWITCHES, _FOLDER)):
-            logger.info(
-                "Logging has changed.", extra={"fields": {"server": self._server} | changes}
-            )
+            fields = {"server": self._server} | changes
+            logger.info("Logging has changed.", extra={"fields": fields})
         if earlier is not None and earlier is not self._open_dump:
             await earlier.close()
         return self._state()
@@ -146,11 +144,6 @@ def _describe(record: RequestRecord, level: int) -> dict[str, Any]:
         if request.label:
             fields["label"] = request.label[:_START_LENGTH]
     if level >= _WITH_PROMPT_START:
-        fields |= _prompt(request, None if level == _WITH_PROMPT else _START_LENGTH)
+        name = "prompt" if request.prompt else "input_token_ids"
+        fields[name] = getattr(request, name)[: None if level == _WITH_PROMPT else _START_LENGTH]
     return fields
-
-
-def _prompt(request: Request, length: int | None) -> dict[str, Any]:
-    if request.prompt:
-        return {"prompt": request.prompt[:length]}
-    return {"input_token_ids": request.input_token_ids[:length]}

@@ -7,6 +7,7 @@ import os
 import threading
 import time
 from importlib.metadata import version
+from typing import Any
 
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -52,14 +53,9 @@ class Tracer:
         span = self._tracer.start_span(
             "llm_request", parent, trace.SpanKind.SERVER, start_time=_ns(start_time)
         )
-        own: dict[str, str] = {}
+        own: dict[str, Any] = {}  # `traceparent` and `tracestate`
         _W3C.inject(own, trace.set_span_in_context(span))
-        child_origin = Origin(
-            request_id=origin.request_id,
-            prompt_index=origin.prompt_index,
-            traceparent=own.get("traceparent"),
-            tracestate=own.get("tracestate"),
-        )
+        child_origin = Origin(request_id=origin.request_id, prompt_index=origin.prompt_index, **own)
         return child_origin, functools.partial(_end_span, span, model_name)
 
     def close(self) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from splitserve.v1.metrics_pb2 import Origin
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _NAMES = {key: name for name in ("traceparent", "tracestate") for key in (name, name.encode())}
 _MAX_LENGTH = 1024  # characters
 
-_caller_headers = ContextVar[dict[str, str]]("callers_headers")
+_caller_headers = ContextVar[dict[str, Any]]("caller_headers")
 
 
 def make_tracer(config: OtlpConfig, role: str) -> "Tracer | None":
@@ -43,10 +43,4 @@ def set_trace_context(headers: Iterable[tuple[str | bytes, str | bytes]]) -> Non
 
 
 def origin_of(request_id: int, prompt_index: int) -> Origin:
-    headers = _caller_headers.get({})
-    return Origin(
-        request_id=request_id,
-        prompt_index=prompt_index,
-        traceparent=headers.get("traceparent"),
-        tracestate=headers.get("tracestate"),
-    )
+    return Origin(request_id=request_id, prompt_index=prompt_index, **_caller_headers.get({}))

@@ -1,5 +1,7 @@
 """Whether two workers' KV caches are compatible."""
 
+from copy import deepcopy
+
 from splitserve.v1.kv_transfer_pb2 import (
     CACHE_KIND_FULL_ATTENTION,
     CACHE_KIND_SLIDING_WINDOW,
@@ -44,8 +46,7 @@ def find_mismatch(a: CacheState, b: CacheState, allows_versions: bool = False) -
 
 def on_dp_rank(state: CacheState, dp_rank: int) -> CacheState:
     """A copy that describes a lease on this attention-DP rank."""
-    copy = CacheState()
-    copy.CopyFrom(state)
+    copy = deepcopy(state)
     copy.attention_dp_rank = dp_rank
     return copy
 

@@ -25,9 +25,8 @@ def too_long(param: str, problem: str, max_len: int, remark: str = "") -> Reques
 
 def check_range(param: str, value: float, minimum: float, maximum: float = math.inf) -> None:
     if not minimum <= value <= maximum:
-        allowed = (
-            f"at least {minimum:g}" if maximum == math.inf else f"from {minimum:g} to {maximum:g}"
-        )
+        is_open = maximum == math.inf
+        allowed = f"at least {minimum:g}" if is_open else f"from {minimum:g} to {maximum:g}"
         raise invalid(param, f"must be {allowed}, not {value:.7g}")
 
 

@@ -109,8 +109,8 @@ def size_in_memory(request: Request) -> int:
             if isinstance(value, Message):
                 unvisited.append(value)
             elif isinstance(value, Sized) and not isinstance(value, str | bytes):
-                is_prompt_part = field.type in (field.TYPE_MESSAGE, field.TYPE_STRING)
-                size_bytes += len(value) * (_PART_BYTES if is_prompt_part else _TOKEN_BYTES)
+                is_part = field.type in (field.TYPE_MESSAGE, field.TYPE_STRING)
+                size_bytes += len(value) * (_PART_BYTES if is_part else _TOKEN_BYTES)
     return size_bytes
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import secrets
+from copy import deepcopy
 
 from google.protobuf.message import DecodeError
 
@@ -162,8 +163,7 @@ def room_for_output(request: Request, limits: Limits) -> int:
 
 def for_worker(request: Request) -> Request:
     """A copy without the router-only fields, and without media, which a worker asks for."""
-    copy = Request()
-    copy.CopyFrom(request)
+    copy = deepcopy(request)
     for name in (*_ROUTER_FIELDS, "media"):
         copy.ClearField(name)
     for name in _ROUTER_OUTPUT_FIELDS:
@@ -193,11 +193,11 @@ def early_lease_id(request: Request) -> bytes:
     return with_content(request.context_phase_params.disagg_id.to_bytes(8), name.encode())[:8]
 
 
-def early_state(request: Request, owner: WorkerInfo) -> DataTransceiverState:
+def early_state(request: Request, source: WorkerInfo) -> DataTransceiverState:
     """The transfer state of a generation-first request, built before its lease exists."""
     return DataTransceiverState(
-        comm_state=owner.comm_state,
-        cache_state=owner.cache_state,
+        comm_state=source.comm_state,
+        cache_state=source.cache_state,
         lease_id=early_lease_id(request),
         prompt_hash=prompt_hash_of(request),
     )

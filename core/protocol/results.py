@@ -1,7 +1,7 @@
 """Joining, splitting and buffering `Result` messages."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from splitserve.v1 import inference_pb2 as pb
 from splitserve.v1.chat_pb2 import ToolCall, ToolCallDelta
@@ -44,8 +44,9 @@ _FINISH_NAMES = {
 _MAX_PARSED = 16  # results of one sequence
 
 
-def end_sequences(lengths: Mapping[int, int], reason: pb.FinishReason) -> list[Result]:
-    """Final results for unfinished sequences, given as index to length, in the engine's place."""
+def end_sequences(so_far: Sequence[pb.SequenceSoFar], reason: pb.FinishReason) -> list[Result]:
+    """Final results for the sequences that have not ended, when no engine will send them."""
+    lengths = {i: len(each.output_token_ids) for i, each in enumerate(so_far) if not each.has_ended}
     results = [
         Result(sequence_index=i, output_offset=n, is_sequence_final=True, finish_reason=reason)
         for i, n in lengths.items()
@@ -56,12 +57,9 @@ def end_sequences(lengths: Mapping[int, int], reason: pb.FinishReason) -> list[R
 
 def never_started(request: pb.Request, reason: pb.FinishReason) -> list[Result]:
     """The final results of a request that never reached an engine."""
-    so_far = request.resume or [pb.SequenceSoFar()] * num_returned(request)
-    lengths = [len(sequence.output_token_ids) for sequence in so_far]
-    results = end_sequences(
-        {i: n for i, n in enumerate(lengths) if not so_far[i].has_ended}, reason
-    )
-    results[-1].usage.CopyFrom(count_usage(len(request.input_token_ids), sum(lengths)))
+    results = end_sequences(request.resume or [pb.SequenceSoFar()] * num_returned(request), reason)
+    num_output_tokens = sum(len(sequence.output_token_ids) for sequence in request.resume)
+    results[-1].usage.CopyFrom(count_usage(len(request.input_token_ids), num_output_tokens))
     return results
 
 

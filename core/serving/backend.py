@@ -110,10 +110,8 @@ def start(
 
     Large prompt outputs come in parts before the first result: see `is_prompt_part`.
     """
-    cost, reply = (
-        estimate_cost(requests, backend.limits(), is_buffered),
-        current_reply.get() or OpenReply(),
-    )
+    cost = estimate_cost(requests, backend.limits(), is_buffered)
+    reply = current_reply.get() or OpenReply()
     reply.admit(cost, is_streamed=requests[0].streaming)
     streams = []
     sizes = cost.prompt_bytes, cost.token_bytes

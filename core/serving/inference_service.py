@@ -33,7 +33,9 @@ class InferenceService:
     async def Generate(self, request: pb.Request, context: ServicerContext) -> None:
         backend, request_id, writer = self._backend, new_request_id(), None
         current_request_id.set(request_id)
-        _apply_deadline(request, context.time_remaining())
+        if (time_left_s := context.time_remaining()) is not None:
+            margin_s = min(max(time_left_s / 10, _MIN_MARGIN_S), _MAX_MARGIN_S)
+            limit_time(request, time_left_s - margin_s)
         set_trace_context(context.invocation_metadata() or ())
         try:
             with backend.request_contexts.register(request_id, request) as request_context:
@@ -140,10 +142,3 @@ class _Writer:
             result.output_offset += len(self._input)
         elif result.output_token_ids or result.is_sequence_final:
             result.output_token_ids[:0] = self._input
-
-
-def _apply_deadline(request: pb.Request, time_left_s: float | None) -> None:
-    if time_left_s is None:
-        return
-    margin_s = min(max(time_left_s / 10, _MIN_MARGIN_S), _MAX_MARGIN_S)
-    limit_time(request, time_left_s - margin_s)

@@ -154,9 +154,7 @@ def _next_batch(stack: list[Response | bytes]) -> tuple[list[Response], int]:
 def _join(responses: list[Response]) -> Iterator[Result]:
     """Join each sequence's results. Prompt parts stay apart, since they may yet be dropped."""
     results = (response.result for response in responses)
-    for _, run in itertools.groupby(
-        results, lambda each: (each.sequence_index, is_prompt_part(each))
-    ):
+    for _, run in itertools.groupby(results, lambda r: (r.sequence_index, is_prompt_part(r))):
         yield join_results(list(run))
 
 

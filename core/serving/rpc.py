@@ -4,11 +4,10 @@ import asyncio
 import functools
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import grpc
-from google.protobuf.descriptor import ServiceDescriptor
+from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 from grpc.aio import ServicerContext
@@ -18,7 +17,7 @@ from grpc_reflection.v1alpha import reflection
 from ..config.limits import MAX_PARTS
 from ..protocol.checks import check_entry_counts
 from ..protocol.requests import new_request_id
-from ..tenancy.tenants import Tenant, current_tenant
+from ..tenancy.tenants import current_tenant
 from ..utils.errors import RETRY_AFTER_S, RequestError, SetupError, internal, invalid
 from ..utils.logs import current_request_id
 from ..utils.network import GRPC_FRACTION, count_descriptors, join_address
@@ -36,7 +35,7 @@ class OnRefusal(Protocol):
 
 
 _ENDLESS_METHODS = ("WatchCache", "WatchIterationStats")
-_FREEING = ("Abort", "CloseSession", "Admin", "Weights")  # methods and services that make room
+_EXEMPT = ("Abort", "CloseSession", "Admin", "Weights")  # methods and services that make room
 _HANDLERS: dict[tuple[bool, bool], Callable[..., grpc.RpcMethodHandler]] = {
     (False, False): grpc.unary_unary_rpc_method_handler,
     (False, True): grpc.unary_stream_rpc_method_handler,
@@ -93,7 +92,7 @@ class RpcServer:
         self.connections = RpcConnections(count_descriptors(GRPC_FRACTION))
         options.append(("grpc.max_allowed_incoming_connections", self.connections.capacity))
         self._keeping_room: asyncio.Task[None] | None = None
-        self._refuse = functools.partial(_refuse, on_refusal)
+        self._on_refusal = on_refusal
         self.grpc = grpc.aio.server(
             interceptors=[_AuthInterceptor(guards, self._refuse)], options=options
         )
@@ -117,14 +116,7 @@ class RpcServer:
         handlers = {}
         for method in service.methods:
             (call,) = filter(None, (getattr(each, method.name, None) for each in servicers))
-            kind, is_endless = GetMessageClass(method.input_type), method.name in _ENDLESS_METHODS
-            refuse = functools.partial(self._refuse, f"/{service.full_name}/{method.name}")
-            is_exempt = method.name in _FREEING or service.name in _FREEING
-            count_call = functools.partial(self.connections.call, is_exempt=is_exempt)
-            handlers[method.name] = _HANDLERS[method.client_streaming, method.server_streaming](
-                functools.partial(_handle, count_call, limiter, is_endless, kind, call, refuse),
-                response_serializer=GetMessageClass(method.output_type).SerializeToString,
-            )
+            handlers[method.name] = self._handler(method, call, limiter)
         handler = grpc.method_handlers_generic_handler(service.full_name, handlers)
         self.grpc.add_generic_rpc_handlers([handler])
 
@@ -143,6 +135,45 @@ class RpcServer:
         if self._keeping_room is not None:
             self._keeping_room.cancel()
         await self.grpc.stop(grace_s)
+
+    def _handler(
+        self, method: MethodDescriptor, call: Callable[..., Any], limiter: InflightLimiter
+    ) -> grpc.RpcMethodHandler:
+        service, kind = method.containing_service, GetMessageClass(method.input_type)
+        route, is_endless = f"/{service.full_name}/{method.name}", method.name in _ENDLESS_METHODS
+        is_exempt = method.name in _EXEMPT or service.name in _EXEMPT
+
+        async def handle(data: object, context: ServicerContext) -> Message | None:
+            """Parses the request itself, because gRPC would answer a malformed one with UNKNOWN."""
+            try:
+                with (
+                    self.connections.call(context.peer(), current_tenant.get(), is_exempt),
+                    limiter.enter(is_endless) as count_bytes,
+                ):
+                    if not isinstance(data, bytes):  # a stream keeps to limits of its own
+                        return await call(_read_all(kind, context), context)
+                    count_bytes(len(data))
+                    return await call(_parse(kind, data), context)
+            except RequestError as error:
+                await self._refuse(route, error, data, context)
+            except Exception as error:
+                if not context.done() and not context.cancelled():  # or else a write has failed
+                    await self._refuse(route, internal(error), data, context)
+
+        serialize = GetMessageClass(method.output_type).SerializeToString
+        make = _HANDLERS[method.client_streaming, method.server_streaming]
+        return make(handle, response_serializer=serialize)
+
+    async def _refuse(
+        self, route: str, error: RequestError, _: object, context: ServicerContext
+    ) -> None:
+        current_request_id.set(request_id := current_request_id.get() or new_request_id())
+        self._on_refusal(error, route=route)
+        trailers = [("x-request-id", str(request_id))]
+        if error.status == grpc.StatusCode.RESOURCE_EXHAUSTED:
+            trailers.append(("retry-after", str(RETRY_AFTER_S)))
+            trailers.append(("grpc-retry-pushback-ms", str(1000 * RETRY_AFTER_S)))
+        await context.abort(error.status, error.message, tuple(trailers))
 
 
 class _AuthInterceptor(grpc.aio.ServerInterceptor):
@@ -167,33 +198,6 @@ class _AuthInterceptor(grpc.aio.ServerInterceptor):
         return handler
 
 
-async def _handle(
-    count_call: Callable[[str, Tenant], AbstractContextManager[None]],
-    limiter: InflightLimiter,
-    is_endless: bool,
-    kind: type[Message],
-    call: Callable[[Any, ServicerContext], Awaitable[Message | None]],
-    refuse: Callable[[RequestError, object, ServicerContext], Awaitable[None]],
-    data: bytes | AsyncIterator[bytes],
-    context: ServicerContext,
-) -> Message | None:
-    """Parses the request itself, because gRPC would answer a malformed one with UNKNOWN."""
-    try:
-        with (
-            count_call(context.peer(), current_tenant.get()),
-            limiter.enter(is_endless) as count_bytes,
-        ):
-            if not isinstance(data, bytes):  # a stream keeps to limits of its own
-                return await call(_read_all(kind, context), context)
-            count_bytes(len(data))
-            return await call(_parse(kind, data), context)
-    except RequestError as error:
-        await refuse(error, data, context)
-    except Exception as error:
-        if not context.done() and not context.cancelled():  # or else it was a write that failed
-            await refuse(internal(error), data, context)
-
-
 async def _read_all(kind: type[Message], context: ServicerContext) -> AsyncIterator[Message]:
     while isinstance(data := await context.read(), bytes):
         yield _parse(kind, data)
@@ -207,15 +211,3 @@ def _parse(kind: type[Message], data: bytes) -> Message:
     if len(data) > MAX_PARTS:
         check_entry_counts(message)
     return message
-
-
-async def _refuse(
-    on_refusal: OnRefusal, route: str, error: RequestError, _: object, context: ServicerContext
-) -> None:
-    current_request_id.set(request_id := current_request_id.get() or new_request_id())
-    on_refusal(error, route=route)
-    trailers = [("x-request-id", str(request_id))]
-    if error.status == grpc.StatusCode.RESOURCE_EXHAUSTED:
-        pushback_ms = str(1000 * RETRY_AFTER_S)
-        trailers += ("retry-after", str(RETRY_AFTER_S)), ("grpc-retry-pushback-ms", pushback_ms)
-    await context.abort(error.status, error.message, tuple(trailers))

@@ -18,6 +18,7 @@ def with_content(parent: bytes, content: bytes) -> bytes:
 
 
 def pack_tokens(token_ids: Iterable[int]) -> bytes:
+    """Token ids as int32 bytes, which take a ninth of a tuple's memory and compare faster."""
     return array("i", token_ids).tobytes()
 
 

@@ -90,7 +90,8 @@ def check_caching(request: Request) -> None:
     if not request.HasField(_CONFIG):
         return
     config = request.kv_cache_retention_config
-    _check_priority(f"{_CONFIG}.decode_retention_priority", config.decode_retention_priority)
+    priority = config.decode_retention_priority
+    check_range(f"{_CONFIG}.decode_retention_priority", priority, 0, MAX_RETENTION_PRIORITY)
     ranges = config.token_range_retention_configs
     check_count(_RANGES, ranges, MAX_RETENTION_RANGES)
     for index, each in enumerate(ranges):
@@ -106,11 +107,7 @@ def _check_token_range(param: str, each: TokenRangeRetentionConfig) -> None:
     if each.HasField("token_end") and each.token_end <= each.token_start:
         problem = f"must be above token_start ({each.token_start}), not {each.token_end}"
         raise invalid(f"{param}.token_end", problem)
-    _check_priority(f"{param}.priority", each.priority)
-
-
-def _check_priority(param: str, priority: int) -> None:
-    check_range(param, priority, 0, MAX_RETENTION_PRIORITY)
+    check_range(f"{param}.priority", each.priority, 0, MAX_RETENTION_PRIORITY)
 
 
 def _show(each: TokenRangeRetentionConfig) -> str:

@@ -171,9 +171,8 @@ def check_drafts(request: Request, limits: Limits) -> None:
         logits = from_tensor(config.logits)
         own = logits[range(len(logits)), config.tokens[:]]
         if not ((logits < np.inf).all() and np.isfinite(own).all()):
-            raise invalid(
-                f"{_DRAFT}.logits", "cannot have NaN or +inf, or rule out their own token"
-            )
+            problem = "cannot have NaN or +inf, or rule out their own token"
+            raise invalid(f"{_DRAFT}.logits", problem)
 
 
 def check_outputs(request: Request, limits: Limits) -> None:

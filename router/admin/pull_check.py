@@ -83,11 +83,9 @@ async def _check(source: RemoteWorker, destination: RemoteWorker, seed: int) -> 
 async def _hand_off(source: RemoteWorker, destination: RemoteWorker, seed: int) -> PerfMetrics:
     _require_up(source)
     _require_up(destination)
-    token_ids = range(source.info.model.vocab_size)
+    token_ids, length = range(source.info.model.vocab_size), _prompt_length(source, destination)
     request = Request(
-        input_token_ids=random.Random(seed).choices(
-            token_ids, k=_prompt_length(source, destination)
-        ),
+        input_token_ids=random.Random(seed).choices(token_ids, k=length),
         max_tokens=2,
         ignore_eos=True,
         output_config=OutputConfig(return_perf_metrics=True),

@@ -90,11 +90,8 @@ class AdmissionQueue:
         try:
             return await future
         except asyncio.CancelledError:
-            if (
-                not future.cancelled()
-                and future.exception() is None
-                and (worker := future.result())
-            ):
+            was_served = not future.cancelled() and future.exception() is None
+            if was_served and (worker := future.result()):
                 worker.release(attempt_id, abort=False)  # just as its turn came
             self.withdraw(attempt_id)
             raise
@@ -203,12 +200,13 @@ class WaitingLists:
                 del self._lists[routed.pin]
 
     def _check(self) -> None:
-        for pin in [pin for pin in self._lists if pin.weights_digest and self._is_going(pin)]:
+        for pin in [pin for pin in self._lists if pin.weights_digest and self._is_at_risk(pin)]:
             for routed, withdraw in self._lists.pop(pin).items():
                 routed.is_urgent = True
                 withdraw()
 
-    def _is_going(self, pin: VersionPin) -> bool:
+    def _is_at_risk(self, pin: VersionPin) -> bool:
+        """Whether no worker will have these weights for much longer."""
         registry = self._registry
         if registry.barrier.lets_begun_pass:
             return True

@@ -4,6 +4,7 @@ A prepared `Request` is frozen: nothing writes to it, or to any request returned
 """
 
 from collections.abc import Sequence
+from copy import deepcopy
 
 from splitserve.v1.inference_pb2 import (
     REQUEST_TYPE_CONTEXT_ONLY,
@@ -39,7 +40,7 @@ def worker_request(prepared: Request) -> Request:
 
 def context_request(request: Request, params: ContextPhaseParams | None = None) -> Request:
     """Its context phase. Only generation-first dispatch has `params` this early."""
-    derived = _copy(request)
+    derived = deepcopy(request)
     derived.request_type = REQUEST_TYPE_CONTEXT_ONLY
     if params is not None:
         derived.context_phase_params.CopyFrom(params)
@@ -48,7 +49,7 @@ def context_request(request: Request, params: ContextPhaseParams | None = None) 
 
 def generation_request(request: Request, params: ContextPhaseParams) -> Request:
     """Its generation phase, which pulls the KV blocks that `params` name."""
-    derived = _copy(request)
+    derived = deepcopy(request)
     derived.request_type = REQUEST_TYPE_GENERATION_ONLY
     derived.context_phase_params.CopyFrom(params)
     return derived
@@ -64,7 +65,7 @@ def resume_request(request: Request, so_far: Sequence[SequenceSoFar]) -> Request
         requests.is_generation_only(request) or not request.HasField(requests.PARAMS)
     ):
         return request
-    derived = _copy(request)
+    derived = deepcopy(request)
     derived.ClearField(requests.PARAMS)
     if has_output:
         for name in ("request_type", "resume", "return_all_generated_tokens"):
@@ -91,9 +92,3 @@ def encoder_request(request: Request, index: int) -> Request:
             grids=whole.grids[own],
         ),
     )
-
-
-def _copy(request: Request) -> Request:
-    copy = Request()
-    copy.CopyFrom(request)
-    return copy

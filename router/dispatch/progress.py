@@ -3,10 +3,10 @@
 from collections import defaultdict
 from typing import Any
 
-from splitserve.v1.inference_pb2 import FinishReason, PerfMetrics, Request, Result, SequenceSoFar
+from splitserve.v1.inference_pb2 import PerfMetrics, Request, Result, SequenceSoFar
 
 from ...core.protocol.requests import num_returned
-from ...core.protocol.results import delete_tokens, end_sequences
+from ...core.protocol.results import delete_tokens
 
 _CONTEXT_METRICS = (
     "context_server",
@@ -62,8 +62,3 @@ class Progress:
             SequenceSoFar(output_token_ids=self._outputs[index], has_ended=index in self._ended)
             for index in range(self._num_sequences)
         ]
-
-    def cut_short(self, reason: FinishReason) -> list[Result]:
-        """Make the final results, when no worker will send them."""
-        indices = (index for index in range(self._num_sequences) if index not in self._ended)
-        return end_sequences({index: len(self._outputs[index]) for index in indices}, reason)

@@ -11,6 +11,7 @@ from splitserve.v1.media_pb2 import Media
 
 from ...core.adapters.adapter import Adapter
 from ...core.protocol import requests
+from ...core.protocol.results import end_sequences
 from ...core.serving.output_queue import OutputQueue
 from ...core.serving.request_context import RequestContext, VersionPin
 from ...core.utils.errors import RequestError
@@ -147,8 +148,8 @@ class RoutedRequest:
 
     def last_results(self) -> list[Result]:
         """End a request that `is_over` while no worker has it."""
-        is_cancelled = self.request_context.is_cancelled
-        return self.progress.cut_short(CANCELLED if is_cancelled else TIMED_OUT)
+        reason = CANCELLED if self.request_context.is_cancelled else TIMED_OUT
+        return end_sequences(self.progress.so_far(), reason)
 
     def close(self) -> None:
         self._stop_timers()

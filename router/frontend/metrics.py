@@ -1,12 +1,13 @@
 """The whole fleet's metrics: the router's own, and its workers' as they are at the scrape."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
 from typing import get_args
 
 import grpc
 
-from splitserve.v1.metrics_pb2 import GetMetricsRequest, Metric
+from splitserve.v1.metrics_pb2 import GetMetricsRequest
 from splitserve.v1.worker_pb2_grpc import WorkerStub
 
 from ...core.observability.metrics import Source, counter, gauge, metrics_are_off, write_metrics
@@ -42,19 +43,15 @@ async def write_fleet_metrics(
 
 
 async def _scrape(worker: RemoteWorker, channels: ChannelFactory) -> Source:
-    metrics = await _ask(worker, channels) if worker.is_connected else None
+    metrics = None
+    if worker.is_connected:
+        with contextlib.suppress(grpc.aio.AioRpcError):
+            async with channels.open(worker.address, worker.host_name) as channel:
+                call = WorkerStub(channel).GetMetrics(GetMetricsRequest(), timeout=_ANSWER_S)
+                metrics = (await call).metrics
     states = {state: state == worker.state for state in get_args(State)}
     return {"role": worker.role, "address": worker.address}, [
         gauge("splitserve_worker_state", "1 for the state that it is in.", ("state", states)),
         gauge("splitserve_worker_scraped", "Whether it answered in time.", metrics is not None),
         *(metrics or ()),
     ]
-
-
-async def _ask(worker: RemoteWorker, channels: ChannelFactory) -> list[Metric] | None:
-    try:
-        async with channels.open(worker.address, worker.host_name) as channel:
-            response = await WorkerStub(channel).GetMetrics(GetMetricsRequest(), timeout=_ANSWER_S)
-    except grpc.aio.AioRpcError:
-        return None
-    return list(response.metrics)

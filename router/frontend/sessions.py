@@ -18,9 +18,10 @@ from ...core.serving.request_context import RequestContext
 from ...core.tenancy.shares import Shares
 from ...core.tenancy.tenants import Tenant, current_tenant
 from ...core.utils.errors import RequestError, invalid, overloaded
+from ...core.utils.hashing import TOKEN_BYTES
 from ..text.prompts import put_before_prompt
 from ..text.tokenizer import Tokenizer
-from .turns import TOKEN_BYTES, Branch, Turn, TurnTree
+from .turns import Branch, Turn, TurnTree
 
 
 class _Session:

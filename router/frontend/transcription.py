@@ -54,12 +54,10 @@ class Transcription:
             raise invalid("model", f"cannot {task}")
 
     async def read(self, data: bytes) -> None:
-        intake = self._router.media
-        limit = intake.config.max_audio_s, "media_config.max_audio_s"
-        samples = await intake.run_in_thread(lambda: read_audio(data, "file", self.rate, *limit))
-        self.windows = await intake.run_in_thread(
-            lambda: cut_into_windows(samples, self._info.speech)
-        )
+        media, speech = self._router.media, self._info.speech
+        limit = media.config.max_audio_s, "media_config.max_audio_s"
+        samples = await media.run_in_thread(lambda: read_audio(data, "file", self.rate, *limit))
+        self.windows = await media.run_in_thread(lambda: cut_into_windows(samples, speech))
 
     async def detect_language(self, shared: Request) -> str:
         """The checkpoint's default, or else detected in the first window, whose KV is reused."""
@@ -102,8 +100,10 @@ class Transcription:
                 parts[index].append(result)
             results, windows = list(map(join_results, parts)), list[Samples]()
             for index, window in enumerate(self.windows):
-                is_full = self.has_lost_speech(index, results[index])
-                windows += self._halves(window) if is_full else [window]
+                if self.has_lost_speech(index, results[index]):
+                    windows += cut_into_windows(window, self._info.speech, int(_HALF * len(window)))
+                else:
+                    windows.append(window)
             if len(windows) == len(self.windows):
                 return results
             self.windows = windows
@@ -140,9 +140,6 @@ class Transcription:
                 for details in result.log_prob_details:
                     probs[index] = math.exp(details.named_log_probs[0])
         return [probs[index] for index in range(len(requests))]
-
-    def _halves(self, window: Samples) -> list[Samples]:
-        return cut_into_windows(window, self._info.speech, int(_HALF * len(window)))
 
     def _suppressed_ids(self) -> list[int]:
         token_ids = dict.fromkeys([*self._info.suppressed_first_ids, *self._info.suppressed_ids])

@@ -10,8 +10,8 @@ from splitserve.v1.inference_pb2 import Request, Result
 
 from ...core.protocol.requests import num_returned
 from ...core.utils.errors import invalid
+from ...core.utils.hashing import TOKEN_BYTES
 
-TOKEN_BYTES = 4
 _SEQUENCE_BYTES = 1024  # about what Python takes for one, besides its tokens and its name
 
 

@@ -38,7 +38,7 @@ _POST_ROUTES = {
 }
 _PROBES = ("/health", "/ready", "/version")
 _PAGE = "/"
-_FREEING_ROUTES = ("/abort_request", "/close_session", "/admin/")  # which make room for others
+_EXEMPT_ROUTES = ("/abort_request", "/close_session", "/admin/")  # which make room for others
 _VIEWING_ROUTES = (
     "/cluster_info",
     "/health_generate",
@@ -140,26 +140,19 @@ def _with_request_ids(app: ASGIApp, log: RequestLog) -> ASGIApp:
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                names = [b"x-request-id", *[b"request-id"] * is_anthropic_path(scope["path"])]
-                message["headers"] = [
-                    *message["headers"],
-                    *((n, b"%d" % request_id) for n in names),
-                ]
-                if message["status"] >= 400 and scope["path"] not in _PROBES:
-                    refusal = scope.get("refusal")
-                    log.log_refusal(refusal, route=_route_of(scope), status=message["status"])
+                path, status, id_ = scope["path"], message["status"], b"%d" % request_id
+                names = [b"x-request-id", *[b"request-id"] * is_anthropic_path(path)]
+                message["headers"] = [*message["headers"], *((name, id_) for name in names)]
+                if status >= 400 and path not in _PROBES:
+                    # The route's pattern, since the path itself may hold any text from the client.
+                    pattern = getattr(scope.get("route"), "path", "")
+                    route = path if path in _POST_ROUTES else pattern
+                    log.log_refusal(scope.get("refusal"), route=route, status=status)
             await send(message)
 
         await app(scope, receive, send_with_id)
 
     return wrapped
-
-
-def _route_of(scope: Scope) -> str:
-    """The route's pattern, since the path itself may hold any text from the client."""
-    return (
-        scope["path"] if scope["path"] in _POST_ROUTES else getattr(scope.get("route"), "path", "")
-    )
 
 
 def with_keys(app: ASGIApp, access: RouterAccess, monitor: Monitor) -> ASGIApp:
@@ -172,7 +165,7 @@ def with_keys(app: ASGIApp, access: RouterAccess, monitor: Monitor) -> ASGIApp:
             monitor.count_refusal(error)
             await Upload(scope, receive).refuse(error, send)
         else:
-            scope[IS_EXEMPT] = scope["path"].startswith(_FREEING_ROUTES)
+            scope[IS_EXEMPT] = scope["path"].startswith(_EXEMPT_ROUTES)
             await app(scope, receive, send)
 
     return guarded

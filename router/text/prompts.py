@@ -1,7 +1,7 @@
 """Tokenizing a request's text. Long text goes to threads that streams do not use."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import TypeVar
 
 from splitserve.v1.inference_pb2 import Request
@@ -27,11 +27,6 @@ _MIN_QUEUE = 64
 _PIECE_LENGTH = 1 << 14
 
 
-def pieces_of(items: Sequence[T]) -> Iterator[Sequence[T]]:
-    """Slices for use on a thread, where one call on a long list would hold the GIL too long."""
-    return (items[start : start + _PIECE_LENGTH] for start in range(0, len(items), _PIECE_LENGTH))
-
-
 class TextThreads:
     """Huge texts have their own pool, which bounds their memory and keeps small ones moving."""
 
@@ -41,14 +36,14 @@ class TextThreads:
         self._max_queued = max(max_queued, _MIN_QUEUE)
 
     async def run(self, num_characters: int, work: Callable[[], T]) -> T:
-        threads, places = self._huge if num_characters > _HUGE_CHARACTERS else self._usual
-        if not places.has_room(tenant := current_tenant.get(), self._max_queued):
+        threads, waiting = self._huge if num_characters > _HUGE_CHARACTERS else self._usual
+        if not waiting.has_room(tenant := current_tenant.get(), self._max_queued):
             raise overloaded(f"{self._max_queued} prompts are waiting to be tokenized.")
-        places.add(tenant)
+        waiting.add(tenant)
         try:
             return await threads.run(tenant, work)
         finally:
-            places.remove(tenant)
+            waiting.remove(tenant)
 
 
 def resolve_truncation(request: Request, limits: Limits) -> None:
@@ -76,12 +71,9 @@ async def tokenize_prompt(
             "messages", prompt=request.HasField("prompt"), input_token_ids=request.input_token_ids
         )
         size_bytes = request.ByteSize() - sum(media.ByteSize() for media in request.media)
-        if len(request.messages) <= _MAX_INLINE_MESSAGES and size_bytes <= _MAX_INLINE_BYTES:
-            request.prompt = render_messages(request, tokenizer)
-        else:
-            request.prompt = await threads.run(
-                size_bytes, lambda: render_messages(request, tokenizer)
-            )
+        render = functools.partial(render_messages, request, tokenizer)
+        is_quick = len(request.messages) <= _MAX_INLINE_MESSAGES and size_bytes <= _MAX_INLINE_BYTES
+        request.prompt = render() if is_quick else await threads.run(size_bytes, render)
         adds_special = request.add_special_tokens  # the template has put them in
     elif request.HasField("chat_options"):
         raise invalid("chat_options", "needs messages")
@@ -166,8 +158,10 @@ def _added_bos(tokenizer: Tokenizer) -> int | None:
 
 
 def _add_tokens(request: Request, tokenizer: Tokenizer, text: str, adds_special: bool) -> None:
-    for piece in pieces_of(tokenizer.encode(text, adds_special)):
-        request.input_token_ids.extend(piece)
+    """In slices, since one call on a long list would hold the GIL too long."""
+    token_ids = tokenizer.encode(text, adds_special)
+    for start in range(0, len(token_ids), _PIECE_LENGTH):
+        request.input_token_ids.extend(token_ids[start : start + _PIECE_LENGTH])
 
 
 def _text_to_read(request: Request, tokenizer: Tokenizer, limits: Limits) -> str:
@@ -175,10 +169,8 @@ def _text_to_read(request: Request, tokenizer: Tokenizer, limits: Limits) -> str
     if not text:
         raise invalid("prompt", "is empty: a prompt needs at least 1 token")
     if num_kept := min(request.truncate_prompt_tokens, limits.max_seq_len):
-        length = (
-            2 * num_kept * tokenizer.max_token_length
-        )  # keeps the cut in the text far from the kept tokens
-        length += _MAX_INLINE_CHARACTERS
+        # Twice what is needed, so that the cut in the text is far from the kept tokens.
+        length = 2 * num_kept * tokenizer.max_token_length + _MAX_INLINE_CHARACTERS
         return text[:length] if request.truncation_side == "right" else text[-length:]
     if len(text) > limits.max_seq_len * tokenizer.max_token_length > 0:
         raise too_long("prompt", f"has {len(text)} characters", limits.max_seq_len)

@@ -65,9 +65,8 @@ class Reasoning:
 
     def flush(self) -> str:
         held, self._held = self._held, ""
-        self._found += (
-            held.strip("\n") if self.is_open and self._is_at_edge else held * self.is_open
-        )
+        if self.is_open:
+            self._found += held.strip("\n") if self._is_at_edge else held
         return "" if self.is_open else held
 
     def take(self) -> str:

@@ -180,9 +180,8 @@ class SequenceText:
     def _flush(self, reason: FinishReason) -> str:
         text = ""
         if not self._is_stopped():
-            text = "".join(map(self._detokenize, self._held_ids)) + self._split_reasoning(
-                self._detokenizer.flush()
-            )
+            text = "".join(map(self._detokenize, self._held_ids))
+            text += self._split_reasoning(self._detokenizer.flush())
             if self._reasoning is not None:
                 text += self._find_stops_and_calls(self._reasoning.flush())
             text += self._find_calls(self._stops.flush())
@@ -195,16 +194,11 @@ class SequenceCalls:
     """One sequence's tool calls. Those at the end of reasoning that is never closed count too."""
 
     def __init__(self, rules: CallRules, name: str) -> None:
-        self._form, self._max_calls, self._ends_at_call = (
-            rules.form,
-            rules.max_calls,
-            rules.ends_at_call,
-        )
+        self._rules = rules
         form, schemas = rules.form, rules.schemas
         self._parser = CallParser(form, schemas, rules.enforced, ends_at_call=rules.ends_at_call)
         self._reasoning_parser = CallParser(form, schemas, in_reasoning=True)
         self._name = name
-        self._is_streamed = rules.is_streamed
         self._num_sent = 0
         self._is_reasoning_closed = False
         self._is_cut: bool | None = None  # until the end
@@ -212,7 +206,7 @@ class SequenceCalls:
     @property
     def is_full(self) -> bool:
         """Whether the reply ends here, because it may have only one call."""
-        return self._ends_at_call and bool(self._parser.calls)
+        return self._rules.ends_at_call and bool(self._parser.calls)
 
     def add(self, text: str) -> str:
         """Returns the text that is now known not to be a call."""
@@ -223,7 +217,7 @@ class SequenceCalls:
 
     def flush(self, has_finished: bool, stop: str | None) -> str:
         """`has_finished` if the model ended the reply with a token, and no limit cut it off."""
-        closing = self._form.closing
+        closing = self._rules.form.closing
         self._is_cut = not (has_finished if stop is None else closing and closing in stop)
         return self._parser.flush(self._is_cut)
 
@@ -231,19 +225,19 @@ class SequenceCalls:
         """Add the new calls to a result, and hold back reasoning that may yet be a call."""
         result.reasoning = self._reasoning_parser.add(result.reasoning)
         parser = self._parser
+        max_calls, is_streamed = self._rules.max_calls, self._rules.is_streamed
         if self._is_reasoning_closed or self._is_cut is not None:
-            result.reasoning += self._reasoning_parser.flush(
-                self._is_reasoning_closed or bool(self._is_cut)
-            )
+            is_cut = self._is_reasoning_closed or bool(self._is_cut)
+            result.reasoning += self._reasoning_parser.flush(is_cut)
             parser = self._reasoning_parser if self._reasoning_parser.calls else parser
-        for name, arguments in parser.calls[self._num_sent : self._max_calls]:
+        for name, arguments in parser.calls[self._num_sent : max_calls]:
             index, self._num_sent = self._num_sent, self._num_sent + 1
             call = result.tool_calls.add(name=name, arguments=arguments, index=index)
             call.id = self._id_of(index)
-            if self._is_streamed and parser is self._reasoning_parser:
+            if is_streamed and parser is self._reasoning_parser:
                 result.tool_call_deltas.append(as_delta(call))
-        for delta in self._parser.take_deltas() if self._is_streamed else ():
-            if self._max_calls is None or delta.index < self._max_calls:
+        for delta in self._parser.take_deltas() if is_streamed else ():
+            if max_calls is None or delta.index < max_calls:
                 delta.id = delta.name and self._id_of(delta.index)
                 result.tool_call_deltas.append(delta)
 

@@ -19,9 +19,8 @@ from .tool_parsers.format import call_grammar
 
 _NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
 _MAX_SCHEMA_BYTES = 2 << 20  # of the enforced tools together, as they are sent
-_GRAMMAR_TEXT = re.compile(
-    r"at \d+\(\d+\): | \d+ \| .*| <(state|non-verbose).*"
-)  # in llguidance's errors
+# The parts of llguidance's errors that quote the grammar.
+_GRAMMAR_TEXT = re.compile(r"at \d+\(\d+\): | \d+ \| .*| <(state|non-verbose).*")
 _threads = functools.cache(start_grammar_threads)
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
@@ -101,8 +100,8 @@ def enforce_choice(request: Request, tokenizer: Tokenizer) -> None:
             raise invalid("tool_choice", f"names {choice.name[:128]!r}, which is not in tools")
     if is_enforced(request):
         schemas = _schemas(request, {each["name"]: each["parameters"] for each in functions})
-        terms = may_call_many(request, tokenizer), tokenizer.added_token_id, otherwise
-        request.guided_decoding_params.ebnf = call_grammar(tokenizer.call_format, schemas, *terms)
+        options = may_call_many(request, tokenizer), tokenizer.added_token_id, otherwise
+        request.guided_decoding_params.ebnf = call_grammar(tokenizer.call_format, schemas, *options)
 
 
 def _schemas(request: Request, parameters: dict[str, Any]) -> dict[str, ToolSchema]:

@@ -7,7 +7,8 @@ from typing import Self
 
 from splitserve.v1.inference_pb2 import ModelInfo, Request
 
-from ....core.utils.stop_words import TOKEN_BYTES, Word, pack
+from ....core.utils.hashing import TOKEN_BYTES, pack_tokens
+from ....core.utils.stop_words import Word
 from ...types.logits_processor import LogitsProcessor
 from ...types.logits_update import LogitsUpdate
 from ...types.request import EngineRequest
@@ -40,7 +41,7 @@ class Suppressed(LogitsProcessor):
 class BadWords(LogitsProcessor):
     def __init__(self, words: Iterable[Word]) -> None:
         self._endings: dict[bytes, bytes] = {}
-        for word in map(pack, words):
+        for word in map(pack_tokens, words):
             opening = word[:-TOKEN_BYTES]
             self._endings[opening] = self._endings.get(opening, b"") + word[-TOKEN_BYTES:]
         self._sizes = sorted({len(opening) for opening in self._endings})
@@ -58,7 +59,7 @@ class NoRepeatNgrams(LogitsProcessor):
         self._length = size - 1
         self._in_prompt: dict[bytes, bytearray] = {}
         self._in_output: dict[bytes, bytes] = {}
-        packed, size_bytes = pack(prompt), size * TOKEN_BYTES
+        packed, size_bytes = pack_tokens(prompt), size * TOKEN_BYTES
         starts = range(0, len(packed) - size_bytes + 1, TOKEN_BYTES)
         for ngram in {packed[start : start + size_bytes] for start in starts}:
             followers = self._in_prompt.setdefault(ngram[:-TOKEN_BYTES], bytearray())
@@ -67,7 +68,9 @@ class NoRepeatNgrams(LogitsProcessor):
     def observe(self, token_ids: list[int], index: int) -> None:
         if index >= self._length:
             opening = _ending_at(token_ids, index, self._length)
-            self._in_output[opening] = self._in_output.get(opening, b"") + pack([token_ids[index]])
+            self._in_output[opening] = self._in_output.get(opening, b"") + pack_tokens(
+                [token_ids[index]]
+            )
 
     def process(self, token_ids: list[int], update: LogitsUpdate) -> None:
         opening = _ending_at(token_ids, len(token_ids), self._length)
@@ -80,7 +83,7 @@ class NoRepeatNgrams(LogitsProcessor):
 
 
 def _ending_at(token_ids: list[int], end: int, length: int) -> bytes:
-    return pack(token_ids[max(0, end - length) : end])
+    return pack_tokens(token_ids[max(0, end - length) : end])
 
 
 def from_request(

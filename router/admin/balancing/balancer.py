@@ -32,7 +32,7 @@ class Balancer:
             "generation": config.min_generation_servers,
         }
         self._needy: Role | None = None
-        self._streak = 0  # in a row at which it has been the needy one
+        self._streak = 0  # intervals in a row in which that fleet has needed workers
         self._last_gain = dict.fromkeys(OTHER_PHASE, -math.inf)  # when each last got a worker
 
     def decide(self, now: float, workers: Sequence[RemoteWorker], demand: Demand) -> list[Change]:
@@ -53,8 +53,8 @@ class Balancer:
     ) -> Iterator[Change]:
         """Take back lent workers first. Idle ones are lent at once; busy ones move after a wait."""
         donor = OTHER_PHASE[needy]
-        is_bare = not any(worker.duty == needy for worker in workers)
-        is_held = now - self._last_gain[donor] < self._hold_s and not is_bare
+        is_empty = not any(worker.duty == needy for worker in workers)
+        is_held = now - self._last_gain[donor] < self._hold_s and not is_empty
         num_movable = self._num_spare(donor, workers) if self._streak >= _PATIENCE else 0
         donors = [worker for worker in workers if worker.duty == donor]
         donors.sort(key=lambda worker: (not worker.is_lent, worker.num_requests))

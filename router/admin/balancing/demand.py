@@ -25,7 +25,7 @@ class DemandMeter:
     def measure(self, now: float, workers: Sequence[RemoteWorker], num_queued: int) -> Demand:
         """`num_queued` wait at the router for room on a generation server."""
         if self._last_time is not None and now > self._last_time:
-            self._take_in(workers, now - self._last_time)
+            self._add_interval(workers, now - self._last_time)
         self._last, self._last_time = {w.info.id: w.work for w in workers}, now
         contexts = [worker for worker in workers if worker.duty == "context"]
         # A queue of prompts is work too, and is due within the limit.
@@ -40,7 +40,7 @@ class DemandMeter:
         self._room += _SMOOTHING * (room - self._room)
         return {"context": prefill, "generation": max(self._decode_share, self._room)}
 
-    def _take_in(self, workers: Sequence[RemoteWorker], elapsed_s: float) -> None:
+    def _add_interval(self, workers: Sequence[RemoteWorker], elapsed_s: float) -> None:
         prefill_s = decode_s = num_prompts = 0.0
         for worker in workers:
             if (last := self._last.get(worker.info.id)) is not None:
@@ -65,13 +65,13 @@ class DemandMeter:
 
 def _room_taken(decoders: Sequence[RemoteWorker], contexts: Sequence[RemoteWorker]) -> float:
     """How many workers' batch slots or blocks are taken, whichever is more."""
-    places = blocks = 0.0
+    slots = blocks = 0.0
     if pool_size := max((worker.load.blocks.total for worker in decoders), default=0):
         # A prompt has its blocks there from before its prefill.
         loads = (worker.load for worker in contexts if not worker.num_streams)
         blocks = sum(load.blocks.in_use + load.blocks.leased for load in loads) / pool_size
     for load in (worker.load for worker in decoders):
         count = load.num_running + load.num_waiting
-        places += count / max(1, count + load.num_spare_sequences)
+        slots += count / max(1, count + load.num_spare_sequences)
         blocks += 1 - load.num_spare_blocks / max(1, load.blocks.total)
-    return max(places, blocks)
+    return max(slots, blocks)

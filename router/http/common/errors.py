@@ -85,8 +85,8 @@ def fail_if_dropped(result: Result) -> None:
     though, that a reply which ran out of tokens may end in part of a call.
     """
     if result.finish_reason != LENGTH and any(d.is_dropped for d in result.tool_call_deltas):
-        problem = (
-            "The model's tool call turned out malformed or unfinished after it began to stream"
+        message = (
+            "The model's tool call turned out malformed or unfinished after it began to stream. "
+            "Do not run it. Without streaming, such a call comes as text."
         )
-        message = f"{problem}. Do not run it. Without streaming, such a call comes as text."
         raise RequestError(StatusCode.INTERNAL, message, reason="malformed_tool_call")

@@ -40,9 +40,8 @@ class Logprobs:
         return len(self.details)
 
     def __iter__(self) -> Iterator[TokenLogprobs]:
-        for token_id, log_prob, each in zip(
-            self.token_ids, self.log_probs, self.details, strict=False
-        ):
+        rows = zip(self.token_ids, self.log_probs, self.details, strict=False)
+        for token_id, log_prob, each in rows:
             top = zip(each.top_token_ids[:], map(finite, each.top_log_probs[:]), strict=True)
             named = zip(self.named_ids, map(finite, each.named_log_probs), strict=True)
             yield TokenLogprobs(token_id, finite(log_prob), each.rank, list(top), list(named))
@@ -56,17 +55,17 @@ NO_LOGPROBS = Logprobs([], [], [], [])
 
 
 def of_output(result: Result, request: Request) -> Logprobs:
-    return _log_probs(
-        result.output_token_ids[:], result.log_probs, result.log_prob_details, request
-    )
+    details, named_ids = result.log_prob_details, request.output_config.log_prob_token_ids[:]
+    own = slice(len(details))
+    return Logprobs(result.output_token_ids[own], result.log_probs[own], details, named_ids)
 
 
 def of_prompt(result: Result, request: Request) -> Logprobs:
     """The log-probs of the prompt's last tokens, as many as this result has."""
-    token_ids = request.input_token_ids[
-        len(request.input_token_ids) - len(result.prompt_log_probs) :
-    ]
-    return _log_probs(token_ids, result.prompt_log_probs, result.prompt_log_prob_details, request)
+    details, named_ids = result.prompt_log_prob_details, request.output_config.log_prob_token_ids[:]
+    start, own = len(request.input_token_ids) - len(result.prompt_log_probs), slice(len(details))
+    token_ids = request.input_token_ids[start:]
+    return Logprobs(token_ids[own], result.prompt_log_probs[own], details, named_ids)
 
 
 def id_name(token_id: int) -> str:
@@ -75,16 +74,6 @@ def id_name(token_id: int) -> str:
 
 def finite(log_prob: float) -> float:
     return log_prob if _MIN_LOG_PROB < log_prob < math.inf else _MIN_LOG_PROB
-
-
-def _log_probs(
-    token_ids: list[int],
-    log_probs: Sequence[float],
-    details: Sequence[LogProbDetails],
-    request: Request,
-) -> Logprobs:
-    named_ids, own = request.output_config.log_prob_token_ids[:], slice(len(details))
-    return Logprobs(token_ids[own], list(log_probs[own]), details, named_ids)
 
 
 def chat_form(tokens: Logprobs, tokenizer: Tokenizer, name: Namer) -> Json:

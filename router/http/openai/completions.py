@@ -45,7 +45,7 @@ async def complete(
     is_large = list(map(has_large_results, requests))
 
     async def stream() -> AsyncGenerator[str]:
-        starts = {position: Result() for position, is_so in enumerate(is_large) if is_so}
+        starts = {position: Result() for position in range(len(requests)) if is_large[position]}
         async with aclosing(run_list(router, request_id, requests, is_buffered)) as results:
             async for position, result in results:
                 if is_large[position]:

@@ -3,7 +3,7 @@
 import base64
 from typing import Literal
 
-from splitserve.v1.inference_pb2 import EmbedRequest, EmbedResponse, Request
+from splitserve.v1.inference_pb2 import EmbedRequest, Request
 
 from ....core.serving.embedding import embed
 from ....core.utils.messages import fields_of
@@ -13,7 +13,7 @@ from ..common.bodies import Prompts, TruncationSide
 from ..common.endpoint import Route
 from ..common.extra_fields import check_extra_fields
 from ..common.generation import adapter_named, with_prompts
-from ..common.parsing import ApiModel, Int32, Json
+from ..common.parsing import ApiModel, Int32
 from ..common.writing import LargeJson
 
 
@@ -45,22 +45,13 @@ async def _answer(router: Router, request_id: int, body: EmbeddingBody) -> Large
         **body.given(*_SHARED),
     )
     response = await embed(router, request_id, request)
-    return LargeJson(_reply(response, body, body.model or model.name))
-
-
-def _reply(response: EmbedResponse, body: EmbeddingBody, model_name: str) -> Json:
     vectors = (embedding.values[:] for embedding in response.embeddings)
     if body.encoding_format == "base64":
         vectors = (base64.b64encode(to_tensor(vector).data).decode() for vector in vectors)
-    num_tokens = response.usage.prompt_tokens
-    return {
-        "object": "list",
-        "model": model_name,
-        "data": (
-            {"object": "embedding", "index": i, "embedding": v} for i, v in enumerate(vectors)
-        ),
-        "usage": {"prompt_tokens": num_tokens, "total_tokens": num_tokens},
-    }
+    data = ({"object": "embedding", "index": i, "embedding": v} for i, v in enumerate(vectors))
+    usage = dict.fromkeys(("prompt_tokens", "total_tokens"), response.usage.prompt_tokens)
+    name = body.model or model.name
+    return LargeJson({"object": "list", "model": name, "data": data, "usage": usage})
 
 
 _NAMES: dict[str, str] = dict.fromkeys(("inputs", "prompt", "input_token_ids"), "input")

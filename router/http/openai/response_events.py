@@ -31,9 +31,8 @@ class ResponseWriter(BlockWriter):
         self._id = request_id
         self._numbers = itertools.count()
         self._head = {"id": f"resp_{request_id}", "object": "response", "store": False}
-        self._head |= (
-            {"created_at": int(time.time())} | dict.fromkeys(_UNSET) | _DEFAULTS | settings
-        )
+        self._head["created_at"] = int(time.time())
+        self._head |= dict.fromkeys(_UNSET) | _DEFAULTS | settings
         self._head["text"] = _text_config(settings.get("text", {}))
         self._head["tools"] = list(map(_tool, self._head["tools"]))
         self._call_items = dict(_call_items([*self._head["tools"], *more_tools]))

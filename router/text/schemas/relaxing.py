@@ -66,7 +66,8 @@ class ToolSchema(Document):
         copy = _WiderCopy(part, self)
         if not compiles(copy.schema):
             copy.prune()
-        return copy.schema if compiles(copy.schema) else _only_type(copy.schema)
+        only_type = {"type": copy.schema["type"]} if "type" in copy.schema else {}
+        return copy.schema if compiles(copy.schema) else only_type
 
     def arguments(self) -> Arguments:
         """For a format whose grammar can enforce only each argument's own schema."""
@@ -153,9 +154,8 @@ class _Copy:
         return node
 
     def _refer_to(self, schema: Any) -> str:
-        if (index := self._indices.setdefault(id(schema), len(self._targets))) == len(
-            self._targets
-        ):
+        index = self._indices.setdefault(id(schema), len(self._targets))
+        if index == len(self._targets):
             self._targets.append(schema)
         return f"#/$defs/{index}"
 
@@ -272,10 +272,6 @@ def _without_assertions(pattern: str) -> str:
             kept.append("(?:)" if opens_one or piece in (r"\b", r"\B") else piece)
             depth = int(opens_one)
     return "".join(kept)
-
-
-def _only_type(schema: Json) -> Json:
-    return {"type": schema["type"]} if "type" in schema else {}
 
 
 def compiles(schema: dict[str, Any], start: bytes = b"") -> bool:

@@ -1,5 +1,6 @@
 """A reply's tool calls: the complete ones, and the one that is being parsed."""
 
+import functools
 import json
 import re
 from collections.abc import Callable, Container, Mapping
@@ -19,8 +20,8 @@ class Schemas(dict[str, str]):
 
     def __init__(self, texts: Mapping[str, str]) -> None:
         super().__init__(texts)
-        self.parsed: dict[str, dict[str, Any]] = {}
-        self.parameters: dict[str, Arguments] = {}
+        self.parsed = parsed = functools.cache(lambda name: json.loads(texts.get(name) or "{}"))
+        self.arguments = functools.cache(lambda name: arguments_of(Document(parsed(name))))
 
 
 class CallBuffer:
@@ -33,10 +34,9 @@ class CallBuffer:
         self.name = ""
         """The open call's tool. Empty if it names none that is allowed."""
         self.may_stream = True
-        self._schemas = schemas = schemas if isinstance(schemas, Schemas) else Schemas(schemas)
+        self._schemas = schemas if isinstance(schemas, Schemas) else Schemas(schemas)
         self._enforced = enforced
         self._on_call = on_call
-        self._parsed, self._parameters = schemas.parsed, schemas.parameters
         self._deltas: list[ToolCallDelta] = []
         self._pieces: list[str] = []
         self._num_sent = 0  # of the pieces
@@ -48,9 +48,7 @@ class CallBuffer:
 
     @property
     def schema(self) -> dict[str, Any]:
-        if self.name not in self._parsed:
-            self._parsed[self.name] = json.loads(self._schemas.get(self.name) or "{}")
-        return self._parsed[self.name]
+        return self._schemas.parsed(self.name)
 
     @property
     def properties(self) -> dict[str, Any]:
@@ -58,9 +56,7 @@ class CallBuffer:
 
     @property
     def parameters(self) -> Arguments:
-        if self.name not in self._parameters:
-            self._parameters[self.name] = arguments_of(Document(self.schema))
-        return self._parameters[self.name]
+        return self._schemas.arguments(self.name)
 
     @property
     def arguments(self) -> str:

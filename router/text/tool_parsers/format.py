@@ -60,14 +60,12 @@ class CallFormat:
         yield f"{rule}: {json_rule(tool.enforceable(closed(tool.root)))}"
 
 
+@dataclass
 class Reader:
-    def __init__(
-        self, form: CallFormat, cursor: Cursor, buffer: CallBuffer, in_reasoning: bool
-    ) -> None:
-        self.form = form
-        self.cursor = cursor
-        self.buffer = buffer
-        self.in_reasoning = in_reasoning
+    form: CallFormat
+    cursor: Cursor
+    buffer: CallBuffer
+    in_reasoning: bool
 
     def read(self, is_bare: bool) -> Reading[None]:
         """Parse a group of calls, from its opening, or from `bare_start` if it `is_bare`.

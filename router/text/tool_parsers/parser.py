@@ -45,12 +45,12 @@ class CallParser:
 
     def add(self, text: str) -> str:
         self._cursor.add(text)
-        return self._go_on() if text else ""
+        return self._advance() if text else ""
 
     def flush(self, is_cut: bool = False) -> str:
         """A call needs its closing tag if the reply `is_cut`, since more may have been meant."""
         self._cursor.end(is_cut)
-        text = self._go_on()
+        text = self._advance()
         if self._in_reasoning and is_cut:
             self.calls.clear()
         held, self._held = self._held, []
@@ -60,7 +60,7 @@ class CallParser:
         """The call deltas since the last time. They have no ids yet."""
         return self._buffer.take_deltas()
 
-    def _go_on(self) -> str:
+    def _advance(self) -> str:
         next(self._reading, None)
         passed, self._passed = self._passed, []
         return "".join(passed)

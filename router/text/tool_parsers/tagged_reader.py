@@ -8,12 +8,11 @@ import bisect
 import enum
 import itertools
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
-from .call_buffer import CallBuffer
-from .cursor import SPACE, Cursor, MalformedError, Reading
-from .format import CallFormat, Reader
+from .cursor import SPACE, MalformedError, Reading
+from .format import Reader
 from .json_values import copy_value, escaped
 from .tagged_values import ValueType, ValueWriter
 
@@ -55,6 +54,7 @@ class _Value:
     num_ambiguous: int = 0
 
 
+@dataclass
 class TaggedReader(Reader):
     """A subclass knows how one format spells its tags."""
 
@@ -67,15 +67,11 @@ class TaggedReader(Reader):
     BOUNDS: ClassVar[re.Pattern[str]]
     """The starts of calls with values, damaged or not, as group 1, and their ends."""
 
-    def __init__(
-        self, form: CallFormat, cursor: Cursor, buffer: CallBuffer, in_reasoning: bool
-    ) -> None:
-        super().__init__(form, cursor, buffer, in_reasoning)
-        self._keys = set[str]()
-        self._strays: list[str] = []  # what followed an end tag that closed nothing
-        self._indented_keys = set[str]()  # in a value, with no end tag of their own
-        self._is_on_own_lines = False  # the value, between its tags
-        self._bounds: list[tuple[int, int]] | None = None  # see `_count_spare_ends`
+    _keys: set[str] = field(default_factory=set)
+    _strays: list[str] = field(default_factory=list)  # what followed an end tag that closed nothing
+    _indented_keys: set[str] = field(default_factory=set)  # in a value, and with no end tag
+    _is_on_own_lines: bool = False  # the value, between its tags
+    _bounds: list[tuple[int, int]] | None = None  # see `_count_spare_ends`
 
     def read_tag(self) -> Reading[Tag]:
         """Read the next tag after any white space. The caller rewinds if it is `TEXT`."""
