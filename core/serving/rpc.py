@@ -36,12 +36,6 @@ class OnRefusal(Protocol):
 
 _ENDLESS_METHODS = ("WatchCache", "WatchIterationStats")
 _EXEMPT = ("Abort", "CloseSession", "Admin", "Weights")  # methods and services that make room
-_HANDLERS: dict[tuple[bool, bool], Callable[..., grpc.RpcMethodHandler]] = {
-    (False, False): grpc.unary_unary_rpc_method_handler,
-    (False, True): grpc.unary_stream_rpc_method_handler,
-    (True, False): grpc.stream_unary_rpc_method_handler,
-    (True, True): grpc.stream_stream_rpc_method_handler,
-}
 _NO_LIMIT = 2**31 - 1
 _MAX_RUNNING = 1024  # of one connection's calls, when the rest fill the queue
 _OPTIONS = [
@@ -91,7 +85,7 @@ class RpcServer:
         options.append(("grpc.max_concurrent_streams", min(max_queued + _MAX_RUNNING, _NO_LIMIT)))
         self.connections = RpcConnections(count_descriptors(GRPC_FRACTION))
         options.append(("grpc.max_allowed_incoming_connections", self.connections.capacity))
-        self._keeping_room: asyncio.Task[None] | None = None
+        self._evicting: asyncio.Task[None] | None = None
         self._on_refusal = on_refusal
         self.grpc = grpc.aio.server(
             interceptors=[_AuthInterceptor(guards, self._refuse)], options=options
@@ -123,7 +117,7 @@ class RpcServer:
     async def start(self, is_serving: bool = True) -> None:
         await self.set_serving(is_serving)
         await self.grpc.start()
-        self._keeping_room = asyncio.create_task(self.connections.keep_room(self.port))
+        self._evicting = asyncio.create_task(self.connections.run_eviction(self.port))
 
     async def set_serving(self, is_serving: bool) -> None:
         if is_serving != self._is_serving:
@@ -132,8 +126,8 @@ class RpcServer:
                 await self._health.set(name, states.SERVING if is_serving else states.NOT_SERVING)
 
     async def stop(self, grace_s: float | None = None) -> None:
-        if self._keeping_room is not None:
-            self._keeping_room.cancel()
+        if self._evicting is not None:
+            self._evicting.cancel()
         await self.grpc.stop(grace_s)
 
     def _handler(
@@ -161,7 +155,9 @@ class RpcServer:
                     await self._refuse(route, internal(error), data, context)
 
         serialize = GetMessageClass(method.output_type).SerializeToString
-        make = _HANDLERS[method.client_streaming, method.server_streaming]
+        takes = "stream" if method.client_streaming else "unary"
+        gives = "stream" if method.server_streaming else "unary"
+        make = getattr(grpc, f"{takes}_{gives}_rpc_method_handler")
         return make(handle, response_serializer=serialize)
 
     async def _refuse(

@@ -64,7 +64,7 @@ class RpcConnections:
                 self._held.remove(tenant)
                 self._set_idle(peer, tenant)
 
-    async def keep_room(self, port: int) -> None:
+    async def run_eviction(self, port: int) -> None:
         """Runs until cancelled. While the process has few descriptors, it only counts them."""
         while True:
             start = time.thread_time()

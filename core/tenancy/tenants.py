@@ -47,5 +47,5 @@ def tenant_asked_for(request: WatchCacheRequest | WatchIterationStatsRequest) ->
 def salt_of(request: Request) -> str:
     """The salt that separates a prepared request's cache entries: its tenant and `cache_salt`."""
     name, salt = request.tenant.name, request.cache_salt
-    could_pose = salt.startswith("\0")
-    return f"\0{name}\0{salt}" if name or could_pose else salt
+    looks_like_tenant = salt.startswith("\0")
+    return f"\0{name}\0{salt}" if name or looks_like_tenant else salt

@@ -26,7 +26,7 @@ class MemoryReclaimer:
 
     def __init__(self) -> None:
         self._size_bytes = 0
-        self._rests_until = 0.0
+        self._next_sweep_time = 0.0
         self._is_due = False
 
     def add(self, size_bytes: int) -> None:
@@ -34,11 +34,11 @@ class MemoryReclaimer:
         self._size_bytes += size_bytes
         if self._size_bytes >= _SWEEP_BYTES and not self._is_due:
             self._is_due = True
-            delay_s = max(_UNWIND_S, self._rests_until - time.monotonic())
+            delay_s = max(_UNWIND_S, self._next_sweep_time - time.monotonic())
             asyncio.get_running_loop().call_later(delay_s, self._sweep)
 
     def _sweep(self) -> None:
         self._size_bytes, self._is_due, start = 0, False, time.monotonic()
         gc.collect()
         return_free_heap()
-        self._rests_until = start + _REST_RATIO * (time.monotonic() - start)
+        self._next_sweep_time = start + _REST_RATIO * (time.monotonic() - start)

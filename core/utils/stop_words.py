@@ -2,11 +2,22 @@
 
 import bisect
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import AnyStr
 
 from .hashing import TOKEN_BYTES, pack_tokens
 
 Word = tuple[int, ...]
+
+
+def first_partial_match(words: Sequence[AnyStr], text: AnyStr, step: int = 1) -> int:
+    """The first place from which one of the sorted `words` continues `text`, or else its end."""
+    for start in range(0, len(text), step):
+        # If any word starts with the rest, the next in sorted order does.
+        after = bisect.bisect_right(words, rest := text[start:])
+        if after < len(words) and words[after][: len(rest)] == rest:
+            return start
+    return len(text)
 
 
 class StopWords:
@@ -28,10 +39,4 @@ class StopWords:
 
     def num_settled(self, token_ids: list[int]) -> int:
         """How many leading tokens cannot be part of a word that later tokens complete."""
-        packed = pack_tokens(token_ids)
-        for count in range(len(token_ids)):
-            rest = packed[count * TOKEN_BYTES :]
-            after = bisect.bisect_right(self.words, rest)  # the first that could extend it
-            if after < len(self.words) and self.words[after].startswith(rest):
-                return count
-        return len(token_ids)
+        return first_partial_match(self.words, pack_tokens(token_ids), TOKEN_BYTES) // TOKEN_BYTES

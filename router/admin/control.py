@@ -62,7 +62,7 @@ class FleetControl:
             is_up = worker.state != "down"
             return worker.has_requests or (is_up and any(map(worker.may_continue, pins)))
 
-        with self._fan_out.registry.barrier.letting_begun_pass():
+        with self._fan_out.registry.barrier.admitting_started():
             return await until(
                 lambda: (
                     num_resumes != self._num_resumes

@@ -18,8 +18,7 @@ from ...core.protocol.requests import new_request_id
 from ...core.serving.output_queue import OutputBacklog, OutputQueue
 from ...core.utils.errors import RequestError
 from ..dispatch.derive import context_request, generation_request
-from ..registry.interruption import Interruption
-from ..registry.remote_worker import RemoteWorker, Submit
+from ..registry.remote_worker import Interruption, RemoteWorker, Submit
 from ..registry.worker_registry import WorkerRegistry
 
 _MAX_TOKENS = 1024

@@ -13,7 +13,7 @@ from ...core.utils.errors import RequestError, unavailable
 from ..registry.remote_worker import RemoteWorker
 from ..registry.worker_registry import RegistryListener
 from .fan_out import FanOut
-from .update_stream import UpdateStream
+from .weights import UpdateStream
 
 _FIRST_DELAY_S, _MAX_RESTORE_DELAY_S, _MAX_FETCH_DELAY_S = 0.25, 2.0, 10.0
 

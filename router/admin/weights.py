@@ -6,8 +6,13 @@ import copy
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import grpc
+from grpc import StatusCode
+
 from splitserve.v1 import admin_pb2 as pb
-from splitserve.v1.weights_pb2 import UpdateRequest
+from splitserve.v1.admin_pb2 import WorkerOutcome
+from splitserve.v1.weights_pb2 import UpdateRequest, UpdateResponse
+from splitserve.v1.weights_pb2_grpc import WeightsStub
 from splitserve.v1.worker_pb2 import FleetState, WeightsVersion, WorkerInfo
 
 from ...core.protocol.admin import (
@@ -20,14 +25,64 @@ from ...core.protocol.admin import (
     update_timed_out,
     waits_for_requests,
 )
+from ...core.serving.channels import ChannelFactory
 from ...core.utils.async_utils import run_shielded
-from ...core.utils.errors import RequestError, invalid
+from ...core.utils.errors import RequestError, invalid, unavailable
 from ..registry.fleet_state import FleetStateTracker
+from ..registry.remote_worker import RemoteWorker
 from .control import FleetControl, in_stages, reported
-from .fan_out import FanOut, Outcomes
-from .update_stream import UpdateStream
+from .fan_out import FanOut, Outcomes, failure_of, is_down, unless_lost
 
 _Source = Callable[[], Iterable[UpdateRequest]]
+
+
+class UpdateStream:
+    """One worker's part in an update. No method raises: after an `error`, they do nothing."""
+
+    def __init__(self, worker: RemoteWorker, channels: ChannelFactory) -> None:
+        self.worker = worker
+        self.error = None if worker.is_connected else is_down(worker)
+        self.reply = UpdateResponse()
+        self._channel = channels.open(worker.address, worker.host_name)
+        self._call = WeightsStub(self._channel).Update()
+
+    @property
+    def is_lost(self) -> bool:
+        return self.error is not None and self.error.status == StatusCode.UNAVAILABLE
+
+    async def send(self, steps: Iterable[UpdateRequest]) -> None:
+        """Send one step's messages and wait for the answer. With none, end the stream."""
+        if self.error is None:
+            try:
+                self.reply = await unless_lost(self.worker, self._ask(steps))
+            except RequestError as error:
+                self.error = error
+                self._call.cancel()
+
+    async def end(self, error: RequestError | None = None) -> WorkerOutcome:
+        """Let the worker resume. `error` is for one that did not fail, but was not updated."""
+        await self.send(())
+        await self._channel.close()
+        if self.error is not None:
+            return failure_of(self.worker, self.error)
+        outcome = self.reply.outcome
+        outcome.address = self.worker.address
+        if error is not None:
+            outcome.error.CopyFrom(error.to_proto())
+        return outcome
+
+    async def _ask(self, steps: Iterable[UpdateRequest]) -> UpdateResponse:
+        # If the call has ended, reading tells why.
+        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            is_end = True
+            for step in steps:
+                is_end = False
+                await self._call.write(step)
+            if is_end:
+                await self._call.done_writing()
+        if not isinstance(reply := await self._call.read(), UpdateResponse):
+            raise unavailable("It ended the update.")
+        return reply
 
 
 class FleetWeights:

@@ -208,7 +208,7 @@ class WaitingLists:
     def _is_at_risk(self, pin: VersionPin) -> bool:
         """Whether no worker will have these weights for much longer."""
         registry = self._registry
-        if registry.barrier.lets_begun_pass:
+        if registry.barrier.admits_started:
             return True
         if not any(worker.may_continue(pin) for worker in registry.draining()):
             return False

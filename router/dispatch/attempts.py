@@ -9,8 +9,7 @@ from splitserve.v1.inference_pb2 import NOT_FINISHED, ContextPhaseParams, Reques
 
 from ...core.protocol.results import PROMPT_FIELDS, take_fields
 from ...core.utils.errors import RequestError
-from ..registry.interruption import Cause, Interruption
-from ..registry.remote_worker import RemoteWorker
+from ..registry.remote_worker import Cause, Interruption, RemoteWorker
 from .derive import context_request, generation_request
 from .params import early_params
 from .routed_request import RoutedRequest

@@ -10,8 +10,7 @@ from splitserve.v1.worker_pb2 import MediaKey
 
 from ...core.config.settings import Role, RouterSettings, Settings
 from ...core.protocol import requests
-from ..registry.interruption import Cause, Interruption
-from ..registry.remote_worker import RemoteWorker, responsive
+from ..registry.remote_worker import Cause, Interruption, RemoteWorker, responsive
 from ..registry.worker_registry import RegistryListener, WorkerRegistry
 from .admission import AdmissionQueue, WaitingLists
 from .attempts import run_aggregated, run_context_first, run_generation_first, run_single_phase

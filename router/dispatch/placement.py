@@ -1,18 +1,13 @@
 """Chooses the worker for a request's next attempt."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from grpc import StatusCode
 
 from splitserve.v1.inference_pb2 import Request
 
-from ...core.protocol.requests import (
-    PARAMS,
-    is_context_only,
-    is_encoder_only,
-    is_generation_first,
-    is_generation_only,
-)
+from ...core.protocol import requests
 from ...core.utils.errors import RequestError, invalid, unavailable
 from ..registry.remote_worker import RemoteWorker, responsive
 from ..registry.worker_registry import WorkerRegistry
@@ -22,13 +17,11 @@ from .routed_request import RoutedRequest
 _VERSION_GONE = "weights_version_gone"
 
 
+@dataclass
 class Placement:
-    def __init__(
-        self, registry: WorkerRegistry, candidates: Callable[[], list[RemoteWorker]], policy: Policy
-    ) -> None:
-        self.candidates = candidates
-        self.policy = policy
-        self._registry = registry
+    _registry: WorkerRegistry
+    candidates: Callable[[], list[RemoteWorker]]
+    policy: Policy
 
     def has_room(self, routed: RoutedRequest) -> bool:
         """Whether a ready worker with the request's weights has room for it."""
@@ -91,15 +84,15 @@ class Placement:
             if self._registry.is_paused:
                 return
             raise unavailable(self._registry.why_not_ready())
-        if is_generation_only(request):
+        if requests.is_generation_only(request):
             problem = "come from weights that no ready worker has. Run the context phase again"
-            raise invalid(PARAMS, problem, reason=_VERSION_GONE)
+            raise invalid(requests.PARAMS, problem, reason=_VERSION_GONE)
         message = "No ready worker has the weights that began this answer. Send the request again."
         raise RequestError(StatusCode.UNAVAILABLE, message, reason=_VERSION_GONE)
 
     def _named_in(self, request: Request) -> RemoteWorker | None:
         """The context server that a client's generation-only request is waiting on."""
-        if is_context_only(request) and is_generation_first(request):
+        if requests.is_context_only(request) and requests.is_generation_first(request):
             worker = self._registry.at(request.context_phase_params.disagg_info_endpoint)
             return worker if worker is not None and worker.state in ("ready", "draining") else None
         return None
@@ -117,8 +110,8 @@ def _all_have_weights(workers: list[RemoteWorker], routed: RoutedRequest) -> boo
 
 def _fits(worker: RemoteWorker, request: Request) -> bool:
     """Only a worker that covers for another fleet can be too small."""
-    if is_encoder_only(request):
+    if requests.is_encoder_only(request):
         return True
-    if is_context_only(request):
+    if requests.is_context_only(request):
         return len(request.input_token_ids) <= worker.info.max_prompt_len
     return len(request.input_token_ids) + request.max_tokens <= worker.info.max_decode_len

@@ -16,8 +16,7 @@ from ...core.serving.output_queue import OutputQueue
 from ...core.serving.request_context import RequestContext, VersionPin
 from ...core.utils.errors import RequestError
 from ..registry.cache_index import Prompt
-from ..registry.interruption import Cause, Interruption
-from ..registry.remote_worker import RemoteWorker, Submit
+from ..registry.remote_worker import Cause, Interruption, RemoteWorker, Submit
 from .derive import resume_request
 from .progress import Progress
 

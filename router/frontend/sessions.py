@@ -69,8 +69,8 @@ class Sessions:
         timeout_s = request.timeout_s if request.HasField("timeout_s") else self._timeout_s
         check_strings("session_id", [id_], maximum=1)
         if not 0 < timeout_s <= self._timeout_s:
-            most = f"{self._timeout_s:g} (the session_timeout_s setting)"
-            raise invalid("timeout_s", f"must be above 0 and at most {most}, not {timeout_s:g}")
+            limit = f"{self._timeout_s:g} (the session_timeout_s setting)"
+            raise invalid("timeout_s", f"must be above 0 and at most {limit}, not {timeout_s:g}")
         tenant = current_tenant.get()
         if (tenant, id_) in self._by_id:
             raise invalid("session_id", f"is {id_[:100]!r}, which is open already")

@@ -17,15 +17,15 @@ class Barrier:
     _workers: Callable[[], list[RemoteWorker]]
     _on_change: Callable[[], None]
     _num_calls = 0
-    lets_begun_pass = False
-    is_for_a_pause = False  # and not only for an admin call, which will soon be over
+    admits_started = False
+    is_fleet_paused = False  # and not only for an admin call, which will soon be over
 
     @property
     def is_closed(self) -> bool:
-        return self.is_for_a_pause or bool(self._num_calls)
+        return self.is_fleet_paused or bool(self._num_calls)
 
     def holds(self, is_new: bool) -> bool:
-        return self.is_closed and (is_new or not self.lets_begun_pass)
+        return self.is_closed and (is_new or not self.admits_started)
 
     @contextlib.contextmanager
     def closed(self) -> Iterator[None]:
@@ -38,21 +38,21 @@ class Barrier:
             self._on_change()
 
     @contextlib.contextmanager
-    def letting_begun_pass(self) -> Iterator[None]:
+    def admitting_started(self) -> Iterator[None]:
         """Let requests that have begun pass, while an admin call waits for them to end."""
-        self.lets_begun_pass = True
+        self.admits_started = True
         try:
             self._on_change()
             yield
         finally:
-            self.lets_begun_pass = False
+            self.admits_started = False
 
     def update(self) -> None:
         """Call this after any change in a worker, or in the fleet's state."""
         if self._known.is_stopped:
-            self.is_for_a_pause = True
-        elif self.is_for_a_pause:
-            self.is_for_a_pause = any(map(self._is_about_to_resume, self._workers()))
+            self.is_fleet_paused = True
+        elif self.is_fleet_paused:
+            self.is_fleet_paused = any(map(self._is_about_to_resume, self._workers()))
 
     def _is_about_to_resume(self, worker: RemoteWorker) -> bool:
         """Whether another router has resumed the fleet, and this worker has yet to report it."""

@@ -22,9 +22,8 @@ from splitserve.v1.worker_pb2_grpc import WorkerStub
 from ...core.config.limits import MAX_MESSAGE_BYTES
 from ...core.security.keys import variable_of
 from ...core.serving.channels import ChannelFactory
-from .interruption import Cause
 from .overload import OverloadDetector
-from .remote_worker import RemoteWorker, Submit
+from .remote_worker import Cause, RemoteWorker, Submit
 
 _RETRY_S = 0.5
 _TICK_S = 0.25

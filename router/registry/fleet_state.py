@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 from splitserve.v1.worker_pb2 import FleetState, WeightsVersion, WorkerInfo
 
@@ -23,22 +24,17 @@ logger = logging.getLogger(__name__)
 _MAX_OLD_DIGESTS = 128
 
 
+@dataclass
 class FleetStateTracker:
-    def __init__(
-        self,
-        file: StateFile,
-        workers: Callable[[], list[RemoteWorker]],
-        on_change: Callable[[FleetState], None],
-    ) -> None:
-        self.state = FleetState()
-        self.file = file
-        self.is_stopped = False
-        """Whether the whole fleet is paused, or has released some memory."""
-        self.subscribers: list[Callable[[FleetState], None]] = []
-        """Called with each change that did not come from a call on this router."""
-        self._workers = workers
-        self._on_change = on_change
-        self._last_problem = ""
+    file: StateFile
+    _workers: Callable[[], list[RemoteWorker]]
+    _on_change: Callable[[FleetState], None]
+    state: FleetState = field(default_factory=FleetState)
+    subscribers: list[Callable[[FleetState], None]] = field(default_factory=list)
+    """Called with each change that did not come from a call on this router."""
+    is_stopped = False
+    """Whether the whole fleet is paused, or has released some memory."""
+    _last_problem = ""
 
     def next_stamp(self) -> int:
         """Take this when a call begins, so that the later of two calls wins."""

@@ -1,5 +1,6 @@
 """The router's view of one worker: its state, its room, and the requests that it has."""
 
+import enum
 import logging
 import time
 from collections import deque
@@ -33,7 +34,6 @@ from ...core.utils.async_utils import Mailbox
 from ...core.utils.errors import RequestError
 from ...core.utils.network import split_address
 from .cache_index import CacheView
-from .interruption import Cause, Interruption
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +46,22 @@ _STATES: dict[int, State] = {
 _ENCODER_DEPTH = 2  # one input to work on, and the next on its way
 FETCHING = "it has old weights, and is fetching the new"
 RESTORING = "it is taking on the fleet's state"
+
+
+class Cause(enum.Enum):
+    LOST = enum.auto()
+    """The worker died or froze while it had the request, which may be to blame."""
+    MOVED = enum.auto()
+    """The worker is draining or paused, or was gone before the request reached it."""
+    SUSPENDED = enum.auto()
+    """The client has fallen behind, or the worker has not ended a request that is over."""
+
+
+class Interruption(Exception):
+    """An attempt has ended early. The request continues on another worker, or later."""
+
+    def __init__(self, cause: Cause) -> None:
+        self.cause = cause
 
 
 class Submit(NamedTuple):

@@ -121,7 +121,7 @@ class WorkerRegistry:
     def is_ready(self) -> bool:
         """A weight update holds requests only briefly, so the fleet stays ready through one."""
         barrier = self.barrier
-        return not barrier.is_for_a_pause and (barrier.is_closed or bool(self.decoders()))
+        return not barrier.is_fleet_paused and (barrier.is_closed or bool(self.decoders()))
 
     @property
     def is_paused(self) -> bool:

@@ -1,7 +1,8 @@
 """Incremental detokenization, and finding stop strings in the text as it arrives."""
 
-import bisect
 from collections.abc import Callable, Iterable, Sequence
+
+from ...core.utils.stop_words import first_partial_match
 
 _INCOMPLETE = "\ufffd"
 _MAX_PENDING_TOKENS = 32  # a run of invalid UTF-8 would otherwise be decoded again at every token
@@ -78,7 +79,7 @@ class StopStrings:
             if text.endswith(stops, 0, end):  # the first to be completed
                 self.match = match = max((s for s in stops if text.endswith(s, 0, end)), key=len)
                 return self._release(text, end - len(match)) + match * self._keeps_match
-        safe = self._start_of_partial_match(text)
+        safe = first_partial_match(stops, text)
         self._held = text[safe:]
         return self._release(text, safe)
 
@@ -92,14 +93,6 @@ class StopStrings:
     def flush(self) -> str:
         held, self._held = self._held, ""
         return self._release(held, len(held))
-
-    def _start_of_partial_match(self, text: str) -> int:
-        for start in range(len(text)):
-            # If any stop string starts with the rest, the next in sorted order does.
-            after = bisect.bisect_right(self._stops, rest := text[start:])
-            if after < len(self._stops) and self._stops[after].startswith(rest):
-                return start
-        return len(text)
 
     def _release(self, text: str, length: int) -> str:
         text = text[:length]

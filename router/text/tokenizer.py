@@ -51,7 +51,8 @@ class Tokenizer:
     ) -> None:
         self.takes_images = takes_images
         self._chat_template = chat_template
-        self._parsers = tool_parser, reasoning_parser
+        self._call_format = tool_parser and FORMATS[tool_parser]
+        self._reasoning_parser: ReasoningParser | None = reasoning_parser
         self._hf: Any = None
         self.backend: tokenizers.Tokenizer | None = None
         self.special_ids: frozenset[int] = frozenset()
@@ -85,17 +86,16 @@ class Tokenizer:
 
     @functools.cached_property
     def call_format(self) -> CallFormat:
-        name, _ = self._parsers
-        return FORMATS[name] if name else format_of(self._all_templates)
+        return self._call_format or format_of(self._all_templates)
 
     @property
     def guesses_call_format(self) -> bool:
         """Whether Hermes's format is only the fallback, because the template shows no other."""
-        return self._parsers[0] is None and self.call_format is FORMATS["hermes"]
+        return self._call_format is None and self.call_format is FORMATS["hermes"]
 
     @functools.cached_property
     def reasoning_tags(self) -> Tags | None:
-        _, name = self._parsers
+        name = self._reasoning_parser
         return TAGS[name] if name else tags_of(self._all_templates)
 
     def find_mismatch(self, other: "Tokenizer") -> str | None:
@@ -172,9 +172,8 @@ class Tokenizer:
                 **variables,
             )
         except Exception as error:  # a template can raise anything
-            raise invalid(
-                "messages", f"do not fit the chat template: {first_line(error)}"
-            ) from None
+            problem = f"do not fit the chat template: {first_line(error)}"
+            raise invalid("messages", problem) from None
 
     @functools.cached_property
     def _reserved_variables(self) -> set[str]:

@@ -11,8 +11,7 @@ from splitserve.core.protocol import cost
 from splitserve.core.protocol.results import join_sequences
 from splitserve.core.serving import connections, reply_budget
 from splitserve.core.utils.errors import overloaded
-from splitserve.router.registry.interruption import Cause
-from splitserve.router.registry.remote_worker import RemoteWorker
+from splitserve.router.registry.remote_worker import Cause, RemoteWorker
 
 
 @pytest.fixture(scope="module")

@@ -14,8 +14,7 @@ from splitserve.core.protocol.results import join_sequences
 from splitserve.core.serving.request_context import RequestContext
 from splitserve.core.utils.errors import SetupError
 from splitserve.router.dispatch.policies.base import Policy, policy_class
-from splitserve.router.registry.interruption import Cause
-from splitserve.router.registry.remote_worker import RemoteWorker
+from splitserve.router.registry.remote_worker import Cause, RemoteWorker
 
 
 @pytest.fixture(scope="module")

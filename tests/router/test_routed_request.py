@@ -3,7 +3,7 @@ import pytest
 from splitserve.core.serving.request_context import RequestContext
 from splitserve.core.utils.errors import RequestError
 from splitserve.router.dispatch.routed_request import RoutedRequest
-from splitserve.router.registry.interruption import Cause
+from splitserve.router.registry.remote_worker import Cause
 from splitserve.v1.inference_pb2 import Request, Result
 
 

@@ -53,7 +53,7 @@ class MessageWriter(BlockWriter):
         """Sends nothing, like Anthropic. Its clients drop an open string, which `ending` closes."""
         yield from ()
 
-    def end(self, last: Result) -> Events:
+    def end(self) -> Events:
         yield {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}
         yield {"type": "message_stop"}
 

@@ -22,8 +22,8 @@ from ..common.bodies import (
 )
 from ..common.endpoint import Answer, Route
 from ..common.extra_fields import refuse_if_set, unsupported
-from ..common.parsing import ApiModel, Int32, Json, List
-from ..openai.transcript import AgentBody, Transcript, required
+from ..common.parsing import ApiModel, Int32, Json, List, required
+from ..openai.transcript import AgentBody, Transcript
 from .message_events import MessageWriter
 
 # Claude Code starts its system prompt with this. It differs each time, and would spoil reuse.

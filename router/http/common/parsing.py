@@ -55,6 +55,12 @@ def parse_fields(kind: type[AnyBody], fields: Json) -> AnyBody:
         raise _explain(error) from None
 
 
+def required(path: str, value: Any) -> Any:
+    if value is None:
+        raise invalid(path, "is required")
+    return value
+
+
 def decode_base64(param: str, text: str | None, problem: str = "is not base64") -> bytes:
     try:
         return base64.b64decode(text or "", validate=True)

@@ -37,9 +37,7 @@ class Upload:
         blocks, last = list[bytes](), bytearray()
         check_body_size(self.stated_bytes)
         try:
-            async for chunk in self.pieces():
-                check_body_size(self._size_bytes)
-                count_bytes(len(chunk))
+            async for chunk in self.counted(count_bytes, MAX_BODY_BYTES):
                 if len(last) + len(chunk) < _BLOCK_BYTES:
                     last += chunk
                 else:
@@ -48,6 +46,12 @@ class Upload:
             return b"".join([*blocks, last])
         finally:
             blocks.clear()  # an error's traceback would keep them
+
+    async def counted(self, count_bytes: CountBytes, max_bytes: int) -> AsyncGenerator[bytes]:
+        async for chunk in self.pieces():
+            check_body_size(self._size_bytes, max_bytes)
+            count_bytes(len(chunk))
+            yield chunk
 
     async def pieces(self) -> AsyncIterator[bytes]:
         while self._has_more:
@@ -95,18 +99,12 @@ async def read_form(
     with importing_media_extra():
         import python_multipart  # noqa: F401  # starlette would only assert that it is there
 
-    async def pieces() -> AsyncGenerator[bytes]:
-        size_bytes = 0
-        async for piece in upload.pieces():
-            check_body_size(size_bytes := size_bytes + len(piece), MAX_REQUEST_BYTES)
-            count_bytes(len(piece))
-            yield piece
-
     check_body_size(upload.stated_bytes, MAX_REQUEST_BYTES)
     headers = Headers(scope=scope)
     if not headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise _malformed("its content-type is another")
-    parser = MultiPartParser(headers, pieces(), max_files=1, max_fields=_MAX_FIELDS)
+    pieces = upload.counted(count_bytes, MAX_REQUEST_BYTES)
+    parser = MultiPartParser(headers, pieces, max_files=1, max_fields=_MAX_FIELDS)
     parser.spool_max_size = MAX_REQUEST_BYTES  # so that nothing is written to disk
     try:
         form = await parser.parse()

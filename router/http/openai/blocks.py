@@ -82,7 +82,7 @@ class BlockWriter:
         """A call cut off by `max_tokens` is never closed. `ending` stops clients repairing it."""
         yield from self.add(block, ending)
 
-    def end(self, last: Result) -> Events:
+    def end(self) -> Events:
         raise NotImplementedError
 
     def fail(self, error: RequestError) -> Events:
@@ -105,7 +105,7 @@ class BlockWriter:
         if result.is_final:
             self.last = result
             yield from self._close_open()
-            yield from self.end(result)
+            yield from self.end()
 
     def _add_text(self, kind: Literal["reasoning", "text"], text: str) -> Events:
         if self._open is None or self._open.kind != kind:

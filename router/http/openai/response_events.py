@@ -4,7 +4,7 @@ import itertools
 import time
 from collections.abc import Iterable, Iterator
 
-from splitserve.v1.inference_pb2 import END_ID, LENGTH, STOP_WORDS, Request, Result
+from splitserve.v1.inference_pb2 import END_ID, LENGTH, STOP_WORDS, Request
 
 from ....core.utils.errors import RequestError
 from ..common.errors import http_status
@@ -95,7 +95,7 @@ class ResponseWriter(BlockWriter):
             yield self._event(block, "content_part.done", part=_part(block))
         yield {"type": "response.output_item.done", "output_index": block.index, "item": item}
 
-    def end(self, last: Result) -> Events:
+    def end(self) -> Events:
         yield {"type": f"response.{self._status}", "response": self.reply()}
 
     def fail(self, error: RequestError) -> Events:

@@ -21,11 +21,11 @@ from ..common.bodies import (
 )
 from ..common.endpoint import Answer, Route
 from ..common.extra_fields import refuse_if_set, unsupported
-from ..common.parsing import ApiModel, Int32, Json, List
+from ..common.parsing import ApiModel, Int32, Json, List, required
 from ..common.writing import to_json
 from .custom_tools import InputFormat, as_arguments, input_schema
 from .response_events import ResponseWriter, full_name
-from .transcript import AgentBody, Transcript, required
+from .transcript import AgentBody, Transcript
 
 logger = logging.getLogger(__name__)
 

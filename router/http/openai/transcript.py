@@ -26,7 +26,7 @@ from ..common.bodies import (
 )
 from ..common.extra_fields import check_extra_fields
 from ..common.generation import generation_names
-from ..common.parsing import Json
+from ..common.parsing import Json, required
 from .translation import chat_request
 
 _SHARED_FIELDS = (*Generation.model_fields, "model", "stream", "cache_salt", "rid")
@@ -48,12 +48,6 @@ class AgentBody(Generation):
         names |= dict.fromkeys(("messages", "prompt", "input_token_ids", "media"), conversation)
         names |= {field.name: guide for field in GuidedDecodingParams.DESCRIPTOR.fields}
         return names | self._paths
-
-
-def required(path: str, value: Any) -> Any:
-    if value is None:
-        raise invalid(path, "is required")
-    return value
 
 
 class Transcript:

@@ -24,6 +24,7 @@ from ..common.generation import (
     retention_config,
     with_prompts,
 )
+from ..common.parsing import required
 from ..handoff.tensorrt_llm import PHASE_NAMES, set_phase
 from .conversation import add_conversation, add_images, add_tool_choice, add_tools, image_names
 
@@ -137,12 +138,11 @@ def _guided_decoding(form: ResponseFormat) -> GuidedDecodingParams | None:
     if form.type == "json_object":
         return GuidedDecodingParams(json_object=True)
     if form.type == "json_schema":
-        if form.json_schema is None or form.json_schema.definition is None:
-            raise invalid("response_format.json_schema.schema", "is required")
-        return GuidedDecodingParams(json_schema=json.dumps(form.json_schema.definition))
-    if not (guide := form.given(form.type)):
-        raise invalid(f"response_format.{form.type}", "is required")
-    return GuidedDecodingParams(**guide)
+        schema = form.json_schema and form.json_schema.definition
+        required("response_format.json_schema.schema", schema)
+        return GuidedDecodingParams(json_schema=json.dumps(schema))
+    required(f"response_format.{form.type}", getattr(form, form.type, None))
+    return GuidedDecodingParams(**form.given(form.type))
 
 
 def fold_aliases(body: Body) -> None:

@@ -21,7 +21,7 @@ from ..common.generation import (
     retention_config,
     with_prompts,
 )
-from ..common.parsing import ClosedModel, Int32, Json, List, T, TokenIds, Uint32, Uint64
+from ..common.parsing import ClosedModel, Int32, Json, List, T, TokenIds, Uint32, Uint64, required
 
 _PROMPTS = ("text", "input_ids", "input_embeds")
 _ALIASES = {
@@ -197,8 +197,7 @@ def _session(body: SessionParamsBody | None) -> SessionParams | None:
     """As in SGLang, params with no id ask for no session."""
     if body is None or (body.id is None and body.rid is None):
         return None
-    if body.id is None:
-        raise invalid("session_params.id", "is required")
+    required("session_params.id", body.id)
     return SessionParams(**body.model_dump(exclude_none=True))
 
 

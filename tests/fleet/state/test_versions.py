@@ -6,7 +6,7 @@ from inner_fleet import LONG, PROMPT
 
 from splitserve.core.protocol.results import join_sequences
 from splitserve.core.serving.backend import run_list
-from splitserve.router.registry.interruption import Cause
+from splitserve.router.registry.remote_worker import Cause
 
 NARROW = "max_batch_size=1"
 
