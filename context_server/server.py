@@ -76,8 +76,9 @@ class ContextServer(PhaseHandler):
         if requests.is_generation_first(request):
             lease.id = requests.early_lease_id(request)
             self.early_leases.open(lease)
-            loop, advance = asyncio.get_running_loop(), self.early_leases.advance
-            connector.on_progress = functools.partial(loop.call_soon_threadsafe, advance, lease)
+            loop = asyncio.get_running_loop()
+            advance = functools.partial(self.early_leases.advance, lease)
+            connector.on_progress = functools.partial(loop.call_soon_threadsafe, advance)
         if may_lease(request):
             self.pending.add(lease)
         return ContextPhase(connector, self, lease, request)

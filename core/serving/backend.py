@@ -42,7 +42,7 @@ class Backend(Protocol):
         """Tokenize and validate it, and fill in its defaults, in place."""
         ...
 
-    def run(self, request_context: RequestContext, request: Request) -> AsyncGenerator[Result]:
+    def run(self, context: RequestContext, request: Request, /) -> AsyncGenerator[Result]:
         """Stream the results of a prepared request. Closing the stream frees the request."""
         ...
 

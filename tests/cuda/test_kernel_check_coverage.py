@@ -33,7 +33,7 @@ from splitserve.engine.types.scheduler_output import (
     rows_of,
 )
 from splitserve.engine.types.sequence import RequestState
-from splitserve.entrypoints.worker import parts
+from splitserve.entrypoints.worker import rank_setup
 from splitserve.kernels.cuda.gemm.tile_shapes import TileChooser, tiles_for
 from splitserve.kernels.memory import allocate_staging
 from splitserve.kernels.paged_kv import LAYOUTS
@@ -95,7 +95,7 @@ def noting_launches():
 
 def checked_at_start(*arguments, **options):
     """The transformers backend also launches kernels while it loads. Those do not count."""
-    load = parts._load_with_draft
+    load = rank_setup.load_model
 
     def load_and_forget(*given):
         model = load(*given)
@@ -104,7 +104,7 @@ def checked_at_start(*arguments, **options):
 
     with (
         noting_launches() as checked,
-        mock.patch.object(parts, "_load_with_draft", load_and_forget),
+        mock.patch.object(rank_setup, "load_model", load_and_forget),
         mock.patch.object(ParityCheck, "check"),
         mock.patch.object(TileChooser, "not_yet_compiled", return_value=()),  # none is compared
         mock.patch.object(checker, "error_of", return_value=0),
