@@ -136,9 +136,12 @@ def _timestamp(is_day_first: bool, text: str) -> float:
         raise ValueError("is not a date and time like 2023-11-16 18:15:46.68")
     if match[3] is None:
         raise ValueError(f"has lost its seconds. {_DATE_HINT}")
+    # The parsers refuse PM on a 24-hour clock, and a second that is a leap or was rounded up.
+    time = re.sub(r"^((?:1[3-9]|2\d):.*?) ?PM", r"\1", match[2])
+    time, extra_s = re.subn(r"^(\d+:\d+):60", r"\1:59", time)
     try:
-        moment = _parse_datetime(f"{_iso_date(match[1], is_day_first)} {match[2]}")
-        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+        moment = _parse_datetime(f"{_iso_date(match[1], is_day_first)} {time}")
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() + extra_s
     except (ValueError, OverflowError):
         raise ValueError(f"is not a date that can be read. {_DATE_HINT}") from None
 

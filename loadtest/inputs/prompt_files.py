@@ -56,10 +56,8 @@ def _prompt(row: Row) -> Prompt:
     if prompt is not None and not is_text and not _is_list_of(prompt, _is_token_id):
         raise row.error("prompt must be text or a list of token ids, and not empty")
     content: Any = prompt or messages
-    try:  # an 8-bit code page is only a guess, and a wrong one would change the prompt
-        json.dumps(content, ensure_ascii=False).encode(
-            "utf_8" if "utf" in row.encoding else "ascii"
-        )
+    try:
+        json.dumps(content, ensure_ascii=False).encode()
     except UnicodeEncodeError:
         raise row.error("the text is not UTF-8. Save the file as UTF-8") from None
     return content

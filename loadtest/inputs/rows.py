@@ -8,15 +8,13 @@ import functools
 import io
 import itertools
 import json
-import math
 import re
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from charset_normalizer import from_bytes
-
 from ...core.utils.errors import SetupError
+from ...core.utils.text_files import detect_encoding
 
 _MAX_TITLE_LINES = 50
 _DELIMITERS = ",;\t|"
@@ -26,7 +24,6 @@ _NOT_TEXT = {
     b"\x1f\x8b": "compressed. Unpack it with gunzip",
     b"PAR1": "a Parquet file. Export it as CSV or JSON Lines",
 }
-_ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]  # the last fits any bytes
 # The longest start that splits no character: whole UTF-16 units, the last made of ASCII bytes.
 _WHOLE_CHARACTERS = re.compile(rb"(?:..)*[\0-\x7f]{2}", re.DOTALL)
 _REMARKS = ("//", "#", "```")
@@ -42,7 +39,6 @@ class Row(NamedTuple):
     cells: dict[str, Any]  # by `plain_name`
     headings: Collection[str]  # the columns' names, as they were written
     delimiter: str = ""  # none in JSON
-    encoding: str = ""  # of a JSON file
 
     def get(self, column: str) -> Any:
         return self.cells.get(plain_name(column))
@@ -94,15 +90,16 @@ def _open_text(path: Path) -> io.TextIOWrapper:
         if start.startswith(magic):
             file.close()
             raise SetupError(f"{path} is {problem}.")
-    sample = whole[0] if (whole := _WHOLE_CHARACTERS.match(start)) else b""
-    # Scoring is off, so the first encoding that fits wins. By score, short UTF-8 is often misread.
-    matches = from_bytes(sample, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=_ENCODINGS)
-    encoding = matches[0].encoding
-    # A bad byte after the sample is harmless in an unused column, and is reported in a prompt.
-    return io.TextIOWrapper(file, encoding, "surrogateescape" if encoding == "utf_8" else "replace")
+    encoding = detect_encoding(whole[0] if (whole := _WHOLE_CHARACTERS.match(start)) else b"")
+    # A bad byte is harmless in an unused column, and is reported in a prompt.
+    errors = "replace" if encoding == "utf_16" else "surrogateescape"
+    return io.TextIOWrapper(file, encoding, errors)
 
 
 def _json_rows(path: Path, lines: Iterable[str], first_number: int, encoding: str) -> Iterator[Row]:
+    if not encoding.startswith("utf"):  # JSON has no code pages, so it is UTF-8 with bad bytes
+        data = (line.encode(encoding, "surrogateescape") for line in lines)
+        lines = (line.decode(errors="surrogateescape") for line in data)
     numbered = enumerate(lines, start=first_number)
     for number, line in numbered:
         text = line.strip().lstrip("\ufeff").removesuffix(",")
@@ -118,7 +115,7 @@ def _json_rows(path: Path, lines: Iterable[str], first_number: int, encoding: st
         if not isinstance(cells, dict):
             raise _error(path, number, "this is not a JSON object")
         by_name = {plain_name(key): value for key, value in cells.items()}
-        yield Row(path, number, by_name, cells.keys(), encoding=encoding)
+        yield Row(path, number, by_name, cells.keys())
 
 
 def _csv_rows(

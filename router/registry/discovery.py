@@ -2,17 +2,16 @@
 
 import asyncio
 import logging
-import math
+import re
 import socket
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from charset_normalizer import from_bytes
-
 from ...core.config.settings import ROLES, FleetSettings, Role, Settings
 from ...core.utils.network import is_name, join_address, split_address
+from ...core.utils.text_files import detect_encoding
 from .remote_worker import RemoteWorker
 
 logger = logging.getLogger(__name__)
@@ -173,10 +172,8 @@ def read_urls(path: Path) -> list[str]:
         data = file.read(_MAX_FILE_BYTES + 1)
     if len(data) > _MAX_FILE_BYTES:
         raise ValueError(f"it is over {_MAX_FILE_BYTES >> 20} MiB")
-    # Scoring is off, so the first encoding that fits wins. By score, short UTF-8 is often misread.
-    encodings = ["utf_8", "utf_16", "cp1252", "latin_1"]
-    matches = from_bytes(data, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=encodings)
-    lines = str(matches[0]).splitlines()
+    text = data.decode(detect_encoding(data), "replace").removeprefix("\ufeff")
+    lines = re.split(r"\r\n?|\n", text)  # `splitlines` would cut a Latin-1 comment at byte 0x85
     urls = []
     for number, line in enumerate(lines, start=1):
         if url := line.partition("#")[0].strip():

@@ -80,6 +80,8 @@ RESAVED = {
     "month name": AZURE.replace("2023-11-16", "16-Oct-2023"),
     "month name in french": AZURE.replace("2023-11-16", "jeudi 16 novembre 2023"),
     "year first with slashes": AZURE.replace("2023-11-16", "2023/11/05"),
+    "pm on a 24-hour clock": AZURE.replace("13:00:01.0000000", "13:00:01 PM"),
+    "sixtieth second": AZURE.replace("12:00:00.75", "11:59:60.75"),
     "zone after gmt": AZURE.replace("13:00:01.0000000", "14:00:01 GMT+01:00"),
     "spaced thousands in cp1252": SEMICOLONS.replace("12091", "12\xa0091").encode("cp1252"),
     "zones": AZURE.replace(" ", "T").replace("T13:00:01.0000000", "T14:00:01+01:00"),
@@ -199,3 +201,17 @@ def test_a_bad_prompt_is_named_by_its_line(saved, content, message):
 def test_a_prompt_in_unicode_is_read_whatever_its_length(saved, encoding, prompt):
     path = saved(f'{{"prompt": "a"}}\n{{"prompt": "{prompt}"}}\n'.encode(encoding))
     assert read_prompts(path, 10, 7).requests[1].prompt.content == prompt
+
+
+@pytest.mark.parametrize("prompt", ["<meta charset=iso-8859-1> café", "# coding: cp1252 é"])
+def test_a_charset_that_a_prompt_names_is_not_the_files(saved, prompt):
+    path = saved(f'{{"prompt": "{prompt}"}}\n')
+    assert read_prompts(path, 10, 7).requests[0].prompt.content == prompt
+
+
+@pytest.mark.parametrize("mark", [b"", b"\xef\xbb\xbf"], ids=["plain", "marked"])
+@pytest.mark.parametrize("stray", [b"\xe9", b"\x81"], ids=["cp1252", "latin-1"])
+def test_a_stray_byte_outside_the_prompts_changes_none_of_them(saved, mark, stray):
+    data = mark + '{"prompt": "é”"}\n# ?\n{"prompt": "\\u00e9", "note": "?"}\n'.encode()
+    requests = read_prompts(saved(data.replace(b"?", stray)), 10, 7).requests
+    assert [spec.prompt.content for spec in requests] == ["é”", "é"]

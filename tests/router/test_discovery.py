@@ -21,6 +21,20 @@ def test_a_file_is_read_as_editors_write_it(tmp_path, encoding):
 
 
 @pytest.mark.parametrize(
+    "data",
+    [
+        b"\xef\xbb\xbfa:1\n# caf\xe9\nb:2",
+        "a:1 # Ѓ… x\nb:2".encode("cp1251"),
+        "a:1\rb:2 #".encode("utf-16") + b"x",
+    ],
+    ids=["marked utf-8", "cp1251", "cut utf-16"],
+)
+def test_a_comment_may_hold_any_bytes(tmp_path, data):
+    (path := tmp_path / "urls").write_bytes(data)
+    assert read_urls(path) == ["a:1", "b:2"]
+
+
+@pytest.mark.parametrize(
     ("data", "words"),
     [(b"a:1\nhttp://a:1", "line 2"), (b"\xff", "line 1"), (b" " * (2 << 20), "MiB")],
     ids=["url", "binary", "large"],
