@@ -42,7 +42,7 @@ class Fleet:
         config = OutputConfig(return_perf_metrics=True)
         options = {"max_tokens": 4, "ignore_eos": True, "streaming": True}
         request = Request(input_token_ids=prompt, output_config=config, **options)
-        time.sleep(0.1)  # until the fleet has tidied up
+        time.sleep(0.1)  # until the fleet has freed its blocks
         start_s = time.perf_counter()
         results = [(time.perf_counter(), each.result) for each in self._stub.Generate(request)]
         token_ids = [token_id for _, result in results for token_id in result.output_token_ids]

@@ -108,7 +108,7 @@ def _time_memmoves(size_bytes: int) -> Iterator[float]:
     num_parts = -(-_RING_BYTES // size_bytes)
     sources, destinations = (allocate(num_parts * size_bytes).fill_(1) for _ in range(2))
     for offset in itertools.cycle(range(0, len(sources), size_bytes)):
-        time.sleep(0.05)  # until the fleet has tidied up, and left the cores to this
+        time.sleep(0.05)  # until the fleet has freed its blocks, and left the cores to this
         start_s = time.perf_counter()
         ctypes.memmove(destinations.data_ptr() + offset, sources.data_ptr() + offset, size_bytes)
         yield time.perf_counter() - start_s

@@ -27,9 +27,7 @@ class Peer:
         self._followers = followers
         self._channel = transports.channels.open(source.connection_info)
         self.stub = KvTransferStub(self._channel)
-        self.routes: dict[
-            int, asyncio.Task[MultiRankRoute]
-        ] = {}  # by the source's attention-DP rank
+        self.routes: dict[int, asyncio.Task[MultiRankRoute]] = {}  # by the source's DP rank
         self._host_staging: Obstacle | None = None  # of any route
         self.num_users = 0
         self.overdue_transfers: set[asyncio.Task[int]] = set()

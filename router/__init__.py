@@ -1,1 +1,1 @@
-"""The front door: text in and out, and the dispatch of each phase to a worker."""
+"""The router: text in and out, and the dispatch of each phase to a worker."""

@@ -29,7 +29,7 @@ class Stream:
     num_left: int
     has_ended: asyncio.Event = field(default_factory=asyncio.Event)
 
-    async def send_news(self) -> None:
+    async def send_updates(self) -> None:
         while self.handle.can_read():
             if ids := [t for output in self.handle.read().values() for t in output.generated_ids]:
                 self.num_left -= len(ids)
@@ -66,7 +66,7 @@ class Server:
             while self._pipeline.has_non_finished_requests():
                 self._pipeline.step()
                 for stream in list(self._streams):
-                    await stream.send_news()
+                    await stream.send_updates()
                 for _ in range(_LOOP_TURNS):
                     await asyncio.sleep(0)
             self._has_work.clear()

@@ -61,11 +61,8 @@ class RankExecutor:
         return build.count_blocks(self._model, self._settings)
 
     def allocate(self, num_blocks: int) -> bool:
-        self._kv, self._runners, self._communicators = (
-            [],
-            [],
-            [],
-        )  # free those of a GPU's profiling run
+        # Free those of a GPU's profiling run.
+        self._kv, self._runners, self._communicators = [], [], []
         model, settings, group = self._model, self._settings, self._collectives
         self._kv = kv = build.allocate_pool(model, settings, num_blocks)
         for each, _ in build.with_their_kv(model, kv):

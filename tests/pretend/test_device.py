@@ -1,4 +1,4 @@
-"""A fault of each kind is planted, and the pretend device finds it. Its mended twin passes."""
+"""A fault of each kind is planted, and the pretend device finds it. Its fixed twin passes."""
 
 import asyncio
 import contextlib

@@ -40,13 +40,13 @@ def test_a_salt_and_a_retention_config_reach_the_request():
 
 @pytest.mark.parametrize("phase", ["context_only", "generation_only"])
 def test_the_rendezvous_fields_of_generation_first(phase):
-    meeting = {"disagg_id": 2**64 - 1, "disagg_info_endpoint": "127.0.0.1:1"}
-    params = meeting | {"request_type": phase}
+    ids = {"disagg_id": 2**64 - 1, "disagg_info_endpoint": "127.0.0.1:1"}
+    params = ids | {"request_type": phase}
     for request in (
         *completion_requests(
             parsed(CompletionBody, prompt="a", disaggregated_params=params), MODEL
         ),
-        make_request("a", {"request_type": phase, "disaggregated_params": meeting}),
+        make_request("a", {"request_type": phase, "disaggregated_params": ids}),
     ):
         assert request.request_type == RequestType.Value(f"REQUEST_TYPE_{phase.upper()}")
-        assert request.context_phase_params == ContextPhaseParams(**meeting)
+        assert request.context_phase_params == ContextPhaseParams(**ids)

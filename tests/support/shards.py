@@ -24,7 +24,7 @@ class Ranks:
     def __init__(self, folder, layout, kernels="auto", dtype="float32", **options):
         self.layout = layout
         self._turn = threading.Lock()  # a process has one pool of native threads
-        self._meeting = threading.Barrier(layout.tensor_size, timeout=30)
+        self._barrier = threading.Barrier(layout.tensor_size, timeout=30)
         self._terms = [None] * layout.tensor_size
         self.models = [
             load(folder, kernels, dtype, shard=s, sum_over_ranks=partial(self._sum, s), **options)
@@ -90,9 +90,9 @@ class Ranks:
         self._terms[shard.tensor.part] = term
         self._turn.release()
         try:
-            self._meeting.wait()
+            self._barrier.wait()
             total = sum(self._terms)
-            self._meeting.wait()
+            self._barrier.wait()
         finally:
             self._turn.acquire()
         return total

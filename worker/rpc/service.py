@@ -104,9 +104,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             error = done.pop().exception()
-            if error is not None and not isinstance(
-                error, BaseError
-            ):  # that only means a lost router
+            if error is not None and not isinstance(error, BaseError):  # which is a lost router
                 internal(error)
         finally:
             self._exchanges.remove(exchange)

@@ -15,7 +15,7 @@ from splitserve.worker.admin.weights import trainer_group
 
 
 @pytest.fixture
-def residence(card, llama):
+def manager(card, llama):
     model, settings = load(llama, "max_batch_size=2")
     worker = mock.Mock(**{"engine.ask": asyncio.to_thread})
     made = module.WeightManager(worker, start(model, settings), model, [], settings)
@@ -23,31 +23,31 @@ def residence(card, llama):
     return made
 
 
-def test_a_release_that_fails_records_them_again(card, residence, monkeypatch):
+def test_a_release_that_fails_records_them_again(card, manager, monkeypatch):
     monkeypatch.setattr(module, "TensorBackup", mock.Mock(side_effect=OSError(28, "No space left")))
     with pytest.raises(RequestError, match="No space left"):
-        asyncio.run(residence.release(["weights"]))
-    assert (residence.can_serve, card.counts["captures"]) == (True, 2)
+        asyncio.run(manager.release(["weights"]))
+    assert (manager.can_serve, card.counts["captures"]) == (True, 2)
 
 
-def test_a_resume_with_no_room_for_them_can_be_tried_again(card, residence):
-    weights = residence.model.parameters.tensors()
+def test_a_resume_with_no_room_for_them_can_be_tried_again(card, manager):
+    weights = manager.model.parameters.tensors()
     weights_bytes = sum(-(-tensor.nbytes // 512) * 512 for tensor in weights)  # as torch rounds
-    asyncio.run(residence.release(["weights"]))
+    asyncio.run(manager.release(["weights"]))
     trainer_bytes = card.ledger.free_bytes - weights_bytes
     card.ledger.size_bytes -= trainer_bytes
     with pytest.raises(RequestError, match="could not be taken again: CUDA out of memory"):
-        asyncio.run(residence.restore(["weights"]))
-    residence.check_weights()
-    assert not residence.can_serve
+        asyncio.run(manager.restore(["weights"]))
+    manager.check_weights()
+    assert not manager.can_serve
     card.ledger.size_bytes += trainer_bytes
-    asyncio.run(residence.restore(["weights"]))
-    assert residence.can_serve
+    asyncio.run(manager.restore(["weights"]))
+    assert manager.can_serve
 
 
-def test_weights_are_read_beside_the_engines_stream(residence):
-    parameters, before = residence.model.parameters, dict(clocks.default_stream.clock)
-    value = asyncio.run(residence.read(lambda: parameters.read("model.embed_tokens.weight")))
+def test_weights_are_read_beside_the_engines_stream(manager):
+    parameters, before = manager.model.parameters, dict(clocks.default_stream.clock)
+    value = asyncio.run(manager.read(lambda: parameters.read("model.embed_tokens.weight")))
     assert value.elements.is_cpu
     assert clocks.default_stream.clock == before
 
