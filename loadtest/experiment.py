@@ -161,10 +161,12 @@ def run_caveats(run: Run, summary: Summary, workload: Workload) -> Iterator[str]
             f"The server counted {summary.prompt_tokens:,} prompt tokens where {planned:,} were "
             "planned: text goes as one word for each token, inside any chat template."
         )
-    num_joined = sum(record.gaps_s.count(0) for record in done)
-    if summary.gap_ms and num_joined > 0.05 * summary.gap_ms.count:
-        share = num_joined / summary.gap_ms.count
-        yield f"{share:.0%} of the gaps are 0, because several tokens arrived together."
+    num_chunks = len(done) + (summary.gap_ms.count if summary.gap_ms else 0)
+    if summary.output_tokens > 1.05 * num_chunks:
+        yield (
+            f"A streamed chunk had {summary.output_tokens / num_chunks:.1f} tokens on average. "
+            "Gaps are between chunks, so they are longer than the time per token."
+        )
     if num_recomputed := summary.transports.get("recompute"):
         yield f"Pulls that failed, so that the prompt was computed again: {num_recomputed}."
     if summary.send_delay_ms and summary.send_delay_ms.p99 > _LATE_MS:

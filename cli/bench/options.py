@@ -20,6 +20,11 @@ def flag_of(metavar: str, text: str, default: str | bool = False, **more: Any) -
     return typer.Option(metavar=metavar, help=text, show_default=default, **more)
 
 
+TpotMs = Annotated[
+    float | None, flag_of("X", "The limit on each request's mean time per output token.")
+]
+
+
 @dataclass(frozen=True)
 class WorkloadOptions:
     """The flags that `bench` and `plan` share."""
@@ -101,6 +106,7 @@ class BenchOptions(WorkloadOptions):
     itl_ms: Annotated[
         float | None, flag_of("X", "The limit on each request's p99 gap between tokens.")
     ] = None
+    tpot_ms: TpotMs = None
     goodput: Annotated[
         bool,
         typer.Option("--goodput", help="Search for the highest rate at which 90% meet the limits."),

@@ -12,6 +12,7 @@ from ...loadtest.plan import Load, Plan, Search
 from .options import BenchOptions
 
 _SYNTHETIC = ("input_length", "prefix_length", "prefixes")
+_LIMITS = ("ttft_ms", "itl_ms", "tpot_ms")
 
 # A flag, those that it excludes, and why.
 _CONFLICTS: list[tuple[str, tuple[str, ...], str]] = [
@@ -31,11 +32,11 @@ _NEEDS = {
     "length_scale": ("trace",),
     "prefixes": ("prefix_length",),
     "burstiness": ("rate", "goodput"),
-    "goodput": ("ttft_ms", "itl_ms"),
+    "goodput": _LIMITS,
     "max_probes": ("goodput",),
     "precision": ("goodput",),
 }
-_POSITIVE = ("length_scale", "burstiness", "timeout_s", "ttft_ms", "itl_ms", "precision")
+_POSITIVE = ("length_scale", "burstiness", "timeout_s", *_LIMITS, "precision")
 _SET_BY_BENCH = ("hostname", "port", "grpc_port", "num_instances", "urls")
 _DEFAULT_CONCURRENCY = 4
 _CLOSED_LOOP_REQUESTS = 20
@@ -85,12 +86,12 @@ def make_plan(options: BenchOptions) -> Plan:
         source, workload, notes = _synthetic(options, loads)
     if options.rate is not None or options.goodput:
         workload.at_rate(1)  # refuses one that has no rate, before any fleet starts
-    has_limits = options.ttft_ms or options.itl_ms
+    limits = Slo(options.ttft_ms, options.itl_ms, options.tpot_ms)
     return Plan(
         source,
         workload,
         loads,
-        limits=Slo(options.ttft_ms, options.itl_ms) if has_limits else None,
+        limits=limits if limits.given else None,
         num_warm_ups=options.warm_up,
         timeout_s=options.timeout_s,
         too_long=options.too_long.value if options.too_long else "clip",

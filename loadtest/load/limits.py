@@ -1,8 +1,10 @@
 """Latency limits, and goodput: the highest rate at which 90% of requests meet them."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import NamedTuple
 
 from .records import RequestRecord, Run
@@ -11,17 +13,44 @@ GOOD_SHARE = 0.9
 """A rate is served well if this share of its requests meet the limits."""
 
 
+class Limit(NamedTuple):
+    """One of an `Slo`'s limits."""
+
+    name: str  # of its field
+    title: str
+    ms: float
+    measure_s: Callable[[RequestRecord], float]
+
+    def is_met_by(self, record: RequestRecord) -> bool:
+        return 1000 * self.measure_s(record) <= self.ms
+
+
+_MEASURES = {
+    "ttft_ms": ("first token", attrgetter("ttft_s")),
+    "itl_ms": ("each request's p99 gap", attrgetter("p99_gap_s")),
+    "tpot_ms": ("time per token", attrgetter("tpot_s")),
+}
+
+
 @dataclass(frozen=True)
 class Slo:
     ttft_ms: float | None = None
     itl_ms: float | None = None  # on each request's own 99th percentile of gaps
+    tpot_ms: float | None = None  # on each request's own mean time per output token
+
+    def __str__(self) -> str:
+        return ", ".join(f"{limit.title} within {limit.ms:g} ms" for limit in self.given)
+
+    @functools.cached_property
+    def given(self) -> list[Limit]:
+        return [
+            Limit(name, title, ms, measure_s)
+            for name, (title, measure_s) in _MEASURES.items()
+            if (ms := getattr(self, name)) is not None
+        ]
 
     def are_met_by(self, record: RequestRecord) -> bool:
-        return (
-            record.is_completed
-            and (self.ttft_ms is None or 1000 * record.ttft_s <= self.ttft_ms)
-            and (self.itl_ms is None or 1000 * record.p99_gap_s <= self.itl_ms)
-        )
+        return record.is_completed and all(limit.is_met_by(record) for limit in self.given)
 
     def is_overdue(self, record: RequestRecord, now_s: float) -> bool:
         """Whether a request that is still running has already missed the TTFT limit."""

@@ -42,12 +42,23 @@ class RequestRecord:
 
     @property
     def gaps_s(self) -> list[float]:
-        """The inter-token latencies. The first includes the hand-off."""
+        """The time from each token to the next, which is 0 within a streamed chunk."""
         return list(map(operator.sub, self.token_times_s[1:], self.token_times_s))
 
     @property
+    def chunk_gaps_s(self) -> list[float]:
+        """The inter-token latencies: the waits that a reader sees. The first has the hand-off."""
+        return list(filter(None, self.gaps_s))
+
+    @property
     def p99_gap_s(self) -> float:
-        return percentile(sorted(self.gaps_s) or [0.0], 99)
+        return percentile(sorted(self.chunk_gaps_s) or [0.0], 99)
+
+    @property
+    def tpot_s(self) -> float:
+        """The time per output token after the first, however they were put into chunks."""
+        times_s = self.token_times_s
+        return (times_s[-1] - times_s[0]) / max(1, self.num_output_tokens - 1)
 
     @property
     def transfer_s(self) -> float | None:

@@ -37,8 +37,9 @@ class Summary:
     output_tokens: int
     cached_tokens: int | None
     ttft_ms: LatencyStats | None
-    gap_ms: LatencyStats | None  # every gap of every request
+    gap_ms: LatencyStats | None  # every gap between chunks, of every request
     request_p99_gap_ms: LatencyStats | None  # one value a request: what `Slo.itl_ms` bounds
+    tpot_ms: LatencyStats | None  # one value a request: what `Slo.tpot_ms` bounds
     hand_off_gap_ms: LatencyStats | None
     latency_ms: LatencyStats | None  # to the stream's end
     transfer_ms: LatencyStats | None
@@ -49,7 +50,7 @@ class Summary:
 
 def summarize(run: Run, limits: Slo | None = None) -> Summary:
     done = [record for record in run.records if record.is_completed]
-    gaps_s = [gaps for record in done if (gaps := record.gaps_s)]
+    gaps_s = [gaps for record in done if (gaps := record.chunk_gaps_s)]
     outcomes = Counter(record.outcome for record in run.records)
     prompt_tokens = sum(record.num_prompt_tokens or 0 for record in done)
     output_tokens = sum(record.num_output_tokens for record in done)
@@ -70,6 +71,7 @@ def summarize(run: Run, limits: Slo | None = None) -> Summary:
         ttft_ms=latency_stats(record.ttft_s for record in done),
         gap_ms=latency_stats(gap for gaps in gaps_s for gap in gaps),
         request_p99_gap_ms=latency_stats(percentile(sorted(gaps), 99) for gaps in gaps_s),
+        tpot_ms=latency_stats(r.tpot_s for r in done if r.num_output_tokens > 1),
         hand_off_gap_ms=latency_stats(gaps[0] for gaps in gaps_s),
         latency_ms=latency_stats(record.ended_s - record.scheduled_s for record in done),
         transfer_ms=latency_stats(r.transfer_s for r in done if r.transfer_s is not None),

@@ -69,9 +69,10 @@ def plots(findings: Findings) -> Iterator[str]:
     yield from percentiles("Time to first token", lambda r: r.summary.ttft_ms)
     yield from percentiles("Gaps between tokens", lambda r: r.summary.gap_ms)
     yield shares("All times to first token", lambda r: [r.ttft_s], limits.ttft_ms)
-    yield shares("All gaps between tokens", lambda r: r.gaps_s, None)
+    yield shares("All gaps between tokens", lambda r: r.chunk_gaps_s, None)
     yield by_request("Each request's first token", lambda r: r.ttft_s, limits.ttft_ms)
     yield by_request("Each request's p99 gap", lambda r: r.p99_gap_s, limits.itl_ms)
+    yield by_request("Each request's time per token", lambda r: r.tpot_s, limits.tpot_ms)
     yield from percentiles(
         "Hand-off gap, first token to second", lambda r: r.summary.hand_off_gap_ms
     )

@@ -11,6 +11,7 @@ _LATENCIES = {
     "ttft_ms": "First token",
     "gap_ms": "Gap",
     "request_p99_gap_ms": "Request's p99 gap",
+    "tpot_ms": "Time per token",
     "hand_off_gap_ms": "Hand-off gap",
     "transfer_ms": "KV transfer",
     "latency_ms": "Whole request",
@@ -44,8 +45,7 @@ def describe(findings: Findings) -> dict[str, str]:
         "Load": "; ".join(dict.fromkeys(loads)),
     }
     if plan.limits:
-        bounds = {"first token": plan.limits.ttft_ms, "each request's p99 gap": plan.limits.itl_ms}
-        facts["Limits"] = ", ".join(f"{k} within {ms:g} ms" for k, ms in bounds.items() if ms)
+        facts["Limits"] = str(plan.limits)
     return {name: fact for name, fact in facts.items() if fact}
 
 

@@ -89,6 +89,13 @@ def test_a_search_starts_from_the_throughput_and_says_when_it_finds_no_bound(ben
     assert "at least" in table and "only a lower bound" in table
 
 
+def test_a_limit_on_the_time_per_token_stands_alone(bench, tiny_fleet):
+    _, table, report = bench(f"--url {tiny_fleet.url} --tpot-ms 6e4 --requests 2 --warm-up 0")
+    assert report["limits"] == {"ttft_ms": None, "itl_ms": None, "tpot_ms": 60_000}
+    assert (report["results"][0]["share_met"], report["results"][0]["tpot_ms"]["count"]) == (1, 2)
+    assert "time per token within 60000 ms" in table and "Time per token" in table
+
+
 def test_prompts_and_extra_fields_reach_the_server_for_each_load(bench, server, tmp_path):
     (tmp_path / "mine").write_text('{"messages": [{"role": "user", "content": "Hi"}]}')
     extra = """--extra-body '{"top_k": 4, "temperature": null}'"""

@@ -7,10 +7,11 @@ from foreign_server import chunk, sse
 from hypothesis import given
 from hypothesis import strategies as st
 
-from splitserve.loadtest.experiment import goodput_caveats
+from splitserve.loadtest.experiment import goodput_caveats, run_caveats
 from splitserve.loadtest.load.limits import Slo, find_goodput
 from splitserve.loadtest.load.records import RequestFailed, RequestRecord, Run
 from splitserve.loadtest.load.summary import summarize
+from splitserve.loadtest.load.workload import Workload
 from splitserve.loadtest.plan import Search
 from splitserve.loadtest.targets.openai_stream import StreamReader
 
@@ -81,6 +82,20 @@ def test_the_gap_limit_is_on_each_requests_own_99th_percentile():
     assert not limits.are_met_by(served(0.501))
     assert limits.are_met_by(served(0.1, [0.25] * 99 + [5]))
     assert not limits.are_met_by(served(0.1, [0.25] * 98 + [5]))
+
+
+def test_gaps_are_between_chunks_and_the_time_per_token_is_over_tokens():
+    record = served(1, [0.5, 0, 0, 0] * 49 + [2, 0, 0, 0])
+    run = Run([record], 1, duration_s=30)
+    summary = summarize(run)
+    assert (summary.gap_ms.count, summary.gap_ms.p50) == (50, 500)
+    assert summary.request_p99_gap_ms.max == 2000  # which the 150 zeros would have hidden
+    assert summary.tpot_ms.mean == 26_500 / 200
+    assert Slo(tpot_ms=133).are_met_by(record)
+    assert not Slo(tpot_ms=132).are_met_by(record)
+    assert summarize(Run([served(1)], 1, duration_s=1)).tpot_ms is None
+    (caveat,) = run_caveats(run, summary, Workload(()))
+    assert caveat.startswith("A streamed chunk had 3.9 tokens")
 
 
 def test_a_summary_can_be_checked_by_hand():

@@ -36,7 +36,8 @@ def test_splitserve_is_measured_to_the_token_and_only_planned_prefixes_hit(tiny_
         assert [record.cached_tokens // 32 for record in run.records] == [0, 2, 2, 2]
     summary = summarize(run)
     assert (summary.completed, summary.prompt_tokens, summary.output_tokens) == (4, 400, 48)
-    assert (summary.gap_ms.count, summary.transfer_ms.count) == (44, 4)
+    assert [len(record.token_times_s) for record in run.records] == [12] * 4
+    assert (summary.tpot_ms.count, summary.transfer_ms.count) == (4, 4)
     assert summary.transports == {TRANSPORT: 4} and summary.transfer_bytes > 0
 
 
