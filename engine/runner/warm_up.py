@@ -72,7 +72,7 @@ def _step_of(lengths: list[int], settings: WorkerSettings) -> SchedulerOutput:
     step = SchedulerOutput(wants_log_probs=True)
     for dp_rank in range(settings.layout.num_dp_ranks):
         for row, length in zip(rows_of(dp_rank, settings.max_batch_size), lengths, strict=False):
-            step.new_rows.append(NewRow(row, SamplingParams(), 0))
+            step.new_rows.append(NewRow(row, SamplingParams(), 0, sequence_id=row))
             step.chunks.append(Chunk(row, 0, [LAST_SAMPLED] * length, True))
     return step
 

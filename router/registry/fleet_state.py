@@ -89,18 +89,18 @@ class FleetStateTracker:
     async def commit(self, changes: FleetState) -> None:
         """Merge them, and wait until they are stored. Raises `RequestError` if they cannot be."""
         self.merge(changes)
-        await self._store()
+        await self.store()
 
     def store_soon(self) -> None:
         if self.state.adapters or self.weights.number:
             run_in_background(self._store_or_warn())
 
-    async def _store(self) -> None:
+    async def store(self) -> None:
         await self.file.write(self.state, [w.info.checkpoint_digest for w in self._workers()])
 
     async def _store_or_warn(self) -> None:
         try:
-            await self._store()
+            await self.store()
         except RequestError as error:
             if error.message != self._last_problem:
                 logger.warning("%s", error.message)

@@ -69,5 +69,6 @@ def noisy(prompt, output, logits):
 
 def recite(prompt, output, logits):
     """Says what the prompt has between ^ and $."""
+    time.sleep(0.001)  # or a router that is short of CPU gets the whole reply in a few pieces
     start = prompt.index(CARET) + 1
     logits[[*prompt[start : prompt.index(DOLLAR, start)], EOS][len(output)]] = 1000
