@@ -9,6 +9,7 @@ from turns import Contender, make_engine, race
 from splitserve.core.adapters.adapter import Adapter
 from splitserve.core.utils import machine
 from splitserve.core.utils.tensors import to_tensor
+from splitserve.engine.engine import Engine
 from splitserve.engine.types.request import AdapterInput, EngineRequest
 from splitserve.kernels.selection import select_kernels
 from splitserve.models.config.checkpoint import find_checkpoint
@@ -36,25 +37,32 @@ def random_lora(config: DecoderConfig, rank: int, seed: int) -> Adapter:
     return Adapter(weights.SerializeToString())
 
 
+def compare(engines: list[Engine], loras: list[Adapter], num_streams: int) -> list[Contender]:
+    base, adapted = map(Contender, engines)
+    prompts = [list(range(100 + i, 132 + i)) for i in range(num_streams)]
+    with_loras = [
+        EngineRequest(prompt, 64, adapter=AdapterInput(lora=loras[index % NUM_ADAPTERS]))
+        for index, prompt in enumerate(prompts)
+    ]
+    race({base: [EngineRequest(prompt, 64) for prompt in prompts], adapted: with_loras})
+    return [base, adapted]
+
+
 def main() -> int:
     print(describe_machine())
     model = load_model(find_checkpoint(MODEL), select_kernels("auto", machine.num_cores()))
     engines, targets = [make_engine(model) for _ in range(2)], Targets()
     for rank, num_streams in CASES:
         loras = [random_lora(model.config, rank, seed) for seed in range(NUM_ADAPTERS)]  # pyright: ignore[reportAttributeAccessIssue]
-        base, adapted = map(Contender, engines)
-        prompts = [list(range(100 + i, 132 + i)) for i in range(num_streams)]
-        with_loras = [
-            EngineRequest(prompt, 64, adapter=AdapterInput(lora=loras[index % NUM_ADAPTERS]))
-            for index, prompt in enumerate(prompts)
-        ]
-        race({base: [EngineRequest(prompt, 64) for prompt in prompts], adapted: with_loras})
-        title, share = (
-            f"Rank {rank}, {num_streams} streams",
-            adapted.tokens_per_s / base.tokens_per_s,
+        first_base, first = compare(engines, loras, num_streams)
+        base, adapted = compare(engines, loras, num_streams)
+        title = f"Rank {rank}, {num_streams} streams"
+        share = adapted.tokens_per_s / base.tokens_per_s
+        print(
+            f"{title}: {share:.0%} of {base.tokens_per_s:.1f} tokens/s, "
+            f"{base.total_s / adapted.total_s:.0%} with the prompts, and "
+            f"{first_base.total_s / first.total_s:.0%} with the loading of slots too."
         )
-        whole = f"{base.total_s / adapted.total_s:.0%} with the prompts and the loading of slots"
-        print(f"{title}: {share:.0%} of {base.tokens_per_s:.1f} tokens/s, and {whole}.")
         if rank <= HIGHEST_WITH_A_TARGET:
             targets.at_least(title, 100 * share, 85, "%")
     return min(1, targets.num_missed)

@@ -4,10 +4,11 @@ A *site* is one of a model's merged matrices, and a *part* is one of those that 
 Nothing moves when a slot is filled, so captured graphs stay valid.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -65,27 +66,24 @@ class LowRankSlots:
         self.table = torch.zeros(*parts, len(Place._fields), dtype=torch.int64, device=device)
         self.scales = torch.zeros(parts, device=device)
 
-    def fill(self, slot: int, sites: Mapping[int, Sequence[LowRank]]) -> None:
-        """Load a LoRA from the host. Steps that are already queued still see the slot's old one."""
-        table, scales = (torch.zeros_like(x[:, 0], device=CPU) for x in (self.table, self.scales))
-        start = end = slot * self._slot_size
-        matrices = dict[int, Tensor]()  # by their offsets
-        for site, parts in sites.items():
-            for index, (down, up, scale, first_output) in enumerate(parts):
-                middle = end + len(down) * padded_row(down.shape[1])
-                matrices[end], matrices[middle] = down, up
-                place = Place(len(down), end, middle, first_output, up.shape[1])
-                table[site, index], scales[site, index] = torch.tensor(place), scale
-                end = middle + len(up) * padded_row(up.shape[1])
-        assert end - start <= self._slot_size
-        own = self.memory[start:end]
+    def fill(self, slot: int, parts: Iterable[tuple[int, LowRank]]) -> None:
+        """Load a LoRA from the host: each part with its site, in any order, and one at a time.
+
+        Steps that are already queued still see the slot's old one.
+        """
+        start, end = slot * self._slot_size, 0
+        own = self.memory[start : start + self._slot_size]
         staged = own if own.is_cpu else torch.empty_like(own, device=CPU)
-        for offset, matrix in matrices.items():
-            rows = _rows(staged[offset - start :], *matrix.shape)
-            rows[:, : matrix.shape[1]], rows[:, matrix.shape[1] :] = matrix, 0
+        table = np.zeros(self.table[:, 0].shape, np.int64)
+        scales = np.zeros(self.scales[:, 0].shape, np.float32)
+        for site, (down, up, scale, first_output) in parts:
+            middle, index = _write(staged, end, down), np.count_nonzero(table[site, :, 0])
+            place = Place(len(down), start + end, start + middle, first_output, up.shape[1])
+            table[site, index], scales[site, index] = place, scale
+            end = _write(staged, middle, up)
         if staged is not own:
-            own.copy_(staged)
-        self.table[:, slot], self.scales[:, slot] = table, scales
+            own[:end].copy_(staged[:end])
+        self.table[:, slot], self.scales[:, slot] = map(torch.from_numpy, (table, scales))
 
     def read(self, site: int, slot: int, num_inputs: int) -> Iterator[LowRank]:
         entries, scales = self.table[site, slot].tolist(), self.scales[site, slot].tolist()
@@ -106,3 +104,13 @@ class LowRankBatch:
 
 def _rows(memory: Tensor, count: int, length: int) -> Tensor:
     return memory[: count * padded_row(length)].view(count, -1)
+
+
+def _write(memory: Tensor, start: int, matrix: Tensor) -> int:
+    """Returns where it ends."""
+    count, length = matrix.shape
+    rows = _rows(memory[start:], count, length)
+    if length < padded_row(length):
+        rows[:, length:] = 0
+    rows[:, :length] = matrix
+    return start + rows.numel()

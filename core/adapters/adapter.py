@@ -1,9 +1,11 @@
 """An adapter's weights, named by their digest: reading them, and checking that they fit a model."""
 
 import hashlib
+import io
 from collections.abc import AsyncIterable, Iterator, Sequence
 
 from google.protobuf.message import DecodeError
+from google.protobuf.proto import parse_length_prefixed
 from grpc import StatusCode
 
 from splitserve.v1 import adapters_pb2 as pb
@@ -16,6 +18,7 @@ from ..utils.tensors import elements_of, with_elements
 
 _WEIGHTS, _CONFIG = "lora_config.weights", "lora_config.config"
 _QKV = (pb.LORA_MODULE_ATTN_Q, pb.LORA_MODULE_ATTN_K, pb.LORA_MODULE_ATTN_V)
+_UPDATE_TAG = pb.AdapterWeights(updates=[{}]).SerializeToString()[:1]
 
 
 class Adapter:
@@ -31,6 +34,13 @@ class Adapter:
     def pieces(self) -> Iterator[pb.AdapterPiece]:
         for start in range(0, len(self.data), PIECE_BYTES):
             yield pb.AdapterPiece(digest=self.digest, data=self.data[start : start + PIECE_BYTES])
+
+
+def read_updates(data: bytes) -> Iterator[pb.LowRankUpdate]:
+    """An `Adapter`'s updates, one at a time. Fresh memory for all would cost more than the copy."""
+    stream = io.BytesIO(data)
+    while stream.read(1) == _UPDATE_TAG:  # they are its first field
+        yield parse_length_prefixed(pb.LowRankUpdate, stream)  # pyright: ignore[reportReturnType]
 
 
 def make_adapter(param: str, weights: pb.AdapterWeights, limits: Limits) -> Adapter:

@@ -1,6 +1,7 @@
 """What LoRAs and virtual tokens add to a step's inputs."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from splitserve.v1.adapters_pb2 import LORA_MODULE_EMBEDDING, AdapterWeights
 
+from ...core.adapters.adapter import read_updates
 from ...core.config.server import LoraConfig
 from ...kernels.interface import activation_dtype
 from ...kernels.low_rank import NO_SLOT, LowRank, LowRankBatch, LowRankSlots, padded_row
@@ -49,6 +51,11 @@ class LoraTokens:
 class LoraInputs:
     def __init__(self, model: Model, config: LoraConfig, num_tokens: int, num_wanted: int) -> None:
         self._sites, device = model.lora_sites, model.kernels.device
+        self._site_indices = {
+            (site.layer, module): index
+            for index, site in enumerate(self._sites)
+            for module in site.outputs
+        }
         self._tokens: dict[int, LoraTokens] = {}  # by the embedding's site, on the first stage
         with if_gpu_is_full(
             "making room for LoRAs", "Lower lora_config.max_loras or max_lora_rank."
@@ -65,10 +72,7 @@ class LoraInputs:
 
     def load(self, loads: list[LoraLoad]) -> None:
         for slot, data in loads:
-            share = share_of(AdapterWeights.FromString(data), self._sites)
-            for site, tokens in self._tokens.items():
-                share[site] = [tokens.load(slot, lora) for lora in share[site]]
-            self._slots.fill(slot, share)
+            self._slots.fill(slot, self._parts(slot, data))
 
     def batches(self, slots: list[int], wanted: list[int]) -> tuple[LowRankBatch, LowRankBatch]:
         """As `Inputs.loras`, at fixed addresses."""
@@ -84,6 +88,13 @@ class LoraInputs:
 
     def for_head(self, slots: list[int]) -> LowRankBatch:
         return LowRankBatch(self._slots, self._buffers[2].fill(slots))
+
+    def _parts(self, slot: int, data: bytes) -> Iterator[tuple[int, LowRank]]:
+        for update in read_updates(data):
+            if (index := self._site_indices.get((update.layer, update.module))) is not None:
+                (alone := AdapterWeights()).updates.add().CopyFrom(update)
+                (part,) = share_of(alone, [self._sites[index]])[0]
+                yield index, self._tokens[index].load(slot, part) if index in self._tokens else part
 
 
 def slots_of_tokens(chunks: list[Chunk]) -> list[int]:

@@ -19,8 +19,8 @@ def test_each_token_gets_its_own_lora_whatever_its_batch(dtype):
     def part(rank, first, count):
         return LowRank(torch.randn(rank, 150) / 12, torch.randn(rank, count) / 4, 0.5, first)
 
-    slots.fill(0, {1: [part(20, 0, 140), part(3, 140, 7), part(1, 147, 23)]})
-    slots.fill(2, {0: [part(2, 0, 170)], 1: [part(16, 147, 23)]})
+    slots.fill(0, [(1, part(20, 0, 140)), (1, part(1, 147, 23)), (1, part(3, 140, 7))])
+    slots.fill(2, [(0, part(2, 0, 170)), (1, part(16, 147, 23))])
     token_slots = ints([0, 2, NO_SLOT, 1, *[2] * 14, 0])
     x, start = randn(19, 150, dtype=dtype), randn(19, 170, dtype=dtype)
     out, expected, kernels = start.clone(), start.float(), triton_kernels()

@@ -109,7 +109,7 @@ def add_low_rank(check: Checker, out: Tensor, x: Tensor, batch: LowRankBatch, si
 
     def filled(device: torch.device) -> LowRankBatch:
         slots = LowRankSlots((1, 2, size), max_rank, x.dtype, device)
-        slots.fill(1, {0: parts})
+        slots.fill(1, [(0, part) for part in parts])
         return LowRankBatch(slots, ints(*[1, NO_SLOT, 1] * 5, 0, 1).to(device))
 
     with check.of(f"LoRAs on {width} x {num_inputs} weights", {"enable_lora": False}):
