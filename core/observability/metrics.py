@@ -1,13 +1,13 @@
 """Metrics as protobuf messages, which a worker can send to a router, and as Prometheus text."""
 
+import functools
 import itertools
+import math
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 import prometheus_client
 from grpc import StatusCode
-from prometheus_client.metrics_core import Metric as Family
 from prometheus_client.utils import floatToGoString
 
 from splitserve.v1 import metrics_pb2 as pb
@@ -71,39 +71,51 @@ def _series(values: Values) -> list[pb.MetricSeries]:
 
 
 def write_metrics(sources: Iterable[Source]) -> bytes:
-    """The text of a scrape, including this process's own `process_*` metrics."""
-    return prometheus_client.generate_latest(_Collector(sources))
+    """The text of a scrape, including this process's own `process_*` metrics.
+
+    prometheus-client would sort and escape a worker's labels again for each of its samples.
+    """
+    families: dict[str, list[str]] = {}
+    for labels, metrics in sources:
+        shared = _pairs(labels)
+        for metric in metrics:
+            if (lines := families.get(name := metric.name)) is None:
+                text = metric.help.replace("\\", r"\\").replace("\n", r"\n")
+                kind = _TYPES.get(metric.type, "untyped")
+                lines = families[name] = [f"# HELP {name} {text}\n# TYPE {name} {kind}\n"]
+            for series in metric.series:
+                lines += _samples(metric, series, shared + _pairs(series.labels))
+    text = "".join(itertools.chain.from_iterable(families.values()))
+    return text.encode() + prometheus_client.generate_latest(prometheus_client.PROCESS_COLLECTOR)
 
 
 def metrics_are_off() -> RequestError:
     return RequestError(StatusCode.NOT_FOUND, "There are no metrics: enable_metrics is false.")
 
 
-@dataclass(frozen=True)
-class _Collector:
-    sources: Iterable[Source]
-
-    def collect(self) -> Iterator[Family]:
-        families: dict[str, Family] = {}
-        for labels, metrics in self.sources:
-            for metric in metrics:
-                if metric.name not in families:
-                    name, kind = metric.name.removesuffix("_total"), _TYPES.get(metric.type)
-                    families[metric.name] = Family(name, metric.help, kind or "unknown")
-                for series in metric.series:
-                    _add(families[metric.name], metric, series, {**labels, **series.labels})
-        yield from families.values()
-        yield from prometheus_client.PROCESS_COLLECTOR.collect()
-
-
-def _add(
-    family: Family, metric: pb.Metric, series: pb.MetricSeries, labels: dict[str, str]
-) -> None:
+def _samples(metric: pb.Metric, series: pb.MetricSeries, pairs: list[str]) -> Iterator[str]:
+    pairs.sort()
+    name, labels = metric.name, f"{{{','.join(pairs)}}}" if pairs else ""
     if metric.type != pb.METRIC_TYPE_HISTOGRAM:
-        family.add_sample(metric.name, labels, series.value)
+        yield f"{name}{labels} {_number(series.value)}\n"
         return
-    bounds = [*map(floatToGoString, metric.bucket_bounds), "+Inf"]
-    for bound, count in zip(bounds, itertools.accumulate(series.bucket_counts), strict=True):
-        family.add_sample(f"{metric.name}_bucket", labels | {"le": bound}, count)
-    family.add_sample(f"{metric.name}_count", labels, sum(series.bucket_counts))
-    family.add_sample(f"{metric.name}_sum", labels, series.value)
+    cut, counts = bisect_left(pairs, "le="), series.bucket_counts[:]
+    before, after = "".join(f"{p}," for p in pairs[:cut]), "".join(f",{p}" for p in pairs[cut:])
+    bounds = map(_number, [*metric.bucket_bounds[:], math.inf])
+    for bound, count in zip(bounds, itertools.accumulate(counts), strict=True):
+        yield f'{name}_bucket{{{before}le="{bound}"{after}}} {_number(count)}\n'
+    yield f"{name}_count{labels} {_number(sum(counts))}\n"
+    yield f"{name}_sum{labels} {_number(series.value)}\n"
+
+
+def _pairs(labels: Mapping[str, str]) -> list[str]:
+    return [_pair(name, labels[name]) for name in labels]
+
+
+@functools.lru_cache(1024)
+def _pair(name: str, value: str) -> str:
+    escaped = value.replace("\\", r"\\").replace("\n", r"\n").replace('"', r"\"")
+    return f'{name}="{escaped}"'
+
+
+_number = functools.lru_cache(1024)(floatToGoString)

@@ -5,14 +5,17 @@ import json
 import socket
 import sys
 import time
+from types import SimpleNamespace
 
+import prometheus_client
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from splitserve.cluster.local import share_out
 from splitserve.core.config.loading import load_settings
 from splitserve.core.config.server import OtlpConfig
 from splitserve.core.config.settings import ServerSettings
-from splitserve.core.observability.metrics import Histogram, write_metrics
+from splitserve.core.observability.metrics import Histogram, counter, gauge, write_metrics
 from splitserve.core.observability.monitor import Monitor
 from splitserve.core.observability.records import RequestRecord
 from splitserve.core.observability.tracing import make_tracer
@@ -39,6 +42,19 @@ def test_a_bucket_includes_its_bound_and_tokens_share_a_gap():
         "gap_count 6.0",
         "gap_sum 16.0",
     ]
+
+
+def test_a_scrape_is_the_text_that_prometheus_client_would_write():
+    odd, histogram = 'a"\\\n{é},', Histogram([0.5])
+    histogram.observe(1e9)
+    metrics = [histogram.metric("gap", odd), counter("ends_total", "", ("kind", {odd: 1e9}))]
+    metrics.append(gauge("level", "", float("inf")))
+    text = write_metrics([({"role": role, "address": odd}, metrics) for role in "ab"])
+    families = list(text_string_to_metric_families(text.decode()))[:3]
+    assert [len(family.samples) for family in families] == [8, 2, 2]
+    assert families[1].samples[1].labels == {"role": "b", "address": odd, "kind": odd}
+    written = prometheus_client.generate_latest(SimpleNamespace(collect=lambda: families))
+    assert text.startswith(written)
 
 
 def test_only_the_latest_are_kept_even_if_an_observer_fails(caplog):
