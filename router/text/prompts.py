@@ -1,6 +1,7 @@
 """Tokenizing a request's text. Long text goes to threads that streams do not use."""
 
 import functools
+import hashlib
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -20,6 +21,8 @@ _MAX_INLINE_CHARACTERS = 1024  # longer text is tokenized off the event loop
 _MAX_INLINE_MESSAGES, _MAX_INLINE_BYTES = 16, 1 << 14
 
 _bad_words = TenantCache[bytes](32)  # every prompt of a list has the same
+_chat_pieces = TenantCache[bytes](16 << 20)  # each turn of a chat repeats the earlier ones
+_ENTRY_BYTES = 512  # that a piece takes there, besides its tokens
 T = TypeVar("T")
 
 _HUGE_CHARACTERS = 1 << 16
@@ -87,6 +90,8 @@ async def tokenize_prompt(
         encode = functools.partial(_add_tokens, request, tokenizer, text, adds_special)
         if len(text) <= _MAX_INLINE_CHARACTERS:
             encode()
+        elif not adds_special:
+            await threads.run(len(text), lambda: _add_chat_tokens(request, tokenizer, text))
         else:
             await threads.run(len(text), encode)
     _truncate(request)
@@ -162,6 +167,18 @@ def _add_tokens(request: Request, tokenizer: Tokenizer, text: str, adds_special:
     token_ids = tokenizer.encode(text, adds_special)
     for start in range(0, len(token_ids), _PIECE_LENGTH):
         request.input_token_ids.extend(token_ids[start : start + _PIECE_LENGTH])
+
+
+def _add_chat_tokens(request: Request, tokenizer: Tokenizer, text: str) -> None:
+    """Only the pieces that are new to this tenant and salt are tokenized."""
+    tenant = tenant_of(request)
+    for piece in tokenizer.split(text, _MAX_INLINE_CHARACTERS):
+        key = tokenizer, request.cache_salt, hashlib.sha256(piece.encode()).digest()
+        if (data := _chat_pieces.get(tenant, key)) is None:
+            _add_tokens(own := Request(), tokenizer, piece, adds_special=False)
+            data = own.SerializeToString()
+            _chat_pieces.put(tenant, key, data, len(data) + _ENTRY_BYTES + len(request.cache_salt))
+        request.MergeFromString(data)
 
 
 def _text_to_read(request: Request, tokenizer: Tokenizer, limits: Limits) -> str:

@@ -6,6 +6,7 @@ import json
 import logging
 import re
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -134,6 +135,13 @@ class Tokenizer:
             raise invalid("prompt", "must be token ids, because the model has no tokenizer")
         return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
+    def split(self, text: str, min_length: int) -> Iterator[str]:
+        """Cut a chat's prompt into pieces that have the same tokens apart as they have together."""
+        start = 0
+        while self._turn_marks and (mark := self._turn_marks.search(text, start + min_length)):
+            yield text[start : (start := mark.start())]
+        yield text[start:]
+
     def decode(self, token_ids: list[int]) -> str:
         return self.backend.decode(token_ids, skip_special_tokens=False) if self.backend else ""
 
@@ -174,6 +182,20 @@ class Tokenizer:
         except Exception as error:  # a template can raise anything
             problem = f"do not fit the chat template: {first_line(error)}"
             raise invalid("messages", problem) from None
+
+    @functools.cached_property
+    def _turn_marks(self) -> re.Pattern[str] | None:
+        """The template's added tokens that start a new token whatever text comes before them."""
+        if self.backend is None or self.backend.encode_special_tokens:
+            return None
+        added = self.backend.get_added_tokens_decoder().values()
+        if any(token.lstrip or token.single_word for token in added):
+            return None
+        inner = {letter for token in added for letter in token.content[1:]}
+        written = f"{self._all_templates} {self._hf.bos_token} {self._hf.eos_token}"
+        marks = [t.content for t in added if not t.normalized and t.content in written]
+        marks = [mark for mark in marks if mark[0] not in inner and not mark[0].isspace()]
+        return re.compile("|".join(map(re.escape, marks))) if marks else None
 
     @functools.cached_property
     def _reserved_variables(self) -> set[str]:

@@ -1,9 +1,11 @@
 """Detokenizing and stop strings, however the text is cut up."""
 
+import functools
+
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models, normalizers
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from splitserve.client.options import make_request
 from splitserve.router.text import tokenizer as ours
@@ -126,3 +128,35 @@ def test_only_a_chats_reply_loses_its_first_space_with_sentencepiece(prompt, opt
     result = Result(output_token_ids=tokenizer.encode("a a", False))
     SequenceText(TextRules(request, tokenizer), "0").complete(result)
     assert result.text == f"{start}a a"
+
+
+ADDED = {
+    "plain": [],
+    "longer": [AddedToken("<s>a", normalized=False)],
+    "eats spaces after": [AddedToken("<b>", rstrip=True, normalized=False)],
+    "eats spaces before": [AddedToken("<s>b", lstrip=True, normalized=False)],
+    "overlaps": [AddedToken("a<", normalized=False)],
+}
+
+
+@functools.cache
+def with_turns(added, marks_first_word):
+    backend = sentencepiece_style()
+    if marks_first_word:
+        backend.normalizer = None
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    backend.add_special_tokens(["<s>", *ADDED[added]])
+    return ours.Tokenizer({"tokenizer.json": backend.to_str().encode()}, "<s>{{ messages }}")
+
+
+@pytest.mark.parametrize("added", ADDED)
+@given(st.lists(st.sampled_from(["<s>", "<b>", "<", "a", "b", " ", "é"])), st.booleans())
+@example(["a", "<s>", " ", "<s>", "b", "<b>", " ", "<s>", "a"], True)
+@settings(deadline=None, max_examples=40)
+def test_a_chats_pieces_have_the_tokens_of_the_whole(added, words, marks_first_word):
+    tokenizer, text = with_turns(added, marks_first_word), "".join(words)
+    pieces = list(tokenizer.split(text, min_length=1))
+    token_ids = [token_id for piece in pieces for token_id in tokenizer.encode(piece, False)]
+    assert token_ids == tokenizer.encode(text, False)
+    is_unsafe = added in ("eats spaces before", "overlaps")
+    assert len(pieces) == 1 + (0 if is_unsafe else text.count("<s>", 1))
