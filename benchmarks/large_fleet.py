@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from footprint import cpu_time_s
 from report import Targets, describe_machine
 
 from splitserve.cluster.process import SPLITSERVE
@@ -73,9 +74,12 @@ def measure(url: str, router: psutil.Process, targets: Targets) -> None:
     run = run_closed_loop(HttpTarget(url), synthetic_workload(_NUM_REQUESTS, 64, 16), 16)
     served = [record.perf_metrics for record in run.records if record.is_completed]
     used = {metrics[key] for metrics in served for key in ("context_server", "generation_server")}
-    (_, scrape_s), (_, info_s) = get(f"{url}/metrics"), get(f"{url}/cluster_info")
+    router_s = cpu_time_s([router])
+    (_, scrape_s), router_s = get(f"{url}/metrics"), cpu_time_s([router]) - router_s
+    _, info_s = get(f"{url}/cluster_info")
     print(f"It takes {router.memory_info().rss / 1e6:.0f} MB.")
-    print(f"/metrics takes {scrape_s:.1f} s, and /cluster_info {1e3 * info_s:.0f} ms.")
+    print(f"/metrics takes {scrape_s:.2f} s, with {router_s:.2f} s of the router's CPU time.")
+    print(f"/cluster_info takes {1e3 * info_s:.0f} ms.")
     targets.at_most("Failed requests", _NUM_REQUESTS - len(served), 0, "")
     targets.at_least("Workers that had some", len(used), 2 * _FLEET_SIZE, "")
     moves = [{"worker": worker["id"], "role": "mixed"} for worker in ready_workers(url)[::32]]

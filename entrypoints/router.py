@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import socket
+import sys
 
 from ..core.config.settings import DEFAULT_GRPC_PORT, Role, Settings
 from ..core.protocol.admin import ADMIN
@@ -17,6 +18,7 @@ from ..router.frontend.router import Router
 from ..router.http.app import create_app
 
 _GRACE_S = 2  # for replies that are on their way out
+_GIL_TURN_S = 0.001  # the event loop waits this long for a busy thread, at every read and write
 
 
 class RouterPorts:
@@ -57,6 +59,7 @@ def check_fleets(counts: dict[Role, int]) -> None:
 
 
 async def serve_router(router: Router, ports: RouterPorts) -> None:
+    sys.setswitchinterval(_GIL_TURN_S)
     access, tls = router.access, router.access.tls
     guards = {"Inference": access.check_client, "Admin": access.check_admin}
     guards |= {f"Inference/Watch{x}": access.check_viewer for x in ("Cache", "IterationStats")}

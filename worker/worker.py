@@ -174,6 +174,7 @@ class Worker:
         reply: Reply,
         origin: Origin,
         router: RouterStream | None = None,
+        round_ms: int = 0,
     ) -> RequestHandler:
         """Start a checked request. Raises `RequestError` if its params do not fit this worker."""
         model = self.info.model
@@ -203,7 +204,7 @@ class Worker:
 
         caller = Caller(request_id, router, handler.fail)
         phase = self._phase_for(request).begin(request, engine_request, caller)
-        handler.start(engine_request, phase, preparations, router and router.coalescer)
+        handler.start(engine_request, phase, preparations, router and router.coalescer, round_ms)
         self._handlers.add(handler)
         return handler
 

@@ -44,7 +44,8 @@ class Catalog:
         return entry if entry is not None and entry.digest else None
 
     def names(self) -> list[str]:
-        return sorted(entry.name for entry in self if entry.name and entry.digest)
+        entries = list(self._entries.values())  # a request may be translated on another thread
+        return sorted(entry.name for entry in entries if entry.name and entry.digest)
 
     def named_digests(self) -> set[bytes]:
         return {entry.digest for entry in self if entry.name and entry.digest}

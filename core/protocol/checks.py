@@ -1,7 +1,8 @@
 """Small checks of protobuf fields, from which request validation is built."""
 
+import copy
 import math
-from collections.abc import Collection, Iterable, Mapping, Sized
+from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
 
 import numpy as np
 from google.protobuf.descriptor import FieldDescriptor
@@ -15,6 +16,8 @@ from ..utils.errors import RequestError, invalid
 from ..utils.tensors import ELEMENT_TYPES, FLOAT_TYPES, from_tensor
 
 _PART_TYPES = (FieldDescriptor.TYPE_MESSAGE, FieldDescriptor.TYPE_STRING)
+_FEW_TOKENS = 64
+_MAX_COPIED_BYTES = 1 << 20
 
 
 def too_long(param: str, problem: str, max_len: int, remark: str = "") -> RequestError:
@@ -43,7 +46,10 @@ def check_strings(param: str, strings: list[str], maximum: int) -> None:
             raise invalid(param, f"takes strings of {lengths} characters, not {len(text)}")
 
 
-def check_token_ids(param: str, token_ids: Collection[int], limits: Limits) -> None:
+def check_token_ids(param: str, token_ids: Sequence[int], limits: Limits) -> None:
+    if len(token_ids) > _FEW_TOKENS:
+        array = np.asarray(token_ids)  # which protobuf fills without a Python int for each
+        token_ids = int(array.min()), int(array.max())
     for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
         if not 0 <= token_id < limits.vocab_size:
             vocabulary = f"0 to {limits.vocab_size - 1}"
@@ -106,6 +112,15 @@ def check_entry_counts(message: Message) -> None:
 
 
 def refuse_unknown_fields(message: Message, path: str) -> None:
+    """protobuf can tell quickly that there are none, but only by dropping them from a copy."""
+    if (size_bytes := message.ByteSize()) <= _MAX_COPIED_BYTES:
+        (known := copy.deepcopy(message)).DiscardUnknownFields()
+        if known.ByteSize() == size_bytes:
+            return
+    _find_unknown_field(message, path)
+
+
+def _find_unknown_field(message: Message, path: str) -> None:
     unknown = UnknownFieldSet(message)
     if len(unknown):
         raise invalid(path, f"has field number {unknown[0].field_number}, unknown to this server")
@@ -113,4 +128,4 @@ def refuse_unknown_fields(message: Message, path: str) -> None:
         if field.message_type is not None and not field.message_type.GetOptions().map_entry:
             children: Iterable[Message] = [value] if isinstance(value, Message) else value
             for child in children:
-                refuse_unknown_fields(child, field.name)
+                _find_unknown_field(child, field.name)

@@ -15,6 +15,9 @@ from ..utils.errors import SetupError
 
 Channel = TypeVar("Channel", grpc.Channel, grpc.aio.Channel)
 
+HEARTBEAT_MS = 250
+"""How often a worker checks its health, and tells its routers unless they ask for less."""
+
 SIZE_OPTIONS = [
     ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),

@@ -1,5 +1,6 @@
 """The queue of one request's responses, whose reader may be slow."""
 
+import asyncio
 import itertools
 from collections import deque
 from collections.abc import AsyncGenerator, Iterable, Iterator
@@ -13,6 +14,7 @@ from .reply_budget import OpenReply
 
 _MESSAGE_BYTES = 1024  # about what one takes once it is parsed, besides its content
 _JOINED_BYTES = 64 << 10  # that are parsed at once, for a reader that has fallen behind
+_RESULTS_AT_ONCE = 32  # that such a reader gets before other tasks have a turn
 
 
 class OutputBacklog:
@@ -100,6 +102,7 @@ class OutputQueue:
                 self._is_awaited = True
                 arrivals = await self._mailbox.take()
                 self._is_awaited, failure = False, self._failure
+                num_yielded = 0
                 is_counted = self._own_bytes > 0  # they came while the reader was away
                 for responses, size_bytes in _in_batches(arrivals):
                     if is_counted:
@@ -117,6 +120,8 @@ class OutputQueue:
                         yield result
                         if is_final:
                             return
+                        if (num_yielded := num_yielded + 1) % _RESULTS_AT_ONCE == 0:
+                            await asyncio.sleep(0)
                     if size_bytes:
                         self._hold(-size_bytes)
                 if failure is not None:

@@ -1,10 +1,11 @@
-"""Returning freed memory to the operating system."""
+"""Timing the garbage collector, and returning freed memory to the operating system."""
 
 import asyncio
 import contextlib
 import ctypes
 import gc
 import time
+from collections.abc import Iterator
 
 _SWEEP_BYTES = 64 << 20
 _UNWIND_S = 0.05  # for the call's cancelled tasks to end
@@ -15,6 +16,18 @@ def return_free_heap() -> None:
     """glibc would otherwise keep what has been freed."""
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextlib.contextmanager
+def without_collections() -> Iterator[None]:
+    """For work that makes many objects and no garbage, which collections would only slow down."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class MemoryReclaimer:

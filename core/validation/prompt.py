@@ -47,7 +47,7 @@ def _check_prompt(request: Request, limits: Limits) -> None:
     has_placeholders = has_media(request) and bool(limits.media and limits.media.decoder_start_ids)
     if num_virtual := count_virtual_tokens(request) or has_placeholders:
         limits = replace(limits, vocab_size=limits.vocab_size + num_virtual)
-    check_token_ids("input_token_ids", request.input_token_ids[:], limits)
+    check_token_ids("input_token_ids", request.input_token_ids, limits)
 
 
 def _check_positions(request: Request, limits: Limits) -> None:
@@ -78,7 +78,7 @@ def check_resume(request: Request, limits: Limits) -> None:
     for sequence in request.resume:
         if (length := len(sequence.output_token_ids)) > max_tokens:
             raise invalid("resume", f"has {length} tokens, but max_tokens is {max_tokens}")
-        check_token_ids("resume", sequence.output_token_ids[:], limits)
+        check_token_ids("resume", sequence.output_token_ids, limits)
         if math.isnan(sequence.cum_log_prob):
             raise invalid("resume", "has a cum_log_prob that is not a number")
 

@@ -127,7 +127,7 @@ def _check_words(request: Request, limits: Limits) -> None:
 
 
 def _check_biases(request: Request, limits: Limits) -> None:
-    check_token_ids("logit_bias", request.logit_bias.keys(), limits)
+    check_token_ids("logit_bias", list(request.logit_bias), limits)
     for bias in request.logit_bias.values():
         check_range("logit_bias", bias, -MAX_BIAS, MAX_BIAS)
     if request.HasField("embedding_bias"):

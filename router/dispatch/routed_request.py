@@ -35,6 +35,7 @@ class RoutedRequest:
         self.adapter: Adapter | None = None  # held so that any later worker can be sent it
         self.tasks: list[asyncio.Task[None]] = []  # cancelled when the request ends
         self.origin = request_context.origin
+        self.round_ms = 0  # how long its tokens may wait on a worker, to travel together
         self.prompt = Prompt(request)
         self.progress = Progress(request)
         self.is_beam_search = bool(requests.beam_widths(request.sampling_config))
@@ -95,7 +96,8 @@ class RoutedRequest:
         if self.weights_digest and not worker.may_continue(self.pin):
             raise Interruption(Cause.MOVED)  # it was updated or replaced after it was chosen
         self._output_queues.append(output_queue := OutputQueue(self.request_context.backlog))
-        command = Submit(self.attempt_id, request, is_accepted, self.origin, self.time_left_ms)
+        times_ms = self.time_left_ms, self.round_ms
+        command = Submit(self.attempt_id, request, is_accepted, self.origin, *times_ms)
         worker.submit(command, output_queue)
         return output_queue
 

@@ -1,17 +1,14 @@
 """The whole fleet's metrics: the router's own, and its workers' as they are at the scrape."""
 
 import asyncio
-import contextlib
 from collections.abc import Awaitable, Callable
 from typing import get_args
 
 import grpc
 
 from splitserve.v1.metrics_pb2 import GetMetricsRequest
-from splitserve.v1.worker_pb2_grpc import WorkerStub
 
 from ...core.observability.metrics import Source, counter, gauge, metrics_are_off, write_metrics
-from ...core.serving.channels import ChannelFactory
 from ..registry.remote_worker import RemoteWorker, State
 from ..registry.worker_registry import WorkerRegistry
 from .router import Router
@@ -20,7 +17,7 @@ _ANSWER_S = 2.0  # well inside Prometheus's default timeout
 
 
 async def scrape_workers(registry: WorkerRegistry) -> list[Source]:
-    return await asyncio.gather(*(_scrape(w, registry.channels) for w in registry.workers))
+    return await asyncio.gather(*map(_scrape, registry.workers))
 
 
 async def write_fleet_metrics(
@@ -42,13 +39,12 @@ async def write_fleet_metrics(
     return await asyncio.to_thread(write_metrics, [({}, own), *workers])
 
 
-async def _scrape(worker: RemoteWorker, channels: ChannelFactory) -> Source:
+async def _scrape(worker: RemoteWorker) -> Source:
     metrics = None
-    if worker.is_connected:
-        with contextlib.suppress(grpc.aio.AioRpcError):
-            async with channels.open(worker.address, worker.host_name) as channel:
-                call = WorkerStub(channel).GetMetrics(GetMetricsRequest(), timeout=_ANSWER_S)
-                metrics = (await call).metrics
+    if worker.is_connected and worker.stub:
+        call = worker.stub.GetMetrics(GetMetricsRequest(), timeout=_ANSWER_S)
+        if await call.code() == grpc.StatusCode.OK:  # it is cancelled if the worker goes down
+            metrics = (await call).metrics
     states = {state: state == worker.state for state in get_args(State)}
     return {"role": worker.role, "address": worker.address}, [
         gauge("splitserve_worker_state", "1 for the state that it is in.", ("state", states)),

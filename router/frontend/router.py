@@ -22,6 +22,7 @@ from ...core.observability.request_log import RequestLog
 from ...core.observability.tracing import make_tracer
 from ...core.protocol import requests
 from ...core.protocol.checks import check_count, check_token_ids
+from ...core.protocol.cost import has_large_results
 from ...core.serving.inflight_limiter import InflightLimiter
 from ...core.serving.request_context import RequestContext, RequestContexts
 from ...core.tenancy.tenants import EVERYONE, current_tenant, tenant_of
@@ -37,6 +38,7 @@ from ..dispatch.derive import samples_extra, worker_request
 from ..dispatch.dispatcher import Dispatcher
 from ..dispatch.params import check_params, has_stale_params, release_lease
 from ..dispatch.routed_request import RoutedRequest
+from ..registry.overload import ROUND_MS
 from ..registry.worker_registry import WorkerRegistry
 from ..text import tools
 from ..text.image_parts import take_images
@@ -69,7 +71,7 @@ class Router:
         self.limiter = InflightLimiter(own.max_open_request_bytes, own.max_open_reply_bytes)
         self.media = MediaProcessor(own.media_config)
         self.is_draining = False
-        self._text_threads = TextThreads(own.max_queued_requests)
+        self.text_threads = TextThreads(own.max_queued_requests)
         self._dispatcher = Dispatcher(self.registry, settings)
         self.balancing = Balancing(fan_out, own, lambda: self.num_queued)
         self._sessions = Sessions(own)
@@ -132,8 +134,8 @@ class Router:
         take_images(request, tokenizer.takes_images)
         resolve_truncation(request, limits)
         with self._sessions.preparing(request) if has_session else contextlib.nullcontext():
-            await tokenize_prompt(request, tokenizer, limits, self._text_threads)
-        await add_bad_words(request, tokenizer, self._text_threads)
+            await tokenize_prompt(request, tokenizer, limits, self.text_threads)
+        await add_bad_words(request, tokenizer, self.text_threads)
         await tools.enforce_choice_async(request, tokenizer)
         requests.drop_padding(request, limits)
         if has_session:
@@ -155,6 +157,7 @@ class Router:
     def run(self, request_context: RequestContext, request: Request) -> AsyncGenerator[Result]:
         """Stream the results of a prepared request, which is frozen from here on."""
         routed = RoutedRequest(request_context, worker_request(request), request.media)
+        routed.round_ms = ROUND_MS if _tokens_may_wait(request) else 0
         results = self._run(routed, request)
         if samples_extra(request) and not requests.is_context_only(request):
             results = keep_best(results, request)
@@ -190,7 +193,7 @@ class Router:
         take_images(request, tokenizer.takes_images)
         if request.HasField("truncate_prompt_tokens"):
             resolve_truncation(request, self.limits())
-        await tokenize_prompt(request, tokenizer, None, self._text_threads)
+        await tokenize_prompt(request, tokenizer, None, self.text_threads)
         if request.media:
             await self._place_media(request)
 
@@ -238,7 +241,7 @@ class Router:
             self.routed_requests.add(routed)
         try:
             if request.resume:
-                await self._text_threads.run(request.ByteSize(), output.resume)
+                await self.text_threads.run(request.ByteSize(), output.resume)
             async with contextlib.aclosing(self._dispatcher.run(routed)) as results:
                 async for result in results:
                     if not output.complete(result):
@@ -257,6 +260,12 @@ class Router:
         assert last is not None
         self.registry.is_in_service = True
         yield last  # only now, so that workers are released however slow the client is
+
+
+def _tokens_may_wait(request: Request) -> bool:
+    """Whether nobody reads them before the end, and the worker finds that end by itself."""
+    may_end_here = request.stop or tools.may_call(request)
+    return not (request.streaming or may_end_here or has_large_results(request))
 
 
 def _set_tenant(request: Request) -> None:

@@ -21,18 +21,25 @@ from splitserve.v1.worker_pb2_grpc import WorkerStub
 
 from ...core.config.limits import MAX_MESSAGE_BYTES
 from ...core.security.keys import variable_of
-from ...core.serving.channels import ChannelFactory
+from ...core.serving.channels import HEARTBEAT_MS, ChannelFactory
 from .overload import OverloadDetector
 from .remote_worker import Cause, RemoteWorker, Submit
 
 _RETRY_S = 0.5
 _TICK_S = 0.25
-_UNRESPONSIVE_S = 0.75
+_LATE_S = 0.5  # a worker whose heartbeat is this late counts as unresponsive
+_WORKERS_PER_HEARTBEAT, _MAX_HEARTBEAT_MS = 64, 1000
 _TLS_WORDS = ("ssl", "tls", "certificate", "peer name", "hostname verification")
 
 
 class WorkerDown(Exception):
     """Why the worker cannot serve."""
+
+
+def heartbeat_ms(num_workers: int, timeout_s: float) -> int:
+    """A large fleet's heartbeats are further apart, or they alone would keep a router busy."""
+    wanted_ms = min(num_workers // _WORKERS_PER_HEARTBEAT * HEARTBEAT_MS, _MAX_HEARTBEAT_MS)
+    return max(HEARTBEAT_MS, min(wanted_ms, int(timeout_s) * HEARTBEAT_MS))
 
 
 @dataclass
@@ -42,10 +49,12 @@ class WorkerConnection:
     _overload: OverloadDetector
     _timeout_s: float
     _balancer_id: int
+    _count_workers: Callable[[], int]
     _admit: Callable[[RemoteWorker, WorkerInfo, WorkerStub], Awaitable[None]]
     """Runs on each new connection, and may raise `WorkerDown`."""
     _on_info: Callable[[RemoteWorker, WorkerInfo], None]
     _round_ms = 0
+    _heartbeat_ms = HEARTBEAT_MS
     _is_accepted = _has_heard = False
 
     async def run(self) -> None:
@@ -65,13 +74,16 @@ class WorkerConnection:
         info = await stub.GetInfo(GetInfoRequest(), timeout=self._timeout_s)
         await self._admit(self._worker, info, stub)
         call, self._round_ms, self._is_accepted = stub.Exchange(), 0, False
+        self._heartbeat_ms = HEARTBEAT_MS
         jobs = (self._read(call, info.id), self._write(call), self._watch())
         tasks = [asyncio.create_task(job) for job in jobs]
+        self._worker.stub = stub
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
             for task in done:
                 task.result()
         finally:
+            self._worker.stub = None
             for task in tasks:
                 task.cancel()
                 task.add_done_callback(lambda task: task.cancelled() or task.exception())
@@ -89,11 +101,17 @@ class WorkerConnection:
             worker.apply_update(update)
             for request_id in update.returned_request_ids:
                 worker.interrupt(request_id, Cause.MOVED)
-            state = self._overload.round_ms(), self._is_accepted or worker.is_accepted
-            if state != (self._round_ms, self._is_accepted):
-                self._round_ms, self._is_accepted = state
+            is_accepted = self._is_accepted or worker.is_accepted
+            state = self._overload.round_ms(), self._wanted_heartbeat_ms(), is_accepted
+            if state != (self._round_ms, self._heartbeat_ms, self._is_accepted):
+                self._round_ms, self._heartbeat_ms, self._is_accepted = state
                 worker.outbox.wake()
         raise WorkerDown("it has stopped")
+
+    def _wanted_heartbeat_ms(self) -> int:
+        if self._balancer_id:  # it reads each worker's `work` from them
+            return HEARTBEAT_MS
+        return heartbeat_ms(self._count_workers(), self._timeout_s)
 
     async def _write(self, call: grpc.aio.StreamStreamCall) -> None:
         with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
@@ -121,7 +139,7 @@ class WorkerConnection:
                     message.media_pieces.append(command)
                     size_bytes += len(command.data)
             message.watches_cache = self._worker.cache.is_watched  # that may have begun since
-            message.is_accepted = self._is_accepted
+            message.is_accepted, message.heartbeat_ms = self._is_accepted, self._heartbeat_ms
             await call.write(message)
 
     async def _watch(self) -> None:
@@ -131,7 +149,7 @@ class WorkerConnection:
             self._has_heard = False
             await asyncio.sleep(_TICK_S)
             silent_s = 0.0 if self._has_heard else silent_s + _TICK_S
-            self._worker.set_unresponsive(silent_s >= _UNRESPONSIVE_S)
+            self._worker.set_unresponsive(silent_s >= self._heartbeat_ms / 1000 + _LATE_S)
         raise WorkerDown(self._silence())
 
     def _silence(self) -> str:
@@ -159,6 +177,7 @@ def _add_submission(message: ExchangeRequest, command: Submit) -> int:
     submission = message.submissions.add(
         request_id=command.request_id, is_accepted=command.is_accepted, origin=command.origin
     )
+    submission.round_ms = command.round_ms
     submission.request.CopyFrom(command.request)  # several times faster than passing it to `add`
     if command.time_left_ms is not None:
         submission.request.allotted_time_ms = max(1, command.time_left_ms)

@@ -23,6 +23,7 @@ from splitserve.v1.worker_pb2 import (
     Work,
     WorkerInfo,
 )
+from splitserve.v1.worker_pb2_grpc import WorkerStub
 
 from ...core.config.roles import effective_role, role_of
 from ...core.config.settings import Role
@@ -72,6 +73,7 @@ class Submit(NamedTuple):
     is_accepted: bool
     origin: Origin
     time_left_ms: int | None = None  # replaces the request's `allotted_time_ms`
+    round_ms: int = 0
 
 
 Command = Submit | Cancellation | LeaseRelease | MediaPiece | int
@@ -105,6 +107,7 @@ class RemoteWorker:
         self.host_name = None if self.url == address else split_address(url)[0]
         self.unlisted_since: float | None = None
         self.admitted_id = ""  # while there is a stream to it
+        self.stub: WorkerStub | None = None  # on that stream's connection
         self.was_tried = False  # it has answered, or failed to
         self.state: State = "down"
         self.problem = "it has not answered yet"  # why it gets no requests

@@ -164,7 +164,8 @@ class WorkerRegistry:
         options = self.channels, overload, self._settings.freeze_timeout_s, self.balancer_id
 
         def connect(worker: RemoteWorker) -> Coroutine[None, None, None]:
-            return WorkerConnection(worker, *options, self._admit, self._set_info).run()
+            callbacks = lambda: len(self.workers), self._admit, self._set_info
+            return WorkerConnection(worker, *options, *callbacks).run()
 
         jobs = self._discovery.run(), self.for_each_worker(connect)
         tasks = [asyncio.create_task(job) for job in jobs]

@@ -15,19 +15,18 @@ _MARK = secrets.token_hex(16)
 
 def take_images(request: Request, takes_images: bool) -> None:
     """Move the messages' images to `request.media`. Each leaves an empty part behind."""
-    images, has_own = [], bool(request.media)
+    places, has_own = [], bool(request.media)
     for index, message in enumerate(request.messages):
-        if message.parts and message.content:
+        if (parts := message.parts) and message.content:
             raise invalid(f"messages[{index}].parts", "cannot be given along with content")
-        for number, part in enumerate(message.parts):
-            if part.HasField("image") and not takes_images:
-                problem = "is an image, but the model is not served with a vision tower"
-                raise invalid(f"messages[{index}].content[{number}]", problem)
-            if part.image.WhichOneof("source"):
-                images.append(part.image)
-    parts = (part for message in request.messages for part in message.parts)
-    has_any = images or has_own or request.multimodal_embedding
-    if not has_any and any(part.HasField("image") for part in parts):
+        for number, part in enumerate(parts[:]):
+            if part.HasField("image"):
+                if not takes_images:
+                    problem = "is an image, but the model is not served with a vision tower"
+                    raise invalid(f"messages[{index}].content[{number}]", problem)
+                places.append(part.image)
+    images = [image for image in places if image.WhichOneof("source")]
+    if places and not (images or has_own or request.multimodal_embedding):
         raise invalid("messages", "has an image part that needs multimodal_embedding or media")
     if images and has_own:
         raise invalid("media", "cannot be given along with images in the messages")

@@ -32,3 +32,15 @@ def test_a_large_result_splits_into_small_parts_that_join_to_the_same():
     assert [part.output_offset for part in parts if part.output_token_ids] == [0, 5, 10, 11]
     assert [part.is_final for part in parts].index(True) == len(parts) - 1
     assert join_results(parts) == Result(**fields)
+
+
+def test_a_reader_that_catches_up_lets_other_tasks_run():
+    async def count_read_before_a_turn():
+        output_queue, has_had_turn = OutputQueue(OutputBacklog()), asyncio.Event()
+        for index in range(1000):
+            result = Result(sequence_index=index % 2, output_token_ids=[7], is_final=index == 999)
+            output_queue.put(Response(result=result))
+        asyncio.get_running_loop().call_soon(has_had_turn.set)
+        return [has_had_turn.is_set() async for _ in output_queue.results()].count(False)
+
+    assert asyncio.run(count_read_before_a_turn()) < 100

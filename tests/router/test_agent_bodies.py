@@ -8,11 +8,14 @@ import tiny
 from templates import TEMPLATES, model_with
 
 from splitserve.core.utils.errors import RequestError
+from splitserve.router.http.anthropic.message_events import MessageWriter
 from splitserve.router.http.anthropic.messages import MessagesBody, messages_request
 from splitserve.router.http.common.parsing import parse_body
+from splitserve.router.http.common.writing import to_json
 from splitserve.router.http.openai.custom_tools import InputStream, input_of
 from splitserve.router.http.openai.responses import ResponsesBody, responses_request
 from splitserve.router.text.chat import render_messages
+from splitserve.v1.inference_pb2 import END_ID, Request, Result
 
 HI = {"role": "user", "content": "Hi"}
 SAVE = {"name": "save", "input_schema": {"type": "object"}}
@@ -282,3 +285,9 @@ def test_half_a_character_stays_an_escape_and_cuts_nothing_off():
     arguments = r'{"input": "a\udc00b\ud800 and the rest"}'
     assert input_of(arguments) == r"a\udc00b\ud800 and the rest"
     assert input_of(arguments).startswith(InputStream().add(arguments))
+
+
+def test_half_a_character_in_a_calls_input_reaches_the_client():
+    writer, call = MessageWriter(Request(), 1, "m"), {"name": "f", "arguments": r'{"a": "\ud800"}'}
+    writer.events(0, Result(tool_calls=[call], finish_reason=END_ID, is_final=True))
+    assert json.loads(to_json(writer.reply()))["content"][0]["input"] == {"a": "\ud800"}

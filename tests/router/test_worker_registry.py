@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from splitserve.core.config.loading import load_settings
-from splitserve.router.registry.connection import WorkerDown
+from splitserve.router.registry.connection import WorkerDown, heartbeat_ms
 from splitserve.router.registry.served_model import ServedModel
 from splitserve.router.registry.worker_registry import WorkerRegistry
 from splitserve.v1.inference_pb2 import Request
@@ -49,3 +49,11 @@ def test_a_request_counts_as_its_blocks_in_the_group_where_it_needs_most(sizes):
     worker = registry.workers[0]
     worker.info = WorkerInfo(cache_state={"groups": [{"tokens_per_block": n} for n in sizes]})
     assert worker.blocks_for(Request(input_token_ids=range(40))) == 11
+
+
+@pytest.mark.parametrize(
+    ("num_workers", "timeout_s", "expected"),
+    [(2, 5, 250), (127, 5, 250), (128, 5, 500), (256, 5, 1000), (9999, 60, 1000), (256, 1, 250)],
+)
+def test_only_a_large_fleet_has_fewer_heartbeats(num_workers, timeout_s, expected):
+    assert heartbeat_ms(num_workers, timeout_s) == expected

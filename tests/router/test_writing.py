@@ -3,6 +3,8 @@
 import asyncio
 import json
 
+import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -11,10 +13,11 @@ from splitserve.router.http.common.writing import (
     LargeJson,
     LongString,
     json_pieces,
+    numbers,
     to_json,
 )
 
-TEXTS = st.text('a"\\é\n', max_size=3)
+TEXTS = st.text('a"\\é\n\u2028😀', max_size=3)
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | TEXTS,
     lambda inner: st.lists(inner) | st.dictionaries(TEXTS, inner),
@@ -33,6 +36,12 @@ def test_pieces_join_to_the_same_json(value):
     expected = json.dumps(value, separators=(",", ":"))
     assert "".join(json_pieces(value)) == "".join(json_pieces(lazily(value))) == expected
     assert to_json(lazily(value)) == expected
+
+
+@pytest.mark.parametrize("number", [np.nan, -np.inf])
+def test_a_tensors_number_never_becomes_null(number):
+    with pytest.raises(ValueError, match="NaN or infinity"):
+        numbers(np.array([1, number]))
 
 
 def send_all(value, on_send=lambda: None):

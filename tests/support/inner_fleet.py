@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -160,6 +161,7 @@ class InnerFleet:
         stack.enter_context(mock.patch.object(gc, "collect"))  # which is slow with nothing frozen
         stack.enter_context(mock.patch.object(rank_setup, "keep_ucx_on_loopback"))
         stack.callback(torch.set_num_threads, torch.get_num_threads())
+        stack.callback(sys.setswitchinterval, sys.getswitchinterval())
         self.beside = stack.enter_context(ThreadPoolExecutor(8))
         self._thread = threading.Thread(target=self.loop.run_forever, daemon=True)
         self._thread.start()

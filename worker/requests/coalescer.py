@@ -1,6 +1,7 @@
-"""Joining a sequence's outputs into one for each interval, while an overloaded router asks for it.
+"""Joining a sequence's outputs into one for each interval, while the router asks for it.
 
-Doing so here, and not in the router, spares both of them a message for each token.
+It does when it is overloaded, and for a reply that is not streamed. Doing so here, and not in the
+router, spares both of them a message for each token.
 """
 
 import asyncio
@@ -17,9 +18,10 @@ class OutputCoalescer:
         self._held: dict[tuple[RequestState, int], tuple[Receive, SequenceOutput]] = {}
         self._is_flush_scheduled = False
 
-    def add(self, receive: Receive, output: SequenceOutput) -> None:
+    def add(self, receive: Receive, output: SequenceOutput, own_interval_ms: int = 0) -> None:
         """A sequence's first output never waits, and nor does its last."""
-        may_wait = self.interval_ms and output.offset and not output.is_last
+        interval_ms = max(self.interval_ms, own_interval_ms)
+        may_wait = interval_ms and output.offset and not output.is_last
         key = (output.state, output.sequence_index)
         if key in self._held:
             output.prepend(self._held.pop(key)[1])
@@ -29,7 +31,7 @@ class OutputCoalescer:
         self._held[key] = (receive, output)
         if not self._is_flush_scheduled:
             self._is_flush_scheduled = True
-            asyncio.get_running_loop().call_later(self.interval_ms / 1000, self.flush)
+            asyncio.get_running_loop().call_later(interval_ms / 1000, self.flush)
 
     def flush(self) -> None:
         held, self._held, self._is_flush_scheduled = self._held, {}, False

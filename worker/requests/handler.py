@@ -176,6 +176,7 @@ class EngineHandler(RequestHandler):
         phase: Phase,
         preparations: Sequence[Preparation],
         coalescer: OutputCoalescer | None,
+        round_ms: int,
     ) -> None:
         outputs = request.prompt_outputs
         outputs = outputs and outputs._replace(on_part=self._queue_prompt_part)
@@ -198,7 +199,9 @@ class EngineHandler(RequestHandler):
         if preparations:
             self._spawn(prepare)
         self._start_timeout()
-        receive = functools.partial(coalescer.add, self._receive) if coalescer else self._receive
+        receive = self._receive
+        if coalescer:
+            receive = functools.partial(coalescer.add, receive, own_interval_ms=round_ms)
         self._engine.submit(state, receive)
 
     def cut_short(self, reason: FinishReason) -> None:

@@ -13,6 +13,7 @@ from splitserve.v1.worker_pb2 import ExchangeRequest, ExchangeResponse, Submissi
 from ...core.config.limits import MAX_MESSAGE_BYTES
 from ...core.multimodal.transfer import AwaitedMedia
 from ...core.protocol.cost import has_large_results
+from ...core.serving.channels import HEARTBEAT_MS
 from ...core.utils.async_utils import Mailbox
 from ...core.utils.errors import RequestError, as_request_error
 from ...core.utils.logs import request_log_context
@@ -52,6 +53,7 @@ class Exchange:
         self._last_event_id: int | None = None  # once the router watches the cache
         self._stream = RouterStream(OutputCoalescer(), self._ask_for_adapter, self._media.ask)
         self._heartbeat_due = self._is_ending = False
+        self._heartbeat_ms = self._silent_ms = 0
         self._outbox.wake()
         worker.engine.watchers.add(self._outbox.wake)
         worker.health.watchers.add(self._on_health_tick)
@@ -124,6 +126,7 @@ class Exchange:
         if request.is_accepted:
             self._worker.health.set_accepted()
         self._stream.coalescer.interval_ms = request.round_ms
+        self._heartbeat_ms = request.heartbeat_ms
         self.balancer_id = request.balancer_id or self.balancer_id
         for submission in request.submissions:
             with request_log_context(submission.origin.request_id or submission.request_id):
@@ -154,7 +157,9 @@ class Exchange:
                 handler.close()
                 self._bulk.drop(request_id)
                 self._returned.append(request_id)
-        self._heartbeat_due = True
+        self._silent_ms += HEARTBEAT_MS
+        if self._silent_ms >= self._heartbeat_ms:
+            self._heartbeat_due, self._silent_ms = True, 0
         self._outbox.wake()
 
     def _start(self, submission: Submission) -> None:
@@ -169,9 +174,9 @@ class Exchange:
             submission.origin.request_id = submission.origin.request_id or request_id
             self._worker.check(submission.request, submission.is_accepted)
             reply = functools.partial(self._reply, has_large_results(submission.request))
-            self._handlers[request_id] = self._worker.start(
-                request_id, submission.request, reply, submission.origin, self._stream
-            )
+            arguments = submission.request, reply, submission.origin, self._stream
+            handler = self._worker.start(request_id, *arguments, submission.round_ms)
+            self._handlers[request_id] = handler
         except Exception as error:
             self._worker.monitor.count_refusal(failure := as_request_error(error))
             self._outbox.put(Response(request_id=request_id, error=failure.to_proto()))

@@ -14,12 +14,13 @@ from splitserve.v1.worker_pb2 import (
     WorkerState,
 )
 
+from ...core.serving.channels import HEARTBEAT_MS
 from ...core.utils.errors import SetupError
 from ...engine.types.heartbeat import Heartbeat, Watchdog
 
 logger = logging.getLogger(__name__)
 
-_TICK_S = 0.25
+_TICK_S = HEARTBEAT_MS / 1000
 _NUM_TIMEOUTS_TO_EXIT = 12
 
 

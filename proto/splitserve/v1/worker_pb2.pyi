@@ -240,7 +240,7 @@ class BlockCounts(_message.Message):
     def __init__(self, total: _Optional[int] = ..., free: _Optional[int] = ..., cached: _Optional[int] = ..., in_use: _Optional[int] = ..., leased: _Optional[int] = ...) -> None: ...
 
 class ExchangeRequest(_message.Message):
-    __slots__ = ("submissions", "abort_request_ids", "round_ms", "cancellations", "watches_cache", "balancer_id", "media_pieces", "lease_releases", "is_accepted")
+    __slots__ = ("submissions", "abort_request_ids", "round_ms", "cancellations", "watches_cache", "balancer_id", "media_pieces", "lease_releases", "is_accepted", "heartbeat_ms")
     SUBMISSIONS_FIELD_NUMBER: _ClassVar[int]
     ABORT_REQUEST_IDS_FIELD_NUMBER: _ClassVar[int]
     ROUND_MS_FIELD_NUMBER: _ClassVar[int]
@@ -250,6 +250,7 @@ class ExchangeRequest(_message.Message):
     MEDIA_PIECES_FIELD_NUMBER: _ClassVar[int]
     LEASE_RELEASES_FIELD_NUMBER: _ClassVar[int]
     IS_ACCEPTED_FIELD_NUMBER: _ClassVar[int]
+    HEARTBEAT_MS_FIELD_NUMBER: _ClassVar[int]
     submissions: _containers.RepeatedCompositeFieldContainer[Submission]
     abort_request_ids: _containers.RepeatedScalarFieldContainer[int]
     round_ms: int
@@ -259,7 +260,8 @@ class ExchangeRequest(_message.Message):
     media_pieces: _containers.RepeatedCompositeFieldContainer[MediaPiece]
     lease_releases: _containers.RepeatedCompositeFieldContainer[LeaseRelease]
     is_accepted: bool
-    def __init__(self, submissions: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., abort_request_ids: _Optional[_Iterable[int]] = ..., round_ms: _Optional[int] = ..., cancellations: _Optional[_Iterable[_Union[Cancellation, _Mapping]]] = ..., watches_cache: bool = ..., balancer_id: _Optional[int] = ..., media_pieces: _Optional[_Iterable[_Union[MediaPiece, _Mapping]]] = ..., lease_releases: _Optional[_Iterable[_Union[LeaseRelease, _Mapping]]] = ..., is_accepted: bool = ...) -> None: ...
+    heartbeat_ms: int
+    def __init__(self, submissions: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., abort_request_ids: _Optional[_Iterable[int]] = ..., round_ms: _Optional[int] = ..., cancellations: _Optional[_Iterable[_Union[Cancellation, _Mapping]]] = ..., watches_cache: bool = ..., balancer_id: _Optional[int] = ..., media_pieces: _Optional[_Iterable[_Union[MediaPiece, _Mapping]]] = ..., lease_releases: _Optional[_Iterable[_Union[LeaseRelease, _Mapping]]] = ..., is_accepted: bool = ..., heartbeat_ms: _Optional[int] = ...) -> None: ...
 
 class LeaseRelease(_message.Message):
     __slots__ = ("request_id", "tenant")
@@ -298,16 +300,18 @@ class Cancellation(_message.Message):
     def __init__(self, request_id: _Optional[int] = ..., sequence_index: _Optional[int] = ...) -> None: ...
 
 class Submission(_message.Message):
-    __slots__ = ("request_id", "request", "is_accepted", "origin")
+    __slots__ = ("request_id", "request", "is_accepted", "origin", "round_ms")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     IS_ACCEPTED_FIELD_NUMBER: _ClassVar[int]
     ORIGIN_FIELD_NUMBER: _ClassVar[int]
+    ROUND_MS_FIELD_NUMBER: _ClassVar[int]
     request_id: int
     request: _inference_pb2.Request
     is_accepted: bool
     origin: _metrics_pb2.Origin
-    def __init__(self, request_id: _Optional[int] = ..., request: _Optional[_Union[_inference_pb2.Request, _Mapping]] = ..., is_accepted: bool = ..., origin: _Optional[_Union[_metrics_pb2.Origin, _Mapping]] = ...) -> None: ...
+    round_ms: int
+    def __init__(self, request_id: _Optional[int] = ..., request: _Optional[_Union[_inference_pb2.Request, _Mapping]] = ..., is_accepted: bool = ..., origin: _Optional[_Union[_metrics_pb2.Origin, _Mapping]] = ..., round_ms: _Optional[int] = ...) -> None: ...
 
 class ExchangeResponse(_message.Message):
     __slots__ = ("responses", "load", "num_submissions_seen", "cache_events", "info", "returned_request_ids", "work", "balancer_id", "wanted_adapters", "wanted_media")

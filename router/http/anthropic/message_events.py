@@ -3,6 +3,8 @@
 import hashlib
 import json
 
+import msgspec
+
 from splitserve.v1.inference_pb2 import END_ID, LENGTH, STOP_WORDS, Request, Result
 
 from ....core.utils.errors import RequestError
@@ -15,6 +17,8 @@ _DELTAS = {
     "text": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
+# A model may write a lone surrogate, which `to_json` refuses.
+_ascii_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 # Fields that a reply must have, and that do not apply here.
 _NO_USAGE = dict.fromkeys(("output_tokens_details", "server_tool_use"))
@@ -103,7 +107,7 @@ def _content(block: Block) -> Json:
         "id": call.id,
         "name": call.name,
         "caller": {"type": "direct"},
-        "input": json.loads(block.text or "{}"),
+        "input": msgspec.Raw(_ascii_json(json.loads(block.text or "{}"))),
     }
 
 

@@ -20,7 +20,7 @@ from ..common.bodies import (
     ResponseFormat,
     Tool,
 )
-from ..common.endpoint import Answer, Route
+from ..common.endpoint import Answer, Route, translate
 from ..common.extra_fields import refuse_if_set, unsupported
 from ..common.parsing import ApiModel, Int32, Json, List, required
 from ..openai.transcript import AgentBody, Transcript
@@ -346,13 +346,16 @@ def _thinking_variables(thinking: Thinking | None) -> Json:
 async def _answer(router: Router, request_id: int, body: MessagesBody) -> Answer:
     required("max_tokens", body.max_tokens)
     model = router.registry.model
-    writer = MessageWriter(messages_request(body, model), request_id, body.model or model.name)
+    request = await translate(router, lambda: messages_request(body, model))
+    writer = MessageWriter(request, request_id, body.model or model.name)
     writer.hides_reasoning = body.thinking is not None and body.thinking.display == "omitted"
     return await writer.answer(router, request_id)
 
 
 async def _count(router: Router, request_id: int, body: MessagesBody) -> Answer:
-    await router.tokenize(request := messages_request(body, router.registry.model))
+    model = router.registry.model
+    request = await translate(router, lambda: messages_request(body, model))
+    await router.tokenize(request)
     return {"input_tokens": len(request.input_token_ids)}
 
 

@@ -14,13 +14,22 @@ from ....core.observability.tracing import set_trace_context
 from ....core.utils.errors import RequestError, as_request_error, rename_param
 from ...frontend.router import Router
 from .errors import describe_error
-from .parsing import AnyBody, Json, parse_body
+from .parsing import AnyBody, Json, T, num_body_strings, parse_body
 from .reading import CountBytes, Upload
 from .writing import event, to_json
 
 Answer = Json | bytes | Response | AsyncGenerator[str]
 """An object, serialized JSON, a ready response, or a stream of server-sent events."""
 BodyReader = Callable[[Router, Scope, Upload, CountBytes], Awaitable[AnyBody]]
+
+_MAX_INLINE_STRINGS = 4096  # in a body, which are a few milliseconds of work
+
+
+async def translate(router: Router, work: Callable[[], T]) -> T:
+    """Turn the current call's body into requests: on a thread, if it has many parts."""
+    if (count := num_body_strings.get()) <= _MAX_INLINE_STRINGS:
+        return work()
+    return await router.text_threads.run(count, work)
 
 
 @dataclass(frozen=True)

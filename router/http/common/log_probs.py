@@ -47,7 +47,9 @@ class Logprobs:
             yield TokenLogprobs(token_id, finite(log_prob), each.rank, list(top), list(named))
 
     def last(self, count: int) -> "Logprobs":
-        own = slice(max(0, len(self) - count), None)
+        return self.part(slice(max(0, len(self) - count), None))
+
+    def part(self, own: slice) -> "Logprobs":
         return Logprobs(self.token_ids[own], self.log_probs[own], self.details[own], self.named_ids)
 
 

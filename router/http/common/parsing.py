@@ -1,18 +1,23 @@
 """Reading a JSON body into its model, with an error that names the field."""
 
 import base64
+from contextvars import ContextVar
 from typing import Annotated, Any, TypeVar
 
+import numpy as np
 from grpc import StatusCode
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ....core.config.limits import MAX_PARTS, MAX_VALUES
 from ....core.utils.errors import RequestError, invalid
+from ....core.utils.heap import without_collections
 
 Json = dict[str, Any]
 T = TypeVar("T")
 
 _BRANCHES = ("str", "int", "float", "bool")
+num_body_strings = ContextVar("num_body_strings", default=0)
+"""About how many strings and keys the current call's body has."""
 
 Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 Uint32 = Annotated[int, Field(ge=0, lt=2**32)]
@@ -43,7 +48,8 @@ AnyBody = TypeVar("AnyBody", bound=ApiModel)
 def parse_body(kind: type[AnyBody], data: bytes) -> AnyBody:
     _check_value_counts(data)
     try:
-        return kind.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
+        with without_collections():
+            return kind.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
     except ValidationError as error:
         raise _explain(error) from None
 
@@ -70,9 +76,13 @@ def decode_base64(param: str, text: str | None, problem: str = "is not base64") 
 
 def _check_value_counts(data: bytes) -> None:
     """Limit the number of values without parsing, since parsing stalls every stream."""
-    num_strings = (data.count(b'"') - data.count(b'\\"')) // 2
+    text = np.frombuffer(data, np.uint8)  # several times faster than `bytes.count`
+    num_commas, num_quotes = (int(np.count_nonzero(text == mark)) for mark in b',"')
+    if num_quotes // 2 > MAX_PARTS:
+        num_quotes -= data.count(b'\\"')
+    num_body_strings.set(num_strings := num_quotes // 2)
     for name, count, maximum in (
-        ("values", data.count(b","), MAX_VALUES),
+        ("values", num_commas, MAX_VALUES),
         ("strings and keys", num_strings, MAX_PARTS),
     ):
         if count > maximum:

@@ -11,7 +11,7 @@ from splitserve.v1.inference_pb2 import Result
 
 from ....core.utils.tensors import ELEMENT_TYPES
 from .parsing import Json
-from .writing import LongString
+from .writing import LongString, numbers
 
 TENSOR_FIELDS = (
     "context_logits",
@@ -38,7 +38,7 @@ class Stack:
         return {"dtype": self.dtype, "shape": self.shape, "data": LongString(self._base64())}
 
     def numbers(self, data: bytes) -> list[float]:
-        return np.frombuffer(data, ELEMENT_TYPES[self.dtype]).tolist()
+        return numbers(np.frombuffer(data, ELEMENT_TYPES[self.dtype]))
 
     def _base64(self) -> Iterator[str]:
         rest = b""

@@ -5,16 +5,19 @@ hold an iterator of small items for a list, a `LongString`, or a function that r
 """
 
 import asyncio
+import codecs
 import itertools
 import json
 import time
 import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from contextlib import aclosing
-from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+import numpy as np
 from fastapi.responses import Response
+from numpy.typing import NDArray
 from starlette.types import Receive, Scope, Send
 
 from ....core.utils.errors import internal
@@ -26,10 +29,10 @@ _FEW_ITEMS = 16
 _locks = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock]()
 
 
-@dataclass(frozen=True)
 class LongString:
-    pieces: Iterable[str]
-    """They must hold nothing that JSON escapes."""
+    def __init__(self, pieces: Iterable[str]) -> None:
+        """They must hold nothing that JSON escapes."""
+        self.pieces = pieces
 
 
 def _evaluate(value: Any) -> Any:
@@ -40,9 +43,33 @@ def _evaluate(value: Any) -> Any:
     return value()
 
 
-to_json = json.JSONEncoder(
-    separators=(",", ":"), allow_nan=False, check_circular=False, default=_evaluate
-).encode
+def _escape(error: Any) -> tuple[str, int]:
+    return json.dumps(error.object[error.start : error.end])[1:-1], error.end
+
+
+codecs.register_error("json_escape", _escape)
+_encode = msgspec.json.Encoder(enc_hook=_evaluate).encode
+
+
+def to_json(value: Any) -> str:
+    """In ASCII, since some clients would end an event's line at one of Unicode's separators.
+
+    A number that is not finite becomes null, and a lone surrogate is an error.
+    """
+    text = _encode(value).decode()
+    return text if text.isascii() else text.encode("ascii", "json_escape").decode()
+
+
+def serialized(value: Any) -> msgspec.Raw:
+    """A value that is written many times, and then costs only a copy."""
+    return msgspec.Raw(to_json(value).encode())
+
+
+def numbers(array: NDArray[Any]) -> list[float]:
+    """Raises rather than have null stand for a number."""
+    if not np.isfinite(array).all():
+        raise ValueError("JSON has no number for NaN or infinity")
+    return array.tolist()
 
 
 def event(data: Any) -> str:

@@ -12,7 +12,7 @@ from ....core.serving.backend import run_list
 from ...frontend.router import Router
 from ...registry.served_model import ServedModel
 from ..common.bodies import ChatBody, CompletionBody
-from ..common.endpoint import Answer, Route
+from ..common.endpoint import Answer, Route, translate
 from ..common.stacks import Stacks
 from ..common.writing import LargeJson, in_slices, to_json
 from .replies import Replies
@@ -83,7 +83,7 @@ def requests_of(body: CompletionBody | ChatBody, model: ServedModel) -> list[Req
 
 async def _answer(router: Router, request_id: int, body: CompletionBody | ChatBody) -> Answer:
     model = router.registry.model
-    requests = requests_of(body, model)
+    requests = await translate(router, lambda: requests_of(body, model))
     replies = Replies(request_id, requests, body, model)
     return await complete(router, request_id, requests, replies, replies.stacks)
 

@@ -3,18 +3,20 @@
 import base64
 from typing import Literal
 
+import numpy as np
+from numpy.typing import NDArray
+
 from splitserve.v1.inference_pb2 import EmbedRequest, Request
 
 from ....core.serving.embedding import embed
 from ....core.utils.messages import fields_of
-from ....core.utils.tensors import to_tensor
 from ...frontend.router import Router
 from ..common.bodies import Prompts, TruncationSide
 from ..common.endpoint import Route
 from ..common.extra_fields import check_extra_fields
 from ..common.generation import adapter_named, with_prompts
 from ..common.parsing import ApiModel, Int32
-from ..common.writing import LargeJson
+from ..common.writing import LargeJson, numbers
 
 
 class EmbeddingBody(ApiModel):
@@ -45,13 +47,16 @@ async def _answer(router: Router, request_id: int, body: EmbeddingBody) -> Large
         **body.given(*_SHARED),
     )
     response = await embed(router, request_id, request)
-    vectors = (embedding.values[:] for embedding in response.embeddings)
-    if body.encoding_format == "base64":
-        vectors = (base64.b64encode(to_tensor(vector).data).decode() for vector in vectors)
+    write = _as_base64 if body.encoding_format == "base64" else numbers
+    vectors = (write(np.array(embedding.values, "<f4")) for embedding in response.embeddings)
     data = ({"object": "embedding", "index": i, "embedding": v} for i, v in enumerate(vectors))
     usage = dict.fromkeys(("prompt_tokens", "total_tokens"), response.usage.prompt_tokens)
     name = body.model or model.name
     return LargeJson({"object": "list", "model": name, "data": data, "usage": usage})
+
+
+def _as_base64(vector: NDArray[np.float32]) -> str:
+    return base64.b64encode(vector.tobytes()).decode()
 
 
 _NAMES: dict[str, str] = dict.fromkeys(("inputs", "prompt", "input_token_ids"), "input")

@@ -1,5 +1,6 @@
 """`/v1/responses`: OpenAI's Responses API, with no state. Its body becomes a chat's."""
 
+import json
 import logging
 from typing import Annotated, Any, Literal
 
@@ -19,10 +20,9 @@ from ..common.bodies import (
     ResponseFormat,
     Tool,
 )
-from ..common.endpoint import Answer, Route
+from ..common.endpoint import Answer, Route, translate
 from ..common.extra_fields import refuse_if_set, unsupported
 from ..common.parsing import ApiModel, Int32, Json, List, required
-from ..common.writing import to_json
 from .custom_tools import InputFormat, as_arguments, input_schema
 from .response_events import ResponseWriter, full_name
 from .transcript import AgentBody, Transcript
@@ -301,13 +301,13 @@ def _format(given: TextFormat) -> ResponseFormat:
 
 async def _answer(router: Router, request_id: int, body: ResponsesBody) -> Answer:
     model = router.registry.model
-    request = responses_request(body, model)
+    request = await translate(router, lambda: responses_request(body, model))
     tools = [tool for tool in body.tools or () if not tool.type.startswith(_HOSTED_TOOLS)]
     echoed = body.model_copy(update={"tools": tools, "model": body.model or model.name})
     settings = echoed.model_dump(include=ResponseWriter.ECHOED, by_alias=True, exclude_none=True)
     for name, value in settings.items():
         try:
-            to_json(value)
+            json.dumps(value, allow_nan=False)
         except ValueError:
             raise invalid(name, "has a number that is not finite") from None
     _, *brought = _tool_lists(body).values()

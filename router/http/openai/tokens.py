@@ -5,7 +5,7 @@ from splitserve.v1.inference_pb2 import Request
 
 from ...frontend.router import Router
 from ..common.bodies import Conversation, Messages, TruncationSide
-from ..common.endpoint import Route
+from ..common.endpoint import Route, translate
 from ..common.extra_fields import PROMPT_FIELDS, refuse_unsupported
 from ..common.generation import adapter_named
 from ..common.parsing import ApiModel, Int32, Json, TokenIds
@@ -40,9 +40,9 @@ async def _tokenize(router: Router, request_id: int, body: TokenizeBody) -> Larg
     adapter_named(body.model, model)
     refuse_unsupported(body, only=PROMPT_FIELDS)
     request = Request(**body.given(*_TEXT_FIELDS))
-    if body.messages:
+    if messages := body.messages:
         fold_reasoning_options(body)
-        add_conversation(request, body.messages, body)
+        await translate(router, lambda: add_conversation(request, messages, body))
     if body.tool_choice == "none":
         request.tool_choice.mode = TOOL_MODE_NONE
     await router.tokenize(request)

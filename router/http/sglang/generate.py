@@ -4,12 +4,13 @@ import asyncio
 import functools
 import itertools
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 from splitserve.v1.inference_pb2 import CANCELLED, LENGTH, TIMED_OUT, Request, Result
 
+from ....core.config.limits import MAX_BACKLOG_BYTES
 from ....core.protocol.cost import check_list_size, size_in_memory
 from ....core.protocol.requests import num_returned, reads_prompt
 from ....core.protocol.results import (
@@ -19,6 +20,7 @@ from ....core.protocol.results import (
     stop_reason_of,
     take_fields,
 )
+from ....core.serving.reply_budget import current_reply
 from ...frontend.router import Router
 from ...frontend.turns import rid_of
 from ...text.tokenizer import Tokenizer
@@ -26,11 +28,21 @@ from ..common import log_probs
 from ..common.endpoint import Answer, Route
 from ..common.parsing import Json
 from ..common.stacks import Stack, Stacks
-from ..common.writing import event, event_pieces
+from ..common.writing import event, event_pieces, serialized
 from ..openai.completions import complete
 from .generate_body import GenerateBody, Prompt, generate_names
 
 _SLICE_S = 0.005
+_KEPT_AT_ONCE = 64  # tokens
+_RAW_BYTES = 100  # that a serialized value takes, besides its text
+
+
+class _Kept:
+    """The JSON of a sequence's first log-probs, by their field."""
+
+    def __init__(self) -> None:
+        self.num_tokens = 0
+        self.columns = defaultdict[str, list[Any]](list)
 
 
 class _Replies:
@@ -47,6 +59,8 @@ class _Replies:
         self._prompt_outputs = [Result() for _ in prompts]
         self._prompt_states: dict[int, Stack] = {}
         self._so_far: dict[int, Result] = {}
+        self._kept = defaultdict[tuple[int, int], _Kept](_Kept)  # by prompt and sequence
+        self._kept_bytes = 0
         self._start = time.monotonic()
 
     def whole(self, by_prompt: list[ResultCollector]) -> Any:
@@ -72,6 +86,7 @@ class _Replies:
         if index in self._so_far:
             result = join_results([self._so_far[index], result])
         self._so_far[index] = result
+        self._keep_log_probs(position, result)
         reply = self._reply(position, result, with_prompt)
         reply |= {"index": index} if self._is_list else {}
         is_large = with_prompt and reads_prompt(self._prompts[position].request.output_config)
@@ -97,7 +112,8 @@ class _Replies:
             "completion_tokens": len(result.output_token_ids),
             "cached_tokens": about.cached_tokens,
         }
-        meta |= self._output_log_probs(prompt, result)
+        if prompt.forms:
+            meta |= self._output_log_probs(position, result)
         if with_prompt:
             meta |= self._input_log_probs(prompt, about)
         if result.is_sequence_final:
@@ -118,15 +134,34 @@ class _Replies:
         later = (functools.partial(first.numbers, step) for step in steps)
         return [map(first.numbers, first.pieces), *later]
 
-    def _output_log_probs(self, prompt: Prompt, result: Result) -> Json:
-        if not prompt.forms:
-            return {}
+    def _output_log_probs(self, position: int, result: Result) -> Json:
+        prompt, kept = self._prompts[position], self._kept[position, result.sequence_index]
         scored = log_probs.of_output(result, prompt.request)
-        meta = {f"output_{name}": column for name, column in self._triples(prompt, scored).items()}
+        rest = self._output_columns(prompt, scored.last(len(scored) - kept.num_tokens))
+        meta: Json = {name: itertools.chain(kept.columns[name], rest[name]) for name in rest}
         if "vllm" in prompt.forms:
-            meta["logprobs"] = log_probs.vllm_form(scored, self._tokenizer, prompt.num_top)
             meta["cumulative_logprob"] = log_probs.finite(result.cum_log_prob)
         return meta
+
+    def _keep_log_probs(self, position: int, result: Result) -> None:
+        """Each event repeats the earlier log-probs, so their JSON is kept while it is small."""
+        prompt, kept = self._prompts[position], self._kept[position, result.sequence_index]
+        if not prompt.forms or self._kept_bytes > MAX_BACKLOG_BYTES:
+            return
+        scored = log_probs.of_output(result, prompt.request)
+        own = scored.part(slice(kept.num_tokens, kept.num_tokens + _KEPT_AT_ONCE))
+        kept.num_tokens += len(own)
+        for name, column in self._output_columns(prompt, own).items():
+            kept.columns[name] += (texts := list(map(serialized, column)))
+            self._kept_bytes += (size_bytes := sum(len(text) + _RAW_BYTES for text in texts))
+            if reply := current_reply.get():
+                reply.hold(size_bytes)
+
+    def _output_columns(self, prompt: Prompt, scored: log_probs.Logprobs) -> Json:
+        columns = {f"output_{name}": each for name, each in self._triples(prompt, scored).items()}
+        if "vllm" in prompt.forms:
+            columns["logprobs"] = log_probs.vllm_form(scored, self._tokenizer, prompt.num_top)
+        return columns
 
     def _input_log_probs(self, prompt: Prompt, about: Result) -> Json:
         """The lists begin with the token at `logprob_start_len`, which has no log-prob."""

@@ -127,6 +127,19 @@ def test_generate_takes_batches_and_streams_all_so_far(tiny_fleet):
         assert (own[-1]["text"], own[-1]["output_ids"]) == (reply["text"], reply["output_ids"])
 
 
+def test_each_event_of_generate_has_the_log_probs_so_far(tiny_fleet):
+    params = {"seed": 1, "max_new_tokens": 9, "n": 2, "ignore_eos": True}
+    body = {"text": "a", "sampling_params": params, "return_logprob": True}
+    body |= {"logprob_format": "both", "top_logprobs_num": 2}
+    _, whole = tiny_fleet.http("/generate", body)
+    _, events = tiny_fleet.http("/generate", body | {"stream": True})
+    assert len(events) >= 4
+    for event in events:
+        for name in ("output_token_logprobs", "output_top_logprobs", "logprobs"):
+            expected = whole[event["index"]]["meta_info"][name][: len(event["output_ids"])]
+            assert event["meta_info"][name] == expected
+
+
 @pytest.mark.parametrize(
     ("body", "param"),
     [
