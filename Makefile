@@ -60,6 +60,7 @@ bench: .venv/installed-dev
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/features.py
 	$(BIN)/python benchmarks/calls.py
+	$(BIN)/python benchmarks/interfaces.py
 	$(BIN)/python benchmarks/overload.py
 	$(BIN)/python benchmarks/tenants.py
 	$(BIN)/python benchmarks/cache.py

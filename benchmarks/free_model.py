@@ -16,11 +16,11 @@ VOCAB_SIZE = 2048
 WIDTH = 16
 
 
-def write_free_model(folder: Path) -> Path:
+def write_free_model(folder: Path, vocab_size: int = VOCAB_SIZE, max_positions: int = 1024) -> Path:
     """Its one layer adds nothing. Greedy decoding walks through all tokens, in a shuffled order."""
     generator = torch.Generator().manual_seed(0)
-    embedding = torch.nn.functional.normalize(torch.randn(VOCAB_SIZE, WIDTH, generator=generator))
-    order = torch.randperm(VOCAB_SIZE, generator=generator)
+    embedding = torch.nn.functional.normalize(torch.randn(vocab_size, WIDTH, generator=generator))
+    order = torch.randperm(vocab_size, generator=generator)
     head = torch.empty_like(embedding)
     head[order.roll(-1)] = embedding[order]  # each token is closest to its successor's row
 
@@ -37,12 +37,12 @@ def write_free_model(folder: Path) -> Path:
     config = {
         "model_type": "llama",
         "dtype": "bfloat16",
-        "vocab_size": VOCAB_SIZE,
+        "vocab_size": vocab_size,
         "hidden_size": WIDTH,
         "intermediate_size": WIDTH,
         "num_hidden_layers": 1,
         "num_attention_heads": 1,
-        "max_position_embeddings": 1024,
+        "max_position_embeddings": max_positions,
         "tie_word_embeddings": False,
     }
     (folder / "config.json").write_text(json.dumps(config))
