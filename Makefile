@@ -58,6 +58,9 @@ check-imports: .venv/installed-dev
 bench: .venv/installed-dev
 	$(BIN)/python benchmarks/engine_vs_transformers.py
 	$(BIN)/python benchmarks/footprint.py
+	$(BIN)/python benchmarks/hand_off.py
+	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/perplexity.py
 	$(BIN)/python benchmarks/features.py
 	$(BIN)/python benchmarks/calls.py
 	$(BIN)/python benchmarks/interfaces.py

@@ -8,9 +8,9 @@ import argparse
 import math
 import sys
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import torch
+from peers.prose import python_reference
 from report import Targets
 from tokenizers import Tokenizer
 from torch import Tensor
@@ -20,7 +20,7 @@ from splitserve.core.utils import machine
 from splitserve.kernels.interface import PagedBatch
 from splitserve.kernels.paged_kv import PagedKv
 from splitserve.kernels.selection import select_kernels
-from splitserve.models.config.checkpoint import find_checkpoint
+from splitserve.models.config.checkpoint import Checkpoint, find_checkpoint
 from splitserve.models.layers.model import Inputs, Model
 from splitserve.models.loader.load import load_model
 
@@ -48,24 +48,39 @@ def log_probs(model: Model, kv_dtype: str, token_ids: list[int]) -> Tensor:
     return model.kernels.log_probs(logits, ids[1:])
 
 
+def perplexity(
+    checkpoint: Checkpoint,
+    quantization: Quantization | None,
+    kv_dtype: str,
+    windows: list[list[int]],
+    num_skipped: int = 0,
+) -> float:
+    kernels = select_kernels("auto", machine.num_cores(), "auto")
+    model = load_model(checkpoint, kernels, "bfloat16", quantization=quantization)
+    scores = torch.cat([log_probs(model, kv_dtype, window)[num_skipped:] for window in windows])
+    return math.exp(-scores.double().mean())
+
+
+def encode(checkpoint: Checkpoint, text: str) -> list[int]:
+    return Tokenizer.from_file(str(checkpoint.folder / "tokenizer.json")).encode(text).ids
+
+
+def of_second_halves(
+    checkpoint: Checkpoint, quantization: Quantization | None, text: str, length: int, count: int
+) -> float:
+    """Of the text's first windows, which are the positions that llama-perplexity scores."""
+    ids = encode(checkpoint, text)
+    windows = [ids[i : i + length] for i in range(0, len(ids) - length + 1, length)][:count]
+    return perplexity(checkpoint, quantization, "auto", windows, length // 2)
+
+
 def measure(name: str, text: str, num_windows: int) -> dict[str, float]:
     """Each format's perplexity, on windows spread evenly over the text."""
     checkpoint = find_checkpoint(name)
-    ids = Tokenizer.from_file(str(checkpoint.folder / "tokenizer.json")).encode(text).ids
+    ids = encode(checkpoint, text)
     stride = max(WINDOW_TOKENS, len(ids) // num_windows)
     windows = [ids[i : i + WINDOW_TOKENS] for i in range(0, len(ids) - 1, stride)][:num_windows]
-    perplexities = {}
-    for label, (quantization, kv_dtype) in FORMATS.items():
-        kernels = select_kernels("auto", machine.num_cores(), "auto")
-        model = load_model(checkpoint, kernels, "bfloat16", quantization=quantization)
-        scores = torch.cat([log_probs(model, kv_dtype, window) for window in windows])
-        perplexities[label] = math.exp(-scores.double().mean())
-    return perplexities
-
-
-def python_reference() -> str:
-    """English prose with some code, which every Python has: the text behind `help("while")`."""
-    return "\n".join(dict.fromkeys(topics.values()))
+    return {label: perplexity(checkpoint, *each, windows) for label, each in FORMATS.items()}
 
 
 def run(model: str, targets: Targets, text: str | None = None, num_windows: int = 8) -> None:

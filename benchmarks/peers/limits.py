@@ -1,6 +1,8 @@
 """What this machine can do at most, right now, on one core or on all."""
 
 import ctypes
+import math
+import mmap
 import os
 import subprocess
 import tempfile
@@ -11,10 +13,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from splitserve.kernels.memory import allocate
+import numpy as np
+
 from splitserve.models.config.checkpoint import Checkpoint
 
-_PASSES = 50
+_READ_BYTES = 15e9
 _ROUNDS = 20_000_000
 
 
@@ -54,15 +57,19 @@ class MachineLimits:
         self._loops.read_memory.argtypes = [ctypes.c_void_p, ctypes.c_int64]
         self._loops.multiply.argtypes = [ctypes.c_int64, ctypes.c_float]
         self._loops.multiply.restype = ctypes.c_double
-        self._memory = allocate(size_bytes).fill_(1)
+        region = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        region.madvise(mmap.MADV_HUGEPAGE)
+        self._memory = np.frombuffer(region, np.uint8)
+        self._memory.fill(1)
 
     def read_bytes_per_s(self, cores: list[int]) -> float:
         share = len(self._memory) // len(cores) // 64 * 64
+        num_passes = math.ceil(_READ_BYTES / len(self._memory))
 
         def read(index: int) -> float:
-            for _ in range(_PASSES):
-                self._loops.read_memory(self._memory.data_ptr() + index * share, share)
-            return _PASSES * share
+            for _ in range(num_passes):
+                self._loops.read_memory(self._memory.ctypes.data + index * share, share)
+            return num_passes * share
 
         return _rate(cores, read)
 

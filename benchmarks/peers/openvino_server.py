@@ -8,9 +8,7 @@ import asyncio
 import contextlib
 import itertools
 import json
-import os
 import sys
-import threading
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,30 +24,34 @@ _LOOP_TURNS = 10  # enough to take a new connection as far as its handler
 class Stream:
     handle: Any
     response: web.StreamResponse
-    num_left: int
+    max_tokens: int
+    num_tokens: int = 0
     has_ended: asyncio.Event = field(default_factory=asyncio.Event)
 
     async def send_updates(self) -> None:
         while self.handle.can_read():
             if ids := [t for output in self.handle.read().values() for t in output.generated_ids]:
-                self.num_left -= len(ids)
-                choice = {"token_ids": ids, "finish_reason": None if self.num_left else "length"}
-                with contextlib.suppress(ConnectionError):
-                    await self.response.write(
-                        b"data: %s\n\n" % json.dumps({"choices": [choice]}).encode()
-                    )
-        if not self.num_left:
+                self.num_tokens += len(ids)
+                await self._send({"choices": [{"token_ids": ids}]})
+        if self.handle.get_status() != genai.GenerationStatus.RUNNING:
+            reason = "length" if self.num_tokens == self.max_tokens else "stop"
+            usage = {"completion_tokens": self.num_tokens}
+            await self._send({"choices": [{"finish_reason": reason}], "usage": usage})
             self.has_ended.set()
+
+    async def _send(self, chunk: dict[str, Any]) -> None:
+        with contextlib.suppress(ConnectionError):
+            await self.response.write(b"data: %s\n\n" % json.dumps(chunk).encode())
 
 
 class Server:
     """One thread steps and serves in turn, so that nothing ever waits for the GIL."""
 
-    def __init__(self, folder: str, chunk_size: int) -> None:
+    def __init__(self, folder: str, chunk_size: int, kv_gib: int) -> None:
         scheduler = genai.SchedulerConfig()
         scheduler.max_num_batched_tokens = chunk_size
         scheduler.max_num_seqs = min(chunk_size, 256)
-        scheduler.cache_size = 1  # GB
+        scheduler.cache_size = kv_gib
         scheduler.enable_prefix_caching = False  # no prompt comes twice
         self._pipeline = genai.ContinuousBatchingPipeline(folder, scheduler, "CPU")
         self._streams: set[Stream] = set()
@@ -59,6 +61,7 @@ class Server:
     async def serve(self, socket_path: str) -> None:
         app = web.Application()
         app.router.add_post("/v1/completions", self._complete)
+        app.router.add_get("/health", self._health)
         runner = web.AppRunner(app, handler_cancellation=True)
         await runner.setup()
         await web.UnixSite(runner, socket_path).start()
@@ -71,13 +74,19 @@ class Server:
                     await asyncio.sleep(0)
             self._has_work.clear()
 
+    async def _health(self, request: web.Request) -> web.Response:
+        return web.Response()
+
     async def _complete(self, request: web.Request) -> web.StreamResponse:
         body = await request.json()
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})
         await response.prepare(request)
         prompt = openvino.Tensor(np.array([body["prompt"]], np.int64))
-        config = genai.GenerationConfig(max_new_tokens=body["max_tokens"], ignore_eos=True)
-        handle = self._pipeline.add_request(next(self._ids), prompt, config)
+        config = self._pipeline.get_config()  # which knows the tokens that end an answer
+        config.max_new_tokens, config.ignore_eos = body["max_tokens"], body["ignore_eos"]
+        config.do_sample, config.temperature = True, body["temperature"]
+        config.rng_seed = request_id = next(self._ids)
+        handle = self._pipeline.add_request(request_id, prompt, config)
         self._streams.add(stream := Stream(handle, response, body["max_tokens"]))
         self._has_work.set()
         try:
@@ -88,12 +97,6 @@ class Server:
         return response
 
 
-def exit_with_parent() -> None:
-    os.read(0, 1)
-    os._exit(0)
-
-
 if __name__ == "__main__":
-    folder, chunk_size, socket_path = sys.argv[1:]
-    threading.Thread(target=exit_with_parent, daemon=True).start()
-    asyncio.run(Server(folder, int(chunk_size)).serve(socket_path))
+    folder, chunk_size, kv_gib, socket_path = sys.argv[1:]
+    asyncio.run(Server(folder, int(chunk_size), int(kv_gib)).serve(socket_path))

@@ -1,92 +1,106 @@
-"""Tokens a second: one stream's decode, one prompt's prefill, and many clients at once."""
+"""What is timed on one server in one turn. A chunk of a stream may carry several tokens."""
 
-import functools
+import asyncio
+import itertools
 import statistics
+import time
 
-from report import Targets
+import uvloop
 
-from splitserve.core.utils.machine import usable_cpus
+from splitserve.core.utils.errors import SetupError
+from splitserve.loadtest.load.records import RequestFailed, RequestRecord, percentile
 from splitserve.loadtest.load.summary import summarize
+from splitserve.loadtest.load.workload import RequestSpec, Workload
 from splitserve.loadtest.targets.http_target import HttpTarget
 
-from .contenders import MIXED, MIXED_PAIR, OPENVINO, SPLIT, Contender, Servers, run_clients
-from .limits import MachineLimits, ModelCosts
-from .rows import Row, median_ratio, show_rounds
+from .contenders import Server, run_clients, settle
+from .sizes import LONG_PROMPT, NUM_CLIENTS
 
-_DECODE_PROMPT, _DECODE_TOKENS = 32, 64
-_INT8 = Contender("1M:quantization=int8")
+NUM_STREAMS = 4
 
 
-def decode(servers: Servers, num_rounds: int, targets: Targets) -> list[Row]:
-    costs, cores = ModelCosts.of(servers.checkpoint), usable_cpus()
-    machine = MachineLimits(costs.weight_bytes)
-    step_bytes = costs.weight_bytes + (_DECODE_PROMPT + _DECODE_TOKENS // 2) * costs.kv_bytes
-    ours, bandwidths = servers.target(MIXED), []
-
-    def tokens_per_s(target: HttpTarget) -> float:
-        (record,) = run_clients(target, 1, 1, _DECODE_PROMPT, 1 + _DECODE_TOKENS).records
-        if target is ours:  # right beside it, as the machine changes by the second
-            bandwidths.append(machine.read_bytes_per_s(cores))
-        return 1 / statistics.mean(record.gaps_s[1:])  # the first holds the hand-off
-
-    contenders = [OPENVINO, MIXED, _INT8, SPLIT, *servers.guests]
-    rounds = servers.take_turns(contenders, 5 * num_rounds, tokens_per_s)
-    row = show_rounds("Decode, one stream", rounds)
-    limits = [bandwidth / step_bytes for bandwidth in bandwidths]
-    print(f"  Memory reads at {statistics.median(bandwidths) / 1e9:.1f} GB/s", end="")
-    print(f", which allows {statistics.median(limits):.0f} tokens/s.")
-    share = 100 * median_ratio(rounds[MIXED], limits)
-    targets.at_least("Decode, of the bandwidth limit", share, 80, "%")
-    for name, a, b, target in (("OpenVINO", MIXED, OPENVINO, 2.5), ("bfloat16", _INT8, MIXED, 1.6)):
-        ratio = median_ratio(rounds[a], rounds[b])
-        targets.at_least(f"Decode, {a.name} against {name}", ratio, target, "times")
-    return [row]
+def chunk_times_s(record: RequestRecord) -> list[float]:
+    return list(dict.fromkeys(record.token_times_s))
 
 
-def prefill(servers: Servers, num_rounds: int, targets: Targets) -> list[Row]:
-    costs, cores = ModelCosts.of(servers.checkpoint), usable_cpus()
-    machine, rows = MachineLimits(costs.weight_bytes), []
-    flop_rates: list[float] = []
-
-    def tokens_per_s(length: int, target: HttpTarget) -> float:
-        flop_rates.append(machine.flop_per_s(cores))
-        return length / run_clients(target, 1, 1, length, 1).records[0].ttft_s
-
-    for length, count in ((512, 3 * num_rounds), (4096, num_rounds)):
-        flop_rates.clear()
-        peers = OPENVINO.with_chunks(*sorted({512, length}))
-        contenders = [*peers, MIXED, SPLIT, *servers.guests]
-        rounds = servers.take_turns(contenders, count, functools.partial(tokens_per_s, length))
-        rows.append(show_rounds(f"Prefill of {length}", rounds))
-        flop_per_s = statistics.median(flop_rates)
-        limit = length * flop_per_s / costs.prefill_flop(length)
-        print(f"  The cores do {flop_per_s / 1e9:.0f} GFLOP/s, which allows {limit:.0f} tokens/s.")
-        ratio = min(median_ratio(rounds[MIXED], rounds[peer]) for peer in peers)
-        targets.at_least(f"Prefill of {length}, against OpenVINO", ratio, 1.2, "times")
-    return rows
+def decode_rate(record: RequestRecord) -> float:
+    """Tokens a second after the first chunk, so a hand-off counts and the prefill does not."""
+    times_s = record.token_times_s
+    return (record.num_output_tokens - times_s.count(times_s[0])) / (times_s[-1] - times_s[0])
 
 
-def throughput(servers: Servers, num_rounds: int, targets: Targets) -> list[Row]:
-    """A short trial of each chunk size and mixed fleet decides which go on."""
+def first_gap_ratio(record: RequestRecord) -> float:
+    """The gap between the first two chunks, over the median gap between later ones."""
+    first_s, *later_s = (b - a for a, b in itertools.pairwise(chunk_times_s(record)))
+    return first_s / statistics.median(later_s)
 
-    def tokens_per_s(num_clients: int, target: HttpTarget, requests_each: int = 2) -> float:
-        run = run_clients(target, num_clients, requests_each * num_clients, 256, 128)
-        return summarize(run).output_tokens_per_s
 
-    def best_of(candidates: list[Contender]) -> Contender:
-        trial = servers.take_turns(candidates, 1, lambda target: tokens_per_s(8, target, 1))
-        show_rounds("Trial, 8 clients", trial)
-        *others, best = sorted(candidates, key=trial.__getitem__)
-        servers.stop(others)
-        return best
+def gaps_during(records: list[RequestRecord], start_s: float, end_s: float) -> list[float]:
+    pairs = (pair for record in records for pair in itertools.pairwise(chunk_times_s(record)))
+    return sorted(b - a for a, b in pairs if b > start_s and a < end_s)
 
-    peer = best_of(OPENVINO.with_chunks(128, 512))
-    fleets = [best_of([*MIXED.with_chunks(96, 512), *MIXED_PAIR.with_chunks(512)]), SPLIT]
-    rows = []
-    for num_clients in (8, 32):
-        measure = functools.partial(tokens_per_s, num_clients)
-        rounds = servers.take_turns([peer, *fleets, *servers.guests], num_rounds, measure)
-        rows.append(show_rounds(f"Output, {num_clients} clients", rounds))
-        ratio = max(median_ratio(rounds[fleet], rounds[peer]) for fleet in fleets)
-        targets.at_least(f"{num_clients} clients, best fleet against OpenVINO", ratio, 1.4, "times")
-    return rows
+
+def one_stream(server: Server, questions: Workload) -> float:
+    """The first question that the model answers at some length. The others are spares."""
+    for spec in questions.requests:
+        (record,) = run_clients(server.natural, Workload((spec,)), may_end_early=True).records
+        if record.num_output_tokens >= spec.max_tokens // 2 and len(chunk_times_s(record)) > 1:
+            return decode_rate(record)
+    raise SetupError(f"All of {len(questions)} answers were too short to be timed.")
+
+
+def prefill(server: Server, prompt: Workload) -> float:
+    return LONG_PROMPT / run_clients(server.target, prompt).records[0].ttft_s
+
+
+def many_clients(server: Server, workload: Workload) -> float:
+    return summarize(run_clients(server.target, workload, NUM_CLIENTS)).output_tokens_per_s
+
+
+def hand_off_gap(server: Server, question: Workload) -> float:
+    (record,) = run_clients(server.target, question).records
+    if len(chunk_times_s(record)) < 3:
+        raise SetupError("An answer came in fewer than three chunks, so it has no later gaps.")
+    return first_gap_ratio(record)
+
+
+def gap_beside_prompts(server: Server, workload: Workload) -> float:
+    """The p99 gap in ms of the first requests' streams, while the rest are sent one by one."""
+    try:
+        gaps_s = uvloop.run(_disturb(server.target, workload))
+    except RequestFailed as error:
+        raise SetupError(f"A request beside the streams failed: {error}") from None
+    settle(server)
+    return 1000 * percentile(gaps_s, 99)
+
+
+async def _disturb(target: HttpTarget, workload: Workload) -> list[float]:
+    def body(spec: RequestSpec) -> bytes:
+        return target.encode(spec.prompt.render(0, as_text=False), spec.max_tokens, None)
+
+    async def until_all_have_a_chunk_after(time_s: float) -> None:
+        while not all(r.token_times_s and r.token_times_s[-1] > time_s for r in records):
+            ended, _ = await asyncio.wait(streams, timeout=0.02)
+            for stream in ended:
+                stream.result()
+                raise SetupError("A stream ended before the long prompts did.")
+
+    clock, specs = time.perf_counter, workload.requests
+    records = [RequestRecord(0, spec.max_tokens) for spec in specs[:NUM_STREAMS]]
+    async with target.connect() as send:
+        streams = [
+            asyncio.ensure_future(send(body(spec), record, clock))
+            for spec, record in zip(specs, records, strict=False)
+        ]
+        try:
+            for _ in range(3):  # past their own prefill and hand-off
+                await until_all_have_a_chunk_after(clock())
+            start_s = clock()
+            for spec in specs[NUM_STREAMS:]:
+                await send(body(spec), RequestRecord(0, spec.max_tokens), clock)
+            await until_all_have_a_chunk_after(end_s := clock())
+        finally:
+            for stream in streams:
+                stream.cancel()
+            await asyncio.wait(streams)
+    return gaps_during(records, start_s, end_s)
