@@ -17,7 +17,8 @@ RUN pip install --no-cache-dir --constraint /src/requirements.lock "/src[$EXTRAS
 # Models, compiled kernels and output_dir are kept in the volume.
 RUN useradd --uid 1000 --create-home splitserve && install -d -o splitserve /cache
 USER splitserve
-ENV HF_HOME=/cache/huggingface TRITON_CACHE_DIR=/cache/triton NVIDIA_DRIVER_CAPABILITIES=compute,utility
+ENV HF_HOME=/cache/huggingface SPLITSERVE_WEIGHT_CACHE=/cache/weights \
+    TRITON_CACHE_DIR=/cache/triton NVIDIA_DRIVER_CAPABILITIES=compute,utility
 VOLUME /cache
 WORKDIR /cache
 

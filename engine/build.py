@@ -107,12 +107,14 @@ def build_engine(
         if model.kernels.device.type == "cuda":
             for each, (own, _) in zip(runners, with_their_kv(model, kv), strict=True):
                 check_graphs(each, own)
-        runner.speculator = speculator = build_speculator(model, kv, settings, [*runners])
+        runner.speculator = speculator = build_speculator(
+            model, kv, settings, [*runners], runner.self_draft
+        )
     budget = DraftBudget()
     if speculator is not None:
-        budget = DraftBudget(
-            speculator.lengths, speculator.max_draft_len * speculator.drafter.has_kv
-        )
+        writes_kv = any(each.has_kv or each.shares_kv for each in speculator.drafters)
+        lookahead = speculator.max_draft_len * writes_kv
+        budget = DraftBudget(speculator.lengths, lookahead, speculator.drafts_for_hand_offs)
     if caches[1:]:
         scheduler = DataParallelScheduler(settings, caches, budget)
     else:

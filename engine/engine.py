@@ -36,6 +36,7 @@ class Engine:
         self._overlaps = overlaps
         self._busy_since = 0.0
         self._num_accepted = 0
+        self._undrafted: SchedulerOutput | None = None  # the last step, until drafts follow it
         self._in_flight: tuple[SchedulerOutput, Callable[[], RunnerOutput]] | None = None
 
     def step(self) -> bool:
@@ -43,6 +44,7 @@ class Engine:
         if self._in_flight is None:
             self._busy_since = time.monotonic()
         with self.observer.scheduling():
+            self._draft()
             step = self._next_step()
         with self.observer.running(step):
             if step is None:
@@ -75,6 +77,12 @@ class Engine:
         with self.heartbeat.excused():
             for runner in self._runners:
                 runner.capture_graphs()
+
+    def _draft(self) -> None:
+        """Only now, so that the last step's tokens were sent without waiting for it."""
+        step, self._undrafted = self._undrafted, None
+        if step and (drafts := self.runner.draft(step, self.scheduler.is_running)):
+            self.scheduler.set_drafts(drafts)
 
     def _next_step(self) -> SchedulerOutput | None:
         if step := self.scheduler.schedule():
@@ -123,6 +131,7 @@ class Engine:
         (step, wait), self._in_flight = self._in_flight, None
         with self.observer.mark("update"):
             self.scheduler.update(step, wait())
+        self._undrafted = step
         self._count_finished(step)
         return True
 

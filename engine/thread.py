@@ -26,7 +26,7 @@ _LAST_STEP_S = 2.0  # a stalled engine must not keep its process alive
 
 
 class EngineThread:
-    """Every method is for the event loop, and every callback runs there.
+    """Every method is for the event loop, and callbacks run there unless they say otherwise.
 
     Commands take effect between steps, in the order given.
     """
@@ -48,6 +48,10 @@ class EngineThread:
         self.num_missing_blocks = 0  # for work that waits, as of the last report
         self.on_cache_changes: Callable[[Changes], None] = lambda changes: None
         """Called before the outputs of the step that made them are handed out."""
+        self.on_busy: Callable[[bool], None] = lambda is_busy: None
+        """Called on the engine's thread: with True before each step, and False once it is idle."""
+        self.on_outputs: Callable[[], None] = lambda: None
+        """Called on the engine's thread, as it leaves outputs to the event loop."""
         self.watchers: set[Callable[[], None]] = set()
         """Called after each step's outputs have been handed out, and when `load` changes."""
 
@@ -156,6 +160,8 @@ class EngineThread:
             num_missing, self.totals.num_missing_blocks = self.totals.num_missing_blocks, 0
             rest = (outputs, load, num_missing, steps, receipts)
             loop.call_soon_threadsafe(self._deliver, self._scheduler.take_changes(), *rest)
+            if outputs:
+                self.on_outputs()
 
         is_busy, heartbeat = False, self.heartbeat
         heartbeat.attach()
@@ -173,9 +179,11 @@ class EngineThread:
                 if self._commands.empty():
                     report()  # the step may be long, and the load has changed already
             start = time.monotonic()
-            is_busy = self._engine.step()
-            if is_busy:
+            self.on_busy(True)
+            if is_busy := self._engine.step():
                 self.totals.busy_s += time.monotonic() - start
+            else:
+                self.on_busy(False)
             report()
 
     def _deliver(

@@ -1,7 +1,9 @@
 """Allocators. Long-lived host memory is on huge pages, which spare a read most TLB misses."""
 
 import contextlib
+import ctypes
 import mmap
+import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
@@ -14,22 +16,27 @@ from torch import Tensor
 from ..core.utils.errors import SetupError
 
 CPU = torch.device("cpu")
+CACHE_LINE_BYTES = 64
 
 _HUGE_PAGE_BYTES = 2 << 20
-_CACHE_LINE_BYTES = 64
 _ARENA_CHUNK_BYTES = 64 << 20
+_MOVE_AND_KEEP_SOURCE = 7  # MREMAP_MAYMOVE, MREMAP_FIXED and MREMAP_DONTUNMAP
 _FREE_THE_GPU = "Use a smaller model, or free the GPU."
 
 
 def allocate(size_bytes: int) -> Tensor:
     """Zeroed bytes on a huge-page boundary. Kernels may read a vector past their end."""
-    padded = size_bytes + _HUGE_PAGE_BYTES + _CACHE_LINE_BYTES
+    padded = size_bytes + _HUGE_PAGE_BYTES + CACHE_LINE_BYTES
     region = mmap.mmap(-1, padded, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with contextlib.suppress(AttributeError, OSError):  # only Linux has them, and not always
-        region.madvise(mmap.MADV_HUGEPAGE)
-    memory = torch.frombuffer(region, dtype=torch.uint8)
+    memory = _on_huge_pages(region)
     start = -memory.data_ptr() % _HUGE_PAGE_BYTES
     return memory[start : start + size_bytes]
+
+
+def _on_huge_pages(region: mmap.mmap) -> Tensor:
+    with contextlib.suppress(AttributeError, OSError):  # only Linux has them, and not always
+        region.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(region, dtype=torch.uint8)
 
 
 def allocate_staging(size_bytes: int, device: torch.device) -> Tensor:
@@ -56,12 +63,40 @@ class Arena:
         self._spare = torch.empty(0, dtype=torch.uint8)
 
     def copy(self, tensor: Tensor) -> Tensor:
-        size_bytes = tensor.numel() * tensor.element_size()
-        if size_bytes > len(self._spare):
-            self._spare = allocate(max(size_bytes, _ARENA_CHUNK_BYTES))
-        memory = self._spare[:size_bytes]
-        self._spare = self._spare[size_bytes + -size_bytes % _CACHE_LINE_BYTES :]
-        return memory.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        if tensor.nbytes > len(self._spare):
+            self._spare = allocate(max(tensor.nbytes, _ARENA_CHUNK_BYTES))
+        return self._take(tensor).copy_(tensor)
+
+    def _take(self, like: Tensor) -> Tensor:
+        memory = self._spare[: like.nbytes]
+        self._spare = self._spare[like.nbytes + -like.nbytes % CACHE_LINE_BYTES :]
+        return memory.view(like.dtype).view(like.shape)
+
+
+class MappedArena(Arena):
+    """A private mapping of a file that already holds each tensor that it will be given."""
+
+    def __init__(self, region: mmap.mmap) -> None:
+        self._spare = self._memory = _on_huge_pages(region)
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        return self._take(tensor)
+
+    def __contains__(self, tensor: Tensor) -> bool:
+        return 0 <= tensor.data_ptr() - self._memory.data_ptr() < len(self._memory)
+
+    def detach(self) -> None:
+        """Move it to memory of its own at the same addresses, even while it is being read.
+
+        Writes would do that too, but a page at a time, and to small pages.
+        """
+        if sys.platform != "linux":
+            return
+        remap = ctypes.CDLL(None).mremap
+        remap.argtypes = ctypes.c_void_p, *[ctypes.c_size_t] * 2, ctypes.c_int, ctypes.c_void_p
+        for part in self._memory.split(_ARENA_CHUNK_BYTES):
+            own = allocate(len(part)).copy_(part)
+            remap(own.data_ptr(), len(part), len(part), _MOVE_AND_KEEP_SOURCE, part.data_ptr())
 
 
 class Activations:
@@ -84,5 +119,5 @@ class Activations:
 
 
 def _aligned_floats(size: int) -> NDArray[np.float32]:
-    memory = np.empty(size + _CACHE_LINE_BYTES // 4, np.float32)
-    return memory[-memory.ctypes.data % _CACHE_LINE_BYTES // 4 :]
+    memory = np.empty(size + CACHE_LINE_BYTES // 4, np.float32)
+    return memory[-memory.ctypes.data % CACHE_LINE_BYTES // 4 :]

@@ -164,13 +164,14 @@ class PagedKv:
         else:
             memory = torch.empty(size_bytes, dtype=torch.uint8, device=device)
         kv = cls(group, memory.view(num_blocks, -1))
-        kv.clear()
+        kv.clear_new_memory()
         return kv
 
-    def clear(self) -> None:
-        """Zero the pool. This touches every page, so that no request pays for a page fault."""
-        self.blocks.zero_()
-        wait_for_stream(self.blocks.device)  # or it could wipe what a pull or a tier has written
+    def clear_new_memory(self) -> None:
+        """The host's new pages are zeros already, and take no memory until they are written."""
+        if (device := self.blocks.device) != CPU:
+            self.blocks.zero_()
+            wait_for_stream(device)  # or it could wipe what a pull or a tier has written
 
     def write(
         self, layer: int, blocks: Tensor, offsets: Tensor, keys: Tensor, values: Tensor

@@ -1,20 +1,25 @@
-"""Eight-bit vectors: each has one scale, which stretches its largest element to the type's limit.
+"""Quantizing weights to eight or four bits, and KV to eight.
 
-A weight matrix is quantized row by row, and KV for each token and head. Nothing is calibrated, so
-no value depends on other requests, or on sample data. A checkpoint may also bring matrices that
-were quantized before it was published.
+An eight-bit vector has one scale, which stretches its largest element to the type's limit. That is
+a row of a weight matrix, or the KV of one token and head. Nothing is calibrated, so no value
+depends on other requests, or on sample data. A checkpoint may also bring matrices that were
+quantized before it was published.
 """
 
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 KV_DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 LARGEST = {torch.int8: 127, torch.float8_e4m3fn: 448}
 SMALLEST_SCALE = 2.0**-100  # for a vector of zeros. As in csrc/dtypes.h.
 KV_SCALE_DTYPE = torch.bfloat16
+INT4_GROUP = 32
 
+_INT4_STEPS = (15, 15.7, 16.5)  # into which a group's range is divided. Over 15, it is clipped.
+_SMALLEST_SPAN = 2.0**-60
 _ROWS_AT_ONCE = 4096  # a vocabulary in float32 could take gigabytes
 
 
@@ -52,6 +57,36 @@ def quantize_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
     """An `[out, in]` matrix as int8, and a float32 scale for each output."""
     parts = [quantize(rows, torch.int8, torch.float32) for rows in weight.split(_ROWS_AT_ONCE)]
     return torch.cat([values for values, _ in parts]), torch.cat([scales for _, scales in parts])
+
+
+def quantize_int4(weight: Tensor) -> QuantizedMatrix:
+    """An `[out, in]` matrix in four bits. Its scales are exact in bfloat16.
+
+    Clipping a group's extremes makes the steps finer for the rest. So each group tries a few
+    ranges, fits a scale to each by least squares, and keeps the one with the least error.
+    """
+    num_rows, width = weight.shape
+    groups = F.pad(weight, (0, -width % INT4_GROUP)).reshape(-1, INT4_GROUP)
+    x = torch.empty(groups.shape[::-1], device=weight.device).copy_(groups.T)  # sums are faster
+    low, high = x.amin(0).clamp_(max=0), x.amax(0).clamp_(min=0)
+    middle, span = (low + high) / 2, (high - low).clamp_(min=_SMALLEST_SPAN)
+
+    def levels(scales: Tensor, zeros: Tensor) -> Tensor:
+        return (x / scales).round_().clamp_(-zeros, 15 - zeros)
+
+    best = None
+    for num_steps in _INT4_STEPS:
+        zeros = (7.5 - middle / (scales := span / num_steps)).round_().clamp_(0, 15)
+        steps = levels(scales, zeros)
+        product = (steps * x).sum(0)
+        scales = product / steps.square_().sum(0).clamp_(min=1)
+        tried = torch.stack([product * scales, scales, zeros])  # the first is the energy kept
+        best = tried if best is None else torch.where(tried[0] > best[0], tried, best)
+    assert best is not None
+    scales, zeros = best[1].clamp_(min=SMALLEST_SCALE).bfloat16().float(), best[2]
+    values = levels(scales, zeros).add_(zeros).to(torch.uint8).T.reshape(num_rows, -1)
+    scales, zeros = scales.view(num_rows, -1), zeros.to(torch.uint8).view(num_rows, -1)
+    return QuantizedMatrix(values[:, :width].contiguous(), scales, INT4_GROUP, zeros)
 
 
 def dequantize(values: Tensor, scales: Tensor | None) -> Tensor:

@@ -45,6 +45,14 @@ def pytest_collection():
         gc.enable()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def weight_cache(tmp_path_factory):
+    """Keeps the packed weights of hundreds of tiny models out of the user's own cache."""
+    os.environ["SPLITSERVE_WEIGHT_CACHE"] = str(folder := tmp_path_factory.mktemp("weights"))
+    yield
+    shutil.rmtree(folder)
+
+
 @pytest.fixture(scope="module", autouse=True)
 def frozen_heap():
     """Keeps the libraries' objects out of full collections, which would each take 0.3 s."""

@@ -10,7 +10,7 @@ CARRIED = """
     annotated-types anyio cachetools charset-normalizer fastapi grpcio grpcio-health-checking
     grpcio-reflection h11 httpcore2 httptools httpx2 idna jiter llguidance msgspec openai
     opentelemetry-api protobuf pydantic pydantic-core python-multipart sniffio starlette truststore
-    typing-extensions typing-inspection uvicorn
+    typing-extensions typing-inspection uvicorn xxhash
     """.split()  # noqa: SIM905
 
 # What splitserve and tests/cuda import, and then what those do. The rehearsal can see no others.

@@ -81,7 +81,7 @@ OtlpEndpoint = Annotated[
 # Setting: its type and help. One with no help is there for TensorRT-LLM's command lines.
 _WORKER_FLAGS: dict[str, tuple[type, str, *tuple[str, ...]]] = {
     "dtype": (str, "The type to compute in: auto, bfloat16, float16 or float32."),
-    "quantization": (str, "With int8, the weights take half the memory and decode faster."),
+    "quantization": (str, "With int8 or int4, the weights take less memory and decode faster."),
     "device": (str, "The device to run on: auto, cpu or cuda."),
     "kernels": (
         str,

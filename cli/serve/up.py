@@ -5,6 +5,7 @@ import logging
 import os
 import secrets
 
+from ...cluster.lending import share_core_table
 from ...cluster.local import check_transports, count_workers
 from ...cluster.process import WorkerProcess
 from ...core.config.settings import Settings
@@ -34,7 +35,7 @@ def run_fleet(settings: Settings, insecure: bool) -> None:
     ports = RouterPorts(settings, insecure)
     if (read_key("API") or read_key("admin")) and not read_key("cluster"):
         os.environ[variable_of("cluster")] = secrets.token_urlsafe()  # or workers would be open
-    workers = place_fleet(settings)
+    workers = share_core_table(place_fleet(settings))
     for worker in workers:
         checkpoint_for(worker.settings)  # one download, and one message if it fails
     processes = [WorkerProcess(*worker, relay=relay_line) for worker in workers]

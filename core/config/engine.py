@@ -92,15 +92,14 @@ class CudaGraphConfig(Section):
 
 
 class SpeculativeConfig(Section):
-    decoding_type: Literal["NGram", "DraftTarget"] | None = None
-    max_draft_len: Annotated[int, Field(ge=1, le=MAX_DRAFT_TOKENS)] = 16
+    decoding_type: Literal["NGram", "SelfDraft", "DraftTarget"] | None = None
+    """If it is unset, the worker chooses whatever pays."""
+    max_draft_len: Annotated[int, Field(ge=0, le=MAX_DRAFT_TOKENS)] = 16
     speculative_model: Annotated[str, Field(min_length=1)] | None = None
     adaptive_draft_len: bool = True
 
     @model_validator(mode="after")
     def _check_whole(self) -> Self:
-        if self.decoding_type is None and self.model_fields_set:
-            raise ValueError("it needs a decoding_type: NGram or DraftTarget")
         if (self.decoding_type == "DraftTarget") != (self.speculative_model is not None):
             raise ValueError("decoding_type: DraftTarget and speculative_model go together")
         return self

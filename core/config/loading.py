@@ -17,6 +17,7 @@ Tree = dict[str, Any]
 Model = TypeVar("Model", bound=BaseModel)
 
 _SECTIONS = {f"{role}_servers": role for role in ROLES}
+_OFF_IF_NULL = ("cuda_graph_config", "speculative_config")
 
 
 class _Loader(yaml.SafeLoader):
@@ -120,8 +121,8 @@ def _only(tree: Tree, model: type[BaseModel]) -> Tree:
 
 
 def _without_nulls(tree: Tree) -> Tree:
-    """Null restores the default, even over an earlier layer. For CUDA graphs it disables them."""
-    kept = {k: v for k, v in tree.items() if v is not None or k == "cuda_graph_config"}
+    """Null restores the default, even over an earlier layer, except where it turns a thing off."""
+    kept = {k: v for k, v in tree.items() if v is not None or k in _OFF_IF_NULL}
     return {key: _without_nulls(v) if isinstance(v, dict) else v for key, v in kept.items()}
 
 

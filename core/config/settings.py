@@ -25,7 +25,7 @@ from .engine import (
     SchedulerConfig,
     SpeculativeConfig,
 )
-from .fields import Bytes, Fraction, Port, Seconds, Section, Strings, as_strings
+from .fields import Bytes, CacheBytes, Fraction, Port, Seconds, Section, Strings, as_strings
 from .parallel import ParallelConfig
 from .server import ClusterTls, LoraConfig, MediaConfig, OtlpConfig, RouterTls
 
@@ -38,7 +38,7 @@ ROLES: tuple[Role, ...] = (*DECODING_ROLES, "encoder")
 
 KernelPath = Literal["auto", "reference", "triton", "cpu-avx512bf16", "cpu-avx2", "cpu-portable"]
 LogLevel = Literal["debug", "info", "warning", "error", "critical"]
-Quantization = Literal["int8"]
+Quantization = Literal["int8", "int4"]
 ReasoningParser = Literal["deepseek-r1", "qwen3", "mistral", "none"]
 RoutingPolicy = Literal["round_robin", "load_balancing", "kv_cache_aware"]
 ToolParser = Literal[
@@ -71,9 +71,14 @@ def _unless_automatic(size: object) -> object:
     return None if size == -1 else size  # as TensorRT-LLM spells it
 
 
+def _off_if_null(config: object) -> object:
+    return {"max_draft_len": 0} if config is None else config
+
+
 Address = Annotated[str, AfterValidator(_check_address)]
 Origin = Annotated[str, AfterValidator(_check_origin)]
 Ranks = Annotated[int, Field(ge=1, le=1024)]
+Speculation = Annotated[SpeculativeConfig, BeforeValidator(_off_if_null)]
 MoeRanks = Annotated[Ranks | None, BeforeValidator(_unless_automatic)]
 
 
@@ -110,6 +115,8 @@ class WorkerSettings(ServerSettings):
     quantization: Quantization | None = None
     num_threads: Annotated[int, Field(ge=1, le=1024)] | None = None
     pinned_cores: tuple[Annotated[int, Field(ge=0, lt=1024)], ...] = ()
+    lend_cores: bool = True
+    weight_cache_size: CacheBytes = ByteSize(128 << 30)
     max_batch_size: Annotated[int, Field(ge=1, le=65536)] = 256
     metrics_port: Port = 0
     max_open_requests: PositiveInt = 8192
@@ -126,7 +133,7 @@ class WorkerSettings(ServerSettings):
     scheduler_config: SchedulerConfig = SchedulerConfig()
     kv_cache_config: KvCacheConfig = KvCacheConfig()
     cache_transceiver_config: CacheTransceiverConfig = CacheTransceiverConfig()
-    speculative_config: SpeculativeConfig = SpeculativeConfig()
+    speculative_config: Speculation = SpeculativeConfig()
     enable_lora: bool = True
     tensor_parallel_size: Ranks = 1
     pipeline_parallel_size: Ranks = 1

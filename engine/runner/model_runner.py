@@ -25,6 +25,7 @@ from .communicator import Communicator
 from .graphs import Graphs, GraphSizes
 from .inputs import InputBuilder
 from .requests import RunnerRequests, is_special
+from .self_draft import SelfDraftRunner
 
 _PADDING_CHUNK = Chunk(row=0, position=PADDING, token_ids=[0], samples=True)
 
@@ -50,6 +51,8 @@ class ModelRunner(Runner):
         self._communicator = communicator or Communicator()
         self._inputs = InputBuilder(model, kv, max_batch_size, max_num_tokens, shard, lora)
         self._graphs = Graphs(model.kernels, graph_sizes)
+        copy = model.self_draft
+        self.self_draft = SelfDraftRunner(copy, self._inputs) if copy else None
         self._requests = RunnerRequests(model.kernels)
         self._sampler = Sampler(model.kernels, self._inputs.rows.sampling, self.heartbeat)
         self._sampled_rows = InputBuffer(num_rows, device)
@@ -100,10 +103,18 @@ class ModelRunner(Runner):
         def wait() -> RunnerOutput:
             self._requests.finish_step(step, output := RunnerOutput(pending.wait()))
             if self.speculator:
-                self.speculator.draft(step, self._requests.by_row, output)
+                self.speculator.prepare_hand_offs(step, self._requests.by_row, output)
             return output
 
         return wait
+
+    def draft(
+        self, step: SchedulerOutput, is_running: Callable[[int], bool]
+    ) -> RunnerOutput | None:
+        if self.speculator is None:
+            return None
+        running = {row: each for row, each in self._requests.by_row.items() if is_running(row)}
+        return self.speculator.draft(step, running)
 
     def compute(self, step: SchedulerOutput) -> Tensor:
         """This rank's part of a forward pass, up to the hidden states."""
@@ -136,6 +147,8 @@ class ModelRunner(Runner):
 
     def forget_graphs(self) -> None:
         self._graphs.captured.clear()
+        if self.self_draft:
+            self.self_draft.graphs.captured.clear()
 
     def check_device(self) -> None:
         """After an illegal access, CUDA fails every call."""
@@ -150,7 +163,7 @@ class ModelRunner(Runner):
         self._inputs.rows.start_rows(step.new_rows)
         self._inputs.rows.update_tables(step.table_updates)
         if self.speculator:
-            self.speculator.drafter.follow(step)
+            self.speculator.follow(step)
         if step.lora_loads and self._inputs.loras is not None:
             self._inputs.loras.load(step.lora_loads)
         for group, source, destination, dp_rank in step.block_copies:

@@ -77,6 +77,13 @@ class DataParallelScheduler(SchedulerInterface):
             samples = [next(rest) for chunk in part.chunks if chunk.samples]
             rank.update(part, replace(output, samples=samples))
 
+    def is_running(self, row: int) -> bool:
+        return not self.is_paused and self._ranks[row // self._num_rows].is_running(row)
+
+    def set_drafts(self, output: RunnerOutput) -> None:
+        for rank in self._ranks:
+            rank.set_drafts(output)
+
     def clear_batch(self) -> None:
         for rank in self._ranks:
             rank.clear_batch()

@@ -15,6 +15,7 @@ class DraftBudget:
 
     lengths: FixedLengths = field(default_factory=FixedLengths)
     num_lookahead_tokens: int = 0  # slots that a draft model needs beyond a sequence's chunk
+    drafts_for_hand_offs: bool = True
     drafting_s: float = 0.0  # what the last step's drafts took
 
     def can_go_on(self, decoding: list[Sequence]) -> list[Sequence]:
@@ -49,7 +50,8 @@ class DraftBudget:
 
     def reserve_lookahead(self, cache: KvCacheManager, sequence: Sequence, end: int) -> None:
         """For the draft that follows a chunk which ends here. Without room, it is shorter."""
-        if not (sequence.is_parent and sequence.request.has_many_sequences):
+        hands_off = self.drafts_for_hand_offs and not sequence.request.has_many_sequences
+        if hands_off or not sequence.is_parent:
             cache.reserve(sequence, min(end + self.num_lookahead_tokens, _max_slots(sequence)))
 
     def hand_off(self, sequence: Sequence, first_tokens: list[int], draft: Draft) -> None:

@@ -40,6 +40,13 @@ class SchedulerInterface(Protocol):
     def update(self, step: SchedulerOutput, output: RunnerOutput) -> None:
         """Take in a step that has finished."""
 
+    def is_running(self, row: int) -> bool:
+        """Whether the row's sequence will be in later steps, with the blocks that it has."""
+        ...
+
+    def set_drafts(self, output: RunnerOutput) -> None:
+        """Take in drafts for running rows."""
+
     def clear_batch(self) -> None:
         """Leave the sequences nothing but their tokens, so that the weights may change."""
 

@@ -158,6 +158,15 @@ class Scheduler(SchedulerInterface):
             if sequence.has_ended or sequence in self._leaving:
                 self.remove(sequence)
 
+    def is_running(self, row: int) -> bool:
+        return row in self._row_owners and not self.is_paused
+
+    def set_drafts(self, output: RunnerOutput) -> None:
+        self._drafts.drafting_s = output.drafting_s
+        for row, own in output.rows.items():
+            if sequence := self._row_owners.get(row):
+                self._take_row_output(sequence, own, None)
+
     def clear_batch(self) -> None:
         for sequence in [s for s in reversed(self.running) if not s.is_loading]:
             self.remove(sequence)

@@ -1,36 +1,52 @@
 """The speculator that the settings ask for."""
 
 from ...core.config.settings import WorkerSettings
+from ...kernels.cpu.backend import CpuKernels
 from ...kernels.paged_kv import PagedKv
 from ...models.layers.model import Model
 from ..types.runner import Runner
-from .costs import StepCosts, time_steps
+from .costs import StepCosts, attention_cost, time_draft_steps, time_steps
 from .draft_model import ModelDrafter
 from .drafter import Drafter
 from .lengths import AdaptiveLengths, FixedLengths
 from .ngram import NgramDrafter
+from .self_draft import DraftStep, SelfDrafter
 from .speculator import Speculator
 
 _UNTIMED = StepCosts(float, float)
 
 
 def build_speculator(
-    model: Model, kv: list[PagedKv], settings: WorkerSettings, runners: list[Runner]
+    model: Model,
+    kv: list[PagedKv],
+    settings: WorkerSettings,
+    runners: list[Runner],
+    self_draft: DraftStep | None = None,
 ) -> Speculator | None:
     """`runners` are the model's, and its draft model's if it has one."""
     config, vocab_size = settings.speculative_config, model.dimensions.vocab_size
-    if config.decoding_type is None:
+    if config.decoding_type is None or not config.max_draft_len:
         return None
     has_graphs = model.kernels.device.type == "cuda" and settings.cuda_graph_config is not None
     costs = [
-        time_steps(runner, settings, model.max_seq_len, has_graphs)
+        time_steps(runner, settings, model.max_seq_len, vocab_size, has_graphs)
         if config.adaptive_draft_len
         else _UNTIMED
         for runner in runners
     ]
-    drafter: Drafter = NgramDrafter(vocab_size)
+    drafters: list[Drafter] = [NgramDrafter(vocab_size)]
     if config.decoding_type == "DraftTarget":
         sizes = {i: each.group.tokens_per_block for i, each in enumerate(kv) if each.group.is_draft}
-        drafter = ModelDrafter(runners[1], costs[1], sizes, vocab_size, settings.max_num_tokens)
-    lengths = AdaptiveLengths(costs[0]) if config.adaptive_draft_len else FixedLengths()
-    return Speculator(drafter, lengths, config.max_draft_len, runners[0].heartbeat)
+        drafters = [ModelDrafter(runners[1], costs[1], sizes, vocab_size, settings.max_num_tokens)]
+    if self_draft is not None:
+        token_s = time_draft_steps(self_draft, settings, vocab_size)
+        assert isinstance(model.kernels, CpuKernels)
+        block_sizes = [each.group.tokens_per_block for each in kv]
+        drafters.append(SelfDrafter(self_draft, token_s, block_sizes, model.kernels.core_share))
+    lengths = FixedLengths()
+    if config.adaptive_draft_len:
+        groups = [each.group for each in kv if not each.group.is_draft]
+        length_s = attention_cost(costs[0], groups, model.parameters.size_bytes)
+        lengths = AdaptiveLengths(costs[0], length_s)
+    # After a hand-off the copy drafts just as well, and no first token has to wait for it.
+    return Speculator(drafters, lengths, config.max_draft_len, runners[0].heartbeat, not self_draft)

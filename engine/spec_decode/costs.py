@@ -2,11 +2,13 @@
 
 import bisect
 import itertools
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from ...core.config.settings import WorkerSettings
+from ...kernels.paged_kv import CacheGroup
 from ..types.runner import Runner
 from ..types.scheduler_output import (
     MAX_STEP_DRAFT_TOKENS,
@@ -16,10 +18,12 @@ from ..types.scheduler_output import (
     SchedulerOutput,
     rows_of,
 )
+from .self_draft import DraftStep
 
 _COUNTS = (1, 2, 3, 4, 6, 7, 8, 12, 16, 24, 32, 64, 128, MAX_STEP_DRAFT_TOKENS)
-_NUM_ROUNDS = 3
-_LINEAR_FROM = 4  # times the first step. By then arithmetic sets the pace, and not memory.
+_MOST_SELF_DRAFTING = 8  # sequences to time. For more, it seldom pays.
+_NUM_ROUNDS = 2
+_LINEAR_FROM = 2  # times the first step. By then arithmetic sets the pace, and not memory.
 _LEAST_SLOPE = 0.001  # of the first step, for each token
 
 
@@ -50,7 +54,7 @@ class StepCosts:
 
 
 def time_steps(
-    runner: Runner, settings: WorkerSettings, max_seq_len: int, has_graphs: bool
+    runner: Runner, settings: WorkerSettings, max_seq_len: int, vocab_size: int, has_graphs: bool
 ) -> StepCosts:
     """They write to block 0, so they must come before any request. No graph has drafts."""
 
@@ -60,7 +64,8 @@ def time_steps(
             rows = rows_of(dp_rank, settings.max_batch_size)
             for row, length in zip(rows, lengths, strict=False):
                 step.new_rows.append(NewRow(row, SamplingParams(), 0))
-                step.chunks.append(Chunk(row, 0, [0] * length, True, num_drafted=length - 1))
+                token_ids = _varied_ids(range(row, row + length), vocab_size)
+                step.chunks.append(Chunk(row, 0, token_ids, True, num_drafted=length - 1))
         start = time.perf_counter()
         runner.sample(step, runner.forward(step))()
         return time.perf_counter() - start
@@ -70,6 +75,33 @@ def time_steps(
     if not has_graphs:
         return StepCosts(verifying, verifying)
     return StepCosts(_time(lambda n: run([1] * n), min(most, settings.max_batch_size)), verifying)
+
+
+def time_draft_steps(draft_step: DraftStep, settings: WorkerSettings, vocab_size: int) -> Curve:
+    """By the number of sequences. These steps write to block 0 too."""
+
+    def run(count: int) -> float:
+        rows = enumerate(_varied_ids(range(count), vocab_size))
+        chunks = [Chunk(row, 0, [token_id], True) for row, token_id in rows]
+        start = time.perf_counter()
+        draft_step(chunks)
+        return time.perf_counter() - start
+
+    return _time(run, min(_MOST_SELF_DRAFTING, settings.max_batch_size, settings.max_num_tokens))
+
+
+def attention_cost(
+    costs: StepCosts, groups: list[CacheGroup], weight_bytes: int
+) -> Callable[[int], float]:
+    """What a sequence of some length adds to a step, if its KV is read as fast as the weights."""
+    byte_s = costs.plain_s(1) / max(1, weight_bytes)
+    parts = [(g.window.size or math.inf, g.block_size_bytes / g.tokens_per_block) for g in groups]
+    return lambda length: byte_s * sum(min(length, most) * size for most, size in parts)
+
+
+def _varied_ids(indices: range, vocab_size: int) -> list[int]:
+    """Equal tokens would all choose the same experts."""
+    return [index % vocab_size for index in indices]
 
 
 def _time(run: Callable[[int], float], most: int) -> Curve:

@@ -1,5 +1,6 @@
 """The interface of anything that drafts tokens. A bad draft costs time, and changes no output."""
 
+import math
 from dataclasses import dataclass
 
 from ..types.runner import RunnerSequence
@@ -8,10 +9,14 @@ from ..types.scheduler_output import SchedulerOutput
 
 
 class Drafter:
-    """It runs in the runner, after sampling. A sequence's `drafter_state` is its own."""
+    """It runs in the runner, between two steps. A sequence's `drafter_state` is its own."""
 
     has_kv = False
-    """Whether it stores KV, for which the scheduler then reserves lookahead slots."""
+    """Whether it stores KV of its own, for which the scheduler then reserves lookahead slots."""
+    shares_kv = False
+    """Whether it reads and writes the model's KV. It then gets lookahead slots too."""
+    stops_early = False
+    """Whether it ends a draft by itself once more tokens are unlikely to be accepted."""
 
     def propose(self, max_lengths: dict[RunnerSequence, int]) -> list[Draft]:
         """A draft for each sequence. The target has yet to compute a sequence's last token."""
@@ -24,6 +29,10 @@ class Drafter:
     def token_s(self, num_sequences: int) -> float:
         """What it takes to draft one more token for each."""
         return 0.0
+
+    def longest_step(self) -> float:
+        """How long its drafts may make a step, in plain steps of one token."""
+        return math.inf
 
     def follow(self, step: SchedulerOutput) -> None:
         """Take note of the step's new rows and blocks."""

@@ -7,13 +7,15 @@ each, so large batches and long prompts get none.
 import itertools
 import operator
 import statistics
+from collections.abc import Callable
 
 from ..types.runner import RunnerSequence
 from ..types.runner_output import Draft
 from .costs import StepCosts
 from .drafter import Drafter
 
-_DISCOUNT = 0.9  # on every gain, since the costs leave attention out
+_DISCOUNT = 0.9  # on every gain, since the costs leave out the drafts' own attention
+_NEARLY_BEST = 0.9  # a drafter that stops early may go as far as keeps this much of the best rate
 _HORIZON = 128  # tokens, within which catching up must pay
 _MOST_FOR_CATCHING_UP = 0.1  # of each of their steps
 
@@ -29,10 +31,19 @@ class FixedLengths:
         """What is worth verifying of each, now that drafting has taken `spent_s`."""
         return [draft.token_ids for draft in drafts]
 
+    def attention_s(self, sequences: list[RunnerSequence]) -> float:
+        """What reading their KV adds to a step."""
+        return 0.0
+
 
 class AdaptiveLengths(FixedLengths):
-    def __init__(self, costs: StepCosts) -> None:
+    def __init__(self, costs: StepCosts, length_s: Callable[[int], float] = lambda n: 0) -> None:
+        """`length_s` is what a sequence of some length adds to a step."""
         self._costs = costs
+        self._length_s = length_s
+
+    def attention_s(self, sequences: list[RunnerSequence]) -> float:
+        return sum(self._length_s(len(sequence.token_ids)) for sequence in sequences)
 
     def choose(
         self, drafter: Drafter, sequences: list[RunnerSequence], num_tokens: int, most: int
@@ -46,14 +57,24 @@ class AdaptiveLengths(FixedLengths):
             len(sequences),
             statistics.fmean(map(drafter.estimate_acceptance, sequences)),
         )
-        token_s = drafter.token_s(count)
+        attention_s = self.attention_s(sequences)
+        token_s = drafter.token_s(count) + attention_s * drafter.shares_kv
+
+        def time_s(length: int) -> float:
+            return self._step_s(num_tokens, count * length) + attention_s + length * token_s
 
         def rate(length: int) -> float:
             gain = _DISCOUNT * count * chance * (1 - chance**length) / (1 - chance)
-            time_s = self._step_s(num_tokens, count * length) + length * token_s
-            return (num_tokens + gain) / time_s
+            return (num_tokens + gain) / time_s(length)
 
-        return sequences, max(range(most + 1), key=rate)
+        longest_s = drafter.longest_step() * (self._costs.plain_s(1) + attention_s / count)
+        lengths = itertools.takewhile(lambda n: time_s(n) <= longest_s, range(1, most + 1))
+        rates = list(map(rate, (0, *lengths)))
+        best = max(rates)
+        if drafter.stops_early and best > rates[0]:
+            best = max(rates[0], _NEARLY_BEST * best)
+            return sequences, max(length for length, each in enumerate(rates) if each >= best)
+        return sequences, rates.index(best)
 
     def trim(self, drafts: list[Draft], num_tokens: int, spent_s: float) -> list[list[int]]:
         """The likeliest tokens of all. None is likelier than the one before it in its chain."""

@@ -80,8 +80,14 @@ class Runner(Protocol):
     def forward(self, step: SchedulerOutput) -> Any: ...
 
     def sample(self, step: SchedulerOutput, forward: Any) -> Callable[[], RunnerOutput]:
-        """Start sampling. The result waits for the device, and then drafts."""
+        """Start sampling. The result waits for the device."""
         ...
+
+    def draft(
+        self, step: SchedulerOutput, is_running: Callable[[int], bool]
+    ) -> RunnerOutput | None:
+        """Drafts for those rows of the last step that still run. None if it has no drafter."""
+        return None
 
     def capture_graphs(self) -> list[tuple[int, int | None]]:
         """Capture each of a GPU's graphs that it lacks. Returns their sizes and LoRA slots.

@@ -30,4 +30,4 @@ class RowOutput:
 class RunnerOutput:
     samples: list[SamplerOutput]  # one for each chunk that samples
     rows: dict[int, RowOutput] = field(default_factory=dict)  # plain requests have no entry
-    drafting_s: float = 0.0  # an estimate of what the drafts took
+    drafting_s: float = 0.0  # an estimate of what the next step takes even if it verifies nothing

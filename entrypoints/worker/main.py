@@ -24,6 +24,7 @@ from ...worker.state.cache_events import CacheEvents
 from ...worker.state.info import describe_cache, describe_model, describe_worker
 from ...worker.worker import Worker
 from . import rank_setup
+from .default_drafter import with_drafter
 from .leader import Leader
 
 
@@ -49,6 +50,8 @@ def load_worker(
     if role == "encoder":  # it decodes nothing
         cache = settings.kv_cache_config.with_defaults(max_tokens=1)
         settings = settings.model_copy(update={"kv_cache_config": cache})
+    else:
+        model, settings = with_drafter(checkpoint, model, settings, report_progress)
     kv = allocate_kv(model, settings, leader, encoder)
     engine = build_engine(model, kv, settings, role, leader)
 
@@ -67,12 +70,14 @@ def load_worker(
     info.comm_state.CopyFrom(transports.pool.comm_state(*addresses))
 
     thread = EngineThread(engine)
-    thread.call(lambda: rank_setup.pin_threads(kernels, settings))
+    lender = rank_setup.join_cores(kernels, settings, thread)
     grammars = Grammars(tokenizer_file := checkpoint.folder / "tokenizer.json", info.model)
     events = CacheEvents(describe_cache(engine), settings.kv_cache_config.event_buffer_max_size)
     thread.on_cache_changes = events.add_changes
     adapters = WorkerAdapters(info, checkpoint, model, settings)
     encoding = encoder and Encoding(encoder, settings.media_config.cache_size, tokenizer_file)
+    if encoding and lender:
+        encoding.busy = lender.busy
     context = ContextServer(info, thread, transports, settings)
     phases = context, GenerationServer(info, thread.wake, transports, settings, context, followers)
     parts = grammars, processors, adapters, encoding

@@ -4,6 +4,7 @@ import gc
 import hashlib
 from collections.abc import Callable
 
+from ...cluster.lending import CoreLender
 from ...core.config.parallel import WHOLE, Shard
 from ...core.config.settings import Role, WorkerSettings
 from ...core.utils import machine
@@ -13,6 +14,7 @@ from ...core.utils.network import is_loopback
 from ...distributed.collectives import Collectives
 from ...distributed.hosts import settings_for_rank
 from ...engine.build import with_defaults_for
+from ...engine.thread import EngineThread
 from ...kernels.cpu.backend import CpuKernels
 from ...kernels.interface import Kernels
 from ...kernels.memory import CPU
@@ -60,6 +62,20 @@ def pin_threads(kernels: Kernels, settings: WorkerSettings) -> None:
         kernels.pin_threads(settings.pinned_cores)
 
 
+def join_cores(
+    kernels: Kernels, settings: WorkerSettings, engine: EngineThread
+) -> CoreLender | None:
+    """Pin the engine's threads, and have it lend and borrow idle cores if `up` offers that."""
+    if not isinstance(kernels, CpuKernels):
+        return None
+    engine.call(lambda: pin_threads(kernels, settings))
+    engine.on_outputs = kernels.yield_core
+    if lender := CoreLender.inherit():
+        kernels.borrow_cores(count_threads(settings), lender.borrowable(), lender.index)
+        engine.on_busy = lender.set_busy
+    return lender
+
+
 def load_shard(
     checkpoint: Checkpoint,
     kernels: Kernels,
@@ -77,7 +93,7 @@ def load_shard(
     def load(files: Checkpoint, max_seq_len: int | None, report: Callable[[float], None]) -> Model:
         sharding = (group.shard, group.sum) if group else (WHOLE, None)
         options = settings.dtype, max_seq_len, report, settings.quantization
-        return load_model(files, kernels, *options, *sharding)
+        return load_model(files, kernels, *options, *sharding, settings.weight_cache_size)
 
     model = load(checkpoint, settings.max_seq_len, report_progress)
     model = model.with_windows(settings.kv_cache_config.window_of)
@@ -94,7 +110,6 @@ def load_shard(
         # A sample of its weights identifies it well enough, since no answer depends on its KV.
         own = draft.parameters
         own.config_digest = hashlib.sha256(own.config_digest + files.sample().encode()).digest()
-        model.parameters.held += own.tensors()
         model = model.with_draft(draft)
     if kernels.name == "triton" and kernels.device.type == "cuda":
         from ...worker.kernel_check.run import check_kernels  # it imports Triton

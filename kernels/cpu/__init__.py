@@ -6,5 +6,5 @@ which is faster than a single run. FP8 and four-bit weights are then expanded in
 
 A tile's sums must stay in registers. A small change can make the compiler spill them, which halves
 the speed and fails no test, so run `make bench` after touching tile.h, panels.h, groups.cpp,
-segment.cpp or simd.h. If any rounding changes, raise `ARITHMETIC_VERSION`.
+integers.cpp, segment.cpp or simd.h. If any rounding changes, raise `ARITHMETIC_VERSION`.
 """

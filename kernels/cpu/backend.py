@@ -1,7 +1,8 @@
 """The native CPU backend: tensors in, pointers out. The arithmetic is in csrc/."""
 
+import contextlib
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from weakref import WeakKeyDictionary
 
 import torch
@@ -23,7 +24,7 @@ from ..interface import (
     num_query_heads,
 )
 from ..low_rank import LowRankBatch
-from ..memory import CPU, Activations
+from ..memory import CPU, Activations, Arena
 from ..paged_kv import CacheGroup, gather_blocks, scatter_blocks
 from .graph import CpuGraph
 from .native import (
@@ -46,13 +47,17 @@ class CpuKernels:
     gather_blocks = staticmethod(gather_blocks)
     scatter_blocks = staticmethod(scatter_blocks)
 
-    def __init__(self, instruction_set: str, num_threads: int) -> None:
+    def __init__(self, instruction_set: str, num_threads: int | None) -> None:
+        """With no `num_threads`, the library's thread pool stays as it is."""
         self.name = f"cpu-{instruction_set}"
         self._library = load_library(instruction_set)
-        self._library.set_num_threads(num_threads)
-        self._num_threads = num_threads
-        packer = PanelPacker(self._library.panel_columns(), self._library.vector_lanes())
+        if num_threads:
+            self._library.set_num_threads(num_threads)
+        self._num_threads = num_threads or 1
+        self._packer = packer = PanelPacker(self._library)
         self.pack, self.pack_quantized = packer.pack, packer.pack_quantized
+        self.blank_int4 = packer.blank_int4
+        self.yield_core: Callable[[], None] = self._library.yield_core
         # During a capture, `_native` is the graph and `_empty` allocates from `_graph_memory`.
         self._native: ctypes.CDLL | CpuGraph = self._library
         self._empty: Callable[[int, int], Tensor] = Activations().empty
@@ -61,7 +66,7 @@ class CpuKernels:
 
     def for_another_thread(self) -> "CpuKernels":
         """A second backend on the same thread pool, which a call uses if it is free."""
-        return CpuKernels(self.name.removeprefix("cpu-"), self._num_threads)
+        return CpuKernels(self.name.removeprefix("cpu-"), None)
 
     def free_activations(self) -> None:
         self._empty = Activations().empty
@@ -70,6 +75,27 @@ class CpuKernels:
         """Keep each thread on a core of its own. The first is the thread that calls this."""
         for index, core in enumerate(cores):
             self._library.pin_thread(index, core)
+
+    def borrow_cores(self, num_own: int, users: Mapping[int, ctypes.c_int64], worker: int) -> None:
+        """Add a thread on each of these cores, which works only while its user is `worker`."""
+        self._num_threads = num_own + len(users)
+        self._library.set_num_threads(self._num_threads)
+        self._users = users  # the threads read their memory
+        for index, (core, user) in enumerate(users.items(), start=num_own):
+            self._library.pin_thread(index, core)
+            self._library.borrow_core(index, ctypes.addressof(user), worker)
+
+    def core_share(self) -> float:
+        """The part of its threads that have a core now."""
+        return self._library.count_working_threads() / self._num_threads
+
+    @contextlib.contextmanager
+    def packing_into(self, arena: Arena) -> Iterator[None]:
+        own, self._packer.arena = self._packer.arena, arena
+        try:
+            yield
+        finally:
+            self._packer.arena = own
 
     def check_model(self, dtype: torch.dtype, head_size: int) -> None:
         pass
@@ -264,14 +290,18 @@ class CpuKernels:
 
     # The ops on logits come after the model and are never captured, so they call `_library`.
     def sample(
-        self, logits: Tensor, table: SamplingTable, rows: Tensor, positions: Tensor
+        self,
+        logits: Tensor,
+        table: SamplingTable,
+        rows: Tensor,
+        positions: Tensor,
+        margins: Tensor | None = None,
     ) -> Tensor:
+        """`margins` get how far each token's logit could have fallen before another won."""
         token_ids = torch.empty_like(rows)
         settings = (table.temperature, table.top_k, table.top_p, table.min_p, table.noise_key)
-        inputs = (rows, positions, *settings)
-        self._library.sample(
-            logits.data_ptr(), token_ids.data_ptr(), *logits.shape, *(x.data_ptr() for x in inputs)
-        )
+        pointers = map(address, (rows, positions, *settings, margins))
+        self._library.sample(logits.data_ptr(), token_ids.data_ptr(), *logits.shape, *pointers)
         return token_ids
 
     def log_probs(self, logits: Tensor, token_ids: Tensor) -> Tensor:

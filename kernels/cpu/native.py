@@ -15,15 +15,18 @@ from torch import Tensor
 from ...core.utils.errors import SetupError
 from ..interface import PagedBatch
 
-INTERFACE_VERSION = 9  # as in csrc/cpu_features.cpp
+INTERFACE_VERSION = 10  # as in csrc/cpu_features.cpp
 INSTRUCTION_SETS = ("portable", "avx2", "avx512bf16")  # in the order of `cpu_level`
-DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
+INT4_WORDS = torch.int32  # the type of an int4 matrix: see packing.py
+DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3, INT4_WORDS: 4}
 ACTIVATION_CODES = {"silu": 0, "gelu_tanh": 1, "gelu": 2, "relu": 3}
 
 _ARGUMENT_TYPES = {"p": c_void_p, "i": c_int64, "f": c_double}
 SIGNATURES = {
     "set_num_threads": "i",
     "pin_thread": "ii",
+    "borrow_core": "ipi",
+    "yield_core": "",
     "play": "pi",
     "embed": "ppppiii",
     "take_rows": "pppii",
@@ -42,7 +45,7 @@ SIGNATURES = {
     "activate": "ppiiii",
     "route": "ppppppiiiiiiiif",
     "mix_experts": "ppppppiiiiii",
-    "sample": "ppiippppppp",
+    "sample": "ppiipppppppp",
     "log_probs": "pppiii",
     "rank_tokens": "ppppiii",
     "mask_logits": "pppii",

@@ -10,9 +10,15 @@ FP8 has a `pack` of 2. Four-bit weights are nibbles, the low one first, in an or
 tile part them by masks alone. The outputs of a panel are a few vectors of lanes:
 
     four bits      [panel][in / 2][lane][2][vector]
+
+Weights that are quantized to int4 as they load are a plain matrix of 32-bit words, five for each
+group of 32. Each of the first four has eight weights: four in its bytes' low nibbles, and then four
+in the high ones. The fifth has the group's scale and its zero point, as bfloat16.
 """
 
+import ctypes
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -22,22 +28,30 @@ from ...core.utils.errors import SetupError
 from ..interface import Linear, LinearStack, QuantizedLinear
 from ..memory import Arena
 from ..paged_kv import pack_factor
-from ..quantization import QuantizedMatrix
-from .native import DTYPE_CODES, address
+from ..quantization import INT4_GROUP, QuantizedMatrix, quantize_int4
+from .native import DTYPE_CODES, INT4_WORDS, address
 
 
 class PanelPacker:
-    def __init__(self, panel_columns: int, num_lanes: int) -> None:
-        self._panel_columns = panel_columns
-        self._num_lanes = num_lanes
-        self._arena = Arena()
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self.arena = Arena()
+        self._panel_columns: int = library.panel_columns()
+        self._num_lanes: int = library.vector_lanes()
+        self._int8_pack: int = library.int8_pack()
 
     def pack(
         self, weight: Tensor, bias: Tensor | None = None, scales: Tensor | None = None
     ) -> Linear:
-        panels = self._panels(weight, pack_factor(weight.dtype))
+        pack = self._int8_pack if weight.dtype == torch.int8 else pack_factor(weight.dtype)
+        panels = self._panels(weight, pack)
         out_features, in_features = weight.shape
         return Linear(panels, self._vector(bias), out_features, in_features, self._vector(scales))
+
+    def blank_int4(self, out_features: int, in_features: int, bias: Tensor | None) -> Linear:
+        """A matrix to be filled with `int4_words`."""
+        num_words = 5 * -(-in_features // INT4_GROUP)
+        zeros = torch.zeros((), dtype=INT4_WORDS).expand(out_features, num_words)
+        return replace(self.pack(zeros, bias), in_features=in_features)
 
     def pack_quantized(
         self, matrix: QuantizedMatrix, dtype: torch.dtype, bias: Tensor | None = None
@@ -52,7 +66,7 @@ class PanelPacker:
         else:
             panels = self._cut(matrix.values, 2).unflatten(2, (-1, self._num_lanes))
             nibbles = panels.permute(0, 1, 3, 4, 2)
-            weight = self._arena.copy(nibbles[..., ::2] | nibbles[..., 1::2] << 4)
+            weight = self.arena.copy(nibbles[..., ::2] | nibbles[..., 1::2] << 4)
         order = matrix.input_order
         return QuantizedLinear(
             weight,
@@ -63,11 +77,11 @@ class PanelPacker:
             dtype=dtype,
             group_size=matrix.group_size,
             zeros=None if matrix.zeros is None else self._panels(matrix.zeros),
-            input_order=None if order is None else self._arena.copy(order.int()),
+            input_order=None if order is None else self.arena.copy(order.int()),
         )
 
     def _panels(self, matrix: Tensor, pack: int = 1) -> Tensor:
-        return self._arena.copy(self._cut(matrix, pack))
+        return self.arena.copy(self._cut(matrix, pack))
 
     def _cut(self, matrix: Tensor, pack: int) -> Tensor:
         columns = self._panel_columns
@@ -78,7 +92,16 @@ class PanelPacker:
     def _vector(self, x: Tensor | None) -> Tensor | None:
         if x is None:
             return None
-        return self._arena.copy(F.pad(x.float(), (0, -len(x) % self._panel_columns)))
+        return self.arena.copy(F.pad(x.float(), (0, -len(x) % self._panel_columns)))
+
+
+def int4_words(weight: Tensor) -> Tensor:
+    matrix = quantize_int4(weight)
+    assert matrix.zeros is not None
+    values = F.pad(matrix.values, (0, -weight.shape[1] % INT4_GROUP))
+    halves = values.view(torch.int32).unflatten(1, (-1, 4, 2))
+    last = torch.stack([matrix.scales, matrix.zeros], dim=2).bfloat16().view(torch.int32)
+    return torch.cat([halves[..., 0] | halves[..., 1] << 4, last], dim=2).flatten(1)
 
 
 def describe_matrix(layer: Linear) -> tuple[int, ...]:

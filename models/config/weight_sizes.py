@@ -61,7 +61,7 @@ class _Model:
         self._config: dict[str, Any] = config | (config.get("text_config") or {})
         self._tensors = [t for t in _read_headers(checkpoint) if not _NOT_LOADED.search(t.name)]
         self._packing: Packing | None = read_packing(checkpoint.name, config)
-        self._is_int8 = settings.quantization is not None
+        self._quantization = settings.quantization
         self._layout: ParallelConfig = settings.layout
         own = config.get("dtype") or config.get("torch_dtype")
         dtype = own if settings.dtype == "auto" else settings.dtype
@@ -135,7 +135,9 @@ class _Model:
             return count + _FLOAT32_BYTES * shape[0] * num_groups
         if _ROUTER.search(name):
             return _FLOAT32_BYTES * count
-        if self._is_int8 and len(shape) == 2 and not _POSITIONS.search(name):
+        if self._quantization and len(shape) == 2 and not _POSITIONS.search(name):
+            if self._quantization == "int4" and _LAYER.search(name):
+                return count / 2 + (_FLOAT32_BYTES + 1) * count / 32  # a scale and a zero
             return count + _FLOAT32_BYTES * shape[0]
         return count * self._element_bytes
 

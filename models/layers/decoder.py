@@ -54,6 +54,7 @@ class Decoder:
     lora_sites: list[Site]
     head_site: int | None
     draft: Model | None = None
+    self_draft: Model | None = None
     angles: Tensor | None = None  # its layers' table, if it has `rope_sections`
     distance_bias: Tensor | None = None  # see `distance_table`
     encoder_digest: bytes = b""
@@ -85,7 +86,8 @@ class Decoder:
                 f"kv_cache_config.max_attention_window is set, but the model has {kind}, which "
                 "takes no window."
             )
-        return replace(self, windows=windows)
+        copy = self.self_draft and self.self_draft.with_windows(window_of)
+        return replace(self, windows=windows, self_draft=copy)
 
     def cache_groups(self, tokens_per_block: int, dtype_name: str = "auto") -> list[CacheGroup]:
         dtype, layers = KV_DTYPES.get(dtype_name, self.dtype), range(self.config.num_layers)

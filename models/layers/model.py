@@ -99,6 +99,11 @@ class Model(Protocol):
         """A draft model for speculative decoding, whose KV is kept beside this one's."""
         ...
 
+    @property
+    def self_draft(self) -> "Model | None":
+        """A copy of this model with fewer bits, which drafts on this one's KV."""
+        ...
+
     def with_draft(self, draft: "Model") -> Self: ...
 
     def with_windows(self, window_of: Callable[[int], Window]) -> Self:

@@ -38,6 +38,7 @@ class DecoderBuilder:
         quantization: Quantization | None,
         shard: Shard,
         sum_over_ranks: SumOverRanks | None,
+        is_filled: bool,
     ) -> None:
         self.expert_loads: dict[int, Tensor] = {}
         self.lora_sites: list[Site] = []
@@ -51,7 +52,7 @@ class DecoderBuilder:
 
         def packer(readers: Split) -> WeightPacker:
             source = HashingSource(weights, readers, parameters.digests)
-            return WeightPacker(config, source, kernels, parameters, quantization)
+            return WeightPacker(config, source, kernels, parameters, quantization, is_filled)
 
         @functools.cache  # layers share their tables
         def angles(rope: Rope | None, size: int) -> Tensor:
@@ -87,7 +88,7 @@ class DecoderBuilder:
         if self._config.ties_embeddings and head in weights:
             has_own = weights.digest(head) != weights.digest(embedding)
         if has_own or not self._config.ties_embeddings:
-            return self._packer.linear(self._tokens_of(self._names.head))
+            return self._packer.head(self._tokens_of(self._names.head))
         self._parameters.aliases[head] = embedding
         return self._token_table
 

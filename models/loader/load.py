@@ -12,6 +12,7 @@ from transformers import AutoConfig
 from ...core.config.parallel import WHOLE, ParallelConfig, Shard
 from ...core.config.settings import Quantization
 from ...core.utils.errors import SetupError, first_line
+from ...kernels.cpu.backend import CpuKernels
 from ...kernels.interface import Kernels
 from ...kernels.memory import if_gpu_is_full
 from ..config.checkpoint import PROCESSOR_FILES, Checkpoint
@@ -27,6 +28,7 @@ from ..weights.parameters import Parameters
 from ..weights.reader import Weights, WeightSource
 from ..weights.unused_tensors import check_all_read
 from .builder import DecoderBuilder
+from .weight_cache import WeightCache
 
 logger = logging.getLogger(__name__)
 
@@ -56,10 +58,12 @@ def load_model(
     quantization: Quantization | None = None,
     shard: Shard = WHOLE,
     sum_over_ranks: SumOverRanks | None = None,
+    cache_size_bytes: int = 0,
 ) -> Model:
     """`auto` is the checkpoint's own dtype, and no `max_seq_len` is the model's own.
 
     A shard has only some of `parameters.digests`. Those of all ranks make up the whole model's.
+    With `cache_size_bytes`, the native CPU kernels use the weight cache.
     """
     hf = read_config(checkpoint)
     dtype = DTYPES.get(dtype_name, hf.dtype if hf.dtype in DTYPES.values() else torch.float32)
@@ -67,6 +71,11 @@ def load_model(
         from ..transformers_backend.model import load_transformers  # it takes seconds
 
         check_layout(checkpoint, shard.layout)
+        if quantization == "int4":
+            raise SetupError(
+                f"quantization: int4 needs a native family, and {checkpoint.name} runs through "
+                "transformers. int8 works."
+            )
         return load_transformers(
             checkpoint, kernels, dtype, max_seq_len, report_progress, quantization
         )
@@ -104,8 +113,17 @@ def load_model(
         hint = "Set dtype to bfloat16, which takes half as much."
     with if_gpu_is_full(f"loading {checkpoint.name}", hint):
         weights = open_weights(checkpoint, config)
-        options = report_progress, quantization, shard, sum_over_ranks
-        model = build_decoder(config, weights, kernels, dtype, max_seq_len, *options)
+
+        def build(report: Callable[[float], None], is_filled: bool) -> Decoder:
+            options = report, quantization, shard, sum_over_ranks, is_filled
+            return build_decoder(config, weights, kernels, dtype, max_seq_len, *options)
+
+        if cache_size_bytes and isinstance(kernels, CpuKernels):
+            variant = f"{config} {dtype} {quantization} {shard}"
+            cache = WeightCache(kernels, weights, variant, cache_size_bytes)
+            model = cache.load(build, report_progress)
+        else:
+            model = build(report_progress, False)
     check_all_read(weights, config, shard.layers(config.num_layers))
     if not config.encoder_weights:
         return model
@@ -135,6 +153,7 @@ def build_decoder(
     quantization: Quantization | None = None,
     shard: Shard = WHOLE,
     sum_over_ranks: SumOverRanks | None = None,
+    is_filled: bool = False,
 ) -> Decoder:
     assert sum_over_ranks is not None or shard.layout.tensor_size == 1
     check_sharding(config, shard.layout)
@@ -143,9 +162,8 @@ def build_decoder(
     parameters = Parameters(kernels, dtype, f"{config} {tuning} {dtype} {quantization}")
     parameters.normalize = config.names.normalize
     parameters.refusal = _why_no_access(config, quantization, shard)
-    builder = DecoderBuilder(
-        config, weights, kernels, parameters, max_seq_len, quantization, shard, sum_over_ranks
-    )
+    options = quantization, shard, sum_over_ranks, is_filled
+    builder = DecoderBuilder(config, weights, kernels, parameters, max_seq_len, *options)
     indices, layers = shard.layers(config.num_layers), []
     is_last = indices.stop == config.num_layers
     embedding = builder.embedding() if indices.start == 0 else None
@@ -216,6 +234,8 @@ def _why_no_access(config: DecoderConfig, quantization: Quantization | None, sha
         return "it has an encoder"
     if config.packing:
         return f"its checkpoint is quantized, with {config.packing.method}"
+    if quantization == "int4":
+        return "quantization is int4"
     if quantization and config.names.are_transposed:
         return f"its matrices are stored transposed, and quantization is {quantization}"
     return ""

@@ -49,6 +49,7 @@ class TransformersModel:
     lora_sites: tuple[Site, ...] = ()
     expert_loads: dict[int, Tensor] = field(default_factory=dict)
     draft: Model | None = None
+    self_draft: None = None
     can_be_captured: bool = False
 
     @property

@@ -13,15 +13,18 @@ from torch import Tensor
 
 from ...core.config.settings import Quantization
 from ...core.utils.errors import SetupError
-from ...kernels.interface import BIAS_SLACK, Kernels, Linear, LinearStack
+from ...kernels.cpu.backend import CpuKernels
+from ...kernels.cpu.native import INT4_WORDS
+from ...kernels.interface import BIAS_SLACK, Kernels, Linear, LinearStack, QuantizedLinear
 from ...kernels.memory import CPU
-from ...kernels.quantization import quantize_weight
+from ...kernels.quantization import quantize_int4, quantize_weight
 from ..config.decoder_config import CrossConfig, DecoderConfig
 from .parameters import Joined, Matrix, Parameters, Transposed, Value, Vector
 from .quantized import is_quantized, read_quantized
 from .reader import WeightSource
 from .slices import Slice, shifted
 
+_QUANTIZED = {"int8": torch.int8, "int4": INT4_WORDS}
 _ROW_UNIT = 64  # no panel has more
 # Quantizing them takes several copies in float32, and each copy to a GPU has a fixed cost.
 _ELEMENTS_AT_ONCE_ON_CPU, _ELEMENTS_AT_ONCE_ON_GPU = 1 << 17, 1 << 25
@@ -37,14 +40,19 @@ class WeightPacker:
         kernels: Kernels,
         parameters: Parameters,
         quantization: Quantization | None,
+        is_filled: bool = False,
     ) -> None:
+        """With `is_filled`, the memory that the kernels pack into has the matrices already."""
+        self._is_filled = is_filled
         self._packing = config.packing
         self._names = config.names
         self._weights = weights
         self._kernels = kernels
         self._parameters = parameters
         self._dtype = parameters.dtype
-        self._matrix_dtype = torch.int8 if quantization else self._dtype
+        self._matrix_dtype = _QUANTIZED[quantization] if quantization else self._dtype
+        # An error in the vocabulary's matrices costs the most, so they keep eight bits.
+        self._vocabulary_dtype = torch.int8 if quantization else self._dtype
 
     def vector(self, name: str, size: int) -> Tensor:
         vector = self._kernels.pack_norm(self._convert(self._weights.read(name, size)))
@@ -70,9 +78,11 @@ class WeightPacker:
 
     def table(self, piece: Slice) -> Linear:
         """An embedding table. `embed` takes no matrix that was published quantized."""
-        return self._fill(
-            self._blank(len(piece.rows), len(piece.columns), self._matrix_dtype), [piece]
-        )
+        blank = self._blank(len(piece.rows), len(piece.columns), self._vocabulary_dtype)
+        return self._fill(blank, [piece])
+
+    def head(self, piece: Slice) -> Linear:
+        return self._fill(self._start([piece], self._vocabulary_dtype), [piece])
 
     def router(self, piece: Slice) -> Linear:
         """An MoE router, in float32, since a rounded score may choose another expert."""
@@ -111,7 +121,8 @@ class WeightPacker:
             places += [Transposed(Matrix(key, range(rank))), Matrix(value, range(value_size))]
             self._parameters.hold(key, value)
         self._parameters.places[f"{piece.module}.weight"] = place = Joined(places)
-        place.write(self._kernels, Value(self._convert(matrix), None, b""))
+        if not self._is_filled:
+            place.write(self._kernels, Value(self._convert(matrix), None, b""))
         return keys, values
 
     def _read_bias(self, piece: Slice) -> Tensor:
@@ -136,7 +147,12 @@ class WeightPacker:
             matrix = read_quantized(self._weights, self._packing, slices)
             return self._kernels.pack_quantized(matrix, self._dtype, bias)
         shape = sum(len(piece.rows) for piece in slices), len(slices[0].columns)
-        return self._blank(*shape, dtype, bias)
+        if dtype != INT4_WORDS:
+            return self._blank(*shape, dtype, bias)
+        if isinstance(self._kernels, CpuKernels):
+            return self._kernels.blank_int4(*shape, bias)
+        whole = torch.cat([self._read(piece, piece.rows, piece.columns) for piece in slices])
+        return self._kernels.pack_quantized(quantize_int4(whole), self._dtype, bias)
 
     def _blank(
         self, num_rows: int, num_columns: int, dtype: torch.dtype, bias: Tensor | None = None
@@ -154,34 +170,40 @@ class WeightPacker:
 
     def _fill(self, linear: Linear, slices: Sequence[Slice]) -> Linear:
         self._parameters.hold(linear)
-        if self._is_quantized(slices):
+        if self._is_quantized(slices) or isinstance(linear, QuantizedLinear):
             return linear
         places, start = self._parameters.places, 0
         for piece in slices:
             name, rows = f"{piece.module}.weight", range(start, start + len(piece.rows))
-            is_transposed = self._names.are_transposed and name.startswith(f"{self._names.layers}.")
-            self._write(matrix := Matrix(linear, rows), piece, is_transposed)
-            places[name] = Transposed(matrix) if is_transposed else matrix
+            matrix = Matrix(linear, rows)
+            if not self._is_filled:
+                self._write(matrix, piece)
+            places[name] = Transposed(matrix) if self._is_transposed(piece) else matrix
             if linear.bias is not None:
                 places[f"{piece.module}.bias"] = Vector(linear.bias[rows.start : rows.stop])
             start = rows.stop
         return linear
 
-    def _write(self, matrix: Matrix, piece: Slice, is_transposed: bool) -> None:
-        name, read, (_, width) = f"{piece.module}.weight", self._weights.read, piece.shape
+    def _is_transposed(self, piece: Slice) -> bool:
+        return self._names.are_transposed and piece.module.startswith(f"{self._names.layers}.")
+
+    def _read(self, piece: Slice, rows: range, columns: range) -> Tensor:
+        name, read = f"{piece.module}.weight", self._weights.read
+        if self._is_transposed(piece):
+            return self._convert(read(name, *piece.shape[::-1], rows=columns, columns=rows).T)
+        return self._convert(read(name, *piece.shape, rows=rows, columns=columns))
+
+    def _write(self, matrix: Matrix, piece: Slice) -> None:
         # A row's scale is that of the whole row, so int8 weights are the same under every layout.
         is_int8 = matrix.linear.scales is not None
-        columns = range(width) if is_int8 else piece.columns
+        columns = range(piece.shape[1]) if is_int8 else piece.columns
         most = _ELEMENTS_AT_ONCE_ON_CPU if self._kernels.device == CPU else _ELEMENTS_AT_ONCE_ON_GPU
         count = -(-most // (_ROW_UNIT * len(columns))) * _ROW_UNIT
-        count = len(piece.rows) if is_transposed else count  # each would go through the whole file
+        if self._is_transposed(piece):  # each part would go through the whole tensor
+            count = len(piece.rows)
         for start in range(0, len(piece.rows), count):
             rows = piece.rows[start : start + count]
-            if is_transposed:
-                stored = read(name, *piece.shape[::-1], rows=columns, columns=rows).T
-            else:
-                stored = read(name, *piece.shape, rows=rows, columns=columns)
-            elements, scales = self._convert(stored), None
+            elements, scales = self._read(piece, rows, columns), None
             if is_int8:
                 elements, scales = quantize_weight(elements)
                 elements = elements[:, piece.columns.start : piece.columns.stop]

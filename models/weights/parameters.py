@@ -12,7 +12,10 @@ import torch
 from torch import Tensor
 
 from ...core.utils.errors import SetupError
+from ...kernels.cpu.native import INT4_WORDS
+from ...kernels.cpu.packing import int4_words
 from ...kernels.interface import Kernels, Linear
+from ...kernels.memory import MappedArena
 from ...kernels.quantization import quantize_weight
 from ...kernels.streams import wait_for_stream
 
@@ -69,7 +72,9 @@ class Matrix:
         for start in range(0, len(self.rows), _ROWS_AT_ONCE):
             part = slice(start, start + _ROWS_AT_ONCE)
             rows, elements = self.rows[part], value.elements[part].to(kernels.device)
-            if own_scales is not None:
+            if self.linear.weight.dtype == INT4_WORDS:
+                elements = int4_words(elements)
+            elif own_scales is not None:
                 if value.scales is None:  # on the device, which then rounds as it does at a start
                     elements, scales = quantize_weight(elements)
                 else:
@@ -87,7 +92,11 @@ class Matrix:
         panels = kernels.panels(self.linear)
         size = panels.shape[1]
         first, offset = divmod(rows.start, size)
-        own = slice(offset, offset + len(rows)), slice(self.linear.in_features)
+        is_words = panels.dtype == INT4_WORDS  # which have no padding
+        own = (
+            slice(offset, offset + len(rows)),
+            slice(None if is_words else self.linear.in_features),
+        )
         return panels[first : -(-rows.stop // size)], own
 
 
@@ -134,8 +143,8 @@ def _plain(panels: Tensor) -> Tensor:
 
 
 def _copy_runs(panels: Tensor, source: Tensor) -> None:
-    """Copy as words, which torch does much faster than halves. Requests stall meanwhile."""
-    if panels.shape[-1] == panels.element_size() == 2:
+    """Copy as words, which torch does much faster than their parts. Requests stall meanwhile."""
+    if panels.shape[-1] > 1 and panels.shape[-1] * panels.element_size() == 4:
         panels, source = panels.view(torch.int32), source.contiguous().view(torch.int32)
     panels.copy_(source)
 
@@ -146,6 +155,7 @@ class Parameters:
         self.dtype = dtype
         self.places: dict[str, Vector | Matrix | Transposed | Joined] = {}
         self.held: list[Tensor] = []  # every packed matrix, and any other memory but a `Vector`'s
+        self.shared: MappedArena | None = None  # the weight cache's file, if those are in one
         self.refusal = ""  # why its weights cannot be read or written by name, if so
         self.normalize: Callable[[str], str] = str  # for names that start in another way
         self.aliases: dict[str, str] = {}  # the other name of tied embeddings
@@ -166,6 +176,20 @@ class Parameters:
         found = [place.memory for place in self.places.values() if isinstance(place, Vector)]
         return list({id(tensor): tensor for tensor in found + self.held}.values())
 
+    @property
+    def size_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors())
+
+    def private_tensors(self) -> list[Tensor]:
+        """Those whose content no file has."""
+        return [x for x in self.tensors() if self.shared is None or x not in self.shared]
+
+    def detach(self) -> None:
+        """Stop sharing their memory with other workers. Steps may run meanwhile."""
+        shared, self.shared = self.shared, None
+        if shared is not None:
+            shared.detach()
+
     def check_access(self) -> None:
         if self.refusal:
             raise SetupError(f"The model's weights cannot be updated or read: {self.refusal}.")
@@ -177,6 +201,7 @@ class Parameters:
 
     def write(self, changes: dict[str, Value]) -> None:
         """Overwrite weights in place. No step may be running."""
+        self.detach()
         for name, value in changes.items():
             self.places[name].write(self._kernels, value)
             self.digests[name] = value.digest

@@ -80,6 +80,9 @@ class Weights:
     def names(self) -> list[str]:
         return sorted(self._stored)
 
+    def files(self) -> list[Path]:
+        return sorted(path.resolve() for path in {stored.path for stored in self._stored.values()})
+
     def rename(self, name: str, new_name: str) -> None:
         self._stored[new_name] = self._stored.pop(name)
 

@@ -120,7 +120,8 @@ class _Estimate:
         self._config, self._settings, self._gpu, self._layout = config, settings, gpu, layout
         self._sizes = sizes = sizes_of(config)
         self._value_bytes = 4 if settings.dtype == "float32" else 2
-        self._weight_bytes = 1 if settings.quantization else self._value_bytes
+        quantized_bytes = {"int8": 1, "int4": _FOUR_BIT_BYTES, None: self._value_bytes}
+        self._weight_bytes = quantized_bytes[settings.quantization]
         # For one stage's ranks together.
         self._bytes_per_s = layout.tensor_size * _OF_BANDWIDTH * gpu.memory_gb_per_s * 1e9
         self._products_per_s = layout.tensor_size * _OF_FLOPS * gpu.tflops * 1e12 / 2

@@ -104,13 +104,12 @@ def test_a_worker_is_told_what_the_user_set_even_if_that_is_a_cpus_default():
 
 
 @pytest.mark.platform("two_cores")
-def test_a_real_worker_pins_one_thread_to_each_of_its_cores(tiny_fleet):
-    pinned = []
+def test_a_real_worker_pins_one_thread_to_each_core_that_it_owns_or_may_borrow(tiny_fleet):
     for worker in tiny_fleet.workers():
         threads = psutil.Process(worker["pid"]).threads()
         allowed = [os.sched_getaffinity(thread.id) for thread in threads]
-        pinned += [core for cores in allowed if len(cores) == 1 for core in cores]
-    assert sorted(pinned) == machine.own_cores()
+        pinned = [core for cores in allowed if len(cores) == 1 for core in cores]
+        assert sorted(pinned) == machine.own_cores()
 
 
 @pytest.mark.parametrize(

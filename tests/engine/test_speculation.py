@@ -60,6 +60,7 @@ def near_copy(folder, tmp_path_factory):
 
 def speculating(model, draft, *sets, length=4):
     kind = "NGram" if draft is None else "DraftTarget, speculative_model: draft"
+    kind = "SelfDraft" if model.self_draft else kind
     config = f"decoding_type: {kind}, max_draft_len: {length}, adaptive_draft_len: false"
     model = model if draft is None else model.with_draft(draft)
     return make_engine(model, f"speculative_config={{{config}}}", *sets)
@@ -101,7 +102,7 @@ def feature_requests():
     return [request_of(prompt(40, i), max_tokens=50, **each) for i, each in enumerate(FEATURES)]
 
 
-@pytest.mark.parametrize("drafter", ["ngram", "model"])
+@pytest.mark.parametrize("drafter", ["ngram", "model", "self"])
 @pytest.mark.parametrize(
     "sets",
     [
@@ -112,8 +113,10 @@ def feature_requests():
     ],
     ids=["plain", "preempted", "windows", "reserved"],
 )
-def test_every_feature_gives_the_same_bits_with_drafts(model, near_copy, drafter, sets):
+def test_every_feature_gives_the_same_bits_with_drafts(folder, model, near_copy, drafter, sets):
     expected, *_ = answers(make_engine(model, *sets), feature_requests())
+    if drafter == "self":
+        model = replace(model, self_draft=load(folder, quantization="int4"))
     engine = speculating(model, near_copy if drafter == "model" else None, *sets)
     for _ in ("cold", "warm"):
         answer, num_drafted, num_accepted = answers(engine, feature_requests())
@@ -205,7 +208,7 @@ def test_a_threshold_keeps_the_tokens_that_are_likely_enough_and_no_banned_one(m
 
 def with_drafter(model, drafter):
     engine = make_engine(model, "max_num_tokens=16")
-    engine.runner.speculator = Speculator(drafter, FixedLengths(), 3, engine.heartbeat)
+    engine.runner.speculator = Speculator([drafter], FixedLengths(), 3, engine.heartbeat)
     return engine
 
 

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from native_ops import (
     REFERENCE,
     TOLERANCES,
+    as_read,
     assert_close,
     each_path,
     in_chunks,
@@ -64,7 +65,7 @@ def test_linear_is_right_and_the_same_in_any_batch(
     kernels = select_kernels(name, 3)
     layer = kernels.pack(stored, bias, scales)
     out = kernels.linear(x, layer)
-    assert_close(out, x @ weight.T + (bias if has_bias else 0), dtype)
+    assert_close(out, as_read(name, dtype, x) @ weight.T + (bias if has_bias else 0), dtype)
 
     one_thread = select_kernels(name, 1)
     assert torch.equal(out, torch.cat([one_thread.linear(row[None], layer) for row in x]))

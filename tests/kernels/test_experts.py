@@ -4,7 +4,16 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from native_ops import REFERENCE, assert_close, each_path, ints, random_quantized, row_by_row, seeds
+from native_ops import (
+    REFERENCE,
+    as_read,
+    assert_close,
+    each_path,
+    ints,
+    random_quantized,
+    row_by_row,
+    seeds,
+)
 
 from splitserve.kernels.interface import PADDING, Routing
 from splitserve.kernels.quantization import quantize_weight
@@ -78,14 +87,17 @@ def test_logits_that_are_not_numbers_still_choose_distinct_experts(name):
 @each_path
 @pytest.mark.parametrize("kind", KINDS, ids=str)
 @pytest.mark.parametrize(("num_tokens", "width", "inner"), [(5, 131, 70), (400, 40, 33)])
-def test_a_mixture_is_right_and_the_same_in_any_batch(name, kind, num_tokens, width, inner):
+def test_a_mixture_is_right_and_the_same_in_any_batch(
+    name, kind, num_tokens, width, inner, monkeypatch
+):
     """The stacks have experts 1 to 3 of 5. With 400 tokens, each has more than a block of rows."""
     kernels = select_kernels(name, 3)
     ours, theirs = (random_experts(each, kind, 3, width, inner) for each in (kernels, REFERENCE))
     weights, ids = torch.rand(num_tokens, 5).topk(3)
     inputs = torch.randn(num_tokens, width), ids.int(), weights / 2
     out = kernels.mix_experts(*inputs, *ours, 1)
-    tolerance = torch.float32 if isinstance(kind, str) else kind
+    tolerance, linear = torch.float32 if isinstance(kind, str) else kind, REFERENCE.linear
+    monkeypatch.setattr(REFERENCE, "linear", lambda x, layer: linear(as_read(name, kind, x), layer))
     assert_close(out, REFERENCE.mix_experts(*inputs, *theirs, 1), tolerance)
 
     one_thread = select_kernels(name, 1)

@@ -10,7 +10,8 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from splitserve.engine.sampling.sampler import noise_key
+from splitserve.engine.sampling.sampler import noise_key, sampling_table
+from splitserve.engine.types.scheduler_output import SamplingParams
 from splitserve.kernels.interface import SamplingTable
 from splitserve.kernels.selection import select_kernels
 
@@ -29,6 +30,19 @@ def draw(name, logits, count, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, va
     )
     positions = steps if varies == "position" else torch.zeros_like(steps)
     return select_kernels(name, 2).sample(logits.repeat(count, 1), table, steps, positions)
+
+
+@pytest.mark.parametrize("name", NATIVE_KERNELS)
+@given(temperature=st.sampled_from([0.0, 0.3, 1.5]), seed=st.integers(0, 1000))
+def test_a_margin_is_how_far_the_winners_logit_can_fall(name, temperature, seed):
+    torch.manual_seed(seed)
+    kernels, logits, margin = select_kernels(name, 1), 3 * torch.randn(1, 300), torch.empty(1)
+    table = sampling_table([(SamplingParams(temperature, seed=seed), 0)], kernels.device)
+    where = torch.zeros(2, 1, dtype=torch.int32)
+    winner = kernels.sample(logits, table, *where, margin).item()
+    for fall, still_wins in ((margin.item() - 1e-3, True), (2e-3, False)):
+        logits[0, winner] -= fall
+        assert (kernels.sample(logits, table, *where).item() == winner) == still_wins
 
 
 @pytest.mark.parametrize("name", NATIVE_KERNELS)

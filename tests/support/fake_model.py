@@ -21,6 +21,7 @@ from splitserve.engine.runner.requests import RunnerRequests
 from splitserve.engine.scheduler.scheduler import Scheduler
 from splitserve.engine.types.heartbeat import Heartbeat
 from splitserve.engine.types.kv_connector import NO_BLOCK, KvConnector, LoadState
+from splitserve.engine.types.runner import Runner
 from splitserve.engine.types.runner_output import RunnerOutput
 from splitserve.engine.types.sampler_output import SamplerOutput
 from splitserve.engine.types.scheduler_output import LAST_SAMPLED
@@ -63,7 +64,7 @@ def best_candidates(kv, count):
     return SamplerOutput(best, scores=[scores[token] for token in best])
 
 
-class FakeRunner:
+class FakeRunner(Runner):
     """It keeps requests in the real runner's `RunnerRequests`, and checks them against the KV."""
 
     def __init__(self, windows, block_sizes=()):

@@ -43,6 +43,20 @@ def random_quantized(kind, num_outputs, depth, group_size, is_reordered=False):
     return QuantizedMatrix(values, scales / 8, group_size, zeros, order)
 
 
+def in_eight_bits(x, group_size):
+    """Inputs as the integer products round them."""
+    groups = torch.nn.functional.pad(x, (0, -x.shape[1] % group_size)).unflatten(
+        1, (-1, group_size)
+    )
+    scales = (groups.abs().amax(2, keepdim=True) * (1 / 127)).clamp(min=2.0**-100)
+    return ((groups * (1 / scales)).round() * scales).flatten(1)[:, : x.shape[1]]
+
+
+def as_read(name, dtype, x):
+    """Only AVX-512 multiplies int8 weights by inputs of eight bits."""
+    return in_eight_bits(x, 64) if (name, dtype) == ("cpu-avx512bf16", torch.int8) else x
+
+
 def row_by_row(op, *inputs):
     return torch.cat([op(*rows) for rows in zip(*(x.split(1) for x in inputs), strict=True)])
 

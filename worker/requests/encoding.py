@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -33,6 +34,8 @@ _Key = tuple[str, bytes]  # a salt and a hash
 class Encoding:
     def __init__(self, encoder: "Encoder", capacity_bytes: int, tokenizer_file: Path) -> None:
         self.num_encoded = 0
+        self.busy: Callable[[], AbstractContextManager[object]] = nullcontext
+        """Around its arithmetic, so that the worker's cores are not lent meanwhile."""
         self._encoder = encoder
         self._tokenizer_file = tokenizer_file
         # An encoder runs one input at a time, and memory is set aside for only one.
@@ -73,7 +76,8 @@ class Encoding:
     def _encode(self, tenant: Tenant, key: _Key, media: Media) -> Rows:
         if (rows := self._cache.get(tenant, key)) is None:  # it may have been queued twice
             try:
-                self._store(tenant, key, rows := self._encoder.encode(media))
+                with self.busy():
+                    self._store(tenant, key, rows := self._encoder.encode(media))
             except SetupError as error:
                 raise failed_precondition(str(error)) from None
             self.num_encoded += 1

@@ -148,6 +148,7 @@ _OUR_NAMES = {
 
 _OUR_VALUES: dict[tuple[str, str], str | None] = {
     ("reasoning_parser", "auto"): None,
+    ("speculative_config.decoding_type", "AUTO"): None,
     ("speculative_config.decoding_type", "Draft_Target"): "DraftTarget",
     ("tool_parser", "auto"): None,
 }

@@ -5,12 +5,12 @@
 
 #include "simd.h"
 
-enum class Dtype : int64_t { kFloat32, kBFloat16, kFloat16, kInt8 };  // as numbered in native.py
+enum class Dtype : int64_t { kFloat32, kBFloat16, kFloat16, kInt8, kInt4 };  // as numbered in native.py
 
 struct BFloat16 { uint16_t bits; };
 struct Float16 { uint16_t bits; };
 
-// Calls `body` with a value of the type that `dtype` names.
+// Calls `body` with a value of the type that `dtype` names. Only integers.h reads int4.
 template <class Body>
 INLINE void with_dtype(Dtype dtype, Body body) {
   switch (dtype) {
@@ -18,6 +18,7 @@ INLINE void with_dtype(Dtype dtype, Body body) {
     case Dtype::kBFloat16: return body(BFloat16{});
     case Dtype::kFloat16: return body(Float16{});
     case Dtype::kInt8: return body(int8_t{});
+    case Dtype::kInt4: __builtin_trap();
   }
 }
 

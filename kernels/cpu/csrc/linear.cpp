@@ -1,6 +1,6 @@
 // Linear layers: preparing the rows, and sharing out the panels between the threads.
-#include "panels.h"
 #include "graph.h"
+#include "integers.h"
 #include "threads.h"
 
 namespace {
@@ -21,10 +21,30 @@ Product<T> product_of(const Job& job) {
           job.out, job.out_stride, job.num_rows, round_up(m.depth, m.group_size ? 2 : kPack<T>)};
 }
 
+template <class Format>
+IntegerProduct<Format> integer_product_of(const Job& job) {
+  thread_local Scratch scratch;
+  const int64_t num_groups = ceil_div(job.matrix->depth, Format::kGroup);
+  return {*job.matrix, scratch.get<InputGroup<Format>>(job.num_rows * num_groups), job.out, job.out_stride, num_groups};
+}
+
+template <class Body>
+void with_product(const Job& job, Body body) {
+  if (job.matrix->dtype == Dtype::kInt4) return body(integer_product_of<Int4>(job));
+  with_dtype(tile_dtype(*job.matrix), [&](auto type) {
+    if constexpr (kIsQuantized<decltype(type)> && kHasByteProduct) body(integer_product_of<Int8>(job));
+    else body(product_of<decltype(type)>(job));
+  });
+}
+
+const float* inputs_of(const Job& job, int64_t row) { return job.x + (job.rows ? job.rows[row] : row) * job.x_stride; }
+
+template <class Format>
+void prepare_row(const IntegerProduct<Format>& p, int64_t row, const float* x) { p.prepare(row, x); }
+
 template <class T>
-void prepare_row(const Product<T>& p, const Job& job, int64_t row) {
+void prepare_row(const Product<T>& p, int64_t row, const float* x) {
   const int64_t depth = p.m.depth;
-  const float* x = job.x + (job.rows ? job.rows[row] : row) * job.x_stride;
   if (p.m.input_order) {
     thread_local Scratch scratch;
     float* ordered = scratch.get<float>(depth);
@@ -56,11 +76,15 @@ void multiply_run(const Product<T>& p, Run run, int64_t first_row, int64_t last_
   for (int64_t panel = run.first; panel < run.last; ++panel) multiply_panel(p, panel, first_row, last_row);
 }
 
-template <class T>
-void multiply_one(const Job& job) {
-  const Product<T> p = product_of<T>(job);
-  parallel_rows(job.num_rows, p.depth, [&](int64_t row) { prepare_row(p, job, row); });
-  const int64_t num_runs = num_threads() == 1 ? 1 : (job.num_rows <= kTileRows ? 2 : 4) * num_threads();
+template <class Format>
+void multiply_run(const IntegerProduct<Format>& p, Run run, int64_t first_row, int64_t last_row) {
+  p.multiply(run.first, run.last, first_row, last_row);
+}
+
+template <class AnyProduct>
+void multiply_one(const AnyProduct& p, const Job& job) {
+  parallel_rows(job.num_rows, p.m.depth, [&](int64_t row) { prepare_row(p, row, inputs_of(job, row)); });
+  const int64_t threads = num_threads(), num_runs = threads == 1 ? 1 : (job.num_rows <= kTileRows ? 2 : 4) * threads;
   parallel_for(ceil_div(job.num_rows, kRowBlock) * num_runs, [&](int64_t task) {
     const int64_t row = task / num_runs * kRowBlock;
     multiply_run(p, Run(p.m, task % num_runs, num_runs), row, std::min(job.num_rows, row + kRowBlock));
@@ -82,14 +106,13 @@ void multiply_each(const std::vector<Job>& jobs) {
     }
   const int64_t num_blocks = blocks.size();
   if (num_blocks == 0) return;
-  const int64_t num_runs = num_threads() == 1 ? 1 : ceil_div(6 * num_threads(), num_blocks);
+  const int64_t threads = num_threads(), num_runs = threads == 1 ? 1 : ceil_div(6 * threads, num_blocks);
   parallel_for(num_blocks * num_runs, [&](int64_t task) {
     const Job& job = blocks[task % num_blocks];
     const Run run(*job.matrix, task / num_blocks, num_runs);
     if (run.first == run.last) return;
-    with_dtype(tile_dtype(*job.matrix), [&](auto type) {
-      const auto p = product_of<decltype(type)>(job);
-      for (int64_t row = 0; row < job.num_rows; ++row) prepare_row(p, job, row);
+    with_product(job, [&](const auto& p) {
+      for (int64_t row = 0; row < job.num_rows; ++row) prepare_row(p, row, inputs_of(job, row));
       multiply_run(p, run, 0, job.num_rows);
     });
   });
@@ -97,6 +120,7 @@ void multiply_each(const std::vector<Job>& jobs) {
 
 EXPORT int64_t panel_columns() { return kPanelColumns; }
 EXPORT int64_t vector_lanes() { return kLanes; }
+EXPORT int64_t int8_pack() { return kWeightPack<int8_t>; }
 
 // The arguments from `weights` on are a `Matrix`.
 EXPORT void linear(const float* x, float* out, int64_t num_rows, const void* weights, const float* scales,
@@ -104,7 +128,7 @@ EXPORT void linear(const float* x, float* out, int64_t num_rows, const void* wei
                    int64_t depth, int64_t group_size, Dtype dtype) {
   const Matrix m{weights, scales, bias, zeros, input_order, num_columns, depth, group_size, dtype};
   const Job job{&m, x, depth, nullptr, num_rows, out, num_columns};
-  with_dtype(tile_dtype(m), [&](auto type) { multiply_one<decltype(type)>(job); });
+  with_product(job, [&](const auto& p) { multiply_one(p, job); });
 }
 CAPTURABLE(linear)
 
@@ -125,13 +149,14 @@ EXPORT void embed(const int32_t* token_ids, const void* weights, const float* sc
                   int64_t num_rows, int64_t depth, Dtype dtype) {
   with_dtype(dtype, [&](auto type) {
     using T = decltype(type);
+    constexpr int kRun = kWeightPack<T>;
     const auto* table = static_cast<const T*>(weights);
     parallel_rows(num_rows, depth, [&](int64_t row) {
       const int64_t panel = token_ids[row] / kPanelColumns, column = token_ids[row] % kPanelColumns;
-      const T* from = table + panel * round_up(depth, kPack<T>) * kPanelColumns + column * kPack<T>;
+      const T* from = table + panel * round_up(depth, kRun) * kPanelColumns + column * kRun;
       const float scale = scales ? scales[token_ids[row]] : 1;
       for (int64_t k = 0; k < depth; ++k)
-        out[row * depth + k] = scale * widen_one(from[(k - k % kPack<T>) * kPanelColumns + k % kPack<T>]);
+        out[row * depth + k] = scale * widen_one(from[(k - k % kRun) * kPanelColumns + k % kRun]);
     });
   });
 }

@@ -11,6 +11,11 @@ constexpr int kPanelColumns = kTileVectors * kLanes;
 constexpr int kMostStreams = 4;              // a core reads several runs of memory faster than one
 constexpr int64_t kStreamAheadBytes = 1536;  // shared out between them
 
+// With a product of bytes, int8 weights go through integers.h. Without one, that would be no faster.
+constexpr bool kHasByteProduct = kLanes == 16;
+template <class T>
+constexpr int kWeightPack = kIsQuantized<T> && kHasByteProduct ? 4 : kPack<T>;
+
 // A tile adds up this much of the depth at once: a slice of a panel that the L2 cache keeps, or as
 // many integer products as 32 bits hold. Each such piece of an integer row has its own scale.
 template <class T>
@@ -68,8 +73,8 @@ template <class T>
 constexpr int64_t kLineBytes = kStepBytes<T> / kStepLines<T>;
 
 // The rows of `out` lie too far apart for the processor to foresee.
-template <int Rows, class T>
-INLINE void fetch_out(const Product<T>& p, Place at) {
+template <int Rows, class AnyProduct>
+INLINE void fetch_out(const AnyProduct& p, Place at) {
   UNROLL for (int r = 0; r < Rows; ++r)
     UNROLL for (int i = 0; i < kPanelColumns; i += 16)
       __builtin_prefetch(p.out + (at.row + r) * p.out_stride + at.column(0) + i, 1);
@@ -107,19 +112,26 @@ __attribute__((noinline)) void multiply_tile(const Product<T>& p, Place at, Pref
 }
 
 // For rows that fit in one tile. The registers that they leave go to panels that lie far apart.
-template <class T>
-void stream_panels(const Product<T>& p, int64_t first, int64_t last, int64_t row, int64_t last_row) {
-  with_constant<kTileRows>(last_row - row, [&](auto rows) {
-    constexpr int kRows = decltype(rows)::value;
+// Calls `visit(start, gap, rows, streams)` for `streams` runs of `gap` panels, from `start` on.
+template <class Visit>
+INLINE void each_stream(int64_t first, int64_t last, int64_t num_rows, Visit visit) {
+  with_constant<kTileRows>(num_rows, [&](auto rows) {
     while (first < last)  // as many streams as fit, and then one for each panel that is left
-      with_constant<std::min(kMostStreams, kTileRows / kRows)>(last - first, [&](auto streams) {
+      with_constant<std::min(kMostStreams, kTileRows / decltype(rows)::value)>(last - first, [&](auto streams) {
         const int64_t gap = (last - first) / streams;
-        Prefetch prefetch{reinterpret_cast<const char*>(p.slice(first, 0)) + kStreamAheadBytes / streams, kLineBytes<T>};
-        for (int64_t panel = first; panel < first + gap; ++panel)
-          for (int64_t k = 0; k < p.depth; k += kDepthBlock<T>)
-            multiply_tile<T, kRows, decltype(streams)::value>(p, {row, panel, gap, k}, prefetch);
+        visit(first, gap, rows, streams);
         first += gap * streams;
       });
+  });
+}
+
+template <class T>
+void stream_panels(const Product<T>& p, int64_t first, int64_t last, int64_t row, int64_t last_row) {
+  each_stream(first, last, last_row - row, [&](int64_t start, int64_t gap, auto rows, auto streams) {
+    Prefetch prefetch{reinterpret_cast<const char*>(p.slice(start, 0)) + kStreamAheadBytes / streams, kLineBytes<T>};
+    for (int64_t panel = start; panel < start + gap; ++panel)
+      for (int64_t k = 0; k < p.depth; k += kDepthBlock<T>)
+        multiply_tile<T, rows, streams>(p, {row, panel, gap, k}, prefetch);
   });
 }
 

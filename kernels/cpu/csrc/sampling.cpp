@@ -62,11 +62,13 @@ INLINE W scramble(W x) {
 }
 
 // The token with the largest weight / E, where E is exponential noise drawn from (key, position, id).
-int32_t race(const Distribution& d, uint64_t key, uint32_t position, int32_t fallback) {
+// `lead` gets the logarithm of its ratio to the runner-up's.
+int32_t race(const Distribution& d, uint64_t key, uint32_t position, int32_t fallback, float* lead) {
   const uint32_t inner = scramble(uint32_t(key) + position);
   const uint32_t outer = scramble(uint32_t(key >> 32) ^ inner);
   int32_t winner = fallback;
-  double best = 0;
+  double best = 0, second = 0;
+  const double& bar = lead ? second : best;
   for (int64_t first = 0; first < d.size; first += 4 * kLanes) {
     Words bits[4];
     Vec margins[4];  // E = -log(1 - u) is at least u, so few tokens need their logarithm taken
@@ -74,24 +76,29 @@ int32_t race(const Distribution& d, uint64_t key, uint32_t position, int32_t fal
       const uint32_t i = first + v * kLanes;
       bits[v] = scramble(scramble(((Words)lane_ids() + i) ^ inner) + outer);
       const Vec below_noise = to_floats((IntVec)(bits[v] >> 8)) * 0x1.fffp-25f;
-      margins[v] = load(d.weights + i) - below_noise * float(best);
+      margins[v] = load(d.weights + i) - below_noise * float(bar);
     }
     if (!(max_lanes(max(max(margins[0], margins[1]), max(margins[2], margins[3]))) > 0)) continue;
     for (int i = 0; i < 4 * kLanes; ++i) {
       if (!(margins[i / kLanes][i % kLanes] > 0)) continue;
       const double u = (bits[i / kLanes][i % kLanes] + 0.5) * 0x1p-32;
       const double speed = d.weights[first + i] / -std::log1p(-u);
+      second = std::max(second, std::min(best, speed));
       if (speed > best) best = speed, winner = first + i;
     }
   }
+  if (lead) *lead = std::log(best / second);
   return winner;
 }
 
 int32_t sample_row(const float* logits, int64_t n, float temperature, int32_t top_k, float top_p,
-                   float min_p, uint64_t key, int32_t position) {
+                   float min_p, uint64_t key, int32_t position, float* margin) {
   const float top = largest(logits, n);
   const int32_t greedy = (std::find(logits, logits + n, top) - logits) % n;  // 0 if all are NaN
-  if (temperature == 0) return greedy;
+  if (temperature == 0) {
+    if (margin) *margin = top - std::max(largest(logits, greedy), largest(logits + greedy + 1, n - greedy - 1));
+    return greedy;
+  }
 
   thread_local Scratch scratch;
   const int64_t size = round_up(n, 4 * kLanes);
@@ -108,7 +115,8 @@ int32_t sample_row(const float* logits, int64_t n, float temperature, int32_t to
   // Finding the nucleus costs far more than checking that the winner is in it. If it is not, nor is
   // any token behind it, so those drop out, and the rest race again with the same noise.
   for (;;) {
-    const int32_t winner = race(d, key, position, greedy);
+    const int32_t winner = race(d, key, position, greedy, margin);
+    if (margin) *margin *= temperature;
     if (winner == greedy || top_p >= 1) return winner;
     d.keep_ahead_of(logits[winner], winner);
     if (d.total() < nucleus) return winner;
@@ -118,13 +126,14 @@ int32_t sample_row(const float* logits, int64_t n, float temperature, int32_t to
 }  // namespace
 
 // The settings are tables with a line for each of the runner's rows; `rows` picks the lines.
+// `margins`, unless null, get how far each token's logit could have fallen before another won.
 EXPORT void sample(const float* logits, int32_t* token_ids, int64_t num_rows, int64_t n,
                    const int32_t* rows, const int32_t* positions, const float* temperature,
                    const int32_t* top_k, const float* top_p, const float* min_p,
-                   const uint64_t* noise_key) {
+                   const uint64_t* noise_key, float* margins) {
   parallel_for(num_rows, [&](int64_t i) {
     const int32_t row = rows[i];
     token_ids[i] = sample_row(logits + i * n, n, temperature[row], top_k[row], top_p[row],
-                              min_p[row], noise_key[row], positions[i]);
+                              min_p[row], noise_key[row], positions[i], margins ? margins + i : nullptr);
   });
 }

@@ -4,12 +4,8 @@
 #include <algorithm>
 #include <cstdint>
 
-int64_t num_threads();
+int64_t num_threads();  // that have a core now, which may change at any time
 void run_tasks(int64_t count, void (*run)(const void* context, int64_t index), const void* context);
-
-// When all cores are pinned, one thread sleeps at the start of a step so that the server can send
-// the previous tokens. Otherwise that would preempt a thread inside a task, and hold up all others.
-void yield_core();
 
 // Calls `task(i)` for each i below `count`, in any order, and returns when all have ended.
 template <class Task>

@@ -100,7 +100,6 @@ struct Tile {
     }
   }
 
- private:
   // The shorter side waits in registers while the longer one passes.
   template <class A, class B>
   INLINE void add_products(A a, B b) {

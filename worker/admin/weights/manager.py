@@ -1,6 +1,7 @@
 """Updates a worker's weights, and releases and restores the memory of its weights and KV pool."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Callable, Collection
 from typing import TypeVar
@@ -11,8 +12,8 @@ from ....core.config.settings import WorkerSettings
 from ....core.protocol.admin import Tag
 from ....core.protocol.fleet_state import merge
 from ....core.protocol.requests import agent_of
-from ....core.utils.async_utils import run_shielded, until
-from ....core.utils.errors import SetupError, failed_precondition, first_line
+from ....core.utils.async_utils import run_in_background, run_shielded, until
+from ....core.utils.errors import RequestError, SetupError, failed_precondition, first_line
 from ....core.utils.output_dir import make_folder
 from ....engine.engine import Engine
 from ....engine.kv_cache.build import follow_weights
@@ -21,6 +22,7 @@ from ....kernels.release import ReleasedMemory, TensorBackup
 from ....kernels.streams import SideStream
 from ....models.layers.model import Model
 from ....models.loader.new_weights import NewWeights
+from ....models.weights.parameters import Parameters, Value
 from ...worker import Worker
 from .update_lock import UpdateLock
 
@@ -91,6 +93,10 @@ class WeightManager:
                 "Its weights are released. Call resume_memory for them first."
             )
 
+    async def prepare_for_update(self) -> None:
+        """Do what need not wait for the pause. Raises if the weights are released."""
+        await self.read(self.model.parameters.detach)
+
     async def apply(self, update: NewWeights, version: WeightsVersion | None, keeps: bool) -> None:
         """With `keeps`, requests that began on the old weights may continue on the new ones."""
         worker, scheduler = self._worker, self._engine.scheduler
@@ -123,6 +129,13 @@ class WeightManager:
         logger.info(
             "Updated %d weights. Their digest is %s.", len(update.values), digest.hex()[:12]
         )
+        if copy := self.model.self_draft:
+            run_in_background(self._update_copy(copy.parameters, update.values))
+
+    async def _update_copy(self, copy: Parameters, values: dict[str, Value]) -> None:
+        """While the worker serves, since a copy that is half old only drafts less well."""
+        with contextlib.suppress(RequestError):  # the weights were released first
+            await self.read(lambda: copy.write(values))
 
     async def release(self, tags: Collection[Tag]) -> None:
         self._has_graphs = False
@@ -155,11 +168,14 @@ class WeightManager:
             ) from None
 
     async def _release_weights(self) -> None:
-        tensors, output_dir = self.model.parameters.tensors(), self._settings.output_dir
+        output_dir, models = self._settings.output_dir, (self.model.draft, self.model.self_draft)
+        parameters = [model.parameters for model in (self.model, *models) if model]
         async with self._lock:
+            tensors = [tensor for each in parameters for tensor in each.tensors()]
+            private = [tensor for each in parameters for tensor in each.private_tensors()]
             try:
                 self._backup = await asyncio.to_thread(
-                    TensorBackup, tensors, lambda: make_folder(output_dir)
+                    TensorBackup, private, lambda: make_folder(output_dir)
                 )
             except OSError as error:
                 problem = f"cannot be set aside in output_dir ({output_dir}): {error.strerror}"
@@ -188,4 +204,4 @@ class WeightManager:
     def _restore_pool(self) -> None:
         self._released["kv_cache"].reacquire()
         for group in self._kv:
-            group.clear()
+            group.clear_new_memory()

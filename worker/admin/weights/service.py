@@ -98,7 +98,7 @@ class WeightsAdmin:
         first, lock = await anext(steps, UpdateRequest()), self._manager.update_lock
         async with lock.for_catch_up() if first.is_catch_up else lock.for_operator():
             update = await self._stage(first, steps)
-            self._manager.check_weights()
+            await self._manager.prepare_for_update()
             reply = UpdateResponse(weights_digest=update.digest(), is_whole=update.is_whole)
             await context.write(reply)
             keeps = False
@@ -140,7 +140,7 @@ class WeightsAdmin:
         async def run() -> None:
             async with self._manager.update_lock.for_operator():
                 update = await stage()
-                self._manager.check_weights()
+                await self._manager.prepare_for_update()
                 try:
                     await self._apply(update, WeightsVersion(), keeps=await self._pause(mode))
                 finally:

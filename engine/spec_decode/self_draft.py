@@ -1,0 +1,130 @@
+"""The model drafts for itself, from a copy of its weights with fewer bits.
+
+The copy reads the model's own KV, so it never has to catch up. What it writes for a draft is
+overwritten by the step that verifies it. Both sample with the same noise, so the copy is wrong only
+where two tokens were nearly tied, and a draft ends after such a token.
+"""
+
+import bisect
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from ..types.runner import RunnerSequence
+from ..types.runner_output import Draft
+from ..types.scheduler_output import Chunk, SchedulerOutput
+from .drafter import AcceptanceRate, Drafter, outcomes
+
+DraftStep = Callable[[list[Chunk]], list[tuple[int, float]]]
+"""Runs the copy. Gives each chunk's next token, and the margin by which its logit won."""
+
+_MARGINS = (0.03, 0.06, 0.12, 0.25, 0.5, 1, 2)  # acceptance is counted for each range between them
+_USUAL_RATES = (0.5, 0.5, 0.55, 0.65, 0.85, 0.95, 0.98, 0.995)
+_USUAL_RATE = 0.9
+_LONGEST_STEP = 3.5  # plain ones, so that a stream stays even
+_LEAST_CHANCE = 0.7  # that the drafts so far are right, for one more token to be worth its time
+_OWN_DECAY, _SHARED_DECAY = 0.98, 0.998
+
+
+@dataclass(slots=True)
+class _Row:
+    num_slots: dict[int, int] = field(default_factory=dict)  # by cache group
+    lora_slot: int | None = None
+    draft_start: int = 0
+    draft: list[int] = field(default_factory=list)
+    ranges: list[int] = field(default_factory=list)  # of the draft's margins
+    luck: AcceptanceRate = field(default_factory=AcceptanceRate)
+    """Accepted over expected. It is low under a grammar or penalties, which the copy ignores."""
+
+    @property
+    def factor(self) -> float:
+        return min(1.0, self.luck.estimate(prior=1, weight=8))
+
+
+class SelfDrafter(Drafter):
+    shares_kv = True
+    stops_early = True
+
+    def __init__(
+        self,
+        run: DraftStep,
+        token_s: Callable[[int], float],
+        block_sizes: Sequence[int],
+        core_share: Callable[[], float] = lambda: 1.0,
+    ) -> None:
+        self._core_share = core_share
+        self._run = run
+        self._token_s = token_s
+        self._block_sizes = block_sizes
+        self._rows: dict[int, _Row] = {}
+        self._rate = AcceptanceRate()
+        self._rates = [AcceptanceRate() for _ in _USUAL_RATES]
+
+    def follow(self, step: SchedulerOutput) -> None:
+        self._rows |= {new.row: _Row() for new in step.new_rows}
+        for group, row, first_index, block_ids in step.table_updates:
+            size = self._block_sizes[group]
+            self._rows[row].num_slots[group] = (first_index + len(block_ids)) * size
+        for chunk in step.chunks:
+            if chunk.lora_slot is not None:
+                self._rows[chunk.row].lora_slot = chunk.lora_slot
+
+    def estimate_acceptance(self, sequence: RunnerSequence) -> float:
+        row = self._review(sequence)
+        row.luck.decay(_OWN_DECAY)
+        self._rate.decay(_SHARED_DECAY)
+        return self._rate.estimate(_USUAL_RATE, weight=32) * row.factor
+
+    def token_s(self, num_sequences: int) -> float:
+        return self._token_s(num_sequences)
+
+    def longest_step(self) -> float:
+        """A step takes longer while the owners of borrowed cores need them, so drafts give way."""
+        return _LONGEST_STEP * self._core_share()
+
+    def propose(self, max_lengths: dict[RunnerSequence, int]) -> list[Draft]:
+        drafts, lengths = {sequence: Draft([], []) for sequence in max_lengths}, {}
+        for sequence, max_length in max_lengths.items():
+            row, length = self._review(sequence), len(sequence.token_ids)
+            row.draft_start, row.draft, row.ranges = length, drafts[sequence].token_ids, []
+            lengths[sequence] = min(max_length, min(row.num_slots.values()) - length + 1)
+        while going := [s for s, draft in drafts.items() if len(draft.token_ids) < lengths[s]]:
+            chance = statistics.fmean(math.prod(drafts[s].chances) for s in going)
+            if chance < _LEAST_CHANCE:
+                break
+            found = self._run([self._next_chunk(sequence) for sequence in going])
+            for sequence, (token_id, margin) in zip(going, found, strict=True):
+                row = self._rows[sequence.row]
+                row.draft.append(token_id)
+                row.ranges.append(index := bisect.bisect(_MARGINS, margin))
+                drafts[sequence].chances.append(self._chance(index) * row.factor)
+        return list(drafts.values())
+
+    def _next_chunk(self, sequence: RunnerSequence) -> Chunk:
+        row, request = self._rows[sequence.row], sequence.request
+        position = row.draft_start - 1 + len(row.draft)
+        token_ids = row.draft[-1:] or sequence.token_ids[-1:]
+        chunk = Chunk(sequence.row, position, token_ids, True, lora_slot=row.lora_slot)
+        if request.media:
+            request.media.add_to(chunk)
+        if request.position_ids:
+            chunk.position_ids = request.position_ids_of(position, position + 1)
+        return chunk
+
+    def _chance(self, margin_range: int) -> float:
+        return self._rates[margin_range].estimate(_USUAL_RATES[margin_range], weight=16)
+
+    def _review(self, sequence: RunnerSequence) -> _Row:
+        """Learn from its last draft."""
+        row = self._rows[sequence.row]
+        draft, start, row.draft = row.draft, row.draft_start, []
+        found = outcomes(draft, sequence.token_ids[start : start + len(draft)])
+        for is_accepted, index in zip(found, row.ranges, strict=False):
+            row.luck.num_accepted += is_accepted
+            row.luck.num_tried += self._chance(index)
+            if not sequence.request.logits_processors:
+                self._rates[index].decay(_SHARED_DECAY)
+                self._rates[index].add(is_accepted)
+                self._rate.add(is_accepted)
+        return row

@@ -1,0 +1,139 @@
+"""A model drafts from a copy of itself on its own KV, and by default only where that pays."""
+
+from dataclasses import replace
+
+import pytest
+import tiny
+import variants
+from engines import load, make_engine, new_request, run_requests, worker_settings
+
+from splitserve.core.utils import machine
+from splitserve.core.utils.errors import SetupError
+from splitserve.engine.spec_decode.costs import Curve, StepCosts
+from splitserve.engine.spec_decode.lengths import AdaptiveLengths
+from splitserve.engine.spec_decode.self_draft import SelfDrafter
+from splitserve.engine.types.request import EngineRequest
+from splitserve.engine.types.runner import RunnerRequest, RunnerSequence
+from splitserve.engine.types.scheduler_output import (
+    NewRow,
+    SamplingParams,
+    SchedulerOutput,
+    TableUpdate,
+)
+from splitserve.entrypoints.worker import default_drafter
+from splitserve.models.config.checkpoint import find_checkpoint
+
+FIXED = "speculative_config={decoding_type: SelfDraft, max_draft_len: 3, adaptive_draft_len: false}"
+
+
+def sampled_requests():
+    return [
+        new_request(tiny.random_prompt(n, n), 40, SamplingParams(1.0, seed=n), wants_log_probs=True)
+        for n in (1, 30, 47)
+    ]
+
+
+@pytest.mark.parametrize("family", variants.FAMILIES)
+def test_every_family_drafts_for_itself_and_changes_no_bit(family):
+    model, copy = (load(variants.folder_of(family), quantization=q) for q in (None, "int8"))
+    engine = make_engine(replace(model, self_draft=copy), FIXED)
+    expected = run_requests(make_engine(model), sampled_requests())
+    assert run_requests(engine, sampled_requests()) == expected
+    assert engine.scheduler.totals.num_accepted_tokens > 30
+
+
+def test_tokens_are_given_out_before_the_next_draft_is_made(tiny_model):
+    model = load(tiny_model)
+    engine, steps = make_engine(replace(model, self_draft=model), FIXED), []
+    drafter = engine.runner.speculator.drafters[-1]
+    run, drafter._run = drafter._run, lambda chunks: steps.append(chunks) or run(chunks)
+    engine.add_request(state := new_request([1, 2, 3], 9))
+    engine.step()
+    assert engine.scheduler.take_outputs()[0].token_ids
+    assert not steps
+    engine.scheduler.drop_sequence(state, 0)  # its blocks may now be another's
+    engine.step()
+    assert not steps
+
+
+def scripted(margins, length=10, num_blocks=8):
+    """A drafter whose copy always says 7, and a sequence."""
+    margins, request = iter(margins), EngineRequest([1] * length, 1000)
+    drafter = SelfDrafter(lambda chunks: [(7, next(margins))], lambda count: 0.35, [16])
+    tables = [TableUpdate(0, 0, 0, [0] * num_blocks)]
+    drafter.follow(SchedulerOutput([], [NewRow(0, SamplingParams(), 0)], tables))
+    return drafter, RunnerSequence(RunnerRequest(request), request, 0, 0, [1] * length)
+
+
+def test_a_draft_ends_at_a_near_tie_and_at_the_end_of_its_blocks():
+    drafter, sequence = scripted([5, 5, 0.01, 5, 5])
+    assert drafter.propose({sequence: 5})[0].token_ids == [7] * 3
+    drafter, sequence = scripted([5] * 5, length=15, num_blocks=1)
+    assert drafter.propose({sequence: 5})[0].token_ids == [7] * 2  # it writes to 14 and 15
+
+
+def test_it_steps_aside_for_large_batches_long_contexts_and_wrong_drafts():
+    curve = Curve([1, 8, 16], [1.0, 1.1, 2.2])
+    lengths = AdaptiveLengths(StepCosts(curve, curve), lambda length: length / 1000)
+
+    def chosen(drafter, sequence, count=1):
+        return lengths.choose(drafter, [sequence] * count, count, 16)[1]
+
+    drafter, sequence = scripted([5] * 1000)
+    assert chosen(drafter, sequence) == 6  # more would make a step over 3.5 times as long
+    drafter._core_share = lambda: 0.5
+    assert chosen(drafter, sequence) == 2
+    drafter._core_share = lambda: 1.0
+    assert chosen(drafter, sequence, count=32) == 0
+    assert chosen(*scripted([], length=20_000)) == 0
+    for _ in range(20):
+        drafter.propose({sequence: 1})
+        sequence.token_ids.append(8)
+    assert chosen(drafter, sequence) == 0
+
+
+def chosen_for(folder, *sets, **options):
+    settings, checkpoint = worker_settings(*sets), find_checkpoint(str(folder))
+    model = load(folder, quantization=settings.quantization, **options)
+    model, settings = default_drafter.with_drafter(checkpoint, model, settings, lambda part: None)
+    kind = settings.speculative_config.decoding_type
+    assert (model.self_draft is not None) == (kind == "SelfDraft")
+    return kind
+
+
+@pytest.mark.parametrize(
+    ("sets", "kind"),
+    [
+        ([], "SelfDraft"),
+        (["speculative_config.decoding_type=AUTO"], "SelfDraft"),
+        (["speculative_config.decoding_type=NGram"], "NGram"),
+        (["quantization=int8"], "NGram"),
+        (["speculative_config=null"], None),
+        (["speculative_config.max_draft_len=0"], None),
+        (["disable_overlap_scheduler=false"], None),
+    ],
+)
+def test_the_default_for_a_model_of_some_size(tiny_model, monkeypatch, sets, kind):
+    monkeypatch.setattr(default_drafter, "_SMALLEST_BYTES", 0)
+    assert chosen_for(tiny_model, *sets) == kind
+
+
+def test_the_default_steps_aside_for_a_tiny_model_or_short_memory(tiny_model, monkeypatch):
+    assert chosen_for(tiny_model) is None
+    monkeypatch.setattr(default_drafter, "_SMALLEST_BYTES", 0)
+    assert chosen_for(tiny_model, kernels="reference") is None
+    monkeypatch.setattr(machine, "memory_bytes", lambda: 2 * load(tiny_model).parameters.size_bytes)
+    assert chosen_for(tiny_model) == "NGram"
+
+
+@pytest.mark.parametrize(
+    ("sets", "kernels", "message"),
+    [
+        ([], "reference", "without the native CPU kernels"),
+        (["quantization=int8"], "auto", "quantized already"),
+        (["tensor_parallel_size=2"], "auto", "with several ranks"),
+    ],
+)
+def test_self_draft_is_refused_by_name(tiny_model, sets, kernels, message):
+    with pytest.raises(SetupError, match=f"SelfDraft cannot be used .*{message}"):
+        chosen_for(tiny_model, FIXED, *sets, kernels=kernels)

@@ -1,0 +1,177 @@
+"""Packed weights are shared through a file, which is never used if it is stale or damaged."""
+
+import fcntl
+import os
+import shutil
+import threading
+
+import pytest
+import tiny
+import torch
+import variants
+from engines import load, logits_after
+
+from splitserve.kernels.release import ReleasedMemory
+from splitserve.models.config.checkpoint import find_checkpoint
+from splitserve.models.loader import weight_cache
+from splitserve.models.loader.new_weights import NewWeights
+from splitserve.models.weights.packer import WeightPacker
+
+PROMPT = tiny.random_prompt(20, seed=0)
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv(weight_cache.FOLDER_VARIABLE, str(folder := tmp_path / "cache"))
+    return folder
+
+
+@pytest.fixture
+def folder(tiny_model, tmp_path):
+    return shutil.copytree(tiny_model, tmp_path / "model")
+
+
+@pytest.fixture
+def written(monkeypatch):
+    """The modules whose matrices have been packed."""
+    modules, write = [], WeightPacker._write
+
+    def note(packer, matrix, piece):
+        modules.append(piece.module)
+        write(packer, matrix, piece)
+
+    monkeypatch.setattr(WeightPacker, "_write", note)
+    return modules
+
+
+def cached(folder, size_bytes=1 << 30, **options):
+    return load(folder, cache_size_bytes=size_bytes, **options)
+
+
+def behaviour(model):
+    return model.digest, torch.stack(logits_after(model, PROMPT, 2)).tolist()
+
+
+@pytest.mark.parametrize(
+    ("family", "quantization"),
+    [*((family, None) for family in variants.FAMILIES), ("llama", "int8"), ("mixtral", "int4")],
+)
+def test_a_second_load_packs_nothing_and_gives_the_same_bits(family, quantization, written):
+    folder = variants.folder_of(family)
+    expected = behaviour(load(folder, quantization=quantization))
+    first = cached(folder, quantization=quantization)
+    written.clear()
+    second = cached(folder, quantization=quantization)
+    assert not written
+    assert behaviour(first) == behaviour(second) == expected
+    assert all(model.head.weight in model.parameters.shared for model in (first, second))
+
+
+def test_each_way_of_packing_has_its_own_file_that_only_its_owner_reads(folder, cache):
+    for options in ({}, {"dtype": "float32"}, {"quantization": "int8"}, {}):
+        assert behaviour(cached(folder, **options)) == behaviour(load(folder, **options))
+    assert [path.stat().st_mode & 0o777 for path in cache.iterdir()] == [0o600] * 3
+
+
+def test_a_checkpoint_that_changes_in_place_with_its_size_and_time_is_read_again(folder, cache):
+    before, path = behaviour(cached(folder)), folder / "model.safetensors"
+    stat = path.stat()
+    with path.open("r+b") as file:
+        file.seek(stat.st_size // 2 & ~1)
+        file.write(bytes(512))
+    os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    assert behaviour(cached(folder)) == behaviour(load(folder)) != before
+    assert len(list(cache.iterdir())) == 1
+
+
+def test_a_file_from_other_source_code_is_not_used(folder, monkeypatch, written):
+    cached(folder)
+    written.clear()
+    monkeypatch.setattr(weight_cache, "_source_digest", lambda: "another release")
+    cached(folder)
+    assert written
+
+
+def flip(offset):
+    return lambda data: data[:offset] + bytes([data[offset] ^ 1]) + data[offset:][1:]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [*map(flip, (0, 70_000, -30, -24, -17, -1)), lambda data: data[:9], lambda data: b""],
+)
+def test_a_damaged_file_is_replaced(folder, cache, damage):
+    expected = behaviour(cached(folder))
+    (path,) = cache.iterdir()
+    path.write_bytes(damage(sound := path.read_bytes()))
+    assert behaviour(cached(folder)) == expected
+    assert path.read_bytes() == sound
+
+
+def test_an_update_changes_neither_the_file_nor_another_worker(folder, cache, tmp_path):
+    other = tiny.write_model(tmp_path / "other", seed=1, dtype=torch.bfloat16)
+    updated, bystander = cached(folder), cached(folder)
+    before = behaviour(bystander)
+    updated.parameters.detach()
+    assert behaviour(updated) == before
+    (update := NewWeights(updated)).add_checkpoint(find_checkpoint(str(other)))
+    updated.parameters.write(update.values)
+    assert behaviour(updated) == behaviour(load(other))
+    assert behaviour(bystander) == behaviour(cached(folder)) == before
+    assert updated.parameters.private_tensors() == updated.parameters.tensors()
+
+
+def test_released_matrices_come_back_from_the_file_even_if_it_was_deleted(folder, cache):
+    expected = behaviour(model := cached(folder))
+    shutil.rmtree(cache)
+    shared = [x for x in model.parameters.tensors() if x in model.parameters.shared]
+    ReleasedMemory(shared).reacquire()
+    assert behaviour(model) == expected
+
+
+def test_workers_that_start_together_pack_once(folder, written):
+    models = []
+    threads = [threading.Thread(target=lambda: models.append(cached(folder))) for _ in range(3)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert len(written) == len(set(written))
+    assert [model.parameters.shared is not None for model in models] == [True] * 3
+
+
+@pytest.mark.parametrize("is_frozen", [False, True], ids=["dead", "frozen"])
+def test_a_worker_that_stops_while_packing_holds_up_no_other(folder, cache, monkeypatch, is_frozen):
+    expected = behaviour(cached(folder))
+    (path,) = cache.iterdir()
+    monkeypatch.setattr(weight_cache, "_PATIENCE_S", 0.05)
+    with path.rename(path.with_suffix(".partial")).open("ab") as file:
+        if is_frozen:
+            fcntl.flock(file, fcntl.LOCK_EX)
+        assert behaviour(cached(folder)) == expected
+    assert path.exists() != is_frozen
+
+
+def test_the_least_recently_used_file_makes_room(folder, cache):
+    def file_of(dtype, size_bytes=1 << 30):
+        before = set(cache.glob("*"))
+        cached(folder, size_bytes, dtype=dtype)
+        (path,) = set(cache.iterdir()) - before
+        os.utime(path, (1, 1))
+        return path
+
+    used, unused = file_of("bfloat16"), file_of("float32")
+    cached(folder, dtype="bfloat16")
+    new = file_of("float16", used.stat().st_size + unused.stat().st_size)
+    assert set(cache.iterdir()) == {used, new}
+
+
+@pytest.mark.parametrize("problem", ["too small", "no folder"])
+def test_without_the_cache_it_loads_as_before_and_says_why(folder, cache, caplog, problem):
+    if problem == "no folder":
+        cache.touch()
+    model = cached(folder, 2000 if problem == "too small" else 1 << 30)
+    assert model.parameters.shared is None
+    assert behaviour(model) == behaviour(load(folder))
+    assert caplog.text.count("cannot be shared or kept") == 1
+    assert cache.is_file() or not any(cache.iterdir())
