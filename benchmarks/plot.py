@@ -12,23 +12,24 @@ from splitserve.loadtest.charts import bar_chart
 
 OURS = "splitserve, default fleet"
 GROUPS = {
-    "stream": "One stream\n(tokens/s)",
-    "prefill": "Prefill of 1,500\n(tokens/s)",
-    "clients": "16 clients\n(tokens/s)",
-    "gap": "Steadiness beside long\nprompts (1 / p99 gap)",
-    "goodput": "Goodput\n(requests/s)",
+    "stream": "Speed of one stream",
+    "prefill": "Speed of a prefill\nof 1,500 tokens",
+    "clients": "Throughput\nof 16 clients",
+    "goodput": "Goodput",
+    "gap": "p99 gap beside long\nprompts (lower is better)",
 }
 
 
 def against_best_peer(key: str, figure: dict[str, Any]) -> dict[str, float]:
-    """From the ratios that the targets are judged on, turned so that higher is better."""
+    """From the ratios that the targets are judged on, which are ours over each peer's."""
     ratios = {name: ratio for name, ratio in figure["ratios"].items() if name in PEER_NAMES}
-    if key == "goodput":  # whose ratio is only a bound if a peer passed at no rate
-        ours, scores = figure["rounds"]["default"][0], {n: figure["rounds"][n][0] for n in ratios}
-    else:
-        ours, scores = 1, {name: r if key == "gap" else 1 / r for name, r in ratios.items()}
-    best = max(scores.values(), default=0)
-    return {name: score / best for name, score in {OURS: ours, **scores}.items()} if best else {}
+    if not ratios:
+        return {}
+    ours = (max if key == "gap" else min)(ratios.values())
+    if key == "goodput":  # which may be 0 on either side
+        rates = {name: figure["rounds"][name][0] for name in ratios}
+        return {OURS: ours} | {name: r and r / max(rates.values()) for name, r in rates.items()}
+    return {OURS: ours} | {name: ours / ratio for name, ratio in ratios.items()}
 
 
 def draw(model: str, figures: dict[str, Any]) -> str:
@@ -37,7 +38,7 @@ def draw(model: str, figures: dict[str, Any]) -> str:
         sys.exit(f"Error: {model} has no figure beside a peer's.")
     series = {name: [each.get(name) for each in groups.values()] for name in (OURS, *PEER_NAMES)}
     title = f"{Path(model).name} with 16-bit weights, on the same cores"
-    unit = "Against the best peer. Higher is better."
+    unit = "As ratios to the best peer."
     return bar_chart(title, list(groups), series, unit=unit, width=920)
 
 
@@ -50,4 +51,6 @@ if __name__ == "__main__":
     results = json.loads(options.json.read_text())
     if (model := options.model or next(iter(results))) not in results:
         parser.error(f"{options.json} has only {', '.join(results)}")
+    if any(row["verdict"] == "not judged" for row in results[model]["targets"].values()):
+        parser.error(f"{options.json} has figures from --quick, which mean nothing")
     options.svg.write_text(draw(model, results[model]["figures"]))

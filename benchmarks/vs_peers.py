@@ -57,7 +57,9 @@ def compare(model: str, options: argparse.Namespace, results: dict[str, Any]) ->
     kept |= {"limits": {"stream": decode_limit, "prefill": prefill_limit}, "sizes": asdict(sizes)}
 
     def save(figures: dict[str, Figure]) -> None:
-        kept["figures"] |= {key: asdict(figure) for key, figure in figures.items()}
+        # One that was only measured for another row's sake may lack some servers.
+        unchosen = set(ROWS) - set(options.rows)
+        kept["figures"] |= {key: asdict(f) for key, f in figures.items() if key not in unchosen}
         for key, row in read_rows(figures).items():
             if key in options.rows:
                 verdict = "not judged" if options.quick else row.verdict

@@ -233,7 +233,9 @@ class Comparison:
         text = spread_excerpts(python_reference(), count, 5 * PERPLEXITY_WINDOW)
         for contender in [DEFAULT, *ours, *theirs] if ours else []:
             arguments = (checkpoint, contender.quantization, text, PERPLEXITY_WINDOW, count)
-            measure = llama_cpp_peer.perplexity if contender in theirs else _our_perplexity
+            measure: Callable[..., float] = _our_perplexity
+            if contender in theirs:
+                measure = llama_cpp_peer.perplexity
             # Apart, since torch's pages in this process would lower the next fleet's PSS.
             spawning = multiprocessing.get_context("spawn")
             with self._attempt(contender), ProcessPoolExecutor(1, spawning) as pool:

@@ -40,7 +40,7 @@ class Contender:
     num_slots: int = 5  # llama.cpp's
 
     def __str__(self) -> str:
-        chunks = self.chunk_size and f"chunks of {self.chunk_size}"
+        chunks = f"chunks of {self.chunk_size}" if self.chunk_size else None
         return ", ".join(filter(None, (self.name, self.quantization, chunks)))
 
     @property
@@ -94,6 +94,7 @@ class Servers:
         if contender.name in PEERS:
             server.send_signal(signal.SIGCONT)
         try:
+            settle(server)
             yield server
         finally:
             if contender.name in PEERS:
@@ -112,8 +113,10 @@ class Servers:
             server = self._launch(contender, stack)
             run_clients(server.target, workload_of([self.prose.question_on_passage(230)], 16))
             server.memory_bytes = sum(each.memory_full_info().pss for each in server.processes())
-            batch = workload_of([self.prose.question() for _ in range(3)], 4)
-            run_clients(server.target, batch, len(batch))  # a first batch may compile or fault
+            # The first batch and the first full chunk may compile, or allocate.
+            chunk = self.prose.passage(max(16, contender.chunk_size or _PEER_CHUNK_SIZE))
+            batch = workload_of([chunk, self.prose.question(), self.prose.question()], 4)
+            run_clients(server.target, batch, len(batch))
             server.stack = stack.pop_all()
         return server
 
@@ -167,5 +170,5 @@ def run_clients(
 
 
 def settle(server: Server) -> None:
-    """Waits until requests that were given up on have left the server."""
+    """Afterwards, its weights are in memory, and requests that were given up on have left."""
     run_clients(server.target, workload_of([[100]], 2))

@@ -19,10 +19,6 @@ from .sizes import LONG_PROMPT, NUM_CLIENTS
 NUM_STREAMS = 4
 
 
-def chunk_times_s(record: RequestRecord) -> list[float]:
-    return list(dict.fromkeys(record.token_times_s))
-
-
 def decode_rate(record: RequestRecord) -> float:
     """Tokens a second after the first chunk, so a hand-off counts and the prefill does not."""
     times_s = record.token_times_s
@@ -31,20 +27,20 @@ def decode_rate(record: RequestRecord) -> float:
 
 def first_gap_ratio(record: RequestRecord) -> float:
     """The gap between the first two chunks, over the median gap between later ones."""
-    first_s, *later_s = (b - a for a, b in itertools.pairwise(chunk_times_s(record)))
+    first_s, *later_s = record.chunk_gaps_s
     return first_s / statistics.median(later_s)
 
 
 def gaps_during(records: list[RequestRecord], start_s: float, end_s: float) -> list[float]:
-    pairs = (pair for record in records for pair in itertools.pairwise(chunk_times_s(record)))
-    return sorted(b - a for a, b in pairs if b > start_s and a < end_s)
+    pairs = (pair for record in records for pair in itertools.pairwise(record.token_times_s))
+    return sorted(b - a for a, b in pairs if b > max(a, start_s) and a < end_s)
 
 
 def one_stream(server: Server, questions: Workload) -> float:
     """The first question that the model answers at some length. The others are spares."""
     for spec in questions.requests:
         (record,) = run_clients(server.natural, Workload((spec,)), may_end_early=True).records
-        if record.num_output_tokens >= spec.max_tokens // 2 and len(chunk_times_s(record)) > 1:
+        if record.num_output_tokens >= spec.max_tokens // 2 and record.chunk_gaps_s:
             return decode_rate(record)
     raise SetupError(f"All of {len(questions)} answers were too short to be timed.")
 
@@ -59,7 +55,7 @@ def many_clients(server: Server, workload: Workload) -> float:
 
 def hand_off_gap(server: Server, question: Workload) -> float:
     (record,) = run_clients(server.target, question).records
-    if len(chunk_times_s(record)) < 3:
+    if len(record.chunk_gaps_s) < 2:
         raise SetupError("An answer came in fewer than three chunks, so it has no later gaps.")
     return first_gap_ratio(record)
 

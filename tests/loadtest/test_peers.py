@@ -123,9 +123,9 @@ def test_the_plot_shows_each_server_against_the_best_peer():
     figures = {
         key: asdict(figure({"default": 10, **PEERS})) for key in ("stream", "gap", "goodput")
     }
-    figures["goodput"]["rounds"] |= {"default": [0], "OpenVINO": [0]}
+    figures["goodput"]["rounds"]["OpenVINO"] = [0]
     scores = [list(plot.against_best_peer(*item).values()) for item in figures.items()]
-    assert scores == [[0.2, 0.8, 1, 0.4], [2, 0.5, 0.4, 1], [0, 0.8, 1, 0]]
+    assert scores == [[0.2, 0.8, 1, 0.4], [0.5, 2, 2.5, 1], [0.2, 0.8, 1, 0]]
     assert plot.draw("model", figures).count('class="bar"') == 12
 
 
