@@ -23,7 +23,7 @@ from ..common.options import DEFAULT_URL
 from ..serve.gpu_memory import check_gpu_memory
 from .options import BenchOptions
 from .output import BenchProgress, check_outputs, show_findings, write_output
-from .plan import check_options, flag, make_plan
+from .plan import check_options, check_prompts, flag, make_plan
 
 _INTERRUPTED = 130
 
@@ -34,6 +34,7 @@ def run_bench(options: BenchOptions, worker_flags: dict[str, Any]) -> int:
     inputs = [options.trace, options.prompts, *(options.files or ())]
     check_outputs({"--json": options.json, "--html": options.html}, inputs)
     plan, extra_body = make_plan(options), _extra_body(options)
+    check_prompts(plan.workload, options)
     specs = [] if options.fleets is None else parse_fleets(options.fleets)
     sets = [*as_sets(worker_flags), *(options.sets or ())]
     lengths = [length for spec in specs for length in _check_fleet(spec, options, sets)]

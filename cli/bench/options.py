@@ -44,6 +44,17 @@ class WorkloadOptions:
     trace: Annotated[
         Path | None, flag_of("PATH", "Replay an Azure, Mooncake or BurstGPT trace, or a dump.")
     ] = None
+    prompts: Annotated[
+        Path | None, flag_of("FILE", "Send a file's prompts: JSON, ShareGPT or an OpenAI batch.")
+    ] = None
+    columns: Annotated[
+        str | None,
+        flag_of(
+            "KEY=COLUMN,...",
+            "Read any table. With --trace, the keys are input, output and time. With --prompts, "
+            "they are prompt, and output or reply.",
+        ),
+    ] = None
     length_scale: Annotated[float | None, flag_of("X", "Multiply a trace's lengths.", "1")] = None
 
 
@@ -77,7 +88,6 @@ class BenchOptions(WorkloadOptions):
     requests: Annotated[
         int | None, flag_of("N", "How many requests each run has.", "by the load", min=1)
     ] = None
-    prompts: Annotated[Path | None, flag_of("FILE", "Send the prompts in this JSONL file.")] = None
     time_scale: Annotated[
         float | None, flag_of("X", "Multiply a trace's times. 0.5 is twice as fast.", "1")
     ] = None

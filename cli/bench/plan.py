@@ -30,6 +30,7 @@ _NEEDS = {
     "grpc": ("fleets",),
     "time_scale": ("trace",),
     "length_scale": ("trace",),
+    "columns": ("trace", "prompts"),
     "prefixes": ("prefix_length",),
     "burstiness": ("rate", "goodput"),
     "goodput": _LIMITS,
@@ -121,13 +122,18 @@ def _from_trace(options: BenchOptions) -> tuple[str, Workload, list[str]]:
     from ...loadtest.inputs.traces import read_trace
 
     assert options.trace is not None
-    if is_dump(options.trace):
+    if options.columns is None and is_dump(options.trace):
         for name in ("length_scale", "chat", "text"):
             if getattr(options, name):
                 raise SetupError(f"{flag(name)} cannot be used with a dump, which has its prompts.")
         trace = read_dump(options.trace, options.requests or _MOST_ROWS)
     else:
-        trace = read_trace(options.trace, options.requests or _MOST_ROWS, options.length_scale or 1)
+        trace = read_trace(
+            options.trace,
+            options.requests or _MOST_ROWS,
+            options.length_scale or 1,
+            options.columns,
+        )
     workload, notes = trace.workload, trace.notes
     if options.requests is None and trace.has_more:
         notes.append(f"Only the trace's first {_MOST_ROWS:,} requests are used. See --requests.")
@@ -146,14 +152,26 @@ def _from_prompt_file(options: BenchOptions) -> tuple[str, Workload, list[str]]:
     from ...loadtest.inputs.prompt_files import read_prompts
 
     assert options.prompts is not None
-    workload = read_prompts(
+    file = read_prompts(
         options.prompts,
         options.requests or _MOST_ROWS,
         _lengths("--output-length", options.output_length, 32),
+        is_length_given=options.output_length is not None,
+        columns=options.columns,
+        as_chat=options.chat,
         repeat=options.requests is not None,
         burstiness=options.burstiness or 1,
         seed=options.seed or 0,
     )
+    notes = file.notes
+    if options.requests is None and file.has_more:
+        notes.append(f"At most {_MOST_ROWS:,} of the file's prompts are used. See --requests.")
+    source = f"from the {file.format} file {options.prompts.name}{_arrivals(options)}"
+    return source, file.workload, notes
+
+
+def check_prompts(workload: Workload, options: BenchOptions) -> None:
+    """Refuses prompts that the chosen route cannot send."""
     prompts = [
         spec.prompt.content for spec in workload.requests if isinstance(spec.prompt, UserPrompt)
     ]
@@ -161,10 +179,6 @@ def _from_prompt_file(options: BenchOptions) -> tuple[str, Workload, list[str]]:
         raise SetupError(f"{options.prompts} has messages, which need --chat.")
     if options.chat and any(isinstance(prompt[0], int) for prompt in prompts):
         raise SetupError(f"{options.prompts} has token ids, which --chat cannot send.")
-    notes = []
-    if options.requests is None and len(workload) == _MOST_ROWS:
-        notes.append(f"At most {_MOST_ROWS:,} of the file's prompts are used. See --requests.")
-    return f"from {options.prompts.name}{_arrivals(options)}", workload, notes
 
 
 def _synthetic(

@@ -16,7 +16,7 @@ import dateutil.parser
 from babel import Locale
 from babel.numbers import parse_decimal
 
-from .rows import Row, plain_name
+from .rows import Row
 
 Parser = Callable[[str], float]
 """Raises `ValueError` with a message that completes "the value ..., which"."""
@@ -33,10 +33,19 @@ def read_counts(rows: Sequence[Row], column: str) -> list[int]:
     return [int(count) for count in _choose_numbers(rows, column, readings)]
 
 
-def read_offsets(rows: Sequence[Row], column: str) -> list[float]:
-    """Reads a column of times that are plain numbers, as offsets from the earliest."""
+def is_date(row: Row, column: str) -> bool:
+    return bool(re.search(r":|\d[-/]\d", _text(row, column)))
+
+
+def may_be_days(time: float) -> bool:
+    """Whether a spreadsheet may have written a date as this number."""
+    return _SPREADSHEET_DAYS[0] <= time < _SPREADSHEET_DAYS[1]
+
+
+def read_times(rows: Sequence[Row], column: str) -> list[float]:
+    """Reads a column of times that are plain numbers."""
     readings = _readings(rows, column, [partial(_number, mark) for mark in _separators(rows)])
-    return _from_earliest(_choose_numbers(rows, column, _prefer_ordered(readings)))
+    return _choose_numbers(rows, column, _prefer_ordered(readings))
 
 
 def read_timestamps(rows: Sequence[Row], column: str) -> list[float]:
@@ -70,7 +79,7 @@ def _readings(rows: Sequence[Row], column: str, parsers: list[Parser]) -> list[l
 
 def _text(row: Row, column: str) -> str:
     cell: Any = row.get(column)
-    if plain_name(column) not in row.cells:
+    if not row.has(column):
         raise row.error(f"{column} is missing")
     if cell is None or cell == "":
         raise row.error(f"{column} has no value")
@@ -126,7 +135,7 @@ def _timestamp(is_day_first: bool, text: str) -> float:
     """In seconds, from an origin that is the same for all dates of one format."""
     if re.fullmatch(r"\d+[.,]\d+", text):
         days = float(text.replace(",", "."))
-        if _SPREADSHEET_DAYS[0] <= days < _SPREADSHEET_DAYS[1]:
+        if may_be_days(days):
             return days * 86_400
     if re.fullmatch(r"[\d:.,]+", text) and ":" in text:  # Excel's default for such times
         raise ValueError(f"has lost its date, as in a spreadsheet's display. {_DATE_HINT}")

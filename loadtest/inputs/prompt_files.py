@@ -1,19 +1,17 @@
-"""A user's own prompts, as JSON Lines."""
+"""A workload from a user's own prompts."""
 
 import contextlib
-import itertools
-import json
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from ...core.utils.errors import SetupError
-from ..load.prompts import Prompt, UserPrompt
+from ..load.prompts import UserPrompt
 from ..load.workload import Lengths, RequestSpec, Workload, arrival_times, draw_lengths
-from .cells import read_counts
-from .rows import Row, read_rows
-
-_LENGTH_KEYS = ("max_tokens", "max_completion_tokens")
+from .columns import Columns, has_columns, parse_columns
+from .prompt_rows import BYTES_PER_TOKEN, LeftOut, PromptRow, read_row
+from .rows import Row, has_more, read_rows
+from .traces import Trace
 
 
 def read_prompts(
@@ -21,64 +19,63 @@ def read_prompts(
     num_requests: int,
     output_length: Lengths,
     *,
+    is_length_given: bool = False,
+    columns: str | None = None,
+    as_chat: bool = False,
     repeat: bool = False,
     burstiness: float = 1.0,
     seed: int = 0,
-) -> Workload:
-    """Reads the first prompts, at one a second. `output_length` is for lines with no `max_tokens`.
+) -> Trace:
+    """Reads the first prompts, at one a second.
 
-    With `repeat`, a file of too few starts again, under a tag that the server has not cached.
+    `output_length` is for rows with no length. If it `is_length_given`, it is also for those that
+    only suggest one. With `repeat`, a file of too few starts again, under a new tag.
     """
-    with contextlib.closing(read_rows(path)) as all_rows:
-        rows = list(itertools.islice(all_rows, num_requests))
-    if not rows:
-        raise SetupError(f'{path} has no prompts. Write one on each line: {{"prompt": "Hello"}}.')
-    lines = [(_prompt(row), _max_tokens(row)) for row in rows]
-    count = num_requests if repeat else len(lines)
+    named = {} if columns is None else parse_columns(columns, ["prompt"], ["output", "reply"])
+    headings, left_out = list(named.values()) or ["prompt"], Counter[str]()
+    with contextlib.closing(read_rows(path, lambda names: has_columns(names, headings))) as rows:
+        found = _take_rows(rows, num_requests, named, as_chat, left_out)
+        is_partial = has_more(rows)
+    if not found:
+        raise SetupError(_why_empty(path, named, left_out))
+    count = num_requests if repeat else len(found)
     outputs = draw_lengths(output_length, count, f"{seed}/outputs")
     requests = []
     for index, time_s in enumerate(arrival_times(count, burstiness, seed)):
-        lap, line = divmod(index, len(lines))
-        prompt, max_tokens = lines[line]
-        requests.append(RequestSpec(UserPrompt(prompt, lap), max_tokens or outputs[index], time_s))
-    return Workload(tuple(requests), seed)
+        lap, position = divmod(index, len(found))
+        row = found[position]
+        length = row.length or (None if is_length_given else row.guessed_length) or outputs[index]
+        requests.append(RequestSpec(UserPrompt(row.prompt, lap), length, time_s))
+
+    notes = [f"Left out rows {reason}: {count:,}." for reason, count in left_out.items()]
+    notes += dict.fromkeys(row.note for row in found if row.note)
+    if not is_length_given and (guess := next((r for r in found if r.guessed_length), None)):
+        basis = f"its reply in the file, at {BYTES_PER_TOKEN} bytes a token"
+        basis = "its max_tokens allows" if guess.format == "OpenAI batch" else basis
+        notes.append(f"Each output is as long as {basis}. --output-length overrides that.")
+    return Trace(found[0].format, Workload(tuple(requests), seed), notes, is_partial)
 
 
-def _prompt(row: Row) -> Prompt:
-    prompt, messages = row.get("prompt"), row.get("messages")
-    if prompt is None and messages is None:
-        raise row.error("it has neither a prompt nor messages")
-    if prompt is not None and messages is not None:
-        raise row.error("it has both a prompt and messages. Keep one")
-    if messages is not None and not _is_list_of(messages, _is_message):
-        raise row.error("messages must be a list of objects, each with a role and text as content")
-    is_text = isinstance(prompt, str) and prompt
-    if prompt is not None and not is_text and not _is_list_of(prompt, _is_token_id):
-        raise row.error("prompt must be text or a list of token ids, and not empty")
-    content: Any = prompt or messages
-    try:
-        json.dumps(content, ensure_ascii=False).encode()
-    except UnicodeEncodeError:
-        raise row.error("the text is not UTF-8. Save the file as UTF-8") from None
-    return content
+def _take_rows(
+    rows: Iterator[Row], limit: int, columns: Columns, as_chat: bool, left_out: Counter[str]
+) -> list[PromptRow]:
+    taken = []
+    for row in rows:
+        try:
+            taken.append(read_row(row, columns, as_chat))
+        except LeftOut as reason:
+            left_out[str(reason)] += 1
+        if len(taken) == limit:
+            break
+    return taken
 
 
-def _max_tokens(row: Row) -> int | None:
-    for key in _LENGTH_KEYS:
-        if row.get(key) is not None:
-            if (count := read_counts([row], key)[0]) == 0:
-                raise row.error(f"{key} must be at least 1")
-            return count
-    return None
-
-
-def _is_list_of(value: Any, check: Callable[[Any], bool]) -> bool:
-    return isinstance(value, list) and bool(value) and all(map(check, value))
-
-
-def _is_token_id(value: Any) -> bool:
-    return type(value) is int and 0 <= value < 2**31
-
-
-def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and "role" in value and isinstance(value.get("content"), str)
+def _why_empty(path: Path, columns: Columns, left_out: Counter[str]) -> str:
+    if left_out:
+        return f"{path} has no prompt to send, only rows {' or '.join(left_out)}."
+    if columns:
+        return f"{path} has no rows under the columns {', '.join(columns.values())}."
+    return (
+        f'{path} has no prompts. Write one on each line, as in {{"prompt": "Hello"}}, or name a '
+        "table's column, as in --columns prompt=question."
+    )

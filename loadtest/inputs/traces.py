@@ -1,4 +1,4 @@
-"""The public traces of Azure, Mooncake and BurstGPT. They give times and lengths, but no text."""
+"""Traces, which give times and lengths but no text: Azure, Mooncake, BurstGPT or any table."""
 
 import contextlib
 import itertools
@@ -6,22 +6,25 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Sequence, Set
 from pathlib import Path
 from typing import NamedTuple
 
 from ...core.utils.errors import SetupError
 from ..load.prompts import Segment, SyntheticPrompt
-from ..load.workload import RequestSpec, Workload
-from .cells import read_counts, read_offsets, read_timestamps
-from .rows import Row, plain_name, read_rows
+from ..load.workload import RequestSpec, Workload, arrival_times
+from .cells import is_date, may_be_days, read_counts, read_times, read_timestamps
+from .columns import has_columns, parse_columns
+from .rows import Row, has_more, read_rows
 
 MOONCAKE_BLOCK_LENGTH = 512  # the tokens that one of `hash_ids` stands for
+_TABLE = "tabular"  # the format of one whose columns the user has named
 
 # A heading such as `Timestamp (ms)` overrides the format's own unit.
 _TIME_UNITS_S = {
     name: unit_s
     for unit_s, names in {
+        86_400.0: "days",
         60.0: "min minutes",
         1.0: "s sec secs seconds",
         1e-3: "ms msec millis milliseconds",
@@ -30,22 +33,23 @@ _TIME_UNITS_S = {
     }.items()
     for name in names.split()
 }
+_TOTALS = ("total", "totals", "sum")
+_UNIX_TIMES_S = (1e9, 4e9)  # the years 2001 to 2096
 
 
 class Format(NamedTuple):
     name: str
-    time_column: str
+    time_column: str  # empty if it has none
     input_column: str
     output_column: str
-    time_unit_s: float | None  # None for dates
+    time_unit_s: float | None  # None for dates, and for a table whose times must tell
 
     @property
-    def columns(self) -> tuple[str, str, str]:
-        return self.time_column, self.input_column, self.output_column
+    def columns(self) -> list[str]:
+        return list(filter(None, (self.time_column, self.input_column, self.output_column)))
 
     def fits(self, names: Set[str]) -> bool:
-        """Two columns are enough for a match, so that an error can name the missing third."""
-        return sum(plain_name(column) in names for column in self.columns) >= 2
+        return has_columns(names, self.columns)
 
 
 FORMATS = (
@@ -62,17 +66,19 @@ class Trace(NamedTuple):
     has_more: bool  # rows, after those that were read
 
 
-def read_trace(path: Path, max_requests: int, length_scale: float = 1.0) -> Trace:
-    """Reads a trace's first requests, at their own times. The columns' names give the format."""
-    all_rows = read_rows(path, lambda names: any(form.fits(names) for form in FORMATS))
+def read_trace(
+    path: Path, max_requests: int, length_scale: float = 1.0, columns: str | None = None
+) -> Trace:
+    """Reads the first requests, at their own times. Without `columns`, names give the format."""
+    forms = FORMATS
+    if columns is not None:
+        named = parse_columns(columns, ["input", "output"], ["time"])
+        forms = [Format(_TABLE, named.get("time", ""), named["input"], named["output"], None)]
+    all_rows = read_rows(path, lambda names: any(form.fits(names) for form in forms))
     with contextlib.closing(all_rows):
-        form, rows, left_out = _take_rows(path, all_rows, max_requests)
-        has_more = _has_more(all_rows)
-    if form.time_unit_s is None:
-        times_s = read_timestamps(rows, form.time_column)
-    else:
-        unit_s = _TIME_UNITS_S.get(rows[0].remark_on(form.time_column), form.time_unit_s)
-        times_s = [time * unit_s for time in read_offsets(rows, form.time_column)]
+        form, rows, left_out = _take_rows(path, all_rows, forms, max_requests)
+        is_partial = has_more(all_rows)
+    times_s, notes = _read_times(rows, form)
     inputs, outputs = read_counts(rows, form.input_column), read_counts(rows, form.output_column)
     requests, num_misfits = [], 0
     for index, row in enumerate(rows):
@@ -82,7 +88,7 @@ def read_trace(path: Path, max_requests: int, length_scale: float = 1.0) -> Trac
         prompt = _prompt(index, hash_ids, inputs[index], length_scale)
         requests.append(RequestSpec(prompt, _scaled(outputs[index], length_scale), times_s[index]))
 
-    notes = [f"Left out rows {reason}: {count:,}." for reason, count in left_out.items()]
+    notes += [f"Left out rows {reason}: {count:,}." for reason, count in left_out.items()]
     if times_s != sorted(times_s):
         notes.append("The trace's rows are not in order of time, so they were sorted.")
     if num_misfits:
@@ -91,18 +97,44 @@ def read_trace(path: Path, max_requests: int, length_scale: float = 1.0) -> Trac
             f"{num_misfits}. Each id was still taken to stand for that many."
         )
     workload = Workload(tuple(sorted(requests, key=lambda spec: spec.time_s)))
-    return Trace(form.name, workload, notes, has_more)
+    return Trace(form.name, workload, notes, is_partial)
+
+
+def _read_times(rows: list[Row], form: Format) -> tuple[list[float], list[str]]:
+    """Returns seconds from the earliest, and a note on anything that had to be assumed."""
+    if not (column := form.time_column):
+        note = "--columns names no time, so arrivals are Poisson, by default at one a second."
+        return arrival_times(len(rows), 1, 0), [note]
+    if form.time_unit_s is None and (form.name != _TABLE or is_date(rows[0], column)):
+        return read_timestamps(rows, column), []
+    times, notes = read_times(rows, column), []
+    written = (column.lower(), rows[0].remark_on(column))
+    words = [re.findall(r"[^\W_]+", text)[-1:] for text in written]  # as in time_ms
+    unit_s = next(
+        (_TIME_UNITS_S[w[0]] for w in words if w and w[0] in _TIME_UNITS_S), form.time_unit_s
+    )
+    if unit_s is None and all(map(may_be_days, times)):
+        fix = f"Write 'time={column} (s)' or 'time={column} (days)'"
+        raise rows[0].error(f"{column} could be seconds, or a spreadsheet's dates. {fix}")
+    if unit_s is None:
+        low, high = _UNIX_TIMES_S
+        unit_s = next((u for u in (1, 1e-3, 1e-6, 1e-9) if low <= u * times[0] < high), None)
+    if unit_s is None:
+        notes.append(
+            f"{column} was taken to be in seconds. If not, write as in 'time={column} (ms)'."
+        )
+    earliest = min(times)
+    return [round((time - earliest) * (unit_s or 1), 6) for time in times], notes
 
 
 def _take_rows(
-    path: Path, rows: Iterator[Row], limit: int
+    path: Path, rows: Iterator[Row], forms: Sequence[Format], limit: int
 ) -> tuple[Format, list[Row], Counter[str]]:
     """Returns the format, its first `limit` requests, and the count of skipped rows by reason."""
     first = next(rows, None)
-    form = first and next((form for form in FORMATS if form.fits(first.cells.keys())), None)
+    form = first and next((form for form in forms if sum(map(first.has, form.columns)) >= 2), None)
     if first is None or form is None:
-        known = "; ".join(f"{form.name}: {', '.join(form.columns)}" for form in FORMATS)
-        raise SetupError(f"{path} has no rows under the columns of a known trace ({known}).")
+        raise SetupError(_why_no_rows(path, first, forms))
     taken, left_out = [], Counter[str]()
     for row in itertools.chain([first], rows):
         if reason := _why_no_request(row, form):
@@ -116,20 +148,26 @@ def _take_rows(
     return form, taken, left_out
 
 
+def _why_no_rows(path: Path, first: Row | None, forms: Sequence[Format]) -> str:
+    found = f" It has {', '.join(first.headings)[:200]}." if first else ""
+    if forms[0].name == _TABLE:
+        return f"{path} has no rows under the columns {', '.join(forms[0].columns)}.{found}"
+    known = "; ".join(f"{form.name}: {', '.join(form.columns)}" for form in forms)
+    return (
+        f"{path} has no rows under the columns of a known trace ({known}).{found} Name its own "
+        "with --columns input=COLUMN,output=COLUMN,time=COLUMN, or use --prompts if it has text."
+    )
+
+
 def _why_no_request(row: Row, form: Format) -> str | None:
-    time, *lengths = (str(row.get(column)).lower() for column in form.columns)
+    columns = (form.time_column, form.input_column, form.output_column)
+    time, *lengths = (str(row.get(column)).lower() for column in columns)
     if any(re.fullmatch(r"0+([.,]0*)?(e[+-]?\d+)?", length) for length in lengths):
         return "with a length of 0, as failed requests have"
     if row.delimiter and not re.search(r"\d", time + "".join(lengths)):
         return "with no numbers, such as units"
-    return "of totals" if plain_name(time) in ("total", "totals", "sum") else None
-
-
-def _has_more(rows: Iterator[Row]) -> bool:
-    try:
-        return next(rows, None) is not None
-    except SetupError:  # in a row that is not used
-        return True
+    labels = (time, str(next(iter(row.cells.values()), "")) if row.delimiter else "")
+    return "of totals" if any(label.strip(" :").lower() in _TOTALS for label in labels) else None
 
 
 def _hash_ids(row: Row) -> list[int]:

@@ -129,7 +129,10 @@ def test_a_spreadsheets_day_numbers_are_times(saved):
         (mooncake((0, 1, 1), (0, 1.234, 1)), "line 2: input_length is '1.234'"),
         (mooncake((0, 1, 1, ["x"])), "line 1: hash_ids is not a list of whole numbers"),
         (mooncake((0, 1, 1)) + '{"timestamp": 1', "line 2: this is not one whole JSON object"),
-        ('[\n  {"timestamp": 0}\n]', "is one JSON array"),
+        (json.dumps([{"timestamp": 0, "input_length": 1}]), "line 1, item 1: output_length is"),
+        (f"[\n{mooncake((0, 1, 1))},\n7]", "line 4, item 2: this is not a JSON object"),
+        (f'[\n{mooncake((0, 1, 1))},{{\n"a": }}]', "line 4, item 2: this is not whole JSON"),
+        (f'[\n{mooncake((0, 1, 1))},{{"a": 1,\n', "item 2: this is not whole JSON"),
         ("a,b\n1,2\n", "no rows under the columns of a known trace (Azure: TIMESTAMP,"),
         (gzip.compress(b"", mtime=0), "Unpack it with gunzip"),
     ],
@@ -165,10 +168,12 @@ def test_prompts_come_from_json_lines_and_repeat_under_new_tags(saved):
     path = saved(
         lines({"prompt": "é\u2028", "max_tokens": 3}, {"prompt": [5]}, {"messages": messages})
     )
-    requests = read_prompts(path, 10, 7).requests
+    requests = read_prompts(path, 10, 7).workload.requests
     expected = [("é\u2028", 3), ([5], 7), (messages, 7)]
     assert [(spec.prompt.content, spec.max_tokens) for spec in requests] == expected
-    assert [spec.prompt.lap for spec in read_prompts(path, 5, 7, repeat=True).requests] == [
+    assert [
+        spec.prompt.lap for spec in read_prompts(path, 5, 7, repeat=True).workload.requests
+    ] == [
         0,
         0,
         0,
@@ -200,18 +205,120 @@ def test_a_bad_prompt_is_named_by_its_line(saved, content, message):
 )
 def test_a_prompt_in_unicode_is_read_whatever_its_length(saved, encoding, prompt):
     path = saved(f'{{"prompt": "a"}}\n{{"prompt": "{prompt}"}}\n'.encode(encoding))
-    assert read_prompts(path, 10, 7).requests[1].prompt.content == prompt
+    assert read_prompts(path, 10, 7).workload.requests[1].prompt.content == prompt
 
 
 @pytest.mark.parametrize("prompt", ["<meta charset=iso-8859-1> café", "# coding: cp1252 é"])
 def test_a_charset_that_a_prompt_names_is_not_the_files(saved, prompt):
     path = saved(f'{{"prompt": "{prompt}"}}\n')
-    assert read_prompts(path, 10, 7).requests[0].prompt.content == prompt
+    assert read_prompts(path, 10, 7).workload.requests[0].prompt.content == prompt
 
 
 @pytest.mark.parametrize("mark", [b"", b"\xef\xbb\xbf"], ids=["plain", "marked"])
 @pytest.mark.parametrize("stray", [b"\xe9", b"\x81"], ids=["cp1252", "latin-1"])
 def test_a_stray_byte_outside_the_prompts_changes_none_of_them(saved, mark, stray):
     data = mark + '{"prompt": "é”"}\n# ?\n{"prompt": "\\u00e9", "note": "?"}\n'.encode()
-    requests = read_prompts(saved(data.replace(b"?", stray)), 10, 7).requests
+    requests = read_prompts(saved(data.replace(b"?", stray)), 10, 7).workload.requests
     assert [spec.prompt.content for spec in requests] == ["é”", "é"]
+
+
+@pytest.mark.parametrize("indent", [None, 0, 2])
+def test_an_array_is_read_as_lines_are_and_only_as_far_as_it_is_used(saved, indent):
+    rows = [(1000 * n, 1 + n, 2, list(range(n % 3 * 700))) for n in range(9)]
+    text = json.dumps(list(map(json.loads, mooncake(*rows).splitlines())), indent=indent)
+    assert rows_of(read_trace(saved(text), 10)) == [(n, 1 + n, 2) for n in range(9)]
+    cut = read_trace(saved(text[:-9]), 8)
+    assert (len(cut.workload), cut.has_more) == (8, True)
+
+
+@pytest.mark.parametrize(
+    ("heading", "named", "times"),
+    [
+        ("at", "at", ["5", "7.25"]),
+        ("at_ms", "at_ms", ["5000", "7250"]),
+        ("At (ms)", "at", ["5000", "7250"]),
+        ("at", "at (ms)", ["5000", "7250"]),
+        ("at", "at (days)", ["45366.5", "45366.50002604167"]),
+        ("at", "at", ["1700000000000", "1700000002250"]),
+        ("at", "at", ["2024-03-01T10:00:00Z", "2024-03-01T10:00:02.25Z"]),
+    ],
+)
+def test_any_table_is_a_trace_once_its_columns_are_named(saved, heading, named, times):
+    path = saved(f"id;{heading};In;Out\n1;{times[0]};30;4\n2;{times[1]};50;6\nTotal;;80;10\n")
+    trace = read_trace(path, 10, columns=f"time={named}, input=in,output=out")
+    assert rows_of(trace) == [(0, 30, 4), (2.25, 50, 6)]
+    assert len(trace.notes) == 1 + (times[0] == "5")  # only there is the unit a guess
+
+
+def test_columns_reach_into_objects_and_need_no_time(saved):
+    path = saved(lines(*({"usage": {"prompt_tokens": n, "completion_tokens": 2}} for n in (3, 4))))
+    trace = read_trace(path, 10, columns="input=usage.prompt_tokens,output=usage.completion_tokens")
+    assert rows_of(trace) == [(0, 3, 2), (1, 4, 2)]
+    assert "Poisson" in trace.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ("input=a", "--columns lacks output"),
+        ("a,b", "--columns cannot use 'a'. Here it takes input=COLUMN,output=COLUMN"),
+        ("prompt=a", "--columns cannot use 'prompt=a'"),
+        ("input=a,input=b", "gives input twice"),
+        ("input=a,output=c", "no rows under the columns a, c"),
+        ("input=a,output=b,time=c", "line 2: c is missing"),
+        ("input=a,output=b,time=t", "t could be seconds, or a spreadsheet's dates"),
+    ],
+)
+def test_wrong_columns_are_named(saved, columns, message):
+    with pytest.raises(SetupError, match=re.escape(message)):
+        read_trace(saved("a,b,t\n1,2,45366.5\n"), 10, columns=columns)
+
+
+def prompts_of(file):
+    return [(spec.prompt.content, spec.max_tokens) for spec in file.workload.requests]
+
+
+def said(*pairs):
+    return [{"role": role, "content": text} for role, text in pairs]
+
+
+def test_any_table_gives_prompts_and_lengths(saved):
+    path = saved('Question,Answer,n\n"Why,\nthen?",Because it is.,9\n,None,1\n')
+    assert prompts_of(read_prompts(path, 9, 7, columns="prompt=question")) == [("Why,\nthen?", 7)]
+    for more, length in (("output=n", 9), ("reply=answer", 4)):
+        file = read_prompts(path, 9, 7, columns=f"prompt=question,{more}")
+        assert prompts_of(file) == [("Why,\nthen?", length)]
+        assert file.notes[0] == "Left out rows with an empty prompt: 1."
+
+
+def test_sharegpt_gives_each_first_question_and_the_length_of_its_answer(saved):
+    talks = [
+        [("human", "Hi"), ("gpt", "x" * 40), ("human", "More"), ("gpt", "No")],
+        [("gpt", "as I said"), ("system", "Be brief"), ("user", "Why?"), ("bing", "é" * 3)],
+        [("human", "Anyone?")],
+        [],
+    ]
+    rows = [{"conversations": [{"from": a, "value": b} for a, b in talk]} for talk in talks]
+    path = saved(json.dumps(rows, indent=2))
+    assert prompts_of(file := read_prompts(path, 9, 7)) == [("Hi", 10), ("Be brief\n\nWhy?", 2)]
+    assert file.notes[0] == "Left out rows with no question that is answered: 2."
+    chats = [(said(("user", "Hi")), 7), (said(("system", "Be brief"), ("user", "Why?")), 7)]
+    assert prompts_of(read_prompts(path, 9, 7, as_chat=True, is_length_given=True)) == chats
+
+
+def test_an_openai_batch_gives_the_requests_that_generate_text(saved):
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    image = [{"type": "image_url", "image_url": {"url": "data:,"}}]
+    bodies = [
+        ("chat/completions", {"messages": said(("user", parts)), "max_completion_tokens": 3}),
+        ("completions", {"prompt": "Hi", "n": 2}),
+        ("responses", {"instructions": "Be brief", "input": "Why?", "max_output_tokens": 5}),
+        ("embeddings", {"input": "Hi"}),
+        ("chat/completions", {"messages": said(("user", image))}),
+    ]
+    path = saved(lines(*({"custom_id": "a", "url": f"/v1/{u}", "body": b} for u, b in bodies)))
+    brief = said(("system", "Be brief"), ("user", "Why?"))
+    file = read_prompts(path, 9, 7)
+    assert prompts_of(file) == [(said(("user", "a\nb")), 3), ("Hi", 7), (brief, 5)]
+    words = ("/v1/embeddings", "images", "n fields are left out", "its max_tokens allows")
+    assert all(word in note for word, note in zip(words, file.notes, strict=True))
