@@ -51,7 +51,7 @@ def bench(name: str, workload: Workload, limits: Slo, sets: list[str]) -> float:
 def compare(sets: list[str], is_steady: bool) -> int:
     targets, settings = Targets(), load_settings(sets=sets)
     print(describe_machine())
-    measurer = Measurer(settings.workers["mixed"], (), sets, lambda what: None)
+    measurer = Measurer(settings.workers["mixed"], (), sets)
 
     def plan(workload: Workload, costs: Costs) -> dict[str, float]:
         found = search(Problem(workload, limits, 2, costs, settings))

@@ -70,7 +70,7 @@ def make_trial(costs: WorkerCosts, num_contexts: int, workload: Workload, balanc
 
 def compare_balancing(swing: int, targets: Targets) -> None:
     """With the costs of the default model on one of this machine's cores."""
-    measurer = Measurer(load_settings(sets=_SETS).workers["mixed"], (), _SETS, lambda what: None)
+    measurer = Measurer(load_settings(sets=_SETS).workers["mixed"], (), _SETS)
     (costs,), workload = measurer.measure(1).layouts, swinging_workload(swing)
     estimate = 0.4 * _NUM_WORKERS / costs.step_s(500, 1, 0, 0)
     best, best_count = 0.0, 0

@@ -5,6 +5,7 @@ gives the first rate to try. No estimate is ever reported.
 """
 
 import bisect
+import math
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -77,7 +78,7 @@ def _prefill_rate(fleet: Fleet, lengths: LengthStats) -> float:
 
 
 def _decode_rate(fleet: Fleet, lengths: LengthStats, limits: Slo) -> float:
-    """The rate with the largest batch that fits, and whose longest step is within the limit."""
+    """The rate with the largest batch that fits, and whose steps are within the limits."""
     costs, chunk = fleet.costs, fleet.settings.max_num_tokens
     num_stages, is_mixed = costs.pipeline_parallel_size, fleet.role == "mixed"
     tokens_per_stream = 1 + is_mixed * lengths.prompt / lengths.output
@@ -88,6 +89,9 @@ def _decode_rate(fleet: Fleet, lengths: LengthStats, limits: Slo) -> float:
             num_tokens, batch, batch * costs.keys(round(lengths.context)), num_pairs
         )
 
+    def mean_ms(batch: int) -> float:
+        return 1000 * step_s(batch, round(batch * tokens_per_stream))
+
     def longest_ms(batch: int) -> float:
         gap_s = step_s(batch, min(chunk, batch + is_mixed * lengths.long_prompt))
         if lengths.shows_hand_off and not is_mixed:
@@ -96,10 +100,12 @@ def _decode_rate(fleet: Fleet, lengths: LengthStats, limits: Slo) -> float:
 
     num_rows = min(fleet.settings.max_batch_size, fleet.kv_tokens / lengths.context)
     batches = range(1, 1 + max(1, int(min(num_rows / num_stages, chunk / tokens_per_stream))))
-    batch = bisect.bisect(batches, limits.itl_ms, key=longest_ms) if limits.itl_ms else batches[-1]
+    batch = min(
+        bisect.bisect(batches, limits.itl_ms or math.inf, key=longest_ms),
+        bisect.bisect(batches, limits.tpot_ms or math.inf, key=mean_ms),
+    )
     share, batch = 1 if batch else 0.1, max(1, batch)
-    mean_step_s = step_s(batch, round(batch * tokens_per_stream))
-    return share * num_stages * batch / lengths.output / mean_step_s
+    return share * num_stages * batch / lengths.output / (mean_ms(batch) / 1000)
 
 
 @dataclass(frozen=True)
@@ -130,10 +136,20 @@ def layouts_to_search(problem: Problem, role: Role, budget: int) -> list[ChunkSe
         fleets = [Fleet.of(role, count, costs, given, c) for c in _chunks(problem, role, costs)]
         estimates = [estimate_rate(fleet, lengths, problem.limits) for fleet in fleets]
         searches.append(ChunkSearch(problem, fleets, estimates))
+
+    def num_workers(search: ChunkSearch) -> int:
+        if problem.rate is None:
+            return search.fleets[0].num_workers
+        return math.ceil(problem.rate / max(search.estimates))
+
+    def rank(search: ChunkSearch) -> tuple[int, float]:
+        count, size = num_workers(search), search.fleets[0].costs.num_devices
+        return count * size if problem.rate else 0, -max(search.estimates) * count
+
     # The smallest layout is kept too if the others would leave the other fleet little choice.
-    ranked = sorted(searches, key=lambda s: -max(s.estimates) * s.fleets[0].num_workers)
+    ranked = sorted(searches, key=rank)
     chosen = ranked[:_NUM_LAYOUTS]
-    is_coarse = role != "mixed" and all(each.fleets[0].num_workers < 4 for each in chosen)
+    is_coarse = role != "mixed" and all(num_workers(each) < 4 for each in chosen)
     return chosen + [s for s in ranked[_NUM_LAYOUTS:] if is_coarse and s is searches[0]]
 
 

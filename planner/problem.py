@@ -21,6 +21,8 @@ class Problem:
     num_devices: int
     costs: Costs
     settings: Settings
+    rate: float | None = None
+    """If set, the search is for the fewest devices that serve it, whatever `num_devices` is."""
 
 
 class Usage(NamedTuple):
@@ -33,6 +35,17 @@ class Usage(NamedTuple):
     num_preemptions: int
 
 
+class Miss(NamedTuple):
+    """How one run's requests fared against a limit that some of them missed."""
+
+    limit_ms: float
+    share_missed: float
+    p90_ms: float
+    max_ms: float
+    hand_off_share: float
+    """Of those that missed it, the share that would have met it but for the hand-off gap."""
+
+
 @dataclass(frozen=True)
 class Point:
     """One run. Its rate is in requests a second, for the whole deployment."""
@@ -40,15 +53,22 @@ class Point:
     rate: float
     share_met: float
     is_good: bool
-    num_late_starts: int
-    num_long_gaps: int
+    misses: dict[str, Miss]
+    """By the limit's name in `Slo`."""
+    unserved_share: float
+    """The share of the load that is added to a backlog for good, and makes first tokens late."""
     p90_ttft_ms: float
     p90_itl_ms: float
     """The 90th percentile, over requests, of each one's own 99th percentile of gaps."""
+    p90_tpot_ms: float
     cached_share: float
     """The share of the prompts' tokens that no worker had to compute."""
     span_s: float
     """The time from the first arrival to the last."""
+    has_settled: bool
+    """Whether it was long enough to show that the rate lasts."""
+    num_requests: int
+    """More than the workload has, if that took more."""
     usage: dict[Role, Usage]
 
 
@@ -62,6 +82,8 @@ class Candidate:
     """The run at the lowest rate that missed the limits, if any did."""
     is_scaled: bool
     """Whether its goodput was scaled up from a few workers of each fleet."""
+    shortfall: Point | None = None
+    """For a loser, a run that shows why: at the load to beat, or a low one if it serves none."""
 
     @property
     def name(self) -> str:
@@ -85,11 +107,16 @@ class SearchResult:
     splits: tuple[Candidate, ...]
     """The best split's layouts in other proportions, by rising number of context servers."""
     load_changes: dict[float, Point]
-    """The winner, under these multiples of its goodput. Empty if nothing meets the limits."""
+    """The winner, under these multiples of its goodput or the given rate, if it serves that."""
 
     @property
     def winner(self) -> Candidate:
         return self.candidates[0]
+
+    @property
+    def is_solved(self) -> bool:
+        """Whether the winner meets the limits, and at the given rate if there is one."""
+        return bool(self.load_changes)
 
     def best(self, is_split: bool) -> Candidate | None:
         return next((each for each in self.candidates if each.is_split == is_split), None)
@@ -114,7 +141,6 @@ def check_scope(settings: Settings) -> list[str]:
     if len({(w.model, w.dtype, w.quantization, w.kv_cache_config.dtype) for w in workers}) > 1:
         raise SetupError("Give the model, its dtypes and its quantization for all fleets at once.")
     unseen = {
-        "schedule_style": router.schedule_style != "context_first",
         "host_cache_size": any(worker.kv_cache_config.host_cache_size for worker in workers),
         "lora_dir": any(worker.lora_config.lora_dir for worker in workers),
         "disk_cache_dir": any(worker.kv_cache_config.disk_cache_dir for worker in workers),

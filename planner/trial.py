@@ -7,17 +7,19 @@ every proportion between them follows without a simulation of its own.
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from ..core.config.settings import ConditionalDisaggConfig, Role, Settings, WorkerSettings
-from ..loadtest.load.limits import GOOD_SHARE, Slo
-from ..loadtest.load.records import percentile
+from ..engine.scheduler.chunking import short_of_the_tail
+from ..loadtest.load.limits import GOOD_SHARE, Limit, Slo
+from ..loadtest.load.records import RequestRecord, percentile
 from ..loadtest.load.workload import Workload
-from .costs.model import Curve, WorkerCosts
+from .costs.model import Costs, Curve, WorkerCosts
 from .fleet import Fleet
-from .problem import Point, Problem, Usage
-from .simulation.run import Simulation, simulate
+from .problem import Miss, Point, Problem, Usage
+from .simulation.run import Goal, Simulation, simulate
+from .simulation.traffic import prompt_len
 
 _PRECISION = 0.04
 _FIRST_STRIDE = 1.08
@@ -33,9 +35,9 @@ class Trial:
     workload: Workload
     limits: Slo
     settings: Settings
+    machine: Costs | None = None
+    """The costs with other numbers of cores, for workers that lend them."""
     good_share: float = GOOD_SHARE
-    must_keep_up: bool = False
-    """Whether a run fails if its queue grows, even though it is short enough to meet the limits."""
     points: list[Point] = field(default_factory=list)
 
     @property
@@ -71,29 +73,51 @@ class Trial:
         for point in self.points:
             if point.is_good and math.isclose(point.rate, rate):
                 return point
-        give_up = (self.limits, 1 - self.good_share) if may_give_up else None
-        simulation = simulate(self.fleets, self.workload.at_rate(rate), self.settings, give_up)
-        records = [record for record in simulation.run.records if record.is_completed]
-        starts, gaps = Slo(ttft_ms=self.limits.ttft_ms), Slo(itl_ms=self.limits.itl_ms)
-        share_met = self.limits.share_met(simulation.run)
-        span_s = min(simulation.run.duration_s, len(self.workload) / rate)
+        goal, workload = (
+            Goal(self.limits, self.good_share, may_give_up),
+            self.workload.at_rate(rate),
+        )
+        simulation = simulate(self.fleets, workload, self.settings, goal, machine=self.machine)
+        run = simulation.run
+        records = [record for record in run.records if record.is_completed]
+        span_s = min(run.duration_s, run.num_planned / rate)
         usage: dict[Role, Usage] = {
             fleet.role: _usage_of(fleet, simulation, span_s) for fleet in self.fleets
         }
-        falls_behind = self.must_keep_up and any(u.prefill_share > 1 for u in usage.values())
+        share_met, is_split = self.limits.share_met(run), len(self.fleets) > 1
+        misses = {limit.name: _miss(limit, records, is_split) for limit in self.limits.given}
         num_cached = sum(record.cached_tokens or 0 for record in records)
         return Point(
             rate=rate,
             share_met=share_met,
-            is_good=share_met >= self.good_share and not falls_behind,
-            num_late_starts=sum(not starts.are_met_by(record) for record in records),
-            num_long_gaps=sum(not gaps.are_met_by(record) for record in records),
-            p90_ttft_ms=1000 * percentile(sorted(record.ttft_s for record in records), 90),
-            p90_itl_ms=1000 * percentile(sorted(record.p99_gap_s for record in records), 90),
+            is_good=share_met >= self.good_share and not simulation.unserved_share,
+            misses={name: miss for name, miss in misses.items() if miss},
+            unserved_share=simulation.unserved_share,
+            p90_ttft_ms=1000 * _p90(record.ttft_s for record in records),
+            p90_itl_ms=1000 * _p90(record.p99_gap_s for record in records),
+            p90_tpot_ms=1000 * _p90(record.tpot_s for record in records),
             cached_share=num_cached / sum(record.num_prompt_tokens or 0 for record in records),
             span_s=span_s,
+            has_settled=simulation.has_settled,
+            num_requests=run.num_planned,
             usage=usage,
         )
+
+
+def _p90(values: Iterable[float]) -> float:
+    return percentile(sorted(values), 90)
+
+
+def _miss(limit: Limit, records: list[RequestRecord], is_split: bool) -> Miss | None:
+    if not (missed := [record for record in records if not limit.is_met_by(record)]):
+        return None
+    times_ms = [1000 * limit.measure_s(record) for record in records]
+    num_from_hand_off = 0
+    if is_split and limit.name == "itl_ms":
+        later = (RequestRecord(0, 0, token_times_s=r.token_times_s[1:]) for r in missed)
+        num_from_hand_off = sum(map(limit.is_met_by, later))
+    share, hand_off_share = len(missed) / len(records), num_from_hand_off / len(missed)
+    return Miss(limit.ms, share, _p90(times_ms), max(times_ms), hand_off_share)
 
 
 def _usage_of(fleet: Fleet, simulation: Simulation, span_s: float) -> Usage:
@@ -141,20 +165,38 @@ def make_cell(fleet: Fleet, problem: Problem) -> Cell:
         fleets.append(_instant("generation" if fleet.role == "context" else "context", fleet))
         always = {"conditional_disagg_config": ConditionalDisaggConfig()}  # always hand off
         settings = settings.model_copy(update={"router": settings.router.model_copy(update=always)})
-    if fleet.role == "context":
-        workload = workload.with_max_tokens(1)
-    return Cell(fleet, Trial(fleets, workload, problem.limits, settings, good_share, True))
+    pulls_early = settings.router.schedule_style == "generation_first"
+    if fleet.role == "context":  # a prompt with nothing to follow it is not chunked for pulling
+        workload = workload.with_max_tokens(2 if pulls_early else 1)
+    elif fleet.role == "generation" and pulls_early:
+        fleets[0] = _pulling_only_tails(fleet, workload)
+    trial = Trial(fleets, workload, problem.limits, settings, problem.costs, good_share)
+    return Cell(fleet, trial)
+
+
+def _pulling_only_tails(fleet: Fleet, workload: Workload) -> Fleet:
+    """A prefill in no time hides no pull, where a real one hides all but that of its last chunk."""
+    length = round(statistics.fmean(map(prompt_len, workload.requests)))
+    tail = length - short_of_the_tail(length, length) or length
+    pulls = Curve.line(fleet.costs.pull_s(tail), 0)
+    return replace(fleet, costs=replace(fleet.costs, by_pulled_tokens=pulls))
 
 
 def join_phases(context: Point, generation: Point) -> Point:
+    """Two cells' runs as one. It has the length of the one that took longer to settle."""
     share_met = max(0.0, context.share_met + generation.share_met - 1)
+    misses = [*context.misses.items(), *generation.misses.items()]
     return replace(
-        context,
+        min(context, generation, key=lambda point: (point.has_settled, -point.num_requests)),
         share_met=share_met,
         is_good=context.is_good and generation.is_good,
+        misses=dict(sorted(misses, key=lambda pair: pair[1].share_missed)),  # the worse one stays
+        unserved_share=max(context.unserved_share, generation.unserved_share),
         p90_ttft_ms=max(context.p90_ttft_ms, generation.p90_ttft_ms),
         p90_itl_ms=generation.p90_itl_ms,
-        span_s=min(context.span_s, generation.span_s),
+        p90_tpot_ms=generation.p90_tpot_ms,
+        cached_share=context.cached_share,
+        usage={"context": context.usage["context"], "generation": generation.usage["generation"]},
     )
 
 

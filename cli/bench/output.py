@@ -42,6 +42,14 @@ class BenchProgress(TerminalProgress):
 
         return advance
 
+    def show(self, what: str, num_done: int, total: int) -> None:
+        """For a stage of a few long parts. Call it as the stage starts, and as each part ends."""
+        if not any(task.description == what for task in self.tasks):
+            self.stage(what, total)
+        elif self.disable and num_done < total:
+            logger.info("%s: %d/%d", what, num_done, total)
+        self.update(self.task_ids[0], completed=num_done, count=f"{num_done}/{total}")
+
 
 def show_findings(findings: Findings) -> None:
     console = Console(markup=False, highlight=False, emoji=False)

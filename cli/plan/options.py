@@ -6,8 +6,11 @@ from typing import Annotated
 
 import typer
 
-from ..bench.options import WorkloadOptions, flag_of
+from ..bench.options import TpotMs, WorkloadOptions, flag_of
 from ..common.options import Files, Model, Sets
+
+MOST_DEVICES = 100_000
+DEFAULT_ITL_MS = 100
 
 
 @dataclass(frozen=True)
@@ -15,12 +18,24 @@ class PlanOptions(WorkloadOptions):
     model: Model = None
     devices: Annotated[
         int | None,
-        flag_of("N", "How many GPUs, or CPU cores, to use.", "this machine's", min=1, max=100_000),
+        flag_of(
+            "N", "How many GPUs, or CPU cores, to use.", "this machine's", min=1, max=MOST_DEVICES
+        ),
+    ] = None
+    rate: Annotated[
+        float | None,
+        flag_of("X", "Find the fewest devices that serve this many requests a second."),
     ] = None
     ttft_ms: Annotated[float, flag_of("X", "The limit on time to first token.", True)] = 2000
     itl_ms: Annotated[
-        float, flag_of("X", "The limit on each request's p99 gap between tokens.", True)
-    ] = 100
+        float | None,
+        flag_of(
+            "X",
+            "The limit on each request's p99 gap between tokens.",
+            f"{DEFAULT_ITL_MS}, unless --tpot-ms is given",
+        ),
+    ] = None
+    tpot_ms: TpotMs = None
     requests: Annotated[
         int | None, flag_of("N", "How many requests to simulate.", "2000", min=20, max=1_000_000)
     ] = None

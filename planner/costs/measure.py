@@ -3,7 +3,7 @@
 import itertools
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +21,7 @@ from ...loadtest.runs import run_closed_loop
 from ...loadtest.targets.grpc_target import GrpcTarget
 from ...loadtest.targets.http_target import HttpTarget
 from ...loadtest.targets.target import Target
+from ..pool import Progress
 from .hardware import GPUS_PER_HOST
 from .model import CHUNK_SIZES, Costs, Curve, Device, WorkerCosts
 
@@ -40,10 +41,10 @@ class Measurer:
         settings: WorkerSettings,
         files: Sequence[Path],
         sets: Sequence[str],
-        announce: Callable[[str], object],
+        progress: Progress = lambda *stage: None,
     ) -> None:
         """`files` and `sets` are the user's, which `settings` came from."""
-        self._settings, self._files, self._announce = settings, files, announce
+        self._settings, self._files, self._progress = settings, files, progress
         num_gpus = len(visible_gpus()) if settings.may_use_gpu else 0
         self._device: Device = "cuda" if num_gpus else "cpu"
         self.num_devices = num_gpus or machine.num_cores()
@@ -55,27 +56,38 @@ class Measurer:
             "cluster_tls=null",
             "kv_cache_config.enable_block_reuse=true",
             "conditional_disagg_config=null",
+            "schedule_style=context_first",
+            "speculative_config=null",
+            "lend_cores=false",
         ]
 
     def measure(self, budget: int) -> Costs:
         layouts, notes = list[WorkerCosts](), list[str]()
-        for blank in self._layouts(min(budget, self.num_devices)):
+        blanks = list(self._layouts(min(budget, self.num_devices)))
+        for index, blank in enumerate(blanks):
+            self._progress(f"Measuring steps with {blank.name}", index, len(blanks) + 1)
             try:
                 layouts.append(self._time_steps(blank))
             except SetupError as error:  # as when it does not divide the model, or hold it
                 notes.append(f"{blank.name} was left out. {error}")
         if not layouts:
             raise SetupError(notes[0] if notes else "No layout of these settings fits --devices.")
+        self._progress("Measuring hand-offs", len(blanks), len(blanks) + 1)
         pulls, request_s = self._time_hand_offs(layouts[0])
         layouts = [replace(c, by_pulled_tokens=pulls, request_s=request_s) for c in layouts]
         notes.append(f"Pulls were timed on one host, between two workers with {layouts[0].name}.")
         kind = "GPU" if self._device == "cuda" else "CPU core"
         hardware = f"a machine with {self.num_devices} {kind}{'s' * (self.num_devices > 1)}"
-        model = self._settings.model
-        return Costs(model, hardware, self._device, "measured", tuple(layouts), tuple(notes))
+        model, num_cores = self._settings.model, self.num_devices * (self._device == "cpu")
+        return Costs(
+            model, hardware, self._device, "measured", tuple(layouts), tuple(notes), num_cores
+        )
 
     def _layouts(self, most: int) -> Iterator[WorkerCosts]:
-        """Yields layouts with powers of two of GPUs or threads, unless the user has chosen."""
+        """Yields layouts with powers of two of GPUs or threads, unless the user has chosen.
+
+        A worker that borrows cores runs as a larger one does, so those are timed in any case.
+        """
         given, on_gpu = self._settings, self._device == "cuda"
         blank = WorkerCosts(_NOTHING, _NOTHING, 0, 0, _NOTHING, 0, 0)
         blank = replace(blank, tensor_parallel_size=given.tensor_parallel_size)
@@ -84,13 +96,17 @@ class Measurer:
         sizes = [
             1 << power for power in range((GPUS_PER_HOST if on_gpu else _MOST_THREADS).bit_length())
         ]
-        for size in [getattr(given, key)] if key in given.model_fields_set else sizes:
+        may_lend = not on_gpu and given.lend_cores and most == self.num_devices
+        if may_lend := may_lend and blank.layout.num_ranks == 1:
+            sizes = sorted({*sizes, most})
+        if key in given.model_fields_set and (own := getattr(given, key)):
+            sizes = [own, *(size for size in sizes if may_lend and size > own)]
+        for size in sizes:
             layout = replace(blank, **{key: size})
             if layout.layout.num_ranks <= layout.num_devices <= most:
                 yield layout
 
     def _time_steps(self, blank: WorkerCosts) -> WorkerCosts:
-        self._announce(f"Measuring steps with {blank.name}")
         count = min(2, self.num_devices // blank.num_devices)
         with start_fleet(f"{count}M", None, self._sets_for(blank), self._files) as fleet:
             targets = [GrpcTarget(worker["address"]) for worker in fleet.workers]
@@ -101,7 +117,6 @@ class Measurer:
             return time_steps(CostProbe(targets), blank, self._chunk, batch_size)
 
     def _time_hand_offs(self, costs: WorkerCosts) -> tuple[Curve, float]:
-        self._announce("Measuring hand-offs")
         with start_fleet("1P1D", None, self._sets_for(costs), self._files) as fleet:
             router = HttpTarget(fleet.url)
             longest = min(CHUNK_SIZES[self._device][-2], (router.context_length or 0) // 2)

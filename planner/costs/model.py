@@ -15,6 +15,8 @@ from ...core.utils.errors import SetupError
 
 Source = Literal["measured", "profile", "estimate"]
 Device = Literal["cpu", "cuda"]
+StepSize = tuple[int, int, float, float]
+"""The arguments of `WorkerCosts.step_s`."""
 
 # The values of `max_num_tokens` that are worth trying, in rising order.
 CHUNK_SIZES: dict[Device, tuple[int, ...]] = {
@@ -141,6 +143,7 @@ class Costs:
     source: Source
     layouts: tuple[WorkerCosts, ...]  # fewest devices first
     notes: tuple[str, ...] = ()  # what was assumed or left out
+    num_cores: int = 0  # of the machine whose CPU was measured, if that is known
 
 
 def _triangle(count: int) -> int:

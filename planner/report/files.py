@@ -10,12 +10,20 @@ import yaml
 from ...core.config.settings import DECODING_ROLES, Settings
 from ...loadtest.charts import xy_chart
 from ..costs.hardware import GPUS_PER_HOST
-from ..problem import Candidate, Problem, SearchResult
-from .text import describe_bottleneck
+from ..problem import Candidate, Point, Problem, SearchResult
+from .causes import describe_bottleneck
 
 FORMAT_VERSION = 1  # goes up when a key is removed or changes its meaning
 
-_POINT_KEYS = ("rate", "share_met", "p90_ttft_ms", "p90_itl_ms", "cached_share")
+_POINT_KEYS = (
+    "rate",
+    "share_met",
+    "p90_ttft_ms",
+    "p90_itl_ms",
+    "p90_tpot_ms",
+    "cached_share",
+    "num_requests",
+)
 
 
 def render_json(problem: Problem, result: SearchResult, notes: Sequence[str]) -> str:
@@ -25,9 +33,10 @@ def render_json(problem: Problem, result: SearchResult, notes: Sequence[str]) ->
         "is_simulated": True,
         "model": costs.model,
         "costs": {"source": costs.source, "hardware": costs.hardware},
-        "devices": problem.num_devices,
+        "devices": result.winner.num_devices if problem.rate else problem.num_devices,
+        "rate": problem.rate,
         "limits": asdict(problem.limits),
-        "winner": _candidate(result.winner) if result.winner.goodput else None,
+        "winner": _candidate(result.winner) if result.is_solved else None,
         "best_split": _candidate(result.best(is_split=True)),
         "best_mixed": _candidate(result.best(is_split=False)),
         "candidates": list(map(_candidate, result.candidates)),
@@ -37,7 +46,7 @@ def render_json(problem: Problem, result: SearchResult, notes: Sequence[str]) ->
             {"load": load} | {key: getattr(point, key) for key in _POINT_KEYS}
             for load, point in result.load_changes.items()
         ],
-        "notes": [*notes, *costs.notes],
+        "notes": list(notes),
     }
     return json.dumps(report, allow_nan=False) + "\n"
 
@@ -52,10 +61,18 @@ def _candidate(candidate: Candidate | None) -> dict[str, Any] | None:
         "devices": candidate.num_devices,
         "goodput": candidate.goodput,
         "is_scaled": candidate.is_scaled,
+        "shortfall": candidate.shortfall and _shortfall(candidate.shortfall),
         "settings": {
             fleet.role: fleet.costs.settings | {"max_num_tokens": fleet.settings.max_num_tokens}
             for fleet in candidate.fleets
         },
+    }
+
+
+def _shortfall(point: Point) -> dict[str, Any]:
+    misses = {name: miss._asdict() for name, miss in point.misses.items()}
+    return {key: getattr(point, key) for key in ("rate", "share_met", "unserved_share")} | {
+        "misses": misses
     }
 
 

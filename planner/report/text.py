@@ -4,9 +4,10 @@ import math
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from ...core.config.settings import Role
 from ...loadtest.load.summary import rounded
-from ..problem import Candidate, Problem, SearchResult, Usage
+from ..problem import Candidate, Problem, SearchResult
+from ..simulation.lending import lenders
+from .causes import describe_bottleneck, describe_shortfall
 
 _SOURCES = {
     "measured": "measured on {}",
@@ -20,36 +21,66 @@ _LOAD_HEADER = (
     "met",
     "p90 first token",
     "p90 gap",
+    "p90 TPOT",
     "cached",
     "devices for it",
 )
 _WIDTH = 100
 _BAR_WIDTH = 44
-_LEAST_SPAN = 10  # times the limit on a first token, for a growing queue to show
 
 
 def render_text(problem: Problem, result: SearchResult, source: str, notes: Sequence[str]) -> str:
-    costs, limits = problem.costs, problem.limits
-    unit = "GPU" if costs.device == "cuda" else "CPU core"
+    costs, budget = problem.costs, _devices(problem, problem.num_devices)
+    goal = ("Load", f"{problem.rate:g} requests/s") if problem.rate else ("Budget", budget)
     lines = [
         *_fact("Model", costs.model),
         *_fact("Workload", f"{len(problem.workload):,} requests, {source}"),
-        *_fact("Limits", f"first token {limits.ttft_ms:g} ms, p99 gap {limits.itl_ms:g} ms"),
-        *_fact("Budget", f"{problem.num_devices:,} {unit}{'s' * (problem.num_devices > 1)}"),
+        *_fact("Limits", str(problem.limits)),
+        *_fact(*goal),
         *_fact("Costs", _SOURCES[costs.source].format(costs.hardware)),
         "",
-        *textwrap.wrap(_verdict(result), _WIDTH),
+        *textwrap.wrap(_sizing(problem, result) if problem.rate else _verdict(result), _WIDTH),
         "",
         *_table(_CANDIDATE_HEADER, [_candidate_row(each) for each in result.candidates]),
         "",
         *_fact("Bottleneck", describe_bottleneck(result.winner)),
     ]
+    if shortfalls := [(c.name, text) for c in result.candidates if (text := describe_shortfall(c))]:
+        lines += ["", "What the losers miss:"]
+        lines += [line for name, text in shortfalls for line in _item(f"{name}: {text}")]
     if result.load_changes:
-        lines += ["", *_table(_LOAD_HEADER, list(_load_rows(result)))]
+        lines += ["", *_table(_LOAD_HEADER, list(_load_rows(problem, result)))]
         lines += ["", "Simulated goodput by split, in requests/s:", *_bars(result)]
-    for note in (*notes, *costs.notes, *_caveats(problem, result)):
+    for note in notes:
         lines += ["", *textwrap.wrap(f"Note: {note}", _WIDTH)]
     return "\n".join(lines)
+
+
+def _devices(problem: Problem, count: int) -> str:
+    return f"{count:,} {'GPU' if problem.costs.device == 'cuda' else 'CPU core'}{'s' * (count > 1)}"
+
+
+def _sizing(problem: Problem, result: SearchResult) -> str:
+    winner, other = result.winner, result.best(not result.winner.is_split)
+    if not result.is_solved:
+        return (
+            f"No deployment was found that serves {problem.rate:g} requests/s within these limits."
+        )
+    lead, kind = _lead(winner)
+    rival = f"No {kind} was found that serves it."
+    if other is not None and other.goodput >= (problem.rate or 0):
+        rival = f"The smallest {kind}, {other.name}, takes {other.num_devices:,}."
+    return (
+        f"{lead}: {problem.rate:g} requests/s take {_devices(problem, winner.num_devices)}, as "
+        f"{winner.name}, which serves up to {rounded(winner.goodput)} (simulated). {rival}"
+    )
+
+
+def _lead(winner: Candidate) -> tuple[str, str]:
+    """The verdict's first words, and the kind of fleet that lost."""
+    if winner.is_split:
+        return "A split wins", "mixed fleet"
+    return "Mixed wins, so do not split", "split"
 
 
 def _verdict(result: SearchResult) -> str:
@@ -58,8 +89,7 @@ def _verdict(result: SearchResult) -> str:
         return "No deployment meets these limits, at any rate."
     serves = f"{winner.name} serves {rounded(winner.goodput)} requests/s (simulated)"
     other = result.best(not winner.is_split)
-    lead = "A split wins" if winner.is_split else "Mixed wins, so do not split"
-    kind = "mixed fleet" if winner.is_split else "split"
+    lead, kind = _lead(winner)
     if other is None or not other.goodput:
         return f"{lead}: {serves}, and no {kind} fits the budget and meets the limits."
     times = f"{winner.goodput / other.goodput:.2f} times the {rounded(other.goodput)}"
@@ -71,16 +101,20 @@ def _candidate_row(each: Candidate) -> Sequence[str]:
     return each.name, str(chunk), f"{count:,}", rounded(each.goodput), rounded(each.goodput / count)
 
 
-def _load_rows(result: SearchResult) -> Iterator[Sequence[str]]:
+def _load_rows(problem: Problem, result: SearchResult) -> Iterator[Sequence[str]]:
     fleets = result.winner.fleets
     for share, point in result.load_changes.items():
-        needed = sum(math.ceil(share * f.num_workers) * f.costs.num_devices for f in fleets)
+        scale = point.rate / result.winner.goodput
+        needed = sum(math.ceil(scale * f.num_workers) * f.costs.num_devices for f in fleets)
+        if share == 1:
+            needed = result.winner.num_devices
         yield (
-            "goodput" if share == 1 else f"{share - 1:+.0%}",
+            f"{share - 1:+.0%}" if share != 1 else "given" if problem.rate else "goodput",
             rounded(point.rate),
             f"{point.share_met:.0%}",
             f"{rounded(point.p90_ttft_ms)} ms",
             f"{rounded(point.p90_itl_ms)} ms",
+            f"{rounded(point.p90_tpot_ms)} ms",
             f"{point.cached_share:.0%}",
             f"{needed:,}",
         )
@@ -94,17 +128,30 @@ def _bars(result: SearchResult) -> Iterator[str]:
         yield f"  {each.name:>{width}}  {bar:<{_BAR_WIDTH}}  {rounded(each.goodput)}"
 
 
-def _caveats(problem: Problem, result: SearchResult) -> Iterator[str]:
+def caveats(problem: Problem, result: SearchResult) -> Iterator[str]:
+    yield from problem.costs.notes
+    if any(lenders(each.fleets, problem.costs) for each in result.candidates if not each.is_scaled):
+        yield (
+            f"Workers that fill the machine's {problem.costs.num_cores} cores lend each other idle "
+            "ones, as under `up`."
+        )
     if any(each.is_scaled for each in (*result.candidates, *result.splits)):
         yield (
             "Large fleets, and splits that are only in the plot, are scaled up from one or two "
-            "simulated workers of each role, which have the workload's prefixes to themselves."
+            "simulated workers of each role, which have the workload's prefixes to themselves "
+            "and borrow no cores."
         )
-    point, ttft_s = result.load_changes.get(1.0), (problem.limits.ttft_ms or 0) / 1000
-    if point and point.span_s < _LEAST_SPAN * ttft_s:
+    if (point := result.load_changes.get(1.0)) is None:
+        return
+    if not point.has_settled:
         yield (
-            f"At that rate the workload lasts only {rounded(point.span_s)} s, so a lasting load "
-            "may get less. Give it more --requests."
+            f"Even {point.num_requests:,} requests last only {rounded(point.span_s)} s at that "
+            "rate, so a lasting load may get less. Give it more --requests."
+        )
+    elif point.num_requests >= 2 * len(problem.workload):
+        yield (
+            f"The workload was repeated with new tokens, to {point.num_requests:,} requests, to "
+            "see that the rate lasts. A shorter run of `bench` may find a higher one."
         )
 
 
@@ -112,39 +159,14 @@ def _fact(name: str, text: str) -> list[str]:
     return textwrap.wrap(text, _WIDTH, initial_indent=f"{name:<12}", subsequent_indent=" " * 12)
 
 
+def _item(text: str) -> list[str]:
+    return textwrap.wrap(
+        text, _WIDTH, initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False
+    )
+
+
 def _table(header: Sequence[str], rows: list[Sequence[str]]) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     for first, *rest in (header, *rows):
         cells = (cell.rjust(width) for cell, width in zip(rest, widths[1:], strict=True))
         yield "   ".join((first.ljust(widths[0]), *cells))
-
-
-def describe_bottleneck(candidate: Candidate) -> str:
-    if (point := candidate.breaking_point) is None:
-        return "None was found: the workload is too short to overload it. Give it more --requests."
-    is_late = point.num_late_starts >= point.num_long_gaps
-    if not candidate.goodput:
-        return f"{'--ttft-ms' if is_late else '--itl-ms'} is missed even at a very low rate."
-    if is_late:  # requests wait for whatever is fullest
-        return max(cause for pair in point.usage.items() for cause in _waits(*pair))[1]
-    if count := sum(usage.num_preemptions for usage in point.usage.values()):
-        return f"KV room. Streams stall as they lose their blocks, which happens {count} times."
-    if candidate.is_split:
-        return (
-            "Decode. As the generation servers' batches grow, gaps outlast --itl-ms. The one that "
-            "spans the hand-off does first."
-        )
-    return "Prompts that hold streams up. A step with a chunk in it outlasts --itl-ms."
-
-
-def _waits(role: Role, usage: Usage) -> Iterator[tuple[float, str]]:
-    """Yields each resource that a request can wait for in this fleet, with its utilization."""
-    late = "on average, and first tokens are late."
-    if role != "generation":
-        share = min(1.0, usage.prefill_share)
-        yield share, f"Prefill. The {role} servers compute prompts {share:.0%} of the time {late}"
-    if role != "context":
-        share = usage.batch_share
-        yield share, f"max_batch_size on the {role} servers. Batches are {share:.0%} full {late}"
-        share = usage.kv_share
-        yield share, f"KV room on the {role} servers. Pools are {share:.0%} full {late}"

@@ -20,7 +20,7 @@ from .link import Flight, Link
 from .traffic import enlarge_blocks, shares_prefixes
 from .worker import SimulatedWorker
 
-_ROUTER_KEYS = {"conditional_disagg_config", "auto_balance_config"}
+_ROUTER_KEYS = {"conditional_disagg_config", "auto_balance_config", "schedule_style"}
 
 
 class Deployment:

@@ -1,6 +1,6 @@
 """What stands in for the stream between the real router and one simulated worker."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from splitserve.v1.cache_pb2 import CacheCreated
 from splitserve.v1.worker_pb2 import (
@@ -21,8 +21,9 @@ from ...loadtest.load.records import RequestRecord
 from ...router.registry.remote_worker import RemoteWorker, Submit
 from ...worker.state.cache_events import CacheEvents
 from .coasting import SAMPLED
+from .hand_off import HandOff
 from .traffic import TOKEN_ID, SimulatedState
-from .worker import Pull, SimulatedWorker
+from .worker import SimulatedWorker
 
 
 @dataclass
@@ -31,7 +32,7 @@ class Flight:
 
     prompt: list[int]
     record: RequestRecord
-    lease: tuple[SimulatedWorker, SequenceOutput] | None = None
+    hand_off: HandOff = field(default_factory=HandOff)
 
 
 class Link:
@@ -46,6 +47,7 @@ class Link:
         cache, longest = worker.scheduler.cache, worker.fleet.kv_tokens
         info = WorkerInfo(id=remote.address, max_prompt_len=longest, max_decode_len=longest)
         info.reserves_output = worker.scheduler.reserves_output
+        info.comm_state.ranks.add()  # which generation-first asks for its address
         info.cache_root_hash = cache.prefix_cache.root_hash if cache.prefix_cache.is_on else b""
         info.cache_state.groups.add(tokens_per_block=cache.tokens_per_block)
         remote.set_info(info)
@@ -83,14 +85,20 @@ class Link:
             if state.record.cached_tokens is None:
                 state.record.cached_tokens = state.stats.num_tokens_in_cached_blocks
             if output.leased_blocks is not None:
-                self._flights[state.request.request_id].lease = (self.worker, output)
+                result.context_phase_params.first_gen_tokens.append(TOKEN_ID)
+                hand_off = self._flights[state.request.request_id].hand_off
+                hand_off.lease(self.worker, output.leased_blocks, len(state.request.prompt))
         self.remote.apply_update(update)
 
     def _state_of(self, command: Submit) -> SimulatedState:
         request, flight = command.request, self._flights[command.request_id]
         connector = KvConnector(hands_off=requests.is_context_only(request))
-        if flight.lease is not None:
-            connector.first_tokens, connector.source = SAMPLED, Pull(*flight.lease, self.worker)
+        if requests.is_generation_only(request):
+            connector.awaits_first_tokens = requests.is_generation_first(request)
+            connector.first_tokens = SAMPLED
+            connector.source = flight.hand_off.claim(self.worker, len(flight.prompt))
+        elif requests.is_generation_first(request):
+            connector.on_progress = flight.hand_off.on_progress
         engine_request = EngineRequest(
             flight.prompt,
             request.max_tokens,

@@ -5,8 +5,10 @@ import contextlib
 import functools
 import gc
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ...core.config.settings import AutoBalanceConfig, Role, Settings
 from ...core.serving.request_context import RequestContext
@@ -16,11 +18,26 @@ from ...loadtest.load.workload import RequestSpec, Workload
 from ...router.admin.balancing.balancer import Balancer
 from ...router.admin.balancing.demand import DemandMeter
 from ...router.dispatch.routed_request import RoutedRequest
+from ..costs.model import Costs
 from ..fleet import Fleet
 from .assembly import Deployment
+from .backlog import LAPS_TO_SEE_GROWTH, Backlog
+from .lending import lend_cores, lenders
 from .link import Flight
 from .traffic import SimulatedRecord, render, render_blank
 from .worker import SimulatedWorker
+
+_MOST_REQUESTS = 50_000  # to which a workload is lengthened
+_LENGTHENING = 1 / 8  # at a time
+
+
+class Goal(NamedTuple):
+    """With one, the workload is sent again and again, until it is plain whether its rate lasts."""
+
+    limits: Slo
+    good_share: float
+    may_give_up: bool = True
+    """Whether to stop at once when too many have missed the limits."""
 
 
 @dataclass(frozen=True)
@@ -30,46 +47,52 @@ class Simulation:
     workers: list[SimulatedWorker]
     role_changes: list[tuple[float, Role]]
     """When the balancer changed a worker's duty, and to what."""
+    has_settled: bool
+    unserved_share: float
+    """See `Backlog`. These two are only known with a `Goal`."""
 
 
 def simulate(
     fleets: Sequence[Fleet],
     workload: Workload,
     settings: Settings,
-    give_up: tuple[Slo, float] | None = None,
+    goal: Goal | None = None,
     is_exact: bool = False,
+    machine: Costs | None = None,
 ) -> Simulation:
     """`settings` are for the router. Every request must fit every worker.
 
-    With `give_up`, it stops once more than that share of the requests has missed those limits.
+    With `machine`, workers lend each other cores if they would under `up` there.
     """
     with _undisturbed():
-        return _Driver(Deployment(fleets, workload, settings, is_exact), workload, give_up).run(
-            settings.router.auto_balance_config
-        )
+        deployment = Deployment(fleets, workload, settings, is_exact)
+        if machine is not None:
+            lend_cores(
+                [link.worker for link in deployment.links], lenders(fleets, machine), machine
+            )
+        return _Driver(deployment, workload, goal).run(settings.router.auto_balance_config)
 
 
 class _Driver:
-    def __init__(
-        self, deployment: Deployment, workload: Workload, give_up: tuple[Slo, float] | None
-    ) -> None:
+    def __init__(self, deployment: Deployment, workload: Workload, goal: Goal | None) -> None:
         self._deployment, self._loop, self._workload = deployment, deployment.loop, workload
-        self._limits, share = give_up or (Slo(), 1)
-        self._num_misses_left = int(share * len(workload) + 1e-9)
-        self._num_left = len(workload)
+        self._goal = goal
+        self._delay_s = deployment.links[0].worker.fleet.costs.request_s
+        self._lap_s = len(workload) / (workload.rate or math.inf)
+        self._has_settled, self._unserved_share = False, 0.0
+        self._num_planned, self._num_ended, self._num_missed = len(workload), 0, 0
+        self._is_sending = True
         self._records: list[RequestRecord] = []
         self._tasks: set[asyncio.Task[None]] = set()
         self._role_changes: list[tuple[float, Role]] = []
 
     def run(self, balance: AutoBalanceConfig) -> Simulation:
         loop, links = self._loop, self._deployment.links
-        delay_s = links[0].worker.fleet.costs.request_s
-        for number, spec in enumerate(self._workload.requests, start=1):
-            loop.at(spec.time_s + delay_s, functools.partial(self._arrive, number, spec))
+        self._schedule(0)
         self._tasks.update(loop.create_task(link.forward_commands()) for link in links)
         if balance.enable:
             self._tasks.add(loop.create_task(self._balance(balance)))
-        loop.run_until(lambda: not self._num_left or self._num_misses_left < 0)
+        loop.run_until(self._is_over)
         for task in self._tasks:
             task.cancel()
         duration_s = loop.now_s
@@ -77,16 +100,59 @@ class _Driver:
         for task in self._tasks:
             if not task.cancelled():
                 task.result()
-        run = Run(self._records, len(self._workload), duration_s)
-        return Simulation(run, [link.worker for link in links], self._role_changes)
+        run = Run(self._records, self._num_planned, duration_s)
+        workers = [link.worker for link in links]
+        return Simulation(run, workers, self._role_changes, self._has_settled, self._unserved_share)
 
-    def _arrive(self, number: int, spec: RequestSpec) -> None:
-        self._tasks.add(self._loop.create_task(self._send(number, spec)))
+    def _is_over(self) -> bool:
+        if self._goal and self._goal.may_give_up and self._is_too_many(self._num_missed):
+            return True
+        return self._num_ended == self._num_planned and not self._is_sending
 
-    async def _send(self, number: int, spec: RequestSpec) -> None:
-        deployment, seed = self._deployment, self._workload.content_seed
+    def _is_too_many(self, num_missed: int) -> bool:
+        assert self._goal is not None
+        return num_missed > (1 - self._goal.good_share) * self._num_planned + 1e-9
+
+    def _schedule(self, index: int) -> None:
+        lap, position = divmod(index, len(self._workload))
+        spec = self._workload.requests[position]
+        time_s = lap * self._lap_s + spec.time_s
+        arrive = functools.partial(self._arrive, index, spec, lap, time_s)
+        self._loop.at(max(self._loop.now_s, time_s + self._delay_s), arrive)
+
+    def _arrive(self, index: int, spec: RequestSpec, lap: int, time_s: float) -> None:
+        if index == self._num_planned:
+            if not self._needs_more():
+                self._is_sending = False
+                return
+            self._num_planned += math.ceil(_LENGTHENING * self._num_planned)
+        self._tasks.add(self._loop.create_task(self._send(index + 1, spec, lap, time_s)))
+        if self._goal or index + 1 < self._num_planned:
+            self._schedule(index + 1)
+        else:
+            self._is_sending = False
+
+    def _needs_more(self) -> bool:
+        goal = self._goal
+        assert goal is not None
+        enough = LAPS_TO_SEE_GROWTH * len(self._workload)
+        backlog = Backlog(self._records, self._loop.now_s, len(self._workload), self._lap_s)
+        self._has_settled = backlog.has_settled()
+        self._unserved_share = 0.0 if self._has_settled else backlog.unserved_share()
+        if self._has_settled or self._unserved_share:
+            return False
+        if self._num_planned < enough and not goal.may_give_up:
+            return True
+        running, now_s = self._deployment.flights.values(), self._loop.now_s
+        num_overdue = sum(goal.limits.is_overdue(flight.record, now_s) for flight in running)
+        is_bad = self._is_too_many(self._num_missed + num_overdue)
+        return not is_bad and self._num_planned < max(enough, _MOST_REQUESTS)
+
+    async def _send(self, number: int, spec: RequestSpec, lap: int, time_s: float) -> None:
+        """Each lap has new tokens, so that it finds as much in the caches as the first did."""
+        deployment, seed = self._deployment, self._workload.content_seed + lap
         request, prompt = render(spec, seed) if deployment.needs_content else render_blank(spec)
-        record = SimulatedRecord(spec.time_s, spec.max_tokens, len(prompt), sent_s=spec.time_s)
+        record = SimulatedRecord(time_s, spec.max_tokens, len(prompt), sent_s=time_s)
         self._records.append(record)
         deployment.flights[number] = Flight(prompt, record)
         async for _ in deployment.dispatcher.run(RoutedRequest(RequestContext(number), request)):
@@ -94,8 +160,8 @@ class _Driver:
         del deployment.flights[number]
         record.outcome, record.ended_s = "completed", self._loop.now_s
         record.num_output_tokens = len(record.token_times_s)
-        self._num_left -= 1
-        self._num_misses_left -= not self._limits.are_met_by(record)
+        self._num_ended += 1
+        self._num_missed += bool(self._goal and not self._goal.limits.are_met_by(record))
 
     async def _balance(self, config: AutoBalanceConfig) -> None:
         links = {

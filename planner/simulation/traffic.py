@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 from splitserve.v1.inference_pb2 import Request
 
-from ...core.utils.errors import SetupError
 from ...engine.types.sequence import RequestState
 from ...loadtest.load.prompts import RecordedPrompt, SyntheticPrompt
 from ...loadtest.load.records import RequestRecord
@@ -35,11 +34,7 @@ class SimulatedState(RequestState):
 
 
 def prompt_len(spec: RequestSpec) -> int:
-    if spec.prompt.num_tokens is None:
-        raise SetupError(
-            "A simulation needs each prompt's length in tokens, which a prompt file does not give. "
-            "Use a trace, a dump of requests, or made-up prompts."
-        )
+    assert spec.prompt.num_tokens is not None, "a file's prompts must be tokenized first"
     return spec.prompt.num_tokens
 
 

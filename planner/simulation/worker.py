@@ -11,10 +11,11 @@ from splitserve.v1.worker_pb2 import Load
 
 from ...engine.kv_cache.blocks.entry import Changes
 from ...engine.scheduler.scheduler import Scheduler
-from ...engine.types.kv_connector import NO_BLOCK, BlockTables, LoadState
+from ...engine.types.kv_connector import BlockTables
 from ...engine.types.runner_output import RunnerOutput
 from ...engine.types.scheduler_output import SchedulerOutput
 from ...engine.types.sequence import SequenceOutput
+from ..costs.model import StepSize
 from ..fleet import Fleet
 from .clock import VirtualLoop
 from .coasting import SAMPLED, CoastingScheduler, Lane
@@ -27,6 +28,15 @@ class Meter:
 
     row_s: float = 0.0
     block_s: float = 0.0
+
+
+@dataclass(slots=True)
+class _Step:
+    lane: Lane
+    batch: SchedulerOutput
+    size: StepSize
+    duration_s: float  # in one stage
+    end_s: float
 
 
 class Listener(Protocol):
@@ -46,7 +56,10 @@ class SimulatedWorker:
         self.fleet = fleet
         self.scheduler = scheduler
         self.meter = Meter()
+        self.on_busy: Callable[[bool], None] = lambda is_busy: None
+        """Called when it has begun a step after a rest, and when it has no more."""
         self._loop, self._costs = loop, fleet.costs
+        self._cost_of: Callable[..., float] = fleet.costs.step_s
         self._coasting = scheduler if isinstance(scheduler, CoastingScheduler) else None
         self.pool = scheduler.cache.pools[0]
         self._jitters_s = itertools.cycle(fleet.costs.jitters_s or [0.0])
@@ -54,9 +67,10 @@ class SimulatedWorker:
         num_stages = fleet.costs.pipeline_parallel_size
         self._stages_free_s = [0.0] * num_stages
         self._idle_lanes = deque(Lane() for _ in range(num_stages))
-        self._in_flight = deque[tuple[Lane, SchedulerOutput, float, float]]()  # its length, its end
+        self._in_flight = deque[_Step]()
         self._commands: list[Callable[[], None]] = []
-        self._is_busy = False
+        self._is_busy = self._is_stepping = False
+        self._num_timers = 0  # of which only the last counts
         self._load, self._num_seen, self._num_told = Load(), 0, 0
         self._link_free_s = 0.0
 
@@ -74,9 +88,18 @@ class SimulatedWorker:
 
         def finish() -> None:
             on_done()
-            self._wake()
+            self.wake()
 
         self._loop.at(self._link_free_s + fixed_s, finish)
+
+    def change_speed(self, cost_of: Callable[..., float]) -> None:
+        """Takes another `step_s`, also for the rest of a step. It must have only one stage."""
+        former, self._cost_of, now_s = self._cost_of, cost_of, self._loop.now_s
+        for step in self._in_flight:
+            end_s = now_s + (step.end_s - now_s) * cost_of(*step.size) / former(*step.size)
+            step.duration_s += end_s - step.end_s
+            step.end_s = self._stages_free_s[0] = end_s
+            self._set_timer()
 
     def report(self) -> None:
         ends, now_s = [], self._loop.now_s
@@ -97,9 +120,9 @@ class SimulatedWorker:
 
     def _command(self, command: Callable[[], None]) -> None:
         self._commands.append(command)
-        self._wake()
+        self.wake()
 
-    def _wake(self) -> None:
+    def wake(self) -> None:
         if not self._is_busy:
             self._is_busy = True
             self._loop.soon(self._work)
@@ -119,11 +142,18 @@ class SimulatedWorker:
             coasting.has_changed = False
         self._begin_steps()
         if self._in_flight:
-            self._loop.at(self._in_flight[0][-1], self._work)
+            self._set_timer()
         else:
             self._is_busy = False
             if not coasting or coasting.has_changed:
                 self.report()
+        if self._is_stepping != bool(self._in_flight):
+            self._is_stepping = not self._is_stepping
+            self.on_busy(self._is_stepping)
+
+    def _set_timer(self) -> None:
+        number = self._num_timers = self._num_timers + 1
+        self._loop.at(self._in_flight[0].end_s, lambda: number == self._num_timers and self._work())
 
     def _begin_steps(self) -> None:
         lanes = self._idle_lanes
@@ -136,13 +166,14 @@ class SimulatedWorker:
             if planned is None:
                 lanes.append(lane)
                 continue
-            stage_s = self._step_s(*planned) / len(self._stages_free_s)
+            step_s = self._cost_of(*(size := self._size_of(*planned)))
+            stage_s = max(step_s / 2, step_s + next(self._jitters_s)) / len(self._stages_free_s)
             end_s, free_s = self._loop.now_s, self._stages_free_s
             for stage in range(len(free_s)):
                 end_s = free_s[stage] = max(end_s, free_s[stage]) + stage_s
-            self._in_flight.append((lane, planned[0], stage_s, end_s))
+            self._in_flight.append(_Step(lane, planned[0], size, stage_s, end_s))
 
-    def _step_s(self, batch: SchedulerOutput, num_coasters: int, num_keys: float) -> float:
+    def _size_of(self, batch: SchedulerOutput, num_coasters: int, num_keys: float) -> StepSize:
         costs, num_pairs = self._costs, 0.0
         num_tokens, num_sampled = batch.num_tokens + num_coasters, num_coasters
         for chunk in batch.chunks:
@@ -151,45 +182,16 @@ class SimulatedWorker:
                 num_keys += costs.keys(chunk.position)
             else:
                 num_pairs += costs.pairs(chunk.position, count)
-        step_s = costs.step_s(num_tokens, num_sampled, num_keys, num_pairs)
-        return max(step_s / 2, step_s + next(self._jitters_s))
+        return num_tokens, num_sampled, num_keys, num_pairs
 
     def _finish_step(self) -> None:
-        lane, batch, duration_s, end_s = self._in_flight.popleft()
-        meter = self.meter
+        step, meter = self._in_flight.popleft(), self.meter
+        lane, batch, duration_s = step.lane, step.batch, step.duration_s
         meter.row_s += duration_s * self._load.num_running
         meter.block_s += duration_s * (self.pool.num_blocks - self.pool.num_available)
         self.scheduler.totals.count_time(batch.stats, duration_s)
         if self._coasting:
-            self._coasting.update_in(lane, end_s)
+            self._coasting.update_in(lane, step.end_s)
         else:
             self.scheduler.update(batch, RunnerOutput([SAMPLED] * len(batch.chunks)))
         self._idle_lanes.append(lane)
-
-
-class Pull:
-    """A `KvSource` for a prompt that another simulated worker has on a lease."""
-
-    def __init__(
-        self, owner: SimulatedWorker, lease: SequenceOutput, reader: SimulatedWorker
-    ) -> None:
-        self._owner, self._lease, self._reader = owner, lease, reader
-        self._state = LoadState.RUNNING
-
-    def match(self) -> int:
-        return len(self._lease.state.request.prompt)
-
-    def start(self, block_tables: BlockTables, dp_rank: int) -> None:
-        num_cached = block_tables[0].count(NO_BLOCK) * self._reader.scheduler.cache.tokens_per_block
-        self._reader.pull(max(0, self.match() - num_cached), self._finish)
-
-    def has_gaps(self, group: int, index: int) -> bool:
-        return False
-
-    def poll(self) -> LoadState:
-        return self._state
-
-    def _finish(self) -> None:
-        assert self._lease.leased_blocks is not None
-        self._state = LoadState.DONE
-        self._owner.end_lease(self._lease.leased_blocks)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
@@ -14,6 +15,7 @@ from splitserve.cluster.local import count_workers
 from splitserve.core.config.loading import load_settings
 from splitserve.core.config.settings import DECODING_ROLES
 from splitserve.core.utils.errors import SetupError
+from splitserve.core.utils.machine import num_cores
 from splitserve.planner.costs.model import read_profile, render_profile
 
 
@@ -31,7 +33,8 @@ def test_it_measures_real_workers_and_saves_what_it_found(tiny_model, tmp_path):
     assert done.returncode == 0, done.stderr
     assert "measured on a machine" in done.stdout
     assert re.search(r"^1P1D +8 +2 ", done.stdout, re.MULTILINE)
-    (costs,) = read_profile(tmp_path / "saved").layouts
+    costs, *borrowing = read_profile(tmp_path / "saved").layouts
+    assert [each.num_threads for each in borrowing] == [2] * (num_cores() == 2)
     assert costs.by_tokens.counts == (1, 2, 4, 8)
     assert costs.pull_s(8) > 0
     assert costs.jitters_s
@@ -52,6 +55,7 @@ def test_a_plan_has_a_plot_and_a_config_with_the_users_own_settings(profile, tmp
     won = re.search(
         r"A split wins: (\d+)P(\d+)D serves [\d.]+ requests/s \(simulated\)", done.stdout
     )
+    assert "Simulating each role's layouts: 2/3" in done.stderr
     assert all(f"\n{word} " in done.stdout for word in ("Bottleneck", "-30%", "+30%"))
     report = json.loads((tmp_path / "json").read_text())
     best = report["best_split"]
@@ -78,6 +82,24 @@ def test_an_estimate_says_that_it_is_one_and_impossible_limits_give_no_config(ti
     assert "an ESTIMATE" in done.stdout
     assert "No deployment meets these limits" in done.stdout
     assert "num_instances" not in done.stdout
+    assert re.search(r"2M: Even at [\d.]+ requests/s, 100% miss --ttft-ms 0.01", done.stdout)
+
+
+def test_a_batch_file_is_counted_by_the_models_tokenizer_and_sized_for_a_rate(tiny_model, tmp_path):
+    (profile := tmp_path / "profile").write_text(
+        render_profile(replace(COSTS, model=str(tiny_model)))
+    )
+    system = {"role": "system", "content": "All of them start with these words. " * 12}
+    bodies = ({"messages": [system, {"role": "user", "content": str(n)}]} for n in range(20))
+    rows = [{"url": "/v1/chat/completions", "body": body | {"max_tokens": 4}} for body in bodies]
+    (batch := tmp_path / "batch").write_text(json.dumps(rows))
+    flags = ["--rate=2", "--tpot-ms=50", "--max-batch-size=2", "--max-num-tokens=512"]
+    done = plan("--profile", profile, "--prompts", batch, "--json", tmp_path / "json", *flags)
+    assert "2 requests/s take 1 GPU, as 1M" in done.stdout
+    report = json.loads((tmp_path / "json").read_text())
+    assert (report["rate"], report["devices"], report["best_split"]["devices"]) == (2, 1, 2)
+    assert report["limits"] == {"ttft_ms": 2000, "itl_ms": None, "tpot_ms": 50}
+    assert 0.7 < report["load_changes"][1]["cached_share"] < 0.95
 
 
 @pytest.mark.parametrize(
@@ -91,6 +113,10 @@ def test_an_estimate_says_that_it_is_one_and_impossible_limits_give_no_config(ti
         ("--profile=PROFILE --devices=1 -o PROFILE", "--output"),
         ("--enable-attention-dp", "cannot be used with enable_attention_dp"),
         ("--set=context_servers.model=other", "for all fleets at once"),
+        ("--rate=5 --devices=2", "--rate cannot be used with --devices"),
+        ("--rate=nan", "--rate must be above 0"),
+        ("--tpot-ms=-1", "--tpot-ms must be a number above 0"),
+        ("--columns=prompt=text", "--columns needs --trace or --prompts"),
         ("--itl-ms=0", "must be a number above 0"),
     ],
 )

@@ -10,14 +10,14 @@ from splitserve.loadtest.load.limits import Slo
 from splitserve.loadtest.load.workload import synthetic_workload
 from splitserve.planner.costs.model import Curve
 from splitserve.planner.problem import Problem
-from splitserve.planner.report.text import describe_bottleneck
+from splitserve.planner.report.causes import describe_bottleneck, describe_shortfall
 from splitserve.planner.search import search
 
 WORKLOAD = synthetic_workload(100, (800, 1200), (110, 130))
 
 
-def best(num_devices, limits, *sets, costs=COSTS, workload=WORKLOAD):
-    return search(Problem(workload, limits, num_devices, costs, load_settings(sets=sets)))
+def best(num_devices, limits, *sets, costs=COSTS, workload=WORKLOAD, rate=None):
+    return search(Problem(workload, limits, num_devices, costs, load_settings(sets=sets), rate))
 
 
 def test_a_split_wins_when_no_chunk_fits_between_two_tokens():
@@ -63,3 +63,39 @@ def test_prefix_hits_raise_the_goodput():
 def test_the_bottleneck_is_named(limits, sets, words):
     result = best(1, limits, "max_num_tokens=2048", *sets)
     assert describe_bottleneck(result.winner).startswith(words)
+
+
+def test_a_burst_is_lengthened_until_its_rate_lasts():
+    burst = synthetic_workload(20, 10, (150, 250))  # which one batch holds, at any rate
+    result = best(1, Slo(2000, 1000), "max_batch_size=32", "max_num_tokens=512", workload=burst)
+    most = 1 / (210 * TOKEN_S + 200 * STEP_S / 32)
+    assert 0.9 * most < result.winner.goodput < 1.04 * most
+    assert result.load_changes[1.0].has_settled
+    assert result.load_changes[1.0].num_requests > 100
+    assert result.load_changes[1.3].unserved_share == pytest.approx(0.2, abs=0.07)
+
+
+SHORT = synthetic_workload(40, 100, 20)
+FEW_CHOICES = ("max_num_tokens=512", "max_batch_size=8")
+
+
+def test_a_loser_says_which_limit_it_misses_and_a_slow_hand_off_hardly_counts_for_tpot():
+    costs = replace(COSTS, layouts=(replace(WORKER, by_pulled_tokens=Curve.line(0.12, 0)),))
+    result = best(2, Slo(2000, 100), *FEW_CHOICES, costs=costs, workload=SHORT)
+    mixed, split = result.candidates
+    assert (mixed.shortfall, split.goodput, list(split.shortfall.misses)) == (None, 0, ["itl_ms"])
+    words = "100% miss --itl-ms 100: the p90 is 130 ms, which is 30.2 over. For 100% of those"
+    assert words in describe_shortfall(split)
+    _, split = best(2, Slo(2000, tpot_ms=17), *FEW_CHOICES, costs=costs, workload=SHORT).candidates
+    assert split.goodput > 0
+    assert split.shortfall.misses["tpot_ms"].p90_ms > 17
+
+
+@pytest.mark.parametrize("rate", [50, 1000])
+def test_a_rate_gets_the_fewest_devices_that_serve_it(rate):
+    result = best(100_000, Slo(300, 100), *FEW_CHOICES, workload=SHORT, rate=rate)
+    count = result.winner.num_devices
+    assert result.winner.goodput >= rate == result.load_changes[1.0].rate
+    assert count >= 0.98 * rate * (119 * TOKEN_S + 20 * STEP_S / 8)
+    assert best(count - 1, Slo(300, 100), *FEW_CHOICES, workload=SHORT).winner.goodput < rate
+    assert any(describe_shortfall(c) for c in result.candidates if c.num_devices == count - 1)

@@ -1,15 +1,17 @@
 """The real scheduler and router on a virtual clock."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from made_up_costs import PULL_S, STEP_S, TOKEN_S, fleets_of
+from made_up_costs import COSTS, PULL_S, STEP_S, TOKEN_S, WORKER, fleets_of
 
 from splitserve.loadtest.load.limits import Slo
 from splitserve.loadtest.load.workload import RequestSpec, Workload, synthetic_workload
-from splitserve.planner.simulation.run import simulate
+from splitserve.planner.costs.model import Curve
+from splitserve.planner.simulation.run import Goal, simulate
 
 
 def run(workload, *sets, is_exact=False, **options):
@@ -34,6 +36,46 @@ def test_a_prompt_holds_a_stream_up_only_on_a_mixed_worker():
     assert max(split.gaps_s) < 2 * STEP_S
 
 
+@pytest.mark.parametrize(
+    ("style", "num_steps", "num_pulled_late"),
+    [("context_first", 2, 1000), ("generation_first", 3, 64)],
+)
+def test_generation_first_leaves_only_a_short_chunk_to_pull(style, num_steps, num_pulled_late):
+    options = {"costs": {"by_pulled_tokens": Curve.line(0, 4e-5)}, "context": 1, "generation": 1}
+    found = run(synthetic_workload(1, 1000, 3), f"schedule_style={style}", is_exact=True, **options)
+    (record,) = found.run.records
+    assert record.ttft_s == pytest.approx(num_steps * STEP_S + 1000 * TOKEN_S)
+    decode_s = STEP_S + TOKEN_S
+    assert record.gaps_s == pytest.approx([4e-5 * num_pulled_late + decode_s, decode_s], abs=1e-3)
+
+
+def on_cores(workload, num_cores, *sets, **counts):
+    """Workers of one thread, on a machine where a step's speed is in proportion to its cores."""
+    layouts = tuple(
+        replace(WORKER, num_threads=n, by_tokens=Curve.line(STEP_S / n, TOKEN_S / n))
+        for n in (1, 4)
+    )
+    machine = replace(COSTS, device="cpu", layouts=layouts, num_cores=num_cores)
+    fleets, router = fleets_of(*sets, costs={"num_threads": 1}, **counts)
+    return simulate(fleets, workload, router, machine=machine).run.records
+
+
+@pytest.mark.parametrize(
+    ("num_cores", "sets", "speed"), [(3, [], 3), (4, [], 1), (3, ["lend_cores=false"], 1)]
+)
+def test_a_lone_worker_borrows_every_core_if_up_would_lend_them(num_cores, sets, speed):
+    (record,) = on_cores(synthetic_workload(1, 450, 3), num_cores, *sets, context=1, generation=2)
+    assert record.ttft_s == pytest.approx(0.1 / speed)
+    assert record.gaps_s[1] == pytest.approx((STEP_S + TOKEN_S) / speed)
+
+
+def test_cores_go_back_and_forth_in_the_middle_of_a_step():
+    first, second = synthetic_workload(2, 450, 1).requests  # each is 0.1 s of one core's work
+    records = on_cores(Workload((first, replace(second, time_s=0.02))), 2, mixed=2)
+    ends_s = [record.token_times_s[0] for record in records]
+    assert ends_s == pytest.approx([0.02 + 0.06, 0.08 + 0.04 / 2])
+
+
 def test_prefix_hits_follow_the_routing_policy():
     workload = synthetic_workload(60, 1100, 2, prefix_length=1024, num_prefixes=6).at_rate(2)
 
@@ -52,10 +94,15 @@ def test_prefix_hits_follow_the_routing_policy():
     kv_tokens=st.sampled_from([512, 100_000]),
     batch_size=st.sampled_from([3, 64]),
     rate=st.sampled_from([3, 30]),
+    style=st.sampled_from(["context_first", "generation_first"]),
 )
-def test_coasting_changes_no_tokens_time(seed, fleet, kv_tokens, batch_size, rate):
+def test_coasting_changes_no_tokens_time(seed, fleet, kv_tokens, batch_size, rate, style):
     workload = synthetic_workload(20, (2, 120), (1, 150), seed=seed).at_rate(rate)
-    sets = (f"max_batch_size={batch_size}", "kv_cache_config.enable_block_reuse=false")
+    sets = (
+        f"max_batch_size={batch_size}",
+        "kv_cache_config.enable_block_reuse=false",
+        f"schedule_style={style}",
+    )
     options = {"chunk": 64, "costs": {"kv_tokens": kv_tokens, "key_s": 1e-6}, **fleet}
     quick, exact = (run(workload, *sets, is_exact=each, **options) for each in (False, True))
     for ours, theirs in zip(quick.run.records, exact.run.records, strict=True):
@@ -81,7 +128,7 @@ def test_all_shortcuts_together_change_latencies_little(num_stages):
 def test_a_run_that_cannot_be_good_stops_early():
     fleets, router = fleets_of(mixed=1)
     workload = synthetic_workload(200, 1000, 2).at_rate(20)
-    found = simulate(fleets, workload, router, give_up=(Slo(ttft_ms=500), 0.1))
+    found = simulate(fleets, workload, router, Goal(Slo(ttft_ms=500), 0.9))
     assert 20 < sum(record.is_completed for record in found.run.records) < 40
 
 
