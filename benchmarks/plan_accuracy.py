@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from report import Targets, describe_machine
@@ -22,7 +23,7 @@ from splitserve.planner.problem import Problem
 from splitserve.planner.search import search
 
 _CHUNK = 32
-_SETS = ["device=cpu", "num_threads=1", f"max_num_tokens={_CHUNK}"]
+_SETS = ["device=cpu", "num_threads=1", f"max_num_tokens={_CHUNK}", "speculative_config=null"]
 _NUM_REQUESTS = 120
 _WORKLOADS = {
     "Long prompts": synthetic_workload(_NUM_REQUESTS, (64, 192), (4, 12)),
@@ -54,6 +55,8 @@ def compare(sets: list[str], is_steady: bool) -> int:
     measurer = Measurer(settings.workers["mixed"], (), sets)
 
     def plan(workload: Workload, costs: Costs) -> dict[str, float]:
+        if is_steady:  # a step that sleeps loses no time to the router
+            costs = replace(costs, num_cores=0)
         found = search(Problem(workload, limits, 2, costs, settings))
         return {candidate.name: candidate.goodput for candidate in found.candidates}
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from .problem import Candidate, Point, Problem
-from .simulation.lending import lenders
+from .simulation.cores import fills
 from .trial import Cell, Trial, join_phases
 
 MOST_SIMULATED_WHOLE = 8  # workers. More take too long to fill.
-_MOST_LENDERS_SIMULATED_WHOLE = 16  # since cells cannot show what lending gains
+_MOST_SHARING_CORES = 16  # since cells cannot show what lending gains
 
 Part = tuple[Cell, int]
 """A fleet of this many workers like the cell's."""
@@ -39,7 +39,7 @@ class Option:
     def whole_trial(self, problem: Problem) -> Trial | None:
         """Returns None if it is too large."""
         fleets, costs = self.candidate.fleets, problem.costs
-        most = _MOST_LENDERS_SIMULATED_WHOLE if lenders(fleets, costs) else MOST_SIMULATED_WHOLE
+        most = _MOST_SHARING_CORES if fills(fleets, costs) else MOST_SIMULATED_WHOLE
         if sum(fleet.num_workers for fleet in fleets) > most:
             return None
         if fleets == tuple((own := self.parts[0][0].trial).fleets):  # it is its own cell

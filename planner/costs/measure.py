@@ -1,19 +1,23 @@
 """Measures costs on this machine: starts a fleet of each layout, and times its steps and pulls."""
 
 import itertools
+import operator
 import statistics
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
+
 from ...core.config.loading import as_sets
 from ...core.config.settings import WorkerSettings
 from ...core.utils import machine
 from ...core.utils.errors import SetupError
 from ...core.utils.gpus import visible_gpus
-from ...loadtest.fleet import start_fleet
+from ...loadtest.fleet import Fleet, start_fleet
 from ...loadtest.load.prompts import Segment, SyntheticPrompt
 from ...loadtest.load.records import RequestRecord
 from ...loadtest.load.workload import RequestSpec, Workload, synthetic_workload
@@ -23,9 +27,8 @@ from ...loadtest.targets.http_target import HttpTarget
 from ...loadtest.targets.target import Target
 from ..pool import Progress
 from .hardware import GPUS_PER_HOST
-from .model import CHUNK_SIZES, Costs, Curve, Device, WorkerCosts
+from .model import CHUNK_SIZES, NO_COST, Costs, Curve, Device, WorkerCosts
 
-_NOTHING = Curve.line(0, 0)
 _LARGEST_BATCH: dict[Device, int] = {"cpu": 64, "cuda": 256}
 _MOST_THREADS = 64
 _REPEATS = 3
@@ -33,6 +36,7 @@ _NUM_LONG = 4
 _LONG_CONTEXT = 512  # at least
 _DECODE_S = 0.6  # for each batch size
 _NUM_JITTERS = 256
+_NUM_RELAYED, _NUM_RELAYED_STEPS = 48, 128  # enough for clocks that tick every 10 ms
 
 
 class Measurer:
@@ -73,15 +77,12 @@ class Measurer:
         if not layouts:
             raise SetupError(notes[0] if notes else "No layout of these settings fits --devices.")
         self._progress("Measuring hand-offs", len(blanks), len(blanks) + 1)
-        pulls, request_s = self._time_hand_offs(layouts[0])
-        layouts = [replace(c, by_pulled_tokens=pulls, request_s=request_s) for c in layouts]
         notes.append(f"Pulls were timed on one host, between two workers with {layouts[0].name}.")
         kind = "GPU" if self._device == "cuda" else "CPU core"
         hardware = f"a machine with {self.num_devices} {kind}{'s' * (self.num_devices > 1)}"
-        model, num_cores = self._settings.model, self.num_devices * (self._device == "cpu")
-        return Costs(
-            model, hardware, self._device, "measured", tuple(layouts), tuple(notes), num_cores
-        )
+        model = self._settings.model
+        costs = Costs(model, hardware, self._device, "measured", tuple(layouts), tuple(notes))
+        return self._with_hand_offs(costs)
 
     def _layouts(self, most: int) -> Iterator[WorkerCosts]:
         """Yields layouts with powers of two of GPUs or threads, unless the user has chosen.
@@ -89,7 +90,7 @@ class Measurer:
         A worker that borrows cores runs as a larger one does, so those are timed in any case.
         """
         given, on_gpu = self._settings, self._device == "cuda"
-        blank = WorkerCosts(_NOTHING, _NOTHING, 0, 0, _NOTHING, 0, 0)
+        blank = WorkerCosts(NO_COST, NO_COST, 0, 0, NO_COST, 0, 0)
         blank = replace(blank, tensor_parallel_size=given.tensor_parallel_size)
         blank = replace(blank, pipeline_parallel_size=given.pipeline_parallel_size)
         key = "tensor_parallel_size" if on_gpu else "num_threads"
@@ -116,11 +117,19 @@ class Measurer:
             batch_size = min(self._settings.max_batch_size, _LARGEST_BATCH[self._device])
             return time_steps(CostProbe(targets), blank, self._chunk, batch_size)
 
-    def _time_hand_offs(self, costs: WorkerCosts) -> tuple[Curve, float]:
-        with start_fleet("1P1D", None, self._sets_for(costs), self._files) as fleet:
+    def _with_hand_offs(self, costs: Costs) -> Costs:
+        """Adds what only a split fleet with its router shows."""
+        with start_fleet("1P1D", None, self._sets_for(costs.layouts[0]), self._files) as fleet:
             router = HttpTarget(fleet.url)
             longest = min(CHUNK_SIZES[self._device][-2], (router.context_length or 0) // 2)
-            return time_hand_offs(CostProbe([router]), longest)
+            pulls, request_s = time_hand_offs(prober := CostProbe([router]), longest)
+            if self._device == "cpu":
+                phase_s, curve = time_serving(prober, fleet, min(longest, _NUM_RELAYED_STEPS))
+                costs = replace(
+                    costs, num_cores=self.num_devices, phase_cpu_s=phase_s, router_cpu=curve
+                )
+        layouts = (replace(c, by_pulled_tokens=pulls, request_s=request_s) for c in costs.layouts)
+        return replace(costs, layouts=tuple(layouts))
 
     def _sets_for(self, layout: WorkerCosts) -> list[str]:
         own = layout.settings | {"max_num_tokens": self._chunk, "model": self._settings.model}
@@ -195,6 +204,25 @@ def time_hand_offs(router: CostProbe, longest: int) -> tuple[Curve, float]:
         pulls[length] = max(0.0, statistics.median(extras_s))
         ways_s += [max(0.0, record.ttft_s - _prefill_s_of(record)) for record in records]
     return _curve(pulls), statistics.median(ways_s)
+
+
+def time_serving(prober: CostProbe, fleet: Fleet, num_steps: int) -> tuple[float, Curve]:
+    """Returns `Costs.phase_cpu_s` and `Costs.router_cpu`, from a split fleet's CPU clocks."""
+    router, workers = psutil.Process(fleet.pid), [psutil.Process(w["pid"]) for w in fleet.workers]
+
+    def clocks_s() -> tuple[float, float]:
+        loops = (t for worker in workers for t in worker.threads() if t.id == worker.pid)
+        others_s = time.process_time() + sum(t.user_time + t.system_time for t in loops)
+        return sum(router.cpu_times()[:2]), others_s
+
+    def used_s(count: int, num_output_tokens: int, concurrency: int) -> list[float]:
+        before = clocks_s()
+        prober.send(_synthetic(count, 1, num_output_tokens), concurrency)
+        return list(map(operator.sub, clocks_s(), before))
+
+    router_s, others_s = (each / _NUM_RELAYED for each in used_s(_NUM_RELAYED, 2, 2))
+    steps_s = {n: max(0.0, used_s(n, num_steps, n)[0] - n * router_s) / num_steps for n in (1, 16)}
+    return (router_s + others_s) / 2, _curve(steps_s)
 
 
 def _synthetic(count: int, num_prompt_tokens: int, num_output_tokens: int) -> Workload:

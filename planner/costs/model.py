@@ -49,6 +49,9 @@ class Curve:
         return seconds[high] - slope * (counts[high] - count)
 
 
+NO_COST = Curve.line(0, 0)
+
+
 @dataclass(frozen=True)
 class WorkerCosts:
     """One worker of one parallel layout. A device is a GPU, or a CPU's core."""
@@ -144,6 +147,10 @@ class Costs:
     layouts: tuple[WorkerCosts, ...]  # fewest devices first
     notes: tuple[str, ...] = ()  # what was assumed or left out
     num_cores: int = 0  # of the machine whose CPU was measured, if that is known
+    phase_cpu_s: float = 0.0
+    """The CPU time that the router, the client and the event loops take for a request's phase."""
+    router_cpu: Curve = NO_COST
+    """The CPU time that the router takes to pass on one step's tokens, by their number."""
 
 
 def _triangle(count: int) -> int:
@@ -173,16 +180,16 @@ def read_profile(path: Path) -> Costs:
         raise SetupError(
             f"In {path}, {'.'.join(map(str, problem['loc']))}: {problem['msg']}."
         ) from None
-    if not costs.layouts or not all(map(_is_sound, costs.layouts)):
+    if not costs.layouts or not all(_is_sound(each, costs) for each in costs.layouts):
         raise SetupError(
             f"{path} needs layouts, with sizes above 0, times from 0 and rising counts."
         )
     return costs if costs.source == "estimate" else replace(costs, source="profile")
 
 
-def _is_sound(c: WorkerCosts) -> bool:
-    curves = (c.by_tokens, c.by_sampled_rows, c.by_pulled_tokens)
-    times_s = [c.key_s, c.pair_s, c.request_s, *map(abs, c.jitters_s)]
+def _is_sound(c: WorkerCosts, costs: Costs) -> bool:
+    curves = (c.by_tokens, c.by_sampled_rows, c.by_pulled_tokens, costs.router_cpu)
+    times_s = [c.key_s, c.pair_s, c.request_s, costs.phase_cpu_s, *map(abs, c.jitters_s)]
     times_s += [time_s for curve in curves for time_s in curve.seconds]
     sizes = (c.kv_tokens, c.max_seq_len, c.tensor_parallel_size, c.pipeline_parallel_size)
     return (

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from ...loadtest.load.summary import rounded
 from ..problem import Candidate, Problem, SearchResult
-from ..simulation.lending import lenders
+from ..simulation.cores import fills
 from .causes import describe_bottleneck, describe_shortfall
 
 _SOURCES = {
@@ -130,10 +130,12 @@ def _bars(result: SearchResult) -> Iterator[str]:
 
 def caveats(problem: Problem, result: SearchResult) -> Iterator[str]:
     yield from problem.costs.notes
-    if any(lenders(each.fleets, problem.costs) for each in result.candidates if not each.is_scaled):
+    if problem.costs.device == "cpu":
+        yield "Speculation is not simulated, so a worker with few streams may be faster than this."
+    if any(fills(each.fleets, problem.costs) for each in result.candidates if not each.is_scaled):
         yield (
-            f"Workers that fill the machine's {problem.costs.num_cores} cores lend each other idle "
-            "ones, as under `up`."
+            f"A fleet that fills the machine's {problem.costs.num_cores} cores shares them as "
+            "under `up`: with the router, and by lend_cores among its workers."
         )
     if any(each.is_scaled for each in (*result.candidates, *result.splits)):
         yield (

@@ -22,7 +22,7 @@ from ..costs.model import Costs
 from ..fleet import Fleet
 from .assembly import Deployment
 from .backlog import LAPS_TO_SEE_GROWTH, Backlog
-from .lending import lend_cores, lenders
+from .cores import SharedCores, fills
 from .link import Flight
 from .traffic import SimulatedRecord, render, render_blank
 from .worker import SimulatedWorker
@@ -62,14 +62,12 @@ def simulate(
 ) -> Simulation:
     """`settings` are for the router. Every request must fit every worker.
 
-    With `machine`, workers lend each other cores if they would under `up` there.
+    If the fleets fill the cores of `machine`, they share them as under `up`.
     """
     with _undisturbed():
         deployment = Deployment(fleets, workload, settings, is_exact)
-        if machine is not None:
-            lend_cores(
-                [link.worker for link in deployment.links], lenders(fleets, machine), machine
-            )
+        if machine is not None and fills(fleets, machine):
+            SharedCores([link.worker for link in deployment.links], machine)
         return _Driver(deployment, workload, goal).run(settings.router.auto_balance_config)
 
 

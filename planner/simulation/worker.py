@@ -58,8 +58,9 @@ class SimulatedWorker:
         self.meter = Meter()
         self.on_busy: Callable[[bool], None] = lambda is_busy: None
         """Called when it has begun a step after a rest, and when it has no more."""
+        self.on_submit: Callable[[], None] = lambda: None
         self._loop, self._costs = loop, fleet.costs
-        self._cost_of: Callable[..., float] = fleet.costs.step_s
+        self._cost_of: Callable[[StepSize], float] = lambda size: fleet.costs.step_s(*size)
         self._coasting = scheduler if isinstance(scheduler, CoastingScheduler) else None
         self.pool = scheduler.cache.pools[0]
         self._jitters_s = itertools.cycle(fleet.costs.jitters_s or [0.0])
@@ -75,6 +76,7 @@ class SimulatedWorker:
         self._link_free_s = 0.0
 
     def submit(self, state: SimulatedState) -> None:
+        self.on_submit()
         self._command(functools.partial(self._add, state))
 
     def end_lease(self, blocks: BlockTables) -> None:
@@ -92,14 +94,19 @@ class SimulatedWorker:
 
         self._loop.at(self._link_free_s + fixed_s, finish)
 
-    def change_speed(self, cost_of: Callable[..., float]) -> None:
-        """Takes another `step_s`, also for the rest of a step. It must have only one stage."""
-        former, self._cost_of, now_s = self._cost_of, cost_of, self._loop.now_s
+    def change_speed(self, cost_of: Callable[[StepSize], float]) -> None:
+        """Steps take this long from now on, and so does the rest of one that runs."""
+        former, self._cost_of = self._cost_of, cost_of
         for step in self._in_flight:
-            end_s = now_s + (step.end_s - now_s) * cost_of(*step.size) / former(*step.size)
-            step.duration_s += end_s - step.end_s
-            step.end_s = self._stages_free_s[0] = end_s
-            self._set_timer()
+            left_s = step.end_s - self._loop.now_s
+            self.hold_up(left_s * (cost_of(step.size) / former(step.size) - 1))
+
+    def hold_up(self, delay_s: float) -> None:
+        """Moves the end of the step that runs. The worker must have only one stage."""
+        (step,) = self._in_flight
+        step.duration_s += delay_s
+        step.end_s = self._stages_free_s[0] = step.end_s + delay_s
+        self._set_timer()
 
     def report(self) -> None:
         ends, now_s = [], self._loop.now_s
@@ -166,7 +173,7 @@ class SimulatedWorker:
             if planned is None:
                 lanes.append(lane)
                 continue
-            step_s = self._cost_of(*(size := self._size_of(*planned)))
+            step_s = self._cost_of(size := self._size_of(*planned))
             stage_s = max(step_s / 2, step_s + next(self._jitters_s)) / len(self._stages_free_s)
             end_s, free_s = self._loop.now_s, self._stages_free_s
             for stage in range(len(free_s)):

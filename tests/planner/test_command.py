@@ -33,7 +33,8 @@ def test_it_measures_real_workers_and_saves_what_it_found(tiny_model, tmp_path):
     assert done.returncode == 0, done.stderr
     assert "measured on a machine" in done.stdout
     assert re.search(r"^1P1D +8 +2 ", done.stdout, re.MULTILINE)
-    costs, *borrowing = read_profile(tmp_path / "saved").layouts
+    costs, *borrowing = (saved := read_profile(tmp_path / "saved")).layouts
+    assert saved.num_cores == num_cores() and saved.phase_cpu_s > 0
     assert [each.num_threads for each in borrowing] == [2] * (num_cores() == 2)
     assert costs.by_tokens.counts == (1, 2, 4, 8)
     assert costs.pull_s(8) > 0

@@ -49,13 +49,13 @@ def test_generation_first_leaves_only_a_short_chunk_to_pull(style, num_steps, nu
     assert record.gaps_s == pytest.approx([4e-5 * num_pulled_late + decode_s, decode_s], abs=1e-3)
 
 
-def on_cores(workload, num_cores, *sets, **counts):
+def on_cores(workload, num_cores, *sets, cpu=None, **counts):
     """Workers of one thread, on a machine where a step's speed is in proportion to its cores."""
     layouts = tuple(
         replace(WORKER, num_threads=n, by_tokens=Curve.line(STEP_S / n, TOKEN_S / n))
         for n in (1, 4)
     )
-    machine = replace(COSTS, device="cpu", layouts=layouts, num_cores=num_cores)
+    machine = replace(COSTS, device="cpu", layouts=layouts, num_cores=num_cores, **cpu or {})
     fleets, router = fleets_of(*sets, costs={"num_threads": 1}, **counts)
     return simulate(fleets, workload, router, machine=machine).run.records
 
@@ -74,6 +74,14 @@ def test_cores_go_back_and_forth_in_the_middle_of_a_step():
     records = on_cores(Workload((first, replace(second, time_s=0.02))), 2, mixed=2)
     ends_s = [record.token_times_s[0] for record in records]
     assert ends_s == pytest.approx([0.02 + 0.06, 0.08 + 0.04 / 2])
+
+
+@pytest.mark.parametrize(("num_cores", "end_s"), [(1, 0.1 + 0.001 + 0.004), (2, 0.1)])
+def test_the_router_holds_up_steps_only_if_it_has_no_core(num_cores, end_s):
+    first, second = synthetic_workload(2, 450, 1).requests
+    cpu = {"phase_cpu_s": 0.004, "router_cpu": Curve.line(0.001, 0)}
+    records = on_cores(Workload((first, replace(second, time_s=0.02))), num_cores, cpu=cpu, mixed=1)
+    assert records[0].token_times_s == pytest.approx([end_s])
 
 
 def test_prefix_hits_follow_the_routing_policy():
