@@ -4,6 +4,7 @@ import math
 import textwrap
 from collections.abc import Iterator, Sequence
 
+from ...loadtest.load.records import percentile
 from ...loadtest.load.summary import rounded
 from ..problem import Candidate, Problem, SearchResult
 from ..simulation.cores import fills
@@ -27,6 +28,7 @@ _LOAD_HEADER = (
 )
 _WIDTH = 100
 _BAR_WIDTH = 44
+_BUSY_JITTER = 0.5  # of a step
 
 
 def render_text(problem: Problem, result: SearchResult, source: str, notes: Sequence[str]) -> str:
@@ -130,6 +132,13 @@ def _bars(result: SearchResult) -> Iterator[str]:
 
 def caveats(problem: Problem, result: SearchResult) -> Iterator[str]:
     yield from problem.costs.notes
+    costs = problem.costs.layouts[0]
+    late_s, step_s = percentile(sorted(costs.jitters_s or [0]), 95), costs.step_s(1, 1, 0, 0)
+    if late_s > _BUSY_JITTER * step_s:
+        yield (
+            f"One step in 20 was {rounded(1000 * late_s)} ms late or more, where a step takes "
+            f"{rounded(1000 * step_s)}. If the machine was busy then, these goodputs are too low."
+        )
     if problem.costs.device == "cpu":
         yield "Speculation is not simulated, so a worker with few streams may be faster than this."
     if any(fills(each.fleets, problem.costs) for each in result.candidates if not each.is_scaled):
@@ -140,8 +149,9 @@ def caveats(problem: Problem, result: SearchResult) -> Iterator[str]:
     if any(each.is_scaled for each in (*result.candidates, *result.splits)):
         yield (
             "Large fleets, and splits that are only in the plot, are scaled up from one or two "
-            "simulated workers of each role, which have the workload's prefixes to themselves "
-            "and borrow no cores."
+            "simulated workers of each role, which have the workload's prefixes to themselves."
+            + " They borrow no cores."
+            * bool(problem.costs.num_cores)
         )
     if (point := result.load_changes.get(1.0)) is None:
         return

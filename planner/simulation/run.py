@@ -28,6 +28,7 @@ from .traffic import SimulatedRecord, render, render_blank
 from .worker import SimulatedWorker
 
 _MOST_REQUESTS = 50_000  # to which a workload is lengthened
+_TELLING_REQUESTS = 1500  # enough to show by how much an overload misses the limits
 _LENGTHENING = 1 / 8  # at a time
 
 
@@ -139,7 +140,7 @@ class _Driver:
         self._unserved_share = 0.0 if self._has_settled else backlog.unserved_share()
         if self._has_settled or self._unserved_share:
             return False
-        if self._num_planned < enough and not goal.may_give_up:
+        if self._num_planned < min(enough, _TELLING_REQUESTS) and not goal.may_give_up:
             return True
         running, now_s = self._deployment.flights.values(), self._loop.now_s
         num_overdue = sum(goal.limits.is_overdue(flight.record, now_s) for flight in running)

@@ -9,8 +9,9 @@ from splitserve.core.config.loading import load_settings
 from splitserve.loadtest.load.limits import Slo
 from splitserve.loadtest.load.workload import synthetic_workload
 from splitserve.planner.costs.model import Curve
-from splitserve.planner.problem import Problem
+from splitserve.planner.problem import Problem, SearchResult
 from splitserve.planner.report.causes import describe_bottleneck, describe_shortfall
+from splitserve.planner.report.text import caveats
 from splitserve.planner.search import search
 
 WORKLOAD = synthetic_workload(100, (800, 1200), (110, 130))
@@ -47,7 +48,9 @@ def test_a_layout_is_taken_only_for_the_phase_that_needs_it():
 
 def test_prefix_hits_raise_the_goodput():
     shared = synthetic_workload(100, (800, 1200), (110, 130), prefix_length=768)
-    cold, warm = (best(1, Slo(2000, 1000), workload=each) for each in (WORKLOAD, shared))
+    cold, warm = (
+        best(1, Slo(2000, 1000), "max_batch_size=64", workload=each) for each in (WORKLOAD, shared)
+    )
     assert warm.winner.goodput > 2 * cold.winner.goodput
     assert warm.load_changes[1.0].cached_share == pytest.approx(0.76, abs=0.03)
 
@@ -73,6 +76,13 @@ def test_a_burst_is_lengthened_until_its_rate_lasts():
     assert result.load_changes[1.0].has_settled
     assert result.load_changes[1.0].num_requests > 100
     assert result.load_changes[1.3].unserved_share == pytest.approx(0.2, abs=0.07)
+
+
+@pytest.mark.parametrize(("late_s", "is_noted"), [(0.001, False), (0.02, True)])
+def test_costs_from_a_busy_machine_get_a_note(late_s, is_noted):
+    costs = replace(COSTS, layouts=(replace(WORKER, jitters_s=(0, 0, late_s)),))
+    notes = caveats(Problem(WORKLOAD, Slo(), 1, costs, load_settings()), SearchResult((), (), {}))
+    assert ["the machine was busy" in note for note in notes] == [True] * is_noted
 
 
 SHORT = synthetic_workload(40, 100, 20)
