@@ -145,16 +145,17 @@ class CompletionForm:
         return top
 
 
-def vllm_form(tokens: Logprobs, tokenizer: Tokenizer, num_top: int) -> Iterator[Json]:
+def vllm_form(tokens: Logprobs, tokenizer: Tokenizer, num_top: int) -> Iterator[dict[int, Json]]:
     """For each position, its token and the top and named ones, by id. Named ones have no rank."""
+
+    def entry(token_id: int, log_prob: float, rank: int | None) -> Json:
+        return {"logprob": log_prob, "rank": rank, "decoded_token": tokenizer.token_name(token_id)}
+
     for token in tokens:
-        known: dict[int, tuple[float, int | None]] = {token.token_id: token[1:3]}
-        known |= {i: (p, rank) for rank, (i, p) in enumerate(token.top[:num_top], start=1)}
-        known |= {i: (p, None) for i, p in token.named if i not in known}
-        yield {
-            str(i): {"logprob": p, "rank": rank, "decoded_token": tokenizer.token_name(i)}
-            for i, (p, rank) in known.items()
-        }
+        row = {token.token_id: entry(*token[:3])}
+        for rank, (i, p) in enumerate(token.top[:num_top], start=1):
+            row[i] = entry(i, p, rank)
+        yield row | {i: entry(i, p, None) for i, p in token.named if i not in row}
 
 
 def sglang_form(tokens: Logprobs, tokenizer: Tokenizer | None, num_top: int) -> dict[str, Iterator]:
