@@ -20,6 +20,7 @@ CACHE_LINE_BYTES = 64
 
 _HUGE_PAGE_BYTES = 2 << 20
 _ARENA_CHUNK_BYTES = 64 << 20
+_MLOCK_ONFAULT = 1
 _MOVE_AND_KEEP_SOURCE = 7  # MREMAP_MAYMOVE, MREMAP_FIXED and MREMAP_DONTUNMAP
 _FREE_THE_GPU = "Use a smaller model, or free the GPU."
 
@@ -81,6 +82,13 @@ class MappedArena(Arena):
 
     def copy(self, tensor: Tensor) -> Tensor:
         return self._take(tensor)
+
+    def keep_resident(self) -> None:
+        """Read it in, and lock it if this process may. Unlocked, it is paged out while idle."""
+        if sys.platform == "linux":
+            span = ctypes.c_void_p(self._memory.data_ptr()), ctypes.c_size_t(len(self._memory))
+            ctypes.CDLL(None).mlock2(*span, _MLOCK_ONFAULT)  # a plain lock would copy each page
+        self._memory[:: mmap.PAGESIZE].sum()
 
     def __contains__(self, tensor: Tensor) -> bool:
         return 0 <= tensor.data_ptr() - self._memory.data_ptr() < len(self._memory)

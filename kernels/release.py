@@ -78,13 +78,13 @@ def _bytes_of(tensor: Tensor) -> memoryview:
 
 
 def _drop_pages(address: int, size_bytes: int) -> None:
-    """They keep their addresses, and come back as zeros when they are touched."""
+    """They keep their addresses, and come back as zeros, or from their file, when touched."""
     start = address + -address % mmap.PAGESIZE
     length = (address + size_bytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
     if length > 0:
-        ctypes.CDLL(None).madvise(
-            ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED
-        )
+        libc, span = ctypes.CDLL(None), (ctypes.c_void_p(start), ctypes.c_size_t(length))
+        libc.munlock(*span)
+        libc.madvise(*span, mmap.MADV_DONTNEED)
 
 
 def _return_spare_memory() -> None:

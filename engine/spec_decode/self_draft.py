@@ -23,7 +23,7 @@ _MARGINS = (0.03, 0.06, 0.12, 0.25, 0.5, 1, 2)  # acceptance is counted for each
 _USUAL_RATES = (0.5, 0.5, 0.55, 0.65, 0.85, 0.95, 0.98, 0.995)
 _USUAL_RATE = 0.9
 _LONGEST_STEP = 3.5  # plain ones, so that a stream stays even
-_LEAST_CHANCE = 0.7  # that the drafts so far are right, for one more token to be worth its time
+_LEAST_CHANCE = 0.75  # that the drafts so far are right, for one more token to be worth its time
 _OWN_DECAY, _SHARED_DECAY = 0.98, 0.998
 
 

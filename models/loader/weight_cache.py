@@ -98,6 +98,7 @@ class WeightCache:
             self._path.unlink(missing_ok=True)
         if trailer is None or trailer["origin"] != self._origin:
             return None
+        arena.keep_resident()
         with self.kernels.packing_into(arena):
             model = build(report, True)
         model.parameters.digests.clear()

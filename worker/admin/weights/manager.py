@@ -51,6 +51,7 @@ class WeightManager:
         self._engine = engine
         self._kv = kv
         self._settings = settings
+        self._all_parameters = [m.parameters for m in (model, model.draft, model.self_draft) if m]
         self._released: dict[Tag, ReleasedMemory] = {}
         self._backup: TensorBackup | None = None
         self._reads = SideStream(model.kernels.device, is_for_copies=True)
@@ -168,8 +169,7 @@ class WeightManager:
             ) from None
 
     async def _release_weights(self) -> None:
-        output_dir, models = self._settings.output_dir, (self.model.draft, self.model.self_draft)
-        parameters = [model.parameters for model in (self.model, *models) if model]
+        output_dir, parameters = self._settings.output_dir, self._all_parameters
         async with self._lock:
             tensors = [tensor for each in parameters for tensor in each.tensors()]
             private = [tensor for each in parameters for tensor in each.private_tensors()]
@@ -200,6 +200,9 @@ class WeightManager:
         self._released["weights"].reacquire()
         self._backup.restore()
         self._backup = None
+        for parameters in self._all_parameters:
+            if parameters.shared is not None:
+                parameters.shared.keep_resident()
 
     def _restore_pool(self) -> None:
         self._released["kv_cache"].reacquire()
