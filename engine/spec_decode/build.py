@@ -1,11 +1,14 @@
 """The speculator that the settings ask for."""
 
+import math
+from collections.abc import Callable
+
 from ...core.config.settings import WorkerSettings
 from ...kernels.cpu.backend import CpuKernels
-from ...kernels.paged_kv import PagedKv
+from ...kernels.paged_kv import CacheGroup, PagedKv
 from ...models.layers.model import Model
 from ..types.runner import Runner
-from .costs import StepCosts, attention_cost, time_draft_steps, time_steps
+from .costs import StepCosts, time_draft_steps, time_steps
 from .draft_model import ModelDrafter
 from .drafter import Drafter
 from .lengths import AdaptiveLengths, FixedLengths
@@ -46,7 +49,16 @@ def build_speculator(
     lengths = FixedLengths()
     if config.adaptive_draft_len:
         groups = [each.group for each in kv if not each.group.is_draft]
-        length_s = attention_cost(costs[0], groups, model.parameters.size_bytes)
+        length_s = _attention_cost(costs[0], groups, model.parameters.size_bytes)
         lengths = AdaptiveLengths(costs[0], length_s)
     # After a hand-off the copy drafts just as well, and no first token has to wait for it.
     return Speculator(drafters, lengths, config.max_draft_len, runners[0].heartbeat, not self_draft)
+
+
+def _attention_cost(
+    costs: StepCosts, groups: list[CacheGroup], weight_bytes: int
+) -> Callable[[int], float]:
+    """What a sequence of some length adds to a step, if its KV is read as fast as the weights."""
+    byte_s = costs.plain_s(1) / max(1, weight_bytes)
+    parts = [(g.window.size or math.inf, g.block_size_bytes / g.tokens_per_block) for g in groups]
+    return lambda length: byte_s * sum(min(length, most) * size for most, size in parts)

@@ -2,13 +2,11 @@
 
 import bisect
 import itertools
-import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from ...core.config.settings import WorkerSettings
-from ...kernels.paged_kv import CacheGroup
 from ..types.runner import Runner
 from ..types.scheduler_output import (
     MAX_STEP_DRAFT_TOKENS,
@@ -88,15 +86,6 @@ def time_draft_steps(draft_step: DraftStep, settings: WorkerSettings, vocab_size
         return time.perf_counter() - start
 
     return _time(run, min(_MOST_SELF_DRAFTING, settings.max_batch_size, settings.max_num_tokens))
-
-
-def attention_cost(
-    costs: StepCosts, groups: list[CacheGroup], weight_bytes: int
-) -> Callable[[int], float]:
-    """What a sequence of some length adds to a step, if its KV is read as fast as the weights."""
-    byte_s = costs.plain_s(1) / max(1, weight_bytes)
-    parts = [(g.window.size or math.inf, g.block_size_bytes / g.tokens_per_block) for g in groups]
-    return lambda length: byte_s * sum(min(length, most) * size for most, size in parts)
 
 
 def _varied_ids(indices: range, vocab_size: int) -> list[int]:

@@ -8,6 +8,7 @@ where two tokens were nearly tied, and a draft ends after such a token.
 import bisect
 import math
 import statistics
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -23,6 +24,7 @@ _MARGINS = (0.03, 0.06, 0.12, 0.25, 0.5, 1, 2)  # acceptance is counted for each
 _USUAL_RATES = (0.5, 0.5, 0.55, 0.65, 0.85, 0.95, 0.98, 0.995)
 _USUAL_RATE = 0.9
 _LONGEST_STEP = 3.5  # plain ones, so that a stream stays even
+_NUM_RECENT_STEPS, _NUM_BLIPS = 24, 2  # in a few steps, an owner may only have ended a lease
 _LEAST_CHANCE = 0.75  # that the drafts so far are right, for one more token to be worth its time
 _OWN_DECAY, _SHARED_DECAY = 0.98, 0.998
 
@@ -54,6 +56,7 @@ class SelfDrafter(Drafter):
         core_share: Callable[[], float] = lambda: 1.0,
     ) -> None:
         self._core_share = core_share
+        self._shares = deque[float](maxlen=_NUM_RECENT_STEPS)
         self._run = run
         self._token_s = token_s
         self._block_sizes = block_sizes
@@ -80,8 +83,13 @@ class SelfDrafter(Drafter):
         return self._token_s(num_sequences)
 
     def longest_step(self) -> float:
-        """A step takes longer while the owners of borrowed cores need them, so drafts give way."""
-        return _LONGEST_STEP * self._core_share()
+        """A step takes longer while the owners of borrowed cores need them, so drafts give way.
+
+        An owner that was busy lately is likely to be so again, in the middle of a step.
+        """
+        self._shares.append(share := self._core_share())
+        lately = sorted(self._shares)[min(_NUM_BLIPS, len(self._shares) - 1)]
+        return _LONGEST_STEP * min(share, lately)
 
     def propose(self, max_lengths: dict[RunnerSequence, int]) -> list[Draft]:
         drafts, lengths = {sequence: Draft([], []) for sequence in max_lengths}, {}

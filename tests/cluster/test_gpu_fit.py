@@ -130,7 +130,9 @@ def test_bench_plan_and_chaos_refuse_before_they_start_anything(model, monkeypat
     with pytest.raises(SetupError, match=r"The fleet 1P1D: .* such as 1M"):
         bench._check_fleet(parse_fleet("1P1D"), BenchOptions(), sets)
     with pytest.raises(SetupError, match="Estimate with --hardware"):
-        plan._find_costs(plan.PlanOptions(), load_settings(sets=sets), sets, bench.BenchProgress())
+        plan._find_costs(
+            plan.PlanOptions(), load_settings(sets=sets), sets, None, bench.BenchProgress()
+        )
     with pytest.raises(SetupError, match=r"for 4 workers.* Use a smaller model"):
         chaos.chaos(ChaosPlan(1, 1, 0, 1, 0), True, sets, None, None)
 

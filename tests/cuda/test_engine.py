@@ -119,13 +119,18 @@ def test_graphs_padding_overlap_chunks_and_preemption_change_no_deterministic_bi
     assert any(state.stats.num_preemptions for state in states)
 
 
-@pytest.mark.parametrize("kv_dtype", ["int8", *["fp8"] * (ON_GPU and HAS_FP8)])
+@pytest.mark.parametrize(
+    ("weights", "kv_dtype"),
+    [("int8", "int8"), ("int4", "auto"), *[("int8", "fp8")] * (ON_GPU and HAS_FP8)],
+)
 @pytest.mark.parametrize("is_deterministic", [True, *[False] * ON_GPU])
-def test_a_quantized_engine_answers_as_the_reference_does(tmp_path, kv_dtype, is_deterministic):
+def test_a_quantized_engine_answers_as_the_reference_does(
+    tmp_path, weights, kv_dtype, is_deterministic
+):
     checkpoint = find_checkpoint(str(tiny.write_model(tmp_path, "qwen2")))  # it has biases
 
     def run(kernels, *sets):
-        model = load_model(checkpoint, kernels, quantization="int8")
+        model = load_model(checkpoint, kernels, quantization=weights)
         engine = make_engine(model, f"kv_cache_config.dtype={kv_dtype}", *sets)
         states = [new_request(tiny.random_prompt(n, n), 2, wants_log_probs=True) for n in (1, 5)]
         return run_requests(engine, states)

@@ -56,6 +56,7 @@ WORKERS = [
     *([family, *_dtype_for(family)] for family in variants.FAMILIES),
     ["wide llama", INT8, LORA, SINKS],
     ["gpt2", DETERMINISTIC, LORA, "dtype=float32", "kv_cache_config.tokens_per_block=128"],
+    ["mixtral", "quantization=int4"],
     ["deepseek_v3 in fp8, by block"],
     ["mixtral in gptq, desc_act", DETERMINISTIC],
     ["t5", "dtype=float32"],

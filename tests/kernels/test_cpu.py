@@ -4,6 +4,7 @@ import sys
 import weakref
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from hypothesis import given
@@ -238,3 +239,14 @@ def test_graphs_of_different_sizes_keep_their_memory(name):
         expected = compute()
         assert torch.equal(replay(), expected)
     assert not torch.cat(bystanders).any()
+
+
+def test_a_pool_takes_memory_only_as_it_fills():
+    def resident_bytes():
+        return psutil.Process().memory_info().rss
+
+    before = resident_bytes()
+    kv = PagedKv.allocate(CacheGroup(CacheSpec(8, 128, 256, torch.bfloat16)), 256)  # of 1 MiB
+    assert not kv.blocks[-1].any()
+    kv.blocks[:32] = 1
+    assert 24 << 20 < resident_bytes() - before < 64 << 20

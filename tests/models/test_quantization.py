@@ -3,9 +3,11 @@ import math
 import perplexity
 import pytest
 import torch
-from engines import load, make_engine
+import variants
+from engines import load, logits_after, make_engine
 from hypothesis import given
 from hypothesis import strategies as st
+from tiny import random_prompt, write_model
 
 from splitserve.core.config.settings import DEFAULT_MODEL
 from splitserve.core.utils.errors import SetupError
@@ -31,6 +33,22 @@ def test_eight_bits_cost_the_real_model_under_two_percent_of_perplexity(real_tok
     before = perplexity.log_probs(exact, "auto", token_ids).mean()
     after = perplexity.log_probs(rounded, "int8", token_ids).mean()
     assert 0 < abs(before - after) < math.log(1.02)
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral", "gpt2", "deepseek_v3"])
+def test_int4_gives_nearly_the_same_logits_on_every_backend_and_takes_no_update(family):
+    folder, prompt = variants.folder_of(family), random_prompt(20, seed=0)
+    native, reference = (load(folder, name, quantization="int4") for name in ("auto", "reference"))
+    exact, ours, theirs = (logits_after(m, prompt, 1)[0] for m in (load(folder), native, reference))
+    assert (ours - theirs).norm() < 0.5 * (theirs - exact).norm() < 0.5 * exact.norm()
+    assert native.digest == reference.digest != load(folder, quantization="int8").digest
+    with pytest.raises(SetupError, match="cannot be updated or read: quantization is int4"):
+        native.parameters.check_access()
+
+
+def test_int4_is_refused_for_a_model_that_runs_through_transformers(tmp_path):
+    with pytest.raises(SetupError, match="int4 needs a native family"):
+        load(write_model(tmp_path, "cohere2"), quantization="int4")
 
 
 def test_fp8_kv_is_refused_on_a_cpu(tiny_model):

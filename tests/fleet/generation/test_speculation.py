@@ -6,6 +6,7 @@ import urllib.request
 import adapters
 import pytest
 import tiny
+import torch
 from fleets import (
     TRANSPORT,
     Router,
@@ -16,6 +17,7 @@ from fleets import (
     generation_only,
     make_request,
     run_command,
+    wait_until,
 )
 
 from splitserve.client import RequestError
@@ -136,6 +138,36 @@ def test_preemption_and_a_killed_worker_change_nothing(fleet, oracle):
     result = join_results(results + [response.result for response in stream])
     assert answer(result) == answer(join_results(oracle.results(requests[0])))
     assert result.perf_metrics.migrations == 1
+
+
+def test_a_fleet_drafts_for_itself_through_loras_updates_and_released_memory(
+    tiny_model, oracle, tmp_path
+):
+    lora = adapters.write_lora(tiny_model, tmp_path / "lora")
+    other = tiny.write_tokenizer(tiny.write_model(tmp_path / "other", seed=1, dtype=torch.bfloat16))
+    sets = ["speculative_config.decoding_type=SelfDraft", FIXED, f"lora_config.lora_dir=[a={lora}]"]
+    requests = varied(6, 40)[1::2]  # in which lookup finds little
+
+    def drafts_well(**fields):
+        result = fleet.client.generate([5, 6, 7], max_tokens=60, **fields).result()
+        return result.outputs[0].perf_metrics.total_accepted_draft_tokens > 30
+
+    with Router("up", tiny_model, *(f"--set={each}" for each in sets)) as fleet:
+        results, expected = (
+            concurrently(fleet.ready().generate, requests),
+            map(oracle.generate, requests),
+        )
+        assert list(map(answer, results)) == list(map(answer, expected))
+        assert {result.perf_metrics.transport for result in results} == {TRANSPORT}
+        options = {"temperature": 1, "seed": 1, "ignore_eos": True, "return_perf_metrics": True}
+        assert drafts_well(**options)
+        assert drafts_well(adapter="a", **options)
+        for call in ("release_memory", "resume_memory"):
+            assert fleet.http(f"/admin/{call}", {})[0] == 200
+        assert answer(fleet.generate(requests[0])) == answer(results[0])
+        assert fleet.http("/admin/update_weights_from_disk", {"model_path": str(other)})[0] == 200
+        wait_until(lambda: drafts_well(**options))
+        assert answer(fleet.generate(requests[0])) != answer(results[0])
 
 
 def test_a_callers_draft_crosses_the_hand_off_with_no_setting(tiny_fleet, oracle):

@@ -547,7 +547,8 @@ def test_with_every_worker_restarted_the_checkpoint_is_the_source_if_it_is_the_s
 
 def test_the_real_model_gives_its_weights_and_pool_back(real_fleet):
     weights_bytes, block_bytes = 134_515_008 * 2, 30 * 3 * 2 * 64 * 32 * 2
-    request = make_request(random_prompt(40, 77), 4)
+    weights_bytes *= 1.5  # with the copy that it drafts from
+    request = make_request(random_prompt(2048, 77), 4)
     before, workers = real_fleet.generate(request), real_fleet.workers()
 
     def resident_bytes():
@@ -557,8 +558,8 @@ def test_the_real_model_gives_its_weights_and_pool_back(real_fleet):
     assert real_fleet.http("/admin/release_memory", {})[1]["ok"]
     asleep = resident_bytes()
     assert real_fleet.http("/admin/resume_memory", {})[1]["ok"]
-    for worker, high, low in zip(workers, awake, asleep, strict=True):
-        assert high - low >= 0.9 * (weights_bytes + worker["blocks"]["total"] * block_bytes)
+    for high, low in zip(awake, asleep, strict=True):
+        assert high - low >= 0.95 * (weights_bytes + 2048 // 32 * block_bytes)
     after = real_fleet.generate(request)
     assert (answer(after), after.cached_tokens) == (answer(before), 0)
     assert after.perf_metrics.transport == TRANSPORT
