@@ -137,7 +137,8 @@ class _Model:
             return _FLOAT32_BYTES * count
         if self._quantization and len(shape) == 2 and not _POSITIONS.search(name):
             if self._quantization == "int4" and _LAYER.search(name):
-                return count / 2 + (_FLOAT32_BYTES + 1) * count / 32  # a scale and a zero
+                num_groups = shape[0] * -(-shape[1] // 32)  # each with a scale and a zero
+                return num_groups * (32 / 2 + _FLOAT32_BYTES + 1)
             return count + _FLOAT32_BYTES * shape[0]
         return count * self._element_bytes
 

@@ -46,7 +46,7 @@ def loaded(folder, *sets):
     [
         ("llama", ["dtype=float32"]),
         ("llama", [HALF, "quantization=int8"]),
-        ("llama", [HALF, "quantization=int4"]),
+        ("mistral", [HALF, "quantization=int4"]),
         ("mistral", [HALF, "tensor_parallel_size=4"]),  # more ranks than KV heads
         ("qwen3", [HALF, "pipeline_parallel_size=2"]),  # both stages hold the tied table
         ("gpt2", [HALF, "quantization=int8"]),
