@@ -36,6 +36,7 @@ _NUM_LONG = 4
 _LONG_CONTEXT = 512  # at least
 _DECODE_S = 0.6  # for each batch size
 _NUM_JITTERS = 256
+_NUM_BUSY_CLIENTS = 8
 _NUM_RELAYED, _NUM_RELAYED_STEPS = 48, 128  # enough for clocks that tick every 10 ms
 
 
@@ -128,6 +129,7 @@ class Measurer:
                 costs = replace(
                     costs, num_cores=self.num_devices, phase_cpu_s=phase_s, router_cpu=curve
                 )
+                costs = replace(costs, pull_delays_s=time_pull_delays(prober, min(longest, 32)))
         layouts = (replace(c, by_pulled_tokens=pulls, request_s=request_s) for c in costs.layouts)
         return replace(costs, layouts=tuple(layouts))
 
@@ -181,7 +183,9 @@ def time_steps(prober: CostProbe, blank: WorkerCosts, chunk: int, batch_size: in
 
     layers = {n: max(s / 2, s - pair_s * blank.pairs(0, n)) for n, s in prefills.items()}
     decodes = {n: max(s / 2, s - key_s * n * num_steps / 2) for n, s in decodes.items()}
-    layers |= {n: min(layers[n], s) for n, s in decodes.items()}
+    # A short prefill starts cold and seems slow, so the largest batch tells what a row costs.
+    row_s = max(0.0, decodes[batches[-1]] - layers[batches[-1]]) / batches[-1]
+    layers |= {n: min(layers[n], max(s / 2, s - n * row_s)) for n, s in decodes.items()}
     heads = {n: s - layers[n] for n, s in decodes.items()}
     jitters_s = _jitters_s(prober.send(_synthetic(1, 1, min(_NUM_JITTERS, max_len - 1)), 1)[0])
     return replace(
@@ -223,6 +227,14 @@ def time_serving(prober: CostProbe, fleet: Fleet, num_steps: int) -> tuple[float
     router_s, others_s = (each / _NUM_RELAYED for each in used_s(_NUM_RELAYED, 2, 2))
     steps_s = {n: max(0.0, used_s(n, num_steps, n)[0] - n * router_s) / num_steps for n in (1, 16)}
     return (router_s + others_s) / 2, _curve(steps_s)
+
+
+def time_pull_delays(prober: CostProbe, length: int) -> tuple[float, ...]:
+    """A pull needs several turns of two event loops, and under load each must wait for a core."""
+    workload = synthetic_workload(_NUM_RELAYED, length, (length // 2 + 2, length + 2))
+    records = prober.send(workload.with_new_content(), _NUM_BUSY_CLIENTS)
+    times_s = [record.transfer_s or 0.0 for record in records[_NUM_BUSY_CLIENTS:]]
+    return tuple(round(time_s - min(times_s), 6) for time_s in times_s)
 
 
 def _synthetic(count: int, num_prompt_tokens: int, num_output_tokens: int) -> Workload:

@@ -151,6 +151,8 @@ class Costs:
     """The CPU time that the router, the client and the event loops take for a request's phase."""
     router_cpu: Curve = NO_COST
     """The CPU time that the router takes to pass on one step's tokens, by their number."""
+    pull_delays_s: tuple[float, ...] = ()
+    """How much longer pulls took, one after another, while steps had all of the cores."""
 
 
 def _triangle(count: int) -> int:
@@ -189,7 +191,14 @@ def read_profile(path: Path) -> Costs:
 
 def _is_sound(c: WorkerCosts, costs: Costs) -> bool:
     curves = (c.by_tokens, c.by_sampled_rows, c.by_pulled_tokens, costs.router_cpu)
-    times_s = [c.key_s, c.pair_s, c.request_s, costs.phase_cpu_s, *map(abs, c.jitters_s)]
+    times_s = [
+        c.key_s,
+        c.pair_s,
+        c.request_s,
+        costs.phase_cpu_s,
+        *costs.pull_delays_s,
+        *map(abs, c.jitters_s),
+    ]
     times_s += [time_s for curve in curves for time_s in curve.seconds]
     sizes = (c.kv_tokens, c.max_seq_len, c.tensor_parallel_size, c.pipeline_parallel_size)
     return (

@@ -1,11 +1,12 @@
 """The cores of a machine that a fleet fills.
 
 Its workers lend each other the idle ones, by the real policy. The router and the event loops have
-none of their own, so their work holds up the steps.
+none of their own, so their work holds up the steps, and the steps hold up the pulls.
 """
 
 import bisect
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 
 from ...cluster.lending import deal_cores
@@ -33,6 +34,7 @@ class SharedCores:
         for index, worker in enumerate(workers):
             worker.on_busy = functools.partial(self._set_busy, index)
             worker.on_submit = self._take_request
+            worker.pull_delays_s = itertools.cycle(machine.pull_delays_s or [0.0])
             worker.change_speed(self._cost_with(self._counts[index]))
 
     def _set_busy(self, changed: int, is_busy: bool) -> None:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Protocol, cast
 
@@ -59,6 +59,8 @@ class SimulatedWorker:
         self.on_busy: Callable[[bool], None] = lambda is_busy: None
         """Called when it has begun a step after a rest, and when it has no more."""
         self.on_submit: Callable[[], None] = lambda: None
+        self.pull_delays_s: Iterator[float] = itertools.repeat(0.0)
+        """For pulls that must compete with its steps."""
         self._loop, self._costs = loop, fleet.costs
         self._cost_of: Callable[[StepSize], float] = lambda size: fleet.costs.step_s(*size)
         self._coasting = scheduler if isinstance(scheduler, CoastingScheduler) else None
@@ -92,7 +94,8 @@ class SimulatedWorker:
             on_done()
             self.wake()
 
-        self._loop.at(self._link_free_s + fixed_s, finish)
+        delay_s = next(self.pull_delays_s) if self._is_stepping else 0.0
+        self._loop.at(self._link_free_s + fixed_s + delay_s, finish)
 
     def change_speed(self, cost_of: Callable[[StepSize], float]) -> None:
         """Steps take this long from now on, and so does the rest of one that runs."""

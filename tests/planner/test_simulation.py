@@ -84,6 +84,14 @@ def test_the_router_holds_up_steps_only_if_it_has_no_core(num_cores, end_s):
     assert records[0].token_times_s == pytest.approx([end_s])
 
 
+def test_only_a_pull_beside_steps_waits_for_a_core():
+    first, second = synthetic_workload(2, 10, 100).requests
+    workload, cpu = Workload((first, replace(second, time_s=0.2))), {"pull_delays_s": (0.1,)}
+    alone, beside = on_cores(workload, 2, cpu=cpu, context=1, generation=1)
+    assert alone.gaps_s[0] < 0.02
+    assert 0.1 < beside.gaps_s[0] < 0.13
+
+
 def test_prefix_hits_follow_the_routing_policy():
     workload = synthetic_workload(60, 1100, 2, prefix_length=1024, num_prefixes=6).at_rate(2)
 
