@@ -7,10 +7,10 @@ none of their own, so their work holds up the steps, and the steps hold up the p
 import bisect
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from ...cluster.lending import deal_cores
-from ..costs.model import Costs, StepSize
+from ..costs.model import Costs, StepSize, WorkerCosts
 from ..fleet import Fleet
 from .worker import SimulatedWorker
 
@@ -31,6 +31,7 @@ class SharedCores:
         self._owners = [i for i in sorted(self._lenders) for _ in range(self._counts[i])]
         self._busy = set[int]()
         self._cost_with = functools.cache(functools.partial(_cost_with, machine))
+        self._jitters_with = functools.cache(functools.partial(_jitters_with, machine))
         for index, worker in enumerate(workers):
             worker.on_busy = functools.partial(self._set_busy, index)
             worker.on_submit = self._take_request
@@ -44,6 +45,7 @@ class SharedCores:
             if (count := users.count(index)) != self._counts[index]:
                 self._counts[index] = count
                 self._workers[index].change_speed(self._cost_with(count))
+                self._workers[index].jitters_s = self._jitters_with(count)
 
     def _take_request(self) -> None:
         num_cores = self._machine.num_cores
@@ -52,11 +54,19 @@ class SharedCores:
                 self._workers[index].hold_up(self._machine.phase_cpu_s / num_cores)
 
 
-def _cost_with(machine: Costs, num_cores: int) -> Callable[[StepSize], float]:
-    """Speed is linear between the sizes that were measured, and stops at the largest."""
+def _nearest_layouts(machine: Costs, num_cores: int) -> tuple[WorkerCosts, WorkerCosts]:
     layouts = [each for each in machine.layouts if each.layout.num_ranks == 1]
     index = bisect.bisect(layouts, num_cores, key=lambda layout: layout.num_devices)
-    low, high = layouts[index - 1], layouts[min(index, len(layouts) - 1)]
+    return layouts[index - 1], layouts[min(index, len(layouts) - 1)]
+
+
+def _jitters_with(machine: Costs, num_cores: int) -> Iterator[float]:
+    return itertools.cycle(_nearest_layouts(machine, num_cores)[0].jitters_s or [0.0])
+
+
+def _cost_with(machine: Costs, num_cores: int) -> Callable[[StepSize], float]:
+    """Speed is linear between the sizes that were measured, and stops at the largest."""
+    low, high = _nearest_layouts(machine, num_cores)
     weight = (num_cores - low.num_devices) / (high.num_devices - low.num_devices or float("inf"))
 
     def step_s(size: StepSize) -> float:

@@ -65,7 +65,7 @@ class SimulatedWorker:
         self._cost_of: Callable[[StepSize], float] = lambda size: fleet.costs.step_s(*size)
         self._coasting = scheduler if isinstance(scheduler, CoastingScheduler) else None
         self.pool = scheduler.cache.pools[0]
-        self._jitters_s = itertools.cycle(fleet.costs.jitters_s or [0.0])
+        self.jitters_s = itertools.cycle(fleet.costs.jitters_s or [0.0])
 
         num_stages = fleet.costs.pipeline_parallel_size
         self._stages_free_s = [0.0] * num_stages
@@ -177,7 +177,7 @@ class SimulatedWorker:
                 lanes.append(lane)
                 continue
             step_s = self._cost_of(size := self._size_of(*planned))
-            stage_s = max(step_s / 2, step_s + next(self._jitters_s)) / len(self._stages_free_s)
+            stage_s = max(step_s / 2, step_s + next(self.jitters_s)) / len(self._stages_free_s)
             end_s, free_s = self._loop.now_s, self._stages_free_s
             for stage in range(len(free_s)):
                 end_s = free_s[stage] = max(end_s, free_s[stage]) + stage_s
