@@ -65,7 +65,7 @@ class SimulatedWorker:
         self._cost_of: Callable[[StepSize], float] = lambda size: fleet.costs.step_s(*size)
         self._coasting = scheduler if isinstance(scheduler, CoastingScheduler) else None
         self.pool = scheduler.cache.pools[0]
-        self.jitters_s = itertools.cycle(fleet.costs.jitters_s or [0.0])
+        self.jitters_s: Iterator[float] = itertools.cycle(fleet.costs.jitters_s or [0.0])
 
         num_stages = fleet.costs.pipeline_parallel_size
         self._stages_free_s = [0.0] * num_stages
