@@ -102,4 +102,6 @@ class SpeculativeConfig(Section):
     def _check_whole(self) -> Self:
         if (self.decoding_type == "DraftTarget") != (self.speculative_model is not None):
             raise ValueError("decoding_type: DraftTarget and speculative_model go together")
+        if self.speculative_model and not self.max_draft_len:
+            raise ValueError("with max_draft_len: 0, speculative_model would be loaded for nothing")
         return self

@@ -56,7 +56,7 @@ class CpuKernels:
         self._num_threads = num_threads or 1
         self._packer = packer = PanelPacker(self._library)
         self.pack, self.pack_quantized = packer.pack, packer.pack_quantized
-        self.blank_int4 = packer.blank_int4
+        self.blank_int4, self.panel_layout = packer.blank_int4, packer.layout
         self.yield_core: Callable[[], None] = self._library.yield_core
         # During a capture, `_native` is the graph and `_empty` allocates from `_graph_memory`.
         self._native: ctypes.CDLL | CpuGraph = self._library

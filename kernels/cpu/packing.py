@@ -38,6 +38,7 @@ class PanelPacker:
         self._panel_columns: int = library.panel_columns()
         self._num_lanes: int = library.vector_lanes()
         self._int8_pack: int = library.int8_pack()
+        self.layout = self._panel_columns, self._num_lanes, self._int8_pack
 
     def pack(
         self, weight: Tensor, bias: Tensor | None = None, scales: Tensor | None = None

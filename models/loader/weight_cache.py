@@ -24,6 +24,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from ...core.config import parallel
 from ...core.utils.errors import first_line
 from ...kernels import memory
 from ...kernels.cpu.backend import CpuKernels
@@ -41,13 +42,15 @@ Build = Callable[[Report, bool], Decoder]
 
 _FOOTER = struct.Struct("<Q16s")
 _WRITE_BYTES = 16 << 20  # long, aligned writes let the page cache keep the file in huge pages
+_ANY_NAME = "[0-9a-f]" * 32  # the folder may have other programs' files too
 _PATIENCE_S = 60  # with a worker that is packing the same weights and shows no progress
 
 
 def cache_folder() -> Path:
-    own = os.path.expanduser("~/.cache")  # noqa: PTH111 (Path's raises if the user has no home)
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or own)
-    return Path(os.environ.get(FOLDER_VARIABLE) or caches / "splitserve" / "weights")
+    """It still starts with `~` if the user has no home."""
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    folder = os.environ.get(FOLDER_VARIABLE) or caches / "splitserve" / "weights"
+    return Path(os.path.expanduser(folder))  # noqa: PTH111 (Path's would raise)
 
 
 @dataclass
@@ -66,8 +69,16 @@ class WeightCache:
 
     def load(self, build: Build, report: Report) -> Decoder:
         """If the cache cannot be used, the decoder has memory of its own."""
+        model = self._load(build, report)
+        if shared := model.parameters.shared:  # only now, or it would be locked beside a new copy
+            shared.keep_resident()
+        return model
+
+    def _load(self, build: Build, report: Report) -> Decoder:
         model = None
         try:
+            if self._path.parts[0] == "~":
+                raise OSError(f"this user has no home, so set {FOLDER_VARIABLE}")
             if model := self._open(build, report):
                 return model
             with self._claim() as file:
@@ -84,11 +95,12 @@ class WeightCache:
     def _describe_origin(self) -> str:
         stats = map(Path.stat, self.weights.files())
         files = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats]
-        return f"{files} {torch.__version__} {_source_digest()}"
+        return f"{files} {self.kernels.panel_layout} {torch.__version__} {_source_digest()}"
 
     def _open(self, build: Build, report: Report) -> Decoder | None:
         try:
             with self._path.open("rb") as file:
+                _check_owner(file)
                 region = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
         except (FileNotFoundError, ValueError):  # missing, or empty
             return None
@@ -98,7 +110,6 @@ class WeightCache:
             self._path.unlink(missing_ok=True)
         if trailer is None or trailer["origin"] != self._origin:
             return None
-        arena.keep_resident()
         with self.kernels.packing_into(arena):
             model = build(report, True)
         model.parameters.digests.clear()
@@ -114,8 +125,9 @@ class WeightCache:
         """The file to write, or None if another worker has had it, or does not let go of it."""
         self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         partial = self._path.with_suffix(".partial")
-        descriptor = os.open(partial, os.O_RDWR | os.O_CREAT, 0o600)
+        descriptor = os.open(partial, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         with os.fdopen(descriptor, "r+b", _WRITE_BYTES) as file:
+            _check_owner(file)
             is_ours = _lock(file) and _is_at(file, partial)
             try:
                 yield file if is_ours else None
@@ -142,8 +154,10 @@ class WeightCache:
     def _make_room(self, size_bytes: int) -> bool:
         """The cache takes at most half of the space that would be free without it."""
         self._path.unlink(missing_ok=True)
+        for path in self._path.parent.glob(f"{_ANY_NAME}.partial"):
+            _delete_if_abandoned(path)
         entries = []
-        for path in self._path.parent.glob("*.weights"):
+        for path in self._path.parent.glob(f"{_ANY_NAME}.weights"):
             with contextlib.suppress(FileNotFoundError):
                 entries.append(((stat := path.stat()).st_mtime, stat.st_size, path))
         total = sum(size for _, size, _ in entries)
@@ -200,6 +214,22 @@ def _lock(file: IO[bytes]) -> bool:
         time.sleep(0.02)
 
 
+def _check_owner(file: IO[bytes]) -> None:
+    """A checksum finds damage, but anyone can compute it."""
+    if os.fstat(file.fileno()).st_uid != os.geteuid():
+        raise PermissionError("the file there is another user's")
+
+
+def _delete_if_abandoned(partial: Path) -> None:
+    """A worker that is killed as it writes leaves its file. An empty one may not be locked yet."""
+    with contextlib.suppress(OSError):
+        if partial.stat().st_size:
+            with partial.open("r+b") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if _is_at(file, partial):
+                    partial.unlink()
+
+
 def _is_at(file: IO[bytes], path: Path) -> bool:
     with contextlib.suppress(FileNotFoundError):
         return os.path.samestat(os.fstat(file.fileno()), path.stat())
@@ -217,4 +247,5 @@ def _source_digest() -> str:
     """Of the code that decides what is packed, how, and in which order."""
     models, kernels = Path(__file__).parents[1], Path(memory.__file__).parent
     paths = [*models.rglob("*.py"), *kernels.glob("*.py"), *kernels.glob("cpu/*.py")]
+    paths.append(Path(parallel.__file__))  # which part is each rank's
     return xxhash.xxh3_128_hexdigest(b"".join(path.read_bytes() for path in sorted(paths)))

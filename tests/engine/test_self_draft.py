@@ -42,6 +42,44 @@ def test_every_family_drafts_for_itself_and_changes_no_bit(family):
     assert engine.scheduler.totals.num_accepted_tokens > 30
 
 
+@pytest.mark.parametrize(
+    "limit",
+    [
+        "kv_cache_config.max_tokens=192",
+        "kv_cache_config.max_attention_window=[24]",
+        "kv_cache_config.dtype=int8",
+    ],
+)
+@pytest.mark.parametrize("policy", ["MAX_UTILIZATION", "GUARANTEED_NO_EVICT"])
+def test_no_answer_reads_the_kv_of_a_wrong_copy(tiny_model, tmp_path, limit, policy):
+    model = load(tiny_model)
+    wrong = load(tiny.write_model(tmp_path / "wrong", seed=1, dtype=model.dtype))
+    sets = limit, f"scheduler_config.capacity_scheduler_policy={policy}", "max_num_tokens=48"
+
+    def two_turns(engine):
+        """The second goes on from the first's answers, in its cached blocks."""
+        prompts, turns = [tiny.random_prompt(n, n) for n in (1, 30, 47)], []
+        for options in ({}, {"num_sequences": 2}):
+            sampling = SamplingParams(1.0, seed=0)
+            states = [
+                new_request(p, 21, sampling, wants_log_probs=True, **options) for p in prompts
+            ]
+            turns.append(run_requests(engine, states))
+            prompts = [state.sequences[0].token_ids for state in states]
+        return turns
+
+    engine = make_engine(replace(model, self_draft=wrong), FIXED, *sets)
+    assert two_turns(engine) == two_turns(make_engine(model, *sets))
+    assert sum(step.stats.num_draft_tokens for step in engine.finished) > 50
+    assert policy == "MAX_UTILIZATION" or not engine.scheduler.totals.num_preemptions
+
+
+def test_a_draft_model_that_may_draft_nothing_is_refused():
+    config = "{decoding_type: DraftTarget, speculative_model: m, max_draft_len: 0}"
+    with pytest.raises(SetupError, match="loaded for nothing"):
+        worker_settings(f"speculative_config={config}")
+
+
 def test_tokens_are_given_out_before_the_next_draft_is_made(tiny_model):
     model = load(tiny_model)
     engine, steps = make_engine(replace(model, self_draft=model), FIXED), []

@@ -4,6 +4,7 @@ import fcntl
 import os
 import shutil
 import threading
+import weakref
 
 import pytest
 import tiny
@@ -11,7 +12,9 @@ import torch
 import variants
 from engines import load, logits_after
 
+from splitserve.kernels.memory import MappedArena
 from splitserve.kernels.release import ReleasedMemory
+from splitserve.kernels.selection import select_kernels
 from splitserve.models.config.checkpoint import find_checkpoint
 from splitserve.models.loader import weight_cache
 from splitserve.models.loader.new_weights import NewWeights
@@ -92,6 +95,37 @@ def test_a_file_from_other_source_code_is_not_used(folder, monkeypatch, written)
     assert written
 
 
+def test_a_file_for_a_library_with_other_panels_is_not_used(folder, written):
+    cached(folder, kernels=(kernels := select_kernels("auto", 1)))
+    written.clear()
+    kernels.panel_layout = (1, 1, 1)
+    cached(folder, kernels=kernels)
+    assert written
+
+
+def test_another_users_file_is_not_used(folder, monkeypatch, caplog):
+    cached(folder)
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    assert cached(folder).parameters.shared is None
+    assert "another user's" in caplog.text
+
+
+def test_the_file_is_locked_in_memory_only_once_its_source_is_freed(folder, monkeypatch):
+    packed, were_freed, store = [], [], weight_cache.WeightCache._store
+
+    def note(cache, file, tensors, model):
+        packed.extend(map(weakref.ref, tensors))
+        return store(cache, file, tensors, model)
+
+    def keep_resident(arena):
+        were_freed.extend(tensor() is None for tensor in packed)
+
+    monkeypatch.setattr(weight_cache.WeightCache, "_store", note)
+    monkeypatch.setattr(MappedArena, "keep_resident", keep_resident)
+    cached(folder)
+    assert set(were_freed) == {True}
+
+
 def flip(offset):
     return lambda data: data[:offset] + bytes([data[offset] ^ 1]) + data[offset:][1:]
 
@@ -164,6 +198,29 @@ def test_the_least_recently_used_file_makes_room(folder, cache):
     cached(folder, dtype="bfloat16")
     new = file_of("float16", used.stat().st_size + unused.stat().st_size)
     assert set(cache.iterdir()) == {used, new}
+
+
+def test_it_deletes_what_a_killed_worker_left_and_nothing_of_others(folder, cache):
+    cache.mkdir()
+    names = f"{'0' * 32}.partial", f"{'1' * 32}.partial", "yolo.partial", "yolo.weights"
+    _, in_use, *others = paths = [cache / name for name in names]
+    for path in paths:
+        path.write_bytes(b"x")
+    os.truncate(others[-1], 1 << 30)
+    with in_use.open("ab") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        assert cached(folder).parameters.shared is not None
+    assert [path for path in paths if path.exists()] == [in_use, *others]
+
+
+def test_a_user_with_no_home_gets_no_folder_named_tilde(folder, monkeypatch, caplog):
+    for name in (weight_cache.FOLDER_VARIABLE, "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(os.path, "expanduser", lambda path: path)
+    monkeypatch.chdir(folder)
+    assert cached(folder).parameters.shared is None
+    assert "no home" in caplog.text
+    assert not (folder / "~").exists()
 
 
 @pytest.mark.parametrize("problem", ["too small", "no folder"])
