@@ -118,11 +118,11 @@ def test_it_steps_aside_for_large_batches_long_contexts_and_wrong_drafts():
         return lengths.choose(drafter, [sequence] * count, count, 16)[1]
 
     drafter, sequence = scripted([5] * 1000)
-    assert chosen(drafter, sequence) == 6  # more would make a step over 3.5 times as long
+    assert chosen(drafter, sequence) == 4  # more would make a step over 2.8 times as long
     drafter._core_share = lambda: 0.5
-    assert [chosen(drafter, sequence) for _ in range(3)] == [2] * 3
+    assert [chosen(drafter, sequence) for _ in range(3)] == [1] * 3
     drafter._core_share = lambda: 1.0
-    assert [chosen(drafter, sequence) for _ in range(30)][::29] == [2, 6]
+    assert [chosen(drafter, sequence) for _ in range(30)][::29] == [1, 4]
     assert chosen(drafter, sequence, count=32) == 0
     assert chosen(*scripted([], length=20_000)) == 0
     for _ in range(20):
