@@ -81,8 +81,9 @@ class Engine:
     def _draft(self) -> None:
         """Only now, so that the last step's tokens were sent without waiting for it."""
         step, self._undrafted = self._undrafted, None
-        if step and (drafts := self.runner.draft(step, self.scheduler.is_running)):
-            self.scheduler.set_drafts(drafts)
+        if step and self.runner.has_drafter:
+            with self.observer.mark("draft"):
+                self.scheduler.set_drafts(self.runner.draft(step, self.scheduler.is_running))
 
     def _next_step(self) -> SchedulerOutput | None:
         if step := self.scheduler.schedule():

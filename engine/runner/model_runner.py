@@ -108,11 +108,12 @@ class ModelRunner(Runner):
 
         return wait
 
-    def draft(
-        self, step: SchedulerOutput, is_running: Callable[[int], bool]
-    ) -> RunnerOutput | None:
-        if self.speculator is None:
-            return None
+    @property
+    def has_drafter(self) -> bool:
+        return self.speculator is not None
+
+    def draft(self, step: SchedulerOutput, is_running: Callable[[int], bool]) -> RunnerOutput:
+        assert self.speculator is not None
         running = {row: each for row, each in self._requests.by_row.items() if is_running(row)}
         return self.speculator.draft(step, running)
 

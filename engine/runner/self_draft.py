@@ -1,6 +1,6 @@
 """Running the model's few-bit copy, on the model's own input buffers, block tables and KV."""
 
-from torch import Tensor
+import functools
 
 from ...kernels.cpu.backend import CpuKernels
 from ...models.layers.model import Model
@@ -22,11 +22,9 @@ class SelfDraftRunner:
         """See `DraftStep`. No step of the model itself may be in flight."""
         has_loras = any(chunk.lora_slot is not None for chunk in chunks)
         inputs = self._inputs.build(chunks, has_loras, self._communicator)
-
-        def forward() -> Tensor:
-            return self._copy.logits(self._copy.forward(inputs), inputs.loras and inputs.loras[1])
-
-        logits = self.graphs.get(self.graphs.key_for(chunks, has_loras), forward)()
+        forward = functools.partial(self._copy.forward, inputs)
+        hidden_states = self.graphs.get(self.graphs.key_for(chunks, has_loras), forward)()
+        logits = self._copy.logits(hidden_states, inputs.loras and inputs.loras[1])
         batch, table = inputs.batches[0], self._inputs.rows.sampling
         positions, margins = batch.positions + 1, logits.new_empty(len(chunks))
         token_ids = self._kernels.sample(logits, table, batch.token_rows, positions, margins)

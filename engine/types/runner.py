@@ -83,11 +83,13 @@ class Runner(Protocol):
         """Start sampling. The result waits for the device."""
         ...
 
-    def draft(
-        self, step: SchedulerOutput, is_running: Callable[[int], bool]
-    ) -> RunnerOutput | None:
-        """Drafts for those rows of the last step that still run. None if it has no drafter."""
-        return None
+    @property
+    def has_drafter(self) -> bool:
+        return False
+
+    def draft(self, step: SchedulerOutput, is_running: Callable[[int], bool]) -> RunnerOutput:
+        """Drafts for those rows of the last step that still run."""
+        return RunnerOutput([])
 
     def capture_graphs(self) -> list[tuple[int, int | None]]:
         """Capture each of a GPU's graphs that it lacks. Returns their sizes and LoRA slots.

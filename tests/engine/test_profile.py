@@ -55,6 +55,11 @@ def test_a_trace_has_every_step_until_it_is_stopped(run, monkeypatch, tmp_path, 
     assert marks_in(path)[:6] == ["schedule", title, "forward", "sample", "update", "schedule"]
 
 
+def test_drafting_has_a_span_of_its_own(run):
+    (path,) = files_of(run("speculative_config.decoding_type=NGram"))
+    assert marks_in(path)[4:7] == ["update", "schedule", "draft"]
+
+
 @pytest.mark.parametrize("overlaps", [False, True])
 def test_it_ends_by_itself_after_a_count_of_steps(run, overlaps):
     options = {"with_stack": True, "record_shapes": True, "with_memory": True}
