@@ -16,6 +16,7 @@ from .drafter import Drafter
 
 _DISCOUNT = 0.9  # on every gain, since the costs leave out the drafts' own attention
 _NEARLY_BEST = 0.9  # a drafter that stops early may go as far as keeps this much of the best rate
+_LEAST_CHANCE = 0.15  # for a token to be verified, since noisy timings can make it seem free
 _HORIZON = 128  # tokens, within which catching up must pay
 _MOST_FOR_CATCHING_UP = 0.1  # of each of their steps
 
@@ -82,6 +83,7 @@ class AdaptiveLengths(FixedLengths):
             (-chance, index)
             for index, draft in enumerate(drafts)
             for chance in itertools.accumulate(draft.chances, operator.mul)
+            if chance >= _LEAST_CHANCE
         )
         gains = list(
             itertools.accumulate((-_DISCOUNT * chance for chance, _ in tokens), initial=0.0)

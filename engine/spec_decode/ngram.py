@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from ..types.runner import RunnerSequence
@@ -10,29 +11,32 @@ from .drafter import AcceptanceRate, Drafter, outcomes
 
 _LONGEST_MATCH = 32
 _BEST_RATE = 0.95
-_DECAY = 0.95
+_OWN_DECAY, _SHARED_DECAY = 0.95, 0.995
+
+
+class _Rates(defaultdict[int, AcceptanceRate]):
+    """By the number of bits in a match's length."""
+
+    def __init__(self) -> None:
+        super().__init__(AcceptanceRate)
+
+    def after(self, match_len: int) -> AcceptanceRate:
+        return self[min(match_len, _LONGEST_MATCH).bit_length()]
 
 
 @dataclass(slots=True)
 class _State:
     text: str = ""
     """A character for each token. Python searches that so fast that no index need be kept."""
-    rates: dict[int, AcceptanceRate] = field(
-        default_factory=dict
-    )  # by the bits in a match's length
+    rates: _Rates = field(default_factory=_Rates)
     match_len: int = 0
     draft: list[int] = field(default_factory=list)
-
-    def rate_after(self, match_len: int) -> AcceptanceRate:
-        return self.rates.setdefault(min(match_len, _LONGEST_MATCH).bit_length(), AcceptanceRate())
-
-    def chance_after(self, match_len: int) -> float:
-        return self.rate_after(match_len).estimate(prior=match_len / (match_len + 3), weight=4)
 
 
 class NgramDrafter(Drafter):
     def __init__(self, vocab_size: int) -> None:
         self._vocab_size = vocab_size
+        self._rates = _Rates()  # of all sequences, which is what a new one starts from
 
     def estimate_acceptance(self, sequence: RunnerSequence) -> float:
         return _BEST_RATE
@@ -45,8 +49,9 @@ class NgramDrafter(Drafter):
         new = sequence.token_ids[len(state.text) :]
         # It learns even from drafts that no step verified, so it never has to explore.
         for index, is_accepted in enumerate(outcomes(state.draft, new)):
-            (rate := state.rate_after(state.match_len + index)).decay(_DECAY)
-            rate.add(is_accepted)
+            for rates, decay in ((state.rates, _OWN_DECAY), (self._rates, _SHARED_DECAY)):
+                (rate := rates.after(state.match_len + index)).decay(decay)
+                rate.add(is_accepted)
         state.text += "".join(chr(token_id % sys.maxunicode) for token_id in new)
 
         end, state.match_len = longest_match(state.text)
@@ -54,8 +59,12 @@ class NgramDrafter(Drafter):
         # A match that is near the end has found a loop, and the draft goes round it.
         draft = itertools.islice(itertools.cycle(following), length)
         state.draft = list(itertools.takewhile(self._vocab_size.__gt__, draft))
-        chances = [state.chance_after(state.match_len + i) for i in range(len(state.draft))]
+        chances = [self._chance(state, state.match_len + i) for i in range(len(state.draft))]
         return Draft(state.draft, chances)
+
+    def _chance(self, state: _State, match_len: int) -> float:
+        usual = self._rates.after(match_len).estimate(match_len / (match_len + 3), weight=8)
+        return state.rates.after(match_len).estimate(usual, weight=4)
 
 
 def longest_match(text: str) -> tuple[int, int]:

@@ -254,6 +254,21 @@ def test_lookup_goes_round_a_loop_stops_at_a_virtual_token_and_learns():
     assert last.chances[0] < 0.6 * draft(tokens).chances[0]
 
 
+def test_lookup_that_has_failed_for_others_is_not_verified_even_if_that_seems_free():
+    drafter, free = NgramDrafter(100), Curve([1, 16], [1.0, 1.0])
+    lengths = AdaptiveLengths(StepCosts(free, free))
+
+    def verified():
+        return lengths.trim(drafter.propose({runner_sequence([1, 2, 1], 9): 4}), 1, 0)[0]
+
+    assert verified() == [2]
+    other = runner_sequence([0], 200)
+    for token_id in (each for new in range(1, 40) for each in (new, 0)):
+        other.token_ids.append(token_id)
+        drafter.propose({other: 4})
+    assert verified() == []
+
+
 def test_drafts_shorten_as_batches_grow_and_chances_fall():
     curve = Curve([1, 8, 16], [1.0, 1.1, 2.2])  # memory sets the pace up to 8 tokens
     lengths = AdaptiveLengths(StepCosts(curve, curve))
