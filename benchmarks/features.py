@@ -71,7 +71,7 @@ async def tokens_per_s(url: str, options: dict[str, Any]) -> float:
 
 def measure(fleet_name: str, model: str, num_rounds: int, targets: Targets) -> None:
     speeds: dict[str, list[float]] = {name: [] for name in VARIANTS}
-    with start_fleet(fleet_name, model, []) as fleet:
+    with start_fleet(fleet_name, model, ["speculative_config=null"]) as fleet:
         uvloop.run(tokens_per_s(fleet.url, VARIANTS[GREEDY]))  # warm-up
         for index in range(num_rounds):
             for name in reversed(VARIANTS) if index % 2 else VARIANTS:
