@@ -12,18 +12,21 @@ TIERS = {
     "unit": "fakes, virtual clocks and the CPU's kernels",
     "integration": "tiny models, fleets in one process, and interpreted Triton on small shapes",
     "e2e": "real processes and UCX, and the default model once",
-    "system": "published models, packaging, system programs, emulated GPUs and one chip's code",
+    "system": "published models, packaging, system programs, emulated GPUs and whole load tests",
     "release": "all chips, chaos, a Ray cluster, and long sweeps",
     "gpu": "tests that only a real GPU can run",
 }
 _PATHS = {
     "unit": "core gpu_kit kernels router worker test_plugins.py",
     "integration": "cuda engine fleet/state kvtransfer models planner pretend",
-    "e2e": ". planner/test_command.py",
+    "e2e": ".",
     "system": """
-        cuda/test_compiling.py cuda/test_fleet.py deploy fleet/generation/test_same_answer.py
-        fleet/models/test_real_encoders.py models/test_real_model.py pretend/test_budgets.py
-        pretend/test_fleet.py pretend/test_memory.py test_packaging.py
+        cuda/test_compiling.py cuda/test_fleet.py cuda/test_kernel_check.py
+        cuda/test_kernel_check_coverage.py deploy fleet/generation/test_same_answer.py
+        fleet/kv_cache/test_host_staging.py fleet/models/test_real_encoders.py
+        kvtransfer/test_cuda_builds.py loadtest/test_fleets.py models/test_real_model.py
+        planner/test_command.py pretend/test_budgets.py pretend/test_fleet.py
+        pretend/test_memory.py test_packaging.py
     """,
 }
 _TIER_OF = {
