@@ -9,7 +9,7 @@ import torch
 
 from ..core.config.parallel import Shard
 from ..core.config.settings import Role, WorkerSettings
-from ..kernels.interface import Kernels
+from ..kernels.interface import Kernels, takes_pool_at_once
 from ..kernels.memory import CPU, if_gpu_is_full
 from ..kernels.paged_kv import CacheGroup, PagedKv
 from ..models.encoders.encoder import Encoder
@@ -90,7 +90,11 @@ def allocate_pool(model: Model, settings: WorkerSettings, num_blocks: int) -> li
         gc.collect()
         torch.cuda.empty_cache()
     with if_gpu_is_full("allocating the KV pool", _LOWER_THE_POOL):
-        return [PagedKv.allocate(group, num_blocks, device) for group in _groups(model, settings)]
+        kv = [PagedKv.allocate(group, num_blocks, device) for group in _groups(model, settings)]
+    if device == CPU and takes_pool_at_once(model.kernels):
+        for each in kv:
+            each.clear()
+    return kv
 
 
 def build_engine(

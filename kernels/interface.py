@@ -350,5 +350,10 @@ def num_query_heads(qkv: Tensor, batch: PagedBatch) -> int:
     return qkv.shape[1] // batch.kv.spec.head_size - 2 * batch.kv.spec.num_kv_heads
 
 
+def takes_pool_at_once(kernels: Kernels) -> bool:
+    """A GPU does, and so does Triton's interpreter, which stands in for one."""
+    return kernels.device.type != "cpu" or kernels.name == "triton"
+
+
 def activation_dtype(kernels: Kernels, dtype: torch.dtype) -> torch.dtype:
     return dtype if kernels.name == "triton" else torch.float32

@@ -158,20 +158,20 @@ class PagedKv:
 
     @classmethod
     def allocate(cls, group: CacheGroup, num_blocks: int, device: torch.device = CPU) -> Self:
+        """The host's new pages are zeros already, and take no memory until they are written."""
         size_bytes = num_blocks * group.block_size_bytes
         if device == CPU:
             memory = allocate(size_bytes)
         else:
             memory = torch.empty(size_bytes, dtype=torch.uint8, device=device)
         kv = cls(group, memory.view(num_blocks, -1))
-        kv.clear_new_memory()
+        if device != CPU:
+            kv.clear()
         return kv
 
-    def clear_new_memory(self) -> None:
-        """The host's new pages are zeros already, and take no memory until they are written."""
-        if (device := self.blocks.device) != CPU:
-            self.blocks.zero_()
-            wait_for_stream(device)  # or it could wipe what a pull or a tier has written
+    def clear(self) -> None:
+        self.blocks.zero_()
+        wait_for_stream(self.blocks.device)  # or it could wipe what a pull or a tier has written
 
     def write(
         self, layer: int, blocks: Tensor, offsets: Tensor, keys: Tensor, values: Tensor

@@ -69,8 +69,11 @@ def _report(
     name = f"{spec}, {load.concurrency} x {load.input_length} + {load.output_length}"
     targets.note(f"{name}: output", float(result["output_tokens_per_s"]), "tokens/s")
     targets.note(f"{name}: median time to first token", result["ttft_ms"]["p50"], "ms")
-    targets.note(f"{name}: median gap", result["gap_ms"]["p50"], "ms")
-    targets.note(f"{name}: p99 gap", result["gap_ms"]["p99"], "ms")
+    if gaps := result["gap_ms"]:
+        targets.note(f"{name}: median gap", gaps["p50"], "ms")
+        targets.note(f"{name}: p99 gap", gaps["p99"], "ms")
+    else:
+        targets.note(f"{name}: gaps", "none, since each answer came in one chunk")
     if result["completed"] != load.requests:
         targets.fail(f"{name}: the requests ended as {result['outcomes']}.")
     elif spec == _SPLIT and set(result["transports"]) != {"nixl"}:

@@ -123,7 +123,7 @@ def test_a_probe_does_not_queue_behind_the_loops_other_threads(owner, monkeypatc
 
 def test_a_pull_straight_after_the_pool_is_zeroed_is_not_wiped(owner):
     reader = Side("reader", "NIXL")
-    reader.kv.clear_new_memory()
+    reader.kv.clear()
     assert pull(owner, reader) == "nixl"
 
 

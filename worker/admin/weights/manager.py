@@ -17,6 +17,7 @@ from ....core.utils.errors import RequestError, SetupError, failed_precondition,
 from ....core.utils.output_dir import make_folder
 from ....engine.engine import Engine
 from ....engine.kv_cache.build import follow_weights
+from ....kernels.interface import takes_pool_at_once
 from ....kernels.paged_kv import PagedKv
 from ....kernels.release import ReleasedMemory, TensorBackup
 from ....kernels.streams import SideStream
@@ -206,5 +207,6 @@ class WeightManager:
 
     def _restore_pool(self) -> None:
         self._released["kv_cache"].reacquire()
-        for group in self._kv:
-            group.clear_new_memory()
+        if takes_pool_at_once(self.model.kernels):
+            for group in self._kv:
+                group.clear()
