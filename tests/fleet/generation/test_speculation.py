@@ -23,6 +23,8 @@ from fleets import (
 from splitserve.client import RequestError
 from splitserve.core.protocol.results import join_results
 from splitserve.v1 import inference_pb2 as pb
+from splitserve.v1.admin_pb2 import UpdateWeightsFromDiskRequest
+from splitserve.v1.admin_pb2_grpc import AdminStub
 
 FIXED = "speculative_config.adaptive_draft_len=false"
 SMALL_POOL = "kv_cache_config.max_tokens=768"
@@ -168,6 +170,16 @@ def test_a_fleet_drafts_for_itself_through_loras_updates_and_released_memory(
         assert fleet.http("/admin/update_weights_from_disk", {"model_path": str(other)})[0] == 200
         wait_until(lambda: drafts_well(**options))
         assert answer(fleet.generate(requests[0])) != answer(results[0])
+
+
+def test_a_workers_own_update_reaches_the_copy_that_it_drafts_from(tiny_model, tmp_path):
+    other = tiny.write_tokenizer(tiny.write_model(tmp_path / "other", seed=1, dtype=torch.bfloat16))
+    request = make_request([5, 6, 7], 60, sampling_config={"temperature": 1, "seed": 1})
+    sets = ["speculative_config.decoding_type=SelfDraft", FIXED]
+    with Worker("mixed", tiny_model, *sets) as worker:
+        update = UpdateWeightsFromDiskRequest(model_path=str(other))
+        AdminStub(worker.ready().channel).UpdateWeightsFromDisk(update, timeout=60)
+        wait_until(lambda: worker.generate(request).perf_metrics.total_accepted_draft_tokens > 30)
 
 
 def test_a_callers_draft_crosses_the_hand_off_with_no_setting(tiny_fleet, oracle):

@@ -14,6 +14,7 @@ from ....core.protocol.fleet_state import merge
 from ....core.protocol.requests import agent_of
 from ....core.utils.async_utils import run_in_background, run_shielded, until
 from ....core.utils.errors import RequestError, SetupError, failed_precondition, first_line
+from ....core.utils.heap import return_free_heap
 from ....core.utils.output_dir import make_folder
 from ....engine.engine import Engine
 from ....engine.kv_cache.build import follow_weights
@@ -131,13 +132,15 @@ class WeightManager:
         logger.info(
             "Updated %d weights. Their digest is %s.", len(update.values), digest.hex()[:12]
         )
-        if copy := self.model.self_draft:
-            run_in_background(self._update_copy(copy.parameters, update.values))
+        if copy := self.model.self_draft:  # this outlasts the update, which then empties its values
+            run_in_background(self._update_copy(copy.parameters, dict(update.values)))
 
     async def _update_copy(self, copy: Parameters, values: dict[str, Value]) -> None:
         """While the worker serves, since a copy that is half old only drafts less well."""
         with contextlib.suppress(RequestError):  # the weights were released first
             await self.read(lambda: copy.write(values))
+        values.clear()
+        return_free_heap()
 
     async def release(self, tags: Collection[Tag]) -> None:
         self._has_graphs = False
