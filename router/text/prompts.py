@@ -90,7 +90,7 @@ async def tokenize_prompt(
         encode = functools.partial(_add_tokens, request, tokenizer, text, adds_special)
         if len(text) <= _MAX_INLINE_CHARACTERS:
             encode()
-        elif not adds_special:
+        elif limits and not adds_special:  # a call that only counts tokens may have no salt
             await threads.run(len(text), lambda: _add_chat_tokens(request, tokenizer, text))
         else:
             await threads.run(len(text), encode)

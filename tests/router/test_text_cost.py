@@ -9,7 +9,7 @@ import tracemalloc
 import pytest
 
 from splitserve.client.options import make_request
-from splitserve.core.config.limits import MAX_SEQUENCES, MAX_WORD_TOKENS, MAX_WORDS
+from splitserve.core.config.limits import MAX_SEQUENCES, MAX_WORD_TOKENS, MAX_WORDS, Limits
 from splitserve.core.tenancy.tenants import Tenant, current_tenant
 from splitserve.router.text import tools
 from splitserve.router.text.chat import render_messages
@@ -118,18 +118,23 @@ def test_a_conversations_cached_shape_is_not_shared_with_another_tenant(tokenize
     assert [num_rendered(tenant, 5) for tenant in (A, A, B)] == [2, 1, 2]
 
 
+LIMITS = Limits(300, 16, frozenset(), 1 << 16, 1 << 16, 1, frozenset())
+
+
 def test_a_chats_earlier_turns_are_tokenized_once_for_each_tenant_and_salt(tiny_model, monkeypatch):
     files = {path.name: path.read_bytes() for path in tiny_model.glob("*.j*")}
     tokenizer = Tokenizer(files, "{% for m in messages %}<eos>{{ m.content }}{% endfor %}")
     encode, encoded = tokenizer.encode, count_calls(monkeypatch, tokenizer, "encode")
 
-    def num_encoded(num_turns, name="a", salt=""):
+    def num_encoded(num_turns, name="a", salt="", limits=LIMITS):
         turns = [{"role": "user", "content": f"{index:2000}"} for index in range(num_turns)]
         request, before = make_request(turns, {"cache_salt": salt}), len(encoded)
         request.tenant.name, request.tenant.weight = name, 1
-        asyncio.run(tokenize_prompt(request, tokenizer, None, TextThreads(0)))
+        asyncio.run(tokenize_prompt(request, tokenizer, limits, TextThreads(0)))
         assert request.input_token_ids == encode(request.prompt, False)
         return len(encoded) - before
 
+    assert num_encoded(3, limits=None) == 1  # as /tokenize, which has no salt: it keeps nothing
     assert [num_encoded(3), num_encoded(4), num_encoded(4)] == [3, 1, 0]
     assert [num_encoded(4, name="b"), num_encoded(4, salt="salt")] == [4, 4]
+    assert num_encoded(4, limits=None) == 1
