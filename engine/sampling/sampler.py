@@ -1,7 +1,8 @@
 """From a step's logits to its tokens. A step with no special sequence goes straight through."""
 
 import hashlib
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,10 +10,10 @@ import torch
 from torch import Tensor
 
 from ...kernels.interface import Kernels, SamplingTable
-from ...kernels.streams import to_device
+from ...kernels.streams import to_device, to_host
 from ..types.heartbeat import Heartbeat
 from ..types.runner import Forward, RunnerSequence
-from ..types.sampler_output import SamplerOutput
+from ..types.sampler_output import OutputOptions, SamplerOutput, TokenLogprobs
 from ..types.scheduler_output import SamplingParams
 from .logits_processors.apply import apply_update, collect_update
 from .logprobs import compute_logprobs
@@ -54,7 +55,7 @@ class Sampler:
         wait = compute_logprobs(kernels, forward, token_ids, wants_log_probs, options)
         if not parents:
             return PendingSamples(token_ids, wait)
-        candidates = {i: self._candidates(s, i, forward, processed) for i, s in parents.items()}
+        candidates = self._candidates(parents, forward, processed)
         return PendingSamples(
             token_ids, lambda: [candidates.get(line, each) for line, each in enumerate(wait())]
         )
@@ -63,18 +64,17 @@ class Sampler:
         self, logits: Tensor, rows: Tensor, special: dict[int, RunnerSequence], keeps_original: bool
     ) -> Tensor:
         processing = {line: s for line, s in special.items() if s.request.logits_processors}
-        beams = [line for line, s in special.items() if s.request.beams]
-        if not processing and not beams:
+        if not processing:
             return logits
         original = logits
         if keeps_original or logits.dtype != torch.float32:
             # A GPU's allocator has a cache, from which the next forward pass can take it too.
             scratch = self._scratch if logits.is_cpu else self._scratch.new_empty(0)
             logits = scratch.resize_(logits.shape).copy_(logits)
-        for line in beams:  # beam search processes log-probs, as in transformers
-            top, top_id = original[line : line + 1].max(dim=1)
-            log_prob = self._kernels.log_probs(original[line : line + 1], top_id.int())
-            logits[line].sub_(top).add_(log_prob)
+        for lines, _ in _beam_runs(processing):  # they process log-probs, as in transformers
+            top_ids = self._top_ids(own := original[lines], 1)
+            tops, log_probs = own.gather(1, top_ids.long()), self._kernels.log_probs(own, top_ids)
+            logits[lines].sub_(tops).add_(log_probs)
         update = collect_update(processing, logits.shape[1], self._heartbeat)
         apply_update(self._kernels, logits, update, processing, self._heartbeat)
         if update.top_p:
@@ -84,32 +84,77 @@ class Sampler:
         return logits
 
     def _candidates(
-        self, parent: RunnerSequence, line: int, forward: Forward, processed: Tensor
+        self, parents: dict[int, RunnerSequence], forward: Forward, processed: Tensor
+    ) -> dict[int, SamplerOutput]:
+        """By line: a beam's best next tokens, or the first token of each of n. It waits."""
+        found = dict[int, SamplerOutput]()
+        for lines, beam in _beam_runs(parents):
+            best = self._best_tokens(beam, forward.logits[lines], processed[lines])
+            found.update(enumerate(best, lines.start))
+        for line, parent in parents.items():
+            if parent.request.beams is None:
+                own = slice(line, line + 1)
+                found[line] = self._first_tokens(parent, forward.logits[own], processed[own])
+            if options := parent.request.token_outputs:
+                found[line].details = self._details(found[line].token_ids, options, forward, line)
+        return found
+
+    def _first_tokens(
+        self, parent: RunnerSequence, logits: Tensor, processed: Tensor
     ) -> SamplerOutput:
-        """A beam's best next tokens, or the first token of each of n sequences. It waits."""
-        request, kernels, device = parent.request, self._kernels, processed.device
-        processed, logits = processed[line : line + 1], forward.logits[line : line + 1]
-        if request.beams is not None:  # enough to fill every place, even if the best ones end
-            stop_words = request.stop_words.words if request.stop_words else ()
-            count = request.beams.width_at(parent.num_output_tokens)
-            count = min(count + len(request.end_ids) + len(stop_words), processed.shape[1])
-            ids = kernels.rank(processed, to_device([0], np.int32, device), count)[1][0]
-            candidates = SamplerOutput(ids.tolist(), scores=processed[0, ids].tolist())
-        else:
-            count = request.num_sequences
-            table = sampling_table([(request.sampling, index) for index in range(count)], device)
-            rows = torch.arange(count, dtype=torch.int32, device=device)
-            positions = torch.full_like(rows, len(parent.token_ids))
-            ids = kernels.sample(processed.repeat(count, 1), table, rows, positions)
-            candidates = SamplerOutput(ids.tolist())
-        if request.wants_log_probs:
-            candidates.log_probs = kernels.log_probs(logits, ids[None])[0].tolist()
-        if request.token_outputs:
-            each = Forward(logits.repeat(count, 1), forward.hidden_states[line].expand(count, -1))
-            options = dict.fromkeys(range(count), request.token_outputs)
-            samples = compute_logprobs(kernels, each, ids, False, options)()
-            candidates.details = [sample.details[0] for sample in samples]
-        return candidates
+        request, count, device = parent.request, parent.request.num_sequences, processed.device
+        table = sampling_table([(request.sampling, index) for index in range(count)], device)
+        rows = torch.arange(count, dtype=torch.int32, device=device)
+        positions = torch.full_like(rows, len(parent.token_ids))
+        ids = self._kernels.sample(processed.repeat(count, 1), table, rows, positions)
+        if not request.wants_log_probs:
+            return SamplerOutput(ids.tolist())
+        return SamplerOutput(ids.tolist(), self._kernels.log_probs(logits, ids[None])[0].tolist())
+
+    def _best_tokens(
+        self, beam: RunnerSequence, logits: Tensor, processed: Tensor
+    ) -> list[SamplerOutput]:
+        """For each line of a run, enough to fill every place, even if the best ones end."""
+        request = beam.request
+        assert request.beams is not None
+        num_ends = len(request.end_ids) + len(
+            request.stop_words.words if request.stop_words else ()
+        )
+        count = min(request.beams.width_at(beam.num_output_tokens) + num_ends, logits.shape[1])
+        ids = self._top_ids(processed, count)
+        scores = log_probs = self._kernels.log_probs(logits, ids)
+        if request.logits_processors:  # only then has `processed` been turned into log-probs
+            scores = processed.gather(1, ids.long())
+        return [
+            SamplerOutput(own_ids, own_log_probs if request.wants_log_probs else (), scores=own)
+            for own_ids, own_log_probs, own in zip(
+                *to_host([ids, log_probs, scores])(), strict=True
+            )
+        ]
+
+    def _top_ids(self, logits: Tensor, count: int) -> Tensor:
+        any_ids = torch.zeros(len(logits), dtype=torch.int32, device=logits.device)
+        return self._kernels.rank(logits, any_ids, count)[1]
+
+    def _details(
+        self, token_ids: list[int], options: OutputOptions, forward: Forward, line: int
+    ) -> list[TokenLogprobs]:
+        count, ids = len(token_ids), to_device(token_ids, np.int32, forward.logits.device)
+        states = forward.hidden_states[line].expand(count, -1)
+        each = Forward(forward.logits[line : line + 1].repeat(count, 1), states)
+        by_line = dict.fromkeys(range(count), options)
+        return [s.details[0] for s in compute_logprobs(self._kernels, each, ids, False, by_line)()]
+
+
+def _beam_runs(sequences: dict[int, RunnerSequence]) -> Iterator[tuple[slice, RunnerSequence]]:
+    """Neighbouring lines of one search, which kernels take together with no copy, and a beam."""
+    beams = [(line, each) for line, each in sequences.items() if each.request.beams]
+    places = ((line - index, each.owner) for index, (line, each) in enumerate(beams))
+    first = 0
+    for _, run in itertools.groupby(places):
+        (line, beam), count = beams[first], len(list(run))
+        yield slice(line, line + count), beam
+        first += count
 
 
 def sampling_table(rows: list[tuple[SamplingParams, int]], device: torch.device) -> SamplingTable:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import operator
 import weakref
 
 import adapters
@@ -181,3 +182,30 @@ def test_a_beam_search_keeps_two_generations_of_sequences_at_most(model, sets, w
     assert (state.failure, max(generations[-1])) == (None, 20 + 39)
     assert max(map(len, generations)) == 2
     assert max(counts) == 2 * max(widths)
+
+
+@pytest.mark.parametrize("budget", [5, 64], ids=["split over steps", "together"])
+def test_beams_get_the_same_scores_beside_any_other_lines(model, budget):
+    kinds = [
+        {"beams": BeamParams([3], 3), "wants_log_probs": True},
+        {"beams": BeamParams([3], 3), "logits_processors": [Tracked(set())]},
+        {"num_sequences": 2},
+        {"beams": BeamParams([2, 4], 4), "token_outputs": OutputOptions(2)},
+    ]
+
+    def answers(indices):
+        engine = make_engine(model, f"max_num_tokens={budget}")
+        states = [new_request(random_prompt(4, i), 5, **kinds[i]) for i in indices]
+        for state in states:
+            engine.add_request(state)
+        run(engine)
+        outputs = engine.scheduler.take_outputs()
+        parts = ([output for output in outputs if output.state is state] for state in states)
+        read = operator.attrgetter("token_ids", "log_probs", "details", "beam_score")
+        by_index = operator.attrgetter("sequence_index")
+        return [list(map(read, sorted(own, key=by_index))) for own in parts]
+
+    together = answers(range(4))
+    assert together == [answers([index])[0] for index in range(4)]
+    for _, log_probs, _, score in together[0]:
+        assert score == pytest.approx(sum(log_probs) / 5)
