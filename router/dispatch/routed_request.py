@@ -153,6 +153,7 @@ class RoutedRequest:
         return end_sequences(self.progress.so_far(), reason)
 
     def close(self) -> None:
+        self.request_context.on_cancel(lambda: None)  # a cycle would keep its prompt in memory
         self._stop_timers()
         self._close_queues()
         while self.tasks:

@@ -1,5 +1,6 @@
 """How many messages pass between a router and its workers."""
 
+import weakref
 from unittest import mock
 
 import pytest
@@ -7,6 +8,8 @@ from fleets import answer, make_request, wait_until
 from inner_fleet import PROMPT
 
 from splitserve.core.protocol.results import join_results
+from splitserve.core.utils.heap import without_collections
+from splitserve.router.dispatch.routed_request import RoutedRequest
 from splitserve.router.frontend import router as frontend
 from splitserve.router.http.sglang import generate
 from splitserve.router.registry import connection
@@ -39,6 +42,14 @@ def test_workers_keep_to_the_heartbeat_that_the_router_asks_for(fleet, pair, upd
     wait_until(lambda: len(ticks) > 4)
     assert all(update.ListFields() for update in updates()[before:])
     assert not any(worker.is_unresponsive for worker in router.router.registry.workers)
+
+
+def test_a_request_that_has_ended_is_freed_without_a_collection(router, monkeypatch):
+    ended, close = [], RoutedRequest.close
+    monkeypatch.setattr(RoutedRequest, "close", lambda r: ended.append(weakref.ref(r)) or close(r))
+    with without_collections():
+        router.ask()
+        wait_until(lambda: ended and not any(each() for each in ended))
 
 
 def test_generate_streams_the_same_log_probs_past_those_that_it_keeps(router, monkeypatch):
