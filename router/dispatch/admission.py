@@ -192,6 +192,8 @@ class WaitingLists:
             yield
             return
         (waiting := self._lists.setdefault(routed.pin, {}))[routed] = withdraw
+        if routed.weights_digest and self._is_at_risk(routed.pin):  # a long list comes in slices
+            asyncio.get_running_loop().call_soon(self._check)
         try:
             yield
         finally:
