@@ -111,7 +111,7 @@ def text_cases() -> dict[str, Json]:
         "16 beams of 200 tokens": {"beam_width": 16, "max_tokens": 200},
         "LoRA": {"adapter": "tuned"},
         "1 embedding": {"inputs": [PROSE[:200]]},
-        "256 embeddings": {"inputs": [PROSE[200 * i :][:200] for i in range(256)]},
+        "2,048 embeddings": {"inputs": [PROSE[100 * i :][:200] for i in range(2048)]},
     }
 
 

@@ -24,7 +24,7 @@ from splitserve.v1.media_pb2 import Media
 from splitserve.v1.metrics_pb2 import Origin
 from splitserve.v1.worker_pb2 import WORKER_STATE_STALLED, FleetState, Load, WorkerInfo
 
-from ..core.config.limits import Limits, limits_of
+from ..core.config.limits import MAX_PROMPTS, Limits, limits_of
 from ..core.config.settings import ROLES, WorkerSettings
 from ..core.multimodal.processor import MediaProcessor, refuse_media
 from ..core.observability.monitor import Monitor
@@ -62,6 +62,8 @@ class RouterStream(NamedTuple):
 
 class Worker:
     """The `Backend` of a worker's gRPC port."""
+
+    max_started_at_once = MAX_PROMPTS  # or a weight update could come between a list's requests
 
     def __init__(
         self,

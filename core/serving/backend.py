@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+import functools
 from collections import deque
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from typing import Protocol
 
 from splitserve.v1.cache_pb2 import WatchCacheRequest, WatchCacheResponse
@@ -18,20 +19,26 @@ from splitserve.v1.inference_pb2 import (
 
 from ..config.limits import MAX_PROMPTS, Limits
 from ..observability.monitor import Monitor
-from ..protocol.cost import estimate_cost
+from ..protocol.cost import ReplyCost, estimate_cost
 from ..protocol.requests import num_running, reads_prompt
 from ..protocol.results import is_unstarted
 from ..utils.errors import invalid
 from .inflight_limiter import InflightLimiter
+from .merged_streams import MergedStreams
 from .output_queue import OutputBacklog
 from .reply_budget import OpenReply, current_reply
 from .request_context import RequestContext, RequestContexts
+
+FEW_PROMPTS = 32
+"""Of a list. They are a few milliseconds of work for the event loop."""
 
 
 class Backend(Protocol):
     request_contexts: RequestContexts
     monitor: Monitor
     limiter: InflightLimiter
+    max_started_at_once: int
+    """Of a list's requests. Fewer than all only if the rest are sure to get the same weights."""
 
     @property
     def max_queued(self) -> int:
@@ -84,20 +91,22 @@ async def run_list(
             contexts = [
                 stack.enter_context(register(first_id, r, i)) for i, r in enumerate(requests)
             ]
+            if len(requests) == 1:
+                await backend.prepare(requests[0])
+                (results,) = start(backend, contexts, requests, is_buffered)
+                async for result in await stack.enter_async_context(contextlib.aclosing(results)):
+                    yield 0, result
+                return
             for request in requests:
+                await asyncio.sleep(0)  # a long list must not hold up the streams
                 await backend.prepare(request)
-                if len(requests) > 1:
-                    await asyncio.sleep(0)  # a long list must not hold up the streams
-        streams = [
-            await stack.enter_async_context(contextlib.aclosing(stream))
-            for stream in start(backend, contexts, requests, is_buffered)
-        ]
-        if len(streams) == 1:
-            async for result in streams[0]:
-                yield 0, result
-        else:
-            async for item in await stack.enter_async_context(contextlib.aclosing(_merge(streams))):
-                yield item
+            estimate = functools.partial(estimate_cost, requests, backend.limits(), is_buffered)
+            cost = await asyncio.to_thread(estimate) if len(requests) > FEW_PROMPTS else estimate()
+            merged = MergedStreams[Result](len(requests), backend.max_started_at_once)
+            stack.push_async_callback(merged.close)
+            await merged.start(_admit(backend, contexts, requests, cost))
+        while item := await merged.take():
+            yield item
 
 
 def start(
@@ -111,9 +120,17 @@ def start(
     Large prompt outputs come in parts before the first result: see `is_prompt_part`.
     """
     cost = estimate_cost(requests, backend.limits(), is_buffered)
+    return list(_admit(backend, contexts, requests, cost))
+
+
+def _admit(
+    backend: Backend,
+    contexts: Sequence[RequestContext],
+    requests: Sequence[Request],
+    cost: ReplyCost,
+) -> Iterator[AsyncGenerator[Result]]:
     reply = current_reply.get() or OpenReply()
     reply.admit(cost, is_streamed=requests[0].streaming)
-    streams = []
     sizes = cost.prompt_bytes, cost.token_bytes
     for context, request, prompt_bytes, token_bytes in zip(contexts, requests, *sizes, strict=True):
         context.backlog = backlog = OutputBacklog(reply, token_bytes)
@@ -121,15 +138,13 @@ def start(
         if prompt_bytes or reads_prompt(request.output_config):
             backlog.prompt_parts = deque()
             results = _with_prompt_parts(results, request, backlog, prompt_bytes)
-        streams.append(results)
-    return streams
+        yield results
 
 
 async def _with_prompt_parts(
     results: AsyncGenerator[Result], request: Request, backlog: OutputBacklog, reserved_bytes: int
 ) -> AsyncGenerator[Result]:
-    async with contextlib.aclosing(results), contextlib.AsyncExitStack() as stack:
-        stack.callback(backlog.drop_prompt_parts)  # its context may live on
+    try:
         first = await anext(results)
         if is_unstarted(first):
             backlog.drop_prompt_parts()
@@ -148,30 +163,6 @@ async def _with_prompt_parts(
                 backlog.reply.hold(-held_bytes)
         async for result in results:
             yield result
-
-
-async def _merge(streams: list[AsyncGenerator[Result]]) -> AsyncGenerator[tuple[int, Result]]:
-    arrivals = asyncio.Queue[tuple[int, Result] | Exception | None]()
-    room = asyncio.Semaphore(len(streams))  # a slow reader holds up the streams, which are bounded
-
-    async def pump(index: int) -> None:
-        try:
-            async for result in streams[index]:
-                await room.acquire()
-                arrivals.put_nowait((index, result))
-            arrivals.put_nowait(None)
-        except Exception as error:
-            arrivals.put_nowait(error)
-
-    tasks = [asyncio.create_task(pump(index)) for index in range(len(streams))]
-    try:
-        for _ in tasks:
-            while (arrival := await arrivals.get()) is not None:
-                if isinstance(arrival, Exception):
-                    raise arrival
-                room.release()
-                yield arrival
     finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks)
+        backlog.drop_prompt_parts()  # its context may live on
+        await results.aclose()

@@ -23,6 +23,7 @@ from ...core.observability.tracing import make_tracer
 from ...core.protocol import requests
 from ...core.protocol.checks import check_count, check_token_ids
 from ...core.protocol.cost import has_large_results
+from ...core.serving.backend import FEW_PROMPTS
 from ...core.serving.inflight_limiter import InflightLimiter
 from ...core.serving.request_context import RequestContext, RequestContexts
 from ...core.tenancy.tenants import EVERYONE, current_tenant, tenant_of
@@ -51,6 +52,8 @@ from .tenant_meters import TenantMeters
 
 class Router:
     """A `Backend`."""
+
+    max_started_at_once = FEW_PROMPTS  # a list's `VersionPin` keeps it on one version
 
     def __init__(self, settings: Settings, start_up_s: float | None) -> None:
         """See `WorkerRegistry` for `start_up_s`."""

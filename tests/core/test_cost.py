@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import weakref
+from collections import Counter
 from types import SimpleNamespace
 
 import grpc
@@ -334,6 +335,7 @@ def listing_backend(limiter, prepare):
     parts = {
         "limiter": limiter,
         "max_queued": 1024,
+        "max_started_at_once": 32,
         "request_contexts": RequestContexts(),
         "limits": lambda: LLAMA_70B,
     }
@@ -357,6 +359,41 @@ def test_a_tenants_lists_count_while_they_are_prepared(limiter):
     full = grpc.StatusCode.RESOURCE_EXHAUSTED
     assert asyncio.run(run()) == ([2048, full, full, 1, 2], 2)
     assert prepared.count(B) == 2048 + 1 + 2
+
+
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_a_long_list_starts_and_ends_a_few_prompts_at_a_time(limiter, is_refused):
+    passes, started, ended = [], {}, {}
+
+    def count_passes():
+        passes.append(asyncio.get_running_loop().call_soon(count_passes))
+
+    async def run(context, _):
+        started[context.request_id] = len(passes)
+        try:
+            if is_refused and context.is_first:
+                raise RequestError(grpc.StatusCode.RESOURCE_EXHAUSTED, "It is full.")
+            yield pb.Result()
+            await asyncio.Event().wait()
+        finally:
+            ended[context.request_id] = len(passes)
+
+    async def send():
+        count_passes()
+        async with contextlib.aclosing(run_list(backend, 0, [request()] * 128)) as results:
+            with refused("It is full") if is_refused else contextlib.nullcontext():
+                await anext(results)
+
+    backend = listing_backend(limiter, lambda _: asyncio.sleep(0))
+    backend.run = run
+    asyncio.run(send())
+    assert list(started) == sorted(ended) == list(range(32 if is_refused else 128))
+    assert (
+        max(Counter(started.values()).values())
+        == max(Counter(ended.values()).values()) + is_refused
+        == 32
+    )
+    assert is_refused or ended[127] < ended[0]
 
 
 def test_inputs_to_embed_get_no_copies_of_a_huge_field(limiter):

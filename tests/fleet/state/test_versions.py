@@ -1,11 +1,15 @@
 """A reply has one version, even if it is a list, is read slowly, or runs beside a `keep` update."""
 
+import asyncio
+
 import pytest
 from fleets import answer, context_only, generation_only, make_request, wait_until
 from inner_fleet import LONG, PROMPT
 
 from splitserve.core.protocol.results import join_sequences
 from splitserve.core.serving.backend import run_list
+from splitserve.core.serving.merged_streams import MergedStreams
+from splitserve.core.utils.async_utils import until
 from splitserve.router.registry.remote_worker import Cause
 
 NARROW = "max_batch_size=1"
@@ -54,6 +58,30 @@ def test_a_list_has_one_version_through_a_roll_and_an_update(fleet, old, new):
     fleet.hurry.set()
     assert (answers.result(), single.result()[0]) == ([new.answer()] * 4, old.answer())
     update.result()
+
+
+def test_an_update_waits_for_the_part_of_a_list_that_came_after_it(fleet, old, new, monkeypatch):
+    router = fleet.router([worker := fleet.worker("mixed", old, NARROW)]).wait_for("ready")
+    barrier, start = router.router.registry.barrier, MergedStreams.start
+
+    async def start_late(merged, streams):
+        await start(merged, [next(streams)])
+        await until(lambda: barrier.admits_started)
+        for index, stream in enumerate(streams, 1):
+            merged._tasks.append(asyncio.create_task(merged._pump(index, stream)))
+
+    monkeypatch.setattr(MergedStreams, "start", start_late)
+    worker.worker.engine.set_paused(True)
+    answers = send_list(fleet, router)
+    wait_until(lambda: router.router.registry.workers[0].has_requests)
+    body = {"model_path": str(new.folder), "mode": "wait"}
+    update = fleet.beside.submit(router.admin, "update_weights_from_disk", body)
+    wait_until(lambda: sum(each.is_urgent for each in list(router.router.routed_requests)) == 3)
+    fleet.hurry.set()
+    worker.worker.engine.set_paused(False)
+    assert answers.result() == [old.answer()] * 4
+    update.result()
+    assert router.ask()[0] == new.answer()
 
 
 def test_a_list_with_no_output_starts_again_on_another_version(fleet, old, new):
