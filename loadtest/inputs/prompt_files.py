@@ -10,7 +10,7 @@ from ..load.prompts import UserPrompt
 from ..load.workload import Lengths, RequestSpec, Workload, arrival_times, draw_lengths
 from .columns import Columns, has_columns, parse_columns
 from .prompt_rows import BYTES_PER_TOKEN, LeftOut, PromptRow, read_row
-from .rows import Row, has_more, read_rows
+from .rows import Row, describe_left_out, describe_start, has_more, read_rows
 from .traces import Trace
 
 
@@ -32,6 +32,8 @@ def read_prompts(
     only suggest one. With `repeat`, a file of too few starts again, under a new tag.
     """
     named = {} if columns is None else parse_columns(columns, ["prompt"], ["output", "reply"])
+    if "output" in named and "reply" in named:
+        raise SetupError("--columns gives both output and reply. Keep one, to set the length.")
     headings, left_out = list(named.values()) or ["prompt"], Counter[str]()
     with contextlib.closing(read_rows(path, lambda names: has_columns(names, headings))) as rows:
         found = _take_rows(rows, num_requests, named, as_chat, left_out)
@@ -47,7 +49,7 @@ def read_prompts(
         length = row.length or (None if is_length_given else row.guessed_length) or outputs[index]
         requests.append(RequestSpec(UserPrompt(row.prompt, lap), length, time_s))
 
-    notes = [f"Left out rows {reason}: {count:,}." for reason, count in left_out.items()]
+    notes = describe_left_out(left_out)
     notes += dict.fromkeys(row.note for row in found if row.note)
     if not is_length_given and (guess := next((r for r in found if r.guessed_length), None)):
         basis = f"its reply in the file, at {BYTES_PER_TOKEN} bytes a token"
@@ -74,7 +76,8 @@ def _why_empty(path: Path, columns: Columns, left_out: Counter[str]) -> str:
     if left_out:
         return f"{path} has no prompt to send, only rows {' or '.join(left_out)}."
     if columns:
-        return f"{path} has no rows under the columns {', '.join(columns.values())}."
+        headings = ", ".join(columns.values())
+        return f"{path} has no rows under the columns {headings}.{describe_start(path)}"
     return (
         f'{path} has no prompts. Write one on each line, as in {{"prompt": "Hello"}}, or name a '
         "table's column, as in --columns prompt=question."

@@ -9,6 +9,7 @@ import io
 import itertools
 import json
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from ...core.utils.text_files import detect_encoding
 _MISSING = object()
 _MAX_TITLE_LINES = 50
 _LINES_AT_A_TIME = 1000
+_LONGEST_CELL = 16 << 20  # characters. The csv module's own limit is less than a long prompt.
 _DELIMITERS = ",;\t|"
 _NOT_TEXT = {
     b"PK\x03\x04": "a workbook or a zip file. Save it as CSV, or unpack it",
@@ -105,6 +107,19 @@ def has_more(rows: Iterator[Row]) -> bool:
         return True
 
 
+def describe_start(path: Path) -> str:
+    """A sentence for an error, by which a user can see what the columns are really called."""
+    if not path.is_file():  # a pipe cannot be read again
+        return ""
+    with _open_text(path) as file:
+        line = file.readline(200).strip("\ufeff \n")
+    return f" It starts with {line!r}." if line else ""
+
+
+def describe_left_out(counts: Counter[str]) -> list[str]:
+    return [f"Left out rows {reason}: {count:,}." for reason, count in counts.items()]
+
+
 def _open_text(path: Path) -> io.TextIOWrapper:
     try:
         file = io.BufferedReader(io.FileIO(path), 1 << 16)
@@ -179,6 +194,7 @@ def _csv_rows(
     path: Path, lines: Iterable[str], header_number: int, headings: list[str], delimiter: str
 ) -> Iterator[Row]:
     names = list(map(plain_name, headings))
+    csv.field_size_limit(_LONGEST_CELL)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     try:
         for cells in reader:

@@ -15,7 +15,7 @@ from ..load.prompts import Segment, SyntheticPrompt
 from ..load.workload import RequestSpec, Workload, arrival_times
 from .cells import is_date, may_be_days, read_counts, read_times, read_timestamps
 from .columns import has_columns, parse_columns
-from .rows import Row, has_more, read_rows
+from .rows import Row, describe_left_out, describe_start, has_more, read_rows
 
 MOONCAKE_BLOCK_LENGTH = 512  # the tokens that one of `hash_ids` stands for
 _TABLE = "tabular"  # the format of one whose columns the user has named
@@ -88,7 +88,7 @@ def read_trace(
         prompt = _prompt(index, hash_ids, inputs[index], length_scale)
         requests.append(RequestSpec(prompt, _scaled(outputs[index], length_scale), times_s[index]))
 
-    notes += [f"Left out rows {reason}: {count:,}." for reason, count in left_out.items()]
+    notes += describe_left_out(left_out)
     if times_s != sorted(times_s):
         notes.append("The trace's rows are not in order of time, so they were sorted.")
     if num_misfits:
@@ -149,7 +149,7 @@ def _take_rows(
 
 
 def _why_no_rows(path: Path, first: Row | None, forms: Sequence[Format]) -> str:
-    found = f" It has {', '.join(first.headings)[:200]}." if first else ""
+    found = f" It has {', '.join(first.headings)[:200]}." if first else describe_start(path)
     if forms[0].name == _TABLE:
         return f"{path} has no rows under the columns {', '.join(forms[0].columns)}.{found}"
     known = "; ".join(f"{form.name}: {', '.join(form.columns)}" for form in forms)

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from splitserve.cli.main import app
 from splitserve.core.utils.errors import SetupError
-from splitserve.loadtest.inputs.dumps import read_dump
+from splitserve.loadtest.inputs.dumps import is_dump, read_dump
 
 
 def line(arrival_time=0, **fields):
@@ -30,6 +30,12 @@ def test_a_folder_s_first_arrivals_are_taken_whatever_order_they_ended_in(tmp_pa
     assert [(j.time_s, j.max_tokens) for j in trace.workload.requests] == [(0, 6), (1.5, 6), (2, 2)]
     assert trace.has_more
     assert [note[-3:] for note in trace.notes] == [" 1."] * 4
+
+
+def test_a_dump_may_be_one_array(tmp_path):
+    (path := tmp_path / "dump").write_text(f"[{line(3)},{line(5)}]")
+    assert is_dump(path)
+    assert [spec.time_s for spec in read_dump(path, 9).workload.requests] == [0, 2]
 
 
 @pytest.mark.parametrize(

@@ -264,7 +264,7 @@ def test_columns_reach_into_objects_and_need_no_time(saved):
         ("a,b", "--columns cannot use 'a'. Here it takes input=COLUMN,output=COLUMN"),
         ("prompt=a", "--columns cannot use 'prompt=a'"),
         ("input=a,input=b", "gives input twice"),
-        ("input=a,output=c", "no rows under the columns a, c"),
+        ("input=a,output=c", "no rows under the columns a, c. It starts with 'a,b,t'."),
         ("input=a,output=b,time=c", "line 2: c is missing"),
         ("input=a,output=b,time=t", "t could be seconds, or a spreadsheet's dates"),
     ],
@@ -289,6 +289,23 @@ def test_any_table_gives_prompts_and_lengths(saved):
         file = read_prompts(path, 9, 7, columns=f"prompt=question,{more}")
         assert prompts_of(file) == [("Why,\nthen?", length)]
         assert file.notes[0] == "Left out rows with an empty prompt: 1."
+
+
+def test_a_cell_holds_a_long_prompt(saved):
+    path = saved(f"question\n{'a' * 200_000}\n")
+    assert prompts_of(read_prompts(path, 9, 7, columns="prompt=question")) == [("a" * 200_000, 7)]
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ("prompt=text", "no rows under the columns text. It starts with 'q;a;n'."),
+        ("prompt=q,reply=a,output=n", "both output and reply"),
+    ],
+)
+def test_wrong_columns_of_prompts_are_named(saved, columns, message):
+    with pytest.raises(SetupError, match=re.escape(message)):
+        read_prompts(saved("q;a;n\nWhy?;So;2\n"), 9, 7, columns=columns)
 
 
 def test_sharegpt_gives_each_first_question_and_the_length_of_its_answer(saved):
