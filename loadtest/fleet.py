@@ -22,6 +22,7 @@ from ..core.security.keys import variable_of
 from ..core.utils.errors import SetupError
 from ..core.utils.logs import read_line
 from ..core.utils.network import available_port, join_address
+from .targets.openai_stream import error_message
 
 _ROLES: dict[str, Role] = {"P": "context", "D": "generation", "M": "mixed"}
 _PARALLELISM = {"tp": "tensor_parallel_size", "pp": "pipeline_parallel_size"}
@@ -101,6 +102,13 @@ class Fleet:
     def log(self) -> str:
         """Returns what the router and the workers have printed so far."""
         return _read(self._log)
+
+    def flush_cache(self) -> None:
+        connection = http.client.HTTPConnection(self.url.removeprefix("http://"))
+        with contextlib.closing(connection):
+            connection.request("POST", "/admin/flush_cache", b"{}")
+            if (reply := connection.getresponse()).status != http.HTTPStatus.OK:
+                raise SetupError(f"{self.name} kept its cache: {error_message(reply.read())}")
 
 
 @contextlib.contextmanager

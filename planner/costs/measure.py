@@ -1,11 +1,15 @@
-"""Measures costs on this machine: starts a fleet of each layout, and times its steps and pulls."""
+"""Measures costs on this machine: starts a fleet of each layout, and times its steps and pulls.
+
+A CPU's pool takes memory as it fills, and the first write to a block can take longer than a whole
+pull. A lasting load has long paid for that, so only blocks that were used before are timed.
+"""
 
 import itertools
 import operator
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +17,7 @@ from pathlib import Path
 import psutil
 
 from ...core.config.loading import as_sets
-from ...core.config.settings import WorkerSettings
+from ...core.config.settings import DECODING_ROLES, WorkerSettings
 from ...core.utils import machine
 from ...core.utils.errors import SetupError
 from ...core.utils.gpus import visible_gpus
@@ -38,6 +42,7 @@ _DECODE_S = 0.6  # for each batch size
 _NUM_JITTERS = 256
 _NUM_BUSY_CLIENTS = 8
 _NUM_RELAYED, _NUM_RELAYED_STEPS = 48, 128  # enough for clocks that tick every 10 ms
+_NO_TIERS = ("host_cache_size=0", "disk_cache_dir=null", "disk_cache_size=null")
 
 
 class Measurer:
@@ -59,7 +64,6 @@ class Measurer:
         self._sets = [
             *sets,
             "cluster_tls=null",
-            "kv_cache_config.enable_block_reuse=true",
             "conditional_disagg_config=null",
             "schedule_style=context_first",
             "speculative_config=null",
@@ -110,17 +114,19 @@ class Measurer:
 
     def _time_steps(self, blank: WorkerCosts) -> WorkerCosts:
         count = min(2, self.num_devices // blank.num_devices)
-        with start_fleet(f"{count}M", None, self._sets_for(blank), self._files) as fleet:
+        sets = self._sets_for(blank, reuses_blocks=True)
+        with start_fleet(f"{count}M", None, sets, self._files) as fleet:
             targets = [GrpcTarget(worker["address"]) for worker in fleet.workers]
             block_size = self._settings.kv_cache_config.tokens_per_block
             kv_tokens = fleet.workers[0]["blocks"]["total"] * block_size
             blank = replace(blank, kv_tokens=kv_tokens, max_seq_len=targets[0].context_length)
             batch_size = min(self._settings.max_batch_size, _LARGEST_BATCH[self._device])
-            return time_steps(CostProbe(targets), blank, self._chunk, batch_size)
+            return time_steps(CostProbe(targets, fleet.flush_cache), blank, self._chunk, batch_size)
 
     def _with_hand_offs(self, costs: Costs) -> Costs:
         """Adds what only a split fleet with its router shows."""
-        with start_fleet("1P1D", None, self._sets_for(costs.layouts[0]), self._files) as fleet:
+        sets = self._sets_for(costs.layouts[0], reuses_blocks=False)  # so freed ones come first
+        with start_fleet("1P1D", None, sets, self._files) as fleet:
             router = HttpTarget(fleet.url)
             longest = min(CHUNK_SIZES[self._device][-2], (router.context_length or 0) // 2)
             pulls, request_s = time_hand_offs(prober := CostProbe([router]), longest)
@@ -133,18 +139,27 @@ class Measurer:
         layouts = (replace(c, by_pulled_tokens=pulls, request_s=request_s) for c in costs.layouts)
         return replace(costs, layouts=tuple(layouts))
 
-    def _sets_for(self, layout: WorkerCosts) -> list[str]:
+    def _sets_for(self, layout: WorkerCosts, reuses_blocks: bool) -> list[str]:
+        """Tiers are off in every role, or a flush would delete the user's disk cache."""
         own = layout.settings | {"max_num_tokens": self._chunk, "model": self._settings.model}
-        return [*self._sets, *as_sets(own)]
+        cache = (*_NO_TIERS, f"enable_block_reuse={reuses_blocks}")
+        caches = (f"{r}_servers.kv_cache_config.{pair}" for r in DECODING_ROLES for pair in cache)
+        return [*self._sets, *as_sets(own), *caches]
 
 
 class CostProbe:
     """Loads all of its workers at once, since they compete for memory bandwidth."""
 
-    def __init__(self, targets: Sequence[Target]) -> None:
-        self._targets = targets
+    def __init__(
+        self, targets: Sequence[Target], flush_cache: Callable[[], None] = lambda: None
+    ) -> None:
+        self._targets, self._flush_cache = targets, flush_cache
+        self._content_seed: int | None = None
 
     def send(self, workload: Workload, concurrency: int) -> list[RequestRecord]:
+        if workload.content_seed != self._content_seed:  # it gets the blocks of earlier content
+            self._content_seed = workload.content_seed
+            self._flush_cache()
         with ThreadPoolExecutor(len(self._targets)) as threads:
             runs = threads.map(lambda t: run_closed_loop(t, workload, concurrency), self._targets)
             records = [record for run in runs for record in run.records]
@@ -170,15 +185,16 @@ def time_steps(prober: CostProbe, blank: WorkerCosts, chunk: int, batch_size: in
     num_steps = min(max(16, int(_DECODE_S / first_s)), 256, max_len // 4)
     longest = min(max(chunk, _LONG_CONTEXT), 3 * max_len // 4 - num_steps)
     counts = [1 << power for power in range(min(chunk, max(2, max_len // 2)).bit_length())]
+    most = min(batch_size, blank.kv_tokens // (2 * num_steps + 64))
+    batches = [count for count in counts if count <= max(2, most)]
 
+    prober.decode_s(_synthetic(batches[-1], 1, num_steps))  # the first write to these blocks
     prefills = prober.prefills_s(_in_turns(counts))
     long = _synthetic(_NUM_LONG, longest, num_steps)
     prober.prefills_s(long)  # from now on they are cached
     pair_s = _pair_s(prober, blank, long, min(counts[-1], longest // 4))
     long_s, short_s = prober.decode_s(long), prober.decode_s(_synthetic(_NUM_LONG, 1, num_steps))
     key_s = max(0.0, long_s - short_s) / (_NUM_LONG * longest)
-    most = min(batch_size, blank.kv_tokens // (2 * num_steps + 64))
-    batches = [count for count in counts if count <= max(2, most)]
     decodes = {count: prober.decode_s(_synthetic(count, 1, num_steps)) for count in batches}
 
     layers = {n: max(s / 2, s - pair_s * blank.pairs(0, n)) for n, s in prefills.items()}

@@ -1,4 +1,4 @@
-"""Estimates from a config, and profiles in files."""
+"""Estimates from a config, measurements, and profiles in files."""
 
 import json
 from dataclasses import replace
@@ -6,14 +6,19 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers
-from made_up_costs import COSTS
+from foreign_server import ForeignServer
+from made_up_costs import COSTS, WORKER
 
-from splitserve.core.config.settings import WorkerSettings
+from splitserve.core.config.loading import load_settings
+from splitserve.core.config.settings import DECODING_ROLES, WorkerSettings
 from splitserve.core.utils.errors import SetupError
+from splitserve.loadtest.load.workload import synthetic_workload
+from splitserve.loadtest.targets.http_target import HttpTarget
 from splitserve.models.config.checkpoint import Checkpoint
 from splitserve.models.loader.load import decoder_config
 from splitserve.planner.costs.estimate import estimate_costs, sizes_of
 from splitserve.planner.costs.hardware import GPUS
+from splitserve.planner.costs.measure import CostProbe, Measurer
 from splitserve.planner.costs.model import read_profile, render_profile
 
 LLAMA_70B = transformers.LlamaConfig(
@@ -87,3 +92,21 @@ def test_a_bad_profile_is_refused_by_its_fault(tmp_path, text, words):
     (path := tmp_path / "profile.json").write_text(text)
     with pytest.raises(SetupError, match=words):
         read_profile(path)
+
+
+def test_new_content_is_timed_in_blocks_that_were_used_before():
+    flushes, workload = [], synthetic_workload(1, 1, 1)
+    with ForeignServer() as server:
+        prober = CostProbe([HttpTarget(server.url)], lambda: flushes.append(len(server.bodies)))
+        server.bodies.clear()
+        for seed in (1, 1, 2):
+            prober.send(workload.with_new_content(seed), 1)
+    assert flushes == [0, 2]
+
+
+def test_measuring_never_opens_the_users_disk_cache(tmp_path):
+    sets = [f"{role}_servers.kv_cache_config.disk_cache_dir={tmp_path}" for role in DECODING_ROLES]
+    sets.append("mixed_servers.kv_cache_config.disk_cache_size=1GB")
+    measurer = Measurer(load_settings(sets=sets).workers["mixed"], (), sets)
+    workers = load_settings(sets=measurer._sets_for(WORKER, reuses_blocks=True)).workers
+    assert {workers[role].kv_cache_config.disk_cache_dir for role in DECODING_ROLES} == {None}
