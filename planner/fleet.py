@@ -38,6 +38,13 @@ class Fleet:
         return min(most or self.costs.kv_tokens, self.costs.kv_tokens)
 
     @property
+    def may_draft(self) -> bool:
+        """Whether its workers draft by default, as single ranks on a CPU do."""
+        is_alone_on_cpu = bool(self.costs.num_threads) and self.costs.layout.num_ranks == 1
+        is_on = self.settings.speculative_config.max_draft_len > 0
+        return is_alone_on_cpu and is_on and self.role != "context"
+
+    @property
     def name(self) -> str:
         """As `bench --fleets` spells it: `2P`, `3D:tp4`."""
         layout = f":{self.costs.name}" if self.costs.num_devices > 1 else ""

@@ -11,7 +11,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from ..core.config.settings import Role
+from ..core.config.engine import SpeculativeConfig
+from ..core.config.settings import Role, WorkerSettings
+from ..engine.spec_decode.self_draft import _LONGEST_STEP as LONGEST_STEP
 from ..loadtest.load.limits import Slo
 from ..loadtest.load.records import percentile
 from ..loadtest.load.workload import Workload
@@ -133,7 +135,8 @@ def layouts_to_search(problem: Problem, role: Role, budget: int) -> list[ChunkSe
     given, lengths, searches = problem.settings.workers[role], LengthStats.of(problem.workload), []
     for costs in _layouts(problem, role, budget):
         count = budget // costs.num_devices
-        fleets = [Fleet.of(role, count, costs, given, c) for c in _chunks(problem, role, costs)]
+        own = _with_safe_drafts(Fleet(role, count, costs, given), lengths, problem.limits)
+        fleets = [Fleet.of(role, count, costs, own, c) for c in _chunks(problem, role, costs)]
         estimates = [estimate_rate(fleet, lengths, problem.limits) for fleet in fleets]
         searches.append(ChunkSearch(problem, fleets, estimates))
 
@@ -151,6 +154,23 @@ def layouts_to_search(problem: Problem, role: Role, budget: int) -> list[ChunkSe
     chosen = ranked[:_NUM_LAYOUTS]
     is_coarse = role != "mixed" and all(num_workers(each) < 4 for each in chosen)
     return chosen + [s for s in ranked[_NUM_LAYOUTS:] if is_coarse and s is searches[0]]
+
+
+def _with_safe_drafts(fleet: Fleet, lengths: LengthStats, limits: Slo) -> WorkerSettings:
+    """Its settings, with the default drafts off if their steps could outlast the limit on gaps.
+
+    Only plain steps are simulated. Drafts that stay within the limit can only do better.
+    """
+    costs, given = fleet.costs, fleet.settings
+    if not (fleet.may_draft and limits.itl_ms) or "speculative_config" in given.model_fields_set:
+        return given
+    step_s = costs.step_s(1, 1, costs.keys(round(lengths.context)), 0)
+    gap_s = LONGEST_STEP * step_s
+    if fleet.role == "generation" and lengths.shows_hand_off:  # it waits for such a step to end
+        gap_s += costs.pull_s(round(lengths.prompt)) + step_s
+    if 1000 * gap_s <= limits.itl_ms:
+        return given
+    return given.model_copy(update={"speculative_config": SpeculativeConfig(max_draft_len=0)})
 
 
 def _layouts(problem: Problem, role: Role, budget: int) -> Iterator[WorkerCosts]:

@@ -39,10 +39,11 @@ class Option:
     def whole_trial(self, problem: Problem) -> Trial | None:
         """Returns None if it is too large."""
         fleets, costs = self.candidate.fleets, problem.costs
-        most = _MOST_SHARING_CORES if fills(fleets, costs) else MOST_SIMULATED_WHOLE
+        own, shares_cores = self.parts[0][0].trial, fills(fleets, costs)
+        most = _MOST_SHARING_CORES if shares_cores else MOST_SIMULATED_WHOLE
         if sum(fleet.num_workers for fleet in fleets) > most:
             return None
-        if fleets == tuple((own := self.parts[0][0].trial).fleets):  # it is its own cell
+        if fleets == tuple(own.fleets) and (own.machine or not shares_cores):  # it is its own cell
             return replace(own, points=list(own.points))
         return Trial(fleets, problem.workload, problem.limits, problem.settings, costs)
 

@@ -157,6 +157,8 @@ class Cell:
 
 def make_cell(fleet: Fleet, problem: Problem) -> Cell:
     """Makes the cell that stands for `fleet`, which has the most workers that the budget allows."""
+    is_whole = fleet.role == "mixed" and fleet.num_workers <= _CELL_SIZES["mixed"]
+    machine = problem.costs if is_whole else None  # a larger fleet does not share its cores
     fleet = replace(fleet, num_workers=min(fleet.num_workers, _CELL_SIZES[fleet.role]))
     workload, settings = problem.workload, problem.settings
     fleets, good_share = [fleet], GOOD_SHARE
@@ -170,7 +172,7 @@ def make_cell(fleet: Fleet, problem: Problem) -> Cell:
         workload = workload.with_max_tokens(2 if pulls_early else 1)
     elif fleet.role == "generation" and pulls_early:
         fleets[0] = _pulling_only_tails(fleet, workload)
-    trial = Trial(fleets, workload, problem.limits, settings, problem.costs, good_share)
+    trial = Trial(fleets, workload, problem.limits, settings, machine, good_share)
     return Cell(fleet, trial)
 
 

@@ -23,7 +23,7 @@ def describe_shortfall(candidate: Candidate) -> str | None:
         return None
     start = f"{'At' if candidate.goodput else 'Even at'} {rounded(point.rate)} requests/s"
     text = f"{start}, {'; '.join(sentences)}."
-    if (gaps := dict(misses).get("itl_ms")) and gaps.hand_off_share > 0.5:
+    if (gaps := dict(misses[:1]).get("itl_ms")) and gaps.hand_off_share > 0.5:  # the worst miss
         text += (
             f" For {gaps.hand_off_share:.0%} of those that miss --itl-ms, the cause is the "
             "hand-off gap, which a short answer's p99 includes. --tpot-ms limits the mean instead."

@@ -10,6 +10,7 @@ import yaml
 from ...core.config.settings import DECODING_ROLES, Settings
 from ...loadtest.charts import xy_chart
 from ..costs.hardware import GPUS_PER_HOST
+from ..fleet import Fleet
 from ..problem import Candidate, Point, Problem, SearchResult
 from .causes import describe_bottleneck
 
@@ -18,6 +19,7 @@ FORMAT_VERSION = 1  # goes up when a key is removed or changes its meaning
 _POINT_KEYS = (
     "rate",
     "share_met",
+    "unserved_share",
     "p90_ttft_ms",
     "p90_itl_ms",
     "p90_tpot_ms",
@@ -62,17 +64,21 @@ def _candidate(candidate: Candidate | None) -> dict[str, Any] | None:
         "goodput": candidate.goodput,
         "is_scaled": candidate.is_scaled,
         "shortfall": candidate.shortfall and _shortfall(candidate.shortfall),
-        "settings": {
-            fleet.role: fleet.costs.settings | {"max_num_tokens": fleet.settings.max_num_tokens}
-            for fleet in candidate.fleets
-        },
+        "settings": {fleet.role: _settings(fleet) for fleet in candidate.fleets},
     }
 
 
+def _settings(fleet: Fleet) -> dict[str, Any]:
+    drafts = fleet.settings.model_dump(include={"speculative_config"}, exclude_unset=True)
+    return fleet.costs.settings | {"max_num_tokens": fleet.settings.max_num_tokens} | drafts
+
+
 def _shortfall(point: Point) -> dict[str, Any]:
-    misses = {name: miss._asdict() for name, miss in point.misses.items()}
-    return {key: getattr(point, key) for key in ("rate", "share_met", "unserved_share")} | {
-        "misses": misses
+    return {
+        "rate": point.rate,
+        "share_met": point.share_met,
+        "unserved_share": point.unserved_share,
+        "misses": {name: miss._asdict() for name, miss in point.misses.items()},
     }
 
 

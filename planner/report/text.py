@@ -3,6 +3,7 @@
 import math
 import textwrap
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from ...loadtest.load.records import percentile
 from ...loadtest.load.summary import rounded
@@ -113,7 +114,7 @@ def _load_rows(problem: Problem, result: SearchResult) -> Iterator[Sequence[str]
         yield (
             f"{share - 1:+.0%}" if share != 1 else "given" if problem.rate else "goodput",
             rounded(point.rate),
-            f"{point.share_met:.0%}",
+            f"{point.share_met:.0%}" + (" at first" if point.unserved_share else ""),
             f"{rounded(point.p90_ttft_ms)} ms",
             f"{rounded(point.p90_itl_ms)} ms",
             f"{rounded(point.p90_tpot_ms)} ms",
@@ -140,7 +141,7 @@ def caveats(problem: Problem, result: SearchResult) -> Iterator[str]:
             f"{rounded(1000 * step_s)}. If the machine was busy then, these goodputs are too low."
         )
     if problem.costs.device == "cpu":
-        yield "Speculation is not simulated, so a worker with few streams may be faster than this."
+        yield from _draft_caveats(problem, result.winner)
     if any(fills(each.fleets, problem.costs) for each in result.candidates if not each.is_scaled):
         yield (
             f"A fleet that fills the machine's {problem.costs.num_cores} cores shares them as "
@@ -149,9 +150,8 @@ def caveats(problem: Problem, result: SearchResult) -> Iterator[str]:
     if any(each.is_scaled for each in (*result.candidates, *result.splits)):
         yield (
             "Large fleets, and splits that are only in the plot, are scaled up from one or two "
-            "simulated workers of each role, which have the workload's prefixes to themselves."
-            + " They borrow no cores."
-            * bool(problem.costs.num_cores)
+            "simulated workers of each role, which have the workload's prefixes to themselves"
+            + (", and borrow no cores." if problem.costs.num_cores else ".")
         )
     if (point := result.load_changes.get(1.0)) is None:
         return
@@ -164,6 +164,21 @@ def caveats(problem: Problem, result: SearchResult) -> Iterator[str]:
         yield (
             f"The workload was repeated with new tokens, to {point.num_requests:,} requests, to "
             "see that the rate lasts. A shorter run of `bench` may find a higher one."
+        )
+
+
+def _draft_caveats(problem: Problem, winner: Candidate) -> Iterator[str]:
+    fleet = winner.fleets[-1]  # the one that decodes
+    if fleet.may_draft:
+        yield (
+            "Drafts are not simulated. With few streams, tokens may come up to twice as fast as "
+            "this. `bench`'s greedy answers to random tokens gain far more, so check the plan "
+            """with --extra-body '{"temperature": 1}'."""
+        )
+    elif replace(fleet, settings=problem.settings.workers[fleet.role]).may_draft:
+        yield (
+            f"{winner.name} is planned with drafts off, since a step with them could outlast "
+            "--itl-ms. They are on by default, and stay on if --tpot-ms is given instead."
         )
 
 

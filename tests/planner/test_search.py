@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+import yaml
 from made_up_costs import COSTS, STEP_S, TOKEN_S, WORKER
 
 from splitserve.core.config.loading import load_settings
@@ -11,7 +12,8 @@ from splitserve.loadtest.load.workload import synthetic_workload
 from splitserve.planner.costs.model import Curve
 from splitserve.planner.problem import Problem, SearchResult
 from splitserve.planner.report.causes import describe_bottleneck, describe_shortfall
-from splitserve.planner.report.text import caveats
+from splitserve.planner.report.files import render_config
+from splitserve.planner.report.text import caveats, render_text
 from splitserve.planner.search import search
 
 WORKLOAD = synthetic_workload(100, (800, 1200), (110, 130))
@@ -70,12 +72,15 @@ def test_the_bottleneck_is_named(limits, sets, words):
 
 def test_a_burst_is_lengthened_until_its_rate_lasts():
     burst = synthetic_workload(20, 10, (150, 250))  # which one batch holds, at any rate
-    result = best(1, Slo(2000, 1000), "max_batch_size=32", "max_num_tokens=512", workload=burst)
+    settings = load_settings(sets=["max_batch_size=32", "max_num_tokens=512"])
+    result = search(problem := Problem(burst, Slo(2000, 1000), 1, COSTS, settings))
     most = 1 / (210 * TOKEN_S + 200 * STEP_S / 32)
     assert 0.9 * most < result.winner.goodput < 1.04 * most
     assert result.load_changes[1.0].has_settled
     assert result.load_changes[1.0].num_requests > 100
     assert result.load_changes[1.3].unserved_share == pytest.approx(0.2, abs=0.07)
+    rows = [row for row in render_text(problem, result, "", ()).splitlines() if "% at first" in row]
+    assert [row.split()[0] for row in rows] == ["+30%"]
 
 
 @pytest.mark.parametrize(("late_s", "is_noted"), [(0.001, False), (0.02, True)])
@@ -96,6 +101,10 @@ def test_a_loser_says_which_limit_it_misses_and_a_slow_hand_off_hardly_counts_fo
     assert (mixed.shortfall, split.goodput, list(split.shortfall.misses)) == (None, 0, ["itl_ms"])
     words = "100% miss --itl-ms 100: the p90 is 130 ms, which is 30.2 over. For 100% of those"
     assert words in describe_shortfall(split)
+    gaps = split.shortfall.misses["itl_ms"]
+    misses = {"ttft_ms": gaps, "itl_ms": gaps._replace(share_missed=0.02)}
+    late = replace(split, shortfall=replace(split.shortfall, misses=misses))
+    assert "hand-off" not in describe_shortfall(late)
     _, split = best(2, Slo(2000, tpot_ms=17), *FEW_CHOICES, costs=costs, workload=SHORT).candidates
     assert split.goodput > 0
     assert split.shortfall.misses["tpot_ms"].p90_ms > 17
@@ -109,3 +118,42 @@ def test_a_rate_gets_the_fewest_devices_that_serve_it(rate):
     assert count >= 0.98 * rate * (119 * TOKEN_S + 20 * STEP_S / 8)
     assert best(count - 1, Slo(300, 100), *FEW_CHOICES, workload=SHORT).winner.goodput < rate
     assert any(describe_shortfall(c) for c in result.candidates if c.num_devices == count - 1)
+
+
+TINY = synthetic_workload(20, 10, 8)
+ON_CPU = replace(COSTS, device="cpu", layouts=(replace(WORKER, num_threads=1),))
+
+
+@pytest.mark.parametrize(
+    ("limits", "sets", "mixed", "generation"),
+    [
+        (Slo(2000, 25), [], 0, 0),  # a plain step takes 10.2 ms, and one with drafts up to 28.6
+        (Slo(2000, 35), [], 16, 0),  # a hand-off then waits for that, a pull and a plain step
+        (Slo(2000, 45), [], 16, 16),
+        (Slo(2000, tpot_ms=25), [], 16, 16),
+        (Slo(2000, 25), ["speculative_config.max_draft_len=2"], 2, 2),
+    ],
+)
+def test_the_default_drafts_are_turned_off_where_they_would_miss_the_gap_limit(
+    limits, sets, mixed, generation
+):
+    settings = load_settings(sets=["max_num_tokens=32", "max_batch_size=4", *sets])
+    problem = Problem(TINY, limits, 2, ON_CPU, settings)
+    result = search(problem)
+    for is_split, role, expected in ((False, "mixed", mixed), (True, "generation", generation)):
+        config = yaml.safe_load(render_config(won := result.best(is_split), settings, "m"))
+        worker = load_settings(flags=config).workers[role]
+        assert worker.speculative_config.max_draft_len == expected
+        notes = " ".join(caveats(problem, replace(result, candidates=(won,))))
+        assert ("with drafts off" in notes) == (not expected)
+        assert ("Drafts are not simulated" in notes) == bool(expected)
+
+
+def test_a_fleet_larger_than_the_measured_machine_does_not_share_its_cores():
+    def step_ms(num_devices):
+        costs = replace(ON_CPU, num_cores=2, router_cpu=Curve.line(2 * STEP_S, 0))
+        sets = ("max_num_tokens=32", "max_batch_size=1")
+        result = best(num_devices, Slo(200, 1000), *sets, costs=costs, workload=TINY)
+        return round(result.load_changes[0.7].p90_tpot_ms)
+
+    assert (step_ms(2), step_ms(40)) == (30, 10)  # with the router's 20 ms, and without
