@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 
 from ..core.utils.errors import SetupError
 from .load.limits import Goodput, Slo, find_goodput
+from .load.prompts import SyntheticPrompt
 from .load.records import RequestRecord, Run
 from .load.summary import Summary, rounded, summarize
 from .load.workload import Workload, fit_to_context, synthetic_workload
@@ -94,6 +95,7 @@ class _Trial:
             max_probes=search.max_probes,
             precision=search.precision,
             min_rate=start_rate * _LOWEST_SHARE_OF_START,
+            stride=search.stride,
         )
         rate = goodput.rate or min(runs)
         self._keep(Load(rate), runs[rate], goodput)
@@ -167,6 +169,11 @@ def run_caveats(run: Run, summary: Summary, workload: Workload) -> Iterator[str]
             f"A streamed chunk had {summary.output_tokens / num_chunks:.1f} tokens on average. "
             "Gaps are between chunks, so they are longer than the time per token."
         )
+        if any(isinstance(spec.prompt, SyntheticPrompt) for spec in workload.requests):
+            yield (
+                "If those are drafts, real traffic gains far less: a greedy answer to random "
+                """tokens repeats itself. Try --prompts, or --extra-body '{"temperature": 1}'."""
+            )
     if num_recomputed := summary.transports.get("recompute"):
         yield f"Pulls that failed, so that the prompt was computed again: {num_recomputed}."
     if summary.send_delay_ms and summary.send_delay_ms.p99 > _LATE_MS:

@@ -30,6 +30,7 @@ class Search:
     start_rate: float | None  # None starts from the throughput of a short closed loop
     max_probes: int
     precision: float
+    stride: float = 2  # from one rate to the next, until the goodput is bracketed
 
 
 @dataclass(frozen=True)

@@ -96,8 +96,9 @@ def find_goodput(
     max_probes: int = 8,
     precision: float = 0.1,
     min_rate: float = 0.0,
+    stride: float = 2,
 ) -> Goodput:
-    """Double or halve the rate until a good and a bad rate are known, then bisect.
+    """Multiply or divide the rate by `stride` until a good and a bad one are known, then bisect.
 
     `probe(rate)` returns the share of requests that met the limits. It should send the same
     workload each time, `with_new_content`, and `give_up_on` the limits. A probe takes longer the
@@ -109,5 +110,5 @@ def find_goodput(
         if found.rate and found.bad_rate:
             rate = math.sqrt(found.rate * found.bad_rate)
         else:
-            rate = rate * 2 if found.rate else rate / 2
+            rate = rate * stride if found.rate else rate / stride
     return found

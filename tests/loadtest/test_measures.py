@@ -11,7 +11,7 @@ from splitserve.loadtest.experiment import goodput_caveats, run_caveats
 from splitserve.loadtest.load.limits import Slo, find_goodput
 from splitserve.loadtest.load.records import RequestFailed, RequestRecord, Run
 from splitserve.loadtest.load.summary import summarize
-from splitserve.loadtest.load.workload import Workload
+from splitserve.loadtest.load.workload import Workload, synthetic_workload
 from splitserve.loadtest.plan import Search
 from splitserve.loadtest.targets.openai_stream import StreamReader
 
@@ -96,6 +96,7 @@ def test_gaps_are_between_chunks_and_the_time_per_token_is_over_tokens():
     assert summarize(Run([served(1)], 1, duration_s=1)).tpot_ms is None
     (caveat,) = run_caveats(run, summary, Workload(()))
     assert caveat.startswith("A streamed chunk had 3.9 tokens")
+    assert "repeats itself" in list(run_caveats(run, summary, synthetic_workload(2, 1, 1)))[-1]
 
 
 def test_a_summary_can_be_checked_by_hand():
@@ -122,6 +123,11 @@ def test_the_search_brackets_the_true_goodput(truth, start, precision):
 
     found = find_goodput(probe, start, max_probes=30, precision=precision)
     assert found.rate <= truth < found.bad_rate <= found.rate * (1 + precision)
+
+
+def test_a_search_from_a_good_guess_takes_short_strides():
+    found = find_goodput(lambda rate: rate <= 11.5, 10, precision=0.11, stride=1.21)
+    assert [probe.rate for probe in found.probes] == pytest.approx([10, 12.1, 11])
 
 
 @pytest.mark.parametrize(
