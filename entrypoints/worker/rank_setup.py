@@ -143,7 +143,7 @@ def open_pool(
     access: WorkerAccess,
 ) -> Transports:
     if is_loopback(host):
-        keep_ucx_on_loopback()
+        keep_ucx_on_loopback(model.kernels.device == CPU)
     transfer = settings.cache_transceiver_config
     pool = LocalPool(
         worker_id,

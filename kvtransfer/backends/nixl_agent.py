@@ -31,9 +31,11 @@ _ON_A_GPU = {
 }
 
 
-def keep_ucx_on_loopback() -> None:
+def keep_ucx_on_loopback(is_pool_on_host: bool = False) -> None:
     """Call before the first agent is made. The user's own choice of devices stands."""
-    os.environ.setdefault("UCX_NET_DEVICES", "lo")
+    if os.environ.setdefault("UCX_NET_DEVICES", "lo") == "lo" and is_pool_on_host:
+        # They take 0.4 s to install, and only keep a device's cached registrations right.
+        os.environ.setdefault("UCX_MEM_MMAP_HOOK_MODE", "none")
 
 
 @functools.cache

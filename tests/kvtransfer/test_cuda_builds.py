@@ -1,5 +1,6 @@
 """NIXL registers the memory of the torch beside it. The driver is a stub, and NIXL is real."""
 
+import os
 import sys
 import tomllib
 from pathlib import Path
@@ -9,6 +10,7 @@ import stub_driver
 import torch
 
 from splitserve.kvtransfer.backends import cuda_builds
+from splitserve.kvtransfer.backends.nixl_agent import keep_ucx_on_loopback
 
 pytestmark = pytest.mark.platform("linux")
 
@@ -96,3 +98,13 @@ def test_with_no_gpu_the_cache_is_left_alone(monkeypatch):
     monkeypatch.setattr(cuda_builds.os, "environ", environment := {})
     cuda_builds.turn_off_memtype_cache()
     assert environment == {}
+
+
+@pytest.mark.parametrize(
+    ("own", "is_on_host", "mode"),
+    [({}, True, "none"), ({}, False, None), ({"UCX_NET_DEVICES": "mlx5_0:1"}, True, None)],
+)
+def test_ucx_keeps_its_memory_hooks_where_a_device_needs_them(monkeypatch, own, is_on_host, mode):
+    monkeypatch.setattr(os, "environ", environment := dict(own))
+    keep_ucx_on_loopback(is_on_host)
+    assert environment.get("UCX_MEM_MMAP_HOOK_MODE") == mode
