@@ -1,12 +1,15 @@
 """A whole fleet on this machine: how many workers, and each one's share of it."""
 
 import itertools
+import os
 from typing import NamedTuple
 
 from ..core.config.settings import ROLES, Role, Settings, WorkerSettings
 from ..core.config.transports import TRANSPORTS_OF, check_encryption
 from ..core.utils import gpus, machine
 from ..core.utils.errors import SetupError
+
+_NEIGHBOURS_VARIABLE = "SPLITSERVE_NUM_NEIGHBOURS"
 
 
 def count_workers(settings: Settings) -> dict[Role, int]:
@@ -46,7 +49,7 @@ def share_out(settings: Settings, counts: dict[Role, int], gpu_names: list[str])
     sizes = [settings.workers[role].layout.num_ranks for role in roles]
     num_cores, num_spare = divmod(machine.num_cores(), sum(sizes))
     cores_by_rank = (num_cores + (rank < num_spare) for rank in itertools.count())
-    workers = []
+    workers, environment = [], {_NEIGHBOURS_VARIABLE: str(len(roles) - 1)}
     for index, role in enumerate(roles):
         worker, cache = settings.workers[role], settings.workers[role].kv_cache_config
         cache = cache.with_defaults(cpu_memory_fraction=cache.cpu_memory_fraction / len(roles))
@@ -56,8 +59,13 @@ def share_out(settings: Settings, counts: dict[Role, int], gpu_names: list[str])
         if port := worker.metrics_port:  # workers that were given the same one count up from it
             earlier = [settings.workers[each].metrics_port for each in roles[:index]]
             own["metrics_port"] = port + earlier.count(port)
-        workers.append(Placement(role, worker.model_copy(update=own), {}))
+        workers.append(Placement(role, worker.model_copy(update=own), environment))
     return _share_gpus(workers, gpu_names) if gpu_names else _pin(workers, machine.own_cores())
+
+
+def count_neighbours() -> int:
+    """In a worker: how many others `share_out` has put on its machine."""
+    return int(os.environ.get(_NEIGHBOURS_VARIABLE, "0"))
 
 
 def _pin(workers: list[Placement], cores: list[int]) -> list[Placement]:
@@ -86,9 +94,9 @@ def _share_gpus(workers: list[Placement], names: list[str]) -> list[Placement]:
     ]
     placed = list(workers)
     for index, own in owned.items():
-        role, settings, _ = workers[index]
+        role, settings, environment = workers[index]
         settings = settings.with_defaults(gpu_memory_share=min(shares[card] for card in own))
-        placed[index] = Placement(role, settings, gpus.env_starting_at(names, own[0]))
+        placed[index] = Placement(role, settings, environment | gpus.env_starting_at(names, own[0]))
     return placed
 
 

@@ -2,7 +2,9 @@
 
 import contextlib
 import ctypes
+import logging
 import mmap
+import os
 import sys
 import weakref
 from collections import defaultdict
@@ -14,6 +16,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..core.utils.errors import SetupError
+
+logger = logging.getLogger(__name__)
 
 CPU = torch.device("cpu")
 CACHE_LINE_BYTES = 64
@@ -79,6 +83,7 @@ class MappedArena(Arena):
 
     def __init__(self, region: mmap.mmap) -> None:
         self._spare = self._memory = _on_huge_pages(region)
+        self.is_locked = False
 
     def copy(self, tensor: Tensor) -> Tensor:
         return self._take(tensor)
@@ -87,7 +92,8 @@ class MappedArena(Arena):
         """Read it in, and lock it if this process may. Unlocked, it is paged out while idle."""
         if sys.platform == "linux":
             span = ctypes.c_void_p(self._memory.data_ptr()), ctypes.c_size_t(len(self._memory))
-            ctypes.CDLL(None).mlock2(*span, _MLOCK_ONFAULT)  # a plain lock would copy each page
+            # A plain lock would copy each page.
+            self.is_locked = ctypes.CDLL(None).mlock2(*span, _MLOCK_ONFAULT) == 0
         self._memory[:: mmap.PAGESIZE].sum()
 
     def __contains__(self, tensor: Tensor) -> bool:
@@ -96,15 +102,21 @@ class MappedArena(Arena):
     def detach(self) -> None:
         """Move it to memory of its own at the same addresses, even while it is being read.
 
-        Writes would do that too, but a page at a time, and to small pages.
+        Writes would do that too, but a page at a time, and to small pages. So whatever this cannot
+        move is left to them.
         """
         if sys.platform != "linux":
             return
-        remap = ctypes.CDLL(None).mremap
+        remap = ctypes.CDLL(None, use_errno=True).mremap
+        remap.restype = ctypes.c_void_p
         remap.argtypes = ctypes.c_void_p, *[ctypes.c_size_t] * 2, ctypes.c_int, ctypes.c_void_p
-        for part in self._memory.split(_ARENA_CHUNK_BYTES):
-            own = allocate(len(part)).copy_(part)
-            remap(own.data_ptr(), len(part), len(part), _MOVE_AND_KEEP_SOURCE, part.data_ptr())
+        try:
+            for part in self._memory.split(_ARENA_CHUNK_BYTES):
+                own, size, place = allocate(len(part)).copy_(part), len(part), part.data_ptr()
+                if remap(own.data_ptr(), size, size, _MOVE_AND_KEEP_SOURCE, place) != place:
+                    raise OSError(f"mremap failed: {os.strerror(ctypes.get_errno())}")
+        except OSError as error:  # the flags need Linux 5.7, and a sandbox may refuse them
+            logger.warning("Updated weights will be on small pages, which is slower: %s.", error)
 
 
 class Activations:

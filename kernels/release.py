@@ -24,7 +24,7 @@ class ReleasedMemory:
             if storage.resizable():
                 storage.resize_(0)
             else:
-                _drop_pages(storage.data_ptr(), size_bytes)
+                drop_pages(storage.data_ptr(), size_bytes)
         _return_spare_memory()
 
     def reacquire(self) -> None:
@@ -77,7 +77,7 @@ def _bytes_of(tensor: Tensor) -> memoryview:
     return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
 
 
-def _drop_pages(address: int, size_bytes: int) -> None:
+def drop_pages(address: int, size_bytes: int) -> None:
     """They keep their addresses, and come back as zeros, or from their file, when touched."""
     start = address + -address % mmap.PAGESIZE
     length = (address + size_bytes - start) // mmap.PAGESIZE * mmap.PAGESIZE

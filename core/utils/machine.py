@@ -42,3 +42,13 @@ def memory_bytes() -> int:
     with contextlib.suppress(OSError, ValueError):
         return min(total, int((_CGROUP / "memory.max").read_text()))
     return total
+
+
+def available_bytes() -> int:
+    """What is free, or holds only pages of files that the system can drop."""
+    available = psutil.virtual_memory().available
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        limit, used = (int((_CGROUP / f"memory.{name}").read_text()) for name in ("max", "current"))
+        stat = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+        return min(available, limit - used + int(stat["active_file"]) + int(stat["inactive_file"]))
+    return available

@@ -1,5 +1,6 @@
 """Assembling a worker from an engine and its two phases."""
 
+import functools
 import secrets
 from collections.abc import Callable
 
@@ -13,7 +14,7 @@ from ...engine.sampling.logits_processors.plugins import load_processors
 from ...engine.thread import EngineThread
 from ...generation_server.server import GenerationServer
 from ...models.config.checkpoint import Checkpoint
-from ...models.loader.load import check_layout
+from ...models.loader.load import check_layout, uses_cache
 from ...worker.admin.weights.manager import WeightManager
 from ...worker.requests.adapters import WorkerAdapters, describe_limits
 from ...worker.requests.encoding import Encoding
@@ -24,7 +25,7 @@ from ...worker.state.cache_events import CacheEvents
 from ...worker.state.info import describe_cache, describe_model, describe_worker
 from ...worker.worker import Worker
 from . import rank_setup
-from .default_drafter import with_drafter
+from .default_drafter import pack_copy, with_drafter
 from .leader import Leader
 
 
@@ -40,10 +41,13 @@ def load_worker(
     """Blocks until the model and the pool are in memory, on all of its ranks."""
     processors = load_processors()
     kernels, settings = rank_setup.init_kernels(settings, rank=0)
-    check_layout(checkpoint, settings.layout)
+    check_layout(checkpoint, settings.layout, uses_cache(kernels, settings.weight_cache_size))
     leader = rendezvous and Leader(rendezvous, checkpoint, settings, kernels, access)
     collectives, rank_group = (leader.collectives, leader.rank_group) if leader else (None, None)
-    model = rank_setup.load_shard(checkpoint, kernels, settings, collectives, report_progress)
+    meanwhile = None if role == "encoder" else functools.partial(pack_copy, checkpoint, settings)
+    model = rank_setup.load_shard(
+        checkpoint, kernels, settings, collectives, report_progress, meanwhile
+    )
     if leader is not None:
         leader.complete(model)
     encoder = rank_setup.load_encoder(role, checkpoint, model, settings)

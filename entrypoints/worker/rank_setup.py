@@ -28,6 +28,7 @@ from ...models.config.draft import find_draft
 from ...models.config.families import FAMILIES
 from ...models.encoders.encoder import Encoder
 from ...models.encoders.selection import open_encoder
+from ...models.layers.decoder import Decoder
 from ...models.layers.model import Model
 from ...models.loader.load import load_model
 from ...worker.state.access import WorkerAccess
@@ -82,6 +83,7 @@ def load_shard(
     settings: WorkerSettings,
     group: Collectives | None,
     report_progress: Callable[[float], None] = lambda fraction: None,
+    while_waiting: Callable[[Decoder], None] | None = None,
 ) -> Model:
     """Load the rank's shard, with any draft model. On a GPU, check the kernels that they use."""
     if settings.deterministic and checkpoint.read_json("config.json")["model_type"] not in FAMILIES:
@@ -93,7 +95,8 @@ def load_shard(
     def load(files: Checkpoint, max_seq_len: int | None, report: Callable[[float], None]) -> Model:
         sharding = (group.shard, group.sum) if group else (WHOLE, None)
         options = settings.dtype, max_seq_len, report, settings.quantization
-        return load_model(files, kernels, *options, *sharding, settings.weight_cache_size)
+        caching = settings.weight_cache_size, while_waiting if files is checkpoint else None
+        return load_model(files, kernels, *options, *sharding, *caching)
 
     model = load(checkpoint, settings.max_seq_len, report_progress)
     model = model.with_windows(settings.kv_cache_config.window_of)

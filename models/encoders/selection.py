@@ -4,9 +4,9 @@ import importlib.util
 
 from ...core.utils.errors import INSTALL_MEDIA_EXTRA, SetupError
 from ..config.checkpoint import Checkpoint
+from ..config.parsing import read_config
 from ..layers.decoder import Decoder
 from ..layers.model import Model
-from ..loader.load import read_config
 from .encoder import Encoder
 from .images import PatchTower, TileTower
 from .sequences import SpeechEncoder, TextEncoder

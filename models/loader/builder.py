@@ -39,6 +39,7 @@ class DecoderBuilder:
         shard: Shard,
         sum_over_ranks: SumOverRanks | None,
         is_filled: bool,
+        is_hashed: bool,
     ) -> None:
         self.expert_loads: dict[int, Tensor] = {}
         self.lora_sites: list[Site] = []
@@ -51,7 +52,7 @@ class DecoderBuilder:
         self._vocabulary = shard.tensor.of(config.vocab_size)
 
         def packer(readers: Split) -> WeightPacker:
-            source = HashingSource(weights, readers, parameters.digests)
+            source = HashingSource(weights, readers, parameters.digests) if is_hashed else weights
             return WeightPacker(config, source, kernels, parameters, quantization, is_filled)
 
         @functools.cache  # layers share their tables

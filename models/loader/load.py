@@ -3,24 +3,22 @@
 import hashlib
 import json
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
 import torch
-from transformers import AutoConfig
 
 from ...core.config.parallel import WHOLE, ParallelConfig, Shard
 from ...core.config.settings import Quantization
-from ...core.utils.errors import SetupError, first_line
+from ...core.utils.errors import SetupError
 from ...kernels.cpu.backend import CpuKernels
 from ...kernels.interface import Kernels
 from ...kernels.memory import if_gpu_is_full
 from ..config.checkpoint import PROCESSOR_FILES, Checkpoint
-from ..config.config_keys import TrackedConfig
 from ..config.decoder_config import DecoderConfig
 from ..config.families import FAMILIES
-from ..config.hf_config import HfConfig
-from ..config.packing import read_packing
+from ..config.parsing import NativeConfig, dtype_name_of, parse_config, read_config
 from ..config.sharding import check_sharding
 from ..layers.decoder import Decoder
 from ..layers.model import Model, SumOverRanks
@@ -28,17 +26,23 @@ from ..weights.parameters import Parameters
 from ..weights.reader import Weights, WeightSource
 from ..weights.unused_tensors import check_all_read
 from .builder import DecoderBuilder
+from .config_cache import cached_config
 from .weight_cache import WeightCache
 
 logger = logging.getLogger(__name__)
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+_ELEMENT_BYTES: dict[Quantization | None, float] = {"int8": 1, "int4": 5 / 8}
 
 
-def check_layout(checkpoint: Checkpoint, layout: ParallelConfig) -> None:
+def uses_cache(kernels: Kernels, cache_size_bytes: int) -> bool:
+    return cache_size_bytes > 0 and isinstance(kernels, CpuKernels)
+
+
+def check_layout(checkpoint: Checkpoint, layout: ParallelConfig, is_cached: bool = False) -> None:
     """Raise a `SetupError` unless the layout divides the model. This reads only the config."""
-    if (hf := read_config(checkpoint)).model_type in FAMILIES:
-        check_sharding(decoder_config(checkpoint, hf), layout)
+    if native := _native_config(checkpoint, is_cached):
+        check_sharding(native.decoder, layout)
         return
     sizes = {"tensor": layout.tensor_size, "pipeline": layout.pipeline_size}
     for kind, size in (sizes | {"moe_expert": layout.expert_size}).items():
@@ -59,15 +63,18 @@ def load_model(
     shard: Shard = WHOLE,
     sum_over_ranks: SumOverRanks | None = None,
     cache_size_bytes: int = 0,
+    while_waiting: Callable[[Decoder], None] | None = None,
 ) -> Model:
     """`auto` is the checkpoint's own dtype, and no `max_seq_len` is the model's own.
 
     A shard has only some of `parameters.digests`. Those of all ranks make up the whole model's.
-    With `cache_size_bytes`, the native CPU kernels use the weight cache.
+    With `cache_size_bytes`, the native CPU kernels use the weight cache. If another worker is
+    packing the model, this one calls `while_waiting` with an outline of it, which cannot run.
     """
-    hf = read_config(checkpoint)
-    dtype = DTYPES.get(dtype_name, hf.dtype if hf.dtype in DTYPES.values() else torch.float32)
-    if (family := FAMILIES.get(hf.model_type)) is None:
+    native = _native_config(checkpoint, is_cached := uses_cache(kernels, cache_size_bytes))
+    own_name = native.dtype_name if native else dtype_name_of(read_config(checkpoint))
+    dtype = DTYPES.get(dtype_name, DTYPES.get(own_name, torch.float32))
+    if native is None:
         from ..transformers_backend.model import load_transformers  # it takes seconds
 
         check_layout(checkpoint, shard.layout)
@@ -79,6 +86,7 @@ def load_model(
         return load_transformers(
             checkpoint, kernels, dtype, max_seq_len, report_progress, quantization
         )
+    family, config = FAMILIES[native.model_type], native.decoder
     if dtype == torch.float16 and family.overflows_float16:
         if dtype_name == "auto":
             dtype = torch.bfloat16
@@ -86,7 +94,6 @@ def load_model(
             raise SetupError(
                 f"dtype is float16, which {family.name}'s activations overflow. Use bfloat16."
             )
-    config = decoder_config(checkpoint, hf)
     if not max_seq_len and (max_seq_len := config.default_seq_len) < config.max_positions:
         logger.info(
             "max_seq_len is %d, the length that %s was trained at. It may be set as high as %d, "
@@ -118,10 +125,14 @@ def load_model(
             options = report, quantization, shard, sum_over_ranks, is_filled
             return build_decoder(config, weights, kernels, dtype, max_seq_len, *options)
 
-        if cache_size_bytes and isinstance(kernels, CpuKernels):
+        if is_cached:
+            assert isinstance(kernels, CpuKernels)
             variant = f"{config} {dtype} {quantization} {shard}"
-            cache = WeightCache(kernels, weights, variant, cache_size_bytes)
-            model = cache.load(build, report_progress)
+            size_bytes = _estimate_bytes(weights, config, dtype, quantization)
+            sizes = cache_size_bytes, size_bytes // shard.layout.num_ranks
+            cache = WeightCache(kernels, weights, variant, *sizes)
+            # An outline of a quantized checkpoint would take as long to build as the model.
+            model = cache.load(build, report_progress, None if config.packing else while_waiting)
         else:
             model = build(report_progress, False)
     check_all_read(weights, config, shard.layers(config.num_layers))
@@ -130,6 +141,29 @@ def load_model(
     own, digest = model.parameters, digest_encoder(checkpoint, config, weights)
     own.config_digest = hashlib.sha256(own.config_digest + digest).digest()
     return replace(model, encoder_digest=digest)
+
+
+def load_draft_copy(
+    checkpoint: Checkpoint,
+    model: Decoder,
+    quantization: Quantization,
+    report_progress: Callable[[float], None],
+    cache_size_bytes: int,
+) -> Decoder:
+    """The same model in fewer bits. It has no digests, since no answer depends on it."""
+    config, kernels, dtype = model.config, model.kernels, model.dtype
+    weights = open_weights(checkpoint, config)
+
+    def build(report: Callable[[float], None], is_filled: bool) -> Decoder:
+        options = kernels, dtype, model.max_seq_len, report, quantization
+        return build_decoder(config, weights, *options, is_filled=is_filled, is_hashed=False)
+
+    if not (cache_size_bytes and isinstance(kernels, CpuKernels)):
+        return build(report_progress, False)
+    size_bytes = _estimate_bytes(weights, config, dtype, quantization)
+    sizes = cache_size_bytes, size_bytes, model.parameters.size_bytes
+    cache = WeightCache(kernels, weights, f"{config} {dtype} {quantization} draft", *sizes)
+    return cache.load(build, report_progress)
 
 
 def digest_encoder(checkpoint: Checkpoint, config: DecoderConfig, weights: Weights) -> bytes:
@@ -154,6 +188,7 @@ def build_decoder(
     shard: Shard = WHOLE,
     sum_over_ranks: SumOverRanks | None = None,
     is_filled: bool = False,
+    is_hashed: bool = True,
 ) -> Decoder:
     assert sum_over_ranks is not None or shard.layout.tensor_size == 1
     check_sharding(config, shard.layout)
@@ -162,7 +197,7 @@ def build_decoder(
     parameters = Parameters(kernels, dtype, f"{config} {tuning} {dtype} {quantization}")
     parameters.normalize = config.names.normalize
     parameters.refusal = _why_no_access(config, quantization, shard)
-    options = quantization, shard, sum_over_ranks, is_filled
+    options = quantization, shard, sum_over_ranks, is_filled, is_hashed
     builder = DecoderBuilder(config, weights, kernels, parameters, max_seq_len, *options)
     indices, layers = shard.layers(config.num_layers), []
     is_last = indices.stop == config.num_layers
@@ -191,33 +226,6 @@ def build_decoder(
     )
 
 
-def read_config(checkpoint: Checkpoint) -> HfConfig:
-    try:
-        return AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
-    except Exception as error:  # transformers has no one type for a bad config
-        problem = " ".join(str(error).split()) or first_line(error)
-        raise SetupError(f"config.json of {checkpoint.name} is not valid: {problem}") from None
-
-
-def decoder_config(checkpoint: Checkpoint, hf: HfConfig) -> DecoderConfig:
-    if hf.model_type not in FAMILIES:
-        raise SetupError(f"{checkpoint.name} is of no native family: it is {hf.model_type}.")
-    packing = read_packing(checkpoint.name, checkpoint.read_json("config.json"))
-    try:
-        keys = TrackedConfig(hf)
-        config = replace(FAMILIES[hf.model_type].read_config(keys), packing=packing)
-        config.check()
-    except (ArithmeticError, KeyError, TypeError, ValueError) as error:
-        raise SetupError(f"config.json of {checkpoint.name} is not valid: {error}") from None
-    if unsupported := keys.unsupported():
-        key = min(unsupported)
-        raise SetupError(
-            f"config.json of {checkpoint.name} has {key}: {unsupported[key]!r:.80}, which is not "
-            f"supported for {hf.model_type}."
-        )
-    return config
-
-
 def open_weights(checkpoint: Checkpoint, config: DecoderConfig) -> Weights:
     """The weights under the config's names. Tied embeddings may be stored under either name."""
     weights = Weights(checkpoint, config.names.normalize)
@@ -225,6 +233,22 @@ def open_weights(checkpoint: Checkpoint, config: DecoderConfig) -> Weights:
     if config.ties_embeddings and head in weights and embedding not in weights:
         weights.rename(head, embedding)
     return weights
+
+
+def _native_config(checkpoint: Checkpoint, is_cached: bool) -> NativeConfig | None:
+    return cached_config(checkpoint) if is_cached else parse_config(checkpoint)
+
+
+def _estimate_bytes(
+    weights: Weights, config: DecoderConfig, dtype: torch.dtype, quantization: Quantization | None
+) -> int:
+    """About what the decoder takes once it is packed."""
+    names = (name for name in weights.names() if not name.startswith(config.encoder_weights))
+    stored = map(weights.describe, names)
+    if config.packing:
+        return sum(len(each.span) for each in stored)
+    num_elements = sum(math.prod(each.shape) for each in stored)
+    return int(num_elements * _ELEMENT_BYTES.get(quantization, dtype.itemsize))
 
 
 def _why_no_access(config: DecoderConfig, quantization: Quantization | None, shard: Shard) -> str:

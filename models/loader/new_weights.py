@@ -8,12 +8,13 @@ from torch import Tensor
 
 from ...core.utils.errors import SetupError
 from ..config.checkpoint import Checkpoint
+from ..config.parsing import decoder_config, read_config
 from ..layers.decoder import Decoder
 from ..layers.model import Model
 from ..weights.parameters import Parameters, Value, Vector
 from ..weights.reader import STORED_DTYPES, digest_of
 from ..weights.unused_tensors import check_all_read
-from .load import decoder_config, open_weights, read_config
+from .load import open_weights
 
 
 class NewWeights:

@@ -7,7 +7,6 @@ if the checkpoint's files and the loader's source are still those that it was ma
 
 import contextlib
 import fcntl
-import functools
 import json
 import logging
 import mmap
@@ -16,6 +15,7 @@ import shutil
 import struct
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -24,33 +24,36 @@ import torch
 import xxhash
 from torch import Tensor
 
-from ...core.config import parallel
 from ...core.utils.errors import first_line
-from ...kernels import memory
 from ...kernels.cpu.backend import CpuKernels
 from ...kernels.memory import CACHE_LINE_BYTES, Arena, MappedArena
+from ...kernels.release import drop_pages
 from ..layers.decoder import Decoder
 from ..weights.reader import Weights
+from .cache_files import ANY_NAME, cache_folder, cache_path, check_owner, source_digest
 
 logger = logging.getLogger(__name__)
 
-FOLDER_VARIABLE = "SPLITSERVE_WEIGHT_CACHE"
-
 Report = Callable[[float], None]
 Build = Callable[[Report, bool], Decoder]
-"""Builds the decoder. The flag says that its matrices are filled already."""
+"""Builds the decoder, and reports whenever all that it has packed is filled. The flag says that
+its matrices are filled already."""
+
+Trailer = dict[str, Any]
 
 _FOOTER = struct.Struct("<Q16s")
 _WRITE_BYTES = 16 << 20  # long, aligned writes let the page cache keep the file in huge pages
-_ANY_NAME = "[0-9a-f]" * 32  # the folder may have other programs' files too
 _PATIENCE_S = 60  # with a worker that is packing the same weights and shows no progress
 
 
-def cache_folder() -> Path:
-    """It still starts with `~` if the user has no home."""
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    folder = os.environ.get(FOLDER_VARIABLE) or caches / "splitserve" / "weights"
-    return Path(os.path.expanduser(folder))  # noqa: PTH111 (Path's would raise)
+def room_bytes(max_size_bytes: int, partial_bytes: int = 0) -> int:
+    """The cache takes at most half of the space that would be free without it."""
+    taken_bytes = partial_bytes + sum(size for _, size, _ in _list_entries())
+    try:
+        free_bytes = shutil.disk_usage(cache_folder()).free
+    except FileNotFoundError:  # it may be deleted at any time
+        return 0
+    return min(max_size_bytes, (free_bytes + taken_bytes) // 2)
 
 
 @dataclass
@@ -61,163 +64,211 @@ class WeightCache:
     weights: Weights
     variant: str  # all that decides what is packed, besides the files and the kernels
     max_size_bytes: int
+    expected_bytes: int  # about what it will take
+    spared_bytes: int = 0  # for the entry that was used last, which this must not push out
 
-    def __post_init__(self) -> None:
-        self._origin = self._describe_origin()
-        name = f"{self.kernels.name} {self.variant} {self.weights.files()}"
-        self._path = cache_folder() / f"{xxhash.xxh3_128_hexdigest(os.fsencode(name))}.weights"
-
-    def load(self, build: Build, report: Report) -> Decoder:
+    def load(
+        self, build: Build, report: Report, while_waiting: Callable[[Decoder], None] | None = None
+    ) -> Decoder:
         """If the cache cannot be used, the decoder has memory of its own."""
-        model = self._load(build, report)
-        if shared := model.parameters.shared:  # only now, or it would be locked beside a new copy
-            shared.keep_resident()
-        return model
 
-    def _load(self, build: Build, report: Report) -> Decoder:
-        model = None
+        def on_wait() -> None:
+            if while_waiting is not None:
+                with self.kernels.packing_into(_EmptyArena()):
+                    outline = build(lambda fraction: None, True)
+                while_waiting(outline)
+
         try:
-            if self._path.parts[0] == "~":
-                raise OSError(f"this user has no home, so set {FOLDER_VARIABLE}")
-            if model := self._open(build, report):
-                return model
-            with self._claim() as file:
-                if (model := self._open(build, report)) is None:  # another may have been first
-                    with self.kernels.packing_into(arena := _ListingArena()):
-                        model = build(functools.partial(_show_life, file, report), False)
-                    if file and self._store(file, arena.tensors, model):
-                        model = self._open(build, lambda fraction: None) or model
+            model = self._load(build, report, on_wait)
         except OSError as error:
-            problem = f"{self._path.parent}: {first_line(error)}"
-            logger.warning("The packed weights cannot be shared or kept in %s.", problem)
+            logger.warning("The packed weights cannot be shared or kept: %s.", first_line(error))
+            model = None
         return model or build(report, False)
 
-    def _describe_origin(self) -> str:
-        stats = map(Path.stat, self.weights.files())
-        files = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats]
-        return f"{files} {self.kernels.panel_layout} {torch.__version__} {_source_digest()}"
-
-    def _open(self, build: Build, report: Report) -> Decoder | None:
-        try:
-            with self._path.open("rb") as file:
-                _check_owner(file)
-                region = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-        except (FileNotFoundError, ValueError):  # missing, or empty
-            return None
-        arena = MappedArena(region)
-        if (trailer := _read_trailer(region)) is None:
-            logger.warning("%s is damaged, so the weights are packed again.", self._path)
-            self._path.unlink(missing_ok=True)
-        if trailer is None or trailer["origin"] != self._origin:
-            return None
-        with self.kernels.packing_into(arena):
+    def _load(self, build: Build, report: Report, on_wait: Callable[[], None]) -> Decoder | None:
+        name = f"{self.kernels.name} {self.variant} {self.weights.files()}"
+        path = cache_path(os.fsencode(name), ".weights")
+        if (entry := self._open(path)) is None:
+            with _claim(path, on_wait) as file:
+                if file and (entry := self._open(path)) is None:  # another may have been first
+                    entry, report = self._pack(file, path, build, report), lambda fraction: None
+            if (entry := entry or self._open(path)) is None:
+                return None
+        region, trailer = entry
+        digests = {name: bytes.fromhex(text) for name, text in trailer["digests"].items()}
+        self.weights.digests |= digests
+        self.weights.used.update(trailer["used"])
+        with self.kernels.packing_into(arena := MappedArena(region)):
             model = build(report, True)
         model.parameters.digests.clear()
-        model.parameters.digests |= {k: bytes.fromhex(v) for k, v in trailer["digests"].items()}
+        model.parameters.digests |= {name: digests[name] for name in trailer["own"]}
         model.parameters.shared = arena
-        self.weights.used.update(trailer["used"])
         with contextlib.suppress(OSError):
-            os.utime(self._path)  # the least recently used is deleted first
+            os.utime(path)  # the least recently used is deleted first
+        arena.keep_resident()
         return model
 
-    @contextlib.contextmanager
-    def _claim(self) -> Iterator[IO[bytes] | None]:
-        """The file to write, or None if another worker has had it, or does not let go of it."""
-        self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        partial = self._path.with_suffix(".partial")
-        descriptor = os.open(partial, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-        with os.fdopen(descriptor, "r+b", _WRITE_BYTES) as file:
-            _check_owner(file)
-            is_ours = _lock(file) and _is_at(file, partial)
-            try:
-                yield file if is_ours else None
-            finally:
-                if is_ours and _is_at(file, partial):
-                    partial.unlink()
+    @property
+    def _origin(self) -> str:
+        code = self.kernels.panel_layout, torch.__version__, source_digest()
+        return f"{self.weights.state} {code}"
 
-    def _store(self, file: IO[bytes], tensors: list[Tensor], model: Decoder) -> bool:
-        size_bytes = sum(tensor.nbytes for tensor in tensors)
-        if self._describe_origin() != self._origin or not self._make_room(size_bytes):
-            return False
-        digests = {name: digest.hex() for name, digest in model.parameters.digests.items()}
-        fields = {"origin": self._origin, "digests": digests, "used": sorted(self.weights.used)}
-        trailer, checksum = json.dumps(fields).encode(), xxhash.xxh3_128()
+    def _open(self, path: Path) -> tuple[mmap.mmap, Trailer] | None:
+        with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+            check_owner(file)
+            with contextlib.suppress(ValueError):
+                trailer = _read_trailer(region := _map(file))
+                if trailer.get("origin") != self._origin:  # first, since this costs nothing
+                    return None
+                if xxhash.xxh3_128_digest(memoryview(region)[: -_FOOTER.size]) == region[-16:]:
+                    return region, trailer
+            logger.warning("%s is damaged, so the weights are packed again.", path)
+            if _is_at(file, path):
+                path.unlink(missing_ok=True)
+        return None
+
+    def _pack(
+        self, file: IO[bytes], path: Path, build: Build, report: Report
+    ) -> tuple[mmap.mmap, Trailer]:
         file.truncate(0)
-        for data in (*_aligned(tensors), trailer):
-            checksum.update(data)
-            file.write(data)
-        file.write(_FOOTER.pack(len(trailer), checksum.digest()))
-        file.flush()  # with no fsync, since the checksum finds what a crash has left
-        self._path.with_suffix(".partial").replace(self._path)
-        return True
+        self._make_room(path, self.expected_bytes)
+        with ThreadPoolExecutor(1, "weight-cache") as thread:
 
-    def _make_room(self, size_bytes: int) -> bool:
-        """The cache takes at most half of the space that would be free without it."""
-        self._path.unlink(missing_ok=True)
-        for path in self._path.parent.glob(f"{_ANY_NAME}.partial"):
-            _delete_if_abandoned(path)
-        entries = []
-        for path in self._path.parent.glob(f"{_ANY_NAME}.weights"):
-            with contextlib.suppress(FileNotFoundError):
-                entries.append(((stat := path.stat()).st_mtime, stat.st_size, path))
+            def on_filled(fraction: float) -> None:
+                os.utime(file.fileno())  # for the workers that wait
+                arena.write_out()
+                report(fraction)
+
+            with self.kernels.packing_into(arena := _WritingArena(file, thread)):
+                own = sorted(build(on_filled, False).parameters.digests)
+            digests = {name: digest.hex() for name, digest in sorted(self.weights.digests.items())}
+            used = sorted(self.weights.used)
+            trailer = {"origin": self._origin, "digests": digests, "own": own, "used": used}
+            arena.finish(json.dumps(trailer).encode())
+        if self.weights.read_state() != self.weights.state:
+            raise OSError("the checkpoint has changed while it was read")
+        self._make_room(path, file.tell(), written_bytes=file.tell())
+        path.with_suffix(".partial").replace(path)
+        return _map(file), trailer
+
+    def _make_room(self, path: Path, size_bytes: int, written_bytes: int = 0) -> None:
+        path.unlink(missing_ok=True)
+        for partial in path.parent.glob(f"{ANY_NAME}.partial"):
+            if partial.stem != path.stem:
+                _delete_if_abandoned(partial)
+        limit = room_bytes(self.max_size_bytes, written_bytes)
+        if size_bytes > (room := max(0, limit - self.spared_bytes)):
+            problem = f"{size_bytes >> 20} MiB, and {path.parent} has room for {room >> 20}"
+            raise OSError(f"they take {problem}")
+        entries = _list_entries()
         total = sum(size for _, size, _ in entries)
-        limit = min(self.max_size_bytes, (shutil.disk_usage(self._path.parent).free + total) // 2)
-        if size_bytes > limit:
-            problem = f"{size_bytes >> 20} MiB, and {self._path.parent} has room for {limit >> 20}"
-            logger.warning("The packed weights cannot be shared or kept: they take %s.", problem)
-            return False
-        for _, size, path in sorted(entries):
+        for _, size, other in sorted(entries):
             if total + size_bytes > limit:
-                path.unlink(missing_ok=True)  # a worker that has mapped it keeps it
+                other.unlink(missing_ok=True)  # a worker that has mapped it keeps it
                 total -= size
-        return True
 
 
-class _ListingArena(Arena):
-    def __init__(self) -> None:
-        super().__init__()
-        self.tensors: list[Tensor] = []
+class _EmptyArena(Arena):
+    """A blank matrix stays one element that is repeated, and takes no memory."""
 
     def copy(self, tensor: Tensor) -> Tensor:
-        self.tensors.append(copy := super().copy(tensor))
+        return tensor
+
+
+class _WritingArena(Arena):
+    """Its tensors go to a file and lose their content, so that few are in memory at once."""
+
+    def __init__(self, file: IO[bytes], thread: ThreadPoolExecutor) -> None:
+        super().__init__()
+        self._file, self._thread = file, thread
+        self._tensors: list[Tensor] = []
+        self._checksum = xxhash.xxh3_128()
+        self._writing = thread.submit(lambda: None)
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        self._tensors.append(copy := super().copy(tensor))
         return copy
 
+    def write_out(self) -> None:
+        """Write the tensors so far, while the next are packed into other memory."""
+        self._writing.result()
+        self._writing = self._thread.submit(self._write, self._tensors)
+        self._tensors, self._spare = [], self._spare[:0]
 
-def _aligned(tensors: list[Tensor]) -> Iterator[Any]:
-    """Their bytes, each padded as `MappedArena` expects."""
-    for tensor in tensors:
-        yield tensor.reshape(-1).view(torch.uint8).numpy().data
-        yield bytes(-tensor.nbytes % CACHE_LINE_BYTES)
+    def finish(self, trailer: bytes) -> None:
+        self.write_out()
+        self._writing.result()
+        self._checksum.update(trailer)
+        self._file.write(trailer + _FOOTER.pack(len(trailer), self._checksum.digest()))
+        self._file.flush()  # with no fsync, since the checksum finds what a crash has left
+
+    def _write(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors:
+            padding = bytes(-tensor.nbytes % CACHE_LINE_BYTES)  # as `MappedArena` expects
+            for data in (tensor.reshape(-1).view(torch.uint8).numpy().data, padding):
+                self._checksum.update(data)
+                self._file.write(data)
+        for storage in {tensor.untyped_storage() for tensor in tensors}:
+            drop_pages(storage.data_ptr(), storage.nbytes())
 
 
-def _read_trailer(region: mmap.mmap) -> dict[str, Any] | None:
-    if (end := len(region) - _FOOTER.size) < 0:
-        return None
-    length, checksum = _FOOTER.unpack_from(region, end)
-    if length <= end and xxhash.xxh3_128_digest(memoryview(region)[:end]) == checksum:
-        with contextlib.suppress(ValueError):  # the checksum does not cover the length
-            return json.loads(region[end - length : end])
-    return None
+def _list_entries() -> list[tuple[float, int, Path]]:
+    """Each with the time of its last use, and its size."""
+    entries = []
+    for path in cache_folder().glob(f"{ANY_NAME}.weights"):
+        with contextlib.suppress(FileNotFoundError):
+            entries.append(((stat := path.stat()).st_mtime, stat.st_size, path))
+    return entries
+
+
+def _map(file: IO[bytes]) -> mmap.mmap:
+    return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+
+
+def _read_trailer(region: mmap.mmap) -> Trailer:
+    """Raises `ValueError` if it has none."""
+    if (end := len(region) - _FOOTER.size) >= 0:
+        length, _ = _FOOTER.unpack_from(region, end)
+        if length <= end and isinstance(trailer := json.loads(region[end - length : end]), dict):
+            return trailer
+    raise ValueError("no trailer")
+
+
+@contextlib.contextmanager
+def _claim(path: Path, on_wait: Callable[[], None]) -> Iterator[IO[bytes] | None]:
+    """The file to write, or None if another worker has had it, or does not let go of it."""
+    partial = path.with_suffix(".partial")
+    descriptor = os.open(partial, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    with os.fdopen(descriptor, "r+b", _WRITE_BYTES) as file:
+        check_owner(file)
+        if not _try_lock(file):
+            on_wait()
+        is_ours = _lock(file) and _is_at(file, partial)
+        try:
+            yield file if is_ours else None
+        finally:
+            if is_ours and _is_at(file, partial):
+                partial.unlink()
+            fcntl.flock(file, fcntl.LOCK_UN)  # a mapping of the file would keep the lock
 
 
 def _lock(file: IO[bytes]) -> bool:
     """Waits for as long as the holder keeps touching the file."""
     touched_ns, deadline = None, 0.0
-    while True:
-        with contextlib.suppress(BlockingIOError):
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return True
+    while not _try_lock(file):
         if touched_ns != (touched_ns := os.fstat(file.fileno()).st_mtime_ns):
             deadline = time.monotonic() + _PATIENCE_S
         if time.monotonic() > deadline:
             return False
         time.sleep(0.02)
+    return True
 
 
-def _check_owner(file: IO[bytes]) -> None:
-    """A checksum finds damage, but anyone can compute it."""
-    if os.fstat(file.fileno()).st_uid != os.geteuid():
-        raise PermissionError("the file there is another user's")
+def _try_lock(file: IO[bytes]) -> bool:
+    with contextlib.suppress(BlockingIOError):
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False
 
 
 def _delete_if_abandoned(partial: Path) -> None:
@@ -225,8 +276,7 @@ def _delete_if_abandoned(partial: Path) -> None:
     with contextlib.suppress(OSError):
         if partial.stat().st_size:
             with partial.open("r+b") as file:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                if _is_at(file, partial):
+                if _try_lock(file) and _is_at(file, partial):
                     partial.unlink()
 
 
@@ -234,18 +284,3 @@ def _is_at(file: IO[bytes], path: Path) -> bool:
     with contextlib.suppress(FileNotFoundError):
         return os.path.samestat(os.fstat(file.fileno()), path.stat())
     return False
-
-
-def _show_life(file: IO[bytes] | None, report: Report, fraction: float) -> None:
-    if file is not None:
-        os.utime(file.fileno())
-    report(fraction)
-
-
-@functools.cache
-def _source_digest() -> str:
-    """Of the code that decides what is packed, how, and in which order."""
-    models, kernels = Path(__file__).parents[1], Path(memory.__file__).parent
-    paths = [*models.rglob("*.py"), *kernels.glob("*.py"), *kernels.glob("cpu/*.py")]
-    paths.append(Path(parallel.__file__))  # which part is each rank's
-    return xxhash.xxh3_128_hexdigest(b"".join(path.read_bytes() for path in sorted(paths)))

@@ -68,11 +68,13 @@ class Weights:
     def __init__(self, checkpoint: Checkpoint, normalize: Callable[[str], str] = str) -> None:
         self.model = checkpoint.name
         self.used = set[str]()  # the names that have been read or hashed
+        self.digests: dict[str, bytes] = {}  # those that are known
         self._stored = {
             normalize(name): stored
             for path in checkpoint.weight_files()
             for name, stored in _list_tensors(path)
         }
+        self.state = self.read_state()
 
     def __contains__(self, name: str) -> bool:
         return name in self._stored
@@ -82,6 +84,11 @@ class Weights:
 
     def files(self) -> list[Path]:
         return sorted(path.resolve() for path in {stored.path for stored in self._stored.values()})
+
+    def read_state(self) -> str:
+        """Text that changes whenever the files do."""
+        stats = map(Path.stat, self.files())
+        return str([(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats])
 
     def rename(self, name: str, new_name: str) -> None:
         self._stored[new_name] = self._stored.pop(name)
@@ -125,11 +132,13 @@ class Weights:
     def digest(self, name: str) -> bytes:
         dtype, _, path, span = self.describe(name)
         self.used.add(name)
-        digest = hashlib.sha256(str(dtype).encode())
-        with _open(path, span.start) as file:
-            for start in span[::_BYTES_AT_ONCE]:
-                digest.update(file.read(min(_BYTES_AT_ONCE, span.stop - start)))
-        return digest.digest()
+        if name not in self.digests:
+            digest = hashlib.sha256(str(dtype).encode())
+            with _open(path, span.start) as file:
+                for start in span[::_BYTES_AT_ONCE]:
+                    digest.update(file.read(min(_BYTES_AT_ONCE, span.stop - start)))
+            self.digests[name] = digest.digest()
+        return self.digests[name]
 
     def is_zero(self, name: str) -> bool:
         _, _, path, span = self.describe(name)

@@ -11,8 +11,8 @@ from ...engine.runner.pool_size import MOST_GPU_BLOCKS
 from ...models.config.checkpoint import find_config
 from ...models.config.decoder_config import DecoderConfig
 from ...models.config.families import FAMILIES
+from ...models.config.parsing import decoder_config, read_config
 from ...models.config.sharding import check_sharding
-from ...models.loader.load import decoder_config, read_config
 from .hardware import GPUS_PER_HOST, Gpu
 from .model import Costs, Curve, WorkerCosts
 

@@ -83,7 +83,7 @@ def test_a_worker_that_stops_in_a_step_holds_nothing(monkeypatch, number):
 )
 def test_only_single_ranks_with_cores_of_their_own_lend(second):
     workers = share_core_table(placements(["pinned_cores=[0]"], second))
-    assert [worker.environment for worker in workers] == [{}, {}]
+    assert [lending.VARIABLE in worker.environment for worker in workers] == [False, False]
 
 
 def test_a_thread_on_a_borrowed_core_works_only_while_it_is_lent_and_changes_no_bit():

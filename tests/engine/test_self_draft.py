@@ -7,6 +7,8 @@ import tiny
 import variants
 from engines import load, make_engine, new_request, run_requests, worker_settings
 
+from splitserve.cluster.local import share_out
+from splitserve.core.config.loading import load_settings
 from splitserve.core.utils import machine
 from splitserve.core.utils.errors import SetupError
 from splitserve.engine.spec_decode.costs import Curve, StepCosts
@@ -163,6 +165,49 @@ def test_the_default_steps_aside_for_a_tiny_model_or_short_memory(tiny_model, mo
     assert chosen_for(tiny_model, kernels="reference") is None
     monkeypatch.setattr(machine, "memory_bytes", lambda: 2 * load(tiny_model).parameters.size_bytes)
     assert chosen_for(tiny_model) == "NGram"
+
+
+@pytest.mark.parametrize(
+    ("cache_size", "memory", "available", "kind"),  # in sizes of the model, whose copy takes half
+    [
+        (9, 3, 9, "SelfDraft"),  # four workers share both
+        (1.2, 3, 9, "NGram"),  # each has its own copy
+        (1.2, 5.1, 9, "SelfDraft"),
+        (0, 9, 9, "NGram"),  # each has its own of both
+        (0, 10.1, 0.6, "SelfDraft"),
+        (9, 9, 0.4, "NGram"),
+    ],
+)
+def test_the_default_counts_the_memory_of_all_workers(
+    tiny_model, tmp_path, monkeypatch, cache_size, memory, available, kind
+):
+    monkeypatch.setenv("SPLITSERVE_WEIGHT_CACHE", str(tmp_path))
+    size_bytes = load(tiny_model).parameters.size_bytes
+    monkeypatch.setattr(default_drafter, "_SMALLEST_BYTES", 0)
+    monkeypatch.setattr(machine, "memory_bytes", lambda: memory * size_bytes)
+    monkeypatch.setattr(machine, "available_bytes", lambda: available * size_bytes)
+    counts = {"context": 2, "generation": 2, "mixed": 0, "encoder": 0}
+    for name, value in share_out(load_settings(), counts, [])[0].environment.items():
+        monkeypatch.setenv(name, value)
+    limit = int(cache_size * size_bytes)
+    assert chosen_for(tiny_model, f"weight_cache_size={limit}", cache_size_bytes=limit) == kind
+
+
+@pytest.mark.parametrize(
+    ("sets", "num_files"),
+    [([], 1), ([FIXED], 1), (["speculative_config=null"], 0), (["quantization=int8"], 0)],
+)
+def test_a_waiting_worker_packs_the_copy_only_if_it_will_be_used(
+    tiny_model, tmp_path, monkeypatch, sets, num_files
+):
+    monkeypatch.setenv("SPLITSERVE_WEIGHT_CACHE", str(tmp_path))
+    monkeypatch.setattr(default_drafter, "_SMALLEST_BYTES", 0)
+    checkpoint = find_checkpoint(str(tiny_model))
+    default_drafter.pack_copy(checkpoint, worker_settings(*sets), load(tiny_model))
+    packed = [path.stat().st_ino for path in tmp_path.iterdir()]
+    chosen_for(tiny_model, *sets)
+    assert [path.stat().st_ino for path in tmp_path.iterdir()] == packed
+    assert len(packed) == num_files
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from splitserve.core.utils.errors import SetupError
 from splitserve.engine.types.request import PromptOutputOptions
 from splitserve.engine.types.sampler_output import OutputOptions
 from splitserve.models.config.checkpoint import Checkpoint
-from splitserve.models.loader.load import decoder_config, read_config
+from splitserve.models.config.parsing import decoder_config, read_config
 from splitserve.models.loader.peft import read_adapter
 
 

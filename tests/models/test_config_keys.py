@@ -26,7 +26,7 @@ from splitserve.engine.runner.graphs import GraphSizes
 from splitserve.engine.runner.model_runner import ModelRunner
 from splitserve.models.config.checkpoint import Checkpoint, find_checkpoint
 from splitserve.models.config.families import FAMILIES
-from splitserve.models.loader.load import decoder_config, read_config
+from splitserve.models.config.parsing import decoder_config, read_config
 
 PROMPT = tiny.random_prompt(variants.WINDOW + 8, seed=0)
 WRITERS = {

@@ -1,10 +1,11 @@
 """Packed weights are shared through a file, which is never used if it is stale or damaged."""
 
+import errno
 import fcntl
+import hashlib
 import os
 import shutil
 import threading
-import weakref
 
 import pytest
 import tiny
@@ -12,12 +13,14 @@ import torch
 import variants
 from engines import load, logits_after
 
-from splitserve.kernels.memory import MappedArena
-from splitserve.kernels.release import ReleasedMemory
+from splitserve.kernels import memory
+from splitserve.kernels.release import ReleasedMemory, TensorBackup
 from splitserve.kernels.selection import select_kernels
 from splitserve.models.config.checkpoint import find_checkpoint
-from splitserve.models.loader import weight_cache
+from splitserve.models.loader import cache_files, weight_cache
+from splitserve.models.loader.load import load_draft_copy
 from splitserve.models.loader.new_weights import NewWeights
+from splitserve.models.weights import reader
 from splitserve.models.weights.packer import WeightPacker
 
 PROMPT = tiny.random_prompt(20, seed=0)
@@ -25,7 +28,7 @@ PROMPT = tiny.random_prompt(20, seed=0)
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv(weight_cache.FOLDER_VARIABLE, str(folder := tmp_path / "cache"))
+    monkeypatch.setenv(cache_files.FOLDER_VARIABLE, str(folder := tmp_path / "cache"))
     return folder
 
 
@@ -51,6 +54,10 @@ def cached(folder, size_bytes=1 << 30, **options):
     return load(folder, cache_size_bytes=size_bytes, **options)
 
 
+def packed_in(cache):
+    return [path for path in cache.glob("*") if path.suffix != ".config"]
+
+
 def behaviour(model):
     return model.digest, torch.stack(logits_after(model, PROMPT, 2)).tolist()
 
@@ -73,7 +80,7 @@ def test_a_second_load_packs_nothing_and_gives_the_same_bits(family, quantizatio
 def test_each_way_of_packing_has_its_own_file_that_only_its_owner_reads(folder, cache):
     for options in ({}, {"dtype": "float32"}, {"quantization": "int8"}, {}):
         assert behaviour(cached(folder, **options)) == behaviour(load(folder, **options))
-    assert [path.stat().st_mode & 0o777 for path in cache.iterdir()] == [0o600] * 3
+    assert [path.stat().st_mode & 0o777 for path in packed_in(cache)] == [0o600] * 3
 
 
 def test_a_checkpoint_that_changes_in_place_with_its_size_and_time_is_read_again(folder, cache):
@@ -84,13 +91,13 @@ def test_a_checkpoint_that_changes_in_place_with_its_size_and_time_is_read_again
         file.write(bytes(512))
     os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
     assert behaviour(cached(folder)) == behaviour(load(folder)) != before
-    assert len(list(cache.iterdir())) == 1
+    assert len(packed_in(cache)) == 1
 
 
 def test_a_file_from_other_source_code_is_not_used(folder, monkeypatch, written):
     cached(folder)
     written.clear()
-    monkeypatch.setattr(weight_cache, "_source_digest", lambda: "another release")
+    monkeypatch.setattr(weight_cache, "source_digest", lambda: "another release")
     cached(folder)
     assert written
 
@@ -110,20 +117,77 @@ def test_another_users_file_is_not_used(folder, monkeypatch, caplog):
     assert "another user's" in caplog.text
 
 
-def test_the_file_is_locked_in_memory_only_once_its_source_is_freed(folder, monkeypatch):
-    packed, were_freed, store = [], [], weight_cache.WeightCache._store
+def test_packing_keeps_no_layer_in_memory_once_it_is_written(folder, monkeypatch):
+    packed, write = [], weight_cache._WritingArena._write
 
-    def note(cache, file, tensors, model):
-        packed.extend(map(weakref.ref, tensors))
-        return store(cache, file, tensors, model)
+    def note(arena, tensors):
+        assert not any(tensor.any() for earlier in packed for tensor in earlier)
+        packed.append(tensors)
+        write(arena, tensors)
 
-    def keep_resident(arena):
-        were_freed.extend(tensor() is None for tensor in packed)
+    monkeypatch.setattr(weight_cache._WritingArena, "_write", note)
+    model = cached(folder)
+    assert len(list(filter(None, packed))) == len(model.layers) > 1
 
-    monkeypatch.setattr(weight_cache.WeightCache, "_store", note)
-    monkeypatch.setattr(MappedArena, "keep_resident", keep_resident)
+
+def test_a_stale_file_is_not_read_through(folder, monkeypatch):
     cached(folder)
-    assert set(were_freed) == {True}
+    os.utime(folder / "model.safetensors", (1, 1))
+    monkeypatch.delattr(weight_cache.xxhash, "xxh3_128_digest")
+    assert cached(folder).parameters.shared is not None
+
+
+def test_neither_a_second_load_nor_a_draft_copy_hashes_the_checkpoint(folder, monkeypatch):
+    cached(folder)
+    monkeypatch.setattr(reader, "hashlib", None)
+    copy = load_draft_copy(find_checkpoint(str(folder)), cached(folder), "int8", print, 1 << 30)
+    monkeypatch.setattr(reader, "hashlib", hashlib)
+    int8 = cached(folder, quantization="int8")  # which must not take the copy's file
+    assert behaviour(int8) == behaviour(load(folder, quantization="int8"))
+    assert behaviour(copy)[1] == behaviour(int8)[1]
+
+
+def test_a_draft_copy_does_not_push_its_model_out(folder, cache, caplog):
+    model, (path,) = cached(folder), packed_in(cache)
+    copy = load_draft_copy(find_checkpoint(str(folder)), model, "int8", print, path.stat().st_size)
+    assert (copy.parameters.shared, packed_in(cache)) == (None, [path])
+    assert "has room for" in caplog.text
+
+
+def test_a_worker_that_has_to_wait_is_given_an_outline_first(folder, cache, written):
+    model, (path,), sizes = cached(folder), packed_in(cache), []
+    cached(folder, while_waiting=pytest.fail)
+    written.clear()
+    with path.rename(partial := path.with_suffix(".partial")).open("ab") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+
+        def finish(outline):
+            sizes.append(outline.parameters.size_bytes)
+            partial.rename(path)
+            file.close()
+
+        assert behaviour(cached(folder, while_waiting=finish)) == behaviour(model)
+    assert (sizes, written) == ([model.parameters.size_bytes], [])
+
+
+def test_a_disk_that_fills_up_leaves_no_file_and_the_same_model(folder, cache, monkeypatch, caplog):
+    write = weight_cache._WritingArena._write
+
+    def fill_up(arena, tensors):
+        write(arena, tensors)
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(weight_cache._WritingArena, "_write", fill_up)
+    assert behaviour(cached(folder)) == behaviour(load(folder))
+    assert ("No space left" in caplog.text, packed_in(cache)) == (True, [])
+
+
+def test_a_checkpoint_that_changes_while_it_is_packed_is_not_kept(folder, cache):
+    def touch(fraction):
+        os.utime(folder / "model.safetensors", (1, 1))
+
+    assert cached(folder, report_progress=touch).parameters.shared is None
+    assert not packed_in(cache)
 
 
 def flip(offset):
@@ -136,13 +200,18 @@ def flip(offset):
 )
 def test_a_damaged_file_is_replaced(folder, cache, damage):
     expected = behaviour(cached(folder))
-    (path,) = cache.iterdir()
+    (path,) = packed_in(cache)
     path.write_bytes(damage(sound := path.read_bytes()))
     assert behaviour(cached(folder)) == expected
     assert path.read_bytes() == sound
 
 
-def test_an_update_changes_neither_the_file_nor_another_worker(folder, cache, tmp_path):
+@pytest.mark.parametrize("can_remap", [True, False])
+def test_an_update_changes_neither_the_file_nor_another_worker(
+    folder, tmp_path, monkeypatch, caplog, can_remap
+):
+    if not can_remap:  # as an old kernel does, it refuses a flag that it does not know
+        monkeypatch.setattr(memory, "_MOVE_AND_KEEP_SOURCE", 1 << 20)
     other = tiny.write_model(tmp_path / "other", seed=1, dtype=torch.bfloat16)
     updated, bystander = cached(folder), cached(folder)
     before = behaviour(bystander)
@@ -153,6 +222,12 @@ def test_an_update_changes_neither_the_file_nor_another_worker(folder, cache, tm
     assert behaviour(updated) == behaviour(load(other))
     assert behaviour(bystander) == behaviour(cached(folder)) == before
     assert updated.parameters.private_tensors() == updated.parameters.tensors()
+    assert caplog.text.count("mremap failed: Invalid argument") == (not can_remap)
+
+    backup = TensorBackup(updated.parameters.private_tensors(), lambda: tmp_path)
+    ReleasedMemory(updated.parameters.tensors()).reacquire()
+    backup.restore()
+    assert behaviour(updated) == behaviour(load(other))
 
 
 def test_released_matrices_come_back_from_the_file_even_if_it_was_deleted(folder, cache):
@@ -177,7 +252,7 @@ def test_workers_that_start_together_pack_once(folder, written):
 @pytest.mark.parametrize("is_frozen", [False, True], ids=["dead", "frozen"])
 def test_a_worker_that_stops_while_packing_holds_up_no_other(folder, cache, monkeypatch, is_frozen):
     expected = behaviour(cached(folder))
-    (path,) = cache.iterdir()
+    (path,) = packed_in(cache)
     monkeypatch.setattr(weight_cache, "_PATIENCE_S", 0.05)
     with path.rename(path.with_suffix(".partial")).open("ab") as file:
         if is_frozen:
@@ -188,16 +263,16 @@ def test_a_worker_that_stops_while_packing_holds_up_no_other(folder, cache, monk
 
 def test_the_least_recently_used_file_makes_room(folder, cache):
     def file_of(dtype, size_bytes=1 << 30):
-        before = set(cache.glob("*"))
+        before = set(packed_in(cache))
         cached(folder, size_bytes, dtype=dtype)
-        (path,) = set(cache.iterdir()) - before
+        (path,) = set(packed_in(cache)) - before
         os.utime(path, (1, 1))
         return path
 
     used, unused = file_of("bfloat16"), file_of("float32")
     cached(folder, dtype="bfloat16")
     new = file_of("float16", used.stat().st_size + unused.stat().st_size)
-    assert set(cache.iterdir()) == {used, new}
+    assert set(packed_in(cache)) == {used, new}
 
 
 def test_it_deletes_what_a_killed_worker_left_and_nothing_of_others(folder, cache):
@@ -214,7 +289,7 @@ def test_it_deletes_what_a_killed_worker_left_and_nothing_of_others(folder, cach
 
 
 def test_a_user_with_no_home_gets_no_folder_named_tilde(folder, monkeypatch, caplog):
-    for name in (weight_cache.FOLDER_VARIABLE, "XDG_CACHE_HOME"):
+    for name in (cache_files.FOLDER_VARIABLE, "XDG_CACHE_HOME"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(os.path, "expanduser", lambda path: path)
     monkeypatch.chdir(folder)
@@ -231,4 +306,4 @@ def test_without_the_cache_it_loads_as_before_and_says_why(folder, cache, caplog
     assert model.parameters.shared is None
     assert behaviour(model) == behaviour(load(folder))
     assert caplog.text.count("cannot be shared or kept") == 1
-    assert cache.is_file() or not any(cache.iterdir())
+    assert cache.is_file() or not packed_in(cache)

@@ -15,7 +15,7 @@ from splitserve.core.utils.errors import SetupError
 from splitserve.loadtest.load.workload import synthetic_workload
 from splitserve.loadtest.targets.http_target import HttpTarget
 from splitserve.models.config.checkpoint import Checkpoint
-from splitserve.models.loader.load import decoder_config
+from splitserve.models.config.parsing import decoder_config
 from splitserve.planner.costs.estimate import estimate_costs, sizes_of
 from splitserve.planner.costs.hardware import GPUS
 from splitserve.planner.costs.measure import CostProbe, Measurer
