@@ -68,6 +68,7 @@ def up(
     """Start a router and its workers, on this machine or on a Ray cluster."""
     from ..cluster.supervisor import SupervisorChannel
     from ..core.utils.errors import SetupError
+    from ..core.utils.heap import without_collections
 
     SupervisorChannel.inherit()  # a fleet that `bench` started ends with it
     flags |= _router_flags(host, port, grpc_port, served_model_name, auto_balance, ttft_ms, itl_ms)
@@ -81,7 +82,8 @@ def up(
     elif routers is not None or options != _RAY:
         raise SetupError("--routers, --ray-name and --ray-timeout need --ray.")
     else:
-        from .serve.up import run_fleet
+        with without_collections():
+            from .serve.up import run_fleet
 
         run_fleet(settings, insecure)
 

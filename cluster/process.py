@@ -122,13 +122,19 @@ class WorkerProcess:
         self.command += as_flags(settings)
         self._has_spans = settings.otlp_config.otlp_traces_endpoint is not None
 
-    async def run(self, report_progress: Callable[[float], None]) -> None:
+    async def run(
+        self,
+        report_progress: Callable[[float], None],
+        on_listening: Callable[[str], None] = lambda address: None,
+    ) -> None:
         """Supervises the worker until cancelled. Raises `SetupError` if its first start fails."""
         delay, is_first_start = RestartDelay(), True
 
         def on_message(message: Message) -> None:
             if is_first_start and "progress" in message:
                 report_progress(message["progress"])
+            if "is_listening" in message:
+                on_listening(self.address)
 
         while True:
             child = ChildProcess(self.command, self._environment, self._has_spans)

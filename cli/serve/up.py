@@ -11,9 +11,11 @@ from ...cluster.process import WorkerProcess
 from ...core.config.settings import Settings
 from ...core.security.keys import read_key, variable_of
 from ...core.utils.errors import SetupError
+from ...core.utils.heap import without_collections
 from ...distributed.hosts import spans_hosts
 from ...entrypoints.router import RouterPorts, check_fleets, serve_router
 from ...router.frontend.router import Router
+from ...router.text.tokenizer import import_transformers
 from ..common.log_output import relay_line
 from ..common.progress import LoadProgress
 from ..common.runtime import run_until_signal
@@ -44,14 +46,29 @@ def run_fleet(settings: Settings, insecure: bool) -> None:
         urls = tuple(process.address for process in processes if process.role == role)
         fleets[role] = fleet.model_copy(update={"urls": urls})
     router = Router(settings.model_copy(update={"fleets": fleets}), start_up_s=None)
+
+    def connect(address: str) -> None:
+        if worker := router.registry.at(address):
+            worker.has_started.set()
+
     with LoadProgress() as progress:
-        runs = [p.run(progress.add_worker(f"Loading the {p.role} server")) for p in processes]
+        runs = [
+            each.run(progress.add_worker(f"Loading the {each.role} server"), connect)
+            for each in processes
+        ]
         run_until_signal(
             serve_router(router, ports),
             _announce(router, ports, progress),
             *runs,
+            _import_meanwhile(),
             drain=router.drain,
         )
+
+
+async def _import_meanwhile() -> None:
+    """After the workers have been started. On a thread it would race the loop's own imports."""
+    with without_collections():
+        import_transformers()
 
 
 async def _announce(router: Router, ports: RouterPorts, progress: LoadProgress) -> None:

@@ -127,7 +127,12 @@ def _lead(launch: _Launch, leader: str | None, probe_port: int | None) -> None:
 
             server = load_worker(role, checkpoint, settings, endpoint, access, report, rendezvous)
             gc.enable()
-        worker, services = server.worker, [server.serve()]
+
+        def on_listening() -> None:
+            if supervisor is not None:
+                supervisor.send(is_listening=True)
+
+        worker, services = server.worker, [server.serve(on_listening)]
         worker.monitor.tracer = tracer
         if listener:
             metrics = MetricsServer(worker, role, listener, endpoint, settings.cluster_tls, access)

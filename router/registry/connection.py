@@ -68,7 +68,10 @@ class WorkerConnection:
                 worker.mark_down(self._explain(error))
             except WorkerDown as problem:
                 worker.mark_down(str(problem))
-            await asyncio.sleep(_RETRY_S)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_RETRY_S):
+                    await worker.has_started.wait()
+            worker.has_started.clear()
 
     async def _exchange(self, stub: WorkerStub) -> None:
         info = await stub.GetInfo(GetInfoRequest(), timeout=self._timeout_s)

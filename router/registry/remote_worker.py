@@ -1,5 +1,6 @@
 """The router's view of one worker: its state, its room, and the requests that it has."""
 
+import asyncio
 import enum
 import logging
 import time
@@ -109,6 +110,7 @@ class RemoteWorker:
         self.admitted_id = ""  # while there is a stream to it
         self.stub: WorkerStub | None = None  # on that stream's connection
         self.was_tried = False  # it has answered, or failed to
+        self.has_started = asyncio.Event()  # its supervisor says so, and it is worth a try now
         self.state: State = "down"
         self.problem = "it has not answered yet"  # why it gets no requests
         self.info = WorkerInfo()  # of the last process that was admitted

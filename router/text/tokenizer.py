@@ -1,6 +1,7 @@
 """The model's tokenizer and chat template, from the files that a worker sent."""
 
 import functools
+import importlib
 import inspect
 import json
 import logging
@@ -253,6 +254,11 @@ def _template_in(chat_template_json: bytes) -> str:
     if not isinstance(template, str):
         raise SetupError("chat_template.json is not a JSON object with a chat_template string.")
     return template
+
+
+def import_transformers() -> None:
+    """For a router that has the time while its workers load."""
+    importlib.import_module("transformers").PreTrainedTokenizerFast  # noqa: B018 (a lazy import)
 
 
 def _load(files: dict[str, bytes]) -> Any:

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import logging
+from collections.abc import Callable
 from pathlib import Path
 
 from splitserve.v1 import fleet_pb2, weights_pb2
@@ -70,10 +71,11 @@ class WorkerServer:
         self._silence_s = 2 * settings.freeze_timeout_s
         self._access = access
 
-    async def serve(self) -> None:
+    async def serve(self, on_listening: Callable[[], None] = lambda: None) -> None:
         """Until it is cancelled, or has been drained and told to exit."""
         worker, server = self.worker, self._build_server()
         await server.start()
+        on_listening()
         info, address = worker.info, self._endpoint.address
         logger.info(
             "%s serves %s at %s, on %s kernels, with %d KV blocks.",
