@@ -139,6 +139,7 @@ def serve(model, settings):
         sampling = SamplingParams(0.7, 20, 0.9)
         state = new_request([index] * length, 2, sampling, wants_log_probs=True, **own)
         run_requests(engine, [state])
+    engine.add_request(new_request([8] * 3, 1))  # so that the first beam's line is unaligned
     for length, options in (
         (3, {"beam_width": 2, "repetition_penalty": 2}),
         (3, {"n": 2, "temperature": 1, "repetition_penalty": 2}),
