@@ -3,7 +3,7 @@
 namespace {
 
 // Further than for plain weights: busy unpacking, the processor looks less far ahead by itself.
-constexpr int64_t kAheadBytes = 4096;
+constexpr int64_t kAheadBytes = 8192;
 constexpr int kCacheLines = ceil_div(kWordLineBytes, 64);
 
 // Each lane has four bytes. Inputs are signed, and weights are not.
@@ -42,7 +42,7 @@ __attribute__((noinline)) void multiply_tile(const IntegerProduct<Format>& p, Pl
   const auto next_line = [&]() FLAT {
     line += kWordLineBytes;
     UNROLL for (int n = 0; n < kCacheLines; ++n, next += step)
-      UNROLL for (int i = 0; i < Panels; ++i) __builtin_prefetch(next + i * gap, 0, 2);
+      UNROLL for (int i = 0; i < Panels; ++i) __builtin_prefetch(next + i * gap);
   };
   if constexpr (Panels == 1) fetch_out<Rows>(p, at);
 

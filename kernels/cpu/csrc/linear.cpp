@@ -84,7 +84,7 @@ void multiply_run(const IntegerProduct<Format>& p, Run run, int64_t first_row, i
 template <class AnyProduct>
 void multiply_one(const AnyProduct& p, const Job& job) {
   parallel_rows(job.num_rows, p.m.depth, [&](int64_t row) { prepare_row(p, row, inputs_of(job, row)); });
-  const int64_t threads = num_threads(), num_runs = threads == 1 ? 1 : (job.num_rows <= kTileRows ? 2 : 4) * threads;
+  const int64_t threads = num_threads(), num_runs = threads == 1 ? 1 : (job.num_rows <= kFewTiles * kTileRows ? 2 : 4) * threads;
   parallel_for(ceil_div(job.num_rows, kRowBlock) * num_runs, [&](int64_t task) {
     const int64_t row = task / num_runs * kRowBlock;
     multiply_run(p, Run(p.m, task % num_runs, num_runs), row, std::min(job.num_rows, row + kRowBlock));

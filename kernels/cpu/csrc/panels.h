@@ -9,7 +9,9 @@
 
 constexpr int kPanelColumns = kTileVectors * kLanes;
 constexpr int kMostStreams = 4;              // a core reads several runs of memory faster than one
-constexpr int64_t kStreamAheadBytes = 1536;  // shared out between them
+constexpr int64_t kStreamAheadBytes = 6144;  // shared out between them
+constexpr int kFewTiles = 3;                 // of rows, which memory still limits
+constexpr int64_t kShortSliceBytes = 12288;  // the L1 cache keeps this, and as much that is on its way
 
 // With a product of bytes, int8 weights go through integers.h. Without one, that would be no faster.
 constexpr bool kHasByteProduct = kLanes == 16;
@@ -24,9 +26,10 @@ constexpr int64_t kDepthBlock = kIsQuantized<T> ? 512 : 2048;
 template <class T>
 constexpr int64_t kLeftStride = kDepthBlock<T> + 160;
 
-// Where a tile is. Its panels are `panel_gap` apart, and it adds up the depth block at `k`.
+// Where a tile is. Its panels are `panel_gap` apart, and it adds up the depth from `k` to `end`,
+// which lies within one depth block.
 struct Place {
-  int64_t row, panel, panel_gap, k;
+  int64_t row, panel, panel_gap, k, end;
 
   INLINE int64_t column(int v) const {
     return (panel + v / kTileVectors * panel_gap) * kPanelColumns + v % kTileVectors * kLanes;
@@ -43,11 +46,12 @@ struct Product {
   int64_t depth;  // in whole packs
 
   int64_t piece(int64_t row, int64_t k) const { return k / kDepthBlock<T> * num_rows + row; }
+  int64_t block_end(int64_t k) const { return std::min(depth, round_up(k + 1, kDepthBlock<T>)); }
   const T* slice(int64_t panel, int64_t k) const {
     return static_cast<const T*>(m.weights) + (panel * depth + k) * kPanelColumns;
   }
 
-  // Between depth blocks, the sum of a tile's row r and vector v rests in `out`, exactly.
+  // Between slices, the sum of a tile's row r and vector v rests in `out`, exactly.
   INLINE Vec sum_so_far(Place at, int r, int v) const {
     const int64_t column = at.column(v);
     if (at.k > 0) return load_n(out + (at.row + r) * out_stride + column, m.num_columns - column);
@@ -84,18 +88,18 @@ INLINE void fetch_out(const AnyProduct& p, Place at) {
 template <class T, int Rows, int Panels>
 __attribute__((noinline)) void multiply_tile(const Product<T>& p, Place at, Prefetch& prefetch) {
   const int64_t gap = at.panel_gap * p.depth * kPanelColumns;
-  if constexpr (Panels == 1) fetch_out<Rows>(p, at);
+  if (Panels == 1 && at.k % kDepthBlock<T> == 0) fetch_out<Rows>(p, at);
   Tile<T, Rows, Panels * kTileVectors> tile;
   if constexpr (!kIsQuantized<T>)
     tile.each([&](Vec& sum, int r, int v) FLAT { sum = p.sum_so_far(at, r, v); });
   const int64_t piece = p.piece(at.row, at.k);
-  const Left<T>*x = p.x + piece * kLeftStride<T>, *end = x + std::min(kDepthBlock<T>, p.depth - at.k);
+  const Left<T>*x = p.x + piece * kLeftStride<T> + at.k % kDepthBlock<T>, *end = x + at.end - at.k;
   const T* weights = p.slice(at.panel, at.k);
   const int64_t step = prefetch.step;
   const char* next = prefetch.next;
   for (; x < end; x += kPack<T>, weights += kPanelColumns * kPack<T>) {
     UNROLL for (int line = 0; line < kStepLines<T>; ++line, next += step)
-      UNROLL for (int i = 0; i < Panels; ++i) __builtin_prefetch(next + i * gap * sizeof(T), 0, 2);
+      UNROLL for (int i = 0; i < Panels; ++i) __builtin_prefetch(next + i * gap * sizeof(T));
     tile.template add<kLeftStride<T>>(x, [&](int v) {
       return weights + v / kTileVectors * gap + v % kTileVectors * kLanes * kPack<T>;
     });
@@ -131,7 +135,7 @@ void stream_panels(const Product<T>& p, int64_t first, int64_t last, int64_t row
     Prefetch prefetch{reinterpret_cast<const char*>(p.slice(start, 0)) + kStreamAheadBytes / streams, kLineBytes<T>};
     for (int64_t panel = start; panel < start + gap; ++panel)
       for (int64_t k = 0; k < p.depth; k += kDepthBlock<T>)
-        multiply_tile<T, rows, streams>(p, {row, panel, gap, k}, prefetch);
+        multiply_tile<T, rows, streams>(p, {row, panel, gap, k, p.block_end(k)}, prefetch);
   });
 }
 
@@ -149,15 +153,18 @@ INLINE void each_tile(int64_t row, int64_t last_row, Visit visit) {
   }
 }
 
-// For several tiles of rows. They share out the fetch of the slice that follows.
+// For several tiles of rows. They share out the fetch of the slice that follows. A few tiles take short
+// slices, so that memory is still read as one steady stream.
 template <class T>
 void multiply_panel(const Product<T>& p, int64_t panel, int64_t first_row, int64_t last_row) {
-  for (int64_t k = 0; k < p.depth; k += kDepthBlock<T>) {
-    const T* next = p.slice(panel, std::min(p.depth, k + kDepthBlock<T>));
-    Prefetch prefetch{reinterpret_cast<const char*>(next),
-                      ceil_div(kLineBytes<T>, count_tiles(first_row, last_row))};
+  const int64_t num_tiles = count_tiles(first_row, last_row);
+  const bool is_short = num_tiles <= kFewTiles && !kIsQuantized<T>;  // an integer sum is rounded as it rests
+  const int64_t length = is_short ? kShortSliceBytes / (kPanelColumns * sizeof(T)) : p.block_end(0);
+  for (int64_t k = 0, end; k < p.depth; k = end) {
+    end = std::min(k + length, p.block_end(k));
+    Prefetch prefetch{reinterpret_cast<const char*>(p.slice(panel, k + length)), ceil_div(kLineBytes<T>, num_tiles)};
     each_tile(first_row, last_row, [&](int64_t row, auto rows) {
-      multiply_tile<T, rows, 1>(p, {row, panel, 0, k}, prefetch);
+      multiply_tile<T, rows, 1>(p, {row, panel, 0, k, end}, prefetch);
     });
   }
 }
