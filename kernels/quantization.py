@@ -18,7 +18,6 @@ SMALLEST_SCALE = 2.0**-100  # for a vector of zeros. As in csrc/dtypes.h.
 KV_SCALE_DTYPE = torch.bfloat16
 INT4_GROUP = 32
 
-_INT4_STEPS = (15, 15.7, 16.5)  # into which a group's range is divided. Over 15, it is clipped.
 _SMALLEST_SPAN = 2.0**-60
 _ROWS_AT_ONCE = 4096  # a vocabulary in float32 could take gigabytes
 
@@ -62,28 +61,28 @@ def quantize_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
 def quantize_int4(weight: Tensor) -> QuantizedMatrix:
     """An `[out, in]` matrix in four bits. Its scales are exact in bfloat16.
 
-    Clipping a group's extremes makes the steps finer for the rest. So each group tries a few
-    ranges, fits a scale to each by least squares, and keeps the one with the least error.
+    Zero and each group's largest element are kept exactly, since a model depends on its few large
+    weights far more than their share of the error suggests. A group tries the two numbers of
+    steps between them that best fit its range, and keeps the one with less error.
     """
     num_rows, width = weight.shape
     groups = F.pad(weight, (0, -width % INT4_GROUP)).reshape(-1, INT4_GROUP)
     x = torch.empty(groups.shape[::-1], device=weight.device).copy_(groups.T)  # sums are faster
-    low, high = x.amin(0).clamp_(max=0), x.amax(0).clamp_(min=0)
-    middle, span = (low + high) / 2, (high - low).clamp_(min=_SMALLEST_SPAN)
+    below, above = x.amin(0).clamp_(max=0).neg_(), x.amax(0).clamp_(min=0)
+    largest = torch.maximum(below, above).clamp_(min=_SMALLEST_SPAN)
+    fewest = (15 * largest / (largest + torch.minimum(below, above))).floor_()
 
     def levels(scales: Tensor, zeros: Tensor) -> Tensor:
         return (x / scales).round_().clamp_(-zeros, 15 - zeros)
 
-    best = None
-    for num_steps in _INT4_STEPS:
-        zeros = (7.5 - middle / (scales := span / num_steps)).round_().clamp_(0, 15)
-        steps = levels(scales, zeros)
-        product = (steps * x).sum(0)
-        scales = product / steps.square_().sum(0).clamp_(min=1)
-        tried = torch.stack([product * scales, scales, zeros])  # the first is the energy kept
-        best = tried if best is None else torch.where(tried[0] > best[0], tried, best)
-    assert best is not None
-    scales, zeros = best[1].clamp_(min=SMALLEST_SCALE).bfloat16().float(), best[2]
+    def attempt(num_steps: Tensor) -> Tensor:
+        scales = (largest / num_steps).bfloat16().float()
+        zeros = torch.where(below > above, num_steps, 15 - num_steps)
+        error = levels(scales, zeros).mul_(scales).sub_(x).square_().sum(0)
+        return torch.stack([error, scales, zeros])
+
+    coarse, fine = attempt(fewest), attempt((fewest + 1).clamp_(max=15))
+    _, scales, zeros = torch.where(fine[0] < coarse[0], fine, coarse)
     values = levels(scales, zeros).add_(zeros).to(torch.uint8).T.reshape(num_rows, -1)
     scales, zeros = scales.view(num_rows, -1), zeros.to(torch.uint8).view(num_rows, -1)
     return QuantizedMatrix(values[:, :width].contiguous(), scales, INT4_GROUP, zeros)

@@ -64,4 +64,13 @@ def test_int4_loses_less_than_rounding_between_a_groups_extremes(power):
     step = (high - low) / 15
     plain = (groups / step).round() * step
     error = (quantize_int4(weight).dequantize() - weight).square().mean()
-    assert error < 0.95 * (plain - groups).square().mean()
+    assert error < (plain - groups).square().mean()  # though that has 17 levels at times
+
+
+def test_int4_keeps_zero_and_each_groups_largest_weight():
+    torch.manual_seed(0)
+    weight = torch.randn(256, 32) ** 3
+    weight[:, 5], weight[0], weight[1] = 0, 0, weight[1].abs()
+    restored, largest = quantize_int4(weight).dequantize(), weight.abs().argmax(1, keepdim=True)
+    assert not restored[weight == 0].any()
+    assert torch.allclose(restored.gather(1, largest), weight.gather(1, largest), rtol=2**-8)
