@@ -1,5 +1,6 @@
 """Idle cores are lent and taken back, and nothing that a borrower does can keep one."""
 
+import contextlib
 import ctypes
 import json
 import os
@@ -10,7 +11,7 @@ import time
 import psutil
 import pytest
 import torch
-from fleets import wait_until
+from fleets import cores_by_thread, wait_until
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -90,7 +91,7 @@ def test_a_thread_on_a_borrowed_core_works_only_while_it_is_lent_and_changes_no_
     kernels, user = select_kernels("auto", 1), ctypes.c_int64(0)
     layer, x = kernels.pack(torch.randn(2048, 1024)), torch.randn(200, 1024)
     expected, core = kernels.linear(x, layer), max(os.sched_getaffinity(0))
-    before = {thread.id: os.sched_getaffinity(thread.id) for thread in psutil.Process().threads()}
+    before = cores_by_thread(os.getpid())
 
     def others_cpu_s():
         start_s = time.process_time() - time.thread_time()
@@ -107,5 +108,6 @@ def test_a_thread_on_a_borrowed_core_works_only_while_it_is_lent_and_changes_no_
         wait_until(lambda: others_cpu_s() < 0.001)
     finally:
         select_kernels("auto", 1)
-        for thread in psutil.Process().threads():
-            os.sched_setaffinity(thread.id, before.get(thread.id, os.sched_getaffinity(0)))
+        for thread_id in cores_by_thread(os.getpid()):
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(thread_id, before.get(thread_id, os.sched_getaffinity(0)))

@@ -5,8 +5,8 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
-import psutil
 import pytest
+from fleets import cores_by_thread
 
 from splitserve.cluster.local import count_workers, share_out
 from splitserve.cluster.process import WorkerProcess
@@ -106,8 +106,7 @@ def test_a_worker_is_told_what_the_user_set_even_if_that_is_a_cpus_default():
 @pytest.mark.platform("two_cores")
 def test_a_real_worker_pins_one_thread_to_each_core_that_it_owns_or_may_borrow(tiny_fleet):
     for worker in tiny_fleet.workers():
-        threads = psutil.Process(worker["pid"]).threads()
-        allowed = [os.sched_getaffinity(thread.id) for thread in threads]
+        allowed = cores_by_thread(worker["pid"]).values()
         pinned = [core for cores in allowed if len(cores) == 1 for core in cores]
         assert sorted(pinned) == machine.own_cores()
 

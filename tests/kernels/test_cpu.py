@@ -1,5 +1,6 @@
 """Every native path against the reference, and against itself in other batches."""
 
+import gc
 import sys
 import weakref
 from pathlib import Path
@@ -245,6 +246,7 @@ def test_a_pool_takes_memory_only_as_it_fills():
     def resident_bytes():
         return psutil.Process().memory_info().rss
 
+    gc.collect()
     before = resident_bytes()
     kv = PagedKv.allocate(CacheGroup(CacheSpec(8, 128, 256, torch.bfloat16)), 256)  # of 1 MiB
     assert not kv.blocks[-1].any()

@@ -18,6 +18,7 @@ from pathlib import Path
 import forking
 import grpc
 import openai
+import psutil
 from ports import free_port
 
 from splitserve.client import Client
@@ -38,6 +39,14 @@ def wait_until(condition, timeout_s=20):
         assert time.monotonic() < deadline, f"still false after {timeout_s} s"
         time.sleep(0.02)
     return value
+
+
+def cores_by_thread(pid):
+    cores = {}
+    for thread in psutil.Process(pid).threads():
+        with contextlib.suppress(ProcessLookupError):  # it has just ended
+            cores[thread.id] = os.sched_getaffinity(thread.id)
+    return cores
 
 
 def concurrently(function, items):
