@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 
 from ..core.config.engine import SpeculativeConfig
 from ..core.config.settings import Role, WorkerSettings
-from ..engine.spec_decode.self_draft import _LONGEST_STEP as LONGEST_STEP
+from ..engine.spec_decode.self_draft import LONGEST_STEP
 from ..loadtest.load.limits import Slo
 from ..loadtest.load.records import percentile
 from ..loadtest.load.workload import Workload

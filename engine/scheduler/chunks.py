@@ -44,10 +44,7 @@ def write_chunk(
         chunk.virtual = VirtualTokens(offsets, embeddings.rows_for(token_ids))
         for offset in offsets:
             token_ids[offset] = 0
-    if request.media:
-        request.media.add_to(chunk)
-    if request.position_ids:
-        chunk.position_ids = request.position_ids_of(start, start + num_tokens)
+    request.add_inputs_to(chunk)
     if request.prompt_outputs:  # a recomputed chunk has none
         first, end = state.next_prompt_output, min(start + num_tokens, sequence.prompt_len)
         if first < end:

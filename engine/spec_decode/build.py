@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 from ...core.config.settings import WorkerSettings
 from ...kernels.cpu.backend import CpuKernels
@@ -50,9 +51,8 @@ def build_speculator(
     if config.adaptive_draft_len:
         groups = [each.group for each in kv if not each.group.is_draft]
         length_s = _attention_cost(costs[0], groups, model.parameters.size_bytes)
-        lengths = AdaptiveLengths(costs[0], length_s)
-    # After a hand-off the copy drafts just as well, and no first token has to wait for it.
-    return Speculator(drafters, lengths, config.max_draft_len, runners[0].heartbeat, not self_draft)
+        lengths = AdaptiveLengths(replace(costs[0], length_s=length_s))
+    return Speculator(drafters, lengths, config.max_draft_len, runners[0].heartbeat)
 
 
 def _attention_cost(

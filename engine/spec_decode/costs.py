@@ -49,6 +49,8 @@ class StepCosts:
     """Of a step with so many tokens, and no draft."""
     verifying_s: Callable[[int], float]
     """Of one in which some are drafts."""
+    length_s: Callable[[int], float] = lambda length: 0.0
+    """What reading the KV of a sequence of some length adds to either."""
 
 
 def time_steps(

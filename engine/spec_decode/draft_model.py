@@ -11,7 +11,7 @@ from ..types.runner import Runner, RunnerSequence
 from ..types.runner_output import Draft
 from ..types.scheduler_output import Chunk, NewRow, SchedulerOutput, TableUpdate
 from .costs import StepCosts
-from .drafter import AcceptanceRate, Drafter, outcomes
+from .drafter import AcceptanceRate, Drafter, DraftRow
 
 _USUAL_RATE = 0.7
 # At each step. So a model that has done badly is tried again, but seldom.
@@ -19,14 +19,11 @@ _OWN_DECAY, _SHARED_DECAY = 0.98, 0.998
 
 
 @dataclass(slots=True)
-class _Row:
-    """What the draft model's runner has yet to be told of a row, and the row's last draft."""
+class _Row(DraftRow):
+    """With what the draft model's runner has yet to be told of it."""
 
-    new_rows: list[NewRow]
+    new_rows: list[NewRow] = field(default_factory=list)
     table_updates: list[TableUpdate] = field(default_factory=list)
-    num_slots: dict[int, int] = field(default_factory=dict)  # by group
-    draft_start: int = 0
-    draft: list[int] = field(default_factory=list)
 
 
 class _Run(NamedTuple):
@@ -56,12 +53,12 @@ class ModelDrafter(Drafter):
         self._rate = AcceptanceRate()
 
     def follow(self, step: SchedulerOutput) -> None:
-        self._rows |= {new.row: _Row([new]) for new in step.new_rows}
+        self._rows |= {new.row: _Row(new_rows=[new]) for new in step.new_rows}
         for update in step.table_updates:
             if size := self._block_sizes.get(update.group):
                 row, group = self._rows[update.row], update.group - min(self._block_sizes)
                 row.table_updates.append(update._replace(group=group))
-                row.num_slots[group] = (update.first_index + len(update.block_ids)) * size
+                row.take_blocks(update, size)
 
     def estimate_acceptance(self, sequence: RunnerSequence) -> float:
         (rate := self._review(sequence)).decay(_OWN_DECAY)
@@ -89,12 +86,9 @@ class ModelDrafter(Drafter):
         runs, lengths, drafts = [], {}, {sequence: list[int]() for sequence in max_lengths}
         for sequence, max_length in max_lengths.items():
             self._review(sequence)
-            last = len(sequence.token_ids) - 1
-            if (room := min(self._rows[sequence.row].num_slots.values()) - last) > 0:
-                lengths[sequence], start = (
-                    min(max_length, room),
-                    min(sequence.num_draft_computed, last),
-                )
+            if (room := self._rows[sequence.row].room(sequence)) > 0:
+                lengths[sequence] = min(max_length, room)
+                start = min(sequence.num_draft_computed, len(sequence.token_ids) - 1)
                 runs.append(_Run(sequence, start, sequence.token_ids[start:]))
         while runs:
             for run, token_id in zip(runs, self._compute(runs, samples=True), strict=True):
@@ -117,13 +111,12 @@ class ModelDrafter(Drafter):
         """Learn from its last draft, and keep the KV of the tokens that were right."""
         rate = sequence.drafter_state = sequence.drafter_state or AcceptanceRate()
         row = self._rows[sequence.row]
-        draft, start, row.draft = row.draft, row.draft_start, []
-        found = outcomes(draft, sequence.token_ids[start : start + len(draft)])
+        length, found = len(row.draft), row.take_outcomes(sequence)
         for is_accepted in found:
             rate.add(is_accepted)
             self._rate.add(is_accepted)
-        if draft:  # its last token was never an input
-            sequence.num_draft_computed = start + min(sum(found), len(draft) - 1)
+        if length:  # its last token was never an input
+            sequence.num_draft_computed = row.draft_start + min(sum(found), length - 1)
         return rate
 
     def _compute(self, runs: list[_Run], samples: bool) -> list[int]:
@@ -144,12 +137,11 @@ class ModelDrafter(Drafter):
 
     def _add_chunk(self, step: SchedulerOutput, run: _Run, samples: bool) -> None:
         sequence, start, token_ids = run
-        row, request = self._rows[sequence.row], sequence.request
+        row = self._rows[sequence.row]
         step.new_rows += row.new_rows
         step.table_updates += row.table_updates
         row.new_rows, row.table_updates = [], []
         known = [each if each < self._vocab_size else 0 for each in token_ids]  # but virtual ones
         step.chunks.append(chunk := Chunk(sequence.row, start, known, samples))
         step.num_tokens += len(known)
-        if request.position_ids:
-            chunk.position_ids = request.position_ids_of(start, start + len(known))
+        sequence.request.add_inputs_to(chunk)

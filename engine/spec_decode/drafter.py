@@ -1,11 +1,11 @@
 """The interface of anything that drafts tokens. A bad draft costs time, and changes no output."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..types.runner import RunnerSequence
 from ..types.runner_output import Draft
-from ..types.scheduler_output import SchedulerOutput
+from ..types.scheduler_output import SchedulerOutput, TableUpdate
 
 
 class Drafter:
@@ -30,8 +30,8 @@ class Drafter:
         """What it takes to draft one more token for each."""
         return 0.0
 
-    def longest_step(self) -> float:
-        """How long its drafts may make a step, in plain steps of one token."""
+    def longest_step_s(self, plain_s: float) -> float:
+        """How long its drafts may make a step, if one of a single token takes `plain_s`."""
         return math.inf
 
     def follow(self, step: SchedulerOutput) -> None:
@@ -62,6 +62,28 @@ class AcceptanceRate:
     def decay(self, factor: float) -> None:
         self.num_accepted *= factor
         self.num_tried *= factor
+
+
+@dataclass(slots=True)
+class DraftRow:
+    """What a drafter that runs a model keeps of a row: its room for KV, and its last draft."""
+
+    num_slots: dict[int, int] = field(default_factory=dict)  # by cache group
+    draft_start: int = 0
+    draft: list[int] = field(default_factory=list)
+
+    def take_blocks(self, update: TableUpdate, tokens_per_block: int) -> None:
+        num_blocks = update.first_index + len(update.block_ids)
+        self.num_slots[update.group] = num_blocks * tokens_per_block
+
+    def room(self, sequence: RunnerSequence) -> int:
+        """The longest draft that its blocks allow. The last token is never an input."""
+        return min(self.num_slots.values()) - len(sequence.token_ids) + 1
+
+    def take_outcomes(self, sequence: RunnerSequence) -> list[bool]:
+        """The `outcomes` of its last draft, which it then forgets."""
+        draft, start, self.draft = self.draft, self.draft_start, []
+        return outcomes(draft, sequence.token_ids[start : start + len(draft)])
 
 
 def outcomes(draft: list[int], token_ids: list[int]) -> list[bool]:

@@ -7,7 +7,6 @@ each, so large batches and long prompts get none.
 import itertools
 import operator
 import statistics
-from collections.abc import Callable
 
 from ..types.runner import RunnerSequence
 from ..types.runner_output import Draft
@@ -38,13 +37,11 @@ class FixedLengths:
 
 
 class AdaptiveLengths(FixedLengths):
-    def __init__(self, costs: StepCosts, length_s: Callable[[int], float] = lambda n: 0) -> None:
-        """`length_s` is what a sequence of some length adds to a step."""
+    def __init__(self, costs: StepCosts) -> None:
         self._costs = costs
-        self._length_s = length_s
 
     def attention_s(self, sequences: list[RunnerSequence]) -> float:
-        return sum(self._length_s(len(sequence.token_ids)) for sequence in sequences)
+        return sum(self._costs.length_s(len(sequence.token_ids)) for sequence in sequences)
 
     def choose(
         self, drafter: Drafter, sequences: list[RunnerSequence], num_tokens: int, most: int
@@ -68,7 +65,7 @@ class AdaptiveLengths(FixedLengths):
             gain = _DISCOUNT * count * chance * (1 - chance**length) / (1 - chance)
             return (num_tokens + gain) / time_s(length)
 
-        longest_s = drafter.longest_step() * (self._costs.plain_s(1) + attention_s / count)
+        longest_s = drafter.longest_step_s(self._costs.plain_s(1) + attention_s / count)
         lengths = itertools.takewhile(lambda n: time_s(n) <= longest_s, range(1, most + 1))
         rates = list(map(rate, (0, *lengths)))
         best = max(rates)

@@ -8,14 +8,14 @@ where two tokens were nearly tied, and a draft ends after such a token.
 import bisect
 import math
 import statistics
-from collections import deque
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from ..types.runner import RunnerSequence
 from ..types.runner_output import Draft
 from ..types.scheduler_output import Chunk, SchedulerOutput
-from .drafter import AcceptanceRate, Drafter, outcomes
+from .drafter import AcceptanceRate, Drafter, DraftRow
 
 DraftStep = Callable[[list[Chunk]], list[tuple[int, float]]]
 """Runs the copy. Gives each chunk's next token, and the margin by which its logit won."""
@@ -23,18 +23,17 @@ DraftStep = Callable[[list[Chunk]], list[tuple[int, float]]]
 _MARGINS = (0.03, 0.06, 0.12, 0.25, 0.5, 1, 2)  # acceptance is counted for each range between them
 _USUAL_RATES = (0.5, 0.5, 0.55, 0.65, 0.85, 0.95, 0.98, 0.995)
 _USUAL_RATE = 0.9
-_LONGEST_STEP = 2.8  # plain ones, so that a stream stays even
-_NUM_RECENT_STEPS, _NUM_BLIPS = 24, 2  # in a few steps, an owner may only have ended a lease
+_MOST_TOKENS = 5.5  # a step may take as long as drafting so many for one sequence, and verifying
+LONGEST_STEP = 1 + _MOST_TOKENS / 2  # plain ones, if the copy has half of the model's bytes
+_MEMORY_S = 3.0  # for how many cores it has had lately
+_LONGEST_SAMPLE_S = 0.2  # for which a look at them counts, since it may have been idle before
 _LEAST_CHANCE = 0.75  # that the drafts so far are right, for one more token to be worth its time
 _OWN_DECAY, _SHARED_DECAY = 0.98, 0.998
 
 
 @dataclass(slots=True)
-class _Row:
-    num_slots: dict[int, int] = field(default_factory=dict)  # by cache group
+class _Row(DraftRow):
     lora_slot: int | None = None
-    draft_start: int = 0
-    draft: list[int] = field(default_factory=list)
     ranges: list[int] = field(default_factory=list)  # of the draft's margins
     luck: AcceptanceRate = field(default_factory=AcceptanceRate)
     """Accepted over expected. It is low under a grammar or penalties, which the copy ignores."""
@@ -56,7 +55,8 @@ class SelfDrafter(Drafter):
         core_share: Callable[[], float] = lambda: 1.0,
     ) -> None:
         self._core_share = core_share
-        self._shares = deque[float](maxlen=_NUM_RECENT_STEPS)
+        self._lately_missing = 0.0  # the mean share of its cores
+        self._last_step_time = time.monotonic()
         self._run = run
         self._token_s = token_s
         self._block_sizes = block_sizes
@@ -66,9 +66,12 @@ class SelfDrafter(Drafter):
 
     def follow(self, step: SchedulerOutput) -> None:
         self._rows |= {new.row: _Row() for new in step.new_rows}
-        for group, row, first_index, block_ids in step.table_updates:
-            size = self._block_sizes[group]
-            self._rows[row].num_slots[group] = (first_index + len(block_ids)) * size
+        since, self._last_step_time = self._last_step_time, time.monotonic()
+        elapsed_s = self._last_step_time - since
+        missing = (1 - self._core_share()) * min(elapsed_s, _LONGEST_SAMPLE_S) / _MEMORY_S
+        self._lately_missing = self._lately_missing * math.exp(-elapsed_s / _MEMORY_S) + missing
+        for update in step.table_updates:
+            self._rows[update.row].take_blocks(update, self._block_sizes[update.group])
         for chunk in step.chunks:
             if chunk.lora_slot is not None:
                 self._rows[chunk.row].lora_slot = chunk.lora_slot
@@ -82,24 +85,24 @@ class SelfDrafter(Drafter):
     def token_s(self, num_sequences: int) -> float:
         return self._token_s(num_sequences)
 
-    def longest_step(self) -> float:
-        """A step takes longer while the owners of borrowed cores need them, so drafts give way.
+    def longest_step_s(self, plain_s: float) -> float:
+        """Drafts give way while the owners of borrowed cores need them, or have lately.
 
-        An owner that was busy lately is likely to be so again, in the middle of a step.
+        They give way steeply: a step is slower then, and the owners' hand-offs wait for its end.
         """
-        self._shares.append(share := self._core_share())
-        lately = sorted(self._shares)[min(_NUM_BLIPS, len(self._shares) - 1)]
-        return _LONGEST_STEP * min(share, lately)
+        share = min(self._core_share(), 1 - self._lately_missing)
+        return share**3 * (plain_s + _MOST_TOKENS * self._token_s(1))
 
     def propose(self, max_lengths: dict[RunnerSequence, int]) -> list[Draft]:
         drafts, lengths = {sequence: Draft([], []) for sequence in max_lengths}, {}
         for sequence, max_length in max_lengths.items():
             row, length = self._review(sequence), len(sequence.token_ids)
             row.draft_start, row.draft, row.ranges = length, drafts[sequence].token_ids, []
-            lengths[sequence] = min(max_length, min(row.num_slots.values()) - length + 1)
+            lengths[sequence] = min(max_length, row.room(sequence))
+        share = self._core_share()
         while going := [s for s, draft in drafts.items() if len(draft.token_ids) < lengths[s]]:
             chance = statistics.fmean(math.prod(drafts[s].chances) for s in going)
-            if chance < _LEAST_CHANCE:
+            if chance < _LEAST_CHANCE or self._core_share() < share:
                 break
             found = self._run([self._next_chunk(sequence) for sequence in going])
             for sequence, (token_id, margin) in zip(going, found, strict=True):
@@ -110,14 +113,11 @@ class SelfDrafter(Drafter):
         return list(drafts.values())
 
     def _next_chunk(self, sequence: RunnerSequence) -> Chunk:
-        row, request = self._rows[sequence.row], sequence.request
+        row = self._rows[sequence.row]
         position = row.draft_start - 1 + len(row.draft)
         token_ids = row.draft[-1:] or sequence.token_ids[-1:]
         chunk = Chunk(sequence.row, position, token_ids, True, lora_slot=row.lora_slot)
-        if request.media:
-            request.media.add_to(chunk)
-        if request.position_ids:
-            chunk.position_ids = request.position_ids_of(position, position + 1)
+        sequence.request.add_inputs_to(chunk)
         return chunk
 
     def _chance(self, margin_range: int) -> float:
@@ -126,9 +126,7 @@ class SelfDrafter(Drafter):
     def _review(self, sequence: RunnerSequence) -> _Row:
         """Learn from its last draft."""
         row = self._rows[sequence.row]
-        draft, start, row.draft = row.draft, row.draft_start, []
-        found = outcomes(draft, sequence.token_ids[start : start + len(draft)])
-        for is_accepted, index in zip(found, row.ranges, strict=False):
+        for is_accepted, index in zip(row.take_outcomes(sequence), row.ranges, strict=False):
             row.luck.num_accepted += is_accepted
             row.luck.num_tried += self._chance(index)
             if not sequence.request.logits_processors:

@@ -25,7 +25,11 @@ class Speculator:
     lengths: FixedLengths
     max_draft_len: int
     heartbeat: Heartbeat
-    drafts_for_hand_offs: bool = True
+
+    @property
+    def drafts_for_hand_offs(self) -> bool:
+        """A drafter on the model's KV does as well afterwards, and then no first token waits."""
+        return not any(drafter.shares_kv for drafter in self.drafters)
 
     def follow(self, step: SchedulerOutput) -> None:
         for drafter in self.drafters:

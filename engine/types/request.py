@@ -23,7 +23,7 @@ from .logits_processor import LogitsProcessor, LogitsProcessorList
 from .multimodal import MultimodalInput
 from .retention import NO_RETENTION, Retention
 from .sampler_output import OutputOptions, SamplerOutput
-from .scheduler_output import SamplingParams
+from .scheduler_output import Chunk, SamplingParams
 
 
 class BeamParams(NamedTuple):
@@ -127,6 +127,14 @@ class EngineRequest:
         return first_tokens is not None and all(
             self.finish_reason([token_id], 1) != NOT_FINISHED for token_id in first_tokens.token_ids
         )
+
+    def add_inputs_to(self, chunk: Chunk) -> None:
+        """Give one of its chunks the media and the position ids that go with those tokens."""
+        if self.media:
+            self.media.add_to(chunk)
+        if self.position_ids:
+            end = chunk.position + len(chunk.token_ids)
+            chunk.position_ids = self.position_ids_of(chunk.position, end)
 
     def position_ids_of(self, start: int, end: int) -> list[int]:
         """Those of the tokens from `start` to `end`. The output goes on from the prompt's last."""
