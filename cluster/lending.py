@@ -110,6 +110,9 @@ class CoreLender:
                     self._table.users[:] = users
                 dealt = busy
 
+    def are_all_idle(self) -> bool:
+        return not self._busy_workers(time.monotonic_ns())
+
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:
         self.set_busy(True)

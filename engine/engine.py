@@ -79,9 +79,12 @@ class Engine:
                 runner.capture_graphs()
 
     def _draft(self) -> None:
-        """Only now, so that the last step's tokens were sent without waiting for it."""
+        """Only now, so that the last step's tokens were sent without waiting for it.
+
+        A request that has just been handed over has waited for its second token long enough.
+        """
         step, self._undrafted = self._undrafted, None
-        if step and self.runner.has_drafter:
+        if step and self.runner.has_drafter and not self.scheduler.has_newcomer:
             with self.observer.mark("draft"):
                 self.scheduler.set_drafts(self.runner.draft(step, self.scheduler.is_running))
 

@@ -23,6 +23,16 @@ from .types.sequence import RequestState, SequenceOutput
 T = TypeVar("T")
 
 _LAST_STEP_S = 2.0  # a stalled engine must not keep its process alive
+_IDLE_AFTER_S = 0.05  # until then, a hand-off may be under way
+_MOST_FOR_PULLS = 0.1  # of the step that ended their prompts
+
+
+class _Stopped(Exception):
+    pass
+
+
+def _stop() -> None:
+    raise _Stopped
 
 
 class EngineThread:
@@ -41,7 +51,7 @@ class EngineThread:
         self.totals = engine.scheduler.totals
         self.tuner = engine.scheduler.tuner
         self.steps = StepLog(self._caches[0].tokens_per_block, engine.scheduler.is_static)
-        self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._receivers: dict[RequestState, Callable[[SequenceOutput], None]] = {}
         self._receipts: list[Callable[[], None]] = []  # the thread's own
         self.load: Load = self._scheduler.load()
@@ -49,20 +59,28 @@ class EngineThread:
         self.on_cache_changes: Callable[[Changes], None] = lambda changes: None
         """Called before the outputs of the step that made them are handed out."""
         self.on_busy: Callable[[bool], None] = lambda is_busy: None
-        """Called on the engine's thread: with True before each step, and False once it is idle."""
+        """Called on the engine's thread: before each step, and with False once it is idle."""
         self.on_outputs: Callable[[], None] = lambda: None
         """Called on the engine's thread, as it leaves outputs to the event loop."""
+        self.spare_work: Callable[[], bool] | None = None
+        """Called on the engine's thread while it is idle and not paused, until it returns False."""
+        self.are_cores_idle: Callable[[], bool] = lambda: True
+        """That work waits while a worker that borrows its cores is busy."""
+        self.pauses_for_pulls = False
+        """Whether it leaves its cores to a worker on this machine that pulls a new lease."""
         self.watchers: set[Callable[[], None]] = set()
         """Called after each step's outputs have been handed out, and when `load` changes."""
 
     async def run(self) -> None:
         """Run the engine until cancelled. Raises what it raises."""
-        loop = asyncio.get_running_loop()
+        self._loop = loop = asyncio.get_running_loop()
         failure: asyncio.Future[None] = loop.create_future()
 
         def work() -> None:
             try:
-                self._work(loop)
+                self._work()
+            except _Stopped:
+                pass
             except BaseException as error:
                 if not failure.done():  # or else it was left behind, stalled
                     loop.call_soon_threadsafe(failure.set_exception, error)
@@ -72,7 +90,7 @@ class EngineThread:
         try:
             await failure
         finally:
-            self._commands.put(None)
+            self.call(_stop)
             thread.join(_LAST_STEP_S)
 
     @property
@@ -150,41 +168,73 @@ class EngineThread:
     def wake(self) -> None:
         self.call(lambda: None)
 
-    def _work(self, loop: asyncio.AbstractEventLoop) -> None:
-        def report() -> None:
-            receipts, self._receipts = self._receipts, []
-            outputs, load = self._scheduler.take_outputs(), self._scheduler.load()
-            steps = take_steps(
-                self._engine.finished, self._scheduler, outputs, load, self.steps.lists_requests
-            )
-            num_missing, self.totals.num_missing_blocks = self.totals.num_missing_blocks, 0
-            rest = (outputs, load, num_missing, steps, receipts)
-            loop.call_soon_threadsafe(self._deliver, self._scheduler.take_changes(), *rest)
-            if outputs:
-                self.on_outputs()
-
-        is_busy, heartbeat = False, self.heartbeat
-        heartbeat.attach()
-        report()  # what the tiers found at start-up
+    def _work(self) -> None:
+        self.heartbeat.attach()
+        self._report()  # what the tiers found at start-up
+        is_busy = False
         while True:
-            heartbeat.num_beats += 1
-            while not is_busy or not self._commands.empty():
-                heartbeat.is_busy = False
-                command = self._commands.get()
-                heartbeat.is_busy = True
-                if command is None:
-                    return
-                command()
-                is_busy = True
-                if self._commands.empty():
-                    report()  # the step may be long, and the load has changed already
-            start = time.monotonic()
-            self.on_busy(True)
-            if is_busy := self._engine.step():
-                self.totals.busy_s += time.monotonic() - start
-            else:
-                self.on_busy(False)
-            report()
+            self.heartbeat.num_beats += 1
+            if not is_busy:
+                self._idle()
+            while not self._commands.empty():
+                self._run_command()
+            is_busy = self._step()
+
+    def _step(self) -> bool:
+        start, num_leased = time.monotonic(), self._count_leased()
+        self.on_busy(any(self._scheduler.sequences()))
+        is_busy, duration_s = self._engine.step(), time.monotonic() - start
+        if is_busy:
+            self.totals.busy_s += duration_s
+        elif not self._scheduler.awaits_pull:  # which needs its cores
+            self.on_busy(False)
+        self._report()
+        if self.pauses_for_pulls and self._count_leased() > num_leased:
+            self.on_busy(False)
+            deadline = time.monotonic() + _MOST_FOR_PULLS * duration_s
+            while self._count_leased() > num_leased and (left_s := deadline - time.monotonic()) > 0:
+                self._run_command(left_s)
+        return is_busy
+
+    def _count_leased(self) -> int:
+        return self._caches[0].pools[0].num_leased
+
+    def _idle(self) -> None:
+        """Returns once it has run a command."""
+        has_work = not self._scheduler.is_paused
+        while self.spare_work is not None and has_work:
+            if self._run_command(_IDLE_AFTER_S):
+                return
+            while has_work and self._commands.empty() and self.are_cores_idle():
+                has_work = self.spare_work()
+                self.heartbeat.num_beats += 1
+        self._run_command()
+
+    def _run_command(self, timeout_s: float | None = None) -> bool:
+        """Returns False if none came in time."""
+        self.heartbeat.is_busy = False
+        try:
+            command = self._commands.get(timeout=timeout_s)
+        except queue.Empty:
+            return False
+        finally:
+            self.heartbeat.is_busy = True
+        command()
+        if self._commands.empty():
+            self._report()  # the next step may be long, and the load has changed already
+        return True
+
+    def _report(self) -> None:
+        receipts, self._receipts = self._receipts, []
+        outputs, load = self._scheduler.take_outputs(), self._scheduler.load()
+        steps = take_steps(
+            self._engine.finished, self._scheduler, outputs, load, self.steps.lists_requests
+        )
+        num_missing, self.totals.num_missing_blocks = self.totals.num_missing_blocks, 0
+        rest = (outputs, load, num_missing, steps, receipts)
+        self._loop.call_soon_threadsafe(self._deliver, self._scheduler.take_changes(), *rest)
+        if outputs:
+            self.on_outputs()
 
     def _deliver(
         self,

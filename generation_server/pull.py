@@ -14,6 +14,7 @@ from splitserve.v1.kv_transfer_pb2 import BlockRange, ClaimOpen, DataTransceiver
 from ..core.protocol.requests import source_agent
 from ..core.utils.errors import first_line
 from ..engine.types.kv_connector import NO_BLOCK, BlockTables, LoadState
+from ..kvtransfer.backends.nixl_transport import NixlTransport
 from ..kvtransfer.layout.state import LocalPool
 from ..kvtransfer.layout.transport import TransferError
 from .claim import Claim
@@ -38,8 +39,14 @@ class Pull:
         pool: LocalPool,
         wake: Callable[[], None],
         take_params: Callable[[ContextPhaseParams], None] | None = None,
+        patience_s: float = 0.0,
     ) -> None:
-        """With `take_params` it is generation-first: the source sends them after the last chunk."""
+        """With `take_params` it is generation-first: the source sends them after the last chunk.
+
+        For `patience_s` from its start, the engine's next step waits for a one-sided read.
+        """
+        self._patience_s = patience_s
+        self._is_due = False
         self._dp_rank = 0  # whose blocks the engine has given it
         self.state = state
         self._pool = pool
@@ -67,7 +74,13 @@ class Pull:
         self._dp_rank = dp_rank
         if not self._take_params and all(b == NO_BLOCK for table in block_tables for b in table):
             self.transport = self._transport_name  # there is nothing to read or confirm
+        elif self._patience_s and self._transport_name == NixlTransport.name:
+            self._is_due = True
+            self._loop.call_soon_threadsafe(self._loop.call_later, self._patience_s, self._be_late)
         self._loop.call_soon_threadsafe(self._set_destination, block_tables)
+
+    def is_due(self) -> bool:
+        return self._is_due and self.poll() is LoadState.RUNNING
 
     def has_gaps(self, group: int, index: int) -> bool:
         assert self._offer is not None
@@ -165,6 +178,11 @@ class Pull:
         await asyncio.gather(transfer, return_exceptions=True)
         peer.overdue_transfers.remove(transfer)
         self._wake()
+
+    def _be_late(self) -> None:
+        was_due, self._is_due = self.is_due(), False
+        if was_due:
+            self._wake()
 
     def _set_destination(self, destination: BlockTables | None) -> None:
         if not self._destination.done():

@@ -21,6 +21,7 @@ from ..core.protocol.cache_state import find_mismatch, is_either_updated
 from ..core.protocol.requests import PARAMS
 from ..core.utils.errors import RequestError, invalid
 from ..core.validation.hand_off import check_first_tokens
+from ..engine.thread import EngineThread
 from ..engine.types.kv_connector import BlockTables, KvConnector
 from ..engine.types.request import EngineRequest
 from ..engine.types.sequence import SequenceOutput
@@ -32,6 +33,8 @@ from .peers import Peers
 from .pull import Pull, explain
 
 logger = logging.getLogger(__name__)
+
+_PATIENCE = 0.5  # the part of a step for which the next may wait for a pull
 
 
 class LocalLeases(Protocol):
@@ -46,15 +49,18 @@ class GenerationServer(PhaseHandler):
     def __init__(
         self,
         info: WorkerInfo,
-        wake_engine: Callable[[], None],
+        engine: EngineThread,
         transports: Transports,
         settings: WorkerSettings,
         local_leases: LocalLeases,
         followers: Followers = (),
     ) -> None:
         self._limits = limits_of((info, "generation"))
-        self._wake = wake_engine
+        self._wake, self._totals = engine.wake, engine.totals
         self._pool = transports.pool
+        # A copy into host memory takes the cores that a step would, so little is lost by waiting.
+        is_worth_waiting = self._pool.is_on_host and settings.layout.num_ranks == 1
+        self._patience = _PATIENCE if is_worth_waiting else 0.0
         self._paths = transports.paths
         self._peers = Peers(transports, settings.freeze_timeout_s, followers)
         self._timeout_ms = settings.cache_transceiver_config.kv_transfer_timeout_ms
@@ -102,9 +108,13 @@ class GenerationServer(PhaseHandler):
             ):
                 self._report_recompute(state, error)
 
-        if not is_early:
+        if is_early:
+            pull = Pull(state, self._pool, self._wake, take_late_params)
+        else:
             take_params(params)
-        pull = Pull(state, self._pool, self._wake, take_late_params if is_early else None)
+            patience_s = self._patience * self._totals.last_decode_s
+            pull = Pull(state, self._pool, self._wake, patience_s=patience_s)
+            connector.is_due = pull.is_due if patience_s else None
         if self.has_begun(request) and (local := self._local_leases.take_lease(params)):
             (connector.local_blocks, connector.dp_rank), pull.transport = local, "local"
         else:

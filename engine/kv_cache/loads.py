@@ -1,5 +1,6 @@
 """KV that is being written into the pool, from the tiers and from other workers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..types.kv_connector import NO_BLOCK, Fetch, KvSource, LoadState
@@ -84,6 +85,11 @@ class Loads:
         priorities = {key: self._tiers.priority_of(key) for key in from_tiers}
         self._loads.append(_Load(fetches, tier_fetch, sequence, written, num_tokens, priorities))
         sequence.is_loading = True
+
+    def due(self) -> list[Callable[[], bool]]:
+        """Each `KvConnector.is_due` that is true now."""
+        connectors = (load.sequence.request.connector for load in self._loads if load.sequence)
+        return [each.is_due for each in connectors if each.is_due and each.is_due()]
 
     def poll(self) -> tuple[list[Sequence], list[Sequence]]:
         """Move on the sequences whose KV has arrived. Returns them, and those whose KV will not."""

@@ -23,6 +23,10 @@ class SchedulerInterface(Protocol):
     reserves_output: bool
     is_paused: bool
     """It then starts nothing, and takes every sequence's blocks as soon as it can."""
+    has_newcomer: bool = False
+    """Whether a request whose pull is worth waiting for has come since the last step."""
+    awaits_pull: bool = False
+    """Whether it has just held back a step for such a pull."""
 
     def configure(self, settings: WorkerSettings) -> None:
         """Between steps. No limit may be above the one that it started with."""

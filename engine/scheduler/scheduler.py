@@ -5,7 +5,7 @@ import functools
 import itertools
 import operator
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from splitserve.v1.worker_pb2 import Load
 
@@ -54,6 +54,7 @@ class Scheduler(SchedulerInterface):
         self.running: list[Sequence] = []  # by priority, and then the oldest first
         self.is_paused = False
         self._leaving: set[Sequence] = set()
+        self._awaited: list[Callable[[], bool]] = []  # pulls. A step waits for them only once.
         self._drafts = drafts or DraftBudget()
         self._free_rows = list(reversed(rows or range(settings.max_batch_size)))
         self._row_owners: dict[int, Sequence] = {}  # as the runner knows them
@@ -99,6 +100,7 @@ class Scheduler(SchedulerInterface):
             self._outputs.append(root.report())
             self.cache.drop_retained(root)
         else:
+            self.has_newcomer |= request.connector.is_due is not None
             self.waiting.append(root)
 
     def abort(self, state: RequestState) -> None:
@@ -112,6 +114,9 @@ class Scheduler(SchedulerInterface):
                 self._abort(sequence)
 
     def schedule(self) -> SchedulerOutput | None:
+        if any(is_due() for is_due in self._awaited):
+            return None
+        has_waited, self.awaits_pull, self._awaited = self.awaits_pull, False, []
         self._take_in_loads()
         if self.is_paused:
             self.clear_batch()
@@ -125,6 +130,11 @@ class Scheduler(SchedulerInterface):
         if lacks_blocks and not self.running and not self._leaving:
             self.cache.drop_all_retained()  # those blocks may be what all are waiting for
             self._admit(step)
+        may_wait = not (has_waited or step.block_copies or step.stats.num_preemptions)
+        if may_wait and (due := self.cache.loads.due()):
+            self.awaits_pull, self._awaited = True, due
+            return None
+        self.has_newcomer = False
         self._fill(step, [s for s in self.running if not (s.state.is_held_back or s in stalled)])
         if self.is_static:
             self._fullest = max(self._fullest, len(self.running))

@@ -30,6 +30,7 @@ class Totals:
     decode_s: float = 0.0
     num_decode_steps: int = 0
     shortest_decode_s: float = math.inf
+    last_decode_s: float = 0.0
 
     def count_admission(self, sequence: Sequence, tokens_per_block: int) -> None:
         stats = sequence.state.stats
@@ -69,6 +70,7 @@ class Totals:
         else:
             self.decode_s += duration_s
             self.num_decode_steps += 1
+            self.last_decode_s = duration_s
             self.shortest_decode_s = min(self.shortest_decode_s, duration_s)
 
     def work(self) -> Work:

@@ -61,6 +61,9 @@ class KvConnector:
     # The receiving side, on a generation server.
     source: KvSource | None = None
     """It is tried once. If it fails, the prompt is computed."""
+    is_due: Callable[[], bool] | None = None
+    """Whether the source is about to be done, so that a step should wait to include the request.
+    Whatever makes it false wakes the engine."""
     local_blocks: BlockTables | None = None
     """In place of a source: the prompt's KV on a lease of this engine's own, which it ends."""
     dp_rank: int = 0  # whose pool has `local_blocks`

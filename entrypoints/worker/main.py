@@ -10,9 +10,11 @@ from ...core.config.settings import Role, WorkerSettings
 from ...core.utils.network import ListenAddress
 from ...distributed.rendezvous import Rendezvous
 from ...engine.build import allocate_kv, build_engine
+from ...engine.kv_cache.prefault import Prefaulter
 from ...engine.sampling.logits_processors.plugins import load_processors
 from ...engine.thread import EngineThread
 from ...generation_server.server import GenerationServer
+from ...kernels.interface import takes_pool_at_once
 from ...models.config.checkpoint import Checkpoint
 from ...models.loader.load import check_layout, uses_cache
 from ...worker.admin.weights.manager import WeightManager
@@ -74,6 +76,9 @@ def load_worker(
     info.comm_state.CopyFrom(transports.pool.comm_state(*addresses))
 
     thread = EngineThread(engine)
+    if not takes_pool_at_once(kernels):
+        pools = engine.scheduler.caches[0].pools
+        thread.spare_work = Prefaulter(pools, [each.blocks for each in kv]).take_piece
     lender = rank_setup.join_cores(kernels, settings, thread)
     grammars = Grammars(tokenizer_file := checkpoint.folder / "tokenizer.json", info.model)
     events = CacheEvents(describe_cache(engine), settings.kv_cache_config.event_buffer_max_size)
@@ -83,7 +88,7 @@ def load_worker(
     if encoding and lender:
         encoding.busy = lender.busy
     context = ContextServer(info, thread, transports, settings)
-    phases = context, GenerationServer(info, thread.wake, transports, settings, context, followers)
+    phases = context, GenerationServer(info, thread, transports, settings, context, followers)
     parts = grammars, processors, adapters, encoding
     worker = Worker(info, thread, phases, events, transports, settings, *parts)
     weight_manager = WeightManager(worker, engine, model, kv, settings)

@@ -2,6 +2,7 @@
 
 import gc
 import hashlib
+import sys
 from collections.abc import Callable
 
 from ...cluster.lending import CoreLender
@@ -32,6 +33,8 @@ from ...models.layers.decoder import Decoder
 from ...models.layers.model import Model
 from ...models.loader.load import load_model
 from ...worker.state.access import WorkerAccess
+
+_GIL_TURN_S = 0.001  # a hand-off's calls each wait this long while the engine captures a step
 
 
 def init_kernels(settings: WorkerSettings, rank: int) -> tuple[Kernels, WorkerSettings]:
@@ -70,10 +73,12 @@ def join_cores(
     if not isinstance(kernels, CpuKernels):
         return None
     engine.call(lambda: pin_threads(kernels, settings))
+    sys.setswitchinterval(_GIL_TURN_S)
     engine.on_outputs = kernels.yield_core
     if lender := CoreLender.inherit():
         kernels.borrow_cores(count_threads(settings), lender.borrowable(), lender.index)
-        engine.on_busy = lender.set_busy
+        engine.on_busy, engine.are_cores_idle = lender.set_busy, lender.are_all_idle
+        engine.pauses_for_pulls = True
     return lender
 
 

@@ -14,6 +14,7 @@ from splitserve.core.utils.errors import SetupError
 from splitserve.engine.spec_decode.costs import Curve, StepCosts
 from splitserve.engine.spec_decode.lengths import AdaptiveLengths
 from splitserve.engine.spec_decode.self_draft import SelfDrafter
+from splitserve.engine.types.kv_connector import KvConnector
 from splitserve.engine.types.request import EngineRequest
 from splitserve.engine.types.runner import RunnerRequest, RunnerSequence
 from splitserve.engine.types.scheduler_output import (
@@ -96,6 +97,17 @@ def test_tokens_are_given_out_before_the_next_draft_is_made(tiny_model):
     assert not steps
 
 
+def test_a_step_that_a_handed_over_request_may_join_has_no_drafts(tiny_model):
+    model = load(tiny_model)
+    engine = make_engine(replace(model, self_draft=model), FIXED)
+    engine.add_request(new_request([1, 2, 3], 30))
+    for index in range(4):
+        if index == 2:
+            engine.add_request(new_request([4], 1, connector=KvConnector(is_due=lambda: False)))
+        engine.step()
+    assert [step.stats.num_drafts for step in engine.finished] == [0, 1, 0, 1]
+
+
 def scripted(margins, length=10, num_blocks=8):
     """A drafter whose copy always says 7, and a sequence."""
     margins, request = iter(margins), EngineRequest([1] * length, 1000)
@@ -112,19 +124,33 @@ def test_a_draft_ends_at_a_near_tie_and_at_the_end_of_its_blocks():
     assert drafter.propose({sequence: 5})[0].token_ids == [7] * 2  # it writes to 14 and 15
 
 
+def test_a_draft_ends_when_a_borrowed_core_is_taken_back():
+    drafter, sequence = scripted([5] * 5)
+    drafter._core_share = iter([1, 1, 1, 0.5]).__next__
+    assert drafter.propose({sequence: 5})[0].token_ids == [7] * 2
+
+
 def test_it_steps_aside_for_large_batches_long_contexts_and_wrong_drafts():
     curve = Curve([1, 8, 16], [1.0, 1.1, 2.2])
-    lengths = AdaptiveLengths(StepCosts(curve, curve), lambda length: length / 1000)
+    lengths = AdaptiveLengths(StepCosts(curve, curve, lambda length: length / 1000))
 
     def chosen(drafter, sequence, count=1):
         return lengths.choose(drafter, [sequence] * count, count, 16)[1]
 
+    def pass_time(drafter, duration_s):
+        drafter._last_step_time -= duration_s
+        drafter.follow(SchedulerOutput())
+
     drafter, sequence = scripted([5] * 1000)
-    assert chosen(drafter, sequence) == 4  # more would make a step over 2.8 times as long
+    assert chosen(drafter, sequence) == 5
     drafter._core_share = lambda: 0.5
-    assert [chosen(drafter, sequence) for _ in range(3)] == [1] * 3
+    assert chosen(drafter, sequence) == 0
+    for _ in range(30):
+        pass_time(drafter, 0.1)
     drafter._core_share = lambda: 1.0
-    assert [chosen(drafter, sequence) for _ in range(30)][::29] == [1, 4]
+    assert chosen(drafter, sequence) == 0  # for a while after the cores are back
+    pass_time(drafter, 60)
+    assert chosen(drafter, sequence) == 5
     assert chosen(drafter, sequence, count=32) == 0
     assert chosen(*scripted([], length=20_000)) == 0
     for _ in range(20):

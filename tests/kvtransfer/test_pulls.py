@@ -97,6 +97,22 @@ def test_blocks_change_size_on_the_way(backend, theirs, ours, dtype, layout):
     assert torch.equal(contents(*destination), contents(*source))
 
 
+@pytest.mark.parametrize(("transport", "is_due"), [("nixl", True), ("ucxx", False)])
+def test_a_one_sided_read_is_due_until_its_patience_ends_and_then_wakes_the_engine(
+    transport, is_due
+):
+    async def start():
+        pull = Pull(DataTransceiverState(), None, (woken := asyncio.Event()).set, patience_s=0.01)
+        pull._transport_name = transport
+        pull.start([[0]])
+        assert pull.is_due() == is_due
+        if is_due:
+            await asyncio.wait_for(woken.wait(), 20)
+        assert not pull.is_due()
+
+    asyncio.run(start())
+
+
 @pytest.mark.parametrize("fate", ["runs through", "is preempted", "is aborted"])
 def test_a_generation_first_pull_follows_a_prompt_that(fate):
     (source, table), destination = make_kv(32), make_kv(32)

@@ -19,6 +19,7 @@ class BlockPool:
 
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
+        self.num_ever_used = 0  # they are the first ones
         self.siblings = Siblings()
         self.changes: Changes | None = None  # where to note them, if anyone is to know
         self.offered: set[int] = set()
@@ -35,6 +36,10 @@ class BlockPool:
     def num_available(self) -> int:
         return len(self._empty) + len(self._cached)
 
+    @property
+    def num_leased(self) -> int:
+        return len(self._num_leases)
+
     def num_holders(self, block: int) -> int:
         return self._num_holders[block]
 
@@ -49,6 +54,7 @@ class BlockPool:
     def allocate(self) -> int:
         if self._empty:
             block = self._empty.pop()
+            self.num_ever_used = max(self.num_ever_used, block + 1)
         else:
             self._take_from_cache(block := next(iter(self._cached)))
             self._withdraw(block)
@@ -120,7 +126,7 @@ class BlockPool:
         self.release(blocks)
 
     def counts(self) -> BlockCounts:
-        leased = len(self._num_leases)
+        leased = self.num_leased
         return BlockCounts(
             total=self.num_blocks,
             free=len(self._empty),
