@@ -122,9 +122,9 @@ class Sampler:
         )
         count = min(request.beams.width_at(beam.num_output_tokens) + num_ends, logits.shape[1])
         ids = self._top_ids(processed, count)
-        scores = log_probs = self._kernels.log_probs(logits, ids)
-        if request.logits_processors:  # only then has `processed` been turned into log-probs
-            scores = processed.gather(1, ids.long())
+        scores, log_probs = processed.gather(1, ids.long()), self._kernels.log_probs(logits, ids)
+        if not request.logits_processors:  # or `_process` has done this, with the same rounding
+            scores = scores.float() - scores[:, :1] + log_probs[:, :1]
         return [
             SamplerOutput(own_ids, own_log_probs if request.wants_log_probs else (), scores=own)
             for own_ids, own_log_probs, own in zip(
