@@ -91,7 +91,7 @@ async def run_list(
             contexts = [
                 stack.enter_context(register(first_id, r, i)) for i, r in enumerate(requests)
             ]
-            if len(requests) == 1:
+            if len(requests) == 1:  # which `preparing` does not count, so it may stream in here
                 await backend.prepare(requests[0])
                 (results,) = start(backend, contexts, requests, is_buffered)
                 async for result in await stack.enter_async_context(contextlib.aclosing(results)):

@@ -83,6 +83,8 @@ class WeightCache:
         except OSError as error:
             logger.warning("The packed weights cannot be shared or kept: %s.", first_line(error))
             model = None
+        if model is None:
+            self.weights.digests.clear()  # the files may have changed since those were taken
         return model or build(report, False)
 
     def _load(self, build: Build, report: Report, on_wait: Callable[[], None]) -> Decoder | None:

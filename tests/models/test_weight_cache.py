@@ -190,6 +190,19 @@ def test_a_checkpoint_that_changes_while_it_is_packed_is_not_kept(folder, cache)
     assert not packed_in(cache)
 
 
+def test_weights_that_change_while_they_are_packed_get_their_new_digest(folder, monkeypatch):
+    before, finish = cached(folder, 0).digest, weight_cache._WritingArena.finish
+
+    def overwrite(arena, trailer):
+        with (path := folder / "model.safetensors").open("r+b") as file:
+            file.seek(path.stat().st_size // 2 & ~1)
+            file.write(bytes(512))
+        finish(arena, trailer)
+
+    monkeypatch.setattr(weight_cache._WritingArena, "finish", overwrite)
+    assert cached(folder).digest == load(folder).digest != before
+
+
 def flip(offset):
     return lambda data: data[:offset] + bytes([data[offset] ^ 1]) + data[offset:][1:]
 
