@@ -54,7 +54,7 @@ def in_eight_bits(x, group_size):
 
 def as_read(name, dtype, x):
     """Only AVX-512 multiplies int8 weights by inputs of eight bits."""
-    return in_eight_bits(x, 64) if (name, dtype) == ("cpu-avx512bf16", torch.int8) else x
+    return in_eight_bits(x, 128) if (name, dtype) == ("cpu-avx512bf16", torch.int8) else x
 
 
 def row_by_row(op, *inputs):

@@ -15,7 +15,7 @@ struct Int4 {
 };
 
 struct Int8 {
-  static constexpr int kGroup = 64, kPerWord = 4;
+  static constexpr int kGroup = 128, kPerWord = 4;
   static int64_t panel_lines(int64_t depth) { return ceil_div(depth, kPerWord); }
 };
 
