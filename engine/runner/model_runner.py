@@ -52,7 +52,7 @@ class ModelRunner(Runner):
         self._inputs = InputBuilder(model, kv, max_batch_size, max_num_tokens, shard, lora)
         self._graphs = Graphs(model.kernels, graph_sizes)
         copy = model.self_draft
-        self.self_draft = SelfDraftRunner(copy, self._inputs) if copy else None
+        self.self_draft = SelfDraftRunner(copy, self._inputs, num_rows) if copy else None
         self._requests = RunnerRequests(model.kernels)
         self._sampler = Sampler(model.kernels, self._inputs.rows.sampling, self.heartbeat)
         self._sampled_rows = InputBuffer(num_rows, device)

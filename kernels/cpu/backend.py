@@ -288,7 +288,6 @@ class CpuKernels:
 
         return replay
 
-    # The ops on logits come after the model and are never captured, so they call `_library`.
     def sample(
         self,
         logits: Tensor,
@@ -301,9 +300,10 @@ class CpuKernels:
         token_ids = torch.empty_like(rows)
         settings = (table.temperature, table.top_k, table.top_p, table.min_p, table.noise_key)
         pointers = map(address, (rows, positions, *settings, margins))
-        self._library.sample(logits.data_ptr(), token_ids.data_ptr(), *logits.shape, *pointers)
+        self._native.sample(logits.data_ptr(), token_ids.data_ptr(), *logits.shape, *pointers)
         return token_ids
 
+    # The other ops on logits are never captured, so they call `_library`.
     def log_probs(self, logits: Tensor, token_ids: Tensor) -> Tensor:
         out = logits.new_empty(token_ids.shape)
         pointers = map(address, (logits, token_ids, out))

@@ -15,7 +15,7 @@ from torch import Tensor
 from ...core.utils.errors import SetupError
 from ..interface import PagedBatch
 
-INTERFACE_VERSION = 10  # as in csrc/cpu_features.cpp
+INTERFACE_VERSION = 11  # as in csrc/cpu_features.cpp
 INSTRUCTION_SETS = ("portable", "avx2", "avx512bf16")  # in the order of `cpu_level`
 INT4_WORDS = torch.int32  # the type of an int4 matrix: see packing.py
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3, INT4_WORDS: 4}

@@ -1,4 +1,5 @@
 // Greedy and random sampling. kernels/reference.py states the same rules in a few lines.
+#include "graph.h"
 #include "threads.h"
 #include "tile.h"
 
@@ -137,3 +138,4 @@ EXPORT void sample(const float* logits, int32_t* token_ids, int64_t num_rows, in
                               min_p[row], noise_key[row], positions[i], margins ? margins + i : nullptr);
   });
 }
+CAPTURABLE(sample)
