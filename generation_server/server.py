@@ -34,7 +34,7 @@ from .pull import Pull, explain
 
 logger = logging.getLogger(__name__)
 
-_PATIENCE = 0.5  # the part of a step for which the next may wait for a pull
+_MOST_PATIENCE_S = 0.05  # for which a step waits for a pull, if half a step is longer
 
 
 class LocalLeases(Protocol):
@@ -58,9 +58,9 @@ class GenerationServer(PhaseHandler):
         self._limits = limits_of((info, "generation"))
         self._wake, self._totals = engine.wake, engine.totals
         self._pool = transports.pool
-        # A copy into host memory takes the cores that a step would, so little is lost by waiting.
+        # A CPU's steps are long beside a pull, which on one machine needs the same cores anyway.
         is_worth_waiting = self._pool.is_on_host and settings.layout.num_ranks == 1
-        self._patience = _PATIENCE if is_worth_waiting else 0.0
+        self._most_patience_s = _MOST_PATIENCE_S if is_worth_waiting else 0.0
         self._paths = transports.paths
         self._peers = Peers(transports, settings.freeze_timeout_s, followers)
         self._timeout_ms = settings.cache_transceiver_config.kv_transfer_timeout_ms
@@ -108,17 +108,16 @@ class GenerationServer(PhaseHandler):
             ):
                 self._report_recompute(state, error)
 
-        if is_early:
-            pull = Pull(state, self._pool, self._wake, take_late_params)
-        else:
+        patience_s = 0.0
+        if not is_early:
             take_params(params)
-            patience_s = self._patience * self._totals.last_decode_s
-            pull = Pull(state, self._pool, self._wake, patience_s=patience_s)
-            connector.is_due = pull.is_due if patience_s else None
+            patience_s = min(self._totals.last_decode_s / 2, self._most_patience_s)
+        late = take_late_params if is_early else None
+        pull = Pull(state, self._pool, self._wake, late, patience_s)
         if self.has_begun(request) and (local := self._local_leases.take_lease(params)):
             (connector.local_blocks, connector.dp_rank), pull.transport = local, "local"
         else:
-            connector.source = pull
+            connector.source, connector.is_due = pull, pull.is_due if patience_s else None
             self._start(pull, on_failure)
         return GenerationPhase(connector, pull, self._pool.worker_id)
 

@@ -88,7 +88,8 @@ class Loads:
 
     def due(self) -> list[Callable[[], bool]]:
         """Each `KvConnector.is_due` that is true now."""
-        connectors = (load.sequence.request.connector for load in self._loads if load.sequence)
+        sequences = (load.sequence for load in self._loads)
+        connectors = (s.request.connector for s in sequences if s and not s.has_ended)
         return [each.is_due for each in connectors if each.is_due and each.is_due()]
 
     def poll(self) -> tuple[list[Sequence], list[Sequence]]:

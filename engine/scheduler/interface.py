@@ -24,9 +24,12 @@ class SchedulerInterface(Protocol):
     is_paused: bool
     """It then starts nothing, and takes every sequence's blocks as soon as it can."""
     has_newcomer: bool = False
-    """Whether a request whose pull is worth waiting for has come since the last step."""
-    awaits_pull: bool = False
-    """Whether it has just held back a step for such a pull."""
+    """Whether a request with a `KvConnector.is_due` has come since the last step."""
+
+    @property
+    def awaits_pull(self) -> bool:
+        """Whether it is holding back a step until such a request can join."""
+        return False
 
     def configure(self, settings: WorkerSettings) -> None:
         """Between steps. No limit may be above the one that it started with."""

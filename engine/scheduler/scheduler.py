@@ -116,7 +116,7 @@ class Scheduler(SchedulerInterface):
     def schedule(self) -> SchedulerOutput | None:
         if any(is_due() for is_due in self._awaited):
             return None
-        has_waited, self.awaits_pull, self._awaited = self.awaits_pull, False, []
+        has_waited, self._awaited = self.awaits_pull, []
         self._take_in_loads()
         if self.is_paused:
             self.clear_batch()
@@ -132,7 +132,7 @@ class Scheduler(SchedulerInterface):
             self._admit(step)
         may_wait = not (has_waited or step.block_copies or step.stats.num_preemptions)
         if may_wait and (due := self.cache.loads.due()):
-            self.awaits_pull, self._awaited = True, due
+            self._awaited = due
             return None
         self.has_newcomer = False
         self._fill(step, [s for s in self.running if not (s.state.is_held_back or s in stalled)])
@@ -211,6 +211,10 @@ class Scheduler(SchedulerInterface):
             host_cache=tiers.get(Level.HOST),
             disk_cache=tiers.get(Level.DISK),
         )
+
+    @property
+    def awaits_pull(self) -> bool:
+        return bool(self._awaited)
 
     @property
     def num_rows_taken(self) -> int:

@@ -73,8 +73,9 @@ def join_cores(
     if not isinstance(kernels, CpuKernels):
         return None
     engine.call(lambda: pin_threads(kernels, settings))
-    sys.setswitchinterval(_GIL_TURN_S)
+    # Both let the event loop run beside the engine.
     engine.on_outputs = kernels.yield_core
+    sys.setswitchinterval(_GIL_TURN_S)
     if lender := CoreLender.inherit():
         kernels.borrow_cores(count_threads(settings), lender.borrowable(), lender.index)
         engine.on_busy, engine.are_cores_idle = lender.set_busy, lender.are_all_idle
