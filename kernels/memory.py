@@ -33,15 +33,16 @@ def allocate(size_bytes: int) -> Tensor:
     """Zeroed bytes on a huge-page boundary. Kernels may read a vector past their end."""
     padded = size_bytes + _HUGE_PAGE_BYTES + CACHE_LINE_BYTES
     region = mmap.mmap(-1, padded, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    memory = _on_huge_pages(region)
+    memory = torch.frombuffer(on_huge_pages(region), dtype=torch.uint8)
     start = -memory.data_ptr() % _HUGE_PAGE_BYTES
     return memory[start : start + size_bytes]
 
 
-def _on_huge_pages(region: mmap.mmap) -> Tensor:
+def on_huge_pages(region: mmap.mmap) -> mmap.mmap:
+    """Call it before the first read. A file that was read in small pages stays in them."""
     with contextlib.suppress(AttributeError, OSError):  # only Linux has them, and not always
         region.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(region, dtype=torch.uint8)
+    return region
 
 
 def allocate_staging(size_bytes: int, device: torch.device) -> Tensor:
@@ -82,7 +83,7 @@ class MappedArena(Arena):
     """A private mapping of a file that already holds each tensor that it will be given."""
 
     def __init__(self, region: mmap.mmap) -> None:
-        self._spare = self._memory = _on_huge_pages(region)
+        self._spare = self._memory = torch.frombuffer(region, dtype=torch.uint8)
         self.is_locked = False
 
     def copy(self, tensor: Tensor) -> Tensor:

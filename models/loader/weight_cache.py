@@ -26,7 +26,7 @@ from torch import Tensor
 
 from ...core.utils.errors import first_line
 from ...kernels.cpu.backend import CpuKernels
-from ...kernels.memory import CACHE_LINE_BYTES, Arena, MappedArena
+from ...kernels.memory import CACHE_LINE_BYTES, Arena, MappedArena, on_huge_pages
 from ...kernels.release import drop_pages
 from ..layers.decoder import Decoder
 from ..weights.reader import Weights
@@ -224,7 +224,7 @@ def _list_entries() -> list[tuple[float, int, Path]]:
 
 
 def _map(file: IO[bytes]) -> mmap.mmap:
-    return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    return on_huge_pages(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
 
 
 def _read_trailer(region: mmap.mmap) -> Trailer:

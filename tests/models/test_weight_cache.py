@@ -130,6 +130,15 @@ def test_packing_keeps_no_layer_in_memory_once_it_is_written(folder, monkeypatch
     assert len(list(filter(None, packed))) == len(model.layers) > 1
 
 
+def test_huge_pages_are_asked_for_before_the_file_is_read(folder, monkeypatch):
+    cached(folder)
+    calls, read = [], weight_cache._read_trailer
+    monkeypatch.setattr(weight_cache, "on_huge_pages", lambda m: calls.append("huge") or m)
+    monkeypatch.setattr(weight_cache, "_read_trailer", lambda m: calls.append("read") or read(m))
+    cached(folder)
+    assert calls == ["huge", "read"]
+
+
 def test_a_stale_file_is_not_read_through(folder, monkeypatch):
     cached(folder)
     os.utime(folder / "model.safetensors", (1, 1))
