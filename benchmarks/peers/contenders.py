@@ -38,6 +38,7 @@ class Contender:
     chunk_size: int | None = None  # the most tokens in a step
     quantization: str | None = None
     num_slots: int = 5  # llama.cpp's
+    drafts: bool = True  # ours, by default
 
     def __str__(self) -> str:
         chunks = f"chunks of {self.chunk_size}" if self.chunk_size else None
@@ -129,6 +130,7 @@ class Servers:
         elif not contender.is_url:
             own = {"max_num_tokens": contender.chunk_size, "quantization": contender.quantization}
             sets = ["device=cpu", *(f"{key}={value}" for key, value in own.items() if value)]
+            sets += [] if contender.drafts else ["speculative_config=null"]
             starting = start_fleet(_FLEETS[contender.name], self.checkpoint.folder, sets)
             fleet = stack.enter_context(starting)
             url, pid = fleet.url, fleet.pid

@@ -38,10 +38,13 @@ class GoodputSearch:
         self.limits = Slo(ttft_ms=1000 * ttft_s, itl_ms=1000 * self._gap_s)
 
     def run(self, contender: Contender, speeds: Unloaded) -> tuple[Contender, Goodput]:
-        """Returns the contender with its best chunk size. The default fleet keeps its own."""
+        """Returns the contender with its best chunk size. The default fleet keeps its own.
+
+        The mixed worker gets no drafts, which would make its gaps too long at any rate.
+        """
         if contender != DEFAULT and not contender.is_url:
             size = first_chunk_size(self._gap_s, speeds)
-            contender = replace(contender, chunk_size=size, num_slots=_NUM_SLOTS)
+            contender = replace(contender, chunk_size=size, num_slots=_NUM_SLOTS, drafts=False)
         best, tried = contender, {contender}
 
         def share_met(rate: float) -> float:
@@ -64,8 +67,13 @@ class GoodputSearch:
 
         alone_s = self._mean_length / speeds.prefill + self._sizes.goodput_tokens / speeds.decode
         try:
-            probes = self._sizes.goodput_probes
-            found = find_goodput(share_met, 0.8 / alone_s, max_probes=probes, precision=0.2)
+            found = find_goodput(
+                share_met,
+                0.8 / alone_s,
+                max_probes=self._sizes.goodput_probes,
+                precision=0.2,
+                min_rate=0.19 / alone_s,  # below which requests hardly meet
+            )
         finally:
             self._servers.stop(*tried)
         return best, found
