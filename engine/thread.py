@@ -190,11 +190,17 @@ class EngineThread:
             self.on_busy(False)
         self._report()
         if self.pauses_for_pulls and self._count_leased() > num_leased:
-            self.on_busy(False)
-            deadline = time.monotonic() + _MOST_FOR_PULLS * duration_s
-            while self._count_leased() > num_leased and (left_s := deadline - time.monotonic()) > 0:
-                self._run_command(left_s)
+            self._pause_for_pulls(num_leased, _MOST_FOR_PULLS * duration_s)
         return is_busy
+
+    def _pause_for_pulls(self, num_leased: int, most_s: float) -> None:
+        """Until its leases are back to so many blocks, and as long again for the step after."""
+        self.on_busy(False)
+        start, pause_s = time.monotonic(), most_s
+        while (elapsed_s := time.monotonic() - start) < pause_s:
+            self._run_command(pause_s - elapsed_s)
+            if self._count_leased() <= num_leased:
+                pause_s = min(pause_s, 2 * (time.monotonic() - start))
 
     def _count_leased(self) -> int:
         return self._caches[0].pools[0].num_leased
