@@ -1,5 +1,6 @@
 """The speculator that the settings ask for."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,7 +10,7 @@ from ...kernels.cpu.backend import CpuKernels
 from ...kernels.paged_kv import CacheGroup, PagedKv
 from ...models.layers.model import Model
 from ..types.runner import Runner
-from .costs import StepCosts, time_draft_steps, time_steps
+from .costs import StepCosts, copy_step_s, time_steps
 from .draft_model import ModelDrafter
 from .drafter import Drafter
 from .lengths import AdaptiveLengths, FixedLengths
@@ -43,8 +44,9 @@ def build_speculator(
         sizes = {i: each.group.tokens_per_block for i, each in enumerate(kv) if each.group.is_draft}
         drafters = [ModelDrafter(runners[1], costs[1], sizes, vocab_size, settings.max_num_tokens)]
     if self_draft is not None:
-        token_s = time_draft_steps(self_draft, settings, vocab_size)
-        assert isinstance(model.kernels, CpuKernels)
+        assert isinstance(model.kernels, CpuKernels) and model.self_draft is not None
+        share = model.self_draft.parameters.size_bytes / model.parameters.size_bytes
+        token_s = functools.partial(copy_step_s, costs[0], share)
         block_sizes = [each.group.tokens_per_block for each in kv]
         drafters.append(SelfDrafter(self_draft, token_s, block_sizes, model.kernels.core_share))
     lengths = FixedLengths()

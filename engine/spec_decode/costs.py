@@ -16,11 +16,10 @@ from ..types.scheduler_output import (
     SchedulerOutput,
     rows_of,
 )
-from .self_draft import DraftStep
 
 _COUNTS = (1, 2, 3, 4, 6, 7, 8, 12, 16, 24, 32, 64, 128, MAX_STEP_DRAFT_TOKENS)
-_MOST_SELF_DRAFTING = 8  # sequences to time. For more, it seldom pays.
-_NUM_ROUNDS = 2
+_MOST_ROUNDS, _ENOUGH_S = 5, 0.5  # there are at least two
+_UNPACKING = 1.08  # what fewer bits cost beyond their bytes
 _LINEAR_FROM = 2  # times the first step. By then arithmetic sets the pace, and not memory.
 _LEAST_SLOPE = 0.001  # of the first step, for each token
 
@@ -57,6 +56,7 @@ def time_steps(
     runner: Runner, settings: WorkerSettings, max_seq_len: int, vocab_size: int, has_graphs: bool
 ) -> StepCosts:
     """They write to block 0, so they must come before any request. No graph has drafts."""
+    computes_here = runner.heartbeat.model_runs_on_cpu and settings.layout.num_ranks == 1
 
     def run(lengths: list[int]) -> float:
         step = SchedulerOutput()
@@ -66,9 +66,11 @@ def time_steps(
                 step.new_rows.append(NewRow(row, SamplingParams(), 0))
                 token_ids = _varied_ids(range(row, row + length), vocab_size)
                 step.chunks.append(Chunk(row, 0, token_ids, True, num_drafted=length - 1))
-        start = time.perf_counter()
+        start, cpu_start = time.perf_counter(), time.thread_time()
         runner.sample(step, runner.forward(step))()
-        return time.perf_counter() - start
+        time_s, cpu_s = time.perf_counter() - start, time.thread_time() - cpu_start
+        # Other processes are starting too, and their turns on its core are no part of a step.
+        return cpu_s if computes_here and 0 < cpu_s < time_s else time_s
 
     most = settings.max_num_tokens
     verifying = _time(lambda count: run([count]), min(most, max_seq_len))
@@ -77,17 +79,13 @@ def time_steps(
     return StepCosts(_time(lambda n: run([1] * n), min(most, settings.max_batch_size)), verifying)
 
 
-def time_draft_steps(draft_step: DraftStep, settings: WorkerSettings, vocab_size: int) -> Curve:
-    """By the number of sequences. These steps write to block 0 too."""
+def copy_step_s(costs: StepCosts, share_of_bytes: float, num_sequences: int) -> float:
+    """Of a step of the model's few-bit copy. Timing it too would only add noise to the ratio.
 
-    def run(count: int) -> float:
-        rows = enumerate(_varied_ids(range(count), vocab_size))
-        chunks = [Chunk(row, 0, [token_id], True) for row, token_id in rows]
-        start = time.perf_counter()
-        draft_step(chunks)
-        return time.perf_counter() - start
-
-    return _time(run, min(_MOST_SELF_DRAFTING, settings.max_batch_size, settings.max_num_tokens))
+    Where drafts can pay at all, a step is the time to read its weights, and a little for each row.
+    """
+    reading_s = costs.plain_s(1)
+    return _UNPACKING * share_of_bytes * reading_s + costs.plain_s(num_sequences) - reading_s
 
 
 def _varied_ids(indices: range, vocab_size: int) -> list[int]:
@@ -97,15 +95,20 @@ def _varied_ids(indices: range, vocab_size: int) -> list[int]:
 
 def _time(run: Callable[[int], float], most: int) -> Curve:
     """The best of a few rounds, since other work can only slow a step down."""
+    start = time.perf_counter()
     run(1)
     best = {1: run(1)}
     for count in itertools.takewhile(most.__ge__, _COUNTS[1:]):
         best[count] = run(count)
         if count >= 12 and best[count] > _LINEAR_FROM * best[1]:
             break
-    for _ in range(_NUM_ROUNDS - 1):
+    for _ in range(_MOST_ROUNDS - 1):
         best = {count: min(time_s, run(count)) for count, time_s in best.items()}
-    times_s = [best[1]]
-    for fewer, count in itertools.pairwise(best):
-        times_s.append(max(best[count], times_s[-1] + _LEAST_SLOPE * best[1] * (count - fewer)))
+        if time.perf_counter() - start > _ENOUGH_S:
+            break
+    # More tokens are never faster, so a count that seems slower than a larger one was disturbed.
+    least_s = list(itertools.accumulate(reversed(best.values()), min))[::-1]
+    times_s = least_s[:1]
+    for (fewer, count), time_s in zip(itertools.pairwise(best), least_s[1:], strict=True):
+        times_s.append(max(time_s, times_s[-1] + _LEAST_SLOPE * times_s[0] * (count - fewer)))
     return Curve(list(best), times_s)

@@ -23,8 +23,8 @@ DraftStep = Callable[[list[Chunk]], list[tuple[int, float]]]
 _MARGINS = (0.03, 0.06, 0.12, 0.25, 0.5, 1, 2)  # acceptance is counted for each range between them
 _USUAL_RATES = (0.5, 0.5, 0.55, 0.65, 0.85, 0.95, 0.98, 0.995)
 _USUAL_RATE = 0.9
-_MOST_TOKENS = 5.5  # a step may take as long as drafting so many for one sequence, and verifying
-LONGEST_STEP = 1 + _MOST_TOKENS / 2  # plain ones, if the copy has half of the model's bytes
+LONGEST_STEP = 3.3  # plain ones, so that a stream stays even
+_MOST_TOKENS = 5.5  # or as long as drafting so many for one sequence, since more gain little
 _MEMORY_S = 3.0  # for how many cores it has had lately
 _LONGEST_SAMPLE_S = 0.2  # for which a look at them counts, since it may have been idle before
 _LEAST_CHANCE = 0.75  # that the drafts so far are right, for one more token to be worth its time
@@ -91,7 +91,7 @@ class SelfDrafter(Drafter):
         They give way steeply: a step is slower then, and the owners' hand-offs wait for its end.
         """
         share = min(self._core_share(), 1 - self._lately_missing)
-        return share**3 * (plain_s + _MOST_TOKENS * self._token_s(1))
+        return share**3 * min(LONGEST_STEP * plain_s, plain_s + _MOST_TOKENS * self._token_s(1))
 
     def propose(self, max_lengths: dict[RunnerSequence, int]) -> list[Draft]:
         drafts, lengths = {sequence: Draft([], []) for sequence in max_lengths}, {}

@@ -11,6 +11,7 @@ from splitserve.cluster.local import share_out
 from splitserve.core.config.loading import load_settings
 from splitserve.core.utils import machine
 from splitserve.core.utils.errors import SetupError
+from splitserve.engine.spec_decode import costs
 from splitserve.engine.spec_decode.costs import Curve, StepCosts
 from splitserve.engine.spec_decode.lengths import AdaptiveLengths
 from splitserve.engine.spec_decode.self_draft import SelfDrafter
@@ -157,6 +158,12 @@ def test_it_steps_aside_for_large_batches_long_contexts_and_wrong_drafts():
         drafter.propose({sequence: 1})
         sequence.token_ids.append(8)
     assert chosen(drafter, sequence) == 0
+
+
+def test_a_disturbed_timing_raises_no_other_counts_cost():
+    curve = costs._time(lambda count: {3: 5.0, 12: 1.5}.get(count, 1.0), most=12)
+    assert [curve(count) for count in (1, 3, 8, 12)] == pytest.approx([1, 1, 1, 1.5], abs=0.01)
+    assert costs.copy_step_s(StepCosts(curve, curve), 0.5, 12) == pytest.approx(0.54 + 0.5)
 
 
 def chosen_for(folder, *sets, **options):

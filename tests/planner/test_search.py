@@ -127,9 +127,9 @@ ON_CPU = replace(COSTS, device="cpu", layouts=(replace(WORKER, num_threads=1),))
 @pytest.mark.parametrize(
     ("limits", "sets", "mixed", "generation"),
     [
-        (Slo(2000, 25), [], 0, 0),  # a plain step takes 10.2 ms, and one with drafts up to 38.3
-        (Slo(2000, 45), [], 16, 0),  # a hand-off then waits for that, a pull and a plain step
-        (Slo(2000, 55), [], 16, 16),
+        (Slo(2000, 25), [], 0, 0),  # a plain step takes 10.2 ms, and one with drafts up to 33.7
+        (Slo(2000, 40), [], 16, 0),  # a hand-off then waits for that, a pull and a plain step
+        (Slo(2000, 50), [], 16, 16),
         (Slo(2000, tpot_ms=25), [], 16, 16),
         (Slo(2000, 25), ["speculative_config.max_draft_len=2"], 2, 2),
     ],
