@@ -60,6 +60,7 @@ def _table_type(num_cores: int, num_workers: int) -> type[ctypes.Structure]:
             ("users", ctypes.c_int64 * num_cores),
             ("pids", ctypes.c_int64 * num_workers),
             ("step_starts_ns", ctypes.c_int64 * num_workers),  # 0 while the worker is idle
+            ("busy_ns", ctypes.c_int64 * num_workers),  # in all of its finished steps
         )
 
     return Table
@@ -103,12 +104,19 @@ class CoreLender:
             change = self._busy_threads.add if is_busy else self._busy_threads.discard
             change(threading.get_ident())
             now_ns = time.monotonic_ns()
+            if start_ns := self._table.step_starts_ns[self.index]:
+                self._table.busy_ns[self.index] += now_ns - start_ns
             self._table.step_starts_ns[self.index] = now_ns if self._busy_threads else 0
             dealt = None
             while dealt != (busy := self._busy_workers(now_ns)):  # another may deal meanwhile
                 if (users := deal_cores(self._owners, busy)) != self._table.users[:]:
                     self._table.users[:] = users
                 dealt = busy
+
+    def others_busy_s(self) -> float:
+        """For how long the other workers have computed, each weighted by its share of the cores."""
+        busy_ns = self._table.busy_ns
+        return sum(busy_ns[o] for o in self._owners if o != self.index) / len(self._owners) / 1e9
 
     def are_all_idle(self) -> bool:
         return not self._busy_workers(time.monotonic_ns())

@@ -10,6 +10,7 @@ from ...kernels.cpu.backend import CpuKernels
 from ...kernels.paged_kv import CacheGroup, PagedKv
 from ...models.layers.model import Model
 from ..types.runner import Runner
+from .core_share import CoreShare
 from .costs import StepCosts, copy_step_s, time_steps
 from .draft_model import ModelDrafter
 from .drafter import Drafter
@@ -18,6 +19,7 @@ from .ngram import NgramDrafter
 from .self_draft import DraftStep, SelfDrafter
 from .speculator import Speculator
 
+_STEPS_REMEMBERED = 250  # for which other workers' prompts hold drafts back
 _UNTIMED = StepCosts(float, float)
 
 
@@ -48,7 +50,9 @@ def build_speculator(
         share = model.self_draft.parameters.size_bytes / model.parameters.size_bytes
         token_s = functools.partial(copy_step_s, costs[0], share)
         block_sizes = [each.group.tokens_per_block for each in kv]
-        drafters.append(SelfDrafter(self_draft, token_s, block_sizes, model.kernels.core_share))
+        kernels, memory_s = model.kernels, _STEPS_REMEMBERED * costs[0].plain_s(1)
+        cores = CoreShare(kernels.core_share, kernels.others_busy_s, memory_s)
+        drafters.append(SelfDrafter(self_draft, token_s, block_sizes, cores))
     lengths = FixedLengths()
     if config.adaptive_draft_len:
         groups = [each.group for each in kv if not each.group.is_draft]

@@ -8,13 +8,13 @@ where two tokens were nearly tied, and a draft ends after such a token.
 import bisect
 import math
 import statistics
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from ..types.runner import RunnerSequence
 from ..types.runner_output import Draft
 from ..types.scheduler_output import Chunk, SchedulerOutput
+from .core_share import CoreShare
 from .drafter import AcceptanceRate, Drafter, DraftRow
 
 DraftStep = Callable[[list[Chunk]], list[tuple[int, float]]]
@@ -25,8 +25,6 @@ _USUAL_RATES = (0.5, 0.5, 0.55, 0.65, 0.85, 0.95, 0.98, 0.995)
 _USUAL_RATE = 0.9
 LONGEST_STEP = 3.3  # plain ones, so that a stream stays even
 _MOST_TOKENS = 5.5  # or as long as drafting so many for one sequence, since more gain little
-_MEMORY_S = 3.0  # for how many cores it has had lately
-_LONGEST_SAMPLE_S = 0.2  # for which a look at them counts, since it may have been idle before
 _LEAST_CHANCE = 0.75  # that the drafts so far are right, for one more token to be worth its time
 _OWN_DECAY, _SHARED_DECAY = 0.98, 0.998
 
@@ -52,11 +50,9 @@ class SelfDrafter(Drafter):
         run: DraftStep,
         token_s: Callable[[int], float],
         block_sizes: Sequence[int],
-        core_share: Callable[[], float] = lambda: 1.0,
+        cores: CoreShare | None = None,
     ) -> None:
-        self._core_share = core_share
-        self._lately_missing = 0.0  # the mean share of its cores
-        self._last_step_time = time.monotonic()
+        self._cores = cores or CoreShare()
         self._run = run
         self._token_s = token_s
         self._block_sizes = block_sizes
@@ -66,10 +62,7 @@ class SelfDrafter(Drafter):
 
     def follow(self, step: SchedulerOutput) -> None:
         self._rows |= {new.row: _Row() for new in step.new_rows}
-        since, self._last_step_time = self._last_step_time, time.monotonic()
-        elapsed_s = self._last_step_time - since
-        missing = (1 - self._core_share()) * min(elapsed_s, _LONGEST_SAMPLE_S) / _MEMORY_S
-        self._lately_missing = self._lately_missing * math.exp(-elapsed_s / _MEMORY_S) + missing
+        self._cores.observe()
         for update in step.table_updates:
             self._rows[update.row].take_blocks(update, self._block_sizes[update.group])
         for chunk in step.chunks:
@@ -90,7 +83,7 @@ class SelfDrafter(Drafter):
 
         They give way steeply: a step is slower then, and the owners' hand-offs wait for its end.
         """
-        share = min(self._core_share(), 1 - self._lately_missing)
+        share = min(self._cores.now(), self._cores.lately)
         return share**3 * min(LONGEST_STEP * plain_s, plain_s + _MOST_TOKENS * self._token_s(1))
 
     def propose(self, max_lengths: dict[RunnerSequence, int]) -> list[Draft]:
@@ -99,10 +92,10 @@ class SelfDrafter(Drafter):
             row, length = self._review(sequence), len(sequence.token_ids)
             row.draft_start, row.draft, row.ranges = length, drafts[sequence].token_ids, []
             lengths[sequence] = min(max_length, row.room(sequence))
-        share = self._core_share()
+        share = self._cores.now()
         while going := [s for s, draft in drafts.items() if len(draft.token_ids) < lengths[s]]:
             chance = statistics.fmean(math.prod(drafts[s].chances) for s in going)
-            if chance < _LEAST_CHANCE or self._core_share() < share:
+            if chance < _LEAST_CHANCE or self._cores.now() < share:
                 break
             found = self._run([self._next_chunk(sequence) for sequence in going])
             for sequence, (token_id, margin) in zip(going, found, strict=True):

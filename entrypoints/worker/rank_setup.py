@@ -77,7 +77,8 @@ def join_cores(
     engine.on_outputs = kernels.yield_core
     sys.setswitchinterval(_GIL_TURN_S)
     if lender := CoreLender.inherit():
-        kernels.borrow_cores(count_threads(settings), lender.borrowable(), lender.index)
+        num_own = count_threads(settings)
+        kernels.borrow_cores(num_own, lender.borrowable(), lender.index, lender.others_busy_s)
         engine.on_busy, engine.are_cores_idle = lender.set_busy, lender.are_all_idle
         engine.pauses_for_pulls = True
     return lender

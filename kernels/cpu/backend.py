@@ -57,6 +57,7 @@ class CpuKernels:
         self._packer = packer = PanelPacker(self._library)
         self.pack, self.pack_quantized = packer.pack, packer.pack_quantized
         self.blank_int4, self.panel_layout = packer.blank_int4, packer.layout
+        self._others_busy_s: Callable[[], float] = float
         self.yield_core: Callable[[], None] = self._library.yield_core
         # During a capture, `_native` is the graph and `_empty` allocates from `_graph_memory`.
         self._native: ctypes.CDLL | CpuGraph = self._library
@@ -76,14 +77,24 @@ class CpuKernels:
         for index, core in enumerate(cores):
             self._library.pin_thread(index, core)
 
-    def borrow_cores(self, num_own: int, users: Mapping[int, ctypes.c_int64], worker: int) -> None:
+    def borrow_cores(
+        self,
+        num_own: int,
+        users: Mapping[int, ctypes.c_int64],
+        worker: int,
+        others_busy_s: Callable[[], float] = float,
+    ) -> None:
         """Add a thread on each of these cores, which works only while its user is `worker`."""
-        self._num_threads = num_own + len(users)
+        self._num_threads, self._others_busy_s = num_own + len(users), others_busy_s
         self._library.set_num_threads(self._num_threads)
         self._users = users  # the threads read their memory
         for index, (core, user) in enumerate(users.items(), start=num_own):
             self._library.pin_thread(index, core)
             self._library.borrow_core(index, ctypes.addressof(user), worker)
+
+    def others_busy_s(self) -> float:
+        """See `CoreLender`. It is 0 unless it borrows cores."""
+        return self._others_busy_s()
 
     def core_share(self) -> float:
         """The part of its threads that have a core now."""

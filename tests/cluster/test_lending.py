@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -35,6 +36,16 @@ def lenders(*cores):
 
 def borrowed_by(lender):
     return [core for core, user in lender.borrowable().items() if user.value == lender.index]
+
+
+def test_a_worker_sees_how_long_the_others_have_computed(monkeypatch):
+    small, large = lenders([0], [1, 2, 3])
+    monkeypatch.setattr(lending, "time", clock := SimpleNamespace())
+    for now_ms, is_busy in ((100, True), (300, True), (500, False), (900, True)):
+        clock.monotonic_ns = lambda now_ms=now_ms: now_ms * 10**6
+        large.set_busy(is_busy)
+        assert small.are_all_idle() != is_busy
+    assert (small.others_busy_s(), large.others_busy_s()) == (pytest.approx(0.4 * 3 / 4), 0)
 
 
 @given(owners=st.lists(st.integers(0, 5), min_size=1), busy=st.sets(st.integers(0, 5), min_size=1))

@@ -127,7 +127,7 @@ def test_a_draft_ends_at_a_near_tie_and_at_the_end_of_its_blocks():
 
 def test_a_draft_ends_when_a_borrowed_core_is_taken_back():
     drafter, sequence = scripted([5] * 5)
-    drafter._core_share = iter([1, 1, 1, 0.5]).__next__
+    drafter._cores.now = iter([1, 1, 1, 0.5]).__next__
     assert drafter.propose({sequence: 5})[0].token_ids == [7] * 2
 
 
@@ -138,19 +138,19 @@ def test_it_steps_aside_for_large_batches_long_contexts_and_wrong_drafts():
     def chosen(drafter, sequence, count=1):
         return lengths.choose(drafter, [sequence] * count, count, 16)[1]
 
-    def pass_time(drafter, duration_s):
-        drafter._last_step_time -= duration_s
+    def pass_time(drafter, duration_s, others_busy_s):
+        since, busy_s = drafter._cores._last
+        drafter._cores._last = since - duration_s, busy_s - others_busy_s
         drafter.follow(SchedulerOutput())
 
     drafter, sequence = scripted([5] * 1000)
     assert chosen(drafter, sequence) == 5
-    drafter._core_share = lambda: 0.5
+    drafter._cores.now = lambda: 0.5
     assert chosen(drafter, sequence) == 0
-    for _ in range(30):
-        pass_time(drafter, 0.1)
-    drafter._core_share = lambda: 1.0
+    pass_time(drafter, 3, others_busy_s=1.5)
+    drafter._cores.now = lambda: 1.0
     assert chosen(drafter, sequence) == 0  # for a while after the cores are back
-    pass_time(drafter, 60)
+    pass_time(drafter, 60, others_busy_s=0.1)
     assert chosen(drafter, sequence) == 5
     assert chosen(drafter, sequence, count=32) == 0
     assert chosen(*scripted([], length=20_000)) == 0
