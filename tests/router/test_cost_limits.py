@@ -11,6 +11,7 @@ from splitserve.core.protocol import cost
 from splitserve.core.protocol.results import join_sequences
 from splitserve.core.serving import connections, reply_budget
 from splitserve.core.utils.errors import overloaded
+from splitserve.router.frontend import router as frontend
 from splitserve.router.registry.remote_worker import Cause, RemoteWorker
 
 
@@ -53,6 +54,7 @@ def test_replies_that_outgrow_the_budget_wait_and_lose_nothing(router, monkeypat
     expected = [answers(router.inference.Generate(request(seed))) for seed in range(3)]
     causes, real, budget = [], RemoteWorker.interrupt, router.router.limiter.replies
     monkeypatch.setattr(RemoteWorker, "interrupt", interrupt)
+    monkeypatch.setattr(frontend, "ROUND_MS", 0)  # or a quick answer may arrive whole
     monkeypatch.setattr(budget, "max_bytes", 400)  # each reply comes to 1,920
     for module in (cost, reply_budget):
         monkeypatch.setattr(module, "SMALL_REPLY_BYTES", 100)
