@@ -22,6 +22,9 @@ Activation = Literal["silu", "gelu_tanh", "gelu", "relu"]
 PADDING = -1
 """The position of a token that only fills up a captured batch. It stores no KV, and reads none."""
 
+NO_STATE = -1
+"""In place of a block: the state before a sequence's first token, or one that is not to be kept."""
+
 BIAS_SLACK = 16  # a whole vector is read, even for a span's last key
 
 
@@ -90,6 +93,17 @@ class HeadNorm:
     offset: float = 0.0  # added to the weights
 
 
+@dataclass(frozen=True)
+class StateBlocks:
+    """Which recurrent states a step starts from, and which it keeps.
+
+    A sequence may write over its own source. No other sequence reads a block that one writes.
+    """
+
+    sources: Tensor  # [sequence]: the block with the state before its first token of the step
+    destinations: Tensor  # [token]: the block that gets the state after it
+
+
 @dataclass(frozen=True, eq=False)
 class PagedBatch:
     """One step's tokens, flat and ragged, and where their KV lives in one cache group."""
@@ -101,6 +115,7 @@ class PagedBatch:
     query_starts: Tensor  # [sequence + 1]: sequence i has the tokens from entry i to entry i + 1
     num_decodes: int = 0  # at least this many sequences, from the first, have one token each
     position_ids: Tensor | None = None  # [token]: what to rotate by, if not by `positions`
+    states: StateBlocks | None = None  # a recurrent group has these, and its tables mean nothing
 
     @property
     def rotations(self) -> Tensor:

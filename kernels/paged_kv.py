@@ -15,6 +15,10 @@ In either layout, eight-bit keys are followed by a bfloat16 scale for each token
 
 Latent attention stores one vector for each token, as its key and its value. That is token-major on
 every backend, and never has eight bits.
+
+A recurrent layer stores nothing for each token. Its block is the state after one of them, as
+`[head][layer][head_size]` in float32, and looks the same on every backend. A head is whatever part
+of the state tensor parallelism keeps together, with its share of the convolution's window.
 """
 
 from collections import defaultdict
@@ -28,6 +32,7 @@ from torch import Tensor
 
 from splitserve.v1.kv_transfer_pb2 import (
     CACHE_KIND_FULL_ATTENTION,
+    CACHE_KIND_RECURRENT,
     CACHE_KIND_SLIDING_WINDOW,
     KV_LAYOUT_PACKED,
     KV_LAYOUT_TOKEN_MAJOR,
@@ -59,9 +64,20 @@ class CacheSpec:
     window: Window = NO_WINDOW
     kv_factor: int = 2  # vectors for each token and head: a key and a value, or one latent
     total_num_kv_heads: int | None = None  # over all ranks; None means `num_kv_heads`
+    is_recurrent: bool = False
+
+    @classmethod
+    def of_state(
+        cls, num_heads: int, total_num_heads: int, size: int, tokens_per_block: int
+    ) -> Self:
+        """A recurrent layer's. A sequence can be resumed from the cache where a KV block ends."""
+        form = torch.float32, KV_LAYOUT_TOKEN_MAJOR, NO_WINDOW, 1
+        return cls(num_heads, size, tokens_per_block, *form, total_num_heads, is_recurrent=True)
 
     @property
     def kind(self) -> CacheKind:
+        if self.is_recurrent:
+            return CACHE_KIND_RECURRENT
         return CACHE_KIND_SLIDING_WINDOW if self.window.size else CACHE_KIND_FULL_ATTENTION
 
     @property
@@ -73,7 +89,11 @@ class CacheSpec:
         """What one KV head of the layer takes in a block."""
         scale_bytes = KV_SCALE_DTYPE.itemsize if self.is_quantized else 0
         vector_bytes = self.head_size * self.dtype.itemsize + scale_bytes
-        return self.kv_factor * self.tokens_per_block * vector_bytes
+        return self.kv_factor * self.vectors_per_block * vector_bytes
+
+    @property
+    def vectors_per_block(self) -> int:
+        return 1 if self.is_recurrent else self.tokens_per_block
 
 
 @dataclass(frozen=True)
@@ -111,13 +131,20 @@ class CacheGroup:
         return replace(self, spec=replace(self.spec, **changes))
 
 
-def group_layers(specs: Sequence[CacheSpec], stage: range | None = None) -> list[CacheGroup]:
-    """The cache groups of a model whose layer i has `specs[i]`, the widest window first."""
+def group_layers(specs: Sequence[CacheSpec | None], stage: range | None = None) -> list[CacheGroup]:
+    """The cache groups of a model whose layer i has `specs[i]`, or stores nothing.
+
+    The widest window comes first, and recurrent states last.
+    """
     layers = defaultdict[CacheSpec, list[int]](list)
     for layer, spec in enumerate(specs):
-        layers[spec].append(layer)
-    groups = [CacheGroup(spec, tuple(indices), stage) for spec, indices in layers.items()]
-    return sorted(groups, key=lambda g: (g.window.size != 0, -g.window.size, g.window.num_sinks))
+        if spec is not None:
+            layers[spec].append(layer)
+
+    def order(spec: CacheSpec) -> tuple[bool, bool, int, int]:
+        return spec.is_recurrent, spec.window.size != 0, -spec.window.size, spec.window.num_sinks
+
+    return [CacheGroup(spec, tuple(layers[spec]), stage) for spec in sorted(layers, key=order)]
 
 
 def locate_layers(groups: Sequence[CacheGroup]) -> list[tuple[int, int]]:
@@ -143,7 +170,7 @@ class PagedKv:
 
         # Whatever the layout, keys are seen as [token][head_size / pack][pack] and values as
         # [token / pack][pack][head_size].
-        pack, size, length = pack_factor(spec.dtype), spec.head_size, spec.tokens_per_block
+        pack, size, length = pack_factor(spec.dtype), spec.head_size, spec.vectors_per_block
         keys, values = (heads[:, :, :, half, : length * size] for half in (0, -1))
         self._scales = None  # or as [keys, values][token]
         if spec.is_quantized:
@@ -168,6 +195,10 @@ class PagedKv:
         if device != CPU:
             kv.clear()
         return kv
+
+    def states(self, layer: int) -> Tensor:
+        """A recurrent layer's, as `[block, head, head_size]`."""
+        return self.layers[layer][:, :, 0]
 
     def clear(self) -> None:
         self.blocks.zero_()
