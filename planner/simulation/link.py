@@ -78,7 +78,7 @@ class Link:
         for output in ends:
             state = output.state
             assert isinstance(state, SimulatedState)
-            result = update.responses.add(request_id=state.request.request_id).result
+            result = update.responses.add(request_id=state.attempt_id).result
             result.is_final = result.is_sequence_final = True
             result.finish_reason = output.finish_reason
             result.output_token_ids.append(TOKEN_ID)
@@ -91,7 +91,7 @@ class Link:
         self.remote.apply_update(update)
 
     def _state_of(self, command: Submit) -> SimulatedState:
-        request, flight = command.request, self._flights[command.request_id]
+        request, flight = command.request, self._flights[command.origin.request_id]
         connector = KvConnector(hands_off=requests.is_context_only(request))
         if requests.is_generation_only(request):
             connector.awaits_first_tokens = requests.is_generation_first(request)
@@ -102,8 +102,8 @@ class Link:
         engine_request = EngineRequest(
             flight.prompt,
             request.max_tokens,
-            request_id=command.request_id,
+            request_id=command.origin.request_id,
             cache_salt=request.cache_salt,
             connector=connector,
         )
-        return SimulatedState(engine_request, record=flight.record)
+        return SimulatedState(engine_request, record=flight.record, attempt_id=command.request_id)

@@ -31,6 +31,7 @@ class SimulatedState(RequestState):
     """A worker writes its tokens' times into the record, and tells the router only of its end."""
 
     record: RequestRecord = field(kw_only=True)
+    attempt_id: int = field(kw_only=True)
 
 
 def prompt_len(spec: RequestSpec) -> int:

@@ -8,7 +8,7 @@ from splitserve.v1.media_pb2 import Media
 from splitserve.v1.worker_pb2 import MediaKey, MediaPiece
 
 from ...core.multimodal.transfer import join_entries, media_needed, split_media
-from ...core.protocol.requests import is_encoder_only, new_request_id
+from ...core.protocol.requests import is_encoder_only
 from ...core.serving.request_context import RequestContext
 from ...core.utils.errors import as_request_error
 from ..registry.remote_worker import RemoteWorker
@@ -43,7 +43,7 @@ async def _encode(routed: RoutedRequest, index: int, run: _Run) -> Media:
     media, request_id = routed.media[index], routed.request_context.request_id
     request_context = RequestContext(request_id, is_first=False, origin=routed.origin)
     encoding = RoutedRequest(request_context, encoder_request(routed.request, index), [media])
-    encoding.attempt_id = new_request_id()  # so that it is queued as a request that has begun
+    encoding.has_begun = True
     async with aclosing(run(encoding)) as results:
         entries = [entry async for result in results for entry in result.encoder_output]
     return join_entries(entries)[0] if entries else media  # none if the encoder aborted it

@@ -39,11 +39,18 @@ class RoutedRequest:
         self.prompt = Prompt(request)
         self.progress = Progress(request)
         self.is_beam_search = bool(requests.beam_widths(request.sampling_config))
-        self.attempt_id = request_context.request_id
-        """Its id on workers. Each attempt has its own, so a late message cannot reach the next."""
+        self.attempt_id = requests.new_request_id()
+        """Its id on workers. Each attempt has its own, so a late abort cannot reach a later one.
+
+        The client's id would not do, because one call may run several requests under it in turn.
+        """
+        if requests.is_context_only(request):  # its client ends the lease by that id
+            self.attempt_id = request_context.request_id
         self.worker: RemoteWorker | None = None
         self.is_all_or_nothing = False
         """Whether an interruption now would restart it: in a beam search, or before decoding."""
+        self.has_begun = False
+        """Whether it has had an attempt, or is work for a request that has."""
         self.is_urgent = False
         """Whether it counts as begun because its list has, on weights that are about to go."""
         self.num_migrations = 0
@@ -62,7 +69,7 @@ class RoutedRequest:
 
     @property
     def is_new(self) -> bool:
-        return self.attempt_id == self.request_context.request_id and not self.is_urgent
+        return not (self.has_begun or self.is_urgent)
 
     @property
     def is_pinned(self) -> bool:
@@ -144,7 +151,7 @@ class RoutedRequest:
             self._count_loss(max_retries)
         self._close_queues()
         self.num_migrations += cause is not Cause.SUSPENDED
-        self.attempt_id, self.worker = requests.new_request_id(), None
+        self.attempt_id, self.worker, self.has_begun = requests.new_request_id(), None, True
         self.request = resume_request(self._original, self.progress.so_far())
 
     def last_results(self) -> list[Result]:

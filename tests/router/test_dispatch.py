@@ -11,6 +11,7 @@ from splitserve.core.config.loading import load_settings
 from splitserve.core.config.settings import RoutingPolicy
 from splitserve.core.protocol.requests import is_generation_first, phases_of
 from splitserve.core.protocol.results import join_sequences
+from splitserve.core.serving.backend import run_list
 from splitserve.core.serving.request_context import RequestContext
 from splitserve.core.utils.errors import SetupError
 from splitserve.router.dispatch.policies.base import Policy, policy_class
@@ -70,6 +71,30 @@ def test_a_prepared_request_is_unchanged_by_a_split_run_a_retry_and_a_resume(
     assert request.SerializeToString() == prepared
     for _, snapshots in sent:
         assert all(each.SerializeToString() == data for each, data in snapshots)
+
+
+@pytest.mark.parametrize("style", ["context_first", "generation_first"])
+def test_a_late_release_spares_the_next_request_of_the_same_call(fleet, style, monkeypatch):
+    """A transcription runs several lists under one id, and a lease is released after a while."""
+    fleet, workers, weights = fleet
+    router = fleet.router(workers, f"schedule_style={style}").wait_for("ready", "ready").router
+    sent, real_submit = [], RemoteWorker.submit
+
+    def submit(worker, command, output_queue):
+        real_submit(worker, command, output_queue)
+        if worker.role == "context":
+            for request_id in sent:
+                worker.release(request_id, abort=True)
+            assert worker.has(command.request_id)
+            sent.append(command.request_id)
+
+    async def run():
+        return [result async for _, result in run_list(router, 1000, [make_request(PROMPT, 8)])]
+
+    monkeypatch.setattr(RemoteWorker, "submit", submit)
+    for _ in range(2):
+        assert answer(*join_sequences(fleet.run(run())))[:2] == weights.answer()
+    assert len(sent) == 2
 
 
 @pytest.mark.parametrize("name", get_args(RoutingPolicy))

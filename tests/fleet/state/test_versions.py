@@ -126,7 +126,8 @@ def test_an_update_waits_for_a_stream_that_is_set_aside(fleet, old, new):
 
     async def fall_behind():
         _, first = await anext(stream)
-        worker.interrupt(1000, Cause.SUSPENDED)  # as a full output queue does
+        (routed,) = router.router.routed_requests
+        worker.interrupt(routed.attempt_id, Cause.SUSPENDED)  # as a full output queue does
         return first
 
     async def read_on():
