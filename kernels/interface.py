@@ -1,7 +1,7 @@
 """The fused ops that a model is made of, and the data that they take.
 
 Activations are contiguous `[token, width]` tensors whose dtype is the backend's own business.
-Indices are int32.
+Indices are int32. An argument of `[token, head, size]` may be a view of some columns of one.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ from .low_rank import LowRankBatch
 from .paged_kv import CacheGroup, PagedKv
 from .quantization import QuantizedMatrix
 
-Activation = Literal["silu", "gelu_tanh", "gelu", "relu"]
+Activation = Literal["silu", "gelu_tanh", "gelu", "relu", "relu2", "sigmoid", "identity"]
 
 PADDING = -1
 """The position of a token that only fills up a captured batch. It stores no KV, and reads none."""
@@ -26,6 +26,7 @@ NO_STATE = -1
 """In place of a block: the state before a sequence's first token, or one that is not to be kept."""
 
 BIAS_SLACK = 16  # a whole vector is read, even for a span's last key
+L2_NORM_EPS = 1e-6  # added to the squared length of the delta rule's queries and keys
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,47 @@ class HeadNorm:
     key_weight: Tensor
     eps: float
     offset: float = 0.0  # added to the weights
+
+
+@dataclass(frozen=True)
+class GatedNorm:
+    """An RMS norm of each `group_size` elements of a row, times the activation of their gates."""
+
+    weight: Tensor  # float32. It repeats along the row.
+    group_size: int
+    eps: float
+    activation: Activation
+    gates_first: bool = False  # the norm is that of the gated elements
+
+
+@dataclass(frozen=True)
+class Conv:
+    """A causal convolution of each channel by itself, over two to four tokens."""
+
+    weight: Tensor  # float32 [channel, token], the oldest token first
+    bias: Tensor | None
+    activation: Activation
+    offset: int  # where a head's state has its last inputs, as [token, channel]
+
+
+@dataclass(frozen=True)
+class Scan:
+    """How a token changes each value head's matrix S, which is `[key_size, value_size]`.
+
+    With `step = softplus(step + step_bias)`, S first decays by `exp(-exp(log_rate) * step)`. Then:
+
+        delta rule    S += outer(k, sigmoid(beta) * (v - k @ S))    y = q @ S / sqrt(key_size)
+        Mamba-2       S += outer(k, step * v)                       y = q @ S + skip * v
+
+    The delta rule gives q and k a length of 1 first. A head's state starts with the matrices of
+    its value heads, which share its q and k.
+    """
+
+    key_size: int
+    value_size: int
+    log_rates: Tensor  # float32 [value head]
+    step_bias: Tensor  # float32: one for each value head, or for each row of each S
+    skips: Tensor | None = None  # float32 [value head], for Mamba-2
 
 
 @dataclass(frozen=True)
@@ -289,6 +331,42 @@ class Kernels(Protocol):
         """If it is gated, the activation of a row's first half times its second half."""
         ...
 
+    def concatenate(self, *parts: Tensor) -> Tensor:
+        """One activation with all heads of each part in turn. Parts are `[token, head, size]`."""
+        ...
+
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
+        """`x` times the activation of `gates`, which are `[token, head, size]` both.
+
+        The gates may have a size of 1.
+        """
+        ...
+
+    def gated_norm(self, x: Tensor, gates: Tensor, norm: GatedNorm) -> Tensor:
+        """`gates` are `[token, head, size]`, and a head has whole groups."""
+        ...
+
+    def causal_conv(self, x: Tensor, conv: Conv, batch: PagedBatch, layer: int) -> Tensor:
+        """Convolve `[token, head, size]`, which has the state's heads, as `batch.states` says."""
+        ...
+
+    def scan(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        steps: Tensor,
+        betas: Tensor | None,
+        rule: Scan,
+        batch: PagedBatch,
+        layer: int,
+    ) -> Tensor:
+        """Each token's y, going through the tokens in order as `batch.states` says.
+
+        `steps` and `betas` are `[token, head, size]`. Only the delta rule has betas.
+        """
+        ...
+
     def route(
         self, logits: Tensor, routing: Routing, load: Tensor, positions: Tensor | None
     ) -> tuple[Tensor, Tensor]:
@@ -307,8 +385,11 @@ class Kernels(Protocol):
         gate_up: LinearStack,
         down: LinearStack,
         first_expert: int,
+        activation: Activation = "silu",
     ) -> Tensor:
-        """For each token, the weighted sum of its experts' SiLU-gated MLPs, added in its order.
+        """For each token, the weighted sum of its experts' MLPs, added in its order.
+
+        They are gated if `gate_up` has twice as many outputs as `down` has inputs.
 
         The stacks start at `first_expert`, and an expert outside them adds nothing. The weights of
         one that no token chose are not read.
@@ -363,6 +444,10 @@ class Kernels(Protocol):
 
 def num_query_heads(qkv: Tensor, batch: PagedBatch) -> int:
     return qkv.shape[1] // batch.kv.spec.head_size - 2 * batch.kv.spec.num_kv_heads
+
+
+def are_gated(gate_up: LinearStack, down: LinearStack) -> bool:
+    return gate_up.members[0].out_features == 2 * down.members[0].in_features
 
 
 def takes_pool_at_once(kernels: Kernels) -> bool:

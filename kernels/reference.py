@@ -1,7 +1,7 @@
 """Every op in plain torch: the oracle for the other backends, and the last resort."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -10,8 +10,12 @@ from torch import Tensor
 from splitserve.v1.kv_transfer_pb2 import KV_LAYOUT_PACKED
 
 from .interface import (
+    L2_NORM_EPS,
+    NO_STATE,
     PADDING,
     Activation,
+    Conv,
+    GatedNorm,
     HeadNorm,
     KeySpans,
     LatentRotary,
@@ -21,6 +25,8 @@ from .interface import (
     QuantizedLinear,
     Routing,
     SamplingTable,
+    Scan,
+    are_gated,
     num_query_heads,
 )
 from .low_rank import NO_SLOT, LowRankBatch
@@ -34,6 +40,9 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "gelu": F.gelu,
     "relu": F.relu,
+    "relu2": lambda x: F.relu(x).square(),
+    "sigmoid": F.sigmoid,
+    "identity": lambda x: x,
 }
 
 
@@ -204,6 +213,65 @@ class ReferenceKernels:
         gate, up = x.chunk(2, dim=-1) if is_gated else (x, 1)
         return _ACTIVATIONS[activation](gate) * up
 
+    def concatenate(self, *parts: Tensor) -> Tensor:
+        return torch.cat([part.flatten(1) for part in parts], dim=1)
+
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
+        return (x * _ACTIVATIONS[activation](gates)).flatten(1)
+
+    def gated_norm(self, x: Tensor, gates: Tensor, norm: GatedNorm) -> Tensor:
+        factors = _ACTIVATIONS[norm.activation](gates).flatten(1)
+        groups = (x * factors if norm.gates_first else x).unflatten(1, (-1, norm.group_size))
+        normed = F.rms_norm(groups, (norm.group_size,), eps=norm.eps).flatten(1)
+        normed = normed * norm.weight.repeat(x.shape[1] // len(norm.weight))
+        return normed if norm.gates_first else normed * factors
+
+    def causal_conv(self, x: Tensor, conv: Conv, batch: PagedBatch, layer: int) -> Tensor:
+        (_, num_heads, size), num_kept = x.shape, conv.weight.shape[1] - 1
+        windows = batch.kv.states(layer)[..., conv.offset : conv.offset + num_kept * size]
+        windows = windows.unflatten(2, (num_kept, size)).transpose(1, 2)
+        out = x.new_zeros(len(x), num_heads * size)
+        for tokens, window, destinations in _sequences(batch, windows):
+            inputs = torch.cat([window, x[tokens]])
+            for tap, weight in enumerate(conv.weight.T):
+                out[tokens] += inputs[tap : tap + len(destinations)].flatten(1) * weight
+            for count, block in enumerate(destinations, start=1):
+                if block != NO_STATE:
+                    windows[block] = inputs[count : count + num_kept]
+        return _ACTIVATIONS[conv.activation](out if conv.bias is None else out + conv.bias)
+
+    def scan(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        steps: Tensor,
+        betas: Tensor | None,
+        rule: Scan,
+        batch: PagedBatch,
+        layer: int,
+    ) -> Tensor:
+        shape = steps.shape[1], len(rule.log_rates) // steps.shape[1]  # [head, its value head]
+        q, k = (x.unflatten(1, (-1, 1, rule.key_size, 1)) for x in (queries, keys))
+        v = values.unflatten(1, (*shape, 1, -1))
+        steps = F.softplus(steps.flatten(1) + rule.step_bias).unflatten(1, (*shape, -1, 1))
+        decays, strengths = (-rule.log_rates.exp().view(*shape, 1, 1) * steps).exp(), steps
+        if betas is not None:
+            q, k = (x * (x.square().sum(-2, keepdim=True) + L2_NORM_EPS).rsqrt() for x in (q, k))
+            q, strengths = q * rule.key_size**-0.5, betas.sigmoid()[..., None, None]
+        matrices = batch.kv.states(layer)[..., : shape[1] * rule.key_size * rule.value_size]
+        matrices = matrices.unflatten(2, (-1, rule.key_size, rule.value_size))
+        out = torch.zeros_like(v) if rule.skips is None else v * rule.skips.view(*shape, 1, 1)
+        for tokens, state, destinations in _sequences(batch, matrices):
+            for t, block in enumerate(destinations, start=tokens.start):
+                state = state * decays[t]
+                recalled = 0 if betas is None else (k[t] * state).sum(-2, keepdim=True)
+                state += k[t] * (strengths[t] * (v[t] - recalled))
+                out[t] += (q[t] * state).sum(-2, keepdim=True)
+                if block != NO_STATE:
+                    matrices[block] = state
+        return out.flatten(1)
+
     def route(
         self, logits: Tensor, routing: Routing, load: Tensor, positions: Tensor | None
     ) -> tuple[Tensor, Tensor]:
@@ -232,12 +300,14 @@ class ReferenceKernels:
         gate_up: LinearStack,
         down: LinearStack,
         first_expert: int,
+        activation: Activation = "silu",
     ) -> Tensor:
         outputs = x.new_zeros(*expert_ids.shape, x.shape[1])
         for index in (expert_ids.unique() - first_expert).tolist():
             if 0 <= index < len(down.members):
                 tokens, slots = (expert_ids == first_expert + index).nonzero(as_tuple=True)
-                inner = self.activate(self.linear(x[tokens], gate_up.members[index]), "silu", True)
+                inner = self.linear(x[tokens], gate_up.members[index])
+                inner = self.activate(inner, activation, are_gated(gate_up, down))
                 outputs[tokens, slots] = self.linear(inner, down.members[index])
         return (outputs * weights[..., None]).sum(dim=1)
 
@@ -291,6 +361,15 @@ def _plain_weight(layer: Linear) -> Tensor:
         values = torch.stack([values & 15, values >> 4], dim=2).flatten(1)[:, : layer.in_features]
     matrix = QuantizedMatrix(values, scales, layer.group_size, layer.zeros, layer.input_order)
     return matrix.dequantize()
+
+
+def _sequences(batch: PagedBatch, states: Tensor) -> Iterator[tuple[slice, Tensor, list[int]]]:
+    """Each sequence's tokens, the state that it starts from, and its tokens' destinations."""
+    assert batch.states is not None
+    runs, destinations = itertools.pairwise(batch.query_starts.tolist()), batch.states.destinations
+    for (start, end), source in zip(runs, batch.states.sources.tolist(), strict=False):
+        state = torch.zeros_like(states[0]) if source == NO_STATE else states[source]
+        yield slice(start, end), state, destinations[start:end].tolist()
 
 
 def _best_first(scores: Tensor) -> Tensor:

@@ -12,7 +12,10 @@ from splitserve.v1.kv_transfer_pb2 import KV_LAYOUT_PACKED
 
 from ...core.utils.errors import SetupError
 from ..interface import (
+    L2_NORM_EPS,
     Activation,
+    Conv,
+    GatedNorm,
     HeadNorm,
     KeySpans,
     LatentRotary,
@@ -21,6 +24,8 @@ from ..interface import (
     PagedBatch,
     Routing,
     SamplingTable,
+    Scan,
+    are_gated,
     num_query_heads,
 )
 from ..low_rank import LowRankBatch
@@ -33,6 +38,7 @@ from .native import (
     PagedBatchStruct,
     address,
     describe_batch,
+    describe_heads,
     load_library,
 )
 from .packing import PanelPacker, describe_matrix, stack_matrices
@@ -252,6 +258,67 @@ class CpuKernels:
         self._native.activate(x.data_ptr(), out.data_ptr(), *out.shape, code, is_gated)
         return out
 
+    def concatenate(self, *parts: Tensor) -> Tensor:
+        widths = [part.shape[1] * part.shape[2] for part in parts]
+        out = self._empty(len(parts[0]), sum(widths))
+        for columns, part in zip(out.split(widths, dim=1), parts, strict=True):
+            to = columns.data_ptr(), out.shape[1]
+            self._native.gate_heads(*describe_heads(part), *(0,) * 5, *to, *part.shape)
+        return out
+
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
+        out = self._empty(len(x), x.shape[1] * x.shape[2])
+        gating = *describe_heads(gates), gates.shape[2] > 1, ACTIVATION_CODES[activation]
+        self._native.gate_heads(*describe_heads(x), *gating, out.data_ptr(), out.shape[1], *x.shape)
+        return out
+
+    def gated_norm(self, x: Tensor, gates: Tensor, norm: GatedNorm) -> Tensor:
+        out = self._empty(*x.shape)
+        self._native.gated_norm(
+            *(x.data_ptr(), *describe_heads(gates), out.data_ptr(), *gates.shape),
+            *(norm.weight.data_ptr(), len(norm.weight), norm.group_size, norm.eps),
+            *(ACTIVATION_CODES[norm.activation], norm.gates_first),
+        )
+        return out
+
+    def causal_conv(self, x: Tensor, conv: Conv, batch: PagedBatch, layer: int) -> Tensor:
+        out = self._empty(len(x), len(conv.weight))
+        self._native.causal_conv(
+            *(*describe_heads(x), x.shape[2], *map(address, (out, conv.weight, conv.bias))),
+            *(conv.weight.shape[1], ACTIVATION_CODES[conv.activation], conv.offset),
+            *self._describe_states(batch, layer),
+        )
+        return out
+
+    def scan(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        steps: Tensor,
+        betas: Tensor | None,
+        rule: Scan,
+        batch: PagedBatch,
+        layer: int,
+    ) -> Tensor:
+        (num_tokens, num_heads, _), num_values = steps.shape, len(rule.log_rates)
+        decays, strengths = (self._empty(num_tokens, n) for n in (len(rule.step_bias), num_values))
+        self._native.scan_factors(
+            *(*describe_heads(steps), *describe_heads(betas)),
+            *map(address, (rule.log_rates, rule.step_bias, decays, strengths)),
+            *(*steps.shape, num_values // num_heads),
+        )
+        if betas is not None:
+            queries = self._normalized(queries, rule.key_size, rule.key_size**-0.5)
+            keys = self._normalized(keys, rule.key_size, 1.0)
+        out = self._empty(*values.shape)
+        self._native.scan(
+            *map(address, (queries, keys, values, decays, strengths, rule.skips, out)),
+            *(rule.key_size, rule.value_size, num_values // num_heads),
+            *(len(rule.step_bias) // num_values, *self._describe_states(batch, layer)),
+        )
+        return out
+
     def route(
         self, logits: Tensor, routing: Routing, load: Tensor, positions: Tensor | None
     ) -> tuple[Tensor, Tensor]:
@@ -278,11 +345,13 @@ class CpuKernels:
         gate_up: LinearStack,
         down: LinearStack,
         first_expert: int,
+        activation: Activation = "silu",
     ) -> Tensor:
         out = self._empty(*x.shape)
         pointers = map(address, (x, expert_ids, weights, gate_up.table, down.table, out))
         sizes = *x.shape, down.members[0].in_features, expert_ids.shape[1]
-        self._native.mix_experts(*pointers, *sizes, first_expert, len(down.members))
+        kind = ACTIVATION_CODES[activation], are_gated(gate_up, down)
+        self._native.mix_experts(*pointers, *sizes, first_expert, len(down.members), *kind)
         return out
 
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
@@ -330,6 +399,16 @@ class CpuKernels:
     def mask(self, logits: Tensor, lines: Tensor, masks: Tensor) -> None:
         pointers = map(address, (logits, lines, masks))
         self._library.mask_logits(*pointers, len(lines), logits.shape[1])
+
+    def _normalized(self, x: Tensor, size: int, length: float) -> Tensor:
+        out, shape = self._empty(*x.shape), (x.numel() // size, size)
+        self._native.normalize_rows(x.data_ptr(), out.data_ptr(), *shape, length, L2_NORM_EPS)
+        return out
+
+    def _describe_states(self, batch: PagedBatch, layer: int) -> tuple[int, ...]:
+        assert batch.states is not None
+        blocks = batch.states.sources, batch.states.destinations
+        return self._describe(batch), layer, *map(address, blocks)
 
     def _describe(self, batch: PagedBatch) -> int:
         """The address of the batch as a C struct, which lasts as long as the batch does."""

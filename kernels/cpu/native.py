@@ -8,18 +8,19 @@ import ctypes
 import functools
 import importlib.util
 from ctypes import c_double, c_int64, c_void_p
+from typing import get_args
 
 import torch
 from torch import Tensor
 
 from ...core.utils.errors import SetupError
-from ..interface import PagedBatch
+from ..interface import Activation, PagedBatch
 
-INTERFACE_VERSION = 11  # as in csrc/cpu_features.cpp
+INTERFACE_VERSION = 12  # as in csrc/cpu_features.cpp
 INSTRUCTION_SETS = ("portable", "avx2", "avx512bf16")  # in the order of `cpu_level`
 INT4_WORDS = torch.int32  # the type of an int4 matrix: see packing.py
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3, INT4_WORDS: 4}
-ACTIVATION_CODES = {"silu": 0, "gelu_tanh": 1, "gelu": 2, "relu": 3}
+ACTIVATION_CODES = {name: code for code, name in enumerate(get_args(Activation))}
 
 _ARGUMENT_TYPES = {"p": c_void_p, "i": c_int64, "f": c_double}
 SIGNATURES = {
@@ -43,8 +44,14 @@ SIGNATURES = {
     "latent_cache_write": "pppiipfpiii",
     "latent_attention": "ppppiiiif",
     "activate": "ppiiii",
+    "gate_heads": "piipiiiipiiii",
+    "gated_norm": "ppiipiiipiifii",
+    "causal_conv": "piiipppiiipipp",
+    "normalize_rows": "ppiiff",
+    "scan_factors": "piipiippppiiii",
+    "scan": "pppppppiiiipipp",
     "route": "ppppppiiiiiiiif",
-    "mix_experts": "ppppppiiiiii",
+    "mix_experts": "ppppppiiiiiiii",
     "sample": "ppiipppppppp",
     "log_probs": "pppiii",
     "rank_tokens": "ppppiii",
@@ -102,6 +109,11 @@ def describe_batch(batch: PagedBatch) -> PagedBatchStruct:
 
 def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
+
+
+def describe_heads(view: Tensor | None) -> tuple[int, ...]:
+    """`Heads` in csrc/heads.h."""
+    return (0, 0, 0) if view is None else (view.data_ptr(), *view.stride()[:2])
 
 
 def usable_instruction_sets() -> list[str]:

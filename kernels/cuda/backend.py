@@ -10,6 +10,7 @@ from splitserve.v1.kv_transfer_pb2 import KV_LAYOUT_TOKEN_MAJOR, KvLayout
 
 from ...core.utils.errors import SetupError
 from ..interface import (
+    Activation,
     Linear,
     LinearStack,
     PagedBatch,
@@ -20,14 +21,14 @@ from ..low_rank import LowRankBatch
 from ..paged_kv import CacheGroup, PagedKv
 from ..quantization import QuantizedMatrix
 from ..reference import ReferenceKernels
-from . import sampling
+from . import recurrent, sampling
 from .attention import rotary
 from .attention.decode import decode_attention
 from .attention.latent import latent_attention
 from .attention.ragged import ragged_attention
 from .attention.span import span_attention
 from .blocks import move_blocks
-from .common import elementwise
+from .common import elementwise, gates
 from .common.chip import FIRST_WITH_FP8, Chip
 from .gemm import packing
 from .gemm.experts import ExpertMixer
@@ -56,6 +57,11 @@ class TritonKernels:
     add = staticmethod(elementwise.add)
     rescale = staticmethod(elementwise.rescale)
     activate = staticmethod(elementwise.activate)
+    concatenate = staticmethod(gates.concatenate)
+    gate = staticmethod(gates.gate)
+    gated_norm = staticmethod(gates.gated_norm)
+    causal_conv = staticmethod(recurrent.causal_conv)
+    scan = staticmethod(recurrent.scan)
     rotary_cache_write = staticmethod(rotary.rotary_cache_write)
     latent_cache_write = staticmethod(rotary.latent_cache_write)
     span_attention = staticmethod(span_attention)
@@ -90,7 +96,8 @@ class TritonKernels:
                 f"kv_cache_config.dtype: fp8 needs compute capability {FIRST_WITH_FP8 / 10}, and "
                 f"this GPU has {self._chip.capability / 10}. Use int8, which is as small."
             )
-        if group.spec.kv_factor == 1 and (size := group.spec.head_size) > MAX_LATENT_SIZE:
+        is_latent = group.spec.kv_factor == 1 and not group.spec.is_recurrent
+        if is_latent and (size := group.spec.head_size) > MAX_LATENT_SIZE:
             raise SetupError(
                 f"The model's latents have {size} elements; a GPU takes {MAX_LATENT_SIZE}."
             )
@@ -166,8 +173,9 @@ class TritonKernels:
         gate_up: LinearStack,
         down: LinearStack,
         first_expert: int,
+        activation: Activation = "silu",
     ) -> Tensor:
-        return self._mixer(x, expert_ids, weights, gate_up, down, first_expert)
+        return self._mixer(x, expert_ids, weights, gate_up, down, first_expert, activation)
 
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
         return self._graphs.capture(function) if self._graphs else function

@@ -1,16 +1,27 @@
 """What the decoder needs to know about a model, whatever its family.
 
-A config's `repr` is hashed into the model's digest. Adding or renaming a class or a field here
-makes disk caches miss, and keeps a worker from exchanging KV with one of an older version.
+A config's `repr` is hashed into the model's digest. Changing it makes disk caches miss, and keeps a
+worker from exchanging KV with one of an older version. So add fields after `KW_ONLY`: those are
+left out of it while they have their defaults.
 """
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Literal, NamedTuple
 
 from ...core.config.window import NO_WINDOW, Window
 from .packing import Packing
 
-Activation = Literal["silu", "gelu_tanh", "gelu", "relu"]
+Activation = Literal["silu", "gelu_tanh", "gelu", "relu", "relu2"]
+
+_CONV_WIDTHS = range(2, 5)
+
+
+class _Fields:
+    def __repr__(self) -> str:
+        own = vars(self)
+        every = fields(self)  # pyright: ignore[reportArgumentType]
+        names = (f.name for f in every if not f.kw_only or own[f.name] != f.default)
+        return f"{type(self).__name__}({', '.join(f'{name}={own[name]!r}' for name in names)})"
 
 
 @dataclass(frozen=True)
@@ -41,9 +52,12 @@ class Rope:
         return 0
 
 
-@dataclass(frozen=True)
-class Experts:
-    """The MoE layers. The fields from `scoring` on are those of `Routing`."""
+NO_ROTATION = Rope(1.0, fraction=0.0, kind="proportional")  # all of its angles are 0
+
+
+@dataclass(frozen=True, repr=False)
+class Experts(_Fields):
+    """The MoE layers. The fields from `scoring` to `scale` are those of `Routing`."""
 
     layers: tuple[int, ...]  # the others have a dense MLP
     num_experts: int
@@ -57,6 +71,9 @@ class Experts:
     experts_per_group_score: int = 1
     normalizes: bool = True
     scale: float = 1.0
+    _: KW_ONLY
+    has_shared_gate: bool = False  # one sigmoid for each token scales the shared MLP's output
+    latent_size: int = 0  # the experts' inputs and outputs are projected to and from this size
 
     def check(self) -> None:
         if not self.num_groups or self.num_experts % self.num_groups:
@@ -83,6 +100,45 @@ class Latent:
 
 
 @dataclass(frozen=True)
+class Recurrent:
+    """The layers that have a state in place of attention.
+
+    A head is what tensor parallelism keeps together: a key head with its value heads, a group of
+    Mamba-2's, or a run of a short convolution's channels, which has no keys.
+    """
+
+    kind: Literal["conv", "gated_delta", "kda", "mamba2"]
+    layers: tuple[int, ...]
+    num_heads: int
+    key_size: int
+    values_per_head: int
+    value_size: int
+    conv_width: int
+    activation: Activation | None  # after the convolution
+    has_conv_bias: bool = False
+    has_bias: bool = False  # in its projections
+    is_stored_by_head: bool = False  # a projection has one head's rows, and then the next's
+
+    @property
+    def values_size(self) -> int:
+        """The elements of all value heads of a head."""
+        return self.values_per_head * self.value_size
+
+    @property
+    def state_size(self) -> int:
+        """The elements of one head's state: its matrices, and its convolutions' windows."""
+        num_channels = 2 * self.key_size + self.values_size
+        return self.key_size * self.values_size + (self.conv_width - 1) * num_channels
+
+    def check(self) -> None:
+        if min(self.num_heads, self.values_size, self.key_size + (self.kind == "conv")) < 1:
+            raise ValueError("its recurrent layers must have heads.")
+        if self.conv_width not in _CONV_WIDTHS:
+            widths = f"{_CONV_WIDTHS[0]} to {_CONV_WIDTHS[-1]}"
+            raise ValueError(f"its convolutions span {self.conv_width} tokens, and not {widths}.")
+
+
+@dataclass(frozen=True)
 class CrossConfig:
     """Attention to an encoder's output, whose KV takes the first positions of a sequence."""
 
@@ -94,8 +150,19 @@ class CrossConfig:
     max_distance: int = 0
 
 
-@dataclass(frozen=True)
-class Names:
+class MixtureNames(NamedTuple):
+    """The names of a mixture of experts within a layer. `{}` stands for `module`."""
+
+    module: str = ""  # if it is not the MLP's
+    experts: str = "{}.experts"
+    router: str = "{}.gate"
+    router_bias: str = "{}.gate.e_score_correction_bias"
+    shared: str = "{}.shared_experts"
+    matrices: tuple[str, ...] = ()  # within an expert, if not an MLP's: gate, up and down
+
+
+@dataclass(frozen=True, repr=False)
+class Names(_Fields):
     """The names of a checkpoint's modules. One name for several matrices means they are fused."""
 
     embedding: str = "model.embed_tokens"
@@ -119,16 +186,31 @@ class Names:
     are_transposed: bool = False  # a layer's matrices are stored as [in, out]
     prefixes: tuple[tuple[str, str], ...] = ()
     """Other ways that a name may start, each with the way that it starts here."""
+    _: KW_ONLY
+    renames: tuple[tuple[str, str], ...] = ()  # the same, for any part of a name
+    # Within a layer:
+    head_norms: tuple[str, str] = ("self_attn.q_norm", "self_attn.k_norm")
+    recurrent: str = ""
+    mixture: MixtureNames = MixtureNames()  # noqa: RUF009 (it is a tuple)
+
+    def mixture_of(self, layer: int) -> MixtureNames:
+        """That layer's names in full."""
+        module, *modules, matrices = self.mixture
+        module = module or self.mlp
+        whole = (f"{self.layers}.{layer}.{str(x).format(module)}" for x in (module, *modules))
+        return MixtureNames._make([*whole, matrices or (*self.gate_up, self.down)])
 
     def normalize(self, name: str) -> str:
+        for theirs, ours in self.renames:
+            name = name.replace(theirs, ours)
         for theirs, ours in self.prefixes:
             if name.startswith(theirs):
                 return ours + name.removeprefix(theirs)
         return name
 
 
-@dataclass(frozen=True)
-class DecoderConfig:
+@dataclass(frozen=True, repr=False)
+class DecoderConfig(_Fields):
     """The defaults are Llama's."""
 
     vocab_size: int
@@ -165,6 +247,29 @@ class DecoderConfig:
     encoder_weights: tuple[str, ...] = ()  # how the names of its encoder's start, if it has one
     names: Names = Names()
     packing: Packing | None = None
+    _: KW_ONLY
+    has_output_gate: bool = False  # each query head is followed by the gates of its output
+    residual_scale: float = 1.0  # of each sublayer's output
+    recurrent: Recurrent | None = None
+    layers_without_attention: tuple[int, ...] = ()  # and with no state either
+    layers_without_mlp: tuple[int, ...] = ()
+
+    @property
+    def attention_layers(self) -> list[int]:
+        """Those that have KV."""
+        others = self.layers_without_attention + (self.recurrent.layers if self.recurrent else ())
+        return [layer for layer in range(self.num_layers) if layer not in others]
+
+    @property
+    def dense_layers(self) -> list[int]:
+        """Those that have an MLP, and not experts."""
+        others = self.layers_without_mlp + (self.experts.layers if self.experts else ())
+        return [layer for layer in range(self.num_layers) if layer not in others]
+
+    @property
+    def query_size(self) -> int:
+        """The outputs of the query's matrix, for each head."""
+        return 2 * self.head_size if self.has_output_gate else self.head_size
 
     @property
     def max_scaled_positions(self) -> int:
@@ -189,10 +294,10 @@ class DecoderConfig:
             raise ValueError("its sliding_window is negative.")
         if self.rope_sections and 2 * sum(self.rope_sections) != self.head_size:
             raise ValueError(f"its mrope_section does not add up to {self.head_size // 2}.")
-        if self.experts is not None:
-            self.experts.check()
-            if self.activation != "silu":
-                raise ValueError("the hidden_act of experts must be silu.")
+        if not self.attention_layers:
+            raise ValueError("its layer_types has no attention layer, and at least one is needed.")
+        for part in filter(None, (self.experts, self.recurrent)):
+            part.check()
 
     def window_of(self, layer: int) -> Window:
         size = self._window_size(layer)

@@ -1,7 +1,7 @@
 """What a model family is, and readers for the keys that most of transformers' configs share."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "gelu_tanh"),
     "gelu": "gelu",
     "relu": "relu",
+    "relu2": "relu2",
 }
 
 
@@ -35,16 +36,17 @@ def like_llama(hf: HfConfig, **differences: Any) -> DecoderConfig:
         differences["rope"] = read_rope(hf, hf.rope_parameters)
     if "activation" not in differences:
         differences["activation"] = read_activation(hf, "hidden_act")
+    for field, key in (("intermediate_size", "intermediate_size"), ("norm_eps", "rms_norm_eps")):
+        if field not in differences:
+            differences[field] = getattr(hf, key)
     shared: dict[str, Any] = {
         "vocab_size": hf.vocab_size,
         "hidden_size": hf.hidden_size,
-        "intermediate_size": hf.intermediate_size,
         "num_layers": hf.num_hidden_layers,
         "num_heads": hf.num_attention_heads,
         "num_kv_heads": hf.num_key_value_heads,
         "head_size": getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads,
         "max_positions": hf.max_position_embeddings,
-        "norm_eps": hf.rms_norm_eps,
         "ties_embeddings": getattr(hf, "tie_word_embeddings", False),
     }
     return DecoderConfig(**shared | differences)
@@ -72,12 +74,31 @@ def read_windows(hf: HfConfig, may_differ: bool = True) -> tuple[int, ...]:
     """Each layer's window size. With no layer_types, every layer has the sliding_window."""
     sizes = {"full_attention": 0, "sliding_attention": hf.sliding_window or 0}
     kinds = getattr(hf, "layer_types", None) or ["sliding_attention"]
-    if unknown := set(kinds) - set(sizes):
-        raise SetupError(f"The model's layer_types has {min(unknown)}, which is not supported.")
+    _check_layer_types(kinds, sizes)
     windows = tuple(sizes[kind] for kind in kinds)
     if not may_differ and set(windows) != {sizes["sliding_attention"]}:
         raise SetupError("The model has layer_types, but its family has one window for all layers.")
     return windows if any(windows) else ()
+
+
+def read_layers(hf: HfConfig, *other_kinds: str) -> dict[str, tuple[int, ...]]:
+    """The layers of each kind in layer_types, which may have these and full_attention."""
+    kinds, known = hf.layer_types, ("full_attention", *other_kinds)
+    _check_layer_types(kinds, known)
+    return {kind: tuple(i for i, own in enumerate(kinds) if own == kind) for kind in known}
+
+
+def values_per_head(hf: HfConfig, values_key: str, heads_key: str) -> int:
+    num_values, num_heads = getattr(hf, values_key), getattr(hf, heads_key)
+    if num_heads < 1 or num_values % num_heads:
+        raise ValueError(f"{heads_key} is {num_heads}, and {values_key} is no multiple of that.")
+    return num_values // num_heads
+
+
+def check_step_limit(hf: HfConfig) -> None:
+    """transformers clamps Mamba-2's steps in a prompt and not after it, so no limit can match."""
+    if (limit := tuple(hf.time_step_limit)) != (0, math.inf):
+        raise SetupError(f"The model's time_step_limit is {limit}. Only (0, inf) is supported.")
 
 
 def read_rope(hf: HfConfig, given: dict[str, Any], may_be_partial: bool = False) -> Rope:
@@ -113,6 +134,11 @@ def read_rope(hf: HfConfig, given: dict[str, Any], may_be_partial: bool = False)
 def yarn_magnitude(factor: float, strength: float = 1.0) -> float:
     """Attention spreads over more keys once positions are stretched, and this sharpens it."""
     return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+
+def _check_layer_types(kinds: Iterable[str], known: Iterable[str]) -> None:
+    if unknown := set(kinds) - set(known):
+        raise SetupError(f"The model's layer_types has {min(unknown)}, which is not supported.")
 
 
 def _with_yarn(rope: Rope, given: dict[str, Any]) -> Rope:

@@ -77,8 +77,14 @@ def _why_not(config: DecoderConfig, layout: ParallelConfig) -> str:
         width = c.num_heads // size * (c.latent.value_size if c.latent else c.head_size)
         if width % unit:
             return f"a rank's heads have {width} elements, and quantized ones come in {unit}s"
+        if r := c.recurrent:
+            if r.num_heads % size and size % r.num_heads:
+                heads = f"the {r.num_heads} heads of the model's recurrent state"
+                return f"must divide {heads}, or be a multiple of that"
+            if (width := r.num_heads * r.values_size) % (size * unit):
+                return f"a recurrent layer's {width} elements do not make {size} equal parts"
     slices = []
-    if c.experts is None or len(c.experts.layers) < c.num_layers:
+    if c.dense_layers:
         slices.append(("an MLP", c.intermediate_size, size))
     if c.experts is not None:
         slices.append(("an expert", c.experts.intermediate_size, size // layout.expert_size))

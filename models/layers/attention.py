@@ -1,6 +1,7 @@
 """The attention layers: self-attention, cross-attention and latent attention (MLA)."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -12,7 +13,15 @@ from ...kernels.interface import (
     LinearStack,
     PagedBatch,
 )
-from .common import LayerStep, Norm, Projection
+from .common import Columns, LayerStep, Norm, Projection
+
+
+class OutputGate(NamedTuple):
+    """The parts of a QKV product in which each query head is followed by its output's gates."""
+
+    queries: Columns
+    gates: Columns
+    keys_and_values: Columns
 
 
 @dataclass(frozen=True)
@@ -23,9 +32,13 @@ class Attention:
     angles: Tensor
     scale: float
     soft_cap: float = 0.0
+    gate: OutputGate | None = None
 
     def __call__(self, kernels: Kernels, x: Tensor, step: LayerStep) -> Tensor:
-        qkv = self.qkv(kernels, x, step)
+        qkv, gates = self.qkv(kernels, x, step), None
+        if self.gate is not None:
+            queries, gates, keys_and_values = (columns.of(qkv) for columns in self.gate)
+            qkv = kernels.concatenate(queries, keys_and_values)
         inputs, cache = step.inputs, (step.batch, step.cache_layer)
         angles = self.angles if inputs.angles is None else inputs.angles
         kernels.rotary_cache_write(qkv, angles, self.head_norm, *cache)
@@ -33,6 +46,8 @@ class Attention:
             mixed = kernels.attention(qkv, *cache, self.scale, self.soft_cap)
         else:
             mixed = kernels.span_attention(qkv, inputs.spans[0], *cache, self.scale)
+        if gates is not None:
+            mixed = kernels.gate(mixed.view(gates.shape), gates, "sigmoid")
         return self.output(kernels, mixed, step)
 
 

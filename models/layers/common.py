@@ -27,6 +27,24 @@ class LayerStep(NamedTuple):
 Sublayer = Callable[[Kernels, Tensor, LayerStep], Tensor]
 
 
+class Columns(NamedTuple):
+    """Where an activation has one of several things that a single product computes."""
+
+    start: int
+    num_heads: int
+    size: int
+    stride: int  # from one head's first column to the next's
+
+    @classmethod
+    def run(cls, start: int, size: int) -> "Columns":
+        return cls(start, 1, size, size)
+
+    def of(self, x: Tensor) -> Tensor:
+        """A view, as `[token, head, size]`."""
+        shape, strides = (len(x), self.num_heads, self.size), (x.shape[1], self.stride, 1)
+        return x.as_strided(shape, strides, x.storage_offset() + self.start)
+
+
 @dataclass(frozen=True)
 class Projection:
     """A linear layer, plus each token's LoRA."""
@@ -62,3 +80,15 @@ class PostNorm:
 
     def __call__(self, kernels: Kernels, x: Tensor, step: LayerStep) -> Tensor:
         return self.norm(kernels, self.part(kernels, x, step))
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """A sublayer with a multiplier on its output."""
+
+    part: Sublayer
+    factor: float
+
+    def __call__(self, kernels: Kernels, x: Tensor, step: LayerStep) -> Tensor:
+        kernels.rescale(out := self.part(kernels, x, step), self.factor)
+        return out

@@ -27,11 +27,13 @@ from .model import Dimensions, Inputs, Model
 
 @dataclass(frozen=True)
 class Layer:
+    """It may lack one of its two sublayers, and then lacks that one's norm too."""
+
     index: int  # in the whole model
-    attention_norm: Norm
-    attention: Sublayer
-    mlp_norm: Norm
-    mlp: Sublayer
+    attention_norm: Norm | None
+    attention: Sublayer | None  # or a recurrent layer
+    mlp_norm: Norm | None
+    mlp: Sublayer | None
     cross: CrossAttention | None = None
 
 
@@ -71,7 +73,7 @@ class Decoder:
 
     @functools.cached_property
     def cache_places(self) -> list[tuple[int, int]]:
-        """Each layer's cache group, and its index among this stage's layers of that group."""
+        """For each layer with a cache: its group, and its index in that group's blocks."""
         return locate_layers(self.cache_groups(1))  # the same for any block size and dtype
 
     def with_draft(self, draft: Model) -> "Decoder":
@@ -92,15 +94,22 @@ class Decoder:
     def cache_groups(self, tokens_per_block: int, dtype_name: str = "auto") -> list[CacheGroup]:
         dtype, layers = KV_DTYPES.get(dtype_name, self.dtype), range(self.config.num_layers)
         specs = [self._cache_spec(layer, tokens_per_block, dtype) for layer in layers]
-        if self.config.latent and specs[0].is_quantized:
+        if self.config.latent and any(spec and spec.is_quantized for spec in specs):
             raise SetupError(
                 f"kv_cache_config.dtype is {dtype_name}, but the model has latent attention (MLA), "
                 "whose cache cannot have eight bits. Set it to auto."
             )
         return group_layers(specs, self.shard.layers(len(layers)))
 
-    def _cache_spec(self, layer: int, tokens_per_block: int, dtype: torch.dtype) -> CacheSpec:
+    def _cache_spec(
+        self, layer: int, tokens_per_block: int, dtype: torch.dtype
+    ) -> CacheSpec | None:
         c = self.config
+        if layer in c.layers_without_attention:
+            return None
+        if (r := c.recurrent) and layer in r.layers:
+            num_heads = len(self.shard.heads.of(r.num_heads))
+            return CacheSpec.of_state(num_heads, r.num_heads, r.state_size, tokens_per_block)
         spec = CacheSpec(
             num_kv_heads=len(self.shard.heads.of(c.num_kv_heads)),
             total_num_kv_heads=c.num_kv_heads,
@@ -120,21 +129,26 @@ class Decoder:
         last = self.layers[-1] if self.final_norm else None
         loras, wanted_loras = inputs.loras or (None, None)
 
-        def only_wanted(*tensors: Tensor) -> list[Tensor]:
-            return [kernels.take_rows(tensor, inputs.logits_indices) for tensor in tensors]
+        def only_wanted(x: Tensor | None, residual: Tensor) -> tuple[Tensor | None, Tensor]:
+            x = None if x is None else kernels.take_rows(x, inputs.logits_indices)
+            return x, kernels.take_rows(residual, inputs.logits_indices)
 
-        for layer, (group, cache_layer) in zip(self.layers, self.cache_places, strict=True):
+        places = iter(self.cache_places)
+        for layer in self.layers:
+            group, cache_layer = next(places) if layer.attention else (0, 0)
             step = LayerStep(inputs, inputs.batches[group], cache_layer, loras)
-            x = layer.attention_norm(kernels, residual, x)  # apart, so that the last x is freed
-            x = layer.attention(kernels, x, step)
+            if layer.attention and layer.attention_norm:
+                x = layer.attention_norm(kernels, residual, x)  # apart, so that the last x is freed
+                x = layer.attention(kernels, x, step)
             if layer.cross is not None:
                 x = layer.cross(kernels, layer.cross.norm(kernels, residual, x), step)
             # After the last attention no token reads another, but experts' loads count them all.
             if layer is last and layer.index not in self.expert_loads:
                 x, residual = only_wanted(x, residual)
                 step = step._replace(loras=wanted_loras)
-            x = layer.mlp_norm(kernels, residual, x)
-            x = layer.mlp(kernels, x, step)
+            if layer.mlp and layer.mlp_norm:
+                x = layer.mlp_norm(kernels, residual, x)
+                x = layer.mlp(kernels, x, step)
             if layer is last and layer.index in self.expert_loads:
                 x, residual = only_wanted(x, residual)
         if self.final_norm is not None:

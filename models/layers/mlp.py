@@ -36,12 +36,24 @@ class MoeBlock:
     gate_up: LinearStack
     down: LinearStack
     first_expert: int
+    activation: Activation
     shared: Mlp | None
+    shared_gate: Linear | None = None
+    latent: tuple[Linear, Linear] | None = None  # to the experts' inputs, and from their outputs
 
     def __call__(self, kernels: Kernels, x: Tensor, step: LayerStep) -> Tensor:
         logits = kernels.linear(x, self.router)
         chosen = kernels.route(logits, self.routing, self.load, step.inputs.position_ids)
-        mixed = kernels.mix_experts(x, *chosen, self.gate_up, self.down, self.first_expert)
+        experts = *chosen, self.gate_up, self.down, self.first_expert, self.activation
+        if self.latent is None:
+            mixed = kernels.mix_experts(x, *experts)
+        else:
+            down, up = self.latent
+            mixed = kernels.linear(kernels.mix_experts(kernels.linear(x, down), *experts), up)
         if self.shared is not None:
-            kernels.add(mixed, self.shared(kernels, x, step))
+            shared = self.shared(kernels, x, step)
+            if self.shared_gate is not None:
+                gates = kernels.linear(x, self.shared_gate)
+                shared = kernels.gate(shared[:, None], gates[:, None], "sigmoid")
+            kernels.add(mixed, shared)
         return mixed

@@ -16,7 +16,7 @@ from ...kernels.cpu.backend import CpuKernels
 from ...kernels.interface import Kernels
 from ...kernels.memory import if_gpu_is_full
 from ..config.checkpoint import PROCESSOR_FILES, Checkpoint
-from ..config.decoder_config import DecoderConfig
+from ..config.decoder_config import DecoderConfig, Experts, Names
 from ..config.families import FAMILIES
 from ..config.parsing import NativeConfig, dtype_name_of, parse_config, read_config
 from ..config.sharding import check_sharding
@@ -27,6 +27,7 @@ from ..weights.reader import Weights, WeightSource
 from ..weights.unused_tensors import check_all_read
 from .builder import DecoderBuilder
 from .config_cache import cached_config
+from .parts.context import BuildContext
 from .weight_cache import WeightCache
 
 logger = logging.getLogger(__name__)
@@ -197,8 +198,9 @@ def build_decoder(
     parameters = Parameters(kernels, dtype, f"{config} {tuning} {dtype} {quantization}")
     parameters.normalize = config.names.normalize
     parameters.refusal = _why_no_access(config, quantization, shard)
-    options = quantization, shard, sum_over_ranks, is_filled, is_hashed
-    builder = DecoderBuilder(config, weights, kernels, parameters, max_seq_len, *options)
+    options = quantization, shard, is_filled, is_hashed
+    context = BuildContext(config, weights, kernels, parameters, max_seq_len, *options)
+    builder = DecoderBuilder(context, sum_over_ranks)
     indices, layers = shard.layers(config.num_layers), []
     is_last = indices.stop == config.num_layers
     embedding = builder.embedding() if indices.start == 0 else None
@@ -215,13 +217,13 @@ def build_decoder(
         kernels=kernels,
         embedding=embedding,
         layers=layers,
-        final_norm=builder.norm(config.names.final_norm) if is_last else None,
+        final_norm=context.norm(config.names.final_norm) if is_last else None,
         head=head,
         windows=[config.window_of(index) for index in range(config.num_layers)],
         expert_loads=builder.expert_loads,
         head_site=builder.head_site() if is_last else None,
-        lora_sites=[] if config.cross else builder.lora_sites,
-        angles=builder.angles(config.rope, config.head_size) if config.rope_sections else None,
+        lora_sites=[] if config.cross else context.lora_sites,
+        angles=context.angles(config.rope, config.head_size) if config.rope_sections else None,
         distance_bias=builder.distance_bias(),
     )
 
@@ -232,7 +234,25 @@ def open_weights(checkpoint: Checkpoint, config: DecoderConfig) -> Weights:
     head, embedding = (f"{name}.weight" for name in (config.names.head, config.names.embedding))
     if config.ties_embeddings and head in weights and embedding not in weights:
         weights.rename(head, embedding)
+    if config.experts is not None:
+        _unstack_experts(weights, config.names, config.experts)
     return weights
+
+
+def _unstack_experts(weights: Weights, names: Names, experts: Experts) -> None:
+    """A checkpoint may store all experts of a layer in two tensors, as transformers holds them."""
+    for own in map(names.mixture_of, experts.layers):
+        *gate_up, down = own.matrices
+        for stack, matrices in {
+            "gate_up_proj": gate_up,
+            "up_proj": gate_up,
+            "down_proj": [down],
+        }.items():
+            if (name := f"{own.experts}.{stack}") in weights:
+                modules = (f"{own.experts}.{index}" for index in range(experts.num_experts))
+                weights.unstack(
+                    name, [[f"{x}.{each}.weight" for each in matrices] for x in modules]
+                )
 
 
 def _native_config(checkpoint: Checkpoint, is_cached: bool) -> NativeConfig | None:

@@ -39,12 +39,12 @@ def lora_targets(c: DecoderConfig) -> dict[str, list[pb.LoraTarget]]:
     """For each module name within a layer, the matrices that it has fused."""
     names, hidden, inner = c.names, c.hidden_size, c.intermediate_size
     queries, keys = c.num_heads * c.head_size, c.num_kv_heads * c.head_size
-    attending = range(0 if c.latent else c.num_layers)
-    dense = [i for i in range(c.num_layers) if not c.experts or i not in c.experts.layers]
+    attending, dense = [] if c.latent else c.attention_layers, c.dense_layers
+    qkv = dict(zip(QKV, (c.num_heads * c.query_size, keys, keys), strict=True))
     gate_up = dict.fromkeys(GATE_UP if c.is_gated else GATE_UP[1:], inner)
     found: dict[str, list[pb.LoraTarget]] = {}
     for layers, modules, num_inputs, outputs in (
-        (attending, names.qkv, hidden, dict(zip(QKV, (queries, keys, keys), strict=True))),
+        (attending, names.qkv, hidden, qkv),
         (attending, [names.output], queries, {pb.LORA_MODULE_ATTN_DENSE: hidden}),
         (dense, [f"{names.mlp}.{name}" for name in names.gate_up], hidden, gate_up),
         (dense, [f"{names.mlp}.{names.down}"], inner, {pb.LORA_MODULE_MLP_DOWN: hidden}),

@@ -93,6 +93,22 @@ class Weights:
     def rename(self, name: str, new_name: str) -> None:
         self._stored[new_name] = self._stored.pop(name)
 
+    def unstack(self, name: str, new_names: Sequence[Sequence[str]]) -> None:
+        """Name each matrix of a stack. One with several names is cut into equal runs of rows."""
+        stack, count, num_runs = self._stored.pop(name), len(new_names), len(new_names[0])
+        if len(stack.shape) != 3 or stack.shape[0] != count or stack.shape[1] % num_runs:
+            raise SetupError(
+                f"{name} of {self.model} has shape {stack.shape}, "
+                f"but its config.json calls for {count} matrices like {new_names[0][0]}."
+            )
+        shape, size = (
+            (stack.shape[1] // num_runs, stack.shape[2]),
+            len(stack.span) // count // num_runs,
+        )
+        for index, new_name in enumerate(each for names in new_names for each in names):
+            span = stack.span[index * size : (index + 1) * size]
+            self._stored[new_name] = stack._replace(shape=shape, span=span)
+
     def describe(self, name: str) -> Stored:
         if name not in self._stored:
             raise SetupError(f"The weights of {self.model} lack {name}.")

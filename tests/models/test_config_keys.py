@@ -17,20 +17,25 @@ import torch
 import transformers
 import variants
 from encoder_engines import Served, cases_for
-from engines import load, logits_after
+from engines import load
+from shards import Ranks
 from transformers import AutoModelForCausalLM, cache_utils, masking_utils, modeling_rope_utils
 from transformers.initialization import no_init_weights
 
+from splitserve.core.config.parallel import ParallelConfig
 from splitserve.core.utils.errors import RequestError, SetupError
-from splitserve.engine.runner.graphs import GraphSizes
 from splitserve.engine.runner.model_runner import ModelRunner
 from splitserve.models.config.checkpoint import Checkpoint, find_checkpoint
 from splitserve.models.config.families import FAMILIES
 from splitserve.models.config.parsing import decoder_config, read_config
 
 PROMPT = tiny.random_prompt(variants.WINDOW + 8, seed=0)
-WRITERS = {
+TEXT_ONLY = {
     "gemma3": variants.write_gemma3,
+    "qwen3_5": variants.write_qwen3_5,
+    "qwen3_5_moe": lambda folder: variants.write_qwen3_5(folder, "qwen3_5_moe_text"),
+}
+WRITERS = TEXT_ONLY | {
     "idefics3": media.write_idefics3,
     "qwen2_vl": media.write_qwen2_vl,
     "t5": media.write_t5,
@@ -57,6 +62,8 @@ OTHER_VALUES = {
     "suppress_tokens": [[3]],
     "begin_suppress_tokens": [[3]],
     **{key: ["relu", "gelu", "mish"] for key in ("hidden_act", "hidden_activation")},
+    **{key: ["gelu", "mish"] for key in ("mlp_hidden_act", "mamba_hidden_act")},
+    "position_embedding_type": ["rope"],
     "activation_function": ["relu", "gelu_fast", "mish"],
 }
 ROPE_KEYS = {
@@ -138,7 +145,7 @@ class Walk:
             {},
             {"input_ids": torch.tensor([PROMPT])},
         )
-        if family in WRITERS and family != "gemma3":
+        if family in WRITERS and family not in TEXT_ONLY:
             self._prompt, self._options, self._inputs = [*cases_for(family, folder)][1]
 
     def try_out(self, path, value):
@@ -176,8 +183,8 @@ class Walk:
         )  # a Mistral with layer_types is a Ministral, which is not native
         config = decoder_config(checkpoint, hf) if hf.model_type in FAMILIES else repr(hf)
         if config not in self._answers:
-            model = load(self.folder, dtype="float32", max_seq_len=len(PROMPT))
-            (self._answers[config],) = logits_after(model, PROMPT, 1, GraphSizes((1,)))
+            ranks = Ranks(self.folder, ParallelConfig(), max_seq_len=len(PROMPT))
+            self._answers[config] = ranks.logits([PROMPT], cuts=())[0, 0]
         return self._answers[config]
 
     @torch.inference_mode()

@@ -1,5 +1,6 @@
 """All ranks of a layout in this process, as threads that take turns."""
 
+import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -7,7 +8,7 @@ from functools import partial
 import torch
 from engines import load
 
-from splitserve.kernels.interface import PagedBatch
+from splitserve.kernels.interface import NO_STATE, PagedBatch, StateBlocks
 from splitserve.kernels.paged_kv import PagedKv
 from splitserve.models.layers.model import Inputs
 
@@ -39,49 +40,60 @@ class Ranks:
             parameters[0].digests |= each.digests
         return parameters[0].digest()
 
-    def logits(self, prompts):
-        """After each prompt's last two tokens: a prefill of all prompts, and then a decode."""
+    def logits(self, prompts, cuts=(-1,)):
+        """After each chunk of each prompt. By default they are a prefill, and then a decode."""
         num_blocks = len(prompts) * (max(map(len, prompts)) // BLOCK + 1)
         self.pools = {
-            model.shard: [PagedKv.allocate(g, num_blocks) for g in model.cache_groups(BLOCK)]
-            for model in self.models
+            shard: [PagedKv.allocate(g, num_blocks) for g in model.cache_groups(BLOCK)]
+            for shard, model in zip(self.layout.shards(), self.models, strict=True)
         }
         self._tables = ints(range(num_blocks)).view(len(prompts), -1)
-        prefill = [range(len(prompt) - 1) for prompt in prompts]
-        decode = [range(len(prompt) - 1, len(prompt)) for prompt in prompts]
-        return torch.stack([self._step(prompts, runs) for runs in (prefill, decode)], dim=1)
+        chunks = itertools.pairwise([0, *cuts, None])
+        steps = ([range(len(prompt))[start:end] for prompt in prompts] for start, end in chunks)
+        return torch.stack([self._step(prompts, runs) for runs in steps], dim=1)
 
     def _step(self, prompts, runs):
         outputs = [None] * self.layout.tensor_size
         for stage in range(self.layout.pipeline_size):
-            models = [model for model in self.models if model.shard.stage == stage]
-            with ThreadPoolExecutor(len(models)) as threads:
-                outputs = list(threads.map(partial(self._forward, prompts, runs), models, outputs))
+            shards = [shard for shard in self.pools if shard.stage == stage]
+            with ThreadPoolExecutor(len(shards)) as threads:
+                outputs = list(threads.map(partial(self._forward, prompts, runs), shards, outputs))
             assert all(torch.equal(output, outputs[0]) for output in outputs)
-        return torch.cat([m.logits(x) for m, x in zip(models, outputs, strict=True)], dim=1)
+        return torch.cat([self.models[shard.rank].logits(outputs[0]) for shard in shards], dim=1)
 
-    def _forward(self, prompts, runs, model, residual):
+    def _forward(self, prompts, runs, shard, residual):
         """Under attention DP, rank i has sequence i, and the last may have none."""
         starts, own, rows = ints([0, *map(len, runs)]).cumsum(0).int(), None, range(len(runs))
         if self.layout.has_attention_dp:
-            rows = rows[model.shard.dp_rank :][:1]
+            rows = rows[shard.dp_rank :][:1]
             own = slice(int(starts[rows.start]), int(starts[rows.stop]))
         described = (
             ints(position for row in rows for position in runs[row]),
             ints(row for row in rows for _ in runs[row]),
             starts[rows.start : rows.stop + 1] - starts[rows.start],
         )
+        states = StateBlocks(  # a sequence keeps its state in the block with its row's number
+            ints(row if runs[row].start else NO_STATE for row in rows),
+            ints(row if i == runs[row][-1] else NO_STATE for row in rows for i in runs[row]),
+        )
+        batches = [
+            PagedBatch(
+                kv, self._tables, *described, states=states if kv.spec.is_recurrent else None
+            )
+            for kv in self.pools[shard]
+        ]
         inputs = Inputs(
             ints(prompt[i] for prompt, run in zip(prompts, runs, strict=True) for i in run),
             ints(position for run in runs for position in run),
-            [PagedBatch(kv, self._tables, *described) for kv in self.pools[model.shard]],
+            batches,
             starts[1:] - 1,
             own,
             residual,
             max_mlp_tokens=self.max_mlp_tokens,
         )
+        model = self.models[shard.rank]
         with self._turn:
-            if self.layout.tensor_size > 1:
+            if self.layout.tensor_size > 1 or not model.can_be_captured:
                 return model.forward(inputs)
             play = model.kernels.capture(lambda: model.forward(inputs))
             return play().clone()

@@ -29,12 +29,23 @@ CHAT_TEMPLATE = (
 def write_model(folder, model_type="llama", seed=0, dtype=torch.float32, shard="1GB", **config):
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(model_type, **(SIZES | config))
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    for tensor in model.state_dict().values():
-        if tensor.dim() == 1:  # norms start as ones and biases as zeros, which would hide a bug
-            tensor += 0.3 * torch.randn_like(tensor)
+    model = vary(transformers.AutoModelForCausalLM.from_config(config))
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     return folder
+
+
+def vary(model):
+    """Change the initial values that would hide a bug."""
+    for name, tensor in model.state_dict().items():
+        if name.endswith("A_log"):  # so that a state lasts for tens or hundreds of tokens
+            tensor.uniform_(-5, -2)
+        elif name.endswith("dt_bias"):
+            tensor.uniform_(-2, 1)
+        elif tensor.dim() == 3 and tensor.shape[1] == 1:  # a convolution
+            tensor.normal_(std=0.5)
+        elif tensor.dim() == 1:  # norms start as ones and biases as zeros
+            tensor += 0.3 * torch.randn_like(tensor)
+    return model
 
 
 def edit_config(folder, **changes):

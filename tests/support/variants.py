@@ -85,11 +85,65 @@ FAMILIES = {
         "rope_parameters": rope("yarn", **STRETCHED, mscale=1.0, mscale_all_dim=0.7),
     },
 }
+_LINEAR, _FULL = "linear_attention", "full_attention"
+_LAYERS = {"num_hidden_layers": 4, "layer_types": [_LINEAR, _FULL, _LINEAR, _LINEAR]}
+_LFM2 = _LAYERS | {"layer_types": ["conv", _FULL, "conv", "conv"]}
+_QWEN3_5 = _LAYERS | {
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+_QWEN3_5_MOE = _QWEN3_5 | _EXPERTS | {"shared_expert_intermediate_size": 40}
+HYBRIDS = {
+    "lfm2": _LFM2 | {"conv_bias": True, "block_multiple_of": 8},
+    "lfm2_moe": _LFM2 | _EXPERTS | {"num_dense_layers": 2, "routed_scaling_factor": 1.5},
+    "qwen3_5_text": _QWEN3_5 | {"attention_bias": True},
+    "qwen3_5_moe_text": _QWEN3_5_MOE,
+    "qwen3_next": _QWEN3_5_MOE | {"mlp_only_layers": [0, 3], "norm_topk_prob": False},
+    "granitemoehybrid": _LAYERS
+    | {
+        "mamba_n_heads": 8,
+        "mamba_d_state": 16,
+        "mamba_chunk_size": 16,
+        "num_local_experts": 4,
+        "intermediate_size": 24,
+        "shared_intermediate_size": 40,
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.3,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 1.5,
+    },
+    "nemotron_h": {
+        "num_hidden_layers": 6,
+        "layers_block_type": [_LINEAR, "mlp", _FULL, "moe", _LINEAR, "mlp"],
+        "head_dim": 32,
+        "mamba_num_heads": 6,
+        "mamba_head_dim": 16,
+        "n_groups": 2,
+        "ssm_state_size": 24,
+        "chunk_size": 16,
+        "use_bias": True,
+        "n_routed_experts": 8,
+        "n_group": 2,
+        "moe_intermediate_size": 24,
+        "moe_shared_expert_intermediate_size": 40,
+        "routed_scaling_factor": 1.5,
+    },
+    "kimi_linear": _LAYERS
+    | _EXPERTS
+    | {key: _DEEPSEEK[key] for key in _DEEPSEEK if key.endswith(("_dim", "_rank", "_heads"))}
+    | {"linear_num_heads": 4, "linear_head_dim": 16, "pad_token_id": None},
+}
+"""Those with recurrent layers."""
 
 
 def write(folder, family, **changes):
     """Stored in bfloat16, so that every dtype holds the same weights."""
-    options = {"dtype": torch.bfloat16, "initializer_range": 0.1} | FAMILIES[family] | changes
+    own = (FAMILIES | HYBRIDS)[family]
+    options = {"dtype": torch.bfloat16, "initializer_range": 0.1} | own | changes
     return tiny.write_model(folder, family, **copy.deepcopy(options))
 
 
@@ -103,6 +157,20 @@ def write_gemma3(folder):
     )
     torch.manual_seed(0)
     transformers.Gemma3ForConditionalGeneration(config).save_pretrained(folder)
+    return folder
+
+
+def write_qwen3_5(folder, text_family="qwen3_5_text"):
+    """The kind with a vision tower. As published, it has each layer's experts in two tensors."""
+    text = transformers.AutoConfig.from_pretrained(folder_of(text_family))
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "depth": 1}
+    vision |= {"out_hidden_size": text.hidden_size, "num_position_embeddings": 4}
+    config = transformers.AutoConfig.for_model(
+        text_family.removesuffix("_text"), text_config=text, vision_config=vision
+    )
+    torch.manual_seed(0)
+    model = tiny.vary(transformers.AutoModelForImageTextToText.from_config(config))
+    model.save_pretrained(folder, save_original_format=False)
     return folder
 
 

@@ -3,7 +3,7 @@
 
 #include "simd.h"
 
-enum class Activation : int64_t { kSilu, kGeluTanh, kGelu, kRelu };  // as numbered in native.py
+enum class Activation : int64_t { kSilu, kGeluTanh, kGelu, kRelu, kRelu2, kSigmoid, kIdentity };  // as in interface.py
 
 // v times the normal distribution's share below v, by Abramowitz and Stegun's 7.1.26 (off by 1e-7 at most).
 INLINE Vec gelu(Vec v) {
@@ -19,6 +19,9 @@ INLINE Vec activated(Vec v, Activation activation) {
   constexpr float kGeluSlope = 1.5957691216f;  // 2 sqrt(2 / pi), as (1 + tanh y) / 2 is the sigmoid of 2y
   if (activation == Activation::kSilu) return gated(v, v);
   if (activation == Activation::kGeluTanh) return gated(v, kGeluSlope * (v + .044715f * v * v * v));
+  if (activation == Activation::kIdentity) return v;
+  if (activation == Activation::kSigmoid) return gated(splat(1), v);
+  if (activation == Activation::kRelu2) return max(v, Vec{}) * max(v, Vec{});
   return activation == Activation::kGelu ? gelu(v) : max(v, Vec{});
 }
 

@@ -1,5 +1,6 @@
 // The ops that treat each token alone: residual + norm, rotary + cache write, activation.
 #include "activation.h"
+#include "heads.h"
 #include "paged_kv.h"
 #include "scratch.h"
 #include "graph.h"
@@ -13,12 +14,7 @@ void add_row(float* total, const float* x, int64_t n) {
 }
 
 void rms_norm(const float* x, const float* weight, float* out, int64_t n, float eps, float offset) {
-  Vec squares{};
-  for (int64_t i = 0; i < n; i += kLanes) {
-    const Vec v = load_n(x + i, n - i);
-    squares = mul_add(v, v, squares);
-  }
-  const float scale = 1 / std::sqrt(sum_lanes(squares) / n + eps);
+  const float scale = 1 / std::sqrt(sum_of_squares(x, n) / n + eps);
   for (int64_t i = 0; i < n; i += kLanes)
     store_n(out + i, load_n(x + i, n - i) * scale * (load_n(weight + i, n - i) + offset), n - i);
 }

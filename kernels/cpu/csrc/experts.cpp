@@ -22,9 +22,7 @@ void softmax(const float* logits, float* scores, int64_t n) {
   for (int64_t i = 0; i < n; ++i) scores[i] /= total;
 }
 
-void sigmoid(const float* logits, float* scores, int64_t n) {
-  for (int64_t i = 0; i < n; i += kLanes) store_n(scores + i, gated(splat(1), load_n(logits + i, n - i)), n - i);
-}
+void sigmoid(const float* logits, float* scores, int64_t n) { activate_row(logits, scores, n, Activation::kSigmoid, false); }
 
 // Rules out every expert outside the `top_groups` best groups.
 void keep_best_groups(float* standing, int64_t num_groups, int64_t group_size, int64_t top_groups,
@@ -90,9 +88,10 @@ CAPTURABLE(route)
 // Rows of `x` and `out` have `width` elements, and an expert's activation has `inner_width`.
 EXPORT void mix_experts(const float* x, const int32_t* expert_ids, const float* weights, const Matrix* gate_up,
                         const Matrix* down, float* out, int64_t num_tokens, int64_t width, int64_t inner_width,
-                        int64_t top_k, int64_t first_expert, int64_t num_experts) {
+                        int64_t top_k, int64_t first_expert, int64_t num_experts, Activation activation,
+                        int64_t is_gated) {
   const Grouping grouping(expert_ids, num_tokens * top_k, top_k, first_expert, num_experts);
-  const int64_t num_rows = grouping.tokens.size(), stride = 2 * inner_width;
+  const int64_t num_rows = grouping.tokens.size(), stride = (is_gated ? 2 : 1) * inner_width;
   thread_local Scratch scratch[2];
   float *inner = scratch[0].get<float>(num_rows * stride), *results = scratch[1].get<float>(num_rows * width);
   std::vector<Job> ups, downs;
@@ -105,7 +104,7 @@ EXPORT void mix_experts(const float* x, const int32_t* expert_ids, const float* 
 
   multiply_each(ups);
   parallel_rows(num_rows, inner_width, [&](int64_t row) {
-    activate_row(inner + row * stride, inner + row * stride, inner_width, Activation::kSilu, true);
+    activate_row(inner + row * stride, inner + row * stride, inner_width, activation, is_gated);
   });
   multiply_each(downs);
   parallel_rows(num_tokens, top_k * width, [&](int64_t token) {

@@ -40,6 +40,23 @@ def tanh(x: Value) -> Value:
 
 
 @jit
+def activated(x: Value, KIND: tl.constexpr) -> Value:
+    if KIND == "silu":
+        x *= sigmoid(x)
+    elif KIND == "gelu_tanh":  # its (1 + tanh(y)) / 2 is the sigmoid of 2y
+        x *= sigmoid(x * _GELU_SLOPE * (1 + 0.044715 * x * x))
+    elif KIND == "gelu":
+        x = x * 0.5 * (1 + tl.erf(x * 0.7071067811865476))
+    elif KIND == "relu":
+        x = tl.maximum(x, 0)
+    elif KIND == "relu2":
+        x *= tl.maximum(x, 0)
+    elif KIND == "sigmoid":
+        x = sigmoid(x)
+    return x
+
+
+@jit
 def _take_rows(x: Value, scales: Value, rows: Value, out: Value, width: Value) -> None:
     index, columns, inside = own_tile(width)
     row = tl.load(rows + index).to(tl.int64)
@@ -131,15 +148,7 @@ def _activate(
 ) -> None:
     row, columns, inside = own_tile(width)
     gates = x + row * (2 if IS_GATED else 1) * width + columns
-    gate = tl.load(gates, inside).to(tl.float32)
-    if KIND == "silu":
-        y = gate * sigmoid(gate)
-    elif KIND == "gelu_tanh":  # its (1 + tanh(y)) / 2 is the sigmoid of 2y
-        y = gate * sigmoid(gate * _GELU_SLOPE * (1 + 0.044715 * gate * gate))
-    elif KIND == "gelu":
-        y = gate * 0.5 * (1 + tl.erf(gate * 0.7071067811865476))
-    else:
-        y = tl.maximum(gate, 0)
+    y = activated(tl.load(gates, inside).to(tl.float32), KIND)
     if IS_GATED:
         y *= tl.load(gates + width, inside).to(tl.float32)
     tl.store(out + row * width + columns, y, inside)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import triton.language as tl
 from torch import Tensor
 
-from ...interface import LinearStack
+from ...interface import Activation, LinearStack, are_gated
 from ..common.chip import Chip
 from ..common.elementwise import activate, own_tile, tiles_of
 from ..common.launch import Value, ceil_div, jit, launch, padded
@@ -130,6 +130,7 @@ class ExpertMixer:
         gate_up: LinearStack,
         down: LinearStack,
         first_expert: int,
+        activation: Activation,
     ) -> Tensor:
         out, num_experts = x.new_empty(x.shape), len(down.members)
         if not len(x):
@@ -138,7 +139,7 @@ class ExpertMixer:
         sizes = (len(order), first_expert, _SORT_TILE)
         launch(_sort_choices, (num_experts,), expert_ids, order, counts, *sizes, num_warps=8)
         choices = _Choices(expert_ids, first_expert, order, counts)
-        inner = activate(self._product(x, gate_up, choices), "silu", is_gated=True)
+        inner = activate(self._product(x, gate_up, choices), activation, are_gated(gate_up, down))
         outputs = self._product(inner, down, choices)
         sizes = (x.shape[1], first_expert, num_experts, expert_ids.shape[1])
         launch(_add_choices, tiles_of(out), outputs, expert_ids, weights, out, *sizes)

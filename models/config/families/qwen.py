@@ -32,12 +32,16 @@ def _qwen3(hf: HfConfig) -> DecoderConfig:
     return like_llama(hf, **read_biases(hf), windows=windows, has_head_norm=True)
 
 
-def _qwen3_moe(hf: HfConfig) -> DecoderConfig:
+def sparse_layers(hf: HfConfig) -> tuple[int, ...]:
     every_few = range(hf.decoder_sparse_step - 1, hf.num_hidden_layers, hf.decoder_sparse_step)
     layers = tuple(index for index in every_few if index not in hf.mlp_only_layers)
+    return layers if hf.num_experts else ()
+
+
+def _qwen3_moe(hf: HfConfig) -> DecoderConfig:
     sizes = hf.num_experts, hf.moe_intermediate_size, hf.num_experts_per_tok
-    experts = Experts(layers, *sizes, normalizes=hf.norm_topk_prob)
-    return replace(_qwen3(hf), experts=experts if layers and hf.num_experts else None)
+    experts = Experts(sparse_layers(hf), *sizes, normalizes=hf.norm_topk_prob)
+    return replace(_qwen3(hf), experts=experts if experts.layers else None)
 
 
 FAMILIES = {

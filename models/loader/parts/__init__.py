@@ -1,0 +1,1 @@
+"""Building one rank's share of each kind of sublayer."""
