@@ -1,5 +1,6 @@
 """Building an engine around a model."""
 
+import functools
 import gc
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,19 +10,28 @@ import torch
 
 from ..core.config.parallel import Shard
 from ..core.config.settings import Role, WorkerSettings
+from ..core.utils.errors import SetupError
 from ..kernels.interface import Kernels, takes_pool_at_once
 from ..kernels.memory import CPU, if_gpu_is_full
 from ..kernels.paged_kv import CacheGroup, PagedKv
 from ..models.encoders.encoder import Encoder
 from ..models.layers.model import Model
 from .engine import Engine
-from .kv_cache.build import build_cache
+from .kv_cache.build import build_cache, num_scratch_states
 from .pipeline import PipelineEngine
 from .runner.communicator import Communicator
 from .runner.graph_check import check_graphs
 from .runner.graphs import CPU_SIZES, GraphSizes
 from .runner.model_runner import ModelRunner
-from .runner.pool_size import blocks_on_cpu, blocks_on_gpu, later_bytes
+from .runner.pool_size import (
+    PoolSize,
+    blocks_on_cpu,
+    blocks_on_gpu,
+    budget_on_cpu,
+    budget_on_gpu,
+    count_states,
+    later_bytes,
+)
 from .runner.warm_up import warm_up
 from .scheduler.data_parallel import DataParallelScheduler
 from .scheduler.drafts import DraftBudget
@@ -49,8 +59,8 @@ def with_their_kv(model: Model, kv: list[PagedKv]) -> list[tuple[Model, list[Pag
 class Followers(Protocol):
     """A worker's other ranks, as rank 0 builds its engine."""
 
-    def count_blocks(self) -> list[int]:
-        """How many each has room for."""
+    def measure_pools(self) -> list[PoolSize]:
+        """What each has room for."""
         ...
 
     def lead(self, kv: list[PagedKv]) -> list[Communicator]:
@@ -72,25 +82,45 @@ def allocate_kv(
             trial = _warm_runners(model, allocate_pool(model, settings, 1), settings, followers)
         if encoder is not None:  # on its own stream, it can reuse none of the engine's memory
             encoder.warm_up(settings.media_config)
-    counts = [count_blocks(model, settings), *(followers.count_blocks() if followers else ())]
+    sizes = [measure_pool(model, settings), *(followers.measure_pools() if followers else ())]
     del trial
-    return allocate_pool(model, settings, min(counts))
+    return allocate_pool(model, settings, *map(min, zip(*sizes, strict=True)))
 
 
-def count_blocks(model: Model, settings: WorkerSettings) -> int:
+def measure_pool(model: Model, settings: WorkerSettings) -> PoolSize:
     """On a GPU, call it while the memory of the fullest step is held."""
-    block_size_bytes = sum(group.block_size_bytes for group in _groups(model, settings))
+    config, groups = settings.kv_cache_config, _groups(model, settings)
+    block_bytes = sum(group.block_size_bytes for group in groups if not group.spec.is_recurrent)
+    state_bytes = sum(group.block_size_bytes for group in groups if group.spec.is_recurrent)
     if model.kernels.device == CPU:
-        return blocks_on_cpu(settings.kv_cache_config, block_size_bytes, model.max_seq_len)
-    return blocks_on_gpu(settings, block_size_bytes, later_bytes(settings, block_size_bytes))
+        budget_bytes = budget_on_cpu(config)
+        count_blocks = functools.partial(blocks_on_cpu, config, block_bytes, model.max_seq_len)
+    else:
+        budget_bytes = budget_on_gpu(settings, later_bytes(settings, block_bytes) + state_bytes)
+        count_blocks = functools.partial(blocks_on_gpu, settings, block_bytes)
+    if not state_bytes:
+        return PoolSize(count_blocks(budget_bytes))
+    num_states = count_states(settings, state_bytes, count_blocks(budget_bytes), budget_bytes)
+    return PoolSize(count_blocks(budget_bytes - num_states * state_bytes), num_states)
 
 
-def allocate_pool(model: Model, settings: WorkerSettings, num_blocks: int) -> list[PagedKv]:
+def size_of_pool(model: Model, kv: list[PagedKv]) -> PoolSize:
+    counts = (len(each.blocks) - num_scratch_states(model) for each in kv if each.spec.is_recurrent)
+    return PoolSize(len(kv[0].blocks), *counts)
+
+
+def allocate_pool(
+    model: Model, settings: WorkerSettings, num_blocks: int, num_states: int = 1
+) -> list[PagedKv]:
+    num_states += num_scratch_states(model)
     if (device := model.kernels.device) != CPU:
         gc.collect()
         torch.cuda.empty_cache()
     with if_gpu_is_full("allocating the KV pool", _LOWER_THE_POOL):
-        kv = [PagedKv.allocate(group, num_blocks, device) for group in _groups(model, settings)]
+        kv = [
+            PagedKv.allocate(group, num_states if group.spec.is_recurrent else num_blocks, device)
+            for group in _groups(model, settings)
+        ]
     if device == CPU and takes_pool_at_once(model.kernels):
         for each in kv:
             each.clear()
@@ -161,6 +191,11 @@ def _groups(model: Model, settings: WorkerSettings) -> list[CacheGroup]:
     groups = model.cache_groups(config.tokens_per_block, config.dtype)
     if model.draft is not None:
         own = model.draft.cache_groups(config.tokens_per_block, config.dtype)
+        if any(group.spec.is_recurrent for group in own):
+            raise SetupError(
+                "speculative_config.speculative_model has recurrent layers, which a draft model "
+                "cannot have. Choose another, or use SelfDraft or NGram."
+            )
         groups += (replace(group, is_draft=True) for group in own)
     for group in groups:
         model.kernels.check_cache(group)

@@ -23,7 +23,13 @@ def run_apart(step: SchedulerOutput, scheduler: SchedulerInterface, runner: Runn
     """No other step may be in flight. Raises if the fault is the device's, and no request's."""
     heartbeat = runner.heartbeat
     runner.prepare(step)
-    for state, part in _divide(step, scheduler).items():
+    chunks = []
+    for chunk in step.chunks:
+        if chunk.states is None or chunk.states.is_repeatable:
+            chunks.append(chunk)
+        else:  # or the step could be applied to its state twice
+            scheduler.roll_back(chunk)
+    for state, part in _divide(replace(step, chunks=chunks), scheduler).items():
         heartbeat.num_beats += 1
         try:
             heartbeat.is_in_model = True

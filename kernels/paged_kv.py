@@ -41,6 +41,7 @@ from splitserve.v1.kv_transfer_pb2 import (
 )
 
 from ..core.config.window import NO_WINDOW, Window
+from ..core.protocol.cache_state import TOKENS_PER_STATE
 from .memory import CPU, allocate
 from .quantization import KV_SCALE_DTYPE, LARGEST, dequantize, quantize
 from .streams import wait_for_stream
@@ -67,12 +68,10 @@ class CacheSpec:
     is_recurrent: bool = False
 
     @classmethod
-    def of_state(
-        cls, num_heads: int, total_num_heads: int, size: int, tokens_per_block: int
-    ) -> Self:
-        """A recurrent layer's. A sequence can be resumed from the cache where a KV block ends."""
+    def of_state(cls, num_heads: int, total_num_heads: int, size: int) -> Self:
+        """A recurrent layer's."""
         form = torch.float32, KV_LAYOUT_TOKEN_MAJOR, NO_WINDOW, 1
-        return cls(num_heads, size, tokens_per_block, *form, total_num_heads, is_recurrent=True)
+        return cls(num_heads, size, TOKENS_PER_STATE, *form, total_num_heads, is_recurrent=True)
 
     @property
     def kind(self) -> CacheKind:

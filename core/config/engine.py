@@ -22,6 +22,9 @@ ChunkingPolicy = Literal["FIRST_COME_FIRST_SERVED", "EQUAL_PROGRESS"]
 TransferBackend = Literal["DEFAULT", "UCX", "NIXL", "UCXX", "GRPC"]
 
 
+MIN_STATES = 3  # a snapshot, the sequence that goes on from it, and a spare
+
+
 def _check_block_size(size: int) -> int:
     if size < 16 or size > 1024 or size.bit_count() != 1:
         raise ValueError("must be a power of two from 16 to 1024")
@@ -51,6 +54,7 @@ class KvCacheConfig(Section):
     tokens_per_block: Annotated[int, AfterValidator(_check_block_size)] = 32
     dtype: Literal["auto", "int8", "fp8"] = "auto"
     max_tokens: PositiveInt | None = None
+    max_states: Annotated[int, Field(ge=MIN_STATES)] | None = None
     cpu_memory_fraction: Fraction = 0.3
     free_gpu_memory_fraction: Fraction = 0.9
     enable_block_reuse: bool = True

@@ -4,12 +4,20 @@ from copy import deepcopy
 
 from splitserve.v1.kv_transfer_pb2 import (
     CACHE_KIND_FULL_ATTENTION,
+    CACHE_KIND_RECURRENT,
     CACHE_KIND_SLIDING_WINDOW,
     CacheKind,
     CacheState,
 )
 
 from ..config.parallel import ParallelConfig
+
+TOKENS_PER_STATE = 1 << 30
+"""The block size of a recurrent group: one state stands for all of a sequence's tokens."""
+
+
+def has_states(state: CacheState) -> bool:
+    return any(group.kind == CACHE_KIND_RECURRENT for group in state.groups)
 
 
 def layout_of(state: CacheState) -> ParallelConfig:

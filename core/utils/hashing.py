@@ -47,6 +47,11 @@ def short_hash(block_hash: bytes) -> int:
     return int.from_bytes(block_hash[:7]) >> 3
 
 
+def snapshot_hash(block_hash: bytes) -> bytes:
+    """Names the recurrent state at a block's end. Its short hash is the block's, XOR 1."""
+    return block_hash[:6] + bytes([block_hash[6] ^ 8]) + block_hash[7:]
+
+
 def short_hashes(
     root: bytes,
     token_ids: Iterable[int],

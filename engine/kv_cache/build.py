@@ -17,7 +17,7 @@ from ...kernels.selection import describe_arithmetic
 from ...kernels.streams import SideStream
 from ...models.layers.model import Model
 from .blocks.pool import BlockPool
-from .group_managers import DraftManager, GroupManager, SlidingWindowManager
+from .group_managers import DraftManager, GroupManager, RecurrentManager, SlidingWindowManager
 from .manager import KvCacheManager
 from .offload.block_file import FORMAT_VERSION
 from .offload.disk_tier import DiskTier
@@ -27,6 +27,7 @@ from .offload.tiers import Tiers
 logger = logging.getLogger(__name__)
 
 _DEFAULT_DISK_BYTES = 10 << 30
+_SCRATCH_STATES = 8
 
 
 def build_cache(
@@ -38,7 +39,18 @@ def build_cache(
 
     tiers = _build_tiers(model, kv, config, root_hash, name)
     behind = Tiers(tiers, _Memory(kv), config.secondary_offload_min_priority)
-    return KvCacheManager(list(map(_manager_for, kv)), behind, root_hash, settings)
+    groups = [_manager_for(each, model, config) for each in kv]
+    return KvCacheManager(groups, behind, root_hash, settings)
+
+
+def num_scratch_states(model: Model) -> int:
+    return _SCRATCH_STATES if model.self_draft else 0
+
+
+def scratch_states(model: Model, kv: list[PagedKv]) -> range:
+    """The last blocks of states, which no pool gives out. The model's few-bit copy drafts there."""
+    end = sum(len(each.blocks) for each in kv if each.spec.is_recurrent)
+    return range(max(0, end - num_scratch_states(model)), end)
 
 
 def follow_weights(
@@ -52,7 +64,10 @@ def follow_weights(
             tier.set_fingerprint(_fingerprint(model, kv, root_hash))
 
 
-def _manager_for(kv: PagedKv) -> GroupManager:
+def _manager_for(kv: PagedKv, model: Model, config: KvCacheConfig) -> GroupManager:
+    if kv.spec.is_recurrent:
+        pool = BlockPool(len(kv.blocks) - num_scratch_states(model))
+        return RecurrentManager(pool, config.tokens_per_block)
     group, pool = kv.group, BlockPool(len(kv.blocks))
     if group.is_draft:
         return DraftManager(pool, group.tokens_per_block)
@@ -83,13 +98,14 @@ def _build_tiers(
             logger.warning("With enable_block_reuse off, there is no host or disk cache.")
         return []
     sizes = [each.group.block_size_bytes for each in kv]
-    tiers = [_host_tier(config, sizes)] if config.host_cache_size else []
+    state_group = next((i for i, each in enumerate(kv) if each.spec.is_recurrent), None)
+    tiers = [_host_tier(config, sizes, state_group)] if config.host_cache_size else []
     if config.disk_cache_dir is not None and config.disk_cache_size != 0:
         fingerprint = _fingerprint(model, kv, root_hash)
         capacity_bytes = config.disk_cache_size or _DEFAULT_DISK_BYTES
         root = Path(config.disk_cache_dir).expanduser()
         try:
-            tiers.append(DiskTier(root, name, capacity_bytes, fingerprint, sizes))
+            tiers.append(DiskTier(root, name, capacity_bytes, fingerprint, sizes, state_group))
         except OSError as error:
             problem = f"kv_cache_config.disk_cache_dir: cannot use {root}: {error.strerror}."
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
@@ -104,13 +120,13 @@ def _build_tiers(
     return tiers
 
 
-def _host_tier(config: KvCacheConfig, block_sizes: list[int]) -> Tier:
+def _host_tier(config: KvCacheConfig, block_sizes: list[int], state_group: int | None) -> Tier:
     if config.host_cache_size > machine.memory_bytes():
         raise SetupError(
             f"kv_cache_config.host_cache_size is {config.host_cache_size / 1e9:.1f} GB. "
             f"This machine has {machine.memory_bytes() / 1e9:.1f} GB."
         )
-    return Tier(config.host_cache_size, block_sizes)
+    return Tier(config.host_cache_size, block_sizes, state_group)
 
 
 class _Memory:

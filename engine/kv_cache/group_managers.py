@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable
 
 from ...core.config.window import Window
+from ...core.protocol.cache_state import TOKENS_PER_STATE
 from ..types.kv_connector import NO_BLOCK
 from .blocks.pool import BlockPool
 
@@ -15,6 +16,7 @@ class GroupManager:
     """For full attention, where a sequence needs every block that it has filled."""
 
     may_lag = False
+    is_recurrent = False
 
     def __init__(self, pool: BlockPool, tokens_per_block: int) -> None:
         self.pool = pool
@@ -34,10 +36,13 @@ class GroupManager:
     def num_held(self, table: list[int]) -> int:
         return len(table)
 
+    def reusable_ends(self, num_tokens: int) -> range:
+        """Where each block ends that the cache may have, for a sequence to go on from there."""
+        return range(self.tokens_per_block, num_tokens + 1, self.tokens_per_block)
+
     def longest_hit(self, is_cached: IsCached, num_tokens: int) -> int:
         """The most tokens, up to `num_tokens`, after which a sequence can go on from the cache."""
-        ends = range(self.tokens_per_block, num_tokens + 1, self.tokens_per_block)
-        return max(itertools.takewhile(is_cached, ends), default=0)
+        return max(itertools.takewhile(is_cached, self.reusable_ends(num_tokens)), default=0)
 
     def blocks_to_load(self, table: list[int], num_tokens: int) -> list[int]:
         """The indices that a pull or a tier must fill, for a sequence to go on from there."""
@@ -89,6 +94,31 @@ class SlidingWindowManager(GroupManager):
             first -= 1
         self.pool.release(table[first : hidden.stop])
         table[first : hidden.stop] = [NO_BLOCK] * (hidden.stop - first)
+
+
+class RecurrentManager(GroupManager):
+    """A table has one block, with the state after all of the sequence's tokens.
+
+    The cache has snapshots of states, each where one of the first group's blocks ends.
+    """
+
+    is_recurrent = True
+
+    def __init__(self, pool: BlockPool, kv_block_size: int) -> None:
+        super().__init__(pool, TOKENS_PER_STATE)
+        self._kv_block_size = kv_block_size
+
+    def reusable_ends(self, num_tokens: int) -> range:
+        is_at_end = num_tokens > 0 and num_tokens % self._kv_block_size == 0
+        return range(num_tokens, num_tokens + is_at_end)
+
+    def longest_hit(self, is_cached: IsCached, num_tokens: int) -> int:
+        size = self._kv_block_size
+        return next(filter(is_cached, range(num_tokens // size * size, 0, -size)), 0)
+
+    def must_copy_last(self, table: list[int], num_tokens: int, is_fork: bool) -> bool:
+        is_snapshot = any(map(self.pool.is_published, table))
+        return is_snapshot or super().must_copy_last(table, num_tokens, is_fork)
 
 
 class DraftManager(GroupManager):

@@ -57,7 +57,7 @@ class Loads:
         from_tiers: dict[Key, int] = {}
         from_source = [[NO_BLOCK] * len(table) for table in tables] if source else []
         for group, index in missing:
-            if key := self._prefix_cache.key_in_tiers(sequence, group, index):
+            if key := self._prefix_cache.key_in_tiers(sequence, group, index, num_tokens):
                 from_tiers[key] = tables[group][index]
                 continue
             if self._groups[group].may_lag and not needs_source:

@@ -16,6 +16,7 @@ from .group_managers import GroupManager
 from .loads import Loads
 from .offload.tiers import Tiers
 from .prefix_cache import Prefix, PrefixCache
+from .recurrent_states import NUM_SPARE, PROMPT_SNAPSHOTS, RecurrentStates
 
 
 class AllocStatus(enum.Enum):
@@ -29,7 +30,8 @@ class KvCacheManager:
     """It combines the answers of the groups' managers, whose pools and blocks may differ in size.
 
     Cache events, stats and estimates count the first group's blocks. That group has the widest
-    window, and a block size that divides the others'.
+    window, and a block size that divides the others'. Recurrent states are counted apart from the
+    blocks of KV, since a sequence takes one however long it is.
     """
 
     def __init__(
@@ -42,6 +44,12 @@ class KvCacheManager:
         self.prefix_cache = PrefixCache(groups, tiers, root_hash, settings.kv_cache_config)
         self.loads = Loads(groups, tiers, self.prefix_cache)
         self.pools[0].changes = self._changes = tiers.changes
+        self.states: RecurrentStates | None = None
+        for index, group in enumerate(groups):
+            if group.is_recurrent:
+                self.states = RecurrentStates(index, group, tiers, self.prefix_cache)
+                group.pool.changes = self._changes
+        self._kv_pools = {i: g.pool for i, g in enumerate(groups) if not g.is_recurrent}
         self._retained: dict[Sequence, Prefix] = {}  # for sequences that are not in the batch
         self._has_windows = any(group.num_visible_blocks() for group in groups)
 
@@ -63,7 +71,7 @@ class KvCacheManager:
 
     @property
     def num_available(self) -> int:
-        return min(pool.num_available for pool in self.pools)
+        return min(pool.num_available for pool in self._kv_pools.values())
 
     def most_blocks(self, num_tokens: int) -> int:
         """That a sequence holds at once in the first group, on its way to this length."""
@@ -85,13 +93,18 @@ class KvCacheManager:
 
     def num_spare(self, needed: list[int]) -> int:
         """The blocks left in the tightest group once these are taken. It may be negative."""
-        return min(pool.num_available - n for pool, n in zip(self.pools, needed, strict=True))
+        return min(pool.num_available - needed[group] for group, pool in self._kv_pools.items())
 
     def num_stored(self, sequence: Sequence) -> int:
         """Its tokens whose KV is in every group."""
         if self.groups[-1].may_lag:
             return min(sequence.num_computed, sequence.num_draft_computed)
         return sequence.num_computed
+
+    def finished_tables(self, sequence: Sequence) -> BlockTables:
+        """A copy of a running sequence's tables, without the state that its steps write over."""
+        tables = self._by_group(sequence.block_tables)
+        return [[NO_BLOCK] if group.is_recurrent else list(table) for group, table in tables]
 
     def admit(
         self, sequence: Sequence, num_offered: int, needed: list[int], copies: list[BlockCopy]
@@ -100,7 +113,8 @@ class KvCacheManager:
 
         Its request's source has `num_offered` tokens. It gets nothing unless the groups have the
         `needed` blocks. A part-filled block that it shares is replaced, and the copy to make is
-        added to `copies`, which then holds both blocks.
+        added to `copies`, which then holds both blocks. A state is not copied: the first chunk
+        reads one block, and writes another.
         """
         retained, state = self._retained.get(sequence), sequence.state
         may_copy = self.num_spare(needed) > 0  # else there may never be a block for the copy
@@ -119,6 +133,8 @@ class KvCacheManager:
         missing, tables = self.prefix_cache.missing(prefix), self._hold(prefix.tables)
         new = self._num_new(tables, self._length_in_reach(sequence, prefix.num_tokens))
         replaced = [group for group, _ in missing] + copied
+        if self.states and not retained:  # or its snapshots would find no room
+            replaced += [self.states.group] * PROMPT_SNAPSHOTS
         if not self._is_saved([count + replaced.count(group) for group, count in enumerate(new)]):
             self._release(tables)
             return AllocStatus.LATER
@@ -126,6 +142,9 @@ class KvCacheManager:
         self.drop_retained(sequence)
         for group in copied:
             pool, table = self.pools[group], tables[group]
+            if self.groups[group].is_recurrent:
+                sequence.next_state = pool.allocate()
+                continue
             copies.append(BlockCopy(group, table[-1], pool.allocate()))
             table[-1] = copies[-1].destination
             pool.hold(table[-1:])
@@ -139,6 +158,8 @@ class KvCacheManager:
         sequence.num_copied = 0 if retained or num_offered else cached.num_tokens % size
         if not retained:
             sequence.num_draft_computed = prefix.num_tokens
+            if self.states:
+                self.states.plan_snapshots(sequence, prefix.num_tokens)
         if state.stats.first_scheduled_time is None and not retained:
             state.stats.num_cached_tokens = min(cached.num_tokens, sequence.prompt_len)
             state.stats.tokens_per_block = size
@@ -180,6 +201,8 @@ class KvCacheManager:
     def free(self, sequence: Sequence) -> None:
         self.prefix_cache.publish_rest(sequence)
         self._release(sequence.block_tables)
+        if self.states:
+            self.states.free(sequence)
         sequence.block_tables, sequence.num_slots = [], 0
 
     def retain(self, sequence: Sequence, tables: BlockTables, num_tokens: int) -> None:
@@ -237,13 +260,14 @@ class KvCacheManager:
         return changes
 
     def counts(self) -> BlockCounts:
-        """Those of the fullest group."""
-        return min(self.pools, key=lambda pool: pool.num_available).counts()
+        """Those of the fullest group of KV."""
+        return min(self._kv_pools.values(), key=lambda pool: pool.num_available).counts()
 
     def _fits(self, prefix: Prefix, copied: list[int], needed: list[int]) -> bool:
         for group, (pool, table) in enumerate(zip(self.pools, prefix.tables, strict=True)):
             num_shared = sum(block != NO_BLOCK and pool.num_holders(block) > 0 for block in table)
-            if needed[group] - num_shared + (group in copied) > pool.num_available:
+            num_left = NUM_SPARE if self.groups[group].is_recurrent else 0
+            if needed[group] - num_shared + (group in copied) + num_left > pool.num_available:
                 return False
         return True
 

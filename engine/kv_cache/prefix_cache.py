@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ...core.config.engine import KvCacheConfig
 from ...core.protocol.media_spans import mix_into
-from ...core.utils.hashing import hash_block, salted
+from ...core.utils.hashing import hash_block, salted, snapshot_hash
 from ..types.kv_connector import NO_BLOCK, BlockTables
 from ..types.sequence import Sequence
 from .blocks.entry import Entry
@@ -31,7 +31,7 @@ class PrefixCache:
         self.is_on = config.enable_block_reuse
         self._groups = groups
         self._tiers = tiers
-        self._size = groups[0].tokens_per_block
+        self.tokens_per_block = self._size = groups[0].tokens_per_block
         self._num_required = sum(not group.may_lag for group in groups)  # those come first
         is_uniform = all(group.tokens_per_block == self._size for group in groups)
         self._reuses_parts = self.is_on and config.enable_partial_reuse and is_uniform
@@ -44,12 +44,12 @@ class PrefixCache:
         limit = len(sequence.token_ids) - 1
         if sequence.state.next_prompt_output < sequence.prompt_len:
             limit = sequence.state.next_prompt_output
-        start = self._longest_hit(sequence, limit if self.is_on else 0)
+        start = self._longest_hit(sequence, limit if self.is_on else 0, self._num_required)
         prefix, end = self.look_up(sequence, start), min(limit, start + self._size - 1)
         if end == start or not self._reuses_parts:
             return prefix
-        required, index = range(self._num_required), start // self._size
-        is_in_tiers = all(self.key_in_tiers(sequence, group, index) for group in required)
+        required = range(self._num_required)
+        is_in_tiers = all(self._in_tiers(sequence, group, start + self._size) for group in required)
         is_whole = all(group not in required for group, _ in self.missing(prefix))
         if may_copy and sequence.request.has_plain_tokens and is_whole:
             parent, rest = self._hash_at(sequence, start), sequence.token_ids[start:end]
@@ -66,14 +66,24 @@ class PrefixCache:
     def look_up(self, sequence: Sequence, num_tokens: int) -> Prefix:
         """Whichever full blocks of these tokens the pools have, and the next token can see."""
         tables = []
-        for group in self._groups:
-            size, hidden = group.tokens_per_block, group.hidden_blocks(num_tokens)
-            table = [NO_BLOCK] * group.blocks_for(num_tokens)
-            for index in range(num_tokens // size if self.is_on else 0):
+        for group, manager in enumerate(self._groups):
+            hidden = manager.hidden_blocks(num_tokens)
+            table = [NO_BLOCK] * manager.blocks_for(num_tokens)
+            for index, end in enumerate(manager.reusable_ends(num_tokens) if self.is_on else ()):
                 if index not in hidden:
-                    table[index] = group.pool.find(self._hash_at(sequence, (index + 1) * size))
+                    table[index] = self.find(sequence, group, end)
             tables.append(table)
         return Prefix(tables, num_tokens)
+
+    def find(self, sequence: Sequence, group: int, end: int) -> int:
+        """The pool's block that ends after so many of its tokens, or `NO_BLOCK`."""
+        return self._groups[group].pool.find(self._name(sequence, group, end))
+
+    def longest_kv_hit(self, sequence: Sequence) -> int:
+        """How many tokens would hit if there were a snapshot of the recurrent state there."""
+        num_groups = sum(not (each.may_lag or each.is_recurrent) for each in self._groups)
+        limit = len(sequence.token_ids) - 1 if self.is_on else 0
+        return self._longest_hit(sequence, limit, num_groups)
 
     def missing(self, prefix: Prefix) -> list[tuple[int, int]]:
         """The group and the index of each block that it needs and the pools lack."""
@@ -83,12 +93,15 @@ class PrefixCache:
             for index in self._groups[group].blocks_to_load(table, prefix.num_tokens)
         ]
 
-    def key_in_tiers(self, sequence: Sequence, group: int, index: int) -> Key | None:
-        end = (index + 1) * self._groups[group].tokens_per_block
-        if not self._tiers or end > len(sequence.token_ids):
-            return None
-        key = Key(group, self._hash_at(sequence, end))
-        return key if key in self._tiers else None
+    def key_in_tiers(
+        self, sequence: Sequence, group: int, index: int, num_tokens: int
+    ) -> Key | None:
+        """Of a block that is to hold some of its first `num_tokens`, if a tier has that."""
+        manager = self._groups[group]
+        ends = manager.reusable_ends(
+            num_tokens if manager.is_recurrent else len(sequence.token_ids)
+        )
+        return self._in_tiers(sequence, group, ends[index]) if index < len(ends) else None
 
     def publish(self, sequence: Sequence) -> None:
         """Cache its newly filled blocks."""
@@ -110,6 +123,19 @@ class PrefixCache:
         if end % self._size and self._reuses_parts and request.has_plain_tokens:
             for group in range(len(self._groups)):
                 self._publish(sequence, group, end - end % self._size, end)
+
+    def publish_snapshot(self, sequence: Sequence, group: int, block: int, end: int) -> None:
+        """Cache a recurrent state. Events show it as a child of the block at whose end it is."""
+        parent, request = self._hash_at(sequence, end), sequence.request
+        priority = request.retention.at(end - self._size)
+        entry = Entry(snapshot_hash(parent), parent, priority, tenant=request.tenant)
+        self._groups[group].pool.publish(block, entry)
+
+    def _in_tiers(self, sequence: Sequence, group: int, end: int) -> Key | None:
+        if not self._tiers or end > len(sequence.token_ids):
+            return None
+        key = Key(group, self._name(sequence, group, end))
+        return key if key in self._tiers else None
 
     def _num_known(self, sequence: Sequence) -> int:
         """A step that outlives its sequence computes a token that is never recorded."""
@@ -135,20 +161,24 @@ class PrefixCache:
         if is_new and group == 0 and self._reuses_parts and request.has_plain_tokens:
             manager.pool.siblings.add(block_hash, parent, token_ids)
 
-    def _longest_hit(self, sequence: Sequence, num_tokens: int) -> int:
+    def _longest_hit(self, sequence: Sequence, num_tokens: int, num_groups: int) -> int:
         """A window that hits at one length may miss at a shorter one, so groups are asked again."""
 
         def is_cached(group: int, end: int) -> bool:
-            block_hash = self._hash_at(sequence, end)
+            block_hash = self._name(sequence, group, end)
             is_in_pool = self._groups[group].pool.find(block_hash) != NO_BLOCK
             return is_in_pool or Key(group, block_hash) in self._tiers
 
         group = num_agreed = 0
-        while num_agreed < self._num_required:
+        while num_agreed < num_groups:
             hit = self._groups[group].longest_hit(functools.partial(is_cached, group), num_tokens)
             num_agreed = num_agreed + 1 if hit == num_tokens else 1
-            group, num_tokens = (group + 1) % self._num_required, hit
+            group, num_tokens = (group + 1) % num_groups, hit
         return num_tokens
+
+    def _name(self, sequence: Sequence, group: int, end: int) -> bytes:
+        block_hash = self._hash_at(sequence, end)
+        return snapshot_hash(block_hash) if self._groups[group].is_recurrent else block_hash
 
     def _hash_at(self, sequence: Sequence, end: int) -> bytes:
         """Of its first `end` tokens, which are a whole number of blocks."""

@@ -16,7 +16,7 @@ from ...models.layers.decoder import Decoder
 from ...models.layers.model import Model
 from ...models.weights.lora import lora_targets
 from ..types.runner import Runner
-from ..types.scheduler_output import Chunk, Encoded, LoraLoad, SchedulerOutput
+from ..types.scheduler_output import Chunk, ChunkStates, Encoded, LoraLoad, SchedulerOutput
 from . import warm_up
 
 logger = logging.getLogger(__name__)
@@ -56,10 +56,11 @@ def check_graphs(runner: Runner, model: Model) -> None:
 
 
 def _chunks(model: Decoder, token_ids: range, slot: int | None) -> list[Chunk]:
-    """The last has a position, and so stores KV and reads the warm-up's. The rest are padding."""
+    """The last has a position, and reads the warm-up's KV and state. The rest are padding."""
     vocab_size = model.dimensions.vocab_size
     chunks = [Chunk(0, PADDING, [each % vocab_size], True, lora_slot=slot) for each in token_ids]
     chunks[-1].position = min(2, model.max_seq_len - 1)
+    chunks[-1].states = ChunkStates(source=0, destinations={})
     chunks[-1].encoded = Encoded(1, None) if model.config.cross else None
     return chunks
 

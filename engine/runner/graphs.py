@@ -1,6 +1,7 @@
 """Which steps are captured once and then replayed, as CUDA graphs or as CPU graphs."""
 
 import bisect
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -10,6 +11,7 @@ from torch import Tensor
 from ...core.config.settings import CudaGraphConfig
 from ...kernels.interface import Kernels
 from ..types.scheduler_output import Chunk
+from .state_inputs import StateInputs
 
 _LARGEST_BY_DEFAULT = 512
 
@@ -57,8 +59,9 @@ class GraphKey(NamedTuple):
 class Graphs:
     """The one place that decides whether a step has a graph."""
 
-    def __init__(self, kernels: Kernels, sizes: GraphSizes) -> None:
+    def __init__(self, kernels: Kernels, sizes: GraphSizes, states: StateInputs | None) -> None:
         self.sizes = sizes
+        self._harmless = states.without_writing if states else contextlib.nullcontext
         self.captured: dict[GraphKey, Callable[[], Tensor]] = {}
         self._kernels = kernels
 
@@ -78,5 +81,6 @@ class Graphs:
         if key is None:
             return self._kernels.capture(forward) if self.sizes.captures_others else forward
         if key not in self.captured:
-            self.captured[key] = self._kernels.capture(forward)
+            with self._harmless():  # since a capture may run it
+                self.captured[key] = self._kernels.capture(forward)
         return self.captured[key]

@@ -17,6 +17,7 @@ from .adapter_inputs import LoraInputs, gather_embeddings, slots_of_tokens
 from .communicator import Communicator
 from .encoder_inputs import CrossInputs, grid_angles
 from .row_state import RowState
+from .state_inputs import StateInputs
 
 
 class InputBuilder:
@@ -43,6 +44,8 @@ class InputBuilder:
             InputBuffer(num_tokens, device) for _ in range(4)
         )
         self._query_starts = InputBuffer(num_rows + 1, device)
+        has_states = any(each.spec.is_recurrent for each in kv)
+        self.states = StateInputs(num_rows, num_tokens, device) if has_states else None
         # A token's line may be wanted both to sample from and for the prompt's outputs.
         num_wanted = num_rows + MAX_STEP_DRAFT_TOKENS * shard.layout.num_dp_ranks + num_tokens
         self._wanted_tokens = InputBuffer(num_wanted, device)
@@ -84,14 +87,15 @@ class InputBuilder:
         if angles is not None:
             rotations = list(range(len(ids)))
         own_ids = position_ids = self._position_ids.fill(rotations)
-        own = None
+        own, own_chunks = None, chunks
         if not self._has_all_rows:
-            own, starts = self._own_part(chunks, starts)
+            own_chunks, own, starts = self._own_part(chunks, starts)
             positions, token_rows, own_ids = positions[own], token_rows[own], position_ids[own]
         layout = (self._positions.fill(positions), token_rows, self._query_starts.fill(starts))
         num_decodes = sum(start == index for index, start in enumerate(starts)) - 1
+        states = self.states and self.states.fill(own_chunks)
         batches = [
-            PagedBatch(kv, tables, *layout, num_decodes, own_ids)
+            PagedBatch(kv, tables, *layout, num_decodes, own_ids, states)
             for kv, tables in zip(self._kv, self.rows.block_tables, strict=True)
         ]
         wanted_tokens, residual = (
@@ -108,14 +112,16 @@ class InputBuilder:
         rare = own, residual, loras, embeddings, angles, spans, self._most_mlp_tokens, lora_rows
         return Inputs(token_ids, position_ids, batches, wanted_tokens, *rare)
 
-    def _own_part(self, chunks: list[Chunk], starts: list[int]) -> tuple[slice, list[int]]:
-        """This rank's tokens, and where its chunks start among them. Chunks come rank by rank."""
+    def _own_part(
+        self, chunks: list[Chunk], starts: list[int]
+    ) -> tuple[list[Chunk], slice, list[int]]:
+        """This rank's chunks, its tokens, and where the former start. Chunks come rank by rank."""
         first, end = (
             bisect.bisect_left(chunks, row, key=lambda chunk: chunk.row)
             for row in (self._own_rows.start, self._own_rows.stop)
         )
         own = slice(starts[first], starts[end])
-        return own, [start - own.start for start in starts[first : end + 1]]
+        return chunks[first:end], own, [start - own.start for start in starts[first : end + 1]]
 
     def _insert_last_samples(self, token_ids: Tensor, token_rows: Tensor) -> None:
         """Only the last step can still be in flight, so every `LAST_SAMPLED` is one of its."""

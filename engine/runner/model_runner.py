@@ -50,7 +50,7 @@ class ModelRunner(Runner):
         self._dp_rank = shard.dp_rank
         self._communicator = communicator or Communicator()
         self._inputs = InputBuilder(model, kv, max_batch_size, max_num_tokens, shard, lora)
-        self._graphs = Graphs(model.kernels, graph_sizes)
+        self._graphs = Graphs(model.kernels, graph_sizes, self._inputs.states)
         copy = model.self_draft
         self.self_draft = SelfDraftRunner(copy, self._inputs, num_rows) if copy else None
         self._requests = RunnerRequests(model.kernels)

@@ -15,7 +15,7 @@ from .inputs import InputBuilder
 class SelfDraftRunner:
     def __init__(self, copy: Model, inputs: InputBuilder, num_rows: int) -> None:
         assert isinstance(copy.kernels, CpuKernels)
-        self.graphs = Graphs(copy.kernels, CPU_SIZES)
+        self.graphs = Graphs(copy.kernels, CPU_SIZES, inputs.states)
         self._copy, self._kernels = copy, copy.kernels
         self._inputs = inputs
         self._communicator = Communicator()

@@ -11,6 +11,7 @@ from ...core.config.limits import MAX_SEQUENCES
 from ...core.config.settings import WorkerSettings
 from ...models.layers.decoder import Decoder
 from ...models.layers.model import Model
+from ..types.kv_connector import NO_BLOCK
 from ..types.logits_processor import LogitsProcessor
 from ..types.logits_update import LogitsUpdate
 from ..types.request import EngineRequest
@@ -20,6 +21,7 @@ from ..types.scheduler_output import (
     LAST_SAMPLED,
     MAX_STEP_DRAFT_TOKENS,
     Chunk,
+    ChunkStates,
     Encoded,
     NewRow,
     SamplingParams,
@@ -74,6 +76,7 @@ def _step_of(lengths: list[int], settings: WorkerSettings) -> SchedulerOutput:
         for row, length in zip(rows_of(dp_rank, settings.max_batch_size), lengths, strict=False):
             step.new_rows.append(NewRow(row, SamplingParams(), 0, sequence_id=row))
             step.chunks.append(Chunk(row, 0, [LAST_SAMPLED] * length, True))
+        step.chunks[-1].states = ChunkStates(NO_BLOCK, {len(step.chunks[-1].token_ids): 0})
     return step
 
 

@@ -35,8 +35,10 @@ class PromptReader:
         self._sum: NDArray[np.float64] | float = 0.0
 
     def read(self, lm_head: LmHead, positions: range, hidden_states: Tensor) -> None:
-        """It does no harm to read a chunk twice, as a step that is run again does."""
-        if positions.stop <= self._read_until:
+        """It does no harm to read a position twice, as happens after a step has failed."""
+        num_read = max(0, self._read_until - positions.start)
+        positions, hidden_states = positions[num_read:], hidden_states[num_read:]
+        if not positions:
             return
         self._read_until, options = positions.stop, self._options
         if options.hidden_states:

@@ -13,7 +13,7 @@ from ...core.config.settings import WorkerSettings
 from ..kv_cache.blocks.entry import Change, Changes, Level
 from ..kv_cache.manager import KvCacheManager
 from ..types.runner_output import RunnerOutput
-from ..types.scheduler_output import SchedulerOutput, rows_of
+from ..types.scheduler_output import Chunk, SchedulerOutput, rows_of
 from ..types.sequence import RequestState, Sequence, SequenceOutput
 from .drafts import DraftBudget
 from .interface import SchedulerInterface
@@ -76,6 +76,9 @@ class DataParallelScheduler(SchedulerInterface):
         for rank, part in zip(self._ranks, parts, strict=True):
             samples = [next(rest) for chunk in part.chunks if chunk.samples]
             rank.update(part, replace(output, samples=samples))
+
+    def roll_back(self, chunk: Chunk) -> None:
+        self._ranks[chunk.row // self._num_rows].roll_back(chunk)
 
     def is_running(self, row: int) -> bool:
         return not self.is_paused and self._ranks[row // self._num_rows].is_running(row)

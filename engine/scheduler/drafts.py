@@ -82,4 +82,5 @@ def _fit(cache: KvCacheManager, sequence: Sequence, draft: list[int]) -> list[in
     length = len(sequence.token_ids)
     if draft := draft[: max(0, _max_slots(sequence) - length)]:
         cache.reserve(sequence, length + len(draft))
-    return draft[: max(0, sequence.num_slots - length)]
+    draft = draft[: max(0, sequence.num_slots - length)]
+    return draft[: cache.states.reserve_drafts(sequence, len(draft))] if cache.states else draft

@@ -9,7 +9,7 @@ from ...core.config.settings import WorkerSettings
 from ..kv_cache.blocks.entry import Changes
 from ..kv_cache.manager import KvCacheManager
 from ..types.runner_output import RunnerOutput
-from ..types.scheduler_output import SchedulerOutput
+from ..types.scheduler_output import Chunk, SchedulerOutput
 from ..types.sequence import RequestState, Sequence, SequenceOutput
 from .batch_tuner import BatchTuner
 from .totals import Totals
@@ -46,6 +46,12 @@ class SchedulerInterface(Protocol):
 
     def update(self, step: SchedulerOutput, output: RunnerOutput) -> None:
         """Take in a step that has finished."""
+
+    def roll_back(self, chunk: Chunk) -> None:
+        """In place of `update`, for a failed step's chunk that may have spoilt a recurrent state.
+
+        Its sequence starts again from the cache, and from then on its chunks are repeatable.
+        """
 
     def is_running(self, row: int) -> bool:
         """Whether the row's sequence will be in later steps, with the blocks that it has."""

@@ -16,7 +16,7 @@ from ..kv_cache.blocks.entry import Changes, Level
 from ..kv_cache.manager import AllocStatus, KvCacheManager
 from ..types.runner_output import RowOutput, RunnerOutput
 from ..types.sampler_output import SamplerOutput
-from ..types.scheduler_output import SchedulerOutput
+from ..types.scheduler_output import Chunk, SchedulerOutput
 from ..types.sequence import RequestState, Sequence, SequenceOutput
 from .batch_tuner import BatchTuner
 from .chunking import equal_progress, first_come_first_served, short_of_the_tail, whole_prompts
@@ -135,6 +135,9 @@ class Scheduler(SchedulerInterface):
             self._awaited = due
             return None
         self.has_newcomer = False
+        if states := self.cache.states:
+            going = (s for s in self.running if s.num_pending and not s.state.is_held_back)
+            stalled |= {s for s in going if s not in stalled and not states.may_step(s)}
         self._fill(step, [s for s in self.running if not (s.state.is_held_back or s in stalled)])
         if self.is_static:
             self._fullest = max(self._fullest, len(self.running))
@@ -165,8 +168,21 @@ class Scheduler(SchedulerInterface):
                     self._report_progress(sequence)
                 else:
                     self.accept(sequence, sampled)
+            if states := self.cache.states:
+                states.finish(sequence, chunk)
             if sequence.has_ended or sequence in self._leaving:
                 self.remove(sequence)
+
+    def roll_back(self, chunk: Chunk) -> None:
+        sequence, states = self._row_owners[chunk.row], self.cache.states
+        assert states is not None
+        states.release(chunk)
+        sequence.num_in_flight -= len(chunk.token_ids)
+        sequence.num_awaited -= chunk.samples
+        (state := sequence.state).has_failed_step = True
+        if chunk.prompt_read:
+            state.next_prompt_output = min(state.next_prompt_output, chunk.prompt_read[0])
+        self.remove(sequence)
 
     def is_running(self, row: int) -> bool:
         return row in self._row_owners and not self.is_paused
@@ -201,11 +217,14 @@ class Scheduler(SchedulerInterface):
     def load(self) -> Load:
         owed = [*self.running, *self.waiting] if self.reserves_output else self.waiting
         tiers = {tier.level: tier.load() for tier in self.cache.tiers.all}
+        num_spare, states = self.tuner.batch_size - self.num_rows_taken, self.cache.states
+        num_spare = min(num_spare, states.num_available) if states else num_spare
         return Load(
             num_running=self.num_rows_taken,
             num_waiting=len(self.waiting),
             blocks=self.cache.counts(),
-            num_spare_sequences=self.tuner.batch_size - self.num_rows_taken - len(self.waiting),
+            states=states and states.pool.counts(),
+            num_spare_sequences=num_spare - len(self.waiting),
             num_spare_blocks=self.cache.num_spare(self._blocks_needed(owed)),
             num_computed_prompt_tokens=self.totals.num_prompt_tokens,
             host_cache=tiers.get(Level.HOST),
@@ -235,6 +254,8 @@ class Scheduler(SchedulerInterface):
     ) -> None:
         """Put a running sequence's next `count` tokens into the step."""
         chunk = write_chunk(step, sequence, count, draft or [])
+        if self.cache.states:
+            self.cache.states.begin(sequence, chunk)
         if self._row_owners.get(chunk.row) is not sequence:
             self._row_owners[chunk.row] = sequence
             step.new_rows.append(new_row(chunk.row, sequence))
@@ -528,10 +549,7 @@ class Scheduler(SchedulerInterface):
     def _report_progress(self, sequence: Sequence) -> None:
         state = sequence.state
         if (on_progress := state.request.connector.on_progress) is not None:
-            tables, stored = (
-                [list(t) for t in sequence.block_tables],
-                self.cache.num_stored(sequence),
-            )
+            tables, stored = self.cache.finished_tables(sequence), self.cache.num_stored(sequence)
             on_progress(tables, stored, state.stats.num_admissions, state.dp_rank)
 
 

@@ -9,6 +9,7 @@ from ...core.config.settings import WorkerSettings
 from ...kernels.cpu.backend import CpuKernels
 from ...kernels.paged_kv import CacheGroup, PagedKv
 from ...models.layers.model import Model
+from ..kv_cache.build import scratch_states
 from ..types.runner import Runner
 from .core_share import CoreShare
 from .costs import StepCosts, copy_step_s, time_steps
@@ -52,7 +53,9 @@ def build_speculator(
         block_sizes = [each.group.tokens_per_block for each in kv]
         kernels, memory_s = model.kernels, _STEPS_REMEMBERED * costs[0].plain_s(1)
         cores = CoreShare(kernels.core_share, kernels.others_busy_s, memory_s)
-        drafters.append(SelfDrafter(self_draft, token_s, block_sizes, cores))
+        drafters.append(
+            SelfDrafter(self_draft, token_s, block_sizes, cores, scratch_states(model, kv))
+        )
     lengths = FixedLengths()
     if config.adaptive_draft_len:
         groups = [each.group for each in kv if not each.group.is_draft]

@@ -11,6 +11,7 @@ from ..types.runner import Runner
 from ..types.scheduler_output import (
     MAX_STEP_DRAFT_TOKENS,
     Chunk,
+    ChunkStates,
     NewRow,
     SamplingParams,
     SchedulerOutput,
@@ -65,7 +66,8 @@ def time_steps(
             for row, length in zip(rows, lengths, strict=False):
                 step.new_rows.append(NewRow(row, SamplingParams(), 0))
                 token_ids = _varied_ids(range(row, row + length), vocab_size)
-                step.chunks.append(Chunk(row, 0, token_ids, True, num_drafted=length - 1))
+                states = ChunkStates(0, dict.fromkeys(range(1, length + 1), 0))
+                step.chunks.append(Chunk(row, 0, token_ids, True, length - 1, states=states))
         start, cpu_start = time.perf_counter(), time.thread_time()
         runner.sample(step, runner.forward(step))()
         time_s, cpu_s = time.perf_counter() - start, time.thread_time() - cpu_start

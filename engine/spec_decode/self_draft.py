@@ -1,8 +1,9 @@
 """The model drafts for itself, from a copy of its weights with fewer bits.
 
 The copy reads the model's own KV, so it never has to catch up. What it writes for a draft is
-overwritten by the step that verifies it. Both sample with the same noise, so the copy is wrong only
-where two tokens were nearly tied, and a draft ends after such a token.
+overwritten by the step that verifies it, and its recurrent states go to scratch blocks. Both sample
+with the same noise, so the copy is wrong only where two tokens were nearly tied, and a draft ends
+after such a token.
 """
 
 import bisect
@@ -13,7 +14,7 @@ from dataclasses import dataclass, field
 
 from ..types.runner import RunnerSequence
 from ..types.runner_output import Draft
-from ..types.scheduler_output import Chunk, SchedulerOutput
+from ..types.scheduler_output import Chunk, ChunkStates, SchedulerOutput
 from .core_share import CoreShare
 from .drafter import AcceptanceRate, Drafter, DraftRow
 
@@ -32,6 +33,8 @@ _OWN_DECAY, _SHARED_DECAY = 0.98, 0.998
 @dataclass(slots=True)
 class _Row(DraftRow):
     lora_slot: int | None = None
+    states: ChunkStates | None = None  # of its last chunk
+    scratch: int = 0  # the block for the states of this draft
     ranges: list[int] = field(default_factory=list)  # of the draft's margins
     luck: AcceptanceRate = field(default_factory=AcceptanceRate)
     """Accepted over expected. It is low under a grammar or penalties, which the copy ignores."""
@@ -51,7 +54,10 @@ class SelfDrafter(Drafter):
         token_s: Callable[[int], float],
         block_sizes: Sequence[int],
         cores: CoreShare | None = None,
+        scratch_states: Sequence[int] = (),
     ) -> None:
+        """With recurrent layers, it drafts for as many sequences as it has `scratch_states`."""
+        self._scratch_states = scratch_states
         self._cores = cores or CoreShare()
         self._run = run
         self._token_s = token_s
@@ -66,8 +72,9 @@ class SelfDrafter(Drafter):
         for update in step.table_updates:
             self._rows[update.row].take_blocks(update, self._block_sizes[update.group])
         for chunk in step.chunks:
-            if chunk.lora_slot is not None:
-                self._rows[chunk.row].lora_slot = chunk.lora_slot
+            if chunk.lora_slot is not None or chunk.states:
+                row = self._rows[chunk.row]
+                row.lora_slot, row.states = chunk.lora_slot, chunk.states
 
     def estimate_acceptance(self, sequence: RunnerSequence) -> float:
         row = self._review(sequence)
@@ -88,10 +95,15 @@ class SelfDrafter(Drafter):
 
     def propose(self, max_lengths: dict[RunnerSequence, int]) -> list[Draft]:
         drafts, lengths = {sequence: Draft([], []) for sequence in max_lengths}, {}
+        scratch = list(self._scratch_states)
         for sequence, max_length in max_lengths.items():
             row, length = self._review(sequence), len(sequence.token_ids)
             row.draft_start, row.draft, row.ranges = length, drafts[sequence].token_ids, []
             lengths[sequence] = min(max_length, row.room(sequence))
+            if row.states and scratch:
+                row.scratch = scratch.pop()
+            elif row.states:
+                lengths[sequence] = 0
         share = self._cores.now()
         while going := [s for s, draft in drafts.items() if len(draft.token_ids) < lengths[s]]:
             chance = statistics.fmean(math.prod(drafts[s].chances) for s in going)
@@ -110,6 +122,9 @@ class SelfDrafter(Drafter):
         position = row.draft_start - 1 + len(row.draft)
         token_ids = row.draft[-1:] or sequence.token_ids[-1:]
         chunk = Chunk(sequence.row, position, token_ids, True, lora_slot=row.lora_slot)
+        if row.states:
+            source = row.scratch if row.draft else row.states.destinations[position]
+            chunk.states = ChunkStates(source, {position + 1: row.scratch})
         sequence.request.add_inputs_to(chunk)
         return chunk
 

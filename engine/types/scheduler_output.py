@@ -40,6 +40,14 @@ class Encoded(NamedTuple):
     mask: NDArray[np.bool_] | None  # as `Request.cross_attention_mask`
 
 
+class ChunkStates(NamedTuple):
+    """The blocks of a chunk's recurrent states."""
+
+    source: int  # or `NO_BLOCK`, at a sequence's start
+    destinations: dict[int, int]  # by how many of the sequence's tokens each state is to cover
+    is_repeatable: bool = False  # whether the source stays intact until the chunk has succeeded
+
+
 @dataclass(slots=True)  # one is made for each token, and a NamedTuple takes twice as long
 class Chunk:
     """A run of one sequence's tokens."""
@@ -54,6 +62,7 @@ class Chunk:
     encoded: Encoded | None = None
     position_ids: list[int] | None = None  # if they differ from its positions
     prompt_read: tuple[int, int] | None = None  # the start and end of the prompt outputs to return
+    states: ChunkStates | None = None
 
 
 class NewRow(NamedTuple):

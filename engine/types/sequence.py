@@ -9,7 +9,7 @@ from splitserve.v1.inference_pb2 import LENGTH, NOT_FINISHED, STOP_WORDS, Finish
 
 from ...core.utils.errors import RequestError
 from ...core.utils.stop_words import Word
-from .kv_connector import BlockTables, KvSource
+from .kv_connector import NO_BLOCK, BlockTables, KvSource
 from .request import EngineRequest
 from .runner_output import Draft
 from .sampler_output import SamplerOutput, TokenLogprobs
@@ -59,6 +59,7 @@ class RequestState:
     dp_rank: int = 0  # whose pool has its blocks, under attention DP
     is_held_back: bool = False  # it is left out of steps until its client catches up
     failure: RequestError | None = None
+    has_failed_step: bool = False  # which cost it its recurrent state
     stats: RequestStats = field(default_factory=RequestStats)
 
     def __post_init__(self) -> None:
@@ -149,6 +150,11 @@ class Sequence:
     first_unsent: list[int] | None = None  # in each table, the first entry that the runner lacks
     block_hashes: list[bytes] = field(default_factory=list)
     num_published: int = 0  # tokens whose full blocks the prefix cache has been offered
+
+    # These are for `RecurrentStates`.
+    next_state: int = NO_BLOCK  # the block that its next chunk moves to
+    draft_states: list[int] = field(default_factory=list)  # for that chunk's drafted tokens
+    snapshots: tuple[int, ...] = ()  # the lengths at which to cache its state, besides the output's
 
     prompt_len: int = field(init=False)
     max_len: int = field(init=False)  # the length at which it leaves the batch

@@ -57,14 +57,14 @@ class RankExecutor:
         digests = {name: digest.hex() for name, digest in parameters.digests.items()}
         return parameters.config_digest.hex(), digests
 
-    def count_blocks(self) -> int:
-        return build.count_blocks(self._model, self._settings)
+    def measure_pool(self) -> tuple[int, int]:
+        return build.measure_pool(self._model, self._settings)
 
-    def allocate(self, num_blocks: int) -> bool:
+    def allocate(self, num_blocks: int, num_states: int) -> bool:
         # Free those of a GPU's profiling run.
         self._kv, self._runners, self._communicators = [], [], []
         model, settings, group = self._model, self._settings, self._collectives
-        self._kv = kv = build.allocate_pool(model, settings, num_blocks)
+        self._kv = kv = build.allocate_pool(model, settings, num_blocks, num_states)
         for each, _ in build.with_their_kv(model, kv):
             self._communicators.append(RankCommunicator(each, settings, group))
         self._runners = build.build_runners(model, kv, settings, group.shard, self._communicators)

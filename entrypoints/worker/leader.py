@@ -13,8 +13,9 @@ from ...distributed.communicators import LeaderCommunicator
 from ...distributed.connection import encode
 from ...distributed.rank_group import RankGroup
 from ...distributed.rendezvous import Rendezvous, gather, shared_config
-from ...engine.build import with_their_kv
+from ...engine.build import size_of_pool, with_their_kv
 from ...engine.runner.communicator import Communicator
+from ...engine.runner.pool_size import PoolSize
 from ...generation_server.multi_rank_route import Follower
 from ...kernels.interface import Kernels
 from ...kernels.paged_kv import PagedKv
@@ -59,11 +60,11 @@ class Leader:
                 raise SetupError(f"Rank {rank} has loaded another model than rank 0.")
             parameters.digests |= {name: bytes.fromhex(each) for name, each in digests.items()}
 
-    def count_blocks(self) -> list[int]:
-        return self.rank_group.ask(count_blocks=())
+    def measure_pools(self) -> list[PoolSize]:
+        return [PoolSize(*size) for size in self.rank_group.ask(measure_pool=())]
 
     def lead(self, kv: list[PagedKv]) -> list[Communicator]:
-        self.rank_group.ask(allocate=[len(kv[0].blocks)])
+        self.rank_group.ask(allocate=size_of_pool(self._model, kv))
         rest = self._settings, self.collectives, self.rank_group
         pairs = enumerate(with_their_kv(self._model, kv))
         return [LeaderCommunicator(model, *rest, index) for index, (model, _) in pairs]

@@ -164,6 +164,7 @@ def open_pool(
         config_digest=model.parameters.config_digest,
         draft_digest=model.draft.parameters.config_digest if model.draft else b"",
         shard=shard,
+        num_layers=model.dimensions.num_layers,
     )
     return Transports(pool, transfer.backend, access.channels, host)
 

@@ -51,9 +51,10 @@ def plan_pull(
     for group, region in enumerate(regions):
         tables = source[group], destination[group]
         step = min(table.tokens_per_block for table in tables)
-        token_bytes = region.shape[1] // destination[group].tokens_per_block
+        block_bytes, block_size = region.shape[1], destination[group].tokens_per_block
+        token_bytes, piece_bytes = block_bytes // block_size, block_bytes * step // block_size
         for token in range(tokens.start // step * step, tokens.stop if tokens else 0, step):
             theirs, ours = (table.locate(token, token_bytes) for table in tables)
             if theirs[0] >= 0 and ours[0] >= 0:
-                pieces.append(Piece(group, *theirs, *ours, step * token_bytes))
+                pieces.append(Piece(group, *theirs, *ours, piece_bytes))
     return pieces

@@ -29,12 +29,17 @@ class LocalPool:
         config_digest: bytes = b"",
         draft_digest: bytes = b"",
         shard: Shard = WHOLE,
+        num_layers: int | None = None,
     ) -> None:
-        """`kv` is this rank's share. `cache_state` describes the KV of all the worker's ranks."""
+        """`kv` is this rank's share. `cache_state` describes the KV of all the worker's ranks.
+
+        `num_layers` is needed if the model's last layers store nothing.
+        """
         self.rank = shard.rank
         self.worker_id = worker_id
         self.groups = [each.group for each in kv]
         layers = {layer for group in self.groups if not group.is_draft for layer in group.layers}
+        stages = shard.layout.stages(num_layers or max(layers) + 1)
         self.cache_state = CacheState(
             weights_digest=weights_digest,
             config_digest=config_digest,
@@ -42,7 +47,7 @@ class LocalPool:
             groups=map(_describe, self.groups),
             tensor_parallel_size=shard.layout.tensor_size,
             pipeline_parallel_size=shard.layout.pipeline_size,
-            layers_per_stage=map(len, shard.layout.stages(len(layers))),
+            layers_per_stage=map(len, stages),
             attention_dp_size=shard.layout.num_dp_ranks,
         )
         self.forms = [BlockForm(each.spec.layout, each.spec.tokens_per_block) for each in kv]

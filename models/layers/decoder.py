@@ -109,7 +109,7 @@ class Decoder:
             return None
         if (r := c.recurrent) and layer in r.layers:
             num_heads = len(self.shard.heads.of(r.num_heads))
-            return CacheSpec.of_state(num_heads, r.num_heads, r.state_size, tokens_per_block)
+            return CacheSpec.of_state(num_heads, r.num_heads, r.state_size)
         spec = CacheSpec(
             num_kv_heads=len(self.shard.heads.of(c.num_kv_heads)),
             total_num_kv_heads=c.num_kv_heads,

@@ -10,6 +10,7 @@ from splitserve.v1.worker_pb2 import WorkerInfo
 
 from ...core.adapters.embeddings import Embeddings
 from ...core.config.window import NO_WINDOW, Window
+from ...core.protocol.cache_state import has_states
 from ...core.protocol.media_spans import mix_into, spans_of
 from ...core.protocol.requests import adapter_of, has_begun, has_media, reads_prompt
 from ...core.tenancy.tenants import salt_of
@@ -22,6 +23,7 @@ class HashScheme(NamedTuple):
     root_hash: bytes
     tokens_per_block: int
     vocab_size: int = 0
+    has_states: bool = False  # then a hit must end at a snapshot, whose hash is its block's XOR 1
 
 
 class Prompt:
@@ -36,7 +38,7 @@ class Prompt:
     def hashes(self, scheme: HashScheme) -> list[int]:
         """Empty if the prefix cache would be of little use to the request."""
         if scheme not in self._hashes:
-            request, (root, size, vocab_size) = self._request, scheme
+            request, (root, size, vocab_size, _) = self._request, scheme
             is_read = reads_prompt(request.output_config) and not has_begun(request)
             token_ids = [] if is_read or request.position_ids else request.input_token_ids[:]
             root = salted(root, salt_of(request), self.adapter_digest)
@@ -65,16 +67,24 @@ class CacheIndex:
     def match(self, prompt: Prompt) -> list[int]:
         """For each view's number, the tokens up to the last block that it has or expects.
 
-        Earlier blocks are not checked, since a sliding window needs few of them.
+        Earlier blocks are not checked, since a sliding window needs few of them. With recurrent
+        layers, those after its last snapshot count half: the request recomputes them, but leaves a
+        snapshot there for the next.
         """
-        matched, holders_of = [0] * len(self.views), self.holders.get
+        matched = [0] * len(self.views)
         for scheme in self.schemes:
-            hashes, seen = prompt.hashes(scheme), 0
-            for count in range(len(hashes), 0, -1):
-                if (bits := holders_of(hashes[count - 1])) and (bits := bits & ~seen):
-                    seen |= bits
-                    _fill(matched, bits, count * scheme.tokens_per_block)
+            hashes, size = prompt.hashes(scheme), scheme.tokens_per_block
+            if scheme.has_states:
+                self._add_last_held(matched, [each ^ 1 for each in hashes], size := size // 2)
+            self._add_last_held(matched, hashes, size)
         return matched
+
+    def _add_last_held(self, matched: list[int], hashes: list[int], size: int) -> None:
+        holders_of, seen = self.holders.get, 0
+        for count in range(len(hashes), 0, -1):
+            if (bits := holders_of(hashes[count - 1])) and (bits := bits & ~seen):
+                seen |= bits
+                _add(matched, bits, count * size)
 
 
 class CacheView:
@@ -96,9 +106,8 @@ class CacheView:
         self._scheme = None
         if self.is_watched and info.cache_root_hash:
             group = info.cache_state.groups[0]
-            self._scheme = HashScheme(
-                info.cache_root_hash, group.tokens_per_block, info.model.vocab_size
-            )
+            shape = group.tokens_per_block, info.model.vocab_size, has_states(info.cache_state)
+            self._scheme = HashScheme(info.cache_root_hash, *shape)
             self._window = Window(group.window, group.num_sink_tokens)
         self._index.schemes = {view._scheme for view in self._index.views if view._scheme}
 
@@ -128,7 +137,7 @@ class CacheView:
         self._blocks = set()
 
     def count_stored(self, prompt: Prompt) -> int:
-        """The prompt tokens that the worker can skip, since it has all that attention reads."""
+        """The prompt tokens that the worker can skip, since it has all that its layers read."""
         if self._scheme is None:
             return 0
         hashes, size = prompt.hashes(self._scheme), self._scheme.tokens_per_block
@@ -140,6 +149,8 @@ class CacheView:
                 last_gap = index
             elif first_gap in hidden and last_gap in hidden:
                 count = index + 1
+        while self._scheme.has_states and count and hashes[count - 1] ^ 1 not in self._blocks:
+            count -= 1
         return count * size
 
     def expect(self, request_id: int, prompt: Prompt, num_stored: int) -> None:
@@ -166,11 +177,11 @@ class CacheView:
                 holders[each] = bits
 
 
-def _fill(values: list[int], bits: int, value: int) -> None:
-    """Set the items whose bits are set. A string of digits is faster to scan than a long int."""
+def _add(values: list[int], bits: int, value: int) -> None:
+    """Add to the items whose bits are set. Digits are faster to scan than a long int."""
     if bits.bit_count() == 1:
-        values[bits.bit_length() - 1] = value
+        values[bits.bit_length() - 1] += value
         return
     for number, digit in enumerate(reversed(f"{bits:b}")):
         if digit == "1":
-            values[number] = value
+            values[number] += value

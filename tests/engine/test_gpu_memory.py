@@ -6,7 +6,7 @@ from engines import load, worker_settings
 
 from splitserve.core.utils.errors import SetupError
 from splitserve.engine import build as assembly
-from splitserve.engine.runner.pool_size import blocks_on_gpu
+from splitserve.engine.runner.pool_size import blocks_on_gpu, budget_on_gpu
 from splitserve.kernels.paged_kv import PagedKv
 from splitserve.kernels.reference import ReferenceKernels
 
@@ -20,6 +20,11 @@ def card(monkeypatch):
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: int(19.25 * GIB))
 
 
+def count_blocks(sets, block_size_bytes):
+    settings = worker_settings(*sets)
+    return blocks_on_gpu(settings, block_size_bytes, budget_on_gpu(settings))
+
+
 @pytest.mark.parametrize(
     ("sets", "num_blocks"),
     [
@@ -31,16 +36,16 @@ def card(monkeypatch):
     ],
 )
 def test_the_pool_takes_a_fraction_of_what_is_left_of_its_share(sets, num_blocks):
-    assert blocks_on_gpu(worker_settings(*sets), block_size_bytes=GIB) == num_blocks
+    assert count_blocks(sets, block_size_bytes=GIB) == num_blocks
 
 
 def test_a_tiny_model_does_not_get_millions_of_blocks():
-    assert blocks_on_gpu(worker_settings(), block_size_bytes=8192) == 2**18
+    assert count_blocks([], block_size_bytes=8192) == 2**18
 
 
 def test_no_room_for_a_block_names_what_to_lower():
     with pytest.raises(SetupError, match=r"Lower max_num_tokens .* fewer workers on this GPU"):
-        blocks_on_gpu(worker_settings("gpu_memory_share=0.25"), block_size_bytes=GIB)
+        count_blocks(["gpu_memory_share=0.25"], block_size_bytes=GIB)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """An exception in a step of a real model fails only the request that caused it."""
 
 import pytest
+import variants
 from engines import load, make_engine, new_request, run_requests
 from tiny import VOCAB_SIZE, random_prompt
 
@@ -47,9 +48,13 @@ def bystanders():
     ],
     ids=["in a logits processor", "in sampling", "in the forward pass"],
 )
-def test_the_others_get_what_they_would_have_had(tiny_model, caplog, fault, depth):
-    sets = ("max_num_tokens=32", depth)
-    model, calm, states = load(tiny_model), bystanders(), bystanders()
+@pytest.mark.parametrize("has_states", [False, True])
+def test_the_others_get_what_they_would_have_had(tiny_model, caplog, fault, depth, has_states):
+    sets, folder = (
+        ("max_num_tokens=32", depth),
+        variants.folder_of("lfm2") if has_states else tiny_model,
+    )
+    model, calm, states = load(folder), bystanders(), bystanders()
     expected = run_requests(make_engine(model, *sets), calm)
     engine, culprit = make_engine(model, *sets), new_request([1, 2, 3], 8, **fault)
     assert run_requests(engine, [states[0], culprit, states[1]])[::2] == expected
@@ -57,7 +62,8 @@ def test_the_others_get_what_they_would_have_had(tiny_model, caplog, fault, dept
     assert [state.failure for state in states] == [None, None]
     assert "The server failed on this request" in culprit.failure.message
     assert "[1, 2, 3]" not in caplog.text
-    assert engine.scheduler.load().blocks.in_use == engine.heartbeat.num_tokens == 0
+    left = engine.scheduler.load()
+    assert left.blocks.in_use == left.states.in_use == engine.heartbeat.num_tokens == 0
 
 
 def test_a_broken_device_fails_the_engine_and_blames_no_request(tiny_model, monkeypatch):

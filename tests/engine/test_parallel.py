@@ -4,7 +4,7 @@ import random
 from dataclasses import replace
 
 from engines import new_request, worker_settings
-from fake_model import BLOCK, FakeRunner, expected_output, manager_for
+from fake_model import BLOCK, RECURRENT, FakeRunner, expected_output, manager_for
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -49,15 +49,18 @@ class Stages(FakeRunner):
         return contexts
 
 
-def make_engine(num_stages, num_dp_ranks, num_blocks=100, budget=64, window=NO_WINDOW):
+def make_engine(
+    num_stages, num_dp_ranks, num_blocks=100, budget=64, window=NO_WINDOW, num_states=0
+):
     sets = (f"pipeline_parallel_size={num_stages}", f"max_num_tokens={budget}")
     config = worker_settings(*sets, f"max_batch_size={BATCH_SIZE}")
+    sizes, windows = (num_blocks, num_states), [window, RECURRENT] if num_states else [window]
     caches = [
-        KvCacheManager([manager_for(BlockPool(num_blocks), window)], Tiers(), b"root", config)
+        KvCacheManager(list(map(manager_for, map(BlockPool, sizes), windows)), Tiers(), b"", config)
         for _ in range(num_dp_ranks)
     ]
     return PipelineEngine(
-        DataParallelScheduler(config, caches), Stages([window], num_dp_ranks), num_stages
+        DataParallelScheduler(config, caches), Stages(windows, num_dp_ranks), num_stages
     )
 
 
@@ -77,13 +80,14 @@ def run(engine, *states):
     num_blocks=st.sampled_from([8, 12, 60]),
     budget=st.sampled_from([1, 5, 64]),
     window=st.sampled_from([NO_WINDOW, Window(6, 1)]),
+    num_states=st.sampled_from([0, 0, 3, 20]),
     seed=st.integers(0, 10_000),
 )
 def test_any_arrivals_and_aborts_end_right_and_clean(
-    num_stages, num_dp_ranks, num_blocks, budget, window, seed
+    num_stages, num_dp_ranks, num_blocks, budget, window, num_states, seed
 ):
     engine, rng = (
-        make_engine(num_stages, num_dp_ranks, num_blocks, budget, window),
+        make_engine(num_stages, num_dp_ranks, num_blocks, budget, window, num_states),
         random.Random(seed),
     )
     states, aborted = [], set()
@@ -106,6 +110,7 @@ def test_any_arrivals_and_aborts_end_right_and_clean(
     load = engine.scheduler.load()
     assert (load.num_running, load.num_waiting, engine.heartbeat.num_tokens) == (0, 0, 0)
     assert load.blocks.free + load.blocks.cached == num_dp_ranks * num_blocks
+    assert load.states.free + load.states.cached == num_dp_ranks * num_states
 
 
 def test_streams_are_dealt_into_a_batch_for_each_stage():

@@ -20,6 +20,7 @@ from splitserve.engine.types.request import AdapterInput, BeamParams, PromptOutp
 from splitserve.engine.types.sampler_output import OutputOptions
 from splitserve.engine.types.scheduler_output import (
     Chunk,
+    ChunkStates,
     Encoded,
     SamplingParams,
     SchedulerOutput,
@@ -116,16 +117,17 @@ def test_every_step_reaches_another_rank_unchanged(model, tiny_model, tmp_path, 
     steps = [step for step, *_ in pairs]
     chunks = [chunk for step in steps for chunk in step.chunks]
     assert never_set(steps) == {"is_eager"}
-    assert never_set(chunks) - {"lora_slot"} == {"encoded"}
+    assert never_set(chunks) - {"lora_slot"} == {"encoded", "states"}  # the next test has those
     assert {chunk.lora_slot for chunk in chunks} == {None, 0}
 
 
-def test_a_step_with_media_reaches_another_rank_unchanged():
+def test_a_step_with_media_and_states_reaches_another_rank_unchanged():
     rows = np.arange(24, dtype=np.float32).reshape(4, 6)[::2, ::2]  # not contiguous
     chunks = [
         Chunk(0, 0, [0, 0], True, virtual=VirtualTokens([0, 1], rows, [[0, 0, 0], [0, 0, 1]])),
         Chunk(1, 3, [5], True, encoded=Encoded(3, np.array([[True, False, True]]))),
         Chunk(2, 3, [5], False, encoded=Encoded(3, None)),
+        Chunk(3, 31, [5, 6], True, states=ChunkStates(4, {32: 7, 33: 4}, True)),
     ]
     step = SchedulerOutput(chunks, is_eager=True)
     assert typed(as_received(step)) == typed(step)

@@ -9,7 +9,7 @@ from typing import get_args
 
 import pytest
 from engines import new_request, worker_settings
-from fake_model import BLOCK, GARBAGE, FakeEngine, expected_output
+from fake_model import BLOCK, GARBAGE, HISTORY, RECURRENT, FakeEngine, expected_output
 from fake_worker import LEASE_S, FakePull, FakeWorker, Fault, Use, VirtualLoop, blocks_of
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -27,6 +27,7 @@ from splitserve.core.config.engine import CapacityPolicy, ChunkingPolicy
 from splitserve.core.config.live_settings import with_changes
 from splitserve.core.config.window import NO_WINDOW, Window
 from splitserve.core.tenancy.tenants import EVERYONE, Tenant
+from splitserve.engine.kv_cache import recurrent_states
 from splitserve.engine.types.kv_connector import NO_BLOCK, KvConnector, LoadState
 from splitserve.engine.types.request import BeamParams, EngineRequest, Resumed
 from splitserve.engine.types.retention import Priority, Retention, RetentionRange
@@ -247,7 +248,9 @@ class Workers(RuleBasedStateMachine):
         call.worker.runner.fault = fault = Fault(call.state, rng.choice(["forward", "sample"]))
         call.worker.step()
         call.worker.runner.fault = None
-        call.is_at_fault |= fault.has_struck
+        # A step that cannot be repeated at once is rolled back, and by then the fault has passed.
+        has_states = call.worker.runner.state_group is not None
+        call.is_at_fault |= fault.num_strikes > has_states
         self.run(call.worker, 0, delivers=rng.random() < 0.5)
 
     # The cache
@@ -305,6 +308,7 @@ class Workers(RuleBasedStateMachine):
             held = Counter(leased)
             for sequence in (*scheduler.running, *scheduler._leaving):
                 held.update(blocks_of(sequence.block_tables))
+                held[worker.runner.state_group, sequence.next_state] += 1
             for prefix in scheduler.cache._retained.values():
                 held.update(blocks_of(prefix.tables))
             for pull in self.pulls:
@@ -313,6 +317,10 @@ class Workers(RuleBasedStateMachine):
             held.update(being_loaded(worker))
             for step, _ in worker.runner.in_flight.values():
                 held.update(held_by_copies(step))
+                for source, destinations, _ in filter(None, (c.states for c in step.chunks)):
+                    held.update(
+                        (worker.runner.state_group, b) for b in (source, *destinations.values())
+                    )
             for group, pool in enumerate(worker.pools):
                 counts = pool.counts()
                 blocks = range(counts.total)
@@ -337,7 +345,8 @@ class Workers(RuleBasedStateMachine):
         for worker in self.workers:
             for group, memory in zip(worker.cache.groups, worker.runner.memory, strict=True):
                 for block, entry in group.pool._entries.items():
-                    offsets = range(group.tokens_per_block if entry.is_full else 1)
+                    is_full = entry.is_full and not group.is_recurrent
+                    offsets = range(group.tokens_per_block if is_full else 1)
                     assert all(memory[block, offset] != GARBAGE for offset in offsets)
             for tier in worker.cache.tiers.all:
                 assert all(GARBAGE not in data for data in tier._data.values())
@@ -474,7 +483,32 @@ class WorkersWithMixedGroups(Workers):
         return [-(-rng.choice(POOL_SIZES) * BLOCK // size) for size in block_sizes]
 
 
+class WorkersWithStates(Workers):
+    """Snapshots are close together, so that sequences this short have all kinds."""
+
+    def __init__(self):
+        super().__init__()
+        self.states_by_hash = {}
+
+    def draw_groups(self, rng):
+        windows = [*rng.choice([[NO_WINDOW], [NO_WINDOW], [NO_WINDOW, Window(3)]]), RECURRENT]
+        return windows, [BLOCK] * len(windows)
+
+    def draw_num_blocks(self, rng, block_sizes):
+        return [rng.choice(POOL_SIZES)] * (len(block_sizes) - 1) + [rng.choice([3, 4, 6, 30])]
+
+    @invariant()
+    def a_snapshot_never_changes_and_is_where_a_block_ends(self):
+        for worker in self.workers:
+            for block, entry in worker.pools[-1]._entries.items():
+                state = worker.runner.memory[-1][block, 0]
+                assert self.states_by_hash.setdefault(entry.hash, state) == state
+                assert len(HISTORY[state]) % BLOCK == 0
+
+
 def note_progress(call, tables, num_tokens, attempt, dp_rank):
+    if (state_group := call.worker.runner.state_group) is not None:
+        assert tables.pop(state_group) == [NO_BLOCK]
     for group, table in enumerate(tables):
         for index, block in enumerate(table[: num_tokens // call.worker.runner.block_sizes[group]]):
             use = Use("an early read", call.worker.pools, [(group, block)])
@@ -513,6 +547,8 @@ def test_an_abort_does_not_free_a_block_that_a_step_in_flight_copies_into():
     worker.assert_clean()
 
 
-@pytest.mark.parametrize("machine", [Workers, WorkersWithMixedGroups])
-def test_blocks_add_up_and_answers_are_right_whatever_happens_in_any_order(machine):
+@pytest.mark.parametrize("machine", [Workers, WorkersWithMixedGroups, WorkersWithStates])
+def test_blocks_add_up_and_answers_are_right_whatever_happens_in_any_order(machine, monkeypatch):
+    monkeypatch.setattr(recurrent_states, "_PROMPT_TAIL", 2)
+    monkeypatch.setattr(recurrent_states, "_OUTPUT_INTERVAL", BLOCK)
     run_state_machine_as_test(machine, settings=settings(max_examples=120, stateful_step_count=50))

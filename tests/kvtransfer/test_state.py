@@ -39,6 +39,13 @@ def test_a_rank_describes_the_kv_of_the_whole_worker():
     ]
 
 
+def test_layers_that_store_nothing_still_count_toward_the_stages():
+    shard = Shard(ParallelConfig(pipeline_size=2), rank=1)
+    groups = group_layers([None, SPEC, None, SPEC, None, None], shard.layers(6))
+    state = describe(groups, shard=shard, num_layers=6)
+    assert (state.layers_per_stage, state.groups[0].layers) == ([3, 3], [1, 3])
+
+
 def test_a_state_without_kinds_matches_and_one_with_other_kinds_does_not():
     ours, theirs = (describe(group_layers(SPECS)) for _ in range(2))
     for group in theirs.groups:

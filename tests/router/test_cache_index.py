@@ -11,13 +11,14 @@ from splitserve.router.registry.cache_index import Prompt
 from splitserve.router.registry.worker_registry import WorkerRegistry
 from splitserve.v1.cache_pb2 import CacheEvent
 from splitserve.v1.inference_pb2 import REQUEST_TYPE_CONTEXT_ONLY, Request
+from splitserve.v1.kv_transfer_pb2 import CACHE_KIND_RECURRENT
 from splitserve.v1.worker_pb2 import ExchangeResponse, Load, WorkerInfo
 
 TOKENS = list(range(160))
 HASHES = short_hashes(b"root", TOKENS, 16)
 
 
-def fleet(count=2, **group):
+def fleet(count=2, has_states=False, **group):
     urls = [f"127.0.0.1:{port + 1}" for port in range(count)]
     settings = load_settings(flags={"mixed_servers.urls": urls})
     registry = WorkerRegistry(settings, None)
@@ -26,6 +27,8 @@ def fleet(count=2, **group):
         limits = {"max_decode_len": 999, "max_prompt_len": 999}
         worker.info = WorkerInfo(id=worker.address, cache_root_hash=b"root", **limits)
         worker.info.cache_state.groups.add(tokens_per_block=16, **group)
+        if has_states:
+            worker.info.cache_state.groups.add(kind=CACHE_KIND_RECURRENT, tokens_per_block=1 << 30)
         worker.info.comm_state.ranks.add().agent_state.connection_info = worker.address
         worker.cache.set_info(worker.info)
         tell(worker)
@@ -98,3 +101,15 @@ def test_a_context_phase_that_others_wait_for_is_not_held_back_for_room():
     params = {"disagg_id": 1, "disagg_info_endpoint": registry.workers[1].address}
     fields = {"request_type": REQUEST_TYPE_CONTEXT_ONLY, "context_phase_params": params}
     assert choose(dispatcher._prefill_queue.placement, **fields) is registry.workers[1]
+
+
+def test_with_recurrent_layers_a_prefix_is_stored_only_up_to_a_snapshot():
+    registry, dispatcher = fleet(3, has_states=True)
+    prompt, (_, with_kv, with_snapshot) = Prompt(Request(input_token_ids=TOKENS)), registry.workers
+    tell(with_kv, stored(range(9)))
+    assert with_kv.cache.count_stored(prompt) == 0
+    assert choose(dispatcher.decode_queue.placement) is with_kv  # where it will leave one
+    snapshots = CacheEvent(stored={"block_hashes": [HASHES[5] ^ 1, HASHES[8] ^ 1]})
+    tell(with_snapshot, stored(range(7)), snapshots)
+    assert with_snapshot.cache.count_stored(prompt) == 6 * 16
+    assert choose(dispatcher.decode_queue.placement) is with_snapshot

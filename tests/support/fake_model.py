@@ -1,7 +1,7 @@
 """A scheduler with no model: the "KV" of a token is a hash of it and of the KV before it.
 
 The runner reads and writes that through the block tables, so a wrong, stale or missing block
-changes the output, just as it would in a real model.
+changes the output, just as it would in a real model. A recurrent "state" is the last such hash.
 """
 
 import functools
@@ -10,10 +10,14 @@ from concurrent.futures import Future
 import numpy as np
 from engines import new_request, worker_settings
 
-from splitserve.core.config.window import NO_WINDOW
+from splitserve.core.config.window import NO_WINDOW, Window
 from splitserve.engine.engine import Engine
 from splitserve.engine.kv_cache.blocks.pool import BlockPool
-from splitserve.engine.kv_cache.group_managers import GroupManager, SlidingWindowManager
+from splitserve.engine.kv_cache.group_managers import (
+    GroupManager,
+    RecurrentManager,
+    SlidingWindowManager,
+)
 from splitserve.engine.kv_cache.manager import KvCacheManager
 from splitserve.engine.kv_cache.offload.tier import Tier
 from splitserve.engine.kv_cache.offload.tiers import Tiers
@@ -29,6 +33,8 @@ from splitserve.engine.types.scheduler_output import LAST_SAMPLED
 BLOCK = 4
 VOCAB_SIZE = 50
 GARBAGE = -1
+RECURRENT = Window()
+"""Stands for the group of recurrent states, last in a list of windows. Compare it with `is`."""
 HISTORY = {}
 """All KV up to a token's, by that token's. So a window changes what is read, and no output."""
 
@@ -70,6 +76,7 @@ class FakeRunner(Runner):
     def __init__(self, windows, block_sizes=()):
         self.windows, num_groups = windows, len(windows)
         self.block_sizes = block_sizes or [BLOCK] * num_groups
+        self.state_group = num_groups - 1 if windows[-1] is RECURRENT else None
         self.memory = [{} for _ in range(num_groups)]  # (block, offset) -> KV
         self.tables = [{} for _ in range(num_groups)]  # (row, index) -> block
         self.heartbeat, self.requests = Heartbeat(), RunnerRequests(kernels=None)
@@ -136,16 +143,30 @@ class FakeRunner(Runner):
 
     def write(self, group, table, kv):
         """As a pull does."""
+        kv = kv[-1:] if group == self.state_group else kv
         for position, value in enumerate(kv):
             index, offset = divmod(position, self.block_sizes[group])
             if table[index] != NO_BLOCK:
                 self.memory[group][table[index], offset] = value
 
     def read(self, group, table, num_tokens):
-        size = self.block_sizes[group]
+        size, num_tokens = self.block_sizes[group], 1 if group == self.state_group else num_tokens
         return [self.memory[group].get((table[i // size], i % size)) for i in range(num_tokens)]
 
+    def _scan(self, memory, chunk):
+        source, destinations, _ = chunk.states
+        kv = HISTORY[memory[source, 0]] if chunk.position else []
+        assert len(kv) == chunk.position, "the state is not that before the chunk"
+        for token_id in chunk.token_ids:
+            token_id = self.last_sampled[chunk.row] if token_id == LAST_SAMPLED else token_id
+            kv = [*kv, hash((*kv[-1:], token_id))]
+            if len(kv) in destinations:
+                memory[destinations[len(kv)], 0] = kv[-1]
+        return kv
+
     def _compute(self, group, chunk):
+        if group == self.state_group:
+            return self._scan(self.memory[group], chunk)
         slot = functools.partial(self.slot, group, chunk.row)
         memory, hidden = self.memory[group], self.windows[group].hidden(chunk.position)
         seen = {p: memory[slot(p)] for p in range(chunk.position) if p not in hidden}
@@ -187,6 +208,8 @@ class FakeThread:
 
 
 def manager_for(pool, window=NO_WINDOW, block_size=BLOCK):
+    if window is RECURRENT:
+        return RecurrentManager(pool, block_size)
     if window.size:
         return SlidingWindowManager(pool, block_size, window)
     return GroupManager(pool, block_size)
@@ -212,7 +235,9 @@ class FakeEngine(Engine):
         self.runner = self.runner_type(windows, block_sizes)
         self.copier, self.outputs = FakeThread(), []
         groups = list(map(manager_for, pools, windows, self.runner.block_sizes))
-        behind = [Tier(host * len(pools), [1] * len(pools))] if host else []
+        behind = (
+            [Tier(host * len(pools), [1] * len(pools), self.runner.state_group)] if host else []
+        )
         least = settings.kv_cache_config.secondary_offload_min_priority
         tiers = Tiers(behind, FakeMemory(self.runner), least)
         tiers.saver = tiers.fetcher = self.copier

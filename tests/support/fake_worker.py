@@ -63,7 +63,7 @@ def blocks_of(tables):
 class Fault:
     state: object
     stage: str
-    has_struck: bool = False
+    num_strikes: int = 0
 
 
 class InjectedError(Exception):
@@ -111,7 +111,7 @@ class WatchedRunner(FakeRunner):
     def _strike(self, stage, step):
         fault, states = self.fault, [self.scheduler.owner_of(c.row).state for c in step.chunks]
         if fault and fault.stage == stage and fault.state in states:
-            fault.has_struck = True
+            fault.num_strikes += 1
             del self.in_flight[id(step)]
             for group, block, offset in self._slots(step):
                 self.memory[group][block, offset] = GARBAGE
@@ -120,8 +120,13 @@ class WatchedRunner(FakeRunner):
     def _slots(self, step, with_context=False):
         for chunk in step.chunks:
             end = chunk.position + len(chunk.token_ids)
+            if states := chunk.states:
+                read = [states.source] if with_context and chunk.position else []
+                yield from (
+                    (self.state_group, b, 0) for b in (*read, *states.destinations.values())
+                )
             for position in range(0 if with_context else chunk.position, end):
-                for group in range(len(self.tables)):
+                for group in range(self.state_group or len(self.tables)):
                     if position not in self.windows[group].hidden(chunk.position):
                         yield group, *self.slot(group, chunk.row, position)
 

@@ -193,7 +193,10 @@ class Worker(Server):
         return self._worker.GetLoad(GetLoadRequest(), wait_for_ready=True)
 
     def wait_until_clean(self):
-        wait_until(lambda: (b := self.load.blocks).free + b.cached == b.total)
+        def is_clean(load):
+            return all(each.free + each.cached == each.total for each in (load.blocks, load.states))
+
+        wait_until(lambda: is_clean(self.load))
 
 
 class Router(Server):
@@ -255,6 +258,8 @@ class Router(Server):
             blocks = worker["blocks"]
             assert sum(blocks.values()) == 2 * blocks["total"]
             busy = blocks["in_use"], blocks["leased"], worker["num_running"], worker["num_waiting"]
+            states = worker["states"] or {}
+            busy += states.get("in_use"), states.get("leased")
             return worker["state"] == "ready" and not any(busy)
 
         wait_until(lambda: all(map(is_clean, self.workers())))

@@ -14,7 +14,10 @@ def collect_metrics(worker: Worker) -> list[Metric]:
     load, totals = worker.load, worker.engine.totals
     sequences = {"running": load.num_running, "waiting": load.num_waiting}
     capacity = load.num_running + load.num_waiting + load.num_spare_sequences
-    blocks = {name: getattr(load.blocks, name) for name in ("free", "cached", "in_use", "leased")}
+    blocks, states = (
+        {name: getattr(counts, name) for name in ("free", "cached", "in_use", "leased")}
+        for counts in (load.blocks, load.states)
+    )
     tiers = {"host": load.host_cache, "disk": load.disk_cache}
     sizes = {name: tier.size_bytes for name, tier in tiers.items()}
     hits = {name: tier.num_hits for name, tier in tiers.items()}
@@ -29,6 +32,7 @@ def collect_metrics(worker: Worker) -> list[Metric]:
         gauge("sequences", "Sequences in the batch, and waiting for it.", ("state", sequences)),
         gauge("max_sequences", "Places in the batch.", capacity),
         gauge("kv_blocks", "The pool's blocks.", ("state", blocks)),
+        gauge("recurrent_states", "The pool's blocks of recurrent state.", ("state", states)),
         gauge("cache_tier_bytes", "What the tiers behind the pool hold.", ("tier", sizes)),
         counter("cache_tier_hits_total", "Blocks that the tiers gave back.", ("tier", hits)),
     ]

@@ -46,6 +46,9 @@ class BlockPool:
     def find(self, block_hash: bytes) -> int:
         return self._block_of.get(block_hash, NO_BLOCK)
 
+    def is_published(self, block: int) -> bool:
+        return block in self._entries
+
     def victims(self, count: int) -> Iterator[tuple[int, Entry]]:
         """The cached blocks that the next `count` allocations would evict."""
         for block in itertools.islice(self._cached, max(0, count - len(self._empty))):
@@ -95,7 +98,11 @@ class BlockPool:
 
     def raise_priority(self, block_hash: bytes, priority: Priority) -> None:
         block = self.find(block_hash)
-        if block != NO_BLOCK and priority > (entry := self._entries[block]).priority:
+        if block != NO_BLOCK and priority > self._entries[block].priority:
+            self.set_priority(block, priority)
+
+    def set_priority(self, block: int, priority: Priority) -> None:
+        if entry := self._entries.get(block):
             self._enter(block, entry._replace(priority=priority, last_use=time.monotonic()))
             if block in self._cached:
                 self._cached.change(block, self._entries[block])

@@ -37,11 +37,19 @@ class DiskTier(Tier):
     level = Level.DISK
 
     def __init__(
-        self, root: Path, name: str, capacity_bytes: int, fingerprint: bytes, block_sizes: list[int]
+        self,
+        root: Path,
+        name: str,
+        capacity_bytes: int,
+        fingerprint: bytes,
+        block_sizes: list[int],
+        state_group: int | None = None,
     ) -> None:
         """It takes a folder under `root` for itself, and finds what was left. Raises `OSError`."""
         self._files = BlockFiles(root, fingerprint, block_sizes)
-        super().__init__(capacity_bytes, list(map(size_on_disk, self._files.file_sizes)))
+        super().__init__(
+            capacity_bytes, list(map(size_on_disk, self._files.file_sizes)), state_group
+        )
         self._writer, self._reader = self._new_thread(), self._new_thread()
         self._late_readers: list[DiskThread] = []
         self._failure = ""  # why it takes no more until a restart

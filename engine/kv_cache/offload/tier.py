@@ -27,12 +27,16 @@ class Tier:
 
     level = Level.HOST
 
-    def __init__(self, capacity_bytes: int, block_sizes: list[int]) -> None:
+    def __init__(
+        self, capacity_bytes: int, block_sizes: list[int], state_group: int | None = None
+    ) -> None:
+        """It notes changes in the first group, and in that of recurrent states."""
         self.capacity_bytes = capacity_bytes
         self.changes: Changes = []
         self.wake: Callable[[], None] = lambda: None  # the engine, so that it calls `poll`
         self.problem = ""  # why it takes no more
         self._block_sizes = block_sizes  # what a block of each group takes here
+        self._noted_groups = 0, state_group
         self._size_bytes = 0
         self._num_hits = 0
         self._order = EvictionOrder[Key]()
@@ -122,5 +126,5 @@ class Tier:
         self._data.pop(key, None)
 
     def _note(self, key: Key, entry: Entry, is_present: bool) -> None:
-        if key.group == 0:
+        if key.group in self._noted_groups:
             self.changes.append(Change(self.level, entry, is_present))

@@ -186,7 +186,7 @@ class WatchLoadRequest(_message.Message):
     def __init__(self, interval_ms: _Optional[int] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("num_running", "num_waiting", "blocks", "num_spare_sequences", "num_spare_blocks", "num_computed_prompt_tokens", "num_recomputes", "state", "host_cache", "disk_cache", "kv_paths", "num_encoded")
+    __slots__ = ("num_running", "num_waiting", "blocks", "num_spare_sequences", "num_spare_blocks", "num_computed_prompt_tokens", "num_recomputes", "state", "host_cache", "disk_cache", "kv_paths", "num_encoded", "states")
     NUM_RUNNING_FIELD_NUMBER: _ClassVar[int]
     NUM_WAITING_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
@@ -199,6 +199,7 @@ class Load(_message.Message):
     DISK_CACHE_FIELD_NUMBER: _ClassVar[int]
     KV_PATHS_FIELD_NUMBER: _ClassVar[int]
     NUM_ENCODED_FIELD_NUMBER: _ClassVar[int]
+    STATES_FIELD_NUMBER: _ClassVar[int]
     num_running: int
     num_waiting: int
     blocks: BlockCounts
@@ -211,7 +212,8 @@ class Load(_message.Message):
     disk_cache: TierLoad
     kv_paths: _containers.RepeatedCompositeFieldContainer[_kv_transfer_pb2.KvPath]
     num_encoded: int
-    def __init__(self, num_running: _Optional[int] = ..., num_waiting: _Optional[int] = ..., blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., num_spare_sequences: _Optional[int] = ..., num_spare_blocks: _Optional[int] = ..., num_computed_prompt_tokens: _Optional[int] = ..., num_recomputes: _Optional[int] = ..., state: _Optional[_Union[WorkerState, str]] = ..., host_cache: _Optional[_Union[TierLoad, _Mapping]] = ..., disk_cache: _Optional[_Union[TierLoad, _Mapping]] = ..., kv_paths: _Optional[_Iterable[_Union[_kv_transfer_pb2.KvPath, _Mapping]]] = ..., num_encoded: _Optional[int] = ...) -> None: ...
+    states: BlockCounts
+    def __init__(self, num_running: _Optional[int] = ..., num_waiting: _Optional[int] = ..., blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., num_spare_sequences: _Optional[int] = ..., num_spare_blocks: _Optional[int] = ..., num_computed_prompt_tokens: _Optional[int] = ..., num_recomputes: _Optional[int] = ..., state: _Optional[_Union[WorkerState, str]] = ..., host_cache: _Optional[_Union[TierLoad, _Mapping]] = ..., disk_cache: _Optional[_Union[TierLoad, _Mapping]] = ..., kv_paths: _Optional[_Iterable[_Union[_kv_transfer_pb2.KvPath, _Mapping]]] = ..., num_encoded: _Optional[int] = ..., states: _Optional[_Union[BlockCounts, _Mapping]] = ...) -> None: ...
 
 class TierLoad(_message.Message):
     __slots__ = ("num_blocks", "size_bytes", "num_hits", "problem")

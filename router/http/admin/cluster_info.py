@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from splitserve.v1.kv_transfer_pb2 import CacheState, KvPath, Obstacle
-from splitserve.v1.worker_pb2 import TierLoad
+from splitserve.v1.worker_pb2 import BlockCounts, TierLoad
 
 from ....core.config.settings import ROLES
 from ....core.tenancy.tenants import is_visible
@@ -70,7 +70,8 @@ def _describe(worker: RemoteWorker) -> Json:
         ],
         "num_running": load.num_running,
         "num_waiting": load.num_waiting,
-        "blocks": describe_fields(load.blocks, "total", "free", "cached", "in_use", "leased"),
+        "blocks": _describe_pool(load.blocks),
+        "states": _describe_pool(load.states) if load.HasField("states") else None,
         "num_computed_prompt_tokens": load.num_computed_prompt_tokens,
         "num_encoded": load.num_encoded,
         "num_recomputes": load.num_recomputes,
@@ -87,6 +88,10 @@ def _describe_layout(state: CacheState) -> Json:
         "pp_partition": state.layers_per_stage[:],
         "enable_attention_dp": state.attention_dp_size > 1,
     }
+
+
+def _describe_pool(counts: BlockCounts) -> Json:
+    return describe_fields(counts, "total", "free", "cached", "in_use", "leased")
 
 
 def _describe_path(path: KvPath) -> Json:

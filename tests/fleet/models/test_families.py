@@ -19,7 +19,8 @@ from splitserve.models.config.checkpoint import find_checkpoint
 from splitserve.v1.inference_pb2_grpc import InferenceStub
 
 GPT2 = "openai-community/gpt2"
-NAMES = [*(family for family in variants.FAMILIES if family != "gpt2"), "awq"]
+FAMILIES = [family for family in variants.FAMILIES | variants.HYBRIDS if family != "gpt2"]
+NAMES = [*FAMILIES, "awq"]
 ROLES = ("context", "generation")
 PROMPT_LENGTH = 4 * variants.WINDOW + 5
 NUM_NEW_TOKENS = 8
@@ -28,7 +29,7 @@ NUM_NEW_TOKENS = 8
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     """For each name, what we serve and what transformers reads."""
-    same = {name: variants.folder_of(name) for name in NAMES if name in variants.FAMILIES}
+    same = {name: variants.folder_of(name) for name in FAMILIES}
     source = variants.write(tmp_path_factory.mktemp("plain"), "mixtral", intermediate_size=96)
     quantized = published.quantize(
         tiny.write_tokenizer(source), tmp_path_factory.mktemp("q"), "awq"

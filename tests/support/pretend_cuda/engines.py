@@ -48,7 +48,7 @@ def start_at_real_shapes(name, *sets, draft=None, num_layers=2):
             group = Collectives(*place, kernels.device, is_deterministic=False)
         rank = {"shard": group.shard, "sum_over_ranks": group.sum}
         followers = mock.Mock(
-            count_blocks=list,
+            measure_pools=list,
             lead=lambda kv: [LeaderCommunicator(model, settings, group, mock.MagicMock(), 0)],
         )
     model = model_without_data(name, kernels, torch.bfloat16, num_layers=num_layers, **rank)
