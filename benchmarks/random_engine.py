@@ -41,9 +41,9 @@ def start(description: str | None) -> tuple[Kernels, int]:
 
 
 class Stopwatch:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, max_tokens: int = 2048) -> None:
         settings = WorkerSettings.model_validate(
-            {"kv_cache_config": {"enable_block_reuse": False, "max_tokens": 2048}}
+            {"kv_cache_config": {"enable_block_reuse": False, "max_tokens": max_tokens}}
         )
         self.model = model
         self._engine = build_engine(model, allocate_kv(model, settings), settings)

@@ -52,6 +52,11 @@ SHAPES = {
 }
 
 
+def slice_shape(shape: Sequence[int], *runs: range | None) -> list[int]:
+    sizes = (len(run or range(size)) for run, size in zip(runs, shape, strict=False))
+    return [*sizes, *shape[len(runs) :]]
+
+
 class RandomWeights:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self._device = device
@@ -71,9 +76,10 @@ class RandomWeights:
         columns: range | None = None,
         dtypes: Sequence[torch.dtype] = STORED_DTYPES,
     ) -> Tensor:
-        sizes = [len(run or range(size)) for run, size in zip((rows, columns), shape, strict=False)]
-        tensor = torch.empty(sizes, device=self._device, dtype=self._dtype)
-        return tensor.fill_(1) if len(shape) == 1 else tensor.normal_(std=shape[1] ** -0.5)
+        tensor = torch.empty(
+            slice_shape(shape, rows, columns), device=self._device, dtype=self._dtype
+        )
+        return tensor.fill_(1) if len(shape) == 1 else tensor.normal_(std=shape[-1] ** -0.5)
 
     def digest(self, name: str) -> bytes:
         return b"random"

@@ -23,14 +23,21 @@ _LAYER_COUNTS = ("num_decoder_layers", "decoder_layers", "num_hidden_layers", "n
 _ENCODER = re.compile(r"(model\.)?(encoder|vision_model|connector|visual)\.")
 _NOT_LOADED = re.compile(
     r"(vision|audio)_tower\.|multi_modal_projector\.|\.attn\.(masked_)?bias$|inv_freq$"
-    r"|^(en|de)coder\.embed_tokens\.|_scale(_inv|_ub)?$|\.qzeros$"
+    r"|^(en|de)coder\.embed_tokens\.|_scale(_inv|_ub)?$|\.qzeros$|^mtp\."
 )
-_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|shared)\.weight$")
+_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embeddings|wte|shared)\.weight$")
 _HEAD = re.compile(r"(^|\.)(lm_head|proj_out)\.")
 _POSITIONS = re.compile(r"(^|\.)(wpe|embed_positions)\.")
-_ROUTER = re.compile(r"\.gate\.weight$")
-_ATTENTION = re.compile(r"\.(self_)?attn\.")
-_ON_EVERY_RANK = re.compile(r"\.(q_a_proj|kv_a_proj_with_mqa|gate)\.")
+_ROUTER = re.compile(r"\.(gate|router(\.layer)?|shared_expert_gate)\.weight$")
+_CONV = re.compile(r"conv(1d)?\.weight$")
+_ATTENTION = re.compile(
+    r"\.((self_|linear_)?attn|mamba|conv|mixer\.(([qkvo]|in|out)_proj|conv1d))\."
+)
+_BY_STATE_HEAD = re.compile(r"\.(in_proj\w*|conv1d)\.")
+_STATE_HEAD_COUNTS = ("linear_num_key_heads", "mamba_n_groups", "n_groups")
+_ON_EVERY_RANK = re.compile(r"\.([qfg]_a_proj|kv_a_proj_with_mqa|fc\d_latent_proj)\.")
+_WITHOUT_LORA = re.compile(r"experts?\.|\.(linear_attn|mamba|conv|mixer\.(in|out)_proj)\.")
+_TEXT_ONLY = ("qwen3_5", "qwen3_5_moe")  # their vision towers have the name of one that is served
 
 
 class _Stored(NamedTuple):
@@ -60,6 +67,8 @@ class _Model:
         config = checkpoint.read_json("config.json")
         self._config: dict[str, Any] = config | (config.get("text_config") or {})
         self._tensors = [t for t in _read_headers(checkpoint) if not _NOT_LOADED.search(t.name)]
+        if config.get("model_type") in _TEXT_ONLY:
+            self._tensors = [t for t in self._tensors if not _ENCODER.match(t.name)]
         self._packing: Packing | None = read_packing(checkpoint.name, config)
         self._quantization = settings.quantization
         self._layout: ParallelConfig = settings.layout
@@ -109,12 +118,16 @@ class _Model:
     def _count_parts(self, tensor: _Stored) -> int:
         """Into how many parts tensor parallelism splits it."""
         name, size = tensor.name, self._layout.tensor_size
-        if len(tensor.shape) < 2 or _ON_EVERY_RANK.search(name) or _POSITIONS.search(name):
+        if len(tensor.shape) < 2 or any(
+            x.search(name) for x in (_ON_EVERY_RANK, _ROUTER, _POSITIONS)
+        ):
             return 1
         if self._layout.has_attention_dp and _ATTENTION.search(name):
             return 1
         if ".k_proj." in name or ".v_proj." in name:
             return min(size, self._config.get("num_key_value_heads") or size)
+        if _BY_STATE_HEAD.search(name):
+            return min(size, next(filter(None, map(self._config.get, _STATE_HEAD_COUNTS)), size))
         return size
 
     def _bytes_of(self, tensor: _Stored) -> float:
@@ -133,8 +146,10 @@ class _Model:
         if packing and dtype == "F8_E4M3" and len(shape) == 2:
             num_groups = -(-shape[1] // (packing.group_size or shape[1]))
             return count + _FLOAT32_BYTES * shape[0] * num_groups
-        if _ROUTER.search(name):
+        if _ROUTER.search(name) or _CONV.search(name):
             return _FLOAT32_BYTES * count
+        if len(shape) == 3:  # all experts of a layer
+            shape = (shape[0] * shape[1], shape[2])
         if self._quantization and len(shape) == 2 and not _POSITIONS.search(name):
             if self._quantization == "int4" and _LAYER.search(name):
                 num_groups = shape[0] * -(-shape[1] // 32)  # each with a scale and a zero
@@ -146,7 +161,8 @@ class _Model:
 def _lora_width(tensor: _Stored, num_parts: int) -> float:
     """The elements of a LoRA on this matrix, for each unit of its rank."""
     name, _, shape = tensor
-    if len(shape) != 2 or not name.endswith("weight") or re.search(r"experts\.|\.gate\.", name):
+    is_matrix = len(shape) == 2 and name.endswith("weight")
+    if not is_matrix or _WITHOUT_LORA.search(name) or _ROUTER.search(name):
         return 0
     rows, columns = shape
     if name.endswith(".qweight"):  # eight to a word, which makes that side the shorter

@@ -54,6 +54,13 @@ def loaded(folder, *sets):
         ("deepseek_v3", [HALF, "tensor_parallel_size=2"]),
         ("deepseek_v3", [HALF, "tensor_parallel_size=2", "enable_attention_dp=true"]),
         ("deepseek_v3", [HALF, "pipeline_parallel_size=2", "pp_partition=[1, 2]"]),
+        ("lfm2_moe", [HALF, "tensor_parallel_size=2", "enable_attention_dp=true"]),
+        ("qwen3_next", [HALF, "tensor_parallel_size=4"]),  # more ranks than heads of state
+        ("granitemoehybrid", [HALF, "tensor_parallel_size=2"]),
+        ("granitemoehybrid", [HALF, "quantization=int8"]),
+        ("nemotron_h", [HALF, "tensor_parallel_size=2", "enable_attention_dp=true"]),
+        ("nemotron_h", [HALF, "pipeline_parallel_size=2"]),
+        ("kimi_linear", [HALF, "tensor_parallel_size=2"]),
     ],
 )
 def test_by_dtype_quantization_and_layout(family, sets):
@@ -65,6 +72,11 @@ def test_by_dtype_quantization_and_layout(family, sets):
 def test_of_a_quantized_checkpoint(tmp_path, form):
     source = tiny.write_model(tmp_path / "source", hidden_size=128, intermediate_size=256)
     folder, _ = quantize(source, tmp_path, form)
+    assert foretold(folder, HALF) == pytest.approx(loaded(folder, HALF), rel=0.02)
+
+
+def test_a_vision_tower_that_is_not_served_does_not_count(tmp_path):
+    folder = variants.write_qwen3_5(tmp_path, "qwen3_5_moe_text")
     assert foretold(folder, HALF) == pytest.approx(loaded(folder, HALF), rel=0.02)
 
 

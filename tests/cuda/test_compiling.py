@@ -35,7 +35,8 @@ CHIPS = {
 DESKTOP = 89  # with 99 KiB
 INT8 = "Llama-3-8B:bfloat16:int8"
 WINDOWED = f"{INT8}@4096,4"
-PLAIN = [f"{model}:bfloat16" for model in (*SHAPES, "T5")]
+HYBRIDS = ["LFM2-1.2B", "Qwen3-Next-80B-A3B", "Nemotron-3-Nano-30B-A3B", "Kimi-Linear-48B-A3B"]
+PLAIN = [f"{model}:bfloat16" for model in (*SHAPES, "T5", *HYBRIDS)]
 MIXTURES = ["DeepSeek-V3 FP8:bfloat16", "Qwen3-30B-A3B GPTQ:bfloat16"]
 OTHERS = [
     "Gemma-2-9B:bfloat16@4096,0",  # with its window in every layer

@@ -10,7 +10,9 @@ from published import FORMATS, quantize
 from tiny import random_prompt
 
 # The interpreter is slow, so there a few stand for all. Between them they have every part.
-FAMILIES = list(variants.FAMILIES) if ON_GPU else ["gemma2", "phi3", "gpt2", "deepseek_v3"]
+FAMILIES = ["gemma2", "phi3", "gpt2", "deepseek_v3", "lfm2", "qwen3_next", "nemotron_h"]
+if ON_GPU:
+    FAMILIES = list(variants.FAMILIES | variants.HYBRIDS)
 PUBLISHED = [("deepseek_v3", "fp8, by block"), ("mixtral", "gptq, desc_act")]
 if ON_GPU:
     PUBLISHED += [("qwen3_moe", form) for form in FORMATS]

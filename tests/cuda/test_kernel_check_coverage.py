@@ -53,7 +53,7 @@ def _dtype_for(family):
 
 
 WORKERS = [
-    *([family, *_dtype_for(family)] for family in variants.FAMILIES),
+    *([family, *_dtype_for(family)] for family in variants.FAMILIES | variants.HYBRIDS),
     ["wide llama", INT8, LORA, SINKS],
     ["gpt2", DETERMINISTIC, LORA, "dtype=float32", "kv_cache_config.tokens_per_block=128"],
     ["mixtral", "quantization=int4"],
@@ -66,7 +66,11 @@ WORKERS = [
 ]
 SWEEP = [
     [name, *_dtype_for(name), *sets]
-    for name in (*variants.FAMILIES, *(f"qwen3_moe in {form}" for form in FORMATS))
+    for name in (
+        *variants.FAMILIES,
+        *variants.HYBRIDS,
+        *(f"qwen3_moe in {form}" for form in FORMATS),
+    )
     for sets in ([LORA], [DETERMINISTIC], *[[INT8]] * (" in " not in name))
 ]
 SWEEP += [["llama", "kv_cache_config.dtype=fp8"]] * HAS_FP8
@@ -129,7 +133,7 @@ def every_tile(chooser, x, layer):
 
 @mock.patch.object(TileChooser, "not_yet_compiled", every_tile)
 def serve(model, settings):
-    pools = allocate_pool(model, settings, 64)
+    pools = allocate_pool(model, settings, 64, num_states=16)
     with mock.patch("splitserve.engine.build.check_graphs"):
         engine = build_engine(model, pools, settings)
     for index, length in enumerate(min(n, model.max_seq_len - 4) for n in LENGTHS):
@@ -185,6 +189,7 @@ def test_it_launches_what_a_draft_model_does():
     ("name", "sets"),
     [
         ("qwen2", ["tensor_parallel_size=2", "pipeline_parallel_size=2", LORA]),
+        ("qwen3_next", ["tensor_parallel_size=4"]),
         ("qwen3_moe", ["tensor_parallel_size=2", "enable_attention_dp=true", LORA]),
     ],
 )

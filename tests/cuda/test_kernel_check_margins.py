@@ -32,13 +32,18 @@ SINKS = "kv_cache_config={max_attention_window: [48], sink_token_length: 4, dtyp
 WORKERS = [
     ["gemma3_text", INT8, LORA, SINKS],
     ["deepseek_v3", DETERMINISTIC],
+    ["qwen3_next"],
     ["mixtral in gptq, desc_act", DETERMINISTIC],
     ["t5", "max_seq_len=8", "kv_cache_config.tokens_per_block=128"],
     ["gpt2", "max_seq_len=2", "kv_cache_config.tokens_per_block=16"],
     *[["llama in fp8, by block", DETERMINISTIC, "kv_cache_config.dtype=fp8"]] * HAS_FP8,
 ]
 SWEEP = [
-    *([name, f"dtype={dtype}"] for name in variants.FAMILIES for dtype in ("bfloat16", "float32")),
+    *(
+        [name, f"dtype={dtype}"]
+        for name in variants.FAMILIES | variants.HYBRIDS
+        for dtype in ("bfloat16", "float32")
+    ),
     *([f"qwen3_moe in {form}"] for form in FORMATS),
     *([name, INT8, "kv_cache_config.dtype=int8"] for name in ("mixtral", "whisper", "qwen2_vl")),
     ["transformers", INT8],

@@ -79,6 +79,8 @@ def test_no_bit_depends_on_the_batch_or_the_slot(base, mixture, kernels, dtype, 
         ("gemma2", "all-linear"),
         ("qwen3", "all-linear"),
         ("mixtral", ["q_proj", "o_proj"]),
+        ("qwen3_5_text", ["q_proj", "v_proj", "o_proj", "down_proj"]),  # the queries have gates
+        ("nemotron_h", r".*mixer\.(k_proj|up_proj)"),
         ("gpt2", ["wte", "lm_head"]),
         ("gemma2", ["embed_tokens", "lm_head"]),  # tied, scaled and capped
     ],

@@ -58,7 +58,7 @@ def test_a_worker_never_imports_transformers_for_a_native_model(tiny_model):
 
 
 def test_every_family_parses_to_the_same_digits_without_torch(parsed, cache):
-    folders = list(map(variants.folder_of, variants.FAMILIES))
+    folders = list(map(variants.folder_of, variants.FAMILIES | variants.HYBRIDS))
     subprocess.run([sys.executable, "-P", "-m", config_cache.__name__, *folders], check=True)
     for checkpoint in (Checkpoint("model", folder) for folder in folders):
         assert repr(cached_config(checkpoint)) == repr(parse_config(checkpoint))

@@ -17,13 +17,12 @@ import torch
 import transformers
 import variants
 from encoder_engines import Served, cases_for
-from engines import load
-from shards import Ranks
+from engines import load, logits_after
 from transformers import AutoModelForCausalLM, cache_utils, masking_utils, modeling_rope_utils
 from transformers.initialization import no_init_weights
 
-from splitserve.core.config.parallel import ParallelConfig
 from splitserve.core.utils.errors import RequestError, SetupError
+from splitserve.engine.runner.graphs import GraphSizes
 from splitserve.engine.runner.model_runner import ModelRunner
 from splitserve.models.config.checkpoint import Checkpoint, find_checkpoint
 from splitserve.models.config.families import FAMILIES
@@ -183,8 +182,8 @@ class Walk:
         )  # a Mistral with layer_types is a Ministral, which is not native
         config = decoder_config(checkpoint, hf) if hf.model_type in FAMILIES else repr(hf)
         if config not in self._answers:
-            ranks = Ranks(self.folder, ParallelConfig(), max_seq_len=len(PROMPT))
-            self._answers[config] = ranks.logits([PROMPT], cuts=())[0, 0]
+            model = load(self.folder, dtype="float32", max_seq_len=len(PROMPT))
+            (self._answers[config],) = logits_after(model, PROMPT, 1, GraphSizes((1,)))
         return self._answers[config]
 
     @torch.inference_mode()

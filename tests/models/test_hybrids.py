@@ -1,17 +1,23 @@
 """The families with recurrent layers against transformers, on tiny random checkpoints."""
 
 import functools
+import math
 
+import hybrid_shapes
 import pytest
 import tiny
 import torch
+import transformers
 import variants
 from engines import NATIVE_KERNELS, load
+from published import quantize
+from real_shapes import model_without_data
 from shards import Ranks
 from variants import HYBRIDS
 
 from splitserve.core.config.parallel import ParallelConfig
 from splitserve.core.utils.errors import SetupError
+from splitserve.kernels.reference import ReferenceKernels
 from splitserve.models.config.checkpoint import find_checkpoint
 from splitserve.models.loader.load import check_layout
 from splitserve.models.loader.new_weights import NewWeights
@@ -75,6 +81,26 @@ def test_shards_match_transformers_too(family, layout):
     assert ranks.digest == whole(family).digest
 
 
+@pytest.mark.parametrize(
+    ("family", "form"), [("qwen3_next", "fp8, by block"), ("lfm2", "gptq, v2")]
+)
+def test_a_quantized_checkpoint_matches_its_dequantized_weights_in_shards(tmp_path, family, form):
+    sizes = {"linear_value_head_dim": 32, "moe_intermediate_size": 64, "intermediate_size": 96}
+    sizes |= {"shared_expert_intermediate_size": 64}
+    packed, plain = quantize(variants.write(tmp_path / "source", family, **sizes), tmp_path, form)
+    assert_matches(Ranks(packed, ParallelConfig(2)), plain)
+
+
+@pytest.mark.parametrize("family", ["lfm2", "qwen3_5_text"])  # no expert's choice can flip
+def test_bfloat16_errs_no_more_than_transformers_does(family):
+    folder, prompt = variants.folder_of(family), tuple(PROMPTS[0])
+    exact, theirs = (
+        variants.their_logits(folder, prompt, each) for each in (torch.float32, torch.bfloat16)
+    )
+    ours = Ranks(folder, ParallelConfig(), dtype="bfloat16").logits([prompt], range(1, len(prompt)))
+    assert 0 < (ours[0] - exact).abs().mean() <= (theirs - exact).abs().mean()
+
+
 @pytest.mark.parametrize("family", HYBRIDS)
 def test_a_rank_has_the_whole_models_state_of_its_own_heads(family):
     ranks, one = Ranks(variants.folder_of(family), ParallelConfig(4)), whole(family)
@@ -103,6 +129,18 @@ def test_new_weights_make_it_the_other_model(tmp_path, family):
     ranks.models[0].parameters.write(update.values)
     assert torch.equal(ranks.logits(PROMPTS), whole(family).logits(PROMPTS))
     assert ranks.digest == whole(family).digest
+
+
+@pytest.mark.parametrize("name", hybrid_shapes.HYBRIDS)
+def test_a_published_shape_loads_as_many_weights_as_transformers_has(name):
+    with torch.device("meta") as meta:
+        theirs = transformers.AutoModelForCausalLM.from_config(hybrid_shapes.hf_config(name))
+    ours = model_without_data(name, ReferenceKernels(meta), torch.bfloat16, num_layers=None)
+    stored = {id(x): x.numel() for x in theirs.state_dict(keep_vars=True).values()}
+    assert sum(stored.values()) == sum(
+        math.prod(place.shape) * (ours.config.experts.num_experts if ".experts." in own else 1)
+        for own, place in ours.parameters.places.items()
+    )
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,13 @@ def behaviour(model):
 
 @pytest.mark.parametrize(
     ("family", "quantization"),
-    [*((family, None) for family in variants.FAMILIES), ("llama", "int8"), ("mixtral", "int4")],
+    [
+        *((family, None) for family in variants.FAMILIES),
+        ("llama", "int8"),
+        ("mixtral", "int4"),
+        ("kimi_linear", None),
+        ("granitemoehybrid", "int8"),
+    ],
 )
 def test_a_second_load_packs_nothing_and_gives_the_same_bits(family, quantization, written):
     folder = variants.folder_of(family)

@@ -70,11 +70,12 @@ def test_a_warm_up_that_is_interpreted_whole_leads_to_the_tokens_of_transformers
         ("gemma2", ["deterministic=true"]),
         ("gpt2", ["cuda_graph_config=null"]),
         ("mixtral", ["kernels=reference"]),
+        ("qwen3_5_text", []),
         ("olmo2", []),  # through transformers
     ],
 )
 def test_a_family_gives_the_tokens_of_transformers(card, tmp_path, family, sets):
-    is_native = family in variants.FAMILIES
+    is_native = family in variants.FAMILIES | variants.HYBRIDS
     folder = variants.folder_of(family) if is_native else tiny.write_model(tmp_path, family)
     model, settings = load(folder, "dtype=float32", "cuda_graph_config.batch_sizes=[3]", *sets)
     states = requests_of(3, max_tokens=2)

@@ -35,7 +35,7 @@ _WRITERS = {
 @functools.cache
 def checkpoint(name):
     """A family, one of `_WRITERS`, or `family in format`. Tests share it."""
-    if name in variants.FAMILIES:
+    if name in variants.FAMILIES | variants.HYBRIDS:
         return variants.folder_of(name)
     folder = Path(tempfile.mkdtemp())
     atexit.register(shutil.rmtree, folder)

@@ -27,6 +27,7 @@ import numpy as np
 import torch
 import triton
 from engines import encoded_already, new_request
+from hybrid_shapes import HYBRIDS
 from real_shapes import model_without_data
 from triton.backends.compiler import GPUTarget
 
@@ -39,8 +40,10 @@ from splitserve.engine.types.sampler_output import OutputOptions
 from splitserve.engine.types.scheduler_output import SamplingParams
 from splitserve.kernels.cuda.backend import TritonKernels
 from splitserve.kernels.cuda.common.chip import Chip
+from splitserve.kernels.interface import PagedBatch, StateBlocks
 from splitserve.kernels.paged_kv import PagedKv
 from splitserve.kvtransfer.layout import staging
+from splitserve.models.layers.common import LayerStep
 
 META = torch.device("meta")
 # Kernels that differ only in these differ only in how they work out addresses.
@@ -96,6 +99,18 @@ def measure(compiled):
     }
 
 
+def step_recurrent_layer(model):
+    """A hybrid's other layers are like those of the other models, and slow to compile."""
+    kv = PagedKv.allocate(model.cache_groups(32)[-1], 2, META)
+    for stage["when"], count in (("warm-up", 1), ("serving", 16), ("serving", 17)):
+        indices = torch.empty(2 * count, dtype=torch.int32, device=META)[count:]
+        batch = PagedBatch(
+            kv, *[indices] * 3, indices.new_empty(2), states=StateBlocks(*[indices] * 2)
+        )
+        x = torch.empty(count, model.config.hidden_size, dtype=model.dtype, device=META)
+        model.layers[0].attention(model.kernels, x, LayerStep(None, batch, 0))
+
+
 triton.JITFunction.run = compile_only
 staging.allocate_staging = lambda size, device: torch.empty(size, dtype=torch.uint8, device=META)
 logprobs.to_host = lambda tensors: lambda: [torch.zeros(t.shape).int().tolist() for t in tensors]
@@ -122,6 +137,9 @@ for case in sys.argv[1:]:
         stage["is_deterministic"] = kernels.is_batch_invariant
         stage["has_experts"] = bool(model.expert_loads)
         model = replace(model, kernels=kernels)
+        if name in HYBRIDS:
+            step_recurrent_layer(model)
+            break
         settings = with_defaults_for(kernels, given)
         groups = model.cache_groups(32, *kv_dtype)
         for group in groups:

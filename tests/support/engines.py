@@ -11,6 +11,7 @@ from splitserve.engine.types.multimodal import MultimodalInput
 from splitserve.engine.types.request import EngineRequest
 from splitserve.engine.types.scheduler_output import (
     Chunk,
+    ChunkStates,
     NewRow,
     SamplingParams,
     SchedulerOutput,
@@ -18,6 +19,7 @@ from splitserve.engine.types.scheduler_output import (
 )
 from splitserve.engine.types.sequence import RequestState
 from splitserve.kernels.cpu.native import usable_instruction_sets
+from splitserve.kernels.interface import NO_STATE
 from splitserve.kernels.paged_kv import PagedKv
 from splitserve.kernels.selection import select_kernels
 from splitserve.models.config.checkpoint import find_checkpoint
@@ -83,12 +85,17 @@ def logits_after(model, token_ids, num_last, sizes=CPU_SIZES):
     pools = [PagedKv.allocate(group, num_blocks, model.kernels.device) for group in groups]
     runner = ModelRunner(model, pools, max(sizes.sizes), len(token_ids), sizes)
     split = len(token_ids) - num_last + 1
+
+    def chunk(start, end):
+        states = ChunkStates(0 if start else NO_STATE, {end: 0})
+        return Chunk(0, start, token_ids[start:end], True, states=states)
+
     prefill = SchedulerOutput(
-        chunks=[Chunk(0, 0, token_ids[:split], True)],
+        chunks=[chunk(0, split)],
         new_rows=[NewRow(0, SamplingParams(), 0)],
-        table_updates=[TableUpdate(group, 0, 0, blocks) for group in range(len(pools))],
+        table_updates=[
+            TableUpdate(i, 0, 0, blocks) for i, g in enumerate(groups) if not g.spec.is_recurrent
+        ],
     )
-    steps = [
-        SchedulerOutput([Chunk(0, i, [token_ids[i]], True)]) for i in range(split, len(token_ids))
-    ]
+    steps = [SchedulerOutput([chunk(i, i + 1)]) for i in range(split, len(token_ids))]
     return [runner.forward(step).logits[0].float().cpu() for step in (prefill, *steps)]

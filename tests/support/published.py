@@ -48,7 +48,7 @@ def quantize(source, folder, form):
     packed, plain = {}, {}
     for name, tensor in load_file(source / "model.safetensors").items():
         module = name.rpartition(".")[0]
-        if tensor.dim() == 1 or module.endswith(_LEFT_ALONE):
+        if tensor.dim() != 2 or module.endswith(_LEFT_ALONE):
             packed[name], plain[name] = tensor, tensor.float()
             continue
         convert = _to_fp8 if form in _FP8_SCALES else _to_four_bits

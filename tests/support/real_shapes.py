@@ -5,7 +5,8 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
-from shapes import SHAPES, RandomWeights
+from hybrid_shapes import HYBRIDS, decoder_config, hf_config
+from shapes import SHAPES, RandomWeights, slice_shape
 
 from splitserve.kernels.interface import LinearStack
 from splitserve.models.config.decoder_config import CrossConfig, Experts, Latent, Names, Rope
@@ -103,14 +104,14 @@ class _Weights(RandomWeights):
     def read(self, name, *shape, rows=None, columns=None, dtypes=STORED_DTYPES):
         if name.endswith(".g_idx"):  # the loader looks into it
             return torch.arange(shape[0]).flip(0) // self._packing.group_size
-        sizes = [len(run or range(size)) for run, size in zip((rows, columns), shape, strict=False)]
         dtype = self._dtype if self._dtype in dtypes else dtypes[0]
-        return torch.empty(sizes, device=self._device, dtype=dtype)
+        return torch.empty(slice_shape(shape, rows, columns), device=self._device, dtype=dtype)
 
 
 def model_without_data(name, kernels, dtype, quantization=None, num_layers=2, **rank):
     """The first layer and the last differ. Nothing is written, and one expert stands for all."""
-    config, stack = replace(MODELS[name], num_layers=num_layers), WeightPacker.stack
+    config = decoder_config(hf_config(name)) if name in HYBRIDS else MODELS[name]
+    config, stack = replace(config, num_layers=num_layers or config.num_layers), WeightPacker.stack
 
     def stack_copies(packer, members):
         return LinearStack(stack(packer, members[:1]).members * len(members))

@@ -26,7 +26,7 @@ from ...kernels.paged_kv import CacheGroup, PagedKv
 from ...models.layers.decoder import Decoder
 from ...models.layers.model import Inputs, Model
 from ...models.transformers_backend.weights import PackedWeight
-from . import attention, elementwise, gemm, sampling
+from . import attention, elementwise, gemm, recurrent, sampling
 from .checker import Checker
 
 logger = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 # and returns the backend's result on made-up inputs.
 _CHECKS: dict[str, Callable[..., Any]] = {
     name: function
-    for module in (attention, elementwise, gemm, sampling)
+    for module in (attention, elementwise, gemm, recurrent, sampling)
     for name, function in inspect.getmembers(module, inspect.isfunction)
     if hasattr(Kernels, name)
 }
@@ -164,7 +164,7 @@ def _kind_of(value: object) -> Hashable:
     """All of an argument that may choose a kernel. Of a float, that is only whether it is 0."""
     match value:
         case Tensor():
-            return value.dtype, value.shape
+            return value.dtype, value.shape, value.stride(), value.storage_offset()
         case float():
             return bool(value)
         case LinearStack():
