@@ -69,11 +69,11 @@ def measure_hand_off(
     ):
         stub = InferenceStub(channel)
         # A pair's first pull also probes the path and connects.
-        _, warm_up = _run_phases(stub, [0] * _BLOCK_LENGTH)
+        _, warm_up = run_phases(stub, [0] * _BLOCK_LENGTH)
         size_bytes = warm_up.kv_cache_size * PROMPT_LENGTH // _BLOCK_LENGTH
         memmoves = _time_memmoves(size_bytes)
         for index in range(num_hand_offs):
-            context, generation = _run_phases(stub, prompts[index % 2])
+            context, generation = run_phases(stub, prompts[index % 2])
             assert generation.kv_cache_size == size_bytes, "the prompt was not pulled whole"
             if context.num_reused_blocks == 0:
                 prefills_s.append(context.first_token_time - context.first_scheduled_time)
@@ -84,7 +84,7 @@ def measure_hand_off(
     return HandOff(size_bytes, min(prefills_s), *medians)
 
 
-def _run_phases(stub: InferenceStub, prompt: list[int]) -> tuple[PerfMetrics, PerfMetrics]:
+def run_phases(stub: InferenceStub, prompt: list[int]) -> tuple[PerfMetrics, PerfMetrics]:
     """One request for each, since a whole one does not say when it joined the second batch.
 
     So the hand-off includes a trip to this client and back, which a whole request is spared.

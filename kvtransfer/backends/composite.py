@@ -3,28 +3,45 @@
 import asyncio
 import functools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from ...core.config.transports import slowest
 from ..layout.plan import Piece
 from ..layout.reshape import Run
 from ..layout.transport import Transport, gather_all
 
+_LEAST_PART_BYTES, _PARTS_PER_READ = 1 << 20, 16
+
 
 class StripedTransport:
-    """Divides the pieces among several transports to one source, which copy in parallel."""
+    """Divides the bytes among several transports to one source, which copy in parallel."""
 
     def __init__(self, transports: list[Transport]) -> None:
         self.name = transports[0].name
         self._transports = transports
 
     async def read(self, lease_id: bytes, pieces: list[Piece]) -> None:
-        length = max(1, -(-len(pieces) // len(self._transports)))
-        starts = zip(self._transports, range(0, len(pieces), length), strict=False)
-        await gather_all(each.read(lease_id, pieces[i : i + length]) for each, i in starts)
+        total_bytes, done_bytes = sum(piece.size_bytes for piece in pieces), 0
+        shares = defaultdict[int, list[Piece]](list)
+        for piece in _in_parts(pieces, max(_LEAST_PART_BYTES, total_bytes // _PARTS_PER_READ)):
+            shares[done_bytes * len(self._transports) // total_bytes].append(piece)
+            done_bytes += piece.size_bytes
+        await gather_all(self._transports[i].read(lease_id, own) for i, own in shares.items())
 
     async def close(self) -> None:
         await asyncio.gather(*(transport.close() for transport in self._transports))
+
+
+def _in_parts(pieces: list[Piece], most_bytes: int) -> Iterator[Piece]:
+    """One recurrent state may be most of a read."""
+    for piece in pieces:
+        group, source, first, destination, offset, size = piece
+        if size <= most_bytes:
+            yield piece
+            continue
+        for start in range(0, size, most_bytes):
+            length = min(most_bytes, size - start)
+            yield Piece(group, source, first + start, destination, offset + start, length)
 
 
 class ReshapedTransport:

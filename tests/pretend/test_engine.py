@@ -82,6 +82,21 @@ def test_a_family_gives_the_tokens_of_transformers(card, tmp_path, family, sets)
     assert_as_transformers(folder, states, serve(card, start(model, settings), states))
 
 
+def test_replayed_steps_reach_a_recurrent_state_once(card):
+    """With chunks, padding, overlap and a hit. The graphs are checked against eager steps first."""
+    folder = variants.folder_of("qwen3_5_text")
+    sets = (
+        "dtype=float32",
+        "kv_cache_config.tokens_per_block=16",
+        "cuda_graph_config.batch_sizes=[3]",
+    )
+    engine = start(*load(folder, *sets))
+    for states in (requests_of(2, 33), requests_of(33)):
+        assert_as_transformers(folder, states, serve(card, engine, states))
+        assert card.counts["replays"]
+    assert states[0].stats.num_cached_tokens == 16
+
+
 @pytest.mark.parametrize("form", ["int8", "gptq, desc_act"])
 def test_quantized_weights_and_kv_give_what_the_cpu_does(card, llama, tmp_path, form):
     folder, quantization = llama, "int8"
