@@ -40,17 +40,25 @@ def time_s(work: Callable[[], object]) -> float:
     return time.perf_counter() - start_s
 
 
-def first_layer_s(model: Decoder, length: int) -> float:
-    """A recurrent layer's time for each token of a prompt. Attention would add its own square."""
+def growth(model: Decoder) -> float:
+    """A recurrent layer's time for a chunk of the longest prompt, against that for a first chunk.
+
+    Attention would add its own square. The two take turns, so that noise slows them alike.
+    """
     ints = functools.partial(torch.tensor, dtype=torch.int32)
-    states, unread = StateBlocks(ints([0]), ints([NO_STATE] * (PROMPT - 1) + [0])), ints([0])
-    kv = PagedKv.allocate(model.cache_groups(BLOCK)[-1], 1)
-    batch = PagedBatch(kv, unread, unread, unread, ints([0, PROMPT]), states=states)
-    step = LayerStep(Inputs(unread, unread, [batch], unread), batch, 0)
+    kv, unread = PagedKv.allocate(model.cache_groups(BLOCK)[-1], 2), ints([0])
     x, layer = torch.randn(PROMPT, model.config.hidden_size), model.layers[0].attention
-    assert layer is not None
-    chunks = range(0, length, PROMPT)
-    return sum(time_s(lambda: layer(model.kernels, x, step)) for _ in chunks) / length
+
+    def chunk_s(source: int, destination: int) -> float:
+        states = StateBlocks(ints([source]), ints([NO_STATE] * (PROMPT - 1) + [destination]))
+        batch = PagedBatch(kv, unread, unread, unread, ints([0, PROMPT]), states=states)
+        step = LayerStep(Inputs(unread, unread, [batch], unread), batch, 0)
+        return time_s(lambda: layer and layer(model.kernels, x, step))
+
+    def ratio() -> float:
+        return statistics.mean(chunk_s(0, 0) for _ in range(4)) / chunk_s(NO_STATE, 1)
+
+    return statistics.median(ratio() for _ in range(0, LONGEST, 4 * PROMPT))
 
 
 def prefill_flop(model: Decoder) -> float:
@@ -96,13 +104,11 @@ def measure(name: str, kernels: Kernels, num_rounds: int, targets: Targets) -> N
         bandwidth = read_bytes / own_s / limits.read_bytes_per_s(cores)
         rounds.append((100 * bandwidth, their_s / own_s, 100 * arithmetic))
     bandwidth, speed_up, arithmetic = map(statistics.median, zip(*rounds, strict=True))
-    short_s = statistics.median(first_layer_s(model, PROMPT) for _ in range(3))
     print(name)
     targets.at_least("  Decode, against the bandwidth limit", bandwidth, 75, "%")
     targets.at_least("  Decode, against transformers", speed_up, 2, "times")
     targets.at_least("  Prefill of 2,048, against the arithmetic limit", arithmetic, 70, "%")
-    growth = first_layer_s(model, LONGEST) / short_s
-    targets.at_most("  A recurrent layer's token, in 32,768 against 2,048", growth, 1.1, "times")
+    targets.at_most("  A recurrent token in 32,768, against 2,048", growth(model), 1.1, "times")
 
 
 def main() -> int:

@@ -11,6 +11,7 @@ from .decoder_config import Activation, DecoderConfig, Rope
 HfConfig = Any  # transformers' config classes have no common set of typed fields
 
 _ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3", "proportional")
+_UNREACHED_STEP = 1e9  # JSON has no infinity, so some configs have a large number for it
 _ACTIVATIONS: dict[str, Activation] = {
     **dict.fromkeys(("silu", "swish"), "silu"),
     **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "gelu_tanh"),
@@ -97,7 +98,8 @@ def values_per_head(hf: HfConfig, values_key: str, heads_key: str) -> int:
 
 def check_step_limit(hf: HfConfig) -> None:
     """transformers clamps Mamba-2's steps in a prompt and not after it, so no limit can match."""
-    if (limit := tuple(hf.time_step_limit)) != (0, math.inf):
+    lowest, highest = limit = tuple(hf.time_step_limit)
+    if lowest > 0 or highest < _UNREACHED_STEP:
         raise SetupError(f"The model's time_step_limit is {limit}. Only (0, inf) is supported.")
 
 

@@ -8,6 +8,7 @@ import inspect
 import json
 import re
 import shutil
+import zlib
 from unittest import mock
 
 import media
@@ -252,8 +253,37 @@ def test_a_key_that_a_later_transformers_adds_is_refused_unless_it_has_its_defau
         ),
         ("phi3", {"attention_bias": False, "auto_map": {"AutoConfig": "a.B"}, "is_causal": True}),
         ("deepseek_v3", {"ep_size": 1, "aux_loss_alpha": 0.001, "num_nextn_predict_layers": 1}),
+        (
+            "qwen3_5_text",
+            {"attn_output_gate": True, "mamba_ssm_dtype": "float32", "mlp_only_layers": []}
+            | {"mtp_num_hidden_layers": 1, "full_attention_interval": 4},
+        ),
+        ("qwen3_next", {"use_sliding_window": False, "full_attention_interval": 4}),
+        ("lfm2", {"conv_dim": 64, "block_use_swiglu": True, "num_heads": 4, "use_pos_enc": True}),
+        (
+            "nemotron_h",
+            {"time_step_limit": [0.0, 1e30], "rope_theta": 10000, "partial_rotary_factor": 1.0}
+            | {"norm_eps": 1e-5, "hybrid_override_pattern": "M-*EM-", "layers_block_type": None},
+        ),
+        (
+            "granitemoehybrid",
+            {"position_embedding_type": "nope", "normalization_function": "rmsnorm"}
+            | {"layer_types": ["mamba", "attention", "mamba", "mamba"], "rope_theta": 10000},
+        ),
+        (
+            "kimi_linear",
+            {"mla_use_nope": True, "head_dim": 72, "rope_theta": 10000.0, "layer_types": None}
+            | {"linear_attn_config": {"full_attn_layers": [2], "kda_layers": [1, 3, 4]}},
+        ),
     ],
 )
 def test_the_harmless_keys_of_published_configs_change_no_digest(tmp_path, family, keys):
     folder = shutil.copytree(variants.folder_of(family), tmp_path / family)
     assert load(tiny.edit_config(folder, **keys)).digest == load(variants.folder_of(family)).digest
+
+
+def test_fields_that_a_model_does_not_use_leave_its_digest_alone():
+    """Or its disk cache would miss, and older workers would refuse its KV."""
+    checkpoint = find_checkpoint(str(variants.folder_of("deepseek_v3")))
+    text = repr(decoder_config(checkpoint, read_config(checkpoint)))
+    assert zlib.crc32(text.encode()) == 0x75A55498
