@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ...core.config.parallel import ParallelConfig
 from ...core.config.settings import WorkerSettings
 from ...core.utils.errors import SetupError
-from ...engine.runner.pool_size import MOST_GPU_BLOCKS
+from ...engine.runner.pool_size import MOST_GPU_BLOCKS, count_states
 from ...models.config.checkpoint import find_config
 from ...models.config.decoder_config import DecoderConfig
 from ...models.config.families import FAMILIES
@@ -26,6 +26,9 @@ _NETWORK_BYTES_PER_S = 25e9  # for each GPU
 _RESERVED_BYTES = 3e9  # the CUDA context, graphs and activations
 
 _FOUR_BIT_BYTES = 0.53  # with the scales and zeros
+_STATE_ELEMENT_BYTES = 4
+_RECURRENT_PROJECTIONS = {"conv": (4, 0), "gated_delta": (3, 2), "kda": (2, 1), "mamba2": (3, 1)}
+"""Besides queries and keys: how many are as wide as the values, and how many give one number."""
 _TOKEN_COUNTS = tuple(1 << power for power in range(15))
 _LEAST_KV_TOKENS = 4096
 
@@ -47,11 +50,15 @@ class Sizes:
     num_kv_heads: int
     products_per_pair: int
     """The multiplications for one query with one key and its value."""
+    state_per_head: int
+    """The elements of one sequence's recurrent state, for one head."""
 
 
 def sizes_of(c: DecoderConfig) -> Sizes:
     width, num_matrices = c.hidden_size, 3 if c.is_gated else 2
-    attention = 2 * width * c.head_size * (c.num_heads + c.num_kv_heads)
+    attention = width * (
+        c.num_heads * (c.query_size + c.head_size) + 2 * c.num_kv_heads * c.head_size
+    )
     kv, num_kv_heads, per_pair = 2 * c.head_size, c.num_kv_heads, 2 * c.head_size
     if latent := c.latent:
         queries, rank = c.num_heads * c.head_size, latent.query_rank
@@ -60,20 +67,27 @@ def sizes_of(c: DecoderConfig) -> Sizes:
         attention = rank * (width + queries) if rank else width * queries
         attention += width * kv + latent.rank * expanded + c.num_heads * latent.value_size * width
         per_pair = kv + latent.rank
-    inner, in_experts, chosen_share = c.num_layers * c.intermediate_size, 0, 0.0
+    num_attending, mixing, state = len(c.attention_layers), 0, 0
+    if r := c.recurrent:
+        num_wide, num_scalars = _RECURRENT_PROJECTIONS[r.kind]
+        rows = 2 * r.key_size + num_wide * r.values_size + num_scalars * r.values_per_head
+        mixing = len(r.layers) * r.num_heads * width * rows
+        state = len(r.layers) * r.state_size
+    inner, in_experts, chosen_share = len(c.dense_layers) * c.intermediate_size, 0, 0.0
     if experts := c.experts:
-        inner += len(experts.layers) * (experts.shared_size - c.intermediate_size)
+        inner += len(experts.layers) * experts.shared_size
         in_experts = len(experts.layers) * experts.num_experts * experts.intermediate_size
         chosen_share = experts.top_k / experts.num_experts
     return Sizes(
-        shared=c.num_layers * attention + num_matrices * width * inner,
+        shared=num_attending * attention + mixing + num_matrices * width * inner,
         experts=num_matrices * width * in_experts,
         chosen_share=chosen_share,
         head=c.vocab_size * width,
         embedding=0 if c.ties_embeddings else c.vocab_size * width,
-        kv_per_head=c.num_layers * kv,
+        kv_per_head=num_attending * kv,
         num_kv_heads=num_kv_heads,
-        products_per_pair=c.num_layers * c.num_heads * per_pair,
+        products_per_pair=num_attending * c.num_heads * per_pair,
+        state_per_head=state,
     )
 
 
@@ -131,6 +145,8 @@ class _Estimate:
         element_bytes = self._value_bytes if settings.kv_cache_config.dtype == "auto" else 1
         num_heads = max(sizes.num_kv_heads, layout.tensor_size)
         self._kv_bytes = sizes.kv_per_head * num_heads * element_bytes
+        num_heads = max(config.recurrent.num_heads, layout.tensor_size) if config.recurrent else 0
+        self._state_bytes = sizes.state_per_head * num_heads * _STATE_ELEMENT_BYTES
 
     @property
     def kv_tokens(self) -> int:
@@ -138,20 +154,26 @@ class _Estimate:
         free_bytes = self._layout.num_ranks * (self._gpu.memory_gb * 1e9 - _RESERVED_BYTES)
         free_bytes -= (sizes.shared + sizes.experts) * self._weight_bytes
         free_bytes -= (sizes.head + sizes.embedding) * self._value_bytes
-        num_tokens = int(free_bytes * config.free_gpu_memory_fraction / self._kv_bytes)
-        return min(num_tokens, MOST_GPU_BLOCKS * config.tokens_per_block)
+        budget_bytes = int(free_bytes * config.free_gpu_memory_fraction)
+        if self._state_bytes and budget_bytes > 0:
+            num_blocks = budget_bytes // (self._kv_bytes * config.tokens_per_block)
+            num_states = count_states(self._settings, self._state_bytes, num_blocks, budget_bytes)
+            budget_bytes -= num_states * self._state_bytes
+        return min(budget_bytes // self._kv_bytes, MOST_GPU_BLOCKS * config.tokens_per_block)
 
     def costs(self) -> WorkerCosts:
         config, layout = self._config, self._layout
         pair_s = self._sizes.products_per_pair / self._products_per_s
-        windows = [config.window_of(layer).size for layer in range(config.num_layers)]
-        pull_s = self._kv_bytes / (layout.num_ranks * _NETWORK_BYTES_PER_S)
+        windows = [config.window_of(layer).size for layer in config.attention_layers]
+        byte_s = 1 / (layout.num_ranks * _NETWORK_BYTES_PER_S)
         return WorkerCosts(
             by_tokens=Curve(_TOKEN_COUNTS, tuple(map(self._layers_s, _TOKEN_COUNTS))),
             by_sampled_rows=Curve(_TOKEN_COUNTS, tuple(map(self._head_s, _TOKEN_COUNTS))),
             key_s=max(pair_s, self._kv_bytes / self._bytes_per_s),
             pair_s=pair_s,
-            by_pulled_tokens=Curve.line(_CLAIM_S, pull_s),
+            by_pulled_tokens=Curve.line(
+                _CLAIM_S + self._state_bytes * byte_s, self._kv_bytes * byte_s
+            ),
             kv_tokens=self.kv_tokens,
             max_seq_len=self._settings.max_seq_len or config.default_seq_len,
             request_s=_REQUEST_S,
@@ -179,4 +201,5 @@ class _Estimate:
 
     def _head_s(self, num_rows: int) -> float:
         per_weight_s = max(self._value_bytes / self._bytes_per_s, num_rows / self._products_per_s)
-        return self._sizes.head * per_weight_s + num_rows * _ROW_S
+        state_s = 2 * self._state_bytes / self._bytes_per_s  # a decode reads it and writes it
+        return self._sizes.head * per_weight_s + num_rows * (_ROW_S + state_s)

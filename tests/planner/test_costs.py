@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from foreign_server import ForeignServer
+from hybrid_shapes import hf_config
 from made_up_costs import COSTS, WORKER
 
 from splitserve.core.config.loading import load_settings
@@ -43,6 +44,8 @@ FORMAT_1 = """{"splitserve_profile": 1, "model": "m", "hardware": "h", "device":
         transformers.LlamaConfig(num_hidden_layers=2, num_key_value_heads=8),
         transformers.MixtralConfig(num_hidden_layers=2),
         transformers.DeepseekV3Config(num_hidden_layers=4),
+        *map(hf_config, ["LFM2-8B-A1B", "Qwen3.5-0.8B", "Granite-4.0-H-Micro"]),
+        hf_config("Nemotron-3-Nano-30B-A3B"),
     ],
     ids=lambda hf: hf.model_type,
 )
@@ -67,6 +70,15 @@ def test_an_estimate_has_only_layouts_that_hold_the_model_and_none_beats_the_dat
     assert estimate_costs(halved, GPUS["h200-sxm"], 1).layouts[0].name == "tp1"
     with pytest.raises(SetupError, match="no room for KV on 1 of"):
         estimate_costs(given, GPUS["h100-sxm"], 1)
+
+
+def test_an_estimate_counts_a_hybrids_states_and_only_its_attention_layers_kv(tmp_path):
+    hf_config("Qwen3.5-35B-A3B").save_pretrained(tmp_path)
+    given = WorkerSettings(model=str(tmp_path))
+    (costs,) = estimate_costs(given, GPUS["h200-sxm"], 1).layouts
+    state_bytes, token_bytes = 30 * 32 * 128 * 128 * 4, 10 * 2 * 2 * 256 * 2
+    assert costs.kv_tokens == pytest.approx((138e9 - 69.3e9) * 0.9 / 2 / token_bytes, rel=0.02)
+    assert costs.by_pulled_tokens.seconds[0] == pytest.approx(2e-3 + state_bytes / 25e9, rel=0.05)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
