@@ -206,6 +206,9 @@ class Names(_Fields):
         for theirs, ours in self.prefixes:
             if name.startswith(theirs):
                 return ours + name.removeprefix(theirs)
+        # A model that was saved without its head, as an embedding model is, lacks this prefix.
+        if f"model.{name}".startswith((self.embedding, self.layers, self.final_norm)):
+            return f"model.{name}"
         return name
 
 
@@ -253,6 +256,7 @@ class DecoderConfig(_Fields):
     recurrent: Recurrent | None = None
     layers_without_attention: tuple[int, ...] = ()  # and with no state either
     layers_without_mlp: tuple[int, ...] = ()
+    layers_without_rope: tuple[int, ...] = ()
 
     @property
     def attention_layers(self) -> list[int]:
@@ -304,6 +308,8 @@ class DecoderConfig(_Fields):
         return Window(size) if size < self.max_scaled_positions else NO_WINDOW
 
     def rope_of(self, layer: int) -> Rope | None:
+        if layer in self.layers_without_rope:
+            return None
         return self.local_rope if self.local_rope and self._window_size(layer) else self.rope
 
     def attention_scale_of(self, layer: int) -> float:

@@ -29,6 +29,7 @@ class Family(NamedTuple):
     can_be_quantized: bool = True  # whether it takes a checkpoint that was published quantized
     overflows_float16: bool = False  # whether its activations do
     unused_keys: tuple[str, ...] = ()  # config keys that change nothing in transformers either
+    known_as: str = ""  # the model_type that transformers has for it, if it lacks this one
 
 
 def like_llama(hf: HfConfig, **differences: Any) -> DecoderConfig:
@@ -87,6 +88,13 @@ def read_layers(hf: HfConfig, *other_kinds: str) -> dict[str, tuple[int, ...]]:
     kinds, known = hf.layer_types, ("full_attention", *other_kinds)
     _check_layer_types(kinds, known)
     return {kind: tuple(i for i, own in enumerate(kinds) if own == kind) for kind in known}
+
+
+def read_layers_without_rope(hf: HfConfig) -> tuple[int, ...]:
+    """Despite its name, no_rope_layers has a 1 for each layer that has RoPE."""
+    if len(flags := hf.no_rope_layers) < hf.num_hidden_layers:
+        raise ValueError(f"its no_rope_layers has {len(flags)} entries, and not one for a layer.")
+    return tuple(index for index in range(hf.num_hidden_layers) if not flags[index])
 
 
 def values_per_head(hf: HfConfig, values_key: str, heads_key: str) -> int:

@@ -32,7 +32,11 @@ def dtype_name_of(hf: HfConfig) -> str:
 def read_config(checkpoint: Checkpoint) -> HfConfig:
     from transformers import AutoConfig  # it takes a second
 
+    keys = checkpoint.read_json("config.json")
+    family = FAMILIES.get(str(keys.get("model_type")))
     try:
+        if family and family.known_as:
+            return AutoConfig.for_model(**keys | {"model_type": family.known_as})
         return AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
     except Exception as error:  # transformers has no one type for a bad config
         problem = " ".join(str(error).split()) or first_line(error)

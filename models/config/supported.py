@@ -12,6 +12,7 @@ _NATIVE_ENDINGS = (
     "GPT2LMHeadModel",
     "ForConditionalGeneration",
     "T5WithLMHeadModel",
+    "Qwen3Model",  # as sentence-transformers saves Qwen3-Embedding
 )
 _LAYER_LISTS = ("layer_types", "layers_block_type", "block_types")
 _STATEFUL_LAYERS = {

@@ -54,7 +54,7 @@ def describe(folder):
     return describe_model(find_checkpoint(str(folder)), load(folder))
 
 
-@pytest.mark.parametrize("model_type", ["llama", "granite"])
+@pytest.mark.parametrize("model_type", ["llama", "ernie4_5"])
 class TestTensors:
     def test_float8_that_config_json_does_not_declare_is_refused(self, tmp_path, model_type):
         stored = load_file(tiny.write_model(tmp_path, model_type) / "model.safetensors")

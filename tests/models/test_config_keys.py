@@ -30,6 +30,7 @@ from splitserve.models.config.families import FAMILIES
 from splitserve.models.config.parsing import decoder_config, read_config
 
 PROMPT = tiny.random_prompt(variants.WINDOW + 8, seed=0)
+KNOWN = [name for name, family in FAMILIES.items() if not family.known_as]  # to transformers
 TEXT_ONLY = {
     "gemma3": variants.write_gemma3,
     "qwen3_5": variants.write_qwen3_5,
@@ -205,7 +206,7 @@ def walk(family, folder, wants):
     assert outcomes["refused"]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", KNOWN)
 def test_each_key_of_a_familys_own_gives_transformers_logits_or_is_refused(family, tmp_path):
     """The keys that it shares with Llama are Llama's to try, but for those that shape attention."""
     shared = keys_of(transformers.LlamaConfig()) - {"is_causal", "layer_types", "sliding_window"}
@@ -214,7 +215,7 @@ def test_each_key_of_a_familys_own_gives_transformers_logits_or_is_refused(famil
 
 
 @pytest.mark.release
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", KNOWN)
 def test_each_key_gives_transformers_logits_or_is_refused(family, tmp_path):
     walk(family, tmp_path, lambda path: True)
 

@@ -1,6 +1,7 @@
 """Each family against transformers, on tiny random checkpoints."""
 
 import json
+import shutil
 
 import pytest
 import tiny
@@ -163,6 +164,20 @@ def test_a_config_in_the_older_spelling_loads(tmp_path):
     config |= {"rope_theta": older.pop("rope_theta"), "rope_scaling": older}
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert torch.equal(our_logits(tmp_path), expected)
+
+
+def test_kimi_k2_is_the_deepseek_v3_with_its_weights(tmp_path):
+    folder = shutil.copytree(variants.folder_of("deepseek_v3"), tmp_path / "kimi")
+    edit_config(folder, model_type="kimi_k2", auto_map={"AutoConfig": "its_own.Config"})
+    assert load(folder).digest == load(variants.folder_of("deepseek_v3")).digest
+
+
+def test_a_model_that_was_saved_without_its_head_is_the_same_model(tmp_path):
+    """Qwen3-Embedding is such a one."""
+    whole = variants.folder_of("qwen3")
+    transformers.AutoModel.from_pretrained(whole).save_pretrained(tmp_path)
+    assert "layers.0.mlp.up_proj.weight" in load_file(tmp_path / "model.safetensors")
+    assert load(tmp_path).digest == load(whole).digest
 
 
 def test_a_stored_head_wins_over_the_claim_that_it_is_tied(tmp_path):

@@ -45,6 +45,13 @@ _DEEPSEEK = {
     "routed_scaling_factor": 1.5,
     "max_position_embeddings": 512,
 }
+_GRANITE = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.3,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
+}
+_GLM = {key: _DEEPSEEK[key] for key in _DEEPSEEK if not key.endswith(("_dim", "_rank", "_heads"))}
 FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True},
     "mistral": {"sliding_window": WINDOW, "head_dim": 32},
@@ -84,6 +91,11 @@ FAMILIES = {
         "attention_bias": True,
         "rope_parameters": rope("yarn", **STRETCHED, mscale=1.0, mscale_all_dim=0.7),
     },
+    "smollm3": WINDOWED | {"no_rope_layer_interval": 2, "pad_token_id": None},
+    "granite": _GRANITE | {"attention_bias": True, "mlp_bias": True},
+    "granitemoe": _GRANITE | {"num_local_experts": 4, "intermediate_size": 24},
+    "glm4_moe": _GLM | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True},
+    "glm4_moe_lite": _DEEPSEEK | {"q_lora_rank": 48, "n_group": 1, "topk_group": 1},
 }
 _LINEAR, _FULL = "linear_attention", "full_attention"
 _LAYERS = {"num_hidden_layers": 4, "layer_types": [_LINEAR, _FULL, _LINEAR, _LINEAR]}
@@ -104,6 +116,7 @@ HYBRIDS = {
     "qwen3_5_moe_text": _QWEN3_5_MOE,
     "qwen3_next": _QWEN3_5_MOE | {"mlp_only_layers": [0, 3], "norm_topk_prob": False},
     "granitemoehybrid": _LAYERS
+    | _GRANITE
     | {
         "mamba_n_heads": 8,
         "mamba_d_state": 16,
@@ -111,10 +124,6 @@ HYBRIDS = {
         "num_local_experts": 4,
         "intermediate_size": 24,
         "shared_intermediate_size": 40,
-        "embedding_multiplier": 3.0,
-        "attention_multiplier": 0.3,
-        "residual_multiplier": 0.6,
-        "logits_scaling": 1.5,
     },
     "nemotron_h": {
         "num_hidden_layers": 6,

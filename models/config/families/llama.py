@@ -1,4 +1,4 @@
-"""Llama and its close relatives: Mistral, Mixtral, Phi-3 and Idefics3 (SmolVLM)."""
+"""Llama and its close relatives: Mistral, Mixtral, Phi-3, SmolLM3 and Idefics3 (SmolVLM)."""
 
 from dataclasses import replace
 
@@ -9,6 +9,7 @@ from ..hf_config import (
     expect,
     like_llama,
     read_biases,
+    read_layers_without_rope,
     read_rope,
     read_windows,
 )
@@ -36,6 +37,12 @@ def _phi3(hf: HfConfig) -> DecoderConfig:
     return like_llama(hf, rope=rope, windows=read_windows(hf, may_differ=False), names=_PHI3)
 
 
+def _smollm3(hf: HfConfig) -> DecoderConfig:
+    if (windows := read_windows(hf)) and not hf.use_sliding_window:
+        raise ValueError("its layer_types has sliding_attention, but use_sliding_window is false.")
+    return replace(_llama(hf), windows=windows, layers_without_rope=read_layers_without_rope(hf))
+
+
 def _idefics3(hf: HfConfig) -> DecoderConfig:
     """The language model behind the vision tower."""
     expect(hf.text_config, "model_type", "llama")
@@ -52,5 +59,6 @@ FAMILIES = {
     "mistral": Family(_mistral),
     "mixtral": Family(_mixtral),
     "phi3": Family(_phi3),
+    "smollm3": Family(_smollm3, unused_keys=("no_rope_layer_interval",)),
     "idefics3": Family(_idefics3),
 }

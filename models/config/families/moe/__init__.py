@@ -1,0 +1,1 @@
+"""The families in which every model is a mixture of experts."""
