@@ -34,5 +34,7 @@ async def serve(servers):
 
 
 if __name__ == "__main__":
+    import transformers  # noqa: F401 (or each config would be parsed by a process of its own)
+
     role, *pairs = sys.argv[1:]
     asyncio.run(serve([load(role, *pair) for pair in zip(pairs[::2], pairs[1::2], strict=True)]))
