@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from splitserve.v1.worker_pb2 import Load
 
@@ -25,6 +25,14 @@ T = TypeVar("T")
 _LAST_STEP_S = 2.0  # a stalled engine must not keep its process alive
 _IDLE_AFTER_S = 0.05  # until then, a hand-off may be under way
 _MOST_FOR_PULLS = 0.1  # of the step that ended their prompts
+
+
+class Lender(Protocol):
+    """Shares idle cores with the machine's other workers. Called on the engine's thread."""
+
+    def set_busy(self, is_busy: bool) -> None: ...
+
+    def are_all_idle(self) -> bool: ...
 
 
 class _Stopped(Exception):
@@ -58,16 +66,12 @@ class EngineThread:
         self.num_missing_blocks = 0  # for work that waits, as of the last report
         self.on_cache_changes: Callable[[Changes], None] = lambda changes: None
         """Called before the outputs of the step that made them are handed out."""
-        self.on_busy: Callable[[bool], None] = lambda is_busy: None
-        """Called on the engine's thread: before each step, and with False once it is idle."""
+        self.lender: Lender | None = None
+        """With one, it also leaves its cores to a worker on this machine that pulls a new lease."""
         self.on_outputs: Callable[[], None] = lambda: None
         """Called on the engine's thread, as it leaves outputs to the event loop."""
         self.spare_work: Callable[[], bool] | None = None
         """Called on the engine's thread while it is idle and not paused, until it returns False."""
-        self.are_cores_idle: Callable[[], bool] = lambda: True
-        """That work waits while a worker that borrows its cores is busy."""
-        self.pauses_for_pulls = False
-        """Whether it leaves its cores to a worker on this machine that pulls a new lease."""
         self.watchers: set[Callable[[], None]] = set()
         """Called after each step's outputs have been handed out, and when `load` changes."""
 
@@ -182,25 +186,29 @@ class EngineThread:
 
     def _step(self) -> bool:
         start, num_leased = time.monotonic(), self._count_leased()
-        self.on_busy(any(self._scheduler.sequences()))
+        self._set_busy(any(self._scheduler.sequences()))
         is_busy, duration_s = self._engine.step(), time.monotonic() - start
         if is_busy:
             self.totals.busy_s += duration_s
         elif not self._scheduler.awaits_pull:  # which needs its cores
-            self.on_busy(False)
+            self._set_busy(False)
         self._report()
-        if self.pauses_for_pulls and self._count_leased() > num_leased:
+        if self.lender and self._count_leased() > num_leased:
             self._pause_for_pulls(num_leased, _MOST_FOR_PULLS * duration_s)
         return is_busy
 
     def _pause_for_pulls(self, num_leased: int, most_s: float) -> None:
         """Until its leases are back to so many blocks, and as long again for the step after."""
-        self.on_busy(False)
+        self._set_busy(False)
         start, pause_s = time.monotonic(), most_s
         while (elapsed_s := time.monotonic() - start) < pause_s:
             self._run_command(pause_s - elapsed_s)
             if self._count_leased() <= num_leased:
                 pause_s = min(pause_s, 2 * (time.monotonic() - start))
+
+    def _set_busy(self, is_busy: bool) -> None:
+        if self.lender:
+            self.lender.set_busy(is_busy)
 
     def _count_leased(self) -> int:
         return self._caches[0].pools[0].num_leased
@@ -211,7 +219,9 @@ class EngineThread:
         while self.spare_work is not None and has_work:
             if self._run_command(_IDLE_AFTER_S):
                 return
-            while has_work and self._commands.empty() and self.are_cores_idle():
+            while has_work and self._commands.empty():
+                if self.lender and not self.lender.are_all_idle():  # one may have its cores
+                    break
                 has_work = self.spare_work()
                 self.heartbeat.num_beats += 1
         self._run_command()

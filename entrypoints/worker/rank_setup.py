@@ -79,8 +79,7 @@ def join_cores(
     if lender := CoreLender.inherit():
         num_own = count_threads(settings)
         kernels.borrow_cores(num_own, lender.borrowable(), lender.index, lender.others_busy_s)
-        engine.on_busy, engine.are_cores_idle = lender.set_busy, lender.are_all_idle
-        engine.pauses_for_pulls = True
+        engine.lender = lender
     return lender
 
 

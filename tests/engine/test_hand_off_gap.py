@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import ctypes
 import mmap
+from unittest import mock
 
 import pytest
 from engines import new_request
@@ -73,7 +74,7 @@ def test_a_context_server_pauses_until_its_lease_is_pulled_or_time_is_up(is_pull
     monkeypatch.setattr(thread_module, "_MOST_FOR_PULLS", 1e9 if is_pulled else 1)
     engine = FakeEngine("max_num_tokens=8")
     thread, outputs = EngineThread(engine), asyncio.Queue()
-    thread.pauses_for_pulls = True
+    thread.lender = mock.Mock()
 
     async def hand_off():
         for start in (100, 200):
@@ -99,11 +100,11 @@ def test_spare_work_is_done_while_the_engine_is_idle_but_not_paused_nor_beside_a
         async with running(thread):
             await asyncio.sleep(5 * thread_module._IDLE_AFTER_S)
             assert len(pieces) == 3
-            thread.are_cores_idle = lambda: False
+            thread.lender = mock.Mock(are_all_idle=lambda: False)
             thread.set_paused(False)
             await asyncio.sleep(5 * thread_module._IDLE_AFTER_S)
             assert len(pieces) == 3
-            thread.are_cores_idle = lambda: True
+            thread.lender.are_all_idle = lambda: True
             while pieces:  # noqa: ASYNC110
                 await asyncio.sleep(0.01)
 
