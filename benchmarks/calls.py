@@ -1,5 +1,6 @@
 """What it costs the router to stream one call with long arguments, in each format and API."""
 
+import json
 import time
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -21,6 +22,11 @@ from splitserve.v1.inference_pb2 import END_ID, Request, Result
 
 NUM_CHARACTERS = 100_000
 CODE = 'def area(shape):\n    return {"a": shape[0] * 2} if len(shape) < 3 else "<b>\\n</b>"\n'
+CALLS = {"open_pattern": r"\s*<call>", "close": "</call>", "content": "json"}
+RESPONSE_TEMPLATE = {
+    "start_anchor": "assistant",
+    "fields": {"content": {}, "tool_calls": CALLS | {"transform": {"function": "{content}"}}},
+}
 TOOL = {"name": "save", "parameters": {"properties": {"text": {"type": "string"}}}}
 
 
@@ -61,7 +67,9 @@ def main() -> None:
     print(describe_machine())
     folder, targets = find_checkpoint(DEFAULT_MODEL).folder, Targets()
     files = {"tokenizer.json": (folder / "tokenizer.json").read_bytes()}
-    cases: list[tuple[ToolParser, str]] = [(name, "chat") for name in FORMATS if name != "qwen3"]
+    files["tokenizer_config.json"] = json.dumps({"response_template": RESPONSE_TEMPLATE}).encode()
+    names = {id(form): name for name, form in reversed(FORMATS.items())}  # one for each format
+    cases: list[tuple[ToolParser, str]] = [(name, "chat") for name in (*names.values(), "hf")]
     cases += [("hermes", api) for api in ("responses", "messages", "gRPC")]
     for name, api in cases:
         tokenizer = Tokenizer(files, None, tool_parser=name)

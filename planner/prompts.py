@@ -50,7 +50,7 @@ def _encode(tokenizer: Tokenizer, prompt: Prompt) -> Prompt:
     if not tokenizer.has_chat_template:
         return _encode(tokenizer, "\n\n".join(message["content"] for message in messages))
     text = render_messages(_chat_request(messages), tokenizer)
-    return tokenizer.encode(text, add_special_tokens=False)
+    return tokenizer.encode(text, add_special_tokens=False, has_breaks=True)
 
 
 def _chat_request(messages: Messages) -> Request:

@@ -39,19 +39,49 @@ ROLES: tuple[Role, ...] = (*DECODING_ROLES, "encoder")
 KernelPath = Literal["auto", "reference", "triton", "cpu-avx512bf16", "cpu-avx2", "cpu-portable"]
 LogLevel = Literal["debug", "info", "warning", "error", "critical"]
 Quantization = Literal["int8", "int4"]
-ReasoningParser = Literal["deepseek-r1", "qwen3", "mistral", "none"]
+ReasoningParser = Literal[
+    "deepseek-r1",
+    "deepseek_r1",
+    "deepseek_v3",
+    "qwen3",
+    "glm45",
+    "glm47",
+    "kimi_k2",
+    "minimax_m2",
+    "nemotron_v3",
+    "olmo3",
+    "mistral",
+    "gemma4",
+    "openai_gptoss",
+    "hf",
+    "none",
+]
 RoutingPolicy = Literal["round_robin", "load_balancing", "kv_cache_aware"]
 ToolParser = Literal[
     "hermes",
     "qwen3",
+    "granite4",
     "qwen3_coder",
+    "qwen3_xml",
     "glm45",
     "glm47",
+    "minimax_m2",
     "llama3_json",
+    "llama4_json",
+    "llama4_pythonic",
+    "pythonic",
+    "lfm2",
+    "olmo3",
+    "gemma4",
     "mistral",
     "mistral_args",
+    "granite",
+    "nemotron_json",
     "deepseek_v3",
     "deepseek_v31",
+    "kimi_k2",
+    "openai",
+    "hf",
 ]
 
 

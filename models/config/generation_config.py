@@ -24,6 +24,11 @@ NEUTRAL_VALUES: dict[str, Any] = {
 """With any other value, transformers chooses other tokens. `None` is any empty one."""
 
 _FOLLOWED_FOR_SPEECH = ("begin_suppress_tokens", "suppress_tokens")
+_REPLY_ENDS = {
+    "<|channel|>": ("<|return|>", "<|call|>"),
+    "<|turn>": ("<turn|>", "<|tool_response>"),
+}
+"""Harmony's and Gemma 4's end tokens, by another token that only that format has."""
 
 
 def check_generation_config(checkpoint: Checkpoint) -> None:
@@ -45,7 +50,11 @@ def end_token_ids(checkpoint: Checkpoint, vocab_size: int) -> list[int]:
     """The configs' end tokens, and the tokenizer's, which is often the only one to end a turn."""
     stated = checkpoint.generation_config()["eos_token_id"]
     ids: list[int] = [stated] if isinstance(stated, int) else list(stated or ())
-    for other in (_tokenizer_eos(checkpoint), *_stop_token_ids(checkpoint)):
+    for other in (
+        _tokenizer_eos(checkpoint),
+        *_stop_token_ids(checkpoint),
+        *_format_ends(checkpoint),
+    ):
         if other is not None and other not in ids and other < vocab_size:
             ids.append(other)
     return ids
@@ -57,6 +66,13 @@ def _stop_token_ids(checkpoint: Checkpoint) -> list[int | None]:
         return []
     _, added = checkpoint.vocabulary()
     return [added.get(str(text)) for text in (given if isinstance(given, list) else [given])]
+
+
+def _format_ends(checkpoint: Checkpoint) -> list[int]:
+    """Some configs lack the token that ends a call, so the model would make up the answer too."""
+    _, added = checkpoint.vocabulary()
+    known = (ends for sign, ends in _REPLY_ENDS.items() if {sign, *ends} <= added.keys())
+    return [added[text] for ends in known for text in ends]
 
 
 def _tokenizer_eos(checkpoint: Checkpoint) -> int | None:

@@ -44,6 +44,7 @@ from ..registry.worker_registry import WorkerRegistry
 from ..text import tools
 from ..text.image_parts import take_images
 from ..text.prompts import TextThreads, add_bad_words, resolve_truncation, tokenize_prompt
+from ..text.reply_start import lead_in
 from .access import RouterAccess
 from .output import OutputBuilder, keep_best
 from .sessions import Sessions
@@ -146,12 +147,12 @@ class Router:
         await self._place_media(request)
         try:
             preprocess_request(request, limits)
+            if requests.grammar_kind(request):
+                guided = request.guided_decoding_params
+                guided.lead_in = guided.lead_in or lead_in(request, tokenizer)
         except RequestError as error:
             release_lease(request, self.registry)
             raise tools.as_tools_error(error, request) from None
-        if requests.grammar_kind(request) and (reasoning := tokenizer.reasoning_for(request)):
-            guided = request.guided_decoding_params
-            guided.lead_in = guided.lead_in or reasoning.lead_in(tokenizer.added_token_id)
         if request.HasField(requests.PARAMS):
             check_params(request, self.registry)
         if self.settings.request_timeout_s is not None:

@@ -11,17 +11,24 @@ from ...core.utils.errors import RequestError, invalid
 from ...core.utils.json_text import encodable, parse_object
 from .chat_template import ChatTemplate, shape_of, template_of
 from .image_parts import marked_text
+from .markers import BREAK
 from .message_fitting import as_one_message, fit
+from .reasoning import MISTRAL_TAGS
 from .schemas.parts import Json
 from .tokenizer import Tokenizer
-from .tool_parsers.history import fit_ids, tools_as_text
+from .tool_parsers.history import REASONING_KEYS, fit_calls, tools_as_text
+from .tool_parsers.regions.harmony import HARMONY
 from .tools import offered_tools
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
+_HARMONY_EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}
+_ESCAPED_BREAK = ascii(BREAK).strip("'")  # as some of a template's filters write it
+
 
 def render_messages(request: Request, tokenizer: Tokenizer) -> str:
+    """Any marker in a user's text, a tool's answer, a call or reasoning is broken: see `markers`."""
     options = request.chat_options
     continues = options.continue_final_message
     if continues and options.add_generation_prompt:
@@ -29,11 +36,15 @@ def render_messages(request: Request, tokenizer: Tokenizer) -> str:
     opens = options.add_generation_prompt or not options.HasField("add_generation_prompt")
     check_count("messages", request.messages, MAX_MESSAGES)
     messages = [_for_template(m, f"messages[{i}]") for i, m in enumerate(request.messages)]
-    variables = _effort_variables(options.reasoning_effort)
+    has_breaks = not _has_own_placeholders(request) and _break_markers(messages, tokenizer)
+    _inline_reasoning(messages, tokenizer)
+    variables = _effort_variables(options.reasoning_effort, tokenizer)
     variables |= parse_object("chat_template_kwargs", options.chat_template_kwargs)
-    fit_ids(messages, tokenizer.call_format)
+    messages = fit_calls(messages, tokenizer.call_format)
     described = {tool.name for tool in request.tools if tool.is_described_in_messages}
     listed = [tool for tool in offered_tools(request) if tool["function"]["name"] not in described]
+    for tool in listed if tokenizer.call_format is HARMONY else ():
+        tool["function"].setdefault("description", "")  # without which its template fails
     refusal = None
     for template, fitted, tools in _versions(messages, listed, tokenizer, continues):
         shape = shape_of(fitted)
@@ -46,8 +57,43 @@ def render_messages(request: Request, tokenizer: Tokenizer) -> str:
         except RequestError as error:
             refusal = refusal or error
             continue
-        return encodable(prompt)
+        return encodable(prompt.replace(_ESCAPED_BREAK, BREAK) if has_breaks else prompt)
     raise refusal or invalid("messages", "do not fit the chat template, which would drop text")
+
+
+def _has_own_placeholders(request: Request) -> bool:
+    """Whether it has images, but no parts that say where they go."""
+    parts = (part for message in request.messages for part in message.parts)
+    has_images = request.media or request.multimodal_embedding
+    return bool(has_images) and not any(part.HasField("image") for part in parts)
+
+
+def _break_markers(messages: list[Json], tokenizer: Tokenizer) -> bool:
+    """Returns whether there were any.
+
+    A client may keep tags in an assistant's content, but Harmony's template has no place for any.
+    """
+    broken, given = tokenizer.control_markers.broken, messages[:]
+    kept = () if tokenizer.call_format is HARMONY else ("content",)
+    for index, message in enumerate(given):
+        try:
+            if message["role"] in ("user", "tool"):
+                messages[index] = broken(message)
+            elif message["role"] == "assistant":
+                messages[index] = broken(message) | {key: message[key] for key in kept}
+        except RecursionError:
+            raise invalid(f"messages[{index}]", "is nested too deeply") from None
+    return messages != given
+
+
+def _inline_reasoning(messages: list[Json], tokenizer: Tokenizer) -> None:
+    """Mistral's templates take reasoning only as a part of the content."""
+    if tokenizer.reasoning_tags is MISTRAL_TAGS and "reasoning" not in tokenizer.chat_template(
+        False
+    ):
+        for message in messages:
+            if message["role"] == "assistant" and (reasoning := message.get("reasoning")):
+                message["content"] = str(reasoning).join(MISTRAL_TAGS) + message["content"]
 
 
 def _versions(
@@ -81,11 +127,15 @@ def thinking_switches(is_on: bool) -> Json:
     return dict.fromkeys(("enable_thinking", "thinking"), is_on)
 
 
-def _effort_variables(effort: str) -> Json:
+def _effort_variables(effort: str, tokenizer: Tokenizer) -> Json:
     if not effort:
         return {}
     if effort not in EFFORTS:
         raise invalid("reasoning_effort", f"must be one of {', '.join(EFFORTS)}")
+    if tokenizer.call_format is HARMONY:
+        if effort == "none":
+            raise invalid("reasoning_effort", "cannot be none, because this model always reasons")
+        effort = _HARMONY_EFFORTS.get(effort, effort)
     return {"reasoning_effort": effort} | thinking_switches(effort != "none")
 
 
@@ -96,7 +146,7 @@ def _for_template(message: ChatMessage, path: str) -> Json:
     plain.pop("tool_calls", None)
     plain |= {"role": message.role, "content": marked_text(message)}
     if reasoning := message.reasoning or plain.get("reasoning") or plain.get("reasoning_content"):
-        plain |= dict.fromkeys(("reasoning", "reasoning_content"), reasoning)
+        plain |= dict.fromkeys(REASONING_KEYS, reasoning)
     if message.tool_call_id:
         plain["tool_call_id"] = message.tool_call_id
     for call in message.tool_calls:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from .chat_template import SYSTEM_ROLES, letter_of, shape_of
 from .schemas.parts import Json
 from .tool_parsers.format import CallFormat
-from .tool_parsers.history import tool_response, with_calls_as_text
+from .tool_parsers.history import REASONING_KEYS, tool_response, with_calls_as_text
 
 Takes = Callable[[str], bool]
 """Whether a template takes conversations of this shape. `chat_template` has the letters."""
@@ -149,7 +149,7 @@ def _joined(messages: list[Json]) -> Json:
     if calls := [call for message in messages for call in message.get("tool_calls", ())]:
         joined["tool_calls"] = calls
     if reasoning := _text_of(messages, "reasoning"):
-        joined |= dict.fromkeys(("reasoning", "reasoning_content"), reasoning)
+        joined |= dict.fromkeys(REASONING_KEYS, reasoning)
     return joined
 
 

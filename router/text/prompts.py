@@ -15,6 +15,7 @@ from ...core.tenancy.tenant_cache import TenantCache
 from ...core.tenancy.tenants import current_tenant, tenant_of
 from ...core.utils.errors import invalid, overloaded
 from .chat import render_messages
+from .markers import without_breaks
 from .tokenizer import Tokenizer
 
 _MAX_INLINE_CHARACTERS = 1024  # longer text is tokenized off the event loop
@@ -69,7 +70,7 @@ async def tokenize_prompt(
     if request.stop and tokenizer.backend is None:
         raise invalid("stop", "cannot be used, because the model has no tokenizer")
     adds_special = request.add_special_tokens or not request.HasField("add_special_tokens")
-    if request.messages:
+    if is_chat := bool(request.messages):
         refuse_beside(
             "messages", prompt=request.HasField("prompt"), input_token_ids=request.input_token_ids
         )
@@ -87,13 +88,17 @@ async def tokenize_prompt(
         text = _text_to_read(request, tokenizer, limits) if limits else request.prompt
         if limits is None and len(text) > MAX_TOKENIZED:
             raise invalid("prompt", f"has {len(text)} characters, and the limit is {MAX_TOKENIZED}")
-        encode = functools.partial(_add_tokens, request, tokenizer, text, adds_special)
+        encode = functools.partial(_add_tokens, request, tokenizer, text, adds_special, is_chat)
         if len(text) <= _MAX_INLINE_CHARACTERS:
             encode()
         elif limits and not adds_special:  # a call that only counts tokens may have no salt
-            await threads.run(len(text), lambda: _add_chat_tokens(request, tokenizer, text))
+            await threads.run(
+                len(text), lambda: _add_chat_tokens(request, tokenizer, text, is_chat)
+            )
         else:
             await threads.run(len(text), encode)
+        if is_chat:
+            request.prompt = without_breaks(request.prompt)
     _truncate(request)
 
 
@@ -162,20 +167,24 @@ def _added_bos(tokenizer: Tokenizer) -> int | None:
     return added[0] if added != plain else None
 
 
-def _add_tokens(request: Request, tokenizer: Tokenizer, text: str, adds_special: bool) -> None:
+def _add_tokens(
+    request: Request, tokenizer: Tokenizer, text: str, adds_special: bool, has_breaks: bool
+) -> None:
     """In slices, since one call on a long list would hold the GIL too long."""
-    token_ids = tokenizer.encode(text, adds_special)
+    token_ids = tokenizer.encode(text, adds_special, has_breaks)
     for start in range(0, len(token_ids), _PIECE_LENGTH):
         request.input_token_ids.extend(token_ids[start : start + _PIECE_LENGTH])
 
 
-def _add_chat_tokens(request: Request, tokenizer: Tokenizer, text: str) -> None:
+def _add_chat_tokens(request: Request, tokenizer: Tokenizer, text: str, has_breaks: bool) -> None:
     """Only the pieces that are new to this tenant and salt are tokenized."""
     tenant = tenant_of(request)
     for piece in tokenizer.split(text, _MAX_INLINE_CHARACTERS):
-        key = tokenizer, request.cache_salt, hashlib.sha256(piece.encode()).digest()
+        key = tokenizer, request.cache_salt, has_breaks, hashlib.sha256(piece.encode()).digest()
         if (data := _chat_pieces.get(tenant, key)) is None:
-            _add_tokens(own := Request(), tokenizer, piece, adds_special=False)
+            _add_tokens(
+                own := Request(), tokenizer, piece, adds_special=False, has_breaks=has_breaks
+            )
             data = own.SerializeToString()
             _chat_pieces.put(tenant, key, data, len(data) + _ENTRY_BYTES + len(request.cache_salt))
         request.MergeFromString(data)

@@ -1,12 +1,13 @@
 """A reply's reasoning: which tags a model puts around it, and splitting it from the rest."""
 
-from typing import NamedTuple
+import re
+from typing import NamedTuple, get_args
 
 from splitserve.v1.inference_pb2 import Request
 
 from ...core.config.settings import ReasoningParser
 from .detokenizer import start_of_partial_match
-from .tool_parsers.format import TEXT, TokenOf, spelled, text_up_to
+from .tool_parsers.format import TEXT, Speller, TokenOf
 
 PROMPT_TAIL = 24  # tokens that are enough for a tag, even at one for each letter
 
@@ -15,18 +16,24 @@ class Tags(NamedTuple):
     opening: str
     closing: str
 
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """The parts for which a tokenizer may have a single token."""
+        return tuple(re.sub(r"\w+$", "", tag) for tag in self)
 
-_THINK, _MISTRAL = Tags("<think>", "</think>"), Tags("[THINK]", "[/THINK]")
+
+_THINK, _GEMMA = Tags("<think>", "</think>"), Tags("<|channel>thought", "<channel|>")
+MISTRAL_TAGS = Tags("[THINK]", "[/THINK]")
+_OTHER_TAGS: dict[str, Tags | None] = {"mistral": MISTRAL_TAGS, "gemma4": _GEMMA}
+_OTHER_TAGS |= dict.fromkeys(("openai_gptoss", "hf", "none"))  # the first two have layouts
 TAGS: dict[ReasoningParser, Tags | None] = {
-    "deepseek-r1": _THINK,
-    "qwen3": _THINK,
-    "mistral": _MISTRAL,
-    "none": None,
+    name: _OTHER_TAGS.get(name, _THINK) for name in get_args(ReasoningParser)
 }
 
 
 def tags_of(template: str) -> Tags | None:
-    return next((tags for tags in (_THINK, _MISTRAL) if any(tag in template for tag in tags)), None)
+    known = (_GEMMA, _THINK, MISTRAL_TAGS)
+    return next((tags for tags in known if any(tag in template for tag in tags)), None)
 
 
 def is_asked_for(request: Request) -> bool:
@@ -53,10 +60,10 @@ class Reasoning:
 
     def lead_in(self, token_of: TokenOf) -> str:
         """The grammar rules for `GuidedDecodingParams.lead_in`, which match the reasoning."""
-        rule = r"thought /\n{0,2}/"
+        spell, rule = Speller(self.tags.markers, token_of), r"thought /\n{0,2}/"
         if not self.is_open:
-            rule = f"({spelled(self.tags.opening, self.tags, token_of)} {rule})?"
-        return f"lead_in: {rule}\n{text_up_to('thought', self.tags.closing, token_of)}\n{TEXT}"
+            rule = f"({spell(self.tags.opening)} {rule})?"
+        return f"lead_in: {rule}\n{spell.up_to('thought', self.tags.closing)}\n{TEXT}"
 
     def add(self, text: str) -> str:
         """Returns the text that is now known not to be reasoning."""

@@ -17,10 +17,13 @@ from ...core.protocol.results import as_delta, delete_tokens
 from ...core.utils.stop_words import StopWords
 from . import tools
 from .detokenizer import Detokenizer, StopStrings
+from .markers import MarkerBreaker, without_breaks
 from .reasoning import is_asked_for, stays_in_text
+from .reply_start import has_regions, region_start
 from .tokenizer import Tokenizer
 from .tool_parsers.call_buffer import Schemas
 from .tool_parsers.parser import CallParser
+from .tool_parsers.regions.parser import RegionParser
 
 
 def skipped_ids(request: Request, tokenizer: Tokenizer) -> frozenset[int]:
@@ -28,11 +31,16 @@ def skipped_ids(request: Request, tokenizer: Tokenizer) -> frozenset[int]:
     config = request.output_config
     if config.HasField("skip_special_tokens") and not config.skip_special_tokens:
         return frozenset()
-    tags = tokenizer.call_format.tags if tools.may_call(request) else ()
-    if tokenizer.reasoning_tags and (is_asked_for(request) or stays_in_text(request)):
-        tags += tokenizer.reasoning_tags
-    ids = tokenizer.special_ids
+    ids, tags = tokenizer.special_ids, _tags_to_read(request, tokenizer)
     return ids.difference(map(tokenizer.added_token_id, tags)) if tags else ids
+
+
+def _tags_to_read(request: Request, tokenizer: Tokenizer) -> tuple[str, ...]:
+    has_calls = tools.may_call(request) or has_regions(request, tokenizer)
+    tags = tokenizer.call_format.tags if has_calls else ()
+    if tokenizer.reasoning_tags and (is_asked_for(request) or stays_in_text(request)):
+        tags += tokenizer.reasoning_tags.markers
+    return tags
 
 
 def _text_before(request: Request, tokenizer: Tokenizer) -> Sequence[int]:
@@ -66,10 +74,30 @@ class TextRules:
         self.skipped_ids = skipped_ids(request, tokenizer)
         self.text_before = _text_before(request, tokenizer)
         self.stops = request.stop[:]
+        self.start = region_start(request, tokenizer) if has_regions(request, tokenizer) else None
+        markers = tokenizer.reply_markers
+        self.marker_ids = {tokenizer.added_token_id(text) for text in markers.texts}
+        self.markers = markers if markers.texts and _tags_to_read(request, tokenizer) else None
+        """If set, only their tokens count as tags, and not the same text in other tokens."""
+        if self.markers and self.start is None:
+            self.stops = list({each for stop in self.stops for each in markers.spellings(stop)})
         long_words = [word.token_ids for word in request.stop_words if len(word.token_ids) > 1]
         is_cut = long_words and not request.output_config.include_stop_str_in_output
         self.long_words = StopWords(long_words) if is_cut else None
         self.calls = CallRules(request, tokenizer) if tools.may_call(request) else None
+
+    @property
+    def splits_regions(self) -> bool:
+        return is_asked_for(self.request) and self.tokenizer.separates_reasoning
+
+    def region_parser(self) -> RegionParser | None:
+        if self.start is None:
+            return None
+        calls = self.calls
+        options = (calls.schemas, calls.enforced, calls.ends_at_call) if calls else ({}, (), False)
+        return RegionParser(
+            self.tokenizer.call_format, *options, self.start, not self.splits_regions
+        )
 
 
 class SequenceText:
@@ -88,9 +116,12 @@ class SequenceText:
         self._long_words = rules.long_words
         self._held_ids: list[int] = []  # they may be the start of a stop word
         verbatim = tokenizer.verbatim_reasoning_for(request)
-        self._reasoning = verbatim or tokenizer.reasoning_for(request)
-        self._keeps_reasoning_in_text = verbatim is not None
-        self._calls = rules.calls and SequenceCalls(rules.calls, name)
+        self._regions = regions = rules.region_parser()
+        self._reasoning = regions or verbatim or tokenizer.reasoning_for(request)
+        self._keeps_reasoning_in_text = not rules.splits_regions if regions else bool(verbatim)
+        self._calls = rules.calls and SequenceCalls(rules.calls, name, regions)
+        self._breaker = rules.markers and MarkerBreaker(rules.markers)
+        self._marker_ids = rules.marker_ids
         self._num_tokens = 0
         self._cum_log_prob = 0.0
 
@@ -124,13 +155,17 @@ class SequenceText:
             result.reasoning = self._reasoning.take()
         if self._calls is not None:
             self._calls.add_to(result)
+        if self._breaker is not None:
+            text = without_breaks(text)
+            if reasoning := result.reasoning:
+                result.reasoning = without_breaks(reasoning)
         if self._keeps_reasoning_in_text:
             text, result.reasoning = result.reasoning + text, ""
         if self._is_stopped():
             result.is_sequence_final, result.finish_reason = True, STOP_WORDS
             result.ClearField("stop_reason")
             if self._stops.match is not None:
-                result.stop_reason.text = self._stops.match
+                result.stop_reason.text = without_breaks(self._stops.match)
         self.has_ended = result.is_sequence_final
         result.text = text
         if result.HasField("cum_log_prob"):
@@ -153,7 +188,10 @@ class SequenceText:
         if self._stops.match is not None:
             return ""
         if token_id not in self._skipped_ids:
-            return self._split_reasoning(self._detokenizer.add(token_id))
+            text = self._detokenizer.add(token_id)
+            if self._breaker is not None:
+                text = self._breaker.add(text, token_id in self._marker_ids)
+            return self._split_reasoning(text)
         if self._reasoning is not None and self._reasoning.is_open:
             return ""
         may_stop = self._num_tokens > self._min_tokens
@@ -175,29 +213,37 @@ class SequenceText:
         return self._find_calls(self._stops.add(text, self._num_tokens > self._min_tokens))
 
     def _find_calls(self, text: str) -> str:
-        return text if self._calls is None else self._calls.add(text)
+        return text if self._calls is None or self._regions else self._calls.add(text)
 
     def _flush(self, reason: FinishReason) -> str:
-        text = ""
+        text, has_finished = "", reason in (END_ID, STOP_WORDS)
         if not self._is_stopped():
             text = "".join(map(self._detokenize, self._held_ids))
             text += self._split_reasoning(self._detokenizer.flush())
-            if self._reasoning is not None:
+            if self._regions is not None:
+                text += self._find_stops_and_calls(self._regions.flush(not has_finished))
+            elif self._reasoning is not None:
                 text += self._find_stops_and_calls(self._reasoning.flush())
             text += self._find_calls(self._stops.flush())
-        if self._calls is not None:
-            text += self._calls.flush(reason in (END_ID, STOP_WORDS), self._stops.match)
+        if self._regions is not None:  # it reads before the stops, which may hold earlier content
+            self._regions.flush(is_cut=True)
+            text += self._stops.flush()
+        elif self._calls is not None:
+            text += self._calls.flush(has_finished, self._stops.match)
         return text
 
 
 class SequenceCalls:
     """One sequence's tool calls. Those at the end of reasoning that is never closed count too."""
 
-    def __init__(self, rules: CallRules, name: str) -> None:
+    def __init__(self, rules: CallRules, name: str, regions: RegionParser | None) -> None:
+        """A parser of `regions` finds the calls by itself, and none in the reasoning."""
         self._rules = rules
         form, schemas = rules.form, rules.schemas
-        self._parser = CallParser(form, schemas, rules.enforced, ends_at_call=rules.ends_at_call)
-        self._reasoning_parser = CallParser(form, schemas, in_reasoning=True)
+        self._parser = regions or CallParser(
+            form, schemas, rules.enforced, ends_at_call=rules.ends_at_call
+        )
+        self._reasoning_parser = None if regions else CallParser(form, schemas, in_reasoning=True)
         self._name = name
         self._num_sent = 0
         self._is_reasoning_closed = False
@@ -223,18 +269,19 @@ class SequenceCalls:
 
     def add_to(self, result: Result) -> None:
         """Add the new calls to a result, and hold back reasoning that may yet be a call."""
-        result.reasoning = self._reasoning_parser.add(result.reasoning)
-        parser = self._parser
+        parser, in_reasoning = self._parser, self._reasoning_parser
         max_calls, is_streamed = self._rules.max_calls, self._rules.is_streamed
-        if self._is_reasoning_closed or self._is_cut is not None:
+        if in_reasoning is not None:
+            result.reasoning = in_reasoning.add(result.reasoning)
+        if in_reasoning is not None and (self._is_reasoning_closed or self._is_cut is not None):
             is_cut = self._is_reasoning_closed or bool(self._is_cut)
-            result.reasoning += self._reasoning_parser.flush(is_cut)
-            parser = self._reasoning_parser if self._reasoning_parser.calls else parser
+            result.reasoning += in_reasoning.flush(is_cut)
+            parser = in_reasoning if in_reasoning.calls else parser
         for name, arguments in parser.calls[self._num_sent : max_calls]:
             index, self._num_sent = self._num_sent, self._num_sent + 1
             call = result.tool_calls.add(name=name, arguments=arguments, index=index)
             call.id = self._id_of(index)
-            if is_streamed and parser is self._reasoning_parser:
+            if is_streamed and parser is in_reasoning:
                 result.tool_call_deltas.append(as_delta(call))
         for delta in self._parser.take_deltas() if is_streamed else ():
             if max_calls is None or delta.index < max_calls:

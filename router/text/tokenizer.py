@@ -18,18 +18,18 @@ from splitserve.v1.inference_pb2 import Request
 
 from ...core.config.settings import ReasoningParser, ToolParser
 from ...core.utils.errors import SetupError, first_line, invalid
+from .markers import BREAK, Markers
 from .reasoning import (
     PROMPT_TAIL,
-    TAGS,
     Reasoning,
     Tags,
     VerbatimReasoning,
     is_asked_for,
     stays_in_text,
-    tags_of,
 )
+from .reply_format import ReplyFormat, choose_format
 from .tool_parsers.format import CallFormat
-from .tool_parsers.selection import FORMATS, format_of
+from .tool_parsers.json_formats import HERMES
 
 logger = logging.getLogger(__name__)
 
@@ -53,8 +53,9 @@ class Tokenizer:
     ) -> None:
         self.takes_images = takes_images
         self._chat_template = chat_template
-        self._call_format = tool_parser and FORMATS[tool_parser]
-        self._reasoning_parser: ReasoningParser | None = reasoning_parser
+        self.separates_reasoning = reasoning_parser != "none"
+        self.reply_format = ReplyFormat(HERMES)
+        self._response_template: Any = None
         self._hf: Any = None
         self.backend: tokenizers.Tokenizer | None = None
         self.special_ids: frozenset[int] = frozenset()
@@ -81,24 +82,50 @@ class Tokenizer:
         self._added_ids = {token.content: id_ for id_, token in added.items()}
         self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
         self.max_token_length = max(map(len, backend.get_vocab()))
+        if chat_template is None or "hf" in (tool_parser, reasoning_parser):
+            config = json.loads(files.get("tokenizer_config.json", b"{}"))
+            self._response_template = config.get("response_template")
+        self.reply_format = choose_format(
+            self._all_templates,
+            self._response_template,
+            self._added_ids,
+            tool_parser,
+            reasoning_parser,
+        )
 
     @property
     def has_chat_template(self) -> bool:
         return self.backend is not None and bool(self._chat_template or self._hf.chat_template)
 
-    @functools.cached_property
+    @property
     def call_format(self) -> CallFormat:
-        return self._call_format or format_of(self._all_templates)
+        return self.reply_format.calls
 
     @property
-    def guesses_call_format(self) -> bool:
-        """Whether Hermes's format is only the fallback, because the template shows no other."""
-        return self._call_format is None and self.call_format is FORMATS["hermes"]
+    def reasoning_tags(self) -> Tags | None:
+        return self.reply_format.reasoning_tags
 
     @functools.cached_property
-    def reasoning_tags(self) -> Tags | None:
-        name = self._reasoning_parser
-        return TAGS[name] if name else tags_of(self._all_templates)
+    def control_markers(self) -> Markers:
+        """The tokens that give a conversation its structure, and that users' text must not have."""
+        templates, tags = self._all_templates, self._reply_tags
+        return Markers(
+            text
+            for text, token_id in self._added_ids.items()
+            if token_id in self.special_ids or text in tags or text in templates
+        )
+
+    @functools.cached_property
+    def reply_markers(self) -> Markers:
+        """The tags of calls and of reasoning that are tokens."""
+        return Markers(self._reply_tags & self._added_ids.keys())
+
+    @property
+    def _reply_tags(self) -> set[str]:
+        return {
+            *self.call_format.tags,
+            *(self.reasoning_tags.markers if self.reasoning_tags else ()),
+        }
 
     def find_mismatch(self, other: "Tokenizer") -> str | None:
         """Why the two would tokenize one request differently, as a phrase, or None."""
@@ -109,6 +136,8 @@ class Tokenizer:
             return f"different tokenizers ({part} in tokenizer.json)"
         if self._all_templates != other._all_templates:
             return "different chat templates"
+        if self._response_template != other._response_template:
+            return "different tokenizers (response_template in tokenizer_config.json)"
         for name in ("bos_token", "eos_token"):  # which templates write
             if getattr(self._hf, name) != getattr(other._hf, name):
                 return f"different tokenizers ({name} in tokenizer_config.json)"
@@ -130,11 +159,12 @@ class Tokenizer:
         tail = self.decode(request.input_token_ids[-PROMPT_TAIL:]).rstrip()
         return None if tail.endswith(tags.closing) else kind(tags, tail.endswith(tags.opening))
 
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        """Releases the GIL."""
+    def encode(self, text: str, add_special_tokens: bool, has_breaks: bool = False) -> list[int]:
+        """Releases the GIL. If it `has_breaks`, the markers that they are in become plain text."""
         if self.backend is None:
             raise invalid("prompt", "must be token ids, because the model has no tokenizer")
-        return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        backend = self._break_remover if has_breaks and BREAK in text else self.backend
+        return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
     def split(self, text: str, min_length: int) -> Iterator[str]:
         """Cut a chat's prompt into pieces that have the same tokens apart as they have together."""
@@ -183,6 +213,21 @@ class Tokenizer:
         except Exception as error:  # a template can raise anything
             problem = f"do not fit the chat template: {first_line(error)}"
             raise invalid("messages", problem) from None
+
+    @functools.cached_property
+    def _break_remover(self) -> tokenizers.Tokenizer:
+        """Shares the vocabulary. It finds the added tokens first, and then takes out the breaks."""
+        backend: Any = self.backend
+        own: Any = tokenizers.Tokenizer(backend.model)
+        steps = [tokenizers.normalizers.Replace(BREAK, ""), *filter(None, [backend.normalizer])]
+        own.normalizer = tokenizers.normalizers.Sequence(steps)
+        own.pre_tokenizer, own.post_processor = backend.pre_tokenizer, backend.post_processor
+        added = (
+            token.__getstate__() for _, token in sorted(backend.get_added_tokens_decoder().items())
+        )
+        own.add_tokens([tokenizers.AddedToken(**each | {"normalized": False}) for each in added])
+        own.encode_special_tokens = backend.encode_special_tokens
+        return own
 
     @functools.cached_property
     def _turn_marks(self) -> re.Pattern[str] | None:

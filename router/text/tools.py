@@ -88,12 +88,17 @@ def enforce_choice(request: Request, tokenizer: Tokenizer) -> None:
         return
     if tokenizer.backend is None:
         raise invalid("tools", "cannot be used, because the model has no tokenizer")
-    is_guess = tokenizer.guesses_call_format and tokenizer.has_chat_template
+    if problem := tokenizer.reply_format.why_no_tools:
+        raise invalid("tools", f"cannot be used: {problem}. Set tool_parser if a format fits")
+    is_guess = tokenizer.reply_format.is_guess and tokenizer.has_chat_template
     if is_guess and template_of(tokenizer, True).writes_unread_calls:
         problem = "cannot be used: the chat template writes calls in a format that is not known"
         raise invalid("tools", f"{problem}. Set tool_parser if the model can write one that is")
     otherwise = _alternative(request, tokenizer)
     functions = [tool["function"] for tool in offered_tools(request)]
+    for index, function in enumerate(functions):
+        if (layout := tokenizer.call_format.layout) and not layout.can_name(function["name"]):
+            raise invalid(f"tools[{index}].name", "does not match the model's response_template")
     if choice.HasField("name"):
         functions = [function for function in functions if function["name"] == choice.name]
         if not functions:

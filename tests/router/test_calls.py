@@ -1,29 +1,24 @@
 """Each format of tool calls, and reasoning: written, found, parsed and enforced."""
 
-import asyncio
 import contextlib
 import json
 import re
 
 import pytest
-import tiny
-import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from reply_formats import FORMATS, Model, as_content, parser_for, saying, thinking
 from templates import TEMPLATES
 
 from splitserve.client.options import make_request
-from splitserve.core.protocol.results import join_results
 from splitserve.core.utils.errors import RequestError
 from splitserve.router.text import tools
 from splitserve.router.text.chat import render_messages
 from splitserve.router.text.reasoning import TAGS, Reasoning
-from splitserve.router.text.sequence_text import SequenceText, TextRules
 from splitserve.router.text.tokenizer import Tokenizer
 from splitserve.router.text.tool_parsers.parser import CallParser
-from splitserve.router.text.tool_parsers.selection import FORMATS, format_of
-from splitserve.v1.inference_pb2 import END_ID, LENGTH, ModelInfo, Result, SequenceSoFar
-from splitserve.worker.requests.grammars import Grammars
+from splitserve.router.text.tool_parsers.selection import format_of
+from splitserve.v1.inference_pb2 import LENGTH
 
 TYPES = {"s": "string", "n": "integer", "b": "boolean", "o": "object"}
 SCHEMA = {"properties": {key: {"type": kind} for key, kind in TYPES.items()}, "required": ["s"]}
@@ -48,8 +43,30 @@ PUBLISHED = {
     "<arg_value>3</arg_value><arg_key>b</arg_key><arg_value>true</arg_value></tool_call>",
     "deepseek_v3": f"{BEGIN}function<｜tool▁sep｜>f\n```json\n{JSON}\n```{END}",
     "deepseek_v31": f"{BEGIN}f<｜tool▁sep｜>{JSON}{END}",
+    "llama4_json": f'<|python_start|><|python_end|>{{"name": "f", "parameters": {JSON}}}',
+    "granite": f'<|tool_call|>[{{"name": "f", "arguments": {JSON}}}]',
+    "nemotron_json": f'<TOOLCALL>[{{"name": "f", "arguments": {JSON}}}]</TOOLCALL>',
+    "kimi_k2": "<|tool_calls_section_begin|><|tool_call_begin|>functions.f:7"
+    f"<|tool_call_argument_begin|>{JSON}<|tool_call_end|><|tool_calls_section_end|>",
+    "minimax_m2": '<minimax:tool_call>\n<invoke name="f">\n<parameter name="s">12</parameter>\n'
+    '<parameter name="n">3</parameter>\n<parameter name="b">true</parameter>\n</invoke>\n'
+    "</minimax:tool_call>",
+    "llama4_pythonic": '[f(s="12", n=3, b=True)]',
+    "lfm2": "<|tool_call_start|>[f(s='12', n=3, b=True)]<|tool_call_end|>",
+    "olmo3": '<function_calls>f(s="12", n=3, b=true)</function_calls>',
+    "gemma4": '<|tool_call>call:f{b:true,n:3,s:<|"|>12<|"|>}<tool_call|>',
+    "openai": f"<|start|>assistant to=functions.f<|channel|>commentary json<|message|>"
+    f"{JSON}<|call|>",
 }
-each_format = pytest.mark.parametrize("name", PUBLISHED)
+OTHER_SIGNS = {
+    "llama3_json": "<|start_header_id|>ipython",
+    "llama4_json": "<|header_start|>",
+    "llama4_pythonic": "<|header_start|>",
+    "granite": "<|start_of_role|>",
+    "olmo3": "<functions>",
+}
+WRITTEN = {name: form.write([("f", ARGUMENTS)]) for name, form in FORMATS.items()} | PUBLISHED
+each_format = pytest.mark.parametrize("name", FORMATS)
 cuts = st.lists(st.integers(1, 25), min_size=1, max_size=8)
 
 
@@ -62,7 +79,7 @@ def in_pieces(text, sizes):
 
 
 def parse(name, text, sizes=None):
-    parser = CallParser(FORMATS[name], SCHEMAS)
+    parser = parser_for(name, SCHEMAS)
     passed = "".join(map(parser.add, in_pieces(text, sizes or [len(text) + 1])))
     return passed + parser.flush(), [(call, json.loads(own)) for call, own in parser.calls]
 
@@ -70,52 +87,58 @@ def parse(name, text, sizes=None):
 def fragments(name):
     """Text that is thick with the format's own parts."""
     form = FORMATS[name]
-    parts = [*form.tags, form.head, form.tail, PUBLISHED[name], '"', "\\", "{", "}", "[", "]"]
-    parts += ["<parameter=s>", "</parameter>", " ", "\n", "a", "é", PUBLISHED[name][:9]]
+    parts = [*form.tags, form.head, form.tail, WRITTEN[name], '"', "\\", "{", "}", "[", "]"]
+    parts += ["<parameter=s>", "</parameter>", " ", "\n", "a", "é", WRITTEN[name][:9]]
     return st.lists(st.sampled_from(parts), max_size=12).map("".join)
 
 
-@each_format
+@pytest.mark.parametrize("name", [name for name in FORMATS if not name.startswith("hf")])
 def test_a_published_call_is_read_and_its_template_names_the_format(name):
     assert parse(name, PUBLISHED[name]) == ("", [("f", ARGUMENTS)])
-    marks = "<|start_header_id|>ipython" if name == "llama3_json" else ""
-    assert format_of(marks + PUBLISHED[name]) is FORMATS[name]
+    assert format_of(OTHER_SIGNS.get(name, "") + PUBLISHED[name]) is FORMATS[name]
 
 
 @each_format
 @given(data=st.data(), sizes=cuts)
 def test_written_calls_come_back_however_the_text_is_cut(name, data, sizes):
     form, strings = FORMATS[name], fragments(name)
-    if JSON not in PUBLISHED[name]:  # it has no way to escape its own tags
-        strings = strings.map(lambda text: re.sub("<(?=/?(parameter|function|arg_))", "< ", text))
+    if hasattr(form, "value_end"):  # it has no way to escape its own tags
+        strings = strings.map(
+            lambda text: re.sub("<(?=/?(parameter|function|arg|invoke))", "< ", text)
+        )
+        strings = strings.map(lambda text: as_content(name, text))
     inner = st.fixed_dictionaries({"k": strings})
     arguments = st.fixed_dictionaries({"s": strings}, optional={"n": st.integers(), "o": inner})
     one = st.tuples(st.just("f"), arguments) | st.just(("g.h", {}))
     calls = data.draw(st.lists(one, min_size=1, max_size=3 if form.allows_many else 1))
     before = data.draw(st.text(" a<\n" if form.opening else " \n"))
-    assert parse(name, f"{before}{form.write(calls)}\n", sizes) == (before.rstrip(), calls)
+    assert parse(name, f"{before}{form.write(calls)}\n", sizes) == (
+        as_content(name, before.rstrip()),
+        calls,
+    )
 
 
 @each_format
 @given(data=st.data(), sizes=cuts)
 def test_any_text_gives_the_same_streamed_as_whole_and_what_is_no_call_stays(name, data, sizes):
     text, at = data.draw(fragments(name)), data.draw(st.integers(0, 150))
-    for each in (text, PUBLISHED[name][:at] + text + PUBLISHED[name][at + 1 :]):
+    for each in (text, WRITTEN[name][:at] + text + WRITTEN[name][at + 1 :]):
         passed, calls = whole = parse(name, each)
         assert parse(name, each, sizes) == parse(name, each, [1]) == whole
-        assert calls or passed == each
+        if not (name == "openai" and re.search(r"<\|(start|channel|end|return)\|>|^$", each)):
+            assert calls or "think>" in each or passed == as_content(name, each)
 
 
 @each_format
 def test_malformed_output_is_content(name):
-    good = PUBLISHED[name]
-    unknown = good.replace('"f"', '"x"').replace("=f", "=x").replace("]f", "]x").replace(">f", ">x")
+    good = WRITTEN[name]
+    unknown = re.sub(r"\bf\b", "x", good)
     deep = FORMATS[name].write([("f", {"o": "DEEP"})])
-    deep = re.sub('"?DEEP"?', '{"a": ' + "[" * 9999 + "]" * 9999 + "}", deep)
+    deep = re.sub('(<[|"q]+>|")?DEEP(<[|"q]+>|")?', '{"a": ' + "[" * 9999 + "]" * 9999 + "}", deep)
     wrong = ("[1]", '{"s": }', '{"n": NaN}', '{"n": 1e999}')
     bad = [good.replace(JSON, arguments) for arguments in wrong if JSON in good]
     for text in (good[: good.index("12") + 2], unknown, deep, *bad):
-        assert parse(name, text) == (text, [])
+        assert parse(name, text) == (as_content(name, text), [])
 
 
 @pytest.mark.parametrize(
@@ -175,76 +198,19 @@ def test_reasoning_is_the_same_however_the_text_is_cut(parts, is_open, sizes):
     assert think(text, is_open, sizes) == think(text, is_open, [len(text) + 1])
 
 
-class Model:
-    """A tokenizer, and the grammars of a worker with it."""
-
-    def __init__(self, folder, name, tags_are):
-        own = transformers.PreTrainedTokenizerFast.from_pretrained(tiny.write_tokenizer(folder))
-        if tags_are != "spelled out":
-            own.add_tokens(
-                [*FORMATS[name].tags, *TAGS["qwen3"]], special_tokens=tags_are == "special"
-            )
-        own.save_pretrained(folder)
-        files = {path.name: path.read_bytes() for path in folder.iterdir()}
-        self.tokenizer = Tokenizer(files, None, tool_parser=name, reasoning_parser="qwen3")
-        info = ModelInfo(vocab_size=tiny.VOCAB_SIZE, eos_token_ids=[tiny.EOS])
-        self._grammars = Grammars(folder / "tokenizer.json", info)
-
-    def ask(self, prompt="Hi", **options):
-        prompt = self.tokenizer.encode(prompt, False)
-        self.request = request = make_request(prompt, {"split_reasoning": True} | options)
-        tools.enforce_choice(request, self.tokenizer)
-        params = request.guided_decoding_params
-        if reasoning := self.tokenizer.reasoning_for(request):
-            params.lead_in = reasoning.lead_in(self.tokenizer.added_token_id)
-        if kind := params.WhichOneof("guide"):
-            self._matcher = asyncio.run(self._grammars.compile(kind, params)).matcher
-
-    def allows(self, text):
-        matcher = self._matcher.deep_copy()
-        for token_id in self.tokenizer.encode(f"{text}<eos>", False):
-            if not matcher.compute_bitmask()[token_id // 8] >> token_id % 8 & 1:
-                return False
-            matcher.consume_token(token_id)
-        return True
-
-    def read(self, text, reason=END_ID):
-        """It must be the same in one result, a token at a time, and after a move."""
-        token_ids = self.tokenizer.encode(text + "<eos>" * (reason == END_ID), False)
-        result = self._join(token_ids, reason, len(token_ids))
-        assert self._join(token_ids, reason, 1) == result
-        assert self._join(token_ids, reason, 7, moves=True) == result
-        self.last = result
-        calls = [(call.name, json.loads(call.arguments)) for call in result.tool_calls]
-        return result.reasoning, result.text, calls
-
-    def _join(self, token_ids, reason, step, moves=False):
-        sequence, results = SequenceText(TextRules(self.request, self.tokenizer), "0"), []
-        for start in range(0, len(token_ids), step):
-            if moves:
-                sequence = SequenceText(TextRules(self.request, self.tokenizer), "0")
-                sequence.resume(SequenceSoFar(output_token_ids=token_ids[:start]))
-            results.append(result := Result(output_token_ids=token_ids[start : start + step]))
-            if start + step >= len(token_ids):
-                result.finish_reason, result.is_sequence_final = reason, True
-            sequence.complete(result)
-            if sequence.has_ended:
-                break
-        return join_results(results)
-
-
 @each_format
 @pytest.mark.parametrize("tags_are", ["added", "special", "spelled out"])
 def test_a_grammar_holds_calls_to_their_schemas_after_any_reasoning(tmp_path, name, tags_are):
     model, form = Model(tmp_path, name, tags_are), FORMATS[name]
     offered = [{"name": "f", "parameters": SCHEMA, "strict": True}, {"name": "g.h"}]
     calls = [("f", ARGUMENTS), ("g.h", {})][: 1 + form.allows_many]
-    thought, good = '<think>\nHm {"a"\n</think>\n\n', form.write(calls)
+    thought, good = thinking(name, 'Hm {"a"'), form.write(calls)
+    hello = saying(name, "Hello.")
     for choice in ("auto", "required"):
         model.ask(tools=offered, tool_choice=choice)
         assert model.allows(good) and model.allows(thought + good)
         assert model.read(thought + good) == ('Hm {"a"', "", calls)
-        assert model.allows("Hello.") == model.allows(f"{thought}Hello.") == (choice == "auto")
+        assert model.allows(hello) == model.allows(thought + hello) == (choice == "auto")
         for wrong in ({"n": 1}, {"s": "", "n": "x"}, {"s": "", "z": 1}):
             assert not model.allows(form.write([("f", wrong)]))
         assert not model.allows(form.write([("x", {})]))
@@ -254,7 +220,7 @@ def test_a_grammar_holds_calls_to_their_schemas_after_any_reasoning(tmp_path, na
     assert model.allows(good) == (len(calls) == 1)
     if form.opening:
         model.ask(tools=offered, json_schema={"type": "array"})
-        assert model.allows(good) and model.allows("[1]") and not model.allows("Hello.")
+        assert model.allows(good) and model.allows(saying(name, "[1]")) and not model.allows(hello)
     else:
         with pytest.raises(RequestError, match="json_schema cannot be used with tools with this"):
             model.ask(tools=offered, json_schema={"type": "array"})

@@ -5,10 +5,10 @@ import random
 import re
 
 import pytest
+from reply_formats import FORMATS, as_content, parser_for
 
 from splitserve.router.text.tool_parsers.call_buffer import HELD_CHARACTERS
 from splitserve.router.text.tool_parsers.parser import CallParser
-from splitserve.router.text.tool_parsers.selection import FORMATS
 
 TYPES = {"path": "string", "text": "string", "tags": "array"}
 SCHEMA = {"properties": {key: {"type": kind} for key, kind in TYPES.items()}}
@@ -19,12 +19,13 @@ LONG = " ".join(f"word{number}" for number in range(20))
 GOOD = FORMATS["qwen3_coder"].write([("save", ARGUMENTS)])
 HERMES = FORMATS["hermes"].write([("save", ARGUMENTS)])
 TAG = re.compile(r"<[^<>]+>|\[[A-Z_]+\]|```(?:json)?")
-each_format = pytest.mark.parametrize("name", sorted(FORMATS.keys() - {"qwen3"}))
+QUOTES = ('<|"|>', "<q>")
+each_format = pytest.mark.parametrize("name", FORMATS)
 
 
 def run(name, pieces, is_cut=False, **options):
     """The text, the calls, and the calls that a stream's pieces add up to."""
-    parser, text, deltas = CallParser(FORMATS[name], SCHEMAS, **options), "", []
+    parser, text, deltas = parser_for(name, SCHEMAS, **options), "", []
     for piece in pieces:
         text += parser.add(piece)
         deltas += parser.take_deltas()
@@ -52,8 +53,15 @@ def read(name, text, is_cut=False, **options):
     pieces = [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
     whole = run(name, [text], is_cut, **options)
     assert run(name, pieces, is_cut, **options) == whole, text
-    assert whole[1] or whole[0] == text
+    assert (
+        whole[1] or whole[0] == as_content(name, text) or lacks_only_headers(name, text, whole[0])
+    )
     return whole
+
+
+def lacks_only_headers(name, text, content):
+    """Harmony's headers are no content, even if they are cut short."""
+    return name == "openai" and text.endswith(content) and "{" not in text.removesuffix(content)
 
 
 def saved(*each):
@@ -153,7 +161,7 @@ def test_a_calls_own_id_and_type_are_no_arguments(fields):
     assert read("hermes", f"<tool_call>{said}</tool_call>") == ("", [("find", arguments)])
 
 
-@pytest.mark.parametrize("name", ["qwen3_coder", "glm45", "glm47"])
+@pytest.mark.parametrize("name", ["qwen3_coder", "glm45", "glm47", "minimax_m2"])
 def test_what_is_left_of_an_end_tag_is_never_delivered_in_a_value(name):
     good = FORMATS[name].write(saved(ARGUMENTS))
     for key, end in zip(ARGUMENTS, re.finditer("</(parameter|arg_value)>", good), strict=True):
@@ -198,11 +206,18 @@ def damaged(good):
 
 def may_stay_text(name, how, tag):
     """Whether that leaves a call with no name, a value with no key, or two readings."""
+    if tag in QUOTES:
+        return True
+    if name == "hf elements":  # its patterns are all that is known of it
+        return (how, tag) not in (("dropped", "</tool>"), ("dropped", "</call>"))
     if how == "repeated":
-        return "arg_value" in tag
+        is_inline = name == "minimax_m2" and "parameter" in tag
+        return "arg_value" in tag or is_inline or (name, tag) == ("hf bare keys", "<call>")
+    if name == "openai":
+        return tag in ("<|channel|>", "<|message|>")
     is_start = tag == FORMATS[name].opening and not FORMATS[name].bare_start
     parts_names = (name, tag) in (("deepseek_v3", "<｜tool▁sep｜>"), ("glm47", "<arg_key>"))
-    return is_start or parts_names or tag.startswith(("<function=", "<parameter="))
+    return is_start or parts_names or tag.startswith(("<function=", "<parameter", "<invoke"))
 
 
 @each_format
@@ -226,17 +241,23 @@ def test_a_quoted_tag_stays_where_it_is(name):
             meant = some_calls(name, text)
             _, found = read(name, form.write(meant))
             # Nothing tells these from a repeated tag, or from a value whose key was dropped.
-            assert found == meant or (text == "<arg_value> b" and found == meant[1:]), text
+            is_first = text.startswith(("<arg_value> ", "<parameter name"))
+            is_element = name == "hf elements" and "arg" in tag
+            assert (
+                found == meant or (is_first and found == meant[1:]) or (is_element and not found)
+            ), text
 
 
 @each_format
 def test_any_part_of_a_call_that_a_value_quotes_stays_in_the_value(name):
     form = FORMATS[name]
     inner = form.write(saved({"path": "inner", "tags": ["y"]}))
-    ending = inner[inner.index('["y"]') + 5 :]
+    ending = inner[re.search(r'y(<q>|<\|"\|>|")]', inner).end() :]
     for quoted in (inner, inner * 2, ending, form.write([("now", {})])):
         meant = some_calls(name, f"So:\n{quoted}\nAnd no more.")
-        assert read(name, form.write(meant)) == ("", meant), quoted
+        is_ambiguous = name == "hf elements" and "</arg>" in quoted
+        said = form.write(meant)
+        assert read(name, said) == ((said, []) if is_ambiguous else ("", meant)), quoted
 
 
 @each_format
@@ -246,14 +267,18 @@ def test_a_call_that_is_cut_anywhere_is_whole_or_text(name):
         assert read(name, good[:length], is_cut=True)[1] in ([], calls[:1], calls)
     one = FORMATS[name].write(calls[:1])
     assert read(name, one, is_cut=True) == ("", calls[:1])
-    if "deepseek" not in name:  # whose calls each have an end of their own
+    if not name.startswith(("deepseek", "kimi")):  # whose calls each have an end of their own
         assert read(name, one[:-1], is_cut=True) == (one[:-1], [])
 
 
 def sweep(name, num_trials):
     """One damaged tag, among values that have awkward characters and mention a tag."""
     draw, form = random.Random(name), FORMATS[name]
-    tags = TAG.findall(form.write(some_calls(name))) or ["{"]
+    tags = [
+        tag
+        for tag in TAG.findall(form.write(some_calls(name)))
+        if '"' not in tag and tag not in QUOTES
+    ] or ["{"]
     for _ in range(num_trials):
         parts = ["a", "é", " ", "\n", '"', "\\", "{", "}", "]", "<", LONG]
         calls = []
@@ -287,11 +312,13 @@ def test_no_damage_delivers_wrong_arguments_in_a_long_sweep(name):
 @each_format
 @pytest.mark.parametrize("value", [{"text": LONG * 9}, {"tags": [{"a": LONG}] * 9}])
 def test_arguments_stream_as_they_are_written(name, value):
-    parser, num_sent = CallParser(FORMATS[name], SCHEMAS), 0
+    parser, num_sent = parser_for(name, SCHEMAS), 0
     for num_said, character in enumerate(FORMATS[name].write(saved(value))):
         parser.add(character)
         num_sent += sum(len(delta.arguments) for delta in parser.take_deltas())
-        assert num_said - num_sent < HELD_CHARACTERS + 80  # which the tags take up
+        assert num_said - num_sent < HELD_CHARACTERS + (
+            100 if name == "kimi_k2" else 80
+        )  # for the tags
 
 
 @pytest.mark.parametrize("ending", ['"a', '"a\\"', '"a"', '["a", [', '[{"b": ', "1"])

@@ -16,9 +16,9 @@ import jsonschema
 import pydantic
 import pytest
 import tiny
-import transformers
 from llguidance import LLMatcher
 from pydantic import BaseModel, Field
+from reply_formats import FORMATS, write_tokenizer_of
 
 from splitserve.client.options import make_request
 from splitserve.core.utils.errors import RequestError, invalid
@@ -26,7 +26,6 @@ from splitserve.router.text import tools
 from splitserve.router.text.schemas.parts import Document, arguments_of
 from splitserve.router.text.sequence_text import SequenceText, TextRules
 from splitserve.router.text.tokenizer import Tokenizer
-from splitserve.router.text.tool_parsers.selection import FORMATS
 from splitserve.router.text.tool_parsers.tagged_values import is_bare, words_of
 from splitserve.v1.inference_pb2 import END_ID, ModelInfo, Result
 from splitserve.worker.requests.grammars import _index_vocabulary
@@ -39,8 +38,9 @@ class Model:
     """The router's side and the worker's, for one format."""
 
     def __init__(self, folder, name):
-        files = {path.name: path.read_bytes() for path in folder.glob("tokenizer*")}
-        self.tokenizer, self.form = Tokenizer(files, None, tool_parser=name), FORMATS[name]
+        tags_are = "added" if name in ("glm45", "gemma4") else "spelled out"
+        files, tool_parser = write_tokenizer_of(name, folder, tags_are)
+        self.tokenizer, self.form = Tokenizer(files, None, tool_parser=tool_parser), FORMATS[name]
         info = ModelInfo(vocab_size=tiny.VOCAB_SIZE, eos_token_ids=[tiny.EOS])
         self.vocabulary = _index_vocabulary(folder / "tokenizer.json", info)
         self.is_tagged = hasattr(self.form, "value_end")
@@ -62,7 +62,12 @@ class Model:
                 own = schemas.get(key, others or TEXT)
                 if not isinstance(own, dict) or not (is_bare(own) or words_of(own)):
                     written[key] = json.dumps(value, ensure_ascii=False)
-        token_ids = self.tokenizer.encode(self.form.write([("f", written)]) + "<eos>", False)
+        text = self.form.write([("f", written)])
+        if self.form.dialect.raw_quotes:  # which only a plain schema allows
+            text = text.replace(
+                self.form.write_arguments(written), json.dumps(written, ensure_ascii=False)
+            )
+        token_ids = self.tokenizer.encode(text + "<eos>", False)
         if self.matcher.validate_tokens(token_ids) < len(token_ids):
             return False
         assert self.read(token_ids) == arguments
@@ -78,17 +83,13 @@ class Model:
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     """GLM's tags are tokens for one of its formats, and spelled out for the other."""
-    plain, tagged = (tiny.write_tokenizer(tmp_path_factory.mktemp("tokenizer")) for _ in range(2))
-    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(tagged)
-    tokenizer.add_tokens(list(FORMATS["glm45"].tags))
-    tokenizer.save_pretrained(tagged)
-    return {name: Model(tagged if name == "glm45" else plain, name) for name in FORMATS}
+    return {name: Model(tmp_path_factory.mktemp("tokenizer"), name) for name in FORMATS}
 
 
 @pytest.fixture
-def both_kinds(models):
-    """Formats differ in their arguments only by whether those are JSON or tagged."""
-    return models["hermes"], models["qwen3_coder"]
+def each_kind(models):
+    """Formats differ in their arguments only by whether those are JSON, tagged or keyed."""
+    return models["hermes"], models["qwen3_coder"], models["gemma4"]
 
 
 def holding(schema):
@@ -246,9 +247,9 @@ ZOD = pathlib.Path(__file__).with_name("zod") / "schemas.jsonl"  # by write.mjs,
 @pytest.mark.parametrize(
     "case", list(map(json.loads, ZOD.read_text().splitlines())), ids=lambda case: case["name"]
 )
-def test_a_forced_tool_takes_what_zod_writes(both_kinds, case):
+def test_a_forced_tool_takes_what_zod_writes(each_kind, case):
     value, first = case["value"], next(iter(case["value"]))
-    for model in both_kinds:
+    for model in each_kind:
         model.force(case["schema"])
         assert model.delivers(value)
         assert is_text(model, first) or not model.delivers(value | {first: [[]]})
@@ -302,9 +303,9 @@ def draw_schema(rng, depth=3):
 
 
 @pytest.mark.parametrize("count", [30, pytest.param(2000, marks=pytest.mark.release)])
-def test_no_value_that_a_schema_allows_is_forbidden(both_kinds, count):
+def test_no_value_that_a_schema_allows_is_forbidden(each_kind, count):
     rng, num_fitting, num_forbidden = random.Random(count), 0, 0
-    for model in both_kinds * count:
+    for model in each_kind * count:
         model.force(schema := holding(draw_schema(rng)))
         validator = jsonschema.Draft202012Validator(schema)
         for value in ({"a": draw_value(rng)} for _ in range(10)):
@@ -335,12 +336,12 @@ def test_annotations_do_not_count_towards_the_grammars_limit_but_rules_do(models
             model.force(holding(schema))
 
 
-def test_deep_nesting_is_followed_to_its_end(both_kinds):
+def test_deep_nesting_is_followed_to_its_end(each_kind):
     schema, good, bad = INTEGER, 1, "1"
     for _ in range(70):
         schema, good, bad = holding(schema), {"a": good}, {"a": bad}
-    both_kinds[0].force(schema, strict=True)
-    assert both_kinds[0].delivers(good) and not both_kinds[0].delivers(bad)
+    each_kind[0].force(schema, strict=True)
+    assert each_kind[0].delivers(good) and not each_kind[0].delivers(bad)
 
 
 def test_unions_that_share_their_options_do_not_multiply(models):

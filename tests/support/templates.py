@@ -80,3 +80,32 @@ def model_with(folder, template):
     """As much of a `ServedModel` as it takes to read a body."""
     tokenizer = tokenizer_with(folder, template)
     return SimpleNamespace(name="tiny", tokenizer=tokenizer, first_worker=WorkerInfo())
+
+
+_LATER_ANSWER = "messages[loop.index:] | selectattr('role', '==', 'assistant')"
+_LATER_ANSWER += " | rejectattr('tool_calls') | list"
+HARMONY = (
+    "<|start|>system<|message|>Reasoning: {{ reasoning_effort | default('medium') }}<|end|>"
+    "{% for t in tools or [] %}{{ '// ' + t.function.description }} {{ t.function.name }}"
+    "{% endfor %}{% set last = namespace(name=none) %}"
+    + _each(
+        "{% if m.tool_calls %}{% set call = m.tool_calls[0].function %}"
+        + _refuse("m.content and m.thinking")
+        + _only(
+            f"(m.content or m.thinking) and not {_LATER_ANSWER}",
+            "<|start|>assistant<|channel|>analysis<|message|>{{ m.content or m.thinking }}<|end|>",
+        )
+        + "<|start|>assistant to=functions.{{ call.name }}<|channel|>commentary json<|message|>"
+        "{{ call.arguments | tojson }}<|call|>{% set last.name = call.name %}"
+        "{% elif m.role == 'assistant' %}"
+        "<|start|>assistant<|channel|>final<|message|>{{ m.content }}<|end|>"
+        "{% elif m.role == 'tool' %}"
+        + _refuse("last.name is none")
+        + "<|start|>functions.{{ last.name }} to=assistant<|channel|>commentary<|message|>"
+        "{{ m.content }}<|end|>"
+        "{% elif m.role == 'user' or loop.first %}"
+        "<|start|>{{ m.role }}<|message|>{{ m.content }}<|end|>{% endif %}"
+    )
+    + "{{ '<|start|>assistant' if add_generation_prompt }}"
+)
+"""With the habits of gpt-oss's: one call for a message, and no text beside its reasoning."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from splitserve.v1.chat_pb2 import ToolCallDelta
 
+from ..markers import without_breaks
 from ..schemas.parts import Arguments, Document, arguments_of
 from .cursor import MalformedError
 
@@ -68,7 +69,7 @@ class CallBuffer:
         self.name = name if is_allowed else ""
 
     def write(self, text: str) -> None:
-        if text:
+        if text := without_breaks(text):
             self._pieces.append(text)
             self._size += len(text)
 

@@ -28,6 +28,16 @@ class Cursor:
         """Whether it ended before the model had finished."""
         self._new: list[str] = []
         self._taken: list[str] = []
+        self._before_window = ""
+
+    @property
+    def previous(self) -> str:
+        """The last character that was consumed, if any."""
+        return self.text[self.at - 1] if self.at else self._before_window
+
+    def follow(self, character: str) -> None:
+        """Say that the text goes on from an earlier one, which ends in this character."""
+        self._before_window = character
 
     def add(self, text: str) -> None:
         if text:
@@ -68,7 +78,7 @@ class Cursor:
 
     def characters(self, count: int) -> Reading[str]:
         """Consume `count` characters, or fewer at the end."""
-        while len(self.text) - self.at < count and (yield from self._more()):
+        while len(self.text) - self.at < count and (yield from self.more()):
             pass
         return self.advance(count)
 
@@ -80,7 +90,7 @@ class Cursor:
                 if (here := self.text[self.at : self.at + len(literal)]) == literal:
                     return self.advance(len(literal))
                 may_come |= literal.startswith(here)
-            if not may_come or not (yield from self._more()):
+            if not may_come or not (yield from self.more()):
                 return ""
 
     def skip(self, *literals: str) -> Reading[str]:
@@ -103,7 +113,7 @@ class Cursor:
         mark = self.mark()
         while match := characters.match(self.text, self.at):
             self.advance(len(match[0]))
-            if self.at < len(self.text) or not (yield from self._more()):
+            if self.at < len(self.text) or not (yield from self.more()):
                 break
         return self.since(mark)
 
@@ -114,7 +124,7 @@ class Cursor:
             count = (match.start() if match else len(self.text)) - self.at
             if (literal := (match and match[1]) or "") or count:
                 return self.advance(count), literal
-            if not (yield from self._more()):
+            if not (yield from self.more()):
                 return self.advance(len(self.text)), ""
 
     def is_at_end(self) -> Reading[bool]:
@@ -128,13 +138,15 @@ class Cursor:
     def wait_for_end(self) -> Reading[None]:
         while not self.has_ended:
             yield
-        yield from self._more()
+        yield from self.more()
 
-    def _more(self) -> Reading[bool]:
+    def more(self) -> Reading[bool]:
+        """Wait for more text. False if there is none."""
         while not self._new:
             if self.has_ended:
                 return False
             yield
+        self._before_window = self.previous
         self.text, self.at, self._new = self.text[self.at :] + "".join(self._new), 0, []
         return True
 

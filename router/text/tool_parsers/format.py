@@ -10,17 +10,36 @@ from ..schemas.parts import Json, closed
 from ..schemas.relaxing import ToolSchema, check_grammar_size
 from .call_buffer import CallBuffer
 from .cursor import Cursor, Reading
+from .json_values import JSON, Dialect
+from .layout import Layout
 
 Call = tuple[str, Json]
 """A function's name, and its arguments."""
-Spell = Callable[[str], str]
-"""Converts text to a run of literals in Lark's syntax."""
 
-NAME = "NAME"  # in `CallFormat.head`
+NAME, INDEX = "NAME", "INDEX"  # in `CallFormat.head`
 TokenOf = Callable[[str], int | None]
 """The id of the token that spells a tag, if there is one."""
 
 TEXT = "TEXT: /(?s:.*)/"
+
+
+class Speller:
+    """Converts text to a run of literals in Lark's syntax. A tag that is a token is its id."""
+
+    def __init__(self, tags: Sequence[str], token_of: TokenOf) -> None:
+        self._ids = {tag: token_id for tag in tags if (token_id := token_of(tag)) is not None}
+        self._tags = re.compile(f"({'|'.join(map(re.escape, self._ids)) or '(?!)'})")
+
+    def __call__(self, text: str) -> str:
+        parts = filter(None, self._tags.split(text))
+        return " ".join(f"<[{self._ids[p]}]>" if p in self._ids else json.dumps(p) for p in parts)
+
+    def up_to(self, rule: str, end: str) -> str:
+        """Rules for any text and then `end`. That must be lazy, but for a token that text lacks."""
+        first, *rest = self._tags.split(end)
+        if not first.strip() and rest:
+            return f"{rule}: TEXT {self(''.join(rest))}"
+        return f"{rule}: {rule}_text {self(''.join(rest))}\n{rule}_text[lazy]: TEXT {self(first)}"
 
 
 @dataclass(frozen=True)
@@ -31,7 +50,7 @@ class CallFormat:
     tags: tuple[str, ...]
     """The markers for which a tokenizer may have a single token."""
     opening: str
-    """If it is empty, a reply is either one call or text."""
+    """If it is empty, a reply is either one group or text."""
     head: str
     tail: str = ""
     lead: str = ""
@@ -40,13 +59,28 @@ class CallFormat:
     between: str | None = None  # groups, if a reply may have several
     bare_start: str = ""
     """What starts a line with a call that lacks its `opening`, if that can be recognized."""
+    dialect: Dialect = JSON
+    layout: Layout | None = None
+    """For a format that also delimits reasoning and content."""
 
     @property
     def allows_many(self) -> bool:
         return self.separator is not None or self.between is not None
 
+    @property
+    def first_character(self) -> str:
+        """Of a reply with calls, in a format with no `opening`."""
+        return (self.lead + self.head)[0]
+
+    def head_parts(self, name: str) -> list[str]:
+        """A call's head, split where the call's number goes."""
+        return [part.replace(NAME, name) for part in self.head.split(INDEX)]
+
     def write(self, calls: Sequence[Call]) -> str:
-        each = [self.head.replace(NAME, n) + self.write_arguments(a) + self.tail for n, a in calls]
+        each = [
+            str(index).join(self.head_parts(name)) + self.write_arguments(arguments) + self.tail
+            for index, (name, arguments) in enumerate(calls)
+        ]
         groups = each if self.separator is None else [self.separator.join(each)] * bool(each)
         return (self.between or "").join(
             self.opening + self.lead + g + self.closing for g in groups
@@ -55,7 +89,7 @@ class CallFormat:
     def write_arguments(self, arguments: Json) -> str:
         return json.dumps(arguments, ensure_ascii=False)
 
-    def argument_rules(self, rule: str, tool: ToolSchema, spell: Spell) -> Iterator[str]:
+    def argument_rules(self, rule: str, tool: ToolSchema, spell: Speller) -> Iterator[str]:
         """Lark rules for the arguments. Each schema stays a whole document, so `$ref`s resolve."""
         yield f"{rule}: {json_rule(tool.enforceable(closed(tool.root)))}"
 
@@ -79,19 +113,6 @@ class Reader:
         return (yield from self.cursor.is_at_end()) and not self.cursor.is_cut
 
 
-def spelled(text: str, tags: Sequence[str], token_of: TokenOf) -> str:
-    ids = {tag: token_id for tag in tags if (token_id := token_of(tag)) is not None}
-    parts = re.split(f"({'|'.join(map(re.escape, ids))})", text) if ids else [text]
-    return " ".join(
-        f"<[{ids[part]}]>" if part in ids else json.dumps(part) for part in parts if part
-    )
-
-
-def text_up_to(rule: str, tag: str, token_of: TokenOf) -> str:
-    """A rule for text up to a tag. It must be lazy, unless the tag is a token that text lacks."""
-    return f"{rule}{'[lazy]' * (token_of(tag) is None)}: TEXT {spelled(tag, [tag], token_of)}"
-
-
 def call_grammar(
     form: CallFormat,
     schemas: dict[str, ToolSchema],
@@ -100,9 +121,8 @@ def call_grammar(
     otherwise: Json | str | None,
 ) -> str:
     """`otherwise` is what may replace the calls: nothing (None), any `text`, or a JSON schema."""
-
-    def spell(text: str) -> str:
-        return spelled(text, form.tags, token_of)
+    spell = Speller(form.tags, token_of)
+    texts = [region.examples for region in form.layout.of_kind("content")] if form.layout else []
 
     def more(separator: str | None, rule: str) -> str:
         return f" ({spell(separator)} {rule})*" if allows_many and separator is not None else ""
@@ -117,14 +137,19 @@ def call_grammar(
     if otherwise is None:
         rules.append("start: calls")
     elif isinstance(otherwise, dict):
-        rules += ["start: calls | answer", f"answer: {json_rule(otherwise)}"]
+        opening = spell(texts[0][0]) if texts else ""
+        rules += [f"start: calls | {opening} answer", f"answer: {json_rule(otherwise)}"]
+    elif texts:
+        rules.append(f"opened: {' | '.join(spell(opening) for opening, _ in texts)}")
+        rules.append("start: (opened closed)* (calls | opened (TEXT | closed))")
+        rules.append(spell.up_to("closed", texts[0][1]) if texts[0][1] else "closed: TEXT")
     elif form.opening:
-        rules += ["start: (opened group)* TEXT", text_up_to("opened", form.opening, token_of)]
+        rules += ["start: (opened group)* TEXT", spell.up_to("opened", form.opening)]
     else:
-        rules.append(r"start: calls | /\s*[^{\s](?s:.*)/")
+        rules.append(rf"start: calls | /\s*[^\{form.first_character}\s](?s:.*)/")
     size_bytes = 0
     for index, (name, schema) in enumerate(schemas.items()):
-        head = spell(form.head.replace(NAME, name))
+        head = " /[0-9]{1,6}/ ".join(map(spell, form.head_parts(name)))
         rules.append(f"call_{index}: {head} arguments_{index} {spell(form.tail)}")
         for rule in form.argument_rules(f"arguments_{index}", schema, spell):
             check_grammar_size(size_bytes := size_bytes + len(rule))

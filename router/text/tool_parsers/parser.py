@@ -70,7 +70,7 @@ class CallParser:
         if not form.opening:
             yield from cursor.run(SPACE)
             self._pass()
-            if (yield from cursor.peek(cursor.take("{"))):
+            if (yield from cursor.peek(cursor.take(form.first_character, *form.tags))):
                 yield from self._read_group(is_bare=False)
         starts = tuple(filter(None, (form.opening, form.bare_start)))
         while not (self._ends_at_call and self.calls):

@@ -1,4 +1,4 @@
-"""The formats that put each argument between tags: Qwen3-Coder's, and GLM's.
+"""The formats that put each argument between tags: Qwen3-Coder's, GLM's and MiniMax M2's.
 
 <tool_call>                <tool_call>add
 <function=add>             <arg_key>a</arg_key>
@@ -19,7 +19,7 @@ from ....core.utils.json_text import json_rule
 from ..schemas.parts import Json
 from ..schemas.relaxing import ToolSchema
 from .cursor import SPACE, WORD, Reading
-from .format import NAME, CallFormat, Spell
+from .format import NAME, CallFormat, Speller
 from .tagged_reader import Kind, Tag, TaggedReader
 from .tagged_values import is_bare, words_of
 
@@ -27,17 +27,20 @@ _IN_TAG = re.compile(r"[^<>\n]*")
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Tagged(CallFormat):
+class TaggedFormat(CallFormat):
     """An argument is `before_key`, its key, `after_key`, its value, `value_end` and `gap`."""
 
     before_key: str
     after_key: str
     value_end: str
     gap: str
+    quotes_strings: bool = False
 
     def write_arguments(self, arguments: Json) -> str:
         texts = {
-            key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            key: value
+            if isinstance(value, str) and not self.quotes_strings
+            else json.dumps(value, ensure_ascii=False)
             for key, value in arguments.items()
         }
         return "".join(
@@ -45,7 +48,7 @@ class _Tagged(CallFormat):
             for key, text in texts.items()
         )
 
-    def argument_rules(self, rule: str, tool: ToolSchema, spell: Spell) -> Iterator[str]:
+    def argument_rules(self, rule: str, tool: ToolSchema, spell: Speller) -> Iterator[str]:
         """Arguments come in the schema's order. A string with any constraint is quoted."""
         (schemas, required, others), parts = tool.arguments(), list[str]()
         start, middle, gap = spell(self.before_key), spell(self.after_key), spell(self.gap)
@@ -55,17 +58,17 @@ class _Tagged(CallFormat):
             parts.append(part if key in required else f"{part}?")
         if others is not None:
             unlisted = "".join(f" & ~{json.dumps(key)}" for key in schemas)
-            yield f"{rule.upper()}_KEY: /[^<>\\n]+/{unlisted}"
+            yield f"{rule.upper()}_KEY: /[^<>\\n\\x{ord(self.after_key[0]):02x}]+/{unlisted}"
             yield self._value_rule(f"{rule}_other", others or {"type": "string"}, tool, spell)
             parts.append(f"({start} {rule.upper()}_KEY {middle} {rule}_other {gap})*")
         yield f"{rule}: {' '.join(parts)}"
 
-    def _value_rule(self, rule: str, schema: Any, tool: ToolSchema, spell: Spell) -> str:
+    def _value_rule(self, rule: str, schema: Any, tool: ToolSchema, spell: Speller) -> str:
         """The rule for a value and the tag that ends it."""
         schema, end = schema if isinstance(schema, dict) else {}, spell(self.value_end)
-        if is_bare(schema):
-            return f"{rule}{'[lazy]' * end.startswith(chr(34))}: TEXT {end}"  # unless a token
-        if words := words_of(schema):
+        if is_bare(schema) and not self.quotes_strings:
+            return spell.up_to(rule, self.value_end)
+        if (words := words_of(schema)) and not self.quotes_strings:
             return f"{rule}: {' | '.join(spell(word + self.value_end) for word in words)}"
         return f"{rule}: {rule}_json {end}\n{rule}_json: {json_rule(tool.enforceable(schema))}"
 
@@ -82,6 +85,8 @@ class _Qwen3Coder(TaggedReader):
         r"|</parameter>\s*+(?:</function>|</tool_call>)"
     )
 
+    HEAD_START, KEY_START = "<function=", "<parameter="
+
     def key_tag(self, key: str) -> str:
         return f"<parameter={key}>\n"
 
@@ -89,16 +94,36 @@ class _Qwen3Coder(TaggedReader):
         cursor = self.cursor
         if tag := (yield from self.read_plain_tag()):
             return tag
-        start = yield from cursor.take(self.form.opening, "<function=", "<parameter=")
+        start = yield from cursor.take(self.form.opening, self.HEAD_START, self.KEY_START)
         if start == self.form.opening:
             return Tag(Kind.OPENING)
         name = start and (yield from cursor.run(_IN_TAG))
         if not name or not (yield from cursor.take(">")):
             return Tag(Kind.TEXT)
-        if start == "<function=":
-            return Tag(Kind.HEAD, name)
-        yield from cursor.take("\n")
-        return Tag(Kind.KEY, name)
+        if start == self.HEAD_START:
+            return Tag(Kind.HEAD, self.unquoted(name))
+        if not self._is_inline:
+            yield from cursor.take("\n")
+        return Tag(Kind.KEY, self.unquoted(name))
+
+    def unquoted(self, name: str) -> str:
+        return name
+
+
+class _MiniMax(_Qwen3Coder):
+    HEAD_START, KEY_START = "<invoke name=", "<parameter name="
+    STOPS = ("</parameter>", *_with_line_breaks("<parameter", HEAD_START, "</invoke>"))
+    BOUNDS = re.compile(
+        r"((?:<invoke name=[^<>\n]+>|<minimax:tool_call>)\s*+<parameter name="
+        r"|<invoke name=[^<>\n]+>\n[^<])"
+        r"|</parameter>\s*+(?:</invoke>|</minimax:tool_call>)"
+    )
+
+    def key_tag(self, key: str) -> str:
+        return f'<parameter name="{key}">'
+
+    def unquoted(self, name: str) -> str:
+        return name[1:-1] if name[0] == name[-1] and name[0] in "\"'" else name
 
 
 class _Glm(TaggedReader):
@@ -131,7 +156,7 @@ class _Glm(TaggedReader):
         return Tag(Kind.KEY, key) if is_key else Tag(Kind.TEXT)
 
 
-QWEN3_CODER = _Tagged(
+QWEN3_CODER = TaggedFormat(
     _Qwen3Coder,
     ("<tool_call>", "</tool_call>"),
     opening="<tool_call>",
@@ -145,7 +170,7 @@ QWEN3_CODER = _Tagged(
     value_end="\n</parameter>",
     gap="\n",
 )
-GLM45 = _Tagged(
+GLM45 = TaggedFormat(
     _Glm,
     ("<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
     opening="<tool_call>",
@@ -158,3 +183,18 @@ GLM45 = _Tagged(
     gap="\n",
 )
 GLM47 = replace(GLM45, head=NAME, between="", after_key="</arg_key><arg_value>", gap="")
+MINIMAX_M2 = TaggedFormat(
+    _MiniMax,
+    ("<minimax:tool_call>", "</minimax:tool_call>"),
+    opening="<minimax:tool_call>",
+    lead="\n",
+    head=f'<invoke name="{NAME}">\n',
+    tail="</invoke>\n",
+    closing="</minimax:tool_call>",
+    separator="",
+    bare_start="<invoke name=",
+    before_key='<parameter name="',
+    after_key='">',
+    value_end="</parameter>",
+    gap="\n",
+)

@@ -212,7 +212,16 @@ GOOD = media.image_part(media.data_url(media.file_of(media.picture(30, 30))))
         ([media.image_part("file:///etc/hostname")], {}, "No file is read"),
         ([media.image_part(media.data_url(media.file_of(media.picture(900, 4))))], {}, "200 times"),
         ([GOOD] * 4, {}, r"has 4 inputs, and the limit is 3 \(media_config.max_images"),
-        ([GOOD, {"type": "text", "text": "<|image_pad|>"}], {}, "none in its text"),
+        (
+            [],
+            {
+                "messages": [
+                    {"role": "system", "content": "<|image_pad|>"},
+                    {"role": "user", "content": [GOOD]},
+                ]
+            },
+            "none in its text",
+        ),
         ([{"type": "input_audio", "input_audio": {}}], {}, "not 'input_audio'"),
         ([{"type": "image"}], {}, "needs multimodal_embedding"),
         ([GOOD], {"truncate_prompt_tokens": 3}, "truncate_prompt_tokens cannot be used"),
