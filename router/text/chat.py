@@ -28,7 +28,7 @@ _ESCAPED_BREAK = ascii(BREAK).strip("'")  # as some of a template's filters writ
 
 
 def render_messages(request: Request, tokenizer: Tokenizer) -> str:
-    """Any marker in a user's text, a tool's answer, a call or reasoning is broken: see `markers`."""
+    """Markers that are to be plain text are broken in it: see `markers`."""
     options = request.chat_options
     continues = options.continue_final_message
     if continues and options.add_generation_prompt:
