@@ -188,6 +188,12 @@ def test_an_argument_whose_key_was_lost_is_never_delivered(name, said):
         assert read(name, said % rest) == (said % rest, [])
 
 
+def test_a_call_of_a_group_that_lost_its_head_does_not_join_the_one_before():
+    good = FORMATS["minimax_m2"].write(saved({"text": "a"}, {"text": "b", "path": "c"}))
+    said = "".join(good.rsplit('<invoke name="save">\n', 1))
+    assert read("minimax_m2", said)[1] == saved({"text": "a"})
+
+
 def test_a_strict_tool_is_not_called_past_its_grammar():
     assert read("qwen3_coder", function("a"), enforced={"save"})[1] == []
 

@@ -114,7 +114,7 @@ class _MiniMax(_Qwen3Coder):
     HEAD_START, KEY_START = "<invoke name=", "<parameter name="
     STOPS = ("</parameter>", *_with_line_breaks("<parameter", HEAD_START, "</invoke>"))
     BOUNDS = re.compile(
-        r"((?:<invoke name=[^<>\n]+>|<minimax:tool_call>)\s*+<parameter name="
+        r"((?:<invoke name=[^<>\n]+>|<minimax:tool_call>|(?<=</invoke>))\s*+<parameter name="
         r"|<invoke name=[^<>\n]+>\n[^<])"
         r"|</parameter>\s*+(?:</invoke>|</minimax:tool_call>)"
     )
