@@ -108,7 +108,8 @@ def scale(
 
 @app.command()
 def roll(
-    model: Annotated[str, typer.Argument(help="The new checkpoint: a name or a folder.")],
+    model: Annotated[str, typer.Argument(help="The new checkpoint: a name or a path.")],
+    revision: Annotated[str | None, typer.Option(help="Its branch, tag or commit.")] = None,
     ray: opt.RayAddress = "auto",
     ray_name: opt.RayName = _RAY.name,
     ray_timeout: opt.RayTimeout = _RAY.timeout_s,
@@ -116,7 +117,7 @@ def roll(
     """Move a fleet that `up --ray` runs to another checkpoint, a worker at a time, as it serves."""
     from .serve.on_ray import run_roll
 
-    run_roll(opt.RayOptions(ray or "", ray_name, ray_timeout), model)
+    run_roll(opt.RayOptions(ray or "", ray_name, ray_timeout), model, revision)
 
 
 def _add_worker_command(role: "Role", default_port: int, summary: str) -> None:

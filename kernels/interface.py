@@ -6,7 +6,7 @@ Indices are int32. An argument of `[token, head, size]` may be a view of some co
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from splitserve.v1.kv_transfer_pb2 import KvLayout
 
 from .low_rank import LowRankBatch
 from .paged_kv import CacheGroup, PagedKv
-from .quantization import QuantizedMatrix
+from .quantization import SCALE_FIELDS, Coding, QuantizedMatrix
 
 Activation = Literal["silu", "gelu_tanh", "gelu", "relu", "relu2", "sigmoid", "identity"]
 
@@ -42,12 +42,58 @@ class Linear:
 
 @dataclass(frozen=True, kw_only=True)
 class QuantizedLinear(Linear):
-    """A `QuantizedMatrix`, packed. Its `scales` and `zeros` are in the backend's own form too."""
+    """A `QuantizedMatrix`, packed. Each of its tensors is in the backend's own form."""
 
     dtype: torch.dtype  # the model's
+    coding: Coding | None  # None for FP8
     group_size: int
-    zeros: Tensor | None  # only four-bit weights have them
+    block_size: int
     input_order: Tensor | None
+    zeros: Tensor | None = None
+    mins: Tensor | None = None
+    factors: Tensor | None = None
+    min_factors: Tensor | None = None
+    description: Any = None  # the backend's own. It is no tensor, so a release leaves it in place.
+
+    @classmethod
+    def of(
+        cls,
+        matrix: QuantizedMatrix,
+        dtype: torch.dtype,
+        weight: Tensor,
+        bias: Tensor | None,
+        input_order: Tensor | None,
+        pack_scales: Callable[[Tensor], Tensor],
+    ) -> "QuantizedLinear":
+        by_row, (out_features, in_features) = matrix.by_row(), matrix.values.shape
+        return cls(
+            *(weight, bias, out_features, in_features),
+            dtype=dtype,
+            coding=None if matrix.is_fp8 else matrix.coding,
+            group_size=matrix.group_size,
+            block_size=matrix.block_size,
+            input_order=input_order,
+            **{name: pack_scales(by_row[name]) for name in SCALE_FIELDS if name in by_row},
+        )
+
+    def matrix(
+        self, values: Tensor, unpack_scales: Callable[[Tensor], Tensor] = lambda x: x
+    ) -> QuantizedMatrix:
+        """The reverse of `of`."""
+        own: dict[str, Any] = {"coding": self.coding} if self.coding else {}
+        own |= {k: unpack_scales(x) for k in SCALE_FIELDS if (x := getattr(self, k)) is not None}
+        own |= {"group_size": self.group_size, "block_size": self.block_size}
+        return QuantizedMatrix(values, input_order=self.input_order, **own)
+
+
+@dataclass(frozen=True, kw_only=True)
+class JoinedLinear(Linear):
+    """Matrices of different kinds with one input, whose outputs follow each other.
+
+    Only `linear` takes it. Its own `weight` is the first part's.
+    """
+
+    parts: tuple[Linear, ...]
 
 
 @dataclass(frozen=True)
@@ -215,7 +261,10 @@ class Kernels(Protocol):
     def pack_quantized(
         self, matrix: QuantizedMatrix, dtype: torch.dtype, bias: Tensor | None = None
     ) -> QuantizedLinear:
-        """Prepare one for `linear` and `stack`, in a model of this dtype. It stays as small."""
+        """Prepare one for `linear` and `stack`, in a model of this dtype. It stays as small.
+
+        Codes in groups of at most 32, with no zeros or input order, serve for `embed` too.
+        """
         ...
 
     def stack(self, layers: Sequence[Linear]) -> LinearStack: ...

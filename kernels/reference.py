@@ -17,6 +17,7 @@ from .interface import (
     Conv,
     GatedNorm,
     HeadNorm,
+    JoinedLinear,
     KeySpans,
     LatentRotary,
     Linear,
@@ -32,7 +33,7 @@ from .interface import (
 from .low_rank import NO_SLOT, LowRankBatch
 from .memory import CPU
 from .paged_kv import CacheGroup, PagedKv, gather_blocks, scatter_blocks
-from .quantization import QuantizedMatrix, dequantize
+from .quantization import QuantizedMatrix, dequantize, pack_codes, unpack_codes
 
 _WORD = 0xFFFFFFFF
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -73,25 +74,13 @@ class ReferenceKernels:
     def pack_quantized(
         self, matrix: QuantizedMatrix, dtype: torch.dtype, bias: Tensor | None = None
     ) -> QuantizedLinear:
-        values, (out_features, in_features) = matrix.values, matrix.values.shape
-        if matrix.zeros is not None:
-            values = F.pad(values, (0, in_features % 2))
-            values = values[:, ::2] | values[:, 1::2] << 4
-        zeros, order = (
-            None if x is None else x.to(self.device, copy=True).contiguous()
-            for x in (matrix.zeros, matrix.input_order)
-        )
-        return QuantizedLinear(
-            values.to(self.device, copy=True).contiguous(),
-            None if bias is None else self.pack_norm(bias),
-            out_features,
-            in_features,
-            self.pack_norm(matrix.scales).contiguous(),
-            dtype=dtype,
-            group_size=matrix.group_size,
-            zeros=zeros,
-            input_order=order,
-        )
+        def own(tensor: Tensor) -> Tensor:
+            return tensor.to(self.device, copy=True).contiguous()
+
+        weight = own(matrix.values if matrix.is_fp8 else pack_codes(matrix.values, matrix.coding))
+        bias = None if bias is None else self.pack_norm(bias)
+        order = None if matrix.input_order is None else own(matrix.input_order)
+        return QuantizedLinear.of(matrix, dtype, weight, bias, order, own)
 
     def stack(self, layers: Sequence[Linear]) -> LinearStack:
         return LinearStack(layers)
@@ -103,6 +92,8 @@ class ReferenceKernels:
         return weight.to(self.device, torch.float32, copy=True)
 
     def embed(self, token_ids: Tensor, table: Linear) -> Tensor:
+        if isinstance(table, QuantizedLinear):
+            return _dequantize_rows(table, token_ids)
         scales = None if table.scales is None else table.scales[token_ids]
         return dequantize(table.weight[token_ids], scales)
 
@@ -120,6 +111,8 @@ class ReferenceKernels:
                 out[own, first : first + up.shape[1]] += update
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
+        if isinstance(layer, JoinedLinear):
+            return torch.cat([self.linear(x, part) for part in layer.parts], dim=1)
         weight = _plain_weight(layer)
         bias = None if layer.bias is None else layer.bias.to(weight.dtype)
         return F.linear(x.to(weight.dtype), weight, bias).float()
@@ -355,12 +348,14 @@ class ReferenceKernels:
 def _plain_weight(layer: Linear) -> Tensor:
     if not isinstance(layer, QuantizedLinear):
         return layer.weight if layer.scales is None else dequantize(layer.weight, layer.scales)
-    values, scales = layer.weight, layer.scales
-    assert scales is not None
-    if layer.zeros is not None:
-        values = torch.stack([values & 15, values >> 4], dim=2).flatten(1)[:, : layer.in_features]
-    matrix = QuantizedMatrix(values, scales, layer.group_size, layer.zeros, layer.input_order)
-    return matrix.dequantize()
+    return _dequantize_rows(layer, slice(None))
+
+
+def _dequantize_rows(layer: QuantizedLinear, rows: slice | Tensor) -> Tensor:
+    values = layer.weight[rows]
+    if layer.coding is not None:
+        values = unpack_codes(values, layer.coding, layer.in_features)
+    return layer.matrix(values, lambda x: x[rows]).dequantize()
 
 
 def _sequences(batch: PagedBatch, states: Tensor) -> Iterator[tuple[slice, Tensor, list[int]]]:

@@ -20,7 +20,7 @@ from .reference import ReferenceKernels
 logger = logging.getLogger(__name__)
 
 # Raise this whenever a kernel's rounding changes, so that KV stored before is not reused.
-ARITHMETIC_VERSION = 3
+ARITHMETIC_VERSION = 4
 
 HOW_TO_BUILD = (
     "Install a C++17 compiler (`apt install g++`, or `xcode-select --install` on a Mac) and "

@@ -4,39 +4,50 @@ from dataclasses import replace
 
 from splitserve.v1.inference_pb2 import Request
 
+from ..core.config.settings import WorkerSettings
 from ..core.utils.errors import RequestError, SetupError
 from ..loadtest.load.prompts import Messages, Prompt, RecordedPrompt, UserPrompt
 from ..loadtest.load.workload import Workload
-from ..models.config.checkpoint import TOKENIZER_FILES, Checkpoint, find_config, find_files
+from ..models.config.checkpoint import (
+    Checkpoint,
+    find_config,
+    find_tokenizer,
+    model_of,
+    tokenizer_of,
+)
 from ..router.text.chat import render_messages
 from ..router.text.tokenizer import Tokenizer, read_chat_template
 
 
-def tokenize(workload: Workload, model: str, chat_template: str | None) -> Workload:
+def tokenize(workload: Workload, settings: WorkerSettings, chat_template: str | None) -> Workload:
     """Prompts that start alike then share their cached blocks, as they would on a server."""
     prompts = [spec.prompt for spec in workload.requests if isinstance(spec.prompt, UserPrompt)]
     contents = {id(prompt.content): prompt.content for prompt in prompts}  # a short file repeats
     token_ids = {key: each for key, each in contents.items() if isinstance(each[0], int)}
     if len(token_ids) < len(contents):
-        tokenizer = _load_tokenizer(model, chat_template)
+        tokenizer = _load_tokenizer(settings, chat_template)
         for number, (key, content) in enumerate(contents.items(), start=1):
             try:
                 token_ids.setdefault(key, _encode(tokenizer, content))
             except RequestError as error:
-                raise SetupError(f"Prompt {number:,} cannot be sent to {model}: {error}") from None
+                problem = f"cannot be sent to {settings.model}: {error}"
+                raise SetupError(f"Prompt {number:,} {problem}") from None
     recorded = (RecordedPrompt(token_ids[id(p.content)], str(p.lap), Request()) for p in prompts)  # pyright: ignore[reportArgumentType]
     pairs = zip(workload.requests, recorded, strict=True)
     return replace(workload, requests=tuple(replace(spec, prompt=each) for spec, each in pairs))
 
 
-def _load_tokenizer(model: str, chat_template: str | None) -> Tokenizer:
-    checkpoint = find_config(model)
-    if not (checkpoint.folder / "tokenizer.json").is_file():
-        checkpoint = Checkpoint(model, find_files(model, list(TOKENIZER_FILES), "tokenizer of"))
+def _load_tokenizer(settings: WorkerSettings, chat_template: str | None) -> Tokenizer:
+    if other := tokenizer_of(settings):
+        checkpoint = Checkpoint(other.name, find_tokenizer(other))
+    else:
+        checkpoint = find_config(model_of(settings), needs_tokenizer=True)
     files = {path.name: path.read_bytes() for path in checkpoint.tokenizer_files()}
     tokenizer = Tokenizer(files, read_chat_template(chat_template))
     if tokenizer.backend is None:
-        raise SetupError(f"{model} has no tokenizer, which --prompts needs to count their tokens.")
+        raise SetupError(
+            f"{checkpoint.name} has no tokenizer, which --prompts needs to count their tokens."
+        )
     return tokenizer
 
 

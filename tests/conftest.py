@@ -14,6 +14,7 @@ if not os.environ.get("SPLITSERVE_TEST_GPU"):  # `make test` is the same on ever
     # Several processes share the cores, so a thread that has no work must not spin.
     os.environ |= {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_NUM_THREADS": "1"}
 
+import huggingface_hub.constants
 import plugins
 import pytest
 import tiny
@@ -49,8 +50,17 @@ def pytest_collection():
 def weight_cache(tmp_path_factory):
     """Keeps the packed weights of hundreds of tiny models out of the user's own cache."""
     os.environ["SPLITSERVE_WEIGHT_CACHE"] = str(folder := tmp_path_factory.mktemp("weights"))
+    os.environ["HF_ASSETS_CACHE"] = str(folder / "assets")  # and what describes their GGUF files
+    huggingface_hub.constants.HF_ASSETS_CACHE = str(folder / "assets")
     yield
     shutil.rmtree(folder)
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """An empty weight cache for one test."""
+    monkeypatch.setenv("SPLITSERVE_WEIGHT_CACHE", str(folder := tmp_path / "cache"))
+    return folder
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -13,7 +13,7 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 Model = Annotated[
     str | None,
     typer.Argument(
-        help="The model, as a Hugging Face name or a folder.",
+        help="The model, as a Hugging Face name, a folder, a GGUF file or REPO:QUANT.",
         show_default="HuggingFaceTB/SmolLM2-135M-Instruct",
     ),
 ]
@@ -80,6 +80,10 @@ OtlpEndpoint = Annotated[
 
 # Setting: its type and help. One with no help is there for TensorRT-LLM's command lines.
 _WORKER_FLAGS: dict[str, tuple[type, str, *tuple[str, ...]]] = {
+    "revision": (str, "The model's branch, tag or commit on Hugging Face.", "--hf_revision"),
+    "tokenizer": (str, "Take the tokenizer from this Hugging Face name or folder instead."),
+    "tokenizer_revision": (str, "The tokenizer's branch, tag or commit on Hugging Face."),
+    "download_dir": (str, "Keep downloads in this folder, and not in Hugging Face's cache."),
     "dtype": (str, "The type to compute in: auto, bfloat16, float16 or float32."),
     "quantization": (str, "With int8 or int4, the weights take less memory and decode faster."),
     "device": (str, "The device to run on: auto, cpu or cuda."),

@@ -44,8 +44,9 @@ def run_plan(options: PlanOptions, worker_flags: dict[str, Any]) -> int:
             from ...planner.prompts import tokenize  # it imports transformers
 
             progress.stage("Counting the prompts' tokens")
-            model = profile.model if profile else settings.workers["mixed"].model
-            workload = tokenize(workload, model, settings.router.chat_template)
+            worker = settings.workers["mixed"]
+            worker = worker.model_copy(update={"model": profile.model}) if profile else worker
+            workload = tokenize(workload, worker, settings.router.chat_template)
         costs, num_devices = _find_costs(options, settings, sets, profile, progress)
         is_written = True
         if options.save_profile:  # now, so that an interrupted search loses no measurement

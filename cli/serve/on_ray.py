@@ -51,12 +51,12 @@ def run_scale(options: RayOptions, asked: dict[str, int | None]) -> None:
         print(_describe(send_command(options.name, Command(sizes))))
 
 
-def run_roll(options: RayOptions, model: str) -> None:
+def run_roll(options: RayOptions, model: str, revision: str | None) -> None:
     with joined(options.address, options.timeout_s):
         from ...cluster.ray.control import Command, send_command
 
         print(f"Rolling to {model}. The log of `up` shows each step.", flush=True)
-        send_command(options.name, Command({}, _whole_path(model)))
+        send_command(options.name, Command({}, _whole_path(model), revision))
         print(f"Every worker has started on {model}.")
 
 
@@ -85,7 +85,7 @@ async def _execute(fleet: "RayFleet", settings: Settings, command: "Command") ->
 
     if command.model is not None:
         logger.info("Rolling to %s.", command.model)
-        await fleet.roll(command.model)
+        await fleet.roll(command.model, command.revision)
     if command.sizes:
         wanted = sizes() | command.sizes
         _check(settings, counts := {role: wanted[role] for role in ROLES})
@@ -109,13 +109,15 @@ def _with_whole_paths(settings: Settings) -> Settings:
     """The model keeps the name that it was given, also on a router that starts after a roll."""
     router, workers = settings.router, dict(settings.workers)
     for role, count in count_workers(settings).items():
-        model = workers[role].model
-        workers[role] = workers[role].model_copy(update={"model": _whole_path(model)})
+        model, tokenizer = workers[role].model, workers[role].tokenizer
+        paths = {"model": _whole_path(model)}
+        paths |= {"tokenizer": _whole_path(tokenizer)} if tokenizer else {}
+        workers[role] = workers[role].model_copy(update=paths)
         router = router.with_defaults(served_model_name=model) if count else router
     return settings.model_copy(update={"router": router, "workers": workers})
 
 
 def _whole_path(model: str) -> str:
-    """Makes a folder absolute. A node that lacks `a/b` would download the model of that name."""
-    folder = Path(model).expanduser()
-    return str(folder.absolute()) if folder.is_dir() else model
+    """Makes a path absolute. A node that lacks `a/b` would download the model of that name."""
+    path = Path(model).expanduser()
+    return str(path.absolute()) if path.exists() else model

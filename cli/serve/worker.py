@@ -19,7 +19,7 @@ from ...core.utils.errors import SetupError
 from ...core.utils.network import ListenAddress, available_port, is_host, listen
 from ...distributed import hosts
 from ...distributed.rendezvous import Rendezvous
-from ...models.config.checkpoint import Checkpoint, find_checkpoint
+from ...models.config.checkpoint import Checkpoint, find_checkpoint, model_of, tokenizer_of
 from ...models.config.draft import find_draft
 from ...worker.state.access import WorkerAccess, read_access
 from ..common.progress import LoadProgress
@@ -38,8 +38,12 @@ def refuse_router_settings(sets: Iterable[str]) -> None:
 
 def checkpoint_for(settings: WorkerSettings) -> Checkpoint:
     """Finds the checkpoint, and refuses what the settings rule out before weights are fetched."""
-    size = settings.tensor_parallel_size
-    found = find_checkpoint(settings.model, quantization=settings.quantization, tensor_size=size)
+    found = find_checkpoint(
+        model_of(settings),
+        quantization=settings.quantization,
+        tensor_size=settings.tensor_parallel_size,
+        tokenizer=tokenizer_of(settings),
+    )
     find_draft(found, settings)
     return found
 

@@ -21,6 +21,7 @@ class Command(NamedTuple):
     sizes: Sizes
     model: str | None = None
     """A checkpoint to roll to."""
+    revision: str | None = None
 
 
 class _ControlActor:

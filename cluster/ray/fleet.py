@@ -50,13 +50,13 @@ class RayFleet:
         await self._start(new, track)
         await asyncio.gather(*map(self._retire, surplus))
 
-    async def roll(self, model: str) -> None:
+    async def roll(self, model: str, revision: str | None = None) -> None:
         """Replace the workers one at a time, with ones that start on this checkpoint."""
         old: list[tuple[Role, WorkerServer]] = [(r, w) for r in ROLES for w in self._serving_as(r)]
         old.sort(key=lambda pair: pair[1].has_loaded)  # one that is down serves nobody anyway
-        has_capacity = True
+        has_capacity, new = True, {"model": model, "revision": revision}
         for num_done, (role, worker) in enumerate(old):
-            spec = self._specs[role].with_settings(model=model)
+            spec = self._specs[role].with_settings(**new)
             try:
                 has_capacity = has_capacity and await self._replace_with_surge(worker, role, spec)
                 if not has_capacity:
@@ -65,7 +65,7 @@ class RayFleet:
                 done = f"{num_done} of {len(old)} workers"
                 done += ", so the fleet serves both checkpoints" * bool(num_done)
                 raise SetupError(f"The roll to {model} stopped after {done}. {error}") from None
-        self._specs = {r: spec.with_settings(model=model) for r, spec in self._specs.items()}
+        self._specs = {r: spec.with_settings(**new) for r, spec in self._specs.items()}
 
     async def drain(self) -> None:
         await asyncio.gather(*(router.drain() for router in self.routers))
@@ -100,7 +100,8 @@ class RayFleet:
         try:
             await self._start_successor(role, spec)
         except SetupError:
-            former = self._specs[role].with_settings(model=old.spec.settings.model)
+            own = old.spec.settings
+            former = self._specs[role].with_settings(model=own.model, revision=own.revision)
             await self._start([self._add_worker(role, former)])
             raise
 

@@ -100,12 +100,15 @@ class SpeculativeConfig(Section):
     """If it is unset, the worker chooses whatever pays."""
     max_draft_len: Annotated[int, Field(ge=0, le=MAX_DRAFT_TOKENS)] = 16
     speculative_model: Annotated[str, Field(min_length=1)] | None = None
+    revision: Annotated[str, Field(min_length=1)] | None = None  # of that model
     adaptive_draft_len: bool = True
 
     @model_validator(mode="after")
     def _check_whole(self) -> Self:
         if (self.decoding_type == "DraftTarget") != (self.speculative_model is not None):
             raise ValueError("decoding_type: DraftTarget and speculative_model go together")
+        if self.revision and not self.speculative_model:
+            raise ValueError("revision is that of speculative_model, which is not set")
         if self.speculative_model and not self.max_draft_len:
             raise ValueError("with max_draft_len: 0, speculative_model would be loaded for nothing")
         return self

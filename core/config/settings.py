@@ -107,6 +107,7 @@ def _off_if_null(config: object) -> object:
 
 Address = Annotated[str, AfterValidator(_check_address)]
 Origin = Annotated[str, AfterValidator(_check_origin)]
+Text = Annotated[str, Field(min_length=1)]
 Ranks = Annotated[int, Field(ge=1, le=1024)]
 Speculation = Annotated[SpeculativeConfig, BeforeValidator(_off_if_null)]
 MoeRanks = Annotated[Ranks | None, BeforeValidator(_unless_automatic)]
@@ -121,7 +122,7 @@ class ServerSettings(Section):
     max_open_reply_bytes: Annotated[Bytes, Field(ge=1)] = ByteSize(256 << 20)
     cluster_tls: ClusterTls = ClusterTls()
     allowed_hosts: Strings = ()
-    output_dir: Annotated[str, Field(min_length=1)] = "splitserve-output"
+    output_dir: Text = "splitserve-output"
     max_weights_upload_bytes: Bytes = ByteSize(4 << 30)
     log_format: Literal["plain", "json"] = "plain"
     log_level: Annotated[LogLevel, BeforeValidator(lambda name: str(name).lower())] = "info"
@@ -139,6 +140,10 @@ class ServerSettings(Section):
 
 class WorkerSettings(ServerSettings):
     model: str = DEFAULT_MODEL
+    revision: Text | None = None
+    tokenizer: Text | None = None
+    tokenizer_revision: Text | None = None
+    download_dir: Text | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
     kernels: KernelPath = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
@@ -237,7 +242,7 @@ class FleetRouting(Section):
 class FleetSettings(Section):
     num_instances: Annotated[int, Field(ge=0)] | None = None
     urls: tuple[Address, ...] = ()
-    urls_file: Annotated[str, Field(min_length=1)] | None = None
+    urls_file: Text | None = None
     router: FleetRouting = FleetRouting()
 
     @property
@@ -273,7 +278,7 @@ class RouterSettings(ServerSettings):
     tool_parser: ToolParser | None = None
     reasoning_parser: ReasoningParser | None = None
     cors_origins: Annotated[tuple[Origin, ...], BeforeValidator(as_strings)] = ()
-    fleet_name: Annotated[str, Field(min_length=1)] | None = None
+    fleet_name: Text | None = None
     store_fleet_state: bool = True
     max_retries: NonNegativeInt = 3
     max_queued_requests: NonNegativeInt = 1024

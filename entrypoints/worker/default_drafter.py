@@ -12,14 +12,13 @@ from ...kernels.cpu.backend import CpuKernels
 from ...models.config.checkpoint import Checkpoint
 from ...models.layers.decoder import Decoder
 from ...models.layers.model import Model
-from ...models.loader.load import load_draft_copy
+from ...models.loader.load import estimate_bytes, load_draft_copy
 from ...models.loader.weight_cache import room_bytes
 
 logger = logging.getLogger(__name__)
 
 _SMALLEST_BYTES = 64 << 20  # below this a step waits for Python, and not for the weights
 _INT4_FROM_BYTES = 1 << 30  # smaller models lose too much in four bits
-_COPY_SHARES: dict[Quantization, float] = {"int8": 0.5, "int4": 0.35}  # of 16-bit weights
 _MOST_OF_MEMORY = 0.6  # for the weights and the copy. The KV pools may take 0.3.
 
 
@@ -31,7 +30,7 @@ def with_drafter(
     if not config.max_draft_len:
         return model, settings
     kind = config.decoding_type or _choose(model, settings)
-    if kind == "SelfDraft" and not config.decoding_type and not _fits(model, settings):
+    if kind == "SelfDraft" and not config.decoding_type and not _fits(checkpoint, model, settings):
         logger.info("Memory is short, so the model gets no copy of itself to draft from.")
         kind = "NGram"
     if kind == "SelfDraft":
@@ -51,7 +50,7 @@ def pack_copy(checkpoint: Checkpoint, settings: WorkerSettings, outline: Decoder
     kind = config.decoding_type or _choose(outline, settings)
     if not config.max_draft_len or kind != "SelfDraft" or _why_no_copy(outline, settings):
         return
-    size_bytes = outline.parameters.size_bytes + _copy_bytes(outline)
+    size_bytes = outline.parameters.size_bytes + _copy_bytes(checkpoint, outline)
     if size_bytes <= min(room_bytes(settings.weight_cache_size), _most_bytes()):
         options = _quantization(outline), lambda fraction: None, settings.weight_cache_size
         load_draft_copy(checkpoint, outline, *options)
@@ -68,9 +67,9 @@ def _choose(model: Model, settings: WorkerSettings) -> str | None:
     return "NGram" if _why_no_copy(model, settings) else "SelfDraft"
 
 
-def _fits(model: Model, settings: WorkerSettings) -> bool:
+def _fits(checkpoint: Checkpoint, model: Model, settings: WorkerSettings) -> bool:
     """What the weight cache does not hold, each of the machine's workers holds for itself."""
-    size_bytes, copy_bytes = model.parameters.size_bytes, _copy_bytes(model)
+    size_bytes, copy_bytes = model.parameters.size_bytes, _copy_bytes(checkpoint, model)
     shared, num_workers = model.parameters.shared, count_neighbours() + 1
     total_bytes = num_workers * (size_bytes + copy_bytes)
     if shared is not None:
@@ -81,9 +80,8 @@ def _fits(model: Model, settings: WorkerSettings) -> bool:
     return total_bytes <= _most_bytes() and needed_bytes <= machine.available_bytes()
 
 
-def _copy_bytes(model: Model) -> float:
-    share = _COPY_SHARES[_quantization(model)] * 2 / model.dtype.itemsize
-    return share * model.parameters.size_bytes
+def _copy_bytes(checkpoint: Checkpoint, model: Model) -> int:
+    return estimate_bytes(checkpoint, model.dtype, _quantization(model))
 
 
 def _most_bytes() -> float:

@@ -80,7 +80,7 @@ def load_worker(
         pools = engine.scheduler.caches[0].pools
         thread.spare_work = Prefaulter(pools, [each.blocks for each in kv]).take_piece
     lender = rank_setup.join_cores(kernels, settings, thread)
-    grammars = Grammars(tokenizer_file := checkpoint.folder / "tokenizer.json", info.model)
+    grammars = Grammars(tokenizer_file := checkpoint.path_of("tokenizer.json"), info.model)
     events = CacheEvents(describe_cache(engine), settings.kv_cache_config.event_buffer_max_size)
     thread.on_cache_changes = events.add_changes
     adapters = WorkerAdapters(info, checkpoint, model, settings)

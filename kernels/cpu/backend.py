@@ -17,11 +17,13 @@ from ..interface import (
     Conv,
     GatedNorm,
     HeadNorm,
+    JoinedLinear,
     KeySpans,
     LatentRotary,
     Linear,
     LinearStack,
     PagedBatch,
+    QuantizedLinear,
     Routing,
     SamplingTable,
     Scan,
@@ -131,8 +133,13 @@ class CpuKernels:
 
     def embed(self, token_ids: Tensor, table: Linear) -> Tensor:
         out = self._empty(len(token_ids), table.in_features)
-        pointers = map(address, (token_ids, table.weight, table.scales, out))
-        self._native.embed(*pointers, *out.shape, DTYPE_CODES[table.weight.dtype])
+        if isinstance(table, QuantizedLinear):
+            coding = ctypes.addressof(table.description)
+            pointers = address(token_ids), address(table.weight), coding, address(out)
+            self._native.embed_codes(*pointers, *out.shape)
+        else:
+            pointers = map(address, (token_ids, table.weight, table.scales, out))
+            self._native.embed(*pointers, *out.shape, DTYPE_CODES[table.weight.dtype])
         return out
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
@@ -144,9 +151,11 @@ class CpuKernels:
         self._native.put_rows(x.data_ptr(), rows.data_ptr(), values.data_ptr(), *values.shape)
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
-        num_rows = x.shape[0]
-        out = self._empty(num_rows, layer.out_features)
-        self._native.linear(x.data_ptr(), out.data_ptr(), num_rows, *describe_matrix(layer))
+        shape = x.shape[0], layer.out_features
+        start = (out := self._empty(*shape)).data_ptr()
+        for part in layer.parts if isinstance(layer, JoinedLinear) else (layer,):
+            self._native.linear(x.data_ptr(), start, *shape, *describe_matrix(part))
+            start += part.out_features * out.itemsize
         return out
 
     def add_low_rank(self, out: Tensor, x: Tensor, batch: LowRankBatch, site: int) -> None:

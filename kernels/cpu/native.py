@@ -16,7 +16,7 @@ from torch import Tensor
 from ...core.utils.errors import SetupError
 from ..interface import Activation, PagedBatch
 
-INTERFACE_VERSION = 12  # as in csrc/cpu_features.cpp
+INTERFACE_VERSION = 13  # as in csrc/cpu_features.cpp
 INSTRUCTION_SETS = ("portable", "avx2", "avx512bf16")  # in the order of `cpu_level`
 INT4_WORDS = torch.int32  # the type of an int4 matrix: see packing.py
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3, INT4_WORDS: 4}
@@ -30,10 +30,11 @@ SIGNATURES = {
     "yield_core": "",
     "play": "pi",
     "embed": "ppppiii",
+    "embed_codes": "ppppii",
     "take_rows": "pppii",
     "put_rows": "pppii",
     "add_low_rank": "ppppppiiii",
-    "linear": "ppipppppiiii",
+    "linear": "ppiipppppiiii",
     "linear_by_head": "pppiii",
     "add_norm": "pppppiiff",
     "add_rows": "ppii",

@@ -11,6 +11,7 @@ from splitserve.v1.kv_transfer_pb2 import KV_LAYOUT_TOKEN_MAJOR, KvLayout
 from ...core.utils.errors import SetupError
 from ..interface import (
     Activation,
+    JoinedLinear,
     Linear,
     LinearStack,
     PagedBatch,
@@ -31,6 +32,7 @@ from .blocks import move_blocks
 from .common import elementwise, gates
 from .common.chip import FIRST_WITH_FP8, Chip
 from .gemm import packing
+from .gemm.codes import embed_codes
 from .gemm.experts import ExpertMixer
 from .gemm.low_rank import add_low_rank
 from .gemm.matmul import Matmul
@@ -120,12 +122,16 @@ class TritonKernels:
         return weight.to(self.device, copy=weight.is_cpu).contiguous()
 
     def embed(self, token_ids: Tensor, table: Linear) -> Tensor:
+        if isinstance(table, QuantizedLinear):
+            return embed_codes(token_ids, table)
         return elementwise.take_rows(table.weight, token_ids, torch.float32, table.scales)
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return elementwise.take_rows(x, rows, x.dtype)
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
+        if isinstance(layer, JoinedLinear):
+            return torch.cat([self.linear(x, part) for part in layer.parts], dim=1)
         if layer.scales is None:
             x = x.to(layer.weight.dtype)  # a router's may be float32 in any model
         if layer.scales is not None or self.is_batch_invariant:

@@ -1,26 +1,20 @@
-"""Finding a model's files, in a folder or on the Hugging Face hub."""
+"""Finding a model's files: in a folder, in a GGUF file, or on the Hugging Face hub."""
 
-import contextlib
 import fnmatch
-import functools
 import hashlib
 import json
 import logging
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
-from huggingface_hub import errors as hub_errors
-from huggingface_hub.utils.tqdm import (
-    are_progress_bars_disabled,
-    disable_progress_bars,
-    enable_progress_bars,
-)
-
+from ...core.config.settings import WorkerSettings
 from ...core.utils.errors import SetupError, first_line
-from .packing import read_packing
+from .gguf.header import Gguf, parts_of, read_gguf, read_local
+from .gguf.on_hub import cached_parts, list_parts, split_quant
+from .hub import Repo, without_progress_bars
+from .packing import Packing, read_packing
 from .supported import check_supported
 
 logger = logging.getLogger(__name__)
@@ -39,6 +33,7 @@ TOKENIZER_FILES = (
     "vocab.json",
 )
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+MODELOPT_CONFIG = "hf_quant_config.json"
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _GENERATION_CONFIG = "generation_config.json"
@@ -46,7 +41,7 @@ _ADAPTER_CONFIG = "adapter_config.json"
 _SMALL_FILES = (
     *TOKENIZER_FILES,
     *PROCESSOR_FILES,
-    *(_GENERATION_CONFIG, _INDEX, _ADAPTER_CONFIG),
+    *(_GENERATION_CONFIG, _INDEX, _ADAPTER_CONFIG, MODELOPT_CONFIG),
     *("modules.json", "*_Pooling/config.json"),  # these and the next are sentence-transformers'
     *("config_sentence_transformers.json", "sentence_bert_config.json"),
 )
@@ -57,11 +52,18 @@ _SAMPLE = 1024  # places in a file, and bytes at each
 @dataclass(frozen=True)
 class Checkpoint:
     name: str
-    folder: Path
+    folder: Path  # for a GGUF file, one that describes it
+    tokenizer_folder: Path | None = None  # if the tokenizer is not its own
+    gguf_files: tuple[Path, ...] = ()
+    download_dir: str | None = None  # also for what goes with it, such as an adapter
+
+    def path_of(self, file: str) -> Path:
+        is_tokenizers = file in TOKENIZER_FILES and file != "config.json"
+        return ((self.tokenizer_folder if is_tokenizers else None) or self.folder) / file
 
     def read_json(self, file: str) -> dict[str, Any]:
         try:
-            content = json.loads((self.folder / file).read_bytes())
+            content = json.loads(self.path_of(file).read_bytes())
         except (OSError, ValueError) as error:
             raise SetupError(f"Cannot read {file} of {self.name}: {first_line(error)}") from None
         if not isinstance(content, dict):
@@ -69,7 +71,22 @@ class Checkpoint:
         return content
 
     def read_json_if_any(self, file: str) -> dict[str, Any]:
-        return self.read_json(file) if (self.folder / file).is_file() else {}
+        return self.read_json(file) if self.path_of(file).is_file() else {}
+
+    def read_config_json(self) -> dict[str, Any]:
+        """With ModelOpt's quantization config, which older exports have only in its own file."""
+        config = self.read_json("config.json")
+        if not config.get("quantization_config") and (
+            own := self.read_json_if_any(MODELOPT_CONFIG)
+        ):
+            config["quantization_config"] = own | {"quant_method": "modelopt"}
+        return config
+
+    def packing(self) -> Packing | None:
+        return read_packing(self.name, self.read_config_json())
+
+    def read_gguf(self) -> Gguf | None:
+        return read_local(self.gguf_files) if self.gguf_files else None
 
     def generation_config(self) -> dict[str, Any]:
         """The model's defaults for generating, which older models keep in config.json."""
@@ -79,6 +96,8 @@ class Checkpoint:
         return {"eos_token_id": eos} | {key: x for key, x in own.items() if x is not None}
 
     def weight_files(self) -> list[Path]:
+        if self.gguf_files:
+            return list(self.gguf_files)
         if (self.folder / _WEIGHTS).is_file() or not (self.folder / _INDEX).is_file():
             return [self.folder / _WEIGHTS]
         shards = self.read_json(_INDEX).get("weight_map", {}).values()
@@ -103,152 +122,215 @@ class Checkpoint:
         return vocab, {each["content"]: each["id"] for each in tokenizer.get("added_tokens") or ()}
 
     def tokenizer_files(self) -> list[Path]:
-        found = (path for pattern in TOKENIZER_FILES for path in sorted(self.folder.glob(pattern)))
+        folder = self.tokenizer_folder or self.folder
+        found = (path for pattern in TOKENIZER_FILES for path in sorted(folder.glob(pattern)))
         return [path for path in found if path.is_file()]
 
 
+Check = Callable[[Checkpoint], None]
+
+
+def model_of(settings: WorkerSettings) -> Repo:
+    return Repo(settings.model, settings.revision, settings.download_dir)
+
+
+def tokenizer_of(settings: WorkerSettings) -> Repo | None:
+    """None if it is the model's own."""
+    name, revision = settings.tokenizer or settings.model, settings.tokenizer_revision
+    if name == settings.model and revision in (None, settings.revision):
+        return None
+    return Repo(name, revision, settings.download_dir)
+
+
 def find_checkpoint(
-    model: str, may_download: bool = True, quantization: str | None = None, tensor_size: int = 1
+    model: str | Repo,
+    may_download: bool = True,
+    quantization: str | None = None,
+    tensor_size: int = 1,
+    tokenizer: Repo | None = None,
 ) -> Checkpoint:
     """A supported model's files, downloaded (with progress bars) unless they are all here.
 
     A quantized one that rules out the given settings is refused before its weights are downloaded.
     """
+    repo = Repo(model) if isinstance(model, str) else model
+    name, tokenizer_folder = repo.name, tokenizer and find_tokenizer(tokenizer)
+    if tokenizer and tokenizer_folder and not (tokenizer_folder / "tokenizer.json").is_file():
+        raise SetupError(f"The tokenizer {tokenizer.name} has no tokenizer.json.")
 
     def check(checkpoint: Checkpoint) -> None:
-        check_supported(model, config_json := checkpoint.read_json("config.json"))
-        if packing := read_packing(model, config_json):
+        check_supported(name, checkpoint.read_config_json())
+        if packing := checkpoint.packing():
             packing.check_settings(quantization, tensor_size)
         if (checkpoint.folder / _ADAPTER_CONFIG).is_file():
             raise SetupError(
-                f"{model} has an {_ADAPTER_CONFIG} beside its weights, which transformers applies. "
+                f"{name} has an {_ADAPTER_CONFIG} beside its weights, which transformers applies. "
                 "Serve a folder without it, and name any adapter in lora_config.lora_dir."
             )
 
-    folder = Path(model).expanduser()
-    if not folder.is_dir():
-        cached = _cached(model)
-        if cached is None and not may_download:
+    if (found := _find_here(repo, needs_tokenizer=tokenizer is None)) is None:
+        if not may_download:
             cause = "it is neither a folder nor in the Hugging Face cache. Download it first"
-            raise SetupError(f"Cannot find the model {model}: {cause}.")
-        if cached is not None and may_download:
-            _complete(model, cached)
-        folder = cached or _download(model, check)
-    checkpoint = Checkpoint(model, folder)
-    check(checkpoint)
-    for path in checkpoint.weight_files():
+            raise SetupError(f"Cannot find the model {name}: {cause}.")
+        is_gguf = split_quant(repo) is not None
+        found = (
+            _download_gguf(repo, check, tokenizer is None) if is_gguf else _download(repo, check)
+        )
+    elif may_download and not (found.gguf_files or repo.local_path()):
+        _complete(repo, found.folder)
+    check(
+        found := replace(found, tokenizer_folder=tokenizer_folder, download_dir=repo.download_dir)
+    )
+    for path in found.weight_files():
         if not path.is_file():
-            raise SetupError(f"{model} has no {path.name}. Only safetensors weights are loaded.")
-    return checkpoint
+            raise SetupError(
+                f"{name} has no {path.name}. Only safetensors and GGUF weights are loaded."
+            )
+    if tokenizer is not None:
+        _check_vocabulary(found, tokenizer.name)
+    return found
 
 
-def find_config(model: str) -> Checkpoint:
-    """A checkpoint that may have nothing but its config.json."""
-    if (folder := Path(model).expanduser()).is_dir():
-        return Checkpoint(model, folder)
-    with _explaining_downloads(model), _without_progress_bars():
-        cached = huggingface_hub.try_to_load_from_cache(model, "config.json")
-        is_cached = isinstance(cached, str)
-        file = cached if is_cached else huggingface_hub.hf_hub_download(model, "config.json")
-    return Checkpoint(model, Path(file).parent)
+def find_config(model: str | Repo, needs_tokenizer: bool = False) -> Checkpoint:
+    """A checkpoint that may have nothing but its config.json and, if asked, its tokenizer."""
+    repo = Repo(model) if isinstance(model, str) else model
+    if found := _find_here(repo, needs_tokenizer):
+        return found
+    with repo.explaining_failures(), without_progress_bars():
+        if split_quant(repo):
+            return _describe_on_hub(repo, needs_tokenizer)[0]
+        cached = repo.look_up("config.json")
+        folder = Path(cached).parent if isinstance(cached, str) else _download_config(repo)
+    return Checkpoint(repo.name, folder, find_tokenizer(repo) if needs_tokenizer else None)
 
 
-def find_files(name: str, files: list[str], kind: str) -> Path:
+def find_tokenizer(repo: Repo) -> Path:
+    """The folder of a tokenizer's files. Once they have been downloaded, this needs no network."""
+    folder = repo.local_path("tokenizer_revision")
+    if folder and not folder.is_dir():
+        raise SetupError(
+            f"The tokenizer {repo.name} is a file. Name the folder of a tokenizer.json."
+        )
+    if folder is None and isinstance(cached := repo.look_up("tokenizer.json"), str):
+        _complete(repo, folder := Path(cached).parent)
+    return folder or find_files(repo, _SMALL_FILES, "tokenizer")
+
+
+def find_files(repo: Repo, files: Sequence[str], kind: str) -> Path:
     """A folder, or the copy of those of these files that Hugging Face has under this name."""
-    if (folder := Path(name).expanduser()).is_dir():
+    if (folder := Path(repo.name).expanduser()).is_dir():
         return folder
-    if name.startswith(("/", ".", "~")):
-        raise SetupError(f"Cannot find the {kind} {name}: it is not a folder.")
-    with _explaining_downloads(name, kind), _without_progress_bars():
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=files))
+    if repo.name.startswith(("/", ".", "~")):
+        raise SetupError(f"Cannot find the {kind} {repo.name}: it is not a folder.")
+    with repo.explaining_failures(kind), without_progress_bars():
+        return repo.download_matching(files)
 
 
-def _cached(model: str) -> Path | None:
-    """The copy that an earlier start downloaded. Using it needs no network."""
-    try:
-        config = huggingface_hub.try_to_load_from_cache(model, "config.json")
-    except ValueError:
+def _find_here(repo: Repo, needs_tokenizer: bool) -> Checkpoint | None:
+    """At its path, or the copy that an earlier start downloaded. This needs no network."""
+    if path := repo.local_path():
+        if not path.is_dir():
+            return _from_gguf(
+                repo.name, [*map(path.with_name, parts_of(path.name))], needs_tokenizer
+            )
+        if not (path / "config.json").exists() and (files := sorted(path.glob("*.gguf"))):
+            raise SetupError(f"{repo.name} has no config.json. Name a GGUF file, as in {files[0]}.")
+        return Checkpoint(repo.name, path)
+    if named := split_quant(repo):
+        files = cached_parts(*named)
+        return _from_gguf(repo.name, files, needs_tokenizer) if files else None
+    if repo.name.endswith(".gguf"):
+        raise SetupError(f"There is no file {repo.name}. On Hugging Face, name one as REPO:QUANT.")
+    if not isinstance(config := repo.look_up("config.json"), str):
         return None
-    if not isinstance(config, str):
-        return None
-    checkpoint = Checkpoint(model, Path(config).parent)
-    needed = [*checkpoint.weight_files(), checkpoint.folder / "tokenizer.json"]
-    return checkpoint.folder if all(path.is_file() for path in needed) else None
+    checkpoint = Checkpoint(repo.name, Path(config).parent)
+    needed = [*checkpoint.weight_files(), *[checkpoint.path_of("tokenizer.json")] * needs_tokenizer]
+    return checkpoint if all(path.is_file() for path in needed) else None
 
 
-def _complete(model: str, folder: Path) -> None:
+def _from_gguf(name: str, files: Sequence[Path], needs_tokenizer: bool) -> Checkpoint:
+    return replace(_describe(name, read_local(files), needs_tokenizer), gguf_files=tuple(files))
+
+
+def _describe(name: str, gguf: Gguf, needs_tokenizer: bool) -> Checkpoint:
+    from .gguf.folder import describe_in_folder  # it imports tokenizers
+
+    return Checkpoint(name, describe_in_folder(name, gguf, needs_tokenizer))
+
+
+def _describe_on_hub(model: Repo, needs_tokenizer: bool) -> tuple[Checkpoint, Repo, list[str]]:
+    """From the headers alone. The others are its repository, and its files there."""
+    named = split_quant(model)
+    assert named
+    files, repo = list_parts(*named), named[0]
+    return _describe(model.name, read_gguf(files, repo.open), needs_tokenizer), repo, files
+
+
+def _check_vocabulary(checkpoint: Checkpoint, tokenizer: str) -> None:
+    """Added tokens are left out, since some published tokenizers have one too many."""
+    config, (vocab, added) = checkpoint.read_json("config.json"), checkpoint.vocabulary()
+    size = (config.get("text_config") or config).get("vocab_size")
+    needed = max(set(vocab.values()).difference(added.values()), default=0) + 1
+    if isinstance(size, int) and needed > size:
+        raise SetupError(
+            f"The tokenizer {tokenizer} has {needed} tokens, but {checkpoint.name} only {size}."
+        )
+
+
+def _complete(repo: Repo, folder: Path) -> None:
     """Fetch the small files that a cached copy lacks, as when another program downloaded it."""
-    if not _may_lack(model, folder):
+    if not _may_lack(repo := repo.at(folder), folder):
         return
     try:
-        with _explaining_downloads(model), _without_progress_bars():
-            files = list(_SMALL_FILES)
-            huggingface_hub.snapshot_download(model, revision=folder.name, allow_patterns=files)
+        with repo.explaining_failures(), without_progress_bars():
+            repo.download_matching(_SMALL_FILES)
             # Offline, that may pass without a word. This fails, or else notes what is not there.
-            for name in _may_lack(model, folder):
-                with contextlib.suppress(hub_errors.RemoteEntryNotFoundError):
-                    huggingface_hub.hf_hub_download(model, name, revision=folder.name)
+            for name in _may_lack(repo, folder):
+                repo.download_if_any(name)
         return
     except SetupError as error:
         logger.debug("%s", error)
-    missing = _may_lack(model, folder)
-    problem = f"The cached copy of {model} may lack {', '.join(missing)}, which cannot be fetched."
+    missing = _may_lack(repo, folder)
+    problem = (
+        f"The cached copy of {repo.name} may lack {', '.join(missing)}, which cannot be fetched."
+    )
     if not set(missing).isdisjoint(_NEEDED_BY_CHATS):
         raise SetupError(f"{problem} To serve it as it is, give its folder: {folder}")
     logger.warning("%s", problem)
 
 
-def _may_lack(model: str, folder: Path) -> list[str]:
+def _may_lack(repo: Repo, folder: Path) -> list[str]:
     """The small files that the repository may have and the cached copy does not."""
     try:
-        listed = [f.path for f in huggingface_hub.get_cached_repo_tree(model, revision=folder.name)]
+        listed = repo.list_cached_tree()
     except Exception:  # there is no list, or the hub client is too old to keep one
-        look_up = functools.partial(huggingface_hub.try_to_load_from_cache, revision=folder.name)
-        return [name for name in _SMALL_FILES if "*" not in name and look_up(model, name) is None]
+        return [name for name in _SMALL_FILES if "*" not in name and repo.look_up(name) is None]
     wanted = (name for pattern in _SMALL_FILES for name in fnmatch.filter(listed, pattern))
     return [name for name in wanted if not (folder / name).is_file()]
 
 
-def _download(model: str, check: Callable[[Checkpoint], None]) -> Path:
-    with _explaining_downloads(model):
-        with _without_progress_bars():
-            folder = Path(huggingface_hub.hf_hub_download(model, "config.json")).parent
-            checkpoint, revision = Checkpoint(model, folder), folder.name
-            check(checkpoint)
-            logger.info("Downloading %s", model)
-            small = list(_SMALL_FILES)
-            huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=small)
+def _download_config(repo: Repo) -> Path:
+    return repo.download("config.json").parent
+
+
+def _download(repo: Repo, check: Check) -> Checkpoint:
+    with repo.explaining_failures():
+        with without_progress_bars():
+            check(checkpoint := Checkpoint(repo.name, _download_config(repo)))
+            logger.info("Downloading %s", repo.name)
+            (repo := repo.at(checkpoint.folder)).download_matching(_SMALL_FILES)
             check(checkpoint)
         # The weights come last, so that a download that was cut short never looks complete.
         for path in checkpoint.weight_files():
-            with contextlib.suppress(hub_errors.RemoteEntryNotFoundError):  # the caller says so
-                huggingface_hub.hf_hub_download(model, path.name, revision=revision)
-    return folder
+            repo.download_if_any(path.name)  # the caller says if there is none
+    return checkpoint
 
 
-@contextlib.contextmanager
-def _without_progress_bars() -> Iterator[None]:
-    """In the hub clients that transformers 5.17 takes, disabling them is no context manager."""
-    were_shown = not are_progress_bars_disabled()
-    disable_progress_bars()
-    try:
-        yield
-    finally:
-        if were_shown:
-            enable_progress_bars()
-
-
-@contextlib.contextmanager
-def _explaining_downloads(model: str, kind: str = "model") -> Iterator[None]:
-    try:
-        yield
-        return
-    except SetupError:
-        raise
-    except hub_errors.GatedRepoError:
-        cause = "it is gated. Accept its licence on huggingface.co, and set HF_TOKEN"
-    except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError):
-        cause = "Hugging Face has no such model (a private one needs HF_TOKEN)"
-    except Exception as error:  # the hub client lets its HTTP library's errors through
-        cause = f"downloading it failed: {first_line(error).rstrip('.')}"
-    raise SetupError(f"Cannot find the {kind} {model}: it is not a folder, and {cause}.")
+def _download_gguf(model: Repo, check: Check, needs_tokenizer: bool) -> Checkpoint:
+    with model.explaining_failures():
+        described, repo, (first, *others) = _describe_on_hub(model, needs_tokenizer)
+        check(described)
+        logger.info("Downloading %s", model.name)
+        files = [repo.download(first)]
+        files += map(repo.at(files[0].parents[first.count("/")]).download, others)
+    return _from_gguf(model.name, files, needs_tokenizer)

@@ -5,13 +5,15 @@ from typing import Any
 from ...core.config.settings import WorkerSettings
 from ...core.utils.errors import SetupError
 from .checkpoint import Checkpoint, find_checkpoint
+from .hub import Repo
 
 
 def find_draft(target: Checkpoint, settings: WorkerSettings) -> Checkpoint | None:
     """The files of `speculative_model`, if there is one."""
     if (name := settings.speculative_config.speculative_model) is None:
         return None
-    draft = find_checkpoint(name, tensor_size=settings.tensor_parallel_size)
+    repo = Repo(name, settings.speculative_config.revision, settings.download_dir)
+    draft = find_checkpoint(repo, tensor_size=settings.tensor_parallel_size)
     problem = f"speculative_model {name} has another vocabulary than {target.name}"
     theirs, ours = _vocab_size(draft), _vocab_size(target)
     if theirs != ours:

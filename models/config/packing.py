@@ -1,22 +1,34 @@
 """How a checkpoint that was published quantized packs its matrices."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ...core.utils.errors import SetupError
 
 GROUP_UNIT = 32
-"""Columns that share a scale come in multiples of this, unless a whole row does."""
+"""Columns that share a scale come in multiples of this, unless a whole row does, or it is NVFP4."""
 
-_SUPPORTED = "FP8 (fp8, fbgemm_fp8, compressed-tensors) and four bits (awq, gptq)"
+Method = Literal["fp8", "awq", "gptq", "gptq_v2", "int4", "int8", "mxfp4", "nvfp4", "gguf"]
+
+_SUPPORTED = (
+    "FP8 (fp8, fbgemm_fp8, compressed-tensors, modelopt), NVFP4 (compressed-tensors, modelopt), "
+    "MXFP4 (mxfp4, compressed-tensors), int8 (compressed-tensors), and int4 (awq, gptq, "
+    "compressed-tensors)"
+)
 
 
 @dataclass(frozen=True)
 class Packing:
-    method: Literal["fp8", "awq", "gptq", "gptq_v2"]
+    method: Method
     group_size: int = 0  # columns that share a scale; 0 is all
     block_rows: int = 1  # rows that share the scale of a group
     is_reordered: bool = False  # a group's columns are not neighbours
+    stated_bits: float = field(default=0, repr=False, compare=False)  # a GGUF file mixes types
+
+    @property
+    def bits_per_weight(self) -> float:
+        """With the scales, roughly."""
+        return self.stated_bits or {"fp8": 8, "int8": 8, "nvfp4": 4.5}.get(self.method, 4.25)
 
     def check_settings(self, quantization: str | None = None, tensor_size: int = 1) -> None:
         if quantization:
@@ -31,22 +43,27 @@ class Packing:
             )
 
 
+_MXFP4, _NVFP4 = Packing("mxfp4", 32), Packing("nvfp4", 16)
+
+
 def read_packing(model: str, config_json: dict[str, Any]) -> Packing | None:
     if not (given := config_json.get("quantization_config")):
         return None
     try:
-        method = str(given.get("quant_method")).lower()
+        method = "modelopt" if _is_modelopt(given) else str(given.get("quant_method")).lower()
         if method not in _READERS:
             raise _Unsupported("quant_method", method)
         packing = _READERS[method](given)
-        if packing.group_size < 0 or packing.group_size % GROUP_UNIT or packing.block_rows < 1:
+        is_uneven = packing.group_size % GROUP_UNIT and packing != _NVFP4
+        if packing.group_size < 0 or is_uneven or packing.block_rows < 1:
             size = f"{packing.block_rows} x {packing.group_size}"
-            raise _Unsupported("group of weights with one scale", size)
+            hint = f"and not a multiple of {GROUP_UNIT} columns"
+            raise _Unsupported("group of weights with one scale", f"{size}, {hint}")
     except _Unsupported as error:
         key, value = error.args
         raise SetupError(
             f"{model} is quantized in an unsupported way: its {key} is {value}. Supported: "
-            f"{_SUPPORTED}, in groups of a multiple of {GROUP_UNIT} columns."
+            f"{_SUPPORTED}."
         ) from None
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise SetupError(f"quantization_config of {model} is not valid: {error!r}") from None
@@ -77,20 +94,46 @@ def _fp8(given: dict[str, Any]) -> Packing:
 
 
 def _compressed_tensors(given: dict[str, Any]) -> Packing:
-    _expect(given, "format", "float-quantized", "naive-quantized")
+    formats = ("float", "naive", "int", "pack", "nvfp4-pack", "mxfp4-pack")
+    own_format = _expect(given, "format", *(f"{each}-quantized" for each in formats))
     _expect(given.get("sparsity_config") or {}, "format", "dense")
     _expect(given, "transform_config", {})
-    packings = set[Packing]()
-    for group in given["config_groups"].values():
-        weights = group["weights"]
-        _expect({"type": "int"} | weights, "type", "float")
-        _expect(weights, "num_bits", 8)
-        _expect(weights, "symmetric", True)
-        is_blocked = _expect(weights, "strategy", "tensor", "channel", "block") == "block"
-        packings.add(_in_blocks(weights["block_structure"] if is_blocked else None))
+    groups = [group["weights"] for group in given["config_groups"].values()]
+    packings = {_compressed_group(weights, own_format == "pack-quantized") for weights in groups}
     if len(packings) != 1:
-        raise _Unsupported("number of block structures", len(packings))
+        raise _Unsupported("number of weight schemes", len(packings))
     return packings.pop()
+
+
+def _compressed_group(weights: dict[str, Any], is_packed: bool) -> Packing:
+    _expect(weights, "dynamic", False)
+    is_int = _expect(weights, "type", *(["int"] if is_packed else ["int", "float"])) == "int"
+    bits = _expect(weights, "num_bits", *([8] if is_int and not is_packed else [8, 4]))
+    if not (is_int and bits == 4):
+        _expect(weights, "symmetric", True)
+    if is_int:
+        is_grouped = _expect(weights, "strategy", "tensor", "channel", "group") == "group"
+        size = int(weights["group_size"]) if is_grouped else 0
+        is_reordered = is_grouped and weights.get("actorder") in ("group", "dynamic", True)
+        return Packing("int4" if bits == 4 else "int8", size, is_reordered=is_reordered)
+    if bits == 4:
+        return _NVFP4 if _expect(weights, "group_size", 16, 32) == 16 else _MXFP4
+    is_blocked = _expect(weights, "strategy", "tensor", "channel", "block") == "block"
+    return _in_blocks(weights["block_structure"] if is_blocked else None)
+
+
+def _is_modelopt(given: dict[str, Any]) -> bool:
+    """Its older exports have no quant_method."""
+    return (given.get("producer") or {}).get("name") == "modelopt"
+
+
+def _modelopt(given: dict[str, Any]) -> Packing:
+    given = given.get("quantization") or given  # as hf_quant_config.json has it
+    kinds = ("fp8", "fp8_per_channel_per_token", "nvfp4", "w4a16_nvfp4")
+    if _expect({"quant_algo": str(given.get("quant_algo"))}, "quant_algo", *kinds) in kinds[:2]:
+        return _in_blocks(None)
+    _expect(given, "group_size", _NVFP4.group_size)
+    return _NVFP4
 
 
 def _group_size(given: dict[str, Any]) -> int:
@@ -125,5 +168,8 @@ _READERS = {
     "compressed-tensors": _compressed_tensors,
     "fbgemm_fp8": _fp8,
     "fp8": _fp8,
+    "gguf": lambda given: Packing("gguf", 256, stated_bits=float(given["bits_per_weight"])),
     "gptq": _gptq,
+    "modelopt": _modelopt,
+    "mxfp4": lambda given: _MXFP4,
 }

@@ -9,7 +9,6 @@ from .config_keys import TrackedConfig
 from .decoder_config import DecoderConfig
 from .families import FAMILIES
 from .hf_config import HfConfig
-from .packing import read_packing
 
 
 class NativeConfig(NamedTuple):
@@ -46,7 +45,7 @@ def read_config(checkpoint: Checkpoint) -> HfConfig:
 def decoder_config(checkpoint: Checkpoint, hf: HfConfig) -> DecoderConfig:
     if hf.model_type not in FAMILIES:
         raise SetupError(f"{checkpoint.name} is of no native family: it is {hf.model_type}.")
-    packing = read_packing(checkpoint.name, checkpoint.read_json("config.json"))
+    packing = checkpoint.packing()
     try:
         keys = TrackedConfig(hf)
         config = replace(FAMILIES[hf.model_type].read_config(keys), packing=packing)

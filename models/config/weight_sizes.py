@@ -1,8 +1,10 @@
-"""How much GPU memory a worker's weights will take, from the files' headers.
+"""How much memory a worker's weights will take, from the files' headers.
 
-It goes by the tensors' names, which is close enough to tell whether a model fits a card.
+It goes by the tensors' names, which is close enough to tell whether a model fits a card or
+the weight cache.
 """
 
+import functools
 import json
 import math
 import re
@@ -10,11 +12,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ...core.config.parallel import ParallelConfig
-from ...core.config.settings import WorkerSettings
+from ...core.config.settings import Quantization, WorkerSettings
 from ...core.utils.errors import SetupError, first_line
 from .checkpoint import Checkpoint
 from .draft import find_draft
-from .packing import Packing, read_packing
 
 _FLOAT32_BYTES = 4
 _LONGEST_HEADER_BYTES = 100_000_000  # as safetensors allows
@@ -23,7 +24,7 @@ _LAYER_COUNTS = ("num_decoder_layers", "decoder_layers", "num_hidden_layers", "n
 _ENCODER = re.compile(r"(model\.)?(encoder|vision_model|connector|visual)\.")
 _NOT_LOADED = re.compile(
     r"(vision|audio)_tower\.|multi_modal_projector\.|\.attn\.(masked_)?bias$|inv_freq$"
-    r"|^(en|de)coder\.embed_tokens\.|_scale(_inv|_ub)?$|\.qzeros$|^mtp\."
+    r"|^(en|de)coder\.embed_tokens\.|(?<!weight)_scale(_ub)?$|\.qzeros$|^mtp\."
 )
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embeddings|wte|shared)\.weight$")
 _HEAD = re.compile(r"(^|\.)(lm_head|proj_out)\.")
@@ -38,21 +39,38 @@ _STATE_HEAD_COUNTS = ("linear_num_key_heads", "mamba_n_groups", "n_groups")
 _ON_EVERY_RANK = re.compile(r"\.([qfg]_a_proj|kv_a_proj_with_mqa|fc\d_latent_proj)\.")
 _WITHOUT_LORA = re.compile(r"experts?\.|\.(linear_attn|mamba|conv|mixer\.(in|out)_proj)\.")
 _TEXT_ONLY = ("qwen3_5", "qwen3_5_moe")  # their vision towers have the name of one that is served
+_FLOATS = ("F32", "F16", "BF16", "F8_E4M3")
+_PER_WORD = {"I32": 8, "U8": 2}  # of four bits
+_GGUF_NAMES = (  # as far as the patterns above need them
+    (r"^blk\.", "layers."),
+    (r"^token_embd\.", "embed_tokens."),
+    (r"^output\.", "lm_head."),
+    (r"\.attn_(\w+)\.", r".attn.\1_proj."),
+    (r"\.ffn_gate_inp\.", ".gate."),
+)
 
 
 class _Stored(NamedTuple):
     name: str
     dtype: str
     shape: tuple[int, ...]
+    size_bytes: int
 
 
 def weight_bytes_by_rank(checkpoint: Checkpoint, settings: WorkerSettings) -> list[int]:
     """The sizes include any encoder, draft model and LoRA slots."""
-    sizes = _Model(checkpoint, settings).bytes_by_rank(_lora_rank_in_all(settings))
+    options = settings.dtype, settings.quantization, settings.layout
+    sizes = _Model(checkpoint, *options).bytes_by_rank(_lora_rank_in_all(settings))
     if (draft := find_draft(checkpoint, settings)) is not None:
-        drafts = _Model(draft, settings).bytes_by_rank(0)
+        drafts = _Model(draft, *options).bytes_by_rank(0)
         sizes = [own + theirs for own, theirs in zip(sizes, drafts, strict=True)]
     return [math.ceil(size) for size in sizes]
+
+
+def decoder_bytes(checkpoint: Checkpoint, dtype: str, quantization: Quantization | None) -> int:
+    """Of the whole decoder, with no encoder."""
+    model = _Model(checkpoint, dtype, quantization, ParallelConfig())
+    return math.ceil(model.bytes_by_rank(0, has_encoder=False)[0])
 
 
 def _lora_rank_in_all(settings: WorkerSettings) -> int:
@@ -63,20 +81,24 @@ def _lora_rank_in_all(settings: WorkerSettings) -> int:
 
 
 class _Model:
-    def __init__(self, checkpoint: Checkpoint, settings: WorkerSettings) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        dtype: str,
+        quantization: Quantization | None,
+        layout: ParallelConfig,
+    ) -> None:
         config = checkpoint.read_json("config.json")
         self._config: dict[str, Any] = config | (config.get("text_config") or {})
         self._tensors = [t for t in _read_headers(checkpoint) if not _NOT_LOADED.search(t.name)]
         if config.get("model_type") in _TEXT_ONLY:
             self._tensors = [t for t in self._tensors if not _ENCODER.match(t.name)]
-        self._packing: Packing | None = read_packing(checkpoint.name, config)
-        self._quantization = settings.quantization
-        self._layout: ParallelConfig = settings.layout
+        self._packing, self._quantization, self._layout = checkpoint.packing(), quantization, layout
         own = config.get("dtype") or config.get("torch_dtype")
-        dtype = own if settings.dtype == "auto" else settings.dtype
-        self._element_bytes = 2 if dtype in ("bfloat16", "float16") else _FLOAT32_BYTES
+        chosen = own if dtype == "auto" else dtype
+        self._element_bytes = 2 if chosen in ("bfloat16", "float16") else _FLOAT32_BYTES
 
-    def bytes_by_rank(self, lora_rank: int) -> list[float]:
+    def bytes_by_rank(self, lora_rank: int, has_encoder: bool = True) -> list[float]:
         layout, num_layers = self._layout, self._count_layers()
         stage_of = [stage for stage, own in enumerate(layout.stages(num_layers)) for _ in own]
         stages, encoder, last = [0.0] * layout.pipeline_size, 0.0, layout.pipeline_size - 1
@@ -101,6 +123,7 @@ class _Model:
                     stages[stage] += size
             elif not (is_tied and _HEAD.search(tensor.name)):
                 stages[0 if _POSITIONS.search(tensor.name) else last] += size
+        encoder *= has_encoder
         return [stages[shard.stage] + encoder * (shard.rank == 0) for shard in layout.shards()]
 
     def _count_layers(self) -> int:
@@ -132,15 +155,17 @@ class _Model:
 
     def _bytes_of(self, tensor: _Stored) -> float:
         """Its size in the forms that kernels/cuda/gemm/packing.py lists."""
-        (name, dtype, shape), packing = tensor, self._packing
+        (name, dtype, shape, size_bytes), packing = tensor, self._packing
         count = math.prod(shape)
-        if packing and name.endswith(".g_idx"):
+        if packing and name.endswith("g_idx"):
             return 4 * count * packing.is_reordered
         if ".kv_b_proj." in name:  # it is never kept quantized
-            per_element = {"qweight": 8, "scales": 0}.get(name.rpartition(".")[2], 1)
+            per_element = _PER_WORD.get(dtype, 1) * name.endswith(("weight", "weight_packed"))
             return per_element * count * self._element_bytes
-        if packing and name.endswith(".qweight"):
-            return 4 * count
+        if packing and name.endswith(("weight_scale", "weight_scale_inv")):
+            return 0 if packing.method == "fp8" else size_bytes
+        if packing and dtype not in _FLOATS:  # it stays as it is stored
+            return size_bytes
         if packing and name.endswith(".scales"):
             return (_FLOAT32_BYTES + 1) * count  # with the zeros
         if packing and dtype == "F8_E4M3" and len(shape) == 2:
@@ -160,17 +185,24 @@ class _Model:
 
 def _lora_width(tensor: _Stored, num_parts: int) -> float:
     """The elements of a LoRA on this matrix, for each unit of its rank."""
-    name, _, shape = tensor
-    is_matrix = len(shape) == 2 and name.endswith("weight")
+    name, dtype, shape, _ = tensor
+    is_matrix = len(shape) == 2 and name.endswith(("weight", "weight_packed"))
     if not is_matrix or _WITHOUT_LORA.search(name) or _ROUTER.search(name):
         return 0
     rows, columns = shape
     if name.endswith(".qweight"):  # eight to a word, which makes that side the shorter
         rows, columns = 8 * min(shape), max(shape)
+    elif dtype in _PER_WORD:
+        columns *= _PER_WORD[dtype]
     return min(rows, columns) + max(rows, columns) / num_parts
 
 
 def _read_headers(checkpoint: Checkpoint) -> Iterator[_Stored]:
+    if gguf := checkpoint.read_gguf():
+        for name, tensor in gguf.tensors.items():
+            own = functools.reduce(lambda text, pair: re.sub(*pair, text), _GGUF_NAMES, name)
+            yield _Stored(own, tensor.type.name, tensor.shape, len(tensor.span))
+        return
     for path in checkpoint.weight_files():
         try:
             with path.open("rb") as file:
@@ -178,6 +210,7 @@ def _read_headers(checkpoint: Checkpoint) -> Iterator[_Stored]:
                 header = json.loads(file.read(size_bytes))
             for name, entry in header.items():
                 if name != "__metadata__":
-                    yield _Stored(name, entry["dtype"], tuple(map(int, entry["shape"])))
+                    shape, span = tuple(map(int, entry["shape"])), range(*entry["data_offsets"])
+                    yield _Stored(name, entry["dtype"], shape, len(span))
         except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:
             raise SetupError(f"Cannot read {path}: {first_line(error)}") from None

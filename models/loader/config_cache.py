@@ -16,7 +16,7 @@ from typing import Any
 import xxhash
 
 from ..config import decoder_config
-from ..config.checkpoint import Checkpoint
+from ..config.checkpoint import MODELOPT_CONFIG, Checkpoint
 from ..config.families import FAMILIES
 from ..config.parsing import NativeConfig, parse_config
 from .cache_files import cache_path, check_owner, source_digest
@@ -40,6 +40,7 @@ def cached_config(checkpoint: Checkpoint) -> NativeConfig | None:
 def _path_of(checkpoint: Checkpoint) -> Path:
     """config.json may name other files, for some versions of transformers."""
     files = sorted(checkpoint.folder.glob("config.*json"))
+    files += checkpoint.folder.glob(MODELOPT_CONFIG)
     return cache_path(b"".join(path.read_bytes() for path in files), ".config")
 
 

@@ -3,9 +3,9 @@
 import hashlib
 import json
 import logging
-import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import TypeGuard
 
 import torch
 
@@ -16,14 +16,17 @@ from ...kernels.cpu.backend import CpuKernels
 from ...kernels.interface import Kernels
 from ...kernels.memory import if_gpu_is_full
 from ..config.checkpoint import PROCESSOR_FILES, Checkpoint
-from ..config.decoder_config import DecoderConfig, Experts, Names
+from ..config.decoder_config import DecoderConfig
 from ..config.families import FAMILIES
 from ..config.parsing import NativeConfig, dtype_name_of, parse_config, read_config
 from ..config.sharding import check_sharding
+from ..config.weight_sizes import decoder_bytes
 from ..layers.decoder import Decoder
 from ..layers.model import Model, SumOverRanks
+from ..weights.gguf_names import name_as_in_config
 from ..weights.parameters import Parameters
 from ..weights.reader import Weights, WeightSource
+from ..weights.stacked_experts import split_experts
 from ..weights.unused_tensors import check_all_read
 from .builder import DecoderBuilder
 from .config_cache import cached_config
@@ -33,10 +36,9 @@ from .weight_cache import WeightCache
 logger = logging.getLogger(__name__)
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
-_ELEMENT_BYTES: dict[Quantization | None, float] = {"int8": 1, "int4": 5 / 8}
 
 
-def uses_cache(kernels: Kernels, cache_size_bytes: int) -> bool:
+def uses_cache(kernels: Kernels, cache_size_bytes: int) -> TypeGuard[CpuKernels]:
     return cache_size_bytes > 0 and isinstance(kernels, CpuKernels)
 
 
@@ -72,7 +74,7 @@ def load_model(
     With `cache_size_bytes`, the native CPU kernels use the weight cache. If another worker is
     packing the model, this one calls `while_waiting` with an outline of it, which cannot run.
     """
-    native = _native_config(checkpoint, is_cached := uses_cache(kernels, cache_size_bytes))
+    native = _native_config(checkpoint, uses_cache(kernels, cache_size_bytes))
     own_name = native.dtype_name if native else dtype_name_of(read_config(checkpoint))
     dtype = DTYPES.get(dtype_name, DTYPES.get(own_name, torch.float32))
     if native is None:
@@ -126,14 +128,12 @@ def load_model(
             options = report, quantization, shard, sum_over_ranks, is_filled
             return build_decoder(config, weights, kernels, dtype, max_seq_len, *options)
 
-        if is_cached:
-            assert isinstance(kernels, CpuKernels)
+        if uses_cache(kernels, cache_size_bytes):
             variant = f"{config} {dtype} {quantization} {shard}"
-            size_bytes = _estimate_bytes(weights, config, dtype, quantization)
+            size_bytes = estimate_bytes(checkpoint, dtype, quantization)
             sizes = cache_size_bytes, size_bytes // shard.layout.num_ranks
             cache = WeightCache(kernels, weights, variant, *sizes)
-            # An outline of a quantized checkpoint would take as long to build as the model.
-            model = cache.load(build, report_progress, None if config.packing else while_waiting)
+            model = cache.load(build, report_progress, while_waiting)
         else:
             model = build(report_progress, False)
     check_all_read(weights, config, shard.layers(config.num_layers))
@@ -159,12 +159,19 @@ def load_draft_copy(
         options = kernels, dtype, model.max_seq_len, report, quantization
         return build_decoder(config, weights, *options, is_filled=is_filled, is_hashed=False)
 
-    if not (cache_size_bytes and isinstance(kernels, CpuKernels)):
+    if not uses_cache(kernels, cache_size_bytes):
         return build(report_progress, False)
-    size_bytes = _estimate_bytes(weights, config, dtype, quantization)
+    size_bytes = estimate_bytes(checkpoint, dtype, quantization)
     sizes = cache_size_bytes, size_bytes, model.parameters.size_bytes
     cache = WeightCache(kernels, weights, f"{config} {dtype} {quantization} draft", *sizes)
     return cache.load(build, report_progress)
+
+
+def estimate_bytes(
+    checkpoint: Checkpoint, dtype: torch.dtype, quantization: Quantization | None
+) -> int:
+    """About what the decoder takes once it is packed."""
+    return decoder_bytes(checkpoint, str(dtype).removeprefix("torch."), quantization)
 
 
 def digest_encoder(checkpoint: Checkpoint, config: DecoderConfig, weights: Weights) -> bytes:
@@ -231,44 +238,18 @@ def build_decoder(
 def open_weights(checkpoint: Checkpoint, config: DecoderConfig) -> Weights:
     """The weights under the config's names. Tied embeddings may be stored under either name."""
     weights = Weights(checkpoint, config.names.normalize)
+    if gguf := checkpoint.read_gguf():
+        name_as_in_config(weights, gguf.architecture, config)
     head, embedding = (f"{name}.weight" for name in (config.names.head, config.names.embedding))
     if config.ties_embeddings and head in weights and embedding not in weights:
         weights.rename(head, embedding)
     if config.experts is not None:
-        _unstack_experts(weights, config.names, config.experts)
+        split_experts(weights, config.names, config.experts)
     return weights
-
-
-def _unstack_experts(weights: Weights, names: Names, experts: Experts) -> None:
-    """A checkpoint may store all experts of a layer in two tensors, as transformers holds them."""
-    for own in map(names.mixture_of, experts.layers):
-        *gate_up, down = own.matrices
-        for stack, matrices in {
-            "gate_up_proj": gate_up,
-            "up_proj": gate_up,
-            "down_proj": [down],
-        }.items():
-            if (name := f"{own.experts}.{stack}") in weights:
-                modules = (f"{own.experts}.{index}" for index in range(experts.num_experts))
-                weights.unstack(
-                    name, [[f"{x}.{each}.weight" for each in matrices] for x in modules]
-                )
 
 
 def _native_config(checkpoint: Checkpoint, is_cached: bool) -> NativeConfig | None:
     return cached_config(checkpoint) if is_cached else parse_config(checkpoint)
-
-
-def _estimate_bytes(
-    weights: Weights, config: DecoderConfig, dtype: torch.dtype, quantization: Quantization | None
-) -> int:
-    """About what the decoder takes once it is packed."""
-    names = (name for name in weights.names() if not name.startswith(config.encoder_weights))
-    stored = map(weights.describe, names)
-    if config.packing:
-        return sum(len(each.span) for each in stored)
-    num_elements = sum(math.prod(each.shape) for each in stored)
-    return int(num_elements * _ELEMENT_BYTES.get(quantization, dtype.itemsize))
 
 
 def _why_no_access(config: DecoderConfig, quantization: Quantization | None, shard: Shard) -> str:

@@ -26,6 +26,7 @@ from ...core.config.server import LoraConfig
 from ...core.utils.errors import SetupError, first_line
 from ..config.checkpoint import Checkpoint, find_files
 from ..config.decoder_config import DecoderConfig
+from ..config.hub import Repo
 from ..weights.lora import lora_targets, vocabulary_targets
 from ..weights.reader import STORED_DTYPES, Weights
 from .load import open_weights
@@ -58,7 +59,8 @@ def read_adapter(
     An adapter that `is_served` already is not compared with the bases: that was done when it was
     loaded, with the weights that the fleet had at the time.
     """
-    folder = find_files(path, [_CONFIG, _WEIGHTS], "adapter")
+    download_dir = bases[-1].download_dir if bases else None
+    folder = find_files(Repo(path, download_dir=download_dir), [_CONFIG, _WEIGHTS], "adapter")
     options = Checkpoint(path, folder).read_json(_CONFIG)
     if not (file := folder / _WEIGHTS).is_file():
         raise SetupError(f"{path} has no {_WEIGHTS}. Only safetensors weights are loaded.")
@@ -99,8 +101,11 @@ def _named_bases(named: object, bases: Sequence[Checkpoint]) -> list[Checkpoint]
 
 
 def _may_name(named: object, base: Checkpoint) -> bool:
-    """A folder's name says little, so where one is involved only its weights can tell."""
-    if not isinstance(named, str) or not named or named == base.name:
+    """A folder's name says little, so where one is involved only its weights can tell.
+
+    A GGUF file has neither the name nor the bytes of the model that it was made from.
+    """
+    if not isinstance(named, str) or not named or named == base.name or base.gguf_files:
         return True
     theirs = Checkpoint(named, Path(named).expanduser())
     if all(file.is_file() for file in theirs.weight_files()):

@@ -4,8 +4,10 @@ A plain matrix is packed blank and then written a few rows at a time, as an upda
 loading needs little memory beyond what stays.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -15,12 +17,19 @@ from ...core.config.settings import Quantization
 from ...core.utils.errors import SetupError
 from ...kernels.cpu.backend import CpuKernels
 from ...kernels.cpu.native import INT4_WORDS
-from ...kernels.interface import BIAS_SLACK, Kernels, Linear, LinearStack, QuantizedLinear
+from ...kernels.interface import (
+    BIAS_SLACK,
+    JoinedLinear,
+    Kernels,
+    Linear,
+    LinearStack,
+    QuantizedLinear,
+)
 from ...kernels.memory import CPU
-from ...kernels.quantization import quantize_int4, quantize_weight
+from ...kernels.quantization import Coding, QuantizedMatrix, quantize_int4, quantize_weight
 from ..config.decoder_config import CrossConfig, DecoderConfig
 from .parameters import Joined, Matrix, Parameters, Transposed, Value, Vector
-from .quantized import is_quantized, read_quantized
+from .quantized import is_quantized, kind_of, read_quantized
 from .reader import WeightSource
 from .slices import Slice, shifted
 
@@ -77,9 +86,10 @@ class WeightPacker:
         return distance_table(by_bucket, cross.max_distance, length).to(self._kernels.device)
 
     def table(self, piece: Slice) -> Linear:
-        """An embedding table. `embed` takes no matrix that was published quantized."""
-        blank = self._blank(len(piece.rows), len(piece.columns), self._vocabulary_dtype)
-        return self._fill(blank, [piece])
+        """An embedding table."""
+        if self._packing and self._packing.method != "gguf" and self._is_quantized([piece]):
+            raise SetupError(f"{piece.module} is quantized, which only a GGUF file's may be.")
+        return self.head(piece)
 
     def head(self, piece: Slice) -> Linear:
         return self._fill(self._start([piece], self._vocabulary_dtype), [piece])
@@ -90,6 +100,11 @@ class WeightPacker:
 
     def linear(self, *slices: Slice, has_bias: bool = False, adds_bias: bool = True) -> Linear:
         """One matrix from the slices' rows."""
+        runs = [list(run) for _, run in itertools.groupby(slices, self._kind_of)]
+        if len(runs) > 1:
+            parts = tuple(self.linear(*x, has_bias=has_bias, adds_bias=adds_bias) for x in runs)
+            shape = sum(part.out_features for part in parts), parts[0].in_features
+            return JoinedLinear(parts[0].weight, None, *shape, parts=parts)
         bias = None
         if has_bias:  # it is read even if another rank adds it, for that one may not hash it
             biases = [self._read_bias(piece) for piece in slices]
@@ -97,7 +112,10 @@ class WeightPacker:
         return self._fill(self._start(slices, self._matrix_dtype, bias), slices)
 
     def stack(self, members: Sequence[Sequence[Slice]]) -> LinearStack:
-        self._is_quantized([piece for slices in members for piece in slices])  # it refuses a mix
+        kinds = {self._kind_of(piece): piece.module for slices in members for piece in slices}
+        if len(kinds) > 1:
+            listed = " and ".join(f"{module} is {kind}" for kind, module in kinds.items())
+            raise SetupError(f"{listed}, but a layer's experts are multiplied as one.")
         stack = self._stack([self._start(slices, self._matrix_dtype) for slices in members])
         for linear, slices in zip(stack.members, members, strict=True):
             self._fill(linear, slices)
@@ -107,8 +125,8 @@ class WeightPacker:
         self, piece: Slice, key_size: int, value_size: int
     ) -> tuple[LinearStack, LinearStack]:
         """MLA's matrices for each head: the keys', transposed, and the values'. Never quantized."""
-        if self._packing and self._is_quantized([piece]):
-            matrix = read_quantized(self._weights, self._packing, [piece]).dequantize()
+        if self._is_quantized([piece]):
+            matrix = self._read_quantized([piece]).dequantize()
         else:
             matrix = self._weights.read(f"{piece.module}.weight", *piece.shape, rows=piece.rows)
         num_heads, rank = len(piece.rows) // (key_size + value_size), piece.shape[1]
@@ -130,21 +148,31 @@ class WeightPacker:
             return torch.zeros(len(piece.rows))
         return self._weights.read(f"{piece.module}.bias", piece.shape[0], rows=piece.rows)
 
+    def _kind_of(self, piece: Slice) -> str:
+        return kind_of(self._weights, self._packing, piece.module)
+
     def _is_quantized(self, slices: Sequence[Slice]) -> bool:
-        kinds = {is_quantized(self._weights, self._packing, s.module): s.module for s in slices}
-        if len(kinds) > 1:
-            raise SetupError(
-                f"{kinds[True]} is quantized and {kinds[False]} is not, "
-                "but they are multiplied as one."
-            )
-        return True in kinds
+        """They are of one kind."""
+        return is_quantized(self._weights, self._packing, slices[0].module)
+
+    def _read_quantized(self, slices: Sequence[Slice]) -> QuantizedMatrix:
+        """If the kernels have it already, they need only its form, which its first row shows."""
+        assert self._packing
+        if not self._is_filled:
+            return read_quantized(self._weights, self._packing, slices)
+        first, num_rows = slices[0], sum(len(piece.rows) for piece in slices)
+        row = read_quantized(self._weights, self._packing, [replace(first, rows=first.rows[:1])])
+        return row.map_rows(lambda x: x.expand(num_rows, -1))
 
     def _start(
         self, slices: Sequence[Slice], dtype: torch.dtype, bias: Tensor | None = None
     ) -> Linear:
         """A quantized matrix, or a blank one for `_fill`."""
-        if self._packing and self._is_quantized(slices):
-            matrix = read_quantized(self._weights, self._packing, slices)
+        if self._is_quantized(slices):
+            matrix = self._read_quantized(slices)
+            if _is_int8_by_row(matrix) and self._dtype != torch.float32:  # as our own, it is faster
+                values = (matrix.values ^ 128).view(torch.int8)
+                return self._kernels.pack(values, bias, matrix.scales[:, 0].float())
             return self._kernels.pack_quantized(matrix, self._dtype, bias)
         shape = sum(len(piece.rows) for piece in slices), len(slices[0].columns)
         if dtype != INT4_WORDS:
@@ -212,6 +240,10 @@ class WeightPacker:
 
     def _convert(self, stored: Tensor) -> Tensor:
         return stored.to(self._kernels.device).to(self._dtype)
+
+
+def _is_int8_by_row(matrix: QuantizedMatrix) -> bool:
+    return matrix.coding == Coding(8, 128) and matrix.scales.shape[1] == 1
 
 
 def distance_table(by_bucket: Tensor, max_distance: int, length: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Reading tensors, or slices of them, from safetensors files.
+"""Reading tensors, or slices of them, from safetensors or GGUF files.
 
 No file is mapped, since a mapped page counts as resident even if most of it is another rank's.
 """
@@ -7,7 +7,7 @@ import contextlib
 import hashlib
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Protocol
 
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ...core.utils.errors import SetupError, first_line
 from ..config.checkpoint import Checkpoint
+from ..config.gguf.header import TensorInfo, TensorType
 
 STORED_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -62,6 +63,8 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]
     path: Path
     span: range  # its bytes in that file
+    convert: Callable[[Tensor], Tensor] | None = None  # from those, flat, if they lie otherwise
+    blocks: TensorType | None = None  # if each row is the bytes of GGUF's quantized blocks
 
 
 class Weights:
@@ -69,11 +72,12 @@ class Weights:
         self.model = checkpoint.name
         self.used = set[str]()  # the names that have been read or hashed
         self.digests: dict[str, bytes] = {}  # those that are known
-        self._stored = {
-            normalize(name): stored
-            for path in checkpoint.weight_files()
-            for name, stored in _list_tensors(path)
-        }
+        self._converted: tuple[Stored, Tensor] | None = None  # the last, which is read in parts
+        if gguf := checkpoint.read_gguf():
+            self._stored = {name: _from_gguf(tensor) for name, tensor in gguf.tensors.items()}
+        else:
+            files = map(_list_tensors, checkpoint.weight_files())
+            self._stored = {normalize(name): stored for file in files for name, stored in file}
         self.state = self.read_state()
 
     def __contains__(self, name: str) -> bool:
@@ -109,6 +113,11 @@ class Weights:
             span = stack.span[index * size : (index + 1) * size]
             self._stored[new_name] = stack._replace(shape=shape, span=span)
 
+    def replace(self, name: str, parts: Mapping[str, Stored]) -> None:
+        """Replace a tensor by parts or conversions of it."""
+        del self._stored[name]
+        self._stored |= parts
+
     def describe(self, name: str) -> Stored:
         if name not in self._stored:
             raise SetupError(f"The weights of {self.model} lack {name}.")
@@ -122,18 +131,21 @@ class Weights:
         columns: range | None = None,
         dtypes: Sequence[torch.dtype] = STORED_DTYPES,
     ) -> Tensor:
-        dtype, stored_shape, path, span = self.describe(name)
+        stored = self.describe(name)
+        dtype, stored_shape, path, span, *_ = stored
         self.used.add(name)
         if isinstance(dtype, str) or dtype not in dtypes:
-            stored = str(dtype).removeprefix("torch.")
-            raise SetupError(
-                f"{name} of {self.model} is stored as {stored}, which is not supported."
-            )
+            kind = str(dtype).removeprefix("torch.")
+            raise SetupError(f"{name} of {self.model} is stored as {kind}, which is not supported.")
         if stored_shape != shape:
             raise SetupError(
                 f"{name} of {self.model} has shape {stored_shape}, "
                 f"but its config.json calls for {shape}."
             )
+        if stored.convert:
+            runs = (slice(run.start, run.stop) if run else slice(None) for run in (rows, columns))
+            part = self._read_converted(stored, dtype)[tuple(runs)[: len(shape)]]
+            return part.clone(memory_format=torch.contiguous_format)
         row_bytes = math.prod(shape[1:]) * dtype.itemsize
         with _open(path, span.start + (0 if rows is None else rows.start * row_bytes)) as file:
             shape = shape if rows is None else (len(rows), *shape[1:])
@@ -145,11 +157,19 @@ class Weights:
                 part.copy_(whole_rows[:, columns.start : columns.stop])
             return tensor
 
+    def _read_converted(self, stored: Stored, dtype: torch.dtype) -> Tensor:
+        assert stored.convert
+        if self._converted is None or self._converted[0] is not stored:
+            flat = torch.empty(len(stored.span) // dtype.itemsize, dtype=dtype)
+            with _open(stored.path, stored.span.start) as file:
+                self._converted = stored, stored.convert(_fill(flat, file))
+        return self._converted[1]
+
     def digest(self, name: str) -> bytes:
-        dtype, _, path, span = self.describe(name)
+        dtype, _, path, span, _, blocks = self.describe(name)
         self.used.add(name)
         if name not in self.digests:
-            digest = hashlib.sha256(str(dtype).encode())
+            digest = hashlib.sha256(str(blocks.name if blocks else dtype).encode())
             with _open(path, span.start) as file:
                 for start in span[::_BYTES_AT_ONCE]:
                     digest.update(file.read(min(_BYTES_AT_ONCE, span.stop - start)))
@@ -157,7 +177,7 @@ class Weights:
         return self.digests[name]
 
     def is_zero(self, name: str) -> bool:
-        _, _, path, span = self.describe(name)
+        _, _, path, span, *_ = self.describe(name)
         with _open(path, span.start) as file:
             return not file.read(len(span)).strip(b"\0")
 
@@ -176,6 +196,14 @@ def _fill(tensor: Tensor, file: Any) -> Tensor:
     if file.readinto(_bytes_of(tensor)) != tensor.nbytes:
         raise OSError("it has been cut short")
     return tensor
+
+
+def _from_gguf(tensor: TensorInfo) -> Stored:
+    kind, (*rows, width), path = tensor.type, tensor.shape, Path(tensor.file)
+    if kind.name in _DTYPES:
+        return Stored(_DTYPES[kind.name], tensor.shape, path, tensor.span)
+    shape = *rows, width // kind.block_size * kind.block_bytes
+    return Stored(torch.uint8, shape, path, tensor.span, blocks=kind)
 
 
 def _list_tensors(path: Path) -> Iterator[tuple[str, Stored]]:

@@ -19,7 +19,9 @@ _NOT_NEEDED = re.compile(
       inv_freq | (cos|sin)_cached | position_ids | causal_mask | masked_bias
     | (attn|attention)\.bias | EncDecAttention\.relative_attention_bias\.weight | _extra_state
     # For rounding activations and KV, which keep more bits here
-    | (activation|input|output|q|k|v|kv|prob)_(scale(_ub)?|zero_point)
+    | (activation|input(_global)?|output|q|k|v|kv|prob)_(scale(_ub)?|zero_point)
+    # The config has it too
+    | weight_shape
     )""",
     re.VERBOSE,
 )

@@ -8,7 +8,7 @@ from ...core.config.parallel import ParallelConfig
 from ...core.config.settings import WorkerSettings
 from ...core.utils.errors import SetupError
 from ...engine.runner.pool_size import MOST_GPU_BLOCKS, count_states
-from ...models.config.checkpoint import find_config
+from ...models.config.checkpoint import find_config, model_of
 from ...models.config.decoder_config import DecoderConfig
 from ...models.config.families import FAMILIES
 from ...models.config.parsing import decoder_config, read_config
@@ -92,7 +92,7 @@ def sizes_of(c: DecoderConfig) -> Sizes:
 
 
 def estimate_costs(settings: WorkerSettings, gpu: Gpu, num_devices: int) -> Costs:
-    checkpoint = find_config(settings.model)
+    checkpoint = find_config(model_of(settings))
     if (hf := read_config(checkpoint)).model_type not in FAMILIES:
         raise SetupError(
             f"--hardware needs a native family, and {settings.model} runs through transformers. "
@@ -140,7 +140,7 @@ class _Estimate:
         self._bytes_per_s = layout.tensor_size * _OF_BANDWIDTH * gpu.memory_gb_per_s * 1e9
         self._products_per_s = layout.tensor_size * _OF_FLOPS * gpu.tflops * 1e12 / 2
         if packing := config.packing:
-            self._weight_bytes = 1 if packing.method == "fp8" else _FOUR_BIT_BYTES
+            self._weight_bytes = packing.bits_per_weight / 8
         # Ranks that outnumber the KV heads each have a copy of one.
         element_bytes = self._value_bytes if settings.kv_cache_config.dtype == "auto" else 1
         num_heads = max(sizes.num_kv_heads, layout.tensor_size)

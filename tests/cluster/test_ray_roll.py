@@ -106,6 +106,13 @@ def test_each_successor_joins_before_its_worker_drains_and_later_ones_start_on_t
     assert cluster.models() == ["new"] * 3
 
 
+def test_a_revision_goes_with_the_checkpoint_that_it_was_given_for(start):
+    cluster = start(capacity=3)
+    for model, revision in (("old", "v2"), ("new", None)):
+        cluster.runner.run(cluster.fleet.roll(model, revision))
+        assert [worker.spec.settings.revision for worker in cluster.fleet.workers] == [revision] * 2
+
+
 def test_on_a_full_cluster_each_worker_leaves_first(start):
     cluster = start(capacity=2)
     cluster.roll("new")

@@ -1,13 +1,14 @@
 """What the files' headers foretell is what a worker's weights take, in a GPU's forms."""
 
 import json
+from pathlib import Path
 
 import media
 import pytest
 import tiny
 import variants
 from engines import load, worker_settings
-from published import quantize
+from published import K_QUANTS, STORED, quantize
 
 from splitserve.core.utils.errors import SetupError
 from splitserve.kernels.low_rank import padded_row
@@ -78,6 +79,17 @@ def test_of_a_quantized_checkpoint(tmp_path, form):
 def test_a_vision_tower_that_is_not_served_does_not_count(tmp_path):
     folder = variants.write_qwen3_5(tmp_path, "qwen3_5_moe_text")
     assert foretold(folder, HALF) == pytest.approx(loaded(folder, HALF), rel=0.02)
+
+
+@pytest.mark.parametrize("tensor_size", [1, 2])
+@pytest.mark.parametrize(
+    "name",
+    ["W4A16_ASYM", "W8A8", "MXFP4A16", "modelopt-NVFP4", K_QUANTS, "gguf/mixtral.gguf"],
+    ids=lambda x: Path(x).name,
+)
+def test_of_one_that_stays_as_its_library_packed_it(name, tensor_size):
+    path, sets = STORED / name, (HALF, f"tensor_parallel_size={tensor_size}")
+    assert foretold(path, *sets) == pytest.approx(loaded(path, *sets), rel=0.07)
 
 
 def test_an_encoder_counts_and_is_never_quantized(tmp_path):

@@ -38,6 +38,7 @@ WINDOWED = f"{INT8}@4096,4"
 HYBRIDS = ["LFM2-1.2B", "Qwen3-Next-80B-A3B", "Nemotron-3-Nano-30B-A3B", "Kimi-Linear-48B-A3B"]
 PLAIN = [f"{model}:bfloat16" for model in (*SHAPES, "T5", *HYBRIDS)]
 MIXTURES = ["DeepSeek-V3 FP8:bfloat16", "Qwen3-30B-A3B GPTQ:bfloat16"]
+GGUF, MXFP4 = "Llama-3-8B Q5_K:bfloat16", "Qwen3-30B-A3B MXFP4:bfloat16"
 OTHERS = [
     "Gemma-2-9B:bfloat16@4096,0",  # with its window in every layer
     "Phi-3.5-mini AWQ:bfloat16",
@@ -49,10 +50,10 @@ OTHERS = [
 ]
 # Compiling is slow, so each chip takes one type of KV, and only one takes every family.
 CASES = {
-    80: [*PLAIN, INT8, *MIXTURES],
-    90: [*PLAIN, INT8, WINDOWED, *MIXTURES, *OTHERS],
-    100: [*PLAIN, "Llama-3-8B:bfloat16:fp8", *MIXTURES],
-    DESKTOP: [PLAIN[0], INT8, *MIXTURES, "heads of 256:bfloat16", "heads of 256:float32"],
+    80: [*PLAIN, INT8, *MIXTURES, GGUF, MXFP4],
+    90: [*PLAIN, INT8, WINDOWED, *MIXTURES, GGUF, *OTHERS],
+    100: [*PLAIN, "Llama-3-8B:bfloat16:fp8", *MIXTURES, GGUF, MXFP4],
+    DESKTOP: [PLAIN[0], INT8, *MIXTURES, GGUF, "heads of 256:bfloat16", "heads of 256:float32"],
 }
 each_chip = pytest.mark.parametrize(
     ("capability", "version"),

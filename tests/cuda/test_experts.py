@@ -85,7 +85,7 @@ with_unwritten_rows = pytest.mark.filterwarnings("ignore::RuntimeWarning")
         *(("plain", dtype, 1) for dtype in DTYPES),
         ("plain", HALF, 20),
         ("plain", HALF, 140),  # two tall tiles for one expert
-        ("int8", HALF, 9),
+        *((kind, HALF, 9) for kind in ("int8", "MXFP4", "Q4_K")),
         # In half precision, a last bit could move an activation by a whole step of FP8.
         *((kind, torch.float32 if kind == "fp8" else HALF, 9) for kind in QUANTIZED),
     ],

@@ -30,6 +30,7 @@ KERNELS = {
     "_attend_to_latent_split": ("log_totals", "decode latent attention", "deepseek_v3"),
     "_attend_to_split": ("log_totals", "decode attention", "llama"),
     "_causal_conv": ("out", "convolutions", "lfm2"),
+    "_embed_codes": ("out", "embeddings in 6-bit coded", "k-quants"),
     "_expand": ("out", "LoRAs", "llama", LORA),
     "_gate": ("out", "gates", "lfm2"),
     "_gated_norm": ("out", "gated norms", "qwen3_next"),

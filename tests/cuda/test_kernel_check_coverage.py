@@ -59,6 +59,8 @@ WORKERS = [
     ["mixtral", "quantization=int4"],
     ["deepseek_v3 in fp8, by block"],
     ["mixtral in gptq, desc_act", DETERMINISTIC],
+    ["k-quants"],
+    ["nvfp4", DETERMINISTIC],
     ["t5", "dtype=float32"],
     ["whisper", INT8, "kv_cache_config.dtype=int8"],
     ["qwen2_vl"],

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from coded import FORMS
 from gpu import DEVICE, DTYPES, REFERENCE, assert_close, each_dtype, ints, randn, triton_kernels
 from gpu_matrices import QUANTIZED, expected_product, kernels_for, pack_both, random_matrix
 from hypothesis import example, given, settings
@@ -113,6 +114,29 @@ def test_a_product_with_a_quantized_checkpoint_matches_the_reference(
     assert_close(out, expected_product(kind, x, theirs), dtype)
     if is_deterministic:
         assert torch.equal(kernels.linear(x[66:69].clone(), ours), out[66:69])
+
+
+@pytest.mark.parametrize(
+    ("form", "dtype", "is_deterministic", "rows", "columns", "depth"),
+    [
+        *((form, HALF, False, 3, 70, 300) for form in FORMS),
+        ("Q4_K", torch.float32, False, 1, 9, 600),  # split
+        ("Q6_K", HALF, False, 65, 130, 70),
+        ("NVFP4", HALF, True, 70, 7, 48),
+    ],
+    ids=str,
+)
+def test_a_product_with_codes_matches_the_reference_and_their_rows_embed_exactly(
+    form, dtype, is_deterministic, rows, columns, depth
+):
+    torch.manual_seed(rows)
+    kernels, x = triton_kernels(is_deterministic), randn(rows, depth, dtype=dtype)
+    ours, theirs = pack_both(kernels, form, columns, depth, dtype, bias=randn(columns, dtype=dtype))
+    assert_close(out := kernels.linear(x, ours), REFERENCE.linear(x, theirs), dtype)
+    if is_deterministic:
+        assert torch.equal(kernels.linear(x[66:69].clone(), ours), out[66:69])
+    ids = ints([columns - 1, 0, 3])
+    assert torch.equal(kernels.embed(ids, ours), REFERENCE.embed(ids, theirs))
 
 
 @each_dtype

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from native_ops import assert_close, each_path, random_quantized, row_by_row, seeds
+from native_ops import assert_close, each_path, in_eight_bits, random_quantized, row_by_row, seeds
 
 from splitserve.core.utils.errors import SetupError
 from splitserve.kernels.quantization import QuantizedMatrix
@@ -37,7 +37,11 @@ def test_it_matches_the_dequantized_matrix_and_is_the_same_in_any_batch(
     kernels = select_kernels(name, 2)
     layer = kernels.pack_quantized(matrix, dtype, bias)
     out = kernels.linear(x, layer)
-    assert_close(out, x @ matrix.dequantize().T + (bias if has_bias else 0), dtype)
+    as_read, precision = x, dtype
+    if kind == "four-bit" and dtype != torch.float32:  # it rounds the inputs, and nothing else
+        order = torch.arange(depth) if matrix.input_order is None else matrix.input_order
+        as_read, precision = in_eight_bits(x[:, order], 32)[:, order.argsort()], torch.float32
+    assert_close(out, as_read @ matrix.dequantize().T + (bias if has_bias else 0), precision)
 
     one_thread = select_kernels(name, 1)
     assert torch.equal(out[-7:], row_by_row(lambda row: one_thread.linear(row, layer), x[-7:]))
@@ -54,10 +58,11 @@ def test_every_value_is_expanded_exactly(name, kind, dtype):
         matrix = QuantizedMatrix(values, torch.rand(17, 1), len(codes))
     else:
         values, zeros = torch.arange(16).byte().expand(17, -1), torch.arange(17).byte()[:, None]
-        matrix = QuantizedMatrix(values, torch.rand(17, 1), 16, zeros)
+        matrix = QuantizedMatrix(values, torch.rand(17, 1).half(), 16, zeros)
     kernels = select_kernels(name, 1)
-    out = kernels.linear(torch.eye(values.shape[1]), kernels.pack_quantized(matrix, dtype))
-    assert torch.equal(out.T, matrix.dequantize())
+    unit = 127 if kind == "four-bit" else 1  # which is the same in eight bits
+    out = kernels.linear(unit * torch.eye(values.shape[1]), kernels.pack_quantized(matrix, dtype))
+    assert torch.equal(out.T, unit * matrix.dequantize())
 
 
 @each_kind

@@ -61,7 +61,6 @@ class TestTensors:
         for name in [name for name in stored if name.endswith("_proj.weight")]:
             stored[f"{name}_scale"] = scale = stored[name].abs().max() / 448
             stored[name] = (stored[name] / scale).to(torch.float8_e4m3fn)
-        write_json(tmp_path, "hf_quant_config.json", {"quantization": {"quant_algo": "FP8"}})
         with pytest.raises(SetupError, match=r"_proj.weight .*is stored as float8_e4m3fn"):
             load(store(tmp_path, stored))
 
@@ -278,12 +277,13 @@ class TestCacheThatAnotherProgramLeft:
         return folder
 
     def test_what_it_lacks_is_fetched_once(self, snapshot, tiny_model, monkeypatch, caplog):
-        def download(model, revision, allow_patterns):
+        def download(model, revision, cache_dir, allow_patterns):
             for path in (path for each in allow_patterns for path in tiny_model.glob(each)):
                 shutil.copy(path, snapshot.parent / revision)
             listed = [mock.Mock(path=path.name) for path in tiny_model.iterdir()]
             tree = mock.Mock(return_value=listed)
             monkeypatch.setattr(huggingface_hub, "get_cached_repo_tree", tree, raising=False)
+            return snapshot
 
         monkeypatch.setattr(huggingface_hub, "snapshot_download", hub := mock.Mock(wraps=download))
         for _ in range(2):

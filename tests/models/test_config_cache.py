@@ -13,7 +13,7 @@ import variants
 from splitserve.core.utils.errors import SetupError
 from splitserve.models.config.checkpoint import Checkpoint
 from splitserve.models.config.parsing import parse_config
-from splitserve.models.loader import cache_files, config_cache
+from splitserve.models.loader import config_cache
 from splitserve.models.loader.config_cache import cached_config
 
 LOAD = """
@@ -27,10 +27,7 @@ print("transformers" in sys.modules)
 """
 
 
-@pytest.fixture(autouse=True)
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv(cache_files.FOLDER_VARIABLE, str(folder := tmp_path / "cache"))
-    return folder
+pytestmark = pytest.mark.usefixtures("cache")
 
 
 @pytest.fixture

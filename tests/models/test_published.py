@@ -122,8 +122,12 @@ def compressed(**changes):
         (FORMATS["awq"] | {"zero_point": False}, "zero_point is False"),
         (FORMATS["fp8, by block"] | {"fmt": "e5m2"}, "fmt is e5m2"),
         (FORMATS["fp8, by block"] | {"weight_block_size": [128]}, "is not valid"),
-        (compressed() | {"format": "pack-quantized"}, "format is pack-quantized"),
-        (compressed(type="int"), "type is int"),
+        (compressed() | {"format": "pack-quantized"}, "type is float"),
+        (compressed() | {"format": "mixed-precision"}, "format is mixed-precision"),
+        (compressed(type="int", num_bits=4), "num_bits is 4"),
+        (compressed(type="int", symmetric=False), "symmetric is False"),
+        (compressed(num_bits=4, group_size=64), "group_size is 64"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "quant_algo is w4a8_awq"),
         (compressed(strategy="group"), "strategy is group"),
         ("awq", "is not valid"),
     ],
@@ -172,7 +176,7 @@ def test_what_does_not_go_with_a_quantized_checkpoint_is_refused_by_name(folders
         ("g_idx", lambda groups: groups.flip(0), "different orders"),
         ("g_idx", torch.zeros_like, "does not fit the group_size"),
         ("scales", lambda scales: scales[1:], r"scales .* has shape \(2, 128\)"),
-        ("qweight", None, "k_proj is quantized|v_proj is quantized"),
+        ("qweight", None, "lack .*q_proj.weight"),
     ],
 )
 def test_files_that_contradict_the_config_are_named(folders, tmp_path, suffix, change, message):

@@ -26,10 +26,7 @@ from splitserve.models.weights.packer import WeightPacker
 PROMPT = tiny.random_prompt(20, seed=0)
 
 
-@pytest.fixture(autouse=True)
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv(cache_files.FOLDER_VARIABLE, str(folder := tmp_path / "cache"))
-    return folder
+pytestmark = pytest.mark.usefixtures("cache")
 
 
 @pytest.fixture

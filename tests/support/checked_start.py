@@ -14,13 +14,14 @@ import tiny
 import variants
 from engines import worker_settings
 from gpu import DEVICE, ON_GPU
-from published import quantize
+from published import K_QUANTS, STORED, quantize
 
 from splitserve.entrypoints.worker.rank_setup import init_kernels, load_shard
 from splitserve.kernels.cuda.common import elementwise
 from splitserve.models.config.checkpoint import find_checkpoint
 from splitserve.worker.kernel_check.run import check_kernels
 
+_STORED = {"k-quants": K_QUANTS, "nvfp4": STORED / "NVFP4"}
 _WRITERS = {
     "wide llama": lambda folder: variants.write(folder, "llama", intermediate_size=1024),
     "t5": media.write_t5,
@@ -34,9 +35,11 @@ _WRITERS = {
 
 @functools.cache
 def checkpoint(name):
-    """A family, one of `_WRITERS`, or `family in format`. Tests share it."""
+    """A family, one of `_STORED` or `_WRITERS`, or `family in format`. Tests share it."""
     if name in variants.FAMILIES | variants.HYBRIDS:
         return variants.folder_of(name)
+    if name in _STORED:
+        return _STORED[name]
     folder = Path(tempfile.mkdtemp())
     atexit.register(shutil.rmtree, folder)
     if name in _WRITERS:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import torch
+from coded import FORMS, random_codes
 from gpu import DEVICE, HAS_FP8, REFERENCE, randn
 
 from splitserve.kernels.cuda.backend import TritonKernels
@@ -26,6 +27,8 @@ def kernels_for(kind, is_deterministic=False):
 
 
 def random_matrix(kind, rows, columns, group_size):
+    if kind in FORMS:
+        return random_codes(kind, rows, columns)
     groups = (rows, -(-columns // group_size))
     scales = (0.2 + torch.rand(groups)) / columns**0.5
     if kind.startswith("fp8"):
@@ -38,7 +41,7 @@ def random_matrix(kind, rows, columns, group_size):
 
 def pack_both(kernels, kind, rows, columns, dtype, group_size=32, bias=None):
     """Ours and the reference's, which computes in float32."""
-    if kind in QUANTIZED:
+    if kind in (*QUANTIZED, *FORMS):
         matrix = random_matrix(kind, rows, columns, group_size)
         return tuple(each.pack_quantized(matrix, dtype, bias) for each in (kernels, REFERENCE))
     weight = randn(rows, columns, dtype=dtype) / columns**0.5

@@ -2,10 +2,15 @@
 
 import shutil
 import zlib
+from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
 from tiny import edit_config
+
+# Tiny checkpoints that each format's own library wrote, with the scripts beside this folder
+STORED = Path(__file__).parents[1] / "models" / "formats" / "stored"
+K_QUANTS = STORED / "gguf" / "llama-Q4_K_M-00001-of-00002.gguf"
 
 
 def _compressed(strategy, block=None):

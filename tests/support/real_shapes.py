@@ -10,6 +10,7 @@ from shapes import SHAPES, RandomWeights, slice_shape
 
 from splitserve.kernels.interface import LinearStack
 from splitserve.models.config.decoder_config import CrossConfig, Experts, Latent, Names, Rope
+from splitserve.models.config.gguf.header import TENSOR_TYPES
 from splitserve.models.config.packing import Packing
 from splitserve.models.loader.load import build_decoder
 from splitserve.models.weights.packer import WeightPacker
@@ -39,6 +40,12 @@ MODELS = SHAPES | {
     "Phi-3.5-mini AWQ": like_llama(32064, 3072, 8192, (32, 32, 96), packing=Packing("awq", 128)),
     "Phi-4-mini FP8": like_llama(
         200064, 3072, 8192, (24, 8, 128), rope=Rope(1e4, 0.75), packing=Packing("fp8", 0)
+    ),
+    "Llama-3-8B Q5_K": replace(SHAPES["Llama-3-8B"], packing=Packing("gguf", 256)),
+    "Qwen3-30B-A3B MXFP4": like_llama(
+        *(151936, 2048, 6144, (32, 4, 128)),
+        experts=Experts((0, 1), 128, 768, 8),
+        packing=Packing("mxfp4", 32),
     ),
     "GPT-2": like_llama(
         *(50257, 768, 3072, (12, 12, 64)),
@@ -96,10 +103,16 @@ class _Weights(RandomWeights):
     def __contains__(self, name):
         if name.endswith(".g_idx"):
             return self._packing.is_reordered
-        return "proj" in name if name.endswith(".qweight") else super().__contains__(name)
+        is_packed = name.endswith((".qweight", ".weight_packed"))
+        if is_packed and self._packing and self._packing.method == "gguf":
+            return False
+        return "proj" in name if is_packed else super().__contains__(name)
 
     def describe(self, name):
-        return SimpleNamespace(dtype=torch.float8_e4m3fn if "proj" in name else None, shape=())
+        if self._packing.method == "gguf":  # two planes, with mins and factors
+            return SimpleNamespace(dtype=torch.uint8, blocks=TENSOR_TYPES[13])
+        dtype = torch.float8_e4m3fn if "proj" in name else self._dtype
+        return SimpleNamespace(dtype=dtype, shape=())
 
     def read(self, name, *shape, rows=None, columns=None, dtypes=STORED_DTYPES):
         if name.endswith(".g_idx"):  # the loader looks into it

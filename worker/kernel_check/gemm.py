@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...kernels.cuda.common.launch import ceil_div
-from ...kernels.cuda.gemm.packing import unpack_rows
+from ...kernels.cuda.gemm.packing import has_codes, unpack_rows
 from ...kernels.cuda.gemm.tile_shapes import tiles_for
-from ...kernels.interface import Activation, Linear, LinearStack, QuantizedLinear
+from ...kernels.interface import Activation, JoinedLinear, Linear, LinearStack, QuantizedLinear
 from ...kernels.low_rank import MAX_PARTS, NO_SLOT, LowRank, LowRankBatch, LowRankSlots, padded_row
 from ...kernels.memory import CPU
 from ...kernels.quantization import LARGEST
@@ -33,15 +33,17 @@ class _Reference(ReferenceKernels):
 
 
 def embed(check: Checker, token_ids: Tensor, table: Linear) -> Tensor:
-    hint = {} if table.scales is None else {"quantization": None}
+    hint = {"quantization": None} if table.weight.dtype == torch.int8 else {}
     with check.of(f"embeddings in {_kind_of(table)}", hint):
         token_ids = check.upload(ints(table.out_features - 1, 0, table.out_features // 2))
         out = check.kernels.embed(token_ids, table)
-        compare(out, REFERENCE.embed(token_ids, table), TOLERANCES[out.dtype])
+        compare(out, unpack_rows(table, token_ids), TOLERANCES[out.dtype])
     return out
 
 
 def linear(check: Checker, x: Tensor, layer: Linear) -> Tensor:
+    if isinstance(layer, JoinedLinear):
+        return torch.cat([linear(check, x, part)[:1] for part in layer.parts], dim=1)
     kernel, kernels = f"products with {_describe(layer)}", check.kernels
     if layer.scales is not None:
         hint = _without_int8(check, layer)
@@ -162,7 +164,7 @@ def _activations(check: Checker, like: Tensor, layer: Linear) -> Tensor:
 
 
 def _without_int8(check: Checker, layer: Linear) -> dict[str, object]:
-    if layer.weight.dtype != torch.int8:
+    if layer.weight.dtype != torch.int8 or not check.settings.quantization:
         return {}
     if check.settings.deterministic:  # or plain weights would go through the same code
         return {"quantization": None, "deterministic": False}
@@ -171,6 +173,8 @@ def _without_int8(check: Checker, layer: Linear) -> dict[str, object]:
 
 def _kind_of(layer: Linear) -> str:
     if isinstance(layer, QuantizedLinear):
+        if layer.coding and has_codes(layer):
+            return f"{layer.coding.bits}-bit coded"
         return "FP8" if layer.zeros is None else "four-bit"
     return str(layer.weight.dtype).removeprefix("torch.")
 

@@ -169,6 +169,8 @@ def _kind_of(value: object) -> Hashable:
             return bool(value)
         case LinearStack():
             return _kind_of(value.members[0]), len(value.members)
+        case tuple():
+            return tuple(map(_kind_of, value))
         case PagedBatch():
             return value.kv.group
         case _ if is_dataclass(value):

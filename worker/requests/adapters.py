@@ -19,6 +19,7 @@ from ...core.utils.errors import RequestError, SetupError, invalid, unavailable
 from ...core.utils.tensors import from_tensor
 from ...engine.types.request import EngineRequest
 from ...models.config.checkpoint import Checkpoint, find_checkpoint
+from ...models.config.hub import Repo
 from ...models.layers.decoder import Decoder
 from ...models.layers.model import Model
 from ...models.loader.peft import read_adapter
@@ -193,7 +194,8 @@ class WorkerAdapters:
         """The checkpoint of the fleet's last update, if any, and the one that it started on."""
         if model_path := self._info.weights_version.model_path:
             with contextlib.suppress(SetupError):
-                return [find_checkpoint(model_path, may_download=False), self._checkpoint]
+                repo = Repo(model_path, download_dir=self._checkpoint.download_dir)
+                return [find_checkpoint(repo, may_download=False), self._checkpoint]
         return [self._checkpoint]
 
     async def _read_again(self, digest: bytes) -> None:

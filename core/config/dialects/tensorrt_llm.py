@@ -102,8 +102,7 @@ _UNSUPPORTED: dict[str, Any] = {
             """
             checkpoint_loader cp_config custom_tokenizer decoding_config dwdp_config eagle_config
             kv_cache_compression_config kv_connector_config lookahead_config max_input_len
-            model_kwargs quant_config ray_worker_extension_cls revision
-            sparse_attention_config tokenizer tokenizer_revision
+            model_kwargs quant_config ray_worker_extension_cls sparse_attention_config
             """,
         )
     ),

@@ -1,6 +1,6 @@
 // Linear layers: preparing the rows, and sharing out the panels between the threads.
+#include "codes.h"
 #include "graph.h"
-#include "integers.h"
 #include "threads.h"
 
 namespace {
@@ -11,46 +11,60 @@ Dtype tile_dtype(const Matrix& m) {
   return m.group_size == 0 || (m.dtype == Dtype::kBFloat16 && kTakesGroups<BFloat16>) ? m.dtype : Dtype::kFloat32;
 }
 
+Output output_of(const Job& job) { return {*job.matrix, job.out, job.out_stride}; }
+
 // With room for its rows, which belongs to this thread.
 template <class T>
 Product<T> product_of(const Job& job) {
   thread_local Scratch scratch[2];
   const Matrix& m = *job.matrix;
   const int64_t num_pieces = ceil_div(m.depth, kDepthBlock<T>) * job.num_rows;
-  return {m, scratch[0].get<Left<T>>(num_pieces * kLeftStride<T>), scratch[1].get<float>(num_pieces),
-          job.out, job.out_stride, job.num_rows, round_up(m.depth, m.group_size ? 2 : kPack<T>)};
+  return {output_of(job), scratch[0].get<Left<T>>(num_pieces * kLeftStride<T>), scratch[1].get<float>(num_pieces),
+          job.num_rows, round_up(m.depth, m.group_size ? 2 : kPack<T>)};
 }
 
 template <class Format>
 IntegerProduct<Format> integer_product_of(const Job& job) {
   thread_local Scratch scratch;
   const int64_t num_groups = ceil_div(job.matrix->depth, Format::kGroup);
-  return {*job.matrix, scratch.get<InputGroup<Format>>(job.num_rows * num_groups), job.out, job.out_stride, num_groups};
+  return {output_of(job), scratch.get<InputGroup<Format>>(job.num_rows * num_groups), num_groups};
+}
+
+template <int Step>
+CodedProduct<Step> coded_product_of(const Job& job) {
+  thread_local Scratch scratch;
+  const int64_t num_groups = ceil_div(job.matrix->depth, Step);
+  return {output_of(job), scratch.get<typename CodedProduct<Step>::Group>(job.num_rows * num_groups), num_groups};
 }
 
 template <class Body>
 void with_product(const Job& job, Body body) {
   if (job.matrix->dtype == Dtype::kInt4) return body(integer_product_of<Int4>(job));
+  if (job.matrix->coding && job.matrix->dtype != Dtype::kFloat32)
+    return has_half_runs(*job.matrix) ? body(coded_product_of<kRun / 2>(job)) : body(coded_product_of<kRun>(job));
   with_dtype(tile_dtype(*job.matrix), [&](auto type) {
     if constexpr (kIsQuantized<decltype(type)> && kHasByteProduct) body(integer_product_of<Int8>(job));
     else body(product_of<decltype(type)>(job));
   });
 }
 
-const float* inputs_of(const Job& job, int64_t row) { return job.x + (job.rows ? job.rows[row] : row) * job.x_stride; }
+// In the order of the matrix's columns. They last until this thread's next call.
+const float* inputs_of(const Job& job, int64_t row) {
+  const Matrix& m = *job.matrix;
+  const float* x = job.x + (job.rows ? job.rows[row] : row) * job.x_stride;
+  if (!m.input_order) return x;
+  thread_local Scratch scratch;
+  float* ordered = scratch.get<float>(m.depth);
+  for (int64_t k = 0; k < m.depth; ++k) ordered[k] = x[m.input_order[k]];
+  return ordered;
+}
 
-template <class Format>
-void prepare_row(const IntegerProduct<Format>& p, int64_t row, const float* x) { p.prepare(row, x); }
+template <class InBytes>
+void prepare_row(const InBytes& p, int64_t row, const float* x) { p.prepare(row, x); }
 
 template <class T>
 void prepare_row(const Product<T>& p, int64_t row, const float* x) {
   const int64_t depth = p.m.depth;
-  if (p.m.input_order) {
-    thread_local Scratch scratch;
-    float* ordered = scratch.get<float>(depth);
-    for (int64_t k = 0; k < depth; ++k) ordered[k] = x[p.m.input_order[k]];
-    x = ordered;
-  }
   for (int64_t k = 0; k < depth; k += kDepthBlock<T>) {
     const int64_t piece = p.piece(row, k);
     p.x_scales[piece] = copy_left(p.x + piece * kLeftStride<T>, x + k, std::min(kDepthBlock<T>, depth - k));
@@ -70,14 +84,16 @@ struct Run {
 
 template <class T>
 void multiply_run(const Product<T>& p, Run run, int64_t first_row, int64_t last_row) {
+  if constexpr (std::is_same_v<T, float>)
+    if (p.m.coding) return multiply_dequantized(p, run.first, run.last, first_row, last_row);
   if constexpr (kTakesGroups<T>)
     if (p.m.group_size) return multiply_grouped(p, run.first, run.last, first_row, last_row);
   if (last_row - first_row <= kTileRows) return stream_panels(p, run.first, run.last, first_row, last_row);
   for (int64_t panel = run.first; panel < run.last; ++panel) multiply_panel(p, panel, first_row, last_row);
 }
 
-template <class Format>
-void multiply_run(const IntegerProduct<Format>& p, Run run, int64_t first_row, int64_t last_row) {
+template <class InBytes>
+void multiply_run(const InBytes& p, Run run, int64_t first_row, int64_t last_row) {
   p.multiply(run.first, run.last, first_row, last_row);
 }
 
@@ -119,15 +135,14 @@ void multiply_each(const std::vector<Job>& jobs) {
 }
 
 EXPORT int64_t panel_columns() { return kPanelColumns; }
-EXPORT int64_t vector_lanes() { return kLanes; }
 EXPORT int64_t int8_pack() { return kWeightPack<int8_t>; }
 
 // The arguments from `weights` on are a `Matrix`.
-EXPORT void linear(const float* x, float* out, int64_t num_rows, const void* weights, const float* scales,
-                   const float* bias, const uint8_t* zeros, const int32_t* input_order, int64_t num_columns,
-                   int64_t depth, int64_t group_size, Dtype dtype) {
-  const Matrix m{weights, scales, bias, zeros, input_order, num_columns, depth, group_size, dtype};
-  const Job job{&m, x, depth, nullptr, num_rows, out, num_columns};
+EXPORT void linear(const float* x, float* out, int64_t num_rows, int64_t out_stride, const void* weights,
+                   const float* scales, const float* bias, const Coding* coding, const int32_t* input_order,
+                   int64_t num_columns, int64_t depth, int64_t group_size, Dtype dtype) {
+  const Matrix m{weights, scales, bias, coding, input_order, num_columns, depth, group_size, dtype};
+  const Job job{&m, x, depth, nullptr, num_rows, out, out_stride};
   with_product(job, [&](const auto& p) { multiply_one(p, job); });
 }
 CAPTURABLE(linear)
@@ -149,15 +164,23 @@ EXPORT void embed(const int32_t* token_ids, const void* weights, const float* sc
                   int64_t num_rows, int64_t depth, Dtype dtype) {
   with_dtype(dtype, [&](auto type) {
     using T = decltype(type);
-    constexpr int kRun = kWeightPack<T>;
+    constexpr int kWidth = kWeightPack<T>;
     const auto* table = static_cast<const T*>(weights);
     parallel_rows(num_rows, depth, [&](int64_t row) {
       const int64_t panel = token_ids[row] / kPanelColumns, column = token_ids[row] % kPanelColumns;
-      const T* from = table + panel * round_up(depth, kRun) * kPanelColumns + column * kRun;
+      const T* from = table + panel * round_up(depth, kWidth) * kPanelColumns + column * kWidth;
       const float scale = scales ? scales[token_ids[row]] : 1;
       for (int64_t k = 0; k < depth; ++k)
-        out[row * depth + k] = scale * widen_one(from[(k - k % kRun) * kPanelColumns + k % kRun]);
+        out[row * depth + k] = scale * widen_one(from[(k - k % kWidth) * kPanelColumns + k % kWidth]);
     });
   });
 }
 CAPTURABLE(embed)
+
+// The same for a matrix of codes.
+EXPORT void embed_codes(const int32_t* token_ids, const void* weights, const Coding* coding, float* out,
+                        int64_t num_rows, int64_t depth) {
+  const Matrix m{weights, nullptr, nullptr, coding, nullptr, 0, depth, coding->scales.span, Dtype::kFloat32};
+  parallel_rows(num_rows, depth * 4, [&](int64_t row) { dequantize_row(m, token_ids[row], out + row * depth); });
+}
+CAPTURABLE(embed_codes)

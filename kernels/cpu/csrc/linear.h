@@ -5,14 +5,16 @@
 
 #include "dtypes.h"
 
+struct Coding;
+
 // A packed matrix. kernels/cpu/packing.py describes the layouts, and lists the same fields in order.
 struct Matrix {
   const void* weights;
   const float *scales, *bias;  // padded to whole panels, or null
-  const uint8_t* zeros;        // only four-bit weights have them
+  const Coding* coding;        // if the weights are codes, with scales of their own
   const int32_t* input_order;  // or null
   int64_t num_columns, depth;
-  int64_t group_size;  // 0 unless the weights are FP8 or four-bit
+  int64_t group_size;  // 0 unless the weights are FP8 or codes
   Dtype dtype;         // if they are, the model's
 };
 

@@ -36,20 +36,11 @@ struct Place {
   }
 };
 
-template <class T>
-struct Product {
+// A matrix, and where its products go.
+struct Output {
   Matrix m;
-  Left<T>* x;       // [depth block][row][kLeftStride]
-  float* x_scales;  // [depth block][row]
   float* out;
-  int64_t out_stride, num_rows;
-  int64_t depth;  // in whole packs
-
-  int64_t piece(int64_t row, int64_t k) const { return k / kDepthBlock<T> * num_rows + row; }
-  int64_t block_end(int64_t k) const { return std::min(depth, round_up(k + 1, kDepthBlock<T>)); }
-  const T* slice(int64_t panel, int64_t k) const {
-    return static_cast<const T*>(m.weights) + (panel * depth + k) * kPanelColumns;
-  }
+  int64_t out_stride;
 
   // Between slices, the sum of a tile's row r and vector v rests in `out`, exactly.
   INLINE Vec sum_so_far(Place at, int r, int v) const {
@@ -59,6 +50,20 @@ struct Product {
   }
   INLINE void keep(Place at, int r, int v, Vec sum) const {
     store_n(out + (at.row + r) * out_stride + at.column(v), sum, m.num_columns - at.column(v));
+  }
+};
+
+template <class T>
+struct Product : Output {
+  Left<T>* x;       // [depth block][row][kLeftStride]
+  float* x_scales;  // [depth block][row]
+  int64_t num_rows;
+  int64_t depth;  // in whole packs
+
+  int64_t piece(int64_t row, int64_t k) const { return k / kDepthBlock<T> * num_rows + row; }
+  int64_t block_end(int64_t k) const { return std::min(depth, round_up(k + 1, kDepthBlock<T>)); }
+  const T* slice(int64_t panel, int64_t k) const {
+    return static_cast<const T*>(m.weights) + (panel * depth + k) * kPanelColumns;
   }
 };
 
@@ -77,8 +82,8 @@ template <class T>
 constexpr int64_t kLineBytes = kStepBytes<T> / kStepLines<T>;
 
 // The rows of `out` lie too far apart for the processor to foresee.
-template <int Rows, class AnyProduct>
-INLINE void fetch_out(const AnyProduct& p, Place at) {
+template <int Rows>
+INLINE void fetch_out(const Output& p, Place at) {
   UNROLL for (int r = 0; r < Rows; ++r)
     UNROLL for (int i = 0; i < kPanelColumns; i += 16)
       __builtin_prefetch(p.out + (at.row + r) * p.out_stride + at.column(0) + i, 1);
@@ -169,10 +174,10 @@ void multiply_panel(const Product<T>& p, int64_t panel, int64_t first_row, int64
   }
 }
 
-// FP8 and four-bit weights are expanded to float32, or to bfloat16 if that is the model's and is faster.
+// FP8 weights are expanded to float32, or to bfloat16 if that is the model's and is faster.
 template <class T>
 constexpr bool kTakesGroups = std::is_same_v<T, float> || (std::is_same_v<T, BFloat16> && kHasDotProduct<T>);
 
-// For such weights, in the panels from `first` to `last`. It is in groups.cpp.
+// For such weights, in the panels from `first` to `last`. It is in fp8.cpp.
 template <class T>
 void multiply_grouped(const Product<T>& p, int64_t first, int64_t last, int64_t first_row, int64_t last_row);

@@ -14,9 +14,10 @@ from ...interface import Activation, LinearStack, are_gated
 from ..common.chip import Chip
 from ..common.elementwise import activate, own_tile, tiles_of
 from ..common.launch import Value, ceil_div, jit, launch, padded
+from .codes import weights_of
 from .inputs import as_operand, in_column_order
 from .tile_shapes import Tile, TileChooser
-from .tiles import multiply, tile_of_program, weights_of
+from .tiles import multiply, tile_of_program
 
 _SORT_TILE = 2048
 
@@ -53,6 +54,9 @@ def _grouped_matmul(
     weight: Value,
     scales: Value,
     zeros: Value,
+    mins: Value,
+    factors: Value,
+    min_factors: Value,
     out: Value,
     order: Value,
     counts: Value,
@@ -66,6 +70,7 @@ def _grouped_matmul(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     STAGES: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> None:
     max_tiles = tl.num_programs(0) // tl.cdiv(num_columns, COLUMNS)
     tile, columns = tile_of_program(max_tiles, num_columns, COLUMNS)
@@ -80,8 +85,9 @@ def _grouped_matmul(
     has_row = places < tl.load(counts + expert)
     choices = tl.load(order + tl.sum(tl.where(is_earlier, num_rows, 0)) + places, has_row, 0)
     sums = multiply(
-        x, x_scales, depth, choices // choices_per_row, has_row, weight, scales, zeros, expert,
-        columns, num_columns, depth, 0, tl.cdiv(depth, DEPTH), steps_per_group, DEPTH, STAGES,
+        x, x_scales, depth, choices // choices_per_row, has_row, weight, scales, zeros, mins,
+        factors, min_factors, expert, columns, num_columns, depth, 0, tl.cdiv(depth, DEPTH),
+        steps_per_group, DEPTH, STAGES, FORM,
     )  # fmt: skip
     at = out + choices.to(tl.int64)[None, :] * num_columns + columns[:, None]
     tl.store(at, sums, has_row[None, :] & (columns < num_columns)[:, None])

@@ -13,9 +13,10 @@ from torch import Tensor
 from ...interface import Linear
 from ..common.chip import Chip
 from ..common.launch import Value, ceil_div, jit, launch
+from .codes import weights_of
 from .inputs import as_operand, in_column_order
 from .tile_shapes import Tile, TileChooser
-from .tiles import multiply, tile_of_program, weights_of
+from .tiles import multiply, tile_of_program
 
 _MIN_STEPS = 4  # in a split, or its pipeline would never fill
 _MAX_SPLITS = 8
@@ -29,6 +30,9 @@ def _matmul(
     weight: Value,
     scales: Value,
     zeros: Value,
+    mins: Value,
+    factors: Value,
+    min_factors: Value,
     bias: Value,
     out: Value,
     parts: Value,
@@ -42,6 +46,7 @@ def _matmul(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     STAGES: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> None:
     split, head, num_heads = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     row_tile, columns = tile_of_program(tl.cdiv(num_rows, ROWS), num_columns, COLUMNS)
@@ -49,8 +54,9 @@ def _matmul(
     rows, first_step = tokens.to(tl.int64) * num_heads + head, split * steps_per_split
     last_step = tl.minimum(first_step + steps_per_split, tl.cdiv(depth, DEPTH))
     sums = multiply(
-        x, x_scales, head_size, rows, tokens < num_rows, weight, scales, zeros, head, columns,
-        num_columns, depth, first_step, last_step, steps_per_group, DEPTH, STAGES,
+        x, x_scales, head_size, rows, tokens < num_rows, weight, scales, zeros, mins, factors,
+        min_factors, head, columns, num_columns, depth, first_step, last_step, steps_per_group,
+        DEPTH, STAGES, FORM,
     )  # fmt: skip
     columns = columns[:, None]
     if bias is not None:

@@ -11,7 +11,8 @@ from torch import Tensor
 from ...interface import Linear, QuantizedLinear
 from ..common.chip import Chip
 from ..common.launch import ceil_div
-from .packing import four_bit_run, is_widened
+from .codes import form_of
+from .packing import CODES_STEP, four_bit_run, is_widened
 
 _MAX_STAGES = 4
 _SPARE_BYTES = 18 << 10  # of shared memory, for scales and widened weights
@@ -29,7 +30,9 @@ class Tile:
         """For a kernel that calls `multiply`. No step crosses from one group into the next."""
         depth, group_size = self.depth_bytes // x.element_size(), layer.in_features
         is_grouped, weight_bytes = False, layer.weight.element_size()
-        if isinstance(layer, QuantizedLinear) and layer.zeros is not None:
+        if form := form_of(layer):  # a stage has room for its weights once they are widened
+            depth, weight_bytes = CODES_STEP, x.element_size()
+        elif isinstance(layer, QuantizedLinear) and layer.zeros is not None:
             is_grouped, weight_bytes, group_size = True, 0.5, layer.group_size
             depth = four_bit_run(layer.in_features, group_size, layer.dtype)
         elif isinstance(layer, QuantizedLinear) and layer.group_size < layer.in_features:
@@ -47,6 +50,7 @@ class Tile:
             "COLUMNS": self.columns,
             "DEPTH": depth,
             "STAGES": min(room, _MAX_STAGES),
+            "FORM": form,
             "num_warps": num_warps,
         }
 
@@ -80,7 +84,7 @@ class TileChooser:
     def not_yet_compiled(self, x: Tensor, layer: Linear) -> Sequence[Tile]:
         """The caller runs each of these now, since the warm-up's batches may skip a tile."""
         parts = (getattr(part, "shape", part) for part in vars(layer).values())
-        kind = (x.dtype, x.shape[1], layer.weight.dtype, *parts)
+        kind = (x.dtype, x.shape[1], layer.weight.dtype, form_of(layer), *parts)
         if x.is_cpu or kind in self._compiled:
             return ()
         self._compiled.add(kind)

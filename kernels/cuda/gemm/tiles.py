@@ -1,23 +1,18 @@
 """The inner loop of every matrix product: a tile of activations times weights of any kind.
 
 Small weights are widened in registers, exactly, and it is the float32 sums that are scaled: once
-at the end, or after each step if the scales are for groups. See packing.py for the kinds.
+at the end, or after each step if the scales are for groups. Only codes are scaled first. See
+packing.py for the kinds.
 """
 
 import triton.language as tl
-from torch import Tensor
 
-from ...interface import Linear, QuantizedLinear
 from ..common.eight_bits import widen, widen_e4m3_bytes
 from ..common.launch import DType, Value, jit
+from .codes import dequantize_step
 
 # Tiles of rows that run together, so that a tile of weights is read from the L2 cache.
 _BAND = tl.constexpr(16)
-
-
-def weights_of(layer: Linear) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The tensors that `multiply` takes. For a stack, pass its first member."""
-    return layer.weight, layer.scales, layer.zeros if isinstance(layer, QuantizedLinear) else None
 
 
 @jit
@@ -39,6 +34,55 @@ def multiply(
     weight: Value,
     scales: Value,
     zeros: Value,
+    mins: Value,
+    factors: Value,
+    min_factors: Value,
+    member: Value,
+    columns: Value,
+    num_columns: Value,
+    depth: Value,
+    first_step: Value,
+    last_step: Value,
+    steps_per_group: Value,
+    DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
+    FORM: tl.constexpr,
+) -> Value:
+    """Float32 `[column, row]`, since tensor cores take only their left operand from registers.
+
+    Each element's sum runs front to back, whatever else is in the tile. `member` is the matrix's
+    place in its stack. Only FP8 activations have scales.
+    """
+    member, rows = member.to(tl.int64), rows.to(tl.int64)
+    if FORM is None:
+        sums = _multiply_unscaled(
+            x, x_scales, x_width, rows, has_row, weight, scales, zeros, member, columns,
+            num_columns, depth, first_step, last_step, steps_per_group, DEPTH, STAGES,
+        )  # fmt: skip
+    else:
+        dims = tl.arange(0, DEPTH)[:, None]
+        right = x + rows[None, :] * x_width + dims
+        sums = tl.zeros([columns.shape[0], rows.shape[0]], tl.float32)
+        for step in tl.range(first_step, last_step, num_stages=STAGES):
+            a = dequantize_step(
+                weight, scales, mins, factors, min_factors, member, columns, num_columns, depth,
+                step, FORM,
+            )  # fmt: skip
+            b = tl.load(right + step * DEPTH, has_row[None, :] & (dims < depth - step * DEPTH), 0.0)
+            sums = tl.dot(a.to(b.dtype), b, sums, input_precision="ieee")
+    return sums
+
+
+@jit
+def _multiply_unscaled(
+    x: Value,
+    x_scales: Value,
+    x_width: Value,
+    rows: Value,
+    has_row: Value,
+    weight: Value,
+    scales: Value,
+    zeros: Value,
     member: Value,
     columns: Value,
     num_columns: Value,
@@ -49,14 +93,9 @@ def multiply(
     DEPTH: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> Value:
-    """Float32 `[column, row]`, since tensor cores take only their left operand from registers.
-
-    Each element's sum runs front to back, whatever else is in the tile. `member` is the matrix's
-    place in its stack. Only FP8 activations have scales.
-    """
     WIDTH: tl.constexpr = DEPTH if zeros is None else DEPTH // 2  # of a step's stored weights
     dtype = x.dtype.element_ty
-    member, rows, has_column = member.to(tl.int64), rows.to(tl.int64), columns < num_columns
+    has_column = columns < num_columns
     weight_width = depth if zeros is None else tl.cdiv(depth, DEPTH) * WIDTH
     num_groups = 1 if steps_per_group is None else tl.cdiv(depth, steps_per_group * DEPTH)
     dims = tl.arange(0, WIDTH)

@@ -1,6 +1,7 @@
 """Checks that a new checkpoint has the served tokenizer, chat template and sampling defaults."""
 
 import filecmp
+from dataclasses import replace
 
 from tokenizers import Tokenizer
 
@@ -17,14 +18,16 @@ class CheckpointCheck:
     """An update keeps those files. Weights trained with others would misread prompts, or run on."""
 
     def __init__(self, served: Checkpoint, info: ModelInfo) -> None:
-        self._tokenizer_file = served.folder / _TOKENIZER
+        self._tokenizer_file = served.path_of(_TOKENIZER)
         self._vocab_size = info.vocab_size
         self._end_ids = set(info.eos_token_ids)
         self._defaults = served.generation_config()
         self._template = _chat_template(served)
+        self._tokenizer_folder = served.tokenizer_folder
 
     def check(self, new: Checkpoint) -> None:
         """Raises `SetupError`. Trainers often save only weights, so what it leaves out is fine."""
+        new = replace(new, tokenizer_folder=self._tokenizer_folder)  # the setting stands for all
         self._check_tokens(new)
         if difference := self._find_difference(new):
             raise SetupError(
@@ -44,7 +47,7 @@ class CheckpointCheck:
         return None
 
     def _check_tokens(self, new: Checkpoint) -> None:
-        own, path = self._tokenizer_file, new.folder / _TOKENIZER
+        own, path = self._tokenizer_file, new.path_of(_TOKENIZER)
         if not (own.is_file() and path.is_file()) or filecmp.cmp(own, path, False):
             return
         try:
@@ -59,7 +62,7 @@ class CheckpointCheck:
 
 def _chat_template(checkpoint: Checkpoint) -> str | None:
     """The default template. transformers saves a file, but also reads tokenizer_config.json."""
-    if (file := checkpoint.folder / "chat_template.jinja").is_file():
+    if (file := checkpoint.path_of("chat_template.jinja")).is_file():
         return file.read_text("utf-8", "replace")
     stated = checkpoint.read_json_if_any("tokenizer_config.json").get("chat_template")
     if isinstance(stated, list):

@@ -26,6 +26,7 @@ from ....core.serving.channels import ChannelFactory
 from ....core.utils.errors import RequestError, SetupError, failed_precondition, first_line, invalid
 from ....core.utils.output_dir import make_folder
 from ....models.config.checkpoint import find_checkpoint
+from ....models.config.hub import Repo
 from ....models.layers.model import Model
 from ....models.loader.new_weights import NewWeights
 from ....models.weights.parameters import Parameters, Value
@@ -57,7 +58,8 @@ class WeightSources:
         update = NewWeights(self._model)
         with as_refusal("model_path"):
             # A download would let the caller fill a disk outside output_dir.
-            checkpoint = await asyncio.to_thread(find_checkpoint, model_path, may_download=False)
+            repo = Repo(model_path, download_dir=self._settings.download_dir)
+            checkpoint = await asyncio.to_thread(find_checkpoint, repo, may_download=False)
             await asyncio.to_thread(self._checkpoint_check.check, checkpoint)
             await asyncio.to_thread(update.add_checkpoint, checkpoint)
         return update

@@ -1,6 +1,6 @@
-// Expanding FP8 and four-bit weights, exactly and without their scales, into what a tile reads.
+// Expanding FP8 weights, exactly and without their scales, into what a tile reads.
 //
-// A format turns the bytes of two steps of a panel's depth into those two steps of a plain panel.
+// The bytes of two steps of a panel's depth become those two steps of a plain panel.
 // That is float32, or bfloat16 where the processor multiplies it.
 #pragma once
 
@@ -15,9 +15,9 @@ INLINE Pairs look_up(Pairs table, Pairs indices) {
   return (Pairs)_mm512_permutexvar_epi16((__m512i)indices, (__m512i)table);
 }
 
-// The bfloat16 of `unit` times each whole number from `first` on.
-INLINE Pairs multiples(float unit, int first) {
-  const Vec low = to_floats(lane_ids() + first);
+// The bfloat16 of `unit` times each whole number from 0 on.
+INLINE Pairs multiples(float unit) {
+  const Vec low = to_floats(lane_ids());
   return (Pairs)_mm512_cvtne2ps_pbh((low + kLanes) * unit, low * unit);
 }
 #endif
@@ -27,9 +27,7 @@ struct Fp8 {
   static constexpr int kBytes = 2 * kPanelColumns;
   static constexpr float kShrinkage = 256;  // the expanded values are this many times too small
 
-  INLINE void start_group(const Matrix&, int64_t) {}
-
-  INLINE void expand(const uint8_t* from, float* to) const {
+  INLINE static void expand(const uint8_t* from, float* to) {
     repeat<kTileVectors>([&](auto i) FLAT {  // two vectors of one step at a time
       const uint8_t* pairs = from + i % (kTileVectors / 2) * 4 * kLanes;
       constexpr int kShift = i < kTileVectors / 2 ? 8 : 0;  // brings that step's byte to the top
@@ -48,47 +46,15 @@ struct Fp8 {
 
 #if defined(__AVX512BF16__)
   // The dot product takes a subnormal bfloat16 for zero, so subnormals are made normal by a table.
-  INLINE void expand(const uint8_t* from, BFloat16* to) const {
+  INLINE static void expand(const uint8_t* from, BFloat16* to) {
     const auto as_if_normal = [](Pairs codes) { return (codes << 4 & 0x87f0) | 0x3800; };
-    const Pairs excess = as_if_normal((Pairs)(lane_ids() * 0x20002 + 0x10000)) - multiples(0x1p-17f, 0);
+    const Pairs excess = as_if_normal((Pairs)(lane_ids() * 0x20002 + 0x10000)) - multiples(0x1p-17f);
     repeat<kTileVectors>([&](auto v) FLAT {
       const Pairs codes = (Pairs)_mm512_cvtepi8_epi16(load_as<__m256i>(from + v * 2 * kLanes));
       const __m512i bits = (__m512i)as_if_normal(codes);
       const __mmask32 is_subnormal = _mm512_testn_epi16_mask((__m512i)codes, _mm512_set1_epi16(0x78));
       store(reinterpret_cast<float*>(to) + v * kLanes,
             (Vec)_mm512_mask_sub_epi16(bits, is_subnormal, bits, (__m512i)look_up(excess, codes)));
-    });
-  }
-#endif
-};
-
-// A lane has a nibble for each of the panel's vectors, and then as many for the second step.
-struct FourBit {
-  static constexpr int kBytes = kPanelColumns;
-  static constexpr float kShrinkage = 1;
-  IntVec zeros[kTileVectors];
-
-  INLINE void start_group(const Matrix& m, int64_t at) {
-    repeat<kTileVectors>([&](auto v) FLAT { zeros[v] = load_bytes(m.zeros + at + v * kLanes); });
-  }
-
-  INLINE void expand(const uint8_t* from, float* to) const {
-    const Words lanes = kTileVectors == 4 ? load_as<Words>(from) : load_half_words(from);
-    repeat<2 * kTileVectors>([&](auto i) FLAT {
-      // In the bits of this power of two, a nibble counts whole numbers from where it already is.
-      constexpr int kShift = 4 * (i % kTileVectors);
-      constexpr uint32_t kPower = (127 + 23 - kShift) << 23;
-      const Words nibbles = i < kTileVectors ? lanes : lanes >> 4 * kTileVectors;
-      const Words zero = (Words)zeros[i % kTileVectors] << kShift | kPower;
-      store(to + i * kLanes, (Vec)((nibbles & 15 << kShift) | kPower) - (Vec)zero);
-    });
-  }
-
-#if defined(__AVX512BF16__)
-  INLINE void expand(const uint8_t* from, BFloat16* to) const {
-    repeat<kTileVectors>([&](auto v) FLAT {
-      const Pairs indices = (load_as<Pairs>(from) >> 4 * int(v) & 15) + (Pairs)((16 - zeros[v]) * 0x10001);
-      store(reinterpret_cast<float*>(to) + v * kLanes, (Vec)look_up(multiples(1, -16), indices));
     });
   }
 #endif
