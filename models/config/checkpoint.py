@@ -34,6 +34,7 @@ TOKENIZER_FILES = (
 )
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 MODELOPT_CONFIG = "hf_quant_config.json"
+_TIKTOKEN = "tiktoken.model"
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _GENERATION_CONFIG = "generation_config.json"
@@ -41,7 +42,7 @@ _ADAPTER_CONFIG = "adapter_config.json"
 _SMALL_FILES = (
     *TOKENIZER_FILES,
     *PROCESSOR_FILES,
-    *(_GENERATION_CONFIG, _INDEX, _ADAPTER_CONFIG, MODELOPT_CONFIG),
+    *(_GENERATION_CONFIG, _INDEX, _ADAPTER_CONFIG, MODELOPT_CONFIG, _TIKTOKEN),
     *("modules.json", "*_Pooling/config.json"),  # these and the next are sentence-transformers'
     *("config_sentence_transformers.json", "sentence_bert_config.json"),
 )
@@ -59,7 +60,13 @@ class Checkpoint:
 
     def path_of(self, file: str) -> Path:
         is_tokenizers = file in TOKENIZER_FILES and file != "config.json"
-        return ((self.tokenizer_folder if is_tokenizers else None) or self.folder) / file
+        path = ((self.tokenizer_folder if is_tokenizers else None) or self.folder) / file
+        if file == "tokenizer.json" and not path.exists() and path.with_name(_TIKTOKEN).is_file():
+            from .tiktoken_file import convert  # it imports tokenizers
+
+            config = self.read_json_if_any("tokenizer_config.json")
+            return convert(path.with_name(_TIKTOKEN), config) or path
+        return path
 
     def read_json(self, file: str) -> dict[str, Any]:
         try:
@@ -123,7 +130,13 @@ class Checkpoint:
 
     def tokenizer_files(self) -> list[Path]:
         folder = self.tokenizer_folder or self.folder
-        found = (path for pattern in TOKENIZER_FILES for path in sorted(folder.glob(pattern)))
+        found = (
+            path
+            for name in TOKENIZER_FILES
+            for path in (
+                [self.path_of(name)] if name == "tokenizer.json" else sorted(folder.glob(name))
+            )
+        )
         return [path for path in found if path.is_file()]
 
 
@@ -155,7 +168,11 @@ def find_checkpoint(
     """
     repo = Repo(model) if isinstance(model, str) else model
     name, tokenizer_folder = repo.name, tokenizer and find_tokenizer(tokenizer)
-    if tokenizer and tokenizer_folder and not (tokenizer_folder / "tokenizer.json").is_file():
+    if (
+        tokenizer
+        and tokenizer_folder
+        and not Checkpoint(tokenizer.name, tokenizer_folder).path_of("tokenizer.json").is_file()
+    ):
         raise SetupError(f"The tokenizer {tokenizer.name} has no tokenizer.json.")
 
     def check(checkpoint: Checkpoint) -> None:

@@ -1,11 +1,13 @@
 """A repository on the Hugging Face hub, and its copy in the cache."""
 
 import contextlib
+import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import huggingface_hub
+import xxhash
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils.tqdm import (
     are_progress_bars_disabled,
@@ -110,3 +112,32 @@ def without_progress_bars() -> Iterator[None]:
     finally:
         if were_shown:
             enable_progress_bars()
+
+
+def derived_folder(kind: str, source: bytes, files: Iterable[tuple[str, str]]) -> Path:
+    """A folder in the hub's cache with texts by name. `files` is consumed only if it is new.
+
+    It is named by its `source`, so a machine's workers share it, and workers on any machine have
+    the same bytes.
+    """
+    name = xxhash.xxh3_128_hexdigest(source)
+    folder = Path(huggingface_hub.constants.HF_ASSETS_CACHE, "splitserve", kind, name)
+    if folder.is_dir():
+        return folder
+    texts = dict(files)
+    try:
+        return _write(folder, texts)
+    except OSError:  # there is no cache, so this process has a folder of its own
+        return _write(Path(tempfile.mkdtemp(prefix="splitserve-"), kind), texts)
+
+
+def _write(folder: Path, texts: dict[str, str]) -> Path:
+    """It appears whole, or not at all."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        (new := Path(scratch, folder.name)).mkdir()
+        for name, text in texts.items():
+            (new / name).write_text(text, "utf-8")
+        with contextlib.suppress(OSError):  # another worker may have been first
+            new.rename(folder)
+    return folder
