@@ -9,7 +9,7 @@ PROTOS := $(wildcard proto/splitserve/v1/*.proto)
 OLDEST_TRITON := .venv/oldest-triton
 
 .PHONY: run test test-system test-release test-gpu lint check-imports bench bench-peers bench-gpu \
-	gpu-kit rehearse-gpu-kit proto check-proto release-proto lock clean
+	model-types gpu-kit rehearse-gpu-kit proto check-proto release-proto lock clean
 
 run: .venv/installed
 	$(BIN)/splitserve up $(ARGS)
@@ -71,6 +71,7 @@ bench: .venv/installed-dev
 	$(BIN)/python benchmarks/monitoring.py
 	$(BIN)/python benchmarks/control.py
 	$(BIN)/python benchmarks/reshape.py
+	$(BIN)/python benchmarks/state_pull.py
 	$(BIN)/python benchmarks/loading.py
 	$(BIN)/python benchmarks/experts.py
 	$(BIN)/python benchmarks/hybrids.py
@@ -82,6 +83,9 @@ bench: .venv/installed-dev
 	$(BIN)/python benchmarks/planning.py
 	$(BIN)/python benchmarks/plan_accuracy.py
 	$(BIN)/python benchmarks/host_time.py
+
+model-types: .venv/installed
+	PYTHONPATH=benchmarks $(BIN)/python -m model_types $(ARGS)
 
 bench-peers: .venv/installed
 	$(BIN)/python benchmarks/vs_peers.py $(ARGS)

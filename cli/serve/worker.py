@@ -43,6 +43,7 @@ def checkpoint_for(settings: WorkerSettings) -> Checkpoint:
         quantization=settings.quantization,
         tensor_size=settings.tensor_parallel_size,
         tokenizer=tokenizer_of(settings),
+        max_seq_len=settings.max_seq_len,
     )
     find_draft(found, settings)
     return found

@@ -4,6 +4,8 @@ import fnmatch
 import hashlib
 import json
 import logging
+import subprocess
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -33,6 +35,7 @@ TOKENIZER_FILES = (
     "vocab.json",
 )
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+REFUSED_STATUS = 3  # of a dry run
 MODELOPT_CONFIG = "hf_quant_config.json"
 _TIKTOKEN = "tiktoken.model"
 _WEIGHTS = "model.safetensors"
@@ -161,10 +164,11 @@ def find_checkpoint(
     quantization: str | None = None,
     tensor_size: int = 1,
     tokenizer: Repo | None = None,
+    max_seq_len: int | None = None,
 ) -> Checkpoint:
     """A supported model's files, downloaded (with progress bars) unless they are all here.
 
-    A quantized one that rules out the given settings is refused before its weights are downloaded.
+    One that cannot run, or not with the given settings, is refused before its weights download.
     """
     repo = Repo(model) if isinstance(model, str) else model
     name, tokenizer_folder = repo.name, tokenizer and find_tokenizer(tokenizer)
@@ -189,10 +193,10 @@ def find_checkpoint(
         if not may_download:
             cause = "it is neither a folder nor in the Hugging Face cache. Download it first"
             raise SetupError(f"Cannot find the model {name}: {cause}.")
-        is_gguf = split_quant(repo) is not None
-        found = (
-            _download_gguf(repo, check, tokenizer is None) if is_gguf else _download(repo, check)
-        )
+        if split_quant(repo) is None:
+            found = _download(repo, check, max_seq_len)
+        else:
+            found = _download_gguf(repo, check, tokenizer is None)
     elif may_download and not (found.gguf_files or repo.local_path()):
         _complete(repo, found.folder)
     check(
@@ -326,17 +330,27 @@ def _may_lack(repo: Repo, folder: Path) -> list[str]:
     return [name for name in wanted if not (folder / name).is_file()]
 
 
+def _dry_run(checkpoint: Checkpoint, max_seq_len: int | None) -> None:
+    """In a process of its own, since it may import torch, and this one may become a router."""
+    command = [sys.executable, "-P", "-m", "splitserve.models.loader.dry_run"]
+    command += [checkpoint.name, str(checkpoint.folder), str(max_seq_len or 0)]
+    run = subprocess.run(command, capture_output=True, text=True, check=False)
+    if run.returncode == REFUSED_STATUS:  # after any other failure, loading it will tell
+        raise SetupError(run.stdout.strip())
+
+
 def _download_config(repo: Repo) -> Path:
     return repo.download("config.json").parent
 
 
-def _download(repo: Repo, check: Check) -> Checkpoint:
+def _download(repo: Repo, check: Check, max_seq_len: int | None) -> Checkpoint:
     with repo.explaining_failures():
         with without_progress_bars():
             check(checkpoint := Checkpoint(repo.name, _download_config(repo)))
             logger.info("Downloading %s", repo.name)
             (repo := repo.at(checkpoint.folder)).download_matching(_SMALL_FILES)
             check(checkpoint)
+        _dry_run(checkpoint, max_seq_len)
         # The weights come last, so that a download that was cut short never looks complete.
         for path in checkpoint.weight_files():
             repo.download_if_any(path.name)  # the caller says if there is none

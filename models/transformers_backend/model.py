@@ -1,6 +1,7 @@
 """The transformers backend: a decoder of no native family, on our paged cache."""
 
 import json
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -20,16 +21,20 @@ from ...kernels.paged_kv import CacheGroup, CacheSpec, group_layers, locate_laye
 from ...kernels.quantization import KV_DTYPES
 from ...kernels.reference import ReferenceKernels
 from ..config.checkpoint import Checkpoint
+from ..config.parsing import read_config
 from ..config.supported import cannot_run, check_layer_types
 from ..layers.decoder import narrower
 from ..layers.model import Dimensions, Inputs, Model
 from ..weights.lora import Site
 from ..weights.parameters import Parameters
 from ..weights.reader import digest_of
-from .inspection import Heads, check_positions, check_tokens_stay_apart, inspect_model
+from .inspection import Heads, Structure, check_positions, check_tokens_stay_apart, inspect_model
 from .module import SplitModel, Unsupported, describe, read_module
+from .outline import StandInProducts, build_outline
 from .parity import LENGTHS, ParityCheck
 from .weights import WeightUses, pack_weights
+
+logger = logging.getLogger(__name__)
 
 _LENGTH_IF_UNSTATED = 2048
 
@@ -114,22 +119,23 @@ def load_transformers(
     quantization: Quantization | None = None,
 ) -> Model:
     """Raises a `SetupError`, with the reason, unless running the model shows that it fits."""
+    check_outline(checkpoint, max_seq_len)
     try:
         with if_gpu_is_full(f"loading {checkpoint.name}", "Use a smaller model or dtype."):
             module = read_module(checkpoint, dtype)
-            max_seq_len = _check_length(checkpoint.name, module, max_seq_len)
+            max_seq_len = _check_length(checkpoint.name, module.config, max_seq_len)
             parameters = Parameters(kernels, dtype, _describe(checkpoint, dtype, quantization))
             parameters.digests = {k: digest_of(x.flatten()) for k, x in module.state_dict().items()}
             parameters.refusal = "it runs through transformers, which renames and merges them"
             module.to(kernels.device)
             parity = ParityCheck(module, dtype, kernels.device)
             with WeightUses() as uses:
-                model = _inspect(module, kernels, parameters, max_seq_len, parity.sequences[0])
+                found = _inspect(module, max_seq_len, parity.sequences[0])
+                kernels.check_model(dtype, found.heads.head_size)
+                model = TransformersModel(*found, kernels, dtype, max_seq_len, parameters)
                 logits = parity.run(model)
             reference = ReferenceKernels(kernels.device)
             parity.check(logits, replace(model, kernels=reference, dtype=torch.float32))
-            config: Any = module.config  # config.json may only imply its layer types
-            check_layer_types(checkpoint.name, config.get_text_config().to_dict())
             parameters.held = pack_weights(
                 module, kernels, uses.unpackable, quantization, report_progress
             )
@@ -143,19 +149,33 @@ def load_transformers(
         raise cannot_run(checkpoint.name, f"a trial run fails with {describe(error)}") from None
 
 
-def _inspect(
-    module: Any, kernels: Kernels, parameters: Parameters, max_seq_len: int, token_ids: Tensor
-) -> TransformersModel:
+def check_outline(checkpoint: Checkpoint, max_seq_len: int | None) -> None:
+    """Refuse what config.json and the model's code rule out. This reads no weights."""
+    config, name = read_config(checkpoint), checkpoint.name
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise cannot_run(name, f"transformers has no causal language model for {config.model_type}")
+    text = config.get_text_config()  # config.json may only imply its layer types
+    check_layer_types(name, text.to_dict() | {"layer_types": getattr(text, "layer_types", None)})
+    max_seq_len = _check_length(name, config, max_seq_len)
+    try:
+        module = build_outline(config)
+        with StandInProducts():
+            _inspect(module, max_seq_len, torch.arange(LENGTHS[0]) + 10)
+    except Unsupported as reason:
+        raise cannot_run(name, str(reason)) from None
+    except Exception as error:  # which real weights may not cause
+        logger.debug("A trial run without weights fails with %s.", describe(error))
+
+
+def _inspect(module: nn.Module, max_seq_len: int, token_ids: Tensor) -> Structure:
     length = max(max_seq_len, *LENGTHS)
     found = inspect_model(module, token_ids, length)
-    kernels.check_model(parameters.dtype, found.heads.head_size)
     check_tokens_stay_apart(found.split, token_ids)
     check_positions(found.split, token_ids, length)
-    return TransformersModel(*found, kernels, parameters.dtype, max_seq_len, parameters)
+    return found
 
 
-def _check_length(name: str, module: nn.Module, max_seq_len: int | None) -> int:
-    config: Any = module.config
+def _check_length(name: str, config: Any, max_seq_len: int | None) -> int:
     limit = getattr(config.get_text_config(), "max_position_embeddings", None)
     if not isinstance(limit, int) or limit <= 0:
         return max_seq_len or _LENGTH_IF_UNSTATED

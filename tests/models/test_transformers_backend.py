@@ -123,7 +123,11 @@ def test_a_weight_that_its_code_reads_for_itself_stays_as_it_is(tmp_path, monkey
         ("jamba", {"attn_layer_offset": 1, "num_experts": 2}, "also mix outside attention"),
     ],
 )
-def test_a_model_that_does_not_fit_is_refused_with_the_reason(model_type, config, reason, tmp_path):
+def test_a_model_that_does_not_fit_is_refused_with_the_reason(
+    model_type, config, reason, tmp_path, monkeypatch
+):
+    """Even if the trial without weights could not tell."""
+    monkeypatch.setattr("splitserve.models.transformers_backend.model.check_outline", print)
     with pytest.raises(SetupError, match=reason):
         load(write(tmp_path, model_type, **config), dtype="bfloat16")
 

@@ -30,6 +30,8 @@ def find(*sets):
 
 @pytest.fixture
 def hub(tiny_model, tmp_path, monkeypatch):
+    """Without the dry run, which takes a second. test_dry_run.py has that."""
+    monkeypatch.setattr("splitserve.models.config.checkpoint._dry_run", lambda *_: None)
     other = tiny.edit_config(shutil.copytree(tiny_model, tmp_path / "other"), rms_norm_eps=0.5)
     (other / "chat_template.jinja").write_text("another")
     with fake_hub.serving(monkeypatch, tmp_path / "hub") as hub:

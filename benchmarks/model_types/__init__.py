@@ -1,0 +1,1 @@
+"""Tries every decoder type that the installed transformers has, and writes the docs' table."""
