@@ -14,8 +14,8 @@ import time
 from collections.abc import Callable, Iterator
 
 import torch
-from hybrid_shapes import HYBRIDS, decoder_config, hf_config
 from peers.limits import MachineLimits
+from published_shapes import HYBRIDS, decoder_config, hf_config
 from random_engine import Stopwatch, start
 from report import Targets
 from shapes import random_model

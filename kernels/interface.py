@@ -6,7 +6,7 @@ Indices are int32. An argument of `[token, head, size]` may be a view of some co
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -98,7 +98,7 @@ class JoinedLinear(Linear):
 
 @dataclass(frozen=True)
 class LinearStack:
-    """Matrices of one shape and kind, with no bias, that one kernel chooses among."""
+    """Matrices of one shape and kind, that one kernel chooses among. Only experts have biases."""
 
     members: Sequence[Linear]
     """Use these in place of the ones that were stacked. Writing to one changes the stack."""
@@ -117,6 +117,14 @@ class Routing:
     experts_per_group_score: int = 1  # a group scores the sum of its best 1 or 2
     normalizes: bool = True  # so that the chosen scores add up to 1
     scale: float = 1.0  # and then they are multiplied by this
+    expert_scales: Tensor | None = None  # float32 [expert]: and each by its expert's
+
+
+class ClampedSwiglu(NamedTuple):
+    """`gate * sigmoid(alpha * gate) * (up + 1)`, with `gate` at most `limit`, and `abs(up)` too."""
+
+    alpha: float
+    limit: float
 
 
 @dataclass(frozen=True)
@@ -132,12 +140,27 @@ class LatentRotary:
 
 @dataclass(frozen=True)
 class HeadNorm:
-    """RMS norms applied to each query head and key head before RoPE."""
+    """RMS norms of queries and keys before RoPE. Each spans as many elements as its weight."""
 
     query_weight: Tensor
     key_weight: Tensor
     eps: float
     offset: float = 0.0  # added to the weights
+    norms_values: bool = False  # each head of them, with no weight
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        return len(self.query_weight), len(self.key_weight)
+
+
+@dataclass(frozen=True)
+class RotaryOptions:
+    is_interleaved: bool = False  # it rotates neighbours together, and not the two halves
+    query_scales: Tensor | None = None  # float32: a factor for each line of the angles
+    stores: bool = True  # or the layer borrows KV, and its own keys and values are not read
+
+
+PLAIN_ROTARY = RotaryOptions()
 
 
 @dataclass(frozen=True)
@@ -319,8 +342,25 @@ class Kernels(Protocol):
         """Multiply in place. With a cap, each y then becomes `soft_cap * tanh(y / soft_cap)`."""
         ...
 
+    def mean_squares(self, qkv: Tensor, norm: HeadNorm, num_parts: int) -> Tensor:
+        """Of each token's queries and of its keys, as float32 `[token, 2]`.
+
+        They are divided by `num_parts`, so that those of as many ranks add up to the means.
+        """
+        ...
+
+    def norm_across_heads(self, qkv: Tensor, means: Tensor, norm: HeadNorm) -> None:
+        """Norm each token's queries and keys in place, given those means."""
+        ...
+
     def rotary_cache_write(
-        self, qkv: Tensor, angles: Tensor, norm: HeadNorm | None, batch: PagedBatch, layer: int
+        self,
+        qkv: Tensor,
+        angles: Tensor,
+        norm: HeadNorm | None,
+        batch: PagedBatch,
+        layer: int,
+        options: RotaryOptions = PLAIN_ROTARY,
     ) -> None:
         """Rotate the queries in place, and store the rotated keys and the values.
 
@@ -330,11 +370,18 @@ class Kernels(Protocol):
         ...
 
     def attention(
-        self, qkv: Tensor, batch: PagedBatch, layer: int, scale: float, soft_cap: float = 0.0
+        self,
+        qkv: Tensor,
+        batch: PagedBatch,
+        layer: int,
+        scale: float,
+        soft_cap: float = 0.0,
+        sink_logits: Tensor | None = None,
     ) -> Tensor:
         """Causal attention of the queries in `qkv` over their sequences' stored KV.
 
-        Scores are scaled and capped as by `rescale`.
+        Scores are scaled and capped as by `rescale`. `sink_logits` are float32 `[head]`: each is
+        one more score in its head's softmax, which is neither scaled nor capped, and has no value.
 
         Each query sees only the keys in the cache group's window. What is hidden from a chunk's
         first token may hold anything, and a wholly hidden block's table entry may name any block.
@@ -434,11 +481,13 @@ class Kernels(Protocol):
         gate_up: LinearStack,
         down: LinearStack,
         first_expert: int,
-        activation: Activation = "silu",
+        activation: Activation | ClampedSwiglu = "silu",
+        weighs_inputs: bool = False,
     ) -> Tensor:
         """For each token, the weighted sum of its experts' MLPs, added in its order.
 
-        They are gated if `gate_up` has twice as many outputs as `down` has inputs.
+        They are gated if `gate_up` has twice as many outputs as `down` has inputs. With
+        `weighs_inputs`, a weight multiplies its expert's input, and the stacks have no biases.
 
         The stacks start at `first_expert`, and an expert outside them adds nothing. The weights of
         one that no token chose are not read.

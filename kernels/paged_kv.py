@@ -31,6 +31,7 @@ import torch
 from torch import Tensor
 
 from splitserve.v1.kv_transfer_pb2 import (
+    CACHE_KIND_CHUNKED_ATTENTION,
     CACHE_KIND_FULL_ATTENTION,
     CACHE_KIND_RECURRENT,
     CACHE_KIND_SLIDING_WINDOW,
@@ -77,6 +78,8 @@ class CacheSpec:
     def kind(self) -> CacheKind:
         if self.is_recurrent:
             return CACHE_KIND_RECURRENT
+        if self.window.is_chunked:
+            return CACHE_KIND_CHUNKED_ATTENTION
         return CACHE_KIND_SLIDING_WINDOW if self.window.size else CACHE_KIND_FULL_ATTENTION
 
     @property

@@ -13,7 +13,9 @@ from .interface import (
     L2_NORM_EPS,
     NO_STATE,
     PADDING,
+    PLAIN_ROTARY,
     Activation,
+    ClampedSwiglu,
     Conv,
     GatedNorm,
     HeadNorm,
@@ -24,6 +26,7 @@ from .interface import (
     LinearStack,
     PagedBatch,
     QuantizedLinear,
+    RotaryOptions,
     Routing,
     SamplingTable,
     Scan,
@@ -141,21 +144,49 @@ class ReferenceKernels:
         if soft_cap:
             x.div_(soft_cap).tanh_().mul_(soft_cap)
 
+    def mean_squares(self, qkv: Tensor, norm: HeadNorm, num_parts: int) -> Tensor:
+        parts = qkv[:, : sum(norm.sizes)].split(norm.sizes, dim=1)
+        return torch.stack([x.square().mean(dim=1) for x in parts], dim=1) / num_parts
+
+    def norm_across_heads(self, qkv: Tensor, means: Tensor, norm: HeadNorm) -> None:
+        queries, keys = qkv[:, : sum(norm.sizes)].split(norm.sizes, dim=1)
+        scales = (means + norm.eps).rsqrt()
+        queries *= scales[:, :1] * (norm.query_weight + norm.offset)
+        keys *= scales[:, 1:] * (norm.key_weight + norm.offset)
+
     def rotary_cache_write(
-        self, qkv: Tensor, angles: Tensor, norm: HeadNorm | None, batch: PagedBatch, layer: int
+        self,
+        qkv: Tensor,
+        angles: Tensor,
+        norm: HeadNorm | None,
+        batch: PagedBatch,
+        layer: int,
+        options: RotaryOptions = PLAIN_ROTARY,
     ) -> None:
         queries, keys, values = _split_heads(qkv, batch)
         if norm is not None:
             for heads, weight in ((queries, norm.query_weight), (keys, norm.key_weight)):
                 heads.copy_(self.add_norm(None, heads, weight, norm.eps, norm.offset))
+            if norm.norms_values:
+                values = F.rms_norm(values, values.shape[2:], eps=norm.eps)
         for heads in (queries, keys) if angles.shape[1] else ():
-            _rotate(heads[..., : angles.shape[1]], angles[batch.rotations])
-        _store(batch, layer, keys, values)
+            _rotate(heads[..., : angles.shape[1]], angles[batch.rotations], options.is_interleaved)
+        if options.query_scales is not None:
+            queries *= options.query_scales[batch.rotations, None, None]
+        if options.stores:
+            _store(batch, layer, keys, values)
 
     def attention(
-        self, qkv: Tensor, batch: PagedBatch, layer: int, scale: float, soft_cap: float = 0.0
+        self,
+        qkv: Tensor,
+        batch: PagedBatch,
+        layer: int,
+        scale: float,
+        soft_cap: float = 0.0,
+        sink_logits: Tensor | None = None,
     ) -> Tensor:
-        return _attend(_split_heads(qkv, batch)[0], batch, layer, scale, soft_cap).flatten(1)
+        queries = _split_heads(qkv, batch)[0]
+        return _attend(queries, batch, layer, scale, soft_cap, sink_logits).flatten(1)
 
     def span_attention(
         self, queries: Tensor, spans: KeySpans, batch: PagedBatch, layer: int, scale: float
@@ -281,6 +312,8 @@ class ReferenceKernels:
         weights = scores.gather(1, ids)
         if routing.normalizes:
             weights = weights / (weights.sum(dim=-1, keepdim=True) + 1e-20)
+        if routing.expert_scales is not None:
+            weights = weights * routing.expert_scales[ids]
         counted = ids if positions is None else ids[positions != PADDING]
         load += counted.flatten().bincount(minlength=len(load))
         return ids.int().contiguous(), weights * routing.scale
@@ -293,16 +326,21 @@ class ReferenceKernels:
         gate_up: LinearStack,
         down: LinearStack,
         first_expert: int,
-        activation: Activation = "silu",
+        activation: Activation | ClampedSwiglu = "silu",
+        weighs_inputs: bool = False,
     ) -> Tensor:
         outputs = x.new_zeros(*expert_ids.shape, x.shape[1])
         for index in (expert_ids.unique() - first_expert).tolist():
             if 0 <= index < len(down.members):
                 tokens, slots = (expert_ids == first_expert + index).nonzero(as_tuple=True)
-                inner = self.linear(x[tokens], gate_up.members[index])
-                inner = self.activate(inner, activation, are_gated(gate_up, down))
+                inputs = x[tokens] * weights[tokens, slots, None] if weighs_inputs else x[tokens]
+                inner = self.linear(inputs, gate_up.members[index])
+                if isinstance(activation, ClampedSwiglu):
+                    inner = _clamped_swiglu(inner, *activation)
+                else:
+                    inner = self.activate(inner, activation, are_gated(gate_up, down))
                 outputs[tokens, slots] = self.linear(inner, down.members[index])
-        return (outputs * weights[..., None]).sum(dim=1)
+        return (outputs if weighs_inputs else outputs * weights[..., None]).sum(dim=1)
 
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
         return function
@@ -367,6 +405,11 @@ def _sequences(batch: PagedBatch, states: Tensor) -> Iterator[tuple[slice, Tenso
         yield slice(start, end), state, destinations[start:end].tolist()
 
 
+def _clamped_swiglu(x: Tensor, alpha: float, limit: float) -> Tensor:
+    gate, up = x.clamp(max=limit).chunk(2, dim=-1)
+    return gate * (alpha * gate).sigmoid() * (up.clamp(min=-limit) + 1)
+
+
 def _best_first(scores: Tensor) -> Tensor:
     return scores.sort(dim=-1, descending=True, stable=True).indices
 
@@ -386,7 +429,12 @@ def _store(batch: PagedBatch, layer: int, keys: Tensor, values: Tensor) -> None:
 
 
 def _attend(
-    queries: Tensor, batch: PagedBatch, layer: int, scale: float, soft_cap: float = 0.0
+    queries: Tensor,
+    batch: PagedBatch,
+    layer: int,
+    scale: float,
+    soft_cap: float = 0.0,
+    sink_logits: Tensor | None = None,
 ) -> Tensor:
     """The queries and the result are `[token, head, head_size]`."""
     window, out = batch.kv.spec.window, queries.new_zeros(queries.shape)
@@ -398,15 +446,22 @@ def _attend(
         seen, keys, values = _read_seen(batch.kv, layer, table, int(positions[0]), num_keys)
         ages = positions[:, None] - seen
         visible = ages >= 0
-        if window.size:
+        if window.is_chunked:
+            visible &= seen // window.size == positions[:, None] // window.size
+        elif window.size:
             visible &= (seen < window.num_sinks) | (ages < window.size - window.num_sinks)
         own = queries[None, start:end].transpose(1, 2)
-        if soft_cap:
+        if soft_cap or sink_logits is not None:
             keys, values = (
                 x.repeat_interleave(own.shape[1] // x.shape[1], 1) for x in (keys, values)
             )
-            scores = (own @ keys.mT * scale / soft_cap).tanh() * soft_cap
-            output = scores.masked_fill(~visible, -torch.inf).softmax(dim=-1) @ values
+            scores = own @ keys.mT * scale
+            scores = (scores / soft_cap).tanh() * soft_cap if soft_cap else scores
+            scores = scores.masked_fill(~visible, -torch.inf)
+            if sink_logits is not None:
+                sinks = sink_logits[:, None, None].expand(*scores.shape[:-1], 1)
+                scores = torch.cat([scores, sinks], dim=-1)
+            output = scores.softmax(dim=-1)[..., : len(seen)] @ values
         else:
             output = F.scaled_dot_product_attention(
                 own, keys, values, visible, scale=scale, enable_gqa=True

@@ -122,7 +122,8 @@ def _check_weights(param: str, weights: pb.AdapterWeights, limits: Limits) -> No
 
 def check_takes_embeddings(param: str, limits: Limits) -> None:
     if not limits.takes_embeddings:
-        raise invalid(param, "cannot be used, because the model has no native family")
+        why = "the model has no native family, is an encoder-decoder, or has per-layer embeddings"
+        raise invalid(param, f"cannot be used, because {why}")
 
 
 def _describe(layer: int, module: int) -> str:

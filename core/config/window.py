@@ -1,4 +1,4 @@
-"""Sliding-window attention with sink tokens."""
+"""Sliding-window attention with sink tokens, and chunked attention."""
 
 from dataclasses import dataclass
 
@@ -9,9 +9,13 @@ class Window:
 
     size: int = 0  # 0 is no limit
     num_sinks: int = 0
+    is_chunked: bool = False
+    """It sees those from the last multiple of `size` on, and there are no sinks."""
 
     def hidden(self, position: int) -> range:
         """The keys that neither the query at `position` nor any later one sees."""
+        if self.is_chunked:
+            return range(max(position, 0) // self.size * self.size)
         end = position + 1 - (self.size - self.num_sinks) if self.size else 0
         return range(self.num_sinks, max(self.num_sinks, end))
 

@@ -13,7 +13,9 @@ from splitserve.v1.kv_transfer_pb2 import KV_LAYOUT_PACKED
 from ...core.utils.errors import SetupError
 from ..interface import (
     L2_NORM_EPS,
+    PLAIN_ROTARY,
     Activation,
+    ClampedSwiglu,
     Conv,
     GatedNorm,
     HeadNorm,
@@ -24,6 +26,7 @@ from ..interface import (
     LinearStack,
     PagedBatch,
     QuantizedLinear,
+    RotaryOptions,
     Routing,
     SamplingTable,
     Scan,
@@ -193,13 +196,30 @@ class CpuKernels:
     def rescale(self, x: Tensor, factor: float = 1.0, soft_cap: float = 0.0) -> None:
         self._native.rescale(x.data_ptr(), *x.shape, factor, soft_cap)
 
+    def mean_squares(self, qkv: Tensor, norm: HeadNorm, num_parts: int) -> Tensor:
+        out = self._empty(len(qkv), 2)
+        self._native.mean_squares(*map(address, (qkv, out)), *qkv.shape, *norm.sizes, num_parts)
+        return out
+
+    def norm_across_heads(self, qkv: Tensor, means: Tensor, norm: HeadNorm) -> None:
+        self._native.norm_across_heads(
+            *(qkv.data_ptr(), means.data_ptr(), *qkv.shape, *norm.sizes),
+            *(norm.query_weight.data_ptr(), norm.key_weight.data_ptr(), norm.eps, norm.offset),
+        )
+
     def rotary_cache_write(
-        self, qkv: Tensor, angles: Tensor, norm: HeadNorm | None, batch: PagedBatch, layer: int
+        self,
+        qkv: Tensor,
+        angles: Tensor,
+        norm: HeadNorm | None,
+        batch: PagedBatch,
+        layer: int,
+        options: RotaryOptions = PLAIN_ROTARY,
     ) -> None:
-        norm_arguments = (None, None, 0.0, 0.0)
+        norm_arguments = (None, None, 0.0, 0.0, False)
         if norm is not None:
             weights = norm.query_weight.data_ptr(), norm.key_weight.data_ptr()
-            norm_arguments = (*weights, norm.eps, norm.offset)
+            norm_arguments = (*weights, norm.eps, norm.offset, norm.norms_values)
         self._native.rotary_cache_write(
             qkv.data_ptr(),
             angles.data_ptr(),
@@ -208,15 +228,23 @@ class CpuKernels:
             self._describe(batch),
             layer,
             num_query_heads(qkv, batch),
+            *(options.is_interleaved, address(options.query_scales), options.stores),
         )
 
     def attention(
-        self, qkv: Tensor, batch: PagedBatch, layer: int, scale: float, soft_cap: float = 0.0
+        self,
+        qkv: Tensor,
+        batch: PagedBatch,
+        layer: int,
+        scale: float,
+        soft_cap: float = 0.0,
+        sink_logits: Tensor | None = None,
     ) -> Tensor:
         num_heads = num_query_heads(qkv, batch)
         out = self._empty(qkv.shape[0], num_heads * batch.kv.spec.head_size)
         self._native.paged_attention(
-            qkv.data_ptr(), out.data_ptr(), self._describe(batch), layer, num_heads, scale, soft_cap
+            *(qkv.data_ptr(), out.data_ptr(), self._describe(batch), layer, num_heads),
+            *(scale, soft_cap, address(sink_logits)),
         )
         return out
 
@@ -343,6 +371,7 @@ class CpuKernels:
             routing.experts_per_group_score,
             routing.normalizes,
             routing.scale,
+            address(routing.expert_scales),
         )
         return expert_ids, weights
 
@@ -354,12 +383,14 @@ class CpuKernels:
         gate_up: LinearStack,
         down: LinearStack,
         first_expert: int,
-        activation: Activation = "silu",
+        activation: Activation | ClampedSwiglu = "silu",
+        weighs_inputs: bool = False,
     ) -> Tensor:
         out = self._empty(*x.shape)
         pointers = map(address, (x, expert_ids, weights, gate_up.table, down.table, out))
         sizes = *x.shape, down.members[0].in_features, expert_ids.shape[1]
-        kind = ACTIVATION_CODES[activation], are_gated(gate_up, down)
+        name, *clamp = (activation, 0, 0) if isinstance(activation, str) else ("silu", *activation)
+        kind = ACTIVATION_CODES[name], are_gated(gate_up, down), *clamp, weighs_inputs
         self._native.mix_experts(*pointers, *sizes, first_expert, len(down.members), *kind)
         return out
 

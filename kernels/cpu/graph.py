@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from .native import SIGNATURES
 
-_CALL_BYTES = 16 * 8  # `Call` in csrc/graph.h
+_CALL_BYTES = 20 * 8  # `Call` in csrc/graph.h
 _FORMATS = str.maketrans("pif", "Qqd")
 
 

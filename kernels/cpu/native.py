@@ -16,7 +16,7 @@ from torch import Tensor
 from ...core.utils.errors import SetupError
 from ..interface import Activation, PagedBatch
 
-INTERFACE_VERSION = 13  # as in csrc/cpu_features.cpp
+INTERFACE_VERSION = 14  # as in csrc/cpu_features.cpp
 INSTRUCTION_SETS = ("portable", "avx2", "avx512bf16")  # in the order of `cpu_level`
 INT4_WORDS = torch.int32  # the type of an int4 matrix: see packing.py
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3, INT4_WORDS: 4}
@@ -39,8 +39,10 @@ SIGNATURES = {
     "add_norm": "pppppiiff",
     "add_rows": "ppii",
     "rescale": "piiff",
-    "rotary_cache_write": "ppippffpii",
-    "paged_attention": "pppiiff",
+    "mean_squares": "ppiiiii",
+    "norm_across_heads": "ppiiiippff",
+    "rotary_cache_write": "ppippffipiiipi",
+    "paged_attention": "pppiiffp",
     "span_attention": "pppppppiiif",
     "latent_cache_write": "pppiipfpiii",
     "latent_attention": "ppppiiiif",
@@ -51,8 +53,8 @@ SIGNATURES = {
     "normalize_rows": "ppiiff",
     "scan_factors": "piipiippppiiii",
     "scan": "pppppppiiiipipp",
-    "route": "ppppppiiiiiiiif",
-    "mix_experts": "ppppppiiiiiiii",
+    "route": "ppppppiiiiiiiifp",
+    "mix_experts": "ppppppiiiiiiiiffi",
     "sample": "ppiipppppppp",
     "log_probs": "pppiii",
     "rank_tokens": "ppppiii",
@@ -82,6 +84,7 @@ class PagedBatchStruct(ctypes.Structure):
         ("window_size", c_int64),
         ("num_sinks", c_int64),
         ("first_key", c_int64),
+        ("is_chunked", c_int64),
     )
 
 
@@ -105,6 +108,7 @@ def describe_batch(batch: PagedBatch) -> PagedBatchStruct:
         num_sequences=len(batch.query_starts) - 1,
         window_size=spec.window.size,
         num_sinks=spec.window.num_sinks,
+        is_chunked=spec.window.is_chunked,
     )
 
 

@@ -11,6 +11,7 @@ from splitserve.v1.kv_transfer_pb2 import KV_LAYOUT_TOKEN_MAJOR, KvLayout
 from ...core.utils.errors import SetupError
 from ..interface import (
     Activation,
+    ClampedSwiglu,
     JoinedLinear,
     Linear,
     LinearStack,
@@ -23,7 +24,7 @@ from ..paged_kv import CacheGroup, PagedKv
 from ..quantization import QuantizedMatrix
 from ..reference import ReferenceKernels
 from . import recurrent, sampling
-from .attention import rotary
+from .attention import across_heads, rotary
 from .attention.decode import decode_attention
 from .attention.latent import latent_attention
 from .attention.ragged import ragged_attention
@@ -39,7 +40,7 @@ from .gemm.matmul import Matmul
 from .graphs import CudaGraphPool
 from .routing import route
 
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 512
 MAX_LATENT_SIZE = 512 + 64
 _LOGITS_AT_ONCE = 1 << 24  # torch takes over 20 bytes for each that it masks or ranks
 
@@ -64,6 +65,8 @@ class TritonKernels:
     gated_norm = staticmethod(gates.gated_norm)
     causal_conv = staticmethod(recurrent.causal_conv)
     scan = staticmethod(recurrent.scan)
+    mean_squares = staticmethod(across_heads.mean_squares)
+    norm_across_heads = staticmethod(across_heads.norm_across_heads)
     rotary_cache_write = staticmethod(rotary.rotary_cache_write)
     latent_cache_write = staticmethod(rotary.latent_cache_write)
     span_attention = staticmethod(span_attention)
@@ -145,11 +148,17 @@ class TritonKernels:
         return self._matmul(x, stack.members)
 
     def attention(
-        self, qkv: Tensor, batch: PagedBatch, layer: int, scale: float, soft_cap: float = 0.0
+        self,
+        qkv: Tensor,
+        batch: PagedBatch,
+        layer: int,
+        scale: float,
+        soft_cap: float = 0.0,
+        sink_logits: Tensor | None = None,
     ) -> Tensor:
         out = qkv.new_empty(len(qkv), num_query_heads(qkv, batch) * batch.kv.spec.head_size)
-        arguments, num_decodes = (qkv, out, batch, layer, scale, soft_cap), self._num_split(batch)
-        if num_decodes:
+        arguments = qkv, out, batch, layer, scale, soft_cap, sink_logits
+        if num_decodes := self._num_split(batch):
             decode_attention(*arguments, self._chip.num_multiprocessors)
         if num_decodes < len(qkv):
             ragged_attention(*arguments, num_decodes, self.is_batch_invariant)
@@ -179,9 +188,11 @@ class TritonKernels:
         gate_up: LinearStack,
         down: LinearStack,
         first_expert: int,
-        activation: Activation = "silu",
+        activation: Activation | ClampedSwiglu = "silu",
+        weighs_inputs: bool = False,
     ) -> Tensor:
-        return self._mixer(x, expert_ids, weights, gate_up, down, first_expert, activation)
+        stacks = gate_up, down, first_expert
+        return self._mixer(x, expert_ids, weights, *stacks, activation, weighs_inputs)
 
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
         return self._graphs.capture(function) if self._graphs else function

@@ -36,6 +36,7 @@ def _route(
     expert_ids: Value,
     weights: Value,
     scale: Value,
+    expert_scales: Value,
     NUM_GROUPS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
     TOP_GROUPS: tl.constexpr,
@@ -75,8 +76,11 @@ def _route(
     if NORMALIZES:
         shares /= tl.sum(shares) + 1e-20
     is_slot = slots < TOP_K
+    shares *= scale
+    if expert_scales is not None:
+        shares *= tl.load(expert_scales + chosen, is_slot, 0)
     tl.store(expert_ids + token * TOP_K + slots, chosen, is_slot)
-    tl.store(weights + token * TOP_K + slots, shares * scale, is_slot)
+    tl.store(weights + token * TOP_K + slots, shares, is_slot)
     if positions is not None:
         is_slot &= tl.load(positions + token) != _PADDING
     tl.atomic_add(load + chosen, 1, is_slot, sem="relaxed")
@@ -99,6 +103,7 @@ def route(
         expert_ids,
         weights,
         float(routing.scale),
+        routing.expert_scales,
         NUM_GROUPS=num_groups,
         GROUP_SIZE=group_size,
         TOP_GROUPS=routing.top_groups,

@@ -50,9 +50,15 @@ class TrackedConfig:
     """Wraps a config, and notes which of its keys are read."""
 
     def __init__(self, hf: HfConfig) -> None:
+        family = FAMILIES.get(hf.model_type)
+        self._hf, self._read = hf, set(family.per_layer_keys if family else ())
         if getattr(hf, "is_heterogeneous", False):
-            raise SetupError("The model has a per_layer_config, but its family's layers are alike.")
-        self._hf, self._read = hf, set[str]()
+            skips = {"skip" for layer in hf.per_layer_config if layer.skip}
+            if others := (hf.per_layer_attributes | skips) - self._read:
+                raise SetupError(
+                    f"The model's per_layer_config has {min(others)}, in which its family's "
+                    "layers cannot differ."
+                )
         self._text = TrackedConfig(hf.text_config) if hasattr(hf, "text_config") else None
 
     def __getattr__(self, key: str) -> Any:

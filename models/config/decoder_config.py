@@ -74,6 +74,12 @@ class Experts(_Fields):
     _: KW_ONLY
     has_shared_gate: bool = False  # one sigmoid for each token scales the shared MLP's output
     latent_size: int = 0  # the experts' inputs and outputs are projected to and from this size
+    has_linear_bias: bool = False  # in the router, and in each expert's matrices
+    clamped_swiglu: tuple[float, float] | None = None  # the fields of `ClampedSwiglu`
+    weighs_inputs: bool = False  # a token's weight for an expert scales that one's input
+    are_transposed: bool = False  # one tensor with all experts' matrices has them as [in, out]
+    are_beside_mlp: bool = False
+    """As in Gemma 4: their layers have an MLP too, each part has norms, and each expert a scale."""
 
     def check(self) -> None:
         if not self.num_groups or self.num_experts % self.num_groups:
@@ -97,6 +103,23 @@ class Latent:
     value_size: int
     is_interleaved: bool
     norm_eps: float = 1e-6  # whatever that of the other norms
+
+
+class Heads(NamedTuple):
+    """The keys and values of one attention layer."""
+
+    num_kv_heads: int
+    size: int
+    keys_are_values: bool = False  # one matrix makes both, and only their norms and RoPE differ
+
+
+class QueryScaling(NamedTuple):
+    """At position p, queries are multiplied by `1 + strength * log(1 + (p + offset) // period)`."""
+
+    layers: tuple[int, ...]
+    strength: float
+    period: int
+    offset: int = 0
 
 
 @dataclass(frozen=True)
@@ -171,11 +194,11 @@ class Names(_Fields):
     head: str = "lm_head"
     layers: str = "model.layers"
     # Within a layer:
-    attention_norm: str = "input_layernorm"
+    attention_norm: str | None = "input_layernorm"
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
     output: str = "self_attn.o_proj"
     after_attention_norm: str | None = None
-    mlp_norm: str = "post_attention_layernorm"
+    mlp_norm: str | None = "post_attention_layernorm"
     mlp: str = "mlp"
     after_mlp_norm: str | None = None
     # Within an MLP or an expert:
@@ -189,7 +212,7 @@ class Names(_Fields):
     _: KW_ONLY
     renames: tuple[tuple[str, str], ...] = ()  # the same, for any part of a name
     # Within a layer:
-    head_norms: tuple[str, str] = ("self_attn.q_norm", "self_attn.k_norm")
+    head_norms: tuple[str, ...] = ("self_attn.q_norm", "self_attn.k_norm")  # or they lack weights
     recurrent: str = ""
     mixture: MixtureNames = MixtureNames()  # noqa: RUF009 (it is a tuple)
 
@@ -256,24 +279,36 @@ class DecoderConfig(_Fields):
     recurrent: Recurrent | None = None
     layers_without_attention: tuple[int, ...] = ()  # and with no state either
     layers_without_mlp: tuple[int, ...] = ()
-    layers_without_rope: tuple[int, ...] = ()
+    layers_without_rope: tuple[int, ...] = ()  # they have no head norms either
+    has_interleaved_rope: bool = False  # it rotates neighbours together, and not the two halves
+    has_norm_across_heads: bool = False  # one over all of a token's queries, and one over its keys
+    has_value_norm: bool = False  # with the head norms. It has no weight.
+    has_sink_logits: bool = False  # each head has one in its softmax, which stands for no value
+    has_chunked_windows: bool = False
+    query_scaling: QueryScaling | None = None
+    global_heads: Heads | None = None  # for the layers with no window, if theirs differ
+    kv_lenders: tuple[int, ...] = ()  # for each of the last layers, the one whose KV it borrows
+    has_wide_borrowers: bool = False  # whose MLPs have twice the intermediate size
+    per_layer_size: int = 0  # of the embedding that a token has for each layer
+    has_layer_scalar: bool = False  # which multiplies the residual after each layer
 
     @property
     def attention_layers(self) -> list[int]:
-        """Those that have KV."""
+        """Those that have KV, or borrow it."""
         others = self.layers_without_attention + (self.recurrent.layers if self.recurrent else ())
         return [layer for layer in range(self.num_layers) if layer not in others]
 
     @property
     def dense_layers(self) -> list[int]:
         """Those that have an MLP, and not experts."""
-        others = self.layers_without_mlp + (self.experts.layers if self.experts else ())
+        e = self.experts
+        others = self.layers_without_mlp + (e.layers if e and not e.are_beside_mlp else ())
         return [layer for layer in range(self.num_layers) if layer not in others]
 
     @property
-    def query_size(self) -> int:
-        """The outputs of the query's matrix, for each head."""
-        return 2 * self.head_size if self.has_output_gate else self.head_size
+    def all_heads(self) -> list[Heads]:
+        """Each kind that its layers have."""
+        return list(dict.fromkeys(map(self.heads_of, range(self.num_layers))))
 
     @property
     def max_scaled_positions(self) -> int:
@@ -290,10 +325,14 @@ class DecoderConfig(_Fields):
 
     def check(self) -> None:
         """Raise a `ValueError` for sizes that contradict each other."""
-        if min(self.num_layers, self.num_heads, self.num_kv_heads) < 1:
+        kv_counts = [heads.num_kv_heads for heads in self.all_heads]
+        if min(self.num_layers, self.num_heads, *kv_counts) < 1:
             raise ValueError("it must have layers and heads.")
-        if self.num_heads % self.num_kv_heads:
-            raise ValueError(f"{self.num_heads} heads cannot share {self.num_kv_heads} KV heads.")
+        for count in kv_counts:
+            if self.num_heads % count:
+                raise ValueError(f"{self.num_heads} heads cannot share {count} KV heads.")
+        if self.query_scaling and self.query_scaling.period < 1:
+            raise ValueError(f"its queries grow every {self.query_scaling.period} positions.")
         if min(self.windows, default=0) < 0:
             raise ValueError("its sliding_window is negative.")
         if self.rope_sections and 2 * sum(self.rope_sections) != self.head_size:
@@ -305,7 +344,31 @@ class DecoderConfig(_Fields):
 
     def window_of(self, layer: int) -> Window:
         size = self._window_size(layer)
-        return Window(size) if size < self.max_scaled_positions else NO_WINDOW
+        is_limit = 0 < size < self.max_scaled_positions
+        return Window(size, is_chunked=self.has_chunked_windows) if is_limit else NO_WINDOW
+
+    def heads_of(self, layer: int) -> Heads:
+        if self.global_heads and not self._window_size(layer):
+            return self.global_heads
+        return Heads(self.num_kv_heads, self.head_size)
+
+    def qkv_of(self, layer: int) -> list[tuple[int, int]]:
+        """The heads and their size, for each matrix that it has of queries, keys and values."""
+        num_kv_heads, size, keys_are_values = self.heads_of(layer)
+        count = 0 if self.borrows_kv(layer) else 2 - keys_are_values
+        queries = self.num_heads, 2 * size if self.has_output_gate else size
+        return [queries, *[(num_kv_heads, size)] * count]
+
+    def kv_layer_of(self, layer: int) -> int:
+        """The layer whose KV it attends to."""
+        return self.kv_lenders[layer - self.num_layers] if self.borrows_kv(layer) else layer
+
+    def borrows_kv(self, layer: int) -> bool:
+        return layer >= self.num_layers - len(self.kv_lenders)
+
+    def intermediate_size_of(self, layer: int) -> int:
+        is_wide = self.has_wide_borrowers and self.borrows_kv(layer)
+        return 2 * self.intermediate_size if is_wide else self.intermediate_size
 
     def rope_of(self, layer: int) -> Rope | None:
         if layer in self.layers_without_rope:

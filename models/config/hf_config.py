@@ -19,6 +19,11 @@ _ACTIVATIONS: dict[str, Activation] = {
     "relu": "relu",
     "relu2": "relu2",
 }
+_OPTIONAL_FIELDS = {  # and their keys, which a family that gives the field may lack
+    "intermediate_size": "intermediate_size",
+    "norm_eps": "rms_norm_eps",
+    "num_kv_heads": "num_key_value_heads",
+}
 
 
 class Family(NamedTuple):
@@ -29,6 +34,7 @@ class Family(NamedTuple):
     can_be_quantized: bool = True  # whether it takes a checkpoint that was published quantized
     overflows_float16: bool = False  # whether its activations do
     unused_keys: tuple[str, ...] = ()  # config keys that change nothing in transformers either
+    per_layer_keys: tuple[str, ...] = ()  # config keys that it reads from per_layer_config
     known_as: str = ""  # the model_type that transformers has for it, if it lacks this one
 
 
@@ -38,7 +44,10 @@ def like_llama(hf: HfConfig, **differences: Any) -> DecoderConfig:
         differences["rope"] = read_rope(hf, hf.rope_parameters)
     if "activation" not in differences:
         differences["activation"] = read_activation(hf, "hidden_act")
-    for field, key in (("intermediate_size", "intermediate_size"), ("norm_eps", "rms_norm_eps")):
+    if "head_size" not in differences:
+        stated = getattr(hf, "head_dim", None)
+        differences["head_size"] = stated or hf.hidden_size // hf.num_attention_heads
+    for field, key in _OPTIONAL_FIELDS.items():
         if field not in differences:
             differences[field] = getattr(hf, key)
     shared: dict[str, Any] = {
@@ -46,8 +55,6 @@ def like_llama(hf: HfConfig, **differences: Any) -> DecoderConfig:
         "hidden_size": hf.hidden_size,
         "num_layers": hf.num_hidden_layers,
         "num_heads": hf.num_attention_heads,
-        "num_kv_heads": hf.num_key_value_heads,
-        "head_size": getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads,
         "max_positions": hf.max_position_embeddings,
         "ties_embeddings": getattr(hf, "tie_word_embeddings", False),
     }
@@ -129,6 +136,8 @@ def read_rope(hf: HfConfig, given: dict[str, Any], may_be_partial: bool = False)
     if kind == "llama3":
         return replace(rope, blended_turns=(given["low_freq_factor"], given["high_freq_factor"]))
     if kind == "yarn":
+        if given.get("truncate", True) != hf.rope_parameters.get("truncate", True):
+            raise SetupError("The model has truncate for a kind of layer: transformers ignores it.")
         return _with_yarn(rope, given)
     if kind == "longrope":
         magnitude = math.sqrt(1 + math.log(max(factor, 1)) / math.log(original))
@@ -139,6 +148,12 @@ def read_rope(hf: HfConfig, given: dict[str, Any], may_be_partial: bool = False)
             long_factors=tuple(given["long_factor"]),
         )
     return rope
+
+
+def read_ropes(hf: HfConfig) -> dict[str, Rope]:
+    """`rope` and `local_rope`, for a config that has parameters for each kind of layer."""
+    kinds = {"rope": "full_attention", "local_rope": "sliding_attention"}
+    return {field: read_rope(hf, hf.rope_parameters[kind]) for field, kind in kinds.items()}
 
 
 def yarn_magnitude(factor: float, strength: float = 1.0) -> float:

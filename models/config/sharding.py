@@ -28,7 +28,7 @@ def intermediate_range(config: DecoderConfig, size: int, split: Split) -> range:
 
 
 def check_sharding(config: DecoderConfig, layout: ParallelConfig) -> None:
-    layout.stages(config.num_layers)
+    _check_borrowers(config, layout.stages(config.num_layers))
     if config.cross and layout.num_ranks > 1:
         kind, size = "tensor", layout.tensor_size
         kind, size = (kind, size) if size > 1 else ("pipeline", layout.pipeline_size)
@@ -47,6 +47,17 @@ def check_sharding(config: DecoderConfig, layout: ParallelConfig) -> None:
     if not _why_not(config, replace(layout, has_attention_dp=True)):
         hint += f" So would {size} with enable_attention_dp."
     raise SetupError(f"tensor_parallel_size is {size}, but {problem}. {hint}")
+
+
+def _check_borrowers(config: DecoderConfig, stages: list[range]) -> None:
+    """A layer reads borrowed KV from its own rank's pool, so it shares a stage with its lender."""
+    if config.kv_lenders and (first := min(config.kv_lenders)) < stages[-1].start:
+        num_last = config.num_layers - first
+        hint = f"Set pp_partition so that it does, as [{first}, {num_last}] does for two stages."
+        raise SetupError(
+            f"pipeline_parallel_size is {len(stages)}, but the model's last {num_last} layers "
+            f"share KV, and one stage must have them all. {hint if first else 'Only 1 would do.'}"
+        )
 
 
 def _check_expert_size(config: DecoderConfig, layout: ParallelConfig) -> None:
@@ -72,11 +83,12 @@ def _why_not(config: DecoderConfig, layout: ParallelConfig) -> str:
     if not layout.has_attention_dp:
         if c.num_heads % size:
             return f"must divide the model's {c.num_heads} attention heads"
-        if c.num_kv_heads % size and size % c.num_kv_heads:
-            return f"must divide the model's {c.num_kv_heads} KV heads, or be a multiple of that"
-        width = c.num_heads // size * (c.latent.value_size if c.latent else c.head_size)
-        if width % unit:
-            return f"a rank's heads have {width} elements, and quantized ones come in {unit}s"
+        for num_kv_heads, head_size, _ in c.all_heads:
+            if num_kv_heads % size and size % num_kv_heads:
+                return f"must divide the model's {num_kv_heads} KV heads, or be a multiple of that"
+            width = c.num_heads // size * (c.latent.value_size if c.latent else head_size)
+            if width % unit:
+                return f"a rank's heads have {width} elements, and quantized ones come in {unit}s"
         if r := c.recurrent:
             if r.num_heads % size and size % r.num_heads:
                 heads = f"the {r.num_heads} heads of the model's recurrent state"

@@ -29,16 +29,18 @@ _NOT_LOADED = re.compile(
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embeddings|wte|shared)\.weight$")
 _HEAD = re.compile(r"(^|\.)(lm_head|proj_out)\.")
 _POSITIONS = re.compile(r"(^|\.)(wpe|embed_positions)\.")
-_ROUTER = re.compile(r"\.(gate|router(\.layer)?|shared_expert_gate)\.weight$")
+_ROUTER = re.compile(r"\.(gate|router(\.layer|\.proj)?|shared_expert_gate)\.weight$")
 _CONV = re.compile(r"conv(1d)?\.weight$")
 _ATTENTION = re.compile(
     r"\.((self_|linear_)?attn|mamba|conv|mixer\.(([qkvo]|in|out)_proj|conv1d))\."
 )
 _BY_STATE_HEAD = re.compile(r"\.(in_proj\w*|conv1d)\.")
 _STATE_HEAD_COUNTS = ("linear_num_key_heads", "mamba_n_groups", "n_groups")
-_ON_EVERY_RANK = re.compile(r"\.([qfg]_a_proj|kv_a_proj_with_mqa|fc\d_latent_proj)\.")
+_ON_EVERY_RANK = re.compile(r"\.([qfg]_a_proj|kv_a_proj_with_mqa|fc\d_latent_proj|per_layer_\w+)\.")
+_BY_LAYER = re.compile(r"\.(embed_tokens_per_layer|per_layer_model_projection)\.")
 _WITHOUT_LORA = re.compile(r"experts?\.|\.(linear_attn|mamba|conv|mixer\.(in|out)_proj)\.")
 _TEXT_ONLY = ("qwen3_5", "qwen3_5_moe")  # their vision towers have the name of one that is served
+_TRANSPOSED_EXPERTS = ("gpt_oss", "llama4_text")
 _FLOATS = ("F32", "F16", "BF16", "F8_E4M3")
 _PER_WORD = {"I32": 8, "U8": 2}  # of four bits
 _GGUF_NAMES = (  # as far as the patterns above need them
@@ -102,7 +104,9 @@ class _Model:
         layout, num_layers = self._layout, self._count_layers()
         stage_of = [stage for stage, own in enumerate(layout.stages(num_layers)) for _ in own]
         stages, encoder, last = [0.0] * layout.pipeline_size, 0.0, layout.pipeline_size - 1
-        is_tied = self._is_tied()
+        is_tied, embedding_stages = self._is_tied(), {0}
+        if self._config.get("hidden_size_per_layer_input"):
+            embedding_stages = set(stage_of)
         for tensor in self._tensors:
             is_encoders = _ENCODER.match(tensor.name)
             if is_encoders or tensor.name == "shared.weight":  # T5's encoder has its own copy
@@ -119,8 +123,11 @@ class _Model:
                 (vocab_size, width), unit_bytes = tensor.shape, lora_rank * self._element_bytes
                 stages[0] += unit_bytes * (vocab_size + width)
                 stages[last] += unit_bytes * (vocab_size / num_parts + width)  # the head's
-                for stage in {0, last} if is_tied else {0}:
+                for stage in embedding_stages | {last} if is_tied else embedding_stages:
                     stages[stage] += size
+            elif _BY_LAYER.search(tensor.name):
+                for stage in stage_of:
+                    stages[stage] += size / num_layers
             elif not (is_tied and _HEAD.search(tensor.name)):
                 stages[0 if _POSITIONS.search(tensor.name) else last] += size
         encoder *= has_encoder
@@ -148,10 +155,19 @@ class _Model:
         if self._layout.has_attention_dp and _ATTENTION.search(name):
             return 1
         if ".k_proj." in name or ".v_proj." in name:
-            return min(size, self._config.get("num_key_value_heads") or size)
+            return min(size, self._count_kv_heads(name) or size)
         if _BY_STATE_HEAD.search(name):
             return min(size, next(filter(None, map(self._config.get, _STATE_HEAD_COUNTS)), size))
         return size
+
+    def _count_kv_heads(self, name: str) -> int | None:
+        """Gemma 4's global layers may have their own count, which is stated in one of two ways."""
+        c, key, layer = self._config, "num_key_value_heads", _LAYER.search(name)
+        index, own = int(layer[1]) if layer else 0, {}
+        if c.get("attention_k_eq_v") and c.get("layer_types", [])[index:][:1] == ["full_attention"]:
+            own = {key: c.get("num_global_key_value_heads")}
+        by_layer = {int(i): each for i, each in (c.get("per_layer_config") or {}).items()}
+        return by_layer.get(index, own).get(key) or c.get(key)
 
     def _bytes_of(self, tensor: _Stored) -> float:
         """Its size in the forms that kernels/cuda/gemm/packing.py lists."""
@@ -173,6 +189,12 @@ class _Model:
             return count + _FLOAT32_BYTES * shape[0] * num_groups
         if _ROUTER.search(name) or _CONV.search(name):
             return _FLOAT32_BYTES * count
+        if name.endswith("_proj_bias"):  # of all experts of a layer
+            return count * (
+                _FLOAT32_BYTES if self._quantization or packing else self._element_bytes
+            )
+        if len(shape) == 3 and self._config.get("model_type") in _TRANSPOSED_EXPERTS:
+            shape = (shape[0], shape[2], shape[1])
         if len(shape) == 3:  # all experts of a layer
             shape = (shape[0] * shape[1], shape[2])
         if self._quantization and len(shape) == 2 and not _POSITIONS.search(name):

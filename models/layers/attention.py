@@ -1,27 +1,36 @@
 """The attention layers: self-attention, cross-attention and latent attention (MLA)."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from torch import Tensor
 
 from ...kernels.interface import (
+    PLAIN_ROTARY,
     HeadNorm,
     Kernels,
     LatentRotary,
     Linear,
     LinearStack,
     PagedBatch,
+    RotaryOptions,
 )
 from .common import Columns, LayerStep, Norm, Projection
+from .model import SumOverRanks
 
 
-class OutputGate(NamedTuple):
-    """The parts of a QKV product in which each query head is followed by its output's gates."""
+@dataclass(frozen=True)
+class NormAcrossHeads:
+    """One RMS norm over all of a token's queries, and one over its keys, on whichever rank."""
 
-    queries: Columns
-    gates: Columns
-    keys_and_values: Columns
+    norm: HeadNorm  # with the weights of this rank's heads
+    num_ranks: int = 1
+    sum_over_ranks: SumOverRanks | None = None
+
+    def __call__(self, kernels: Kernels, qkv: Tensor) -> None:
+        means = kernels.mean_squares(qkv, self.norm, self.num_ranks)
+        if self.sum_over_ranks is not None:
+            means = self.sum_over_ranks(means)
+        kernels.norm_across_heads(qkv, means, self.norm)
 
 
 @dataclass(frozen=True)
@@ -32,18 +41,24 @@ class Attention:
     angles: Tensor
     scale: float
     soft_cap: float = 0.0
-    gate: OutputGate | None = None
+    rotary: RotaryOptions = PLAIN_ROTARY
+    parts: tuple[Columns, ...] = ()  # of the product, if it is not queries, keys and values in turn
+    gates: Columns | None = None  # of the product too, for the output
+    norm: NormAcrossHeads | None = None
+    sink_logits: Tensor | None = None
 
     def __call__(self, kernels: Kernels, x: Tensor, step: LayerStep) -> Tensor:
-        qkv, gates = self.qkv(kernels, x, step), None
-        if self.gate is not None:
-            queries, gates, keys_and_values = (columns.of(qkv) for columns in self.gate)
-            qkv = kernels.concatenate(queries, keys_and_values)
+        qkv = self.qkv(kernels, x, step)
+        gates = self.gates and self.gates.of(qkv)
+        if self.parts:
+            qkv = kernels.concatenate(*(columns.of(qkv) for columns in self.parts))
+        if self.norm is not None:
+            self.norm(kernels, qkv)
         inputs, cache = step.inputs, (step.batch, step.cache_layer)
         angles = self.angles if inputs.angles is None else inputs.angles
-        kernels.rotary_cache_write(qkv, angles, self.head_norm, *cache)
+        kernels.rotary_cache_write(qkv, angles, self.head_norm, *cache, self.rotary)
         if inputs.spans is None:
-            mixed = kernels.attention(qkv, *cache, self.scale, self.soft_cap)
+            mixed = kernels.attention(qkv, *cache, self.scale, self.soft_cap, self.sink_logits)
         else:
             mixed = kernels.span_attention(qkv, inputs.spans[0], *cache, self.scale)
         if gates is not None:

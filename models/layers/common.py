@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ...kernels.interface import (
@@ -22,6 +23,7 @@ class LayerStep(NamedTuple):
     batch: PagedBatch
     cache_layer: int  # the layer's index within the batch's cache group
     loras: LowRankBatch | None = None
+    per_layer: Tensor | None = None  # see `PerLayerEmbedding`
 
 
 Sublayer = Callable[[Kernels, Tensor, LayerStep], Tensor]
@@ -69,6 +71,41 @@ class Norm:
     def __call__(self, kernels: Kernels, residual: Tensor, x: Tensor | None = None) -> Tensor:
         """Add `x` to the residual in place, and return the norm of the sum."""
         return kernels.add_norm(x, residual, self.weight, self.eps, self.offset, self.bias)
+
+
+@dataclass(frozen=True)
+class NoNorm:
+    """In place of the `Norm` before a sublayer that reads the residual as it is."""
+
+    dtype: torch.dtype  # of activations
+
+    def __call__(self, kernels: Kernels, residual: Tensor, x: Tensor | None = None) -> Tensor:
+        if x is not None:
+            kernels.add(residual, x)
+        return residual.to(self.dtype)
+
+
+@dataclass(frozen=True)
+class PreNorm:
+    """A sublayer with a norm of its own on its input."""
+
+    norm: Norm
+    part: Sublayer
+
+    def __call__(self, kernels: Kernels, x: Tensor, step: LayerStep) -> Tensor:
+        return self.part(kernels, self.norm(kernels, x), step)
+
+
+@dataclass(frozen=True)
+class SideBySide:
+    """The sum of two sublayers with one input."""
+
+    first: Sublayer
+    second: Sublayer
+
+    def __call__(self, kernels: Kernels, x: Tensor, step: LayerStep) -> Tensor:
+        kernels.add(out := self.first(kernels, x, step), self.second(kernels, x, step))
+        return out
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The table of angles for rotary position embeddings."""
+"""The tables by position: angles for rotary position embeddings, and the queries' scales."""
 
 import math
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...core.utils.errors import SetupError
-from ..config.decoder_config import Rope
+from ..config.decoder_config import QueryScaling, Rope
 
 _POSITIONS_AT_ONCE = 4096
 
@@ -24,6 +24,11 @@ def rotation_table(rope: Rope | None, head_size: int, num_positions: int) -> Ten
         angles = torch.outer(some, frequencies).double()
         lines.copy_(torch.cat([angles.cos(), angles.sin()], dim=1) * rope.magnitude)
     return table
+
+
+def query_scales(scaling: QueryScaling, num_positions: int) -> Tensor:
+    num_periods = (torch.arange(num_positions) + scaling.offset) // scaling.period
+    return (1 + scaling.strength * num_periods.double().log1p()).float()
 
 
 def _frequencies(rope: Rope, head_size: int, length: int) -> Tensor:

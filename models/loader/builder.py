@@ -2,21 +2,22 @@
 
 import functools
 
-import torch
 from torch import Tensor
 
 from splitserve.v1 import adapters_pb2 as pb
 
 from ...kernels.interface import Linear
-from ..layers.common import Norm, PostNorm, Scaled, Sublayer
+from ..layers.common import NoNorm, Norm, PostNorm, PreNorm, Scaled, SideBySide, Sublayer
 from ..layers.decoder import Layer
 from ..layers.embedding import Embedding, EmbeddingTable, Lookup
 from ..layers.model import SumOverRanks
 from ..layers.parallel import AllReduced, ChunkedMlp, DataParallelAttention, VocabParallelLookup
+from ..layers.per_layer import PerLayerEmbedding
 from ..weights.slices import Slice
 from .parts.attention import attention, cross_attention, latent_attention
 from .parts.context import BuildContext
 from .parts.feed_forward import mixture, mlp
+from .parts.per_layer import per_layer_embedding, per_layer_input
 from .parts.recurrent import recurrent
 
 
@@ -31,19 +32,19 @@ class DecoderBuilder:
 
     def embedding(self) -> Embedding:
         c, positions = self._config, None
-        lookup: Lookup = EmbeddingTable(self._token_table)
-        if self._sum is not None:
-            lookup = VocabParallelLookup(lookup, self._vocabulary, self._sum)
+        lookup = self._over_ranks(EmbeddingTable(self._token_table))
         if name := self._names.positions:
             shape, first = (c.max_positions, c.hidden_size), c.cross.fixed_length if c.cross else 0
             positions = self._packer.positions(f"{name}.weight", *shape, first)
-        scale = torch.tensor(
-            c.embedding_scale, dtype=self._context.parameters.dtype
-        )  # as in training
         # Every rank adds all of a LoRA, after the sum.
         outputs = {pb.LORA_MODULE_EMBEDDING: range(c.hidden_size)}
         site = self._context.add_site(0, range(c.vocab_size), outputs)
-        return Embedding(lookup, site, scale.item(), positions)
+        return Embedding(lookup, site, self._context.rounded(c.embedding_scale), positions)
+
+    def per_layer_embedding(self) -> PerLayerEmbedding | None:
+        if not self._config.per_layer_size:
+            return None
+        return per_layer_embedding(self._context, self._over_ranks)
 
     def head_site(self) -> int:
         hidden = range(self._config.hidden_size)
@@ -63,26 +64,33 @@ class DecoderBuilder:
 
     def layer(self, index: int) -> Layer:
         c, names, prefix = self._config, self._names, f"{self._names.layers}.{index}"
+        context = self._context
 
-        def with_norms(part: Sublayer, before: str, after: str | None) -> tuple[Norm, Sublayer]:
-            part = part if self._sum is None else AllReduced(part, self._sum)
+        def with_norms(
+            part: Sublayer, before: str | None, after: str | None
+        ) -> tuple[Norm | NoNorm, Sublayer]:
             if after is not None:
-                part = PostNorm(part, self._context.norm(f"{prefix}.{after}"))
+                part = PostNorm(part, context.norm(f"{prefix}.{after}"))
             if c.residual_scale != 1:
                 part = Scaled(part, c.residual_scale)
-            return self._context.norm(f"{prefix}.{before}"), part
+            return context.norm(f"{prefix}.{before}") if before else context.no_norm, part
 
         first = second = None, None
         if index not in c.layers_without_attention:
             part = self._attention(prefix, index)
-            part = DataParallelAttention(part) if self._has_attention_dp else part
+            part = self._summed(DataParallelAttention(part) if self._has_attention_dp else part)
             first = with_norms(part, names.attention_norm, names.after_attention_norm)
-        if index not in c.layers_without_mlp:
-            part = self._mlp(prefix, index)
-            part = ChunkedMlp(part) if self._has_attention_dp else part
-            second = with_norms(part, names.mlp_norm, names.after_mlp_norm)
-        cross = c.cross and cross_attention(self._context, prefix, index, c.cross)
-        return Layer(index, *first, *second, cross)
+        if c.experts is not None and c.experts.are_beside_mlp:
+            second = with_norms(self._side_by_side(prefix, index), None, names.after_mlp_norm)
+        elif index not in c.layers_without_mlp:
+            part = self._mlp(prefix, index) if index in c.dense_layers else self._mixture(index)
+            second = with_norms(self._whole_mlp(part), names.mlp_norm, names.after_mlp_norm)
+        cross = c.cross and cross_attention(context, prefix, index, c.cross)
+        third = per_layer_input(context, prefix, index) if c.per_layer_size else None
+        scalar = None
+        if c.has_layer_scalar:
+            scalar = self._packer.float32_vector(f"{prefix}.layer_scalar", 1)
+        return Layer(index, *first, *second, cross, third, scalar)
 
     def distance_bias(self) -> Tensor | None:
         if (cross := self._config.cross) is None or cross.distance_bias is None:
@@ -104,13 +112,36 @@ class DecoderBuilder:
             return recurrent(self._context, prefix, c.recurrent)
         if c.latent is not None:
             return latent_attention(self._context, prefix, index, c.latent)
-        return attention(self._context, prefix, index)
+        sum_over_heads = None if self._has_attention_dp else self._sum
+        return attention(self._context, prefix, index, sum_over_heads)
 
     def _mlp(self, prefix: str, index: int) -> Sublayer:
-        c = self._config
-        if c.experts is None or index not in c.experts.layers:
-            module = f"{prefix}.{self._names.mlp}".rstrip(".")
-            return mlp(self._context, module, c.intermediate_size, index)
-        block = mixture(self._context, index, c.experts)
+        module = f"{prefix}.{self._names.mlp}".rstrip(".")
+        return mlp(self._context, module, self._config.intermediate_size_of(index), index)
+
+    def _mixture(self, index: int) -> Sublayer:
+        assert self._config.experts is not None
+        block = mixture(self._context, index, self._config.experts)
         self.expert_loads[index] = block.load
         return block
+
+    def _side_by_side(self, prefix: str, index: int) -> Sublayer:
+        """An MLP and experts, which each norm their own input and their own output."""
+        names, norm = self._names, self._context.norm
+        dense = PreNorm(norm(f"{prefix}.{names.mlp_norm}"), self._mlp(prefix, index))
+        first, second = (
+            PostNorm(self._whole_mlp(part), norm(f"{prefix}.{names.after_mlp_norm}_{number}"))
+            for number, part in enumerate((dense, self._mixture(index)), start=1)
+        )
+        return SideBySide(first, second)
+
+    def _whole_mlp(self, part: Sublayer) -> Sublayer:
+        return self._summed(ChunkedMlp(part) if self._has_attention_dp else part)
+
+    def _summed(self, part: Sublayer) -> Sublayer:
+        return part if self._sum is None else AllReduced(part, self._sum)
+
+    def _over_ranks(self, lookup: Lookup) -> Lookup:
+        if self._sum is None:
+            return lookup
+        return VocabParallelLookup(lookup, self._vocabulary, self._sum)

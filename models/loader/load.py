@@ -200,7 +200,7 @@ def build_decoder(
 ) -> Decoder:
     assert sum_over_ranks is not None or shard.layout.tensor_size == 1
     check_sharding(config, shard.layout)
-    kernels.check_model(dtype, config.head_size)
+    kernels.check_model(dtype, max(heads.size for heads in config.all_heads))
     tuning = [rope.tuned_length(max_seq_len) for rope in (config.rope, config.local_rope) if rope]
     parameters = Parameters(kernels, dtype, f"{config} {tuning} {dtype} {quantization}")
     parameters.normalize = config.names.normalize
@@ -210,7 +210,7 @@ def build_decoder(
     builder = DecoderBuilder(context, sum_over_ranks)
     indices, layers = shard.layers(config.num_layers), []
     is_last = indices.stop == config.num_layers
-    embedding = builder.embedding() if indices.start == 0 else None
+    embedding = builder.embedding() if indices.start == 0 or config.per_layer_size else None
     head = builder.head() if is_last else None
     for index in indices:
         layers.append(builder.layer(index))
@@ -232,6 +232,7 @@ def build_decoder(
         lora_sites=[] if config.cross else context.lora_sites,
         angles=context.angles(config.rope, config.head_size) if config.rope_sections else None,
         distance_bias=builder.distance_bias(),
+        per_layer=builder.per_layer_embedding(),
     )
 
 

@@ -193,11 +193,12 @@ def _find_targets(stem: str, config: DecoderConfig) -> tuple[int | None, list[Lo
         return None, [ends[module]]
     targets = lora_targets(config)
     match = re.fullmatch(rf"{re.escape(config.names.layers)}\.(\d+)\.(.+)", module)
-    if not match or match[2] not in targets or int(match[1]) not in targets[match[2]][0].layers:
+    own = match and [each for each in targets.get(match[2], ()) if int(match[1]) in each.layers]
+    if not match or not own:
         allowed = f"{', '.join(ends)} and {', '.join(targets) or 'nothing'}"
         allowed += f" in its {config.num_layers} layers"
         raise ValueError(f"it has {stem[:200]}, but on this model a LoRA may change {allowed}")
-    return int(match[1]), targets[match[2]]
+    return int(match[1]), own
 
 
 def _take(tensors: dict[str, Tensor], name: str, num_rows: int | None, num_columns: int) -> Tensor:

@@ -4,7 +4,9 @@ A rank takes the rows of B for its outputs and the columns of A for its inputs. 
 exchange anyway then add up to the whole.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import cycle
 from typing import NamedTuple
 
 import torch
@@ -19,6 +21,8 @@ from ..config.decoder_config import DecoderConfig
 
 QKV = (pb.LORA_MODULE_ATTN_Q, pb.LORA_MODULE_ATTN_K, pb.LORA_MODULE_ATTN_V)
 GATE_UP = (pb.LORA_MODULE_MLP_GATE, pb.LORA_MODULE_MLP_UP)
+
+_Matrix = tuple[str, pb.LoraModule, int, int]  # its name in a layer, and its inputs and outputs
 
 
 class Site(NamedTuple):
@@ -36,24 +40,31 @@ class Site(NamedTuple):
 
 
 def lora_targets(c: DecoderConfig) -> dict[str, list[pb.LoraTarget]]:
-    """For each module name within a layer, the matrices that it has fused."""
-    names, hidden, inner = c.names, c.hidden_size, c.intermediate_size
-    queries, keys = c.num_heads * c.head_size, c.num_kv_heads * c.head_size
-    attending, dense = [] if c.latent else c.attention_layers, c.dense_layers
-    qkv = dict(zip(QKV, (c.num_heads * c.query_size, keys, keys), strict=True))
-    gate_up = dict.fromkeys(GATE_UP if c.is_gated else GATE_UP[1:], inner)
-    found: dict[str, list[pb.LoraTarget]] = {}
-    for layers, modules, num_inputs, outputs in (
-        (attending, names.qkv, hidden, qkv),
-        (attending, [names.output], queries, {pb.LORA_MODULE_ATTN_DENSE: hidden}),
-        (dense, [f"{names.mlp}.{name}" for name in names.gate_up], hidden, gate_up),
-        (dense, [f"{names.mlp}.{names.down}"], inner, {pb.LORA_MODULE_MLP_DOWN: hidden}),
-    ):
-        for index, (module, size) in enumerate(outputs.items() if layers else ()):
-            found.setdefault(modules[index % len(modules)], []).append(
-                pb.LoraTarget(module=module, num_inputs=num_inputs, num_outputs=size, layers=layers)
-            )
-    return found
+    """For each module name within a layer, the matrices that it has fused, in each of its sizes."""
+    layers = defaultdict[_Matrix, list[int]](list)
+    for layer, matrix in _matrices(c):
+        layers[matrix].append(layer)
+    found = defaultdict[str, list[pb.LoraTarget]](list)
+    for (name, module, inputs, outputs), own in layers.items():
+        found[name].append(
+            pb.LoraTarget(module=module, num_inputs=inputs, num_outputs=outputs, layers=own)
+        )
+    return dict(found)
+
+
+def _matrices(c: DecoderConfig) -> Iterator[tuple[int, _Matrix]]:
+    """Those that a LoRA may change, each with its layer."""
+    names, hidden = c.names, c.hidden_size
+    for layer in [] if c.latent else c.attention_layers:
+        for name, module, (count, size) in zip(cycle(names.qkv), QKV, c.qkv_of(layer)):
+            yield layer, (name, module, hidden, count * size)
+        mixed = c.num_heads * c.heads_of(layer).size
+        yield layer, (names.output, pb.LORA_MODULE_ATTN_DENSE, mixed, hidden)
+    for layer in c.dense_layers:
+        inner = c.intermediate_size_of(layer)
+        for name, module in zip(cycle(names.gate_up), GATE_UP if c.is_gated else GATE_UP[1:]):
+            yield layer, (f"{names.mlp}.{name}", module, hidden, inner)
+        yield layer, (f"{names.mlp}.{names.down}", pb.LORA_MODULE_MLP_DOWN, inner, hidden)
 
 
 def vocabulary_targets(c: DecoderConfig) -> dict[str, pb.LoraTarget]:

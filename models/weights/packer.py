@@ -94,9 +94,10 @@ class WeightPacker:
     def head(self, piece: Slice) -> Linear:
         return self._fill(self._start([piece], self._vocabulary_dtype), [piece])
 
-    def router(self, piece: Slice) -> Linear:
+    def router(self, piece: Slice, has_bias: bool = False) -> Linear:
         """An MoE router, in float32, since a rounded score may choose another expert."""
-        return self._fill(self._start([piece], torch.float32), [piece])
+        bias = self._bias([piece]) if has_bias else None
+        return self._fill(self._start([piece], torch.float32, bias), [piece])
 
     def linear(self, *slices: Slice, has_bias: bool = False, adds_bias: bool = True) -> Linear:
         """One matrix from the slices' rows."""
@@ -105,18 +106,18 @@ class WeightPacker:
             parts = tuple(self.linear(*x, has_bias=has_bias, adds_bias=adds_bias) for x in runs)
             shape = sum(part.out_features for part in parts), parts[0].in_features
             return JoinedLinear(parts[0].weight, None, *shape, parts=parts)
-        bias = None
-        if has_bias:  # it is read even if another rank adds it, for that one may not hash it
-            biases = [self._read_bias(piece) for piece in slices]
-            bias = torch.cat([self._convert(each) for each in biases]) if adds_bias else None
+        bias = self._bias(slices, adds_bias) if has_bias else None
         return self._fill(self._start(slices, self._matrix_dtype, bias), slices)
 
-    def stack(self, members: Sequence[Sequence[Slice]]) -> LinearStack:
+    def stack(
+        self, members: Sequence[Sequence[Slice]], has_bias: bool = False, adds_bias: bool = True
+    ) -> LinearStack:
         kinds = {self._kind_of(piece): piece.module for slices in members for piece in slices}
         if len(kinds) > 1:
             listed = " and ".join(f"{module} is {kind}" for kind, module in kinds.items())
             raise SetupError(f"{listed}, but a layer's experts are multiplied as one.")
-        stack = self._stack([self._start(slices, self._matrix_dtype) for slices in members])
+        pairs = ((x, self._bias(x, adds_bias) if has_bias else None) for x in members)
+        stack = self._stack([self._start(x, self._matrix_dtype, bias) for x, bias in pairs])
         for linear, slices in zip(stack.members, members, strict=True):
             self._fill(linear, slices)
         return stack
@@ -142,6 +143,11 @@ class WeightPacker:
         if not self._is_filled:
             place.write(self._kernels, Value(self._convert(matrix), None, b""))
         return keys, values
+
+    def _bias(self, slices: Sequence[Slice], adds_bias: bool = True) -> Tensor | None:
+        """It is read even if another rank adds it, for that one may not hash it."""
+        biases = [self._read_bias(piece) for piece in slices]
+        return torch.cat([self._convert(each) for each in biases]) if adds_bias else None
 
     def _read_bias(self, piece: Slice) -> Tensor:
         if piece.module.endswith(self._names.without_bias):

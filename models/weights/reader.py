@@ -166,8 +166,10 @@ class Weights:
         return self._converted[1]
 
     def digest(self, name: str) -> bytes:
-        dtype, _, path, span, _, blocks = self.describe(name)
+        dtype, _, path, span, convert, blocks = stored = self.describe(name)
         self.used.add(name)
+        if name not in self.digests and convert and not blocks and not isinstance(dtype, str):
+            self.digests[name] = digest_of(self._read_converted(stored, dtype).contiguous())
         if name not in self.digests:
             digest = hashlib.sha256(str(blocks.name if blocks else dtype).encode())
             with _open(path, span.start) as file:

@@ -9,6 +9,8 @@ family needs no code for them. That includes gpt-oss's, in MXFP4 or not, with th
     gate_up_proj_scales        gate_proj.weight_scale and up_proj.weight_scale
     gate_up_proj_bias          gate_proj.bias and up_proj.bias
     down_proj and so on        down_proj.weight and so on
+
+Llama 4's matrices are `[in, out]`, as gpt-oss's are unless they are quantized.
 """
 
 import functools
@@ -32,27 +34,30 @@ def split_experts(weights: Weights, names: Names, experts: Experts) -> None:
         for stack, matrices in stacks.items():
             name, indices = f"{own.experts}.{stack}", range(experts.num_experts)
             modules = [[f"{own.experts}.{index}.{each}" for each in matrices] for index in indices]
-            if is_gpt_oss:
+            if is_gpt_oss or experts.are_transposed:
                 for kind in [kind for kind in _ENDINGS if name + kind in weights]:
-                    _split_interleaved(weights, name, kind, modules)
+                    _split_rows(weights, name, kind, modules, is_interleaved=is_gpt_oss)
             elif name in weights:
                 weights.unstack(name, [[f"{x}.weight" for x in each] for each in modules])
 
 
-def _split_interleaved(weights: Weights, stack: str, kind: str, modules: list[list[str]]) -> None:
-    """The rows of an expert's modules take turns. Unquantized, its matrices are `[in, out]`."""
+def _split_rows(
+    weights: Weights, stack: str, kind: str, modules: list[list[str]], is_interleaved: bool
+) -> None:
+    """The rows of an expert's modules may take turns. Unquantized, its matrices are `[in, out]`."""
     whole, parts = weights.describe(stack + kind), dict[str, Stored]()
     if len(whole.shape) != _NUM_AXES[kind] or whole.shape[0] != len(modules):
         raise SetupError(
             f"{stack}{kind} of {weights.model} has shape {whole.shape}, but its config.json calls "
-            f"for {_NUM_AXES[kind]} axes, with {len(modules)} experts."
+            f"for {_NUM_AXES[kind]} axes, and {len(modules)} of {modules[0][0]}.{_ENDINGS[kind]}."
         )
     _, first, *others = whole.shape
     lying, size = (first, math.prod(others))[: 1 + bool(others)], len(whole.span) // len(modules)
     height, *width = lying if kind else lying[::-1]
     for index, own in enumerate(modules):
         for turn, module in enumerate(own):
-            rows = slice(turn, None, len(own))
+            run = slice(turn * height // len(own), (turn + 1) * height // len(own))
+            rows = slice(turn, None, len(own)) if is_interleaved else run
             parts[f"{module}.{_ENDINGS[kind]}"] = whole._replace(
                 shape=(len(range(height)[rows]), *width),
                 span=whole.span[index * size :][:size],

@@ -49,7 +49,9 @@ def check_all_read(weights: Weights, config: DecoderConfig, layers: range) -> No
     ends += [names.final_norm, names.head] if layers.stop == config.num_layers else []
     modules = (*(f"{names.layers}.{i}." for i in layers), *(f"{end}." for end in ends if end))
     read = {_EXPERT.sub("", name) for name in weights.used}
-    own = (name for name in weights.names() if name.startswith(modules))
+    borrowers = (f"{names.layers}.{i}.self_attn" for i in layers if config.borrows_kv(i))
+    spare = tuple(f"{x}.{kind}_" for x in borrowers for kind in "kv")  # transformers skips them too
+    own = (x for x in weights.names() if x.startswith(modules) and not x.startswith(spare))
     refuse_unused(weights, (name for name in own if _EXPERT.sub("", name) not in read))
     table = f"{names.embedding}.weight"
     for name in T5_COPIES:

@@ -1,6 +1,7 @@
 """Costs from a model's config and a GPU's data sheet: memory or arithmetic bounds each part."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -44,7 +45,7 @@ class Sizes:
     """The share of the experts that one token uses."""
     head: int
     embedding: int
-    """0 if the embedding is tied to the head."""
+    """Any per-layer embeddings, and the embedding unless it is tied to the head."""
     kv_per_head: int
     """The KV elements of one token and one head."""
     num_kv_heads: int
@@ -56,37 +57,42 @@ class Sizes:
 
 def sizes_of(c: DecoderConfig) -> Sizes:
     width, num_matrices = c.hidden_size, 3 if c.is_gated else 2
-    attention = width * (
-        c.num_heads * (c.query_size + c.head_size) + 2 * c.num_kv_heads * c.head_size
-    )
-    kv, num_kv_heads, per_pair = 2 * c.head_size, c.num_kv_heads, 2 * c.head_size
+    attention = kv = per_pair = 0
+    for layer in c.attention_layers:
+        own, size, _ = c.heads_of(layer)
+        attention += width * (sum(map(math.prod, c.qkv_of(layer))) + c.num_heads * size)
+        kv += 0 if c.borrows_kv(layer) else 2 * own * size
+        per_pair += 2 * size
+    num_attending, num_kv_heads = len(c.attention_layers), c.num_kv_heads
+    kv //= num_kv_heads
     if latent := c.latent:
         queries, rank = c.num_heads * c.head_size, latent.query_rank
         kv, num_kv_heads = latent.rank + latent.rotary_size, 1
         expanded = c.num_heads * (c.head_size - latent.rotary_size + latent.value_size)
         attention = rank * (width + queries) if rank else width * queries
         attention += width * kv + latent.rank * expanded + c.num_heads * latent.value_size * width
-        per_pair = kv + latent.rank
-    num_attending, mixing, state = len(c.attention_layers), 0, 0
+        attention, kv, per_pair = (num_attending * n for n in (attention, kv, kv + latent.rank))
+    mixing = state = 0
     if r := c.recurrent:
         num_wide, num_scalars = _RECURRENT_PROJECTIONS[r.kind]
         rows = 2 * r.key_size + num_wide * r.values_size + num_scalars * r.values_per_head
         mixing = len(r.layers) * r.num_heads * width * rows
         state = len(r.layers) * r.state_size
-    inner, in_experts, chosen_share = len(c.dense_layers) * c.intermediate_size, 0, 0.0
+    inner, in_experts, chosen_share = sum(map(c.intermediate_size_of, c.dense_layers)), 0, 0.0
+    per_layer = c.num_layers * c.per_layer_size  # three matrices and a table are this wide
     if experts := c.experts:
         inner += len(experts.layers) * experts.shared_size
         in_experts = len(experts.layers) * experts.num_experts * experts.intermediate_size
         chosen_share = experts.top_k / experts.num_experts
     return Sizes(
-        shared=num_attending * attention + mixing + num_matrices * width * inner,
+        shared=attention + mixing + width * (num_matrices * inner + 3 * per_layer),
         experts=num_matrices * width * in_experts,
         chosen_share=chosen_share,
         head=c.vocab_size * width,
-        embedding=0 if c.ties_embeddings else c.vocab_size * width,
-        kv_per_head=num_attending * kv,
+        embedding=c.vocab_size * (per_layer + (0 if c.ties_embeddings else width)),
+        kv_per_head=kv,
         num_kv_heads=num_kv_heads,
-        products_per_pair=num_attending * c.num_heads * per_pair,
+        products_per_pair=c.num_heads * per_pair,
         state_per_head=state,
     )
 
@@ -123,8 +129,10 @@ def _layouts(config: DecoderConfig, num_devices: int) -> Iterator[ParallelConfig
                 check_sharding(config, ParallelConfig(size))
                 yield (widest := ParallelConfig(size))
     for num_stages in (2, 4):
-        if widest.tensor_size * num_stages <= num_devices and num_stages <= config.num_layers:
-            yield ParallelConfig(widest.tensor_size, num_stages)
+        with contextlib.suppress(SetupError):
+            if widest.tensor_size * num_stages <= num_devices:
+                check_sharding(config, layout := ParallelConfig(widest.tensor_size, num_stages))
+                yield layout
 
 
 class _Estimate:

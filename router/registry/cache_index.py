@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from splitserve.v1.cache_pb2 import CacheEvent
 from splitserve.v1.inference_pb2 import Request
+from splitserve.v1.kv_transfer_pb2 import CACHE_KIND_CHUNKED_ATTENTION
 from splitserve.v1.worker_pb2 import WorkerInfo
 
 from ...core.adapters.embeddings import Embeddings
@@ -108,7 +109,8 @@ class CacheView:
             group = info.cache_state.groups[0]
             shape = group.tokens_per_block, info.model.vocab_size, has_states(info.cache_state)
             self._scheme = HashScheme(info.cache_root_hash, *shape)
-            self._window = Window(group.window, group.num_sink_tokens)
+            is_chunked = group.kind == CACHE_KIND_CHUNKED_ATTENTION
+            self._window = Window(group.window, group.num_sink_tokens, is_chunked)
         self._index.schemes = {view._scheme for view in self._index.views if view._scheme}
 
     def close(self) -> None:

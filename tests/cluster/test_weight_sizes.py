@@ -62,6 +62,9 @@ def loaded(folder, *sets):
         ("nemotron_h", [HALF, "tensor_parallel_size=2", "enable_attention_dp=true"]),
         ("nemotron_h", [HALF, "pipeline_parallel_size=2"]),
         ("kimi_linear", [HALF, "tensor_parallel_size=2"]),
+        ("gpt_oss", [HALF, "quantization=int8"]),
+        ("llama4_text", [HALF, "tensor_parallel_size=2"]),
+        ("gemma4_text", [HALF, "tensor_parallel_size=2", "pipeline_parallel_size=2"]),
     ],
 )
 def test_by_dtype_quantization_and_layout(family, sets):

@@ -66,10 +66,12 @@ class Scene:
         num_turned=None,
         norm_offset=0.0,
         soft_cap=0.0,
+        sink_logits=None,
     ):
         torch.manual_seed(seed)
         (num_heads, num_kv_heads), size = heads
         self.chunks, self.norm_offset, self.soft_cap = chunks, norm_offset, soft_cap
+        self.sink_logits = sink_logits and torch.tensor(sink_logits, device=DEVICE)
         self.group = CacheGroup(
             CacheSpec(
                 num_kv_heads, size, block_size, kv_dtype or dtype, KV_LAYOUT_TOKEN_MAJOR, window
@@ -133,7 +135,7 @@ class Scene:
         writer = REFERENCE if is_skipped else kernels
         writer.rotary_cache_write(qkv, self.angles, norm, batch, LAYER)
         batch, scale = replace(batch, kv=stored or kv), self.group.spec.head_size**-0.5
-        return kernels.attention(qkv, batch, LAYER, scale, self.soft_cap)
+        return kernels.attention(qkv, batch, LAYER, scale, self.soft_cap, self.sink_logits)
 
 
 @each_dtype
@@ -165,10 +167,14 @@ def test_a_ragged_batch_matches_the_reference(
         (64, {"num_turned": 0}),
         (16, {"num_turned": 0, "has_norm": True}),
         (256, {"has_norm": True, "norm_offset": 1.0, "soft_cap": 5.0}),
+        (512, {"has_norm": True}),
+        (64, {"sink_logits": [-200.0, 0, 3, 4, 5, 200]}),
     ],
     ids=str,
 )
-def test_partial_rotations_offset_norms_and_soft_caps_match_the_reference(dtype, size, options):
+def test_partial_rotations_offset_norms_soft_caps_and_sinks_match_the_reference(
+    dtype, size, options
+):
     scene = Scene([(70, 1), PAD, (62, 5)], ((6, 3), size), 16, dtype, **options)
     assert_writes_and_attends_as_the_reference(scene, dtype)
 
@@ -266,6 +272,7 @@ each_window = pytest.mark.parametrize(
         (Window(128, 64), DTYPES[-1], None),
         (Window(171), torch.float32, None),
         (Window(90, 71), torch.float16, KV_DTYPES[-1]),
+        (Window(90, is_chunked=True), DTYPES[-1], torch.int8),
     ],
     ids=str,
 )

@@ -48,13 +48,16 @@ OTHERS = [
     "Mixtral-8x7B:bfloat16:int8",
     "DeepSeek-V2-Lite:bfloat16",
 ]
+NEWER = [f"{model}:bfloat16" for model in ("gpt-oss-20b", "Llama-4-Scout", "Gemma-4-26B-A4B")]
+HEADS_OF_512 = ["Gemma-4-E2B:bfloat16", "Gemma-4-E2B:float32"]
 # Compiling is slow, so each chip takes one type of KV, and only one takes every family.
 CASES = {
-    80: [*PLAIN, INT8, *MIXTURES, GGUF, MXFP4],
+    80: [*PLAIN, INT8, *MIXTURES, GGUF, MXFP4, *NEWER],
     90: [*PLAIN, INT8, WINDOWED, *MIXTURES, GGUF, *OTHERS],
-    100: [*PLAIN, "Llama-3-8B:bfloat16:fp8", *MIXTURES, GGUF, MXFP4],
+    100: [*PLAIN, "Llama-3-8B:bfloat16:fp8", *MIXTURES, GGUF, MXFP4, *NEWER],
     DESKTOP: [PLAIN[0], INT8, *MIXTURES, GGUF, "heads of 256:bfloat16", "heads of 256:float32"],
 }
+CASES[DESKTOP] += HEADS_OF_512
 each_chip = pytest.mark.parametrize(
     ("capability", "version"),
     [

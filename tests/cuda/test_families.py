@@ -11,6 +11,7 @@ from tiny import random_prompt
 
 # The interpreter is slow, so there a few stand for all. Between them they have every part.
 FAMILIES = ["gemma2", "phi3", "gpt2", "deepseek_v3", "lfm2", "qwen3_next", "nemotron_h"]
+FAMILIES += ["olmo2", "gpt_oss", "llama4_text", "gemma4_text"]
 if ON_GPU:
     FAMILIES = list(variants.FAMILIES | variants.HYBRIDS)
 PUBLISHED = [("deepseek_v3", "fp8, by block"), ("mixtral", "gptq, desc_act")]

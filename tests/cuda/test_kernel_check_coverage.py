@@ -49,11 +49,13 @@ LENGTHS = (1, 20, 70, 400)
 
 
 def _dtype_for(family):
-    return ["dtype=float32"] * family.startswith("gemma")  # a GPU refuses it in float16
+    return ["dtype=float32"] * family.startswith(
+        ("gemma", "gpt_oss")
+    )  # a GPU refuses it in float16
 
 
 WORKERS = [
-    *([family, *_dtype_for(family)] for family in variants.FAMILIES | variants.HYBRIDS),
+    *([family, *_dtype_for(family)] for family in [*variants.DISTINCT, *variants.HYBRIDS]),
     ["wide llama", INT8, LORA, SINKS],
     ["gpt2", DETERMINISTIC, LORA, "dtype=float32", "kv_cache_config.tokens_per_block=128"],
     ["mixtral", "quantization=int4"],
@@ -73,7 +75,12 @@ SWEEP = [
         *variants.HYBRIDS,
         *(f"qwen3_moe in {form}" for form in FORMATS),
     )
-    for sets in ([LORA], [DETERMINISTIC], *[[INT8]] * (" in " not in name))
+    for sets in (
+        *[[]] * (name in variants.RECOMBINED),
+        [LORA],
+        [DETERMINISTIC],
+        *[[INT8]] * (" in " not in name),
+    )
 ]
 SWEEP += [["llama", "kv_cache_config.dtype=fp8"]] * HAS_FP8
 

@@ -37,8 +37,8 @@ def sampled_requests():
     ]
 
 
-@pytest.mark.parametrize("family", variants.FAMILIES)
-def test_every_family_drafts_for_itself_and_changes_no_bit(family):
+@pytest.mark.parametrize("family", variants.DISTINCT)
+def test_a_family_drafts_for_itself_and_changes_no_bit(family):
     model, copy = (load(variants.folder_of(family), quantization=q) for q in (None, "int8"))
     engine = make_engine(replace(model, self_draft=copy), FIXED)
     expected = run_requests(make_engine(model), sampled_requests())

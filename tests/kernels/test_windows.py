@@ -25,6 +25,8 @@ CASES = {
     Window(301, 4): (3, 80),
     Window(272, 256): (1, 16),
     Window(300, 263): (4, 20),
+    Window(37, is_chunked=True): (3, 16),
+    Window(256, is_chunked=True): (1, 8),
 }
 each_dtype = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 
@@ -34,7 +36,7 @@ def random_qkv(queries_per_kv, head_size):
     return torch.randn(LENGTH, queries_per_kv + 2, head_size)
 
 
-def attend(kernels, qkv, window, dtype, block_size=32, ends=(LENGTH,), soft_cap=0.0):
+def attend(kernels, qkv, window, dtype, block_size=32, ends=(LENGTH,), soft_cap=0.0, sinks=None):
     """In chunks with these ends, each beside padding, and after what it cannot see is spoiled."""
     size, width = qkv.shape[2], LENGTH // block_size + 1
     kv = PagedKv.allocate(
@@ -54,7 +56,7 @@ def attend(kernels, qkv, window, dtype, block_size=32, ends=(LENGTH,), soft_cap=
         batch = PagedBatch(kv, table[None], positions, ints([0] * count), ints([0, 1, count]))
         chunk = torch.cat([qkv[:1], qkv[start:end]]).flatten(1)
         kernels.rotary_cache_write(chunk, no_turn, None, batch, 0)
-        outputs.append(kernels.attention(chunk, batch, 0, size**-0.5, soft_cap)[1:].clone())
+        outputs.append(kernels.attention(chunk, batch, 0, size**-0.5, soft_cap, sinks)[1:].clone())
     return torch.cat(outputs)
 
 
@@ -94,3 +96,13 @@ def test_a_soft_cap_brings_no_hidden_key_back(name):
     qkv, options = random_qkv(2, 16), (Window(37, 3), torch.float32, 16, (401, LENGTH), 1.5)
     expected = attend(ReferenceKernels(), qkv, *options)
     torch.testing.assert_close(attend(select_kernels(name, 2), qkv, *options), expected)
+
+
+@pytest.mark.parametrize("name", NATIVE_KERNELS)
+def test_sink_logits_are_right_and_the_same_in_any_chunks(name):
+    kernels, options = select_kernels(name, 2), (random_qkv(3, 16), Window(301), torch.float32)
+    sinks = torch.tensor([-200.0, 6, 200])  # which takes none of the weight, about half, and all
+    whole = attend(kernels, *options, sinks=sinks)
+    torch.testing.assert_close(whole, attend(ReferenceKernels(), *options, sinks=sinks))
+    ends = ragged_ends(Window(301), seed=0)
+    assert torch.equal(attend(kernels, *options, ends=ends, sinks=sinks), whole)

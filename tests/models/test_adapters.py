@@ -81,6 +81,8 @@ def test_no_bit_depends_on_the_batch_or_the_slot(base, mixture, kernels, dtype, 
         ("mixtral", ["q_proj", "o_proj"]),
         ("qwen3_5_text", ["q_proj", "v_proj", "o_proj", "down_proj"]),  # the queries have gates
         ("nemotron_h", r".*mixer\.(k_proj|up_proj)"),
+        ("olmo2", "all-linear"),
+        ("llama4_text", r".*(self_attn\.._proj|feed_forward\.down_proj)"),
         ("gpt2", ["wte", "lm_head"]),
         ("gemma2", ["embed_tokens", "lm_head"]),  # tied, scaled and capped
     ],
@@ -95,6 +97,13 @@ def test_other_families_match_peft(tmp_path, family, modules):
     )
     for folder, answer in zip(folders, answers, strict=True):
         adapters.assert_as_peft(base, folder, prompt, *answer)
+
+
+def test_a_lora_on_layers_of_several_shapes_matches_peft(tmp_path):
+    """Gemma 4 has two sizes of heads and of MLPs, and some layers lack keys or values."""
+    base, prompt = variants.folder_of("gemma4_text"), tiny.random_prompt(20, seed=0)
+    lora = adapters.write_lora(base, tmp_path, target_modules=r".*(_proj|embed_tokens)")
+    adapters.assert_as_peft(base, lora, prompt, *answer_of(base, lora, prompt))
 
 
 def answer_of(base, lora, prompt):

@@ -110,7 +110,8 @@ def changes_to(config, path=()):
     """Each is the path to a key, and a new value."""
     num_layers = config.get_text_config().num_hidden_layers
     for key in sorted(keys_of(config)):
-        for value in other_values(key, getattr(config, key, None), num_layers):
+        stated = vars(config)[key] if key in vars(config) else getattr(config, key, None)
+        for value in other_values(key, stated, num_layers):  # which may differ by layer
             yield (*path, key), value
     rope = getattr(config, "rope_parameters", None) or {}
     nested = [(kind,) for kind in rope if isinstance(rope[kind], dict)]
@@ -156,6 +157,7 @@ class Walk:
             ours = self._our_logits()
         except SetupError as error:
             reasons = rf"{path[-1]}|\.weight|bias\b|is not valid|rope cannot turn|longrope needs"
+            reasons += r"|stores model\.layers"
             assert re.search(reasons, str(error)), (path, value)
             return "refused"
         except RequestError:  # the prompt's placeholder is no longer one

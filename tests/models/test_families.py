@@ -78,7 +78,13 @@ def test_half_precision_errs_no_more_than_transformers_does(family, kernels, dty
     assert 0 < (our_logits(folder, kernels, dtype) - exact).abs().mean() <= theirs
 
 
-@pytest.mark.parametrize("family", ["gemma2", "gemma3_text", "gpt2", "qwen3_moe", "deepseek_v3"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        *("gemma2", "gemma3_text", "gpt2", "qwen3_moe", "deepseek_v3"),
+        *("olmo2", "gpt_oss", "llama4_text", "gemma4_text"),
+    ],
+)
 def test_batches_chunks_and_cache_hits_change_no_bit(family):
     def make_requests():
         return [

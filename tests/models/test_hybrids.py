@@ -1,23 +1,18 @@
 """The families with recurrent layers against transformers, on tiny random checkpoints."""
 
 import functools
-import math
 
-import hybrid_shapes
 import pytest
 import tiny
 import torch
-import transformers
 import variants
 from engines import NATIVE_KERNELS, load
 from published import quantize
-from real_shapes import model_without_data
 from shards import Ranks
 from variants import HYBRIDS
 
 from splitserve.core.config.parallel import ParallelConfig
 from splitserve.core.utils.errors import SetupError
-from splitserve.kernels.reference import ReferenceKernels
 from splitserve.models.config.checkpoint import find_checkpoint
 from splitserve.models.loader.load import check_layout
 from splitserve.models.loader.new_weights import NewWeights
@@ -129,18 +124,6 @@ def test_new_weights_make_it_the_other_model(tmp_path, family):
     ranks.models[0].parameters.write(update.values)
     assert torch.equal(ranks.logits(PROMPTS), whole(family).logits(PROMPTS))
     assert ranks.digest == whole(family).digest
-
-
-@pytest.mark.parametrize("name", hybrid_shapes.HYBRIDS)
-def test_a_published_shape_loads_as_many_weights_as_transformers_has(name):
-    with torch.device("meta") as meta:
-        theirs = transformers.AutoModelForCausalLM.from_config(hybrid_shapes.hf_config(name))
-    ours = model_without_data(name, ReferenceKernels(meta), torch.bfloat16, num_layers=None)
-    stored = {id(x): x.numel() for x in theirs.state_dict(keep_vars=True).values()}
-    assert sum(stored.values()) == sum(
-        math.prod(place.shape) * (ours.config.experts.num_experts if ".experts." in own else 1)
-        for own, place in ours.parameters.places.items()
-    )
 
 
 @pytest.mark.parametrize(

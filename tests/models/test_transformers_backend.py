@@ -14,6 +14,7 @@ from transformers.models.olmo import modeling_olmo
 
 from splitserve.core.utils.errors import SetupError
 from splitserve.models.config.checkpoint import find_checkpoint
+from splitserve.models.config.families import FAMILIES
 from splitserve.models.transformers_backend.model import TransformersModel
 from splitserve.v1 import admin_pb2
 from splitserve.v1.admin_pb2_grpc import AdminStub
@@ -114,7 +115,7 @@ def test_a_weight_that_its_code_reads_for_itself_stays_as_it_is(tmp_path, monkey
         ("llama4_text", LLAMA4 | {"no_rope_layers": [1, 0]}, "from its cache's length"),
         ("bert", {}, "has no causal mask"),
         ("roberta", {"is_decoder": True}, "position ids that count from 0"),
-        ("olmo2", {"rope_parameters": LONG_ROPE}, "change with the length of the sequence"),
+        ("olmo", {"rope_parameters": LONG_ROPE}, "change with the length of the sequence"),
         (
             "minicpm3",
             {"num_key_value_heads": 4, "v_head_dim": 8},
@@ -128,12 +129,13 @@ def test_a_model_that_does_not_fit_is_refused_with_the_reason(
 ):
     """Even if the trial without weights could not tell."""
     monkeypatch.setattr("splitserve.models.transformers_backend.model.check_outline", print)
+    monkeypatch.delitem(FAMILIES, model_type, raising=False)  # the plainest examples are native
     with pytest.raises(SetupError, match=reason):
         load(write(tmp_path, model_type, **config), dtype="bfloat16")
 
 
 def test_a_model_fits_within_the_length_at_which_its_keys_start_to_change(tmp_path):
-    model = load(write(tmp_path, "olmo2", rope_parameters=LONG_ROPE), max_seq_len=128)
+    model = load(write(tmp_path, "olmo", rope_parameters=LONG_ROPE), max_seq_len=128)
     assert_matches(tmp_path, PROMPTS[-1], *generate(model)[-1])
     with pytest.raises(SetupError, match=r"max_seq_len is 4097, but .* has only 4096 positions"):
         load(tmp_path, max_seq_len=4097)
@@ -167,7 +169,7 @@ def test_in_half_precision_it_may_err_only_as_far_as_rounding_explains(tmp_path,
     [(None, "weights lack model.norm.weight"), (torch.ones(3), r"has shape \(3,\), but config")],
 )
 def test_a_missing_or_misshapen_weight_is_never_made_up(weight, reason, tmp_path):
-    file = write(tmp_path, "olmo2") / "model.safetensors"
+    file = write(tmp_path, "ernie4_5") / "model.safetensors"
     weights = load_file(file) | {"model.norm.weight": weight}
     save_file({name: x.clone() for name, x in weights.items() if x is not None}, file)
     with pytest.raises(SetupError, match=reason):

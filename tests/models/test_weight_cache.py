@@ -62,7 +62,7 @@ def behaviour(model):
 @pytest.mark.parametrize(
     ("family", "quantization"),
     [
-        *((family, None) for family in variants.FAMILIES),
+        *((family, None) for family in variants.DISTINCT),
         ("llama", "int8"),
         ("mixtral", "int4"),
         ("kimi_linear", None),

@@ -80,6 +80,6 @@ def test_layers_with_one_window_share_a_cache_group_and_the_widest_comes_first(f
     model = plain.with_windows(MIXED.__getitem__)
     groups = [(group.window, group.num_layers) for group in model.cache_groups(32)]
     assert groups == [(NO_WINDOW, 1), (Window(100, 20), 1), (Window(40, 3), 2)]
-    assert model.cache_places == [(2, 0), (0, 0), (2, 1), (1, 0)]
+    assert model.cache_places == dict(enumerate([(2, 0), (0, 0), (2, 1), (1, 0)]))
     assert model.digest == plain.digest
     assert model.with_windows(lambda layer: NO_WINDOW).cache_groups(32) == plain.cache_groups(32)

@@ -7,8 +7,8 @@ import pytest
 import torch
 import transformers
 from foreign_server import ForeignServer
-from hybrid_shapes import hf_config
 from made_up_costs import COSTS, WORKER
+from published_shapes import hf_config
 
 from splitserve.core.config.loading import load_settings
 from splitserve.core.config.settings import DECODING_ROLES, WorkerSettings
@@ -45,7 +45,7 @@ FORMAT_1 = """{"splitserve_profile": 1, "model": "m", "hardware": "h", "device":
         transformers.MixtralConfig(num_hidden_layers=2),
         transformers.DeepseekV3Config(num_hidden_layers=4),
         *map(hf_config, ["LFM2-8B-A1B", "Qwen3.5-0.8B", "Granite-4.0-H-Micro"]),
-        hf_config("Nemotron-3-Nano-30B-A3B"),
+        *map(hf_config, ["Nemotron-3-Nano-30B-A3B", "Gemma-4-E2B", "Gemma-4-26B-A4B"]),
     ],
     ids=lambda hf: hf.model_type,
 )

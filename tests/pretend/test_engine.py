@@ -71,7 +71,8 @@ def test_a_warm_up_that_is_interpreted_whole_leads_to_the_tokens_of_transformers
         ("gpt2", ["cuda_graph_config=null"]),
         ("mixtral", ["kernels=reference"]),
         ("qwen3_5_text", []),
-        ("olmo2", []),  # through transformers
+        ("gemma4_text", []),
+        ("olmo", []),  # through transformers
     ],
 )
 def test_a_family_gives_the_tokens_of_transformers(card, tmp_path, family, sets):

@@ -103,11 +103,11 @@ def assert_as_peft(base, adapter, prompt, token_ids, log_probs):
     if adapter is not None:
         with warnings.catch_warnings(action="ignore"):
             model = peft.PeftModel.from_pretrained(model, adapter)
-    embed = model.get_input_embeddings()  # with any LoRA of its own
-    start = (
-        embed(torch.tensor([prompt])) if isinstance(prompt, list) else torch.tensor(prompt)[None]
-    )
-    logits = model(inputs_embeds=torch.cat([start, embed(output)], dim=1)).logits
+    if isinstance(prompt, list):
+        logits = model(input_ids=torch.tensor([[*prompt, *token_ids[:-1]]])).logits
+    else:
+        embedded = model.get_input_embeddings()(output)  # with any LoRA of its own
+        logits = model(inputs_embeds=torch.cat([torch.tensor(prompt)[None], embedded], 1)).logits
     expected = logits[0, -len(token_ids) :].log_softmax(-1).max(-1)
     assert list(token_ids) == expected.indices.tolist()
     assert list(log_probs) == pytest.approx(expected.values.tolist(), abs=1e-3)

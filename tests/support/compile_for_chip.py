@@ -27,7 +27,7 @@ import numpy as np
 import torch
 import triton
 from engines import encoded_already, new_request
-from hybrid_shapes import HYBRIDS
+from published_shapes import HYBRIDS, PUBLISHED
 from real_shapes import model_without_data
 from triton.backends.compiler import GPUTarget
 
@@ -129,8 +129,9 @@ for case in sys.argv[1:]:
     )
     chip = Chip(int(capability), num_multiprocessors=132)  # an H100's
     backends = [TritonKernels(META, is_deterministic, chip) for is_deterministic in (False, True)]
+    num_layers = None if name in PUBLISHED.keys() - HYBRIDS.keys() else 2  # to have every kind
     model = model_without_data(
-        name, backends[0], getattr(torch, dtype), quantization="int8" if kv_dtype else None
+        name, backends[0], getattr(torch, dtype), "int8" if kv_dtype else None, num_layers
     ).with_windows(lambda layer, window=window: window)
     for kernels in backends:
         stage = {"capability": chip.capability, "case": case.partition(":")[2], "when": "warm-up"}

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
-from hybrid_shapes import HYBRIDS, decoder_config, hf_config
+from published_shapes import PUBLISHED, decoder_config, hf_config
 from shapes import SHAPES, RandomWeights, slice_shape
 
 from splitserve.kernels.interface import LinearStack
@@ -15,6 +15,8 @@ from splitserve.models.config.packing import Packing
 from splitserve.models.loader.load import build_decoder
 from splitserve.models.weights.packer import WeightPacker
 from splitserve.models.weights.reader import STORED_DTYPES
+
+_LONGEST = 16384  # RoPE's table is computed on the host
 
 
 def like_llama(vocab_size, hidden_size, intermediate_size, heads, **others):
@@ -75,7 +77,8 @@ MODELS = SHAPES | {
     "Qwen3-30B-A3B GPTQ": like_llama(
         *(151936, 2048, 6144, (32, 4, 128)),
         has_head_norm=True,
-        logit_soft_cap=30.0,  # it has none, but that way its chips compile every kernel
+        logit_soft_cap=30.0,  # it has neither, but that way its chips compile every kernel
+        has_norm_across_heads=True,
         experts=Experts((0, 1), 128, 768, 8),
         packing=Packing("gptq", 128, is_reordered=True),
     ),
@@ -123,11 +126,12 @@ class _Weights(RandomWeights):
 
 def model_without_data(name, kernels, dtype, quantization=None, num_layers=2, **rank):
     """The first layer and the last differ. Nothing is written, and one expert stands for all."""
-    config = decoder_config(hf_config(name)) if name in HYBRIDS else MODELS[name]
+    config = MODELS.get(name) or decoder_config(hf_config(name))
     config, stack = replace(config, num_layers=num_layers or config.num_layers), WeightPacker.stack
+    length = _LONGEST if name in PUBLISHED else config.max_positions
 
-    def stack_copies(packer, members):
-        return LinearStack(stack(packer, members[:1]).members * len(members))
+    def stack_copies(packer, members, **biases):
+        return LinearStack(stack(packer, members[:1], **biases).members * len(members))
 
     weights = _Weights(kernels.device, dtype, config.packing)
     with (
@@ -135,5 +139,5 @@ def model_without_data(name, kernels, dtype, quantization=None, num_layers=2, **
         mock.patch.object(WeightPacker, "_write", lambda *_: None),
     ):
         return build_decoder(
-            config, weights, kernels, dtype, config.max_positions, quantization=quantization, **rank
+            config, weights, kernels, dtype, length, quantization=quantization, **rank
         )

@@ -41,6 +41,10 @@ def vary(model):
             tensor.uniform_(-5, -2)
         elif name.endswith("dt_bias"):
             tensor.uniform_(-2, 1)
+        elif name.endswith("sinks"):  # so that each takes a good part of its head's weight
+            tensor.uniform_(2, 5)
+        elif name.endswith("_proj_bias"):  # of all experts
+            tensor.normal_(std=0.3)
         elif tensor.dim() == 3 and tensor.shape[1] == 1:  # a convolution
             tensor.normal_(std=0.5)
         elif tensor.dim() == 1:  # norms start as ones and biases as zeros

@@ -52,6 +52,13 @@ _GRANITE = {
     "logits_scaling": 1.5,
 }
 _GLM = {key: _DEEPSEEK[key] for key in _DEEPSEEK if not key.endswith(("_dim", "_rank", "_heads"))}
+_LOCAL, _LINEAR, _FULL = "sliding_attention", "linear_attention", "full_attention"
+_GEMMA4 = {
+    "sliding_window": WINDOW,
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "final_logit_softcapping": 3.0,
+}
 FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True},
     "mistral": {"sliding_window": WINDOW, "head_dim": 32},
@@ -96,8 +103,66 @@ FAMILIES = {
     "granitemoe": _GRANITE | {"num_local_experts": 4, "intermediate_size": 24},
     "glm4_moe": _GLM | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True},
     "glm4_moe_lite": _DEEPSEEK | {"q_lora_rank": 48, "n_group": 1, "topk_group": 1},
+    "olmo2": {"attention_bias": True},
+    "olmo3": {
+        "sliding_window": WINDOW,
+        "layer_types": [_LOCAL, _FULL],
+        "rope_parameters": {_FULL: rope("yarn", **STRETCHED), _LOCAL: rope("default")},
+    },
+    "ministral3": {
+        "head_dim": 32,
+        "rope_parameters": rope("yarn", **STRETCHED, llama_4_scaling_beta=0.4),
+    },
+    "minimax_m2": {
+        "head_dim": 32,
+        "rotary_dim": 16,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "intermediate_size": 24,
+    },
+    "gpt_oss": {
+        "head_dim": 16,
+        "sliding_window": WINDOW,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "intermediate_size": 24,
+        "swiglu_limit": 1.0,
+        "rope_parameters": rope("yarn", **STRETCHED, truncate=False),
+    },
+    "llama4_text": {
+        "num_hidden_layers": 3,
+        "no_rope_layers": [1, 0, 1],
+        "attention_chunk_size": WINDOW,
+        "floor_scale": 16,
+        "head_dim": 16,
+        "moe_layers": [0, 2],
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "intermediate_size": 24,
+        "intermediate_size_mlp": 100,
+        "rope_parameters": LLAMA3_ROPE,
+    },
+    "gemma4_text": _GEMMA4  # with every part, which no published one has
+    | {
+        "num_hidden_layers": 5,
+        "layer_types": [_LOCAL, _FULL, _LOCAL, _FULL, _FULL],
+        "num_kv_shared_layers": 1,
+        "use_double_wide_mlp": True,
+        "vocab_size_per_layer_input": tiny.VOCAB_SIZE,
+        "hidden_size_per_layer_input": 8,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "enable_moe_block": True,
+        "num_experts": 4,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 24,
+    },
+    "gemma4_unified_text": _GEMMA4,
 }
-_LINEAR, _FULL = "linear_attention", "full_attention"
+RECOMBINED = {"smollm3", "granite", "granitemoe", "glm4_moe", "glm4_moe_lite", "olmo3"}
+RECOMBINED |= {"ministral3", "minimax_m2", "gemma4_unified_text"}
+DISTINCT = [family for family in FAMILIES if family not in RECOMBINED]
+"""Between them and the hybrids they have every part, so a costly sweep needs no others."""
 _LAYERS = {"num_hidden_layers": 4, "layer_types": [_LINEAR, _FULL, _LINEAR, _LINEAR]}
 _LFM2 = _LAYERS | {"layer_types": ["conv", _FULL, "conv", "conv"]}
 _QWEN3_5 = _LAYERS | {

@@ -11,11 +11,13 @@ from splitserve.v1.kv_transfer_pb2 import KV_LAYOUT_PACKED
 
 from ...kernels.interface import (
     PADDING,
+    PLAIN_ROTARY,
     HeadNorm,
     Kernels,
     KeySpans,
     LatentRotary,
     PagedBatch,
+    RotaryOptions,
     num_query_heads,
 )
 from ...kernels.memory import allocate_staging
@@ -40,13 +42,31 @@ def rotary_cache_write(
     norm: HeadNorm | None,
     batch: PagedBatch,
     layer: int,
+    options: RotaryOptions = PLAIN_ROTARY,
 ) -> None:
-    if norm is not None:  # a real one's outliers would leave eight-bit keys few bits to compare
-        query, key = _norm_weight(check, norm.query_weight), _norm_weight(check, norm.key_weight)
-        norm = replace(norm, query_weight=query, key_weight=key)
+    angles, norm = _few(angles), norm and _random_norm(check, norm)
+    if options.query_scales is not None:
+        options = replace(options, query_scales=1 + check.randn(len(angles)).sigmoid())
     with check.of("rotating and storing KV", without_eight_bits(batch.kv.group)):
-        angles = _few(angles)
-        _check_write(check, "rotary_cache_write", [qkv], [angles, norm], len(angles), batch)
+        others = [angles, norm]
+        _check_write(check, "rotary_cache_write", [qkv], others, len(angles), batch, options)
+
+
+def mean_squares(check: Checker, qkv: Tensor, norm: HeadNorm, num_parts: int) -> Tensor:
+    qkv = check.randn(3, qkv.shape[1]).to(qkv.dtype)
+    with check.of("squares across heads"):
+        out = check.kernels.mean_squares(check.upload(qkv), norm, num_parts)
+        compare(out, REFERENCE.mean_squares(qkv.float(), norm, num_parts), TOLERANCES[out.dtype])
+    return out
+
+
+def norm_across_heads(check: Checker, qkv: Tensor, means: Tensor, norm: HeadNorm) -> None:
+    qkv, means = check.randn(3, qkv.shape[1]).to(qkv.dtype), check.randn(3, 2).exp()
+    ours, expected, norm = check.upload(qkv), qkv.float(), _random_norm(check, norm)
+    with check.of("norms across heads"):
+        check.kernels.norm_across_heads(ours, check.upload(means), check.upload(norm))
+        REFERENCE.norm_across_heads(expected, means, norm)
+        compare(ours, expected, TOLERANCES[ours.dtype])
 
 
 def latent_cache_write(
@@ -64,13 +84,22 @@ def latent_cache_write(
 
 
 def attention(
-    check: Checker, qkv: Tensor, batch: PagedBatch, layer: int, scale: float, soft_cap: float = 0.0
+    check: Checker,
+    qkv: Tensor,
+    batch: PagedBatch,
+    layer: int,
+    scale: float,
+    soft_cap: float = 0.0,
+    sink_logits: Tensor | None = None,
 ) -> Tensor:
     group = batch.kv.group
     scale, soft_cap = _scale_for(group), soft_cap and 2 * _SCORE_DEVIATION
+    if sink_logits is not None:  # about as high as the best keys' scores
+        sink_logits = 2 * _SCORE_DEVIATION + check.randn(len(sink_logits))
 
     def attend(kernels: Kernels, batch: PagedBatch, layer: int, qkv: Tensor) -> Tensor:
-        return kernels.attention(qkv, batch, layer, scale, soft_cap)
+        own = sink_logits if kernels is REFERENCE else check.upload(sink_logits)
+        return kernels.attention(qkv, batch, layer, scale, soft_cap, own)
 
     heads_per_key = num_query_heads(qkv, batch) // group.spec.num_kv_heads
     return _check_causal(check, "attention", attend, [qkv], batch, heads_per_key)
@@ -120,6 +149,7 @@ def _check_write(
     others: Sequence[object],
     num_angles: int,
     like: PagedBatch,
+    *options: object,
 ) -> None:
     """The reference stores float32, so a tie that eight bits round the other way is no error."""
     group, spec, device = like.kv.group, like.kv.spec, check.kernels.device
@@ -130,9 +160,9 @@ def _check_write(
     pool = PagedKv.allocate(group, len(exact.blocks), device)
     queries = check.upload(inputs[0])
     rest = map(check.upload, (*inputs[1:], *others, replace(theirs, kv=pool)))
-    getattr(check.kernels, op)(queries, *rest, group.num_layers - 1)
+    getattr(check.kernels, op)(queries, *rest, group.num_layers - 1, *map(check.upload, options))
     inputs = [x.float() for x in inputs]
-    getattr(REFERENCE, op)(*inputs, *others, theirs, 0)
+    getattr(REFERENCE, op)(*inputs, *others, theirs, 0, *options)
 
     # Keys that follow the queries need not be rotated in place, nor padding at all.
     width = queries.shape[1] - (0 if inputs[1:] else 2 * spec.num_kv_heads * spec.head_size)
@@ -231,6 +261,12 @@ def _random_rows(check: Checker, batch: PagedBatch, like: Tensor) -> Tensor:
 def _few(angles: Tensor) -> Tensor:
     """On the host, some lines from all over the table."""
     return angles[:: 1 + len(angles) // 16].cpu().contiguous()
+
+
+def _random_norm(check: Checker, norm: HeadNorm) -> HeadNorm:
+    """A real one's outliers would leave eight-bit keys few bits to compare."""
+    query, key = _norm_weight(check, norm.query_weight), _norm_weight(check, norm.key_weight)
+    return replace(norm, query_weight=query, key_weight=key)
 
 
 def _norm_weight(check: Checker, like: Tensor) -> Tensor:

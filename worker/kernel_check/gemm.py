@@ -9,7 +9,14 @@ from torch import Tensor
 from ...kernels.cuda.common.launch import ceil_div
 from ...kernels.cuda.gemm.packing import has_codes, unpack_rows
 from ...kernels.cuda.gemm.tile_shapes import tiles_for
-from ...kernels.interface import Activation, JoinedLinear, Linear, LinearStack, QuantizedLinear
+from ...kernels.interface import (
+    Activation,
+    ClampedSwiglu,
+    JoinedLinear,
+    Linear,
+    LinearStack,
+    QuantizedLinear,
+)
 from ...kernels.low_rank import MAX_PARTS, NO_SLOT, LowRank, LowRankBatch, LowRankSlots, padded_row
 from ...kernels.memory import CPU
 from ...kernels.quantization import LARGEST
@@ -76,7 +83,8 @@ def mix_experts(
     gate_up: LinearStack,
     down: LinearStack,
     first_expert: int,
-    activation: Activation = "silu",
+    activation: Activation | ClampedSwiglu = "silu",
+    weighs_inputs: bool = False,
 ) -> Tensor:
     """The tokens choose among the stack's ends and middle, and one expert of another rank's."""
     layer, num_experts, top_k = gate_up.members[0], len(down.members), expert_ids.shape[1]
@@ -90,7 +98,7 @@ def mix_experts(
         x = _activations(check, x, layer) / 2  # gate times up may come near the end of float16
         expert_ids = check.upload(candidates[check.randint(len(candidates), len(x), top_k)])
         weights = check.upload((1 + check.randn(len(x), top_k).sigmoid()) / top_k)
-        stacks = gate_up, down, first_expert, activation
+        stacks = gate_up, down, first_expert, activation, weighs_inputs
         expected = _Reference().mix_experts(x.float(), expert_ids, weights, *stacks)
 
         def mix(rows: Tensor) -> Tensor:

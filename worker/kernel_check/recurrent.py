@@ -78,7 +78,7 @@ def _pair(check: Checker, like: Any) -> tuple[Any, Any]:
     """A random argument for the backend, and the same for the reference."""
     if isinstance(like, Tensor):  # a view keeps its strides and its offset
         shape, offset = (len(_DESTINATIONS), *like.shape[1:]), like.storage_offset()
-        memory = check.randn(shape[0] * like.stride(0)).to(like.dtype)
+        memory = check.randn(shape[0] * like.stride(0) or 1).to(like.dtype)
         copies = check.upload(memory), memory.float()
         ours, theirs = (each.as_strided(shape, like.stride(), offset) for each in copies)
         return ours, theirs

@@ -30,6 +30,8 @@ def route(
     """Check routing. It counts in a `load` of its own."""
     if routing.bias is not None:
         routing = replace(routing, bias=0.1 * check.randn(len(load)))
+    if routing.expert_scales is not None:
+        routing = replace(routing, expert_scales=check.randn(len(load)).exp())
     logits = _near_ties_last(check, check.randn(32, len(load)).to(logits.dtype), routing)[:4]
     positions = None if positions is None else ints(0, PADDING, 1, 2)
     load = check.randint(9, len(load)).long()

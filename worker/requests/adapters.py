@@ -38,7 +38,7 @@ def describe_limits(model: Model, settings: WorkerSettings) -> AdapterLimits:
     return AdapterLimits(
         max_lora_rank=settings.lora_config.max_lora_rank * settings.enable_lora,
         lora_targets=[*in_layers, *vocabulary_targets(model.config).values()],
-        takes_embeddings=True,
+        takes_embeddings=not model.config.per_layer_size,  # which come from token ids
     )
 
 

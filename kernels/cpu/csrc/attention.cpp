@@ -10,7 +10,7 @@ namespace {
 // A row of `qkv` has `stride` heads, the queries first.
 template <class T>
 void attend(const float* qkv, int64_t stride, float* out, const PagedBatch& b, int64_t layer,
-            int64_t num_heads, const Scoring& scoring, const Task& task) {
+            int64_t num_heads, const Scoring& scoring, const Task& task, const float* sink_logits = nullptr) {
   const Window& window = scoring.window;
   const int64_t size = b.head_size, group = num_heads / b.num_kv_heads, num_rows = task.num_tokens * group;
   const HeadCache<T> cache(b, layer, task.kv_head, task.first_token);
@@ -21,6 +21,8 @@ void attend(const float* qkv, int64_t stride, float* out, const PagedBatch& b, i
   for (int64_t row = 0; row < num_rows; ++row) {
     const int64_t head = token_of(row) * stride + head_of(row);
     queries.set(row, qkv + head * size, b.positions[token_of(row)]);
+    // A sink is a first key, whose value is 0.
+    if (sink_logits) queries.totals[row] = {sink_logits[head_of(row)] * kLog2E, 1};
   }
   const int64_t* num_keys = queries.num_keys;
   for (int64_t start = 0; start < queries.most_keys(); start += kSegment) {
@@ -39,12 +41,13 @@ void attend(const float* qkv, int64_t stride, float* out, const PagedBatch& b, i
 }  // namespace
 
 EXPORT void paged_attention(const float* qkv, float* out, const PagedBatch* batch, int64_t layer,
-                            int64_t num_heads, double scale, double soft_cap) {
+                            int64_t num_heads, double scale, double soft_cap, const float* sink_logits) {
   const std::vector<Task> tasks = plan_tasks(*batch, num_heads);
   const Scoring scoring{float(scale), float(soft_cap), batch->window};
   with_dtype(batch->dtype, [&](auto type) {
     parallel_for(tasks.size(), [&](int64_t i) {
-      attend<decltype(type)>(qkv, num_heads + 2 * batch->num_kv_heads, out, *batch, layer, num_heads, scoring, tasks[i]);
+      const int64_t stride = num_heads + 2 * batch->num_kv_heads;
+      attend<decltype(type)>(qkv, stride, out, *batch, layer, num_heads, scoring, tasks[i], sink_logits);
     });
   });
 }

@@ -13,10 +13,19 @@ void add_row(float* total, const float* x, int64_t n) {
     store_n(total + i, load_n(total + i, n - i) + load_n(x + i, n - i), n - i);
 }
 
-void rms_norm(const float* x, const float* weight, float* out, int64_t n, float eps, float offset) {
-  const float scale = 1 / std::sqrt(sum_of_squares(x, n) / n + eps);
+void scale_row(float* x, int64_t n, float factor) {
+  for (int64_t i = 0; i < n; i += kLanes) store_n(x + i, load_n(x + i, n - i) * factor, n - i);
+}
+
+float norm_scale(float mean_square, float eps) { return 1 / std::sqrt(mean_square + eps); }
+
+void weigh_row(const float* x, const float* weight, float* out, int64_t n, float scale, float offset) {
   for (int64_t i = 0; i < n; i += kLanes)
     store_n(out + i, load_n(x + i, n - i) * scale * (load_n(weight + i, n - i) + offset), n - i);
+}
+
+void rms_norm(const float* x, const float* weight, float* out, int64_t n, float eps, float offset) {
+  weigh_row(x, weight, out, n, norm_scale(sum_of_squares(x, n) / n, eps), offset);
 }
 
 void subtract_mean(const float* x, float* out, int64_t n) {
@@ -107,23 +116,51 @@ EXPORT void rescale(float* x, int64_t num_rows, int64_t n, double factor, double
 }
 CAPTURABLE(rescale)
 
+// A row of `qkv` starts with `num_queries` elements of queries, and then `num_keys` of keys.
+EXPORT void mean_squares(const float* qkv, float* means, int64_t num_rows, int64_t width, int64_t num_queries,
+                         int64_t num_keys, int64_t num_parts) {
+  parallel_rows(num_rows, width, [&](int64_t row) {
+    means[2 * row] = sum_of_squares(qkv + row * width, num_queries) / (num_queries * num_parts);
+    means[2 * row + 1] = sum_of_squares(qkv + row * width + num_queries, num_keys) / (num_keys * num_parts);
+  });
+}
+CAPTURABLE(mean_squares)
+
+EXPORT void norm_across_heads(float* qkv, const float* means, int64_t num_rows, int64_t width, int64_t num_queries,
+                              int64_t num_keys, const float* query_norm, const float* key_norm, double eps,
+                              double offset) {
+  parallel_rows(num_rows, width, [&](int64_t row) {
+    float *queries = qkv + row * width, *keys = queries + num_queries;
+    weigh_row(queries, query_norm, queries, num_queries, norm_scale(means[2 * row], eps), offset);
+    weigh_row(keys, key_norm, keys, num_keys, norm_scale(means[2 * row + 1], eps), offset);
+  });
+}
+CAPTURABLE(norm_across_heads)
+
 // Norms (if there are weights) and rotates the queries and keys in place; stores keys and values.
+// The last three arguments are those of `RotaryOptions` in interface.py.
 EXPORT void rotary_cache_write(float* qkv, const float* angles, int64_t num_turned,
                                const float* query_norm, const float* key_norm, double eps, double offset,
-                               const PagedBatch* batch, int64_t layer, int64_t num_heads) {
+                               int64_t norms_values, const PagedBatch* batch, int64_t layer, int64_t num_heads,
+                               int64_t is_interleaved, const float* query_scales, int64_t stores) {
   const PagedBatch& b = *batch;
   const int64_t size = b.head_size, width = (num_heads + 2 * b.num_kv_heads) * size;
+  const int64_t num_kv_heads = stores ? b.num_kv_heads : 0;
+  const auto turn = is_interleaved ? rotate_neighbours : rotate;
   parallel_rows(b.num_tokens, width, [&](int64_t token) {
     if (b.positions[token] < 0) return;  // padding
     float* heads = qkv + token * width;
-    for (int64_t h = 0; h < num_heads + b.num_kv_heads; ++h) {
+    for (int64_t h = 0; h < num_heads + num_kv_heads; ++h) {
       const float* norm = h < num_heads ? query_norm : key_norm;
       if (norm) rms_norm(heads + h * size, norm, heads + h * size, size, eps, offset);
-      rotate(heads + h * size, angles + b.rotations[token] * num_turned, num_turned / 2);
+      turn(heads + h * size, angles + b.rotations[token] * num_turned, num_turned / 2);
     }
-    const float *keys = heads + num_heads * size, *values = keys + b.num_kv_heads * size;
+    if (query_scales) scale_row(heads, num_heads * size, query_scales[b.rotations[token]]);
+    float *keys = heads + num_heads * size, *values = keys + num_kv_heads * size;
+    for (float* value = values; norms_values && value < values + num_kv_heads * size; value += size)
+      scale_row(value, size, norm_scale(sum_of_squares(value, size) / size, eps));
     with_dtype(b.dtype, [&](auto type) {
-      for (int64_t h = 0; h < b.num_kv_heads; ++h)
+      for (int64_t h = 0; h < num_kv_heads; ++h)
         write_cache<decltype(type)>(b, layer, h, token, keys + h * size, values + h * size);
     });
   });

@@ -42,6 +42,15 @@ void keep_best_groups(float* standing, int64_t num_groups, int64_t group_size, i
       std::fill_n(standing + group * group_size, group_size, -INFINITY);
 }
 
+// `ClampedSwiglu` in interface.py, in place. The row has n gates, and then n values that they multiply.
+void clamped_swiglu(float* row, int64_t n, float alpha, float limit) {
+  const auto at_most = [&](Vec v) { return v > limit ? splat(limit) : v; };
+  for (int64_t i = 0; i < n; i += kLanes) {
+    const Vec gate = at_most(load_n(row + i, n - i)), up = -at_most(-at_most(load_n(row + n + i, n - i)));
+    store_n(row + i, gated(gate, gate * alpha) * (up + 1), n - i);
+  }
+}
+
 // The tokens' choices, sorted by expert. Each that names one of ours gets a row in the products.
 struct Grouping {
   std::vector<int32_t> starts;  // [expert + 1]: an expert has the rows from its entry to the next
@@ -62,11 +71,11 @@ struct Grouping {
 
 }  // namespace
 
-// The settings are those of `Routing` in interface.py. `bias` and `positions` may be null.
+// The settings are those of `Routing` in interface.py. `bias`, `positions` and `expert_scales` may be null.
 EXPORT void route(const float* logits, const float* bias, const int32_t* positions, int64_t* load,
                   int32_t* expert_ids, float* weights, int64_t num_tokens, int64_t num_experts, int64_t top_k,
                   int64_t is_softmax, int64_t num_groups, int64_t top_groups, int64_t experts_per_score,
-                  int64_t normalizes, double scale) {
+                  int64_t normalizes, double scale, const float* expert_scales) {
   parallel_rows(num_tokens, num_experts * kLanes, [&](int64_t token) {  // this is scalar work
     thread_local Scratch scratch;
     float *scores = scratch.get<float>(2 * num_experts), *standing = scores + num_experts;
@@ -80,16 +89,18 @@ EXPORT void route(const float* logits, const float* bias, const int32_t* positio
     for (int64_t i = 0; i < top_k; ++i) sum += scores[ids[i]];
     for (int64_t i = 0; i < top_k; ++i)
       weights[token * top_k + i] = scores[ids[i]] / (normalizes ? sum + 1e-20f : 1) * float(scale);
+    for (int64_t i = 0; expert_scales && i < top_k; ++i) weights[token * top_k + i] *= expert_scales[ids[i]];
   });
   for (int64_t i = 0; i < num_tokens * top_k; ++i) load[expert_ids[i]] += !positions || positions[i / top_k] >= 0;
 }
 CAPTURABLE(route)
 
 // Rows of `x` and `out` have `width` elements, and an expert's activation has `inner_width`.
+// With a `limit` the activation is the clamped SwiGLU.
 EXPORT void mix_experts(const float* x, const int32_t* expert_ids, const float* weights, const Matrix* gate_up,
                         const Matrix* down, float* out, int64_t num_tokens, int64_t width, int64_t inner_width,
                         int64_t top_k, int64_t first_expert, int64_t num_experts, Activation activation,
-                        int64_t is_gated) {
+                        int64_t is_gated, double alpha, double limit, int64_t weighs_inputs) {
   const Grouping grouping(expert_ids, num_tokens * top_k, top_k, first_expert, num_experts);
   const int64_t num_rows = grouping.tokens.size(), stride = (is_gated ? 2 : 1) * inner_width;
   thread_local Scratch scratch[2];
@@ -103,8 +114,12 @@ EXPORT void mix_experts(const float* x, const int32_t* expert_ids, const float* 
   }
 
   multiply_each(ups);
-  parallel_rows(num_rows, inner_width, [&](int64_t row) {
-    activate_row(inner + row * stride, inner + row * stride, inner_width, activation, is_gated);
+  parallel_rows(num_tokens * top_k, inner_width, [&](int64_t choice) {
+    if (grouping.rows[choice] < 0) return;
+    float* row = inner + grouping.rows[choice] * stride;
+    for (int64_t i = 0; weighs_inputs && i < stride; ++i) row[i] *= weights[choice];
+    if (limit) clamped_swiglu(row, inner_width, alpha, limit);
+    else activate_row(row, row, inner_width, activation, is_gated);
   });
   multiply_each(downs);
   parallel_rows(num_tokens, top_k * width, [&](int64_t token) {
@@ -112,7 +127,7 @@ EXPORT void mix_experts(const float* x, const int32_t* expert_ids, const float* 
     std::fill_n(total, width, 0.f);
     for (int64_t choice = token * top_k; choice < (token + 1) * top_k; ++choice) {
       if (grouping.rows[choice] < 0) continue;
-      const float *result = results + grouping.rows[choice] * width, weight = weights[choice];
+      const float *result = results + grouping.rows[choice] * width, weight = weighs_inputs ? 1 : weights[choice];
       for (int64_t i = 0; i < width; ++i) total[i] += result[i] * weight;
     }
   });

@@ -8,7 +8,7 @@
 // Every argument of a kernel is one word: a pointer, an int64_t or a double.
 struct Call {
   void (*play)(const uint64_t* arguments);
-  uint64_t arguments[15];
+  uint64_t arguments[19];
 };
 
 template <class... Arguments, size_t... Index>

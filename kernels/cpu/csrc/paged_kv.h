@@ -7,9 +7,11 @@
 struct Window {
   int64_t size, num_sinks;
   int64_t first_key;  // of a span, which has no sinks
+  int64_t is_chunked;
 
   // The last of `num_keys` tokens does not see the keys from `num_sinks` up to this one.
   int64_t hidden_end(int64_t num_keys) const {
+    if (is_chunked) return std::max<int64_t>(num_keys - 1, 0) / size * size;
     return first_key + num_sinks + (size ? std::max<int64_t>(num_keys - size, 0) : 0);
   }
 };

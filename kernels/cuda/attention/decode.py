@@ -42,6 +42,7 @@ def _attend_to_split(
     KEYS: tl.constexpr,
     WINDOW: tl.constexpr,
     NUM_SINKS: tl.constexpr,
+    IS_CHUNKED: tl.constexpr,
 ) -> None:
     GROUP: tl.constexpr = NUM_HEADS // NUM_KV_HEADS
     token, kv_head = tl.program_id(0) // NUM_KV_HEADS, tl.program_id(0) % NUM_KV_HEADS
@@ -49,7 +50,9 @@ def _attend_to_split(
     position = tl.load(positions + token)
     gap_start, gap_length = 0, 0
     if WINDOW > 0:
-        gap_start, gap_length = hidden_tiles(position, 0, position + 1, WINDOW, NUM_SINKS, KEYS)
+        gap_start, gap_length = hidden_tiles(
+            position, 0, position + 1, WINDOW, NUM_SINKS, IS_CHUNKED, KEYS
+        )
     length = split_length(position + 1 - gap_length, num_splits, min_tiles, KEYS)
     start = split * length
     if WINDOW > 0:
@@ -71,7 +74,7 @@ def _attend_to_split(
     top, total, mixed = attend(
         queries, tl.full([ROWS], position, tl.int32), top, total, mixed, layer, table, kv_head,
         start, end, scale, cap, HEAD_SIZE, TOKENS_PER_BLOCK, HALF_STRIDE, HEAD_STRIDE, BLOCK_STRIDE,
-        DIMS, KEYS, WINDOW, NUM_SINKS, IS_MASKED=True,
+        DIMS, KEYS, WINDOW, NUM_SINKS, IS_CHUNKED, IS_MASKED=True,
     )  # fmt: skip
     heads = token.to(tl.int64) * NUM_HEADS + heads
     store_split(outs, log_totals, heads, exists, top, total, mixed, HEAD_SIZE)
@@ -84,6 +87,7 @@ def decode_attention(
     layer: int,
     scale: float,
     soft_cap: float,
+    sink_logits: Tensor | None,
     num_multiprocessors: int,
 ) -> None:
     """Attend for the batch's first `num_decodes` sequences."""
@@ -94,7 +98,7 @@ def decode_attention(
     splits = Splits(out, batch, num_heads, room)
     min_tiles = 2 if room else 8  # on a full chip, short splits only add traffic
     rows, dims = padded(num_heads // num_kv_heads, 16), padded(shape["HEAD_SIZE"], 16)
-    keys = min(64, 16384 // (dims * qkv.element_size()))
+    keys = max(16, min(64, 16384 // (dims * qkv.element_size())))
     # Widening would take more registers than it needs, and leave room for a program less.
     is_capped = batch.kv.spec.is_quantized and rows * dims * qkv.element_size() <= 4096
     launch(
@@ -110,7 +114,9 @@ def decode_attention(
         ROWS=rows,
         KEYS=keys,
         maxnreg=_REGISTERS if is_capped else None,
+        num_warps=4 if dims <= 256 else 8,
+        num_stages=3 if dims * qkv.element_size() <= 1024 else 1,
         **shape,
         **window_of(batch),
     )
-    splits.merge(min_tiles, keys)
+    splits.merge(min_tiles, keys, sink_logits)

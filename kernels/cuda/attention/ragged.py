@@ -9,7 +9,7 @@ from torch import Tensor
 from ...interface import PagedBatch
 from ..common.launch import Value, jit, launch, padded
 from ..common.pool import PER_TOKEN, pool_arguments, shape_of
-from .softmax_tiles import attend, hidden_end, nothing_seen, score_factors, window_of
+from .softmax_tiles import attend, hidden_end, nothing_seen, score_factors, sink_weight, window_of
 
 
 @jit
@@ -62,6 +62,7 @@ def _ragged_attention(
     num_sequences: Value,
     scale: Value,
     cap: Value,
+    sink_logits: Value,
     NUM_HEADS: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
@@ -75,6 +76,7 @@ def _ragged_attention(
     KEYS: tl.constexpr,
     WINDOW: tl.constexpr,
     NUM_SINKS: tl.constexpr,
+    IS_CHUNKED: tl.constexpr,
     IS_INVARIANT: tl.constexpr,
 ) -> None:
     GROUP: tl.constexpr = NUM_HEADS // NUM_KV_HEADS
@@ -103,25 +105,27 @@ def _ragged_attention(
         diagonal = (tl.min(own_positions) + 1) // KEYS * KEYS
         clear = 0  # every query sees the keys from here to the diagonal
         if WINDOW > 0:
-            clear = tl.cdiv(hidden_end(tl.max(own_positions), WINDOW, NUM_SINKS), KEYS) * KEYS
-            clear = tl.minimum(clear, diagonal)
+            clear = hidden_end(tl.max(own_positions), WINDOW, NUM_SINKS, IS_CHUNKED)
+            clear = tl.minimum(tl.cdiv(clear, KEYS) * KEYS, diagonal)
             top, total, mixed = attend(
                 queries, own_positions, top, total, mixed, layer, table, kv_head, 0, clear, scale,
                 cap, HEAD_SIZE, TOKENS_PER_BLOCK, HALF_STRIDE, HEAD_STRIDE, BLOCK_STRIDE, DIMS,
-                KEYS, WINDOW, NUM_SINKS, IS_MASKED=True,
+                KEYS, WINDOW, NUM_SINKS, IS_CHUNKED, IS_MASKED=True,
             )
         top, total, mixed = attend(
             queries, own_positions, top, total, mixed, layer, table, kv_head, clear, diagonal,
             scale, cap, HEAD_SIZE, TOKENS_PER_BLOCK, HALF_STRIDE, HEAD_STRIDE, BLOCK_STRIDE, DIMS,
-            KEYS, WINDOW, NUM_SINKS, IS_MASKED=False,
+            KEYS, WINDOW, NUM_SINKS, IS_CHUNKED, IS_MASKED=False,
         )
     end = tl.max(own_positions) + 1
     top, total, mixed = attend(
         queries, own_positions, top, total, mixed, layer, table, kv_head, diagonal, end, scale, cap,
         HEAD_SIZE, TOKENS_PER_BLOCK, HALF_STRIDE, HEAD_STRIDE, BLOCK_STRIDE, DIMS, KEYS,
-        WINDOW, NUM_SINKS, IS_MASKED=True,
+        WINDOW, NUM_SINKS, IS_CHUNKED, IS_MASKED=True,
     )
     # fmt: on
+    if sink_logits is not None:
+        total += sink_weight(sink_logits + kv_head * GROUP + rows % GROUP, top)
     mixed /= tl.where(total > 0, total, 1)[:, None]  # padding sees no key
     at = out + tokens[:, None] * NUM_HEADS * HEAD_SIZE + columns
     tl.store(at, mixed, exists[:, None] & (dims < HEAD_SIZE))
@@ -134,6 +138,7 @@ def ragged_attention(
     layer: int,
     scale: float,
     soft_cap: float,
+    sink_logits: Tensor | None,
     first_sequence: int,
     is_invariant: bool,
 ) -> None:
@@ -154,6 +159,7 @@ def ragged_attention(
         first_sequence,
         num_sequences,
         *score_factors(scale, soft_cap),
+        sink_logits,
         IS_INVARIANT=is_invariant,
         **shape,
         **tiles,
@@ -169,7 +175,7 @@ def _choose_tiles(dims: int, item_bytes: int, is_invariant: bool) -> dict[str, i
     """
     head_bytes = dims * item_bytes
     rows = min(128 if item_bytes == 2 and not is_invariant else 64, 32768 // head_bytes)
-    keys = min(64 if item_bytes == 2 else 32, 16384 // head_bytes)
+    keys = max(16, min(64 if item_bytes == 2 else 32, 16384 // head_bytes))
     num_warps = 8 if rows * head_bytes == 32768 else 4
-    stages = 5 if item_bytes == 2 and dims <= 128 else 3
+    stages = 5 if item_bytes == 2 and dims <= 128 else 3 if head_bytes <= 1024 else 1
     return {"DIMS": dims, "ROWS": rows, "KEYS": keys, "num_warps": num_warps, "num_stages": stages}

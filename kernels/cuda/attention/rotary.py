@@ -6,7 +6,7 @@ A head is held as two tiles, a and b, whose matching elements rotate together.
 import triton.language as tl
 from torch import Tensor
 
-from ...interface import HeadNorm, LatentRotary, PagedBatch
+from ...interface import PLAIN_ROTARY, HeadNorm, LatentRotary, PagedBatch, RotaryOptions
 from ..common.eight_bits import narrow, scale_for
 from ..common.launch import Value, jit, launch, padded
 from ..common.pool import (
@@ -20,10 +20,14 @@ from ..common.pool import (
 
 
 @jit
-def _pair_up(dims: Value, HALF: tl.constexpr, TURNED: tl.constexpr) -> Value:
+def _pair_up(
+    dims: Value, HALF: tl.constexpr, TURNED: tl.constexpr, IS_INTERLEAVED: tl.constexpr
+) -> Value:
     """Where in a head a and b lie. The pairs after the first TURNED share out the rest of it."""
     a_at, b_at = dims, HALF + dims
-    if TURNED > 0 and TURNED < HALF:
+    if IS_INTERLEAVED:
+        a_at, b_at = 2 * dims, 2 * dims + 1
+    elif TURNED > 0 and TURNED < HALF:
         a_at = tl.where(dims < TURNED, dims, TURNED + dims)
         b_at = tl.where(dims < TURNED, TURNED + dims, b_at)
     return a_at, b_at, dims < HALF
@@ -64,6 +68,11 @@ def turn(a: Value, b: Value, angles: Value, TURNED: tl.constexpr) -> Value:
 
 
 @jit
+def _norm_scale(a: Value, b: Value, eps: Value, HEAD_SIZE: tl.constexpr) -> Value:
+    return tl.rsqrt(tl.sum(a * a + b * b, 1) / HEAD_SIZE + eps)[:, None]
+
+
+@jit
 def _load_normed(
     heads: Value,
     exists: Value,
@@ -75,7 +84,7 @@ def _load_normed(
 ) -> Value:
     a, b = load_pairs(heads, exists, pairs)
     if weight is not None:
-        scale = tl.rsqrt(tl.sum(a * a + b * b, 1) / HEAD_SIZE + eps)[:, None]
+        scale = _norm_scale(a, b, eps, HEAD_SIZE)
         a_weight, b_weight = load_pairs(weight, True, pairs)
         a, b = a * scale * (a_weight + offset), b * scale * (b_weight + offset)
     return a, b
@@ -89,6 +98,7 @@ def _rotary_cache_write(
     key_norm: Value,
     eps: Value,
     offset: Value,
+    query_scales: Value,
     layer: Value,
     block_tables: Value,
     positions: Value,
@@ -106,6 +116,9 @@ def _rotary_cache_write(
     KV_HEADS_TILE: tl.constexpr,
     HALF_TILE: tl.constexpr,
     TURNED: tl.constexpr,
+    IS_INTERLEAVED: tl.constexpr,
+    NORMS_VALUES: tl.constexpr,
+    STORES: tl.constexpr,
 ) -> None:
     token = tl.program_id(0)
     position = tl.load(positions + token)
@@ -114,14 +127,19 @@ def _rotary_cache_write(
     qkv += token.to(tl.int64) * (NUM_HEADS + 2 * NUM_KV_HEADS) * HEAD_SIZE
     if TURNED > 0:
         angles += tl.load(rotations + token).to(tl.int64) * 2 * TURNED
-    pairs = _pair_up(tl.arange(0, HALF_TILE)[None, :], HEAD_SIZE // 2, TURNED)
-    if TURNED > 0 or query_norm is not None:
+    pairs = _pair_up(tl.arange(0, HALF_TILE)[None, :], HEAD_SIZE // 2, TURNED, IS_INTERLEAVED)
+    if TURNED > 0 or query_norm is not None or query_scales is not None:
         heads = tl.arange(0, HEADS_TILE)[:, None]
         queries = qkv + heads * HEAD_SIZE
         a, b = _load_normed(queries, heads < NUM_HEADS, pairs, query_norm, eps, offset, HEAD_SIZE)
         a, b = turn(a, b, angles, TURNED)
+        if query_scales is not None:
+            factor = tl.load(query_scales + tl.load(rotations + token))
+            a, b = a * factor, b * factor
         tl.debug_barrier()  # in a small tile, several threads read each element that one overwrites
         store_pairs(queries, None, a, b, heads < NUM_HEADS, pairs)
+    if not STORES:
+        return
 
     table = block_tables + tl.load(token_rows + token).to(tl.int64) * TABLE_STRIDE
     block = tl.load(table + position // TOKENS_PER_BLOCK)
@@ -136,11 +154,19 @@ def _rotary_cache_write(
     a, b = turn(a, b, angles, TURNED)
     store_pairs(slots, scales, a, b, exists, pairs)
     a, b = load_pairs(keys + NUM_KV_HEADS * HEAD_SIZE, exists, pairs)
+    if NORMS_VALUES:
+        scale = _norm_scale(a, b, eps, HEAD_SIZE)
+        a, b = a * scale, b * scale
     store_pairs(slots + HALF_STRIDE, scales + HALF_STRIDE, a, b, exists, pairs)
 
 
 def rotary_cache_write(
-    qkv: Tensor, angles: Tensor, norm: HeadNorm | None, batch: PagedBatch, layer: int
+    qkv: Tensor,
+    angles: Tensor,
+    norm: HeadNorm | None,
+    batch: PagedBatch,
+    layer: int,
+    options: RotaryOptions = PLAIN_ROTARY,
 ) -> None:
     shape = shape_of(qkv, batch)
     norms = (None,) * 4
@@ -152,6 +178,7 @@ def rotary_cache_write(
         qkv,
         angles if angles.shape[1] else None,
         *norms,
+        options.query_scales,
         *pool_arguments(batch, layer),
         batch.rotations,
         **shape,
@@ -159,6 +186,9 @@ def rotary_cache_write(
         KV_HEADS_TILE=padded(shape["NUM_KV_HEADS"]),
         HALF_TILE=padded(shape["HEAD_SIZE"] // 2),
         TURNED=angles.shape[1] // 2,
+        IS_INTERLEAVED=options.is_interleaved,
+        NORMS_VALUES=norm is not None and norm.norms_values,
+        STORES=options.stores,
     )
 
 
@@ -191,11 +221,7 @@ def _latent_cache_write(
     if position < 0:  # padding
         return
     angles += tl.load(rotations + token).to(tl.int64) * TAIL
-    dims = tl.arange(0, TAIL_TILE // 2)[None, :]
-    if IS_INTERLEAVED:
-        pairs = (2 * dims, 2 * dims + 1, dims < TAIL // 2)
-    else:
-        pairs = (dims, TAIL // 2 + dims, dims < TAIL // 2)
+    pairs = _pair_up(tl.arange(0, TAIL_TILE // 2)[None, :], TAIL // 2, TAIL // 2, IS_INTERLEAVED)
     heads = tl.arange(0, HEADS_TILE)[:, None]
     tails = queries + (token * NUM_HEADS + heads + 1) * QUERY_SIZE - TAIL
     a, b = load_pairs(tails, heads < NUM_HEADS, pairs)

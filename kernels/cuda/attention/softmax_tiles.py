@@ -11,6 +11,7 @@ from ..common.launch import DType, Value, jit
 from ..common.pool import key_offsets, load_scales
 
 LOG2_E = math.log2(math.e)  # scores are powers of two
+_LOG2_E = tl.constexpr(LOG2_E)
 _LOWEST = tl.constexpr(-3e38)
 _BEYOND_ANY_POSITION = 1 << 30  # and small enough to round up in 32 bits
 
@@ -18,13 +19,20 @@ _BEYOND_ANY_POSITION = 1 << 30  # and small enough to round up in 32 bits
 def window_of(batch: PagedBatch) -> dict[str, int]:
     """The window as constants for a kernel. A WINDOW of 0 compiles to nothing."""
     window = batch.kv.spec.window
-    return {"WINDOW": window.size, "NUM_SINKS": min(window.num_sinks, _BEYOND_ANY_POSITION)}
+    num_sinks = min(window.num_sinks, _BEYOND_ANY_POSITION)
+    return {"WINDOW": window.size, "NUM_SINKS": num_sinks, "IS_CHUNKED": window.is_chunked}
 
 
 @jit
-def hidden_end(position: Value, WINDOW: tl.constexpr, NUM_SINKS: tl.constexpr) -> Value:
+def hidden_end(
+    position: Value, WINDOW: tl.constexpr, NUM_SINKS: tl.constexpr, IS_CHUNKED: tl.constexpr
+) -> Value:
     """The query at `position` does not see the keys from NUM_SINKS up to this one."""
-    return NUM_SINKS + tl.maximum(position + 1 - WINDOW, 0)
+    if IS_CHUNKED:
+        end = tl.maximum(position, 0) // WINDOW * WINDOW
+    else:
+        end = NUM_SINKS + tl.maximum(position + 1 - WINDOW, 0)
+    return end
 
 
 @jit
@@ -34,11 +42,12 @@ def hidden_tiles(
     end: Value,
     WINDOW: tl.constexpr,
     NUM_SINKS: tl.constexpr,
+    IS_CHUNKED: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> Value:
     """The whole tiles between `start` and `end` that it does not see: (first key, keys)."""
     first = tl.maximum(start, (NUM_SINKS + KEYS - 1) // KEYS * KEYS)
-    last = tl.minimum(end, hidden_end(position, WINDOW, NUM_SINKS) // KEYS * KEYS)
+    last = tl.minimum(end, hidden_end(position, WINDOW, NUM_SINKS, IS_CHUNKED) // KEYS * KEYS)
     return first, tl.maximum(last - first, 0)
 
 
@@ -70,6 +79,7 @@ def attend(
     KEYS: tl.constexpr,
     WINDOW: tl.constexpr,
     NUM_SINKS: tl.constexpr,
+    IS_CHUNKED: tl.constexpr,
     IS_MASKED: tl.constexpr,
 ) -> Value:
     """Folds the keys from `start` to `end` into each query's running (top, total, out).
@@ -83,8 +93,10 @@ def attend(
     gap_start, gap_length, hole_end, stop = 0, 0, 0, end
     if HAS_HOLE:  # what the first query does not see, none does
         earliest = tl.min(positions)
-        gap_start, gap_length = hidden_tiles(earliest, start, end, WINDOW, NUM_SINKS, KEYS)
-        hole_end, stop = hidden_end(earliest, WINDOW, NUM_SINKS), end - gap_length
+        gap_start, gap_length = hidden_tiles(
+            earliest, start, end, WINDOW, NUM_SINKS, IS_CHUNKED, KEYS
+        )
+        hole_end, stop = hidden_end(earliest, WINDOW, NUM_SINKS, IS_CHUNKED), end - gap_length
     for first in range(start, stop, KEYS):
         keys = first + tl.arange(0, KEYS)
         if HAS_HOLE:
@@ -115,7 +127,7 @@ def attend(
         if IS_MASKED:
             scores = tl.where(keys[None, :] <= positions[:, None], scores, float("-inf"))
         if HAS_HOLE:
-            ends = hidden_end(positions, WINDOW, NUM_SINKS)[:, None]
+            ends = hidden_end(positions, WINDOW, NUM_SINKS, IS_CHUNKED)[:, None]
             scores = tl.where(_is_outside(keys[None, :], NUM_SINKS, ends), scores, float("-inf"))
         heights = scores
         if value_scales is not None and queries.dtype == tl.float16:
@@ -134,6 +146,12 @@ def attend(
         v = load_heads(layer + offsets + HALF_STRIDE, queries.dtype, HEAD_SIZE, DIMS)
         out = tl.dot(weights.to(v.dtype), v, out * decay[:, None], input_precision="ieee")
     return top, total, out
+
+
+@jit
+def sink_weight(sink_logits: Value, top: Value) -> Value:
+    """What a sink adds to the total of weights that are 2^(score - top). It stays finite."""
+    return tl.exp2(tl.minimum(tl.load(sink_logits) * _LOG2_E - top, 120))
 
 
 @jit

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...interface import PagedBatch
 from ..common.launch import Value, jit, launch, padded
 from ..common.pool import PER_TOKEN
-from .softmax_tiles import hidden_tiles, window_of
+from .softmax_tiles import hidden_tiles, sink_weight, window_of
 
 _MIN_SPLITS = 4  # for one long sequence among many short ones
 _MAX_SPLITS = 32
@@ -51,6 +51,7 @@ def _merge_splits(
     log_totals: Value,
     out: Value,
     positions: Value,
+    sink_logits: Value,
     num_heads: Value,
     num_splits: Value,
     min_tiles: Value,
@@ -60,11 +61,12 @@ def _merge_splits(
     SPLITS: tl.constexpr,
     WINDOW: tl.constexpr,
     NUM_SINKS: tl.constexpr,
+    IS_CHUNKED: tl.constexpr,
 ) -> None:
     head = tl.program_id(0).to(tl.int64)  # of all tokens' heads
     num_keys = tl.load(positions + tl.program_id(0) // num_heads) + 1
     if WINDOW > 0:
-        num_keys -= hidden_tiles(num_keys - 1, 0, num_keys, WINDOW, NUM_SINKS, KEYS)[1]
+        num_keys -= hidden_tiles(num_keys - 1, 0, num_keys, WINDOW, NUM_SINKS, IS_CHUNKED, KEYS)[1]
     splits, dims = tl.arange(0, SPLITS), tl.arange(0, DIMS)
     is_used = splits * split_length(num_keys, num_splits, min_tiles, KEYS) < num_keys
     slots = head * num_splits + splits
@@ -72,7 +74,10 @@ def _merge_splits(
     weights = tl.exp2(logs - tl.max(logs))
     inside = is_used[:, None] & (dims[None, :] < HEAD_SIZE)
     parts = tl.load(outs + slots[:, None] * HEAD_SIZE + dims[None, :], inside, 0)
-    merged = tl.sum(parts * weights[:, None], 0) / tl.sum(weights)
+    total = tl.sum(weights)
+    if sink_logits is not None:
+        total += sink_weight(sink_logits + head % num_heads, tl.max(logs))
+    merged = tl.sum(parts * weights[:, None], 0) / total
     tl.store(out + head * HEAD_SIZE + dims, merged, dims < HEAD_SIZE)
 
 
@@ -87,7 +92,7 @@ class Splits:
         self.outs = out.new_empty(num_slots, out.shape[1] // num_heads, dtype=torch.float32)
         self.log_totals = out.new_empty(num_slots, dtype=torch.float32)
 
-    def merge(self, min_tiles: int, keys_per_tile: int) -> None:
+    def merge(self, min_tiles: int, keys_per_tile: int, sink_logits: Tensor | None = None) -> None:
         batch, size = self._batch, self.outs.shape[1]
         launch(
             _merge_splits,
@@ -96,6 +101,7 @@ class Splits:
             self.log_totals,
             self._out,
             batch.positions,
+            sink_logits,
             self._num_heads,
             self.count,
             min_tiles,

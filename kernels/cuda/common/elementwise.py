@@ -9,7 +9,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ...interface import Activation
+from ...interface import Activation, ClampedSwiglu
 from .launch import Value, ceil_div, jit, launch, padded
 
 _TILE = tl.constexpr(1024)
@@ -144,17 +144,35 @@ def rescale(x: Tensor, factor: float = 1.0, soft_cap: float = 0.0) -> None:
 
 @jit
 def _activate(
-    x: Value, out: Value, width: Value, KIND: tl.constexpr, IS_GATED: tl.constexpr
+    x: Value,
+    factors: Value,
+    out: Value,
+    width: Value,
+    alpha: Value,
+    limit: Value,
+    KIND: tl.constexpr,
+    IS_GATED: tl.constexpr,
 ) -> None:
     row, columns, inside = own_tile(width)
     gates = x + row * (2 if IS_GATED else 1) * width + columns
-    y = activated(tl.load(gates, inside).to(tl.float32), KIND)
+    y, up = tl.load(gates, inside).to(tl.float32), 1.0
     if IS_GATED:
-        y *= tl.load(gates + width, inside).to(tl.float32)
-    tl.store(out + row * width + columns, y, inside)
+        up = tl.load(gates + width, inside).to(tl.float32)
+    if factors is not None:
+        y *= tl.load(factors + row)
+        if IS_GATED:
+            up *= tl.load(factors + row)
+    if limit is not None:
+        y = tl.minimum(y, limit)
+        y, up = y * sigmoid(alpha * y), tl.minimum(tl.maximum(up, -limit), limit) + 1
+    tl.store(out + row * width + columns, activated(y, KIND) * up, inside)
 
 
-def activate(x: Tensor, activation: Activation, is_gated: bool) -> Tensor:
+def activate(
+    x: Tensor, activation: Activation | ClampedSwiglu, is_gated: bool, factors: Tensor | None = None
+) -> Tensor:
+    """`factors` has one for each row, which multiplies it first."""
+    kind = (None, None, activation) if isinstance(activation, str) else (*activation, "identity")
     out = x.new_empty(len(x), x.shape[1] // 2 if is_gated else x.shape[1])
-    launch(_activate, tiles_of(out), x, out, out.shape[1], activation, is_gated)
+    launch(_activate, tiles_of(out), x, factors, out, out.shape[1], *kind, is_gated)
     return out

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import triton.language as tl
 from torch import Tensor
 
-from ...interface import Activation, LinearStack, are_gated
+from ...interface import Activation, ClampedSwiglu, LinearStack, are_gated
 from ..common.chip import Chip
 from ..common.elementwise import activate, own_tile, tiles_of
 from ..common.launch import Value, ceil_div, jit, launch, padded
@@ -57,6 +57,7 @@ def _grouped_matmul(
     mins: Value,
     factors: Value,
     min_factors: Value,
+    bias: Value,
     out: Value,
     order: Value,
     counts: Value,
@@ -89,6 +90,9 @@ def _grouped_matmul(
         factors, min_factors, expert, columns, num_columns, depth, 0, tl.cdiv(depth, DEPTH),
         steps_per_group, DEPTH, STAGES, FORM,
     )  # fmt: skip
+    if bias is not None:
+        own = tl.load(bias + expert * num_columns + columns, columns < num_columns, 0)
+        sums += own.to(tl.float32)[:, None]
     at = out + choices.to(tl.int64)[None, :] * num_columns + columns[:, None]
     tl.store(at, sums, has_row[None, :] & (columns < num_columns)[:, None])
 
@@ -111,7 +115,7 @@ def _add_choices(
         expert = tl.load(expert_ids + choice) - first_expert
         is_here = inside & (expert >= 0) & (expert < num_experts)
         output = tl.load(outputs + choice * width + columns, is_here, 0).to(tl.float32)
-        sums += output * tl.load(weights + choice)
+        sums += output if weights is None else output * tl.load(weights + choice)
     tl.store(out + token * width + columns, sums, inside)
 
 
@@ -136,7 +140,8 @@ class ExpertMixer:
         gate_up: LinearStack,
         down: LinearStack,
         first_expert: int,
-        activation: Activation,
+        activation: Activation | ClampedSwiglu,
+        weighs_inputs: bool,
     ) -> Tensor:
         out, num_experts = x.new_empty(x.shape), len(down.members)
         if not len(x):
@@ -145,10 +150,12 @@ class ExpertMixer:
         sizes = (len(order), first_expert, _SORT_TILE)
         launch(_sort_choices, (num_experts,), expert_ids, order, counts, *sizes, num_warps=8)
         choices = _Choices(expert_ids, first_expert, order, counts)
-        inner = activate(self._product(x, gate_up, choices), activation, are_gated(gate_up, down))
+        before, after = (weights, None) if weighs_inputs else (None, weights)
+        is_gated = are_gated(gate_up, down)
+        inner = activate(self._product(x, gate_up, choices), activation, is_gated, before)
         outputs = self._product(inner, down, choices)
         sizes = (x.shape[1], first_expert, num_experts, expert_ids.shape[1])
-        launch(_add_choices, tiles_of(out), outputs, expert_ids, weights, out, *sizes)
+        launch(_add_choices, tiles_of(out), outputs, expert_ids, after, out, *sizes)
         return out
 
     def _product(self, x: Tensor, stack: LinearStack, choices: _Choices) -> Tensor:
@@ -185,6 +192,7 @@ class ExpertMixer:
             x,
             x_scales,
             *weights_of(layer),
+            layer.bias,
             out,
             choices.order,
             choices.counts,

@@ -1,8 +1,8 @@
-"""Llama and its close relatives: Mistral, Mixtral, Phi-3, SmolLM3 and Idefics3 (SmolVLM)."""
+"""Llama and its relatives: Mistral, Ministral 3, Mixtral, Phi-3, SmolLM3 and Idefics3."""
 
 from dataclasses import replace
 
-from ..decoder_config import DecoderConfig, Experts, Names
+from ..decoder_config import DecoderConfig, Experts, Names, QueryScaling
 from ..hf_config import (
     Family,
     HfConfig,
@@ -24,6 +24,14 @@ def _llama(hf: HfConfig) -> DecoderConfig:
 
 def _mistral(hf: HfConfig) -> DecoderConfig:
     return like_llama(hf, windows=read_windows(hf, may_differ=False))
+
+
+def _ministral3(hf: HfConfig) -> DecoderConfig:
+    given, layers = hf.rope_parameters, tuple(range(hf.num_hidden_layers))
+    if not (strength := given.get("llama_4_scaling_beta")):
+        return _mistral(hf)
+    scaling = QueryScaling(layers, strength, given["original_max_position_embeddings"])
+    return replace(_mistral(hf), query_scaling=scaling)
 
 
 def _mixtral(hf: HfConfig) -> DecoderConfig:
@@ -57,6 +65,7 @@ def _idefics3(hf: HfConfig) -> DecoderConfig:
 FAMILIES = {
     "llama": Family(_llama),
     "mistral": Family(_mistral),
+    "ministral3": Family(_ministral3),
     "mixtral": Family(_mixtral),
     "phi3": Family(_phi3),
     "smollm3": Family(_smollm3, unused_keys=("no_rope_layer_interval",)),

@@ -1,41 +1,56 @@
 """Building self-attention, cross-attention and latent attention."""
 
+from collections.abc import Sequence
+
+import torch
+
 from splitserve.v1 import adapters_pb2 as pb
 
-from ....kernels.interface import HeadNorm, LatentRotary, Linear
+from ....kernels.interface import HeadNorm, LatentRotary, Linear, RotaryOptions
 from ...config.decoder_config import NO_ROTATION, CrossConfig, Latent
-from ...layers.attention import Attention, CrossAttention, LatentAttention, OutputGate
+from ...layers.attention import Attention, CrossAttention, LatentAttention, NormAcrossHeads
 from ...layers.common import Columns, Norm, Projection
+from ...layers.model import SumOverRanks
 from ...weights.lora import QKV
 from ...weights.slices import Slice, merged_slices
 from .context import BuildContext
 
 
-def attention(context: BuildContext, prefix: str, index: int) -> Attention:
-    c, packer, head_norm = context.config, context.packer, None
-    keys = context.heads(c.num_kv_heads, c.head_size)
-    outputs = [context.heads(c.num_heads, c.query_size), keys, keys]
-    slices = merged_slices([f"{prefix}.{name}" for name in c.names.qkv], outputs, c.hidden_size)
-    if c.has_head_norm:
-        names = (f"{prefix}.{name}.weight" for name in c.names.head_norms)
-        query, key = (packer.vector(name, c.head_size) for name in names)
-        head_norm = HeadNorm(query, key, c.norm_eps, c.norm_offset)
+def attention(
+    context: BuildContext, prefix: str, index: int, sum_over_ranks: SumOverRanks | None
+) -> Attention:
+    """`sum_over_ranks` is None if this rank has all heads."""
+    c, size = context.config, context.config.heads_of(index).size
+    outputs = [context.heads(*each) for each in c.qkv_of(index)]
+    modules = [f"{prefix}.{name}" for name in c.names.qkv[: len(outputs)]]
     hidden, runs = range(c.hidden_size), [run for _, run in outputs]
-    _, mixed = context.heads(c.num_heads, c.head_size)
+    _, mixed = context.heads(c.num_heads, size)
+    slices = merged_slices(modules, outputs, c.hidden_size)
+    qkv = context.packer.linear(*slices, has_bias=c.has_qkv_bias)
+    norm = sink_logits = scales = None
+    if c.has_norm_across_heads:
+        norm = _norm_across_heads(context, prefix, outputs, sum_over_ranks)
+    if c.has_sink_logits:
+        own = context.shard.heads.of(c.num_heads)
+        (sink_logits,) = context.float32_runs(f"{prefix}.self_attn.sinks", (c.num_heads,), own)
+    if c.query_scaling and index in c.query_scaling.layers:
+        scales = context.query_scales
+    parts, gates = _find_heads(context, index, [len(run) for run in runs])
     return Attention(
-        qkv=Projection(
-            packer.linear(*slices, has_bias=c.has_qkv_bias),
-            context.add_site(index, hidden, dict(zip(QKV, runs, strict=True))),
-        ),
-        head_norm=head_norm,
+        qkv=Projection(qkv, context.add_site(index, hidden, dict(zip(QKV, runs, strict=False)))),
+        head_norm=_head_norm(context, prefix, index),
         output=Projection(
-            _output(context, prefix, c.head_size),
+            _output(context, prefix, size),
             context.add_site(index, mixed, {pb.LORA_MODULE_ATTN_DENSE: hidden}),
         ),
-        angles=context.angles(c.rope_of(index), c.head_size),
+        angles=context.angles(c.rope_of(index), size),
         scale=c.attention_scale_of(index),
         soft_cap=c.attention_soft_cap,
-        gate=_output_gate(c.head_size, *runs) if c.has_output_gate else None,
+        rotary=RotaryOptions(c.has_interleaved_rope, scales, stores=not c.borrows_kv(index)),
+        parts=parts,
+        gates=gates,
+        norm=norm,
+        sink_logits=sink_logits,
     )
 
 
@@ -91,10 +106,45 @@ def latent_attention(
     )
 
 
-def _output_gate(head_size: int, queries: range, keys: range, values: range) -> OutputGate:
-    heads = len(queries) // (2 * head_size), head_size, 2 * head_size
-    rest = Columns.run(len(queries), len(keys) + len(values))
-    return OutputGate(Columns(0, *heads), Columns(head_size, *heads), rest)
+def _head_norm(context: BuildContext, prefix: str, index: int) -> HeadNorm | None:
+    c, size = context.config, context.config.heads_of(index).size
+    if not c.has_head_norm or index in c.layers_without_rope:
+        return None
+    names = c.names.head_norms[: len(c.qkv_of(index))]  # a borrower has none for keys
+    weights = [context.packer.vector(f"{prefix}.{name}.weight", size) for name in names]
+    weights = weights or [torch.ones(size, device=context.device)]
+    return HeadNorm(weights[0], weights[-1], c.norm_eps, c.norm_offset, c.has_value_norm)
+
+
+def _norm_across_heads(
+    context: BuildContext,
+    prefix: str,
+    outputs: Sequence[tuple[int, range]],
+    sum_over_ranks: SumOverRanks | None,
+) -> NormAcrossHeads:
+    c, num_ranks = context.config, context.shard.heads.num_parts
+    (query,), (key,) = (
+        context.float32_runs(f"{prefix}.{name}.weight", (size,), run)
+        for name, (size, run) in zip(c.names.head_norms, outputs, strict=False)
+    )
+    return NormAcrossHeads(HeadNorm(query, key, c.norm_eps), num_ranks, sum_over_ranks)
+
+
+def _find_heads(
+    context: BuildContext, index: int, widths: Sequence[int]
+) -> tuple[tuple[Columns, ...], Columns | None]:
+    """`Attention.parts` and `gates`, for a product of matrices with so many outputs."""
+    c, (num_kv_heads, size, keys_are_values) = context.config, context.config.heads_of(index)
+    queries, *others = widths
+    if c.has_output_gate:
+        heads = queries // (2 * size), size, 2 * size
+        return (Columns(0, *heads), Columns.run(queries, sum(others))), Columns(size, *heads)
+    if c.borrows_kv(index):  # the kernels want room for keys and values, which they do not read
+        filler = Columns(0, 2 * len(context.shard.heads.of(num_kv_heads)), size, 0)
+        return (Columns.run(0, queries), filler), None
+    if keys_are_values:
+        return (Columns.run(0, sum(widths)), Columns.run(queries, *others)), None
+    return (), None
 
 
 def _output(context: BuildContext, prefix: str, head_size: int) -> Linear:

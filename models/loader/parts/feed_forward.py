@@ -1,16 +1,18 @@
 """Building a dense MLP, and a mixture of experts."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from splitserve.v1 import adapters_pb2 as pb
 
-from ....kernels.interface import Linear, Routing
+from ....kernels.interface import ClampedSwiglu, Linear, Routing
 from ...config.decoder_config import Experts
 from ...config.sharding import intermediate_range
-from ...layers.common import Projection
-from ...layers.mlp import Mlp, MoeBlock
+from ...layers.common import Norm, Projection
+from ...layers.mlp import Mlp, MoeBlock, MoeNorms
 from ...weights.lora import GATE_UP
 from ...weights.slices import Slice, merged_slices
 from .context import BuildContext
@@ -44,18 +46,30 @@ def mixture(context: BuildContext, index: int, e: Experts) -> MoeBlock:
     if shared is not None and e.has_shared_gate:
         shared_gate = packer.router(Slice.of(f"{names.shared}_gate", 1, c.hidden_size))
     groups = e.num_groups, e.top_groups, e.experts_per_group_score
+    norms, scales = _norms_and_scales(context, index, e) if e.are_beside_mlp else (None, None)
+    stack = functools.partial(context.experts_packer.stack, has_bias=e.has_linear_bias)
+    router = Slice.of(names.router, e.num_experts, c.hidden_size)
     return MoeBlock(
-        router=packer.router(Slice.of(names.router, e.num_experts, c.hidden_size)),
-        routing=Routing(e.top_k, e.scoring, bias, *groups, e.normalizes, e.scale),
+        router=packer.router(router, has_bias=e.has_linear_bias),
+        routing=Routing(e.top_k, e.scoring, bias, *groups, e.normalizes, e.scale, scales),
         load=torch.zeros(e.num_experts, dtype=torch.int64, device=context.device),
-        gate_up=context.experts_packer.stack([gate_up for gate_up, _ in slices]),
-        down=context.experts_packer.stack([down for _, down in slices]),
+        gate_up=stack([gate_up for gate_up, _ in slices]),
+        down=stack([down for _, down in slices], adds_bias=shard.within_expert.part == 0),
         first_expert=own.start,
-        activation=c.activation,
+        activation=ClampedSwiglu(*e.clamped_swiglu) if e.clamped_swiglu else c.activation,
         shared=shared,
         shared_gate=shared_gate,
         latent=_latent(context, names.module, e.latent_size) if e.latent_size else None,
+        weighs_inputs=e.weighs_inputs,
+        norms=norms,
     )
+
+
+def _norms_and_scales(context: BuildContext, index: int, e: Experts) -> tuple[MoeNorms, Tensor]:
+    c, packer, prefix = context.config, context.packer, f"{context.config.names.layers}.{index}"
+    router = Norm(packer.vector(f"{prefix}.router.scale", c.hidden_size), c.norm_eps)
+    norms = MoeNorms(router, context.norm(f"{prefix}.{c.names.mlp_norm}_2"), c.hidden_size**-0.5)
+    return norms, packer.float32_vector(f"{prefix}.router.per_expert_scale", e.num_experts)
 
 
 def _latent(context: BuildContext, module: str, size: int) -> tuple[Linear, Linear]:

@@ -14,6 +14,7 @@ class CacheKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     CACHE_KIND_FULL_ATTENTION: _ClassVar[CacheKind]
     CACHE_KIND_SLIDING_WINDOW: _ClassVar[CacheKind]
     CACHE_KIND_RECURRENT: _ClassVar[CacheKind]
+    CACHE_KIND_CHUNKED_ATTENTION: _ClassVar[CacheKind]
 
 class AttentionType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -37,6 +38,7 @@ CACHE_KIND_UNSPECIFIED: CacheKind
 CACHE_KIND_FULL_ATTENTION: CacheKind
 CACHE_KIND_SLIDING_WINDOW: CacheKind
 CACHE_KIND_RECURRENT: CacheKind
+CACHE_KIND_CHUNKED_ATTENTION: CacheKind
 ATTENTION_TYPE_UNSPECIFIED: AttentionType
 ATTENTION_TYPE_DEFAULT: AttentionType
 ATTENTION_TYPE_MLA: AttentionType

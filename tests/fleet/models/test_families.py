@@ -68,12 +68,21 @@ def check_hand_off(context, generation, folder, prompt):
     expected = logits.log_softmax(dim=-1).max(dim=-1)
     assert token_ids == expected.indices.tolist()
     assert list(result.log_probs) == pytest.approx(expected.values.tolist(), abs=1e-4)
+    return result
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_family_matches_transformers_through_a_hand_off(folders, generate, name):
     phases = [functools.partial(generate, role, name) for role in ROLES]
     check_hand_off(*phases, folders[name][1], tiny.random_prompt(PROMPT_LENGTH, seed=1))
+
+
+def test_only_the_open_chunk_of_chunked_attention_is_pulled(folders, generate):
+    phases = [functools.partial(generate, role, "llama4_text") for role in ROLES]
+    result = check_hand_off(*phases, folders["llama4_text"][1], tiny.random_prompt(165, seed=2))
+    block_bytes = 32 * 2 * 2 * 16 * 4  # of a layer: tokens, keys and values, heads, elements, bytes
+    # The global layer has six blocks. The two chunked ones need the sixth, from token 160 on.
+    assert result.perf_metrics.kv_cache_size == (6 + 2 * 1) * block_bytes
 
 
 @pytest.mark.system
