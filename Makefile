@@ -74,7 +74,7 @@ bench: .venv/installed-dev
 	$(BIN)/python benchmarks/state_pull.py
 	$(BIN)/python benchmarks/loading.py
 	$(BIN)/python benchmarks/experts.py
-	$(BIN)/python benchmarks/hybrids.py
+	$(BIN)/python benchmarks/families.py
 	$(BIN)/python benchmarks/quantized.py
 	$(BIN)/python benchmarks/speculation.py
 	$(BIN)/python benchmarks/lora.py
