@@ -25,7 +25,8 @@ def parse_config(checkpoint: Checkpoint) -> NativeConfig | None:
 
 
 def dtype_name_of(hf: HfConfig) -> str:
-    return str(hf.dtype).removeprefix("torch.")
+    """A multimodal checkpoint may name it only for its text model."""
+    return str(hf.dtype or hf.get_text_config().dtype).removeprefix("torch.")
 
 
 def read_config(checkpoint: Checkpoint) -> HfConfig:

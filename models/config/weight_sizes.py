@@ -20,6 +20,7 @@ from .draft import find_draft
 _FLOAT32_BYTES = 4
 _LONGEST_HEADER_BYTES = 100_000_000  # as safetensors allows
 _LAYER = re.compile(r"(?:^|\.)(?:layers|h|block)\.(\d+)\.")
+_DTYPE_KEYS = ("dtype", "torch_dtype")
 _LAYER_COUNTS = ("num_decoder_layers", "decoder_layers", "num_hidden_layers", "n_layer")
 _ENCODER = re.compile(r"(model\.)?(encoder|vision_model|connector|visual)\.")
 _NOT_LOADED = re.compile(
@@ -96,8 +97,8 @@ class _Model:
         if config.get("model_type") in _TEXT_ONLY:
             self._tensors = [t for t in self._tensors if not _ENCODER.match(t.name)]
         self._packing, self._quantization, self._layout = checkpoint.packing(), quantization, layout
-        own = config.get("dtype") or config.get("torch_dtype")
-        chosen = own if dtype == "auto" else dtype
+        named = (each.get(key) for each in (config, self._config) for key in _DTYPE_KEYS)
+        chosen = next(filter(None, named), None) if dtype == "auto" else dtype
         self._element_bytes = 2 if chosen in ("bfloat16", "float16") else _FLOAT32_BYTES
 
     def bytes_by_rank(self, lora_rank: int, has_encoder: bool = True) -> list[float]:

@@ -14,6 +14,7 @@ from variants import HYBRIDS
 from splitserve.core.config.parallel import ParallelConfig
 from splitserve.core.utils.errors import SetupError
 from splitserve.models.config.checkpoint import find_checkpoint
+from splitserve.models.config.weight_sizes import decoder_bytes
 from splitserve.models.loader.load import check_layout
 from splitserve.models.loader.new_weights import NewWeights
 
@@ -58,6 +59,15 @@ def test_a_familys_options_match_transformers_in_shards(tmp_path, name):
 def test_the_language_model_of_a_multimodal_qwen3_5_is_served(tmp_path, family):
     variants.write_qwen3_5(tmp_path, family)
     assert_matches(Ranks(tmp_path, ParallelConfig()), tmp_path)
+
+
+def test_a_dtype_that_only_the_text_config_names_is_the_checkpoints(tmp_path):
+    """As in every published Qwen3.5."""
+    checkpoint = find_checkpoint(str(variants.write_qwen3_5(tmp_path)))
+    text = checkpoint.read_json("config.json")["text_config"] | {"dtype": "bfloat16"}
+    tiny.edit_config(tmp_path, dtype=None, text_config=text)
+    assert load(tmp_path).dtype == torch.bfloat16
+    assert decoder_bytes(checkpoint, "auto", None) == decoder_bytes(checkpoint, "bfloat16", None)
 
 
 @pytest.mark.parametrize(
