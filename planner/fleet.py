@@ -38,6 +38,10 @@ class Fleet:
         return min(most or self.costs.kv_tokens, self.costs.kv_tokens)
 
     @property
+    def batch_size(self) -> int:
+        return self.costs.batch_size(self.settings)
+
+    @property
     def may_draft(self) -> bool:
         """Whether its workers draft by default, as single ranks on a CPU do."""
         is_alone_on_cpu = bool(self.costs.num_threads) and self.costs.layout.num_ranks == 1

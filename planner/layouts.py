@@ -100,7 +100,7 @@ def _decode_rate(fleet: Fleet, lengths: LengthStats, limits: Slo) -> float:
             gap_s += _STEPS_WAITED * gap_s / num_stages + costs.pull_s(round(lengths.prompt))
         return 1000 * gap_s
 
-    num_rows = min(fleet.settings.max_batch_size, fleet.kv_tokens / lengths.context)
+    num_rows = min(fleet.batch_size, fleet.kv_tokens / lengths.context)
     batches = range(1, 1 + max(1, int(min(num_rows / num_stages, chunk / tokens_per_stream))))
     batch = min(
         bisect.bisect(batches, limits.itl_ms or math.inf, key=longest_ms),

@@ -33,6 +33,8 @@ class Usage(NamedTuple):
     batch_share: float
     kv_share: float
     num_preemptions: int
+    batch_setting: str
+    """The setting that limits its batches."""
 
 
 class Miss(NamedTuple):

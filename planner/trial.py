@@ -124,11 +124,13 @@ def _usage_of(fleet: Fleet, simulation: Simulation, span_s: float) -> Usage:
     workers = [worker for worker in simulation.workers if worker.fleet is fleet]
     mean, duration_s = statistics.fmean, simulation.run.duration_s
     mean_batch_size = mean(worker.meter.row_s for worker in workers) / duration_s
+    lacks_states = fleet.batch_size < fleet.settings.max_batch_size
     return Usage(
         prefill_share=mean(worker.scheduler.totals.prefill_s for worker in workers) / span_s,
-        batch_share=mean_batch_size / fleet.settings.max_batch_size,
+        batch_share=mean_batch_size / fleet.batch_size,
         kv_share=mean(w.meter.block_s / w.pool.num_blocks for w in workers) / duration_s,
         num_preemptions=sum(worker.scheduler.totals.num_preemptions for worker in workers),
+        batch_setting="kv_cache_config.max_states" if lacks_states else "max_batch_size",
     )
 
 

@@ -157,17 +157,27 @@ class _Estimate:
         self._state_bytes = sizes.state_per_head * num_heads * _STATE_ELEMENT_BYTES
 
     @property
+    def num_states(self) -> int | None:
+        if not self._state_bytes or (budget_bytes := self._budget_bytes) <= 0:
+            return None
+        block_bytes = self._kv_bytes * self._settings.kv_cache_config.tokens_per_block
+        num_blocks = budget_bytes // block_bytes
+        return count_states(self._settings, self._state_bytes, num_blocks, budget_bytes)
+
+    @property
     def kv_tokens(self) -> int:
+        size_bytes = self._budget_bytes - (self.num_states or 0) * self._state_bytes
+        most = MOST_GPU_BLOCKS * self._settings.kv_cache_config.tokens_per_block
+        return min(size_bytes // self._kv_bytes, most)
+
+    @property
+    def _budget_bytes(self) -> int:
+        """For KV and states together."""
         sizes, config = self._sizes, self._settings.kv_cache_config
         free_bytes = self._layout.num_ranks * (self._gpu.memory_gb * 1e9 - _RESERVED_BYTES)
         free_bytes -= (sizes.shared + sizes.experts) * self._weight_bytes
         free_bytes -= (sizes.head + sizes.embedding) * self._value_bytes
-        budget_bytes = int(free_bytes * config.free_gpu_memory_fraction)
-        if self._state_bytes and budget_bytes > 0:
-            num_blocks = budget_bytes // (self._kv_bytes * config.tokens_per_block)
-            num_states = count_states(self._settings, self._state_bytes, num_blocks, budget_bytes)
-            budget_bytes -= num_states * self._state_bytes
-        return min(budget_bytes // self._kv_bytes, MOST_GPU_BLOCKS * config.tokens_per_block)
+        return int(free_bytes * config.free_gpu_memory_fraction)
 
     def costs(self) -> WorkerCosts:
         config, layout = self._config, self._layout
@@ -189,6 +199,7 @@ class _Estimate:
             pipeline_parallel_size=layout.pipeline_size,
             window=max(windows),
             windowed_share=sum(map(bool, windows)) / len(windows),
+            num_states=self.num_states,
         )
 
     def _layers_s(self, num_tokens: int) -> float:

@@ -120,7 +120,9 @@ class Measurer:
             block_size = self._settings.kv_cache_config.tokens_per_block
             kv_tokens = fleet.workers[0]["blocks"]["total"] * block_size
             blank = replace(blank, kv_tokens=kv_tokens, max_seq_len=targets[0].context_length)
-            batch_size = min(self._settings.max_batch_size, _LARGEST_BATCH[self._device])
+            if states := fleet.workers[0]["states"]:
+                blank = replace(blank, num_states=states["total"])
+            batch_size = min(blank.batch_size(self._settings), _LARGEST_BATCH[self._device])
             return time_steps(CostProbe(targets, fleet.flush_cache), blank, self._chunk, batch_size)
 
     def _with_hand_offs(self, costs: Costs) -> Costs:
@@ -276,13 +278,15 @@ def _in_turns(lengths: list[int]) -> Workload:
 
 def _pair_s(prober: CostProbe, costs: WorkerCosts, cached: Workload, count: int) -> float:
     """Times attention per query-key pair: the same chunk with and without a cached prefix."""
-    requests, start = [], 0
+    branches, requests, start = [], [], 0
     for turn, spec in enumerate(cached.requests):
         assert isinstance(spec.prompt, SyntheticPrompt)
-        own, start = Segment(f"more {turn}", count), spec.prompt.num_tokens
-        requests += [
-            RequestSpec(SyntheticPrompt(each), 1) for each in ((own,), (*spec.prompt.segments, own))
-        ]
+        prefix, start = spec.prompt.segments, spec.prompt.num_tokens
+        own = Segment(f"more {turn}", count)
+        branches.append(RequestSpec(SyntheticPrompt((*prefix, Segment("branch", 1))), 1))
+        requests += [RequestSpec(SyntheticPrompt(each), 1) for each in ((own,), (*prefix, own))]
+    # A hybrid model takes a snapshot at a prefix's end only once a prompt has gone on from there.
+    prober.prefills_s(replace(cached, requests=tuple(branches)))
     times_s = prober.prefills_s(replace(cached, requests=tuple(requests)))
     num_further = costs.pairs(start, count) - costs.pairs(0, count)
     return max(0.0, times_s[start + count] - times_s[count]) / num_further

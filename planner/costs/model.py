@@ -11,7 +11,9 @@ from typing import Literal
 from pydantic import TypeAdapter, ValidationError
 
 from ...core.config.parallel import ParallelConfig
+from ...core.config.settings import WorkerSettings
 from ...core.utils.errors import SetupError
+from ...engine.kv_cache.recurrent_states import NUM_SPARE
 
 Source = Literal["measured", "profile", "estimate"]
 Device = Literal["cpu", "cuda"]
@@ -80,6 +82,8 @@ class WorkerCosts:
     window: int = 0
     windowed_share: float = 0.0
     """The share of the layers that see only the last `window` keys."""
+    num_states: int | None = None
+    """The size of its pool of recurrent states, if the model has any."""
 
     @property
     def layout(self) -> ParallelConfig:
@@ -105,6 +109,13 @@ class WorkerCosts:
         if self.num_threads is None:
             return ranks
         return f"{ranks}:{threads}" if self.layout.num_ranks > 1 else threads
+
+    def batch_size(self, given: WorkerSettings) -> int:
+        """The most sequences that run at once. Each takes a state, if the model has any."""
+        if self.num_states is None:
+            return given.max_batch_size
+        num_states = min(given.kv_cache_config.max_states or self.num_states, self.num_states)
+        return min(given.max_batch_size, num_states - NUM_SPARE)
 
     def step_s(
         self, num_tokens: int, num_sampled_rows: int, num_keys: float, num_pairs: float
@@ -206,5 +217,6 @@ def _is_sound(c: WorkerCosts, costs: Costs) -> bool:
         and all(a < b for curve in curves for a, b in pairwise(curve.counts))
         and all(0 <= time_s < math.inf for time_s in times_s)
         and min(*sizes, c.num_devices, *c.by_tokens.seconds) > 0
+        and (c.num_states is None or c.num_states > NUM_SPARE)
         and 0 <= c.windowed_share <= 1
     )

@@ -71,7 +71,7 @@ def _waits(role: Role, usage: Usage) -> Iterator[tuple[float, str]]:
         share = min(1.0, usage.prefill_share)
         yield share, f"Prefill. The {role} servers compute prompts {share:.0%} of the time {late}"
     if role != "context":
-        share = usage.batch_share
-        yield share, f"max_batch_size on the {role} servers. Batches are {share:.0%} full {late}"
+        share, setting = usage.batch_share, usage.batch_setting
+        yield share, f"{setting} on the {role} servers. Batches are {share:.0%} full {late}"
         share = usage.kv_share
         yield share, f"KV room on the {role} servers. Pools are {share:.0%} full {late}"

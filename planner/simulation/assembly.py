@@ -41,12 +41,13 @@ class Deployment:
             size, growth = fleet.settings.kv_cache_config.tokens_per_block, 1.0
             if not is_exact:
                 size, growth = enlarge_blocks(workload, size, fleet.kv_tokens)
+            limited = fleet.settings.model_copy(update={"max_batch_size": fleet.batch_size})
             for remote in (w for w in self.registry.workers if w.role == fleet.role):
                 cache = self._make_cache(fleet, size, math.ceil(fleet.kv_tokens * growth / size))
                 if is_exact or not can_coast(fleet.settings):
-                    scheduler = Scheduler(fleet.settings, cache)
+                    scheduler = Scheduler(limited, cache)
                 else:
-                    scheduler = CoastingScheduler(fleet.settings, cache, fleet.costs.keys)
+                    scheduler = CoastingScheduler(limited, cache, fleet.costs.keys)
                 worker = SimulatedWorker(fleet, scheduler, self.loop)
                 self.links.append(Link(remote, worker, self.flights))
 

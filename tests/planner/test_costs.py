@@ -6,12 +6,15 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers
+from engines import new_request
+from fake_model import RECURRENT, FakeEngine
 from foreign_server import ForeignServer
 from made_up_costs import COSTS, WORKER
 from published_shapes import hf_config
 
 from splitserve.core.config.loading import load_settings
 from splitserve.core.config.settings import DECODING_ROLES, WorkerSettings
+from splitserve.core.config.window import NO_WINDOW
 from splitserve.core.utils.errors import SetupError
 from splitserve.loadtest.load.workload import synthetic_workload
 from splitserve.loadtest.targets.http_target import HttpTarget
@@ -19,7 +22,7 @@ from splitserve.models.config.checkpoint import Checkpoint
 from splitserve.models.config.parsing import decoder_config
 from splitserve.planner.costs.estimate import estimate_costs, sizes_of
 from splitserve.planner.costs.hardware import GPUS
-from splitserve.planner.costs.measure import CostProbe, Measurer
+from splitserve.planner.costs.measure import CostProbe, Measurer, _pair_s
 from splitserve.planner.costs.model import read_profile, render_profile
 
 LLAMA_70B = transformers.LlamaConfig(
@@ -78,6 +81,7 @@ def test_an_estimate_counts_a_hybrids_states_and_only_its_attention_layers_kv(tm
     (costs,) = estimate_costs(given, GPUS["h200-sxm"], 1).layouts
     state_bytes, token_bytes = 30 * 32 * 128 * 128 * 4, 10 * 2 * 2 * 256 * 2
     assert costs.kv_tokens == pytest.approx((138e9 - 69.3e9) * 0.9 / 2 / token_bytes, rel=0.02)
+    assert costs.num_states == pytest.approx(costs.kv_tokens * token_bytes / state_bytes, rel=0.05)
     assert costs.by_pulled_tokens.seconds[0] == pytest.approx(2e-3 + state_bytes / 25e9, rel=0.05)
 
 
@@ -114,6 +118,25 @@ def test_new_content_is_timed_in_blocks_that_were_used_before():
         for seed in (1, 1, 2):
             prober.send(workload.with_new_content(seed), 1)
     assert flushes == [0, 2]
+
+
+def test_a_hybrids_attention_is_timed_after_a_prefix_that_hits_whole():
+    engine = FakeEngine(windows=[NO_WINDOW, RECURRENT], num_blocks=[200, 40])
+
+    class TokenCounter:
+        """A token takes a second, and attention is free."""
+
+        def prefills_s(self, workload):
+            times_s = {}
+            for spec in workload.requests:
+                prompt = spec.prompt.render(workload.content_seed, as_text=False)
+                engine.add(state := new_request(prompt, 1))
+                engine.run()
+                times_s[len(prompt)] = state.stats.num_context_tokens
+            return times_s
+
+    (prober := TokenCounter()).prefills_s(cached := synthetic_workload(2, 64, 1))
+    assert _pair_s(prober, WORKER, cached, 16) == 0
 
 
 def test_measuring_never_opens_the_users_disk_cache(tmp_path):

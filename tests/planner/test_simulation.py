@@ -103,6 +103,14 @@ def test_prefix_hits_follow_the_routing_policy():
     assert num_misses("round_robin") > 12
 
 
+@pytest.mark.parametrize(("sets", "size"), [((), 5), (("kv_cache_config.max_states=4",), 3)])
+def test_a_hybrids_states_limit_its_batch(sets, size):
+    workload = synthetic_workload(20, 10, 30).at_rate(1000)
+    ours = run(workload, *sets, costs={"num_states": 6}, mixed=1)
+    limited = run(workload, f"max_batch_size={size}", mixed=1)
+    assert ours.run.duration_s == limited.run.duration_s
+
+
 @settings(max_examples=25)
 @given(
     seed=st.integers(0, 1000),
