@@ -53,8 +53,8 @@ class KvCacheManager:
         self._retained: dict[Sequence, Prefix] = {}  # for sequences that are not in the batch
         self._has_windows = any(group.num_visible_blocks() for group in groups)
 
-        # If every group has a window, a sequence gets its blocks only two steps ahead, and so
-        # may be longer than the pool.
+        # If every group of KV has a window, a sequence gets its blocks only two steps ahead, and
+        # so may be longer than the pool.
         self._reach: float = math.inf
         self._limits = [sys.maxsize] * len(groups)  # on the blocks that one sequence holds
         self.max_window_blocks = 0
@@ -63,6 +63,7 @@ class KvCacheManager:
             min(group.blocks_for(2 * settings.max_num_tokens), group.pool.num_blocks - count)
             * group.tokens_per_block
             for group, count in zip(groups, visible, strict=True)
+            if not group.is_recurrent
         )
         if reach > 0:
             self._reach = reach

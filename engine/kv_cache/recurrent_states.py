@@ -42,12 +42,11 @@ class RecurrentStates:
         return self.pool.num_available - NUM_SPARE
 
     def plan_snapshots(self, sequence: Sequence, num_cached: int) -> None:
-        """Near the prompt's end, and where it parts from the longest cached KV.
-
-        Others have shared that much of it, and so more may. The first may have come from a tier.
-        """
+        """Choose the lengths at which to cache its state, besides those in its output."""
+        start = num_cached  # a state that came from a tier or a pull is not in the pool's cache yet
+        shared = self._prefix_cache.longest_kv_hit(sequence)  # others had this prefix, so more may
         near_end = (sequence.prompt_len - _PROMPT_TAIL) // self._block_size * self._block_size
-        sequence.snapshots = num_cached, self._prefix_cache.longest_kv_hit(sequence), near_end
+        sequence.snapshots = start, shared, near_end
 
     def may_step(self, sequence: Sequence) -> bool:
         """After a failed step it writes over no state, and so needs a block for each step."""
@@ -67,7 +66,8 @@ class RecurrentStates:
         """Give the chunk its blocks, which it holds until `finish` or `release`."""
         table, size = sequence.block_tables[self.group], self._block_size
         start, end = chunk.position, chunk.position + len(chunk.token_ids) - chunk.num_drafted
-        self.pool.hold([source := table[0] if start else NO_BLOCK])
+        source = table[0] if start else NO_BLOCK
+        self.pool.hold([source])
         if sequence.next_state == NO_BLOCK and self._lacks_snapshot(sequence, start):
             sequence.next_state = self._take()
         if sequence.next_state != NO_BLOCK:
@@ -90,6 +90,7 @@ class RecurrentStates:
             self.pool.release(table)
             table[0] = destinations[sequence.num_computed]
             self.pool.hold(table)
+        # A source that was written over has the length of a destination, and not its old one.
         lengths = {source: chunk.position} | {block: n for n, block in destinations.items()}
         for block, length in lengths.items():
             if length < sequence.num_computed and self._wants_snapshot(sequence, length):

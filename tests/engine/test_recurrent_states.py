@@ -10,7 +10,7 @@ from engines import load, make_engine, new_request, run_requests, worker_setting
 from fake_model import BLOCK, RECURRENT, FakeEngine, expected_output, pulled_request
 from fake_worker import FakeWorker, Fault
 
-from splitserve.core.config.window import NO_WINDOW
+from splitserve.core.config.window import NO_WINDOW, Window
 from splitserve.core.utils import machine
 from splitserve.core.utils.errors import SetupError
 from splitserve.core.utils.hashing import short_hash, short_hashes
@@ -53,6 +53,11 @@ def test_a_long_reply_does_not_push_other_prompts_out():
     ask(engine, prompt)
     ask(engine, [5, 6], 1500)
     assert ask(engine, prompt) == 84
+
+
+def test_with_a_window_a_sequence_may_be_longer_than_the_pool():
+    engine = FakeEngine(windows=[Window(9), RECURRENT], num_blocks=[10, 5])
+    assert ask(engine, range(100, 300), 50) == 0
 
 
 def test_a_snapshot_comes_back_from_a_tier_and_events_tell_where_it_is():

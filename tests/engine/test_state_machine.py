@@ -491,7 +491,8 @@ class WorkersWithStates(Workers):
         self.states_by_hash = {}
 
     def draw_groups(self, rng):
-        windows = [*rng.choice([[NO_WINDOW], [NO_WINDOW], [NO_WINDOW, Window(3)]]), RECURRENT]
+        of_kv = [[NO_WINDOW], [NO_WINDOW], [NO_WINDOW, Window(3)], [Window(7, 2)]]
+        windows = [*rng.choice(of_kv), RECURRENT]
         return windows, [BLOCK] * len(windows)
 
     def draw_num_blocks(self, rng, block_sizes):
