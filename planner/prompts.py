@@ -60,8 +60,8 @@ def _encode(tokenizer: Tokenizer, prompt: Prompt) -> Prompt:
         return prompt
     if not tokenizer.has_chat_template:
         return _encode(tokenizer, "\n\n".join(message["content"] for message in messages))
-    text = render_messages(_chat_request(messages), tokenizer)
-    return tokenizer.encode(text, add_special_tokens=False, has_breaks=True)
+    text, has_breaks = render_messages(_chat_request(messages), tokenizer)
+    return tokenizer.encode(text, add_special_tokens=False, has_breaks=has_breaks)
 
 
 def _chat_request(messages: Messages) -> Request:

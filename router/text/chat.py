@@ -1,6 +1,7 @@
 """Rendering a conversation into a prompt with the model's chat template."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from splitserve.v1.chat_pb2 import ChatMessage
 from splitserve.v1.inference_pb2 import Request
@@ -9,7 +10,7 @@ from ...core.config.limits import MAX_MESSAGES
 from ...core.protocol.checks import check_count
 from ...core.utils.errors import RequestError, invalid
 from ...core.utils.json_text import encodable, parse_object
-from .chat_template import ChatTemplate, shape_of, template_of
+from .chat_template import SYSTEM_ROLES, ChatTemplate, shape_of, template_of
 from .image_parts import marked_text
 from .markers import BREAK
 from .message_fitting import as_one_message, fit
@@ -27,8 +28,13 @@ _HARMONY_EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}
 _ESCAPED_BREAK = ascii(BREAK).strip("'")  # as some of a template's filters write it
 
 
-def render_messages(request: Request, tokenizer: Tokenizer) -> str:
-    """Markers that are to be plain text are broken in it: see `markers`."""
+class ChatPrompt(NamedTuple):
+    text: str
+    has_breaks: bool
+    """Whether markers that are to be plain text are broken in it: see `markers`."""
+
+
+def render_messages(request: Request, tokenizer: Tokenizer) -> ChatPrompt:
     options = request.chat_options
     continues = options.continue_final_message
     if continues and options.add_generation_prompt:
@@ -37,7 +43,7 @@ def render_messages(request: Request, tokenizer: Tokenizer) -> str:
     check_count("messages", request.messages, MAX_MESSAGES)
     messages = [_for_template(m, f"messages[{i}]") for i, m in enumerate(request.messages)]
     has_breaks = not _has_own_placeholders(request) and _break_markers(messages, tokenizer)
-    _inline_reasoning(messages, tokenizer)
+    _place_reasoning(messages, tokenizer)
     variables = _effort_variables(options.reasoning_effort, tokenizer)
     variables |= parse_object("chat_template_kwargs", options.chat_template_kwargs)
     messages = fit_calls(messages, tokenizer.call_format)
@@ -57,7 +63,8 @@ def render_messages(request: Request, tokenizer: Tokenizer) -> str:
         except RequestError as error:
             refusal = refusal or error
             continue
-        return encodable(prompt.replace(_ESCAPED_BREAK, BREAK) if has_breaks else prompt)
+        prompt = prompt.replace(_ESCAPED_BREAK, BREAK) if has_breaks else prompt
+        return ChatPrompt(encodable(prompt), has_breaks)
     raise refusal or invalid("messages", "do not fit the chat template, which would drop text")
 
 
@@ -74,25 +81,25 @@ def _break_markers(messages: list[Json], tokenizer: Tokenizer) -> bool:
     A client may keep tags in an assistant's content, but Harmony's template has no place for any.
     """
     broken, given = tokenizer.control_markers.broken, messages[:]
-    kept = () if tokenizer.call_format is HARMONY else ("content",)
     for index, message in enumerate(given):
         try:
-            if message["role"] in ("user", "tool"):
+            if message["role"] == "assistant" and tokenizer.call_format is not HARMONY:
+                messages[index] = broken(message) | {"content": message["content"]}
+            elif message["role"] not in SYSTEM_ROLES:
                 messages[index] = broken(message)
-            elif message["role"] == "assistant":
-                messages[index] = broken(message) | {key: message[key] for key in kept}
         except RecursionError:
             raise invalid(f"messages[{index}]", "is nested too deeply") from None
     return messages != given
 
 
-def _inline_reasoning(messages: list[Json], tokenizer: Tokenizer) -> None:
-    """Mistral's templates take reasoning only as a part of the content."""
-    if tokenizer.reasoning_tags is MISTRAL_TAGS and "reasoning" not in tokenizer.chat_template(
-        False
-    ):
-        for message in messages:
-            if message["role"] == "assistant" and (reasoning := message.get("reasoning")):
+def _place_reasoning(messages: list[Json], tokenizer: Tokenizer) -> None:
+    """Put it under each key that a template may read. Mistral's take it only in the content."""
+    is_mistral = tokenizer.reasoning_tags is MISTRAL_TAGS
+    is_inline = is_mistral and "reasoning" not in tokenizer.chat_template(False)
+    for message in messages:
+        if reasoning := message.get("reasoning"):
+            message |= dict.fromkeys(REASONING_KEYS, reasoning)
+            if is_inline and message["role"] == "assistant":
                 message["content"] = str(reasoning).join(MISTRAL_TAGS) + message["content"]
 
 
@@ -146,7 +153,7 @@ def _for_template(message: ChatMessage, path: str) -> Json:
     plain.pop("tool_calls", None)
     plain |= {"role": message.role, "content": marked_text(message)}
     if reasoning := message.reasoning or plain.get("reasoning") or plain.get("reasoning_content"):
-        plain |= dict.fromkeys(REASONING_KEYS, reasoning)
+        plain["reasoning"] = reasoning
     if message.tool_call_id:
         plain["tool_call_id"] = message.tool_call_id
     for call in message.tool_calls:

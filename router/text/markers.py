@@ -27,7 +27,7 @@ class Markers:
         """A JSON value, with the markers in all of its strings broken."""
         match value:
             case str():
-                return self.pattern.sub(rf"\g<0>{BREAK}", value)
+                return self.pattern.sub(_with_break, value)
             case list():
                 return [self.broken(item) for item in value]
             case dict():
@@ -60,6 +60,11 @@ class MarkerBreaker:
             return text
         ends = [match.end() for match in self._pattern.finditer(whole) if match.end() >= start]
         return BREAK.join(whole[a:b] for a, b in itertools.pairwise([start, *ends, None]))
+
+
+def _with_break(match: re.Match[str]) -> str:
+    """A replacement template would be looked up for every string, which takes most of the time."""
+    return match[0] + BREAK
 
 
 def _all_but_last(texts: list[str]) -> str:

@@ -15,7 +15,7 @@ from ...core.tenancy.tenant_cache import TenantCache
 from ...core.tenancy.tenants import current_tenant, tenant_of
 from ...core.utils.errors import invalid, overloaded
 from .chat import render_messages
-from .markers import without_breaks
+from .markers import BREAK, without_breaks
 from .tokenizer import Tokenizer
 
 _MAX_INLINE_CHARACTERS = 1024  # longer text is tokenized off the event loop
@@ -70,14 +70,15 @@ async def tokenize_prompt(
     if request.stop and tokenizer.backend is None:
         raise invalid("stop", "cannot be used, because the model has no tokenizer")
     adds_special = request.add_special_tokens or not request.HasField("add_special_tokens")
-    if is_chat := bool(request.messages):
+    has_breaks = False
+    if request.messages:
         refuse_beside(
             "messages", prompt=request.HasField("prompt"), input_token_ids=request.input_token_ids
         )
         size_bytes = request.ByteSize() - sum(media.ByteSize() for media in request.media)
         render = functools.partial(render_messages, request, tokenizer)
         is_quick = len(request.messages) <= _MAX_INLINE_MESSAGES and size_bytes <= _MAX_INLINE_BYTES
-        request.prompt = render() if is_quick else await threads.run(size_bytes, render)
+        request.prompt, has_breaks = render() if is_quick else await threads.run(size_bytes, render)
         adds_special = request.add_special_tokens  # the template has put them in
     elif request.HasField("chat_options"):
         raise invalid("chat_options", "needs messages")
@@ -88,16 +89,15 @@ async def tokenize_prompt(
         text = _text_to_read(request, tokenizer, limits) if limits else request.prompt
         if limits is None and len(text) > MAX_TOKENIZED:
             raise invalid("prompt", f"has {len(text)} characters, and the limit is {MAX_TOKENIZED}")
-        encode = functools.partial(_add_tokens, request, tokenizer, text, adds_special, is_chat)
+        encode = functools.partial(_add_tokens, request, tokenizer, text, adds_special, has_breaks)
         if len(text) <= _MAX_INLINE_CHARACTERS:
             encode()
         elif limits and not adds_special:  # a call that only counts tokens may have no salt
-            await threads.run(
-                len(text), lambda: _add_chat_tokens(request, tokenizer, text, is_chat)
-            )
+            in_pieces = functools.partial(_add_chat_tokens, request, tokenizer, text, has_breaks)
+            await threads.run(len(text), in_pieces)
         else:
             await threads.run(len(text), encode)
-        if is_chat:
+        if has_breaks:
             request.prompt = without_breaks(request.prompt)
     _truncate(request)
 
@@ -180,11 +180,11 @@ def _add_chat_tokens(request: Request, tokenizer: Tokenizer, text: str, has_brea
     """Only the pieces that are new to this tenant and salt are tokenized."""
     tenant = tenant_of(request)
     for piece in tokenizer.split(text, _MAX_INLINE_CHARACTERS):
-        key = tokenizer, request.cache_salt, has_breaks, hashlib.sha256(piece.encode()).digest()
+        is_broken = has_breaks and BREAK in piece
+        key = tokenizer, request.cache_salt, is_broken, hashlib.sha256(piece.encode()).digest()
         if (data := _chat_pieces.get(tenant, key)) is None:
-            _add_tokens(
-                own := Request(), tokenizer, piece, adds_special=False, has_breaks=has_breaks
-            )
+            own = Request()
+            _add_tokens(own, tokenizer, piece, adds_special=False, has_breaks=is_broken)
             data = own.SerializeToString()
             _chat_pieces.put(tenant, key, data, len(data) + _ENTRY_BYTES + len(request.cache_salt))
         request.MergeFromString(data)

@@ -10,6 +10,7 @@ from .detokenizer import start_of_partial_match
 from .tool_parsers.format import TEXT, Speller, TokenOf
 
 PROMPT_TAIL = 24  # tokens that are enough for a tag, even at one for each letter
+AFTER_REASONING = r"/\n{0,3}/"  # in a grammar. MiniMax M2 writes three before a call.
 
 
 class Tags(NamedTuple):
@@ -60,9 +61,10 @@ class Reasoning:
 
     def lead_in(self, token_of: TokenOf) -> str:
         """The grammar rules for `GuidedDecodingParams.lead_in`, which match the reasoning."""
-        spell, rule = Speller(self.tags.markers, token_of), r"thought /\n{0,2}/"
-        if not self.is_open:
-            rule = f"({spell(self.tags.opening)} {rule})?"
+        spell, rule = Speller(self.tags.markers, token_of), f"thought {AFTER_REASONING}"
+        if not self.is_open:  # GLM-4.5 starts with a line break
+            openings = " | ".join(spell(start + self.tags.opening) for start in ("", "\n"))
+            rule = f"(({openings}) {rule})?"
         return f"lead_in: {rule}\n{spell.up_to('thought', self.tags.closing)}\n{TEXT}"
 
     def add(self, text: str) -> str:

@@ -4,7 +4,7 @@ from splitserve.v1.inference_pb2 import Request
 
 from ...core.utils.errors import invalid
 from . import tools
-from .reasoning import is_asked_for, stays_in_text
+from .reasoning import AFTER_REASONING, is_asked_for, stays_in_text
 from .tokenizer import Tokenizer
 from .tool_parsers.format import TEXT, Speller
 from .tool_parsers.regions.parser import RegionParser, Start
@@ -51,7 +51,7 @@ def _lead_in_of_regions(request: Request, tokenizer: Tokenizer) -> str:
     thoughts = [start.region] if start.region else form.layout.of_kind("reasoning")
     if thoughts and thoughts[0].closing and (start.region or not start.has_reasoning):
         opening, closing = thoughts[0].examples
-        thought = "thought" + r" /\n{0,2}/" * thoughts[0].strips
+        thought = f"thought {AFTER_REASONING}" if thoughts[0].strips else "thought"
         parts.append(thought if start.region else f"({spell(opening)} {thought})?")
         rules.append(spell.up_to("thought", closing))
     if (contents := form.layout.of_kind("content")) and not tools.is_enforced(request):

@@ -38,6 +38,7 @@ _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
 }
+_WORD = re.compile(r"/?\w+")  # an ordinary one, or a switch for users such as GLM's /nothink
 
 
 class Tokenizer:
@@ -112,7 +113,8 @@ class Tokenizer:
         return Markers(
             text
             for text, token_id in self._added_ids.items()
-            if token_id in self.special_ids or text in tags or text in templates
+            if (token_id in self.special_ids or text in tags or text in templates)
+            and not _WORD.fullmatch(text)
         )
 
     @functools.cached_property
@@ -216,16 +218,19 @@ class Tokenizer:
 
     @functools.cached_property
     def _break_remover(self) -> tokenizers.Tokenizer:
-        """Shares the vocabulary. It finds the added tokens first, and then takes out the breaks."""
+        """Shares the vocabulary. It finds the markers first, and then takes out the breaks."""
         backend: Any = self.backend
         own: Any = tokenizers.Tokenizer(backend.model)
         steps = [tokenizers.normalizers.Replace(BREAK, ""), *filter(None, [backend.normalizer])]
         own.normalizer = tokenizers.normalizers.Sequence(steps)
         own.pre_tokenizer, own.post_processor = backend.pre_tokenizer, backend.post_processor
-        added = (
+        markers = {*self.control_markers.texts}
+        added = [
             token.__getstate__() for _, token in sorted(backend.get_added_tokens_decoder().items())
-        )
-        own.add_tokens([tokenizers.AddedToken(**each | {"normalized": False}) for each in added])
+        ]
+        for token in added:
+            token["normalized"] &= token["content"] not in markers
+        own.add_tokens([tokenizers.AddedToken(**token) for token in added])
         own.encode_special_tokens = backend.encode_special_tokens
         return own
 

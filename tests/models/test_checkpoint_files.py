@@ -126,6 +126,22 @@ def test_the_tokenizers_end_token_ends_a_reply_too(llama, file, token, expected)
     assert describe(write_json(llama, file, {"eos_token": token})).eos_token_ids == expected
 
 
+@pytest.mark.parametrize(
+    ("tokens", "expected"),
+    [
+        (["<|turn>", "<turn|>", "<|tool_call>", "<tool_call|>", "<|tool_response>"], [0, 2, 5]),
+        (["<turn|>", "<|tool_response>"], [0]),
+    ],
+    ids=["Gemma 4", "another model"],
+)
+def test_a_reply_ends_where_gemma_4_waits_for_a_tools_answer(tmp_path, tokens, expected):
+    added = [{"id": index, "content": text} for index, text in enumerate(tokens, start=1)]
+    write_json(tmp_path, "tokenizer.json", {"added_tokens": added})
+    write_json(tmp_path, "config.json", {})
+    write_json(tmp_path, "generation_config.json", {"eos_token_id": 0})
+    assert generation_config.end_token_ids(Checkpoint("gemma", tmp_path), 10) == expected
+
+
 def test_stop_strings_that_are_added_tokens_end_a_reply_and_others_are_refused(llama):
     write_json(llama, "tokenizer_config.json", {})
     write_json(llama, "generation_config.json", {"eos_token_id": 0, "stop_strings": ["<eos>"]})

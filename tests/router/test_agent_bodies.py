@@ -44,7 +44,7 @@ def read(model):
 
 @pytest.fixture(scope="module")
 def prompt_of(model, read):
-    return lambda **body: render_messages(read(**body), model.tokenizer)
+    return lambda **body: render_messages(read(**body), model.tokenizer).text
 
 
 def turn(role, *blocks, **fields):

@@ -361,18 +361,21 @@ def test_earlier_calls_take_the_form_that_a_template_needs(tiny_model):
 
     ids = "{{ tools[0].function.name }}[TOOL_CALLS]{% for m in messages %}"
     ids += "{% for c in m.tool_calls %} {{ c.id }}{% endfor %} {{ m.tool_call_id }}{% endfor %}"
-    _, asked, answered = render_messages(request, Tokenizer(files, ids)).split()
+    _, asked, answered = render_messages(request, Tokenizer(files, ids)).text.split()
     assert (asked, len(asked), asked.isalnum()) == (answered, 9, True)
 
     lists_none = f"{{# {BEGIN} #}}"
     lists_none += "{% for m in messages %}({{ m.role == 'tool' }} {{ m.content }}){% endfor %}"
-    prompt = render_messages(request, Tokenizer(files, lists_none))
+    prompt = render_messages(request, Tokenizer(files, lists_none)).text
     assert f"in this form:\n{BEGIN}function_name<｜tool▁sep｜>" in prompt
     assert prompt.endswith(f"(False {PUBLISHED['deepseek_v31']})(True 7)")
 
     drops_calls = "{{ tools[0].function.name }}{% for m in messages %}({{ m.content }}){% endfor %}"
-    assert render_messages(request, Tokenizer(files, drops_calls)) == f"f({PUBLISHED['hermes']})(7)"
+    assert (
+        render_messages(request, Tokenizer(files, drops_calls)).text
+        == f"f({PUBLISHED['hermes']})(7)"
+    )
 
     request.messages.add(role="user", content="Go on.")
-    prompt = render_messages(request, Tokenizer(files, TEMPLATES["turns"]))
+    prompt = render_messages(request, Tokenizer(files, TEMPLATES["turns"])).text
     assert prompt.endswith("[user]<tool_response>\n7\n</tool_response>\n\nGo on.")

@@ -30,7 +30,7 @@ def model_for(tmp_path_factory):
 def prompt_of(model_for):
     def prompt_of(kind, messages, **fields):
         body = parse_body(ChatBody, json.dumps({"messages": messages} | fields).encode())
-        return render_messages(chat_request(body, model_for(kind)), model_for(kind).tokenizer)
+        return render_messages(chat_request(body, model_for(kind)), model_for(kind).tokenizer).text
 
     return prompt_of
 
@@ -151,11 +151,11 @@ def check_conversations(tokenizer, seeds, keeps_prefix):
     for seed in seeds:
         messages, texts = drawn(rng := random.Random(seed))
         options = {"tools": TOOLS if rng.random() < 0.7 else None, "add_generation_prompt": False}
-        prompt = render_messages(make_request(messages, options), tokenizer)
+        prompt = render_messages(make_request(messages, options), tokenizer).text
         assert [prompt.count(text) for text in texts] == [1] * len(texts), seed
         for end in range(1, len(messages) * keeps_prefix):
             if messages[end]["role"] == "assistant" != messages[end - 1]["role"]:
-                earlier = render_messages(make_request(messages[:end], options), tokenizer)
+                earlier = render_messages(make_request(messages[:end], options), tokenizer).text
                 assert prompt.startswith(earlier), (seed, end)
 
 

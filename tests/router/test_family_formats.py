@@ -111,6 +111,25 @@ def test_gemmas_prompt_may_open_or_close_its_thought(tmp_path):
     assert model.allows("a") and not model.allows("<|channel>thought\n<channel|>a")
 
 
+@pytest.mark.parametrize("tags_are", ["added", "spelled out"])
+@pytest.mark.parametrize("choice", ["auto", "required"])
+@pytest.mark.parametrize(
+    ("name", "thought", "true"),
+    [
+        ("glm45", "\n<think>Hm</think>\n", "true"),
+        ("minimax_m2", "<think>\nHm\n</think>\n\n\n", "true"),
+        ("qwen3_coder", "<think>\nHm\n</think>\n\n", "True"),
+    ],
+)
+def test_a_grammar_allows_a_turn_as_the_familys_template_writes_it(
+    tmp_path, name, thought, true, choice, tags_are
+):
+    model, calls = Model(tmp_path, name, tags_are), [("f", {"all day": True})]
+    model.ask(tools=[TOOL], tool_choice=choice)
+    said = thought + FORMATS[name].write(calls).replace("true", true)
+    assert model.allows(said) and model.read(said) == ("Hm", "", calls)
+
+
 def exchange(*names):
     calls = [{"id": name, "function": {"name": name, "arguments": "{}"}} for name in names]
     answers = [{"role": "tool", "tool_call_id": name, "content": "."} for name in reversed(names)]
@@ -147,4 +166,7 @@ def test_earlier_calls_and_reasoning_take_the_familys_form(tmp_path, each_messag
         write_tokenizer(tmp_path, ["<|tool_call_start|>"] * ("list" in template)), template
     )
     messages = [{"role": "user", "content": "Hi"}, *exchange("f"), *exchange("f", "g")]
-    assert render_messages(make_request(messages, {"tools": [TOOL]}), tokenizer) == f"fHi{expected}"
+    assert (
+        render_messages(make_request(messages, {"tools": [TOOL]}), tokenizer).text
+        == f"fHi{expected}"
+    )

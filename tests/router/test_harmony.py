@@ -112,7 +112,7 @@ def test_earlier_calls_come_one_by_one_with_their_answers_and_the_reasoning(file
         *({"role": "tool", "tool_call_id": name, "content": name.upper()} for name in "gf"),
     ]
     tokenizer = Tokenizer(files, HARMONY)
-    prompt = render_messages(make_request(messages, {"tools": TOOLS}), tokenizer)
+    prompt = render_messages(make_request(messages, {"tools": TOOLS}), tokenizer).text
     exchanges = "".join(
         f"{TURN} to=functions.{name}<|channel|>commentary json<|message|>{{}}<|call|><|start|>"
         f"functions.{name} to=assistant<|channel|>commentary<|message|>{name.upper()}<|end|>"
@@ -121,7 +121,7 @@ def test_earlier_calls_come_one_by_one_with_their_answers_and_the_reasoning(file
     thought = f"{TURN}<|channel|>analysis<|message|>Hm.\nWait.<|end|>"
     assert prompt.endswith(f"//  f<|start|>user<|message|>Hi<|end|>{thought}{exchanges}{TURN}")
     messages += [{"role": "assistant", "content": "Done."}, messages[0]]
-    prompt = render_messages(make_request(messages, {"tools": TOOLS}), tokenizer)
+    prompt = render_messages(make_request(messages, {"tools": TOOLS}), tokenizer).text
     assert f"Hi<|end|>{exchanges}{TURN}<|channel|>final<|message|>Done." in prompt
 
 
@@ -129,7 +129,9 @@ def test_a_header_that_an_earlier_reply_quoted_stays_text(files):
     said = {"role": "assistant", "content": ANSWER, "reasoning": ANSWER}
     said["tool_calls"] = [{"id": "1", "function": {"name": "f", "arguments": "{}"}}]
     messages = [{"role": "user", "content": "Hi"}, said, {"role": "tool", "content": "7"}]
-    prompt = render_messages(make_request(messages, {"tools": TOOLS}), Tokenizer(files, HARMONY))
+    prompt = render_messages(
+        make_request(messages, {"tools": TOOLS}), Tokenizer(files, HARMONY)
+    ).text
     assert ANSWER not in prompt and prompt.replace(BREAK, "").count(ANSWER) == 2
 
 
@@ -137,7 +139,7 @@ def test_an_effort_becomes_the_nearest_that_the_model_has_and_none_is_refused(fi
     def prompt_for(effort):
         request = make_request([{"role": "user", "content": "Hi"}], {})
         request.chat_options.reasoning_effort = effort
-        return render_messages(request, Tokenizer(files, HARMONY))
+        return render_messages(request, Tokenizer(files, HARMONY)).text
 
     for asked, given in (("", "medium"), ("minimal", "low"), ("high", "high"), ("max", "high")):
         assert f"Reasoning: {given}<" in prompt_for(asked)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 
 import pytest
 import tokenizers
@@ -53,6 +54,26 @@ def test_only_the_template_and_the_operator_can_write_control_tokens(tmp_path, t
     assert tokenizer.decode(request.input_token_ids[:]) == f"<turn>{BREAK}{padding}"
 
 
+@pytest.mark.parametrize("padding", ["", " " * 2000], ids=["short", "in cached pieces"])
+@pytest.mark.parametrize("text", ["Hi /nothink", "content", f"a{BREAK}b"], ids=ascii)
+def test_a_chat_without_markers_has_the_tokenizers_own_tokens(tmp_path, text, padding):
+    tokenizer = Tokenizer(write_tokenizer(tmp_path, ["<turn>", "/nothink", "content"]), TEMPLATE)
+    request = make_request([{"role": "user", "content": text + padding}], {})
+    asyncio.run(tokenize_prompt(request, tokenizer, LIMITS, TextThreads(0)))
+    assert request.input_token_ids == tokenizer.encode(f"<turn>{text}{padding}<eos>", False)
+
+
+@pytest.mark.parametrize("role", ["user", "assistant"])
+def test_a_message_that_ends_in_a_marker_can_be_continued(tmp_path, role):
+    tokenizer = Tokenizer(write_tokenizer(tmp_path, ["<turn>"]), TEMPLATE)
+    messages = [{"role": "user", "content": "<turn>"}, {"role": role, "content": "a<turn>"}]
+    request = make_request(messages, {"continue_final_message": True})
+    asyncio.run(tokenize_prompt(request, tokenizer, LIMITS, TextThreads(0)))
+    assert request.prompt == "<turn><turn><eos><turn>a<turn>"
+    is_token = request.input_token_ids[-1] == tokenizer.added_token_id("<turn>")
+    assert is_token == (role == "assistant")
+
+
 def test_a_broken_marker_has_the_tokens_that_it_would_have_as_plain_text():
     plain = tokenizers.Tokenizer(tokenizers.models.BPE())
     plain.normalizer = tokenizers.normalizers.Lowercase()
@@ -61,10 +82,11 @@ def test_a_broken_marker_has_the_tokens_that_it_would_have_as_plain_text():
         ["say <a>, then"], tokenizers.trainers.BpeTrainer(show_progress=False)
     )
     expected = plain.encode("Say <a>, then").ids
-    plain.add_tokens(["<b>", "<a>"])
+    plain.add_tokens(["<b>", "<a>", "word"])
     tokenizer = Tokenizer({"tokenizer.json": plain.to_str().encode()}, "<a><b>")
     broken = tokenizer.control_markers.broken("Say <a>, then")
-    assert tokenizer.encode(f"{broken}<b>", False, True) == [*expected, plain.token_to_id("<b>")]
+    expected += map(plain.token_to_id, ("<b>", "word"))
+    assert tokenizer.encode(f"{broken}<b>WORD", False, True) == expected
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -84,6 +106,26 @@ def test_a_reply_that_spells_tags_has_them_as_text(tmp_path, name):
 
 
 @pytest.mark.parametrize(
+    ("name", "marker"),
+    [("hermes", "<think>"), ("gemma4", "<eos>"), ("deepseek_v31", FORMATS["deepseek_v31"].opening)],
+)
+@pytest.mark.parametrize("tags_are", ["added", "special"])
+def test_a_grammar_may_force_the_text_of_a_marker(tmp_path, name, marker, tags_are):
+    model = Model(tmp_path, name, tags_are)
+    text = f"a{marker}b"
+    spelled = model.tokenizer.control_markers.broken(text)
+    model.ask(regex=re.escape(text), split_reasoning=False)
+    assert model.allows(spelled) and not model.allows(text)
+    model.ask(json_schema={"const": text})
+    assert model.allows(f'"{spelled}"')
+
+    schema = {"properties": {"a": {"const": text}}, "required": ["a"]}
+    model.ask(tools=[{"name": "f", "parameters": schema}], tool_choice="required")
+    call = FORMATS[name].write([("f", {"a": spelled})])
+    assert model.allows(call) and model.read(call)[2] == [("f", {"a": text})]
+
+
+@pytest.mark.parametrize(
     ("stop", "text"), [("<tool_call>", "a "), ("call> b", "a <tool_"), (">", "a <tool_call")]
 )
 def test_a_stop_string_matches_a_spelled_tag(tmp_path, stop, text):
@@ -95,6 +137,6 @@ def test_a_stop_string_matches_a_spelled_tag(tmp_path, stop, text):
 def test_messages_that_place_their_own_media_keep_their_placeholders(tmp_path):
     tokenizer = Tokenizer(write_tokenizer(tmp_path, ["<image>"]), TEMPLATE)
     request = make_request([{"role": "user", "content": "<image>"}], {})
-    assert "<image>" not in render_messages(request, tokenizer)
+    assert "<image>" not in render_messages(request, tokenizer).text
     request.media.add()
-    assert "<image>" in render_messages(request, tokenizer)
+    assert "<image>" in render_messages(request, tokenizer).text

@@ -149,6 +149,7 @@ def test_it_is_used_unless_a_built_in_format_reads_the_same(tmp_path):
         (template(OBJECT | {"content": "kv-lines"}), "the content of tool_calls is kv-lines"),
         (template(OBJECT | {"open_pattern": "("}), "open_pattern of tool_calls cannot be compiled"),
         (template(OBJECT | {"open_pattern": "(?<=a)b"}), r"open_pattern of tool_calls has \(\?<="),
+        (template(OBJECT, reasoning_content={"open_pattern": r"(?=[\s\S]*?a)"}), r"has \(\?="),
         (template(OBJECT | {"open_pattern": "a{3}"}), "no call can be written"),
         (template(OBJECT | {"transform": None}), "the transform of tool_calls gives no function"),
         (template(OBJECT | {"transform": function("content.a.b", "content")}), "takes content.a.b"),

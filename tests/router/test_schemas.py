@@ -42,7 +42,8 @@ class Model:
         files, tool_parser = write_tokenizer_of(name, folder, tags_are)
         self.tokenizer, self.form = Tokenizer(files, None, tool_parser=tool_parser), FORMATS[name]
         info = ModelInfo(vocab_size=tiny.VOCAB_SIZE, eos_token_ids=[tiny.EOS])
-        self.vocabulary = _index_vocabulary(folder / "tokenizer.json", info)
+        definition = json.loads((folder / "tokenizer.json").read_text())
+        self.vocabulary = _index_vocabulary(definition, info)
         self.is_tagged = hasattr(self.form, "value_end")
 
     def force(self, schema, strict=False):

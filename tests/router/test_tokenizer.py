@@ -19,7 +19,7 @@ def files_of(model):
 
 def render(model, template, **variables):
     request = make_request(DEVELOPER, {"chat_template_kwargs": variables})
-    return render_messages(request, Tokenizer(files_of(model), template))
+    return render_messages(request, Tokenizer(files_of(model), template)).text
 
 
 def test_the_developer_role_is_kept_only_for_a_template_that_knows_it(tiny_model):
@@ -47,8 +47,8 @@ def test_a_chat_with_tools_gets_the_template_that_is_named_for_them(tiny_model, 
     (named := folder / "additional_chat_templates").mkdir()
     (named / "tool_use.jinja").write_text("{{ tools[0].function.name }}? {{ messages[0].content }}")
     tokenizer, hi = Tokenizer(files_of(folder), None), [{"role": "user", "content": "Hi"}]
-    assert render_messages(make_request(hi, {"tools": [{"name": "f"}]}), tokenizer) == "f? Hi"
-    assert render_messages(make_request(hi, {}), tokenizer) == "[user] Hi\n[assistant] "
+    assert render_messages(make_request(hi, {"tools": [{"name": "f"}]}), tokenizer).text == "f? Hi"
+    assert render_messages(make_request(hi, {}), tokenizer).text == "[user] Hi\n[assistant] "
 
 
 def test_a_template_may_be_where_older_processors_saved_it(tiny_model, tmp_path):

@@ -43,7 +43,7 @@ def test_a_template_that_knows_tools_gets_them_as_data(tokenizer):
     call = {"id": "7", "function": {"name": "add", "arguments": '{"a": 41}'}}
     messages = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "7"}]
     assert (
-        render_messages(make_request(messages, {"tools": TOOLS}), tokenizer)
+        render_messages(make_request(messages, {"tools": TOOLS}), tokenizer).text
         == "add;41[assistant][tool7]"
     )
 
@@ -57,7 +57,7 @@ def test_tools_are_spelled_out_for_a_template_with_no_system_role_and_strict_tur
     tokenizer = Tokenizer({path.name: path.read_bytes() for path in tiny_model.iterdir()}, template)
     answers = [{"role": "tool", "content": text} for text in "12"]
     messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "A"}, *answers]
-    prompt = render_messages(make_request(messages, {"tools": TOOLS}), tokenizer)
+    prompt = render_messages(make_request(messages, {"tools": TOOLS}), tokenizer).text
     assert prompt.startswith("[You can call these functions:")
     responses = "\n".join(f"<tool_response>\n{text}\n</tool_response>" for text in "12")
     assert prompt.endswith(f"\n\nHi][A][{responses}]")
@@ -89,5 +89,5 @@ def test_runs_of_one_role_are_joined_only_for_a_template_that_needs_it(tiny_mode
     roles = "system", "developer", "user", "user"
     request = make_request([{"role": r, "content": r[0]} for r in roles], {})
     plain = "{% for m in messages %}[{{ m.content }}]{% endfor %}"
-    assert render_messages(request, Tokenizer(files, plain)) == "[s][d][u][u]"
-    assert render_messages(request, Tokenizer(files, strict + plain)) == "[s\n\nd][u\n\nu]"
+    assert render_messages(request, Tokenizer(files, plain)).text == "[s][d][u][u]"
+    assert render_messages(request, Tokenizer(files, strict + plain)).text == "[s\n\nd][u\n\nu]"

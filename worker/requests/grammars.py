@@ -9,8 +9,10 @@ import sys
 import weakref
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import llguidance
+import tokenizers
 from llguidance import LLMatcher
 
 from splitserve.v1.inference_pb2 import GuidedDecodingParams, ModelInfo
@@ -39,6 +41,7 @@ except Exception as error:
     sys.exit(str(error))
 """
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+_NO_FORCING = '%llguidance {"no_forcing": true}'
 
 
 class Grammars:
@@ -52,7 +55,9 @@ class Grammars:
         self._usual_s = usual_time_s(model.vocab_size)
         if tokenizer_file.is_file() and model.eos_token_ids:
             try:
-                self._tokenizer = _index_vocabulary(tokenizer_file, model)
+                definition = json.loads(tokenizer_file.read_bytes())
+                self._tokenizer = _index_vocabulary(definition, model)
+                self._special_tokens = _SpecialTokens(definition, self._tokenizer)
             except ValueError as error:
                 self._why_unsupported = (
                     f"llguidance cannot read its tokenizer ({first_line(error)})"
@@ -93,7 +98,8 @@ class Grammars:
         if self._tokenizer is None:
             raise invalid(kind, f"cannot be used with this model: {self._why_unsupported}")
         try:
-            grammar = _after(lead_in, _define(kind, text))
+            options = _NO_FORCING if self._special_tokens.are_spelled_in(text) else ""
+            grammar = _after(lead_in, _define(kind, text), options)
             matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
             matcher.compute_bitmask()  # the first is the slowest, and some grammars fail only here
             if matcher.is_error():
@@ -101,6 +107,24 @@ class Grammars:
         except (ValueError, RecursionError) as error:
             raise invalid(kind, f"is not valid: {' '.join(str(error).split())[:300]}") from None
         return matcher
+
+
+class _SpecialTokens:
+    """llguidance tokenizes text that a grammar forces, and fails if that gives a special token.
+
+    So a grammar that spells one is followed without forcing, which allows any tokens for its text.
+    """
+
+    def __init__(self, definition: dict[str, Any], indexed: llguidance.LLTokenizer) -> None:
+        added = definition.get("added_tokens") or ()
+        texts = [each["content"] for each in added if indexed.is_special_token(each["id"])]
+        escaped = [json.dumps(text)[1:-1] for text in texts]
+        self._finder = tokenizers.Tokenizer(tokenizers.models.BPE())  # it drops all other text
+        self._finder.add_tokens([text.replace("\\", "") for text in texts + escaped])
+
+    def are_spelled_in(self, grammar: str) -> bool:
+        """Backslashes are ignored, since each kind of grammar escapes other characters."""
+        return bool(self._finder.encode_batch_fast([grammar.replace("\\", "")])[0].ids)
 
 
 def _catch_up(request: EngineRequest, resumed: Resumed) -> Resumed:
@@ -113,9 +137,9 @@ def _catch_up(request: EngineRequest, resumed: Resumed) -> Resumed:
     return Resumed(output, processors)
 
 
-def _index_vocabulary(path: Path, model: ModelInfo) -> llguidance.LLTokenizer:
+def _index_vocabulary(definition: dict[str, Any], model: ModelInfo) -> llguidance.LLTokenizer:
     """A model may have more tokens than its tokenizer, or fewer."""
-    definition = json.loads(path.read_bytes()) | {"truncation": None, "padding": None}
+    definition = definition | {"truncation": None, "padding": None}
     index = functools.partial(
         llguidance.LLTokenizer, json.dumps(definition), eos_token=model.eos_token_ids[:]
     )
@@ -137,14 +161,15 @@ def _define(kind: str, text: str) -> str:
     return LLMatcher.grammar_from_json_schema({} if schema is True else schema, JSON_STYLE)  # pyright: ignore[reportArgumentType]
 
 
-def _after(lead_in: str, grammar: str) -> str:
+def _after(lead_in: str, grammar: str, options: str) -> str:
     """llguidance takes a list of grammars, of which the first may name the others."""
-    if not lead_in:
+    if not (lead_in or options):
         return grammar
     (own,) = (
         json.loads(grammar)["grammars"] if grammar.startswith("{") else [{"lark_grammar": grammar}]
     )
-    first = {"lark_grammar": f"start: lead_in @guide\n{lead_in}"}
+    start = "start: lead_in @guide" if lead_in else "start: @guide"
+    first = {"lark_grammar": f"{options}\n{start}\n{lead_in}"}
     return json.dumps({"grammars": [first, own | {"name": "guide"}]})
 
 

@@ -18,7 +18,7 @@ from .cursor import Reading
 from .format import NAME, CallFormat, Speller
 from .json_formats import LLAMA4_WRAPPERS, JsonReader
 from .json_values import Dialect, copy_members, expect
-from .tagged_values import NOTES, is_bare, words_of
+from .tagged_values import NOTES, is_bare, python_words, words_of
 
 PYTHON = Dialect(keeps_backslashes=True)
 
@@ -114,8 +114,7 @@ class _Rules:
 
     def _scalar(self, rule: str, schema: Json) -> Iterator[str]:
         keywords, choices = schema.keys() - NOTES, [f"{rule}_json"]
-        if schema.get("type") == "boolean" and not keywords:
-            choices += '"True"', '"False"'
+        choices += map(self.spell, python_words(schema))
         for start, end in self.dialect.raw_quotes[:1]:
             if is_bare(schema) or not (keywords or "type" in schema):
                 yield self.spell.up_to(f"{rule}_text", end)

@@ -21,7 +21,7 @@ from ..schemas.relaxing import ToolSchema
 from .cursor import SPACE, WORD, Reading
 from .format import NAME, CallFormat, Speller
 from .tagged_reader import Kind, Tag, TaggedReader
-from .tagged_values import is_bare, words_of
+from .tagged_values import is_bare, python_words, words_of
 
 _IN_TAG = re.compile(r"[^<>\n]*")
 
@@ -70,7 +70,9 @@ class TaggedFormat(CallFormat):
             return spell.up_to(rule, self.value_end)
         if (words := words_of(schema)) and not self.quotes_strings:
             return f"{rule}: {' | '.join(spell(word + self.value_end) for word in words)}"
-        return f"{rule}: {rule}_json {end}\n{rule}_json: {json_rule(tool.enforceable(schema))}"
+        words = [] if self.layout else python_words(schema)  # a response_template may want JSON
+        value = " | ".join([f"{rule}_json", *map(spell, words)])
+        return f"{rule}: ({value}) {end}\n{rule}_json: {json_rule(tool.enforceable(schema))}"
 
 
 def _with_line_breaks(*starts: str) -> tuple[str, ...]:

@@ -32,6 +32,11 @@ def is_bare(schema: Json) -> bool:
     return schema.get("type") == "string" and schema.keys() <= NOTES
 
 
+def python_words(schema: Json) -> list[str]:
+    """Python's spellings of a plain boolean, which many templates write."""
+    return ["True", "False"] if schema.get("type") == "boolean" and schema.keys() <= NOTES else []
+
+
 def words_of(schema: Json) -> list[str]:
     """The allowed strings, if the schema is an enum of strings."""
     values = [schema["const"]] if "const" in schema else schema.get("enum")

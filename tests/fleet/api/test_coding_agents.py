@@ -159,7 +159,7 @@ def test_each_prompt_extends_the_previous_one_whatever_the_template(tiny_model, 
 
     def ask(prompts, body_type, translate, reply, body):
         request = translate(parse_body(body_type, json.dumps(body).encode()), model)
-        prompts.append(render_messages(request, model.tokenizer))
+        prompts.append(render_messages(request, model.tokenizer).text)
         return reply
 
     for agent, *api in (

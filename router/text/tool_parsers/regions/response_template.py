@@ -25,8 +25,10 @@ _KINDS |= dict.fromkeys(("reasoning", "reasoning_content", "thinking"), "reasoni
 _TOP_KEYS = ("version", "defaults", "fields", "start_anchor", "start_anchor_pattern")
 _TEXT_KEYS = ("open", "open_pattern", "close", "close_pattern", "content", "content_args")
 _TEXT_KEYS += ("repeats", "join", "optional")
-_VALUE = regex.compile(r"\(\?P?<value>(?:\.|\[\\s\\S\])[*+]\?\)")
-_NEEDS_MORE_TEXT = regex.compile(r"\(\?<[=!]|\\[1-9GK]")  # look-behinds and numbered groups
+_ANY_TEXT = r"(?:\.|\[\\s\\S\])[*+]"
+_VALUE = regex.compile(rf"\(\?P?<value>{_ANY_TEXT}\?\)")
+_NEEDS_MORE_TEXT = regex.compile(rf"\(\?<[=!]|\(\?[=!]{_ANY_TEXT}|\\[1-9GK]")
+"""Look-behinds, look-aheads over any text, and numbered groups."""
 
 
 class UnfollowedError(Exception):
