@@ -2,7 +2,8 @@
 
 namespace {
 
-constexpr int64_t kSlice = 512;  // of the depth. The L1 cache keeps as much of a panel as bytes.
+// Of the depth. For a few tiles of rows, the L1 cache must keep the unpacked slice beside the next.
+constexpr int64_t kSlice = 512, kShortSlice = 128;
 constexpr int64_t kAheadBytes = 8192, kScalesAhead = 32;
 constexpr int kHalfRun = kRun / 2, kQuads = kRun / 4;
 constexpr int kMostUnpackingRows = 2;  // that unpack in registers. More do so once, into the cache.
@@ -145,9 +146,9 @@ const char* words_at(const Matrix& m, int64_t panel, int64_t k) {
 }
 
 template <class Visit>
-INLINE void each_slice(const Matrix& m, int64_t first, int64_t last, Visit visit) {
+INLINE void each_slice(const Matrix& m, int64_t first, int64_t last, int64_t length, Visit visit) {
   for (int64_t panel = first; panel < last; ++panel)
-    for (int64_t k = 0; k < m.depth; k += kSlice) visit(Place{0, panel, 0, k, std::min(m.depth, k + kSlice)});
+    for (int64_t k = 0; k < m.depth; k += length) visit(Place{0, panel, 0, k, std::min(m.depth, k + length)});
 }
 
 template <int Lines>
@@ -254,7 +255,7 @@ void multiply_levels(const CodedProduct<Step>& p, Planes<8, Most> reader, const 
 // Calls `visit(k, v, weights)` for each input of the slice and each of these vectors of its panel.
 template <class Visit>
 INLINE void dequantize(const Matrix& m, Place at, int first_vector, int last_vector, Visit visit) {
-  Prefetch prefetch{words_at(m, at.panel, at.end), kCacheLineBytes};
+  Prefetch prefetch{words_at(m, at.panel, at.k) + kAheadBytes, kCacheLineBytes};
   const char* levels = nullptr;
   const auto read = [&](auto reader) { levels = unpack(reader, m, at, prefetch); };
   has_half_runs(m) ? with_reader<kHalfRun>(*m.coding, read) : with_reader<kRun>(*m.coding, read);
@@ -297,17 +298,18 @@ void CodedProduct<Step>::multiply(int64_t first, int64_t last, int64_t first_row
     const int64_t num_rows = last_row - first_row, num_tiles = count_tiles(first_row, last_row);
     if (num_rows <= kMostUnpackingRows)
       return with_constant<kMostUnpackingRows>(num_rows, [&](auto rows) {
-        each_slice(m, first, last, [&](Place at) {
+        each_slice(m, first, last, kSlice, [&](Place at) {
           const char* words = words_at(m, at.panel, at.k);
           Prefetch prefetch{words + kAheadBytes, kCacheLineBytes};
           at.row = first_row;
           multiply_slice<rows>(*this, reader, words, SliceScales(m, at, Step), at, prefetch);
         });
       });
-    each_slice(m, first, last, [&](Place at) {
+    constexpr int kBits = Reader::kBits, kUnpacked = kBits == 8 ? 0 : kBits;
+    each_slice(m, first, last, kUnpacked && num_tiles <= kFewTiles ? kShortSlice : kSlice, [&](Place at) {
       // Unpacking fetches a line for each that it reads, and a tile one for each of eight bits.
-      constexpr int kBits = Reader::kBits, kUnpacked = kBits == 8 ? 0 : kBits;
-      Prefetch prefetch{words_at(m, at.panel, at.end), ceil_div(kCacheLineBytes * kBits, kUnpacked + 8 * num_tiles)};
+      Prefetch prefetch{words_at(m, at.panel, at.k) + kSlice / kRun * kBits * kWordLineBytes,
+                        ceil_div(kCacheLineBytes * kBits, kUnpacked + 8 * num_tiles)};
       const char* levels = kUnpacked ? unpack(reader, m, at, prefetch) : words_at(m, at.panel, at.k);
       multiply_levels(*this, Planes<8, Reader::kMost>(*m.coding), levels, at, first_row, last_row, prefetch);
     });
@@ -319,8 +321,8 @@ template struct CodedProduct<kHalfRun>;
 
 void multiply_dequantized(const Product<float>& p, int64_t first, int64_t last, int64_t first_row, int64_t last_row) {
   thread_local Scratch scratch;
-  float* weights = scratch.get<float>(kSlice * kPanelColumns);
-  each_slice(p.m, first, last, [&](Place at) {
+  float* weights = scratch.get<float>(kShortSlice * kPanelColumns);
+  each_slice(p.m, first, last, kShortSlice, [&](Place at) {
     dequantize(p.m, at, 0, kTileVectors, [&](int64_t k, int v, Vec values) FLAT {
       store(weights + k * kPanelColumns + v * kLanes, values);
     });
@@ -333,7 +335,7 @@ void multiply_dequantized(const Product<float>& p, int64_t first, int64_t last, 
 
 void dequantize_row(const Matrix& m, int64_t output, float* to) {
   const int64_t panel = output / kPanelColumns, vector = output % kPanelColumns / kLanes;
-  each_slice(m, panel, panel + 1, [&](Place at) {
+  each_slice(m, panel, panel + 1, kSlice, [&](Place at) {
     dequantize(m, at, vector, vector + 1, [&](int64_t k, int, Vec values) FLAT {
       if (at.k + k < at.end) to[at.k + k] = values[output % kLanes];
     });
