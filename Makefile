@@ -8,7 +8,7 @@ PROTOC_ENV := .venv-protoc
 PROTOS := $(wildcard proto/splitserve/v1/*.proto)
 OLDEST_TRITON := .venv/oldest-triton
 
-.PHONY: run test test-system test-release test-gpu lint check-imports bench bench-peers bench-gpu \
+.PHONY: run test test-system test-release test-gpu lint check-imports bench bench-peers bench-gguf bench-gpu \
 	model-types gpu-kit rehearse-gpu-kit proto check-proto release-proto lock clean
 
 run: .venv/installed
@@ -89,6 +89,9 @@ model-types: .venv/installed
 
 bench-peers: .venv/installed
 	$(BIN)/python benchmarks/vs_peers.py $(ARGS)
+
+bench-gguf: .venv/installed
+	$(BIN)/python benchmarks/gguf_vs_llama_cpp.py $(ARGS)
 
 bench-gpu: $(if $(OFFLINE),,.venv/installed)
 ifdef OFFLINE

@@ -54,9 +54,10 @@ def perplexity(
     kv_dtype: str,
     windows: list[list[int]],
     num_skipped: int = 0,
+    dtype: str = "bfloat16",
 ) -> float:
     kernels = select_kernels("auto", machine.num_cores(), "auto")
-    model = load_model(checkpoint, kernels, "bfloat16", quantization=quantization)
+    model = load_model(checkpoint, kernels, dtype, quantization=quantization)
     scores = torch.cat([log_probs(model, kv_dtype, window)[num_skipped:] for window in windows])
     return math.exp(-scores.double().mean())
 
@@ -66,12 +67,17 @@ def encode(checkpoint: Checkpoint, text: str) -> list[int]:
 
 
 def of_second_halves(
-    checkpoint: Checkpoint, quantization: Quantization | None, text: str, length: int, count: int
+    checkpoint: Checkpoint,
+    quantization: Quantization | None,
+    text: str,
+    length: int,
+    count: int,
+    dtype: str = "bfloat16",
 ) -> float:
     """Of the text's first windows, which are the positions that llama-perplexity scores."""
     ids = encode(checkpoint, text)
     windows = [ids[i : i + length] for i in range(0, len(ids) - length + 1, length)][:count]
-    return perplexity(checkpoint, quantization, "auto", windows, length // 2)
+    return perplexity(checkpoint, quantization, "auto", windows, length // 2, dtype)
 
 
 def measure(name: str, text: str, num_windows: int) -> dict[str, float]:

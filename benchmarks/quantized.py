@@ -1,25 +1,33 @@
 """FP8 and four-bit checkpoints against unquantized ones. Exits with 1 if a target is missed.
 
 Each model has four layers of Llama-3.2-1B's shape, with random weights, and computes in bfloat16.
+MXFP4 experts of gpt-oss's shape are timed by themselves, against the rate at which memory is read.
 """
 
+import os
+import statistics
 import sys
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import torch
+from peers.limits import MachineLimits
 from random_engine import SHORT_LLAMA, Stopwatch, medians, start
 from report import Targets
 from shapes import RandomWeights
 from torch import Tensor
 
-from splitserve.kernels.interface import Kernels
+from splitserve.kernels.interface import Kernels, LinearStack
+from splitserve.kernels.quantization import DOUBLED_E2M1, QuantizedMatrix
 from splitserve.models.config.packing import Packing
 from splitserve.models.loader.load import build_decoder
 from splitserve.models.weights.reader import STORED_DTYPES, Stored
 
 PREFILL_TOKENS = 512
+NUM_EXPERTS, EXPERT_WIDTH = 32, 2880
+_PASSES = 20
 CONFIG = replace(SHORT_LLAMA, hidden_size=2048, intermediate_size=8192, head_size=64)
 PACKINGS = {
     "bfloat16": None,
@@ -60,6 +68,32 @@ def build(kernels: Kernels, packing: Packing | None) -> Stopwatch:
     return Stopwatch(build_decoder(config, weights, kernels, torch.bfloat16, config.max_positions))
 
 
+def random_experts(kernels: Kernels, num_outputs: int) -> LinearStack:
+    values = torch.randint(16, (num_outputs, EXPERT_WIDTH), dtype=torch.uint8)
+    scales = torch.full((num_outputs, EXPERT_WIDTH // 32), 2.0**-8).to(torch.float8_e8m0fnu)
+    matrix = QuantizedMatrix(values, scales, 32, coding=DOUBLED_E2M1)
+    return kernels.stack(
+        [kernels.pack_quantized(matrix, torch.bfloat16) for _ in range(NUM_EXPERTS)]
+    )
+
+
+def share_of_bandwidth(kernels: Kernels, num_rounds: int) -> float:
+    """One token takes each of the experts in turn, four at a time."""
+    stacks = random_experts(kernels, 2 * EXPERT_WIDTH), random_experts(kernels, EXPERT_WIDTH)
+    members = [each for stack in stacks for each in stack.members]
+    size_bytes = sum(
+        x.nbytes for each in members for x in (each.weight, each.scales) if x is not None
+    )
+    limits, x, shares = MachineLimits(size_bytes), torch.randn(1, EXPERT_WIDTH), []
+    for _ in range(num_rounds):
+        choices, start_s = torch.randperm(NUM_EXPERTS).int().view(-1, 1, 4), time.perf_counter()
+        for expert_ids in [*choices] * _PASSES:
+            kernels.mix_experts(x, expert_ids, torch.ones(1, 4), *stacks, 0, "silu")
+        rate = _PASSES * size_bytes / (time.perf_counter() - start_s)
+        shares.append(rate / limits.read_bytes_per_s([*os.sched_getaffinity(0)]))
+    return statistics.median(shares)
+
+
 def main() -> int:
     kernels, num_rounds = start(__doc__)
     models = {name: build(kernels, packing) for name, packing in PACKINGS.items()}
@@ -83,6 +117,8 @@ def main() -> int:
             f"Decode of {name} at batch 1, against bfloat16", decode, least_speed, "times"
         )
         targets.at_least(f"Prefill of {name}, against bfloat16", prefill, 0.85, "times")
+    share = 100 * share_of_bandwidth(kernels, num_rounds)
+    targets.at_least("Decode of MXFP4 experts, against the bandwidth limit", share, 75, "%")
     return min(1, targets.num_missed)
 
 

@@ -39,6 +39,7 @@ class Contender:
     quantization: str | None = None
     num_slots: int = 5  # llama.cpp's
     drafts: bool = True  # ours, by default
+    is_gguf: bool = False  # ours serves llama.cpp's file of that quantization
 
     def __str__(self) -> str:
         chunks = f"chunks of {self.chunk_size}" if self.chunk_size else None
@@ -129,9 +130,12 @@ class Servers:
             url, (pid, socket) = "http://localhost", stack.enter_context(serving)
         elif not contender.is_url:
             own = {"max_num_tokens": contender.chunk_size, "quantization": contender.quantization}
+            model = self.checkpoint.folder
+            if contender.is_gguf:
+                model = llama_cpp_peer.prepare(self.checkpoint, own.pop("quantization"))
             sets = ["device=cpu", *(f"{key}={value}" for key, value in own.items() if value)]
             sets += [] if contender.drafts else ["speculative_config=null"]
-            starting = start_fleet(_FLEETS[contender.name], self.checkpoint.folder, sets)
+            starting = start_fleet(_FLEETS[contender.name], model, sets)
             fleet = stack.enter_context(starting)
             url, pid = fleet.url, fleet.pid
         took_s = time.perf_counter() - start_s
