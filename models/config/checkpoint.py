@@ -250,7 +250,7 @@ def find_files(repo: Repo, files: Sequence[str], kind: str) -> Path:
 def _find_here(repo: Repo, needs_tokenizer: bool) -> Checkpoint | None:
     """At its path, or the copy that an earlier start downloaded. This needs no network."""
     if path := repo.local_path():
-        if not path.is_dir():
+        if path.is_file():
             return _from_gguf(
                 repo.name, [*map(path.with_name, parts_of(path.name))], needs_tokenizer
             )

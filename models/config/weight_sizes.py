@@ -49,6 +49,7 @@ _GGUF_NAMES = (  # as far as the patterns above need them
     (r"^token_embd\.", "embed_tokens."),
     (r"^output\.", "lm_head."),
     (r"\.attn_(\w+)\.", r".attn.\1_proj."),
+    (r"\.(ssm_|shortconv\.)", ".linear_attn."),
     (r"\.ffn_gate_inp\.", ".gate."),
 )
 
@@ -180,6 +181,8 @@ class _Model:
             per_element = _PER_WORD.get(dtype, 1) * name.endswith(("weight", "weight_packed"))
             return per_element * count * self._element_bytes
         if packing and name.endswith(("weight_scale", "weight_scale_inv")):
+            if packing.method == "int4" and packing.group_size != 32:  # as AWQ's are kept
+                return (_FLOAT32_BYTES + 1) * count
             return 0 if packing.method == "fp8" else size_bytes
         if packing and dtype not in _FLOATS:  # it stays as it is stored
             return size_bytes

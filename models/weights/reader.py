@@ -65,6 +65,7 @@ class Stored(NamedTuple):
     span: range  # its bytes in that file
     convert: Callable[[Tensor], Tensor] | None = None  # from those, flat, if they lie otherwise
     blocks: TensorType | None = None  # if each row is the bytes of GGUF's quantized blocks
+    column_runs: tuple[int, ...] = ()  # where those have each equal run of columns, if reordered
 
 
 class Weights:
@@ -166,7 +167,7 @@ class Weights:
         return self._converted[1]
 
     def digest(self, name: str) -> bytes:
-        dtype, _, path, span, convert, blocks = stored = self.describe(name)
+        dtype, _, path, span, convert, blocks, _ = stored = self.describe(name)
         self.used.add(name)
         if name not in self.digests and convert and not blocks and not isinstance(dtype, str):
             self.digests[name] = digest_of(self._read_converted(stored, dtype).contiguous())

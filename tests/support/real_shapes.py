@@ -113,7 +113,7 @@ class _Weights(RandomWeights):
 
     def describe(self, name):
         if self._packing.method == "gguf":  # two planes, with mins and factors
-            return SimpleNamespace(dtype=torch.uint8, blocks=TENSOR_TYPES[13])
+            return SimpleNamespace(dtype=torch.uint8, blocks=TENSOR_TYPES[13], column_runs=())
         dtype = torch.float8_e4m3fn if "proj" in name else self._dtype
         return SimpleNamespace(dtype=dtype, shape=())
 

@@ -16,7 +16,7 @@ Config = dict[str, Any]
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 """These go into the config."""
 
-ROTATES_NEIGHBOURS = ("llama",)
+ROTATES_NEIGHBOURS = ("granite", "llama", "smollm3")
 """In these, a query or key head has the rows of its two halves alternating."""
 
 _REQUIRED: Any = object()
@@ -40,6 +40,13 @@ class _Keys:
         if isinstance(value, list):
             raise ValueError(f"its {self.gguf.architecture}.{key} differs between layers")
         return shortest(value)
+
+    def each(self, key: str, count: int, default: Any = _REQUIRED) -> list[Any]:
+        """For each of so many layers."""
+        if isinstance(values := self._values.get(key), list):
+            self.unread.discard(key)
+            return values[:count]
+        return [self(key, default)] * count
 
     def expect(self, key: str, value: Any) -> None:
         if self(key, value) != value:
@@ -90,7 +97,10 @@ def _like_llama(keys: _Keys, model_type: str, may_be_partial: bool = False) -> C
     head_size = keys("attention.key_length", hidden_size // num_heads)
     keys.expect("attention.value_length", head_size)
     keys.expect("attention.causal", True)
-    rope = _read_rope(keys)
+    rope, num_layers = _read_rope(keys), keys("block_count") - keys("nextn_predict_layers", 0)
+    # A layer that has no attention has no KV heads.
+    if len(kv_heads := set(keys.each("attention.head_count_kv", num_layers, num_heads)) - {0}) != 1:
+        raise ValueError(f"its layers have {len(kv_heads)} different numbers of KV heads")
     if may_be_partial:
         rope["partial_rotary_factor"] = keys("rope.dimension_count", head_size) / head_size
     else:
@@ -99,10 +109,12 @@ def _like_llama(keys: _Keys, model_type: str, may_be_partial: bool = False) -> C
         "model_type": model_type,
         "vocab_size": embedding.shape[0],
         "hidden_size": hidden_size,
-        "intermediate_size": keys("feed_forward_length"),
-        "num_hidden_layers": keys("block_count"),
+        "intermediate_size": keys(
+            "feed_forward_length", 0 if keys.has("ffn_up_exps.weight") else _REQUIRED
+        ),
+        "num_hidden_layers": num_layers,
         "num_attention_heads": num_heads,
-        "num_key_value_heads": keys("attention.head_count_kv", num_heads),
+        "num_key_value_heads": kv_heads.pop(),
         "head_dim": head_size,
         "max_position_embeddings": keys("context_length"),
         "rms_norm_eps": keys("attention.layer_norm_rms_epsilon"),
@@ -131,6 +143,7 @@ def _read_rope(keys: _Keys) -> Config:
             "attention_factor": keys("rope.scaling.attn_factor", 1.0),
             "factor": length / original if len(names) > 1 else 1.0,
         }
+    keys.expect("rope.scaling.attn_factor", 1)
     if kind == "none" or factor == 1:
         return rope
     if kind not in ("linear", "yarn"):
@@ -149,8 +162,36 @@ def _llama(keys: _Keys) -> Config:
     if num_experts:
         experts = {"num_local_experts": num_experts, "num_experts_per_tok": top_k}
         return _like_llama(keys, "mixtral") | experts
+    return _with_biases(keys, "llama")
+
+
+def _with_biases(keys: _Keys, model_type: str) -> Config:
     biases = {"attention_bias": keys.has("attn_q.bias"), "mlp_bias": keys.has("ffn_up.bias")}
-    return _like_llama(keys, "llama") | biases
+    return _like_llama(keys, model_type) | biases
+
+
+def _granite(keys: _Keys) -> Config:
+    keys.expect("expert_count", 0)
+    keys.expect("expert_used_count", 0)
+    keys.expect("rope.scaling.finetuned", True)  # or it has no RoPE
+    config = _with_biases(keys, "granite")
+    return config | {
+        "attention_multiplier": keys("attention.scale", config["head_dim"] ** -0.5),
+        "embedding_multiplier": keys("embedding_scale", 1.0),
+        "residual_multiplier": keys("residual_scale", 1.0),
+        "logits_scaling": keys("logit_scale"),
+    }
+
+
+def _lfm2(keys: _Keys) -> Config:
+    config = _like_llama(keys, "lfm2")
+    kv_heads = keys.each("attention.head_count_kv", config["num_hidden_layers"])
+    return config | {
+        "layer_types": ["full_attention" if count else "conv" for count in kv_heads],
+        "conv_L_cache": keys("shortconv.l_cache"),
+        "norm_eps": config["rms_norm_eps"],
+        "block_auto_adjust_ff_dim": False,
+    }
 
 
 def _qwen3(keys: _Keys, model_type: str = "qwen3") -> Config:
@@ -158,12 +199,37 @@ def _qwen3(keys: _Keys, model_type: str = "qwen3") -> Config:
 
 
 def _qwen3_moe(keys: _Keys) -> Config:
-    return _qwen3(keys, "qwen3_moe") | {
+    keys.expect("expert_shared_feed_forward_length", 0)
+    return _qwen3(keys, "qwen3_moe") | _qwens_experts(keys) | {"norm_topk_prob": True}
+
+
+def _qwens_experts(keys: _Keys) -> Config:
+    return {
         "num_experts": keys("expert_count"),
         "num_experts_per_tok": keys("expert_used_count"),
         "moe_intermediate_size": keys("expert_feed_forward_length"),
-        "norm_topk_prob": True,
     }
+
+
+def _qwen35(keys: _Keys, model_type: str = "qwen3_5_text") -> Config:
+    config = _like_llama(keys, model_type, may_be_partial=True)
+    keys.unread.discard("rope.dimension_sections")  # for text, their positions are equal
+    period = keys("full_attention_interval", 4)
+    stated = keys.each("attention.recurrent_layers", config["num_hidden_layers"], None)
+    are_recurrent = [(i + 1) % period if x is None else x for i, x in enumerate(stated)]
+    return config | {
+        "layer_types": ["linear_attention" if x else "full_attention" for x in are_recurrent],
+        "linear_conv_kernel_dim": keys("ssm.conv_kernel"),
+        "linear_key_head_dim": keys("ssm.state_size"),
+        "linear_num_key_heads": keys("ssm.group_count"),
+        "linear_num_value_heads": keys("ssm.time_step_rank"),
+        "linear_value_head_dim": keys("ssm.inner_size") // keys("ssm.time_step_rank"),
+    }
+
+
+def _qwen35_moe(keys: _Keys) -> Config:
+    shared = {"shared_expert_intermediate_size": keys("expert_shared_feed_forward_length")}
+    return _qwen35(keys, "qwen3_5_moe_text") | _qwens_experts(keys) | shared
 
 
 def _gemma(keys: _Keys, model_type: str, layers_of_27b: int) -> Config:
@@ -199,6 +265,19 @@ def _gemma3(keys: _Keys) -> Config:
     }
 
 
+def _gpt_oss(keys: _Keys) -> Config:
+    """Its clamped SwiGLU and its alternating windows are not stored, and are the defaults."""
+    config = _like_llama(keys, "gpt_oss")
+    if config["rope_parameters"]["rope_type"] == "yarn":
+        config["rope_parameters"]["truncate"] = False  # as in the original
+    return config | {
+        "sliding_window": keys("attention.sliding_window"),
+        "num_local_experts": keys("expert_count"),
+        "num_experts_per_tok": keys("expert_used_count"),
+        "intermediate_size": keys("expert_feed_forward_length"),
+    }
+
+
 def _phi3(keys: _Keys) -> Config:
     config = _like_llama(keys, "phi3", may_be_partial=True)
     original = keys("rope.scaling.original_context_length", config["max_position_embeddings"])
@@ -209,9 +288,15 @@ def _phi3(keys: _Keys) -> Config:
 _ARCHITECTURES: dict[str, Callable[[_Keys], Config]] = {
     "gemma2": _gemma2,
     "gemma3": _gemma3,
+    "gpt-oss": _gpt_oss,
+    "granite": _granite,
+    "lfm2": _lfm2,
     "llama": _llama,
     "phi3": _phi3,
     "qwen2": lambda keys: _like_llama(keys, "qwen2"),
     "qwen3": _qwen3,
     "qwen3moe": _qwen3_moe,
+    "qwen35": _qwen35,
+    "qwen35moe": _qwen35_moe,
+    "smollm3": lambda keys: _with_biases(keys, "smollm3") | {"no_rope_layer_interval": 4},
 }

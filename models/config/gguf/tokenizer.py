@@ -15,7 +15,7 @@ _NAMED_TOKENS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 # A file has room for few end tokens, so these are known by their text, as in llama.cpp.
 _END_TOKENS = {
     *("<|endoftext|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<eos>"),
-    *("<|end_of_text|>", "<|eot_id|>", "<|eom_id|>"),
+    *("<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|return|>", "<|call|>"),
 }
 
 _ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -23,8 +23,8 @@ _LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 
 
-def _by_letters(digits: str) -> str:
-    return rf"{_ENDINGS}|{_LEAD}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+def _by_letters(digits: str, letters: str = r"\p{L}") -> str:
+    return rf"{_ENDINGS}|{_LEAD}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
 
 
 def _by_case(digits: str, ending: str = "") -> str:
@@ -45,12 +45,13 @@ class _Splitting(NamedTuple):
 _LLAMA3 = _Splitting(_by_letters(r"\p{N}{1,3}"), takes_whole_words=True, adds_bos=True)
 _SPLITTINGS = {
     "gpt-2": _Splitting(then_as_gpt2=True),
-    "smollm": _Splitting(r"\p{N}", then_as_gpt2=True),
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _LLAMA3),
+    **dict.fromkeys(("smollm", "refact", "starcoder"), _Splitting(r"\p{N}", then_as_gpt2=True)),
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "lfm2"), _LLAMA3),
     **dict.fromkeys(("dbrx", "smaug-bpe"), _Splitting(_LLAMA3.pattern)),
     **dict.fromkeys(
         ("qwen2", "deepseek-r1-qwen"), _Splitting(_by_letters(r"\p{N}"), composes=True)
     ),
+    "qwen35": _Splitting(_by_letters(r"\p{N}", r"\p{L}\p{M}"), composes=True),
     "tekken": _Splitting(_by_case(r"\p{N}"), takes_whole_words=True, adds_bos=True),
     "gpt-4o": _Splitting(_by_case(r"\p{N}{1,3}", f"{_ENDINGS}?")),
 }
@@ -69,7 +70,9 @@ class Vocabulary:
         added = (
             index for index, kind in enumerate(self._types) if kind in (_CONTROL, _USER_DEFINED)
         )
-        known = [index for index in added if self._text_of(index) in _END_TOKENS]
+        is_harmony = "<|return|>" in self._tokens  # where a reply may have several messages
+        ends = _END_TOKENS - {"<|end|>"} if is_harmony else _END_TOKENS
+        known = [index for index in added if self._text_of(index) in ends]
         return [index for index in dict.fromkeys(stated + known) if self._text_of(index)]
 
     def tokenizer_config(self) -> dict[str, Any]:

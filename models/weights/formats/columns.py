@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ....core.utils.errors import SetupError
-from ...config.packing import Packing
+from ...config.packing import GROUP_UNIT, Packing
 from ..reader import WeightSource
 from ..slices import Slice, covering
 
@@ -18,8 +18,18 @@ def groups_of(piece: Slice, stored_size: int) -> tuple[int, Tensor]:
     """
     size, columns = stored_size or piece.shape[1], piece.columns
     is_within_one = len(covering(columns, size)) == 1
+    if not is_within_one:
+        check_cuts(piece, min(size, GROUP_UNIT), columns.start)
     own_size = len(columns) if is_within_one else math.gcd(size, columns.start)
     return own_size, torch.arange(columns.start, columns.stop, own_size) // size
+
+
+def check_cuts(piece: Slice, unit: int, *places: int) -> None:
+    if any(place % unit for place in places):
+        raise SetupError(
+            f"A rank takes inputs {piece.columns.start} to {piece.columns.stop} of {piece.module}, "
+            f"but quantized ones, and heads of them, come in {unit}s."
+        )
 
 
 def count_groups(piece: Slice, stored_size: int) -> int:

@@ -3,17 +3,18 @@
 Each decoder takes `[block, byte]`, and returns a matrix with a row for each block.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from ....kernels.quantization import DOUBLED_E2M1, Coding, QuantizedMatrix
+from ....kernels.quantization import DOUBLED_E2M1, RUN, Coding, QuantizedMatrix
 from ...config.packing import Packing
 from ..reader import WeightSource
 from ..slices import Slice, covering, scaled
-from .columns import groups_of, halved_powers
+from .columns import check_cuts, groups_of, halved_powers
 
 _IQ4 = Coding(4, levels=(-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
 _WORD_TYPES = {1: torch.uint8, 4: torch.int32}
@@ -21,30 +22,35 @@ _WORD_TYPES = {1: torch.uint8, 4: torch.int32}
 
 def read_blocks(weights: WeightSource, packing: Packing, piece: Slice) -> QuantizedMatrix:
     name, (num_rows, num_columns) = f"{piece.module}.weight", piece.shape
-    kind = weights.describe(name).blocks
+    kind, runs = (stored := weights.describe(name)).blocks, stored.column_runs
     assert kind is not None
-    own, size = covering(piece.columns, kind.block_size), kind.block_bytes
+    run_size = num_columns // len(runs) if runs else 0
+    check_cuts(piece, RUN, piece.columns.start, piece.columns.stop, run_size)
+    own, size = (
+        covering(range(num_columns) if runs else piece.columns, kind.block_size),
+        kind.block_bytes,
+    )
     shape = num_rows, -(-num_columns // kind.block_size) * size
-    stored = weights.read(
+    data = weights.read(
         name, *shape, rows=piece.rows, columns=scaled(own, size), dtypes=[torch.uint8]
     )
-    whole = _DECODERS[kind.name](stored.view(-1, size))
-    whole = whole.map_rows(lambda x: x.reshape(len(stored), -1))
-    first = own.start * kind.block_size
-    if len(piece.columns) == whole.values.shape[1]:
+    whole = _DECODERS[kind.name](data.view(-1, size)).map_rows(lambda x: x.reshape(len(data), -1))
+    if not runs and len(piece.columns) == whole.values.shape[1]:
         return whole
+    columns = torch.arange(piece.columns.start, piece.columns.stop) - own.start * kind.block_size
+    if runs:
+        columns = torch.tensor(runs)[columns // run_size] * run_size + columns % run_size
 
     def cut(span: int, *names: str) -> tuple[int, dict[str, Tensor]]:
-        if not span:
-            return 0, {}
-        size, indices = groups_of(piece, span)
+        """No part of a group or block that is kept has columns of two runs."""
+        size = span and groups_of(piece, math.gcd(span, run_size))[0]
         present = whole.by_row().items()
-        return size, {k: x[:, indices - first // span] for k, x in present if k in names}
+        return size, {k: x[:, columns[::size] // span] for k, x in present if k in names}
 
     group_size, by_group = cut(whole.group_size, "scales", "mins")
     block_size, by_block = cut(whole.block_size, "factors", "min_factors")
-    values = whole.values[:, piece.columns.start - first :][:, : len(piece.columns)]
     sizes = {"group_size": group_size, "block_size": block_size}
+    values = whole.values.unflatten(1, (-1, RUN))[:, columns[::RUN] // RUN].flatten(1)
     return replace(whole, values=values, **sizes, **by_group, **by_block)
 
 

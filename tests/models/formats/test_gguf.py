@@ -1,6 +1,7 @@
 """GGUF files that llama.cpp wrote, and ones with each type of block."""
 
 import json
+import re
 import shutil
 
 import gguf
@@ -28,6 +29,7 @@ from splitserve.models.weights.slices import Slice
 from splitserve.router.text.tokenizer import Tokenizer
 
 FAMILIES = ["llama", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma2", "gemma3_text", "phi3"]
+FAMILIES += ["qwen3_5_text", "qwen3_5_moe_text", "lfm2", "smollm3", "granite", "gpt_oss"]
 QUANTIZED = [Type(number) for number, kind in TENSOR_TYPES.items() if kind.block_size > 1]
 LLAMA = STORED / "llama.gguf"
 
@@ -82,10 +84,29 @@ def test_each_type_is_read_as_the_gguf_package_reads_it_and_stays_packed(tmp_pat
     for start, stop in [(256, 512), (96, 608), (288, 320), (0, 352)]:  # as ranks take them
         part = read(rows=range(3, 9), columns=range(start, stop))
         assert torch.equal(part.dequantize(), whole[3:9, start:stop])
+    for start, stop in [(8, 72), (0, 40)]:
+        with pytest.raises(SetupError, match=rf"inputs {start} to {stop} of a, but .* come in 32s"):
+            read(columns=range(start, stop))
     for name in ("auto", "reference", "triton"):
         layer = select_kernels(name, 1).pack_quantized(read(), torch.float16)
         tensors = [x for x in vars(layer).values() if isinstance(x, torch.Tensor)]
         assert sum(x.nbytes for x in tensors) <= 1.06 * data.nbytes
+
+    runs = (
+        0,
+        4,
+        1,
+        5,
+        2,
+        6,
+        3,
+        7,
+    )  # as Qwen3.5's value heads lie, each in half of a K-quant's block
+    weights.replace(
+        "a.weight", {"a.weight": weights.describe("a.weight")._replace(column_runs=runs)}
+    )
+    reordered = whole.view(64, 8, 128)[:, runs].flatten(1)
+    assert torch.equal(read(columns=range(256, 768)).dequantize(), reordered[:, 256:768])
 
 
 @pytest.mark.parametrize("kernels", ["auto", "reference", "triton"])
@@ -94,6 +115,14 @@ def test_k_quants_in_two_parts_match_transformers_and_stay_packed(kernels):
     assert_matches("llama-Q4_K_M", last_logits(load(K_QUANTS, kernels, "float32")))
     size_bytes = sum(path.stat().st_size for path in STORED.glob("llama-Q4_K_M-*"))
     assert load(K_QUANTS, kernels, "float16").parameters.size_bytes <= 1.15 * size_bytes
+
+
+def test_a_last_layer_that_only_drafts_is_left_out(tmp_path):
+    metadata = {"llama.block_count": 2, "llama.nextn_predict_layers": 1}
+    path = changed(
+        tmp_path, metadata, {"blk.1.nextn.enorm.weight": _VECTOR, "blk.1.attn_norm.weight": _VECTOR}
+    )
+    assert load(path).digest == load(LLAMA).digest
 
 
 def test_in_its_own_dtype_it_is_close():
@@ -106,6 +135,7 @@ def test_in_its_own_dtype_it_is_close():
     [
         ("llama-Q4_K_M", K_QUANTS, ParallelConfig(2)),
         ("gemma2", STORED / "gemma2.gguf", ParallelConfig(2, pipeline_size=2)),
+        ("qwen3_5_moe_text", STORED / "qwen3_5_moe_text.gguf", ParallelConfig(2)),
         ("qwen3_moe", STORED / "qwen3_moe.gguf", ParallelConfig(2, expert_size=2)),
     ],
 )
@@ -115,11 +145,21 @@ def test_so_do_its_shards(name, path, layout):
     assert ranks.digest == load(path, dtype="float32").digest
 
 
-def test_quantized_experts_beside_plain_matrices_match_their_dequantized_weights(tmp_path):
-    source, packed, plain = STORED / "mixtral.gguf", {}, {}
+@pytest.mark.parametrize(
+    ("family", "quantized", "own"),
+    [
+        ("mixtral", r"_exps|attn_k\.", Type.Q5_1),
+        ("qwen3_5_text", "attn_qkv|ssm_out|ssm_beta", Type.Q8_0),
+        ("gpt_oss", r"_exps\.weight", Type.MXFP4),
+    ],
+)
+def test_quantized_matrices_beside_plain_ones_match_their_dequantized_weights(
+    tmp_path, family, quantized, own
+):
+    source, packed, plain = STORED / f"{family}.gguf", {}, {}
     for name, (data, kind) in gguf_files.read(source)[1].items():
-        if "_exps" in name or "attn_k." in name:
-            packed[name] = gguf.quantize(gguf.dequantize(data, kind), Type.Q5_1), Type.Q5_1
+        if re.search(quantized, name):
+            packed[name] = gguf.quantize(gguf.dequantize(data, kind), own), own
             plain[name] = gguf.dequantize(*packed[name]), Type.F32
     ours, theirs = (
         logits_after(load(changed(tmp_path, (), each, source), dtype="float32"), [5, 6, 7], 1)[0]
@@ -161,6 +201,16 @@ def test_its_templates_end_tokens_and_sampling_defaults_are_followed(tmp_path):
     assert tokenizer_of(checkpoint)._hf.chat_template.keys() == {"default", "tool_use"}
 
 
+@pytest.mark.parametrize(
+    ("added", "ends"), [(["<|end|>", "<|user|>"], [330]), (["<|end|>", "<|return|>"], [331])]
+)
+def test_in_harmony_the_end_of_a_message_does_not_end_a_reply(tmp_path, added, ends):
+    metadata = gguf_files.read(LLAMA)[0]
+    metadata["tokenizer.ggml.tokens"][330:332] = added
+    metadata["tokenizer.ggml.token_type"][330:332] = [3, 3]
+    assert end_token_ids(find_checkpoint(str(changed(tmp_path, metadata))), 340) == [0, *ends]
+
+
 def test_a_tokenizer_that_we_do_not_know_can_come_from_elsewhere(tmp_path, tiny_model):
     path = str(changed(tmp_path, {"tokenizer.ggml.pre": "viking"}))
     with pytest.raises(SetupError, match=r"tokenizer.ggml.pre is viking.* Set tokenizer"):
@@ -182,6 +232,7 @@ _VECTOR = np.ones(32, np.float32), Type.F32
         ({"general.type": "adapter"}, {}, "of type adapter"),
         ({"llama.block_count": None}, {}, "it lacks llama.block_count"),
         ({"llama.attention.head_count": [4, 2]}, {}, "head_count differs between layers"),
+        ({"llama.attention.head_count_kv": [0]}, {}, "0 different numbers of KV heads"),
         ({"llama.rope.dimension_count": 4}, {}, "dimension_count is 4, and not 8"),
         ({"llama.attention.clamp_kqv": 8.0}, {}, "has llama.attention.clamp_kqv: 8.0"),
         ({"llama.feed_forward_length": 64}, {}, r"gate_proj.* has shape \(32,"),

@@ -7,6 +7,7 @@ import gguf_files
 import pytest
 import tiny
 from engines import worker_settings
+from fleets import Router
 from published import K_QUANTS, STORED
 
 from splitserve.cli.serve.worker import checkpoint_for
@@ -34,6 +35,8 @@ def hub(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr("splitserve.models.config.checkpoint._dry_run", lambda *_: None)
     other = tiny.edit_config(shutil.copytree(tiny_model, tmp_path / "other"), rms_norm_eps=0.5)
     (other / "chat_template.jinja").write_text("another")
+    # That is a process of its own for each download.
+    monkeypatch.setattr("splitserve.models.config.checkpoint._dry_run", lambda *_: None)
     with fake_hub.serving(monkeypatch, tmp_path / "hub") as hub:
         hub.publish("us/tiny", files_in(tiny_model))
         hub.publish("us/tiny", files_in(other), "v2")
@@ -130,3 +133,15 @@ def test_a_mistake_is_named_before_any_weights_are_downloaded(hub, tmp_path, set
     with pytest.raises(SetupError, match=message):
         find(*sets)
     assert not [name for name in hub.downloaded if name.endswith((".gguf", ".safetensors"))]
+
+
+@pytest.mark.e2e
+def test_a_router_gets_the_tokenizer_that_its_worker_was_given(hub, tmp_path):
+    """The worker finds both in `download_dir`, with no network."""
+    flags = {"tokenizer": "us/tiny", "tokenizer_revision": "v2", "download_dir": tmp_path / "own"}
+    find(f"model={(model := 'us/tiny-GGUF:Q4_K_M')}", *(f"{k}={x}" for k, x in flags.items()))
+    given = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
+    with Router("up", model, "--mixed=1", *given, env={"HF_HUB_OFFLINE": "1"}) as router:
+        body = {"model": model, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+        _, chat = router.ready().http("/v1/chat/completions", body)
+    assert (chat["model"], chat["usage"]["prompt_tokens"]) == (model, len("another"))

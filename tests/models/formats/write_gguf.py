@@ -46,12 +46,25 @@ _GEMMA3_ROPE = {
     "full_attention": {"rope_type": "linear", "rope_theta": 500.0, "factor": 8.0},
     "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
 }
+_QWEN35 = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+_QWEN35 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "head_dim": 16}
+_QWEN35 |= {"linear_key_head_dim": 8, "linear_value_head_dim": 32}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 MODELS = {
     "llama": {"rope_parameters": _LLAMA3, "attention_bias": True, "mlp_bias": True},
     "qwen2": {"rope_parameters": _STRETCHED | {"rope_type": "yarn"}},
     "qwen3": {"head_dim": 16, "tie_word_embeddings": True},
-    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
-    | {"norm_topk_prob": True, "head_dim": 8},
+    "qwen3_moe": _EXPERTS | {"norm_topk_prob": True, "head_dim": 8},
+    "qwen3_5_text": _QWEN35,
+    "qwen3_5_moe_text": _QWEN35 | _EXPERTS | {"shared_expert_intermediate_size": 24},
+    "lfm2": {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}
+    | {"block_auto_adjust_ff_dim": False},
+    "gpt_oss": {"num_hidden_layers": 2, "head_dim": 8, "sliding_window": 16}
+    | {"num_local_experts": 4, "num_experts_per_tok": 2}
+    | {"rope_parameters": _STRETCHED | {"rope_type": "yarn", "truncate": False}},
+    "smollm3": {"num_hidden_layers": 4},
+    "granite": {"attention_multiplier": 0.2, "embedding_multiplier": 2.0}
+    | {"residual_multiplier": 0.7, "logits_scaling": 1.5},
     "mixtral": {"num_local_experts": 4},
     "gemma2": _GEMMA
     | {"num_hidden_layers": 2, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
@@ -90,16 +103,26 @@ def convert(family, options, path, *flags):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **SIZES | options)
     model = transformers.AutoModelForCausalLM.from_config(config)
-    for tensor in model.parameters():
-        tensor.copy_((tensor + 0.3 * torch.randn_like(tensor) * (tensor.dim() == 1)).bfloat16())
-    with tempfile.TemporaryDirectory() as name:
-        model.save_pretrained(folder := Path(name))
-        if family.startswith(("llama", "qwen")):
+    for name, tensor in model.named_parameters():
+        tensor -= 4 * name.endswith("A_log")  # so that a state lasts
+        is_vector = tensor.dim() == 1 or name.endswith("bias")
+        tensor.copy_((tensor + 0.3 * torch.randn_like(tensor) * is_vector).bfloat16())
+    with tempfile.TemporaryDirectory() as scratch:
+        model.save_pretrained(folder := Path(scratch))
+        if not family.startswith(("gemma", "mixtral", "phi3")):
             ids = write_byte_level(folder)
         else:
             ids = write_sentencepiece(folder, has_prefix=not family.startswith("gemma"))
+        flags += ("--no-mtp",) * family.startswith("qwen3_5")
         (folder / "chat_template.jinja").write_text(TEMPLATE)
-        arguments = ["", name, "--outtype=bf16", f"--outfile={path}", "--model-name=tiny", *flags]
+        arguments = [
+            "",
+            scratch,
+            "--outtype=bf16",
+            f"--outfile={path}",
+            "--model-name=tiny",
+            *flags,
+        ]
         # It knows a way of splitting text only by a published tokenizer's results.
         splitting = mock.patch("conversion.base.TextModel.get_vocab_base_pre", lambda *_: "gpt-2")
         with splitting, mock.patch("sys.argv", arguments):
