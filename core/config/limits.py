@@ -56,6 +56,7 @@ class Limits:
     lora_targets: tuple[LoraTarget, ...] = ()
     takes_embeddings: bool = False
     media: MediaInfo | None = None
+    lacks_head: bool = False
 
 
 def limits_of(*workers: tuple[WorkerInfo, Role]) -> Limits:
@@ -81,4 +82,5 @@ def limits_of(*workers: tuple[WorkerInfo, Role]) -> Limits:
         lora_targets=tuple(models[0].adapter_limits.lora_targets),
         takes_embeddings=models[0].adapter_limits.takes_embeddings,
         media=models[0].media if models[0].HasField("media") else None,
+        lacks_head=models[0].lacks_head,
     )

@@ -175,8 +175,22 @@ def check_drafts(request: Request, limits: Limits) -> None:
             raise invalid(f"{_DRAFT}.logits", problem)
 
 
+def _refuse_logits(request: Request) -> None:
+    config, why = request.output_config, "the model has no LM head, and only makes embeddings"
+    if request.max_tokens or not request.HasField("max_tokens"):
+        raise invalid("max_tokens", f"must be 0, since {why}")
+    for param, is_wanted in (
+        ("prompt_top_log_probs", config.HasField("prompt_top_log_probs")),
+        ("return_context_logits", config.return_context_logits),
+    ):
+        if is_wanted:
+            raise invalid(param, f"cannot be used, since {why}")
+
+
 def check_outputs(request: Request, limits: Limits) -> None:
     config = request.output_config
+    if limits.lacks_head:
+        _refuse_logits(request)
     maximum = min(MAX_TOP_LOG_PROBS, limits.vocab_size)
     check_range("top_log_probs", config.top_log_probs, 0, maximum)
     check_range("prompt_top_log_probs", config.prompt_top_log_probs, 0, maximum)

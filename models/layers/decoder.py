@@ -66,6 +66,7 @@ class Decoder:
     angles: Tensor | None = None  # its layers' table, if it has `rope_sections`
     distance_bias: Tensor | None = None  # see `distance_table`
     per_layer: PerLayerEmbedding | None = None
+    lacks_head: bool = False  # its embedding stands in for one, so its logits mean nothing
     encoder_digest: bytes = b""
     can_be_captured: bool = True
 

@@ -123,10 +123,15 @@ def load_model(
         hint = "Set dtype to bfloat16, which takes half as much."
     with if_gpu_is_full(f"loading {checkpoint.name}", hint):
         weights = open_weights(checkpoint, config)
+        if lacks_head := _only_embeds(checkpoint, config, weights):
+            config = replace(config, ties_embeddings=True)
 
         def build(report: Callable[[float], None], is_filled: bool) -> Decoder:
             options = report, quantization, shard, sum_over_ranks, is_filled
-            return build_decoder(config, weights, kernels, dtype, max_seq_len, *options)
+            model = build_decoder(config, weights, kernels, dtype, max_seq_len, *options)
+            if lacks_head:
+                model.parameters.refusal = "its checkpoint has no LM head"
+            return replace(model, lacks_head=lacks_head)
 
         if uses_cache(kernels, cache_size_bytes):
             variant = f"{config} {dtype} {quantization} {shard}"
@@ -247,6 +252,13 @@ def open_weights(checkpoint: Checkpoint, config: DecoderConfig) -> Weights:
     if config.experts is not None:
         split_experts(weights, config.names, config.experts)
     return weights
+
+
+def _only_embeds(checkpoint: Checkpoint, config: DecoderConfig, weights: Weights) -> bool:
+    """Whether it is a model of sentence-transformers' that has no head, as Qwen3-Embedding-8B."""
+    if config.ties_embeddings or not (checkpoint.folder / "modules.json").is_file():
+        return False
+    return not any(name.startswith(f"{config.names.head}.") for name in weights.names())
 
 
 def _native_config(checkpoint: Checkpoint, is_cached: bool) -> NativeConfig | None:

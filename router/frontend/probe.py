@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import aclosing
 
-from splitserve.v1.inference_pb2 import LENGTH, OutputConfig, PerfMetrics, Request
+from splitserve.v1.inference_pb2 import LENGTH, POOLING_LAST, OutputConfig, PerfMetrics, Request
 from splitserve.v1.metrics_pb2 import Origin
 
 from ...core.protocol.requests import new_request_id
@@ -27,6 +27,8 @@ async def probe_fleet(router: Router) -> PerfMetrics:
         priority=LARGEST_PRIORITY,  # a long queue is no sign of ill health
         output_config=OutputConfig(return_perf_metrics=True),
     )
+    if router.limits().lacks_head:
+        request.max_tokens, request.output_config.pooling = 0, POOLING_LAST
     if (media := router.limits().media) and media.HasField("speech"):
         request.media.add(samples=to_tensor([0.0]))
     request_id, timeout_s = new_request_id(), router.settings.health_generate_timeout_s
