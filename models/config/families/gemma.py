@@ -11,7 +11,7 @@ from ..hf_config import (
     like_llama,
     read_activation,
     read_biases,
-    read_rope,
+    read_ropes,
     read_windows,
 )
 
@@ -44,9 +44,7 @@ def _gemma2(hf: HfConfig) -> DecoderConfig:
 
 
 def _gemma3_text(hf: HfConfig) -> DecoderConfig:
-    kinds = ("full_attention", "sliding_attention")
-    rope, local_rope = (read_rope(hf, hf.rope_parameters[kind]) for kind in kinds)
-    return _gemma(hf, rope=rope, local_rope=local_rope, has_head_norm=True)
+    return _gemma(hf, **read_ropes(hf), has_head_norm=True)
 
 
 def _gemma3(hf: HfConfig) -> DecoderConfig:
