@@ -227,6 +227,11 @@ class PagedBatch:
     num_decodes: int = 0  # at least this many sequences, from the first, have one token each
     position_ids: Tensor | None = None  # [token]: what to rotate by, if not by `positions`
     states: StateBlocks | None = None  # a recurrent group has these, and its tables mean nothing
+    last_keys: Tensor | None = None
+    """`[token]`: the last key that `attention` lets it see, if that may be after its own.
+
+    They lie within its chunk, and never fall there. A window still counts back from its position.
+    """
 
     @property
     def rotations(self) -> Tensor:

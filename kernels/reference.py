@@ -445,7 +445,8 @@ def _attend(
         table = batch.block_tables[batch.token_rows[start]]
         seen, keys, values = _read_seen(batch.kv, layer, table, int(positions[0]), num_keys)
         ages = positions[:, None] - seen
-        visible = ages >= 0
+        lasts = positions if batch.last_keys is None else batch.last_keys[start:end]
+        visible = seen <= lasts[:, None]
         if window.is_chunked:
             visible &= seen // window.size == positions[:, None] // window.size
         elif window.size:

@@ -57,6 +57,12 @@ class Limits:
     takes_embeddings: bool = False
     media: MediaInfo | None = None
     lacks_head: bool = False
+    why_no_images: str = ""
+
+    @property
+    def encoder_width(self) -> int:
+        """Of a row of the encoder's output."""
+        return self.hidden_size * (1 + (self.media.num_deepstack if self.media else 0))
 
 
 def limits_of(*workers: tuple[WorkerInfo, Role]) -> Limits:
@@ -83,4 +89,5 @@ def limits_of(*workers: tuple[WorkerInfo, Role]) -> Limits:
         takes_embeddings=models[0].adapter_limits.takes_embeddings,
         media=models[0].media if models[0].HasField("media") else None,
         lacks_head=models[0].lacks_head,
+        why_no_images=models[0].why_no_images,
     )

@@ -27,7 +27,7 @@ class LoraConfig(Section):
 class MediaConfig(Section):
     allowed_hosts: Strings = ()
     fetch_timeout_s: Seconds = 10
-    max_images: Annotated[int, Field(ge=1, le=MAX_MEDIA)] = 16
+    max_images: Annotated[int, Field(ge=0, le=MAX_MEDIA)] = 16  # with 0, no tower is loaded
     max_image_pixels: Annotated[int, Field(ge=1, le=89_000_000)] = 64_000_000  # as Pillow allows
     longest_edge: Annotated[int, Field(ge=1, lt=1 << 31)] | None = None
     max_audio_s: Annotated[Seconds, Field(le=36_000)] = 1800

@@ -7,7 +7,8 @@ two agree.
 import math
 from collections.abc import Callable
 
-from splitserve.v1.media_pb2 import Grid, Media, MediaInfo, Patching, Tiling
+from splitserve.v1 import media_pb2 as pb
+from splitserve.v1.media_pb2 import Grid, Media, MediaInfo, Patching, Resizing, Tiling
 
 from ..utils.errors import invalid
 
@@ -16,6 +17,10 @@ Encode = Callable[[str], list[int]]
 
 _MAX_ASPECT = 200
 _BORDER = "<fake_token_around_image>"
+
+
+def takes_images(info: MediaInfo) -> bool:
+    return info.WhichOneof("input") in ("tiling", "patching", "resizing")
 
 
 def edge_of(tiling: Tiling, media: Media) -> int:
@@ -28,13 +33,37 @@ def max_pixels_for(patching: Patching, media: Media) -> int:
     return min(max(asked, patching.min_pixels), patching.max_pixels)
 
 
+def longest_edge_for(resizing: Resizing, media: Media) -> int:
+    asked = media.longest_edge or resizing.longest_edge
+    return min(max(asked, resizing.token_edge), resizing.longest_edge)
+
+
+def token_budget_for(resizing: Resizing, media: Media) -> int:
+    """The largest whose area is within what is asked for, or else the smallest."""
+    budgets, asked = resizing.token_budgets, (media.longest_edge / resizing.token_edge) ** 2
+    return max((each for each in budgets if each <= (asked or each)), default=budgets[0])
+
+
+def size_before_padding(width: int, height: int, resizing: Resizing, media: Media) -> list[int]:
+    """An image is only ever scaled down, to the most patches and to the longest edge."""
+    sides, edge = (width, height), longest_edge_for(resizing, media)
+    num_patches = math.prod(max(1, side // resizing.patch_edge) for side in sides)
+    scale = min(1, math.sqrt(resizing.max_patches / num_patches), edge / max(sides))
+    return [min(max(1, int(side * scale)), edge) for side in sides]
+
+
 def grid_for(width: int, height: int, media: Media, info: MediaInfo, param: str) -> Grid:
     if max(width, height) > _MAX_ASPECT * min(width, height):
         problem = f"is {width} by {height}, and one side may be only {_MAX_ASPECT} times the other"
         raise invalid(param, problem)
     if info.HasField("tiling"):
         return _tiles(width, height, edge_of(info.tiling, media), info.tiling.tile_edge)
-    return _patches(width, height, info.patching, max_pixels_for(info.patching, media))
+    if info.HasField("patching"):
+        return _patches(width, height, info.patching, max_pixels_for(info.patching, media))
+    columns, rows = _resized(width, height, info.resizing, media)
+    if not rows * columns:
+        raise invalid(param, f"is {width} by {height}, and too narrow for its longest_edge")
+    return Grid(rows=rows, columns=columns)
 
 
 def count_rows(grid: Grid, info: MediaInfo) -> int:
@@ -44,9 +73,9 @@ def count_rows(grid: Grid, info: MediaInfo) -> int:
 
 
 def tokens_for(grid: Grid, info: MediaInfo, encode: Encode) -> list[int]:
-    """An image's placeholder tokens, with the position markers between its tiles."""
+    """An image's placeholder tokens, with the markers around its rows or tiles."""
     if not info.HasField("tiling"):
-        return [info.placeholder_id] * count_rows(grid, info)
+        return tokens_in_rows(grid, info)
     marks = [
         "\n" * (row > 1 and column == 1) + f"{_BORDER}<row_{row}_col_{column}>"
         for row in range(1, grid.rows + 1)
@@ -56,6 +85,32 @@ def tokens_for(grid: Grid, info: MediaInfo, encode: Encode) -> list[int]:
     marks = [*marks, f"\n\n{whole}"] if len(marks) > 1 else [whole]
     tile = [info.placeholder_id] * info.tiling.tokens_per_tile
     return [each for mark in marks for each in encode(mark) + tile] + encode(_BORDER)
+
+
+def tokens_in_rows(grid: Grid, info: MediaInfo) -> list[int]:
+    """For an image that is not tiled."""
+    own, row = info.resizing, [info.placeholder_id] * grid.columns
+    return [*own.start_ids, *[*row, *own.row_break_ids] * (grid.rows - 1), *row, *own.end_ids]
+
+
+def _resized(width: int, height: int, resizing: Resizing, media: Media) -> list[int]:
+    """Its columns and rows of tokens."""
+    sides, edge = [width, height], resizing.token_edge
+    match resizing.rule:
+        case pb.RESIZE_RULE_SQUARE:
+            sides = [resizing.longest_edge] * 2
+        case pb.RESIZE_RULE_LONGEST_EDGE:
+            shrinkage = max(1, max(sides) / longest_edge_for(resizing, media))
+            sides = [math.floor(side / shrinkage) for side in sides]
+        case pb.RESIZE_RULE_PADDED:
+            sides = size_before_padding(width, height, resizing, media)
+        case _:
+            budget = token_budget_for(resizing, media)
+            scale = math.sqrt(budget * edge**2 / (width * height))
+            counts = [math.floor(scale * side / edge) for side in sides]
+            along = min(max(sides) // min(sides), budget)  # if it has only one row or column
+            return counts if all(counts) else [along if count else 1 for count in counts]
+    return [math.ceil(side / edge) for side in sides]
 
 
 def _tiles(width: int, height: int, edge: int, tile_edge: int) -> Grid:

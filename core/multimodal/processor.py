@@ -37,6 +37,7 @@ T = TypeVar("T")
 _SOURCES = {
     "tiling": ("data", "url", "embedding"),
     "patching": ("data", "url", "embedding"),
+    "resizing": ("data", "url", "embedding"),
     "text": ("token_ids", "embedding"),
     "speech": ("data", "url", "samples", "features", "embedding"),
 }
@@ -63,7 +64,7 @@ class MediaProcessor:
     async def prepare(self, request: Request, limits: Limits, encode: Encode) -> None:
         """Needs a tokenized prompt. Afterwards `media` has an entry for each span, or is empty."""
         if (info := limits.media) is None:
-            refuse_media(request)
+            refuse_media(request, limits.why_no_images)
             return
         if not (field := gather_media(request, info, limits)):
             if info.decoder_start_ids and not has_media(request):
@@ -148,7 +149,7 @@ def _read_embedding(media: Media, limits: Limits, info: MediaInfo) -> tuple[byte
         if min(media.grid.rows, media.grid.columns) < 1:
             raise invalid("media", "needs the grid that came with its embedding")
         num_rows = count_rows(media.grid, info)
-    check_finite("media", media.embedding, num_rows, limits.hidden_size)
+    check_finite("media", media.embedding, num_rows, limits.encoder_width)
     return _hash(media), media.embedding.shape[0]
 
 
@@ -176,11 +177,12 @@ def _input_of(info: MediaInfo) -> str:
     return _INPUTS.get(info.WhichOneof("input") or "", "images")
 
 
-def refuse_media(request: Request) -> None:
+def refuse_media(request: Request, cause: str) -> None:
     """Refuse any multimodal field, for a model with no encoder."""
     for field, _ in request.ListFields():
         if field.name in _INPUT_FIELDS or field.name in _OTHERS:
-            raise invalid(field.name, "cannot be used, because the model takes only a prompt")
+            problem = "cannot be used, because the model takes only a prompt"
+            raise invalid(field.name, f"{problem}: {cause}" if cause else problem)
 
 
 def gather_media(request: Request, info: MediaInfo, limits: Limits) -> str:
@@ -234,12 +236,13 @@ def place_images(request: Request, field: str, info: MediaInfo, encode: Encode) 
     end = 0
     for grid in grids:
         own, start = tokens_for(grid, info, encode), prompt.index(placeholder, end)
-        if count == num_rows:  # as transformers' processor leaves it
-            start -= own.index(placeholder)
-            if start < end or prompt[start : start + len(own)] != own:
-                raise invalid(field, "has an image of another size than the prompt has tokens for")
-        else:
+        first = start - own.index(placeholder)
+        if count == num_rows and first >= end and prompt[first : first + len(own)] == own:
+            start = first  # as transformers' processor leaves it
+        elif count == len(grids):
             prompt[start : start + 1] = own
+        else:
+            raise invalid(field, "has an image of another size than the prompt has tokens for")
         end = start + len(own)
         placed.multimodal_positions.append(start)
         placed.multimodal_lengths.append(len(own))

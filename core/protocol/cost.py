@@ -182,5 +182,5 @@ def _bytes_by_field(request: Request, limits: Limits) -> dict[str, int]:
         sizes["pooling"] = state_bytes
     if _returns_encoder_output(request):
         num_rows = sum(request.multimodal_input.multimodal_lengths)
-        sizes["return_encoder_output"] = num_rows * state_bytes
+        sizes["return_encoder_output"] = num_rows * _FLOAT_BYTES * limits.encoder_width
     return sizes

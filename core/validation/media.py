@@ -5,7 +5,7 @@ from splitserve.v1.media_pb2 import MediaInfo
 
 from ..config.limits import Limits
 from ..config.server import MAX_MEDIA
-from ..multimodal.grids import count_rows
+from ..multimodal.grids import count_rows, tokens_in_rows
 from ..protocol import requests
 from ..protocol.checks import check_tensor, refuse_beside
 from ..protocol.media_spans import MediaSpan, position_delta, spans_of
@@ -64,7 +64,9 @@ def _check_spans(request: Request, info: MediaInfo) -> list[MediaSpan]:
             fits &= info.speech.num_positions in (0, length)
         else:
             fits &= span.grid.rows > 0 and found == count_rows(span.grid, info) > 0
-            fits &= info.HasField("tiling") or found == length
+            fits &= found <= (info.max_bidirectional_tokens or found)
+            if fits and not info.HasField("tiling"):
+                fits = prompt[span.start : span.end] == tokens_in_rows(span.grid, info)
         if not fits:
             raise invalid(_INPUT, "does not match the placeholders in the prompt")
         end = span.end

@@ -55,7 +55,7 @@ class KvCacheManager:
 
         # If every group of KV has a window, a sequence gets its blocks only two steps ahead, and
         # so may be longer than the pool.
-        self._reach: float = math.inf
+        self.reach: float = math.inf
         self._limits = [sys.maxsize] * len(groups)  # on the blocks that one sequence holds
         self.max_window_blocks = 0
         visible = [group.num_visible_blocks() or group.pool.num_blocks for group in groups]
@@ -66,7 +66,7 @@ class KvCacheManager:
             if not group.is_recurrent
         )
         if reach > 0:
-            self._reach = reach
+            self.reach = reach
             self._limits = [n + g.blocks_for(reach) for g, n in zip(groups, visible, strict=True)]
             self.max_window_blocks = self._limits[0]
 
@@ -273,7 +273,7 @@ class KvCacheManager:
         return True
 
     def _length_in_reach(self, sequence: Sequence, num_computed: int) -> int:
-        return int(min(len(sequence.token_ids) + sequence.num_awaited, num_computed + self._reach))
+        return int(min(len(sequence.token_ids) + sequence.num_awaited, num_computed + self.reach))
 
     def _num_new(self, tables: BlockTables, num_tokens: int) -> list[int]:
         return [

@@ -1,5 +1,6 @@
 """What LoRAs and virtual tokens add to a step's inputs."""
 
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -18,7 +19,7 @@ from ...kernels.memory import CPU, allocate, if_gpu_is_full
 from ...kernels.streams import InputBuffer, for_device, to_device
 from ...models.layers.model import Model
 from ...models.weights.lora import share_of
-from ..types.scheduler_output import Chunk, LoraLoad
+from ..types.scheduler_output import Chunk, LoraLoad, VirtualTokens
 
 
 class LoraTokens:
@@ -104,13 +105,23 @@ def slots_of_tokens(chunks: list[Chunk]) -> list[int]:
     return slots
 
 
+def virtual_tokens_of(chunks: list[Chunk], starts: list[int]) -> list[tuple[VirtualTokens, int]]:
+    """Each with where its chunk starts, which is that chunk's entry of `starts`."""
+    return [(c.virtual, start) for c, start in zip(chunks, starts, strict=False) if c.virtual]
+
+
 def gather_embeddings(
-    chunks: list[Chunk], starts: list[int], device: torch.device
-) -> tuple[Tensor, Tensor] | None:
-    """As `Inputs.embeddings`. Each chunk starts at its entry of `starts`."""
-    found = [(c.virtual, start) for c, start in zip(chunks, starts, strict=False) if c.virtual]
-    if not found:
-        return None
+    chunks: list[Chunk], starts: list[int], model: Model
+) -> tuple[tuple[Tensor, Tensor] | None, list[Tensor]]:
+    """As `Inputs.embeddings` and `Inputs.deepstack`."""
+    if not (found := virtual_tokens_of(chunks, starts)):
+        return None, []
+    device, size = model.kernels.device, model.dimensions.hidden_size
     indices = [start + offset for virtual, start in found for offset in virtual.offsets]
-    rows = np.concatenate([virtual.rows for virtual, _ in found])
-    return to_device(indices, np.int32, device), for_device(rows, np.float32, device)
+    parts = [virtual.rows for virtual, _ in found]
+    runs = np.zeros((max(part.shape[1] for part in parts) // size, len(indices), size), np.float32)
+    for part, end in zip(parts, itertools.accumulate(map(len, parts)), strict=True):
+        own = part.reshape(len(part), -1, size).swapaxes(0, 1)  # a tuned prompt has only the first
+        runs[: len(own), end - len(part) : end] = own
+    rows, *deepstack = (for_device(run, np.float32, device) for run in runs)
+    return (to_device(indices, np.int32, device), rows), deepstack

@@ -12,6 +12,7 @@ from ...kernels.streams import InputBuffer, to_device
 from ...models.layers.decoder import Decoder
 from ...models.layers.model import Model
 from ..types.scheduler_output import Chunk
+from .adapter_inputs import virtual_tokens_of
 
 _HIDDEN = -3e4  # added to a score, it leaves a weight of exactly 0, and overflows nothing
 
@@ -20,7 +21,7 @@ def grid_angles(
     model: Model, chunks: list[Chunk], starts: list[int], rotations: list[int]
 ) -> Tensor | None:
     """As `Inputs.angles`."""
-    found = [(c.virtual, s) for c, s in zip(chunks, starts, strict=False) if c.virtual]
+    found = virtual_tokens_of(chunks, starts)
     if not any(virtual.grid for virtual, _ in found):
         return None
     assert isinstance(model, Decoder)
@@ -29,6 +30,20 @@ def grid_angles(
         if virtual.grid:
             positions[np.add(start, virtual.offsets)] = virtual.grid
     return model.angles_at(to_device(positions, np.int64, model.kernels.device))
+
+
+def last_keys_of(
+    model: Model, chunks: list[Chunk], starts: list[int], positions: list[int]
+) -> Tensor | None:
+    """As `Inputs.last_keys`."""
+    found = virtual_tokens_of(chunks, starts)
+    if not any(virtual.last_keys for virtual, _ in found):
+        return None
+    lasts = np.array(positions)
+    for virtual, start in found:
+        if virtual.last_keys:
+            lasts[np.add(start, virtual.offsets)] = virtual.last_keys
+    return to_device(lasts, np.int32, model.kernels.device)
 
 
 class CrossInputs:

@@ -15,7 +15,7 @@ from ...models.layers.model import Inputs, Model
 from ..types.scheduler_output import LAST_SAMPLED, MAX_STEP_DRAFT_TOKENS, Chunk, rows_of
 from .adapter_inputs import LoraInputs, gather_embeddings, slots_of_tokens
 from .communicator import Communicator
-from .encoder_inputs import CrossInputs, grid_angles
+from .encoder_inputs import CrossInputs, grid_angles, last_keys_of
 from .row_state import RowState
 from .state_inputs import StateInputs
 
@@ -53,6 +53,8 @@ class InputBuilder:
         self.loras = self.cross = None
         if lora is not None and model.lora_sites:
             self.loras = LoraInputs(model, lora, num_tokens, num_wanted)
+        blanked = model.config.blanked_ids if isinstance(model, Decoder) else ()
+        self._blanked_ids = torch.tensor(blanked, device=device) if blanked else None
         if isinstance(model, Decoder) and model.config.cross:
             self.cross = CrossInputs(model, kv[0], self.rows.block_tables[0], num_tokens)
 
@@ -79,10 +81,12 @@ class InputBuilder:
             if chunk.position_ids:
                 rotations = positions[:] if rotations is positions else rotations
                 rotations[start : start + len(chunk.position_ids)] = chunk.position_ids
-        embeddings = gather_embeddings(chunks, starts, self._model.kernels.device)
+        embeddings, deepstack = gather_embeddings(chunks, starts, self._model)
         token_ids, token_rows = self._token_ids.fill(ids), self._token_rows.fill(rows)
         if LAST_SAMPLED in ids:
             self._insert_last_samples(token_ids, token_rows)
+        if self._blanked_ids is not None:
+            token_ids.masked_fill_((token_ids[:, None] == self._blanked_ids).any(1), 0)
         angles = embeddings and grid_angles(self._model, chunks, starts, rotations)
         if angles is not None:
             rotations = list(range(len(ids)))
@@ -94,6 +98,7 @@ class InputBuilder:
         layout = (self._positions.fill(positions), token_rows, self._query_starts.fill(starts))
         num_decodes = sum(start == index for index, start in enumerate(starts)) - 1
         states = self.states and self.states.fill(own_chunks)
+        last_keys = embeddings and last_keys_of(self._model, own_chunks, starts, positions)
         batches = [
             PagedBatch(kv, tables, *layout, num_decodes, own_ids, states)
             for kv, tables in zip(self._kv, self.rows.block_tables, strict=True)
@@ -110,7 +115,7 @@ class InputBuilder:
             loras = self.loras.batches(slots, self.wanted_slots)
             lora_rows = self.loras.rows(slots, token_ids)
         rare = own, residual, loras, embeddings, angles, spans, self._most_mlp_tokens, lora_rows
-        return Inputs(token_ids, position_ids, batches, wanted_tokens, *rare)
+        return Inputs(token_ids, position_ids, batches, wanted_tokens, *rare, deepstack, last_keys)
 
     def _own_part(
         self, chunks: list[Chunk], starts: list[int]

@@ -32,6 +32,13 @@ def whole_prompts(needs: list[int], budget: int, max_num_tokens: int) -> list[in
     ]
 
 
+def with_first_share(shares: list[int], index: int, least: int, budget: int) -> list[int]:
+    """Raise one prompt's share to `least`, at the cost of the latest prompts."""
+    own = max(shares[index], least)
+    others = first_come_first_served(shares[:index] + shares[index + 1 :], budget - own)
+    return [*others[:index], own, *others[index:]]
+
+
 def short_of_the_tail(need: int, prompt_len: int) -> int:
     """For a prompt that is pulled as it is computed. Its last chunk cannot be, so that is short."""
     tail = max(_SHORTEST_TAIL, prompt_len // 32)

@@ -25,6 +25,21 @@ def new_row(row: int, sequence: Sequence) -> NewRow:
     )
 
 
+def rest_of_image(sequence: Sequence) -> int:
+    """If its next token is in an image whose tokens see each other, how many of those are left."""
+    start, media = sequence.num_computed + sequence.num_in_flight, sequence.request.media
+    return max(0, media.image_at(start).stop - start) if media else 0
+
+
+def short_of_image(sequence: Sequence, num_tokens: int) -> int:
+    """As many of its next tokens as end within no such image."""
+    if (media := sequence.request.media) is None:
+        return num_tokens
+    start = sequence.num_computed + sequence.num_in_flight
+    image = media.image_at(start + num_tokens)
+    return max(0, image.start - start) if image else num_tokens
+
+
 def write_chunk(
     step: SchedulerOutput, sequence: Sequence, num_tokens: int, draft: list[int]
 ) -> Chunk:

@@ -19,8 +19,14 @@ from ..types.sampler_output import SamplerOutput
 from ..types.scheduler_output import Chunk, SchedulerOutput
 from ..types.sequence import RequestState, Sequence, SequenceOutput
 from .batch_tuner import BatchTuner
-from .chunking import equal_progress, first_come_first_served, short_of_the_tail, whole_prompts
-from .chunks import new_row, write_chunk, write_new_blocks
+from .chunking import (
+    equal_progress,
+    first_come_first_served,
+    short_of_the_tail,
+    whole_prompts,
+    with_first_share,
+)
+from .chunks import new_row, rest_of_image, short_of_image, write_chunk, write_new_blocks
 from .drafts import DraftBudget
 from .fair_share import FairShare, divide_by_weight, interleave
 from .forking import fork
@@ -463,7 +469,8 @@ class Scheduler(SchedulerInterface):
         needs = {s: need for s in sequences if (need := s.num_pending)}
         if self.cache.max_window_blocks:  # they may have blocks for only some of their tokens
             rooms = {s: s.num_slots - s.num_computed - s.num_in_flight for s in needs}
-            needs = {s: min(need, rooms[s]) for s, need in needs.items() if rooms[s]}
+            fitting = {s: short_of_image(s, min(need, rooms[s])) for s, need in needs.items()}
+            needs = {s: need for s, need in fitting.items() if need}
         if self._is_shared:
             needs = {s: needs[s] for s in interleave(needs)}
         prompts = {s: need for s, need in needs.items() if need > 1 or s.num_copied}
@@ -472,10 +479,17 @@ class Scheduler(SchedulerInterface):
             num_each = -(-len(self.running) // self._num_stages)
             decoding = [s for s in decoding if not s.num_awaited][:num_each]
 
-        step.stats.max_num_tokens = budget = self.tuner.tune_budget(len(decoding))
+        # The first image that must fit in one step goes before all else, or it might never fit.
+        image_sizes = list(map(rest_of_image, prompts))
+        image_size = next(filter(None, image_sizes), 0)
+        step.stats.max_num_tokens = budget = max(self.tuner.tune_budget(len(decoding)), image_size)
         num_spared = budget // len(self._tenants) if self._is_shared else 0
-        del decoding[budget - min(num_spared, sum(prompts.values())) :]
+        del decoding[budget - max(image_size, min(num_spared, sum(prompts.values()))) :]
         shares = self._divide_among(prompts, budget - len(decoding))
+        if image_size:
+            first = image_sizes.index(image_size)
+            shares = with_first_share(shares, first, image_size, budget - len(decoding))
+        shares = list(map(short_of_image, prompts, shares))
         num_tokens = len(decoding) + sum(shares)
         drafts = self._drafts.choose(self.cache, decoding, num_tokens, max(0, budget - num_tokens))
         for sequence in sorted(decoding, key=drafts.__contains__) if drafts else decoding:

@@ -33,6 +33,8 @@ class MultimodalInput:
         is_placeholder = prompt == info.placeholder_id
         self.places = [s.start + np.flatnonzero(is_placeholder[s.start : s.end]) for s in spans]
         """For each span, the position of each row of its embedding."""
+        self.is_bidirectional = info.max_bidirectional_tokens > 0
+        """Whether an image's tokens see each other. They are then one run, computed in one step."""
         self._grid = grid_positions(spans, len(prompt)) if info.HasField("patching") else None
         self._delta = position_delta(spans)
         self._encoded = None
@@ -49,6 +51,11 @@ class MultimodalInput:
             self.ask_for(lacking)
         return [_Encoding(self, lacking)] if lacking else []
 
+    def image_at(self, position: int) -> range:
+        """The tokens that see each other, if the one at this position is among them."""
+        runs = (range(own[0], own[-1] + 1) for own in self.places if self.is_bidirectional)
+        return next((run for run in runs if position in run), range(0))
+
     def add_to(self, chunk: Chunk) -> None:
         """Put the embeddings and positions of its media into a chunk."""
         start, end = chunk.position, chunk.position + len(chunk.token_ids)
@@ -63,7 +70,11 @@ class MultimodalInput:
             places = np.concatenate([self.places[index][cut] for index, cut in own])
             rows = np.concatenate([self.rows[index][cut] for index, cut in own])
             grid = None if self._grid is None else self._grid[places].tolist()
-            chunk.virtual = VirtualTokens((places - start).tolist(), rows, grid)
+            lasts = None
+            if self.is_bidirectional:
+                lasts = [int(self.places[i][-1]) for i, cut in own for _ in self.places[i][cut]]
+                assert lasts[-1] < end
+            chunk.virtual = VirtualTokens((places - start).tolist(), rows, grid, lasts)
             for offset in chunk.virtual.offsets:
                 chunk.token_ids[offset] = 0
 

@@ -31,6 +31,7 @@ class VirtualTokens(NamedTuple):
     offsets: list[int]
     rows: NDArray[np.float32]
     grid: list[list[int]] | None = None  # under M-RoPE, each one's time, row and column
+    last_keys: list[int] | None = None  # if an image's tokens see each other, each one's last
 
 
 class Encoded(NamedTuple):

@@ -16,6 +16,7 @@ from ...engine.thread import EngineThread
 from ...generation_server.server import GenerationServer
 from ...kernels.interface import takes_pool_at_once
 from ...models.config.checkpoint import Checkpoint
+from ...models.config.parsing import why_no_images
 from ...models.loader.load import check_layout, uses_cache
 from ...worker.admin.weights.manager import WeightManager
 from ...worker.requests.adapters import WorkerAdapters, describe_limits
@@ -67,6 +68,10 @@ def load_worker(
     info = describe_worker(role, model_info, engine, transports.pool, settings)
     if encoder is not None:
         info.model.media.CopyFrom(encoder.info)
+        if role != "encoder":
+            rank_setup.check_room_for_images(encoder.info, engine, settings)
+    else:
+        info.model.why_no_images = why_no_images(checkpoint, settings)
     info.model.max_beam_width = settings.max_beam_width
     info.model.logits_post_processor_names.extend(sorted(processors))
     info.model.adapter_limits.CopyFrom(describe_limits(model, settings))

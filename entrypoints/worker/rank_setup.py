@@ -2,8 +2,11 @@
 
 import gc
 import hashlib
+import logging
 import sys
 from collections.abc import Callable
+
+from splitserve.v1.media_pb2 import MediaInfo
 
 from ...cluster.lending import CoreLender
 from ...core.config.parallel import WHOLE, Shard
@@ -15,6 +18,7 @@ from ...core.utils.network import is_loopback
 from ...distributed.collectives import Collectives
 from ...distributed.hosts import settings_for_rank
 from ...engine.build import with_defaults_for
+from ...engine.engine import Engine
 from ...engine.thread import EngineThread
 from ...kernels.cpu.backend import CpuKernels
 from ...kernels.interface import Kernels
@@ -26,13 +30,16 @@ from ...kvtransfer.layout.state import LocalPool
 from ...kvtransfer.transports import Transports
 from ...models.config.checkpoint import Checkpoint
 from ...models.config.draft import find_draft
-from ...models.config.families import FAMILIES
+from ...models.config.parsing import why_no_images
+from ...models.config.wrappers.rule import is_native
 from ...models.encoders.encoder import Encoder
 from ...models.encoders.selection import open_encoder
 from ...models.layers.decoder import Decoder
 from ...models.layers.model import Model
 from ...models.loader.load import load_model
 from ...worker.state.access import WorkerAccess
+
+logger = logging.getLogger(__name__)
 
 _GIL_TURN_S = 0.001  # a hand-off's calls each wait this long while the engine captures a step
 
@@ -92,7 +99,7 @@ def load_shard(
     while_waiting: Callable[[Decoder], None] | None = None,
 ) -> Model:
     """Load the rank's shard, with any draft model. On a GPU, check the kernels that they use."""
-    if settings.deterministic and checkpoint.read_json("config.json")["model_type"] not in FAMILIES:
+    if settings.deterministic and not is_native(checkpoint.read_json("config.json")["model_type"]):
         raise SetupError(
             f"deterministic: true needs a native family, and {checkpoint.name} runs through "
             "transformers."
@@ -102,7 +109,8 @@ def load_shard(
         sharding = (group.shard, group.sum) if group else (WHOLE, None)
         options = settings.dtype, max_seq_len, report, settings.quantization
         caching = settings.weight_cache_size, while_waiting if files is checkpoint else None
-        return load_model(files, kernels, *options, *sharding, *caching)
+        is_text_only = bool(why_no_images(files, settings))
+        return load_model(files, kernels, *options, *sharding, *caching, is_text_only)
 
     model = load(checkpoint, settings.max_seq_len, report_progress)
     model = model.with_windows(settings.kv_cache_config.window_of)
@@ -133,13 +141,29 @@ def load_encoder(
     """A generation server on a CPU reads the weights only if it ever has to recompute."""
     encoder = open_encoder(checkpoint, model)
     if encoder is None:
+        if cause := why_no_images(checkpoint, settings):
+            logger.info("%s is served for text alone: %s", checkpoint.name, cause)
         if role == "encoder":
             raise SetupError(f"{checkpoint.name} has no encoder, so it needs no encoder server.")
     elif model.draft is not None:
-        raise SetupError("DraftTarget cannot be used with a model that has an encoder. NGram can.")
+        raise SetupError("DraftTarget cannot be used with an encoder-decoder. NGram can.")
     elif role != "generation" or model.kernels.device != CPU:
         encoder.load()
     return encoder
+
+
+def check_room_for_images(info: MediaInfo, engine: Engine, settings: WorkerSettings) -> None:
+    """An image whose tokens see each other is computed in one step, with blocks for all of it."""
+    count = info.max_bidirectional_tokens
+    problem = f"The {count} tokens of an image must be computed in one step, but"
+    hint = "or set media_config.max_images to 0 to serve only text."
+    if count > settings.max_num_tokens:
+        raise SetupError(f"{problem} max_num_tokens is {settings.max_num_tokens}. Raise it, {hint}")
+    if count > engine.scheduler.caches[0].reach:
+        raise SetupError(
+            f"{problem} the KV pool has no room for them beside a window. "
+            f"Raise kv_cache_config.max_tokens, {hint}"
+        )
 
 
 def open_pool(

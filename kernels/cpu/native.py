@@ -16,7 +16,7 @@ from torch import Tensor
 from ...core.utils.errors import SetupError
 from ..interface import Activation, PagedBatch
 
-INTERFACE_VERSION = 14  # as in csrc/cpu_features.cpp
+INTERFACE_VERSION = 15  # as in csrc/cpu_features.cpp
 INSTRUCTION_SETS = ("portable", "avx2", "avx512bf16")  # in the order of `cpu_level`
 INT4_WORDS = torch.int32  # the type of an int4 matrix: see packing.py
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3, INT4_WORDS: 4}
@@ -77,6 +77,7 @@ class PagedBatchStruct(ctypes.Structure):
         ("table_stride", c_int64),
         ("positions", c_void_p),
         ("rotations", c_void_p),
+        ("last_keys", c_void_p),
         ("token_rows", c_void_p),
         ("query_starts", c_void_p),
         ("num_tokens", c_int64),
@@ -102,6 +103,7 @@ def describe_batch(batch: PagedBatch) -> PagedBatchStruct:
         table_stride=batch.block_tables.stride(0),
         positions=batch.positions.data_ptr(),
         rotations=batch.rotations.data_ptr(),
+        last_keys=address(batch.last_keys),
         token_rows=batch.token_rows.data_ptr(),
         query_starts=batch.query_starts.data_ptr(),
         num_tokens=len(batch.positions),

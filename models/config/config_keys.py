@@ -13,6 +13,7 @@ from typing import Any
 from ...core.utils.errors import SetupError
 from .families import FAMILIES
 from .hf_config import HfConfig
+from .wrappers.table import WRAPPERS
 
 _NO_EFFECT_ON_LOGITS = re.compile(
     r"""
@@ -32,8 +33,7 @@ _FOLLOWED_ELSEWHERE = re.compile(
     r"""
     # By the loader, the sampler or an encoder
       architectures | dtype | quantization_config | (eos|decoder_start)_token_id
-    | (begin_)?suppress_tokens | vision_config | scale_factor | encoder_.* | num_mel_bins
-    | (image|video|vision_start|vision_end|boi|eoi)_token_(id|index) | mm_tokens_per_image
+    | (begin_)?suppress_tokens | encoder_.* | num_mel_bins
     # By the config's class, which turns them into other keys
     | use_sliding_window | max_window_layers | feed_forward_proj | original_max_position_embeddings
     """,
@@ -69,6 +69,8 @@ class TrackedConfig:
         """The keys that were not read, though they may change what transformers computes."""
         hf = self._hf
         declared = {hf.attribute_map.get(f.name, f.name): f.default for f in dataclasses.fields(hf)}
+        if hf.model_type in WRAPPERS:  # the rule reads those that are not for its towers
+            declared = {}
         defaults = _optional_keys(hf) | declared
         family = FAMILIES.get(hf.model_type)
         spared = self._read.union(family.unused_keys if family else ())

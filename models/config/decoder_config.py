@@ -291,6 +291,9 @@ class DecoderConfig(_Fields):
     has_wide_borrowers: bool = False  # whose MLPs have twice the intermediate size
     per_layer_size: int = 0  # of the embedding that a token has for each layer
     has_layer_scalar: bool = False  # which multiplies the residual after each layer
+    blanked_ids: tuple[int, ...] = ()  # placeholders that it embeds as token 0, even with no media
+    num_deepstack: int = 0  # how many layers, from the first, add an image's features to its tokens
+    bidirectional_layers: tuple[int, ...] = ()  # where an image's tokens see each other
 
     @property
     def attention_layers(self) -> list[int]:
@@ -309,6 +312,12 @@ class DecoderConfig(_Fields):
     def all_heads(self) -> list[Heads]:
         """Each kind that its layers have."""
         return list(dict.fromkeys(map(self.heads_of, range(self.num_layers))))
+
+    @property
+    def num_angles(self) -> int:
+        """The pairs of a head's elements that RoPE turns."""
+        fraction = self.rope.fraction if self.rope and self.rope.kind != "proportional" else 1
+        return int(self.head_size * fraction) // 2
 
     @property
     def max_scaled_positions(self) -> int:
@@ -335,8 +344,8 @@ class DecoderConfig(_Fields):
             raise ValueError(f"its queries grow every {self.query_scaling.period} positions.")
         if min(self.windows, default=0) < 0:
             raise ValueError("its sliding_window is negative.")
-        if self.rope_sections and 2 * sum(self.rope_sections) != self.head_size:
-            raise ValueError(f"its mrope_section does not add up to {self.head_size // 2}.")
+        if self.rope_sections and sum(self.rope_sections) != self.num_angles:
+            raise ValueError(f"its mrope_section does not add up to {self.num_angles}.")
         if not self.attention_layers:
             raise ValueError("its layer_types has no attention layer, and at least one is needed.")
         for part in filter(None, (self.experts, self.recurrent)):

@@ -47,7 +47,9 @@ _MXFP4, _NVFP4 = Packing("mxfp4", 32), Packing("nvfp4", 16)
 
 
 def read_packing(model: str, config_json: dict[str, Any]) -> Packing | None:
-    if not (given := config_json.get("quantization_config")):
+    text = config_json.get("text_config")
+    nested = text.get("quantization_config") if isinstance(text, dict) else None
+    if not (given := config_json.get("quantization_config") or nested):
         return None
     try:
         method = "modelopt" if _is_modelopt(given) else str(given.get("quant_method")).lower()

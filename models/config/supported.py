@@ -5,6 +5,7 @@ from typing import Any
 from ...core.utils.errors import SetupError
 from .families import FAMILIES
 from .packing import read_packing
+from .wrappers.rule import check_wrapper, is_native
 
 _CAUSAL_ENDINGS = ("ForCausalLM", "LMHeadModel")
 _NATIVE_ENDINGS = (
@@ -12,6 +13,7 @@ _NATIVE_ENDINGS = (
     "GPT2LMHeadModel",
     "ForConditionalGeneration",
     "T5WithLMHeadModel",
+    "NemotronH_Omni_Reasoning_V3",
     "Qwen3Model",  # as sentence-transformers saves Qwen3-Embedding
 )
 _LAYER_LISTS = ("layer_types", "layers_block_type", "block_types")
@@ -32,17 +34,18 @@ def check_supported(model: str, config_json: dict[str, Any]) -> None:
     """A model of no native family that passes is still tried out when it is loaded."""
     model_type = str(config_json.get("model_type"))
     architecture = str((config_json.get("architectures") or [""])[0])
-    family = FAMILIES.get(model_type)
-    if not family and config_json.get("is_encoder_decoder"):
+    check_wrapper(model, config_json)
+    family, is_ours = FAMILIES.get(model_type), is_native(model_type)
+    if not is_ours and config_json.get("is_encoder_decoder"):
         raise cannot_run(model, "it is an encoder-decoder, of which T5 and Whisper are served")
-    if architecture and not architecture.endswith(_NATIVE_ENDINGS if family else _CAUSAL_ENDINGS):
+    if architecture and not architecture.endswith(_NATIVE_ENDINGS if is_ours else _CAUSAL_ENDINGS):
         raise SetupError(
             f"{model} has an unsupported architecture, {architecture}. "
             "Only causal language models are served."
         )
-    if not family:
+    if not is_ours:
         _check_transformers_backend(model, model_type, config_json)
-    elif read_packing(model, config_json) and not family.can_be_quantized:
+    elif read_packing(model, config_json) and family and not family.can_be_quantized:
         raise SetupError(
             f"{model} is quantized (quantization_config), which {family.name} cannot be."
         )

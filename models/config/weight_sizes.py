@@ -16,15 +16,16 @@ from ...core.config.settings import Quantization, WorkerSettings
 from ...core.utils.errors import SetupError, first_line
 from .checkpoint import Checkpoint
 from .draft import find_draft
+from .parsing import why_no_images
+from .wrappers.table import WRAPPERS, is_text_weight
 
 _FLOAT32_BYTES = 4
 _LONGEST_HEADER_BYTES = 100_000_000  # as safetensors allows
-_LAYER = re.compile(r"(?:^|\.)(?:layers|h|block)\.(\d+)\.")
 _DTYPE_KEYS = ("dtype", "torch_dtype")
+_LAYER = re.compile(r"(?:^|\.)(?:layers|h|blocks?)\.(\d+)\.")
 _LAYER_COUNTS = ("num_decoder_layers", "decoder_layers", "num_hidden_layers", "n_layer")
-_ENCODER = re.compile(r"(model\.)?(encoder|vision_model|connector|visual)\.")
 _NOT_LOADED = re.compile(
-    r"(vision|audio)_tower\.|multi_modal_projector\.|\.attn\.(masked_)?bias$|inv_freq$"
+    r"\.attn\.(masked_)?bias$|inv_freq$"
     r"|^(en|de)coder\.embed_tokens\.|(?<!weight)_scale(_ub)?$|\.qzeros$|^mtp\."
 )
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embeddings|wte|shared)\.weight$")
@@ -40,7 +41,6 @@ _STATE_HEAD_COUNTS = ("linear_num_key_heads", "mamba_n_groups", "n_groups")
 _ON_EVERY_RANK = re.compile(r"\.([qfg]_a_proj|kv_a_proj_with_mqa|fc\d_latent_proj|per_layer_\w+)\.")
 _BY_LAYER = re.compile(r"\.(embed_tokens_per_layer|per_layer_model_projection)\.")
 _WITHOUT_LORA = re.compile(r"experts?\.|\.(linear_attn|mamba|conv|mixer\.(in|out)_proj)\.")
-_TEXT_ONLY = ("qwen3_5", "qwen3_5_moe")  # their vision towers have the name of one that is served
 _TRANSPOSED_EXPERTS = ("gpt_oss", "llama4_text")
 _FLOATS = ("F32", "F16", "BF16", "F8_E4M3")
 _PER_WORD = {"I32": 8, "U8": 2}  # of four bits
@@ -64,9 +64,10 @@ class _Stored(NamedTuple):
 def weight_bytes_by_rank(checkpoint: Checkpoint, settings: WorkerSettings) -> list[int]:
     """The sizes include any encoder, draft model and LoRA slots."""
     options = settings.dtype, settings.quantization, settings.layout
-    sizes = _Model(checkpoint, *options).bytes_by_rank(_lora_rank_in_all(settings))
+    has_encoder = not why_no_images(checkpoint, settings)
+    sizes = _Model(checkpoint, *options).bytes_by_rank(_lora_rank_in_all(settings), has_encoder)
     if (draft := find_draft(checkpoint, settings)) is not None:
-        drafts = _Model(draft, *options).bytes_by_rank(0)
+        drafts = _Model(draft, *options).bytes_by_rank(0, has_encoder=False)
         sizes = [own + theirs for own, theirs in zip(sizes, drafts, strict=True)]
     return [math.ceil(size) for size in sizes]
 
@@ -94,27 +95,25 @@ class _Model:
     ) -> None:
         config = checkpoint.read_json("config.json")
         self._config: dict[str, Any] = config | (config.get("text_config") or {})
-        self._tensors = [t for t in _read_headers(checkpoint) if not _NOT_LOADED.search(t.name)]
-        if config.get("model_type") in _TEXT_ONLY:
-            self._tensors = [t for t in self._tensors if not _ENCODER.match(t.name)]
+        stored = [t for t in _read_headers(checkpoint) if not _NOT_LOADED.search(t.name)]
+        wrapper = WRAPPERS.get(str(config.get("model_type")))
+        encoder = ("encoder.", "model.encoder.") if wrapper is None else wrapper.stored_tower
+        self._encoder = [t for t in stored if t.name.startswith(encoder)]
+        others = (t for t in stored if not t.name.startswith(encoder))
+        self._tensors = [t for t in others if wrapper is None or is_text_weight(t.name)]
         self._packing, self._quantization, self._layout = checkpoint.packing(), quantization, layout
         named = (each.get(key) for each in (config, self._config) for key in _DTYPE_KEYS)
         chosen = next(filter(None, named), None) if dtype == "auto" else dtype
         self._element_bytes = 2 if chosen in ("bfloat16", "float16") else _FLOAT32_BYTES
 
-    def bytes_by_rank(self, lora_rank: int, has_encoder: bool = True) -> list[float]:
+    def bytes_by_rank(self, lora_rank: int, has_encoder: bool) -> list[float]:
         layout, num_layers = self._layout, self._count_layers()
         stage_of = [stage for stage, own in enumerate(layout.stages(num_layers)) for _ in own]
-        stages, encoder, last = [0.0] * layout.pipeline_size, 0.0, layout.pipeline_size - 1
+        stages, last = [0.0] * layout.pipeline_size, layout.pipeline_size - 1
         is_tied, embedding_stages = self._is_tied(), {0}
         if self._config.get("hidden_size_per_layer_input"):
             embedding_stages = set(stage_of)
         for tensor in self._tensors:
-            is_encoders = _ENCODER.match(tensor.name)
-            if is_encoders or tensor.name == "shared.weight":  # T5's encoder has its own copy
-                encoder += math.prod(tensor.shape) * self._element_bytes
-            if is_encoders:
-                continue
             num_parts = self._count_parts(tensor)
             size = self._bytes_of(tensor) / num_parts
             if layer := _LAYER.search(tensor.name):
@@ -132,13 +131,15 @@ class _Model:
                     stages[stage] += size / num_layers
             elif not (is_tied and _HEAD.search(tensor.name)):
                 stages[0 if _POSITIONS.search(tensor.name) else last] += size
-        encoder *= has_encoder
+        copies = [t for t in self._tensors if t.name == "shared.weight"]  # T5's encoder has one
+        num_elements = sum(math.prod(tensor.shape) for tensor in self._encoder + copies)
+        encoder = num_elements * self._element_bytes * has_encoder
         return [stages[shard.stage] + encoder * (shard.rank == 0) for shard in layout.shards()]
 
     def _count_layers(self) -> int:
         if stated := next(filter(None, map(self._config.get, _LAYER_COUNTS)), None):
             return int(stated)
-        layers = (_LAYER.search(t.name) for t in self._tensors if not _ENCODER.match(t.name))
+        layers = (_LAYER.search(t.name) for t in self._tensors)
         return max((int(layer[1]) for layer in layers if layer), default=0) + 1
 
     def _is_tied(self) -> bool:

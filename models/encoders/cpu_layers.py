@@ -60,7 +60,9 @@ class CpuLayers:
     def _attend(self, *tensors: Tensor, **options: Any) -> tuple[Tensor, None]:
         """Attention for transformers. An input is never padded, so each token sees all others."""
         _, num_heads, count, size = tensors[0].shape
-        qkv = torch.stack([each[0].transpose(0, 1) for each in tensors[:3]], 1).flatten(1)
+        # A KV head that several queries share is repeated for each.
+        heads = (x[0, :, None].expand(-1, num_heads // len(x[0]), -1, -1) for x in tensors[:3])
+        qkv = torch.stack([each.flatten(0, 1).transpose(0, 1) for each in heads], 1).flatten(1)
         batch, lines = self._batch_of(count, num_heads, size), ()
         if (bias := options.get("position_bias")) is not None:
             lines = F.pad(bias[0].flatten(1), (0, BIAS_SLACK)), batch.positions * count

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Size, Tensor, nn
 
 from splitserve.v1.media_pb2 import Media, MediaInfo
 
@@ -20,6 +20,7 @@ from ..config.checkpoint import Checkpoint
 from ..config.hf_config import HfConfig
 from ..layers.decoder import Decoder
 from ..loader.load import digest_encoder, open_weights
+from ..weights.reader import Weights
 from ..weights.unused_tensors import T5_COPIES, refuse_unused
 from .cpu_layers import CpuLayers
 
@@ -42,6 +43,8 @@ class Encoder:
             self.info = self._describe()
         except (KeyError, OSError, TypeError, ValueError) as error:
             problem = f"{type(error).__name__}: {first_line(error)}"
+            if not self._config.cross:
+                problem += ". To serve only text, set media_config.max_images to 0."
             raise SetupError(f"Cannot read what {checkpoint.name} takes. {problem}") from None
 
     def load(self) -> nn.Module:
@@ -53,11 +56,7 @@ class Encoder:
                 raise SetupError(f"The files of {name} have changed since the worker started.")
             with no_init_weights():
                 module = self._build().eval().requires_grad_(False)
-            for key, tensor in module.state_dict().items():
-                tensor.copy_(weights.read(self._stored_name(key), *tensor.shape))
-            read = {*map(self._stored_name, module.state_dict()), *T5_COPIES}
-            own = (n for n in weights.names() if n.startswith(self._config.encoder_weights))
-            refuse_unused(weights, set(own) - read)
+            self._fill(module, weights)
             with if_gpu_is_full("loading the encoder"):
                 for parameter in module.parameters():  # tables of angles stay float32
                     parameter.data = parameter.data.to(self._dtype)
@@ -83,6 +82,18 @@ class Encoder:
         with if_gpu_is_full("encoding the largest input", hint):
             self.encode(self._largest_input(config))
 
+    def _fill(self, module: nn.Module, weights: Weights) -> None:
+        own = {name for name in weights.names() if name.startswith(self._config.encoder_weights)}
+        names = {self._module_name(name): name for name in own}
+        weights.used.clear()  # the digest has gone through them all
+        for key, tensor in module.state_dict().items():
+            tensor.copy_(self._read(weights, names, key, tensor.shape))
+        refuse_unused(weights, own - weights.used - set(T5_COPIES))
+
+    def _read(self, weights: Weights, names: dict[str, str], key: str, shape: Size) -> Tensor:
+        """`names` has the encoder's stored names, by their `_module_name`."""
+        return weights.read(names.get(self._module_name(key), key), *shape)
+
     def _floats(self, values: Any) -> Tensor:
         return torch.tensor(np.asarray(values), dtype=self._dtype, device=self._device)
 
@@ -95,8 +106,9 @@ class Encoder:
     def _largest_input(self, config: MediaConfig) -> Media:
         raise NotImplementedError
 
-    def _stored_name(self, key: str) -> str:
-        return self._config.encoder_weights[0] + key
+    def _module_name(self, name: str) -> str:
+        """The one spelling of a weight's name, whether that is stored or the module's own."""
+        return name.removeprefix(self._config.encoder_weights[0])
 
     def _encode(self, module: Any, media: Media) -> Tensor:
         raise NotImplementedError

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Size, Tensor, nn
 
 from splitserve.v1.media_pb2 import Media, MediaInfo, SourceText, Speech
 
 from ...core.config.server import MediaConfig
 from ...core.utils.tensors import elements_of, from_tensor, to_tensor, with_elements
+from ..weights.reader import Weights
 from .encoder import Encoder
 
 
@@ -35,8 +36,9 @@ class TextEncoder(Encoder):
     def _largest_input(self, config: MediaConfig) -> Media:
         return Media(token_ids=with_elements("int32", [0] * self._max_rows))
 
-    def _stored_name(self, key: str) -> str:
-        return "shared.weight" if key == "embed_tokens.weight" else super()._stored_name(key)
+    def _read(self, weights: Weights, names: dict[str, str], key: str, shape: Size) -> Tensor:
+        key = "shared.weight" if key == "embed_tokens.weight" else key
+        return super()._read(weights, names, key, shape)
 
     def _encode(self, module: Any, media: Media) -> Tensor:
         token_ids = torch.tensor(elements_of(media.token_ids), device=self._device)

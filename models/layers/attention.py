@@ -1,6 +1,6 @@
 """The attention layers: self-attention, cross-attention and latent attention (MLA)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -46,6 +46,7 @@ class Attention:
     gates: Columns | None = None  # of the product too, for the output
     norm: NormAcrossHeads | None = None
     sink_logits: Tensor | None = None
+    is_bidirectional: bool = False  # within an image
 
     def __call__(self, kernels: Kernels, x: Tensor, step: LayerStep) -> Tensor:
         qkv = self.qkv(kernels, x, step)
@@ -57,6 +58,9 @@ class Attention:
         inputs, cache = step.inputs, (step.batch, step.cache_layer)
         angles = self.angles if inputs.angles is None else inputs.angles
         kernels.rotary_cache_write(qkv, angles, self.head_norm, *cache, self.rotary)
+        if self.is_bidirectional:  # even with no image, so that a GPU needs no other kernel for one
+            lasts = step.batch.positions if inputs.last_keys is None else inputs.last_keys
+            cache = replace(step.batch, last_keys=lasts), step.cache_layer
         if inputs.spans is None:
             mixed = kernels.attention(qkv, *cache, self.scale, self.soft_cap, self.sink_logits)
         else:

@@ -171,6 +171,8 @@ class Decoder:
                 x, residual = None, kernels.gate(residual[:, None], factors, "identity")
             if layer is last and layer.index in self.expert_loads:
                 x, residual = only_wanted(x, residual)
+            if inputs.embeddings and layer.index < len(inputs.deepstack):
+                self._add_to_rows(residual, inputs.embeddings[0], inputs.deepstack[layer.index])
         if self.final_norm is not None:
             return self.final_norm(kernels, residual, x)
         if x is not None:
@@ -203,6 +205,11 @@ class Decoder:
     @property
     def _as_it_is(self) -> NoNorm:
         return NoNorm(activation_dtype(self.kernels, self.dtype))
+
+    def _add_to_rows(self, residual: Tensor, indices: Tensor, values: Tensor) -> None:
+        rows = self.kernels.take_rows(residual, indices)
+        self.kernels.add(rows, values.to(residual.device, non_blocking=True))
+        self.kernels.put_rows(residual, indices, rows)
 
     def _embed(self, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
         """The first residual, and any per-layer embeddings."""

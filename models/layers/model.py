@@ -42,6 +42,10 @@ class Inputs:
     """Under attention DP, how many of all ranks' tokens an MLP takes at once."""
     lora_rows: tuple[Tensor, Tensor] | None = None
     """With `loras`: the embedding's matrices A, as a row for each slot and id, and each token's."""
+    deepstack: Sequence[Tensor] = ()
+    """With `embeddings`: what each of the first layers adds to those tokens, on the host."""
+    last_keys: Tensor | None = None
+    """As `PagedBatch.last_keys`, if the step has an image whose tokens see each other."""
 
 
 class Dimensions(NamedTuple):

@@ -17,8 +17,8 @@ import xxhash
 
 from ..config import decoder_config
 from ..config.checkpoint import MODELOPT_CONFIG, Checkpoint
-from ..config.families import FAMILIES
 from ..config.parsing import NativeConfig, parse_config
+from ..config.wrappers.rule import is_native
 from .cache_files import cache_path, check_owner, source_digest
 
 _CLASSES: dict[str, Any] = vars(decoder_config) | {"NativeConfig": NativeConfig}
@@ -27,7 +27,7 @@ _PLAIN_DTYPES = ("bfloat16", "float16", "float32", "None")  # only torch can mak
 
 def cached_config(checkpoint: Checkpoint) -> NativeConfig | None:
     """As `parse_config`, which it falls back on for errors and for a folder that it cannot use."""
-    if checkpoint.read_json("config.json").get("model_type") in FAMILIES:
+    if is_native(checkpoint.read_json("config.json").get("model_type")):
         with contextlib.suppress(OSError):
             if (found := _read(checkpoint)) is None and "transformers" not in sys.modules:
                 command = [sys.executable, "-P", "-m", __name__, checkpoint.folder.absolute()]

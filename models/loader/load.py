@@ -18,9 +18,10 @@ from ...kernels.memory import if_gpu_is_full
 from ..config.checkpoint import PROCESSOR_FILES, Checkpoint
 from ..config.decoder_config import DecoderConfig
 from ..config.families import FAMILIES
-from ..config.parsing import NativeConfig, dtype_name_of, parse_config, read_config
+from ..config.parsing import NativeConfig, dtype_name_of, parse_config, read_config, why_no_images
 from ..config.sharding import check_sharding
 from ..config.weight_sizes import decoder_bytes
+from ..config.wrappers.images import without_images
 from ..layers.decoder import Decoder
 from ..layers.model import Model, SumOverRanks
 from ..weights.gguf_names import name_as_in_config
@@ -67,12 +68,14 @@ def load_model(
     sum_over_ranks: SumOverRanks | None = None,
     cache_size_bytes: int = 0,
     while_waiting: Callable[[Decoder], None] | None = None,
+    is_text_only: bool = False,
 ) -> Model:
     """`auto` is the checkpoint's own dtype, and no `max_seq_len` is the model's own.
 
     A shard has only some of `parameters.digests`. Those of all ranks make up the whole model's.
     With `cache_size_bytes`, the native CPU kernels use the weight cache. If another worker is
     packing the model, this one calls `while_waiting` with an outline of it, which cannot run.
+    A wrapper has no tower if `is_text_only`, or if there is a reason `why_no_images`.
     """
     native = _native_config(checkpoint, uses_cache(kernels, cache_size_bytes))
     own_name = native.dtype_name if native else dtype_name_of(read_config(checkpoint))
@@ -90,6 +93,8 @@ def load_model(
             checkpoint, kernels, dtype, max_seq_len, report_progress, quantization
         )
     family, config = FAMILIES[native.model_type], native.decoder
+    if config.cross is None and (is_text_only or why_no_images(checkpoint)):
+        config = without_images(config)
     if dtype == torch.float16 and family.overflows_float16:
         if dtype_name == "auto":
             dtype = torch.bfloat16

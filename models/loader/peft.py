@@ -27,6 +27,7 @@ from ...core.utils.errors import SetupError, first_line
 from ..config.checkpoint import Checkpoint, find_files
 from ..config.decoder_config import DecoderConfig
 from ..config.hub import Repo
+from ..config.wrappers.table import WRAPPERS, is_text_weight
 from ..weights.lora import lora_targets, vocabulary_targets
 from ..weights.reader import STORED_DTYPES, Weights
 from .load import open_weights
@@ -38,7 +39,6 @@ _PROMPT = "prompt_embeddings"
 _PROMPT_TYPES = ("PROMPT_TUNING", "P_TUNING")
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 _MATRIX = re.compile(r"\.lora_([AB]\.weight|embedding_[AB])$")
-_TOWER = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")  # Gemma 3's is not served
 _ROWS_AT_ONCE = 1024
 
 
@@ -117,13 +117,17 @@ def _may_name(named: object, base: Checkpoint) -> bool:
 def _own_tensors(
     tensors: dict[str, Tensor], base: Checkpoint, config: DecoderConfig, is_served: bool
 ) -> dict[str, Tensor]:
-    """Drop the tensors of a vision tower that is not served, and PEFT's copies of the base."""
+    """Drop the tensors of towers that change no answer, and PEFT's copies of the base."""
     stored, own = functools.cache(lambda: open_weights(base, config)), {}
     head, embedding = (f"{name}.weight" for name in (config.names.head, config.names.embedding))
+    is_wrapper = base.read_json("config.json").get("model_type") in WRAPPERS
     for name, tensor in tensors.items():
         original = config.names.normalize(name.removeprefix(_PREFIX)).replace(".base_layer.", ".")
-        if _TOWER.match(original):
-            continue
+        if is_wrapper and name != _PROMPT and not is_text_weight(name.removeprefix(_PREFIX)):
+            # Training on text alone leaves a tower's matrices B at zero.
+            up = tensors.get(_MATRIX.sub(".lora_B.weight", name)) if _MATRIX.search(name) else None
+            if not original.startswith(config.encoder_weights) or not (up is None or up.any()):
+                continue
         if original == head and config.ties_embeddings and head not in stored():
             original = embedding
         if name == _PROMPT or _MATRIX.search(name) or original not in stored():

@@ -34,11 +34,22 @@ def split_experts(weights: Weights, names: Names, experts: Experts) -> None:
         for stack, matrices in stacks.items():
             name, indices = f"{own.experts}.{stack}", range(experts.num_experts)
             modules = [[f"{own.experts}.{index}.{each}" for each in matrices] for index in indices]
-            if is_gpt_oss or experts.are_transposed:
+            is_transposed = experts.are_transposed or _fits_only_transposed(
+                weights, name, len(matrices) * experts.intermediate_size
+            )
+            if is_gpt_oss or is_transposed:
                 for kind in [kind for kind in _ENDINGS if name + kind in weights]:
                     _split_rows(weights, name, kind, modules, is_interleaved=is_gpt_oss)
             elif name in weights:
                 weights.unstack(name, [[f"{x}.weight" for x in each] for each in modules])
+
+
+def _fits_only_transposed(weights: Weights, stack: str, inner_size: int) -> bool:
+    """Qwen3-VL's were published as `[in, out]`, and transformers tells by their shape too."""
+    if stack not in weights or len(shape := weights.describe(stack).shape) != 3:
+        return False
+    inner, outer = shape[:0:-1] if stack.endswith("down_proj") else shape[1:]
+    return inner != inner_size == outer
 
 
 def _split_rows(

@@ -11,9 +11,9 @@ from ...core.utils.errors import SetupError
 from ...engine.runner.pool_size import MOST_GPU_BLOCKS, count_states
 from ...models.config.checkpoint import find_config, model_of
 from ...models.config.decoder_config import DecoderConfig
-from ...models.config.families import FAMILIES
 from ...models.config.parsing import decoder_config, read_config
 from ...models.config.sharding import check_sharding
+from ...models.config.wrappers.rule import is_native
 from .hardware import GPUS_PER_HOST, Gpu
 from .model import Costs, Curve, WorkerCosts
 
@@ -99,7 +99,7 @@ def sizes_of(c: DecoderConfig) -> Sizes:
 
 def estimate_costs(settings: WorkerSettings, gpu: Gpu, num_devices: int) -> Costs:
     checkpoint = find_config(model_of(settings))
-    if (hf := read_config(checkpoint)).model_type not in FAMILIES:
+    if not is_native((hf := read_config(checkpoint)).model_type):
         raise SetupError(
             f"--hardware needs a native family, and {settings.model} runs through transformers. "
             "Leave it out, to measure."

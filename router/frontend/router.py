@@ -135,10 +135,10 @@ class Router:
         if request.HasField("lora_config"):
             await self.registry.adapters.resolve(request, limits)
         has_session = request.HasField("session_params")
-        take_images(request, tokenizer.takes_images)
+        take_images(request, self.registry.model.first_worker.model)
         resolve_truncation(request, limits)
         with self._sessions.preparing(request) if has_session else contextlib.nullcontext():
-            await tokenize_prompt(request, tokenizer, limits, self.text_threads)
+            await tokenize_prompt(request, tokenizer, limits, self.text_threads, limits.media)
         await add_bad_words(request, tokenizer, self.text_threads)
         await tools.enforce_choice_async(request, tokenizer)
         requests.drop_padding(request, limits)
@@ -194,10 +194,11 @@ class Router:
             raise invalid("prompt", "is required, or else messages")
         _set_tenant(request)
         tokenizer = self.registry.model.tokenizer
-        take_images(request, tokenizer.takes_images)
+        take_images(request, self.registry.model.first_worker.model)
         if request.HasField("truncate_prompt_tokens"):
             resolve_truncation(request, self.limits())
-        await tokenize_prompt(request, tokenizer, None, self.text_threads)
+        media = self.registry.model.first_worker.model.media
+        await tokenize_prompt(request, tokenizer, None, self.text_threads, media)
         if request.media:
             await self._place_media(request)
 

@@ -14,6 +14,7 @@ from splitserve.v1.worker_pb2_grpc import WorkerStub
 
 from ...core.adapters.store import Catalog
 from ...core.config.settings import RouterSettings
+from ...core.multimodal.grids import takes_images
 from ...core.protocol.cache_state import find_mismatch
 from ...core.utils.errors import SetupError
 from ..text.tokenizer import Tokenizer, read_chat_template
@@ -97,9 +98,8 @@ class ModelValidator:
         async for chunk in stub.GetTokenizer(GetTokenizerRequest(), timeout=_TOKENIZER_TIMEOUT_S):
             chunks.setdefault(chunk.name, []).append(chunk.data)
         files = {name: b"".join(parts) for name, parts in chunks.items()}
-        takes_images = info.model.media.WhichOneof("input") in ("tiling", "patching")
         return await asyncio.to_thread(
-            Tokenizer, files, self._chat_template, takes_images, *self._parsers
+            Tokenizer, files, self._chat_template, takes_images(info.model.media), *self._parsers
         )
 
     async def _find_text_mismatch(

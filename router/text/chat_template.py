@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator
 from ...core.tenancy.tenant_cache import TenantCache
 from ...core.tenancy.tenants import current_tenant
 from ...core.utils.errors import RequestError
-from .image_parts import with_parts
+from .image_parts import has_images, with_parts
 from .schemas.parts import Json
 from .tokenizer import Tokenizer
 from .tool_parsers.parser import CallParser
@@ -58,17 +58,17 @@ class ChatTemplate:
         self.knows_developer = bool(
             re.search("""['"]developer['"]""", _COMMENT.sub("", self.source))
         )
-        self._wants_parts = tokenizer.takes_images
-        if not self._wants_parts and not self._takes("u"):
-            self._wants_parts = True  # as a vision model's, when it is served for text
-            self._wants_parts = self._takes("u")
+        self._wants_parts = False  # for every message, and not only for those with images
+        if not self._takes("u"):
+            self._wants_parts = True  # as some vision models' do, even when served for text
+            self._wants_parts = tokenizer.takes_images or self._takes("u")
         self.lists_tools = _TOOL_NAME in self._try([{"role": "user", "content": "Hi"}])
 
     def render(
         self, messages: list[Json], tools: list[Json], variables: Json, opens: bool, continues: bool
     ) -> str:
         """`opens` the assistant's turn, or `continues` the last message, or neither."""
-        messages = list(map(with_parts, messages)) if self._wants_parts else messages
+        messages = [with_parts(m) if self._wants_parts or has_images(m) else m for m in messages]
         return self._tokenizer.render_chat(messages, opens, continues, variables, tools)
 
     @functools.cached_property

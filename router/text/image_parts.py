@@ -5,15 +5,24 @@ import secrets
 from typing import Any
 
 from splitserve.v1.chat_pb2 import ChatMessage
-from splitserve.v1.inference_pb2 import Request
+from splitserve.v1.inference_pb2 import ModelInfo, Request
+from splitserve.v1.media_pb2 import MediaInfo
 
+from ...core.multimodal.grids import takes_images
 from ...core.utils.errors import invalid
 
 # Stands for an image in a message's text while messages are rewritten. No user can guess it.
 _MARK = secrets.token_hex(16)
 
 
-def take_images(request: Request, takes_images: bool) -> None:
+def check_takes_images(model: ModelInfo, param: str) -> None:
+    if not takes_images(model.media):
+        problem = "is an image, but the model is not served with a vision tower"
+        cause = model.why_no_images
+        raise invalid(param, f"{problem}: {cause}" if cause else problem)
+
+
+def take_images(request: Request, model: ModelInfo) -> None:
     """Move the messages' images to `request.media`. Each leaves an empty part behind."""
     places, has_own = [], bool(request.media)
     for index, message in enumerate(request.messages):
@@ -21,9 +30,7 @@ def take_images(request: Request, takes_images: bool) -> None:
             raise invalid(f"messages[{index}].parts", "cannot be given along with content")
         for number, part in enumerate(parts[:]):
             if part.HasField("image"):
-                if not takes_images:
-                    problem = "is an image, but the model is not served with a vision tower"
-                    raise invalid(f"messages[{index}].content[{number}]", problem)
+                check_takes_images(model, f"messages[{index}].content[{number}]")
                 places.append(part.image)
     images = [image for image in places if image.WhichOneof("source")]
     if places and not (images or has_own or request.multimodal_embedding):
@@ -35,6 +42,16 @@ def take_images(request: Request, takes_images: bool) -> None:
         image.Clear()
 
 
+def with_image_text(prompt: str, info: MediaInfo) -> str:
+    """Replace each image's marker as the model's processor would, unless that has been done.
+
+    It comes before tokenizing, since the new text may join its neighbours in one token.
+    """
+    if not info.HasField("image_text") or (own := info.image_text).placeholder in prompt:
+        return prompt
+    return prompt.replace(own.marker, own.before + own.placeholder + own.after)
+
+
 def marked_text(message: ChatMessage) -> str:
     """The message's text, with a marker for each image. Adjacent text parts get a line each."""
     if not message.parts:
@@ -44,6 +61,10 @@ def marked_text(message: ChatMessage) -> str:
         _MARK * len(list(run)) if are_images else "\n".join(part.text for part in run if part.text)
         for are_images, run in runs
     )
+
+
+def has_images(message: dict[str, Any]) -> bool:
+    return _MARK in (message["content"] or "")
 
 
 def with_parts(message: dict[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from splitserve.v1.inference_pb2 import Request
+from splitserve.v1.media_pb2 import MediaInfo
 
 from ...core.config.limits import MAX_TOKENIZED, MAX_WORDS, Limits
 from ...core.protocol.checks import check_strings, refuse_beside, too_long
@@ -15,6 +16,7 @@ from ...core.tenancy.tenant_cache import TenantCache
 from ...core.tenancy.tenants import current_tenant, tenant_of
 from ...core.utils.errors import invalid, overloaded
 from .chat import render_messages
+from .image_parts import with_image_text
 from .markers import BREAK, without_breaks
 from .tokenizer import Tokenizer
 
@@ -64,7 +66,11 @@ def resolve_truncation(request: Request, limits: Limits) -> None:
 
 
 async def tokenize_prompt(
-    request: Request, tokenizer: Tokenizer, limits: Limits | None, threads: TextThreads
+    request: Request,
+    tokenizer: Tokenizer,
+    limits: Limits | None,
+    threads: TextThreads,
+    media: MediaInfo | None = None,
 ) -> None:
     """With `limits`, text that can never fit is refused untokenized. `messages` set `prompt`."""
     if request.stop and tokenizer.backend is None:
@@ -84,6 +90,8 @@ async def tokenize_prompt(
         raise invalid("chat_options", "needs messages")
     if request.HasField("prompt") and request.input_token_ids:
         raise invalid("prompt", "cannot be given along with input_token_ids")
+    if media is not None and request.media and request.prompt:
+        request.prompt = with_image_text(request.prompt, media)
     may_be_empty = continues_session(request) or request.media or request.encoder_input_token_ids
     if request.HasField("prompt") and (request.prompt or not may_be_empty):
         text = _text_to_read(request, tokenizer, limits) if limits else request.prompt

@@ -67,10 +67,12 @@ class Scene:
         norm_offset=0.0,
         soft_cap=0.0,
         sink_logits=None,
+        image=range(0),
     ):
         torch.manual_seed(seed)
         (num_heads, num_kv_heads), size = heads
         self.chunks, self.norm_offset, self.soft_cap = chunks, norm_offset, soft_cap
+        self.image = image  # the positions that see each other
         self.sink_logits = sink_logits and torch.tensor(sink_logits, device=DEVICE)
         self.group = CacheGroup(
             CacheSpec(
@@ -127,6 +129,9 @@ class Scene:
             query_starts=ints(itertools.accumulate(map(len, runs), initial=0)),
             num_decodes=len(list(itertools.takewhile(lambda run: len(run) == 1, runs))),
         )
+        if self.image:
+            lasts = (self.image[-1] if at in self.image else at for at in itertools.chain(*runs))
+            batch = replace(batch, last_keys=ints(lasts))
         qkv = torch.cat([self.qkv[row][part] for row, part in parts])
         qkv = qkv.float() if kernels is REFERENCE else qkv
         norm = self.norm and HeadNorm(*map(kernels.pack_norm, self.norm), 1e-6, self.norm_offset)
@@ -306,6 +311,15 @@ def test_deterministic_attention_in_a_window_is_the_same_in_any_chunks(window, d
     whole = scene.run(triton_kernels(True), kv)
     assert_close(whole, scene.run(REFERENCE, scene.pool(), stored=kv), dtype)
     assert_same_in_chunks(other, whole, cut=13)
+
+
+@pytest.mark.parametrize("window", [NO_WINDOW, Window(40)], ids=str)
+def test_an_images_tokens_see_each_other_and_their_own_window(window):
+    """The image is longer than a tile of queries or of keys."""
+    chunks, image = [(20, 1), (100, 90)], range(105, 185)
+    scene = Scene(chunks, ((2, 1), 16), 16, torch.float32, window=window, image=image)
+    out = scene.run(triton_kernels(), kv := scene.pool())
+    assert_close(out, scene.run(REFERENCE, scene.pool(), stored=kv), torch.float32)
 
 
 def test_deterministic_kernels_describe_another_arithmetic():

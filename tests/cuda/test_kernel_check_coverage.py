@@ -66,6 +66,7 @@ WORKERS = [
     ["t5", "dtype=float32"],
     ["whisper", INT8, "kv_cache_config.dtype=int8"],
     ["qwen2_vl"],
+    ["gemma4", "dtype=float32"],
     ["transformers", INT8],
 ]
 SWEEP = [

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -36,7 +37,9 @@ def random_qkv(queries_per_kv, head_size):
     return torch.randn(LENGTH, queries_per_kv + 2, head_size)
 
 
-def attend(kernels, qkv, window, dtype, block_size=32, ends=(LENGTH,), soft_cap=0.0, sinks=None):
+def attend(
+    kernels, qkv, window, dtype, block_size=32, ends=(LENGTH,), soft_cap=0.0, sinks=None, images=()
+):
     """In chunks with these ends, each beside padding, and after what it cannot see is spoiled."""
     size, width = qkv.shape[2], LENGTH // block_size + 1
     kv = PagedKv.allocate(
@@ -54,6 +57,11 @@ def attend(kernels, qkv, window, dtype, block_size=32, ends=(LENGTH,), soft_cap=
             table[list(window.hidden_blocks(start, block_size))] = 0
         positions, count = ints([PADDING, *range(start, end)]), end - start + 1
         batch = PagedBatch(kv, table[None], positions, ints([0] * count), ints([0, 1, count]))
+        if images:
+            lasts = (
+                next((run[-1] for run in images if at in run), at) for at in positions.tolist()
+            )
+            batch = replace(batch, last_keys=ints(list(lasts)))
         chunk = torch.cat([qkv[:1], qkv[start:end]]).flatten(1)
         kernels.rotary_cache_write(chunk, no_turn, None, batch, 0)
         outputs.append(kernels.attention(chunk, batch, 0, size**-0.5, soft_cap, sinks)[1:].clone())
@@ -80,6 +88,21 @@ def test_windowed_attention_is_right_and_the_same_in_any_chunks(window, dtype):
             ends = ragged_ends(window, seed=block_size)
             in_chunks = attend(select_kernels(name, 1), qkv, window, dtype, block_size, ends)
             assert torch.equal(in_chunks, whole), (name, block_size)
+
+
+@each_dtype
+@pytest.mark.parametrize("window", [NO_WINDOW, Window(37, 3), Window(301, 4)], ids=str)
+def test_an_images_tokens_see_each_other_and_their_own_window_in_any_chunks(window, dtype):
+    options, tolerance = (random_qkv(3, 16), window, dtype), TOLERANCES[dtype]
+    images = range(2, 9), range(240, 530), range(530, 600)  # one spans a whole segment
+    expected = attend(ReferenceKernels(), *options, images=images)
+    assert not torch.allclose(expected[240], attend(ReferenceKernels(), *options)[240], atol=0.01)
+    for kernels in (select_kernels(name, 2) for name in NATIVE_KERNELS):
+        whole = attend(kernels, *options, images=images)
+        torch.testing.assert_close(whole, expected, atol=tolerance, rtol=tolerance)
+        assert torch.equal(
+            attend(kernels, *options, 16, (1, 9, 240, 530, LENGTH), images=images), whole
+        )
 
 
 @each_dtype

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import shutil
 
 import adapters
@@ -9,6 +10,7 @@ import peft
 import pytest
 import tiny
 import torch
+import towers
 import variants
 from adapters import read, request_with
 from engines import NATIVE_KERNELS, load, make_engine, run_requests, worker_settings
@@ -154,6 +156,18 @@ def test_the_part_of_a_lora_on_gemmas_vision_tower_is_left_out(tmp_path):
     base, prompt = variants.write_gemma3(tmp_path / "base"), tiny.random_prompt(20, seed=0)
     lora = adapters.write_lora(base, tmp_path / "lora", target_modules=["q_proj"])
     assert any("vision_tower" in name for name in load_file(lora / "adapter_model.safetensors"))
+    adapters.assert_as_peft(base, lora, prompt, *answer_of(base, lora, prompt))
+
+
+def test_a_lora_on_a_tower_that_is_served_must_leave_it_unchanged(tmp_path):
+    """One that was trained on text alone does, though its target_modules match the tower's too."""
+    base, prompt = towers.folder_of("gemma3"), tiny.random_prompt(20, seed=0)
+    lora = adapters.write_lora(base, tmp_path, target_modules=["q_proj"])
+    with pytest.raises(SetupError, match=r"it has .*vision_tower.* a LoRA may change"):
+        answer_of(base, lora, prompt)
+    tensors = load_file(file := lora / "adapter_model.safetensors")
+    is_zero = re.compile(r"vision_tower.*lora_B").search
+    save_file({name: x * (not is_zero(name)) for name, x in tensors.items()}, file)
     adapters.assert_as_peft(base, lora, prompt, *answer_of(base, lora, prompt))
 
 

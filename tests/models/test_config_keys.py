@@ -28,6 +28,7 @@ from splitserve.engine.runner.model_runner import ModelRunner
 from splitserve.models.config.checkpoint import Checkpoint, find_checkpoint
 from splitserve.models.config.families import FAMILIES
 from splitserve.models.config.parsing import decoder_config, read_config
+from splitserve.models.config.wrappers.rule import is_native
 
 PROMPT = tiny.random_prompt(variants.WINDOW + 8, seed=0)
 KNOWN = [name for name, family in FAMILIES.items() if not family.known_as]  # to transformers
@@ -184,7 +185,7 @@ class Walk:
         hf = read_config(
             checkpoint
         )  # a Mistral with layer_types is a Ministral, which is not native
-        config = decoder_config(checkpoint, hf) if hf.model_type in FAMILIES else repr(hf)
+        config = decoder_config(checkpoint, hf) if is_native(hf.model_type) else repr(hf)
         if config not in self._answers:
             model = load(self.folder, dtype="float32", max_seq_len=len(PROMPT))
             (self._answers[config],) = logits_after(model, PROMPT, 1, GraphSizes((1,)))
@@ -208,7 +209,7 @@ def walk(family, folder, wants):
     assert outcomes["refused"]
 
 
-@pytest.mark.parametrize("family", KNOWN)
+@pytest.mark.parametrize("family", dict.fromkeys([*KNOWN, *WRITERS]))
 def test_each_key_of_a_familys_own_gives_transformers_logits_or_is_refused(family, tmp_path):
     """The keys that it shares with Llama are Llama's to try, but for those that shape attention."""
     shared = keys_of(transformers.LlamaConfig()) - {"is_causal", "layer_types", "sliding_window"}
@@ -217,7 +218,7 @@ def test_each_key_of_a_familys_own_gives_transformers_logits_or_is_refused(famil
 
 
 @pytest.mark.release
-@pytest.mark.parametrize("family", KNOWN)
+@pytest.mark.parametrize("family", dict.fromkeys([*KNOWN, *WRITERS]))
 def test_each_key_gives_transformers_logits_or_is_refused(family, tmp_path):
     walk(family, tmp_path, lambda path: True)
 

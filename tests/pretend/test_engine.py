@@ -6,13 +6,16 @@ import numpy as np
 import pytest
 import tiny
 import torch
+import towers
 import variants
+from encoder_engines import Served
 from engines import load as load_on_cpu
 from engines import make_engine, new_request, run_requests
 from pretend_cuda import graphs
 from pretend_cuda.card import NAME
 from pretend_cuda.engines import load, start
 from pretend_cuda.install import pretend_cuda
+from pretend_cuda.start_up import quick_start_up
 from published import quantize
 
 from splitserve.client.options import make_request
@@ -81,6 +84,20 @@ def test_a_family_gives_the_tokens_of_transformers(card, tmp_path, family, sets)
     model, settings = load(folder, "dtype=float32", "cuda_graph_config.batch_sizes=[3]", *sets)
     states = requests_of(3, max_tokens=2)
     assert_as_transformers(folder, states, serve(card, start(model, settings), states))
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("name", ["qwen3_vl", "mistral3", "gemma3", "gemma4", "kimi_k25"])
+def test_an_image_gives_the_tokens_of_transformers(name):
+    folder, images = towers.folder_of(name), [media.picture(40, 20)]
+    inputs = towers.inputs_for(folder, images, "?")
+    expected = media.greedy(folder, inputs, 2, eos_token_id=None)
+    with pretend_cuda(), quick_start_up():
+        sets = "dtype=float32", "max_num_tokens=72", "cuda_graph_config.batch_sizes=[1]"
+        model, settings = load(folder, *sets)
+        served = Served(folder, model=model, engine=start(model, settings))
+        (answer,) = served.run(served.request(inputs["input_ids"][0].tolist(), 2, media=images))
+    media.assert_same(*answer, expected)
 
 
 def test_replayed_steps_reach_a_recurrent_state_once(card):

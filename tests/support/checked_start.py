@@ -11,6 +11,7 @@ from unittest import mock
 
 import media
 import tiny
+import towers
 import variants
 from engines import worker_settings
 from gpu import DEVICE, ON_GPU
@@ -27,6 +28,7 @@ _WRITERS = {
     "t5": media.write_t5,
     "whisper": media.write_whisper,
     "qwen2_vl": media.write_qwen2_vl,
+    "gemma4": lambda folder: towers.write(folder, "gemma4"),
     "transformers": lambda folder: tiny.write_model(
         folder, "opt", ffn_dim=100, word_embed_proj_dim=32
     ),

@@ -25,9 +25,9 @@ IMAGES = media.picture(150, 60), media.picture(70, 115, seed=1)
 
 
 class Served:
-    def __init__(self, folder, *sets, **options):
-        checkpoint, model = find_checkpoint(str(folder)), load(folder, **options)
-        self.engine = make_engine(model, *sets)
+    def __init__(self, folder, *sets, model=None, engine=None, **options):
+        checkpoint, model = find_checkpoint(str(folder)), model or load(folder, **options)
+        self.engine = engine or make_engine(model, *sets)
         self.encoder = open_encoder(checkpoint, model)
         self.info = describe_model(checkpoint, model)
         self.info.media.CopyFrom(self.encoder.info)

@@ -1,9 +1,11 @@
 """Real workers for many models in one process, which spares each the seconds that imports take.
 
-Its arguments are a role, and then a model and a port for each worker.
+Its arguments are a role, and then a model and a port for each worker. `MORE_SETS` in the
+environment has more settings, with spaces between them.
 """
 
 import asyncio
+import os
 import sys
 
 from splitserve.core.config.loading import load_settings
@@ -23,7 +25,7 @@ SETS = [
 
 
 def load(role, model, port):
-    settings = load_settings(sets=SETS).workers[role]
+    settings = load_settings(sets=[*SETS, *os.environ.get("MORE_SETS", "").split()]).workers[role]
     place = ListenAddress(HOST, int(port)), read_access(settings, HOST, insecure=False)
     return load_worker(role, find_checkpoint(model), settings, *place, lambda fraction: None)
 

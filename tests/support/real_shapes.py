@@ -128,6 +128,9 @@ def model_without_data(name, kernels, dtype, quantization=None, num_layers=2, **
     """The first layer and the last differ. Nothing is written, and one expert stands for all."""
     config = MODELS.get(name) or decoder_config(hf_config(name))
     config, stack = replace(config, num_layers=num_layers or config.num_layers), WeightPacker.stack
+    if name == "Gemma-4-26B-A4B":  # as its wrapper has it, for images
+        windowed = (layer for layer in range(config.num_layers) if config.window_of(layer).size)
+        config = replace(config, bidirectional_layers=tuple(windowed))
     length = _LONGEST if name in PUBLISHED else config.max_positions
 
     def stack_copies(packer, members, **biases):

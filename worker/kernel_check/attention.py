@@ -28,6 +28,7 @@ _POOL_TOKENS = 256  # a longer sequence has some blocks twice
 _DECODE_POSITION = 600  # its keys take several splits, even on a small chip
 _CHUNK_POSITION = 70  # after a whole tile of keys, which needs no mask
 _CHUNK_ROWS = 136  # of (token, head) pairs: more than any tile has
+_IMAGE_TOKENS = 48  # that see each other, in a model where they may
 _LONGEST_WINDOW = 4096  # to go past a longer one, the reference would need too much time
 _SCORE_DEVIATION = 2.5  # few keys get most of the weight, so no output is a mere average
 _PADDING_RUN = range(PADDING, 0)
@@ -211,6 +212,9 @@ def _batch(check: Checker, like: PagedBatch, kv: PagedKv, runs: Sequence[range])
     for row, run in zip(rows, runs, strict=True):
         hidden = window.hidden_blocks(run.start, length)
         tables[row, hidden.start : hidden.stop] = tables[row, run[-1] // length + 1 :] = 0
+    last_keys = (
+        min(key - key % _IMAGE_TOKENS + _IMAGE_TOKENS - 1, run[-1]) for run in runs for key in run
+    )
     return PagedBatch(
         kv,
         tables,
@@ -218,6 +222,7 @@ def _batch(check: Checker, like: PagedBatch, kv: PagedKv, runs: Sequence[range])
         token_rows=ints(*(row for row, run in zip(rows, runs, strict=True) for _ in run)),
         query_starts=ints(*itertools.accumulate(map(len, runs), initial=0)),
         num_decodes=len(list(itertools.takewhile(lambda run: len(run) == 1, runs))),
+        last_keys=None if like.last_keys is None else ints(*last_keys),
     )
 
 

@@ -21,16 +21,17 @@ void attend(const float* qkv, int64_t stride, float* out, const PagedBatch& b, i
   for (int64_t row = 0; row < num_rows; ++row) {
     const int64_t head = token_of(row) * stride + head_of(row);
     queries.set(row, qkv + head * size, b.positions[token_of(row)]);
+    if (b.last_keys) queries.num_keys[row] = b.last_keys[token_of(row)] + 1;
     // A sink is a first key, whose value is 0.
     if (sink_logits) queries.totals[row] = {sink_logits[head_of(row)] * kLog2E, 1};
   }
-  const int64_t* num_keys = queries.num_keys;
+  const int64_t* num_past = queries.num_past;
   for (int64_t start = 0; start < queries.most_keys(); start += kSegment) {
     int64_t end_row = num_rows;
     if (start >= window.num_sinks) {
-      start = std::max(start, window.hidden_end(num_keys[0]) / kSegment * kSegment);
+      start = std::max(start, window.hidden_end(num_past[0]) / kSegment * kSegment);
       const auto reaches = [&](int64_t n) { return window.hidden_end(n) < start + kSegment; };
-      end_row = std::partition_point(num_keys, num_keys + num_rows, reaches) - num_keys;
+      end_row = std::partition_point(num_past, num_past + num_rows, reaches) - num_past;
     }
     fold_segment(cache, queries, start, end_row);
   }

@@ -6,7 +6,7 @@
 #endif
 
 // native.py has the same number. Both rise whenever a call's arguments or a layout change.
-EXPORT int64_t interface_version() { return 14; }
+EXPORT int64_t interface_version() { return 15; }
 
 // 0: portable only. 1: AVX2 too. 2: AVX-512 BF16 and VNNI too.
 EXPORT int64_t cpu_level() {

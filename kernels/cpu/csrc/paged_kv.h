@@ -25,6 +25,7 @@ struct PagedBatch {
   int64_t table_stride;
   const int32_t* positions;     // [token]
   const int32_t* rotations;     // [token]
+  const int32_t* last_keys;     // [token], or null if they are the positions
   const int32_t* token_rows;    // [token]
   const int32_t* query_starts;  // [sequence + 1]
   int64_t num_tokens, num_sequences;

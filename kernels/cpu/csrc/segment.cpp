@@ -64,7 +64,7 @@ class Segment {
     int64_t to_later_keys;  // from the values, to a segment further on
   };
 
-  Hole hole(int r) const { return {queries_.scoring.window, queries_.num_keys[first_row_ + r], start_}; }
+  Hole hole(int r) const { return {queries_.scoring.window, queries_.num_past[first_row_ + r], start_}; }
 
   // A row sees no key from this one on.
   int64_t visible(int r) const {

@@ -34,16 +34,18 @@ struct Queries {
   Left<T>* values;  // [size / pack][stride][pack], so that one pointer reads a tile of rows
   float* scales;
   int64_t* num_keys;  // that each row sees. It never falls from one row to the next.
+  int64_t* num_past;  // likewise, but only up to its own, which a window counts back from
   Softmax* totals;
   float* outs;
 
   Queries(int64_t num_rows, int64_t size, int64_t out_size, Scoring scoring)
       : num_rows(num_rows), size(size), out_size(out_size), out_stride(round_up(out_size, kLanes)),
         stride(num_rows | 1), scoring(scoring) {
-    thread_local Scratch scratch[5];
+    thread_local Scratch scratch[6];
     values = scratch[0].get<Left<T>>((stride + 1) * round_up(size, kLanes));
     scales = scratch[1].get<float>(num_rows);
     num_keys = scratch[2].get<int64_t>(num_rows);
+    num_past = scratch[5].get<int64_t>(num_rows);
     totals = scratch[3].get<Softmax>(num_rows);
     outs = scratch[4].get<float>(num_rows * out_stride);
     std::fill_n(outs, num_rows * out_stride, 0.f);
@@ -55,7 +57,7 @@ struct Queries {
     for (int64_t d = 0; d < size; d += kPack<T>)
       std::memcpy(values + d * stride + row * kPack<T>, converted + d, kPack<T> * sizeof *converted);
     totals[row] = {-INFINITY, 0};
-    num_keys[row] = position + 1;
+    num_keys[row] = num_past[row] = position + 1;
   }
 
   int64_t most_keys() const { return num_keys[num_rows - 1]; }

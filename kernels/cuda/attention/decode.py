@@ -71,8 +71,9 @@ def _attend_to_split(
 
     top, total, mixed = nothing_seen(ROWS, DIMS)
     end = tl.minimum(start + length, position + 1)
+    own = tl.full([ROWS], position, tl.int32)
     top, total, mixed = attend(
-        queries, tl.full([ROWS], position, tl.int32), top, total, mixed, layer, table, kv_head,
+        queries, own, own, top, total, mixed, layer, table, kv_head,
         start, end, scale, cap, HEAD_SIZE, TOKENS_PER_BLOCK, HALF_STRIDE, HEAD_STRIDE, BLOCK_STRIDE,
         DIMS, KEYS, WINDOW, NUM_SINKS, IS_CHUNKED, IS_MASKED=True,
     )  # fmt: skip

@@ -48,7 +48,8 @@ def find_tile(
 
 
 @jit(
-    do_not_specialize=["first_sequence", "num_sequences"], do_not_specialize_on_alignment=PER_TOKEN
+    do_not_specialize=["first_sequence", "num_sequences"],
+    do_not_specialize_on_alignment=[*PER_TOKEN, "last_keys"],
 )
 def _ragged_attention(
     qkv: Value,
@@ -63,6 +64,7 @@ def _ragged_attention(
     scale: Value,
     cap: Value,
     sink_logits: Value,
+    last_keys: Value,
     NUM_HEADS: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
@@ -95,31 +97,32 @@ def _ragged_attention(
     columns = (kv_head * GROUP + rows % GROUP)[:, None] * HEAD_SIZE + dims
     at = qkv + tokens[:, None] * (NUM_HEADS + 2 * NUM_KV_HEADS) * HEAD_SIZE + columns
     queries = tl.load(at, dims < HEAD_SIZE, 0)
-    own_positions = tl.load(positions + tokens)
+    own = tl.load(positions + tokens)
+    lasts = own if last_keys is None else tl.load(last_keys + tokens)
     table = block_tables + tl.load(token_rows + start).to(tl.int64) * TABLE_STRIDE
 
     # fmt: off
     top, total, mixed = nothing_seen(ROWS, DIMS)
     diagonal = 0
     if not IS_INVARIANT:  # two loops could round differently, and chunks move the line between them
-        diagonal = (tl.min(own_positions) + 1) // KEYS * KEYS
+        diagonal = (tl.min(own) + 1) // KEYS * KEYS
         clear = 0  # every query sees the keys from here to the diagonal
         if WINDOW > 0:
-            clear = hidden_end(tl.max(own_positions), WINDOW, NUM_SINKS, IS_CHUNKED)
+            clear = hidden_end(tl.max(own), WINDOW, NUM_SINKS, IS_CHUNKED)
             clear = tl.minimum(tl.cdiv(clear, KEYS) * KEYS, diagonal)
             top, total, mixed = attend(
-                queries, own_positions, top, total, mixed, layer, table, kv_head, 0, clear, scale,
+                queries, own, lasts, top, total, mixed, layer, table, kv_head, 0, clear, scale,
                 cap, HEAD_SIZE, TOKENS_PER_BLOCK, HALF_STRIDE, HEAD_STRIDE, BLOCK_STRIDE, DIMS,
                 KEYS, WINDOW, NUM_SINKS, IS_CHUNKED, IS_MASKED=True,
             )
         top, total, mixed = attend(
-            queries, own_positions, top, total, mixed, layer, table, kv_head, clear, diagonal,
+            queries, own, lasts, top, total, mixed, layer, table, kv_head, clear, diagonal,
             scale, cap, HEAD_SIZE, TOKENS_PER_BLOCK, HALF_STRIDE, HEAD_STRIDE, BLOCK_STRIDE, DIMS,
             KEYS, WINDOW, NUM_SINKS, IS_CHUNKED, IS_MASKED=False,
         )
-    end = tl.max(own_positions) + 1
+    end = tl.max(lasts) + 1
     top, total, mixed = attend(
-        queries, own_positions, top, total, mixed, layer, table, kv_head, diagonal, end, scale, cap,
+        queries, own, lasts, top, total, mixed, layer, table, kv_head, diagonal, end, scale, cap,
         HEAD_SIZE, TOKENS_PER_BLOCK, HALF_STRIDE, HEAD_STRIDE, BLOCK_STRIDE, DIMS, KEYS,
         WINDOW, NUM_SINKS, IS_CHUNKED, IS_MASKED=True,
     )
@@ -160,6 +163,7 @@ def ragged_attention(
         num_sequences,
         *score_factors(scale, soft_cap),
         sink_logits,
+        batch.last_keys,
         IS_INVARIANT=is_invariant,
         **shape,
         **tiles,

@@ -60,6 +60,7 @@ def score_factors(scale: float, soft_cap: float) -> tuple[float, float | None]:
 def attend(
     queries: Value,
     positions: Value,
+    last_keys: Value,
     top: Value,
     total: Value,
     out: Value,
@@ -125,7 +126,7 @@ def attend(
         if cap is not None:
             scores = cap * tanh(scores)
         if IS_MASKED:
-            scores = tl.where(keys[None, :] <= positions[:, None], scores, float("-inf"))
+            scores = tl.where(keys[None, :] <= last_keys[:, None], scores, float("-inf"))
         if HAS_HOLE:
             ends = hidden_end(positions, WINDOW, NUM_SINKS, IS_CHUNKED)[:, None]
             scores = tl.where(_is_outside(keys[None, :], NUM_SINKS, ends), scores, float("-inf"))

@@ -1,6 +1,5 @@
 """Gemma 2 and Gemma 3."""
 
-from dataclasses import replace
 from typing import Any
 
 from ..decoder_config import DecoderConfig, Names
@@ -47,15 +46,8 @@ def _gemma3_text(hf: HfConfig) -> DecoderConfig:
     return _gemma(hf, **read_ropes(hf), has_head_norm=True)
 
 
-def _gemma3(hf: HfConfig) -> DecoderConfig:
-    """The language model alone. The vision tower is not served."""
-    text = _gemma3_text(hf.text_config)
-    return replace(text, ties_embeddings=hf.tie_word_embeddings, logit_soft_cap=0.0)
-
-
 FAMILIES = {
     "gemma2": Family(_gemma2, "Gemma", overflows_float16=True),
-    "gemma3": Family(_gemma3, "Gemma", overflows_float16=True),
     "gemma3_text": Family(
         _gemma3_text, "Gemma", overflows_float16=True, unused_keys=("attn_logit_softcapping",)
     ),

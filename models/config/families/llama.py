@@ -6,7 +6,6 @@ from ..decoder_config import DecoderConfig, Experts, Names, QueryScaling
 from ..hf_config import (
     Family,
     HfConfig,
-    expect,
     like_llama,
     read_biases,
     read_layers_without_rope,
@@ -51,17 +50,6 @@ def _smollm3(hf: HfConfig) -> DecoderConfig:
     return replace(_llama(hf), windows=windows, layers_without_rope=read_layers_without_rope(hf))
 
 
-def _idefics3(hf: HfConfig) -> DecoderConfig:
-    """The language model behind the vision tower."""
-    expect(hf.text_config, "model_type", "llama")
-    return replace(
-        _llama(hf.text_config),
-        ties_embeddings=hf.tie_word_embeddings,
-        names=Names(prefixes=(("model.text_model.", "model."),)),
-        encoder_weights=("model.vision_model.", "model.connector."),
-    )
-
-
 FAMILIES = {
     "llama": Family(_llama),
     "mistral": Family(_mistral),
@@ -69,5 +57,4 @@ FAMILIES = {
     "mixtral": Family(_mixtral),
     "phi3": Family(_phi3),
     "smollm3": Family(_smollm3, unused_keys=("no_rope_layer_interval",)),
-    "idefics3": Family(_idefics3),
 }

@@ -1,8 +1,8 @@
-"""Qwen2, Qwen2-VL, and Qwen3 with and without experts."""
+"""Qwen2, and Qwen3 with and without experts."""
 
 from dataclasses import replace
 
-from ..decoder_config import DecoderConfig, Experts, Names
+from ..decoder_config import DecoderConfig, Experts
 from ..hf_config import (
     Family,
     HfConfig,
@@ -14,17 +14,6 @@ from ..hf_config import (
 
 def _qwen2(hf: HfConfig) -> DecoderConfig:
     return like_llama(hf, windows=read_windows(hf), has_qkv_bias=True)
-
-
-def _qwen2_vl(hf: HfConfig) -> DecoderConfig:
-    """The language model behind the vision tower."""
-    return replace(
-        _qwen2(hf.text_config),
-        ties_embeddings=hf.tie_word_embeddings,
-        rope_sections=tuple(hf.text_config.rope_parameters.get("mrope_section", (16, 24, 24))),
-        names=Names(prefixes=(("model.language_model.", "model."), ("model.visual.", "visual."))),
-        encoder_weights=("visual.",),
-    )
 
 
 def _qwen3(hf: HfConfig) -> DecoderConfig:
@@ -46,7 +35,6 @@ def _qwen3_moe(hf: HfConfig) -> DecoderConfig:
 
 FAMILIES = {
     "qwen2": Family(_qwen2),
-    "qwen2_vl": Family(_qwen2_vl),
     "qwen3": Family(_qwen3),
     "qwen3_moe": Family(_qwen3_moe),
 }

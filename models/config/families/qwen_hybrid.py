@@ -1,7 +1,5 @@
 """Qwen3-Next and Qwen3.5: Gated DeltaNet in most layers, and gated attention in the rest."""
 
-from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from ..decoder_config import DecoderConfig, Experts, MixtureNames, Names, Recurrent
@@ -65,17 +63,8 @@ def _qwen3_5_moe(hf: HfConfig) -> DecoderConfig:
     return _hybrid(hf, intermediate_size=0, experts=experts)
 
 
-def _text_only(read_text: Callable[[HfConfig], DecoderConfig]) -> Family:
-    """The language model alone. For text, M-RoPE's three positions are equal, as in plain RoPE."""
-    return Family(
-        lambda hf: replace(read_text(hf.text_config), ties_embeddings=hf.tie_word_embeddings)
-    )
-
-
 FAMILIES = {
     "qwen3_next": Family(_qwen3_next),
     "qwen3_5_text": Family(_hybrid),
     "qwen3_5_moe_text": Family(_qwen3_5_moe),
-    "qwen3_5": _text_only(_hybrid),
-    "qwen3_5_moe": _text_only(_qwen3_5_moe),
 }

@@ -51,6 +51,7 @@ def attention(
         gates=gates,
         norm=norm,
         sink_logits=sink_logits,
+        is_bidirectional=index in c.bidirectional_layers,
     )
 
 

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from splitserve.v1 import tensor_pb2 as splitserve_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19splitserve/v1/media.proto\x12\rsplitserve.v1\x1a\x1asplitserve/v1/tensor.proto\"\x96\x02\n\x05Media\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\r\n\x03url\x18\x02 \x01(\tH\x00\x12(\n\x07samples\x18\x03 \x01(\x0b\x32\x15.splitserve.v1.TensorH\x00\x12)\n\x08\x66\x65\x61tures\x18\x04 \x01(\x0b\x32\x15.splitserve.v1.TensorH\x00\x12*\n\ttoken_ids\x18\x05 \x01(\x0b\x32\x15.splitserve.v1.TensorH\x00\x12*\n\tembedding\x18\x06 \x01(\x0b\x32\x15.splitserve.v1.TensorH\x00\x12!\n\x04grid\x18\x07 \x01(\x0b\x32\x13.splitserve.v1.Grid\x12\x14\n\x0clongest_edge\x18\x08 \x01(\x05\x42\x08\n\x06source\"%\n\x04Grid\x12\x0c\n\x04rows\x18\x01 \x01(\x05\x12\x0f\n\x07\x63olumns\x18\x02 \x01(\x05\"\x8a\x01\n\x0fMultimodalInput\x12\x19\n\x11multimodal_hashes\x18\x01 \x03(\x0c\x12\x1c\n\x14multimodal_positions\x18\x02 \x03(\x05\x12\x1a\n\x12multimodal_lengths\x18\x03 \x03(\x05\x12\"\n\x05grids\x18\x04 \x03(\x0b\x32\x13.splitserve.v1.Grid\",\n\x0bMropeConfig\x12\x1d\n\x15mrope_position_deltas\x18\x01 \x01(\x05\"k\n\rEncoderOutput\x12\r\n\x05index\x18\x01 \x01(\x05\x12(\n\tembedding\x18\x02 \x01(\x0b\x32\x15.splitserve.v1.Tensor\x12!\n\x04grid\x18\x03 \x01(\x0b\x32\x13.splitserve.v1.Grid\"\xa7\x02\n\tMediaInfo\x12\x16\n\x0eplaceholder_id\x18\x01 \x01(\x05\x12\'\n\x06tiling\x18\x02 \x01(\x0b\x32\x15.splitserve.v1.TilingH\x00\x12+\n\x08patching\x18\x03 \x01(\x0b\x32\x17.splitserve.v1.PatchingH\x00\x12)\n\x04text\x18\x04 \x01(\x0b\x32\x19.splitserve.v1.SourceTextH\x00\x12\'\n\x06speech\x18\x05 \x01(\x0b\x32\x15.splitserve.v1.SpeechH\x00\x12\x19\n\x11\x64\x65\x63oder_start_ids\x18\x06 \x03(\x05\x12\x16\n\x0esuppressed_ids\x18\x07 \x03(\x05\x12\x1c\n\x14suppressed_first_ids\x18\x08 \x03(\x05\x42\x07\n\x05input\"J\n\x06Tiling\x12\x14\n\x0clongest_edge\x18\x01 \x01(\x05\x12\x11\n\ttile_edge\x18\x02 \x01(\x05\x12\x17\n\x0ftokens_per_tile\x18\x03 \x01(\x05\"F\n\x08Patching\x12\x12\n\ntoken_edge\x18\x01 \x01(\x05\x12\x12\n\nmin_pixels\x18\x02 \x01(\x05\x12\x12\n\nmax_pixels\x18\x03 \x01(\x05\"\x0c\n\nSourceText\"\xc2\x04\n\x06Speech\x12\x15\n\rsampling_rate\x18\x01 \x01(\x05\x12\x16\n\x0ewindow_samples\x18\x02 \x01(\x05\x12\x14\n\x0cnum_mel_bins\x18\x03 \x01(\x05\x12\x12\n\nnum_frames\x18\x04 \x01(\x05\x12\x15\n\rnum_positions\x18\x05 \x01(\x05\x12<\n\x0clanguage_ids\x18\x06 \x03(\x0b\x32&.splitserve.v1.Speech.LanguageIdsEntry\x12\x34\n\x08task_ids\x18\x07 \x03(\x0b\x32\".splitserve.v1.Speech.TaskIdsEntry\x12\x1d\n\x10previous_text_id\x18\x08 \x01(\x05H\x00\x88\x01\x01\x12@\n\x0elanguage_names\x18\t \x03(\x0b\x32(.splitserve.v1.Speech.LanguageNamesEntry\x12\x19\n\x0cno_speech_id\x18\n \x01(\x05H\x01\x88\x01\x01\x12\x18\n\x10\x64\x65\x66\x61ult_language\x18\x0b \x01(\t\x1a\x32\n\x10LanguageIdsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\x1a.\n\x0cTaskIdsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\x1a\x34\n\x12LanguageNamesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x13\n\x11_previous_text_idB\x0f\n\r_no_speech_idB9\n\rsplitserve.v1B\nMediaProtoP\x01Z\x1asplitserve/v1;splitservev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19splitserve/v1/media.proto\x12\rsplitserve.v1\x1a\x1asplitserve/v1/tensor.proto\"\x96\x02\n\x05Media\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\r\n\x03url\x18\x02 \x01(\tH\x00\x12(\n\x07samples\x18\x03 \x01(\x0b\x32\x15.splitserve.v1.TensorH\x00\x12)\n\x08\x66\x65\x61tures\x18\x04 \x01(\x0b\x32\x15.splitserve.v1.TensorH\x00\x12*\n\ttoken_ids\x18\x05 \x01(\x0b\x32\x15.splitserve.v1.TensorH\x00\x12*\n\tembedding\x18\x06 \x01(\x0b\x32\x15.splitserve.v1.TensorH\x00\x12!\n\x04grid\x18\x07 \x01(\x0b\x32\x13.splitserve.v1.Grid\x12\x14\n\x0clongest_edge\x18\x08 \x01(\x05\x42\x08\n\x06source\"%\n\x04Grid\x12\x0c\n\x04rows\x18\x01 \x01(\x05\x12\x0f\n\x07\x63olumns\x18\x02 \x01(\x05\"\x8a\x01\n\x0fMultimodalInput\x12\x19\n\x11multimodal_hashes\x18\x01 \x03(\x0c\x12\x1c\n\x14multimodal_positions\x18\x02 \x03(\x05\x12\x1a\n\x12multimodal_lengths\x18\x03 \x03(\x05\x12\"\n\x05grids\x18\x04 \x03(\x0b\x32\x13.splitserve.v1.Grid\",\n\x0bMropeConfig\x12\x1d\n\x15mrope_position_deltas\x18\x01 \x01(\x05\"k\n\rEncoderOutput\x12\r\n\x05index\x18\x01 \x01(\x05\x12(\n\tembedding\x18\x02 \x01(\x0b\x32\x15.splitserve.v1.Tensor\x12!\n\x04grid\x18\x03 \x01(\x0b\x32\x13.splitserve.v1.Grid\"\xbb\x03\n\tMediaInfo\x12\x16\n\x0eplaceholder_id\x18\x01 \x01(\x05\x12\'\n\x06tiling\x18\x02 \x01(\x0b\x32\x15.splitserve.v1.TilingH\x00\x12+\n\x08patching\x18\x03 \x01(\x0b\x32\x17.splitserve.v1.PatchingH\x00\x12)\n\x04text\x18\x04 \x01(\x0b\x32\x19.splitserve.v1.SourceTextH\x00\x12\'\n\x06speech\x18\x05 \x01(\x0b\x32\x15.splitserve.v1.SpeechH\x00\x12+\n\x08resizing\x18\t \x01(\x0b\x32\x17.splitserve.v1.ResizingH\x00\x12\x19\n\x11\x64\x65\x63oder_start_ids\x18\x06 \x03(\x05\x12\x16\n\x0esuppressed_ids\x18\x07 \x03(\x05\x12\x1c\n\x14suppressed_first_ids\x18\x08 \x03(\x05\x12\x15\n\rnum_deepstack\x18\n \x01(\x05\x12 \n\x18max_bidirectional_tokens\x18\x0b \x01(\x05\x12,\n\nimage_text\x18\x0c \x01(\x0b\x32\x18.splitserve.v1.ImageTextB\x07\n\x05input\"O\n\tImageText\x12\x0e\n\x06marker\x18\x01 \x01(\t\x12\x0e\n\x06\x62\x65\x66ore\x18\x02 \x01(\t\x12\x13\n\x0bplaceholder\x18\x03 \x01(\t\x12\r\n\x05\x61\x66ter\x18\x04 \x01(\t\"J\n\x06Tiling\x12\x14\n\x0clongest_edge\x18\x01 \x01(\x05\x12\x11\n\ttile_edge\x18\x02 \x01(\x05\x12\x17\n\x0ftokens_per_tile\x18\x03 \x01(\x05\"F\n\x08Patching\x12\x12\n\ntoken_edge\x18\x01 \x01(\x05\x12\x12\n\nmin_pixels\x18\x02 \x01(\x05\x12\x12\n\nmax_pixels\x18\x03 \x01(\x05\"\xd8\x01\n\x08Resizing\x12\'\n\x04rule\x18\x01 \x01(\x0e\x32\x19.splitserve.v1.ResizeRule\x12\x12\n\ntoken_edge\x18\x02 \x01(\x05\x12\x14\n\x0clongest_edge\x18\x03 \x01(\x05\x12\x12\n\npatch_edge\x18\x04 \x01(\x05\x12\x13\n\x0bmax_patches\x18\x05 \x01(\x05\x12\x15\n\rtoken_budgets\x18\x06 \x03(\x05\x12\x11\n\tstart_ids\x18\x07 \x03(\x05\x12\x15\n\rrow_break_ids\x18\x08 \x03(\x05\x12\x0f\n\x07\x65nd_ids\x18\t \x03(\x05\"\x0c\n\nSourceText\"\xc2\x04\n\x06Speech\x12\x15\n\rsampling_rate\x18\x01 \x01(\x05\x12\x16\n\x0ewindow_samples\x18\x02 \x01(\x05\x12\x14\n\x0cnum_mel_bins\x18\x03 \x01(\x05\x12\x12\n\nnum_frames\x18\x04 \x01(\x05\x12\x15\n\rnum_positions\x18\x05 \x01(\x05\x12<\n\x0clanguage_ids\x18\x06 \x03(\x0b\x32&.splitserve.v1.Speech.LanguageIdsEntry\x12\x34\n\x08task_ids\x18\x07 \x03(\x0b\x32\".splitserve.v1.Speech.TaskIdsEntry\x12\x1d\n\x10previous_text_id\x18\x08 \x01(\x05H\x00\x88\x01\x01\x12@\n\x0elanguage_names\x18\t \x03(\x0b\x32(.splitserve.v1.Speech.LanguageNamesEntry\x12\x19\n\x0cno_speech_id\x18\n \x01(\x05H\x01\x88\x01\x01\x12\x18\n\x10\x64\x65\x66\x61ult_language\x18\x0b \x01(\t\x1a\x32\n\x10LanguageIdsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\x1a.\n\x0cTaskIdsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\x1a\x34\n\x12LanguageNamesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x13\n\x11_previous_text_idB\x0f\n\r_no_speech_id*\x95\x01\n\nResizeRule\x12\x1b\n\x17RESIZE_RULE_UNSPECIFIED\x10\x00\x12\x16\n\x12RESIZE_RULE_SQUARE\x10\x01\x12\x1c\n\x18RESIZE_RULE_LONGEST_EDGE\x10\x02\x12\x1c\n\x18RESIZE_RULE_TOKEN_BUDGET\x10\x03\x12\x16\n\x12RESIZE_RULE_PADDED\x10\x04\x42\x39\n\rsplitserve.v1B\nMediaProtoP\x01Z\x1asplitserve/v1;splitservev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,6 +39,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SPEECH_TASKIDSENTRY']._serialized_options = b'8\001'
   _globals['_SPEECH_LANGUAGENAMESENTRY']._loaded_options = None
   _globals['_SPEECH_LANGUAGENAMESENTRY']._serialized_options = b'8\001'
+  _globals['_RESIZERULE']._serialized_start=2178
+  _globals['_RESIZERULE']._serialized_end=2327
   _globals['_MEDIA']._serialized_start=73
   _globals['_MEDIA']._serialized_end=351
   _globals['_GRID']._serialized_start=353
@@ -50,19 +52,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ENCODEROUTPUT']._serialized_start=579
   _globals['_ENCODEROUTPUT']._serialized_end=686
   _globals['_MEDIAINFO']._serialized_start=689
-  _globals['_MEDIAINFO']._serialized_end=984
-  _globals['_TILING']._serialized_start=986
-  _globals['_TILING']._serialized_end=1060
-  _globals['_PATCHING']._serialized_start=1062
-  _globals['_PATCHING']._serialized_end=1132
-  _globals['_SOURCETEXT']._serialized_start=1134
-  _globals['_SOURCETEXT']._serialized_end=1146
-  _globals['_SPEECH']._serialized_start=1149
-  _globals['_SPEECH']._serialized_end=1727
-  _globals['_SPEECH_LANGUAGEIDSENTRY']._serialized_start=1537
-  _globals['_SPEECH_LANGUAGEIDSENTRY']._serialized_end=1587
-  _globals['_SPEECH_TASKIDSENTRY']._serialized_start=1589
-  _globals['_SPEECH_TASKIDSENTRY']._serialized_end=1635
-  _globals['_SPEECH_LANGUAGENAMESENTRY']._serialized_start=1637
-  _globals['_SPEECH_LANGUAGENAMESENTRY']._serialized_end=1689
+  _globals['_MEDIAINFO']._serialized_end=1132
+  _globals['_IMAGETEXT']._serialized_start=1134
+  _globals['_IMAGETEXT']._serialized_end=1213
+  _globals['_TILING']._serialized_start=1215
+  _globals['_TILING']._serialized_end=1289
+  _globals['_PATCHING']._serialized_start=1291
+  _globals['_PATCHING']._serialized_end=1361
+  _globals['_RESIZING']._serialized_start=1364
+  _globals['_RESIZING']._serialized_end=1580
+  _globals['_SOURCETEXT']._serialized_start=1582
+  _globals['_SOURCETEXT']._serialized_end=1594
+  _globals['_SPEECH']._serialized_start=1597
+  _globals['_SPEECH']._serialized_end=2175
+  _globals['_SPEECH_LANGUAGEIDSENTRY']._serialized_start=1985
+  _globals['_SPEECH_LANGUAGEIDSENTRY']._serialized_end=2035
+  _globals['_SPEECH_TASKIDSENTRY']._serialized_start=2037
+  _globals['_SPEECH_TASKIDSENTRY']._serialized_end=2083
+  _globals['_SPEECH_LANGUAGENAMESENTRY']._serialized_start=2085
+  _globals['_SPEECH_LANGUAGENAMESENTRY']._serialized_end=2137
 # @@protoc_insertion_point(module_scope)

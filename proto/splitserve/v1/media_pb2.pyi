@@ -1,11 +1,25 @@
 from splitserve.v1 import tensor_pb2 as _tensor_pb2
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from collections.abc import Iterable as _Iterable, Mapping as _Mapping
 from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class ResizeRule(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    RESIZE_RULE_UNSPECIFIED: _ClassVar[ResizeRule]
+    RESIZE_RULE_SQUARE: _ClassVar[ResizeRule]
+    RESIZE_RULE_LONGEST_EDGE: _ClassVar[ResizeRule]
+    RESIZE_RULE_TOKEN_BUDGET: _ClassVar[ResizeRule]
+    RESIZE_RULE_PADDED: _ClassVar[ResizeRule]
+RESIZE_RULE_UNSPECIFIED: ResizeRule
+RESIZE_RULE_SQUARE: ResizeRule
+RESIZE_RULE_LONGEST_EDGE: ResizeRule
+RESIZE_RULE_TOKEN_BUDGET: ResizeRule
+RESIZE_RULE_PADDED: ResizeRule
 
 class Media(_message.Message):
     __slots__ = ("data", "url", "samples", "features", "token_ids", "embedding", "grid", "longest_edge")
@@ -64,24 +78,44 @@ class EncoderOutput(_message.Message):
     def __init__(self, index: _Optional[int] = ..., embedding: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., grid: _Optional[_Union[Grid, _Mapping]] = ...) -> None: ...
 
 class MediaInfo(_message.Message):
-    __slots__ = ("placeholder_id", "tiling", "patching", "text", "speech", "decoder_start_ids", "suppressed_ids", "suppressed_first_ids")
+    __slots__ = ("placeholder_id", "tiling", "patching", "text", "speech", "resizing", "decoder_start_ids", "suppressed_ids", "suppressed_first_ids", "num_deepstack", "max_bidirectional_tokens", "image_text")
     PLACEHOLDER_ID_FIELD_NUMBER: _ClassVar[int]
     TILING_FIELD_NUMBER: _ClassVar[int]
     PATCHING_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     SPEECH_FIELD_NUMBER: _ClassVar[int]
+    RESIZING_FIELD_NUMBER: _ClassVar[int]
     DECODER_START_IDS_FIELD_NUMBER: _ClassVar[int]
     SUPPRESSED_IDS_FIELD_NUMBER: _ClassVar[int]
     SUPPRESSED_FIRST_IDS_FIELD_NUMBER: _ClassVar[int]
+    NUM_DEEPSTACK_FIELD_NUMBER: _ClassVar[int]
+    MAX_BIDIRECTIONAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_TEXT_FIELD_NUMBER: _ClassVar[int]
     placeholder_id: int
     tiling: Tiling
     patching: Patching
     text: SourceText
     speech: Speech
+    resizing: Resizing
     decoder_start_ids: _containers.RepeatedScalarFieldContainer[int]
     suppressed_ids: _containers.RepeatedScalarFieldContainer[int]
     suppressed_first_ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, placeholder_id: _Optional[int] = ..., tiling: _Optional[_Union[Tiling, _Mapping]] = ..., patching: _Optional[_Union[Patching, _Mapping]] = ..., text: _Optional[_Union[SourceText, _Mapping]] = ..., speech: _Optional[_Union[Speech, _Mapping]] = ..., decoder_start_ids: _Optional[_Iterable[int]] = ..., suppressed_ids: _Optional[_Iterable[int]] = ..., suppressed_first_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    num_deepstack: int
+    max_bidirectional_tokens: int
+    image_text: ImageText
+    def __init__(self, placeholder_id: _Optional[int] = ..., tiling: _Optional[_Union[Tiling, _Mapping]] = ..., patching: _Optional[_Union[Patching, _Mapping]] = ..., text: _Optional[_Union[SourceText, _Mapping]] = ..., speech: _Optional[_Union[Speech, _Mapping]] = ..., resizing: _Optional[_Union[Resizing, _Mapping]] = ..., decoder_start_ids: _Optional[_Iterable[int]] = ..., suppressed_ids: _Optional[_Iterable[int]] = ..., suppressed_first_ids: _Optional[_Iterable[int]] = ..., num_deepstack: _Optional[int] = ..., max_bidirectional_tokens: _Optional[int] = ..., image_text: _Optional[_Union[ImageText, _Mapping]] = ...) -> None: ...
+
+class ImageText(_message.Message):
+    __slots__ = ("marker", "before", "placeholder", "after")
+    MARKER_FIELD_NUMBER: _ClassVar[int]
+    BEFORE_FIELD_NUMBER: _ClassVar[int]
+    PLACEHOLDER_FIELD_NUMBER: _ClassVar[int]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    marker: str
+    before: str
+    placeholder: str
+    after: str
+    def __init__(self, marker: _Optional[str] = ..., before: _Optional[str] = ..., placeholder: _Optional[str] = ..., after: _Optional[str] = ...) -> None: ...
 
 class Tiling(_message.Message):
     __slots__ = ("longest_edge", "tile_edge", "tokens_per_tile")
@@ -102,6 +136,28 @@ class Patching(_message.Message):
     min_pixels: int
     max_pixels: int
     def __init__(self, token_edge: _Optional[int] = ..., min_pixels: _Optional[int] = ..., max_pixels: _Optional[int] = ...) -> None: ...
+
+class Resizing(_message.Message):
+    __slots__ = ("rule", "token_edge", "longest_edge", "patch_edge", "max_patches", "token_budgets", "start_ids", "row_break_ids", "end_ids")
+    RULE_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_EDGE_FIELD_NUMBER: _ClassVar[int]
+    LONGEST_EDGE_FIELD_NUMBER: _ClassVar[int]
+    PATCH_EDGE_FIELD_NUMBER: _ClassVar[int]
+    MAX_PATCHES_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_BUDGETS_FIELD_NUMBER: _ClassVar[int]
+    START_IDS_FIELD_NUMBER: _ClassVar[int]
+    ROW_BREAK_IDS_FIELD_NUMBER: _ClassVar[int]
+    END_IDS_FIELD_NUMBER: _ClassVar[int]
+    rule: ResizeRule
+    token_edge: int
+    longest_edge: int
+    patch_edge: int
+    max_patches: int
+    token_budgets: _containers.RepeatedScalarFieldContainer[int]
+    start_ids: _containers.RepeatedScalarFieldContainer[int]
+    row_break_ids: _containers.RepeatedScalarFieldContainer[int]
+    end_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, rule: _Optional[_Union[ResizeRule, str]] = ..., token_edge: _Optional[int] = ..., longest_edge: _Optional[int] = ..., patch_edge: _Optional[int] = ..., max_patches: _Optional[int] = ..., token_budgets: _Optional[_Iterable[int]] = ..., start_ids: _Optional[_Iterable[int]] = ..., row_break_ids: _Optional[_Iterable[int]] = ..., end_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class SourceText(_message.Message):
     __slots__ = ()

@@ -14,6 +14,7 @@ from ....core.protocol.checks import check_count
 from ....core.protocol.requests import num_running
 from ....core.utils.errors import invalid
 from ...registry.served_model import ServedModel
+from ...text.image_parts import check_takes_images
 from ..common.bodies import (
     ChatBody,
     ContentPart,
@@ -65,8 +66,7 @@ class Transcript:
         return ContentPart(type="text", text=required(f"{path}.text", text))
 
     def image(self, url: str, detail: str | None, path: str) -> ContentPart:
-        if not self._model.tokenizer.takes_images:
-            raise invalid(path, "is an image, but the model is not served with a vision tower")
+        check_takes_images(self._model.first_worker.model, path)
         self._body._paths[f"media[{next(self._image_numbers)}]"] = path
         own = ImageUrl(url=url, detail="low" if detail == "low" else None)
         return ContentPart(type="image_url", image_url=own)

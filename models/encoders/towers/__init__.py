@@ -1,0 +1,1 @@
+"""Vision towers, with their image processors. Each runs transformers' own modules."""
