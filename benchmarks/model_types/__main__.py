@@ -32,14 +32,21 @@ _TITLES = {
     "differs": "Different from transformers",
     "not tried": "Not tried, since no tiny checkpoint could be made",
 }
+_PARTICULARS = {
+    r"^{} wraps .* not supported: it": "its wrapper",
+    r"^The text_config of .*|.* inside a wrapper.*": "its wrapper's text model is not native",
+    r"^{} has": "it has",
+    r"its keys have \d+ .*": "its keys and values differ in size",
+    r"(?<=architecture), \w+| for {}$": "",
+}
 
 
 def _cause(model_type: str, refusal: str) -> str:
     """Without what only one type's message has, so that like ones share a row."""
-    cause = refusal.partition("through transformers: ")[2] or refusal
-    cause = re.sub(r" \(\d.*?\)|, \w+For\w+| for \w+\.$", "", cause.split(". ")[0])
-    cause = re.sub(r"\b\d[\d.]*%?", "N", re.sub(rf"^{model_type} has", "it has", cause))
-    return f"{cause[0].upper()}{cause[1:].rstrip('.')}.".replace("|", "/")
+    cause = refusal.rpartition("through transformers: ")[2].split(". ")[0].rstrip(".")
+    for pattern, general in _PARTICULARS.items():
+        cause = re.sub(pattern.format(model_type), general, cause)
+    return f"{cause[0].upper()}{cause[1:]}."
 
 
 def write_page(outcomes: dict[str, Outcome]) -> None:

@@ -29,6 +29,7 @@ _SIZES: dict[str, int] = {  # the first pattern that matches all of a key gives 
     r"embed_dim|out_hidden_size|projection_dim": 64,
 }
 _TWO_KINDS = ["full_attention", "sliding_attention"]
+_MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
 _OWN_KEYS: dict[str, dict[str, Any]] = {  # where a default is missing, or sizes depend on others
     "dbrx": {
         "attn_config": {"rope_theta": 1e4, "kv_n_heads": 2, "clip_qkv": 8.0},
@@ -37,18 +38,20 @@ _OWN_KEYS: dict[str, dict[str, Any]] = {  # where a default is missing, or sizes
     "deepseek_v2": {"num_experts_per_tok": 2},
     "dots1": {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]], "window_size": 24},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
     "hunyuan_v1_dense": {"head_dim": 16},
     "hunyuan_v1_moe": {"head_dim": 16},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "ministral": {"head_dim": 16, "layer_types": _TWO_KINDS * 2},
     "nemotron": {"num_key_value_heads": 2},
+    "qwen2_vl_text": {"rope_parameters": _MROPE},
+    "qwen2_5_vl_text": {"rope_parameters": _MROPE},
 }
 
 
 def tiny_config(model_type: str) -> transformers.PreTrainedConfig:
     values = _shrink(transformers.AutoConfig.for_model(model_type).to_dict())
-    values |= _OWN_KEYS.get(model_type, {}) | {"model_type": model_type}
-    return transformers.AutoConfig.for_model(**values)
+    return transformers.AutoConfig.for_model(**values | {"model_type": model_type})
 
 
 def _shrink(config: dict[str, Any]) -> dict[str, Any]:
@@ -69,7 +72,9 @@ def _shrink(config: dict[str, Any]) -> dict[str, Any]:
         small["num_key_value_heads"] = 4 if kv_heads == config["num_attention_heads"] else 2
     if "qk_head_dim" in config:
         small["qk_head_dim"] = 32
-    return small | {"is_decoder": True} if "is_decoder" in config else small
+    if "is_decoder" in config:
+        small["is_decoder"] = True
+    return small | copy.deepcopy(_OWN_KEYS.get(config.get("model_type", ""), {}))
 
 
 def _one_of_each(by_layer: list[Any]) -> list[Any]:

@@ -24,7 +24,7 @@ from .tiny_config import VOCAB_SIZE, tiny_config
 
 _CAUSAL = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 _WITH_IMAGES = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-MODEL_TYPES = sorted({*_CAUSAL, *_WITH_IMAGES})
+MODEL_TYPES = sorted({*_CAUSAL, *_WITH_IMAGES} - {"whisper"})  # which is served with its encoder
 
 _PROMPT_LENGTHS, _NUM_NEW_TOKENS = (3, 70), 4  # the second is longer than any window
 _SETS = ["max_num_tokens=48", "kv_cache_config.max_tokens=256"]

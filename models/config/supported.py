@@ -39,6 +39,11 @@ def check_supported(model: str, config_json: dict[str, Any]) -> None:
     if not is_ours and config_json.get("is_encoder_decoder"):
         raise cannot_run(model, "it is an encoder-decoder, of which T5 and Whisper are served")
     if architecture and not architecture.endswith(_NATIVE_ENDINGS if is_ours else _CAUSAL_ENDINGS):
+        if not is_ours and isinstance(text := config_json.get("text_config"), dict):
+            inner = text.get("model_type")
+            raise cannot_run(
+                model, f"its text model is inside a wrapper, and is not native ({inner})"
+            )
         raise SetupError(
             f"{model} has an unsupported architecture, {architecture}. "
             "Only causal language models are served."

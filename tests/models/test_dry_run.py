@@ -28,6 +28,7 @@ def only_config(folder, model_type, **keys):
         ("falcon", {"num_hidden_layers": 2, "alibi": True}, "changes the mask of its attention"),
         ("roberta", {"num_hidden_layers": 2, "is_decoder": True}, "position ids that count from 0"),
         ("minicpm3", {"num_hidden_layers": 2}, "96 elements a head, and values 64"),
+        ("aya_vision", {"architectures": ["AyaVisionForConditionalGeneration"]}, r"\(cohere2\)"),
         ("vit", {}, "no causal language model for vit"),
         ("llama", {"hidden_act": "tanh"}, "hidden_act is tanh"),
     ],
@@ -36,8 +37,9 @@ def test_a_refusal_needs_no_weights(tmp_path, model_type, keys, reason):
     checkpoint = only_config(tmp_path, model_type, **keys)
     with pytest.raises(SetupError, match=reason):
         check_runnable(checkpoint)
+    (tmp_path / "model.safetensors").touch()
     with pytest.raises(SetupError, match=reason):
-        load_model(checkpoint, kernels=None)
+        load_model(find_checkpoint(str(tmp_path)), kernels=None)
 
 
 @pytest.mark.system
