@@ -4,16 +4,19 @@ import json
 import re
 import shutil
 
+import adapters
 import gguf
 import gguf_files
 import numpy as np
 import pytest
+import tiny
 import torch
-from engines import load, logits_after
+from engines import load, logits_after, make_engine, run_requests
 from gguf import GGMLQuantizationType as Type
 from gguf_files import STORED, expected_of, random_blocks
 from published import K_QUANTS
 from shards import Ranks
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from splitserve.core.config.parallel import ParallelConfig
 from splitserve.core.utils.errors import SetupError
@@ -166,6 +169,27 @@ def test_quantized_matrices_beside_plain_ones_match_their_dequantized_weights(
         for each in (packed, plain)
     )
     torch.testing.assert_close(ours, theirs, atol=3e-5, rtol=0)
+
+
+def test_a_lora_for_the_original_model_matches_peft(tmp_path):
+    (_, first), (_, second) = map(gguf_files.read, sorted(STORED.glob("llama-Q4_K_M-*")))
+    base = shutil.copytree(find_checkpoint(str(K_QUANTS)).folder, tmp_path / "base")
+    config = AutoConfig.from_pretrained(tiny.edit_config(base, quantization_config=None))
+    theirs = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    names = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, 1)
+    for name, weight in theirs.named_parameters():
+        own = torch.from_numpy(
+            gguf.dequantize(*(first | second)[names.get_name(name, [".weight"])])
+        )
+        if "q_proj" in name or "k_proj" in name:  # the halves of each head take turns
+            own = own.view(-1, 32, 2, 256).transpose(1, 2).reshape(own.shape)
+        weight.data = own
+    theirs.save_pretrained(base)
+    lora, prompt = adapters.write_lora(base, tmp_path / "lora"), [5, 6, 7, 8]
+    request = adapters.request_with(
+        K_QUANTS, model := load(K_QUANTS, dtype="float32"), lora, prompt
+    )
+    adapters.assert_as_peft(base, lora, prompt, *run_requests(make_engine(model), [request])[0])
 
 
 def test_a_worker_that_maps_the_weight_cache_gets_the_same_bits():
