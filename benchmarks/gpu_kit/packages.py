@@ -16,13 +16,13 @@ CARRIED = """
 # What splitserve and tests/cuda import, and then what those do. The rehearsal can see no others.
 EXPECTED = """
     aiohttp annotated-doc click huggingface-hub hypothesis jinja2 numpy packaging pillow pip
-    prometheus-client psutil pytest pytest-timeout pytest-xdist pyyaml rich safetensors
+    prometheus-client psutil pytest pytest-timeout pytest-xdist pyyaml regex rich safetensors
     sortedcontainers tokenizers torch transformers triton typer uvloop
     """.split()  # noqa: SIM905
 THEIR_NEEDS = """
     aiohappyeyeballs aiosignal attrs certifi colorama execnet filelock frozenlist fsspec hf-xet
     httpcore httpx iniconfig kernels markdown-it-py markupsafe mdurl mpmath multidict networkx
-    pluggy propcache pygments regex shellingham sympy tomlkit tqdm yarl
+    pluggy propcache pygments shellingham sympy tomlkit tqdm yarl
     """.split()  # noqa: SIM905
 
 # These are imported only to read traces and draw charts, and no stage does either.
