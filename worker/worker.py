@@ -216,7 +216,7 @@ class Worker:
         if request.HasField("lora_config"):
             await self.adapters.store.resolve(request, self.limits())
         if self.encoding is None:
-            refuse_media(request)
+            refuse_media(request, self.limits().why_no_images)
         else:
             requests.refuse_router_fields(request)
             requests.drop_padding(request, self.limits())
