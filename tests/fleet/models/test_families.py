@@ -1,27 +1,22 @@
 """Each family through a real hand-off, against transformers in float32."""
 
-import contextlib
 import functools
-import sys
 
-import grpc
 import many_workers
 import published
 import pytest
 import tiny
 import variants
-from fleets import HOST, TRANSPORT, Server, Worker, context_only, generation_only, make_request
-from ports import free_port
+from fleets import TRANSPORT, Worker, context_only, generation_only, make_request
+from phases import ROLES, serving
 from prompts import LICENSE
 from tokenizers import Tokenizer
 
 from splitserve.models.config.checkpoint import find_checkpoint
-from splitserve.v1.inference_pb2_grpc import InferenceStub
 
 GPT2 = "openai-community/gpt2"
 FAMILIES = [family for family in variants.FAMILIES | variants.HYBRIDS if family != "gpt2"]
 NAMES = [*FAMILIES, "awq"]
-ROLES = ("context", "generation")
 PROMPT_LENGTH = 4 * variants.WINDOW + 5
 NUM_NEW_TOKENS = 8
 
@@ -39,21 +34,7 @@ def folders(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def generate(folders):
-    ports = {(role, name): free_port(HOST) for role in ROLES for name in NAMES}
-
-    def start(role):
-        pairs = [each for name in NAMES for each in (folders[name][0], ports[role, name])]
-        arguments = [many_workers.__file__, role, *pairs]
-        return Server(arguments, ports[role, "awq"], command=sys.executable)
-
-    def generate(role, name, request):
-        with grpc.insecure_channel(f"{HOST}:{ports[role, name]}") as channel:
-            (response,) = InferenceStub(channel).Generate(request, wait_for_ready=True, timeout=120)
-        return response.result
-
-    with contextlib.ExitStack() as stack:
-        for server in [stack.enter_context(start(role)) for role in ROLES]:
-            server.wait_for_log("All are loaded")
+    with serving({name: folders[name][0] for name in NAMES}) as generate:
         yield generate
 
 

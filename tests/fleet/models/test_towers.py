@@ -1,33 +1,25 @@
 """Each kind of vision tower through real processes and a real pull, against transformers."""
 
-import contextlib
 import os
 import signal
-import sys
 
-import grpc
-import many_workers
 import media
 import pytest
 import towers
 from encoder_engines import IMAGES
 from fleets import (
-    HOST,
     TRANSPORT,
     Router,
-    Server,
     context_only,
     generation_only,
     make_request,
     wait_until,
 )
-from ports import free_port
+from phases import serving
 
 from splitserve.client import RequestError
-from splitserve.v1.inference_pb2_grpc import InferenceStub
 from splitserve.v1.media_pb2 import Media
 
-ROLES = ("context", "generation")
 STEP = "max_num_tokens=72"  # which one of Gemma 4's images fits in
 
 
@@ -38,21 +30,7 @@ def assert_as_transformers(folder, inputs, token_ids, log_probs):
 
 @pytest.fixture(scope="module")
 def generate():
-    ports = {(role, name): free_port(HOST) for role in ROLES for name in towers.CONFIGS}
-
-    def start(role):
-        pairs = [x for name in towers.CONFIGS for x in (towers.folder_of(name), ports[role, name])]
-        arguments = [many_workers.__file__, role, *pairs]
-        return Server(arguments, pairs[-1], {"MORE_SETS": STEP}, command=sys.executable)
-
-    def generate(role, name, request):
-        with grpc.insecure_channel(f"{HOST}:{ports[role, name]}") as channel:
-            (response,) = InferenceStub(channel).Generate(request, wait_for_ready=True, timeout=120)
-        return response.result
-
-    with contextlib.ExitStack() as stack:
-        for server in [stack.enter_context(start(role)) for role in ROLES]:
-            server.wait_for_log("All are loaded")
+    with serving({name: towers.folder_of(name) for name in towers.CONFIGS}, STEP) as generate:
         yield generate
 
 
@@ -70,10 +48,16 @@ def test_images_match_transformers_through_a_hand_off(generate, name):
 
 
 @pytest.mark.release
-@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5", "gemma4"])
-def test_a_chat_crosses_an_encoder_server_unlike_layouts_and_a_failover(name):
+@pytest.mark.parametrize(
+    ("name", "context"),
+    [
+        *((name, ["pipeline_parallel_size=2"]) for name in ("qwen3_vl", "qwen3_5", "gemma4")),
+        ("gemma3", ["tensor_parallel_size=2", "enable_attention_dp=true"]),
+    ],
+)
+def test_a_chat_crosses_an_encoder_server_unlike_layouts_and_a_failover(name, context):
     layouts = (
-        "context_servers.pipeline_parallel_size=2",
+        *(f"context_servers.{pair}" for pair in context),
         "generation_servers.tensor_parallel_size=2",
     )
     sets = (f"--set={pair}" for pair in (STEP, "dtype=float32", *layouts))
