@@ -19,10 +19,10 @@ This page says what splitserve does with each decoder's `model_type` in transfor
 with or without a vision tower. [Models](models.md) explains the two ways to run one.
 `make model-types` writes this page.
 
-Each type was tried as a tiny random checkpoint, derived from its default config. Those that run
-gave transformers' float32 log-probs for text within 0.001, with chunked prompts in one batch. A
-published checkpoint may use options that the default config does not, and is checked for those at
-start-up.
+Each type was tried as a tiny random checkpoint, derived from its default config, or else by that
+config alone. Those that run gave transformers' float32 log-probs for text within 0.001, with
+chunked prompts in one batch. A published checkpoint may use options that the default config does
+not, and is checked for those at start-up.
 """
 _TITLES = {
     "native": "Native",

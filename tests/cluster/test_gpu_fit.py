@@ -31,7 +31,10 @@ def model(tmp_path):
         """In bfloat16, with a layer for each GB."""
         config = {"model_type": "llama", "dtype": "bfloat16", "num_hidden_layers": size_gb}
         matrix = {"dtype": "BF16", "shape": [50_000, 10_000]}
-        header = {f"model.layers.{i}.mlp.up_proj.weight": matrix for i in range(size_gb)}
+        header = {
+            f"model.layers.{i}.mlp.up_proj.weight": matrix | {"data_offsets": [i * GB, i * GB + GB]}
+            for i in range(size_gb)
+        }
         text = json.dumps(header).encode()
         (tmp_path / "config.json").write_text(json.dumps(config))
         (tmp_path / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text)

@@ -121,7 +121,7 @@ def test_tied_embeddings_change_under_either_name_but_not_apart(folders):
 @pytest.mark.parametrize(
     ("name", "tensor", "message"),
     [
-        ("layers.1.mlp.up_proj.weight", torch.ones(1), f"Did you mean {UP}"),
+        ("model.layer.1.mlp.up_proj.weight", torch.ones(1), f"Did you mean {UP}"),
         (UP, torch.ones(64, 100), r"shape \(64, 100\), but the model's has \(100, 64\)"),
         (UP, torch.ones(100, 64, dtype=torch.int8), "is int8"),
         (UP, torch.ones(100, 64).index_fill(0, torch.tensor(50), torch.nan), "NaN"),

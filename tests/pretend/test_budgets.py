@@ -66,9 +66,10 @@ def test_llama_3_8b():
 
 @pytest.mark.parametrize(
     ("name", "in_decode", "in_mixed"),
-    [("Qwen3-32B", 18, 57), ("Qwen3-30B-A3B GPTQ", 19, 76), ("DeepSeek-V3 FP8", 18, 90)],
+    [("Qwen3-32B", 18, 57), ("Qwen3-30B-A3B GPTQ", 19, 80), ("DeepSeek-V3 FP8", 18, 90)],
 )
 def test_two_layers_of_other_models(name, in_decode, in_mixed):
+    """The second has a norm across heads added, which takes two launches in each layer."""
     budget = {"decode": (1, in_decode, 8, 1), "mixed": (0, in_mixed, 16, 1)}
     assert counts_of_steps(name, 2, budget) == budget
 

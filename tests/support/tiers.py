@@ -24,6 +24,7 @@ _PATHS = {
         cuda/test_compiling.py cuda/test_fleet.py cuda/test_kernel_check.py
         cuda/test_kernel_check_coverage.py deploy fleet/generation/test_same_answer.py
         fleet/kv_cache/test_host_staging.py fleet/models/test_real_encoders.py
+        fleet/models/test_towers.py
         kvtransfer/test_cuda_builds.py loadtest/test_fleets.py models/test_real_model.py
         planner/test_command.py pretend/test_budgets.py pretend/test_fleet.py
         pretend/test_memory.py test_packaging.py
