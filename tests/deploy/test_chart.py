@@ -140,6 +140,11 @@ def test_a_new_checkpoint_replaces_only_workers_and_never_a_fleets_last(api, tmp
     assert new_file["served_model_name"] == DEFAULT_MODEL
     assert spare_pods(new) == {"router": 0, "context": 1, "generation": 0}
 
+    revised, revised_file = install_with({"revision": "v2", "mixed_servers": {"revision": "v3"}})
+    assert (revised_file, revised["router"]) == (old_file, old["router"])
+    for role in ("context", "generation"):
+        assert "--revision=v2" in revised[role]["template"]["spec"]["containers"][0]["args"]
+
     named = {"model": "a/new", "served_model_name": "llm"}
     last, last_file = install_with(named, generation={"maxUnavailable": "100%"})
     assert (spare_pods(last)["generation"], last_file["served_model_name"]) == ("100%", "llm")

@@ -42,8 +42,9 @@
 {{- end }}
 
 {{/*
-What every pod reads. Routers find each fleet by its headless Service's name. The model is in each
-worker's arguments instead, so that an old pod that restarts during a roll keeps its checkpoint.
+What every pod reads. Routers find each fleet by its headless Service's name. The model and its
+revision are in each worker's arguments instead, so that an old pod that restarts during a roll
+keeps its checkpoint.
 */}}
 {{- define "splitserve.settingsFile" -}}
 {{- $given := include "splitserve.given" . | fromYaml }}
@@ -51,10 +52,10 @@ worker's arguments instead, so that an old pod that restarts during a roll keeps
 {{- with lookup "v1" "ConfigMap" .Release.Namespace (print (include "splitserve.name" .) "-settings") }}
 {{- if not $given.served_model_name }}{{ $named = get .data "settings.yaml" | fromYaml }}{{ end }}
 {{- end }}
-{{- $settings := set (omit $given "model") "served_model_name" (include "splitserve.servedName" $named) }}
+{{- $settings := set (omit $given "model" "revision") "served_model_name" (include "splitserve.servedName" $named) }}
 {{- $fleets := include "splitserve.fleets" . | fromYaml }}
 {{- range $role := list "context" "generation" "mixed" "encoder" }}
-  {{- $section := omit (get $settings (print $role "_servers") | default dict) "model" "num_instances" "urls" "urls_file" }}
+  {{- $section := omit (get $settings (print $role "_servers") | default dict) "model" "revision" "num_instances" "urls" "urls_file" }}
   {{- with get $fleets $role }}
     {{- $_ := set $section "urls" (list (printf "%s-%s:%d" (include "splitserve.name" $) $role (int .port))) }}
   {{- end }}

@@ -13,6 +13,9 @@
             {{- with $settings.model }}
             - {{ quote . }}
             {{- end }}
+            {{- with $settings.revision }}
+            - {{ print "--revision=" . | quote }}
+            {{- end }}
             - --config=/etc/splitserve/settings.yaml
             - --host=$(POD_IP)
             - --port={{ $fleet.port }}
