@@ -89,7 +89,8 @@ class Experts(_Fields):
             raise ValueError(f"topk_group is {self.top_groups}, of {self.num_groups} groups.")
         if group_size < self.experts_per_group_score:
             raise ValueError(f"n_group is {self.num_groups}, which leaves one expert in each.")
-        if not 0 < (self.top_k or 0) <= (most := self.top_groups * group_size):
+        most = self.top_groups * group_size
+        if not 0 < (self.top_k or 0) <= most:
             raise ValueError(f"num_experts_per_tok is {self.top_k}, of {most} to choose from.")
 
 
@@ -337,6 +338,8 @@ class DecoderConfig(_Fields):
         kv_counts = [heads.num_kv_heads for heads in self.all_heads]
         if min(self.num_layers, self.num_heads, *kv_counts) < 1:
             raise ValueError("it must have layers and heads.")
+        if self.hidden_size < 1:
+            raise ValueError(f"its hidden_size is {self.hidden_size}.")
         for count in kv_counts:
             if self.num_heads % count:
                 raise ValueError(f"{self.num_heads} heads cannot share {count} KV heads.")

@@ -21,6 +21,11 @@ ROTATES_NEIGHBOURS = ("granite", "llama", "smollm3")
 
 _REQUIRED: Any = object()
 _NO_EFFECT = {"vocab_size", "rope.scaling.finetuned", "rope.scaling.original_context_length"}
+_SIZES = (
+    *("embedding_length", "feed_forward_length", "expert_count"),
+    *("expert_feed_forward_length", "expert_shared_feed_forward_length"),
+    *("ssm.group_count", "ssm.inner_size", "ssm.state_size", "ssm.time_step_rank"),
+)
 _DTYPES = {"F32": "float32", "F16": "float16"}
 
 
@@ -90,9 +95,20 @@ def _describe_types(gguf: Gguf) -> Config:
     return {"dtype": "bfloat16", "quantization_config": packing}
 
 
+def _check_sizes(gguf: Gguf) -> None:
+    """Memory is set aside by these before any tensor's shape is compared with them."""
+    longest_axis = max(max(tensor.shape) for tensor in gguf.tensors.values())
+    limits = dict.fromkeys(_SIZES, longest_axis) | {"block_count": len(gguf.tensors)}
+    for key, limit in limits.items():
+        size = gguf.metadata.get(name := f"{gguf.architecture}.{key}")
+        if isinstance(size, int) and not 0 <= size <= limit:
+            raise ValueError(f"it is damaged, since {name} is {size}, which fits no tensors in it")
+
+
 def _like_llama(keys: _Keys, model_type: str, may_be_partial: bool = False) -> Config:
     if (embedding := keys.gguf.tensors.get("token_embd.weight")) is None:
         raise ValueError("it has no weights (token_embd.weight)")
+    _check_sizes(keys.gguf)
     hidden_size, num_heads = keys("embedding_length"), keys("attention.head_count")
     head_size = keys("attention.key_length", hidden_size // num_heads)
     keys.expect("attention.value_length", head_size)

@@ -34,6 +34,7 @@ _NUMBERS = {
 }
 _STRING, _ARRAY = 8, 9
 _MAX_AXES = 4
+_MAX_HEADER_BYTES = 128 << 20  # or one damaged length could have most of a large file read
 
 
 class TensorType(NamedTuple):
@@ -154,7 +155,8 @@ class _Parser:
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
-        self._size = self._left = file.seek(0, io.SEEK_END)
+        self._size = file.seek(0, io.SEEK_END)
+        self._left = min(self._size, _MAX_HEADER_BYTES)
         file.seek(0)
 
     def read_header(self, file_name: str) -> tuple[dict[str, Any], dict[str, TensorInfo]]:
@@ -167,7 +169,7 @@ class _Parser:
         listed = [self._tensor(file_name) for _ in range(num_tensors)]
         if not isinstance(alignment := metadata.get("general.alignment", 32), int) or alignment < 1:
             raise ValueError(f"its general.alignment is {alignment!r:.80}")
-        start, tensors = self._size - self._left, dict[str, TensorInfo]()
+        start, tensors = self._file.tell(), dict[str, TensorInfo]()
         start += -start % alignment
         for name, tensor in listed:
             span = range(start + tensor.span.start, start + tensor.span.stop)

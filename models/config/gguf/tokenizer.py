@@ -158,7 +158,9 @@ class Vocabulary:
         return self._text_of(self._get(f"{_NAMED_TOKENS[name]}_token_id"))
 
     def _text_of(self, index: int | None) -> str | None:
-        return self._tokens[index] if index is not None and index < len(self._tokens) else None
+        if index is None or not 0 <= index < len(self._tokens):
+            return None
+        return self._tokens[index]
 
 
 def _bpe(ids: dict[str, int], merges: list[tuple[str, str]], **options: Any) -> BPE:

@@ -260,6 +260,11 @@ _VECTOR = np.ones(32, np.float32), Type.F32
         ({"llama.rope.dimension_count": 4}, {}, "dimension_count is 4, and not 8"),
         ({"llama.attention.clamp_kqv": 8.0}, {}, "has llama.attention.clamp_kqv: 8.0"),
         ({"llama.feed_forward_length": 64}, {}, r"gate_proj.* has shape \(32,"),
+        ({"llama.block_count": 1000}, {}, "damaged, since llama.block_count is 1000"),
+        ({"llama.expert_count": 1000}, {}, "damaged, since llama.expert_count is 1000"),
+        ({"llama.feed_forward_length": -1}, {}, "damaged, since llama.feed_forward_length is -1"),
+        ({"llama.embedding_length": 0}, {}, "hidden_size is 0"),
+        ({"llama.expert_count": 2}, {}, "num_experts_per_tok is 0, of 2"),
         ({"tokenizer.ggml.merges": ["no such"]}, {}, "its merges do not fit"),
         ({"tokenizer.ggml.tokens": 5}, {}, "The tokenizer in .* cannot be used"),
         ({}, {"blk.0.attn_sub_norm.weight": _VECTOR}, "stores blk.0.attn_sub_norm.weight"),
@@ -289,6 +294,22 @@ def test_a_damaged_file_is_named_with_the_cause(tmp_path, damage, message):
     (path := tmp_path / "bad.gguf").write_bytes(damage(LLAMA.read_bytes()))
     with pytest.raises(SetupError, match=rf"Cannot read \S*bad.gguf: .*{message}"):
         find_checkpoint(str(path))
+
+
+def test_a_damaged_length_is_not_read_even_if_the_file_is_that_long(tmp_path):
+    data, length = LLAMA.read_bytes(), 1 << 27
+    with (path := tmp_path / "bad.gguf").open("wb") as file:
+        file.write(data[:24] + length.to_bytes(8, "little") + data[32:])  # the first key's
+        file.truncate(2 * length)  # which takes no room
+    with pytest.raises(SetupError, match=r"damaged .* its header has no end"):
+        find_checkpoint(str(path))
+
+
+@pytest.mark.parametrize("token_id", [-1, -500, 500])
+def test_an_id_outside_the_vocabulary_names_no_token(tmp_path, token_id):
+    checkpoint = find_checkpoint(str(changed(tmp_path, {"tokenizer.ggml.eos_token_id": token_id})))
+    assert "eos_token" not in checkpoint.read_json("tokenizer_config.json")
+    assert token_id not in checkpoint.read_json("config.json")["eos_token_id"]
 
 
 def test_a_wrong_path_is_explained(tmp_path):
