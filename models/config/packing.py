@@ -91,7 +91,7 @@ def _in_blocks(block: list[int] | None) -> Packing:
 
 
 def _fp8(given: dict[str, Any]) -> Packing:
-    _expect(given, "fmt", "e4m3")
+    _expect(given, "fmt", "e4m3", "float8_e4m3fn")
     return _in_blocks(given.get("weight_block_size"))
 
 

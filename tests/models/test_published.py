@@ -16,6 +16,7 @@ from splitserve.core.config.parallel import ParallelConfig
 from splitserve.core.utils.errors import SetupError
 from splitserve.kernels.release import ReleasedMemory, TensorBackup
 from splitserve.models.config.checkpoint import find_checkpoint
+from splitserve.models.config.packing import Packing, read_packing
 from splitserve.models.config.supported import check_supported
 from splitserve.models.loader.load import check_layout
 from splitserve.models.loader.new_weights import NewWeights, find_name
@@ -135,6 +136,11 @@ def compressed(**changes):
 def test_another_format_is_refused_from_the_config_alone(given, message):
     with pytest.raises(SetupError, match=message):
         check_supported("model", {"model_type": "llama", "quantization_config": given})
+
+
+def test_fp8_may_have_torchs_name_as_it_has_in_minimax_m2():
+    given = {"quant_method": "fp8", "fmt": "float8_e4m3fn", "weight_block_size": [128, 128]}
+    assert read_packing("model", {"quantization_config": given}) == Packing("fp8", 128, 128)
 
 
 @pytest.mark.parametrize(
