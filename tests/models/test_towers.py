@@ -8,7 +8,9 @@ import media
 import numpy as np
 import pytest
 import tiny
+import torch
 import towers
+import transformers
 from encoder_engines import IMAGES, Served
 from engines import NATIVE_KERNELS, new_request, worker_settings
 
@@ -219,3 +221,37 @@ def test_the_tower_makes_the_rows_that_the_router_counts_at_any_detail(name):
         given = Media(data=media.file_of(media.picture(*size)), longest_edge=edge)
         grid = grid_for(*size, given, encoder.info, "media")
         assert len(encoder.encode(given)) == count_rows(grid, encoder.info)
+
+
+_WIDE = {"hidden_size": 1152, "intermediate_size": 4304, "num_attention_heads": 16}
+_QWEN_TOWER = {"hidden_size": 1152, "depth": 27, "out_hidden_size": 2048}
+# The text's hidden size, the tower's keys that are not transformers' defaults, and its weights.
+PUBLISHED_TOWERS = {
+    "qwen3_vl_moe": (2048, _QWEN_TOWER, 539e6),
+    "qwen3_5_moe": (2048, _QWEN_TOWER, 447e6),
+    "mistral3": (5120, None, 439e6),
+    "gemma3": (
+        2560,
+        _WIDE
+        | {"num_hidden_layers": 27, "image_size": 896, "patch_size": 14, "vision_use_head": False},
+        420e6,
+    ),
+    "gemma4": (
+        2816,
+        _WIDE
+        | {"num_hidden_layers": 27, "num_key_value_heads": 16, "head_dim": 72, "standardize": True},
+        573e6,
+    ),
+    "kimi_k25": (7168, None, 471e6),
+}
+
+
+@pytest.mark.parametrize("name", PUBLISHED_TOWERS)
+def test_a_tower_is_built_at_its_published_shape(name):
+    hidden_size, vision, count = PUBLISHED_TOWERS[name]
+    encoder = Served(towers.folder_of(name)).encoder
+    encoder._hf = transformers.AutoConfig.for_model(name, vision_config=vision)
+    encoder._hf.text_config.hidden_size = hidden_size
+    with torch.device("meta"):
+        module = encoder._build()
+    assert sum(each.numel() for each in module.parameters()) == pytest.approx(count, abs=1e6)
