@@ -13,6 +13,7 @@ from .packing import Packing
 
 Activation = Literal["silu", "gelu_tanh", "gelu", "relu", "relu2"]
 
+LONGEST_DEFAULT = 1 << 20  # of `max_seq_len`. Llama 4 Scout's own would take 5 GB of RoPE table.
 _CONV_WIDTHS = range(2, 5)
 
 
@@ -329,9 +330,11 @@ class DecoderConfig(_Fields):
 
     @property
     def default_seq_len(self) -> int:
-        """The longest at which LongRoPE still gives short sequences its short factors."""
+        """No longer than that at which LongRoPE still gives short sequences its short factors."""
         ropes = (rope for rope in (self.rope, self.local_rope) if rope and rope.kind == "longrope")
-        return min([self.max_positions, *(rope.original_positions for rope in ropes)])
+        return min(
+            self.max_positions, LONGEST_DEFAULT, *(rope.original_positions for rope in ropes)
+        )
 
     def check(self) -> None:
         """Raise a `ValueError` for sizes that contradict each other."""

@@ -14,7 +14,7 @@ SAMPLING_KEYS = (
 NEUTRAL_VALUES: dict[str, Any] = {
     **dict.fromkeys(("encoder_repetition_penalty", "guidance_scale", "typical_p"), 1),
     **dict.fromkeys(("bad_words_ids", "constraints", "force_words_ids", "sequence_bias")),
-    **dict.fromkeys(("begin_suppress_tokens", "suppress_tokens", "forced_bos_token_id")),
+    **dict.fromkeys(("begin_suppress_tokens", "forced_bos_token_id")),
     **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "top_h", "penalty_alpha", "dola_layers")),
     **dict.fromkeys(("encoder_no_repeat_ngram_size", "exponential_decay_length_penalty")),
     **dict.fromkeys(("stop_strings", "token_healing", "watermarking_config")),
@@ -23,7 +23,6 @@ NEUTRAL_VALUES: dict[str, Any] = {
 }
 """With any other value, transformers chooses other tokens. `None` is any empty one."""
 
-_FOLLOWED_FOR_SPEECH = ("begin_suppress_tokens", "suppress_tokens")
 _REPLY_ENDS = {
     "<|channel|>": ("<|return|>", "<|call|>"),
     "<|turn>": ("<turn|>", "<|tool_response>"),
@@ -32,9 +31,9 @@ _REPLY_ENDS = {
 
 
 def check_generation_config(checkpoint: Checkpoint) -> None:
-    is_speech = checkpoint.read_json("config.json").get("model_type") == "whisper"
+    is_speech = _is_speech(checkpoint)
     for key, value in checkpoint.generation_config().items():
-        if key not in NEUTRAL_VALUES or (is_speech and key in _FOLLOWED_FOR_SPEECH):
+        if key not in NEUTRAL_VALUES or (is_speech and key == "begin_suppress_tokens"):
             continue
         if key == "stop_strings" and None not in _stop_token_ids(checkpoint):
             continue
@@ -44,6 +43,16 @@ def check_generation_config(checkpoint: Checkpoint) -> None:
                 f"The generation config of {checkpoint.name} sets {key} to {value!r:.80}, which is "
                 "not supported as a default. To serve it without, delete the key in a copy."
             )
+
+
+def suppressed_ids(checkpoint: Checkpoint) -> list[int]:
+    """The tokens that are never chosen. A speech model's encoder describes its own."""
+    given = checkpoint.generation_config().get("suppress_tokens")
+    if not given or _is_speech(checkpoint):
+        return []
+    if not isinstance(given, list) or not all(type(each) is int and each >= 0 for each in given):
+        raise ValueError(f"suppress_tokens is {given!r:.80}, and not a list of token ids.")
+    return sorted(set(given))
 
 
 def end_token_ids(checkpoint: Checkpoint, vocab_size: int) -> list[int]:
@@ -58,6 +67,10 @@ def end_token_ids(checkpoint: Checkpoint, vocab_size: int) -> list[int]:
         if other is not None and other not in ids and other < vocab_size:
             ids.append(other)
     return ids
+
+
+def _is_speech(checkpoint: Checkpoint) -> bool:
+    return checkpoint.read_json("config.json").get("model_type") == "whisper"
 
 
 def _stop_token_ids(checkpoint: Checkpoint) -> list[int | None]:

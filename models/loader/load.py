@@ -16,7 +16,7 @@ from ...kernels.cpu.backend import CpuKernels
 from ...kernels.interface import Kernels
 from ...kernels.memory import if_gpu_is_full
 from ..config.checkpoint import PROCESSOR_FILES, Checkpoint
-from ..config.decoder_config import DecoderConfig
+from ..config.decoder_config import LONGEST_DEFAULT, DecoderConfig
 from ..config.families import FAMILIES
 from ..config.parsing import NativeConfig, dtype_name_of, parse_config, read_config, why_no_images
 from ..config.sharding import check_sharding
@@ -103,12 +103,15 @@ def load_model(
                 f"dtype is float16, which {family.name}'s activations overflow. Use bfloat16."
             )
     if not max_seq_len and (max_seq_len := config.default_seq_len) < config.max_positions:
+        cost = "all sequences get LongRoPE's long factors"
+        if max_seq_len == LONGEST_DEFAULT:
+            cost = "its RoPE table grows in proportion"
         logger.info(
-            "max_seq_len is %d, the length that %s was trained at. It may be set as high as %d, "
-            "and then all sequences get LongRoPE's long factors.",
+            "max_seq_len is %d by default for %s. It may be set as high as %d, and then %s.",
             max_seq_len,
             checkpoint.name,
             config.max_positions,
+            cost,
         )
     if max_seq_len > config.max_scaled_positions:
         raise SetupError(

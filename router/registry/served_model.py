@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 _TOKENIZER_TIMEOUT_S = 30
 _DEFAULTS = {
     "default_sampling_config": "sampling defaults (generation_config.json)",
+    "suppressed_ids": "suppressed tokens (generation_config.json)",
     "default_pooling": "default poolings (modules.json)",
 }
 

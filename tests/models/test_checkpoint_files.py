@@ -13,7 +13,7 @@ import tiny
 import torch
 import transformers
 import variants
-from engines import load
+from engines import load, make_engine, run_requests
 from fleets import Router, Worker
 from safetensors.torch import load_file, save_file
 from shards import Ranks
@@ -21,6 +21,7 @@ from shards import Ranks
 from splitserve.core.config.parallel import ParallelConfig
 from splitserve.core.serving.embedding import embed
 from splitserve.core.utils.errors import RequestError, SetupError
+from splitserve.engine.types.sequence import RequestState
 from splitserve.models.config import generation_config
 from splitserve.models.config.checkpoint import Checkpoint, find_checkpoint
 from splitserve.models.config.pooling import read_pooling
@@ -28,6 +29,7 @@ from splitserve.models.encoders.selection import open_encoder
 from splitserve.models.loader.new_weights import NewWeights
 from splitserve.router.frontend.transcription import Transcription
 from splitserve.v1.inference_pb2 import POOLING_LAST, POOLING_MEAN, EmbedRequest, Request
+from splitserve.worker.requests.engine_request import make_engine_request
 from splitserve.worker.state.info import describe_model
 
 LAYER = "model.layers.1"
@@ -183,8 +185,29 @@ def test_an_older_model_has_its_sampling_defaults_in_config_json(llama):
     assert describe(llama).default_sampling_config.repetition_penalty == 1.5
 
 
+def test_suppressed_tokens_are_never_chosen(llama):
+    """Gemma 4's unified model has some."""
+    engine, prompt = make_engine(load(llama)), tiny.random_prompt(9, 0)
+
+    def reply(info):
+        request = Request(input_token_ids=prompt, max_tokens=6, ignore_eos=True)
+        state = RequestState(make_engine_request(request, 0, info, {}))
+        return run_requests(engine, [state])[0][0]
+
+    banned = reply(describe(llama))[:2]
+    info = describe(write_json(llama, "generation_config.json", {"suppress_tokens": banned}))
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(llama)
+    expected = theirs.generate(torch.tensor([prompt]), max_new_tokens=6, eos_token_id=None)
+    assert reply(info) == expected[0, len(prompt) :].tolist()
+    assert set(banned).isdisjoint(reply(info))
+    for bad in (0.5, [-1], ["a"]):
+        with pytest.raises(SetupError, match="suppress_tokens"):
+            describe(write_json(llama, "generation_config.json", {"suppress_tokens": bad}))
+
+
 def test_each_key_of_a_generation_config_is_followed_the_requests_own_or_refused(llama):
     followed = {*generation_config.SAMPLING_KEYS, "eos_token_id", "decoder_start_token_id"}
+    followed.add("suppress_tokens")
     left_to_requests = """
         do_sample num_return_sequences max_length max_new_tokens min_length min_new_tokens max_time
         forced_eos_token_id num_beams num_beam_groups diversity_penalty early_stopping

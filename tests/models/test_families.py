@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import pytest
 import tiny
@@ -17,6 +18,7 @@ from splitserve.core.config.window import NO_WINDOW, Window
 from splitserve.core.utils.errors import SetupError
 from splitserve.engine.runner.graphs import GraphSizes
 from splitserve.models.loader.load import DTYPES
+from splitserve.models.loader.parts import context
 
 PROMPT = tuple(tiny.random_prompt(300, seed=0))
 NUM_LAST = 12
@@ -116,6 +118,15 @@ def test_longrope_takes_its_short_factors_unless_a_longer_length_is_chosen(tmp_p
     assert_close(our_logits(folder, max_seq_len=4096), their_logits(folder))
     default, short, long, longer = (load(folder, max_seq_len=n).digest for n in (0, 64, 65, 4096))
     assert default == short != long == longer
+
+
+def test_the_default_length_keeps_the_table_of_angles_small(tmp_path, caplog):
+    folder = variants.write(tmp_path, "llama4_text", max_position_embeddings=10 << 20)  # as Scout
+    with caplog.at_level("INFO"), mock.patch.object(context, "rotation_table") as table:
+        assert load(folder).max_seq_len == 1 << 20
+    assert {call.args[2] for call in table.call_args_list} == {1 << 20}
+    assert "may be set as high as 10485760" in caplog.text
+    assert "LongRoPE" not in caplog.text
 
 
 def test_dynamic_rope_is_stretched_to_max_seq_len(tmp_path):

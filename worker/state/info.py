@@ -15,7 +15,12 @@ from ...engine.engine import Engine
 from ...engine.kv_cache.blocks.entry import Level
 from ...kvtransfer.layout.state import LocalPool
 from ...models.config.checkpoint import Checkpoint
-from ...models.config.generation_config import SAMPLING_KEYS, check_generation_config, end_token_ids
+from ...models.config.generation_config import (
+    SAMPLING_KEYS,
+    check_generation_config,
+    end_token_ids,
+    suppressed_ids,
+)
 from ...models.config.pooling import read_pooling
 from ...models.layers.decoder import Decoder
 from ...models.layers.model import Model
@@ -40,6 +45,7 @@ def describe_model(checkpoint: Checkpoint, model: Model) -> ModelInfo:
             max_seq_len=model.max_seq_len,
             eos_token_ids=end_token_ids(checkpoint, model.dimensions.vocab_size),
             default_sampling_config=SamplingConfig(**sampling),
+            suppressed_ids=suppressed_ids(checkpoint),
             lacks_head=isinstance(model, Decoder) and model.lacks_head,
             **_describe_embedding(checkpoint),
         )

@@ -96,5 +96,7 @@ def from_request(
         yield BadWords(tuple(word.token_ids) for word in request.bad_words)
     if size := request.sampling_config.no_repeat_ngram_size:
         yield NoRepeatNgrams(size, parsed.prompt)
+    if model.suppressed_ids:
+        yield Suppressed(len(parsed.prompt), list(model.suppressed_ids), [])
     if parsed.media and any(ids := (model.media.suppressed_ids, model.media.suppressed_first_ids)):
         yield Suppressed(len(parsed.prompt), *map(list, ids))

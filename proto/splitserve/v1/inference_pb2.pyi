@@ -544,7 +544,7 @@ class PerfMetrics(_message.Message):
     def __init__(self, context_server: _Optional[str] = ..., generation_server: _Optional[str] = ..., transport: _Optional[str] = ..., kv_cache_size: _Optional[int] = ..., arrival_time: _Optional[float] = ..., first_scheduled_time: _Optional[float] = ..., first_token_time: _Optional[float] = ..., kv_cache_transfer_start: _Optional[float] = ..., kv_cache_transfer_end: _Optional[float] = ..., last_token_time: _Optional[float] = ..., num_allocated_blocks: _Optional[int] = ..., num_reused_blocks: _Optional[int] = ..., num_missed_blocks: _Optional[int] = ..., kv_cache_hit_rate: _Optional[float] = ..., num_recomputed_prompt_tokens: _Optional[int] = ..., num_preemptions: _Optional[int] = ..., migrations: _Optional[int] = ..., num_blocks_from_host: _Optional[int] = ..., num_blocks_from_disk: _Optional[int] = ..., total_draft_tokens: _Optional[int] = ..., total_accepted_draft_tokens: _Optional[int] = ..., first_iter: _Optional[int] = ..., last_iter: _Optional[int] = ...) -> None: ...
 
 class ModelInfo(_message.Message):
-    __slots__ = ("name", "vocab_size", "max_seq_len", "eos_token_ids", "default_sampling_config", "hidden_size", "max_beam_width", "logits_post_processor_names", "adapter_limits", "adapter_names", "media", "default_pooling", "why_no_default_pooling", "lacks_head", "why_no_images")
+    __slots__ = ("name", "vocab_size", "max_seq_len", "eos_token_ids", "default_sampling_config", "hidden_size", "max_beam_width", "logits_post_processor_names", "adapter_limits", "adapter_names", "media", "default_pooling", "why_no_default_pooling", "lacks_head", "why_no_images", "suppressed_ids")
     NAME_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_SEQ_LEN_FIELD_NUMBER: _ClassVar[int]
@@ -560,6 +560,7 @@ class ModelInfo(_message.Message):
     WHY_NO_DEFAULT_POOLING_FIELD_NUMBER: _ClassVar[int]
     LACKS_HEAD_FIELD_NUMBER: _ClassVar[int]
     WHY_NO_IMAGES_FIELD_NUMBER: _ClassVar[int]
+    SUPPRESSED_IDS_FIELD_NUMBER: _ClassVar[int]
     name: str
     vocab_size: int
     max_seq_len: int
@@ -575,7 +576,8 @@ class ModelInfo(_message.Message):
     why_no_default_pooling: str
     lacks_head: bool
     why_no_images: str
-    def __init__(self, name: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_seq_len: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., default_sampling_config: _Optional[_Union[SamplingConfig, _Mapping]] = ..., hidden_size: _Optional[int] = ..., max_beam_width: _Optional[int] = ..., logits_post_processor_names: _Optional[_Iterable[str]] = ..., adapter_limits: _Optional[_Union[_adapters_pb2.AdapterLimits, _Mapping]] = ..., adapter_names: _Optional[_Iterable[str]] = ..., media: _Optional[_Union[_media_pb2.MediaInfo, _Mapping]] = ..., default_pooling: _Optional[_Union[Pooling, str]] = ..., why_no_default_pooling: _Optional[str] = ..., lacks_head: bool = ..., why_no_images: _Optional[str] = ...) -> None: ...
+    suppressed_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_seq_len: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., default_sampling_config: _Optional[_Union[SamplingConfig, _Mapping]] = ..., hidden_size: _Optional[int] = ..., max_beam_width: _Optional[int] = ..., logits_post_processor_names: _Optional[_Iterable[str]] = ..., adapter_limits: _Optional[_Union[_adapters_pb2.AdapterLimits, _Mapping]] = ..., adapter_names: _Optional[_Iterable[str]] = ..., media: _Optional[_Union[_media_pb2.MediaInfo, _Mapping]] = ..., default_pooling: _Optional[_Union[Pooling, str]] = ..., why_no_default_pooling: _Optional[str] = ..., lacks_head: bool = ..., why_no_images: _Optional[str] = ..., suppressed_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class GetModelInfoRequest(_message.Message):
     __slots__ = ()

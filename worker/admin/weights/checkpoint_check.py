@@ -41,7 +41,7 @@ class CheckpointCheck:
         if _chat_template(new) not in (None, self._template):
             return "another chat template"
         stated = new.read_json_if_any("generation_config.json")
-        for key in SAMPLING_KEYS:
+        for key in (*SAMPLING_KEYS, "suppress_tokens"):
             if stated.get(key) not in (None, self._defaults.get(key)):
                 return f"other sampling defaults ({key} in generation_config.json)"
         return None
