@@ -70,7 +70,9 @@ def _given(sequence: Sequence) -> list[int]:
 
 
 def _may_draft(sequence: Sequence) -> bool:
-    return sequence.num_output_tokens > 0 and not (sequence.is_parent or sequence.num_awaited)
+    """Not while it recomputes, even if it has room for only one token."""
+    is_decoding = sequence.num_output_tokens > 0 and sequence.num_pending == 1
+    return is_decoding and not (sequence.is_parent or sequence.num_awaited)
 
 
 def _max_slots(sequence: Sequence) -> int:

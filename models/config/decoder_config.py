@@ -90,6 +90,8 @@ class Experts(_Fields):
             raise ValueError(f"topk_group is {self.top_groups}, of {self.num_groups} groups.")
         if group_size < self.experts_per_group_score:
             raise ValueError(f"n_group is {self.num_groups}, which leaves one expert in each.")
+        if self.intermediate_size < 1:
+            raise ValueError(f"its experts' intermediate size is {self.intermediate_size}.")
         most = self.top_groups * group_size
         if not 0 < (self.top_k or 0) <= most:
             raise ValueError(f"num_experts_per_tok is {self.top_k}, of {most} to choose from.")
@@ -343,6 +345,9 @@ class DecoderConfig(_Fields):
             raise ValueError("it must have layers and heads.")
         if self.hidden_size < 1:
             raise ValueError(f"its hidden_size is {self.hidden_size}.")
+        for rope in filter(None, (self.rope, self.local_rope)):
+            if not rope.theta > 0:
+                raise ValueError(f"its rope_theta is {rope.theta}.")
         for count in kv_counts:
             if self.num_heads % count:
                 raise ValueError(f"{self.num_heads} heads cannot share {count} KV heads.")

@@ -227,6 +227,8 @@ def test_the_digest_follows_weights_config_and_dtype_but_not_sharding(tmp_path):
         ({"model_type": "unheard_of"}, "does not know its model_type, unheard_of"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "unsupported architecture"),
         ({"rope_parameters": rope("spiral")}, "spiral"),
+        ({"rope_parameters": rope("default", rope_theta=0.0)}, "rope_theta is 0"),
+        ({"model_type": "mixtral", "intermediate_size": 0}, "experts' intermediate size is 0"),
         ({"num_key_value_heads": 3}, "4 heads cannot share 3 KV heads"),
         ({"model_type": "mixtral", "num_experts_per_tok": 9}, "num_experts_per_tok is 9, of 8"),
         ({"model_type": "deepseek_v2", "norm_topk_prob": True}, "norm_topk_prob is True"),
